@@ -1,0 +1,62 @@
+# PROVIDER=udp and FABCI_* variables choose what runs; ARGS holds more flags for run-fabtests.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INV := $(BIN)/inv
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: run build matrix doctor cleanup setup lint test test-full bench
+
+run: setup
+	$(INV) new-report build run-fabtests $(ARGS)
+
+build: setup
+	$(INV) build
+
+matrix: setup
+	$(INV) new-report
+	-$(BIN)/nox -- $(ARGS)
+	$(INV) summarize exit-status
+
+doctor: $(VENV)/.run
+	$(INV) doctor
+
+cleanup: $(VENV)/.run
+	$(INV) cleanup
+
+setup: packages-run $(VENV)/.run
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: packages-test lint
+	$(BIN)/pytest -m "not slow"
+
+test-full: packages-full lint
+	$(BIN)/pytest
+
+bench: packages-full $(VENV)/.test
+	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+# The order of prerequisites matters: packages come before the virtual environment.
+.NOTPARALLEL:
+
+packages-%:
+	@PYTHONPATH=ci $(PYTHON) -B -m fabci.machine.packages $*
+
+$(BIN)/pip: | packages-venv
+	$(PYTHON) -m venv $(VENV)
+
+# Invoke stops Python from caching byte code, so it is compiled here.
+$(VENV)/.run: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) hatchling editables
+	$(PIP) --no-build-isolation -e .
+	$(BIN)/python -m compileall -q ci
+	touch $@
+
+$(VENV)/.test: $(VENV)/.run
+	$(PIP) --no-build-isolation -e '.[test]'
+	touch $@

@@ -1,0 +1,3 @@
+from fabci.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Sources, build steps and the build cache."""

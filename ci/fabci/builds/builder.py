@@ -1,0 +1,213 @@
+"""Builds a project through the cache, and records the build as a case."""
+
+import re
+import shlex
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from fabci.builds.cache import BUILDS, Cache, Entry
+from fabci.builds.providers import choose_providers
+from fabci.builds.sources import Source, find_source
+from fabci.builds.steps import Configuration, Step
+from fabci.execution.files import blot_out, file_name, remove_tree
+from fabci.machine.cpus import usable_cpus
+from fabci.machine.packages import NEEDS, install_hint
+from fabci.machine.toolchain import describe_platform, find_toolchain
+from fabci.model.compilers import compiler_label
+from fabci.model.errors import EXIT_FAILED, FabciError, InfrastructureError, UsageError
+from fabci.model.results import Case, Outcome, Output, exit_code
+from fabci.readers.build_log import first_error
+from fabci.readers.text import excerpt
+from fabci.run import Recorder, Reported, Run
+
+_AUTOTOOLS = ("autoconf", "automake", "libtool")
+
+
+@dataclass(frozen=True)
+class Build:
+    prefix: Path
+    properties: Mapping[str, str]
+    """Empty for a prefix that fabci did not build."""
+
+
+def build_at(run: Run, prefix: Path) -> Build:
+    """A prefix that the user names. If it is in the cache, it is kept from being pruned."""
+    cache, entry = Cache(Path(run.settings.cache)), Entry(prefix.parent)
+    if entry.path.parent == cache.root / BUILDS and not run.dry_run:
+        cache.use(run, entry.path)
+    manifest = entry.manifest() if entry.prefix == prefix else None
+    return Build(prefix, manifest.properties if manifest else {})
+
+
+def build_project(run: Run, project: str) -> Build:
+    """Build `project` and what it needs, unless the cache has them. Raises Reported on failure."""
+    settings, recipe = run.settings, run.settings.recipes[project]
+    mode = settings.mode if settings.mode in recipe.modes else next(iter(recipe.modes), "reg")
+    compiler = compiler_label(settings.compiler)
+    label = f"{project}-{compiler}-{mode}"
+    name = f"build({label})"
+    properties = {"project": project, "compiler": compiler, "mode": mode}
+    if recipe.system == "autotools" and (bad := re.search(r"[^\w/.+@,=-]", settings.cache)):
+        raise UsageError(
+            f"autotools cannot build below {settings.cache}, which contains {bad[0]!r}. "
+            "Set FABCI_CACHE to a plainer path"
+        )
+    try:
+        configuration = _configure(run, project, mode)
+        source = find_source(run, project)
+    except (InfrastructureError, OSError):
+        if run.dry_run:
+            raise
+        with run.suite(name, properties):
+            raise
+
+    key = configuration.key(source.digest)
+    cache = Cache(Path(settings.cache))
+    entry = Entry(cache.root / BUILDS / f"{file_name(label)}-{key}")
+    properties |= {
+        "source": source.description,
+        "compiler_version": configuration.toolchain.version,
+        "platform": describe_platform(),
+        "prefix": str(entry.prefix),
+    }
+    jobs = settings.build.jobs or len(usable_cpus())
+    steps = configuration.steps(entry, jobs, ccache=settings.build.ccache)
+    if run.dry_run:
+        _show(run, name, entry, source, steps)
+        return Build(entry.prefix, properties)
+
+    with cache.filling(run, entry.path, name) as lock:
+        if entry.is_usable():
+            _record_reuse(run, name, properties)
+        else:
+            with run.suite(name, properties) as recorder:
+                attempt = _Attempt(run, recorder, entry, lock.fd)
+                case = recorder.add(attempt.build(source, configuration, steps, properties))
+            if case.outcome is not Outcome.PASSED:
+                raise Reported(f"not run: {name} failed", EXIT_FAILED)
+    return Build(entry.prefix, properties)
+
+
+def _configure(run: Run, project: str, mode: str) -> Configuration:
+    settings, recipe = run.settings, run.settings.recipes[project]
+    asked = project == settings.project
+    flags = settings.build.configure_flags if asked else []
+    return Configuration(
+        recipe=recipe,
+        mode=mode,
+        flags=flags,
+        env=settings.build.env if asked else {},
+        providers=choose_providers(settings, mode, flags) if recipe.providers else None,
+        toolchain=find_toolchain(settings.compiler, settings),
+        needs={need: build_project(run, need).prefix for need in recipe.needs},
+        hardware=settings.hardware,
+    )
+
+
+def _show(run: Run, name: str, entry: Entry, source: Source, steps: Iterator[Step]) -> None:
+    if entry.is_usable():
+        run.console.say(f"# {name} is in the cache. It was built like this:")
+    run.console.say(f"# {name}: copy {source.description} to {entry.source}")
+    for step in steps:
+        run.console.say(f"cd {shlex.quote(str(step.command.cwd))} && {step.command}")
+
+
+def _record_reuse(run: Run, name: str, properties: dict[str, str]) -> None:
+    """Add a case, unless the report has the one, with logs, from when this entry was built."""
+    for suite in run.out.read().suites:
+        same = suite.name == name and suite.properties.get("prefix") == properties["prefix"]
+        if same and exit_code([suite]) == 0:
+            run.console.note(f"== {name}: {properties['source']}, from the cache")
+            if suite not in run.suites:
+                run.suites.append(suite)
+            return
+    with run.suite(name, properties) as recorder:
+        run.console.note(f"   {properties['source']}, from the cache")
+        recorder.add(Case("build", Outcome.PASSED, "from the cache", time.time()))
+
+
+@dataclass
+class _Attempt:
+    run: Run
+    recorder: Recorder
+    entry: Entry
+    lock_fd: int
+    """Inherited by every step, so that nobody starts over while a killed build still writes."""
+
+    def build(
+        self,
+        source: Source,
+        configuration: Configuration,
+        steps: Iterator[Step],
+        properties: dict[str, str],
+    ) -> Case:
+        began, clock = time.time(), time.monotonic()
+        outputs: list[Output] = []
+        remove_tree(self.entry.path)
+        self.entry.path.mkdir()
+        try:
+            with self.run.console.running(f"source: {source.description}", announce=True):
+                source.unpack(self.entry.source)
+            for part in configuration.parts:
+                if not (self.entry.source / part.directory).is_dir():
+                    raise FabciError(f"{source.description} has no {part.directory} directory")
+            problem = self._run_steps(steps, outputs, clock + self.run.settings.build.timeout)
+            for name in configuration.recipe.creates:
+                if not problem and not (self.entry.prefix / name).exists():
+                    problem = f"the build did not install {name}"
+            if not problem:
+                self.entry.seal(self.run.supervisor.secrets.mask_all(properties))
+        finally:
+            if not self.entry.manifest():
+                remove_tree(self.entry.path)
+        outcome = Outcome.FAILED if problem else Outcome.PASSED
+        case = Case("build", outcome, problem, began, round(time.monotonic() - clock, 3), outputs)
+        if problem:
+            case.outputs, case.reproduce = outputs[-1:], self.run.reproduce()
+        return case
+
+    def _run_steps(self, steps: Iterator[Step], outputs: list[Output], deadline: float) -> str:
+        """Returns what went wrong, if anything."""
+        for step in steps:
+            assert step.command.cwd
+            step.command.cwd.mkdir(parents=True, exist_ok=True)
+            log = (
+                self.recorder.logs
+                / f"{len(outputs) + 1}-{file_name(step.name.replace(' ', '-'))}.log"
+            )
+            with self.run.console.running(step.name, announce=True):
+                left = deadline - time.monotonic()
+                ended = self.run.supervisor.run(step.command, log, left, keep_fds=[self.lock_fd])
+            relative = str(log.relative_to(self.run.out.path))
+            outputs.append(output := Output(step.name, str(step.command), str(ended), relative))
+            if ended.stopped:
+                problem = f"timed out after {self.run.settings.build.timeout:g} s in {step.name}"
+            elif ended.status:
+                problem = f"{step.name} ended with {ended}"
+            elif not (problem := (step.check and step.check()) or ""):
+                continue
+            output.excerpt = excerpt(log)
+            self._keep_config_log(step.command.cwd, log)
+            _blame_the_machine(step, output.excerpt)
+            if ended.status > 0 and (error := first_error(log)):
+                output.excerpt = error.context
+                return f"{problem}: {error.line}"
+            return problem
+        return ""
+
+    def _keep_config_log(self, tree: Path, log: Path) -> None:
+        if (tree / "config.log").is_file():
+            copy = Path(shutil.copyfile(tree / "config.log", log.with_name("config.log")))
+            blot_out(copy, self.run.supervisor.secrets.values)
+
+
+def _blame_the_machine(step: Step, output: str) -> None:
+    """Raise for a failure that says nothing about the source."""
+    if "No space left on device" in output:
+        raise InfrastructureError(f"{step.name} ran out of disk space in {step.command.cwd}")
+    lacking = [need for need in NEEDS if need.package in _AUTOTOOLS and not need.met]
+    if step.name.endswith("autogen") and lacking:
+        raise InfrastructureError(f"autogen needs the autotools. Run: {install_hint(lacking)}")

@@ -1,0 +1,153 @@
+"""The cache of builds, downloads and git repositories, shared by concurrent runs."""
+
+import contextlib
+import hashlib
+import os
+import stat
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from fabci.execution.files import remove_tree, replace_atomically
+from fabci.execution.locks import FileLock
+from fabci.run import Run
+
+BUILDS, DOWNLOADS, REPOSITORIES = "builds", "downloads", "git"
+CACHE_TAG = "CACHEDIR.TAG"
+_MANIFEST = "entry.json"
+_VERSION = 1
+
+
+class Manifest(msgspec.Struct):
+    """Written last: a build without one is unfinished, and is never used."""
+
+    version: int
+    properties: dict[str, str]
+    installed: str
+    """A digest of the names and sizes below the prefix."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One build: its own copy of the source, its build tree and its prefix."""
+
+    path: Path
+
+    @property
+    def source(self) -> Path:
+        return self.path / "source"
+
+    @property
+    def tree(self) -> Path:
+        return self.path / "build"
+
+    @property
+    def prefix(self) -> Path:
+        return self.path / "prefix"
+
+    def manifest(self) -> Manifest | None:
+        try:
+            manifest = msgspec.json.decode((self.path / _MANIFEST).read_bytes(), type=Manifest)
+        except (OSError, msgspec.DecodeError):
+            return None
+        return manifest if manifest.version == _VERSION else None
+
+    def is_usable(self) -> bool:
+        """Finished, and nothing has been added to its prefix or taken from it since."""
+        manifest = self.manifest()
+        return manifest is not None and manifest.installed == self._installed()
+
+    def seal(self, properties: dict[str, str]) -> None:
+        for path, status in _files(self.path):
+            if stat.S_ISREG(status.st_mode):
+                path.chmod(stat.S_IMODE(status.st_mode) & ~0o222)
+        manifest = Manifest(_VERSION, properties, self._installed())
+        replace_atomically(self.path / _MANIFEST, msgspec.json.encode(manifest), durable=True)
+
+    def _installed(self) -> str:
+        listing = sorted(
+            f"{path.relative_to(self.prefix)} {status.st_size}"
+            for path, status in _files(self.prefix)
+            if "__pycache__" not in path.parts
+        )
+        return hashlib.sha256(os.fsencode("\n".join(listing))).hexdigest()
+
+
+@dataclass(frozen=True)
+class Item:
+    """Anything that can be listed and pruned."""
+
+    path: Path
+    size: int
+    idle: float
+    """Seconds since it was last used."""
+    description: str
+    finished: bool
+
+
+@dataclass(frozen=True)
+class Cache:
+    root: Path
+
+    def use(self, run: Run, path: Path) -> None:
+        """Keep `path` from being pruned until the task ends."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not (tag := self.root / path.parent.name / CACHE_TAG).exists():
+            tag.write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
+        lock = run.held.enter_context(self._lock(path, "use"))
+        run.signals.wait_for(lambda: lock.acquire(shared=True, wait=False))
+        with contextlib.suppress(OSError):
+            os.utime(path)
+
+    @contextlib.contextmanager
+    def filling(self, run: Run, path: Path, what: str) -> Iterator[FileLock]:
+        """Be the only one who checks and creates `path`, so that it is made once."""
+        self.use(run, path)
+        with self._lock(path, "fill") as lock:
+            if not run.signals.wait_for(lambda: lock.acquire(wait=False), timeout=1):
+                run.console.note(f"waiting for another fabci that is working on {what}")
+                run.signals.wait_for(lambda: lock.acquire(wait=False))
+            yield lock
+
+    def items(self) -> list[Item]:
+        """Most recently used first."""
+        items = []
+        for kind in (BUILDS, DOWNLOADS, REPOSITORIES):
+            for path in (self.root / kind).glob("*"):
+                with contextlib.suppress(FileNotFoundError):  # pruned meanwhile
+                    if path.is_dir():
+                        items.append(_item(kind, path))
+        return sorted(items, key=lambda item: item.idle)
+
+    def remove(self, item: Item, *, dry_run: bool = False) -> bool:
+        """False when a run is using it."""
+        with self._lock(item.path, "use") as lock:
+            if not lock.acquire(wait=False):
+                return False
+            if not dry_run:
+                (item.path / _MANIFEST).unlink(missing_ok=True)  # first, in case we are killed
+                remove_tree(item.path)
+            return True
+
+    def _lock(self, path: Path, purpose: str) -> FileLock:
+        return FileLock(self.root / "locks" / f"{path.name}.{purpose}")
+
+
+def _item(kind: str, path: Path) -> Item:
+    size = sum(status.st_size for _, status in _files(path))
+    idle = max(0.0, time.time() - path.stat().st_mtime)
+    if kind != BUILDS:
+        return Item(path, size, idle, "download" if kind == DOWNLOADS else "git repository", True)
+    if manifest := Entry(path).manifest():
+        return Item(path, size, idle, f"build of {manifest.properties['source']}", True)
+    return Item(path, size, idle, "unfinished build", False)
+
+
+def _files(root: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    for directory, _, names in os.walk(root):
+        for path in (Path(directory, name) for name in names):
+            with contextlib.suppress(FileNotFoundError):
+                yield path, path.lstat()

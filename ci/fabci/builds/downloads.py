@@ -1,0 +1,101 @@
+"""Downloads, kept in the cache under their checksums."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from fabci.builds.cache import DOWNLOADS, Cache
+from fabci.builds.fetching import run_tool, split_credentials
+from fabci.execution.files import sha256_of
+from fabci.execution.probes import ask
+from fabci.model.commands import Command
+from fabci.model.errors import InfrastructureError, explain
+from fabci.model.settings import DebianSource
+from fabci.run import Run
+
+APT_HELPER = Path("/usr/lib/apt/apt-helper")
+_SILENCE = 60
+"""Seconds without a byte after which a download has failed."""
+
+
+def download(run: Run, url: str, sha256: str | None) -> tuple[Path, str]:
+    """The file and its checksum. Without a checksum to go by, it is downloaded every time."""
+    if sha256:
+        return _cached(run, sha256, url, lambda draft: _fetch(run, url, draft)), sha256
+    draft = run.held.enter_context(run.supervisor.scratch()) / "archive"
+    _fetch(run, url, draft)
+    sha256 = sha256_of(draft)
+    run.console.note(f"warning: {url} is not verified. To pin and cache it: --sha256 {sha256}")
+    return draft, sha256
+
+
+def download_from_debian(run: Run, source: DebianSource) -> Path:
+    """Download through apt, which knows the machine's mirror, proxy and credentials."""
+
+    def fetch(draft: Path) -> None:
+        problem = InfrastructureError("apt has no Debian mirror")
+        for mirror in debian_mirrors():
+            url = f"{mirror.rstrip('/')}/{source.path}"
+            run.console.note(f"downloading {url}")
+            try:
+                argv = [
+                    str(APT_HELPER),
+                    "download-file",
+                    url,
+                    str(draft),
+                    f"SHA256:{source.sha256}",
+                ]
+                return run_tool(run, f"download {url}", Command(argv))
+            except InfrastructureError as error:
+                problem = error
+        raise problem
+
+    return _cached(run, source.sha256, Path(source.path).name, fetch)
+
+
+def debian_mirrors() -> list[str]:
+    """The main archive in apt's settings. Security and third-party archives lack the sources."""
+    listed = ask("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)") or ""
+    named = [uri for uri in listed.split() if uri.rstrip("/").endswith(("/debian", "/debian.list"))]
+    # A mirror at another path is known by its label, once apt has fetched its lists.
+    labelled = ask("apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian") or ""
+    return list(dict.fromkeys(labelled.split() or named))
+
+
+def _cached(run: Run, sha256: str, what: str, fetch: Callable[[Path], None]) -> Path:
+    cache = Cache(Path(run.settings.cache))
+    directory = cache.root / DOWNLOADS / sha256[:32]
+    archive, draft = directory / "archive", directory / "partial"
+    with cache.filling(run, directory, what):
+        if archive.exists() and sha256_of(archive) == sha256:
+            return archive
+        directory.mkdir(exist_ok=True)
+        try:
+            draft.unlink(missing_ok=True)
+            fetch(draft)
+            if (actual := sha256_of(draft)) != sha256:
+                raise InfrastructureError(f"{what} has the checksum {actual}, not {sha256}")
+            return draft.replace(archive)
+        finally:
+            if not archive.exists():
+                shutil.rmtree(directory)
+
+
+def _fetch(run: Run, url: str, destination: Path) -> None:
+    import http.client  # slow to import, and a warm cache needs neither
+    import urllib.request
+
+    address, authorization = split_credentials(url)
+    run.console.note(f"downloading {address}")
+    try:
+        request = urllib.request.Request(address, headers={"User-Agent": "fabci"})
+        if authorization:
+            request.add_unredirected_header("Authorization", authorization)
+        with (
+            run.signals.interruptible(),
+            urllib.request.urlopen(request, timeout=_SILENCE) as response,
+            destination.open("wb") as file,
+        ):
+            shutil.copyfileobj(response, file)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise InfrastructureError(f"cannot download {address}: {explain(error)}") from None

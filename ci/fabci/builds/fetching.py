@@ -1,0 +1,30 @@
+"""What git sources and downloads share: credentials, and helper programs that must succeed."""
+
+import base64
+from urllib.parse import unquote, urlsplit
+
+from fabci.model.commands import Command
+from fabci.model.errors import InfrastructureError
+from fabci.readers.text import excerpt
+from fabci.run import Run
+
+
+def split_credentials(url: str) -> tuple[str, str | None]:
+    """The URL without its user and password, and those as an Authorization header's value."""
+    parts = urlsplit(url)
+    credentials, at, host = parts.netloc.rpartition("@")
+    if not at or parts.scheme not in ("http", "https"):
+        return url, None
+    user, _, password = credentials.partition(":")
+    token = base64.b64encode(f"{unquote(user)}:{unquote(password)}".encode()).decode()
+    return parts._replace(netloc=host).geturl(), f"Basic {token}"
+
+
+def run_tool(run: Run, purpose: str, command: Command) -> None:
+    """Run a slow helper, such as tar or git fetch, under supervision."""
+    with run.supervisor.scratch() as scratch:
+        log = scratch / "output"
+        ended = run.supervisor.run(command, log, run.settings.build.timeout)
+        if ended.stopped or ended.status:
+            cause = "timed out" if ended.stopped else excerpt(log) or str(ended)
+            raise InfrastructureError(f"cannot {purpose}: {cause}")

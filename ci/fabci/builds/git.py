@@ -1,0 +1,135 @@
+"""Git refs as sources. The user's repository is only ever read."""
+
+import hashlib
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from fabci.builds.cache import REPOSITORIES, Cache
+from fabci.builds.fetching import run_tool, split_credentials
+from fabci.execution.probes import ask
+from fabci.model.commands import Command
+from fabci.model.errors import InfrastructureError, UsageError
+from fabci.model.schema import is_url
+from fabci.run import Run
+
+# Set by git for its hooks, these would point every command here at the user's repository.
+GIT_ENV: dict[str, str | None] = {
+    **dict.fromkeys(("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")),
+    "GIT_TERMINAL_PROMPT": "0",
+    "LC_ALL": "C",
+}
+_REQUEST = re.compile(r"(?:(?P<github>#|pr[/-]|pull/)|!|mr[/-])(?P<number>\d+)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Commit:
+    repository: Path
+    sha: str
+    tree: str
+    origin: str
+    """What relative submodule URLs are relative to."""
+
+
+def find_commit(run: Run, location: str, ref: str, *, immutable: bool = False) -> Commit | None:
+    """Resolve a ref, fetching what is needed. None when a dry run would have to fetch."""
+    if not shutil.which("git"):
+        raise InfrastructureError("git is not installed, and a git ref as source needs it")
+    if ref.startswith(("-", "+")) or ":" in ref:
+        raise UsageError(f'"{ref}" is not a git ref')
+    if request := _REQUEST.fullmatch(ref):
+        ref = f"refs/{'pull' if request['github'] else 'merge-requests'}/{request['number']}/head"
+    if not is_url(location):
+        top = _ask(Path(location), "rev-parse", "--absolute-git-dir")
+        if not top:
+            raise UsageError(f"{location} is not a git repository, so it has no ref {ref}")
+        origin = _ask(Path(top), "remote", "get-url", "origin")
+        if commit := _resolve(Path(top), ref, origin or location):
+            return commit
+        if not origin:
+            raise UsageError(f'{location} has no ref "{ref}", and no origin to fetch it from')
+        location = origin if is_url(origin) else os.path.normpath(Path(location, origin))
+    return _from_remote(run, location, ref, immutable or bool(re.fullmatch("[0-9a-f]{40}", ref)))
+
+
+def check_out(run: Run, commit: Commit, destination: Path) -> None:
+    url, env = _remote(commit.origin)
+
+    def git(*arguments: str) -> None:
+        command = Command(["git", *arguments], env, destination)
+        run_tool(run, f"check out {commit.sha[:12]}", command)
+
+    destination.mkdir()
+    git("init", "--quiet")
+    git("-c", "protocol.version=2", "fetch", "-q", "--depth=1", str(commit.repository), commit.sha)
+    git("checkout", "--quiet", "--detach", commit.sha)
+    if (destination / ".gitmodules").exists():
+        git("remote", "add", "origin", url)
+        git("submodule", "update", "--init", "--recursive")
+
+
+def _from_remote(run: Run, location: str, ref: str, immutable: bool) -> Commit | None:
+    url, env = _remote(location)
+    cache = Cache(Path(run.settings.cache))
+    mirror = cache.root / REPOSITORIES / _digest(url)
+    local_ref = f"refs/fabci/{_digest(ref)}"
+    if run.dry_run:
+        return _resolve(mirror, local_ref, location) if immutable else None
+
+    def git(*arguments: str) -> None:
+        command = Command(["git", f"--git-dir={mirror}", "-c", "gc.auto=0", *arguments], env)
+        run_tool(run, f"fetch {ref} from {url}", command)
+
+    with cache.filling(run, mirror, url):
+        if immutable and (commit := _resolve(mirror, local_ref, location)):
+            return commit
+        run.console.note(f"fetching {ref} from {url}")
+        for stale in mirror.rglob("*.lock"):  # left by a fetch that was killed
+            stale.unlink()
+        git("init", "--quiet", "--bare")
+        try:
+            git("fetch", "--quiet", "--no-tags", "--depth=1", "--", url, f"+{ref}:{local_ref}")
+            commit = _resolve(mirror, local_ref, location)
+        except InfrastructureError as error:
+            if not re.search("couldn't find remote ref|not our ref|invalid refspec", str(error)):
+                raise
+            commit = None
+            if re.fullmatch("[0-9a-f]{7,40}", ref):  # a short hash needs the history
+                whole = ["--unshallow"] if (mirror / "shallow").exists() else []
+                git("fetch", "--quiet", *whole, "--", url, "+refs/heads/*:refs/heads/*")
+                commit = _resolve(mirror, ref, location)
+    if not commit:
+        raise UsageError(f'{url} has no ref "{ref}"')
+    return commit
+
+
+def _remote(location: str) -> tuple[str, dict[str, str | None]]:
+    """The URL for argument lists, and an environment that carries its credentials."""
+    url, authorization = split_credentials(location)
+    if not authorization:
+        return url, GIT_ENV
+    index = int(os.environ.get("GIT_CONFIG_COUNT") or 0)
+    site = "/".join(url.split("/")[:3])
+    return url, {
+        **GIT_ENV,
+        "GIT_CONFIG_COUNT": str(index + 1),
+        f"GIT_CONFIG_KEY_{index}": f"http.{site}/.extraHeader",
+        f"GIT_CONFIG_VALUE_{index}": f"Authorization: {authorization}",
+    }
+
+
+def _resolve(repository: Path, ref: str, origin: str) -> Commit | None:
+    git_dir = f"--git-dir={repository}"
+    sha = _ask(Path("/"), git_dir, "rev-parse", "--verify", "--quiet", f"{ref}^{{commit}}")
+    tree = sha and _ask(Path("/"), git_dir, "rev-parse", f"{sha}^{{tree}}")
+    return Commit(repository, sha, tree, origin) if sha and tree else None
+
+
+def _ask(directory: Path, *arguments: str) -> str:
+    return (ask("git", "-C", directory, *arguments, env=GIT_ENV) or "").strip()
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:32]

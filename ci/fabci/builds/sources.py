@@ -1,0 +1,146 @@
+"""Where a project's source comes from: a directory, a tarball, a URL or a git ref."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from fabci.builds import git, snapshot
+from fabci.builds.downloads import APT_HELPER, download, download_from_debian
+from fabci.builds.fetching import run_tool, split_credentials
+from fabci.execution.files import sha256_of
+from fabci.model.commands import Command
+from fabci.model.errors import FabciError, InfrastructureError, UsageError
+from fabci.model.schema import is_url
+from fabci.model.settings import DebianSource
+from fabci.readers.settings import FILE_NAME
+from fabci.run import Run
+
+_NOT_FETCHED = "not fetched in a dry run"
+_DECLARATIONS = {
+    "configure.ac": re.compile(r"^\s*AC_INIT\(\s*\[?\s*([\w.+-]+)", re.MULTILINE),
+    "CMakeLists.txt": re.compile(r'^\s*project\s*\(\s*"?([\w.+-]+)', re.MULTILINE | re.IGNORECASE),
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    description: str
+    digest: str
+    """Changes whenever the content does."""
+    unpack: Callable[[Path], None]
+    """Creates a directory and puts a private copy of the source in it."""
+
+
+def find_source(run: Run, project: str) -> Source:
+    """The source that was asked for, else this checkout, else Debian's, else the recipe's."""
+    settings, recipe = run.settings, run.settings.recipes[project]
+    asked = project == settings.project
+    location, ref, sha256 = (
+        (settings.source, settings.ref, settings.sha256) if asked else (None, None, None)
+    )
+    if location := location or _checkout(project, any_name=asked and not recipe.source):
+        return _source_at(run, location, ref, sha256)
+    if recipe.debian and not ref and APT_HELPER.exists():
+        try:
+            return _debian(run, recipe.debian)
+        except InfrastructureError as error:
+            if not recipe.source:
+                raise
+            run.console.note(f"warning: {error}\nTaking the source from {recipe.source} instead.")
+    if not recipe.source:
+        raise UsageError(f"no source for {project}: pass --source, or set recipes.{project}.source")
+    # A recipe's version tag names a release, which does not move.
+    release = not ref and bool(re.fullmatch(r"v\d+(\.\d+)+", recipe.ref or ""))
+    return _source_at(run, recipe.source, ref or recipe.ref, sha256 or recipe.sha256, release)
+
+
+def _checkout(project: str, *, any_name: bool) -> str | None:
+    """The directory around the working directory that declares itself to be `project`."""
+    here = Path.cwd()
+    for directory in (here, *here.parents):
+        for name, declaration in _DECLARATIONS.items():
+            if (directory / name).is_file():
+                found = declaration.search((directory / name).read_text("utf-8", "replace"))
+                if (found and found[1].lower() == project.lower()) or (
+                    any_name and directory == here
+                ):
+                    return str(directory)
+    return None
+
+
+def _source_at(
+    run: Run, location: str, ref: str | None, sha256: str | None, immutable: bool = False
+) -> Source:
+    if location.startswith("file://"):
+        location = unquote(urlsplit(location).path)
+    remote = is_url(location)
+    if not remote and not Path(location).exists():
+        raise UsageError(f"the source {location} does not exist")
+    over_http = location.startswith(("http://", "https://", "ftp://"))
+    repository = location.rstrip("/").endswith(".git") or (remote and not over_http)
+    if sha256 and (ref or repository or (not remote and Path(location).is_dir())):
+        raise UsageError(f"a checksum verifies a tarball, and {location} is not used as one")
+    if ref or repository:
+        return _git(run, location, ref or "HEAD", immutable)
+    if remote:
+        address, _ = split_credentials(location)
+        if run.dry_run:
+            return _tarball(run, address, Path(), sha256 or _NOT_FETCHED)
+        return _tarball(run, address, *download(run, location, sha256))
+    if Path(location).is_dir():
+        return _directory(run, Path(location).resolve())
+    actual = sha256_of(Path(location))
+    if sha256 and actual != sha256:
+        raise UsageError(f"{location} has the checksum {actual}, not {sha256}")
+    return _tarball(run, location, Path(location), actual)
+
+
+def _directory(run: Run, root: Path) -> Source:
+    if not any((root / name).exists() for name in ("configure", *_DECLARATIONS)):
+        raise UsageError(f"the source {root} has no configure, configure.ac or CMakeLists.txt")
+    settings = run.settings
+    # What fabci.toml says about a build is in the key already. The rest is no cause to rebuild.
+    ours = [Path(settings.out), Path(settings.cache), Path(settings.state), root / FILE_NAME]
+    files = snapshot.source_files(root, ours)
+    with run.signals.interruptible():
+        digest = snapshot.digest_of(root, files)
+
+    def unpack(destination: Path) -> None:
+        with run.signals.interruptible():
+            snapshot.copy_files(root, files, destination)
+            if snapshot.digest_of(destination, files) != digest:
+                raise FabciError(f"{root} changed while it was being copied. Run the build again")
+
+    return Source(str(root), digest, unpack)
+
+
+def _debian(run: Run, debian: DebianSource) -> Source:
+    archive = Path() if run.dry_run else download_from_debian(run, debian)
+    return _tarball(run, f"Debian's {Path(debian.path).name}", archive, debian.sha256)
+
+
+def _tarball(run: Run, description: str, archive: Path, sha256: str) -> Source:
+    def unpack(destination: Path) -> None:
+        staging = destination.with_name("unpacking")
+        staging.mkdir()
+        tar = Command(["tar", "--no-same-owner", "-xf", str(archive)], cwd=staging)
+        run_tool(run, f"unpack {description}", tar)
+        # A tarball made on macOS has a ._ file beside its top directory.
+        tops = [path for path in staging.iterdir() if not path.name.startswith("._")]
+        (tops[0] if len(tops) == 1 and tops[0].is_dir() else staging).rename(destination)
+
+    return Source(description, sha256, unpack)
+
+
+def _git(run: Run, location: str, ref: str, immutable: bool) -> Source:
+    description = f"{split_credentials(location)[0]} at {ref}"
+    commit = git.find_commit(run, location, ref, immutable=immutable)
+    if commit is None:
+        return Source(description, _NOT_FETCHED, lambda _: None)
+    return Source(
+        f"{description} ({commit.sha[:12]})",
+        commit.tree,
+        lambda destination: git.check_out(run, commit, destination),
+    )

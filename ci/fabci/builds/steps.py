@@ -1,0 +1,150 @@
+"""The commands that build a recipe, and the key under which the result is cached."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fabci.builds.cache import Entry
+from fabci.builds.providers import ProviderChoice
+from fabci.machine.toolchain import Toolchain, describe_platform
+from fabci.model.commands import Command
+from fabci.model.settings import Part, Recipe
+
+_KEY_VERSION = 1
+_RELEVANT_VARIABLES = """
+    CFLAGS CXXFLAGS CPPFLAGS CCASFLAGS LDFLAGS LIBS CPP AR AS LD NM RANLIB
+    CPATH C_INCLUDE_PATH CPLUS_INCLUDE_PATH LIBRARY_PATH LD_LIBRARY_PATH LD_RUN_PATH
+    PKG_CONFIG_PATH PKG_CONFIG_LIBDIR CMAKE_PREFIX_PATH CMAKE_BUILD_TYPE CMAKE_GENERATOR
+    CMAKE_TOOLCHAIN_FILE CONFIG_SITE ACLOCAL_PATH CUDA_HOME CUDA_PATH ROCM_PATH LOADEDMODULES
+""".split()  # noqa: SIM905
+# A make that runs fabci passes its own flags and variables down in these.
+_NEVER_INHERITED = ("MAKEFLAGS", "MFLAGS", "MAKELEVEL", "MAKEOVERRIDES", "DESTDIR", "CC", "CXX")
+# A sanitizer or a kind of device memory that the library has, its tests need too.
+_FOR_FABTESTS_TOO = (
+    *(f"--with-{memory}" for memory in ("cuda", "ze", "rocr", "neuron", "synapseai")),
+    *(f"--enable-{tool}" for tool in ("asan", "lsan", "tsan", "ubsan")),
+)
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    command: Command
+    check: Callable[[], str | None] | None = None
+    """Says what is wrong after the command has succeeded."""
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """Everything but the source that decides what a build produces."""
+
+    recipe: Recipe
+    mode: str
+    toolchain: Toolchain
+    flags: Sequence[str]
+    env: Mapping[str, str]
+    providers: ProviderChoice | None
+    needs: Mapping[str, Path]
+    """The prefixes of the projects it is built against. Their paths hold their keys."""
+    hardware: str
+
+    @property
+    def parts(self) -> list[Part]:
+        return [Part(".", self.recipe.flags, self.recipe.modes), *self.recipe.then]
+
+    def key(self, source_digest: str) -> str:
+        inherited = {name: os.environ[name] for name in _RELEVANT_VARIABLES if name in os.environ}
+        inputs = [
+            _KEY_VERSION,
+            source_digest,
+            self.recipe.system,
+            self.recipe.creates,
+            [(part.directory, self._flags(part)) for part in self.parts],
+            self.toolchain.identity,
+            {**inherited, **self._own_env()},
+            {name: str(prefix) for name, prefix in self.needs.items()},
+            describe_platform(),
+            self.hardware,
+        ]
+        return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]
+
+    def steps(self, entry: Entry, jobs: int, *, ccache: bool) -> Iterator[Step]:
+        """Lazy, because whether a part needs autogen shows only once the source is there."""
+        launcher = ["ccache"] if ccache and shutil.which("ccache") else []
+        env = self._env(entry, jobs, launcher)
+        system = _cmake if self.recipe.system == "cmake" else _autotools
+        for index, part in enumerate(self.parts):
+            source, tree = entry.source / part.directory, entry.tree / part.directory
+            flags = [self._fill(flag, entry) for flag in self._flags(part)]
+            for name, argv, cwd in system(source, tree, entry.prefix, flags, jobs):
+                checked = self.providers if name == "configure" and index == 0 else None
+                yield Step(
+                    f"{part.directory} {name}" if index else name,
+                    Command(argv, env, cwd),
+                    (lambda: checked.dropped(entry.tree)) if checked else None,  # noqa: B023
+                )
+
+    def _flags(self, part: Part) -> list[str]:
+        flags = [*part.flags, *part.modes.get(self.mode, [])]
+        if part.directory == ".":
+            return [*(self.providers.flags() if self.providers else []), *flags, *self.flags]
+        if part.directory == "fabtests" and self.providers:
+            passed_on = [flag for flag in self.flags if flag.partition("=")[0] in _FOR_FABTESTS_TOO]
+            return [*self.providers.fabtests_flags(), *flags, *passed_on]
+        return flags
+
+    def _fill(self, text: str, entry: Entry) -> str:
+        for name, prefix in {**self.needs, "prefix": entry.prefix}.items():
+            text = text.replace(f"{{{name}}}", str(prefix))
+        return text
+
+    def _own_env(self) -> dict[str, str]:
+        return {**self.toolchain.env, **self.recipe.env, **self.env}
+
+    def _env(self, entry: Entry, jobs: int, launcher: list[str]) -> dict[str, str | None]:
+        env: dict[str, str | None] = dict.fromkeys(_NEVER_INHERITED)
+        for name, program in (("CC", self.toolchain.cc), ("CXX", self.toolchain.cxx)):
+            if program and self.recipe.system == "cmake":
+                env[name] = program
+                language = "C" if name == "CC" else name
+                env[f"CMAKE_{language}_COMPILER_LAUNCHER"] = launcher[0] if launcher else None
+            elif program:
+                env[name] = " ".join([*launcher, program])
+        if launcher:  # lets entries, which differ in their paths, share objects
+            env |= {"CCACHE_BASEDIR": str(entry.path), "CCACHE_NOHASHDIR": "1"}
+        env |= {"AUTOMAKE_JOBS": str(jobs)}
+        env |= {name: self._fill(value, entry) for name, value in self._own_env().items()}
+        search_paths = {"PKG_CONFIG_PATH": "lib/pkgconfig", "CMAKE_PREFIX_PATH": ""}
+        for name, below in search_paths.items() if self.needs else ():
+            ours = [str(prefix / below) for prefix in self.needs.values()]
+            env[name] = ":".join(filter(None, [*ours, env.get(name) or os.environ.get(name)]))
+        return env
+
+
+_Commands = Iterator[tuple[str, list[str], Path]]
+
+
+def _autotools(source: Path, tree: Path, prefix: Path, flags: list[str], jobs: int) -> _Commands:
+    if not (source / "configure").exists():
+        script = source / "autogen.sh"
+        if not source.exists() or os.access(script, os.X_OK):  # a dry run has no source yet
+            autogen = ["./autogen.sh"]
+        else:
+            autogen = ["sh", "autogen.sh"] if script.exists() else ["autoreconf", "--install"]
+        yield "autogen", ["env", "NOCONFIGURE=1", *autogen], source
+    # A relative path keeps the entry's name out of the objects, so ccache can reuse them.
+    configure = os.path.relpath(source / "configure", tree)
+    yield "configure", [configure, f"--prefix={prefix}", f"--libdir={prefix}/lib", *flags], tree
+    yield "make", ["make", f"-j{jobs}"], tree
+    yield "install", ["make", "install"], tree
+
+
+def _cmake(source: Path, tree: Path, prefix: Path, flags: list[str], jobs: int) -> _Commands:
+    places = [f"-DCMAKE_INSTALL_PREFIX={prefix}", "-DCMAKE_INSTALL_LIBDIR=lib"]
+    yield "configure", ["cmake", "-S", str(source), "-B", ".", *places, *flags], tree
+    yield "make", ["cmake", "--build", ".", "--parallel", str(jobs)], tree
+    yield "install", ["cmake", "--install", "."], tree

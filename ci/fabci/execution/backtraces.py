@@ -1,0 +1,67 @@
+"""Turns the core file of a crashed process into a backtrace."""
+
+import glob
+import re
+import shutil
+import signal
+from pathlib import Path
+
+from fabci.execution.supervisor import Process, Supervisor
+from fabci.model.commands import Command
+from fabci.readers.text import excerpt
+
+_GDB_TIMEOUT = 60.0
+_DUMPING = {"SEGV", "ABRT", "BUS", "FPE", "ILL", "QUIT", "TRAP", "SYS", "XCPU", "XFSZ"}
+_DUMP_STATUSES = {-signal.Signals[f"SIG{name}"] for name in _DUMPING}
+
+
+def core_pattern() -> str:
+    try:
+        return Path("/proc/sys/kernel/core_pattern").read_text().strip()
+    except OSError:
+        return "core"
+
+
+def backtrace(
+    supervisor: Supervisor, process: Process, cwd: Path, since: float, *, keep_core: bool
+) -> str:
+    """The backtrace of a core that `process` or its children left, or why there is none.
+
+    Cores are large and hold the whole environment, so one that gdb has read is deleted.
+    """
+    pattern = core_pattern()
+    piped = pattern.startswith(("|", "@"))
+    cores = [] if piped else _fresh_files(pattern, cwd, since)
+    if cores:
+        from fabci.readers.core_file import read_core_file  # slow to import, seldom needed
+
+        ours = [c for path in cores if (c := read_core_file(path)) and c.session == process.pid]
+        if ours:
+            return "\n\n".join(
+                _trace(supervisor, core.path, core.program, process.log, keep_core) for core in ours
+            )
+    if process.exit and process.exit.status in _DUMP_STATUSES:
+        cause = f"the kernel hands cores to {pattern.split()[0][1:]}" if piped else "no core file"
+        return f"No backtrace: {cause}."
+    return ""
+
+
+def _fresh_files(pattern: str, cwd: Path, since: float) -> list[Path]:
+    wildcard = re.sub(r"%.", "*", glob.escape(pattern or "core")) + "*"  # core_uses_pid adds .PID
+    names = glob.glob(re.sub(r"\*+", "*", wildcard), root_dir=cwd)  # noqa: PTH207
+    paths = [cwd / name for name in sorted(names)]
+    return [path for path in paths if path.is_file() and path.stat().st_mtime >= since - 2]
+
+
+def _trace(supervisor: Supervisor, core: Path, program: str, log: Path, keep_core: bool) -> str:
+    text, read = "No backtrace: gdb is not installed.", False
+    if shutil.which("gdb"):
+        trace = log.with_suffix(".backtrace")
+        gdb = ["gdb", "-batch", "-nx", "-ex", "thread apply all bt 60", program, str(core)]
+        read = not supervisor.run(Command(gdb, {"DEBUGINFOD_URLS": ""}), trace, _GDB_TIMEOUT).status
+        text = excerpt(trace)
+    if read and not keep_core:
+        core.unlink(missing_ok=True)
+        return text
+    kept = shutil.move(core, log.with_suffix(f".{core.name}"))
+    return f"{text}\nThe core file is {kept}"

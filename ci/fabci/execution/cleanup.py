@@ -1,0 +1,86 @@
+"""Replays the ledgers of dead runs. Run as a module, it is a run's watchdog."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from fabci.execution.family import is_alive
+from fabci.execution.ledger import (
+    VERSION,
+    Lease,
+    Processes,
+    Record,
+    Session,
+    ledger_directory,
+    save_record,
+)
+from fabci.model.errors import FabciError, InfrastructureError, explain
+
+
+@dataclass(frozen=True)
+class Step:
+    text: str
+    failed: bool = False
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def clean_up(state: Path, *, dry_run: bool = False) -> Iterator[Step]:
+    """Release what dead runs left. Live runs and other machines' runs are left alone."""
+    for path in sorted(ledger_directory(state).glob("*.json")):
+        try:
+            record = _read(path)
+        except FileNotFoundError:
+            continue  # its run, or its watchdog, has just finished
+        except (OSError, FabciError) as error:
+            yield Step(explain(error), failed=True)
+            continue
+        if reason := _reason_to_leave(record.lease):
+            yield Step(f"run {record.run}: left alone, {reason}")
+        elif dry_run:
+            yield from (Step(f"run {record.run}: would remove {r}") for r in record.resources)
+        else:
+            yield from _replay(path, record)
+
+
+def _read(path: Path) -> Record:
+    data = path.read_bytes()
+    try:
+        if (version := msgspec.json.decode(data, type=_Versioned).version) > VERSION:
+            raise InfrastructureError(f"{path}: ledger version {version} needs a newer fabci")
+        return msgspec.json.decode(data, type=Record)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InfrastructureError(f"{path}: damaged ledger ({error}). Remove it by hand") from None
+
+
+def _reason_to_leave(lease: Lease) -> str | None:
+    here = Lease.of_this_process()
+    if lease.boot != here.boot:
+        return None if lease.host == here.host else f"it belongs to host {lease.host}"
+    if lease.pid_namespace != here.pid_namespace:
+        return "it belongs to another container"
+    return f"it is still running (pid {lease.pid})" if is_alive(lease.pid, lease.started) else None
+
+
+def _replay(path: Path, record: Record) -> Iterator[Step]:
+    # Processes go first, so that nothing is still writing to the files.
+    order: dict[type, int] = {Session: 0, Processes: 1}
+    for resource in sorted(record.resources, key=lambda one: order.get(type(one), 2)):
+        try:
+            resource.release(record.lease)
+        except (OSError, FabciError) as error:
+            yield Step(f"run {record.run}: cannot remove {resource}: {explain(error)}", failed=True)
+        else:
+            record.resources.remove(resource)
+            yield Step(f"run {record.run}: removed {resource}")
+    save_record(path, record)
+
+
+if __name__ == "__main__":
+    _ledger = Path(sys.argv[1])
+    sys.exit(any([step.failed for step in _replay(_ledger, _read(_ledger))]))  # noqa: C419

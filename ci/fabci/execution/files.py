@@ -1,0 +1,72 @@
+"""File operations that stay correct when fabci is killed or runs twice."""
+
+import contextlib
+import hashlib
+import mmap
+import os
+import re
+import shutil
+import stat
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+
+def replace_atomically(path: Path, data: bytes, *, durable: bool = False) -> None:
+    """Readers see the old content or the new, never a part. `durable` survives a power cut."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_ident()}.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def remove_tree(path: Path) -> None:
+    """Remove a directory if it exists, read-only parts too, following no link."""
+    if path.is_symlink():
+        path.unlink()
+        return
+    shutil.rmtree(path, ignore_errors=True)
+    if path.exists():
+        path.chmod(stat.S_IRWXU)
+        for directory, children, _ in os.walk(path):
+            for child in (Path(directory, name) for name in children):
+                if not child.is_symlink():
+                    child.chmod(stat.S_IRWXU)
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(path)
+
+
+def file_name(text: str) -> str:
+    """A readable file name that no other text maps to."""
+    readable = re.sub(r"[^A-Za-z0-9_.+-]+", "_", text).strip("_.-")[:80]
+    if readable and readable == text:
+        return text
+    return f"{readable}-{hashlib.sha256(os.fsencode(text)).hexdigest()[:6]}".lstrip("-")
+
+
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def blot_out(log: Path, secrets: Sequence[str]) -> None:
+    """Overwrite each secret in a log with asterisks, in place."""
+    if not secrets or not log.is_file() or not log.stat().st_size:
+        return
+    with log.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
+        for secret in map(os.fsencode, secrets):
+            at = 0
+            while (at := content.find(secret, at)) >= 0:
+                content[at : at + len(secret)] = b"*" * len(secret)
+                at += len(secret)

@@ -1,0 +1,150 @@
+"""The ledger: what a run holds, written to disk before it exists and until it is gone."""
+
+import contextlib
+import glob
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from fabci.execution.family import Family, is_alive, process_info
+from fabci.execution.files import remove_tree, replace_atomically
+from fabci.model.errors import InfrastructureError
+
+VERSION = 1
+
+
+class Lease(Struct, frozen=True):
+    """The process that a ledger belongs to."""
+
+    host: str
+    boot: str
+    pid_namespace: str
+    pid: int
+    started: int
+
+    @classmethod
+    def of_this_process(cls) -> "Lease":
+        info = process_info(os.getpid())
+        if info is None:
+            raise InfrastructureError("fabci needs Linux's /proc to keep track of processes")
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        namespace = str(Path("/proc/self/ns/pid").readlink())
+        return cls(socket.gethostname(), boot, namespace, info.pid, info.started)
+
+
+class Processes(Struct, frozen=True, tag="processes"):
+    """Every process that carries the run's marker."""
+
+    marker: str
+
+    def release(self, lease: Lease) -> None:
+        _end(Family(self.marker, lease.started), lease)
+
+    def __str__(self) -> str:
+        return f"processes marked {self.marker.rstrip('=')}"
+
+
+class Session(Struct, frozen=True, tag="session"):
+    """A command's session, for programs that clear their environment and so lose the marker."""
+
+    marker: str
+    pid: int
+    started: int
+
+    def release(self, lease: Lease) -> None:
+        if is_alive(self.pid, self.started):  # otherwise the number may be someone else's by now
+            _end(Family(self.marker, self.started, self.pid), lease)
+
+    def __str__(self) -> str:
+        return f"process group {self.pid}"
+
+
+class Directory(Struct, frozen=True, tag="directory"):
+    path: str
+
+    def release(self, lease: Lease) -> None:
+        remove_tree(Path(self.path))
+
+    def __str__(self) -> str:
+        return f"directory {self.path}"
+
+
+class Files(Struct, frozen=True, tag="files"):
+    """Files whose names hold something reserved for the run, such as a port."""
+
+    pattern: str
+
+    def release(self, lease: Lease) -> None:
+        for name in glob.glob(self.pattern):  # noqa: PTH207
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                Path(name).unlink()
+
+    def __str__(self) -> str:
+        return f"files {self.pattern}"
+
+
+Resource = Processes | Session | Directory | Files
+
+
+class Record(Struct):
+    """The format of a ledger file."""
+
+    version: int
+    run: str
+    lease: Lease
+    resources: list[Resource]
+
+
+def ledger_directory(state: Path) -> Path:
+    return state / "ledgers"
+
+
+class Ledger:
+    """The ledger of the run in this process. Its file exists only while it lists something."""
+
+    def __init__(self, state: Path, run: str) -> None:
+        self.path = ledger_directory(state) / f"{run}.json"
+        self.lease = Lease.of_this_process()
+        self._record = Record(VERSION, run, self.lease, [])
+        self._lock = threading.Lock()
+
+    def add(self, resource: Resource) -> None:
+        with self._lock:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._record.resources.append(resource)
+            self._save()
+
+    def remove(self, resource: Resource) -> None:
+        with self._lock:
+            self._record.resources.remove(resource)
+            self._save()
+
+    @contextlib.contextmanager
+    def holding(self, resource: Resource) -> Iterator[None]:
+        """Record a resource before the block creates it, and release it afterwards."""
+        self.add(resource)
+        try:
+            yield
+        finally:
+            resource.release(self.lease)
+            self.remove(resource)
+
+    def _save(self) -> None:
+        save_record(self.path, self._record)
+
+
+def save_record(path: Path, record: Record) -> None:
+    if record.resources:
+        replace_atomically(path, msgspec.json.encode(record))
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _end(family: Family, lease: Lease) -> None:
+    if lease.boot == Lease.of_this_process().boot and (survivors := family.end()):
+        raise InfrastructureError(f"processes {survivors} survived SIGKILL")

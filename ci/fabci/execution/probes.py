@@ -1,0 +1,31 @@
+"""Short commands that only answer a question, such as `git ls-files` or `cc --version`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+_TIMEOUT = 60
+
+
+def ask(
+    *argv: str | Path, cwd: Path | None = None, env: Mapping[str, str | None] | None = None
+) -> str | None:
+    """The command's standard output, or None if it is missing or fails."""
+    import sh  # slow to import, and most tasks never ask
+
+    changed = {**os.environ, "LC_ALL": "C", **(env or {})}
+    environ = {name: value for name, value in changed.items() if value is not None}
+    try:
+        program = sh.Command(str(argv[0]), search_paths=os.get_exec_path(environ))
+        result: Any = program(
+            *map(str, argv[1:]),
+            _cwd=str(cwd) if cwd else None,
+            _env=environ,
+            _tty_out=False,
+            _timeout=_TIMEOUT,
+            _return_cmd=True,
+        )
+    except (sh.CommandNotFound, sh.ErrorReturnCode, sh.TimeoutException, sh.ForkException):
+        return None
+    return os.fsdecode(result.stdout)

@@ -1,0 +1,80 @@
+"""Watches a server for signs that it is ready. Never by connecting: that may use its one accept."""
+
+import contextlib
+import re
+import socket
+import time
+from pathlib import Path
+
+import psutil
+
+from fabci.execution.supervisor import Process
+from fabci.model.commands import Ready
+from fabci.readers.text import printable
+
+_CHUNK = 1 << 20
+_LONGEST_LINE = 1 << 16
+
+
+class ReadinessWatch:
+    """Create it before the server starts, so that a file left by an earlier run does not count."""
+
+    def __init__(self, ready: Ready, cwd: Path) -> None:
+        self._ready = ready
+        self._ports = {int(port) for port in ready.ports}
+        self._file = cwd / ready.file if ready.file else None
+        self._file_before = self._file_state()
+        self._pattern = re.compile(ready.log, re.MULTILINE) if ready.log else None
+        self._log_offset = 0
+        self._open_line = b""
+        self._created = time.monotonic()
+
+    def is_ready(self, server: Process) -> bool:
+        if self._logged(server.log) or self._file_state() not in (None, self._file_before):
+            return True
+        if server.exit:
+            return False
+        delay = self._ready.delay
+        return self._listens(server) or (
+            delay is not None and time.monotonic() - self._created >= delay
+        )
+
+    def _listens(self, server: Process) -> bool:
+        if not self._ports and not self._ready.any_socket:
+            return False
+        return self._has_socket(server.pid) or any(
+            self._has_socket(member.pid)
+            for member in server.family.members()
+            if member.pid != server.pid
+        )
+
+    def _has_socket(self, pid: int) -> bool:
+        with contextlib.suppress(psutil.Error, OSError):
+            for own in psutil.Process(pid).net_connections("inet"):
+                bound = own.type == socket.SOCK_DGRAM and own.laddr and not own.raddr
+                if (bound or own.status == psutil.CONN_LISTEN) and (
+                    self._ready.any_socket or own.laddr.port in self._ports
+                ):
+                    return True
+        return False
+
+    def _logged(self, log: Path) -> bool:
+        if not self._pattern:
+            return False
+        with log.open("rb") as file:
+            end = log.stat().st_size
+            file.seek(self._log_offset)
+            while self._log_offset < end and (fresh := file.read(_CHUNK)):
+                self._log_offset += len(fresh)
+                data = self._open_line + fresh
+                self._open_line = data.rpartition(b"\n")[2][-_LONGEST_LINE:]
+                if self._pattern.search(printable(data.decode("utf-8", "replace"))):
+                    return True
+        return False
+
+    def _file_state(self) -> tuple[int, int] | None:
+        try:
+            status = self._file.stat() if self._file else None
+        except OSError:
+            return None
+        return (status.st_ino, status.st_mtime_ns) if status else None

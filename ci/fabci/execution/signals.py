@@ -1,0 +1,74 @@
+"""Turns SIGINT, SIGTERM and SIGHUP into an orderly stop."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from fabci.model.errors import Interrupted
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+POLL = 0.05
+"""The longest that any wait goes without noticing a signal."""
+
+
+class Signals:
+    """Notes a signal and lets each thread raise `Interrupted` at a point where that is safe.
+
+    So no report is left half written and no process half recorded.
+    """
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self.repeated = False
+        """A second signal came: the user does not want to wait for a graceful stop."""
+        self._raise_at_once = False
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> "Signals":
+        if threading.current_thread() is threading.main_thread():
+            for number in _SIGNALS:
+                under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+                if not under_nohup:
+                    self._previous[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def check(self) -> None:
+        if self.received is not None:
+            raise Interrupted(self.received)
+
+    def wait_for(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """Poll, quickly at first, for something that sends no notice. False on time-out."""
+        start = time.monotonic()
+        while True:
+            self.check()
+            if condition():
+                return True
+            waited = time.monotonic() - start
+            if timeout is not None and waited >= timeout:
+                return False
+            time.sleep(min(POLL, 0.002 + waited / 20))
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Let a signal break into blocking work of the main thread that holds nothing."""
+        previous, self._raise_at_once = self._raise_at_once, True
+        try:
+            self.check()
+            yield
+        finally:
+            self._raise_at_once = previous
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        self.repeated = self.received is not None
+        self.received = self.received or number
+        if self._raise_at_once:
+            self._raise_at_once = False
+            self.check()

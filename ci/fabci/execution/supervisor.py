@@ -1,0 +1,193 @@
+"""The one place where builds and tests become processes."""
+
+import contextlib
+import errno
+import itertools
+import os
+import resource
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from fabci.execution.family import Family, process_info
+from fabci.execution.files import blot_out
+from fabci.execution.ledger import Directory, Ledger, Processes, Session
+from fabci.execution.signals import POLL, Signals
+from fabci.model.commands import Command, Exit
+from fabci.model.errors import FabciError, InfrastructureError, explain
+from fabci.model.secrets import Secrets
+
+# The watchdog is a shell that waits on a pipe from fabci. A line means all is well. End of file
+# means that fabci was killed, and only then does it pay for starting Python.
+_WATCHDOG = 'read -r _ || exec "$@"'
+
+
+class CannotStart(FabciError):
+    """A command's program does not exist or cannot be executed."""
+
+
+class Process:
+    """A command running in its own session, and so in its own process group."""
+
+    def __init__(
+        self, child: subprocess.Popen[bytes], marker: str, log: Path, supervisor: "Supervisor"
+    ) -> None:
+        self.pid = child.pid
+        self.log = log
+        self.exit: Exit | None = None
+        info = process_info(child.pid)  # not reaped yet, so the pid is still ours
+        self.family = Family(marker, info.started if info else 0, child.pid)
+        self._supervisor = supervisor
+        self._stopping = False
+        self._reaper = threading.Thread(target=self._reap, args=(child,), daemon=True)
+        self._reaper.start()
+
+    def stop(self) -> Exit:
+        """End the command and all that it started. Harmless once they are gone."""
+        self._stopping = True
+        if survivors := self.family.end(hurry=lambda: self._supervisor.signals.repeated):
+            raise InfrastructureError(f"processes {survivors} survived SIGKILL")
+        self._reaper.join()
+        assert self.exit is not None
+        return self.exit
+
+    def _reap(self, child: subprocess.Popen[bytes]) -> None:
+        # A thread per child reaps it at once: some peers hang for as long as it is a zombie.
+        status = child.wait()
+        with self._supervisor.changed:
+            self.exit = Exit(status, stopped=self._stopping)
+            self._supervisor.changed.notify_all()
+
+
+class Supervisor:
+    """Starts a run's processes and makes sure that none outlives it."""
+
+    def __init__(self, state: Path, signals: Signals, known_secrets: Secrets) -> None:
+        self.run_id = secrets.token_hex(8)
+        self.signals = signals
+        self.secrets = known_secrets
+        self.ledger = Ledger(state, self.run_id)
+        self.changed = threading.Condition()
+        # The id is in the variable's name, so that a fabci run by fabci adds to the marks
+        # of its processes instead of replacing them.
+        self._variable = f"FABCI_RUN_{self.run_id}"
+        self._serial = itertools.count(1)
+        self._scratch = Path(tempfile.gettempdir(), f"fabci-{self.run_id}")
+        self._guarded = False
+        self._guard_lock = threading.Lock()
+        self._exit_stack = contextlib.ExitStack()
+
+    def __enter__(self) -> "Supervisor":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exit_stack.close()
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """An empty directory that is removed afterwards, even after SIGKILL."""
+        self._guard()
+        with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as name:
+            yield Path(name)
+
+    @contextlib.contextmanager
+    def start(
+        self, command: Command, log: Path, *, keep_fds: Sequence[int] = ()
+    ) -> Iterator[Process]:
+        """Run a command for the length of the block, with its output going straight to `log`."""
+        self.signals.check()
+        self._guard()
+        self.secrets.learn(command.env)
+        serial = next(self._serial)
+        changed = {**os.environ, **command.env, self._variable: str(serial)}
+        env = {name: value for name, value in changed.items() if value is not None}
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            cwd = command.cwd or stack.enter_context(self.scratch())
+            stack.callback(lambda: blot_out(log, self.secrets.values))
+            child = _spawn(command, cwd, env, log, keep_fds)
+            process = Process(child, f"{self._variable}={serial}\0", log, self)
+            entry = Session(process.family.marker, process.pid, process.family.since)
+            try:
+                self.ledger.add(entry)
+                yield process
+            finally:
+                process.stop()
+                self.ledger.remove(entry)
+
+    def wait(self, condition: Callable[[], object], timeout: float) -> bool:
+        """Wait until processes ending make `condition` true. False on time-out."""
+        deadline = time.monotonic() + timeout
+        with self.changed:
+            while True:
+                self.signals.check()
+                if condition():
+                    return True
+                if (left := deadline - time.monotonic()) <= 0:
+                    return False
+                self.changed.wait(min(left, POLL))
+
+    def run(
+        self, command: Command, log: Path, timeout: float, *, keep_fds: Sequence[int] = ()
+    ) -> Exit:
+        """Run a command to its end. The result is `stopped` if it ran out of time."""
+        with self.start(command, log, keep_fds=keep_fds) as process:
+            self.wait(lambda: process.exit, timeout)
+            return process.exit or process.stop()
+
+    def _guard(self) -> None:
+        """Before the first process: the ledger, the watchdog, and leave to dump core."""
+        with self._guard_lock:
+            if self._guarded:
+                return
+            stack = self._exit_stack
+            replay = [sys.executable, "-m", "fabci.execution.cleanup", str(self.ledger.path)]
+            watchdog = subprocess.Popen(
+                ["/bin/sh", "-c", _WATCHDOG, "fabci-watchdog", *replay],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                start_new_session=True,
+            )
+            stack.callback(watchdog.communicate, b"\n")
+            stack.enter_context(self.ledger.holding(Directory(str(self._scratch))))
+            self._scratch.mkdir(mode=0o700)
+            stack.enter_context(self.ledger.holding(Processes(f"{self._variable}=")))
+            limits = resource.getrlimit(resource.RLIMIT_CORE)
+            resource.setrlimit(resource.RLIMIT_CORE, (limits[1], limits[1]))
+            stack.callback(resource.setrlimit, resource.RLIMIT_CORE, limits)
+            self._guarded = True
+
+
+def _spawn(
+    command: Command, cwd: Path, env: dict[str, str], log: Path, keep_fds: Sequence[int]
+) -> subprocess.Popen[bytes]:
+    program = command.argv[0]
+    # Behind taskset, a missing program would look like a test that exited 127.
+    if command.cpus and not shutil.which(
+        cwd / program if "/" in program else program, path=env.get("PATH")
+    ):
+        raise CannotStart(f"cannot run {program}: No such executable file")
+    with log.open("ab") as output:
+        try:
+            return subprocess.Popen(
+                command.launch_argv,
+                cwd=cwd,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+                pass_fds=keep_fds,
+            )
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE):
+                raise  # the machine is short of something; the command is not to blame
+            raise CannotStart(f"cannot run {explain(error)}") from None

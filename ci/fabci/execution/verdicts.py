@@ -1,0 +1,51 @@
+"""Judges a test by how its processes ended."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from fabci.model.commands import Exit, Side, Test, Verdict
+from fabci.model.results import Outcome
+
+
+@dataclass
+class Ending:
+    """What the runner saw."""
+
+    exits: list[Exit] = field(default_factory=list)
+    """In the order of the test's sides. Shorter when the clients never started."""
+    ready: bool = True
+    """The server gave its sign."""
+    overdue: str = ""
+    """Which time limit was reached, if any."""
+
+
+def as_expected(side: Side, exit_: Exit) -> bool:
+    """A process that fabci had to stop never counts, whatever code it then exits with."""
+    return not exit_.stopped and exit_.status in side.expect.statuses
+
+
+def judge(test: Test, ending: Ending) -> Verdict:
+    if not ending.overdue and (reason := _unsupported(test, ending.exits)):
+        return Verdict(Outcome.SKIPPED, f"not supported ({reason})")
+    problems = [ending.overdue] if ending.overdue else []
+    for index, (side, exit_) in enumerate(zip(test.sides, ending.exits, strict=False)):
+        if exit_.stopped and not exit_.crashed:
+            continue
+        if index == 0 and not ending.ready:
+            problems.append(f"{side.role} ended with {exit_} before it was ready")
+        elif not as_expected(side, exit_):
+            wanted = "" if side.expect.statuses == {0} else f", expected {side.expect}"
+            problems.append(f"{side.role} ended with {exit_}{wanted}")
+    if not problems:
+        on_purpose = 1 if test.stop_server else 0
+        finished = [not exit_.stopped for exit_ in ending.exits[on_purpose:]]
+        if len(ending.exits) == len(test.sides) and all(finished):
+            return Verdict(Outcome.PASSED)
+        problems.append("not every side ran to its end")
+    return Verdict(Outcome.FAILED, "; ".join(problems))
+
+
+def _unsupported(test: Test, exits: Sequence[Exit]) -> str | None:
+    if len(exits) == len(test.sides) and len(set(exits)) == 1 and not exits[0].stopped:
+        return test.skip_codes.get(exits[0].status)
+    return None

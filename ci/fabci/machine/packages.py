@@ -1,0 +1,119 @@
+"""The Debian packages that fabci's jobs need, and the step of `make` that installs them.
+
+The Makefile runs this module before there is a virtual environment, so it imports only the
+standard library.
+"""
+
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from fabci.model.errors import EXIT_INFRASTRUCTURE
+
+OPT_OUT = "FABCI_NO_INSTALL"
+JOBS = ("venv", "run", "test", "full")
+"""Each job needs the packages of those before it too."""
+
+
+@dataclass(frozen=True)
+class Need:
+    package: str
+    sign: str
+    """A program on PATH, an absolute path, or `module:NAME`."""
+    purpose: str
+    job: str = "run"
+
+    @property
+    def met(self) -> bool:
+        if self.sign.startswith("module:"):
+            return importlib.util.find_spec(self.sign.removeprefix("module:")) is not None
+        if self.sign.startswith("/"):
+            return Path(self.sign).exists()
+        return find_program(self.sign) is not None
+
+
+NEEDS = (
+    Need("python3-venv", "module:ensurepip", "the virtual environment", "venv"),
+    Need("make", "make", "builds"),
+    Need("gcc", "gcc", "builds"),
+    Need("libc6-dev", "/usr/include/stdio.h", "builds"),
+    Need("autoconf", "autoreconf", "builds from git and Debian sources"),
+    Need("automake", "automake", "builds from git and Debian sources"),
+    Need("libtool", "libtoolize", "builds from git and Debian sources"),
+    Need("xz-utils", "xz", "unpacking Debian's sources"),
+    Need("util-linux", "taskset", "CPU pinning"),
+    Need("git", "git", "git refs as sources", "test"),
+    Need("gdb", "gdb", "backtraces of crashed tests", "test"),
+    Need("cmake", "cmake", "CMake recipes", "test"),
+    Need("ccache", "ccache", "faster rebuilds", "test"),
+    Need("clang", "clang", "the clang cells of the matrix", "test"),
+    Need("iproute2", "ip", "the benchmark against runfabtests.sh", "full"),
+    Need("procps", "ps", "the benchmark against runfabtests.sh", "full"),
+)
+
+
+def find_program(name: str) -> str | None:
+    """Also looks in the sbin directories, which Debian leaves off a user's PATH."""
+    return shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
+
+
+def unmet(job: str) -> list[Need]:
+    jobs = JOBS[: JOBS.index(job) + 1]
+    return [need for need in NEEDS if need.job in jobs and not need.met]
+
+
+def apt_commands(needs: Iterable[Need]) -> list[list[str]]:
+    packages = [need.package for need in needs]
+    return [
+        ["apt-get", "update"],
+        ["apt-get", "install", "-y", "--no-install-recommends", *packages],
+    ]
+
+
+def install_hint(needs: Iterable[Need]) -> str:
+    sudo = [] if os.geteuid() == 0 else ["sudo"]
+    return " && ".join(shlex.join([*sudo, *command]) for command in apt_commands(needs))
+
+
+def install(job: str) -> int:
+    needs = unmet(job)
+    if not needs:
+        return 0
+    print("Missing Debian packages:", " ".join(need.package for need in needs), flush=True)
+    if obstacle := _obstacle():
+        print(f"Not installing them, because {obstacle}. Run:\n\n    {install_hint(needs)}\n")
+        return EXIT_INFRASTRUCTURE
+    print(f"Installing them ({OPT_OUT}=1 prints the command instead).", flush=True)
+    sudo = [] if os.geteuid() == 0 else ["sudo", "-n"]
+    for command in apt_commands(needs):
+        # A failed update is no reason to stop: one broken third-party source fails it.
+        quiet = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", *command, "-qq"]
+        subprocess.run(quiet, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, check=False)
+    importlib.invalidate_caches()
+    if needs := unmet(job):
+        print(f"Some are still missing. To see why, run:\n\n    {install_hint(needs)}\n")
+        return EXIT_INFRASTRUCTURE
+    return 0
+
+
+def _obstacle() -> str | None:
+    if os.environ.get(OPT_OUT, "0") not in ("", "0"):
+        return f"{OPT_OUT} is set"
+    if not shutil.which("apt-get"):
+        return "this machine has no apt-get (the names below are Debian's)"
+    if os.geteuid() != 0 and (
+        not shutil.which("sudo")
+        or subprocess.run(["sudo", "-n", "true"], capture_output=True, check=False).returncode
+    ):
+        return "that needs root or passwordless sudo"
+    return None
+
+
+if __name__ == "__main__":
+    sys.exit(install(sys.argv[1]))

@@ -1,0 +1,1 @@
+"""Cases, commands, errors and settings. Imports nothing else of fabci."""

@@ -1,0 +1,175 @@
+"""Commands and tests as data. Suites describe them; `fabci.execution` runs them."""
+
+import dataclasses
+import re
+import shlex
+import signal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fabci.model.errors import signal_name
+from fabci.model.results import Outcome
+
+PORT = "{port}"
+"""A port reserved for the test."""
+SPARE_PORT = "{spare_port}"
+"""A second reserved port."""
+LOOPBACK = "{loopback}"
+"""An address in 127.0.0.0/8 reserved for the test, for programs whose ports cannot be moved."""
+SERVER = "{server}"
+"""The address at which clients reach the server."""
+
+_PLACEHOLDER = re.compile(r"\{[a-z_]+\}")
+
+
+def fill(text: str, values: Mapping[str, str]) -> str:
+    """Replace the placeholders that `values` knows. All other braces stay as they are."""
+    return _PLACEHOLDER.sub(lambda found: values.get(found[0], found[0]), text)
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: Sequence[str]
+    env: Mapping[str, str | None] = field(default_factory=dict)
+    """Changes to fabci's own environment. None removes a variable."""
+    cwd: Path | None = None
+    """None means a scratch directory that is removed afterwards."""
+    cpus: Sequence[int] = ()
+
+    def filled(self, values: Mapping[str, str]) -> "Command":
+        return dataclasses.replace(
+            self,
+            argv=[fill(word, values) for word in self.argv],
+            env={name: value and fill(value, values) for name, value in self.env.items()},
+        )
+
+    @property
+    def launch_argv(self) -> list[str]:
+        pinning = ["taskset", "-c", ",".join(map(str, self.cpus))] if self.cpus else []
+        return [*pinning, *self.argv]
+
+    def __str__(self) -> str:
+        """The command as one would type it into a POSIX shell."""
+        assignments = [f"{k}={shlex.quote(v)}" for k, v in self.env.items() if v is not None]
+        return " ".join([*assignments, shlex.join(self.launch_argv)])
+
+
+@dataclass(frozen=True)
+class Exit:
+    """How a process ended."""
+
+    status: int
+    """The exit code, or minus the number of the signal that ended it."""
+    stopped: bool = False
+    """fabci ended it."""
+
+    @property
+    def crashed(self) -> bool:
+        """It died of a signal that fabci did not send."""
+        ours = (-signal.SIGTERM, -signal.SIGKILL) if self.stopped else ()
+        return self.status < 0 and self.status not in ours
+
+    def __str__(self) -> str:
+        return "stopped by fabci" if self.stopped and not self.crashed else describe(self.status)
+
+
+def describe(status: int) -> str:
+    return f"exit {status}" if status >= 0 else signal_name(-status)
+
+
+@dataclass(frozen=True)
+class Expect:
+    """The ways a process may end, written like `Exit.status`."""
+
+    statuses: frozenset[int] = frozenset({0})
+
+    def __str__(self) -> str:
+        if self == ANY_EXIT:
+            return "any exit code"
+        return " or ".join(describe(status) for status in sorted(self.statuses, key=abs))
+
+
+ANY_EXIT = Expect(frozenset(range(256)))
+
+
+@dataclass(frozen=True)
+class Side:
+    role: str
+    command: Command
+    expect: Expect = Expect()
+
+
+@dataclass(frozen=True)
+class Ready:
+    """Signs that a server can take clients. Any one of them is enough."""
+
+    ports: Sequence[str] = ()
+    """One of the server's own sockets listens (TCP) or is bound (UDP) on one of these."""
+    any_socket: bool = False
+    log: str | None = None
+    """A regular expression that a line of the server's output matches."""
+    file: str | None = None
+    """A file that the server creates or changes."""
+    delay: float | None = None
+    """Seconds after which a server that gave no sign counts as ready."""
+
+    def filled(self, values: Mapping[str, str]) -> "Ready":
+        return dataclasses.replace(
+            self,
+            ports=[fill(port, values) for port in self.ports],
+            log=self.log and fill(self.log, {k: re.escape(v) for k, v in values.items()}),
+            file=self.file and fill(self.file, values),
+        )
+
+    def __str__(self) -> str:
+        signs = [
+            self.ports and f"a socket on port {' or '.join(self.ports)}",
+            self.any_socket and "a listening or bound socket",
+            self.log and f"a line matching {self.log}",
+            self.file and f"the file {self.file}",
+            self.delay is not None and f"{self.delay:g} s",
+        ]
+        return " or ".join(str(sign) for sign in signs if sign)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Test:
+    """One case: a program on its own, or a server and the clients started once it is ready."""
+
+    name: str
+    sides: Sequence[Side]
+    timeout: float
+    ready: Ready = Ready(any_socket=True)
+    server_address: str = "127.0.0.1"
+    stop_server: bool = False
+    """The server is not meant to exit: stop it when the clients are done."""
+    linger: float | None = None
+    """How long the server may outlive its clients. None leaves it the rest of `timeout`."""
+    skip_codes: Mapping[int, str] = field(default_factory=dict)
+    """Exit codes that mean "not supported" when every side gives the same one."""
+    review: Callable[[Path, Verdict], Verdict] | None = None
+    """Has the last word on a test that ended by itself, given the last side's log."""
+    cores_per_side: int = 1
+    pin: bool = False
+    """Pin each side to its share of the cores that the test was given."""
+    exclusive: Sequence[str] = ()
+    """Names of things, such as fixed ports, that one test on a machine uses at a time."""
+    leftovers: Sequence[str] = ()
+    """Globs of files that the test leaves outside its directory when it is killed."""
+
+    def texts(self) -> Iterator[str]:
+        """Every string in which a placeholder can ask for a reservation."""
+        yield from (self.server_address, *self.ready.ports, self.ready.file or "")
+        for side in self.sides:
+            yield from side.command.argv
+            yield from filter(None, side.command.env.values())
+
+    def uses(self, placeholder: str) -> bool:
+        return any(placeholder in text for text in self.texts())

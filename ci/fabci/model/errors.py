@@ -1,0 +1,66 @@
+"""Errors that end a task with a message and an exit code instead of a traceback."""
+
+import difflib
+import signal
+from collections.abc import Iterable
+
+EXIT_FAILED = 1
+EXIT_USAGE = 2
+EXIT_INFRASTRUCTURE = 65
+
+
+class FabciError(Exception):
+    exit_code = EXIT_FAILED
+
+
+class UsageError(FabciError):
+    """A flag, variable or settings file is wrong."""
+
+    exit_code = EXIT_USAGE
+
+
+class InfrastructureError(FabciError):
+    """The machine or a service failed, which says nothing about the code under test."""
+
+    exit_code = EXIT_INFRASTRUCTURE
+
+
+class MissingPart(InfrastructureError):
+    """This machine lacks a compiler or a device. A matrix may skip the cell."""
+
+
+class Interrupted(BaseException):
+    """A signal ended the run. Like KeyboardInterrupt, `except Exception` lets it through."""
+
+    def __init__(self, number: int, detail: str = "") -> None:
+        super().__init__(f"interrupted by {signal_name(number)}{detail}")
+        self.exit_code = 128 + number
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def explain(error: BaseException) -> str:
+    """One line for an error, without Python's `[Errno N]`."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error) or type(error).__name__
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.5) -> str | None:
+    by_case = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.lower(), by_case, n=1, cutoff=cutoff)
+    return by_case[matches[0]] if matches else None
+
+
+def unknown(what: str, word: str, choices: Iterable[str]) -> str:
+    """Say that `word` is not a valid `what`, and name the nearest valid one."""
+    valid = sorted(set(choices))
+    message = f'unknown {what} "{word}".'
+    if guess := nearest(word, valid):
+        return f'{message} Did you mean "{guess}"?'
+    return f"{message} Choose from: {', '.join(valid)}." if valid else message

@@ -1,0 +1,29 @@
+"""How a task was called, so that a failure can say how to call it again."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Invocation:
+    program: str
+    task: str
+    flags: Mapping[str, object]
+    variables: Mapping[str, str]
+    """The environment variables that changed a setting."""
+
+    def command(self, **changes: object) -> str:
+        """The command line with some flags changed. None or False drops a flag."""
+        words = [self.program, self.task]
+        for name, value in {**self.flags, **changes}.items():
+            flag = "--" + name.replace("_", "-")
+            if isinstance(value, Mapping):
+                value = [f"{key}={item}" for key, item in value.items()]
+            for item in value if isinstance(value, list | tuple) else [value]:
+                if item is True:
+                    words.append(flag)
+                elif item is not None and item is not False:
+                    words += [flag, str(item)]
+        assignments = [f"{name}={shlex.quote(value)}" for name, value in self.variables.items()]
+        return " ".join([*assignments, shlex.join(words)])

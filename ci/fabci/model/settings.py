@@ -1,0 +1,161 @@
+"""The settings schema. `fabci.readers.settings` fills it from flags, variables and TOML."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+# `notation` tells `fabci.model.schema` how to read a value that is given as text.
+Duration = Annotated[float, Meta(extra={"notation": "duration"})]
+FilePath = Annotated[str, Meta(min_length=1, extra={"notation": "path"})]
+Location = Annotated[str, Meta(min_length=1, extra={"notation": "path or URL"})]
+Program = Annotated[str, Meta(min_length=1, extra={"notation": "program"})]
+Regex = Annotated[str, Meta(extra={"notation": "regex"})]
+Sha256 = Annotated[str, Meta(extra={"notation": "sha256"})]
+PortRange = Annotated[str, Meta(extra={"notation": "ports"})]
+Names = Annotated[list[str], Meta(extra={"notation": "commas"})]
+Words = Annotated[list[str], Meta(extra={"notation": "words"})]
+Environment = Annotated[dict[str, str], Meta(extra={"notation": "environment"})]
+Text = Annotated[str, Meta(min_length=1)]
+Count = Annotated[int, Meta(ge=1)]
+Missing = Literal["skip", "error"]
+
+
+class Compiler(Struct, frozen=True):
+    cc: Program
+    cxx: Program | None = None
+    env: Environment = {}
+
+
+class Part(Struct, frozen=True):
+    """One configure-make-install of a recipe. Parts share the prefix and run in order."""
+
+    directory: str = "."
+    flags: Words = []
+    modes: dict[str, Words] = {}
+
+
+class DebianSource(Struct, frozen=True):
+    path: Text
+    """Below the root of a Debian mirror."""
+    sha256: Sha256
+
+
+class Recipe(Struct, frozen=True):
+    """How to build a project. Its own `flags` and `modes` make the first part."""
+
+    system: Literal["autotools", "cmake"] = "autotools"
+    source: Location | None = None
+    ref: Text | None = None
+    sha256: Sha256 | None = None
+    debian: DebianSource | None = None
+    needs: Names = []
+    flags: Words = []
+    modes: dict[str, Words] = field(default_factory=lambda: {"reg": []})
+    then: list[Part] = []
+    env: Environment = {}
+    creates: list[str] = []
+    providers: bool = False
+    """The project is libfabric or a fork: providers can be turned on and off."""
+
+
+class Build(Struct, frozen=True):
+    enable: Names = []
+    disable: Names = []
+    configure_flags: Words = []
+    env: Environment = {}
+    jobs: Count | None = None
+    timeout: Duration = 7200.0
+    ccache: bool = True
+
+
+class Fabtests(Struct, frozen=True):
+    prefix: FilePath | None = None
+    suite: Names = field(default_factory=lambda: ["quick"])
+    filter: Regex | None = None
+    exclude: list[str] = []
+    exclude_files: list[FilePath] = []
+    default_excludes: bool = True
+    negative: bool = True
+    strict: bool = False
+    oob: bool = False
+    server_interface: Text | None = None
+    client_interface: Text | None = None
+    good_address: Text | None = None
+    server_args: Words = []
+    client_args: Words = []
+    complex_config: FilePath | None = None
+    fork: bool = False
+    memory: Literal["host", "h2d", "d2d", "xd2d"] = "host"
+    device: Literal["cuda", "ze", "neuron", "synapseai", "rocr"] = "cuda"
+    env: Environment = {}
+    timeout: Duration = 120.0
+    jobs: Count | None = None
+    cores_per_side: Count | None = None
+    pin: bool = True
+    allow_empty: bool = False
+
+
+class Exclusion(Struct, frozen=True):
+    """Removes the cells that match every axis it names."""
+
+    compiler: Text | None = None
+    mode: Text | None = None
+    provider: Text | None = None
+
+
+class Inclusion(Struct, frozen=True):
+    """Adds cells. An axis it leaves out takes every value that the matrix has for it."""
+
+    compiler: Program | None = None
+    mode: Text | None = None
+    provider: Text | None = None
+    variant: Annotated[str, Meta(pattern=r"^\w[\w.-]*$")] | None = None
+    env: Environment = {}
+    args: Words = []
+    tags: Names = []
+
+
+class Matrix(Struct, frozen=True):
+    compilers: Names = field(default_factory=lambda: ["gcc", "clang"])
+    modes: Names = field(default_factory=lambda: ["reg", "dbg", "dl"])
+    providers: Names = field(default_factory=lambda: ["tcp", "udp", "shm"])
+    exclude: list[Exclusion] = []
+    include: list[Inclusion] = []
+    missing: Missing = "skip"
+
+
+class KnownFailure(Struct, frozen=True):
+    test: Text
+    reason: Text
+    compiler: Text | None = None
+    mode: Text | None = None
+    provider: Text | None = None
+    timeout: Duration | None = None
+    """A shorter time limit, so that a known hang does not cost the full one."""
+
+
+class Settings(Struct, frozen=True):
+    cache: FilePath
+    state: FilePath
+    out: FilePath
+    project: Text = "libfabric"
+    source: Location | None = None
+    ref: Text | None = None
+    sha256: Sha256 | None = None
+    compiler: Program = "gcc"
+    mode: Text = "reg"
+    provider: Text = "tcp"
+    util: Text | None = None
+    hardware: str = ""
+    worker: Annotated[int, Meta(ge=0)] = 0
+    nworkers: Count = 1
+    fail_fast: bool = False
+    ports: PortRange = "20000-29999"
+    keep_cores: bool = False
+    extra_providers: Names = []
+    build: Build = Build()
+    fabtests: Fabtests = Fabtests()
+    matrix: Matrix = Matrix()
+    known_failures: list[KnownFailure] = []
+    compilers: dict[str, Compiler] = {}
+    recipes: dict[str, Recipe] = {}

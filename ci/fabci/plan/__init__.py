@@ -1,0 +1,1 @@
+"""Which work exists and who does it: the matrix and shards."""

@@ -1,0 +1,83 @@
+"""Expands the matrix settings into cells of compiler x mode x provider."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from fabci.model.compilers import compiler_label
+from fabci.model.errors import UsageError
+from fabci.model.providers import Provider, parse_provider
+from fabci.model.settings import Exclusion, Inclusion, KnownFailure, Settings
+
+
+@dataclass(frozen=True)
+class Cell:
+    compiler: str
+    mode: str
+    provider: Provider
+    variant: str | None
+    env: Mapping[str, str]
+    args: Sequence[str]
+    extra_tags: Sequence[str]
+
+    @property
+    def id(self) -> str:
+        parts = [compiler_label(self.compiler), self.mode, self.provider.label, self.variant]
+        return "-".join(filter(None, parts))
+
+    @property
+    def tags(self) -> list[str]:
+        axes = [compiler_label(self.compiler), self.mode, self.provider.label, *self.provider.parts]
+        return list(dict.fromkeys(filter(None, [*axes, self.variant, *self.extra_tags])))
+
+
+def cells(settings: Settings) -> list[Cell]:
+    """The product of the axes, less the excluded cells, plus the included ones."""
+    product = [
+        cell
+        for cell in _expand(Inclusion(), settings)
+        if not any(
+            rule_matches(rule, settings, cell.compiler, cell.mode, cell.provider.label)
+            for rule in settings.matrix.exclude
+        )
+    ]
+    included = [cell for rule in settings.matrix.include for cell in _expand(rule, settings)]
+    by_id: dict[str, Cell] = {}
+    for cell in (*product, *included):
+        twin = by_id.get(cell.id, cell)
+        if (twin.compiler, twin.env, twin.args) != (cell.compiler, cell.env, cell.args):
+            raise UsageError(
+                f'matrix: two different cells are both named "{cell.id}". '
+                "Give one another variant, or another name under [compilers]"
+            )
+        by_id[cell.id] = cell
+    return list(by_id.values())
+
+
+def rule_matches(
+    rule: Exclusion | KnownFailure,
+    settings: Settings,
+    compiler: str | None,
+    mode: str | None,
+    provider: str | None,
+) -> bool:
+    """True when every axis that the rule names has the given value."""
+    return (
+        (not rule.compiler or compiler_label(rule.compiler) == compiler_label(compiler or ""))
+        and rule.mode in (None, mode)
+        and (
+            not rule.provider
+            or parse_provider(rule.provider, settings.extra_providers).label == provider
+        )
+    )
+
+
+def _expand(rule: Inclusion, settings: Settings) -> Iterator[Cell]:
+    matrix = settings.matrix
+    for compiler, mode, name in itertools.product(
+        [rule.compiler] if rule.compiler else matrix.compilers,
+        [rule.mode] if rule.mode else matrix.modes,
+        [rule.provider] if rule.provider else matrix.providers,
+    ):
+        provider = parse_provider(name, settings.extra_providers)
+        yield Cell(compiler, mode, provider, rule.variant, rule.env, rule.args, rule.tags)

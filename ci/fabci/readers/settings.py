@@ -1,0 +1,178 @@
+"""Builds the settings from their layers: flag, FABCI_* variable, legacy variable, file, default."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import platformdirs
+from msgspec import inspect as types
+
+from fabci import model
+from fabci.model.errors import UsageError, nearest
+from fabci.model.references import check_references
+from fabci.model.schema import Key, Origin, unwrap
+from fabci.model.settings import Settings
+from fabci.readers.text import read_text
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+FILE_NAME = "fabci.toml"
+DEFAULT_OUT = "fabci-out"
+_SCHEMA = types.type_info(Settings)
+_LEGACY_VARIABLES = {"PROVIDER": "provider", "worker": "worker", "nworkers": "nworkers"}
+_OTHER_VARIABLES = ("FABCI_CONFIG", "FABCI_NO_INSTALL", "FABCI_SSH_CONFIG")
+
+# Keys that describe the value of another key. When a stronger layer changes that one, they go:
+# the file's checksum must not be applied to a tarball named on the command line.
+_DESCRIBED_BY = {
+    "project": ("source", "ref", "sha256"),
+    "source": ("ref", "sha256", "debian"),
+    "ref": ("debian",),
+    "provider": ("util",),
+}
+
+
+@dataclass(frozen=True)
+class Override:
+    """A value for one dotted key, given by a flag or a variable."""
+
+    key: str
+    value: object
+    given_by: str
+
+
+def load_settings(config: str | None = None, flags: Iterable[Override] = ()) -> Settings:
+    here = Path.cwd()
+    file = settings_file(config)
+    layers = _Layers(
+        cache=str(platformdirs.user_cache_path("fabci")),
+        state=str(platformdirs.user_state_path("fabci")),
+        out=str(here / DEFAULT_OUT),
+    )
+    layers.add_file(Path(model.__file__).with_name("recipes.toml"))
+    if file:
+        layers.add_file(file)
+    layers.add_overrides(_legacy_variables(os.environ), here)
+    layers.add_overrides(_variables(os.environ), here)
+    layers.add_overrides(flags, here)
+    settings = msgspec.convert(layers.merged, Settings)
+    check_references(settings, layers.blame)
+    return settings
+
+
+def settings_file(config: str | None = None) -> Path | None:
+    """The named file, else the nearest fabci.toml from here up to the top of the repository."""
+    if named := config or os.environ.get("FABCI_CONFIG"):
+        return Path(named)
+    here = Path.cwd()
+    lineage = [here, *here.parents]
+    top = next((i for i, directory in enumerate(lineage) if (directory / ".git").exists()), 0)
+    for directory in lineage[: top + 1]:
+        if (directory / FILE_NAME).exists():
+            return Path(os.path.relpath(directory / FILE_NAME))
+    return None
+
+
+def setting_types() -> dict[str, types.Type]:
+    """Every dotted key that a flag or a variable can set."""
+    return dict(_plain_keys(_SCHEMA, ""))
+
+
+def variables_in_effect() -> dict[str, str]:
+    """The environment variables that change a setting."""
+    overrides = (*_legacy_variables(os.environ), *_variables(os.environ))
+    names = [*(override.given_by for override in overrides), "FABCI_CONFIG"]
+    return {name: os.environ[name] for name in names if os.environ.get(name)}
+
+
+def variable_for(key: str) -> str:
+    return "FABCI_" + key.upper().replace(".", "_")
+
+
+class _Layers:
+    def __init__(self, **defaults: str) -> None:
+        self.merged: dict[str, Any] = {"project": "libfabric", "provider": "tcp", **defaults}
+        self._origins: dict[Key, Origin] = {}
+
+    def add_file(self, path: Path) -> None:
+        try:
+            raw = tomllib.loads(read_text(path))
+        except tomllib.TOMLDecodeError as error:
+            raise UsageError(f"{path}: not valid TOML: {error}") from None
+        origin = Origin(str(path), path.absolute().parent, is_file=True)
+        self._merge(self.merged, origin.check(raw, _SCHEMA), (), lambda _: origin)
+
+    def add_overrides(self, overrides: Iterable[Override], directory: Path) -> None:
+        known = setting_types()
+        layer: dict[str, Any] = {}
+        origins: dict[Key, Origin] = {}
+        for override in overrides:
+            section, _, name = override.key.rpartition(".")
+            origin = origins[tuple(override.key.split("."))] = Origin(override.given_by, directory)
+            table = layer.setdefault(section, {}) if section else layer
+            table[name] = origin.check(override.value, known[override.key])
+        self._merge(self.merged, layer, (), origins.get)
+
+    def blame(self, key: Key, problem: object) -> UsageError:
+        """An error that names the file, variable or flag that set `key`."""
+        for length in range(len(key), 0, -1):
+            if origin := self._origins.get(key[:length]):
+                return origin.error(key, problem)
+        return Origin("defaults", Path(), is_file=True).error(key, problem)
+
+    def _merge(
+        self,
+        base: dict[str, Any],
+        layer: Mapping[str, Any],
+        key: Key,
+        origin_of: Callable[[Key], Origin | None],
+    ) -> None:
+        if not key or (key[0] == "recipes" and len(key) == 2):
+            for name, described in _DESCRIBED_BY.items():
+                if name in layer and layer[name] != base.get(name):
+                    for stale in described:
+                        base.pop(stale, None)
+        for name, value in layer.items():
+            inner = (*key, name)
+            if isinstance(value, dict):
+                self._merge(base.setdefault(name, {}), value, inner, origin_of)
+            else:
+                base[name] = value
+            if origin := origin_of(inner):
+                self._origins[inner] = origin
+
+
+def _plain_keys(table: types.Type, prefix: str) -> Iterator[tuple[str, types.Type]]:
+    assert isinstance(table, types.StructType)
+    for field in table.fields:
+        inner, _ = unwrap(field.type)
+        element = getattr(inner, "item_type", None) or getattr(inner, "value_type", None)
+        if isinstance(inner, types.StructType):
+            yield from _plain_keys(inner, f"{prefix}{field.name}.")
+        elif not isinstance(element, types.StructType):
+            yield prefix + field.name, field.type
+
+
+def _legacy_variables(environ: Mapping[str, str]) -> Iterator[Override]:
+    names = {name for name in _LEGACY_VARIABLES if environ.get(name)}
+    if not {"worker", "nworkers"} <= names:  # UCX's jobs shard only when both are set
+        names -= {"worker", "nworkers"}
+    return (Override(_LEGACY_VARIABLES[name], environ[name], name) for name in sorted(names))
+
+
+def _variables(environ: Mapping[str, str]) -> Iterator[Override]:
+    keys = {variable_for(key): key for key in setting_types()}
+    for name, value in environ.items():
+        if not value or not name.startswith("FABCI_") or name in _OTHER_VARIABLES:
+            continue
+        if name in keys:
+            yield Override(keys[name], value, name)
+        elif guess := nearest(name, [*keys, *_OTHER_VARIABLES], cutoff=0.92):
+            raise UsageError(f'unknown variable "{name}". Did you mean "{guess}"?')

@@ -1,0 +1,1 @@
+"""The output directory and what people read: results.json, JUnit, the terminal."""

@@ -1,0 +1,131 @@
+"""What a task prints: answers on stdout, progress on stderr."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, TextIO
+
+from fabci.model.results import Case, Outcome
+from fabci.model.secrets import Secrets
+from fabci.readers.text import printable
+from fabci.reports.summary import LABELS, seconds, totals
+
+if TYPE_CHECKING:
+    from rich.console import Group
+    from rich.live import Live
+
+_LONGEST_REASON = 160
+
+
+class Console:
+    """A live board on a terminal, and one plain line per event anywhere else."""
+
+    def __init__(self, secrets: Secrets) -> None:
+        self._secrets = secrets
+        self._interactive = (
+            sys.stderr.isatty() and not os.environ.get("CI") and os.environ.get("TERM") != "dumb"
+        )
+        self._lock = threading.Lock()
+        self._live: Live | None = None
+        self._title = ""
+        self._total = 0
+        self._done: list[Case] = []
+        self._running: dict[str, float] = {}
+
+    def say(self, text: str) -> None:
+        self._write(sys.stdout, text)
+
+    def note(self, text: str, style: str | None = None) -> None:
+        if live := self._live:
+            with contextlib.suppress(OSError):
+                clean = self._clean(text)
+                live.console.print(clean, style=style, markup=False, soft_wrap=True)
+        else:
+            self._write(sys.stderr, text)
+
+    @contextlib.contextmanager
+    def suite(self, title: str, total: int) -> Iterator[None]:
+        self._title, self._total, self._done = title, total, []
+        if not self._interactive:
+            self.note(f"== {title}" + (f": {total} cases" if total > 1 else ""))
+            yield
+            return
+        import rich.console  # slow to import, and CI has no use for it
+        import rich.live
+
+        live = self._live = rich.live.Live(
+            console=rich.console.Console(stderr=True, highlight=False, emoji=False),
+            get_renderable=self._board,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        live.start(refresh=True)
+        try:
+            yield
+        finally:
+            self._live = None
+            with contextlib.suppress(OSError):
+                live.stop()
+
+    @contextlib.contextmanager
+    def running(self, name: str, *, announce: bool = False) -> Iterator[None]:
+        """Show `name` on the board. `announce` gives it a plain line when there is no board."""
+        if announce and not self._live:
+            self.note(f"   {name}")
+        self._running[name] = time.monotonic()
+        try:
+            yield
+        finally:
+            self._running.pop(name, None)
+
+    def finished(self, case: Case) -> None:
+        self._done.append(case)
+        if self._live and not case.outcome.bad:
+            return
+        line = f"{LABELS[case.outcome]:<5} {seconds(case.duration):>6}  {case.name}"
+        if self._total > 1:
+            count = min(len(self._done), self._total)
+            line = f"[{count:>{len(str(self._total))}}/{self._total}] {line}"
+        if case.outcome is not Outcome.PASSED:
+            line += ": " + case.reason.partition("\n")[0][:_LONGEST_REASON]
+        self.note(line, style="red")
+
+    def _board(self) -> "Group":
+        import rich.console
+        from rich.progress_bar import ProgressBar
+        from rich.text import Text
+
+        def row(text: str, style: str) -> Text:
+            return Text(self._clean(text), style, no_wrap=True, overflow="ellipsis")
+
+        done, now = list(self._done), time.monotonic()
+        active = self._running.copy().items()
+        rows = [row(f"  {seconds(now - since):>6}  {name}", "cyan") for name, since in active]
+        if self._total <= 1:
+            return rich.console.Group(row(self._title, "bold"), *rows)
+        return rich.console.Group(
+            row(f"{self._title}  {len(done)}/{self._total}  {totals(done)}", "bold"),
+            ProgressBar(self._total, len(done), width=50),
+            "",
+            *rows,
+        )
+
+    def _clean(self, text: str) -> str:
+        return printable(self._secrets.mask(text))
+
+    def _write(self, stream: TextIO, text: str) -> None:
+        encoding = stream.encoding or "utf-8"
+        line = self._clean(text).encode(encoding, "replace").decode(encoding) + "\n"
+        with self._lock:
+            try:
+                stream.write(line)
+                stream.flush()
+            except OSError:
+                # A closed terminal or pipe must not cost the reports, or change the exit code
+                # when Python flushes at exit.
+                with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+                    os.dup2(nowhere.fileno(), stream.fileno())

@@ -1,0 +1,152 @@
+"""One task's run: its settings, its processes, and the suites that it adds to the report."""
+
+import contextlib
+import dataclasses
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from fabci.execution.pool import Pool
+from fabci.execution.runner import Runner
+from fabci.execution.signals import Signals
+from fabci.execution.supervisor import Supervisor
+from fabci.machine.cpus import usable_cpus
+from fabci.model import values
+from fabci.model.commands import Test
+from fabci.model.errors import EXIT_INFRASTRUCTURE, FabciError, Interrupted, explain
+from fabci.model.invocation import Invocation
+from fabci.model.results import Case, Outcome, Suite
+from fabci.model.settings import Settings
+from fabci.plan.known_failures import excuse, known_failure
+from fabci.reports.console import Console
+from fabci.reports.details import short_path
+from fabci.reports.directory import OutputDirectory
+
+WHOLE_SUITE = "(suite)"
+"""The name of a case that speaks for its suite as a whole."""
+_UNFINISHED = "did not finish: fabci was killed, or is still running"
+
+
+class Reported(FabciError):
+    """Ends a task over a failure that is already in the report."""
+
+    def __init__(self, message: str, exit_code: int) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+@dataclass
+class Run:
+    settings: Settings
+    invocation: Invocation
+    supervisor: Supervisor
+    console: Console
+    out: OutputDirectory
+    dry_run: bool
+    held: contextlib.ExitStack
+    """Released when the task ends."""
+    suites: list[Suite] = field(default_factory=list)
+    """What this task added to the report, and is judged by."""
+    skipped: str | None = None
+    """Why the task as a whole was skipped, where that was allowed."""
+
+    @property
+    def signals(self) -> Signals:
+        return self.supervisor.signals
+
+    def reproduce(self, **changes: object) -> str:
+        """This task's command, writing elsewhere so that it leaves the report as it is."""
+        out = short_path(self.out.path.resolve()).removesuffix("-rerun")
+        elsewhere = "fabci-out-rerun" if out in (".", "/") else f"{out}-rerun"
+        return self.invocation.command(**changes, out=elsewhere)
+
+    @contextlib.contextmanager
+    def suite(
+        self, name: str, properties: Mapping[str, str], total: int = 1
+    ) -> Iterator["Recorder"]:
+        """Record a suite. An error that escapes the block becomes one of its cases."""
+        with self.out.claim(self.supervisor.secrets.mask_all(name)) as claimed:
+            recorder = Recorder(self, claimed, properties)
+            self.suites.append(recorder.suite)
+            with self.console.suite(claimed, total):
+                try:
+                    yield recorder
+                except BaseException as error:
+                    reported = recorder.add_error(error)
+                    recorder.finish()
+                    if isinstance(error, FabciError | OSError):
+                        raise reported from error
+                    raise
+                recorder.finish()
+
+
+class Recorder:
+    """Saves each case as it ends.
+
+    Until `finish`, the saved suite also holds an error that says it is unfinished. So a run
+    that is killed outright keeps its cases and can never be read as a pass.
+    """
+
+    def __init__(self, run: Run, name: str, properties: Mapping[str, str]) -> None:
+        self._run = run
+        self._lock = threading.Lock()
+        self._mask = run.supervisor.secrets.mask_all
+        self.suite = Suite(
+            name, socket.gethostname(), time.time(), [], self._mask(dict(properties))
+        )
+        self.logs = run.out.logs_of(name)
+        run.out.begin(self._unfinished())
+
+    def add(self, case: Case) -> Case:
+        if entry := known_failure(self._run.settings, case.name, self.suite.properties):
+            case = case if case.name == WHOLE_SUITE else excuse(case, entry)
+        case = msgspec.convert(self._mask(msgspec.to_builtins(case)), Case)
+        with self._lock:
+            self.suite.cases.append(case)
+            self._run.console.finished(case)
+            self._run.out.save(self._unfinished(), final=False)
+        return case
+
+    def add_error(self, error: BaseException) -> Reported:
+        code = getattr(error, "exit_code", EXIT_INFRASTRUCTURE if isinstance(error, OSError) else 1)
+        reason = explain(error)
+        case = Case(WHOLE_SUITE, Outcome.ERROR, reason, time.time())
+        case.infrastructure = code == EXIT_INFRASTRUCTURE
+        case.reproduce = "" if isinstance(error, Interrupted | Reported) else self._run.reproduce()
+        self.add(case)
+        return Reported(reason, code)
+
+    def run_tests(
+        self, tests: Sequence[Test], reproduce: Callable[[Test], str], jobs: int | None = None
+    ) -> None:
+        run, settings = self._run, self._run.settings
+        ports = values.port_range(settings.ports)
+        runner = Runner(run.supervisor, Path(settings.out), self.logs, ports, settings.keep_cores)
+
+        def play(test: Test, cpus: Sequence[int]) -> bool:
+            entry = known_failure(settings, test.name, self.suite.properties)
+            if entry and entry.timeout:
+                test = dataclasses.replace(test, timeout=entry.timeout)
+            with run.console.running(test.name):
+                case = runner.run(test, cpus)
+            if case.outcome.bad and run.signals.received is None:
+                case.reproduce = reproduce(test)
+            return not (self.add(case).outcome.bad and settings.fail_fast)
+
+        not_started = Pool(run.signals, usable_cpus(), jobs, run.console.note).run(tests, play)
+        if number := run.signals.received:
+            raise Interrupted(number, f"; {len(not_started)} never started" if not_started else "")
+        for test in not_started:
+            self.add(Case(test.name, Outcome.SKIPPED, "not run: --fail-fast", time.time()))
+
+    def finish(self) -> None:
+        self._run.out.save(self.suite, final=True)
+
+    def _unfinished(self) -> Suite:
+        marker = Case(WHOLE_SUITE, Outcome.ERROR, _UNFINISHED, self.suite.started)
+        return msgspec.structs.replace(self.suite, cases=[*self.suite.cases, marker])

@@ -1,0 +1,95 @@
+"""Nox sessions, one per matrix cell. A noxfile.py needs only to call `register()`."""
+
+import os
+import shlex
+import signal
+import sys
+import threading
+import time
+
+import nox
+
+from fabci.model.errors import EXIT_USAGE, UsageError
+from fabci.model.settings import Settings
+from fabci.plan.matrix import Cell, cells
+from fabci.readers.settings import load_settings
+
+__all__ = ["register"]
+
+_PARENT_CHECK = 0.2
+
+
+def register() -> None:
+    """Define a session `fabtests(COMPILER-MODE-PROVIDER)` for each cell of the settings' matrix."""
+    try:
+        settings = load_settings()
+        by_id = {cell.id: cell for cell in cells(settings)}
+    except UsageError as error:
+        print(f"fabci: {error}", file=sys.stderr)
+        raise SystemExit(EXIT_USAGE) from None
+    if not by_id:
+        return
+    parent = os.getppid()
+
+    # Parameters are plain strings, since `nox -j` and `--report` serialise them.
+    @nox.session(python=False, allow_parallel=True)
+    @nox.parametrize("cell", [nox.param(c.id, id=c.id, tags=c.tags) for c in by_id.values()])
+    def fabtests(session: nox.Session, cell: str) -> None:
+        """Build libfabric through the cache and run fabtests."""
+        if "--parallel-worker" in sys.argv:
+            threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+        _run(session, [*_arguments(by_id[cell], list(by_id.values()), settings), *session.posargs])
+
+
+def _arguments(cell: Cell, matrix: list[Cell], settings: Settings) -> list[str]:
+    from fabci.builds.providers import needs_enabling
+    from fabci.machine.devices import missing_device
+
+    arguments = ["--compiler", cell.compiler, "--mode", cell.mode]
+    arguments += ["--provider", cell.provider.label, "--missing", settings.matrix.missing]
+    # One build serves all the providers that run on this compiler and mode.
+    siblings = [c.provider for c in matrix if (c.compiler, c.mode) == (cell.compiler, cell.mode)]
+    parts = {part for one in siblings if not missing_device(one.core) for part in one.parts}
+    if extra := sorted(filter(needs_enabling, parts - set(settings.build.disable))):
+        arguments += ["--enable", ",".join([*settings.build.enable, *extra])]
+    if cell.variant:
+        arguments += ["--variant", cell.variant]
+    for name, value in cell.env.items():
+        arguments += ["--env", f"{name}={value}"]
+    return [*arguments, *cell.args]
+
+
+def _run(session: nox.Session, arguments: list[str]) -> None:
+    """Run the task in this process, so that a signal to Nox is a signal to fabci."""
+    from invoke.exceptions import ParseError
+    from invoke.parser.parser import Parser
+
+    from fabci.model.secrets import Secrets
+    from fabci.tasks import namespace, run_fabtests
+    from fabci.tasks._call import execute
+    from fabci.tasks._flags import explain_parse_error
+
+    secrets = Secrets()
+    secrets.learn(os.environ)
+    secrets.learn({k: v for k, _, v in (word.partition("=") for word in arguments)})
+    session.log(secrets.mask(shlex.join(["fabci", "run-fabtests", *arguments])))
+    try:
+        contexts = [c for c in namespace.to_contexts() if c.name == "run-fabtests"]
+        flags = Parser(contexts).parse_argv(["run-fabtests", *arguments])[0].as_kwargs
+    except ParseError as error:
+        print(f"fabci: {explain_parse_error(error, [])}", file=sys.stderr)
+        raise SystemExit(EXIT_USAGE) from None
+    code, skipped = execute(run_fabtests, flags, inherit=False)
+    if code > 128:
+        raise SystemExit(code)  # Nox would go on to the next session
+    if code:
+        session.error(f"exit {code}")
+    if skipped:
+        session.skip(skipped)
+
+
+def _end_with(parent: int) -> None:
+    """`nox -j` leaves its workers running when it is terminated or killed."""
+    while os.getppid() == parent:
+        time.sleep(_PARENT_CHECK)
+    os.kill(os.getpid(), signal.SIGTERM)

@@ -1,0 +1,90 @@
+"""Which of fabtests' tests a run takes: sets, filter, excludes and shard."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fabci.model.commands import Test
+from fabci.model.errors import UsageError
+from fabci.model.providers import Provider
+from fabci.model.settings import Fabtests, Settings
+from fabci.plan.shards import share_of
+from fabci.readers.excludes import Exclude, parse_excludes, read_exclude_file
+from fabci.readers.runfabtests import NEGATIVE
+from fabci.suites.fabtests.commands import TestMaker
+from fabci.suites.fabtests.installation import Installation
+
+
+@dataclass(frozen=True)
+class Selection:
+    tests: Sequence[Test]
+    skipped: Sequence[tuple[str, str]]
+    """Names and reasons."""
+    negative: frozenset[str]
+    """The names of the tests that expect an error."""
+    empty_shard: bool
+    """There are tests to run, and all of them fell to other workers."""
+
+
+def own_excludes(options: Fabtests) -> list[Exclude]:
+    """The user's patterns and files."""
+    excludes = [one for text in options.exclude for one in parse_excludes(text, "--exclude")]
+    return excludes + [
+        one for name in options.exclude_files for one in read_exclude_file(Path(name))
+    ]
+
+
+def select_tests(installation: Installation, provider: Provider, settings: Settings) -> Selection:
+    options = settings.fabtests
+    lists = installation.test_lists()
+    try:
+        sets = lists.expand(options.suite, provider.core)
+    except ValueError as problem:
+        raise UsageError(f"{installation.script.name}: {problem}") from None
+    lines = {
+        line: name
+        for name in sets
+        if options.negative or name != NEGATIVE
+        for line in lists.sets[name]
+        if re.search(options.filter or "", line)
+    }
+    excludes = _excludes(installation, provider, options)
+    config = _complex_config(installation, provider, options)
+    maker = TestMaker(installation, provider, options, config)
+    tests, skipped = [], []
+    for line, name in lines.items():
+        if hit := next((one for one in excludes if one.pattern.search(line)), None):
+            skipped.append((line, f'excluded by "{hit.text}" ({hit.origin})'))
+        elif name == "complex" and not config:
+            skipped.append((line, f"fabtests has no such configuration for {provider}"))
+        else:
+            tests.append(maker.make(name, line))
+    mine = share_of(tests, settings.worker, settings.nworkers)
+    return Selection(
+        tests=mine,
+        skipped=share_of(skipped, settings.worker, settings.nworkers),
+        negative=frozenset(lists.sets.get(NEGATIVE, ())),
+        empty_shard=bool(tests) and not mine,
+    )
+
+
+def _excludes(installation: Installation, provider: Provider, options: Fabtests) -> list[Exclude]:
+    """As upstream, any exclude of the user's replaces the provider's own file."""
+    if options.exclude or options.exclude_files or not options.default_excludes:
+        return own_excludes(options)
+    device = None if options.memory == "host" else options.device
+    file = installation.exclude_file(provider, device)
+    return list(read_exclude_file(file)) if file else []
+
+
+def _complex_config(
+    installation: Installation, provider: Provider, options: Fabtests
+) -> Path | None:
+    if options.complex_config:
+        return Path(options.complex_config)
+    if "verify" in options.suite:
+        return installation.complex_config(provider, "verify")
+    everything = "all" in options.suite or options.suite == ["complex"]
+    quick = None if everything else installation.complex_config(provider, "quick")
+    return quick or installation.complex_config(provider, "all")

@@ -1,0 +1,40 @@
+"""fabci's Invoke tasks. A tasks.py needs only `from fabci.tasks import namespace`.
+
+Tasks import what they use when they run, which keeps `inv --list` fast.
+"""
+
+from invoke.collection import Collection
+
+from fabci.tasks.apps import run_client_server_app, run_loopback_app
+from fabci.tasks.builds import build, cache_list, cache_prune
+from fabci.tasks.fabtests import run_fabtests
+from fabci.tasks.housekeeping import cleanup, doctor
+from fabci.tasks.reports import exit_status, new_report, summarize
+
+namespace = Collection(
+    build,
+    cleanup,
+    doctor,
+    exit_status,
+    new_report,
+    run_client_server_app,
+    run_fabtests,
+    run_loopback_app,
+    summarize,
+    Collection("cache", cache_list, cache_prune),
+)
+
+__all__ = [
+    "build",
+    "cache_list",
+    "cache_prune",
+    "cleanup",
+    "doctor",
+    "exit_status",
+    "namespace",
+    "new_report",
+    "run_client_server_app",
+    "run_fabtests",
+    "run_loopback_app",
+    "summarize",
+]

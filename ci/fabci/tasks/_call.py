@@ -1,0 +1,197 @@
+"""One call of a task: flags become settings, and errors become messages and exit codes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+from invoke.context import Context
+from invoke.exceptions import Exit
+
+from fabci.execution.signals import Signals
+from fabci.execution.supervisor import Supervisor
+from fabci.model import errors
+from fabci.model.errors import FabciError, Interrupted, UsageError
+from fabci.model.invocation import Invocation
+from fabci.model.results import exit_code
+from fabci.model.secrets import MASK, Secrets
+from fabci.model.settings import Settings
+from fabci.readers.settings import Override, load_settings, variables_in_effect
+from fabci.reports.console import Console
+from fabci.reports.details import short_path
+from fabci.reports.directory import OutputDirectory
+from fabci.reports.summary import summary
+from fabci.run import Reported, Run
+
+if TYPE_CHECKING:
+    from fabci.tasks._flags import FabciTask, Flag
+
+Value = TypeVar("Value")
+_CHAINED = ("out", "config")
+"""Flags that the later tasks of one `inv` call inherit."""
+_CHAIN_KEY = "fabci_chain"
+
+
+@dataclass
+class Call:
+    run: Run
+    flags: Mapping[str, Any]
+    """Only the flags that were given."""
+    answer: str | None = None
+    """Printed as the last line, in place of a summary, when the task succeeds."""
+    exit_code: int = 0
+
+    def value(self, name: str, parse: Callable[[str], Value], default: str | None = None) -> Value:
+        """Parse a flag that is not a setting. Without a default, it is required."""
+        text = self.flags.get(name, default)
+        if text is None:
+            raise UsageError(f"{_option(name)} is required")
+        return _parsed(name, parse, text)
+
+    def values(self, name: str, parse: Callable[[str], Value]) -> list[Value]:
+        """Parse each use of a flag that can be left out or repeated."""
+        given = self.flags.get(name, [])
+        if isinstance(given, Mapping):
+            given = [f"{key}={value}" for key, value in given.items()]
+        return [
+            _parsed(name, parse, one) for one in (given if isinstance(given, list) else [given])
+        ]
+
+    def remember(self, state: str, flags: Iterable[Flag]) -> None:
+        """Leave those of `flags` that were given for the tasks that inherit `state`."""
+        kept = {flag.name: self.flags[flag.name] for flag in flags if flag.name in self.flags}
+        if "source" in kept:
+            kept["source"] = self.run.settings.source  # absolute, for tasks run from elsewhere
+        plain = msgspec.to_builtins(kept, enc_hook=str)
+        self.run.out.remember(state, self.run.supervisor.secrets.mask_all(plain))
+
+    def say(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            self.run.console.say(line)
+
+
+def call_task(task: FabciTask, context: Context, flags: Mapping[str, Any]) -> None:
+    given = _given(flags)
+    chain = dict(context.config.get(_CHAIN_KEY) or {})
+    chain |= {name: str(given[name]) for name in _CHAINED if name in given}
+    setattr(context.config, _CHAIN_KEY, chain)
+    inherited = {name: value for name, value in chain.items() if name in task.flags}
+    code, _ = execute(task, {**inherited, **given})
+    if code:
+        raise Exit(code=code)
+
+
+def execute(
+    task: FabciTask, flags: Mapping[str, Any], *, inherit: bool = True
+) -> tuple[int, str | None]:
+    """Run a task. Returns its exit code, and the reason if it was skipped as a whole."""
+    secrets = Secrets()
+    secrets.learn(os.environ)
+    console = Console(secrets)
+    call, code = None, 0
+    with Signals() as signals:
+        try:
+            with contextlib.ExitStack() as held:
+                settings, given = _settings(task, _given(flags), inherit)
+                for env in (settings.build.env, settings.fabtests.env):
+                    secrets.learn(env)
+                supervisor = held.enter_context(Supervisor(Path(settings.state), signals, secrets))
+                invocation = Invocation(_program(), _typed_name(task), given, _variables())
+                out = OutputDirectory(Path(settings.out))
+                dry_run = bool(given.get("dry_run"))
+                call = Call(
+                    Run(settings, invocation, supervisor, console, out, dry_run, held), given
+                )
+                signals.check()
+                task.body(call)
+            signals.check()
+        except Reported as error:
+            # The report's verdict decides, in which a real failure outranks infrastructure.
+            code = (call and exit_code(call.run.suites)) or error.exit_code
+        except (FabciError, Interrupted, OSError) as error:
+            console.note(f"fabci: {errors.explain(error)}")
+            code = getattr(error, "exit_code", errors.EXIT_INFRASTRUCTURE)
+        if call:
+            code = _conclude(call, code)
+        if signals.received:
+            code = Interrupted(signals.received).exit_code
+    return code, call.run.skipped if call else None
+
+
+def _conclude(call: Call, code: int) -> int:
+    run = call.run
+    verdict = exit_code(run.suites) if run.suites and not run.skipped else 0
+    code = code or verdict or call.exit_code
+    if call.answer is not None and not code:
+        run.console.say(call.answer)
+    elif run.suites and code != errors.EXIT_USAGE:
+        call.say(summary(run.suites, run.out.path))
+    return code
+
+
+def _settings(
+    task: FabciTask, given: dict[str, Any], inherit: bool
+) -> tuple[Settings, dict[str, Any]]:
+    """The settings, and the flags with those that an earlier task left in the output directory."""
+
+    def load(flags: Mapping[str, Any]) -> Settings:
+        overrides = [
+            Override(flag.setting, not flags[name] if flag.turns_off else flags[name], flag.option)
+            for name, flag in task.flags.items()
+            if flag.setting and name in flags
+        ]
+        return load_settings(flags.get("config"), overrides)
+
+    settings = load(given)
+    if inherit and task.inherits and not settings.fabtests.prefix:
+        left = OutputDirectory(Path(settings.out)).read().state.get(task.inherits, {})
+        if "source" in given:
+            left = {name: value for name, value in left.items() if name not in ("ref", "sha256")}
+        if left := {k: v for k, v in left.items() if k in task.flags and k not in given}:
+            for name in (name for name, value in left.items() if MASK in str(value)):
+                raise UsageError(
+                    f"{_option(name)} of the last `{task.inherits}` held a secret, which was not "
+                    "stored. Give the flag again, or pass --prefix"
+                )
+            given = {**left, **given}
+            settings = load(given)
+    return settings, given
+
+
+def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None and value != []}
+
+
+def _parsed(name: str, parse: Callable[[str], Value], text: object) -> Value:
+    try:
+        return parse(str(text))
+    except ValueError as problem:
+        raise UsageError(f"{_option(name)}: {problem}") from None
+
+
+def _option(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _typed_name(task: FabciTask) -> str:
+    return task.name.replace("_", "-")
+
+
+def _variables() -> dict[str, str]:
+    return {name: value for name, value in variables_in_effect().items() if name != "FABCI_OUT"}
+
+
+def _program() -> str:
+    """How the user can type this fabci: under `make`, its virtual environment is not active."""
+    beside_python = Path(sys.executable).with_name("fabci")
+    on_path = shutil.which("fabci")
+    if beside_python.exists() and (not on_path or not beside_python.samefile(on_path)):
+        return short_path(beside_python)
+    return "fabci"

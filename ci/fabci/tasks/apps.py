@@ -1,0 +1,93 @@
+"""`run-client-server-app` and `run-loopback-app`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from fabci.tasks._flags import DRY_RUN, KEEP_CORES, OUT, Flag, fabci_task
+
+if TYPE_CHECKING:
+    from fabci.model.commands import Side
+    from fabci.tasks._call import Call
+
+_ENDINGS = "exit codes and signals such as 0,3,SIGKILL, or any. Default: 0."
+_SHARED_FLAGS = (
+    Flag("timeout", "Time limit, such as 90 or 5m. Default: 120."),
+    Flag("env", "NAME=VALUE for every process. Can be repeated.", kind=list),
+    Flag("pin", "Pin each process to a CPU of its own, starting with the first.", kind=bool),
+    Flag("name", "Name of the case. Default: the program and a digest of the commands."),
+    KEEP_CORES,
+    OUT,
+    DRY_RUN,
+)
+
+
+@fabci_task(
+    Flag("server", "The server's command. {port} becomes a free port, {server} its address."),
+    Flag("client", "The client's command, with the same placeholders."),
+    Flag(
+        "ready",
+        "When the client starts: port, port:N, socket, log:REGEX, file:PATH or delay:DURATION. "
+        "Default: port if the server is given {port}, else socket.",
+    ),
+    Flag("address", "What {server} becomes. Default: 127.0.0.1."),
+    Flag("stop_server", "The server is not meant to exit: stop it after the client.", kind=bool),
+    Flag("linger", "How long the server may outlive the client. Default: 10s."),
+    Flag("expect_server", f"How the server may end: {_ENDINGS}"),
+    Flag("expect_client", f"How the client may end: {_ENDINGS}"),
+    Flag("server_cpus", "CPUs to pin the server to, such as 0 or 0-3."),
+    Flag("client_cpus", "CPUs to pin the client to."),
+    *_SHARED_FLAGS,
+)
+def run_client_server_app(call: Call) -> None:
+    """Start a server, start its client the moment it is ready, and judge both as one case."""
+    from fabci.model import values
+    from fabci.model.commands import Test
+    from fabci.suites import apps
+
+    server = _side(call, "server", 0, "server", "expect_server", "server_cpus")
+    client = _side(call, "client", 1, "client", "expect_client", "client_cpus")
+    ready = call.values("ready", values.readiness) or [apps.default_readiness(server.command)]
+    test = Test(
+        name=call.flags.get("name") or apps.default_name([server, client]),
+        sides=[server, client],
+        timeout=call.value("timeout", values.duration, "120"),
+        ready=ready[-1],
+        server_address=call.value("address", str, "127.0.0.1"),
+        stop_server=bool(call.flags.get("stop_server")),
+        linger=call.value("linger", values.duration, "10"),
+    )
+    apps.run_app(call.run, "client-server", test)
+
+
+@fabci_task(
+    Flag("command", "The program's command. {port} becomes a free port."),
+    Flag("expect", f"How it may end: {_ENDINGS}"),
+    Flag("cpus", "CPUs to pin it to, such as 0 or 0-3."),
+    *_SHARED_FLAGS,
+)
+def run_loopback_app(call: Call) -> None:
+    """Run one program, such as `ucx_perftest -l`, as one case."""
+    from fabci.model import values
+    from fabci.model.commands import Test
+    from fabci.suites import apps
+
+    side = _side(call, "app", 0, "command", "expect", "cpus")
+    name = call.flags.get("name") or apps.default_name([side])
+    test = Test(name, [side], call.value("timeout", values.duration, "120"))
+    apps.run_app(call.run, "loopback", test)
+
+
+def _side(call: Call, role: str, position: int, command: str, expect: str, cpus: str) -> Side:
+    """The last three arguments are the names of the flags that describe the side."""
+    from fabci.model import values
+    from fabci.suites import apps
+
+    chosen = [cpu for listed in call.values(cpus, values.cpu_list) for cpu in listed]
+    return apps.app_side(
+        role,
+        call.value(command, values.command),
+        call.value(expect, values.expectation, "0"),
+        dict(call.values("env", values.assignment)),
+        chosen or (apps.nth_cpu(position) if call.flags.get("pin") else []),
+    )

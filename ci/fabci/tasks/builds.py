@@ -1,0 +1,84 @@
+"""`build` and `cache.*`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fabci.tasks._flags import DRY_RUN, OUT, Flag, fabci_task
+
+if TYPE_CHECKING:
+    from fabci.tasks._call import Call
+
+LAST_BUILD = "build"
+"""The state that holds the flags of the last libfabric build in an output directory."""
+
+BUILD_FLAGS = (
+    Flag("project", "Recipe to build. Default: libfabric.", "project"),
+    Flag(
+        "source",
+        "Directory, tarball, URL or git repository. "
+        "Default: this checkout, else Debian's tarball, else upstream's release.",
+        "source",
+    ),
+    Flag("ref", "Git branch, tag, commit, or pull request as pr/123.", "ref"),
+    Flag("sha256", "Checksum of the tarball.", "sha256"),
+    Flag("compiler", "gcc (default), clang, a name under [compilers], or a path.", "compiler"),
+    Flag("mode", "For libfabric: reg (default), dbg or dl.", "mode"),
+    Flag("enable", "Providers that must be built, separated by commas.", "build.enable", list),
+    Flag("disable", "Providers to leave out, separated by commas.", "build.disable", list),
+    Flag(
+        "configure_flags", "More arguments for configure or cmake.", "build.configure_flags", list
+    ),
+    Flag("build_env", "NAME=VALUE for the build. Can be repeated.", "build.env", list),
+    Flag("hardware", "Hardware class. Builds for different classes are kept apart.", "hardware"),
+    Flag("no_ccache", "Do not use ccache even if it is installed.", "build.ccache", bool, True),
+)
+
+
+@fabci_task(
+    *BUILD_FLAGS,
+    Flag("jobs", "Parallel make jobs. Default: the usable cores.", "build.jobs"),
+    Flag("timeout", "Time limit for the build, such as 30m. Default: 2h.", "build.timeout"),
+    OUT,
+    DRY_RUN,
+)
+def build(call: Call) -> None:
+    """Build a project through the cache. The last line printed is its install prefix."""
+    from fabci.builds.builder import build_project
+
+    run = call.run
+    try:
+        call.answer = str(build_project(run, run.settings.project).prefix)
+    finally:
+        # After a failed build too: the tests that follow must not fall back to an older one.
+        if run.suites and run.settings.recipes[run.settings.project].providers:
+            call.remember(LAST_BUILD, BUILD_FLAGS)
+
+
+@fabci_task(name="list")
+def cache_list(call: Call) -> None:
+    """List the builds, downloads and git repositories in the cache."""
+    from fabci.builds.cache import Cache
+    from fabci.builds.upkeep import list_cache
+
+    call.say(list_cache(Cache(Path(call.run.settings.cache))))
+
+
+@fabci_task(
+    Flag("older_than", "Remove what has not been used for this long. Default: 30d."),
+    Flag("max_size", "Also remove the least recently used until the cache fits, such as 10G."),
+    Flag("all", "Remove everything that is not in use.", kind=bool),
+    DRY_RUN,
+    name="prune",
+)
+def cache_prune(call: Call) -> None:
+    """Remove unfinished and old items from the cache. Items in use stay."""
+    from fabci.builds.cache import Cache
+    from fabci.builds.upkeep import prune_cache
+    from fabci.model import values
+
+    max_idle = 0.0 if call.flags.get("all") else call.value("older_than", values.duration, "30d")
+    max_size = min(call.values("max_size", values.size), default=None)
+    cache = Cache(Path(call.run.settings.cache))
+    call.say(prune_cache(cache, max_idle, max_size, dry_run=call.run.dry_run))

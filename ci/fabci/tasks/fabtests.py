@@ -1,0 +1,69 @@
+"""`run-fabtests`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from fabci.tasks._flags import DRY_RUN, KEEP_CORES, OUT, Flag, fabci_task
+from fabci.tasks.builds import BUILD_FLAGS, LAST_BUILD
+
+if TYPE_CHECKING:
+    from fabci.tasks._call import Call
+
+
+def _option(name: str, help: str, kind: type = str, key: str = "") -> Flag:
+    """A flag for a key of [fabtests]. A switch named no_KEY turns the key off."""
+    setting = f"fabtests.{key or name.removeprefix('no_')}"
+    return Flag(name, help, setting, kind, turns_off=name.startswith("no_"))
+
+
+@fabci_task(
+    _option("prefix", "Test this installation. Default: build libfabric through the cache."),
+    Flag("provider", "tcp (default), udp, shm, verbs-rxm, 'verbs;ofi_rxd', ...", "provider"),
+    Flag("util", "Utility provider on top of --provider: rxm or rxd.", "util"),
+    _option(
+        "suite",
+        "Test sets, separated by commas: quick (default), all, unit, negative, regression, "
+        "functional, short, standard, complex, verify, multinode, provider.",
+        list,
+    ),
+    _option("filter", "Take only the tests whose command line matches this regular expression."),
+    _option("exclude", "Patterns of tests to skip, in place of the provider's own.", list),
+    _option("exclude_file", "File of such patterns. Can be repeated.", list, "exclude_files"),
+    _option("no_default_excludes", "Do not read the provider's exclude file.", bool),
+    _option("no_negative", "Leave out the negative unit tests.", bool),
+    _option("strict", "Count ENODATA and ENOSYS as failures instead of skips.", bool),
+    _option("oob", "Exchange addresses out of band.", bool),
+    _option("server_interface", "Address or name that servers use. Default: loopback."),
+    _option("client_interface", "Address or name that clients use. Default: the server's."),
+    _option("good_address", "Reachable address for the unit tests. Default: the server's."),
+    _option("server_args", "More arguments for every server.", list),
+    _option("client_args", "More arguments for every client.", list),
+    _option("complex_config", "Configuration for the complex set. Default: the provider's."),
+    _option("fork", "Run each of the complex set's tests in a child process.", bool),
+    _option("memory", "Where buffers live: host (default), h2d, d2d or xd2d."),
+    _option("device", "Kind of device memory: cuda (default), ze, rocr, neuron or synapseai."),
+    _option("env", "NAME=VALUE for every test. Can be repeated.", list),
+    _option("timeout", "Time limit per test, such as 90 or 5m. Default: 120."),
+    _option("jobs", "Run exactly this many tests at once. Default: as many as free cores allow."),
+    _option("cores_per_side", "Cores for each process of a test. Default: 1, for sockets 2."),
+    _option("no_pin", "Do not pin the sides of a test to their cores.", bool),
+    _option("allow_empty", "Succeed even if no test passed.", bool),
+    Flag("fail_fast", "Start no more tests after a failure.", "fail_fast", bool),
+    Flag("worker", "Run this worker's share of the tests, counting from 0.", "worker"),
+    Flag("nworkers", "Number of workers that share the tests.", "nworkers"),
+    Flag("missing", "What a missing compiler or device is: error (default) or skip."),
+    Flag("variant", "Tells this run from others in the report. Default: the options that differ."),
+    *BUILD_FLAGS,
+    KEEP_CORES,
+    OUT,
+    DRY_RUN,
+    inherits=LAST_BUILD,
+)
+def run_fabtests(call: Call) -> None:
+    """Run fabtests on one provider, building libfabric first unless --prefix is given."""
+    from fabci.model import values
+    from fabci.suites.fabtests import suite
+
+    missing = call.value("missing", values.one_of("error", "skip"), "error")
+    suite.run_fabtests(call.run, call.flags.get("variant"), skip_if_missing=missing == "skip")

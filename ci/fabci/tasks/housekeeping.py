@@ -1,0 +1,30 @@
+"""`doctor` and `cleanup`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fabci.tasks._flags import DRY_RUN, OUT, fabci_task
+
+if TYPE_CHECKING:
+    from fabci.tasks._call import Call
+
+
+@fabci_task()
+def doctor(call: Call) -> None:
+    """Show what this machine can run, and what each missing part needs."""
+    from fabci.machine.doctor import examine
+
+    call.say(examine(call.run.settings))
+
+
+@fabci_task(DRY_RUN, OUT._replace(help="Accepted for uniformity: ledgers are not kept there."))
+def cleanup(call: Call) -> None:
+    """Remove what killed runs left behind. Live runs are not touched."""
+    from fabci.execution.cleanup import clean_up
+    from fabci.model.errors import EXIT_INFRASTRUCTURE
+
+    steps = list(clean_up(Path(call.run.settings.state), dry_run=call.run.dry_run))
+    call.say([step.text for step in steps] or ["nothing to clean up"])
+    call.exit_code = EXIT_INFRASTRUCTURE if any(step.failed for step in steps) else 0

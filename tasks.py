@@ -1,0 +1,5 @@
+"""fabci's tasks, for `inv`."""
+
+from fabci.tasks import namespace
+
+__all__ = ["namespace"]
