@@ -7,6 +7,7 @@ import socket
 from collections.abc import Iterator
 
 from fabci.execution.locks import claim
+from fabci.execution.signals import Signals
 from fabci.model.errors import InfrastructureError
 
 
@@ -25,6 +26,14 @@ def reserve_port(ports: range) -> Iterator[int]:
                     yield port
                     return
     raise InfrastructureError(f"no free port in {ports[0]}-{ports[-1]}. Widen the setting `ports`")
+
+
+@contextlib.contextmanager
+def take_turn_at(port: int, signals: Signals) -> Iterator[None]:
+    """Wait until no other test on this machine may be using a fixed port, and hold it."""
+    with contextlib.ExitStack() as held:
+        signals.wait_for(lambda: (holder := claim(f"port/{port}")) and held.enter_context(holder))
+        yield
 
 
 def loopback_for(port: int) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import re
 import socket
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 import psutil
@@ -21,7 +22,7 @@ class ReadinessWatch:
 
     def __init__(self, ready: Ready, cwd: Path) -> None:
         self._ready = ready
-        self._ports = {int(port) for port in ready.ports}
+        self._ports = None if ready.any_socket else {int(port) for port in ready.ports}
         self._file = cwd / ready.file if ready.file else None
         self._file_before = self._file_state()
         self._pattern = re.compile(ready.log, re.MULTILINE) if ready.log else None
@@ -34,29 +35,10 @@ class ReadinessWatch:
             return True
         if server.exit:
             return False
+        if self._ports != set() and listens(server, self._ports):
+            return True
         delay = self._ready.delay
-        return self._listens(server) or (
-            delay is not None and time.monotonic() - self._created >= delay
-        )
-
-    def _listens(self, server: Process) -> bool:
-        if not self._ports and not self._ready.any_socket:
-            return False
-        return self._has_socket(server.pid) or any(
-            self._has_socket(member.pid)
-            for member in server.family.members()
-            if member.pid != server.pid
-        )
-
-    def _has_socket(self, pid: int) -> bool:
-        with contextlib.suppress(psutil.Error, OSError):
-            for own in psutil.Process(pid).net_connections("inet"):
-                bound = own.type == socket.SOCK_DGRAM and own.laddr and not own.raddr
-                if (bound or own.status == psutil.CONN_LISTEN) and (
-                    self._ready.any_socket or own.laddr.port in self._ports
-                ):
-                    return True
-        return False
+        return delay is not None and time.monotonic() - self._created >= delay
 
     def _logged(self, log: Path) -> bool:
         if not self._pattern:
@@ -78,3 +60,22 @@ class ReadinessWatch:
         except OSError:
             return None
         return (status.st_ino, status.st_mtime_ns) if status else None
+
+
+def listens(server: Process, ports: Collection[int] | None) -> bool:
+    """A socket of the server's own listens (TCP) or is bound (UDP). None means on any port."""
+    return _has_socket(server.pid, ports) or any(
+        _has_socket(member.pid, ports)
+        for member in server.family.members()
+        if member.pid != server.pid
+    )
+
+
+def _has_socket(pid: int, ports: Collection[int] | None) -> bool:
+    with contextlib.suppress(psutil.Error, OSError):
+        for own in psutil.Process(pid).net_connections("inet"):
+            bound = own.type == socket.SOCK_DGRAM and own.laddr and not own.raddr
+            open_ = bound or own.status == psutil.CONN_LISTEN
+            if open_ and (ports is None or own.laddr.port in ports):
+                return True
+    return False

@@ -10,8 +10,8 @@ from pathlib import Path
 from fabci.execution.backtraces import backtrace
 from fabci.execution.files import file_name
 from fabci.execution.ledger import Files
-from fabci.execution.ports import loopback_for, reserve_port
-from fabci.execution.readiness import ReadinessWatch
+from fabci.execution.ports import loopback_for, reserve_port, take_turn_at
+from fabci.execution.readiness import ReadinessWatch, listens
 from fabci.execution.supervisor import CannotStart, Process, Supervisor
 from fabci.execution.verdicts import Ending, as_expected, judge
 from fabci.model.commands import LOOPBACK, PORT, SERVER, SPARE_PORT, Side, Test, Verdict, fill
@@ -70,6 +70,10 @@ class Runner:
     def _play(
         self, test: Test, started: list[_Started], resources: contextlib.ExitStack
     ) -> Verdict:
+        signals = self.supervisor.signals
+        turn = resources.enter_context(contextlib.ExitStack())
+        if test.fixed_port:
+            turn.enter_context(take_turn_at(test.fixed_port, signals))
         deadline = time.monotonic() + test.timeout
         ending = Ending()
         with contextlib.ExitStack() as processes:
@@ -94,6 +98,8 @@ class Runner:
             if ending.ready or (server.exit and server.exit.status in test.skip_codes):
                 for side, place in zip(test.sides[1:], places[1:], strict=True):
                     start(side, place)
+                if test.fixed_port and self._await_release(test.fixed_port, started, deadline):
+                    turn.close()
                 ending.overdue = self._await_end(test, started, deadline)
         ending.exits = [one.process.exit for one in started if one.process.exit]
         verdict = judge(test, ending)
@@ -114,6 +120,18 @@ class Runner:
                 f"{test.sides[0].role} was not ready after {test.timeout:g} s: "
                 f"waited for {test.ready}"
             )
+
+    def _await_release(self, port: int, started: Sequence[_Started], deadline: float) -> bool:
+        """Wait until the server is done with a fixed port. False if a side ends before that."""
+
+        def released() -> bool:
+            return not listens(started[0].process, [port])
+
+        def settled() -> bool:
+            return any(one.process.exit for one in started) or released()
+
+        self.supervisor.signals.wait_for(settled, deadline - time.monotonic())
+        return released()
 
     def _await_end(self, test: Test, started: Sequence[_Started], deadline: float) -> str:
         """Wait for as long as waiting can change the verdict. Says which limit was reached."""

@@ -16,7 +16,7 @@ PORT = "{port}"
 SPARE_PORT = "{spare_port}"
 """A second reserved port."""
 LOOPBACK = "{loopback}"
-"""An address in 127.0.0.0/8 reserved for the test, for programs whose ports cannot be moved."""
+"""An address in 127.0.0.0/8 reserved for the test."""
 SERVER = "{server}"
 """The address at which clients reach the server."""
 
@@ -159,8 +159,10 @@ class Test:
     cores_per_side: int = 1
     pin: bool = False
     """Pin each side to its share of the cores that the test was given."""
+    fixed_port: int | None = None
+    """A port that no flag moves, on which the server may listen until its client connects."""
     exclusive: Sequence[str] = ()
-    """Names of things, such as fixed ports, that one test on a machine uses at a time."""
+    """Names of things that one test on a machine uses at a time."""
     leftovers: Sequence[str] = ()
     """Globs of files that the test leaves outside its directory when it is killed."""
 

@@ -53,7 +53,7 @@ class FabciTask(Task[Any]):
         return [
             Argument(
                 name=flag.option[2:],
-                attr_name=flag.name,
+                attr_name=flag.name if "_" in flag.name else None,
                 kind=flag.kind,
                 default=[] if flag.kind is list else None,
                 help=flag.help,

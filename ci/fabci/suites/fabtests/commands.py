@@ -2,8 +2,6 @@
 
 import dataclasses
 import errno
-import glob
-import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +16,8 @@ from fabci.suites.fabtests.installation import Installation
 
 _NOT_SUPPORTED = {errno.ENODATA: "ENODATA", errno.ENOSYS: "ENOSYS"}
 _LOCALHOST = "127.0.0.1"
-_BUILT_IN_OOB_PORT = "3000"
+_BUILT_IN_OOB_PORT = 3000
+"""Some tests always meet out of band first. Moving that port would change what they test."""
 _MULTINODE_RANKS = 3
 _SHARED_MEMORY = ("shm", "sm2")
 _OVER_SOCKETS = ("tcp", "udp", "sockets", "net")
@@ -47,13 +46,11 @@ class TestMaker:
 
     @property
     def _server(self) -> str:
-        """Some tests use a port that no flag moves, so each gets a loopback address of its own."""
-        return self.options.server_interface or LOOPBACK
+        return self.options.server_interface or _LOCALHOST
 
     def _single(self, test_set: str, line: str) -> Test:
-        server = self.options.server_interface or _LOCALHOST
-        good = self.options.good_address or server
-        addresses = {"GOOD_ADDR": good, "SERVER_ADDR": good if self.options.oob else server}
+        good = self.options.good_address or self._server
+        addresses = {"GOOD_ADDR": good, "SERVER_ADDR": good if self.options.oob else self._server}
         words = [addresses.get(word, word) for word in shlex.split(line)]
         command = self._command(words, "-p", str(self.provider))
         if test_set == NEGATIVE:
@@ -67,30 +64,32 @@ class TestMaker:
     def _pair(self, line: str) -> Test:
         words = [*shlex.split(line), "-p", str(self.provider)]
         server_args, client_args = self._side_args()
-        client_address = self.options.client_interface or self._server
         if self.options.oob:
             server = self._command(words, *server_args, f"-E={PORT}")
             client = self._command(words, *client_args, f"-E={PORT}", self._server)
-        else:
-            server = self._command(words, *server_args, "-s", self._server, "-B", PORT)
-            client = self._command(
-                words, *client_args, "-s", client_address, "-P", PORT, self._server
-            )
+            return self._two_sided(line, server, client, Ready([PORT], delay=self._patience))
+
+        # Shared memory takes addresses as the names of its regions, so each test gets its own.
+        by_name = self.provider.core in _SHARED_MEMORY
+        there = self.options.server_interface or (LOOPBACK if by_name else _LOCALHOST)
+        here = self.options.client_interface or there
+        if words[0].endswith("msg_sockets"):  # the one client that binds a fixed port
+            client_args += ["-B", SPARE_PORT]
+        server = self._command(words, *server_args, "-s", there, "-B", PORT)
+        client = self._command(words, *client_args, "-s", here, "-P", PORT, there)
+        region = f"/dev/shm/{there}:{PORT}" if by_name else None
+        ready = Ready([PORT, str(_BUILT_IN_OOB_PORT)], file=region, delay=self._patience)
+        names = {there, here} if by_name else set()
+        return dataclasses.replace(
+            self._two_sided(line, server, client, ready),
+            fixed_port=_BUILT_IN_OOB_PORT,
+            exclusive=[f"shared memory {name}" for name in sorted(names - {LOOPBACK})],
+            leftovers=[f"/dev/shm/{LOOPBACK}:*"] if LOOPBACK in names else [],
+        )
+
+    def _two_sided(self, line: str, server: Command, client: Command, ready: Ready) -> Test:
         test = self._test(line, [Side("server", server), Side("client", client)])
-        # On an address that tests share, the ports that no flag moves make them take turns.
-        shared = [
-            a for a in {self._server, client_address} if a != LOOPBACK and not self.options.oob
-        ]
-        test = dataclasses.replace(test, exclusive=[f"address {address}" for address in shared])
-        ports = [PORT, _BUILT_IN_OOB_PORT]
-        if self.provider.core in _SHARED_MEMORY and not self.options.oob:
-            regions = f"/dev/shm/{glob.escape(self._server)}:"
-            return dataclasses.replace(
-                test,
-                ready=Ready(ports, file=f"/dev/shm/{self._server}:{PORT}", delay=self._patience),
-                leftovers=[f"{regions}{PORT}", f"{regions}{os.getuid()}:*"],
-            )
-        return dataclasses.replace(test, ready=Ready(ports, delay=self._patience))
+        return dataclasses.replace(test, ready=ready)
 
     @property
     def _patience(self) -> float:
@@ -103,13 +102,12 @@ class TestMaker:
         words += [f"-E={SPARE_PORT}"] if self.options.oob else []
         server_args, client_args = self._side_args()
         target = ["-P", SPARE_PORT] if not self.options.oob else []
-        target += ["-u", str(self.complex_config), self.options.server_interface or _LOCALHOST]
+        target += ["-u", str(self.complex_config), self._server]
         quiet = {"FI_LOG_LEVEL": "error"}
         server = self._command(words, *server_args, "-x", env=quiet)
         client = self._command(words, *client_args, *target, env=quiet)
         return dataclasses.replace(
-            self._test(line, [Side("server", server), Side("client", client)]),
-            ready=Ready([PORT]),
+            self._two_sided(line, server, client, Ready([PORT])),
             review=review_ubertest,
             exclusive=["ubertest"],  # its configuration may name a port
         )
@@ -118,8 +116,7 @@ class TestMaker:
         words = [*shlex.split(line), "-n", str(_MULTINODE_RANKS), "-p", str(self.provider)]
         command = self._command(words, *self._side_args()[0], "-s", self._server)
         test = self._test(line, [Side(f"rank{n}", command) for n in range(_MULTINODE_RANKS)])
-        shared = [] if self._server == LOOPBACK else [f"address {self._server}"]
-        return dataclasses.replace(test, exclusive=shared)
+        return dataclasses.replace(test, exclusive=["multinode"])  # its port is fixed
 
     def _side_args(self) -> tuple[list[str], list[str]]:
         server, client = (
