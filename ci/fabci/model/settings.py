@@ -92,6 +92,7 @@ class Fabtests(Struct, frozen=True):
     jobs: Count | None = None
     cores_per_side: Count | None = None
     pin: bool = True
+    huge_pages: bool = True
     allow_empty: bool = False
 
 

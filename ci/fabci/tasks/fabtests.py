@@ -48,6 +48,7 @@ def _option(name: str, help: str, kind: type = str, key: str = "") -> Flag:
     _option("jobs", "Run exactly this many tests at once. Default: as many as free cores allow."),
     _option("cores_per_side", "Cores for each process of a test. Default: 1, for sockets 2."),
     _option("no_pin", "Do not pin the sides of a test to their cores.", bool),
+    _option("no_huge_pages", "Do not let malloc use transparent huge pages.", bool),
     _option("allow_empty", "Succeed even if no test passed.", bool),
     Flag("fail_fast", "Start no more tests after a failure.", "fail_fast", bool),
     Flag("worker", "Run this worker's share of the tests, counting from 0.", "worker"),

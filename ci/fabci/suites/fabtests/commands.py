@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fabci.model.commands import LOOPBACK, PORT, SPARE_PORT, Command, Expect, Ready, Side, Test
-from fabci.model.providers import Provider
+from fabci.model.providers import SOFTWARE, Provider
 from fabci.model.settings import Fabtests
 from fabci.readers.runfabtests import NEGATIVE
 from fabci.readers.ubertest import review_ubertest
@@ -129,7 +129,19 @@ class TestMaker:
         self, words: Sequence[str], *arguments: str, env: dict[str, str] | None = None
     ) -> Command:
         argv = [self.installation.program(words[0]), *words[1:], *arguments]
-        return Command(argv, {**self.installation.env(), **(env or {}), **self.options.env})
+        own = {**self.installation.env(), **self._huge_pages(), **(env or {})}
+        return Command(argv, {**own, **self.options.env})
+
+    def _huge_pages(self) -> dict[str, str]:
+        """Many tests spend most of their time faulting in a 1 GiB buffer, 4 KiB at a time.
+
+        This gives malloc what it has anyway where transparent huge pages are set to `always`.
+        Page size matters to devices that register memory, so those are left as they are.
+        """
+        software = self.provider.core in SOFTWARE and self.options.memory == "host"
+        if self.options.huge_pages and software and "GLIBC_TUNABLES" not in os.environ:
+            return {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+        return {}
 
     def _test(self, line: str, sides: Sequence[Side]) -> Test:
         # The sockets provider makes progress in threads of its own, which spin too.
