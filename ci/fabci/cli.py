@@ -6,9 +6,8 @@ import sys
 from invoke.exceptions import Exit, ParseError
 from invoke.program import Program
 
-from fabci.model.errors import EXIT_USAGE
+from fabci.model.errors import EXIT_USAGE, nearest
 from fabci.tasks import namespace
-from fabci.tasks._flags import explain_parse_error
 
 
 class _Program(Program):
@@ -21,8 +20,20 @@ class _Program(Program):
         try:
             super().parse_tasks()
         except ParseError as error:
-            message = explain_parse_error(error, list(namespace.task_names))
-            raise Exit(f"fabci: {message}", EXIT_USAGE) from None
+            raise Exit(f"fabci: {_explain(error)}", EXIT_USAGE) from None
+
+
+def _explain(error: ParseError) -> str:
+    """Invoke's message, with the nearest task or flag where it rejects a word."""
+    message = str(error)
+    if not message.startswith("No idea what '"):
+        return message
+    word = message.removeprefix("No idea what '").removesuffix("' is!")
+    flag = word.startswith("-")
+    choices = list(error.context.flags) if flag and error.context else list(namespace.task_names)
+    guess = nearest(word, choices, cutoff=0.6)
+    hint = f'Did you mean "{guess}"?' if guess else "See fabci --help."
+    return f'unknown {"flag" if flag else "task"} "{word}". {hint}'
 
 
 def main() -> None:

@@ -18,7 +18,14 @@ from fabci.execution.supervisor import Supervisor
 from fabci.machine.cpus import usable_cpus
 from fabci.model import values
 from fabci.model.commands import Test
-from fabci.model.errors import EXIT_INFRASTRUCTURE, FabciError, Interrupted, explain
+from fabci.model.errors import (
+    EXIT_INFRASTRUCTURE,
+    FabciError,
+    Interrupted,
+    UsageError,
+    exit_code_for,
+    explain,
+)
 from fabci.model.invocation import Invocation
 from fabci.model.results import Case, Outcome, Suite
 from fabci.model.settings import Settings
@@ -79,7 +86,9 @@ class Run:
                 except BaseException as error:
                     reported = recorder.add_error(error)
                     recorder.finish()
-                    if isinstance(error, FabciError | OSError):
+                    if isinstance(error, FabciError | OSError) and not isinstance(
+                        error, UsageError
+                    ):
                         raise reported from error
                     raise
                 recorder.finish()
@@ -113,7 +122,7 @@ class Recorder:
         return case
 
     def add_error(self, error: BaseException) -> Reported:
-        code = getattr(error, "exit_code", EXIT_INFRASTRUCTURE if isinstance(error, OSError) else 1)
+        code = exit_code_for(error)
         reason = explain(error)
         case = Case(WHOLE_SUITE, Outcome.ERROR, reason, time.time())
         case.infrastructure = code == EXIT_INFRASTRUCTURE

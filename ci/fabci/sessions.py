@@ -1,13 +1,16 @@
 """Nox sessions, one per matrix cell. A noxfile.py needs only to call `register()`."""
 
+import contextlib
 import os
 import shlex
 import signal
 import sys
 import threading
 import time
+from collections.abc import Iterator
 
 import nox
+from nox.command import CommandFailed
 
 from fabci.model.errors import EXIT_USAGE, UsageError
 from fabci.model.settings import Settings
@@ -21,12 +24,9 @@ _PARENT_CHECK = 0.2
 
 def register() -> None:
     """Define a session `fabtests(COMPILER-MODE-PROVIDER)` for each cell of the settings' matrix."""
-    try:
+    with _usage_errors_exit():
         settings = load_settings()
         by_id = {cell.id: cell for cell in cells(settings)}
-    except UsageError as error:
-        print(f"fabci: {error}", file=sys.stderr)
-        raise SystemExit(EXIT_USAGE) from None
     if not by_id:
         return
     parent = os.getppid()
@@ -39,6 +39,15 @@ def register() -> None:
         if "--parallel-worker" in sys.argv:
             threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
         _run(session, [*_arguments(by_id[cell], list(by_id.values()), settings), *session.posargs])
+
+
+@contextlib.contextmanager
+def _usage_errors_exit() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        print(f"fabci: {error}", file=sys.stderr)
+        raise SystemExit(EXIT_USAGE) from None
 
 
 def _arguments(cell: Cell, matrix: list[Cell], settings: Settings) -> list[str]:
@@ -61,29 +70,21 @@ def _arguments(cell: Cell, matrix: list[Cell], settings: Settings) -> list[str]:
 
 def _run(session: nox.Session, arguments: list[str]) -> None:
     """Run the task in this process, so that a signal to Nox is a signal to fabci."""
-    from invoke.exceptions import ParseError
-    from invoke.parser.parser import Parser
-
     from fabci.model.secrets import Secrets
-    from fabci.tasks import namespace, run_fabtests
+    from fabci.tasks import run_fabtests
     from fabci.tasks._call import execute
-    from fabci.tasks._flags import explain_parse_error
 
     secrets = Secrets()
     secrets.learn(os.environ)
     secrets.learn({k: v for k, _, v in (word.partition("=") for word in arguments)})
     session.log(secrets.mask(shlex.join(["fabci", "run-fabtests", *arguments])))
-    try:
-        contexts = [c for c in namespace.to_contexts() if c.name == "run-fabtests"]
-        flags = Parser(contexts).parse_argv(["run-fabtests", *arguments])[0].as_kwargs
-    except ParseError as error:
-        print(f"fabci: {explain_parse_error(error, [])}", file=sys.stderr)
-        raise SystemExit(EXIT_USAGE) from None
+    with _usage_errors_exit():
+        flags = run_fabtests.parse(arguments)
     code, skipped = execute(run_fabtests, flags, inherit=False)
-    if code > 128:
-        raise SystemExit(code)  # Nox would go on to the next session
+    if code == EXIT_USAGE or code > 128:
+        raise SystemExit(code)  # Nox would go on to the next session, and then exit 1
     if code:
-        session.error(f"exit {code}")
+        raise CommandFailed(f"exit {code}")
     if skipped:
         session.skip(skipped)
 

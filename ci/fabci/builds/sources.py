@@ -125,8 +125,13 @@ def _tarball(run: Run, description: str, archive: Path, sha256: str) -> Source:
     def unpack(destination: Path) -> None:
         staging = destination.with_name("unpacking")
         staging.mkdir()
-        tar = Command(["tar", "--no-same-owner", "-xf", str(archive)], cwd=staging)
-        run_tool(run, f"unpack {description}", tar)
+        tar = Command(["tar", "--no-same-owner", "-xf", str(archive)], {"LC_ALL": "C"}, staging)
+        try:
+            run_tool(run, f"unpack {description}", tar)
+        except InfrastructureError as error:
+            if "not look like a tar archive" in str(error):
+                raise UsageError(f"the source {description} is not a tar archive") from None
+            raise
         # A tarball made on macOS has a ._ file beside its top directory.
         tops = [path for path in staging.iterdir() if not path.name.startswith("._")]
         (tops[0] if len(tops) == 1 and tops[0].is_dir() else staging).rename(destination)

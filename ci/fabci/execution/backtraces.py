@@ -11,6 +11,9 @@ from fabci.model.commands import Command
 from fabci.readers.text import excerpt
 
 _GDB_TIMEOUT = 60.0
+_GDB_CHATTER = re.compile(
+    r"^(\[New LWP|\[Thread debugging|Using host libthread_db|warning: Section|$).*\n", re.MULTILINE
+)
 _DUMPING = {"SEGV", "ABRT", "BUS", "FPE", "ILL", "QUIT", "TRAP", "SYS", "XCPU", "XFSZ"}
 _DUMP_STATUSES = {-signal.Signals[f"SIG{name}"] for name in _DUMPING}
 
@@ -59,7 +62,7 @@ def _trace(supervisor: Supervisor, core: Path, program: str, log: Path, keep_cor
         trace = log.with_suffix(".backtrace")
         gdb = ["gdb", "-batch", "-nx", "-ex", "thread apply all bt 60", program, str(core)]
         read = not supervisor.run(Command(gdb, {"DEBUGINFOD_URLS": ""}), trace, _GDB_TIMEOUT).status
-        text = excerpt(trace)
+        text = _GDB_CHATTER.sub("", excerpt(trace))
     if read and not keep_core:
         core.unlink(missing_ok=True)
         return text

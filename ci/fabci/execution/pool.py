@@ -36,28 +36,38 @@ class Pool:
     def run(self, tests: Sequence[Test], play: Callable[[Test, Sequence[int]], bool]) -> list[Test]:
         """Call `play` for each test until one returns False. Returns the tests never started."""
         waiting = list(tests)
-        active: list[Future[bool]] = []
+        started: list[Future[None]] = []
+        running: set[int] = set()
+        stop = threading.Event()
+        most = self._jobs or len(self._cpus)
+
+        def work(number: int, test: Test, cpus: list[int], held: contextlib.ExitStack) -> None:
+            go_on = False
+            try:
+                go_on = play(test, cpus)
+            finally:
+                if not go_on:
+                    stop.set()  # before its cores are free for the next test
+                held.close()
+                running.discard(number)
+                self._freed.set()
+
         idle_since = time.monotonic()
-        with ThreadPoolExecutor(self._jobs or len(self._cpus)) as threads:
-            while waiting and self._signals.received is None:
+        with ThreadPoolExecutor(most) as threads:
+            while waiting and self._signals.received is None and not stop.is_set():
                 self._freed.clear()
-                done = [future for future in active if future.done()]
-                active = [future for future in active if future not in done]
-                if not all(future.result() for future in done):
-                    break
-                if active or done:
+                if running:
                     idle_since = time.monotonic()
                 held = contextlib.ExitStack()
-                room = len(active) < (self._jobs or len(self._cpus))
-                if room and (cpus := self._claim(waiting[0], held)) is not None:
-                    future = threads.submit(_holding, held, play, waiting.pop(0), cpus)
-                    future.add_done_callback(lambda _: self._freed.set())
-                    active.append(future)
+                cpus = self._claim(waiting[0], held) if len(running) < most else None
+                if cpus is not None and not stop.is_set():
+                    running.add(len(started))
+                    started.append(threads.submit(work, len(started), waiting.pop(0), cpus, held))
                 else:
                     held.close()
                     self._note_long_wait(idle_since)
                     self._freed.wait(POLL * random.uniform(0.5, 1))  # out of step with rivals
-        for future in active:
+        for future in started:
             future.result()
         return waiting
 
@@ -83,13 +93,3 @@ class Pool:
         if not self._noted and time.monotonic() - since > _WORTH_A_NOTE:
             self._noted = True
             self._note("waiting for cores that another fabci is using (--jobs N does not wait)")
-
-
-def _holding(
-    held: contextlib.ExitStack,
-    play: Callable[[Test, Sequence[int]], bool],
-    test: Test,
-    cpus: Sequence[int],
-) -> bool:
-    with held:
-        return play(test, cpus)

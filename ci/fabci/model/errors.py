@@ -37,6 +37,12 @@ class Interrupted(BaseException):
         self.exit_code = 128 + number
 
 
+def exit_code_for(error: BaseException) -> int:
+    if isinstance(error, FabciError | Interrupted):
+        return error.exit_code
+    return EXIT_INFRASTRUCTURE if isinstance(error, OSError) else EXIT_FAILED
+
+
 def signal_name(number: int) -> str:
     try:
         return signal.Signals(number).name

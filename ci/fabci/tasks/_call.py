@@ -112,12 +112,11 @@ def execute(
                 signals.check()
                 task.body(call)
             signals.check()
-        except Reported as error:
-            # The report's verdict decides, in which a real failure outranks infrastructure.
-            code = (call and exit_code(call.run.suites)) or error.exit_code
+        except Reported:
+            pass  # the report's verdict decides
         except (FabciError, Interrupted, OSError) as error:
             console.note(f"fabci: {errors.explain(error)}")
-            code = getattr(error, "exit_code", errors.EXIT_INFRASTRUCTURE)
+            code = errors.exit_code_for(error)
         if call:
             code = _conclude(call, code)
         if signals.received:

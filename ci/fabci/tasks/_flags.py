@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from invoke.context import Context
-from invoke.exceptions import ParseError
 from invoke.parser.argument import Argument
 from invoke.tasks import Task
 
-from fabci.model.errors import nearest
+from fabci.model.errors import UsageError, unknown
 
 if TYPE_CHECKING:
     from fabci.tasks._call import Call
@@ -61,6 +60,27 @@ class FabciTask(Task[Any]):
             for flag in self.flags.values()
         ]
 
+    def parse(self, words: Sequence[str]) -> dict[str, Any]:
+        """Flags from a command line. Unlike in Invoke's parser, a later flag beats an earlier."""
+        by_option = {flag.option: flag for flag in self.flags.values()}
+        given: dict[str, Any] = {}
+        rest = iter(words)
+        for word in rest:
+            option, equals, attached = word.partition("=")
+            if not (flag := by_option.get(option)):
+                raise UsageError(unknown("flag", option, by_option))
+            if flag.kind is bool:
+                if equals:
+                    raise UsageError(f"{option} takes no value")
+                given[flag.name] = True
+            elif (value := attached if equals else next(rest, None)) is None:
+                raise UsageError(f"{option} needs a value")
+            elif flag.kind is list:
+                given.setdefault(flag.name, []).append(value)
+            else:
+                given[flag.name] = value
+        return given
+
     def __call__(self, *args: Any, **flags: Any) -> None:
         from fabci.tasks._call import call_task
 
@@ -77,16 +97,3 @@ def fabci_task(
 ) -> Callable[[Body], FabciTask]:
     """`inherits` names the state in the output directory that supplies flags left out."""
     return lambda body: FabciTask(body, flags, name, inherits)
-
-
-def explain_parse_error(error: ParseError, tasks: Sequence[str]) -> str:
-    """Invoke's message, with the nearest task or flag where it rejects a word."""
-    message = str(error)
-    if not message.startswith("No idea what '"):
-        return message
-    word = message.removeprefix("No idea what '").removesuffix("' is!")
-    flag = word.startswith("-")
-    choices = list(error.context.flags) if flag and error.context else tasks
-    guess = nearest(word, choices, cutoff=0.6)
-    hint = f'Did you mean "{guess}"?' if guess else "See fabci --help."
-    return f'unknown {"flag" if flag else "task"} "{word}". {hint}'

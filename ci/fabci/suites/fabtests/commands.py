@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -31,7 +31,7 @@ def run_fabtests(run: Run, variant: str | None, *, skip_if_missing: bool) -> Non
     cell = _cell(settings, provider, build)
     suite_name = f"fabtests({_cell_id(settings, cell, variant)})"
     try:
-        _check_machine(settings, provider)
+        _check_machine(run, provider)
         build = build or build_project(run, _project(settings))
     except (MissingPart, Reported) as problem:
         if run.dry_run:
@@ -84,11 +84,13 @@ def _check_usage(settings: Settings, provider: Provider) -> None:
             raise UsageError(f"cannot test {provider} with a build that disables {disabled}")
 
 
-def _check_machine(settings: Settings, provider: Provider) -> None:
-    options = settings.fabtests
+def _check_machine(run: Run, provider: Provider) -> None:
+    settings, options = run.settings, run.settings.fabtests
     for name in [provider.core] if options.memory == "host" else [provider.core, options.device]:
         if problem := missing_device(name):
-            raise MissingPart(problem)
+            if not run.dry_run:
+                raise MissingPart(problem)
+            run.console.note(f"warning: {problem}")
     if not options.prefix:
         find_toolchain(settings.compiler, settings)
 

@@ -1,0 +1,24 @@
+"""Usage: python -m tests.benchmarks [startup] [fabtests] [matrix]. Run nothing beside it."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+from tests.benchmarks import fabtests, matrix, startup
+from tests.lab.workspace import Workspace
+
+BENCHMARKS = {"startup": startup, "fabtests": fabtests, "matrix": matrix}
+
+if set(sys.argv[1:]) - BENCHMARKS.keys():
+    sys.exit(__doc__)
+missed = False
+for name in sys.argv[1:] or BENCHMARKS:
+    with tempfile.TemporaryDirectory(prefix="bench-") as base:
+        for figure in BENCHMARKS[name].run(
+            Workspace(Path(base), platformdirs.user_cache_path("fabci"))
+        ):
+            print(figure, flush=True)
+            missed |= not figure.met
+sys.exit(missed)

@@ -1,0 +1,50 @@
+import contextlib
+import os
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import settings
+
+from tests.lab.workspace import Workspace, is_foreign, require
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+REAL_CACHE = os.environ.get("TEST_FABCI_CACHE")
+"""A cache to keep the real libfabric in between test runs. By default it is built each time."""
+
+
+@pytest.fixture(autouse=True)
+def _plain_environment(monkeypatch):
+    for name in filter(is_foreign, list(os.environ)):
+        monkeypatch.delenv(name)
+
+
+def _watched(workspace):
+    """Every test also checks that fabci left nothing behind."""
+    yield workspace
+    left = workspace.leftovers()
+    for process in workspace.processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    assert not left
+
+
+@pytest.fixture
+def ws(tmp_path):
+    yield from _watched(Workspace(tmp_path))
+
+
+@pytest.fixture(scope="session")
+def main_job(tmp_path_factory):
+    """The workspace and the output of what `make run` does, on real libfabric."""
+    require("autoreconf", "automake", "libtoolize", "apt-get")
+    workspace = Workspace(tmp_path_factory.mktemp("main-job"), REAL_CACHE and Path(REAL_CACHE))
+    return workspace, workspace.run("new-report", "build", "run-fabtests", program="inv", code=None)
+
+
+@pytest.fixture
+def real(main_job, tmp_path):
+    """A workspace whose cache holds real libfabric."""
+    yield from _watched(Workspace(tmp_path, main_job[0].cache))

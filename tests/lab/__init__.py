@@ -1,0 +1,1 @@
+"""What the tests share: a private workspace, small real projects and checks on processes."""

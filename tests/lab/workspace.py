@@ -1,0 +1,132 @@
+"""Runs fabci's programs as a user would, with a private cache and state."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+_FOREIGN = ("FABCI_", "FI_", "GITHUB_", "CI_", "BUILD_", "MAKE", "PROVIDER", "worker", "nworkers")
+
+
+def is_foreign(name):
+    """True for a variable of the surrounding shell or CI system that would steer fabci."""
+    return name.startswith(_FOREIGN)
+
+
+def lacking(what):
+    """Skip for want of a lab part. In CI, fail."""
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"the lab lacks {what}")
+
+
+def require(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            lacking(program)
+
+
+def eventually(condition, limit=60):
+    deadline = time.monotonic() + limit
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def peer(*arguments):
+    return shlex.join([sys.executable, "-SI", str(ROOT / "tests/lab/peer.py"), *arguments])
+
+
+class Workspace:
+    def __init__(self, base, cache=None):
+        self.path = base / "work"
+        self.path.mkdir(parents=True)
+        self.cache = cache or base / "cache"
+        self.state = base / "state"
+        self.tmp = base / "tmp"
+        self.tmp.mkdir()
+        self.env = {name: value for name, value in os.environ.items() if not is_foreign(name)}
+        self.env |= {
+            "FABCI_CACHE": str(self.cache),
+            "FABCI_STATE": str(self.state),
+            "TMPDIR": str(self.tmp),
+            "CCACHE_DIR": str(base / "ccache"),
+            "no_proxy": "127.0.0.1",
+            "LAB_WORKSPACE": uuid.uuid4().hex,
+        }
+        for name in ("tasks.py", "noxfile.py"):
+            shutil.copy(ROOT / name, self.path)
+
+    def write(self, name, text, mode=None):
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        if mode:
+            path.chmod(mode)
+        return path
+
+    def start(self, *arguments, program="fabci", env=None, cwd=None, **options):
+        return subprocess.Popen(
+            [BIN / program, *map(str, arguments)],
+            cwd=cwd or self.path,
+            env={**self.env, **(env or {})},
+            **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options},
+            stdin=subprocess.DEVNULL,
+            text=True,
+        )
+
+    def finish(self, process, code=0):
+        out, err = process.communicate(timeout=1500)
+        result = subprocess.CompletedProcess(process.args, process.returncode, out, err)
+        result.text = (out or "") + (err or "")
+        assert "Traceback" not in result.text, result.text
+        assert code is None or result.returncode == code, result.text
+        return result
+
+    def run(self, *arguments, code=0, **options):
+        return self.finish(self.start(*arguments, **options), code)
+
+    def report(self, out="fabci-out"):
+        return json.loads((self.path / out / "results.json").read_text())
+
+    def suites(self, out="fabci-out"):
+        return {suite["name"]: suite for suite in self.report(out)["suites"]}
+
+    def cases(self, kind="", out="fabci-out"):
+        """By name, from the suites whose names start with `kind`."""
+        chosen = [suite for name, suite in self.suites(out).items() if name.startswith(kind)]
+        return {case["name"]: case for suite in chosen for case in suite["cases"]}
+
+    def outcomes(self, kind="", out="fabci-out"):
+        return {name: case["outcome"] for name, case in self.cases(kind, out).items()}
+
+    def only_case(self):
+        (case,) = self.cases().values()
+        return case
+
+    def log(self, output):
+        return (self.path / "fabci-out" / output["log"]).read_text()
+
+    def junit(self):
+        return ElementTree.parse(self.path / "fabci-out/junit.xml").getroot()
+
+    def processes(self):
+        """The live processes that descend from this workspace's commands."""
+        found = []
+        for process in psutil.process_iter(["environ"]):
+            if (process.info["environ"] or {}).get("LAB_WORKSPACE") == self.env["LAB_WORKSPACE"]:
+                found.append(process)
+        return found
+
+    def leftovers(self):
+        return [*self.processes(), *self.state.glob("ledgers/*"), *self.tmp.glob("fabci-*")]

@@ -1,0 +1,51 @@
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fabci.model.errors import UsageError
+from fabci.model.settings import Settings
+from fabci.plan.matrix import cells
+from fabci.plan.shards import share_of
+
+
+def expand(**matrix):
+    settings = msgspec.convert({"cache": "c", "state": "s", "out": "o", "matrix": matrix}, Settings)
+    return {cell.id: cell for cell in cells(settings)}
+
+
+def test_the_default_matrix():
+    found = expand()
+    assert len(found) == 18
+    assert found["clang-dbg-shm"].tags == ["clang", "dbg", "shm"]
+
+
+def test_exclusions_match_on_every_axis_they_name_and_inclusions_come_after():
+    found = expand(
+        modes=["reg", "dl"],
+        providers=["tcp", "verbs;ofi_rxm"],
+        exclude=[{"compiler": "clang", "mode": "dl"}, {"provider": "verbs-rxm"}],
+        include=[
+            {"compiler": "gcc", "provider": "verbs-rxm", "variant": "nocache", "tags": ["hw"]}
+        ],
+    )
+    assert list(found) == [
+        "gcc-reg-tcp",
+        "gcc-dl-tcp",
+        "clang-reg-tcp",
+        "gcc-reg-verbs-rxm-nocache",
+        "gcc-dl-verbs-rxm-nocache",
+    ]
+    assert {"verbs", "rxm", "nocache", "hw"} <= set(found["gcc-dl-verbs-rxm-nocache"].tags)
+
+
+def test_two_cells_cannot_share_a_name():
+    with pytest.raises(UsageError, match="both named"):
+        expand(compilers=["/opt/a/gcc", "/opt/b/gcc"])
+
+
+@given(st.integers(0, 40), st.integers(1, 9))
+def test_every_item_runs_once_and_no_worker_idles_needlessly(count, workers):
+    shares = [share_of(range(count), worker, workers) for worker in range(workers)]
+    assert sorted(item for share in shares for item in share) == list(range(count))
+    assert max(map(len, shares)) - min(map(len, shares)) <= 1
