@@ -1,4 +1,5 @@
-# PROVIDER=udp and FABCI_* variables choose what runs; ARGS holds more flags for run-fabtests.
+# Settings are given as variables: make run PROVIDER=udp FABCI_OUT=report
+# ARGS holds more flags for run-fabtests.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -8,15 +9,14 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c const
 .PHONY: run build matrix doctor cleanup setup lint test test-full bench
 
 run: setup
-	$(INV) new-report build run-fabtests $(ARGS)
+	$(INV) new-report run-fabtests $(ARGS)
 
 build: setup
 	$(INV) build
 
 matrix: setup
 	$(INV) new-report
-	-$(BIN)/nox -- $(ARGS)
-	$(INV) summarize exit-status
+	$(BIN)/nox -- $(ARGS); status=$$?; $(INV) summarize exit-status && exit $$status
 
 doctor: $(VENV)/.run
 	$(INV) doctor

@@ -73,3 +73,11 @@ def test_a_signal_to_nox_ends_its_cells(ws, nox, jobs, number):
     eventually(lambda: not ws.leftovers())
     assert len(ws.suites()) <= 1 + jobs
     ws.run("exit-status", code=1)
+
+
+def test_cells_that_bad_usage_kept_from_running_are_no_pass(ws, nox):
+    nox("-s", "fabtests(gcc-reg-tcp)")
+    nox("-s", "fabtests(gcc-reg-udp)", "--", "--suite", "quik", code=2)
+    ws.run("exit-status", code=1)
+    nox("-s", "fabtests(gcc-reg-udp)")
+    ws.run("exit-status")

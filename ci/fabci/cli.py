@@ -29,6 +29,9 @@ def _explain(error: ParseError) -> str:
     if not message.startswith("No idea what '"):
         return message
     word = message.removeprefix("No idea what '").removesuffix("' is!")
+    before = sys.argv[sys.argv.index(word) - 1] if word in sys.argv else ""
+    if before.startswith("--") and sys.argv.count(before) > 1:
+        return f"{before} is given twice"
     flag = word.startswith("-")
     choices = list(error.context.flags) if flag and error.context else list(namespace.task_names)
     guess = nearest(word, choices, cutoff=0.6)

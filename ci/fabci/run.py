@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -27,15 +28,14 @@ from fabci.model.errors import (
     explain,
 )
 from fabci.model.invocation import Invocation
-from fabci.model.results import Case, Outcome, Suite
+from fabci.model.results import TESTS, WHOLE_SUITE, Case, Outcome, Output, Suite
 from fabci.model.settings import Settings
 from fabci.plan.known_failures import excuse, known_failure
 from fabci.reports.console import Console
 from fabci.reports.details import short_path
 from fabci.reports.directory import OutputDirectory
 
-WHOLE_SUITE = "(suite)"
-"""The name of a case that speaks for its suite as a whole."""
+Masked = TypeVar("Masked", Case, Output)
 _UNFINISHED = "did not finish: fabci was killed, or is still running"
 
 
@@ -74,11 +74,11 @@ class Run:
 
     @contextlib.contextmanager
     def suite(
-        self, name: str, properties: Mapping[str, str], total: int = 1
+        self, name: str, properties: Mapping[str, str], total: int = 1, kind: str = TESTS
     ) -> Iterator["Recorder"]:
         """Record a suite. An error that escapes the block becomes one of its cases."""
         with self.out.claim(self.supervisor.secrets.mask_all(name)) as claimed:
-            recorder = Recorder(self, claimed, properties)
+            recorder = Recorder(self, claimed, properties, kind)
             self.suites.append(recorder.suite)
             with self.console.suite(claimed, total):
                 try:
@@ -101,20 +101,22 @@ class Recorder:
     that is killed outright keeps its cases and can never be read as a pass.
     """
 
-    def __init__(self, run: Run, name: str, properties: Mapping[str, str]) -> None:
+    def __init__(self, run: Run, name: str, properties: Mapping[str, str], kind: str) -> None:
         self._run = run
         self._lock = threading.Lock()
         self._mask = run.supervisor.secrets.mask_all
         self.suite = Suite(
-            name, socket.gethostname(), time.time(), [], self._mask(dict(properties))
+            name, socket.gethostname(), time.time(), [], self._mask(dict(properties)), kind
         )
         self.logs = run.out.logs_of(name)
         run.out.begin(self._unfinished())
 
     def add(self, case: Case) -> Case:
-        if entry := known_failure(self._run.settings, case.name, self.suite.properties):
-            case = case if case.name == WHOLE_SUITE else excuse(case, entry)
-        case = msgspec.convert(self._mask(msgspec.to_builtins(case)), Case)
+        excusable = self.suite.kind == TESTS and case.name != WHOLE_SUITE
+        entry = known_failure(self._run.settings, case.name, self.suite.properties)
+        if entry and excusable:
+            case = excuse(case, entry)
+        case = self._masked(case)
         with self._lock:
             self.suite.cases.append(case)
             self._run.console.finished(case)
@@ -155,6 +157,14 @@ class Recorder:
 
     def finish(self) -> None:
         self._run.out.save(self.suite, final=True)
+
+    def _masked(self, case: Case) -> Case:
+        def clean(item: Masked, *names: str) -> Masked:
+            return msgspec.structs.replace(item, **{n: self._mask(getattr(item, n)) for n in names})
+
+        case = clean(case, "name", "reason", "reproduce", "known_failure")
+        case.outputs = [clean(one, "command", "excerpt", "backtrace") for one in case.outputs]
+        return case
 
     def _unfinished(self) -> Suite:
         marker = Case(WHOLE_SUITE, Outcome.ERROR, _UNFINISHED, self.suite.started)

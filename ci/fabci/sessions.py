@@ -7,7 +7,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import nox
 from nox.command import CommandFailed
@@ -24,9 +25,12 @@ _PARENT_CHECK = 0.2
 
 def register() -> None:
     """Define a session `fabtests(COMPILER-MODE-PROVIDER)` for each cell of the settings' matrix."""
-    with _usage_errors_exit():
+    try:
         settings = load_settings()
         by_id = {cell.id: cell for cell in cells(settings)}
+    except UsageError as error:
+        print(f"fabci: {error}", file=sys.stderr)
+        raise SystemExit(EXIT_USAGE) from None
     if not by_id:
         return
     parent = os.getppid()
@@ -38,16 +42,8 @@ def register() -> None:
         """Build libfabric through the cache and run fabtests."""
         if "--parallel-worker" in sys.argv:
             threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-        _run(session, [*_arguments(by_id[cell], list(by_id.values()), settings), *session.posargs])
-
-
-@contextlib.contextmanager
-def _usage_errors_exit() -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        print(f"fabci: {error}", file=sys.stderr)
-        raise SystemExit(EXIT_USAGE) from None
+        arguments = _arguments(by_id[cell], list(by_id.values()), settings)
+        _run(session, cell, [*arguments, *session.posargs], settings)
 
 
 def _arguments(cell: Cell, matrix: list[Cell], settings: Settings) -> list[str]:
@@ -68,7 +64,7 @@ def _arguments(cell: Cell, matrix: list[Cell], settings: Settings) -> list[str]:
     return [*arguments, *cell.args]
 
 
-def _run(session: nox.Session, arguments: list[str]) -> None:
+def _run(session: nox.Session, cell: str, arguments: list[str], settings: Settings) -> None:
     """Run the task in this process, so that a signal to Nox is a signal to fabci."""
     from fabci.model.secrets import Secrets
     from fabci.tasks import run_fabtests
@@ -78,15 +74,36 @@ def _run(session: nox.Session, arguments: list[str]) -> None:
     secrets.learn(os.environ)
     secrets.learn({k: v for k, _, v in (word.partition("=") for word in arguments)})
     session.log(secrets.mask(shlex.join(["fabci", "run-fabtests", *arguments])))
-    with _usage_errors_exit():
+    flags: dict[str, Any] = {}
+    try:
         flags = run_fabtests.parse(arguments)
-    code, skipped = execute(run_fabtests, flags, inherit=False)
+        code, skipped = execute(run_fabtests, flags, inherit=False)
+    except UsageError as error:
+        print(f"fabci: {error}", file=sys.stderr)
+        code, skipped = EXIT_USAGE, None
+    if not flags.get("dry_run"):
+        with contextlib.suppress(UsageError, OSError):  # the task has said so already
+            _record_refusal(Path(flags.get("out", settings.out)), cell, code == EXIT_USAGE)
     if code == EXIT_USAGE or code > 128:
         raise SystemExit(code)  # Nox would go on to the next session, and then exit 1
     if code:
         raise CommandFailed(f"exit {code}")
     if skipped:
         session.skip(skipped)
+
+
+def _record_refusal(out: Path, cell: str, refused: bool) -> None:
+    """Bad usage ends Nox, and the cells that did run must not pass for the whole matrix."""
+    from fabci.model.results import WHOLE_SUITE, Case, Outcome, Suite
+    from fabci.reports.directory import OutputDirectory
+
+    name = f"session({cell})"
+    if refused:
+        reason = "bad usage or settings: neither this cell nor those after it ran"
+        case = Case(WHOLE_SUITE, Outcome.ERROR, reason)
+        OutputDirectory(out).begin(Suite(name, os.uname().nodename, time.time(), [case]))
+    else:
+        OutputDirectory(out).drop(name)
 
 
 def _end_with(parent: int) -> None:

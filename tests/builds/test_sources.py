@@ -149,3 +149,13 @@ def test_refs_and_pull_requests_leave_the_repository_alone(ws, build):
 )
 def test_bad_sources(ws, build, flags, message):
     assert message in ws.run("build", *flags, code=2).stderr
+
+
+def test_files_behind_a_link_that_leaves_the_source_count(ws, build):
+    source = quick_project(ws)
+    (source / "hello.c").write_text('#include "inc/real.c"')
+    (source / "inc").symlink_to("../elsewhere")
+    (source / "loop").symlink_to("..")
+    for greeting in ("one", "two"):
+        ws.write("elsewhere/real.c", HELLO % greeting)
+        assert build.greeting("--source", source) == greeting

@@ -49,7 +49,7 @@ def test_other_signs_of_readiness(ws, ready):
     ws.write("flag", "left by an earlier run")
     server = "sh -c 'echo starting; sleep 0.3; touch started flag; echo up on 7; sleep 60'"
     ws.run(*commands(server, "test -e started", "--ready", ready, "--stop-server"))
-    assert ws.only_case()["outputs"][0]["status"] == "stopped by fabci"
+    assert ws.only_case()["outputs"][0]["status"] == "stopped by fabci (SIGTERM)"
 
 
 @pytest.mark.parametrize("code", [0, 4])
@@ -76,6 +76,7 @@ def test_a_server_that_dies_before_it_is_ready(ws, code):
         ("SIGKILL", "7", ["--expect-server", "SIGKILL", "--expect-client", "any"], None),
         ("3", "4", ["--expect-server", "0,3", "--expect-client", "4"], None),
         ("hang", "0", ["--stop-server"], None),
+        ("hang", "0", ["--stop-server", "--expect-server", "0"], "(SIGTERM), expected exit 0"),
         ("hang", "1", ["--stop-server"], "client ended with exit 1"),
     ],
 )
@@ -152,3 +153,9 @@ def test_a_dry_run_prints_the_commands_and_touches_nothing(ws):
         in result.stdout
     )
     assert sorted(path.name for path in ws.path.iterdir()) == ["noxfile.py", "tasks.py"]
+
+
+def test_a_crash_does_not_overwrite_a_file_named_core(ws):
+    mine = ws.write("core", "mine")
+    ws.run("run-loopback-app", "--command", "sh -c 'kill -SEGV $$'", code=1)
+    assert mine.read_text() == "mine"

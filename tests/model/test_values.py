@@ -48,7 +48,10 @@ def test_small_notations():
         (values.command, "true && false", "needs a shell"),
         (values.command, "echo hi; exit 1", "needs a shell"),
         (values.command, "server 2>&1", "needs a shell"),
-        (values.command, "a | b", "needs a shell"),
+        (values.command, "a|b", "needs a shell"),
+        (values.command, "true\nfalse", "needs a shell"),
+        (values.command, "serve {prot}", 'Did you mean "{port}"'),
+        (values.regex, "a{99999999999999999999}", "regular expression"),
     ],
 )
 def test_bad_notation_names_the_cause(parse, text, message):
@@ -57,7 +60,7 @@ def test_bad_notation_names_the_cause(parse, text, message):
 
 
 def test_command_takes_leading_variables_and_keeps_quoted_operators():
-    command = values.command("A='x y' fi_rdm -p tcp;ofi_rxm '&&' B=2")
+    command = values.command("A='x y' fi_rdm \\\n -p tcp;ofi_rxm '&&' B=2\n")
     assert command == Command(["fi_rdm", "-p", "tcp;ofi_rxm", "&&", "B=2"], {"A": "x y"})
 
 

@@ -28,7 +28,7 @@ def test_later_tasks_of_a_chain_inherit_out(ws):
 
 
 def test_an_empty_report_is_no_pass(ws):
-    assert "NOTHING PASSED" in ws.run("exit-status", code=1).stdout
+    assert "NO TEST PASSED" in ws.run("exit-status", code=1).stdout
 
 
 def test_a_fresh_report_drops_old_results_but_no_file_of_the_users(ws):
@@ -78,8 +78,10 @@ def test_a_failure_ends_with_a_command_that_reproduces_it(ws):
 
 def test_secrets_reach_no_log_or_report(ws):
     command = "sh -c 'echo $GH_TOKEN $DB_PASSWORD; exit 1'"
-    flags = ["--env", "DB_PASSWORD=hunter22"]
-    result = ws.run(*app("a", command), *flags, env={"GH_TOKEN": "ghp_abcdef"}, code=1)
+    flags = ["--env", "DB_PASSWORD=it's-hunter22"]
+    result = ws.run(
+        *app("a", command), *flags, env={"GH_TOKEN": "ghp_abcdef", "A_KEY": "failed"}, code=1
+    )
     files = [path.read_text() for path in (ws.path / "fabci-out").rglob("*") if path.is_file()]
     everything = result.text + "".join(files)
     assert "*** ***" in everything

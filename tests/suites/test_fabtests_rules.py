@@ -137,3 +137,26 @@ def test_the_build_of_an_earlier_task_is_the_one_tested_and_is_never_stale(ws):
     (source / "configure").write_text("#!/bin/sh\nexit 1")
     ws.run("run-fabtests", code=1)
     assert ws.outcomes("fabtests") == {"(suite)": "error"}
+
+
+def test_a_passing_build_does_not_stand_in_for_tests_that_were_skipped(ws):
+    ws.run("build", "--source", stand_in_libfabric(ws))
+    ws.run("run-fabtests", "--provider", "lpp", "--missing", "skip")
+    ws.run("exit-status", code=1)
+
+
+def test_a_failed_build_is_never_a_known_failure(ws):
+    ws.write("fabci.toml", '[[known_failures]]\ntest = "*"\nreason = "anything"')
+    ws.run("build", "--source", stand_in_libfabric(ws), "--enable", "sm2", code=1)
+    assert ws.outcomes() == {"build": "failed"}
+
+
+def test_two_prefixes_with_one_name_keep_separate_results(ws):
+    for parent, code in (("a", 1), ("b", 0)):
+        prefix = stand_in_fabtests(ws, f"{parent}/install", unit={"t": f"exit {code}"})
+        ws.run("run-fabtests", "--prefix", prefix, code=code)
+    ws.run("exit-status", code=1)
+
+
+def test_a_prefix_does_not_silently_beat_build_flags(ws):
+    assert "--mode asks for a build" in run(ws, "--mode", "dbg", code=2, unit={"a": "true"}).stderr

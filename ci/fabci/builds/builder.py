@@ -17,8 +17,8 @@ from fabci.machine.cpus import usable_cpus
 from fabci.machine.packages import NEEDS, install_hint
 from fabci.machine.toolchain import describe_platform, find_toolchain
 from fabci.model.compilers import compiler_label
-from fabci.model.errors import EXIT_FAILED, FabciError, InfrastructureError, UsageError
-from fabci.model.results import Case, Outcome, Output, exit_code
+from fabci.model.errors import EXIT_FAILED, FabciError, InfrastructureError, Interrupted, UsageError
+from fabci.model.results import BUILD, Case, Outcome, Output, exit_code
 from fabci.readers.build_log import first_error
 from fabci.readers.text import excerpt
 from fabci.run import Recorder, Reported, Run
@@ -58,10 +58,10 @@ def build_project(run: Run, project: str) -> Build:
     try:
         configuration = _configure(run, project, mode)
         source = find_source(run, project)
-    except (InfrastructureError, OSError):
+    except (InfrastructureError, Interrupted, OSError):
         if run.dry_run:
             raise
-        with run.suite(name, properties):
+        with run.suite(name, properties, kind=BUILD):
             raise
 
     key = configuration.key(source.digest)
@@ -83,7 +83,7 @@ def build_project(run: Run, project: str) -> Build:
         if entry.is_usable():
             _record_reuse(run, name, properties)
         else:
-            with run.suite(name, properties) as recorder:
+            with run.suite(name, properties, kind=BUILD) as recorder:
                 attempt = _Attempt(run, recorder, entry, lock.fd)
                 case = recorder.add(attempt.build(source, configuration, steps, properties))
             if case.outcome is not Outcome.PASSED:
@@ -124,7 +124,7 @@ def _record_reuse(run: Run, name: str, properties: dict[str, str]) -> None:
             if suite not in run.suites:
                 run.suites.append(suite)
             return
-    with run.suite(name, properties) as recorder:
+    with run.suite(name, properties, kind=BUILD) as recorder:
         run.console.note(f"   {properties['source']}, from the cache")
         recorder.add(Case("build", Outcome.PASSED, "from the cache", time.time()))
 

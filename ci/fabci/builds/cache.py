@@ -1,7 +1,6 @@
 """The cache of builds, downloads and git repositories, shared by concurrent runs."""
 
 import contextlib
-import hashlib
 import os
 import stat
 import time
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from fabci.execution.files import remove_tree, replace_atomically
+from fabci.execution.files import remove_tree, replace_atomically, short_digest
 from fabci.execution.locks import FileLock
 from fabci.run import Run
 
@@ -27,7 +26,7 @@ class Manifest(msgspec.Struct):
     version: int
     properties: dict[str, str]
     installed: str
-    """A digest of the names and sizes below the prefix."""
+    """A digest of the names, sizes and times below the prefix."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Entry:
         return manifest if manifest.version == _VERSION else None
 
     def is_usable(self) -> bool:
-        """Finished, and nothing has been added to its prefix or taken from it since."""
+        """Finished, and nothing in its prefix has changed since."""
         manifest = self.manifest()
         return manifest is not None and manifest.installed == self._installed()
 
@@ -69,11 +68,11 @@ class Entry:
 
     def _installed(self) -> str:
         listing = sorted(
-            f"{path.relative_to(self.prefix)} {status.st_size}"
+            f"{path.relative_to(self.prefix)} {status.st_size} {int(status.st_mtime)}"
             for path, status in _files(self.prefix)
-            if "__pycache__" not in path.parts
+            if "__pycache__" not in path.parts and not stat.S_ISLNK(status.st_mode)
         )
-        return hashlib.sha256(os.fsencode("\n".join(listing))).hexdigest()
+        return short_digest("\n".join(listing), 32)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Git refs as sources. The user's repository is only ever read."""
 
-import hashlib
 import os
 import re
 import shutil
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from fabci.builds.cache import REPOSITORIES, Cache
 from fabci.builds.fetching import run_tool, split_credentials
+from fabci.execution.files import short_digest
 from fabci.execution.probes import ask
 from fabci.model.commands import Command
 from fabci.model.errors import InfrastructureError, UsageError
@@ -73,8 +73,8 @@ def check_out(run: Run, commit: Commit, destination: Path) -> None:
 def _from_remote(run: Run, location: str, ref: str, immutable: bool) -> Commit | None:
     url, env = _remote(location)
     cache = Cache(Path(run.settings.cache))
-    mirror = cache.root / REPOSITORIES / _digest(url)
-    local_ref = f"refs/fabci/{_digest(ref)}"
+    mirror = cache.root / REPOSITORIES / short_digest(url, 32)
+    local_ref = f"refs/fabci/{short_digest(ref, 32)}"
     if run.dry_run:
         return _resolve(mirror, local_ref, location) if immutable else None
 
@@ -129,7 +129,3 @@ def _resolve(repository: Path, ref: str, origin: str) -> Commit | None:
 
 def _ask(directory: Path, *arguments: str) -> str:
     return (ask("git", "-C", directory, *arguments, env=GIT_ENV) or "").strip()
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(os.fsencode(text)).hexdigest()[:32]

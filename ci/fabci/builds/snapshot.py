@@ -27,7 +27,17 @@ def source_files(root: Path, ours: Sequence[Path] = ()) -> list[Path]:
     skipped = {path.resolve() for path in ours}
     if (root / LOCKS).is_dir():
         skipped |= {root / name for name in (JUNIT, LOCKS, LOGS, RESULTS)}
-    return sorted(path.relative_to(root) for path in _files(root, skipped, configured=False))
+    files = []
+    pending = list(_files(root, skipped, configured=False))
+    while pending:
+        path = pending.pop()
+        name = path.relative_to(root)
+        # A link to a directory elsewhere brings that directory's files, which can change too.
+        if path.is_dir() and _points_outside(name, path) and not _loops(path):
+            pending += _files(path, skipped, configured=False)
+        else:
+            files.append(name)
+    return sorted(files)
 
 
 def digest_of(root: Path, files: Sequence[Path]) -> str:
@@ -57,6 +67,11 @@ def copy_files(root: Path, files: Sequence[Path], destination: Path) -> None:
             copy.chmod(copy.stat().st_mode | stat.S_IWUSR)
         else:
             copy.symlink_to(path.resolve())
+
+
+def _loops(link: Path) -> bool:
+    target = link.resolve()
+    return any(above.resolve().is_relative_to(target) for above in link.parents)
 
 
 def _points_outside(name: Path, link: Path) -> bool:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from packaging.version import InvalidVersion, Version
+
 from fabci.builds import git, snapshot
 from fabci.builds.downloads import APT_HELPER, download, download_from_debian
 from fabci.builds.fetching import run_tool, split_credentials
@@ -52,8 +54,16 @@ def find_source(run: Run, project: str) -> Source:
     if not recipe.source:
         raise UsageError(f"no source for {project}: pass --source, or set recipes.{project}.source")
     # A recipe's version tag names a release, which does not move.
-    release = not ref and bool(re.fullmatch(r"v\d+(\.\d+)+", recipe.ref or ""))
+    release = not ref and _is_release_tag(recipe.ref or "")
     return _source_at(run, recipe.source, ref or recipe.ref, sha256 or recipe.sha256, release)
+
+
+def _is_release_tag(ref: str) -> bool:
+    """True for `v2.1.0` and `v2.2.0rc1`, but not for branches such as `v2.1.x` or `v2.1`."""
+    try:
+        return ref.startswith("v") and len(Version(ref).release) >= 3
+    except InvalidVersion:
+        return False
 
 
 def _checkout(project: str, *, any_name: bool) -> str | None:

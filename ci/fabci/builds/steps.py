@@ -1,6 +1,5 @@
 """The commands that build a recipe, and the key under which the result is cached."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from fabci.builds.cache import Entry
 from fabci.builds.providers import ProviderChoice
+from fabci.execution.files import short_digest
 from fabci.machine.toolchain import Toolchain, describe_platform
 from fabci.model.commands import Command
 from fabci.model.settings import Part, Recipe
@@ -70,7 +70,7 @@ class Configuration:
             describe_platform(),
             self.hardware,
         ]
-        return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]
+        return short_digest(json.dumps(inputs, sort_keys=True), 16)
 
     def steps(self, entry: Entry, jobs: int, *, ccache: bool) -> Iterator[Step]:
         """Lazy, because whether a part needs autogen shows only once the source is there."""

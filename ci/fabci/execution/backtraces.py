@@ -1,5 +1,6 @@
 """Turns the core file of a crashed process into a backtrace."""
 
+import dataclasses
 import glob
 import re
 import shutil
@@ -25,6 +26,13 @@ def core_pattern() -> str:
         return "core"
 
 
+def sparing_files(command: Command) -> Command:
+    """Forbid a core dump that would overwrite a file in the command's directory."""
+    if command.cwd and (command.cwd / core_pattern()).is_file():
+        return dataclasses.replace(command, may_dump_core=False)
+    return command
+
+
 def backtrace(
     supervisor: Supervisor, process: Process, cwd: Path, since: float, *, keep_core: bool
 ) -> str:
@@ -45,6 +53,8 @@ def backtrace(
             )
     if process.exit and process.exit.status in _DUMP_STATUSES:
         cause = f"the kernel hands cores to {pattern.split()[0][1:]}" if piped else "no core file"
+        if not piped and (cwd / pattern).is_file():
+            cause = f"a core file would have overwritten {cwd / pattern}"
         return f"No backtrace: {cause}."
     return ""
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from fabci.execution.family import is_alive
+from fabci.execution.files import discard_drafts
 from fabci.execution.ledger import (
     VERSION,
     Lease,
@@ -78,6 +79,7 @@ def _replay(path: Path, record: Record) -> Iterator[Step]:
         else:
             record.resources.remove(resource)
             yield Step(f"run {record.run}: removed {resource}")
+    discard_drafts(path)
     save_record(path, record)
 
 

@@ -28,6 +28,12 @@ def replace_atomically(path: Path, data: bytes, *, durable: bool = False) -> Non
         draft.unlink(missing_ok=True)
 
 
+def discard_drafts(path: Path) -> None:
+    """Remove what a killed `replace_atomically` left. Nobody else may be writing `path`."""
+    for draft in path.parent.glob(f".{path.name}.*.tmp"):
+        draft.unlink(missing_ok=True)
+
+
 def remove_tree(path: Path) -> None:
     """Remove a directory if it exists, read-only parts too, following no link."""
     if path.is_symlink():
@@ -49,7 +55,11 @@ def file_name(text: str) -> str:
     readable = re.sub(r"[^A-Za-z0-9_.+-]+", "_", text).strip("_.-")[:80]
     if readable and readable == text:
         return text
-    return f"{readable}-{hashlib.sha256(os.fsencode(text)).hexdigest()[:6]}".lstrip("-")
+    return f"{readable}-{short_digest(text)}".lstrip("-")
+
+
+def short_digest(text: str, length: int = 6) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:length]
 
 
 def sha256_of(path: Path) -> str:

@@ -170,8 +170,8 @@ def _spawn(
     command: Command, cwd: Path, env: dict[str, str], log: Path, keep_fds: Sequence[int]
 ) -> subprocess.Popen[bytes]:
     program = command.argv[0]
-    # Behind taskset, a missing program would look like a test that exited 127.
-    if command.cpus and not shutil.which(
+    # Behind taskset or prlimit, a missing program would look like a test that exited 127.
+    if command.launch_argv[0] != program and not shutil.which(
         cwd / program if "/" in program else program, path=env.get("PATH")
     ):
         raise CannotStart(f"cannot run {program}: No such executable file")

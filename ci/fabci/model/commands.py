@@ -20,6 +20,7 @@ LOOPBACK = "{loopback}"
 SERVER = "{server}"
 """The address at which clients reach the server."""
 
+PLACEHOLDERS = (PORT, SPARE_PORT, LOOPBACK, SERVER)
 _PLACEHOLDER = re.compile(r"\{[a-z_]+\}")
 
 
@@ -36,6 +37,7 @@ class Command:
     cwd: Path | None = None
     """None means a scratch directory that is removed afterwards."""
     cpus: Sequence[int] = ()
+    may_dump_core: bool = True
 
     def filled(self, values: Mapping[str, str]) -> "Command":
         return dataclasses.replace(
@@ -47,7 +49,7 @@ class Command:
     @property
     def launch_argv(self) -> list[str]:
         pinning = ["taskset", "-c", ",".join(map(str, self.cpus))] if self.cpus else []
-        return [*pinning, *self.argv]
+        return [*([] if self.may_dump_core else ["prlimit", "--core=0"]), *pinning, *self.argv]
 
     def __str__(self) -> str:
         """The command as one would type it into a POSIX shell."""
@@ -71,7 +73,9 @@ class Exit:
         return self.status < 0 and self.status not in ours
 
     def __str__(self) -> str:
-        return "stopped by fabci" if self.stopped and not self.crashed else describe(self.status)
+        if self.stopped and not self.crashed:
+            return f"stopped by fabci ({describe(self.status)})"
+        return describe(self.status)
 
 
 def describe(status: int) -> str:
@@ -150,6 +154,8 @@ class Test:
     server_address: str = "127.0.0.1"
     stop_server: bool = False
     """The server is not meant to exit: stop it when the clients are done."""
+    judge_stop: bool = False
+    """The server must end as expected when it is stopped, too."""
     linger: float | None = None
     """How long the server may outlive its clients. None leaves it the rest of `timeout`."""
     skip_codes: Mapping[int, str] = field(default_factory=dict)

@@ -11,6 +11,9 @@ from fabci.model.errors import EXIT_FAILED, EXIT_INFRASTRUCTURE
 
 FORMAT = "fabci-results"
 VERSION = 1
+TESTS, BUILD = "tests", "build"
+WHOLE_SUITE = "(suite)"
+"""The name of a case that speaks for its suite as a whole."""
 
 
 class Outcome(enum.Enum):
@@ -65,6 +68,7 @@ class Suite(Struct, omit_defaults=True):
     started: float
     cases: list[Case]
     properties: dict[str, str] = {}
+    kind: str = TESTS
     may_be_empty: bool = False
     """It is fine that nothing passed here, as in an empty shard."""
 
@@ -88,7 +92,11 @@ def tally(cases: Iterable[Case]) -> Counter[Outcome]:
 
 
 def nothing_passed(suites: Sequence[Suite]) -> bool:
-    """True when no case passed and no allowance was made for that."""
+    """True when no case passed and no allowance was made for that.
+
+    Builds count only where there is nothing else.
+    """
+    suites = [suite for suite in suites if suite.kind != BUILD] or suites
     if suites and all(suite.may_be_empty for suite in suites):
         return False
     return not tally(cases_of(suites))[Outcome.PASSED]

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from msgspec import inspect as types
 
@@ -126,6 +127,8 @@ class Origin:
             or (notation == "program" and "/" in text)
         ):
             return os.path.normpath(self.directory / os.path.expanduser(text))  # noqa: PTH111
+        if notation == "path or URL":
+            urlsplit(text)  # raises ValueError for one that is malformed
         if notation == "sha256":
             if not re.fullmatch(r"[0-9a-fA-F]{64}", text):
                 raise ValueError(f'"{text}" is not a SHA-256 checksum of 64 hexadecimal digits')

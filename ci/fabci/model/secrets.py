@@ -8,6 +8,7 @@ _SECRET_NAME = re.compile(
     r"(?:^|_)(?:\w*TOKEN|\w*PASSWORD|PASSWD|SECRETS?|CREDENTIALS?|PAT|APIKEY|KEY)(?:_|$)",
     re.IGNORECASE,
 )
+_ONLY_POINTS_AT_ONE = re.compile(r"_(?:DIR|FILE|PATH|NAME|SOCK|URL)$|CACHE_KEY$", re.IGNORECASE)
 _URL_CREDENTIALS = re.compile(r"(?<=://)(?!git@)[^/\s@'\"]+(?=@)")
 _SHORTEST = 6
 """Masking a value such as `1` would garble every log and protect nothing."""
@@ -24,8 +25,13 @@ class Secrets:
         found = {
             value
             for name, value in env.items()
-            if value and len(value) >= _SHORTEST and _SECRET_NAME.search(name)
+            if value
+            and len(value) >= _SHORTEST
+            and _SECRET_NAME.search(name)
+            and not _ONLY_POINTS_AT_ONE.search(name)
         }
+        for _ in range(2):  # as they look in a quoted command, and in one that quotes that
+            found |= {value.replace("'", "'\"'\"'") for value in found}
         # Longest first, so that a secret that contains another is masked whole.
         self.values = sorted({*self.values, *found}, key=len, reverse=True)
 

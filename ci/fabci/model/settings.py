@@ -160,3 +160,8 @@ class Settings(Struct, frozen=True):
     known_failures: list[KnownFailure] = []
     compilers: dict[str, Compiler] = {}
     recipes: dict[str, Recipe] = {}
+
+    def environments(self) -> list[dict[str, str]]:
+        """Every table of variables, any of which may hold a secret."""
+        owners: list[Compiler | Recipe] = [*self.compilers.values(), *self.recipes.values()]
+        return [self.build.env, self.fabtests.env, *(owner.env for owner in owners)]

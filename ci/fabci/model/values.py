@@ -6,14 +6,14 @@ import shlex
 import signal
 from collections.abc import Callable
 
-from fabci.model.commands import ANY_EXIT, PORT, Command, Expect, Ready
-from fabci.model.errors import unknown
+from fabci.model.commands import ANY_EXIT, PLACEHOLDERS, PORT, Command, Expect, Ready
+from fabci.model.errors import nearest, unknown
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = r"(\d+(?:\.\d*)?|\.\d+)\s*(ms|[smhd])\s*"
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
-_SHELL_OPERATOR = re.compile(r"&&|\|\||(?<!\S)(?:[|&<]|\d?>)|[;&](?!\S)")
+_SHELL_OPERATOR = re.compile(r"[|&<>\n]+|;(?!ofi_)")
 _MAX_CPU = 65535
 
 
@@ -66,7 +66,7 @@ def assignment(text: str) -> tuple[str, str]:
 def regex(text: str) -> re.Pattern[str]:
     try:
         return re.compile(text)
-    except re.error as error:
+    except (re.error, OverflowError) as error:
         raise ValueError(f'"{text}" is not a valid regular expression: {error}') from None
 
 
@@ -94,10 +94,14 @@ def command(text: str) -> Command:
     Leading NAME=VALUE words become the environment. Operators are refused: passed on as
     arguments, the half of `a && b` that never ran would look like a pass.
     """
+    text = _QUOTED.sub(lambda found: "" if found[0] == "\\\n" else found[0], text.strip())
     argv = words(text)
+    for written in re.findall(r"(?<!\$)\{\w+\}", text):
+        if written not in PLACEHOLDERS and nearest(written, PLACEHOLDERS, cutoff=0.83):
+            raise ValueError(unknown("placeholder", written, PLACEHOLDERS))
     if operator := _SHELL_OPERATOR.search(_QUOTED.sub("x", text)):
         raise ValueError(
-            f'"{operator[0]}" needs a shell, and commands are run without one. '
+            f"{operator[0]!r} needs a shell, and commands are run without one. "
             "Quote it, or write sh -c '...'"
         )
     env: dict[str, str | None] = {}

@@ -46,7 +46,7 @@ def parse_excludes(text: str, origin: str) -> Iterator[Exclude]:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", FutureWarning)
                 pattern = re.compile(translated)
-        except re.error as error:
+        except (re.error, OverflowError) as error:
             raise UsageError(f'{origin}: "{piece}" is not a valid pattern: {error}') from None
         yield Exclude(piece, origin, pattern)
 

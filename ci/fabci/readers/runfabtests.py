@@ -9,8 +9,18 @@ from fabci.model.errors import unknown
 
 NEGATIVE = "negative"
 PROVIDER = "provider"
+USUAL_SETS = (
+    *("quick", "all", "verify", NEGATIVE, PROVIDER),
+    *("unit", "regression", "functional", "short", "standard", "complex", "multinode"),
+)
 _ARRAY = re.compile(r"^[ \t]*(?:declare +-\w+ +)?(\w+)_tests=\(", re.MULTILINE)
-_WORD_OR_END = re.compile(r"""#[^\n]*|\\\n|(?P<end>\))|(?P<word>(?:"(?:\\.|[^"\\])*"|'[^']*'|[^\s()"'\\])+)""")  # fmt: skip # noqa: E501
+_WORD_OR_END = re.compile(
+    r"""
+    \#[^\n]* | \\\n | (?P<end> \) )
+    | (?P<word> (?: "(?:\\.|[^"\\])*" | '[^']*' | [^\s()"'\\] )+ )
+    """,
+    re.VERBOSE,
+)
 _QUICK = re.compile(r'"quick".*\n\s*(?:local +(?:-r +)?)?tests="([\w ]+)"')
 _ALL = re.compile(r"s/all/([\w,]+)/")
 

@@ -26,7 +26,7 @@ class Console:
     def __init__(self, secrets: Secrets) -> None:
         self._secrets = secrets
         self._interactive = (
-            sys.stderr.isatty() and not os.environ.get("CI") and os.environ.get("TERM") != "dumb"
+            os.isatty(2) and not os.environ.get("CI") and os.environ.get("TERM") != "dumb"
         )
         self._lock = threading.Lock()
         self._live: Live | None = None
@@ -36,6 +36,10 @@ class Console:
         self._running: dict[str, float] = {}
 
     def say(self, text: str) -> None:
+        self._write(sys.stdout, self._clean(text))
+
+    def answer(self, text: str) -> None:
+        """A line for scripts to read, such as a path, which masking would break."""
         self._write(sys.stdout, text)
 
     def note(self, text: str, style: str | None = None) -> None:
@@ -44,7 +48,7 @@ class Console:
                 clean = self._clean(text)
                 live.console.print(clean, style=style, markup=False, soft_wrap=True)
         else:
-            self._write(sys.stderr, text)
+            self._write(sys.stderr, self._clean(text))
 
     @contextlib.contextmanager
     def suite(self, title: str, total: int) -> Iterator[None]:
@@ -117,9 +121,11 @@ class Console:
     def _clean(self, text: str) -> str:
         return printable(self._secrets.mask(text))
 
-    def _write(self, stream: TextIO, text: str) -> None:
+    def _write(self, stream: TextIO | None, text: str) -> None:
+        if stream is None:  # closed before fabci started
+            return
         encoding = stream.encoding or "utf-8"
-        line = self._clean(text).encode(encoding, "replace").decode(encoding) + "\n"
+        line = text.encode(encoding, "replace").decode(encoding) + "\n"
         with self._lock:
             try:
                 stream.write(line)

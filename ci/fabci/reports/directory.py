@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from fabci.execution.files import file_name, remove_tree, replace_atomically
+from fabci.execution.files import discard_drafts, file_name, remove_tree, replace_atomically
 from fabci.execution.locks import FileLock, locked
 from fabci.model.errors import UsageError, explain
 from fabci.model.results import FORMAT, VERSION, Report, Suite
@@ -70,7 +70,7 @@ class OutputDirectory:
         self._create()
         for attempt in itertools.count(1):
             candidate = name if attempt == 1 else f"{name} #{attempt}"
-            with FileLock(self.path / LOCKS / f"suite-{file_name(candidate)}") as lock:
+            with self._suite_lock(candidate) as lock:
                 if lock.acquire(wait=False):
                     yield candidate
                     return
@@ -81,8 +81,19 @@ class OutputDirectory:
     def begin(self, suite: Suite) -> None:
         """Replace the results and logs of the suite's last run."""
         with self._editing() as report:
+            for name in (RESULTS, JUNIT):
+                discard_drafts(self.path / name)
             remove_tree(self.logs_of(suite.name))
+            for twin in [s.name for s in report.suites if s.name.startswith(f"{suite.name} #")]:
+                with self._suite_lock(twin) as lock:
+                    if lock.acquire(wait=False):
+                        self._discard(report, twin)
             _put(report, suite)
+
+    def drop(self, name: str) -> None:
+        if any(suite.name == name for suite in self.read().suites):
+            with self._editing() as report:
+                self._discard(report, name)
 
     def save(self, suite: Suite, *, final: bool) -> None:
         with self._editing(junit_now=final) as report:
@@ -118,6 +129,13 @@ class OutputDirectory:
         # The suite's final save meets the same trouble, and reports it.
         with contextlib.suppress(OSError, UsageError), self._editing():
             pass
+
+    def _suite_lock(self, name: str) -> FileLock:
+        return FileLock(self.path / LOCKS / f"suite-{file_name(name)}")
+
+    def _discard(self, report: Report, name: str) -> None:
+        remove_tree(self.logs_of(name))
+        report.suites = [suite for suite in report.suites if suite.name != name]
 
     def _is_stale(self, report: Report) -> bool:
         return bool(self._ci_build) and report.ci_build != self._ci_build

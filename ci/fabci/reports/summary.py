@@ -35,9 +35,12 @@ def summary(suites: Sequence[Suite], out: Path) -> Iterator[str]:
 
 def verdict_line(suites: Sequence[Suite]) -> str:
     cases = cases_of(suites)
-    verdict = "FAILED" if any(case.outcome.bad for case in cases) else "PASSED"
-    if verdict == "PASSED" and not tally(cases)[Outcome.PASSED]:
-        verdict = "NOTHING PASSED" if nothing_passed(suites) else "NOTHING TO RUN"
+    if any(case.outcome.bad for case in cases):
+        verdict = "FAILED"
+    elif nothing_passed(suites):
+        verdict = "NO TEST PASSED"
+    else:
+        verdict = "PASSED" if tally(cases)[Outcome.PASSED] else "NOTHING TO RUN"
     return f"{verdict}: {totals(cases)}"
 
 

@@ -100,7 +100,7 @@ def execute(
         try:
             with contextlib.ExitStack() as held:
                 settings, given = _settings(task, _given(flags), inherit)
-                for env in (settings.build.env, settings.fabtests.env):
+                for env in settings.environments():
                     secrets.learn(env)
                 supervisor = held.enter_context(Supervisor(Path(settings.state), signals, secrets))
                 invocation = Invocation(_program(), _typed_name(task), given, _variables())
@@ -112,8 +112,9 @@ def execute(
                 signals.check()
                 task.body(call)
             signals.check()
-        except Reported:
-            pass  # the report's verdict decides
+        except Reported as error:
+            # The report's verdict decides, in which a real failure outranks infrastructure.
+            code = (exit_code(call.run.suites) if call else 0) or error.exit_code
         except (FabciError, Interrupted, OSError) as error:
             console.note(f"fabci: {errors.explain(error)}")
             code = errors.exit_code_for(error)
@@ -129,7 +130,7 @@ def _conclude(call: Call, code: int) -> int:
     verdict = exit_code(run.suites) if run.suites and not run.skipped else 0
     code = code or verdict or call.exit_code
     if call.answer is not None and not code:
-        run.console.say(call.answer)
+        run.console.answer(call.answer)
     elif run.suites and code != errors.EXIT_USAGE:
         call.say(summary(run.suites, run.out.path))
     return code

@@ -64,7 +64,11 @@ def _option(name: str, help: str, kind: type = str, key: str = "") -> Flag:
 def run_fabtests(call: Call) -> None:
     """Run fabtests on one provider, building libfabric first unless --prefix is given."""
     from fabci.model import values
+    from fabci.model.errors import UsageError
     from fabci.suites.fabtests import suite
 
+    if prefix := call.run.settings.fabtests.prefix:
+        for flag in (flag for flag in BUILD_FLAGS if flag.name in call.flags):
+            raise UsageError(f"{flag.option} asks for a build, but the prefix {prefix} is set too")
     missing = call.value("missing", values.one_of("error", "skip"), "error")
     suite.run_fabtests(call.run, call.flags.get("variant"), skip_if_missing=missing == "skip")

@@ -1,23 +1,23 @@
 """Runs fabtests against a build or a prefix."""
 
-import hashlib
-import os
 import re
 import time
 from pathlib import Path
 
 from fabci.builds.builder import Build, build_at, build_project
+from fabci.execution.files import short_digest
 from fabci.machine.devices import missing_device
 from fabci.machine.toolchain import find_toolchain
 from fabci.model.commands import Command, Test
 from fabci.model.compilers import compiler_label
-from fabci.model.errors import FabciError, MissingPart, UsageError
+from fabci.model.errors import FabciError, Interrupted, MissingPart, UsageError, nearest, unknown
 from fabci.model.providers import Provider, configure_name
 from fabci.model.references import selected_provider
-from fabci.model.results import Case, Outcome
+from fabci.model.results import WHOLE_SUITE, Case, Outcome
 from fabci.model.settings import Fabtests, Settings
+from fabci.readers.runfabtests import USUAL_SETS
 from fabci.readers.text import excerpt
-from fabci.run import WHOLE_SUITE, Recorder, Reported, Run
+from fabci.run import Recorder, Reported, Run
 from fabci.suites.fabtests.installation import Installation
 from fabci.suites.fabtests.selection import Selection, own_excludes, select_tests
 from fabci.suites.preview import preview
@@ -33,12 +33,12 @@ def run_fabtests(run: Run, variant: str | None, *, skip_if_missing: bool) -> Non
     try:
         _check_machine(run, provider)
         build = build or build_project(run, _project(settings))
-    except (MissingPart, Reported) as problem:
+    except (MissingPart, Reported, Interrupted) as problem:
         if run.dry_run:
             run.console.say(f"# {suite_name} cannot run here: {problem}")
             return
         with run.suite(suite_name, cell) as recorder:
-            if isinstance(problem, Reported) or not skip_if_missing:
+            if not (isinstance(problem, MissingPart) and skip_if_missing):
                 raise
             recorder.add(Case(WHOLE_SUITE, Outcome.SKIPPED, str(problem), time.time()))
         run.skipped = str(problem)
@@ -75,6 +75,9 @@ def _check_usage(settings: Settings, provider: Provider) -> None:
     """What can be refused before the build."""
     options = settings.fabtests
     own_excludes(options)
+    for name in options.suite:  # a newer fabtests may have sets that are not listed here
+        if name not in USUAL_SETS and nearest(name, USUAL_SETS, cutoff=0.8):
+            raise UsageError(unknown("test set", name, USUAL_SETS))
     if options.complex_config and not Path(options.complex_config).is_file():
         raise UsageError(f"the ubertest configuration {options.complex_config} does not exist")
     if options.prefix and not Path(options.prefix).is_dir():
@@ -106,7 +109,9 @@ def _cell(settings: Settings, provider: Provider, build: Build | None) -> dict[s
 def _cell_id(settings: Settings, cell: dict[str, str], variant: str | None) -> str:
     """Runs that test different things get different names, so neither replaces the other."""
     options = settings.fabtests
-    parts = [Path(options.prefix).name] if options.prefix and "mode" not in cell else []
+    parts = []
+    if options.prefix and "mode" not in cell:
+        parts = [Path(options.prefix).name, short_digest(options.prefix)]
     parts += cell.values()
     parts += [variant] if variant else _differences(options)
     parts += [] if options.suite == ["quick"] else ["+".join(options.suite)]
@@ -121,7 +126,7 @@ def _differences(options: Fabtests) -> list[str]:
     parts += [f"{name}={value}" for name, value in sorted(options.env.items())]
     rest = [options.server_interface, options.client_interface, options.complex_config]
     if any(rest := [*rest, *options.server_args, "", *options.client_args]):
-        parts.append(hashlib.sha256(os.fsencode(str(rest))).hexdigest()[:6])
+        parts.append(short_digest(str(rest)))
     return parts
 
 
