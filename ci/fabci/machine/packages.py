@@ -48,6 +48,7 @@ NEEDS = (
     Need("libtool", "libtoolize", "builds from git and Debian sources"),
     Need("xz-utils", "xz", "unpacking Debian's sources"),
     Need("util-linux", "taskset", "CPU pinning"),
+    Need("netbase", "/etc/services", "fabtests, which look ports up by name"),
     Need("git", "git", "git refs as sources", "test"),
     Need("gdb", "gdb", "backtraces of crashed tests", "test"),
     Need("cmake", "cmake", "CMake recipes", "test"),
