@@ -1,11 +1,11 @@
 """What fabci costs when there is next to nothing to do."""
 
 import shutil
-from pathlib import Path
 from statistics import median
 
+from fabci.readers.settings import load_settings
 from tests.benchmarks.measure import Figure, timed
-from tests.lab.projects import commit
+from tests.lab.projects import commit, git
 from tests.lab.workspace import BIN, ROOT, peer
 
 RUNS = 15
@@ -27,10 +27,14 @@ def run(ws):
     sides = ["--server", peer("serve", "tcp", "{port}"), "--client", peer("call", "tcp", "{port}")]
     yield under_a_second("trivial pair", ws, "run-client-server-app", *sides)
 
-    prefix = Path(ws.run("build").stdout.strip())
+    ws.run("build")
     yield under_a_second("unchanged build, tarball", ws, "build")
     checkout = ws.path / "libfabric"
-    shutil.copytree(prefix.parent / "source", checkout, ignore=shutil.ignore_patterns("autom4te*"))
+    checkout.mkdir()
+    archive = ws.cache / "downloads" / load_settings().recipes["libfabric"].debian.sha256[:32]
+    timed(["tar", "--strip-components=1", "-xf", archive / "archive"], ws, checkout)
+    git(checkout, "init", "-q")
+    git(checkout, "add", "--force", ".")  # upstream tracks files that its .gitignore matches
     commit(checkout)
     ws.run("build", "--source", checkout)
     yield under_a_second("unchanged build, git checkout", ws, "build", "--source", checkout)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-_TIMEOUT = 60
+_TIMEOUT = "60"
 
 
 def ask(
@@ -17,15 +17,16 @@ def ask(
     changed = {**os.environ, "LC_ALL": "C", **(env or {})}
     environ = {name: value for name, value in changed.items() if value is not None}
     try:
-        program = sh.Command(str(argv[0]), search_paths=os.get_exec_path(environ))
-        result: Any = program(
-            *map(str, argv[1:]),
+        # sh's own _timeout adds 0.1 s to every call, and ends only the direct child.
+        limited = sh.Command("timeout", search_paths=[*os.get_exec_path(), "/usr/bin"])
+        result: Any = limited(
+            *("-s", "KILL", _TIMEOUT),
+            *map(str, argv),
             _cwd=str(cwd) if cwd else None,
             _env=environ,
             _tty_out=False,
-            _timeout=_TIMEOUT,
             _return_cmd=True,
         )
-    except (sh.CommandNotFound, sh.ErrorReturnCode, sh.TimeoutException, sh.ForkException):
+    except (sh.CommandNotFound, sh.ErrorReturnCode, sh.ForkException):
         return None
     return os.fsdecode(result.stdout)
