@@ -77,7 +77,8 @@ class Workspace:
 
     def start(self, *arguments, program="fabci", env=None, cwd=None, **options):
         return subprocess.Popen(
-            [BIN / program, *map(str, arguments)],
+            # A suite started in the background, or under nohup, inherits ignored signals.
+            [shutil.which("env"), "--default-signal=INT,HUP", BIN / program, *map(str, arguments)],
             cwd=cwd or self.path,
             env={**self.env, **(env or {})},
             **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options},
