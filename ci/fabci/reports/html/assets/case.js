@@ -1,0 +1,85 @@
+// One case in the list. `mark` highlights what was searched for.
+
+/** Only a path that stays below logs/ becomes a link. */
+function logLink(path) {
+  const parts = path.split("/");
+  if (parts[0] !== "logs" || parts.includes("..")) return el("span", { class: "log quiet" }, path);
+  return el("a", { class: "log", href: parts.map(encodeURIComponent).join("/") }, "Full log");
+}
+
+function outputPane({ role, command, status, log, excerpt, backtrace }, mark) {
+  const block = (kind, text) => text && el("pre", { class: kind }, mark(text));
+  return el(
+    "div",
+    { class: "output" },
+    el(
+      "div",
+      {},
+      el("h3", {}, role),
+      status && el("span", { class: "status" }, mark(status)),
+      log && logLink(log),
+    ),
+    block("command", command),
+    block("excerpt", excerpt),
+    block("backtrace", backtrace),
+  );
+}
+
+async function copyText(node) {
+  try {
+    await navigator.clipboard.writeText(node.textContent);
+    return true;
+  } catch {
+    // A page that is served over plain HTTP has no clipboard API.
+    getSelection().selectAllChildren(node);
+    return document.execCommand("copy");
+  }
+}
+
+function reproduceBox(command) {
+  const text = el("pre", {}, command);
+  const button = el("button", { type: "button", "aria-live": "polite" }, "Copy");
+  button.addEventListener("click", async () => {
+    button.textContent = (await copyText(text)) ? "Copied" : "Press Ctrl+C";
+  });
+  button.addEventListener("blur", () => (button.textContent = "Copy"));
+  return el("div", { class: "reproduce" }, el("h3", {}, "Reproduce"), text, button);
+}
+
+function caseAccount(item, mark) {
+  const note = (text) => el("p", { class: "quiet" }, text);
+  const { knownFailure, reason, suite } = item;
+  const parts = [
+    reason && el("p", { class: "reason" }, mark(reason)),
+    !reason.includes(knownFailure) && note(["Listed as a known failure: ", mark(knownFailure)]),
+    item.outputs.length > 0 &&
+      el("div", { class: "outputs" }, item.outputs.map((output) => outputPane(output, mark))),
+    item.textLeftOut && note("The log text is left out of this page. results.json has it."),
+    item.detailsLeftOut && note("Commands and output are left out here. results.json has them."),
+    item.reproduce && reproduceBox(item.reproduce),
+    item.started > 0 &&
+      note(["Started ", formatInstant(item.started), suite.host && ` on ${suite.host}`]),
+  ];
+  return el("div", { class: "account" }, parts.some(Boolean) ? parts : note("Nothing more is known."));
+}
+
+function caseEntry(item, mark, open) {
+  const badge = (text) => el("span", { class: "badge" }, text);
+  const summary = el(
+    "summary",
+    {},
+    el("span", { class: "outcome signed" }, OUTCOMES[item.outcome]),
+    el(
+      "span",
+      { class: "title" },
+      el("span", { class: "name" }, mark(item.name)),
+      item.infrastructure && badge("infrastructure"),
+      item.knownFailure &&
+        badge(item.outcome === "passed" ? "listed as a known failure" : "known failure"),
+    ),
+    el("span", { class: "quiet" }, mark(item.suite.name)),
+    el("span", { class: "duration quiet" }, item.duration > 0 && formatDuration(item.duration)),
+    item.reason && el("span", { class: "hint quiet" }, mark(item.reason)),
+  );
+  return lazyDetails({ class: `case ${item.outcome}` }, summary, () => caseAccount(item, mark), open);
+}

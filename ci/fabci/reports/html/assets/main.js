@@ -1,0 +1,15 @@
+// Starts the page.
+
+function main() {
+  setUpTheme();
+  const report = readReport();
+  const list = new CaseList(report);
+  showOmissions(report);
+  showMatrix(report, list);
+  showTimeline(report, list);
+  showPlots(report);
+  byId("navigation").hidden = false;
+  byId("no-script").remove();
+}
+
+main();

@@ -1,0 +1,81 @@
+// The grid of compilers, modes and providers, and tiles for the suites that have no place in it.
+
+function hasPlace({ kind, properties }) {
+  return properties.compiler && properties.mode && (kind === "build" || properties.provider);
+}
+
+/** The tone, the news and the rest. A suite in which nothing passed is never green. */
+function suiteStanding({ counts }) {
+  const [first, ...rest] = Object.keys(OUTCOMES).filter((outcome) => counts[outcome]);
+  const phrase = (outcome) =>
+    outcome === "error" ? counted(counts.error, "error") : `${formatCount(counts[outcome])} ${outcome}`;
+  return [first ?? "skipped", first ? phrase(first) : "no cases", rest.map(phrase).join(", ")];
+}
+
+function suiteCell(suite, label, list) {
+  const [tone, news, rest] = suiteStanding(suite);
+  return el(
+    "button",
+    {
+      type: "button",
+      class: `cell ${tone}`,
+      title: suite.name,
+      "data-suite": suite.index,
+      "aria-label": [suite.name, news, rest].filter(Boolean).join(", "),
+      "aria-pressed": false,
+      onclick: () => list.toggleSuite(suite),
+    },
+    label && el("span", {}, label),
+    el("span", { class: "signed" }, news),
+    el("small", { class: "quiet" }, rest || "\u00a0"),
+  );
+}
+
+/** What tells apart the suites that share a place in the grid. */
+function cellLabels(suites) {
+  const labels = suites.map(({ kind, properties: { project, variant, shard } }) =>
+    [kind === "build" && suites.length > 1 && project, variant, shard && `shard ${shard}`]
+      .filter(Boolean)
+      .join(", "),
+  );
+  return new Set(labels).size === labels.length ? labels : suites.map((suite) => suite.name);
+}
+
+function gridTable(suites, list) {
+  const natural = new Intl.Collator("en", { numeric: true }).compare;
+  // No provider is called "", so that is the column of the builds, and it sorts first.
+  const columnOf = (suite) => (suite.kind === "build" ? "" : suite.properties.provider);
+  const columns = [...groupBy(suites, columnOf).keys()].sort(natural);
+  const rows = groupBy(suites, ({ properties }) => `${properties.compiler} ${properties.mode}`);
+  const place = (here) => {
+    if (!here) return el("td", { class: "quiet" }, "not run");
+    here.sort((a, b) => natural(a.name, b.name));
+    return el("td", {}, cellLabels(here).map((label, i) => suiteCell(here[i], label, list)));
+  };
+  const row = (name) => {
+    const places = groupBy(rows.get(name), columnOf);
+    return el("tr", {}, el("th", { scope: "row" }, name), columns.map((c) => place(places.get(c))));
+  };
+  const headings = columns.map((column) => el("th", { scope: "col" }, column || "build"));
+  return el(
+    "table",
+    { "aria-label": "Results by compiler and mode, and by provider" },
+    el("thead", {}, el("tr", {}, el("td"), headings)),
+    el("tbody", {}, [...rows.keys()].sort(natural).map(row)),
+  );
+}
+
+function showMatrix({ suites }, list) {
+  if (!suites.length) return;
+  const placed = suites.filter(hasPlace);
+  if (placed.length) refill(byId("grid"), gridTable(placed, list));
+  else byId("matrix").querySelector("h2").textContent = "Suites";
+  const others = suites.filter((suite) => !hasPlace(suite));
+  refill(byId("tiles"), others.map((suite) => suiteCell(suite, suite.name, list)));
+  list.onSuiteChange = (chosen) => {
+    for (const cell of byId("matrix").querySelectorAll(".cell")) {
+      cell.setAttribute("aria-pressed", Number(cell.dataset.suite) === chosen?.index);
+    }
+  };
+  showSection("matrix");
+}

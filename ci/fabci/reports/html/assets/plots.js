@@ -1,0 +1,93 @@
+// Sorts measurements into one plot per case name and unit, and draws a few plots at a time.
+
+const PLOTS_AT_A_TIME = 12;
+
+/** Sizeless points are kept apart, because they have no place on a size axis. */
+function collectSeries(cases) {
+  return cases.flatMap((item) =>
+    item.measurements.flatMap(([name, unit, better, all]) =>
+      [...groupBy(all, ([size]) => size !== null)].map(([sized, points]) => ({
+        item,
+        name,
+        unit,
+        better,
+        sized,
+        points: points.sort(([a], [b]) => a - b),
+      })),
+    ),
+  );
+}
+
+/** Among several suites, each has the same look in every plot, and dashes tell the names apart. */
+function describePlot(series, suiteLooks) {
+  const [{ item, unit, better, sized }] = series;
+  const names = [...new Set(series.map(({ name }) => name))];
+  const oneSuite = series.every((one) => one.item.suite === item.suite);
+  const what = names.length === 1 ? names[0] : better === "lower" && /^[nuµm]?s(ec)?$/.test(unit) ? "time" : "value";
+  const quantity = unit ? `${what} (${unit})` : what;
+  const styled = series.map((one) => {
+    const nth = names.indexOf(one.name);
+    const { suite } = one.item;
+    return {
+      ...one,
+      label: names.length === 1 ? suite.name : `${suite.name}: ${one.name}`,
+      look: oneSuite && names.length > 1 ? nth : suiteLooks.get(suite),
+      dash: nth,
+    };
+  });
+  return {
+    name: item.name,
+    unit,
+    better,
+    quantity,
+    axis: `${quantity}, ${better} is better`,
+    series: styled,
+    curved: sized && series.some(({ points }) => points[0][0] !== points.at(-1)[0]),
+  };
+}
+
+function plotFigure(plot) {
+  return el(
+    "figure",
+    { class: "panel" },
+    el("figcaption", {}, el("h3", {}, plot.name)),
+    plot.curved ? curves(plot) : bars(plot),
+  );
+}
+
+function showPlots({ cases }) {
+  const measured = cases.filter((item) => item.measurements.length);
+  if (!measured.length) return;
+  measured.sort((a, b) => a.suite.index - b.suite.index);
+  const suiteLooks = new Map([...new Set(measured.map(({ suite }) => suite))].map((s, i) => [s, i]));
+  const keyOf = ({ item, unit, better, sized }) => JSON.stringify([item.name, unit, better, sized]);
+  const plots = [...groupBy(collectSeries(measured), keyOf).values()]
+    .map((series) => describePlot(series, suiteLooks))
+    .sort((a, b) => b.curved - a.curved);
+
+  const figures = byId("figures");
+  let matching;
+  const drawMore = () => {
+    const drawn = figures.children.length;
+    figures.append(...matching.slice(drawn, drawn + PLOTS_AT_A_TIME).map(plotFigure));
+    const more = figures.children.length < matching.length;
+    byId("more-plots").hidden = !more;
+    byId("plot-count").textContent =
+      (more ? `${formatCount(figures.children.length)} of ` : "") + counted(matching.length, "plot");
+  };
+  const filter = () => {
+    const terms = searchTerms(byId("plot-search").value);
+    matching = plots.filter((plot) => {
+      plot.searchable ??= [plot.name, plot.quantity, ...plot.series.map(({ label }) => label)]
+        .join("\n")
+        .toLowerCase();
+      return terms.every((term) => plot.searchable.includes(term));
+    });
+    figures.replaceChildren();
+    drawMore();
+  };
+  byId("plot-search").addEventListener("input", filter);
+  byId("more-plots").addEventListener("click", drawMore);
+  filter();
+  showSection("plots");
+}
