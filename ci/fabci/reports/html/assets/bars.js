@@ -19,7 +19,11 @@ function bars(plot) {
       ),
     );
   };
-  const table = el("table", { "aria-label": plot.axis }, el("tbody", {}, figures.slice(0, MOST_BARS).map(row)));
+  const table = el(
+    "table",
+    { "aria-label": plot.axis },
+    el("tbody", {}, figures.slice(0, MOST_BARS).map(row)),
+  );
   const more = figures.length - MOST_BARS;
   return [
     el("p", { class: "quiet" }, plot.axis),

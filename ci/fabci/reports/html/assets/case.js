@@ -53,14 +53,30 @@ function caseAccount(item, mark) {
     reason && el("p", { class: "reason" }, mark(reason)),
     !reason.includes(knownFailure) && note(["Listed as a known failure: ", mark(knownFailure)]),
     item.outputs.length > 0 &&
-      el("div", { class: "outputs" }, item.outputs.map((output) => outputPane(output, mark))),
+      el(
+        "div",
+        { class: "outputs" },
+        item.outputs.map((output) => outputPane(output, mark)),
+      ),
     item.textLeftOut && note("The log text is left out of this page. results.json has it."),
     item.detailsLeftOut && note("Commands and output are left out here. results.json has them."),
     item.reproduce && reproduceBox(item.reproduce),
     item.started > 0 &&
       note(["Started ", formatInstant(item.started), suite.host && ` on ${suite.host}`]),
   ];
-  return el("div", { class: "account" }, parts.some(Boolean) ? parts : note("Nothing more is known."));
+  return el(
+    "div",
+    { class: "account" },
+    parts.some(Boolean) ? parts : note("Nothing more is known."),
+  );
+}
+
+/** To what was searched for, or else to the end, where a log tells what went wrong. */
+function scrollExcerpts(entry) {
+  for (const excerpt of entry.querySelectorAll(".excerpt")) {
+    const found = excerpt.querySelector("mark");
+    excerpt.scrollTop = found ? found.offsetTop - excerpt.clientHeight / 2 : excerpt.scrollHeight;
+  }
 }
 
 function caseEntry(item, mark, open) {
@@ -81,5 +97,12 @@ function caseEntry(item, mark, open) {
     el("span", { class: "duration quiet" }, item.duration > 0 && formatDuration(item.duration)),
     item.reason && el("span", { class: "hint quiet" }, mark(item.reason)),
   );
-  return lazyDetails({ class: `case ${item.outcome}` }, summary, () => caseAccount(item, mark), open);
+  const entry = lazyDetails(
+    { class: `case ${item.outcome}` },
+    summary,
+    () => caseAccount(item, mark),
+    open,
+  );
+  entry.addEventListener("toggle", () => entry.open && scrollExcerpts(entry));
+  return entry;
 }

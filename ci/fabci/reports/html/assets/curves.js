@@ -38,22 +38,24 @@ function axisLabels({ quantity, better }) {
   const { left, right, top, bottom } = FRAME;
   const across = { x: (left + right) / 2, y: bottom + 36 };
   const up = { transform: `translate(8 ${(top + bottom) / 2}) rotate(-90)` };
+  const squeeze = { textLength: bottom + top, lengthAdjust: "spacingAndGlyphs" };
   return [
     svg("text", { class: "axis-label", ...across }, "Message size (bytes, log₂ scale)"),
-    svg("text", { class: "axis-label", ...up }, quantity),
+    svg("text", { class: "axis-label", ...up, ...(quantity.length > 34 && squeeze) }, quantity),
     svg("text", { class: "direction", y: 14, ...up }, `${better} is better`),
   ];
 }
 
 function curveChart(plot, shown, logarithmic) {
   const { left, right, top, bottom } = FRAME;
-  const values = (shown.length ? shown : plot.series).flatMap((s) => s.points.map(([, v]) => v));
+  const drawable = (series) => series.points.filter(([, value]) => !logarithmic || value > 0);
+  const values = shown.flatMap(drawable).map(([, value]) => value);
   const across = sizeScale(plot.series.flatMap((series) => series.points.map(([size]) => size)));
-  const up = logarithmic ? logScale(values) : linearScale(values);
+  const up = logarithmic && values.length ? logScale(values) : linearScale(values);
   const x = (size) => (left + across.at(size) * (right - left)).toFixed(1);
   const y = (value) => (bottom - up.at(value) * (bottom - top)).toFixed(1);
   const spots = (series) =>
-    series.points.map(([size, value]) => [
+    drawable(series).map(([size, value]) => [
       x(size),
       y(value),
       `${series.label}: ${formatValue(value)} ${plot.unit} at ${counted(size, "byte")}`,
@@ -69,7 +71,11 @@ function curveChart(plot, shown, logarithmic) {
     },
     up.ticks.map((tick) => [
       svg("line", { class: "rule", x1: left, x2: right, y1: y(tick), y2: y(tick) }),
-      svg("text", { class: "y-tick", x: left - 6, y: y(tick), dy: 4, "text-anchor": "end" }, formatTick(tick)),
+      svg(
+        "text",
+        { class: "y-tick", x: left - 6, y: y(tick), dy: 4, "text-anchor": "end" },
+        formatTick(tick),
+      ),
     ]),
     across.ticks.map((tick) => [
       svg("line", { class: "rule", x1: x(tick), x2: x(tick), y1: bottom, y2: bottom + 4 }),
@@ -83,14 +89,28 @@ function curveChart(plot, shown, logarithmic) {
 function valueTable({ series, axis }) {
   const columns = series.map(({ points }) => groupBy(points, ([size]) => size));
   const sizes = [...new Set(columns.flatMap((column) => [...column.keys()]))].sort((a, b) => a - b);
-  const cell = (points = []) => el("td", {}, points.map(([, value]) => formatValue(value)).join("; "));
+  const cell = (points = []) =>
+    el("td", {}, points.map(([, value]) => formatValue(value)).join("; "));
   const row = (size) =>
-    el("tr", {}, el("th", { scope: "row" }, formatSize(size)), columns.map((c) => cell(c.get(size))));
+    el(
+      "tr",
+      {},
+      el("th", { scope: "row" }, formatSize(size)),
+      columns.map((c) => cell(c.get(size))),
+    );
   const headings = ["Bytes", ...series.map(({ label }) => label)];
   const table = el(
     "table",
     { "aria-label": axis },
-    el("thead", {}, el("tr", {}, headings.map((text) => el("th", { scope: "col" }, text)))),
+    el(
+      "thead",
+      {},
+      el(
+        "tr",
+        {},
+        headings.map((text) => el("th", { scope: "col" }, text)),
+      ),
+    ),
     el("tbody", {}, sizes.map(row)),
   );
   return el("div", { class: "table" }, table);
@@ -116,7 +136,18 @@ function curves(plot) {
     return el(
       "button",
       { type: "button", class: "plain", "aria-pressed": true, onclick: toggle },
-      svg("svg", { width: 26, height: 10 }, seriesDrawing(series, [[0, 5], [26, 5]], [[13, 5]])),
+      svg(
+        "svg",
+        { width: 26, height: 10 },
+        seriesDrawing(
+          series,
+          [
+            [0, 5],
+            [26, 5],
+          ],
+          [[13, 5]],
+        ),
+      ),
       series.label,
     );
   };
@@ -124,7 +155,7 @@ function curves(plot) {
   return [
     chart,
     el("div", { class: "legend" }, plot.series.map(legendEntry)),
-    low > 0 && el("label", { class: "logarithmic quiet" }, logarithmic, "Log scale"),
+    high > 0 && el("label", { class: "logarithmic quiet" }, logarithmic, "Log scale"),
     lazyDetails({ class: "values" }, el("summary", {}, "Values"), () => valueTable(plot)),
   ];
 }

@@ -2,11 +2,15 @@
 
 const WHOLE = new Intl.NumberFormat("en-US");
 const ROUNDED = new Intl.NumberFormat("en-US", { maximumSignificantDigits: 6 });
-const COMPACT = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 3 });
+const COMPACT = new Intl.NumberFormat("en-US", {
+  notation: "compact",
+  maximumSignificantDigits: 3,
+});
 
 const formatCount = (count) => WHOLE.format(count);
 const formatValue = (value) => ROUNDED.format(value);
 const formatTick = (value) => (Math.abs(value) < 1e5 ? ROUNDED : COMPACT).format(value);
+const percent = (fraction) => `${(100 * fraction).toFixed(2)}%`;
 const counted = (count, noun) => `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 function formatDuration(seconds) {
@@ -31,5 +35,7 @@ function formatSize(bytes) {
 
 function formatInstant(seconds) {
   const date = new Date(seconds * 1000);
-  return isNaN(date) ? "an unknown time" : `${date.toISOString().slice(0, 19).replace("T", " ")} UTC`;
+  return isNaN(date)
+    ? "an unknown time"
+    : `${date.toISOString().slice(0, 19).replace("T", " ")} UTC`;
 }

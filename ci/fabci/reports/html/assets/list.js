@@ -6,7 +6,10 @@ const OUTCOME_FILTERS = {
   all: ["All outcomes", () => true],
   bad: ["Failed or error", isBad],
   ...Object.fromEntries(
-    Object.entries(OUTCOMES).map(([name, label]) => [name, [label, (item) => item.outcome === name]]),
+    Object.entries(OUTCOMES).map(([name, label]) => [
+      name,
+      [label, (item) => item.outcome === name],
+    ]),
   ),
   known: ["Known failure", (item) => item.knownFailure],
   infrastructure: ["Infrastructure", (item) => item.infrastructure],
@@ -18,8 +21,15 @@ class CaseList {
     this.cases = cases;
     this.onSuiteChange = () => {};
     const option = (value, label) => el("option", { value }, label);
-    refill(byId("outcome"), Object.entries(OUTCOME_FILTERS).map(([key, [label]]) => option(key, label)));
-    refill(byId("suite"), option("all", "All suites"), suites.map((s) => option(s.index, s.name)));
+    refill(
+      byId("outcome"),
+      Object.entries(OUTCOME_FILTERS).map(([key, [label]]) => option(key, label)),
+    );
+    refill(
+      byId("suite"),
+      option("all", "All suites"),
+      suites.map((s) => option(s.index, s.name)),
+    );
     this.listen();
     this.filter();
     if (cases.length) showSection("cases");
@@ -43,7 +53,8 @@ class CaseList {
     });
     byId("list").addEventListener("toggle", () => this.labelFold(), { capture: true });
     document.addEventListener("keydown", (event) => {
-      if (event.key !== "/" || event.ctrlKey || event.metaKey || event.target.matches("input")) return;
+      if (event.key !== "/" || event.ctrlKey || event.metaKey || event.target.matches("input"))
+        return;
       event.preventDefault();
       byId("search").focus();
     });
@@ -95,7 +106,10 @@ class CaseList {
   describe(suite) {
     const facts = Object.entries(suite ? { host: suite.host, ...suite.properties } : {});
     byId("properties").hidden = !suite;
-    refill(byId("properties"), facts.map(([name, value]) => value && el("li", {}, `${name}: ${value}`)));
+    refill(
+      byId("properties"),
+      facts.map(([name, value]) => value && el("li", {}, `${name}: ${value}`)),
+    );
   }
 
   turnTo(page) {
@@ -110,9 +124,13 @@ class CaseList {
     this.page = Math.min(Math.max(page, 0), pages - 1);
     const first = this.page * PAGE_SIZE;
     const shown = this.matching.slice(first, first + PAGE_SIZE);
-    refill(byId("list"), shown.map((item) => caseEntry(item, this.mark, isBad(item) || total === 1)));
+    refill(
+      byId("list"),
+      shown.map((item) => caseEntry(item, this.mark, isBad(item) || total === 1)),
+    );
 
-    const range = pages > 1 ? `${formatCount(first + 1)}–${formatCount(first + shown.length)} of ` : "";
+    const range =
+      pages > 1 ? `${formatCount(first + 1)}–${formatCount(first + shown.length)} of ` : "";
     byId("count").textContent = total ? range + counted(total, "case") : "No case matches";
     byId("pager").hidden = pages === 1;
     byId("previous").disabled = this.page === 0;
@@ -124,6 +142,8 @@ class CaseList {
   }
 
   labelFold() {
-    byId("fold").textContent = byId("list").querySelector(".case[open]") ? "Collapse all" : "Expand all";
+    byId("fold").textContent = byId("list").querySelector(".case[open]")
+      ? "Collapse all"
+      : "Expand all";
   }
 }

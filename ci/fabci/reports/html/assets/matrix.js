@@ -8,7 +8,9 @@ function hasPlace({ kind, properties }) {
 function suiteStanding({ counts }) {
   const [first, ...rest] = Object.keys(OUTCOMES).filter((outcome) => counts[outcome]);
   const phrase = (outcome) =>
-    outcome === "error" ? counted(counts.error, "error") : `${formatCount(counts[outcome])} ${outcome}`;
+    outcome === "error"
+      ? counted(counts.error, "error")
+      : `${formatCount(counts[outcome])} ${outcome}`;
   return [first ?? "skipped", first ? phrase(first) : "no cases", rest.map(phrase).join(", ")];
 }
 
@@ -50,11 +52,20 @@ function gridTable(suites, list) {
   const place = (here) => {
     if (!here) return el("td", { class: "quiet" }, "not run");
     here.sort((a, b) => natural(a.name, b.name));
-    return el("td", {}, cellLabels(here).map((label, i) => suiteCell(here[i], label, list)));
+    return el(
+      "td",
+      {},
+      cellLabels(here).map((label, i) => suiteCell(here[i], label, list)),
+    );
   };
   const row = (name) => {
     const places = groupBy(rows.get(name), columnOf);
-    return el("tr", {}, el("th", { scope: "row" }, name), columns.map((c) => place(places.get(c))));
+    return el(
+      "tr",
+      {},
+      el("th", { scope: "row" }, name),
+      columns.map((c) => place(places.get(c))),
+    );
   };
   const headings = columns.map((column) => el("th", { scope: "col" }, column || "build"));
   return el(
@@ -71,7 +82,10 @@ function showMatrix({ suites }, list) {
   if (placed.length) refill(byId("grid"), gridTable(placed, list));
   else byId("matrix").querySelector("h2").textContent = "Suites";
   const others = suites.filter((suite) => !hasPlace(suite));
-  refill(byId("tiles"), others.map((suite) => suiteCell(suite, suite.name, list)));
+  refill(
+    byId("tiles"),
+    others.map((suite) => suiteCell(suite, suite.name, list)),
+  );
   list.onSuiteChange = (chosen) => {
     for (const cell of byId("matrix").querySelectorAll(".cell")) {
       cell.setAttribute("aria-pressed", Number(cell.dataset.suite) === chosen?.index);

@@ -18,12 +18,21 @@ function collectSeries(cases) {
   );
 }
 
+/** One word for an axis that measurements of several names share. */
+function quantityName(names, unit) {
+  if (names.length === 1) return names[0];
+  const lastWords = new Set(names.map((name) => name.split(" ").at(-1)));
+  if (lastWords.size === 1) return [...lastWords][0];
+  if (/^[nuµm]?s(ec)?$/.test(unit)) return "time";
+  return /b(ytes?|its?)?\/s/i.test(unit) ? "bandwidth" : "value";
+}
+
 /** Among several suites, each has the same look in every plot, and dashes tell the names apart. */
 function describePlot(series, suiteLooks) {
   const [{ item, unit, better, sized }] = series;
   const names = [...new Set(series.map(({ name }) => name))];
   const oneSuite = series.every((one) => one.item.suite === item.suite);
-  const what = names.length === 1 ? names[0] : better === "lower" && /^[nuµm]?s(ec)?$/.test(unit) ? "time" : "value";
+  const what = quantityName(names, unit);
   const quantity = unit ? `${what} (${unit})` : what;
   const styled = series.map((one) => {
     const nth = names.indexOf(one.name);
@@ -59,7 +68,9 @@ function showPlots({ cases }) {
   const measured = cases.filter((item) => item.measurements.length);
   if (!measured.length) return;
   measured.sort((a, b) => a.suite.index - b.suite.index);
-  const suiteLooks = new Map([...new Set(measured.map(({ suite }) => suite))].map((s, i) => [s, i]));
+  const suiteLooks = new Map(
+    [...new Set(measured.map(({ suite }) => suite))].map((s, i) => [s, i]),
+  );
   const keyOf = ({ item, unit, better, sized }) => JSON.stringify([item.name, unit, better, sized]);
   const plots = [...groupBy(collectSeries(measured), keyOf).values()]
     .map((series) => describePlot(series, suiteLooks))
@@ -73,7 +84,8 @@ function showPlots({ cases }) {
     const more = figures.children.length < matching.length;
     byId("more-plots").hidden = !more;
     byId("plot-count").textContent =
-      (more ? `${formatCount(figures.children.length)} of ` : "") + counted(matching.length, "plot");
+      (more ? `${formatCount(figures.children.length)} of ` : "") +
+      counted(matching.length, "plot");
   };
   const filter = () => {
     const terms = searchTerms(byId("plot-search").value);

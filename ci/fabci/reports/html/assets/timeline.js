@@ -1,18 +1,17 @@
 // When each case ran. A suite's bars are one path per outcome, which stays quick with many cases.
 
 const TRACK = { width: 1000, thinnest: 1.5, top: 13, bottom: 3, lane: 9, tallest: 90, reach: 5 };
-
-const percent = (fraction) => `${(100 * fraction).toFixed(2)}%`;
+const MOST_LANES = 256;
 
 /** Gives each case the first lane that is free when it starts. */
 function layOutBars(cases, start, scale) {
   const ends = [];
   const bars = [...cases]
     .sort((a, b) => a.started - b.started)
-    .map((item) => {
+    .map((item, i) => {
       // A case may seem to start just before the last one ends, because times are rounded.
       let lane = ends.findIndex((end) => end <= item.started + 0.002);
-      if (lane < 0) lane = ends.length;
+      if (lane < 0) lane = ends.length < MOST_LANES ? ends.length : i % MOST_LANES;
       ends[lane] = item.started + item.duration;
       const left = TRACK.width * scale.at(item.started - start);
       return { item, lane, left, width: TRACK.width * scale.at(item.duration) };
@@ -89,6 +88,7 @@ function timelineTrack(cases, start, scale, list) {
       },
     },
     rules,
+    svg("line", { class: "rule", x2: "100%", y1: height, y2: height }),
     svg("svg", { viewBox: `0 0 ${TRACK.width} ${height}`, preserveAspectRatio: "none" }, paths),
     trackSigns(bars),
   );
@@ -96,9 +96,17 @@ function timelineTrack(cases, start, scale, list) {
 
 function timeAxis(start, scale) {
   const ticks = scale.ticks.map((tick, i) =>
-    svg("text", { class: i % 2 ? "minor" : "", x: percent(scale.at(tick)), y: 14 }, formatDuration(tick)),
+    svg(
+      "text",
+      { class: i % 2 ? "minor" : "", x: percent(scale.at(tick)), y: 14 },
+      formatDuration(tick),
+    ),
   );
-  const label = svg("text", { class: "axis-label", x: "50%", y: 32 }, `Time since ${formatInstant(start)}`);
+  const label = svg(
+    "text",
+    { class: "axis-label", x: "50%", y: 32 },
+    `Time since ${formatInstant(start)}`,
+  );
   return svg("svg", { width: "100%", height: 38, "text-anchor": "middle" }, ticks, label);
 }
 
@@ -116,7 +124,9 @@ function showTimeline({ cases }, list) {
   };
   const draw = (tracks) => {
     const { start } = tracks[0];
-    const [, end] = extent(tracks.flatMap((t) => t.cases.map((item) => item.started + item.duration)));
+    const [, end] = extent(
+      tracks.flatMap((t) => t.cases.map((item) => item.started + item.duration)),
+    );
     const scale = timeScale(Math.max(end - start, 0.01));
     const zoomed = tracks.length < everything.length;
     const row = (track) => [
@@ -130,7 +140,11 @@ function showTimeline({ cases }, list) {
     refill(
       byId("tracks"),
       tracks.map(row),
-      el("div", {}, zoomed && el("button", { type: "button", onclick: () => zoom(everything) }, "Whole run")),
+      el(
+        "div",
+        {},
+        zoomed && el("button", { type: "button", onclick: () => zoom(everything) }, "Whole run"),
+      ),
       timeAxis(start, scale),
       el("p", { id: "pointed" }),
     );
