@@ -6,6 +6,7 @@ import psutil
 import pytest
 from hypothesis import settings
 
+from tests.lab.schema import validator
 from tests.lab.workspace import Workspace, is_foreign, require
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
@@ -34,6 +35,11 @@ def _watched(workspace):
 @pytest.fixture
 def ws(tmp_path):
     yield from _watched(Workspace(tmp_path))
+
+
+@pytest.fixture(scope="session")
+def schema(pytestconfig):
+    return validator(pytestconfig.cache.mkdir("schema"))
 
 
 @pytest.fixture(scope="session")

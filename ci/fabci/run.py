@@ -5,7 +5,7 @@ import dataclasses
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -34,6 +34,7 @@ from fabci.plan.known_failures import excuse, known_failure
 from fabci.reports.console import Console
 from fabci.reports.details import short_path
 from fabci.reports.directory import OutputDirectory
+from fabci.reports.store import CaseFile
 
 Masked = TypeVar("Masked", Case, Output)
 _UNFINISHED = "did not finish: fabci was killed, or is still running"
@@ -93,6 +94,15 @@ class Run:
                     raise
                 recorder.finish()
 
+    def saving_together(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """For many quick suites, where rewriting the report for each would take the time."""
+        now, name = time.time(), self.supervisor.secrets.mask_all(name)
+        return self.out.saving_together(Suite(name, socket.gethostname(), now, [_marker(now)]))
+
+
+def _marker(started: float) -> Case:
+    return Case(WHOLE_SUITE, Outcome.ERROR, _UNFINISHED, started)
+
 
 class Recorder:
     """Saves each case as it ends.
@@ -108,20 +118,26 @@ class Recorder:
         self.suite = Suite(
             name, socket.gethostname(), time.time(), [], self._mask(dict(properties)), kind
         )
+        self._converted: CaseFile | None = None
+        self._added: list[Case] = []
         self.logs = run.out.logs_of(name)
         run.out.begin(self._unfinished())
 
     def add(self, case: Case) -> Case:
-        excusable = self.suite.kind == TESTS and case.name != WHOLE_SUITE
-        entry = known_failure(self._run.settings, case.name, self.suite.properties)
-        if entry and excusable:
-            case = excuse(case, entry)
-        case = self._masked(case)
+        case = self._masked(self._excused(case))
         with self._lock:
-            self.suite.cases.append(case)
+            self._added.append(case)
+            self.suite.cases = self._cases()
             self._run.console.finished(case)
             self._run.out.save(self._unfinished(), final=False)
         return case
+
+    def add_converted(self, cases: Iterable[Case]) -> None:
+        """Take all the cases of a log that is masked already. There may be millions."""
+        if self._run.settings.known_failures:
+            cases = map(self._excused, cases)
+        self._converted = self._run.out.spool.take(cases)
+        self.suite.cases = self._cases()
 
     def add_error(self, error: BaseException) -> Reported:
         code = exit_code_for(error)
@@ -158,6 +174,11 @@ class Recorder:
     def finish(self) -> None:
         self._run.out.save(self.suite, final=True)
 
+    def _excused(self, case: Case) -> Case:
+        excusable = self.suite.kind == TESTS and not case.name.startswith(WHOLE_SUITE)
+        entry = known_failure(self._run.settings, case.name, self.suite.properties)
+        return excuse(case, entry) if entry and excusable else case
+
     def _masked(self, case: Case) -> Case:
         def clean(item: Masked, *names: str) -> Masked:
             return msgspec.structs.replace(item, **{n: self._mask(getattr(item, n)) for n in names})
@@ -167,5 +188,8 @@ class Recorder:
         return case
 
     def _unfinished(self) -> Suite:
-        marker = Case(WHOLE_SUITE, Outcome.ERROR, _UNFINISHED, self.suite.started)
-        return msgspec.structs.replace(self.suite, cases=[*self.suite.cases, marker])
+        return msgspec.structs.replace(self.suite, cases=self._cases(_marker(self.suite.started)))
+
+    def _cases(self, *more: Case) -> Collection[Case]:
+        added = [*self._added, *more]
+        return added if self._converted is None else self._converted.plus(added)

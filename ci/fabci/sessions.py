@@ -83,7 +83,8 @@ def _run(session: nox.Session, cell: str, arguments: list[str], settings: Settin
         code, skipped = EXIT_USAGE, None
     if not flags.get("dry_run"):
         with contextlib.suppress(UsageError, OSError):  # the task has said so already
-            _record_refusal(Path(flags.get("out", settings.out)), cell, code == EXIT_USAGE)
+            out = Path(flags.get("out", settings.out))
+            _record_refusal(out, cell, refused=code == EXIT_USAGE, tap=settings.tap)
     if code == EXIT_USAGE or code > 128:
         raise SystemExit(code)  # Nox would go on to the next session, and then exit 1
     if code:
@@ -92,18 +93,18 @@ def _run(session: nox.Session, cell: str, arguments: list[str], settings: Settin
         session.skip(skipped)
 
 
-def _record_refusal(out: Path, cell: str, refused: bool) -> None:
+def _record_refusal(out: Path, cell: str, *, refused: bool, tap: bool) -> None:
     """Bad usage ends Nox, and the cells that did run must not pass for the whole matrix."""
     from fabci.model.results import WHOLE_SUITE, Case, Outcome, Suite
     from fabci.reports.directory import OutputDirectory
 
-    name = f"session({cell})"
+    directory, name = OutputDirectory(out), f"session({cell})"
     if refused:
         reason = "bad usage or settings: neither this cell nor those after it ran"
         case = Case(WHOLE_SUITE, Outcome.ERROR, reason)
-        OutputDirectory(out).begin(Suite(name, os.uname().nodename, time.time(), [case]))
-    else:
-        OutputDirectory(out).drop(name)
+        directory.begin(Suite(name, os.uname().nodename, time.time(), [case]))
+    if refused or directory.drop(name):
+        directory.publish(tap=tap)
 
 
 def _end_with(parent: int) -> None:

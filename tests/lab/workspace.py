@@ -16,7 +16,10 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
-_FOREIGN = ("FABCI_", "FI_", "GITHUB_", "CI_", "BUILD_", "MAKE", "PROVIDER", "worker", "nworkers")
+_FOREIGN = (
+    *("FABCI_", "FI_", "GITHUB_", "CI_", "BUILD_", "MAKE", "PROVIDER", "worker", "nworkers"),
+    *("TF_BUILD", "RUNNING_IN_AZURE", "RUN_IMPI_TESTS"),
+)
 
 
 def is_foreign(name):
@@ -76,13 +79,13 @@ class Workspace:
         return path
 
     def start(self, *arguments, program="fabci", env=None, cwd=None, **options):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(
             # A suite started in the background, or under nohup, inherits ignored signals.
             [shutil.which("env"), "--default-signal=INT,HUP", BIN / program, *map(str, arguments)],
             cwd=cwd or self.path,
             env={**self.env, **(env or {})},
-            **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options},
-            stdin=subprocess.DEVNULL,
+            **{"stdin": subprocess.DEVNULL, **pipes, **options},
             text=True,
         )
 

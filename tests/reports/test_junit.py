@@ -9,11 +9,14 @@ from fabci.reports.junit import render_junit
 
 
 def render(*cases):
-    return ElementTree.fromstring(render_junit([Suite("s(1.2)", "host", 0, list(cases))]))
+    (pieces,) = render_junit([Suite("s(1.2)", "host", 0, list(cases), {"mode": "dbg"})])
+    return b"".join(pieces)
 
 
-def test_outcomes_are_child_elements_and_counts_add_up():
-    root = render(*(Case(f'"{o.value}": <x>', o, "why") for o in Outcome))
+def test_outcomes_are_child_elements_and_counts_add_up(schema):
+    xml = render(*(Case(f'"{o.value}": <x>', o, "why", duration=1234.5678) for o in Outcome))
+    schema(xml)
+    root = ElementTree.fromstring(xml)
     children = {case.get("name"): [c.tag for c in case] for case in root.iter("testcase")}
     assert children == {
         '"passed": <x>': [],
@@ -22,14 +25,33 @@ def test_outcomes_are_child_elements_and_counts_add_up():
         '"skipped": <x>': ["skipped"],
     }
     assert [root[0].get(key) for key in ("tests", "failures", "errors", "skipped")] == list("4111")
+    assert (root[0].get("hostname"), root[0].get("time")) == ("host", "4938.271")
+    assert root.find("testsuite/properties/property").attrib == {"name": "mode", "value": "dbg"}
 
 
 @given(st.text(st.characters(), min_size=1))
 @example("\x1b[0m")
 @example("\ud800\ufffe\x00]]>")
-def test_any_text_gives_valid_xml_that_still_fails(text):
-    root = render(Case(text, Outcome.FAILED, text, outputs=[Output(text, text, text, text, text)]))
-    assert len(root.findall("testsuite/testcase/failure")) == 1
+def test_any_text_gives_valid_xml_that_still_fails(schema, text):
+    xml = render(Case(text, Outcome.FAILED, text, outputs=[Output(text, text, text, text, text)]))
+    schema(xml)
+    assert len(ElementTree.fromstring(xml).findall("testsuite/testcase/failure")) == 1
+
+
+def test_a_large_report_is_split_into_files_that_each_add_up(schema):
+    outputs = [Output("test", excerpt="<" * 500)]
+    cases = [Case(f"t{n}", list(Outcome)[n % 4], "why", outputs=outputs) for n in range(500)]
+    suites = [Suite("a", "h", 0, cases), Suite("empty", "h", 0, []), Suite("b", "h", 0, cases)]
+    files = [b"".join(pieces) for pieces in render_junit(suites, largest=300_000)]
+    assert len(files) > 5 and max(map(len, files)) <= 300_000
+    found = []
+    for file in files:
+        schema(file)
+        for suite in ElementTree.fromstring(file):
+            found += [(suite.get("name"), case.get("name")) for case in suite.iter("testcase")]
+            assert int(suite.get("tests")) == len(suite.findall("testcase"))
+            assert int(suite.get("failures")) == len(suite.findall("testcase/failure"))
+    assert found == [(name, case.name) for name in "ab" for case in cases]
 
 
 def test_a_long_log_keeps_its_head_and_tail(tmp_path):

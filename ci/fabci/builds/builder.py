@@ -201,7 +201,7 @@ class _Attempt:
     def _keep_config_log(self, tree: Path, log: Path) -> None:
         if (tree / "config.log").is_file():
             copy = Path(shutil.copyfile(tree / "config.log", log.with_name("config.log")))
-            blot_out(copy, self.run.supervisor.secrets.values)
+            blot_out(copy, self.run.supervisor.secrets)
 
 
 def _blame_the_machine(step: Step, output: str) -> None:

@@ -25,7 +25,7 @@ def download(run: Run, url: str, sha256: str | None) -> tuple[Path, str]:
     draft = run.held.enter_context(run.supervisor.scratch()) / "archive"
     _fetch(run, url, draft)
     sha256 = sha256_of(draft)
-    run.console.note(f"warning: {url} is not verified. To pin and cache it: --sha256 {sha256}")
+    run.console.warn(f"{url} is not verified. To pin and cache it: --sha256 {sha256}")
     return draft, sha256
 
 

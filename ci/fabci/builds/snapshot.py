@@ -11,7 +11,7 @@ from fabci.builds.cache import CACHE_TAG
 from fabci.builds.git import GIT_ENV
 from fabci.execution.files import sha256_of
 from fabci.execution.probes import ask
-from fabci.reports.directory import JUNIT, LOCKS, LOGS, RESULTS
+from fabci.reports.directory import LOCKS, own_files
 
 _NOT_SOURCE = {".git", ".hg", ".svn", ".nox", "__pycache__", "autom4te.cache", ".deps", ".libs"}
 _NOT_SOURCE_IF_IT_HOLDS = (LOCKS, CACHE_TAG, "pyvenv.cfg", "CMakeCache.txt")
@@ -26,7 +26,7 @@ def source_files(root: Path, ours: Sequence[Path] = ()) -> list[Path]:
     """
     skipped = {path.resolve() for path in ours}
     if (root / LOCKS).is_dir():
-        skipped |= {root / name for name in (JUNIT, LOCKS, LOGS, RESULTS)}
+        skipped |= own_files(root)
     files = []
     pending = list(_files(root, skipped, configured=False))
     while pending:

@@ -50,7 +50,7 @@ def find_source(run: Run, project: str) -> Source:
         except InfrastructureError as error:
             if not recipe.source:
                 raise
-            run.console.note(f"warning: {error}\nTaking the source from {recipe.source} instead.")
+            run.console.warn(f"{error}\nTaking the source from {recipe.source} instead.")
     if not recipe.source:
         raise UsageError(f"no source for {project}: pass --source, or set recipes.{project}.source")
     # A recipe's version tag names a release, which does not move.

@@ -2,22 +2,26 @@
 
 import contextlib
 import hashlib
-import mmap
 import os
 import re
 import shutil
 import stat
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
+from fabci.model.secrets import Secrets
 
-def replace_atomically(path: Path, data: bytes, *, durable: bool = False) -> None:
+_BLOCK = 1 << 20
+_LONGEST_SECRET = 64 << 10
+
+
+def replace_atomically(path: Path, data: bytes | Iterable[bytes], *, durable: bool = False) -> None:
     """Readers see the old content or the new, never a part. `durable` survives a power cut."""
     draft = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_ident()}.tmp")
     try:
         with draft.open("wb") as file:
-            file.write(data)
+            file.writelines([data] if isinstance(data, bytes) else data)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
@@ -65,18 +69,19 @@ def short_digest(text: str, length: int = 6) -> str:
 def sha256_of(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
+        while block := file.read(_BLOCK):
             digest.update(block)
     return digest.hexdigest()
 
 
-def blot_out(log: Path, secrets: Sequence[str]) -> None:
+def blot_out(log: Path, secrets: Secrets) -> None:
     """Overwrite each secret in a log with asterisks, in place."""
-    if not secrets or not log.is_file() or not log.stat().st_size:
+    if not log.is_file():
         return
-    with log.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
-        for secret in map(os.fsencode, secrets):
-            at = 0
-            while (at := content.find(secret, at)) >= 0:
-                content[at : at + len(secret)] = b"*" * len(secret)
-                at += len(secret)
+    with log.open("r+b") as file:
+        for start in range(0, log.stat().st_size, _BLOCK):
+            file.seek(start)
+            data = file.read(_BLOCK + _LONGEST_SECRET)
+            if (blotted := secrets.blot(data)) != data:
+                file.seek(start)
+                file.write(blotted)

@@ -52,7 +52,11 @@ class Runner:
                 verdict = Verdict(Outcome.ERROR, str(problem))
             duration = time.monotonic() - clock
             outputs = [self._output(one, verdict, began) for one in started]
-        return Case(test.name, verdict.outcome, verdict.reason, began, round(duration, 3), outputs)
+        case = Case(test.name, verdict.outcome, verdict.reason, began, round(duration, 3), outputs)
+        for one in reversed(started):
+            if test.measure and not case.measurements:
+                case.measurements = test.measure(one.process.log)
+        return case
 
     def _reserve(self, test: Test, resources: contextlib.ExitStack) -> Test:
         values = {}

@@ -110,7 +110,7 @@ class Supervisor:
         log.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
             cwd = command.cwd or stack.enter_context(self.scratch())
-            stack.callback(lambda: blot_out(log, self.secrets.values))
+            stack.callback(lambda: blot_out(log, self.secrets))
             child = _spawn(command, cwd, env, log, keep_fds)
             process = Process(child, f"{self._variable}={serial}\0", log, self)
             entry = Session(process.family.marker, process.pid, process.family.since)

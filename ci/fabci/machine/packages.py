@@ -54,8 +54,16 @@ NEEDS = (
     Need("cmake", "cmake", "CMake recipes", "test"),
     Need("ccache", "ccache", "faster rebuilds", "test"),
     Need("clang", "clang", "the clang cells of the matrix", "test"),
-    Need("iproute2", "ip", "the benchmark against runfabtests.sh", "full"),
-    Need("procps", "ps", "the benchmark against runfabtests.sh", "full"),
+    Need("iproute2", "ip", "tests of runfabtests.sh", "test"),
+    Need("procps", "ps", "runfabtests.sh", "test"),
+    Need("g++", "g++", "tests of the googletest reader", "test"),
+    Need("libgtest-dev", "/usr/include/gtest/gtest.h", "tests of the googletest reader", "test"),
+    Need("ucx-utils", "ucx_perftest", "tests of the ucx_perftest reader", "test"),
+    Need("perl", "prove", "tests of TAP", "test"),
+    Need("chromium", "chromium", "tests of report.html", "test"),
+    Need("chromium-driver", "chromedriver", "tests of report.html", "test"),
+    Need("fonts-dejavu-core", "/usr/share/fonts/truetype/dejavu", "tests of report.html", "test"),
+    Need("ruby", "ruby", "the benchmark against upstream's converter", "full"),
 )
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fabci.model.errors import signal_name
-from fabci.model.results import Outcome
+from fabci.model.results import Measurement, Outcome
 
 PORT = "{port}"
 """A port reserved for the test."""
@@ -162,6 +162,8 @@ class Test:
     """Exit codes that mean "not supported" when every side gives the same one."""
     review: Callable[[Path, Verdict], Verdict] | None = None
     """Has the last word on a test that ended by itself, given the last side's log."""
+    measure: Callable[[Path], list[Measurement]] | None = None
+    """Finds a benchmark's figures in a side's log. The last side that has any counts."""
     cores_per_side: int = 1
     pin: bool = False
     """Pin each side to its share of the cores that the test was given."""

@@ -1,9 +1,10 @@
 """The result model, which is also the format of results.json."""
 
+import abc
 import enum
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -29,16 +30,30 @@ class Outcome(enum.Enum):
         return self in (Outcome.FAILED, Outcome.ERROR)
 
 
-class Output(Struct, omit_defaults=True):
+Better = Literal["lower", "higher"]
+
+
+class Measurement(Struct, gc=False):
+    """One figure of a benchmark."""
+
+    name: str
+    size: int | None
+    """The message size in bytes, if the benchmark has one."""
+    value: float
+    unit: str
+    better: Better
+
+
+class Output(Struct, omit_defaults=True, gc=False):
     """What one process of a case did."""
 
     role: str
-    command: str
-    status: str
+    command: str = ""
+    status: str = ""
     log: str = ""
     """The full log, relative to the output directory."""
     excerpt: str = ""
-    """The head and tail of the log, kept for cases that did not pass."""
+    """The head and tail of the log. A process that fabci ran has one unless its case passed."""
     backtrace: str = ""
 
 
@@ -47,6 +62,7 @@ class Case(Struct, omit_defaults=True):
     outcome: Outcome
     reason: str = ""
     started: float = 0.0
+    """0 when a converted log does not say."""
     duration: float = 0.0
     outputs: list[Output] = []
     reproduce: str = ""
@@ -54,6 +70,9 @@ class Case(Struct, omit_defaults=True):
     """The machine is to blame, not the code under test."""
     known_failure: str = ""
     """Why the settings expect this case to fail."""
+    measurements: list[Measurement] = []
+    class_name: str = ""
+    """The class that a merged JUnit file gave it. `name` starts with this and a dot."""
 
     def __post_init__(self) -> None:
         if self.outcome is not Outcome.PASSED and not self.reason:
@@ -66,7 +85,7 @@ class Suite(Struct, omit_defaults=True):
     name: str
     host: str
     started: float
-    cases: list[Case]
+    cases: Collection[Case]
     properties: dict[str, str] = {}
     kind: str = TESTS
     may_be_empty: bool = False
@@ -83,12 +102,77 @@ class Report(Struct):
     suites: list[Suite] = []
 
 
-def cases_of(suites: Iterable[Suite]) -> list[Case]:
-    return [case for suite in suites for case in suite.cases]
+@dataclass
+class Tally:
+    """What one pass over some cases shows."""
+
+    passed: int = 0
+    failed: int = 0
+    errors: int = 0
+    skipped: int = 0
+    infrastructure: int = 0
+    """Those of the failures and errors for which the machine is to blame."""
+    known_failures: int = 0
+    seconds: float = 0.0
+    """The sum of the durations."""
+    ended: float = 0.0
+
+    @property
+    def bad(self) -> int:
+        return self.failed + self.errors
+
+    @property
+    def total(self) -> int:
+        return self.passed + self.bad + self.skipped
+
+    def count(self, cases: Iterable[Case]) -> "Tally":
+        for case in cases:
+            if case.outcome is Outcome.PASSED:
+                self.passed += 1
+            elif case.outcome is Outcome.SKIPPED:
+                self.skipped += 1
+            else:
+                self.failed += case.outcome is Outcome.FAILED
+                self.errors += case.outcome is Outcome.ERROR
+                self.infrastructure += case.infrastructure
+            if case.known_failure:
+                self.known_failures += 1
+            self.seconds += case.duration
+            if case.started:
+                self.ended = max(self.ended, case.started + case.duration)
+        return self
+
+    def __add__(self, other: "Tally") -> "Tally":
+        sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
+        return Tally(**{**sums, "ended": max(self.ended, other.ended)})
 
 
-def tally(cases: Iterable[Case]) -> Counter[Outcome]:
-    return Counter(case.outcome for case in cases)
+class StoredCases(Collection[Case]):
+    """Cases that stay in a file, because a converted log can hold millions."""
+
+    @property
+    @abc.abstractmethod
+    def tally(self) -> Tally: ...
+
+    def __len__(self) -> int:
+        return self.tally.total
+
+    def __contains__(self, wanted: object) -> bool:
+        return any(case == wanted for case in self)
+
+
+def tally(cases: Iterable[Case]) -> Tally:
+    return cases.tally if isinstance(cases, StoredCases) else Tally().count(cases)
+
+
+def tally_all(suites: Iterable[Suite]) -> Tally:
+    return sum((tally(suite.cases) for suite in suites), Tally())
+
+
+def bad_cases(suites: Iterable[Suite]) -> Iterator[tuple[Suite, Case]]:
+    for suite in suites:
+        if tally(suite.cases).bad:
+            yield from ((suite, case) for case in suite.cases if case.outcome.bad)
 
 
 def nothing_passed(suites: Sequence[Suite]) -> bool:
@@ -99,12 +183,12 @@ def nothing_passed(suites: Sequence[Suite]) -> bool:
     suites = [suite for suite in suites if suite.kind != BUILD] or suites
     if suites and all(suite.may_be_empty for suite in suites):
         return False
-    return not tally(cases_of(suites))[Outcome.PASSED]
+    return not tally_all(suites).passed
 
 
 def exit_code(suites: Sequence[Suite]) -> int:
     """0 only when something passed and nothing failed. A real failure outranks infrastructure."""
-    bad = [case for case in cases_of(suites) if case.outcome.bad]
-    if bad:
-        return EXIT_INFRASTRUCTURE if all(case.infrastructure for case in bad) else EXIT_FAILED
+    counts = tally_all(suites)
+    if counts.bad:
+        return EXIT_INFRASTRUCTURE if counts.infrastructure == counts.bad else EXIT_FAILED
     return EXIT_FAILED if nothing_passed(suites) else 0

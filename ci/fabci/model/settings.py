@@ -71,6 +71,7 @@ class Build(Struct, frozen=True):
 class Fabtests(Struct, frozen=True):
     prefix: FilePath | None = None
     suite: Names = field(default_factory=lambda: ["quick"])
+    runner: Literal["native", "upstream"] = "native"
     filter: Regex | None = None
     exclude: list[str] = []
     exclude_files: list[FilePath] = []
@@ -153,6 +154,7 @@ class Settings(Struct, frozen=True):
     fail_fast: bool = False
     ports: PortRange = "20000-29999"
     keep_cores: bool = False
+    tap: bool = False
     extra_providers: Names = []
     build: Build = Build()
     fabtests: Fabtests = Fabtests()

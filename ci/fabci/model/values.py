@@ -45,6 +45,18 @@ def integer(text: str) -> int:
     return int(text)
 
 
+def whole_number(text: str) -> int:
+    if (number := integer(text)) < 0:
+        raise ValueError(f"{number} is negative")
+    return number
+
+
+def host_name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9.:-]{0,99}", text):
+        raise ValueError(f'"{text}" is not a host name or an address')
+    return text
+
+
 def comma_list(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
 

@@ -8,16 +8,15 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, TextIO
 
-from fabci.model.results import Case, Outcome
+from fabci.model.results import Case, tally
 from fabci.model.secrets import Secrets
 from fabci.readers.text import printable
-from fabci.reports.summary import LABELS, seconds, totals
+from fabci.reports.ci_systems import Level, annotations, without_commands
+from fabci.reports.summary import case_line, seconds, totals
 
 if TYPE_CHECKING:
     from rich.console import Group
     from rich.live import Live
-
-_LONGEST_REASON = 160
 
 
 class Console:
@@ -49,6 +48,16 @@ class Console:
                 live.console.print(clean, style=style, markup=False, soft_wrap=True)
         else:
             self._write(sys.stderr, self._clean(text))
+
+    def warn(self, text: str) -> None:
+        self.note(f"warning: {text}")
+        self.annotate("warning", "fabci", text)
+
+    def annotate(self, level: Level, title: str, message: str) -> None:
+        """Have GitHub or Azure show a message. Prints nothing anywhere else."""
+        title, message = (printable(self._secrets.mask(text)) for text in (title, message))
+        for line in annotations(os.environ, level, title, message):
+            self._write(sys.stdout, line)
 
     @contextlib.contextmanager
     def suite(self, title: str, total: int) -> Iterator[None]:
@@ -90,12 +99,10 @@ class Console:
         self._done.append(case)
         if self._live and not case.outcome.bad:
             return
-        line = f"{LABELS[case.outcome]:<5} {seconds(case.duration):>6}  {case.name}"
+        line = case_line(case)
         if self._total > 1:
             count = min(len(self._done), self._total)
             line = f"[{count:>{len(str(self._total))}}/{self._total}] {line}"
-        if case.outcome is not Outcome.PASSED:
-            line += ": " + case.reason.partition("\n")[0][:_LONGEST_REASON]
         self.note(line, style="red")
 
     def _board(self) -> "Group":
@@ -112,14 +119,14 @@ class Console:
         if self._total <= 1:
             return rich.console.Group(row(self._title, "bold"), *rows)
         return rich.console.Group(
-            row(f"{self._title}  {len(done)}/{self._total}  {totals(done)}", "bold"),
+            row(f"{self._title}  {len(done)}/{self._total}  {totals(tally(done))}", "bold"),
             ProgressBar(self._total, len(done), width=50),
             "",
             *rows,
         )
 
     def _clean(self, text: str) -> str:
-        return printable(self._secrets.mask(text))
+        return without_commands(os.environ, printable(self._secrets.mask(text)))
 
     def _write(self, stream: TextIO | None, text: str) -> None:
         if stream is None:  # closed before fabci started

@@ -1,45 +1,32 @@
-"""The output directory: results.json, junit.xml and logs/, shared by any number of tasks."""
+"""The output directory: results.json, the reports and logs/, shared by any number of tasks."""
 
 import contextlib
+import functools
 import itertools
 import os
 import threading
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
-import msgspec
 
 from fabci.execution.files import discard_drafts, file_name, remove_tree, replace_atomically
 from fabci.execution.locks import FileLock, locked
 from fabci.model.errors import UsageError, explain
-from fabci.model.results import FORMAT, VERSION, Report, Suite
-from fabci.reports.junit import render_junit
+from fabci.model.results import Report, Suite
+from fabci.reports import rendered
+from fabci.reports.ci_systems import ci_build, put_step_summary
+from fabci.reports.store import Spool, encode_report, load_report
+from fabci.reports.throttle import Throttle
 
-RESULTS, JUNIT, LOGS, LOCKS = "results.json", "junit.xml", "logs", ".fabci"
-_JUNIT_SHARE = 0.02
-"""The part of a run's time that keeping junit.xml current may take."""
-
-# The first variable of each row tells the CI system. Together they name one build of it.
-_CI_BUILDS = (
-    ("GITHUB_RUN_ID", "GITHUB_RUN_ATTEMPT"),
-    ("CI_PIPELINE_ID",),
-    ("BUILD_BUILDID",),
-    ("BUILD_NUMBER", "JOB_NAME"),
-)
+RESULTS, LOGS, SPLIT, LOCKS = "results.json", "logs", "split", ".fabci"
+_QUICK_SAVE = 0.1
+"""While saving takes less than these seconds, every case is saved as it ends."""
 
 
-def ci_build(environ: Mapping[str, str]) -> str:
-    for names in _CI_BUILDS:
-        if environ.get(names[0]):
-            return " ".join(f"{name}={environ[name]}" for name in names if name in environ)
-    return ""
-
-
-class _Header(msgspec.Struct):
-    format: str
-    version: int
+def own_files(directory: Path) -> set[Path]:
+    """What fabci writes into an output directory."""
+    names = (RESULTS, LOGS, SPLIT, LOCKS, rendered.JUNIT, *rendered.PAGES)
+    return {*(directory / name for name in names), *rendered.later_junit_files(directory)}
 
 
 class OutputDirectory:
@@ -48,8 +35,19 @@ class OutputDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._ci_build = ci_build(os.environ)
-        self._junit_due = 0.0
-        self._catch_up: threading.Timer | None = None
+        self._lock = threading.RLock()
+        self._saving = Throttle(self._lock, _QUICK_SAVE)
+        self._rendering = Throttle(self._lock)
+        self._held: dict[str, Suite] | None = None
+
+    @property
+    def exists(self) -> bool:
+        return (self.path / RESULTS).exists()
+
+    @functools.cached_property
+    def spool(self) -> Spool:
+        self._create()
+        return Spool(self.path / LOCKS)
 
     def read(self) -> Report:
         """The current report. One from an earlier CI build counts as empty."""
@@ -58,7 +56,8 @@ class OutputDirectory:
 
     def reset(self) -> None:
         with self._editing(fresh=True):
-            pass
+            rendered.remove_pages(self.path)
+        self._rendering.now(self._write_junit)
 
     def remember(self, key: str, value: Any) -> None:
         with self._editing() as report:
@@ -80,55 +79,86 @@ class OutputDirectory:
 
     def begin(self, suite: Suite) -> None:
         """Replace the results and logs of the suite's last run."""
+        if self._held is not None:
+            remove_tree(self.logs_of(suite.name))
+            return
         with self._editing() as report:
-            for name in (RESULTS, JUNIT):
-                discard_drafts(self.path / name)
+            discard_drafts(self.path / RESULTS)
+            rendered.remove_pages(self.path)
             remove_tree(self.logs_of(suite.name))
             for twin in [s.name for s in report.suites if s.name.startswith(f"{suite.name} #")]:
                 with self._suite_lock(twin) as lock:
                     if lock.acquire(wait=False):
                         self._discard(report, twin)
-            _put(report, suite)
+            _put(report, [suite])
+        self._rendering.now(self._write_junit)
 
-    def drop(self, name: str) -> None:
-        if any(suite.name == name for suite in self.read().suites):
+    def drop(self, name: str) -> bool:
+        if found := any(suite.name == name for suite in self.read().suites):
             with self._editing() as report:
                 self._discard(report, name)
+        return found
 
     def save(self, suite: Suite, *, final: bool) -> None:
-        with self._editing(junit_now=final) as report:
-            _put(report, suite)
+        """The reports catch up with a final save when the next suite begins, or on `publish`."""
+
+        def write() -> None:
+            with self._editing(durable=final) as report:
+                _put(report, [suite])
+            if not final:
+                self._rendering.soon(self._write_junit)
+
+        if self._held is not None:
+            self._held[suite.name] = suite
+        elif final:
+            self._saving.now(write)
+        else:
+            self._saving.soon(write)
 
     @contextlib.contextmanager
-    def _editing(self, *, fresh: bool = False, junit_now: bool = True) -> Iterator[Report]:
+    def saving_together(self, stand_in: Suite) -> Iterator[None]:
+        """Save the block's suites in one go. Until then, `stand_in` is there in their place."""
+        self.begin(stand_in)
+        self._held = {}
+        try:
+            yield
+        finally:
+            held, self._held = self._held, None
+            with self._editing() as report:
+                self._discard(report, stand_in.name)
+                _put(report, list(held.values()))
+
+    def publish(self, own: Sequence[Suite] = (), *, tap: bool = False) -> None:
+        """Render every report. Suites given as `own` need not be counted again."""
+        with self._locked():
+            self._rendering.cancel()
+            report = self.read()
+            known = {(suite.name, suite.started): suite for suite in own}
+            report.suites = [known.get((s.name, s.started), s) for s in report.suites]
+            rendered.write_junit(self.path, report)
+            rendered.write_pages(self.path, report, tap=tap)
+            put_step_summary(os.environ, self.path / rendered.MARKDOWN)
+
+    def _write_junit(self) -> None:
+        with self._locked():
+            rendered.write_junit(self.path, self.read())
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
         self._create()
-        with locked(self.path / LOCKS / "report"):
+        with self._lock, locked(self.path / LOCKS / "report"):
+            yield
+
+    @contextlib.contextmanager
+    def _editing(self, *, fresh: bool = False, durable: bool = True) -> Iterator[Report]:
+        with self._locked():
             report = self._load()
             if fresh or self._is_stale(report):
                 for suite in report.suites:  # only these: logs/ may hold the user's own files
                     remove_tree(self.logs_of(suite.name))
                 report = Report(ci_build=self._ci_build)
             yield report
-            data = msgspec.json.format(msgspec.json.encode(report), indent=1)
-            replace_atomically(self.path / RESULTS, data + b"\n", durable=junit_now)
-            self._keep_junit_current(report, junit_now)
-
-    def _keep_junit_current(self, report: Report, now: bool) -> None:
-        """Rendering costs far more than results.json, so a burst of cases is rendered once."""
-        started = time.monotonic()
-        if self._catch_up:
-            self._catch_up.cancel()
-        if now or started >= self._junit_due:
-            replace_atomically(self.path / JUNIT, render_junit(report.suites))
-            self._junit_due = started + (time.monotonic() - started) / _JUNIT_SHARE
-        else:
-            self._catch_up = threading.Timer(self._junit_due - started, self._refresh)
-            self._catch_up.start()
-
-    def _refresh(self) -> None:
-        # The suite's final save meets the same trouble, and reports it.
-        with contextlib.suppress(OSError, UsageError), self._editing():
-            pass
+            replace_atomically(self.path / RESULTS, encode_report(report), durable=durable)
 
     def _suite_lock(self, name: str) -> FileLock:
         return FileLock(self.path / LOCKS / f"suite-{file_name(name)}")
@@ -151,22 +181,11 @@ class OutputDirectory:
             raise UsageError(f"cannot use {self.path} for output: {explain(error)}") from None
 
     def _load(self) -> Report:
-        path = self.path / RESULTS
-        advice = "Move it away, or choose another --out"
         try:
-            data = path.read_bytes()
-            header = msgspec.json.decode(data, type=_Header)
-            if header.format != FORMAT:
-                raise UsageError(f"{path} was not written by fabci. {advice}")
-            if header.version > VERSION:
-                raise UsageError(f"{path} has format version {header.version}: upgrade fabci")
-            return msgspec.json.decode(data, type=Report)
+            return load_report(self.path / RESULTS)
         except (FileNotFoundError, NotADirectoryError):
             return Report(ci_build=self._ci_build)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise UsageError(f"{path} is not a fabci report ({error}). {advice}") from None
 
 
-def _put(report: Report, suite: Suite) -> None:
-    by_name = {one.name: one for one in report.suites} | {suite.name: suite}
-    report.suites = list(by_name.values())
+def _put(report: Report, suites: Sequence[Suite]) -> None:
+    report.suites = list({one.name: one for one in (*report.suites, *suites)}.values())

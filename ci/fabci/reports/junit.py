@@ -1,43 +1,143 @@
-"""JUnit XML for CI servers."""
+"""JUnit XML for CI servers, in files of a size that GitLab takes."""
 
+import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from xml.etree import ElementTree
 
 import junit_xml
 
-from fabci.model.results import Case, Outcome, Suite
-from fabci.readers.text import printable
+from fabci.model.results import Case, Outcome, Suite, Tally
+from fabci.readers.text import head_and_tail, printable
 from fabci.reports.details import case_details
 
+DECLARATION = b'<?xml version="1.0" encoding="UTF-8"?>\n<!-- written by fabci -->\n'
+LARGEST_FILE = 28_000_000
+"""GitLab refuses a file of 30 MB."""
+_BATCH = 32
+"""Cases rendered at a time. With their text capped, that many always fit into a file."""
+_DETAILS, _MESSAGE = 24 << 10, 2 << 10
+_SPARE = 400
+"""Bytes for the counts and the closing tags."""
 
-def render_junit(suites: Sequence[Suite]) -> bytes:
-    rendered = [_suite(suite) for suite in suites]
-    text: str = junit_xml.to_xml_report_string(rendered, prettyprint=False, encoding="utf-8")
-    return b'<?xml version="1.0" encoding="UTF-8"?>\n' + text.encode() + b"\n"
+
+@dataclass
+class _Part:
+    """As much of a suite as one file holds."""
+
+    attributes: dict[str, str]
+    body: list[bytes]
+    counts: Tally = field(default_factory=Tally)
 
 
-def _suite(suite: Suite) -> object:
-    name = printable(suite.name)
+def render_junit(suites: Sequence[Suite], largest: int = LARGEST_FILE) -> Iterator[list[bytes]]:
+    """The pieces of each file. A suite that does not fit goes on in the next one."""
+    parts: list[_Part] = []
+    size = _SPARE
+    for suite in suites:
+        attributes, properties = _attributes(suite), _properties(suite)
+        overhead = len(_opening("testsuite", attributes)) + len(properties) + _SPARE
+        part = None
+        for batch in _batches(suite.cases):
+            rendered = _cases(batch, attributes["name"])
+            if parts and size + overhead + len(rendered) > largest:
+                yield _file(parts)
+                parts, part, size = [], None, _SPARE
+            if part is None:
+                parts.append(part := _Part(attributes, [properties]))
+                size += overhead
+            part.body.append(rendered)
+            part.counts.count(batch)
+            size += len(rendered)
+    yield _file(parts)
+
+
+def _batches(cases: Iterable[Case]) -> Iterator[list[Case]]:
+    """At least one, so that an empty suite is written too."""
+    rest = iter(cases)
+    yield list(itertools.islice(rest, _BATCH))
+    while batch := list(itertools.islice(rest, _BATCH)):
+        yield batch
+
+
+def _file(parts: Sequence[_Part]) -> list[bytes]:
+    # junit-xml's own outer tags need the whole report in memory, and break Jenkins' schema.
+    totals = _counts(sum((part.counts for part in parts), Tally()))
+    del totals["skipped"]  # the schema allows it on a suite only
+    pieces = [DECLARATION, _opening("testsuites", totals)]
+    for part in parts:
+        pieces.append(_opening("testsuite", part.attributes | _counts(part.counts)))
+        pieces += [*part.body, b"</testsuite>\n"]
+    return [*pieces, b"</testsuites>\n"]
+
+
+def _counts(counts: Tally) -> dict[str, str]:
+    return {
+        "tests": str(counts.total),
+        "failures": str(counts.failed),
+        "errors": str(counts.errors),
+        "skipped": str(counts.skipped),
+        "time": f"{counts.seconds:.3f}",
+    }
+
+
+def _attributes(suite: Suite) -> dict[str, str]:
+    return {
+        "name": printable(suite.name),
+        "hostname": printable(suite.host),
+        "timestamp": time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(suite.started)),
+    }
+
+
+def _opening(tag: str, attributes: dict[str, str]) -> bytes:
+    empty = ElementTree.tostring(ElementTree.Element(tag, attributes), "unicode")
+    return f"{empty.removesuffix(' />')}>\n".encode()
+
+
+def _properties(suite: Suite) -> bytes:
+    properties = {printable(key): _message(value) for key, value in suite.properties.items()}
+    return _children(junit_xml.TestSuite("", properties=properties).build_xml_doc())
+
+
+def _cases(cases: Sequence[Case], suite_name: str) -> bytes:
     # Jenkins splits a class name at its last dot.
-    class_name = "fabci." + name.replace(".", "_")
-    return junit_xml.TestSuite(
-        name,
-        [_case(case, class_name) for case in suite.cases],
-        hostname=printable(suite.host),
-        timestamp=time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(suite.started)),
-        properties={printable(k): printable(v) for k, v in suite.properties.items()},
-    )
+    class_name = "fabci." + suite_name.replace(".", "_")
+    element = junit_xml.TestSuite("", [_case(one, class_name) for one in cases]).build_xml_doc()
+    for child, case in zip(element, cases, strict=True):
+        child.set("time", f"{case.duration:.3f}")
+    return _children(element)
+
+
+def _children(element: ElementTree.Element) -> bytes:
+    if not len(element):
+        return b""
+    element.attrib.clear()
+    for child in element:
+        child.tail = "\n"
+    text = ElementTree.tostring(element, "unicode")
+    return text[len("<testsuite>") : -len("</testsuite>")].encode()
 
 
 def _case(case: Case, class_name: str) -> object:
-    rendered = junit_xml.TestCase(printable(case.name), class_name, case.duration)
-    reason, details = printable(case.reason), printable(case_details(case))
+    name = case.name
+    if case.class_name:
+        class_name, name = _message(case.class_name), name.removeprefix(f"{case.class_name}.")
+    rendered = junit_xml.TestCase(_message(name) or "(no name)", class_name)
+    details = head_and_tail(printable(case_details(case)), 0, _DETAILS, _DETAILS)
+    if case.outcome is Outcome.PASSED:
+        rendered.stdout = details
+        return rendered
+    reason = _message(case.reason) or case.outcome.value  # junit-xml drops an outcome with none
     if case.outcome is Outcome.FAILED:
         rendered.add_failure_info(reason, details)
     elif case.outcome is Outcome.ERROR:
         rendered.add_error_info(reason, details, "infrastructure" if case.infrastructure else None)
     else:
         rendered.stdout = details
-        if case.outcome is Outcome.SKIPPED:
-            rendered.add_skipped_info(reason)
+        rendered.add_skipped_info(reason)
     return rendered
+
+
+def _message(text: str) -> str:
+    return head_and_tail(printable(text), 0, _MESSAGE, _MESSAGE)

@@ -1,10 +1,21 @@
-"""The text that ends a task: every failure in full, then the totals."""
+"""The text that ends a task: the failures in full, then the totals."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from textwrap import indent
 
-from fabci.model.results import Case, Outcome, Suite, cases_of, nothing_passed, tally
+from fabci.model.results import (
+    Case,
+    Outcome,
+    Suite,
+    Tally,
+    bad_cases,
+    nothing_passed,
+    tally,
+    tally_all,
+)
+from fabci.readers.text import prefix_lines
+from fabci.reports.ci_systems import MOST_ANNOTATIONS, Level
 from fabci.reports.details import case_details, short_path
 
 LABELS = {
@@ -13,45 +24,84 @@ LABELS = {
     Outcome.ERROR: "ERROR",
     Outcome.SKIPPED: "SKIP",
 }
+_MOST_FAILURES = 100
 
 
-def summary(suites: Sequence[Suite], out: Path) -> Iterator[str]:
-    for suite in suites:
-        for case in suite.cases:
-            if case.outcome.bad:
-                yield f"\n{LABELS[case.outcome]} {suite.name}: {case.name}"
-                yield indent(f"{case.reason}\n{case_details(case, out)}".rstrip(), "  ")
+def summary(suites: Sequence[Suite], out: Path, *, verbose: bool = False) -> Iterator[str]:
+    """`verbose` lists every case, and shows every failure however many there are."""
+    for suite in suites if verbose else ():
+        yield f"== {suite.name}"
+        yield from map(case_line, suite.cases)
+    for suite, case in itertools.islice(bad_cases(suites), None if verbose else _MOST_FAILURES):
+        yield f"\n{LABELS[case.outcome]} {suite.name}: {case.name}"
+        yield prefix_lines(f"{case.reason}\n{case_details(case, out)}".rstrip(), "  ")
+    if not verbose and (more := tally_all(suites).bad - _MOST_FAILURES) > 0:
+        yield f"\n... and {more} more. `summarize --verbose` shows them all."
     yield ""
-    for suite in suites:
-        yield from filter(None, (_known_failure_note(suite, case) for case in suite.cases))
+    for suite, case, note in itertools.islice(known_failures(suites), _MOST_FAILURES):
+        yield f"{suite.name}: {case.name}: {note}"
     width = max((len(suite.name) for suite in suites), default=0)
     for suite in suites:
-        end = max((case.started + case.duration for case in suite.cases), default=0.0)
-        elapsed = seconds(max(0.0, end - suite.started))
-        yield f"{suite.name:<{width}}  {elapsed:>7}  {totals(suite.cases)}"
-    yield f"Report: {short_path(out)}/ (junit.xml, results.json, logs/)"
+        yield f"{suite.name:<{width}}  {seconds(elapsed(suite)):>7}  {totals(tally(suite.cases))}"
+    yield f"Report: {short_path(out)}/ (report.html, junit.xml, results.json, logs/)"
     yield verdict_line(suites)
 
 
+def case_line(case: Case) -> str:
+    line = f"{LABELS[case.outcome]:<5} {seconds(case.duration):>6}  {case.name}"
+    return line if case.outcome is Outcome.PASSED else f"{line}: {first_line(case.reason)}"
+
+
+def first_line(text: str, longest: int = 160) -> str:
+    return text.partition("\n")[0][:longest]
+
+
+def problems(suites: Sequence[Suite]) -> Iterator[tuple[Level, str, str]]:
+    """What deserves an annotation: its level, title and message."""
+    bad = tally_all(suites).bad
+    shown = bad if bad <= MOST_ANNOTATIONS else MOST_ANNOTATIONS - 1
+    for suite, case in itertools.islice(bad_cases(suites), shown):
+        again = f"\nreproduce: {case.reproduce}" if case.reproduce else ""
+        yield "error", f"{suite.name}: {case.name}", case.reason + again
+    if bad > shown:
+        yield "error", "fabci", f"{bad - shown} more cases failed"
+    elif not bad and nothing_passed(suites):
+        yield "error", "fabci", verdict_line(suites)
+    for suite, case, note in itertools.islice(known_failures(suites), MOST_ANNOTATIONS):
+        yield "warning", f"{suite.name}: {case.name}", note
+
+
+def known_failures(suites: Sequence[Suite]) -> Iterator[tuple[Suite, Case, str]]:
+    for suite in (suite for suite in suites if tally(suite.cases).known_failures):
+        for case in (case for case in suite.cases if case.known_failure):
+            passed = case.outcome is Outcome.PASSED
+            yield suite, case, "passed, but is listed as a known failure" if passed else case.reason
+
+
 def verdict_line(suites: Sequence[Suite]) -> str:
-    cases = cases_of(suites)
-    if any(case.outcome.bad for case in cases):
+    counts = tally_all(suites)
+    if counts.bad:
         verdict = "FAILED"
     elif nothing_passed(suites):
         verdict = "NO TEST PASSED"
     else:
-        verdict = "PASSED" if tally(cases)[Outcome.PASSED] else "NOTHING TO RUN"
-    return f"{verdict}: {totals(cases)}"
+        verdict = "PASSED" if counts.passed else "NOTHING TO RUN"
+    return f"{verdict}: {totals(counts)}"
 
 
-def totals(cases: Sequence[Case]) -> str:
-    counts = tally(cases)
-    parts = [f"{counts[Outcome.PASSED]} passed", f"{counts[Outcome.FAILED]} failed"]
-    if errors := counts[Outcome.ERROR]:
-        parts.append(f"{errors} error{'s' if errors > 1 else ''}")
-    if skipped := counts[Outcome.SKIPPED]:
-        parts.append(f"{skipped} skipped")
+def totals(counts: Tally) -> str:
+    parts = [f"{counts.passed} passed", f"{counts.failed} failed"]
+    if counts.errors:
+        parts.append(f"{counts.errors} error{'s' if counts.errors > 1 else ''}")
+    if counts.skipped:
+        parts.append(f"{counts.skipped} skipped")
     return ", ".join(parts)
+
+
+def elapsed(suite: Suite) -> float:
+    """Wall time where the cases say when they ran, otherwise the sum of their durations."""
+    counts = tally(suite.cases)
+    return counts.ended - suite.started if counts.ended > suite.started else counts.seconds
 
 
 def seconds(duration: float) -> str:
@@ -59,11 +109,3 @@ def seconds(duration: float) -> str:
         return f"{duration:.1f}s"
     minutes, rest = divmod(round(duration), 60)
     return f"{minutes}m{rest:02}s"
-
-
-def _known_failure_note(suite: Suite, case: Case) -> str | None:
-    if not case.known_failure:
-        return None
-    if case.outcome is Outcome.PASSED:
-        return f"{suite.name}: {case.name}: passed, but is listed as a known failure"
-    return f"{suite.name}: {case.name}: {case.reason}"

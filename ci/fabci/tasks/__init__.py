@@ -9,6 +9,7 @@ from fabci.tasks.apps import run_client_server_app, run_loopback_app
 from fabci.tasks.builds import build, cache_list, cache_prune
 from fabci.tasks.fabtests import run_fabtests
 from fabci.tasks.housekeeping import cleanup, doctor
+from fabci.tasks.logs import junit_xml, parse_fabtests, parse_txt_junit_xml, split_files
 from fabci.tasks.reports import exit_status, new_report, summarize
 
 namespace = Collection(
@@ -16,10 +17,14 @@ namespace = Collection(
     cleanup,
     doctor,
     exit_status,
+    junit_xml,
     new_report,
+    parse_fabtests,
+    parse_txt_junit_xml,
     run_client_server_app,
     run_fabtests,
     run_loopback_app,
+    split_files,
     summarize,
     Collection("cache", cache_list, cache_prune),
 )
@@ -31,10 +36,14 @@ __all__ = [
     "cleanup",
     "doctor",
     "exit_status",
+    "junit_xml",
     "namespace",
     "new_report",
+    "parse_fabtests",
+    "parse_txt_junit_xml",
     "run_client_server_app",
     "run_fabtests",
     "run_loopback_app",
+    "split_files",
     "summarize",
 ]

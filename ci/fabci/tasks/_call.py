@@ -6,7 +6,7 @@ import contextlib
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -20,14 +20,14 @@ from fabci.execution.supervisor import Supervisor
 from fabci.model import errors
 from fabci.model.errors import FabciError, Interrupted, UsageError
 from fabci.model.invocation import Invocation
-from fabci.model.results import exit_code
+from fabci.model.results import Suite, exit_code
 from fabci.model.secrets import MASK, Secrets
 from fabci.model.settings import Settings
 from fabci.readers.settings import Override, load_settings, variables_in_effect
 from fabci.reports.console import Console
 from fabci.reports.details import short_path
 from fabci.reports.directory import OutputDirectory
-from fabci.reports.summary import summary
+from fabci.reports.summary import problems, summary
 from fabci.run import Reported, Run
 
 if TYPE_CHECKING:
@@ -76,6 +76,11 @@ class Call:
         for line in lines:
             self.run.console.say(line)
 
+    def summarize(self, suites: Sequence[Suite], *, verbose: bool = False) -> None:
+        for level, title, message in problems(suites):
+            self.run.console.annotate(level, title, message)
+        self.say(summary(suites, self.run.out.path, verbose=verbose))
+
 
 def call_task(task: FabciTask, context: Context, flags: Mapping[str, Any]) -> None:
     given = _given(flags)
@@ -116,8 +121,7 @@ def execute(
             # The report's verdict decides, in which a real failure outranks infrastructure.
             code = (exit_code(call.run.suites) if call else 0) or error.exit_code
         except (FabciError, Interrupted, OSError) as error:
-            console.note(f"fabci: {errors.explain(error)}")
-            code = errors.exit_code_for(error)
+            code = _complain(console, error)
         if call:
             code = _conclude(call, code)
         if signals.received:
@@ -125,14 +129,26 @@ def execute(
     return code, call.run.skipped if call else None
 
 
+def _complain(console: Console, error: BaseException) -> int:
+    console.note(f"fabci: {errors.explain(error)}")
+    console.annotate("error", "fabci", errors.explain(error))
+    return errors.exit_code_for(error)
+
+
 def _conclude(call: Call, code: int) -> int:
     run = call.run
     verdict = exit_code(run.suites) if run.suites and not run.skipped else 0
     code = code or verdict or call.exit_code
+    try:
+        if run.suites:
+            run.out.publish(run.suites, tap=run.settings.tap)
+    except (FabciError, OSError) as error:
+        trouble = _complain(run.console, error)
+        code = code or trouble
     if call.answer is not None and not code:
         run.console.answer(call.answer)
     elif run.suites and code != errors.EXIT_USAGE:
-        call.say(summary(run.suites, run.out.path))
+        call.summarize(run.suites)
     return code
 
 

@@ -35,6 +35,7 @@ class Flag(NamedTuple):
 CONFIG = Flag("config", "Settings file. Default: the nearest fabci.toml.")
 OUT = Flag("out", "Directory of the report. Default: an earlier task's, else fabci-out.", "out")
 DRY_RUN = Flag("dry_run", "Print what would be done, and do nothing.", kind=bool)
+TAP = Flag("tap", "Also write the report as results.tap.", "tap", bool)
 KEEP_CORES = Flag("keep_cores", "Keep core files beside the logs.", "keep_cores", bool)
 
 Body = Callable[["Call"], None]

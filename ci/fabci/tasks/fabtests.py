@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import DRY_RUN, KEEP_CORES, OUT, Flag, fabci_task
+from fabci.tasks._flags import DRY_RUN, KEEP_CORES, OUT, TAP, Flag, fabci_task
 from fabci.tasks.builds import BUILD_FLAGS, LAST_BUILD
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ def _option(name: str, help: str, kind: type = str, key: str = "") -> Flag:
         "functional, short, standard, complex, verify, multinode, provider.",
         list,
     ),
+    _option("runner", "native (default), or upstream to run runfabtests.sh itself."),
     _option("filter", "Take only the tests whose command line matches this regular expression."),
     _option("exclude", "Patterns of tests to skip, in place of the provider's own.", list),
     _option("exclude_file", "File of such patterns. Can be repeated.", list, "exclude_files"),
@@ -57,6 +58,7 @@ def _option(name: str, help: str, kind: type = str, key: str = "") -> Flag:
     Flag("variant", "Tells this run from others in the report. Default: the options that differ."),
     *BUILD_FLAGS,
     KEEP_CORES,
+    TAP,
     OUT,
     DRY_RUN,
     inherits=LAST_BUILD,

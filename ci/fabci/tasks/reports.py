@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import OUT, fabci_task
+from fabci.tasks._flags import OUT, TAP, Flag, fabci_task
 
 if TYPE_CHECKING:
     from fabci.tasks._call import Call
@@ -16,12 +16,33 @@ def new_report(call: Call) -> None:
     call.run.out.reset()
 
 
-@fabci_task(OUT)
+@fabci_task(
+    Flag("verbose", "List every case.", kind=bool),
+    Flag("format", "What to print: text (default), markdown or tap."),
+    TAP,
+    OUT,
+)
 def summarize(call: Call) -> None:
-    """Print the failures and totals of everything in the report."""
-    from fabci.reports.summary import summary
+    """Print the failures and totals of everything in the report, and render its files again."""
+    from fabci.model import values
+    from fabci.reports.markdown import render_markdown
+    from fabci.reports.tap import render_tap
 
-    call.say(summary(call.run.out.read().suites, call.run.out.path))
+    form = call.value("format", values.one_of("text", "markdown", "tap"), "text")
+    out = call.run.out
+    suites = out.read().suites
+    if not out.exists:
+        call.run.console.warn(f"there is no report in {out.path}")
+    else:
+        try:
+            out.publish(suites, tap=call.run.settings.tap)
+        except PermissionError as error:  # a report that one may only read
+            call.run.console.warn(f"the report's files are left as they are: {error.strerror}")
+    if form == "text":
+        call.summarize(suites, verbose=bool(call.flags.get("verbose")))
+    else:
+        pieces = render_tap(suites) if form == "tap" else [render_markdown(suites)]
+        call.say(piece.removesuffix("\n") for piece in pieces)
 
 
 @fabci_task(OUT)

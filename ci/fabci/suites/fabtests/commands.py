@@ -11,15 +11,16 @@ from pathlib import Path
 from fabci.model.commands import LOOPBACK, PORT, SPARE_PORT, Command, Expect, Ready, Side, Test
 from fabci.model.providers import SOFTWARE, Provider
 from fabci.model.settings import Fabtests
+from fabci.readers.logs.tables.fabtests import measurements_of_log
 from fabci.readers.runfabtests import NEGATIVE
 from fabci.readers.ubertest import review_ubertest
 from fabci.suites.fabtests.installation import Installation
 
 _NOT_SUPPORTED = {errno.ENODATA: "ENODATA", errno.ENOSYS: "ENOSYS"}
 _LOCALHOST = "127.0.0.1"
-_BUILT_IN_OOB_PORT = 3000
+BUILT_IN_OOB_PORT = 3000
 """Some tests always meet out of band first. Moving that port would change what they test."""
-_MULTINODE_RANKS = 3
+MULTINODE_RANKS = 3
 _SHARED_MEMORY = ("shm", "sm2")
 _OVER_SOCKETS = ("tcp", "udp", "sockets", "net")
 # The sides' extra arguments, server first. -H registers host memory as device memory is.
@@ -49,10 +50,16 @@ class TestMaker:
     def _server(self) -> str:
         return self.options.server_interface or _LOCALHOST
 
-    def _single(self, test_set: str, line: str) -> Test:
+    def addresses(self) -> dict[str, str]:
+        """What the placeholders in the unit tests' lines stand for."""
         good = self.options.good_address or self._server
-        addresses = {"GOOD_ADDR": good, "SERVER_ADDR": good if self.options.oob else self._server}
-        words = [addresses.get(word, word) for word in shlex.split(line)]
+        return {"GOOD_ADDR": good, "SERVER_ADDR": good if self.options.oob else self._server}
+
+    def env(self, own: dict[str, str] | None = None) -> dict[str, str | None]:
+        return {**self.installation.env(), **self._huge_pages(), **(own or {}), **self.options.env}
+
+    def _single(self, test_set: str, line: str) -> Test:
+        words = [self.addresses().get(word, word) for word in shlex.split(line)]
         command = self._command(words, "-p", str(self.provider))
         if test_set == NEGATIVE:
             side = Side("test", command, Expect(frozenset({errno.ENODATA})))
@@ -64,7 +71,7 @@ class TestMaker:
 
     def _pair(self, line: str) -> Test:
         words = [*shlex.split(line), "-p", str(self.provider)]
-        server_args, client_args = self._side_args()
+        server_args, client_args = self.side_args()
         if self.options.oob:
             server = self._command(words, *server_args, f"-E={PORT}")
             client = self._command(words, *client_args, f"-E={PORT}", self._server)
@@ -79,11 +86,11 @@ class TestMaker:
         server = self._command(words, *server_args, "-s", there, "-B", PORT)
         client = self._command(words, *client_args, "-s", here, "-P", PORT, there)
         region = f"/dev/shm/{there}:{PORT}" if by_name else None
-        ready = Ready([PORT, str(_BUILT_IN_OOB_PORT)], file=region, delay=self._patience)
+        ready = Ready([PORT, str(BUILT_IN_OOB_PORT)], file=region, delay=self._patience)
         names = {there, here} if by_name else set()
         return dataclasses.replace(
             self._two_sided(line, server, client, ready),
-            fixed_port=_BUILT_IN_OOB_PORT,
+            fixed_port=BUILT_IN_OOB_PORT,
             exclusive=[f"shared memory {name}" for name in sorted(names - {LOOPBACK})],
             leftovers=[f"/dev/shm/{LOOPBACK}:*"] if LOOPBACK in names else [],
         )
@@ -101,7 +108,7 @@ class TestMaker:
     def _ubertest(self, line: str) -> Test:
         words = [*shlex.split(line), "-q", PORT, *(["-f"] if self.options.fork else [])]
         words += [f"-E={SPARE_PORT}"] if self.options.oob else []
-        server_args, client_args = self._side_args()
+        server_args, client_args = self.side_args()
         target = ["-P", SPARE_PORT] if not self.options.oob else []
         target += ["-u", str(self.complex_config), self._server]
         quiet = {"FI_LOG_LEVEL": "error"}
@@ -114,12 +121,12 @@ class TestMaker:
         )
 
     def _multinode(self, line: str) -> Test:
-        words = [*shlex.split(line), "-n", str(_MULTINODE_RANKS), "-p", str(self.provider)]
-        command = self._command(words, *self._side_args()[0], "-s", self._server)
-        test = self._test(line, [Side(f"rank{n}", command) for n in range(_MULTINODE_RANKS)])
+        words = [*shlex.split(line), "-n", str(MULTINODE_RANKS), "-p", str(self.provider)]
+        command = self._command(words, *self.side_args()[0], "-s", self._server)
+        test = self._test(line, [Side(f"rank{n}", command) for n in range(MULTINODE_RANKS)])
         return dataclasses.replace(test, exclusive=["multinode"])  # its port is fixed
 
-    def _side_args(self) -> tuple[list[str], list[str]]:
+    def side_args(self) -> tuple[list[str], list[str]]:
         server, client = (
             args.format(device=self.options.device).split()
             for args in _MEMORY_ARGS[self.options.memory]
@@ -130,8 +137,7 @@ class TestMaker:
         self, words: Sequence[str], *arguments: str, env: dict[str, str] | None = None
     ) -> Command:
         argv = [self.installation.program(words[0]), *words[1:], *arguments]
-        own = {**self.installation.env(), **self._huge_pages(), **(env or {})}
-        return Command(argv, {**own, **self.options.env})
+        return Command(argv, self.env(env))
 
     def _huge_pages(self) -> dict[str, str]:
         """Many tests spend most of their time faulting in a 1 GiB buffer, 4 KiB at a time.
@@ -152,6 +158,7 @@ class TestMaker:
             sides,
             self.options.timeout,
             skip_codes={} if self.options.strict else _NOT_SUPPORTED,
+            measure=measurements_of_log,
             cores_per_side=cores,
             pin=self.options.pin and len(sides) > 1,
         )

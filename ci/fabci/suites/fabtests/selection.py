@@ -1,7 +1,7 @@
 """Which of fabtests' tests a run takes: sets, filter, excludes and shard."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,8 +21,9 @@ class Selection:
     tests: Sequence[Test]
     skipped: Sequence[tuple[str, str]]
     """Names and reasons."""
-    negative: frozenset[str]
-    """The names of the tests that expect an error."""
+    sets: Mapping[str, str]
+    """The set that each test is from, by name."""
+    maker: TestMaker
     empty_shard: bool
     """There are tests to run, and all of them fell to other workers."""
 
@@ -64,7 +65,8 @@ def select_tests(installation: Installation, provider: Provider, settings: Setti
     return Selection(
         tests=mine,
         skipped=share_of(skipped, settings.worker, settings.nworkers),
-        negative=frozenset(lists.sets.get(NEGATIVE, ())),
+        sets=lines,
+        maker=maker,
         empty_shard=bool(tests) and not mine,
     )
 

@@ -3,24 +3,28 @@
 import re
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fabci.builds.builder import Build, build_at, build_project
 from fabci.execution.files import short_digest
 from fabci.machine.devices import missing_device
 from fabci.machine.toolchain import find_toolchain
-from fabci.model.commands import Command, Test
+from fabci.model.commands import Command
 from fabci.model.compilers import compiler_label
 from fabci.model.errors import FabciError, Interrupted, MissingPart, UsageError, nearest, unknown
 from fabci.model.providers import Provider, configure_name
 from fabci.model.references import selected_provider
 from fabci.model.results import WHOLE_SUITE, Case, Outcome
 from fabci.model.settings import Fabtests, Settings
-from fabci.readers.runfabtests import USUAL_SETS
+from fabci.readers.runfabtests import NEGATIVE, USUAL_SETS
 from fabci.readers.text import excerpt
 from fabci.run import Recorder, Reported, Run
 from fabci.suites.fabtests.installation import Installation
 from fabci.suites.fabtests.selection import Selection, own_excludes, select_tests
 from fabci.suites.preview import preview
+
+if TYPE_CHECKING:
+    from fabci.suites.fabtests.upstream import Script
 
 
 def run_fabtests(run: Run, variant: str | None, *, skip_if_missing: bool) -> None:
@@ -49,11 +53,14 @@ def run_fabtests(run: Run, variant: str | None, *, skip_if_missing: bool) -> Non
         run.console.say(f"# {suite_name}: its tests are known once {installation.script} is built")
         return
     selection = select_tests(installation, provider, settings)
+    script = _script(selection) if options.runner == "upstream" else None
     if run.dry_run:
         for line, reason in selection.skipped:
             run.console.say(f"# {line}: {reason}")
         for test in selection.tests:
-            run.console.say(preview(test))
+            run.console.say(f"# {test.name}" if script else preview(test))
+        if script and selection.tests:
+            run.console.say(str(script.command(Path("EXCLUDES"), selection.maker.complex_config)))
         return
 
     properties = {**build.properties, **cell, "prefix": str(build.prefix)}
@@ -63,8 +70,17 @@ def run_fabtests(run: Run, variant: str | None, *, skip_if_missing: bool) -> Non
         _check_provider(run, recorder, installation, provider)
         for line, reason in selection.skipped:
             recorder.add(Case(line, Outcome.SKIPPED, reason, time.time()))
-        recorder.run_tests(selection.tests, lambda test: _reproduce(run, test), options.jobs)
+        if script:
+            script.run(run, recorder, lambda name: _reproduce(run, name))
+        else:
+            recorder.run_tests(selection.tests, lambda t: _reproduce(run, t.name), options.jobs)
         _check_something_passed(run, recorder, selection)
+
+
+def _script(selection: Selection) -> "Script":
+    from fabci.suites.fabtests.upstream import Script  # brings in every log reader
+
+    return Script(selection)
 
 
 def _project(settings: Settings) -> str:
@@ -75,6 +91,10 @@ def _check_usage(settings: Settings, provider: Provider) -> None:
     """What can be refused before the build."""
     options = settings.fabtests
     own_excludes(options)
+    if options.runner == "upstream":
+        from fabci.suites.fabtests.upstream import check_usage
+
+        check_usage(settings)
     for name in options.suite:  # a newer fabtests may have sets that are not listed here
         if name not in USUAL_SETS and nearest(name, USUAL_SETS, cutoff=0.8):
             raise UsageError(unknown("test set", name, USUAL_SETS))
@@ -93,7 +113,7 @@ def _check_machine(run: Run, provider: Provider) -> None:
         if problem := missing_device(name):
             if not run.dry_run:
                 raise MissingPart(problem)
-            run.console.note(f"warning: {problem}")
+            run.console.warn(problem)
     if not options.prefix:
         find_toolchain(settings.compiler, settings)
 
@@ -122,6 +142,7 @@ def _cell_id(settings: Settings, cell: dict[str, str], variant: str | None) -> s
 
 def _differences(options: Fabtests) -> list[str]:
     parts: list[str] = [] if options.memory == "host" else [options.device, options.memory]
+    parts += [] if options.runner == "native" else [options.runner]
     parts += [word for word in ("oob", "strict") if getattr(options, word)]
     parts += [f"{name}={value}" for name, value in sorted(options.env.items())]
     rest = [options.server_interface, options.client_interface, options.complex_config]
@@ -152,7 +173,7 @@ def _check_something_passed(run: Run, recorder: Recorder, selection: Selection) 
     options, cases = run.settings.fabtests, recorder.suite.cases
     # Negative tests pass when the provider offers nothing at all, so they prove little.
     names = {test.name for test in selection.tests}
-    telling = names - selection.negative or names
+    telling = {name for name in names if selection.sets[name] != NEGATIVE} or names
     if any(c.outcome.bad or (c.outcome is Outcome.PASSED and c.name in telling) for c in cases):
         return
     if options.allow_empty or selection.empty_shard:
@@ -166,7 +187,9 @@ def _check_something_passed(run: Run, recorder: Recorder, selection: Selection) 
     recorder.add(Case(WHOLE_SUITE, Outcome.FAILED, reason, time.time(), reproduce=run.reproduce()))
 
 
-def _reproduce(run: Run, test: Test) -> str:
-    exactly = "^" + re.sub(r"[][.^$*+?{}()|\\]", r"\\\g<0>", test.name) + "$"
+def _reproduce(run: Run, name: str) -> str:
+    if name.startswith(WHOLE_SUITE):
+        return run.reproduce()
+    exactly = "^" + re.sub(r"[][.^$*+?{}()|\\]", r"\\\g<0>", name) + "$"
     unsharded = {"worker": 0, "nworkers": 1} if run.settings.nworkers > 1 else {}
     return run.reproduce(filter=exactly, **unsharded)

@@ -1,0 +1,203 @@
+"""googletest's console output, and UCX's dialect of it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from fabci.model.results import Case, Outcome, Output
+from fabci.readers.logs.capture import Capture
+from fabci.readers.logs.cursor import Cursor
+from fabci.readers.logs.section import Elsewhere, Format, broken, plural
+
+_OUTCOMES = {"       OK ": Outcome.PASSED, "  FAILED  ": Outcome.FAILED}
+# Not tied to the start of a line: a test's last output may lack its newline.
+_MARK = re.compile(
+    r"\[(?P<mark> RUN      |       OK |  FAILED  |  SKIPPED |     SKIP | DISABLED |={10})\] ?"
+    r"(?P<rest>(?:(?!\[(?:       OK |  FAILED  )\]).)*)(?!.)"
+)
+_NAME = re.compile(r"[^\s,]*")
+_TIME = re.compile(r" \((\d{1,12}) ms\) *$")
+_PLANNED = re.compile(r"Running (\d{1,12}) tests? from ")
+_RAN = re.compile(r"(\d{1,12}) tests? from \d+ test \w+ ran\.")
+_SUMMARY_LINE = re.compile(r"\[(  PASSED  |  FAILED  |  SKIPPED )\] (.*)| ?\d+ FAILED TEST|\s*$")
+_COUNT = re.compile(r"(\d{1,12}) tests?[.,]")
+_ASSERTION = re.compile(r"^(.{0,300}: (?:Failure|error: .*))\n?(.*)", re.MULTILINE)
+_SKIP_MESSAGE = re.compile(r": Skipped\n(.+)")
+_CRASH = re.compile(
+    r"Caught signal.*|Segmentation fault.*|Assertion .*failed.*|terminate called.*|Aborted.*"
+    r"|ERROR: \w+Sanitizer.*|Fatal: .*|Bus error.*|Killed.*"
+)
+_FAR, _NEAR = 256 << 10, 8 << 10
+"""How far to look for the result of a test that has none, and of one that seems to have one."""
+
+
+@dataclass
+class _Test:
+    name: str
+    output: Capture = field(default_factory=Capture)
+    outcome: Outcome | None = None
+    duration: float = 0.0
+    ucx_skip: str = ""
+    result_is_ahead: bool = False
+
+
+class _Run:
+    def __init__(self, cursor: Cursor) -> None:
+        self._cursor = cursor
+        self._test: _Test | None = None
+        self._between = Capture()
+        """What was printed since the last result."""
+        self._planned: int | None = None
+        self._started = 0
+        self._seen: Counter[Outcome] = Counter()
+
+    def cases(self) -> Iterator[Case]:
+        cursor = self._cursor
+        while found := cursor.find(_MARK, self._sink):
+            mark, rest, test = found["mark"], found["rest"], self._test
+            line = cursor.line
+            if before := line[: len(line) - len(found[0])]:
+                self._sink.add_line(before)
+            if mark == "     SKIP " and test and not test.outcome:
+                test.ucx_skip = rest.strip().removeprefix("(").removesuffix(")") or "skipped"
+            elif mark in (*_OUTCOMES, "  SKIPPED ") and test and _name(rest) == test.name:
+                self._result(test, mark, rest)
+            elif self._is_output(mark):
+                self._sink.add_line(found[0])
+            elif mark == " RUN      ":
+                yield from self._end()
+                self._test, self._started = _Test(_name(rest)), self._started + 1
+            elif mark == " DISABLED ":
+                yield from self._end()
+                yield Case(_name(rest), Outcome.SKIPPED, "disabled")
+            elif mark in ("  FAILED  ", "  SKIPPED ") and _TIME.search(rest):  # --gtest_brief
+                output = self._between
+                yield from self._end()
+                self._test = _Test(_name(rest), output)
+                self._result(self._test, mark, rest)
+            elif ran := mark[0] == "=" and _RAN.match(rest):
+                yield from self._end()
+                yield from self._summary(int(ran[1]))
+                return
+            elif planned := mark[0] == "=" and _PLANNED.match(rest):
+                if self._planned is not None or self._started:
+                    cursor.back()
+                    break
+                self._planned = int(planned[1])
+        yield from self._cut_short()
+
+    @property
+    def _sink(self) -> Capture:
+        return self._test.output if self._test and not self._test.outcome else self._between
+
+    def _result(self, test: _Test, mark: str, rest: str) -> None:
+        """The last one counts, as a test may have printed the earlier ones."""
+        if test.outcome:
+            test.output.add(self._between.text)
+        self._between, test.result_is_ahead = Capture(), False
+        test.outcome = _OUTCOMES.get(mark, Outcome.SKIPPED)
+        test.duration = int(time[1]) / 1000 if (time := _TIME.search(rest)) else 0.0
+
+    def _is_output(self, mark: str) -> bool:
+        """Whether the latest test printed this line. If so, its own result is still to come."""
+        test = self._test
+        if not test or not self._started:
+            return False
+        if test.result_is_ahead or not (test.outcome or mark in (" RUN      ", "=" * 10)):
+            return True
+        ahead = self._cursor.ahead(_NEAR if test.outcome else _FAR)
+        if f"] {test.name}" not in ahead or f"] {test.name} " in f"{self._cursor.line} ":
+            return False
+        own = rf"\[( RUN      |       OK |  FAILED  |  SKIPPED )\] {re.escape(test.name)}(?![^\s,])"
+        found = re.search(f"{own}(.*)", ahead)
+        # The summary names failed tests again, but without their time.
+        if found and found[1] != " RUN      " and (not test.outcome or _TIME.search(found[2])):
+            test.result_is_ahead = True
+        return test.result_is_ahead
+
+    def _end(self, note: str = "") -> Iterator[Case]:
+        test, self._test, self._between = self._test, None, Capture()
+        if not test:
+            return
+        text, outcome = test.output.text, test.outcome or Outcome.ERROR
+        self._seen[outcome] += 1
+        if outcome is Outcome.PASSED and test.ucx_skip:
+            outcome = Outcome.SKIPPED
+        reason = test.ucx_skip if outcome is Outcome.SKIPPED else ""
+        case = Case(test.name, outcome, (reason or _reason(outcome, text)) + note, 0, test.duration)
+        if excerpt := test.output.excerpt(text):
+            case.outputs = [Output("test", log=self._cursor.log, excerpt=excerpt)]
+        yield case
+
+    def _cut_short(self) -> Iterator[Case]:
+        left = (self._planned or 0) - self._started
+        note = f"; {plural(left, 'test')} never started" if left > 0 else ""
+        if self._test and not self._test.outcome:
+            yield from self._end(note)
+        else:
+            yield from self._end()
+            yield broken(f"the log is cut short: googletest's summary is missing{note}")
+
+    def _summary(self, ran: int) -> Iterator[Case]:
+        counts: dict[str, int] = {}
+        outside = 0
+        while (line := self._cursor.next_line()) is not None:
+            if not (found := _SUMMARY_LINE.match(line)):
+                self._cursor.back()
+                break
+            word, rest = (found[1] or "").strip(), found[2] or ""
+            if count := _COUNT.match(rest):
+                counts[word] = int(count[1])
+            elif word == "FAILED" and "SetUpTest" in rest:
+                outside += 1
+                name = f"{rest.partition(':')[0]}.(set-up or tear-down)"
+                yield Case(name, Outcome.FAILED, "SetUpTestSuite or TearDownTestSuite failed")
+        seen, failed = self._seen.total(), self._seen[Outcome.FAILED]
+        if not self._started and self._planned is None and "PASSED" in counts:  # --gtest_brief
+            unnamed = {
+                Outcome.PASSED: counts["PASSED"],
+                Outcome.SKIPPED: counts.get("SKIPPED", 0) - self._seen[Outcome.SKIPPED],
+            }
+            for outcome, number in unnamed.items():
+                if number > 0:
+                    seen += number
+                    name = f"({plural(number, 'test')} {outcome.value})"
+                    yield Case(name, outcome, "the log does not name them")
+        if seen != ran or counts.get("FAILED", failed) != failed:
+            yield broken(
+                f"part of the log is missing: googletest ran {plural(ran, 'test')} of which "
+                f"{counts.get('FAILED', 0)} failed, but it shows {seen} and {failed}"
+            )
+        elif counts.get("FAILED") == 0 and not outside:
+            yield broken("googletest failed outside any test, as in a global environment")
+
+
+def _name(text: str) -> str:
+    return "".join(_NAME.findall(text, 0, 2000)[:1])
+
+
+def _reason(outcome: Outcome, output: str) -> str:
+    if outcome is Outcome.FAILED:
+        found = _ASSERTION.search(output)
+        return f"{found[1]}: {found[2]}".rstrip(": ") if found else "googletest says FAILED"
+    if outcome is Outcome.SKIPPED:
+        return found[1] if (found := _SKIP_MESSAGE.search(output)) else "skipped"
+    if outcome is Outcome.ERROR:
+        if found := _CRASH.search(output):
+            return f"crashed without a result: {found[0]}"
+        return "no result: it crashed or hung, or the log is cut short"
+    return ""
+
+
+def _read(cursor: Cursor, _: Elsewhere) -> Iterator[Case]:
+    return _Run(cursor).cases()
+
+
+GTEST = Format(
+    "gtest",
+    ("[ RUN      ]", "[==========]", "[  FAILED  ]"),
+    r"\[ RUN      \] \S|\[==========\] (?:Running )?\d+ tests? from "
+    r"|\[  FAILED  \] \S+\.\S.* \(\d+ ms\)",
+    _read,
+)

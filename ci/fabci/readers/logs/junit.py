@@ -1,0 +1,210 @@
+"""JUnit XML from any producer, and googletest's XML."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from xml.parsers import expat
+
+from fabci.model.results import Case, Outcome, Output
+from fabci.readers.logs import prefixes
+from fabci.readers.logs.capture import Capture
+from fabci.readers.logs.section import broken, plural
+from fabci.readers.text import printable
+
+START = r"<\?xml .{0,200}<testsuites?[\s>/]|\s{0,8}<testsuites?(?:[\s>/]|$)"
+_ROOT = re.compile(r"<testsuites?[\s>/]")
+_PREFIXED_ROOT = re.compile(rf"{prefixes.PREFIX}(?:<\?xml |<testsuites?[\s>/])")
+_AROUND_SUITES = re.compile(r"(?=<testsuites?[\s>/])|(?<=</testsuite>)|(?<=</testsuites>)")
+_CONTROL_REFERENCE = re.compile(r"&#(?:x0*(?:1?[0-9a-fA-F]|[fF]{3}[efEF])|0*(?:[12]?\d|3[01]));")
+_VERDICTS = {"error": Outcome.ERROR, "failure": Outcome.FAILED, "skipped": Outcome.SKIPPED}
+_TEXTS = {"system-out": "stdout", "system-err": "stderr", **{tag: tag for tag in _VERDICTS}}
+_LARGEST_TAG = 8 << 20
+_MOST_PROPERTIES = 100
+
+
+@dataclass
+class Origin:
+    """What every suite in the file says of its run."""
+
+    host: str | None = None
+    properties: dict[str, str] | None = None
+
+
+@dataclass
+class _Test:
+    attributes: dict[str, str]
+    messages: dict[str, str] = field(default_factory=dict)
+    texts: dict[str, Capture] = field(default_factory=dict)
+    infrastructure: bool = False
+
+
+class _Document:
+    def __init__(self, origin: Origin, log: str) -> None:
+        self.parser = expat.ParserCreate()
+        self.parser.buffer_text = True
+        self.parser.StartElementHandler = self._start
+        self.parser.EndElementHandler = self._end
+        self.parser.CharacterDataHandler = self._text
+        self.cases: list[Case] = []
+        self.done = False
+        self.undigested = 0
+        """Characters fed since the parser last had something to tell."""
+        self._origin, self._log = origin, log
+        self._open: list[str] = []
+        self._suites: list[tuple[dict[str, str], int]] = []
+        """Each open suite, with the number of bad cases before it."""
+        self._properties: dict[str, str] = {}
+        self._bad = 0
+        self._test: _Test | None = None
+        self._sink: Capture | None = None
+
+    def _start(self, tag: str, attributes: dict[str, str]) -> None:
+        parent = self._open[-1] if self._open else ""
+        self._open.append(tag)
+        self.undigested, test = 0, self._test
+        if len(self._open) > 200:
+            raise expat.ExpatError("its elements are nested too deeply")
+        if tag in ("testsuite", "testsuites"):
+            self._suites.append((attributes, self._bad))
+        elif tag == "testcase":
+            self._test = _Test(attributes)
+        elif test and parent == "testcase" and tag in _TEXTS:
+            if tag in _VERDICTS:
+                test.messages.setdefault(tag, attributes.get("message", "").strip())
+                test.infrastructure |= attributes.get("type") == "infrastructure"
+            self._sink = test.texts.setdefault(_TEXTS[tag], Capture())
+            self._sink.add("\n")
+        elif tag == "property" and not test and len(self._properties) < _MOST_PROPERTIES:
+            self._properties[attributes.get("name", "")[:200]] = attributes.get("value", "")[:2000]
+
+    def _text(self, text: str) -> None:
+        self.undigested = 0
+        if self._sink:
+            self._sink.add(text)
+
+    def _end(self, tag: str) -> None:
+        self._open.pop()
+        self._sink = None
+        if tag == "testcase" and self._test:
+            case = _case(self._test, self._suites[-1][0], self._log)
+            self._bad += case.outcome.bad
+            self.cases.append(case)
+            self._test = None
+        elif tag in ("testsuite", "testsuites"):
+            self._end_suite(tag, *self._suites.pop())
+        self.done = not self._open
+
+    def _end_suite(self, tag: str, attributes: dict[str, str], bad_before: int) -> None:
+        declared = sum(int(_number(attributes.get(key))) for key in ("failures", "errors"))
+        if declared and self._bad == bad_before:
+            self._bad += 1
+            name = attributes.get("name", "")
+            failures = plural(declared, "failure")
+            self.cases.append(
+                broken(f'the suite "{name}" declares {failures} in none of its cases')
+            )
+        if tag == "testsuite":
+            origin, host = self._origin, attributes.get("hostname", "")
+            origin.host = host if origin.host in (None, host) else ""
+            known = self._properties if origin.properties is None else origin.properties
+            origin.properties = {k: v for k, v in known.items() if self._properties.get(k) == v}
+            self._properties = {}
+
+
+def read_junit(blocks: Iterator[str], origin: Origin, log: str) -> Iterator[Case]:
+    """Takes any number of documents. Starting at the root leaves a DOCTYPE's entities unread."""
+    document = None
+    for piece in _pieces(blocks):
+        if not document and not _ROOT.match(piece):
+            continue
+        document = document or _Document(origin, log)
+        document.undigested += len(piece)
+        try:
+            if document.undigested > _LARGEST_TAG:
+                raise expat.ExpatError(f"one tag is larger than {_LARGEST_TAG >> 20} MiB")
+            document.parser.Parse(piece)
+        except expat.ExpatError as error:
+            if not document.done:
+                yield from (*document.cases, broken(f"the XML is not well formed: {error}"))
+                return
+        yield from document.cases
+        document.cases.clear()
+        if document.done:
+            document = None
+    if document:
+        yield broken("the log is cut short: its XML does not end")
+
+
+def _pieces(blocks: Iterator[str]) -> Iterator[str]:
+    """Text that a parser accepts, cut wherever a document may start or end."""
+    rest, prefix, looked = "\n", None, False
+    for block in itertools.chain(blocks, ["\n"]):
+        text = rest + block
+        end = max(text.rfind("\n"), text.rfind("<", -32), 0) or len(text)
+        if len(text) - end > 4096:
+            end = len(text)
+        text, rest = text[:end], text[end:]
+        if not looked and (root := _ROOT.search(text)):
+            looked, line = True, text[text.rfind("\n", 0, root.start()) + 1 : root.end()]
+            found = _PREFIXED_ROOT.match(line)
+            prefix = prefixes.like(found["prefix"]) if found and found["prefix"].strip() else None
+        text = printable(prefix.sub("\n", text) if prefix else text)
+        if "&#" in text:
+            text = _CONTROL_REFERENCE.sub(_allowed_reference, text)
+        yield from _AROUND_SUITES.split(text) if "testsuite" in text else [text]
+
+
+def _allowed_reference(found: re.Match[str]) -> str:
+    digits = found[0][2:-1]
+    code = int(digits[1:], 16) if digits[0] == "x" else int(digits)
+    return found[0] if code in (9, 10, 13) else "\ufffd"
+
+
+def _case(test: _Test, suite: dict[str, str], log: str) -> Case:
+    attributes, name = test.attributes, test.attributes.get("name") or "(no name)"
+    class_name = (attributes.get("classname") or suite.get("name", ""))[:500]
+    texts = {role: text for role, capture in test.texts.items() if (text := capture.excerpt())}
+    tag = next((tag for tag in _VERDICTS if tag in test.messages), None)
+    status = {attributes.get("status", "").lower(), attributes.get("result", "").lower()}
+    if tag:
+        told = test.messages[tag] or texts.get(tag, "").strip().partition("\n")[0]
+        outcome, reason = _VERDICTS[tag], told[:2000] or _VERDICTS[tag].value
+    elif status & {"fail", "failed", "failure", "error"}:
+        outcome, reason = Outcome.FAILED, "its status says that it failed"
+    elif status & {"notrun", "disabled", "suppressed", "skipped"}:
+        outcome, reason = Outcome.SKIPPED, "skipped" if "skipped" in status else "disabled"
+    else:
+        outcome, reason = Outcome.PASSED, ""
+    is_gtest = attributes.get("status") in ("run", "notrun") and class_name == suite.get("name")
+    return Case(
+        f"{class_name}.{name}" if class_name else name,
+        outcome,
+        reason,
+        _moment(attributes.get("timestamp", "")),
+        _number(attributes.get("time")),
+        [Output(role, log=log, excerpt=text) for role, text in texts.items()],
+        infrastructure=test.infrastructure and outcome is Outcome.ERROR,
+        class_name="" if is_gtest else class_name,
+    )
+
+
+def _number(text: str | None) -> float:
+    """Some producers write 1,234.5, and some 0,5."""
+    text = (text or "").replace(",", "" if "." in (text or "") else ".")
+    try:
+        return number if math.isfinite(number := float(text)) and 0 < number < 1e9 else 0.0
+    except ValueError:
+        return 0.0
+
+
+def _moment(text: str) -> float:
+    if not text:
+        return 0.0
+    try:
+        moment = datetime.fromisoformat(text.replace("Z", "+00:00"))
+        return max(0.0, moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp())
+    except (ValueError, OverflowError):
+        return 0.0

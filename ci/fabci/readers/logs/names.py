@@ -1,0 +1,30 @@
+"""Makes the names in a suite unique, the same way each time: CI servers drop a repeated one."""
+
+from fabci.readers.text import printable
+
+_LONGEST = 1000
+_MOST_REMEMBERED = 300_000
+
+
+class UniqueNames:
+    def __init__(self) -> None:
+        self._uses: dict[int, int] = {}
+        """By hash, which bounds the memory. A collision only adds a number to a name."""
+        self._position = 0
+
+    def of(self, name: str) -> str:
+        """The second of a name is `name #2`. In a vast suite, late ones get their position."""
+        self._position += 1
+        if not name.isprintable():
+            name = " ".join(printable(name).split())
+        name = name[:_LONGEST].strip() or "(no name)"
+        if len(self._uses) >= _MOST_REMEMBERED:
+            while hash(unique := f"{name} #{self._position}") in self._uses:
+                name = unique
+            return unique
+        key, unique = hash(name), name
+        while hash(unique) in self._uses:
+            self._uses[key] += 1
+            unique = f"{name} #{self._uses[key]}"
+        self._uses[hash(unique)] = 1
+        return unique

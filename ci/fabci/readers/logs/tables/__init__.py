@@ -1,0 +1,1 @@
+"""Benchmark tables, one module per tool."""

@@ -1,0 +1,90 @@
+"""nccl-tests, and rccl-tests, which print the same."""
+
+import re
+from collections.abc import Iterator
+
+from fabci.model.results import Case
+from fabci.readers.logs.cursor import Cursor
+from fabci.readers.logs.tables.table import (
+    SIZE,
+    Column,
+    Table,
+    TableReader,
+    above_zero,
+    figure,
+    is_number,
+    table_format,
+)
+
+_BANNER = r"# (?:Collective test starting: (\S+)|nThread \d+ nGpus )"
+_HEADER = r"#\s+(?:size|bytes)\s.{0,200}\salgbw\s"
+_FOOTER = re.compile(r"#? ?Out of bounds values *: *(\d+) *(\w*)")
+_FAILURE = re.compile(r"Test (?:NCCL |CUDA |HIP )?failure|Test timeout")
+_UNITS = {"time": "us", "cputime": "us", "algbw": "GB/s", "busbw": "GB/s"}
+_PLACES = ("out-of-place", "in-place")
+_USUAL = ("float", "sum", "none")
+
+
+class _Reader(TableReader):
+    def __init__(self, cursor: Cursor) -> None:
+        super().__init__(cursor)
+        self._awaits_footer = False
+
+    def feed(self, line: str) -> Iterator[Case]:
+        table = self.table
+        if (banner := re.match(_BANNER, line)) or re.match(_HEADER, line):
+            if not table or table.columns:
+                yield from self.finish()
+                yield from self.begin(table := Table("nccl-tests"))
+            if not banner:
+                table.columns, self._awaits_footer = _columns(line), True
+            elif banner[1]:
+                table.name = f"nccl-tests {banner[1]}"
+        elif not table:
+            return
+        elif footer := _FOOTER.match(line):
+            self._awaits_footer, self.is_over = False, True
+            if int(footer[1]) or footer[2] != "OK":
+                table.fail(f"validation failed: {line.strip('# ')}")
+        elif _FAILURE.search(line):
+            table.fail(line)
+        else:
+            _offer(table, line.split())
+
+    def finish(self) -> Iterator[Case]:
+        if self.table and self._awaits_footer:
+            self.table.fail('the table is cut short: "Out of bounds values" never follows')
+        self._awaits_footer = False
+        yield from self.begin(None)
+
+
+def _offer(table: Table, words: list[str]) -> None:
+    at = [number for number, column in enumerate(table.columns) if column.is_word]
+    # Some versions leave the operation empty where the collective has none.
+    if at and len(words) == len(table.columns) - 1 > at[-1] and is_number(words[at[-1]]):
+        words.insert(at[-1], "none")
+    unusual = [
+        words[number] for number in at if number < len(words) and words[number] not in _USUAL
+    ]
+    table.offer(words, f" ({' '.join(unusual)})" if unusual else "")
+
+
+def _columns(header: str) -> list[Column]:
+    headings = header.lstrip(" #").split()
+    columns = []
+    for number, heading in enumerate(headings):
+        place = _PLACES[min(1, headings[:number].count(heading))]
+        if number == 0:
+            columns.append(SIZE)
+        elif heading in _UNITS:
+            columns.append(figure(f"{place} {heading}", _UNITS[heading]))
+        elif heading == "#wrong":  # its forerunner `error` is a tiny float, even when all is well
+            columns.append(Column(f"{place} #wrong", is_wrong=above_zero))
+        else:
+            columns.append(Column(heading, is_word=heading in ("type", "redop", "op")))
+    return columns
+
+
+NCCL = table_format(
+    "nccl", ("algbw", "# nThread", "Collective test"), f"{_BANNER}|{_HEADER}", _Reader
+)

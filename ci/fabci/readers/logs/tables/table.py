@@ -1,0 +1,192 @@
+"""What all benchmark tables share: rows under a header, and the ways in which they go wrong."""
+
+import abc
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from fabci.model.results import Better, Case, Measurement, Outcome, Output
+from fabci.readers.logs.capture import Capture
+from fabci.readers.logs.cursor import Cursor, line_starting
+from fabci.readers.logs.section import Elsewhere, Format
+
+MOST_MEASUREMENTS = 10_000
+"""Per case. Rows after that are still checked."""
+_MOST_PROBLEMS = 3
+_NOT_EMPTY = line_starting(r"(.+)")
+_NUMBER = re.compile(r"-?(?:\d{1,30}(?:\.\d{1,30})?(?:e[+-]?\d{1,3})?|nan|inf)|N/A")
+_DIED = re.compile(
+    r"(?:mpirun|mpiexec|prterun) (?:noticed|detected|has exited)|Primary job +terminated"
+    r"|MPI_ABORT was invoked|BAD TERMINATION|Abort\(\d+\) on node|Fatal error in P?MPI"
+    r"|An error occurred in MPI|Process received signal|Caught signal|Segmentation fault"
+    r"|srun: error: .* tasks? |CANCELLED AT|APPLICATION TIMED OUT|time limit for job execution"
+)
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    unit: str = ""
+    better: Better | None = None
+    """Set if its values are measurements."""
+    is_word: bool = False
+    is_wrong: Callable[[str], bool] | None = None
+    """Set if it tells whether the data arrived intact."""
+
+
+SIZE = Column("size")
+
+
+def figure(name: str, unit: str) -> Column:
+    """A column whose unit says which way is better. Any other is a mere count."""
+    if unit in ("ns", "us", "ms", "s"):
+        return Column(name, unit, "lower")
+    return Column(name, unit, "higher" if unit == "%" or unit.endswith("/s") else None)
+
+
+def is_number(word: str) -> bool:
+    return bool(_NUMBER.fullmatch(word))
+
+
+def above_zero(word: str) -> bool:
+    return word != "N/A" and float(word) != 0
+
+
+class Table:
+    def __init__(self, name: str, columns: Sequence[Column] = ()) -> None:
+        self.name, self.columns = name, columns
+        self.rows = 0
+        self.output = Capture()
+        self._measurements: list[Measurement] = []
+        self._problems: list[str] = []
+        self._size = -1
+        self._last_words = ("", "")
+        """Those that end the last two rows."""
+
+    @property
+    def has_problems(self) -> bool:
+        return bool(self._problems)
+
+    def fail(self, problem: str) -> None:
+        if len(self._problems) < _MOST_PROBLEMS:
+            self._problems.append(problem.strip()[:300])
+
+    def measure(self, column: Column, size: int | None, word: str, suffix: str = "") -> None:
+        value = math.nan if word == "N/A" else float(word)
+        if column.better and math.isfinite(value) and len(self._measurements) < MOST_MEASUREMENTS:
+            name = column.name + suffix
+            self._measurements.append(Measurement(name, size, value, column.unit, column.better))
+
+    def offer(self, words: Sequence[str], suffix: str = "") -> bool:
+        """Take a line if it is a row, and fail if it is only part of one."""
+        columns = self.columns
+        if not columns or not words or not is_number(words[0]):
+            return False
+        size = words[columns.index(SIZE)] if SIZE in columns[: len(words)] else None
+        if len(words) != len(columns) or not all(
+            column.is_word or (is_number(word) and (column != SIZE or word.isdigit()))
+            for column, word in zip(columns, words, strict=True)
+        ):
+            if self._was_meant_as_a_row(words):
+                self.fail(f"a row is cut short or unreadable: {' '.join(words)}")
+            return False
+        if size is None and self.rows:  # such a table has one row
+            return False
+        self.rows += 1
+        self._size = int(size or -1)
+        self._last_words = (self._last_words[1], words[-1])
+        where = f" at size {size}" if size else ""
+        pairs = list(zip(columns, words, strict=True))
+        for column, word in pairs:
+            if column.is_wrong and column.is_wrong(word):
+                self.fail(f"validation failed{where}: {column.name} is {word}")
+            elif column.better:
+                self.measure(column, int(size) if size else None, word, suffix)
+        if not any(column.better and word[-1].isdigit() for column, word in pairs):
+            self.fail(f"the row{where} holds no figure")
+        return True
+
+    def check_last_digits(self) -> None:
+        """For a row that ends the log, in a table whose figures all have as many decimals."""
+        before, last = (len(word.partition(".")[2]) for word in self._last_words)
+        if last < before:
+            self.fail(f"the table is cut short in its last row, at {self._last_words[1]}")
+
+    def case(self, log: str) -> Case:
+        if not self.rows and not self._problems:
+            self.fail("the table is cut short: it has no row")
+        reason = "; ".join(self._problems)
+        case = Case(self.name, Outcome.FAILED if reason else Outcome.PASSED, reason)
+        if len(self._measurements) == MOST_MEASUREMENTS and not reason:
+            case.reason = f"only the first {MOST_MEASUREMENTS} measurements are kept"
+        case.outputs = [Output("benchmark", log=log, excerpt=self.output.excerpt())]
+        case.measurements = self._measurements
+        return case
+
+    def _was_meant_as_a_row(self, words: Sequence[str]) -> bool:
+        """Other output may start with numbers too, but it does not go on where the table was."""
+        if self.columns[0] != SIZE or not words[0].isdigit():
+            return not self.rows
+        if len(words) == 1:
+            return str(max(1, 2 * self._size)).startswith(words[0])
+        return int(words[0]) > self._size and bool(
+            re.match(r"-?\d|float|half|double|u?int", words[1])
+        )
+
+
+class TableReader(abc.ABC):
+    """Takes a tool's lines, and whatever else stands between them, until another tool's begin."""
+
+    def __init__(self, cursor: Cursor) -> None:
+        self._cursor = cursor
+        self.table: Table | None = None
+        self.is_over = False
+        self.ends_in_a_row = False
+
+    @abc.abstractmethod
+    def feed(self, line: str) -> Iterable[Case]: ...
+
+    def finish(self) -> Iterable[Case]:
+        if self.table and self.ends_in_a_row:
+            self.table.check_last_digits()
+        return self.begin(None)
+
+    def begin(self, table: Table | None) -> list[Case]:
+        """Returns the case of the table before."""
+        ended, self.table = self.table, table
+        return [ended.case(self._cursor.log)] if ended else []
+
+    def cases(self, elsewhere: Elsewhere) -> Iterator[Case]:
+        cursor, after = self._cursor, Capture()
+        while not self.is_over and (found := cursor.find(_NOT_EMPTY)):
+            line = found[1]
+            if line.startswith("+ ") or elsewhere():
+                cursor.back()
+                self.ends_in_a_row = False
+                break
+            table, rows = self.table, self.table.rows if self.table else 0
+            yield from self.feed(line)
+            self.ends_in_a_row = bool(table and table.rows > rows)
+            if not self.table:
+                continue
+            if self.table is not table:
+                after = Capture()
+            died = not self.ends_in_a_row and _DIED.search(line)
+            if died:
+                self.table.fail(f"the benchmark died: {line}")
+            # What follows the last row belongs to the table only if it tells what went wrong.
+            after.add_line(line)
+            if self.ends_in_a_row or self.table.has_problems or not self.table.rows:
+                self.table.output.add(after.text)
+                after = Capture()
+        yield from self.finish()
+
+
+def table_format(
+    name: str, hints: tuple[str, ...], start: str, reader: Callable[[Cursor], TableReader]
+) -> Format:
+    def read(cursor: Cursor, elsewhere: Elsewhere) -> Iterator[Case]:
+        return reader(cursor).cases(elsewhere)
+
+    return Format(name, hints, start, read, is_table=True)

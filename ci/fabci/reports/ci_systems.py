@@ -1,0 +1,86 @@
+"""What CI systems tell fabci, and the annotations and summaries that they take from it."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+from fabci.execution.files import short_digest
+from fabci.execution.locks import locked
+
+Level = Literal["warning", "error"]
+MOST_ANNOTATIONS = 10
+"""GitHub shows no more than these of each level for a step."""
+_LONGEST_ANNOTATION = 4000
+_LARGEST_STEP_SUMMARY = 1 << 20
+
+# The first variable of each row tells the CI system. Together they name one build of it.
+_CI_BUILDS = (
+    ("GITHUB_RUN_ID", "GITHUB_RUN_ATTEMPT"),
+    ("CI_PIPELINE_ID",),
+    ("BUILD_BUILDID",),
+    ("BUILD_NUMBER", "JOB_NAME"),
+)
+
+
+def ci_build(environ: Mapping[str, str]) -> str:
+    for names in _CI_BUILDS:
+        if environ.get(names[0]):
+            return " ".join(f"{name}={environ[name]}" for name in names if name in environ)
+    return ""
+
+
+def annotations(environ: Mapping[str, str], level: Level, title: str, message: str) -> list[str]:
+    """The lines for standard output that make the surrounding CI system show a message."""
+    title, message = (_inert(text[:_LONGEST_ANNOTATION]) for text in (title, message))
+    lines = []
+    if _on_github(environ):
+        escaped = _one_line(title, "%25").replace(":", "%3A").replace(",", "%2C")
+        lines.append(f"::{level} title={escaped}::{_one_line(message, '%25')}")
+    if _on_azure(environ):
+        text = _one_line(f"{title}: {message}", "%AZP25")
+        lines.append(f"##vso[task.logissue type={level}]{text}")
+    return lines
+
+
+def without_commands(environ: Mapping[str, str], text: str) -> str:
+    """Text that the surrounding CI system will show, and not obey."""
+    if not (_on_github(environ) or _on_azure(environ)):
+        return text
+    return re.sub(r"(?m)^([^\S\n]*):(?=:)", r"\1: ", _inert(text))
+
+
+def put_step_summary(environ: Mapping[str, str], markdown: Path) -> None:
+    """Add a summary to GitHub's page for this step, in place of this directory's earlier one."""
+    if not environ.get("GITHUB_STEP_SUMMARY"):
+        return
+    path = Path(environ["GITHUB_STEP_SUMMARY"])
+    mark = f"fabci {short_digest(str(markdown.resolve()))} -->\n".encode()
+    opening, closing = b"\n<!-- " + mark, b"\n<!-- end of " + mark
+    # A container may be given the variable without the file.
+    with contextlib.suppress(OSError), locked(path):
+        before, _, rest = path.read_bytes().partition(opening)
+        after = rest.partition(closing)[2]
+        block = opening + markdown.read_bytes() + closing
+        if len(before + block + after) > _LARGEST_STEP_SUMMARY:  # GitHub would drop all of it
+            block = opening + markdown.read_bytes().partition(b"\n")[0] + b"\n" + closing
+        path.write_bytes(before + block + after)
+
+
+def _on_github(environ: Mapping[str, str]) -> bool:
+    return environ.get("GITHUB_ACTIONS") == "true"
+
+
+def _on_azure(environ: Mapping[str, str]) -> bool:
+    """UCX's pipelines set RUNNING_IN_AZURE, which reaches into their containers."""
+    return bool(environ.get("TF_BUILD")) or environ.get("RUNNING_IN_AZURE") == "yes"
+
+
+def _inert(text: str) -> str:
+    """Both systems look for these commands anywhere in a line."""
+    return re.sub(r"##(?=(?i:vso)?\[)", "## ", text)
+
+
+def _one_line(text: str, percent: str) -> str:
+    return text.replace("%", percent).replace("\r", "%0D").replace("\n", "%0A")

@@ -1,0 +1,72 @@
+"""The summary as Markdown, for GitHub's step summary and for comments."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+from fabci.model.results import Case, Suite, bad_cases, tally, tally_all
+from fabci.readers.text import head_and_tail, printable
+from fabci.reports.details import case_details
+from fabci.reports.summary import (
+    LABELS,
+    elapsed,
+    first_line,
+    known_failures,
+    seconds,
+    verdict_line,
+)
+
+# Together these keep the text below the 1 MiB that GitHub takes.
+_MOST_FAILURES, _MOST_SUITES, _DETAILS = 25, 200, 3000
+
+
+def render_markdown(suites: Sequence[Suite]) -> str:
+    lines = [f"## {verdict_line(suites)}", "", *_table(suites)]
+    for suite, case in itertools.islice(bad_cases(suites), _MOST_FAILURES):
+        lines += _failure(suite, case)
+    if (more := tally_all(suites).bad - _MOST_FAILURES) > 0:
+        lines += ["", f"{more} more cases failed. `report.html` shows them."]
+    if known := list(itertools.islice(known_failures(suites), _MOST_FAILURES)):
+        lines += ["", "### Known failures", ""]
+        lines += [f"- {_code(s.name)} {_code(c.name)}: {_code(note)}" for s, c, note in known]
+    return "\n".join(lines) + "\n"
+
+
+def _table(suites: Sequence[Suite]) -> Iterator[str]:
+    if not suites:
+        return
+    yield "| Suite | Passed | Failed | Errors | Skipped | Time |"
+    yield "|---|--:|--:|--:|--:|--:|"
+    failing_first = sorted(suites, key=lambda suite: not tally(suite.cases).bad)
+    for suite in failing_first[:_MOST_SUITES]:
+        counts = tally(suite.cases)
+        bad = [f"**{count}**" if count else "0" for count in (counts.failed, counts.errors)]
+        name = _code(suite.name.replace("|", "\N{BROKEN BAR}"))  # a bar ends a cell even in code
+        cells = [name, counts.passed, *bad, counts.skipped, seconds(elapsed(suite))]
+        yield f"| {' | '.join(map(str, cells))} |"
+    if len(suites) > _MOST_SUITES:
+        yield f"\n{len(suites) - _MOST_SUITES} more suites are in `report.html`."
+
+
+def _failure(suite: Suite, case: Case) -> list[str]:
+    lines = ["", f"### {LABELS[case.outcome]} {_code(case.name)} in {_code(suite.name)}", ""]
+    lines.append(_code(case.reason))
+    rest_of_reason = case.reason if first_line(case.reason, 300) != case.reason else ""
+    if details := printable(f"{rest_of_reason}\n{case_details(case)}").strip():
+        details = head_and_tail(details, 0, _DETAILS, _DETAILS)
+        fence = "``" + _backticks(details)
+        lines += ["", "<details><summary>Output</summary>", "", f"{fence}text", details, fence]
+        lines += ["", "</details>"]
+    return lines
+
+
+def _code(text: str) -> str:
+    """Only inside code is text safe from links, mentions and emoji as well as from markup."""
+    line = first_line(printable(text), 300)
+    return (
+        f"{_backticks(line)} {line} {_backticks(line)}" if "`" in line or not line else f"`{line}`"
+    )
+
+
+def _backticks(text: str) -> str:
+    return "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)

@@ -1,0 +1,178 @@
+"""results.json. It has one case per line, so that a report of any size is read in blocks."""
+
+import itertools
+import os
+import tempfile
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from fabci.model.errors import UsageError
+from fabci.model.results import FORMAT, VERSION, Case, Report, StoredCases, Suite, Tally
+
+_BLOCK = 1 << 20
+_SMALL = 2 << 20
+"""A report up to this size is read whole."""
+_BATCH = 32
+_NEXT, _END = b",\n", b"\n]}"
+_decode_cases = msgspec.json.Decoder(list[Case]).decode
+_encode = msgspec.json.Encoder().encode
+
+
+class _Header(msgspec.Struct):
+    format: str
+    version: int
+
+
+class _OpenFile:
+    """Stays readable after its path has been replaced, for as long as cases refer to it."""
+
+    def __init__(self, fd: int, path: Path) -> None:
+        self.fd, self.path = fd, path
+        self.size = os.fstat(fd).st_size
+        weakref.finalize(self, os.close, fd)
+
+    def blocks(self, start: int, end: int) -> Iterator[bytes]:
+        for at in range(start, end, _BLOCK):
+            yield os.pread(self.fd, min(_BLOCK, end - at), at)
+
+    def find(self, wanted: bytes, start: int) -> int:
+        step = 4096
+        while start < self.size:
+            if (at := os.pread(self.fd, step + len(wanted), start).find(wanted)) >= 0:
+                return start + at
+            start, step = start + step, min(step * 4, _BLOCK)
+        raise EOFError
+
+
+class CaseFile(StoredCases):
+    """The cases in a stretch of a file, followed by a few in memory."""
+
+    def __init__(
+        self,
+        file: _OpenFile,
+        span: tuple[int, int],
+        counted: Tally | None = None,
+        more: Sequence[Case] = (),
+    ) -> None:
+        self._file, self._span, self._counted, self._more = file, span, counted, more
+
+    @property
+    def tally(self) -> Tally:
+        if self._counted is None:
+            self._counted = Tally().count(self._stored())
+        return self._counted + Tally().count(self._more)
+
+    def plus(self, cases: Sequence[Case]) -> "CaseFile":
+        return CaseFile(self._file, self._span, self._counted, [*self._more, *cases])
+
+    def __iter__(self) -> Iterator[Case]:
+        return itertools.chain(self._stored(), self._more)
+
+    def encoded(self) -> Iterator[bytes]:
+        yield from self._file.blocks(*self._span)
+        if self._more and self._span[1] > self._span[0]:
+            yield _NEXT
+        yield _NEXT.join(map(_encode, self._more))
+
+    def _stored(self) -> Iterator[Case]:
+        rest = b""
+        try:
+            for block in self._file.blocks(*self._span):
+                lines, _, rest = (rest + block).rpartition(_NEXT)
+                yield from _decode_cases(b"[%b]" % lines)
+            yield from _decode_cases(b"[%b]" % rest)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise _not_a_report(self._file.path, error) from None
+
+
+class Spool:
+    """A nameless file that takes cases faster than memory could hold them."""
+
+    def __init__(self, directory: Path) -> None:
+        with tempfile.TemporaryFile(dir=directory) as file:
+            self._file = _OpenFile(os.dup(file.fileno()), directory)
+
+    def take(self, cases: Iterable[Case]) -> CaseFile:
+        counted, rest = Tally(), iter(cases)
+        with os.fdopen(self._file.fd, "ab", _BLOCK, closefd=False) as file:
+            start, separator = file.tell(), b""
+            while batch := list(itertools.islice(rest, _BATCH)):
+                counted.count(batch)
+                file.write(separator + _NEXT.join(map(_encode, batch)))
+                separator = _NEXT
+            return CaseFile(self._file, (start, file.tell()), counted)
+
+
+def encode_report(report: Report) -> Iterator[bytes]:
+    yield _opening(msgspec.structs.replace(report, suites=[]), "suites")
+    for number, suite in enumerate(report.suites):
+        yield _NEXT if number else b""
+        yield _opening(msgspec.structs.replace(suite, cases=[]), "cases")
+        yield from _encoded(suite.cases)
+        yield _END
+    yield _END + b"\n"
+
+
+def load_report(path: Path) -> Report:
+    file = _OpenFile(os.open(path, os.O_RDONLY), path)
+    try:
+        if file.size > _SMALL and (report := _by_lines(file)):
+            return report
+        return _decode_report(b"".join(file.blocks(0, file.size)), path)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise _not_a_report(path, error) from None
+
+
+def _opening(holder: Report | Suite, key: str) -> bytes:
+    """One line with all of an object but the items and the end of its list `key`."""
+    fields = msgspec.to_builtins(holder)
+    del fields[key]
+    return b'%b,"%b":[\n' % (_encode(fields)[:-1], key.encode())
+
+
+def _encoded(cases: Collection[Case]) -> Iterable[bytes]:
+    return cases.encoded() if isinstance(cases, CaseFile) else [_NEXT.join(map(_encode, cases))]
+
+
+def _decode_report(data: bytes, path: Path) -> Report:
+    header = msgspec.json.decode(data, type=_Header)
+    if header.format != FORMAT:
+        raise _not_a_report(path, f'its format is "{header.format}"')
+    if header.version > VERSION:
+        raise UsageError(f"{path} has format version {header.version}: upgrade fabci")
+    return msgspec.json.decode(data, type=Report)
+
+
+def _by_lines(file: _OpenFile) -> Report | None:
+    """None if the file is not laid out as `encode_report` does it."""
+
+    def opening(at: int, key: bytes) -> tuple[bytes, int]:
+        end = file.find(b"\n", at) + 1
+        if end - at > _BLOCK or os.pread(file.fd, len(key), max(0, end - len(key))) != key:
+            raise EOFError
+        return os.pread(file.fd, end - at, at) + b"]}", end
+
+    try:
+        line, at = opening(0, b',"suites":[\n')
+        report = _decode_report(line, file.path)
+        while True:
+            line, at = opening(at, b',"cases":[\n')
+            suite = msgspec.json.decode(line, type=Suite)
+            end = file.find(_END, at)
+            suite.cases = CaseFile(file, (at, end))
+            report.suites.append(suite)
+            after = os.pread(file.fd, 8, end + len(_END))
+            if not after.startswith(_NEXT):
+                return report if after == _END + b"\n" else None
+            at = end + len(_END + _NEXT)
+    except EOFError:
+        return None
+
+
+def _not_a_report(path: Path, why: object) -> UsageError:
+    return UsageError(
+        f"{path} is not a fabci report ({why}). Move it away, or choose another --out"
+    )

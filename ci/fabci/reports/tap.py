@@ -1,0 +1,33 @@
+"""The report as TAP 13, which readers of TAP 14 take too."""
+
+import json
+from collections.abc import Iterator, Sequence
+
+from fabci.model.results import Outcome, Suite, nothing_passed, tally_all
+from fabci.readers.text import prefix_lines, printable
+from fabci.reports.details import case_details
+
+
+def render_tap(suites: Sequence[Suite]) -> Iterator[str]:
+    counts = tally_all(suites)
+    # To a TAP harness, a run of nothing but skips would be a pass.
+    in_vain = not counts.bad and nothing_passed(suites)
+    yield f"TAP version 13\n1..{counts.total + in_vain}\n"
+    cases = ((suite, case) for suite in suites for case in suite.cases)
+    for number, (suite, case) in enumerate(cases, 1):
+        line = f"ok {number} - {_escaped(f'{suite.name}: {case.name}')}"
+        if case.outcome is Outcome.PASSED:
+            yield f"{line}\n"
+        elif case.outcome is Outcome.SKIPPED:
+            yield f"{line} # SKIP {_escaped(case.reason)}\n"
+        else:
+            yield f"not {line}\n  ---\n  message: {json.dumps(printable(case.reason))}\n"
+            yield f"  duration_ms: {case.duration * 1000:.0f}\n  ...\n"
+            if details := printable(case_details(case)):
+                yield prefix_lines(details, "# ") + "\n"
+    if in_vain:
+        yield f"not ok {counts.total + 1} - no test passed\n"
+
+
+def _escaped(text: str) -> str:
+    return " ".join(printable(text).splitlines()).replace("\\", "\\\\").replace("#", "\\#")

@@ -1,0 +1,176 @@
+"""Runs runfabtests.sh itself on a selection of tests, and reads its output."""
+
+import contextlib
+import math
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fabci.execution.pool import Pool
+from fabci.execution.ports import take_turn_at
+from fabci.execution.probes import ask
+from fabci.machine.cpus import usable_cpus
+from fabci.model.commands import Command, Exit, Side, Test
+from fabci.model.errors import FabciError, Interrupted, UsageError
+from fabci.model.results import Case
+from fabci.model.settings import Settings
+from fabci.readers.logs.cases import Expectations, LogReading
+from fabci.readers.runfabtests import NEGATIVE
+from fabci.run import Recorder, Run
+from fabci.suites.fabtests.commands import BUILT_IN_OOB_PORT, MULTINODE_RANKS, TestMaker
+from fabci.suites.fabtests.selection import Selection
+from fabci.suites.logs import keep_copy
+
+_OWN_PIDS = ("--pid", "--fork", "--kill-child", "--mount-proc")
+_KILLS = "runfabtests.sh kills every process named fi_* that it can see"
+_SLEEPS = 5
+"""Seconds that the script may add to a test."""
+
+
+def check_usage(settings: Settings) -> None:
+    options = settings.fabtests
+    if settings.fail_fast or (options.jobs or 1) > 1:
+        raise UsageError(
+            "runfabtests.sh runs every test, one at a time: drop --fail-fast and --jobs"
+        )
+    for address in (options.server_interface, options.client_interface, options.good_address):
+        if address and not re.fullmatch(r"\w[\w.:%-]*|::[\w.:]*", address):
+            raise UsageError(f'runfabtests.sh would take "{address}" for shell code')
+
+
+@dataclass(frozen=True)
+class Script:
+    selection: Selection
+
+    @property
+    def maker(self) -> TestMaker:
+        return self.selection.maker
+
+    def command(self, excludes: Path, config: Path | None) -> Command:
+        options, sets = self.maker.options, self._sets
+        general = [name for name in sets if name != NEGATIVE and not name.startswith("prov_")]
+        # It has no set of the negative tests alone, and runs `quick` unless it is given a set.
+        if "unit" not in general and (NEGATIVE in sets or not general):
+            general.insert(0, "unit")
+        server_args, client_args = map(shlex.join, self.maker.side_args())
+        valued = {
+            "-t": ",".join(general),
+            "-T": str(math.ceil(options.timeout)),
+            "-f": str(excludes),
+            "-s": options.server_interface,
+            "-c": options.client_interface or options.server_interface,
+            "-g": options.good_address,
+            "-u": config and str(config),
+            "-L": server_args,
+            "-C": client_args,
+        }
+        switches = {
+            "-N": NEGATIVE not in sets,
+            "-P": any(name.startswith("prov_") for name in sets),
+            "-S": options.strict,
+            "-b": options.oob,
+            "-k": options.fork,
+        }
+        argv = ["bash", str(self.maker.installation.script), "-vvv"]
+        argv += [word for flag, value in valued.items() if value for word in (flag, value)]
+        argv += [flag for flag, given in switches.items() if given]
+        # Its -p goes through eval, so a path with a space in it has to come by way of PATH.
+        path = f"{self.maker.installation.script.parent}:{os.environ.get('PATH', os.defpath)}"
+        return Command([*argv, str(self.maker.provider)], {"PATH": path, **self.maker.env()})
+
+    def run(self, run: Run, recorder: Recorder, reproduce: Callable[[str], str]) -> None:
+        if not self.selection.tests:
+            return
+        log = recorder.logs / "runfabtests.log"
+        with run.supervisor.scratch() as scratch:
+            ended = self._execute(run, self._prepared(run, scratch), log)
+        if not log.exists():
+            run.signals.check()
+        with log.open("rb") as raw:
+            log.unlink()
+            keep_copy(run, raw, log)
+        status = ended.status % 256 if ended and not ended.stopped else None
+        expect = Expectations("fabtests", status=status, allow_empty=True)
+        reading = LogReading(log, str(log.relative_to(run.out.path)), expect)
+        for case in self._named_as_ours(reading.cases()):
+            case.reproduce = reproduce(case.name) if case.outcome.bad else ""
+            recorder.add(case)
+        run.signals.check()
+        if ended and ended.stopped:
+            raise FabciError("runfabtests.sh ran out of time")
+
+    @property
+    def _sets(self) -> list[str]:
+        return list(dict.fromkeys(self.selection.sets[test.name] for test in self.selection.tests))
+
+    def _prepared(self, run: Run, scratch: Path) -> Command:
+        """The filter, the shard and the excludes all become one file of excludes."""
+        wanted = {test.name for test in self.selection.tests}
+        lists = self.maker.installation.test_lists().sets.values()
+        unwanted = {line for lines in lists for line in lines} - wanted
+        patterns = sorted(f"^{re.sub(r'[^A-Za-z0-9 _-]', '.', line)}$" for line in unwanted)
+        (scratch / "excludes").write_text("".join(f"{one}\n" for one in ["^$", *patterns]))
+        config = self.maker.complex_config and Path("complex.test")
+        if config and self.maker.complex_config:
+            (scratch / config).symlink_to(self.maker.complex_config.resolve())
+        command = self.command(Path("excludes"), config)
+        if confined := _confinement():
+            run.console.warn(f"{_KILLS}. It runs in a PID namespace, where it sees only its own")
+        else:
+            run.console.warn(f"{_KILLS}, other runs' too. No PID namespace is to be had here")
+        return Command([*confined, *command.argv], command.env, scratch)
+
+    def _execute(self, run: Run, command: Command, log: Path) -> Exit | None:
+        """None if a signal came."""
+        exits = []
+        limit = (self.maker.options.timeout + _SLEEPS) * (len(self.selection.tests) + 1)
+
+        def play(test: Test, _: Sequence[int]) -> bool:
+            with (
+                contextlib.suppress(Interrupted),
+                take_turn_at(BUILT_IN_OOB_PORT, run.signals),
+                run.console.running(test.name, announce=True),
+            ):
+                exits.append(run.supervisor.run(command, log, limit))
+            return True
+
+        fixed = ["fabtests default port", "ubertest", "multinode"]
+        whole = Test(
+            "runfabtests.sh", [Side("script", command)], limit, exclusive=fixed, cores_per_side=2
+        )
+        Pool(run.signals, usable_cpus(), self.maker.options.jobs, run.console.note).run(
+            [whole], play
+        )
+        return exits[0] if exits else None
+
+    def _named_as_ours(self, cases: Iterator[Case]) -> Iterator[Case]:
+        """So that known failures and history do not depend on the runner."""
+        waiting = {self._printed(test.name): test.name for test in self.selection.tests}
+        printed = set(waiting)
+        for case in cases:
+            name = re.sub(r" #\d+$", "", case.name)
+            if name in waiting:
+                case.name = waiting.pop(name)
+            elif case.reason == "Excluded" or (name in printed and not case.outcome.bad):
+                continue
+            yield case
+
+    def _printed(self, line: str) -> str:
+        test_set = self.selection.sets[line]
+        if test_set == "complex":
+            return line
+        for placeholder, address in self.maker.addresses().items():
+            line = line.replace(placeholder, address)
+        ranks = f" -n {MULTINODE_RANKS}" if test_set == "multinode" else ""
+        return f'{line}{ranks} -p "{self.maker.provider}"'
+
+
+def _confinement() -> list[str]:
+    for as_user in ([], ["--map-current-user"]):
+        command = ["unshare", *as_user, *_OWN_PIDS]
+        if ask(*command, "true") is not None:
+            return command
+    return []

@@ -1,0 +1,137 @@
+"""Adds logs that other tools wrote to the report, each as a suite."""
+
+import contextlib
+import dataclasses
+import itertools
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO
+
+from fabci.execution.files import file_name
+from fabci.model.errors import UsageError, explain
+from fabci.readers.logs.cases import MPI_MARKER, Expectations, LogReading
+from fabci.readers.logs.decoding import DamagedLog, clean_text, unpacked
+from fabci.run import Recorder, Run
+from fabci.suites import aws_logs
+
+STDIN = "-"
+_SUFFIXES = re.compile(r"(?:\.(?:txt|log|out|xml|tap|ya?ml|csv))?(?:\.(?:gz|xz|bz2))?$")
+
+
+def convert_logs(run: Run, logs: Sequence[str], expect: Expectations, name: str | None) -> None:
+    if name and len(logs) > 1:
+        raise UsageError("--name needs a single log")
+    paths = [_checked(run, log) for log in dict.fromkeys(logs)]
+    taken = {suite.name: suite.properties.get("log") for suite in run.out.read().suites}
+    together = len(paths) > 1 and run.saving_together(f"logs({paths[0]} and others)")
+    with together or contextlib.nullcontext():
+        for path in paths:
+            source = run.supervisor.secrets.mask_all(str(path.resolve()) if path else STDIN)
+            suite_name = name or _suite_name(path, source, taken)
+            taken[suite_name] = source
+            _convert(run, path, suite_name, source, expect)
+
+
+def convert_directory(run: Run, directory: Path, expect: Expectations) -> None:
+    if not directory.is_dir():
+        raise UsageError(f"{directory} is not a directory")
+    names = [path.name for path in directory.iterdir() if path.is_file()]
+    logs = [
+        name
+        for name in sorted(names, key=_natural_order)
+        if re.search(r"^[^.].*\.(?:txt|log|tap)(?:\.(?:gz|xz|bz2))?$", name)
+        and not aws_logs.has_been_split(name, names)
+        and directory / name != run.out.path / "results.tap"
+    ]
+    if not logs:
+        with run.suite(f"log({directory.resolve().name})", {}):
+            raise DamagedLog(f"{directory} holds no .txt, .log or .tap file")
+    convert_logs(run, [str(directory / name) for name in logs], expect, None)
+
+
+def keep_copy(run: Run, file: IO[bytes], copy: Path) -> str:
+    """Write a log as clean text without its secrets. Returns what kept it from reading it all."""
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    with copy.open("w", encoding="utf-8", errors="replace") as clean:
+        try:
+            clean.writelines(clean_text(unpacked(file), run.supervisor.secrets))
+        except DamagedLog as damage:
+            return str(damage)
+    return ""
+
+
+def _describe(recorder: Recorder, reading: LogReading) -> None:
+    suite, origin = recorder.suite, reading.origin
+    properties = {**(origin.properties or {}), **suite.properties}
+    suite.properties = properties | (
+        {"format": ", ".join(reading.formats)} if reading.formats else {}
+    )
+    suite.host = origin.host or suite.host
+    suite.may_be_empty = reading.expect.allow_empty
+
+
+def _convert(run: Run, path: Path | None, name: str, source: str, expect: Expectations) -> None:
+    if path and expect.marker is None and aws_logs.is_mpi_log(path.name):
+        expect = dataclasses.replace(expect, marker=MPI_MARKER)
+    # Opened first, since the log may be this suite's own copy, which is about to be replaced.
+    with _opened(run, path) as file, run.suite(name, {"log": source}) as recorder:
+        copy = recorder.logs / f"{file_name(run.supervisor.secrets.mask_all(_stem(path)))}.log"
+        reading = LogReading(copy, str(copy.relative_to(run.out.path)), expect)
+        if path:
+            reading.trouble = aws_logs.missing_sequel(path)
+            recorder.suite.host = aws_logs.host_of(path.name) or recorder.suite.host
+        with run.signals.interruptible():
+            reading.trouble = keep_copy(run, file, copy) or reading.trouble
+            recorder.add_converted(reading.cases())
+        _describe(recorder, reading)
+        if reading.formats == ["trace"] and expect.status is None and not reading.marker:
+            run.console.note("note: a trace shows no exit codes. --status gives the script's own")
+
+
+@contextlib.contextmanager
+def _opened(run: Run, path: Path | None) -> Iterator[IO[bytes]]:
+    if not path:
+        yield sys.stdin.buffer
+        return
+    try:
+        with run.signals.interruptible():  # opening a named pipe waits for its writer
+            file = path.open("rb")
+    except OSError as error:
+        raise UsageError(f"cannot read {explain(error)}") from None
+    with file:
+        yield file
+
+
+def _checked(run: Run, log: str) -> Path | None:
+    if log == STDIN:
+        if sys.stdin is None or sys.stdin.isatty():
+            raise UsageError("--log - reads standard input, but nothing is piped in")
+        return None
+    path = Path(log)
+    if path.is_dir():
+        raise UsageError(f"{path} is a directory: use parse-txt-junit-xml --dir")
+    if not path.exists():
+        raise UsageError(f"cannot read {path}: No such file or directory")
+    if path.resolve() == (run.out.path / "junit.xml").resolve():
+        raise UsageError(f"{path} is where this report is written: choose another --out")
+    return path
+
+
+def _suite_name(path: Path | None, source: str, taken: dict[str, str | None]) -> str:
+    """A log replaces its own earlier results, and never those of another with its name."""
+    stem = _stem(path)
+    longer = [f"{path.resolve().parent.name}/{stem}"] if path else []
+    numbered = (f"{stem} {number}" for number in itertools.count(2))
+    names = (f"log({one})" for one in itertools.chain([stem], longer, numbered))
+    is_file = bool(path and path.is_file())
+    return next(name for name in names if name not in taken or (is_file and taken[name] == source))
+
+
+def _stem(path: Path | None) -> str:
+    return (_SUFFIXES.sub("", path.name, count=1) or path.name) if path else "stdin"
+
+
+def _natural_order(name: str) -> list[tuple[int, str]]:
+    return [(len(part) if part.isdigit() else 0, part) for part in re.split(r"(\d+)", name)]

@@ -1,0 +1,100 @@
+"""Tasks that turn other tools' logs into a report."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from fabci.tasks._flags import OUT, TAP, Flag, fabci_task
+
+if TYPE_CHECKING:
+    from fabci.readers.logs.cases import Expectations
+    from fabci.tasks._call import Call
+
+_LOG = Flag("log", "The log, or - for standard input. Can be repeated.", kind=list)
+_NAME = Flag("name", "Name of the suite. Default: log(NAME OF THE FILE).")
+_FORMAT = Flag(
+    "format",
+    "Read only this: fabtests, gtest, tap, junit, trace, osu, imb, nccl, ucx-perftest, "
+    "fabtests-table or multinode. Default: whatever the log holds.",
+)
+_MARKER = Flag("marker", "Fail unless the log has this text. Default for MPI logs: Test Passed.")
+_NO_MARKER = Flag("no_marker", "Ask no success marker of an MPI log.", kind=bool)
+_STATUS = Flag("status", "Exit code of the program that wrote the log. Any but 0 fails.")
+_ALLOW_EMPTY = Flag("allow_empty", "Succeed even if every test was skipped.", kind=bool)
+
+
+@fabci_task(_LOG, _FORMAT, _NAME, _MARKER, _NO_MARKER, _STATUS, _ALLOW_EMPTY, TAP, OUT)
+def junit_xml(call: Call) -> None:
+    """Add any log to the report: fabtests, gtest, TAP, JUnit, a trace or benchmark tables."""
+    _convert(call, _expectations(call))
+
+
+@fabci_task(_LOG, _NAME, _STATUS, _ALLOW_EMPTY, TAP, OUT)
+def parse_fabtests(call: Call) -> None:
+    """Add the output of runfabtests.sh to the report."""
+    _convert(call, _expectations(call, "fabtests"))
+
+
+@fabci_task(
+    Flag("dir", "Directory of the logs. Default: where split-files puts its parts."),
+    *(_FORMAT, _MARKER, _NO_MARKER, _ALLOW_EMPTY, TAP, OUT),
+)
+def parse_txt_junit_xml(call: Call) -> None:
+    """Add every .txt, .log and .tap file of a directory to the report."""
+    from pathlib import Path
+
+    from fabci.reports.directory import SPLIT
+    from fabci.suites.logs import convert_directory
+
+    parts = call.run.out.path / SPLIT
+    directory = call.value("dir", Path, str(parts) if parts.is_dir() else None)
+    convert_directory(call.run, directory, _expectations(call))
+
+
+@fabci_task(
+    Flag("log", "The log of the installation and fabtests, or - for standard input."),
+    Flag("dir", "Directory of the temp_execute_*.txt logs. Default: the log's, else this one."),
+    Flag("to", "Directory for the parts. Default: split/ in the report's directory."),
+    Flag("host", "Host in the parts' names. Default: the one that the log's lines start with."),
+    Flag("first", "Number of the first part. Default: 2."),
+    Flag("strict", "Make a missing log an error instead of a warning.", kind=bool),
+    OUT,
+)
+def split_files(call: Call) -> None:
+    """Split an AWS job's log into its installation and its tests, and number the other logs."""
+    from pathlib import Path
+
+    from fabci.model import values
+    from fabci.reports.directory import SPLIT
+    from fabci.suites import splitting
+
+    how = splitting.Splitting(
+        log=next(iter(call.values("log", str)), None),
+        directory=next(iter(call.values("dir", Path)), None),
+        target=call.value("to", Path, str(call.run.out.path / SPLIT)),
+        host=next(iter(call.values("host", values.host_name)), None),
+        first=call.value("first", values.whole_number, "2"),
+        strict=bool(call.flags.get("strict")),
+    )
+    splitting.split_files(call.run, how)
+
+
+def _convert(call: Call, expect: Expectations) -> None:
+    from fabci.model.errors import UsageError
+    from fabci.suites.logs import convert_logs
+
+    if not (logs := call.values("log", str)):
+        raise UsageError("--log is required")
+    convert_logs(call.run, logs, expect, call.flags.get("name"))
+
+
+def _expectations(call: Call, form: str | None = None) -> Expectations:
+    from fabci.model import values
+    from fabci.readers.logs.cases import FORMATS, Expectations
+
+    return Expectations(
+        format=next(iter(call.values("format", values.one_of(*FORMATS))), form),
+        marker="" if call.flags.get("no_marker") else call.flags.get("marker"),
+        status=next(iter(call.values("status", values.whole_number)), None),
+        allow_empty=bool(call.flags.get("allow_empty")),
+    )
