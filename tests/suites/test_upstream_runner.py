@@ -32,7 +32,7 @@ def test_both_runners_give_the_same_cases_and_a_bystander_survives(real):
         bystander.wait()
     assert "warning: runfabtests.sh kills every process named fi_*" in said
     assert real.outcomes("fabtests") == real.outcomes("fabtests", "native")
-    assert Counter(real.outcomes("fabtests").values()) == {"passed": 4, "skipped": 1}
+    assert Counter(real.outcomes("fabtests").values()) == {"passed": 3, "skipped": 3}
     sizes = [
         {
             (m["name"], m["size"])

@@ -30,6 +30,8 @@ class Outcome(enum.Enum):
         return self in (Outcome.FAILED, Outcome.ERROR)
 
 
+# Looking a member up costs more than all else that is done to a case in passing.
+_PASSED, _SKIPPED = Outcome.PASSED, Outcome.SKIPPED
 Better = Literal["lower", "higher"]
 
 
@@ -57,7 +59,7 @@ class Output(Struct, omit_defaults=True, gc=False):
     backtrace: str = ""
 
 
-class Case(Struct, omit_defaults=True):
+class Case(Struct, omit_defaults=True, gc=False):
     name: str
     outcome: Outcome
     reason: str = ""
@@ -75,7 +77,7 @@ class Case(Struct, omit_defaults=True):
     """The class that a merged JUnit file gave it. `name` starts with this and a dot."""
 
     def __post_init__(self) -> None:
-        if self.outcome is not Outcome.PASSED and not self.reason:
+        if not self.reason and self.outcome is not _PASSED:
             raise ValueError(f'case "{self.name}" is {self.outcome.value} without a reason')
 
 
@@ -127,9 +129,9 @@ class Tally:
 
     def count(self, cases: Iterable[Case]) -> "Tally":
         for case in cases:
-            if case.outcome is Outcome.PASSED:
+            if case.outcome is _PASSED:
                 self.passed += 1
-            elif case.outcome is Outcome.SKIPPED:
+            elif case.outcome is _SKIPPED:
                 self.skipped += 1
             else:
                 self.failed += case.outcome is Outcome.FAILED
@@ -138,8 +140,8 @@ class Tally:
             if case.known_failure:
                 self.known_failures += 1
             self.seconds += case.duration
-            if case.started:
-                self.ended = max(self.ended, case.started + case.duration)
+            if case.started and case.started + case.duration > self.ended:
+                self.ended = case.started + case.duration
         return self
 
     def __add__(self, other: "Tally") -> "Tally":

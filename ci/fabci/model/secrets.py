@@ -12,9 +12,12 @@ _ONLY_POINTS_AT_ONE = re.compile(r"_(?:DIR|FILE|PATH|NAME|SOCK|URL)$|CACHE_KEY$"
 _URL_CREDENTIALS = re.compile(r"://(?!git@)([^/\s'\"<>]{1,2048})@")
 # One pattern per word, because a search that starts with a literal is many times faster.
 _ASSIGNMENTS = [
-    re.compile(rf"""{word}(?:S?_\w{{0,64}}|S)?(?:=|" value=)("[^"\n<]*|'[^'\n<]*|[^\s'"<&;]+)""")
+    re.compile(
+        rf"""{word}(?:S?_[A-Z\d_]{{0,64}}|S)?(?:=|" value=)("[^"\n<]*|'[^'\n<]*|[^\s'"<&;]+)"""
+    )
     for word in ("TOKEN", "PASSWORD", "PASSWD", "SECRET", "CREDENTIAL", "PAT", "KEY")
 ]
+_ANY_ASSIGNMENT = re.compile(r'=(?:(?<=[A-Z\d_]=)|(?<=" value=))')
 _NAME_START = re.compile(r"\w{0,64}\Z")
 _LOOKS_RANDOM = re.compile(r"(?!0x)(?=.*\d)(?=.*[A-Za-z]).{8,512}")
 _SHORTEST = 6
@@ -49,7 +52,7 @@ class Secrets:
 
     def mask_log(self, text: str) -> str:
         """Also masks what the log itself assigns to a secret's name, as `set -x` shows it."""
-        for pattern in _ASSIGNMENTS:
+        for pattern in _ASSIGNMENTS if _ANY_ASSIGNMENT.search(text) else ():
             text = pattern.sub(self._mask_assignment, text)
         return self.mask(text)
 
@@ -90,6 +93,8 @@ class Secrets:
     def _replace(text: str, values: list[str], cover: Callable[[str], str]) -> str:
         for value in values:
             text = text.replace(value, cover(value))
+        if "@" not in text:
+            return text
         return _URL_CREDENTIALS.sub(lambda found: f"://{cover(found[1])}@", text)
 
 

@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from html import escape
 from xml.etree import ElementTree
 
 import junit_xml
@@ -91,8 +92,7 @@ def _attributes(suite: Suite) -> dict[str, str]:
 
 
 def _opening(tag: str, attributes: dict[str, str]) -> bytes:
-    empty = ElementTree.tostring(ElementTree.Element(tag, attributes), "unicode")
-    return f"{empty.removesuffix(' />')}>\n".encode()
+    return f"<{tag}{_quoted(attributes)}>\n".encode()
 
 
 def _properties(suite: Suite) -> bytes:
@@ -110,13 +110,19 @@ def _cases(cases: Sequence[Case], suite_name: str) -> bytes:
 
 
 def _children(element: ElementTree.Element) -> bytes:
-    if not len(element):
-        return b""
-    element.attrib.clear()
-    for child in element:
-        child.tail = "\n"
-    text = ElementTree.tostring(element, "unicode")
-    return text[len("<testsuite>") : -len("</testsuite>")].encode()
+    return "".join([f"{_serialised(child)}\n" for child in element]).encode()
+
+
+def _serialised(element: ElementTree.Element) -> str:
+    """ElementTree's own writer takes twice as long, looking for namespaces among other things."""
+    tag, text = element.tag, element.text
+    content = escape(text, False) if text else "".join(map(_serialised, element))
+    return f"<{tag}{_quoted(element.attrib)}" + (f">{content}</{tag}>" if content else "/>")
+
+
+def _quoted(attributes: dict[str, str]) -> str:
+    text = "".join([f' {name}="{escape(value)}"' for name, value in attributes.items()])
+    return text.replace("\n", "&#10;").replace("\t", "&#9;")
 
 
 def _case(case: Case, class_name: str) -> object:
@@ -124,7 +130,9 @@ def _case(case: Case, class_name: str) -> object:
     if case.class_name:
         class_name, name = _message(case.class_name), name.removeprefix(f"{case.class_name}.")
     rendered = junit_xml.TestCase(_message(name) or "(no name)", class_name)
-    details = head_and_tail(printable(case_details(case)), 0, _DETAILS, _DETAILS)
+    details = ""
+    if case.outputs or case.reproduce:
+        details = head_and_tail(printable(case_details(case)), 0, _DETAILS, _DETAILS)
     if case.outcome is Outcome.PASSED:
         rendered.stdout = details
         return rendered
@@ -140,4 +148,6 @@ def _case(case: Case, class_name: str) -> object:
 
 
 def _message(text: str) -> str:
+    if len(text) < _MESSAGE and text.isprintable():
+        return text
     return head_and_tail(printable(text), 0, _MESSAGE, _MESSAGE)

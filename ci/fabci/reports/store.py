@@ -15,6 +15,8 @@ from fabci.model.results import FORMAT, VERSION, Case, Report, StoredCases, Suit
 _BLOCK = 1 << 20
 _SMALL = 2 << 20
 """A report up to this size is read whole."""
+_ALSO_IN_MEMORY = 24 << 20
+"""Until a spool is this large, the reports need not decode its cases again."""
 _BATCH = 32
 _NEXT, _END = b",\n", b"\n]}"
 _decode_cases = msgspec.json.Decoder(list[Case]).decode
@@ -56,8 +58,10 @@ class CaseFile(StoredCases):
         span: tuple[int, int],
         counted: Tally | None = None,
         more: Sequence[Case] = (),
+        decoded: Sequence[Case] | None = None,
     ) -> None:
         self._file, self._span, self._counted, self._more = file, span, counted, more
+        self._decoded = decoded
 
     @property
     def tally(self) -> Tally:
@@ -66,10 +70,10 @@ class CaseFile(StoredCases):
         return self._counted + Tally().count(self._more)
 
     def plus(self, cases: Sequence[Case]) -> "CaseFile":
-        return CaseFile(self._file, self._span, self._counted, [*self._more, *cases])
+        return CaseFile(self._file, self._span, self._counted, [*self._more, *cases], self._decoded)
 
     def __iter__(self) -> Iterator[Case]:
-        return itertools.chain(self._stored(), self._more)
+        return itertools.chain(self._decoded or self._stored(), self._more)
 
     def encoded(self) -> Iterator[bytes]:
         yield from self._file.blocks(*self._span)
@@ -97,13 +101,18 @@ class Spool:
 
     def take(self, cases: Iterable[Case]) -> CaseFile:
         counted, rest = Tally(), iter(cases)
+        decoded: list[Case] | None = []
         with os.fdopen(self._file.fd, "ab", _BLOCK, closefd=False) as file:
             start, separator = file.tell(), b""
             while batch := list(itertools.islice(rest, _BATCH)):
                 counted.count(batch)
                 file.write(separator + _NEXT.join(map(_encode, batch)))
                 separator = _NEXT
-            return CaseFile(self._file, (start, file.tell()), counted)
+                if decoded is not None and file.tell() < _ALSO_IN_MEMORY:
+                    decoded += batch
+                else:
+                    decoded = None
+            return CaseFile(self._file, (start, file.tell()), counted, decoded=decoded)
 
 
 def encode_report(report: Report) -> Iterator[bytes]:

@@ -69,6 +69,13 @@ def test_results_far_apart_and_across_blocks():
         assert verdicts(log) == verdicts(samples.FABTESTS_VERBOSE)
 
 
+def test_passing_output_runs_out_and_failing_output_does_not():
+    tests = samples.FABTESTS_VERBOSE.partition("# ---")[0].replace("first", "x" * 8000)
+    *_, failed, _, passed = cases = read(tests * 600 + samples.fabtests_totals(1200, 600, 1200))
+    assert len(cases[4].outputs) == 3 and "fi_cq_read" in failed.outputs[1].excerpt
+    assert [(output.excerpt, output.log) for output in passed.outputs] == [("", "log")]
+
+
 def test_a_huge_line_takes_little_memory_and_keeps_its_ends():
     log = samples.GTEST.replace("empty()\n", "empty() " + "x" * 30_000_000 + " end").encode()
     tracemalloc.start()

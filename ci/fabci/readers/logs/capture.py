@@ -8,12 +8,12 @@ _KEPT = 256 << 10
 class Capture:
     """Keeps the start and the end of any amount of text. Each piece starts with a newline."""
 
-    __slots__ = ("_left_out", "_pieces", "_size")
+    __slots__ = ("_pieces", "_size", "left_out")
 
-    def __init__(self) -> None:
-        self._pieces: list[str] = []
-        self._size = 0
-        self._left_out = 0
+    def __init__(self, first: str = "") -> None:
+        self._pieces = [first]
+        self._size = len(first)
+        self.left_out = 0
 
     def add(self, piece: str) -> None:
         self._pieces.append(piece)
@@ -21,7 +21,7 @@ class Capture:
         if self._size > 4 * _KEPT:
             text = "".join(self._pieces)
             self._pieces = [text[:_KEPT], text[-_KEPT:]]
-            self._left_out += self._size - 2 * _KEPT
+            self.left_out += self._size - 2 * _KEPT
             self._size = 2 * _KEPT
 
     def add_line(self, line: str) -> None:
@@ -31,10 +31,8 @@ class Capture:
     def text(self) -> str:
         return "".join(self._pieces)
 
-    def excerpt(self, text: str | None = None) -> str:
-        """The head and tail of what was kept, or of `text` if that was made from it."""
-        kept = self.text if text is None else text
-        return head_and_tail(kept.lstrip("\n").rstrip(), self._left_out)
+    def excerpt(self) -> str:
+        return head_and_tail(self.text.lstrip("\n").rstrip(), self.left_out)
 
     def keep(self, size: int) -> None:
         """Forget all but the start of `text`."""

@@ -26,6 +26,9 @@ from fabci.readers.text import excerpt
 
 MPI_MARKER = "Test Passed"
 """What the MPI scripts of libfabric's AWS jobs print last."""
+_PASSING_OUTPUT = 4_000_000
+"""Characters kept of all that passing cases print. CI servers trim or drop it, and count it
+against their limits all the same."""
 # Its lines may be of any length, so it is read from the start again and not through the cursor.
 _XML = Format("junit", ("<testsuite",), junit.START, lambda *_: iter(()))
 _DETECTED = (FABTESTS, GTEST, TAP, OSU, IMB, NCCL, PERFTEST, FABTESTS_TABLE, MULTINODE, _XML)
@@ -63,10 +66,16 @@ class LogReading:
     def cases(self) -> Iterator[Case]:
         names = UniqueNames()
         passed = bad = total = 0
+        room, passing, path_only = _PASSING_OUTPUT, Outcome.PASSED, [self._whole_log(False)]
         for case in self._read():
             total += 1
-            if case.outcome is Outcome.PASSED:
+            if case.outcome is passing:
                 passed += 1
+                if room < 0 and case.outputs:
+                    case.outputs = path_only
+                else:
+                    for output in case.outputs:
+                        room -= len(output.excerpt) + len(output.command)
             elif case.outcome.bad:
                 bad += 1
                 case.outputs = case.outputs or [self._whole_log(case.name == WHOLE_SUITE)]

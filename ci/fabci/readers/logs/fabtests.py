@@ -3,15 +3,16 @@
 import calendar
 import functools
 import re
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
-from fabci.model.results import Case, Outcome, Output
+from msgspec import Struct
+
+from fabci.model.results import Case, Measurement, Outcome, Output
 from fabci.readers.logs.capture import Capture
 from fabci.readers.logs.cursor import Cursor, line_starting
 from fabci.readers.logs.section import Elsewhere, Format, broken, plural
 from fabci.readers.logs.tables.fabtests import measurements_in
+from fabci.readers.text import head_and_tail
 
 _RESULT = r"(?:Pass|Fail|Notrun|Excluded)(?: \[\d*/\d*\])?"
 _OUTCOMES = {
@@ -28,12 +29,14 @@ _REASONS = {
 }
 _TITLE = r"# Test +Result *$"
 _TOTAL = r"# Total (?:Pass|Fail|Notrun|Notrun/Excluded) +\d{1,9} *$"
-# A test's own output is indented by four spaces, so it matches none of these.
+# A test's own output is indented by four spaces, so it starts no match. For speed, one match takes
+# as much of a test as is laid out as usual. The rest comes key by key.
 _STRUCTURE = line_starting(
     r"(?m:(?!    )(?:"
     r"- name: +(?P<name>.*)"
-    rf"(?:\n  timestamp: (?P<stamp>.*))?(?:\n  result: +(?P<result>{_RESULT}) *$)?"
-    r"(?:\n  time: +(?P<time>\d{1,9}) *$)?"
+    rf"(?:\n  timestamp: (.*))?(?:\n  result: +({_RESULT}) *$)?(?:\n  time: +(\d{{1,9}}) *$)?"
+    r"(?:\n  server_cmd: +(.*)\n  server_stdout: \|$((?:\n    .*)*)"
+    r"(?:\n  client_cmd: +(.*)\n  client_stdout: \|$((?:\n    .*)*))?)?(?=(\n- name: ))?"
     r"|  (?P<key>timestamp|result|time|(?:server|client)_(?:cmd|stdout(?: \d+)?)):(?P<value>.*)"
     rf"|(?P<total>{_TOTAL})|(?P<title>{_TITLE})"
     r"|\S[^\n]{0,200}: *(?P<exits>Server returns \d+, client returns \d+)"
@@ -41,20 +44,20 @@ _STRUCTURE = line_starting(
     r"))"
 )
 _STRAY = re.compile(r"\n(?:server finished|# -{20,}) *(?=\n|\Z)")
-_STAMP = re.compile(r"(\d{4})-?(\d\d)-?(\d\d)[-T ](\d\d):?(\d\d):?(\d\d)(?:Z|\+00:?00)?")
+_STAMP = re.compile(r"(\d{4}-?\d\d-?\d\d)[-T ](\d\d):?(\d\d):?(\d\d)(?:Z|\+00:?00)?")
+_MOST_SIDES = 64
 _PADDED = 70
 """A line of results is at least this long."""
 
 
-@dataclass
-class _Test:
+class _Test(Struct, gc=False):
     name: str
     stamp: str | None = None
     result: str | None = None
     time: str | None = None
     exits: str = ""
-    commands: dict[str, str] = field(default_factory=dict)
-    outputs: dict[str, Capture] = field(default_factory=dict)
+    commands: dict[str, str] = {}
+    outputs: dict[str, Capture] = {}
 
 
 class _Run:
@@ -63,40 +66,63 @@ class _Run:
     def __init__(self, cursor: Cursor) -> None:
         self._cursor = cursor
         self._test: _Test | None = None
-        self._sink = Capture()
-        self._seen: Counter[Outcome] = Counter()
-        self._verbose = False
+        self._sink: Capture | None = None
+        self._seen = dict.fromkeys(_OUTCOMES, 0)
         self._exits = ""
 
     def cases(self) -> Iterator[Case]:
-        cursor = self._cursor
+        cursor, verbose = self._cursor, False
         totals: dict[str, int] = {}
         while "Fail" not in totals and (found := cursor.find(_STRUCTURE, self._sink)):
-            if found["key"]:
+            if found["name"] is not None and not totals:
+                verbose = True
+                yield from self._named(*found.groups()[:9])
+            elif found["key"]:
                 yield from self._field(found["key"], found["value"].strip())
             elif found["total"]:
                 *_, word, count = found["total"].split()
                 totals[word.partition("/")[0]] = int(count)
             elif found["exits"]:
                 self._exits = found["exits"]
-            elif totals or (found["title"] and (self._test or self._seen)):
-                break  # the next run has begun
-            elif found["name"] is not None:
-                self._verbose = True
-                yield from self._begin(*found.group("name", "stamp", "result", "time"))
-            elif found["test"] and not self._verbose and _is_result_line(cursor.line):
+            elif totals or (found["title"] and self._test):
+                cursor.back()  # the next run has begun
+                break
+            elif found["test"] and not verbose and _is_result_line(cursor.line):
                 yield from self._begin(found["test"], None, found["verdict"], None)
-        else:
-            found = None
-        if found:
-            cursor.back()
-        unfinished = self._test if self._test and not self._test.result else None
+        is_unfinished = self._test and not self._test.result
         yield from self._end()
         if "Fail" in totals:
             yield from self._check(totals)
-        elif not unfinished:
-            done = plural(self._seen.total(), "test")
+        elif not is_unfinished:
+            done = plural(sum(self._seen.values()), "test")
             yield broken(f"the log is cut short: runfabtests.sh's totals are missing after {done}")
+
+    def _named(
+        self,
+        name: str,
+        stamp: str | None,
+        result: str | None,
+        time: str | None,
+        server: str | None,
+        server_text: str,
+        client: str | None,
+        client_text: str,
+        is_followed_by_a_name: str | None,
+    ) -> list[Case]:
+        if result and is_followed_by_a_name and not self._test and not self._exits:
+            log, case = self._cursor.log, self._counted(name.strip(), stamp, result, time)
+            if server is not None:
+                case.outputs.append(_output("server", server, server_text, log))
+                if client is not None:
+                    case.outputs.append(_output("client", client, client_text, log))
+                case.measurements = _measurements([server_text, client_text or ""])
+            return [case]
+        ended = self._begin(name, stamp, result, time)
+        if server is not None:
+            self._open("server", server, server_text)
+        if client is not None:
+            self._open("client", client, client_text)
+        return ended + self._end() if result and is_followed_by_a_name else ended
 
     def _begin(
         self, name: str, stamp: str | None, result: str | None, time: str | None
@@ -106,48 +132,65 @@ class _Run:
         self._exits = ""
         return ended
 
+    def _open(self, role: str, command: str | None, text: str = "") -> None:
+        if (test := self._test) and len(test.outputs) < _MOST_SIDES:
+            if command:
+                test.commands[role] = command.strip()
+            self._sink = test.outputs[role] = Capture(text)
+
     def _field(self, key: str, value: str) -> list[Case]:
-        test, ended = self._test, []
-        is_repeat = not test or (test.result and key in ("timestamp", "result"))
-        if is_repeat and key in ("timestamp", "result"):
+        ended = []
+        if key in ("timestamp", "result") and (not self._test or self._test.result):
             ended = self._begin(self._unglue("- name: ") or "(no name)", None, None, None)
-            test = self._test
-        if not test:
+        if not (test := self._test):
             return ended
         if key == "timestamp":
             test.stamp = value
         elif key == "result":
             test.result = value
         elif key == "time":
-            test.time = value
+            test.time = value if re.fullmatch(r"\d{1,9}", value) else None
         elif key.endswith("_cmd"):
             test.commands[key[:6]] = value
-        elif len(test.outputs) < 64:
+        else:
             role = key.replace("_stdout", "")
-            if role == "client" and role not in test.commands:
-                test.commands[role] = self._unglue("  client_cmd: ")
-            self._sink = test.outputs.setdefault(role, Capture())
+            is_glued = role == "client" and role not in test.commands
+            self._open(role, self._unglue("  client_cmd: ") if is_glued else None)
         return ended
 
     def _unglue(self, key: str) -> str:
         """After output without a final newline, the script's next line starts in mid-line."""
-        text = self._sink.text
+        text = self._sink.text if self._sink else ""
         at = text.rfind(key, text.rfind("\n") + 1)
-        if at < 0:
+        if at < 0 or not self._sink:
             return ""
         self._sink.keep(at)
         return text[at + len(key) :].strip()
 
     def _end(self) -> list[Case]:
-        test, self._test, self._sink = self._test, None, Capture()
+        test, self._test, self._sink = self._test, None, None
         if not test:
             return []
-        case = _case(test, self._cursor.log)
-        self._seen[case.outcome] += 1
+        case = self._counted(test.name, test.stamp, test.result or "", test.time)
+        case.reason += f": {test.exits}" if test.exits else ""
+        texts = [_STRAY.sub("", capture.text) for capture in test.outputs.values()]
+        for (role, capture), text in zip(test.outputs.items(), texts, strict=True):
+            command = test.commands.get(role[:6], "")
+            case.outputs.append(_output(role, command, text, self._cursor.log, capture.left_out))
+        case.measurements = _measurements(texts)
         return [case]
 
+    def _counted(self, name: str, stamp: str | None, result: str, time: str | None) -> Case:
+        word, outcome, reason = _verdict(result)
+        if word:
+            self._seen[word] += 1
+        duration = float(time or 0)
+        ended = _moment(stamp) if stamp else 0
+        return Case(name, outcome, reason, ended - duration if ended > duration else 0, duration)
+
     def _check(self, totals: dict[str, int]) -> Iterator[Case]:
-        seen = {word: self._seen[_OUTCOMES[word]] for word in totals}
+        self._seen["Notrun"] += self._seen["Excluded"]
+        seen = {word: self._seen[word] for word in totals}
         if seen != totals:
             yield broken(
                 f"part of the log is missing: its totals are {_listed(totals)}, "
@@ -163,41 +206,43 @@ def _listed(counts: dict[str, int]) -> str:
     return ", ".join(f"{count} {word}" for word, count in counts.items())
 
 
-def _case(test: _Test, log: str) -> Case:
-    word, _, fraction = (test.result or "").partition(" ")
-    if word in _OUTCOMES:
-        outcome, reason = _OUTCOMES[word], _REASONS[word]
-        if fraction.strip("[/]"):
-            reason = f"{reason} {fraction}" if reason else f"{word} {fraction}"
-        if test.exits:
-            reason = f"{reason}: {test.exits}"
-    elif word:
-        outcome, reason = Outcome.ERROR, f'the result "{test.result}" is unknown or cut short'
-    else:
-        outcome, reason = Outcome.ERROR, "the log is cut short: this test has no result"
-    duration = float(test.time) if test.time and re.fullmatch(r"\d{1,9}", test.time) else 0.0
-    ended = _moment(test.stamp) if test.stamp else 0
-    case = Case(test.name, outcome, reason, ended and ended - duration, duration)
-    for role, capture in test.outputs.items():
-        text = capture.text
-        if "\nserver finished" in text or "\n# ---" in text:
-            text = _STRAY.sub("", text)
-        text = text.replace("\n    ", "\n")
-        command = test.commands.get(role[:6], "")
-        case.outputs.append(Output(role, command, "", log, capture.excerpt(text)))
-    # Both sides print the table. The client's is the last.
-    for capture in reversed(test.outputs.values()):
-        if measurements := measurements_in(capture.text):
-            case.measurements = measurements
-            break
-    return case
-
-
 @functools.lru_cache(maxsize=16)
+def _verdict(result: str) -> tuple[str | None, Outcome, str]:
+    """The script's word, and the outcome and reason that it stands for."""
+    word, _, fraction = result.partition(" ")
+    if not word:
+        return None, Outcome.ERROR, "the log is cut short: this test has no result"
+    if word not in _OUTCOMES:
+        return None, Outcome.ERROR, f'the result "{result}" is unknown or cut short'
+    reason = f"{_REASONS[word] or word} {fraction}" if fraction.strip("[/]") else _REASONS[word]
+    return word, _OUTCOMES[word], reason
+
+
+def _output(role: str, command: str, text: str, log: str, left_out: int = 0) -> Output:
+    text = text.replace("\n    ", "\n").lstrip("\n").rstrip()
+    return Output(role, command.strip(), "", log, head_and_tail(text, left_out))
+
+
+def _measurements(outputs: list[str]) -> list[Measurement]:
+    """Both sides print the table. The client's is the last."""
+    for output in reversed(outputs):
+        if found := measurements_in(output):
+            return found
+    return []
+
+
 def _moment(stamp: str) -> int:
-    found = _STAMP.fullmatch(stamp.strip())
+    """0 if it is not a time in UTC."""
+    if not (found := _STAMP.fullmatch(stamp.strip())) or not (midnight := _midnight(found[1])):
+        return 0
+    return midnight + int(found[2]) * 3600 + int(found[3]) * 60 + int(found[4])
+
+
+@functools.lru_cache(maxsize=4)
+def _midnight(day: str) -> int:
+    day = day.replace("-", "")
     try:
-        return max(0, calendar.timegm(tuple(map(int, found.groups())))) if found else 0
+        return max(0, calendar.timegm((int(day[:4]), int(day[4:6]), int(day[6:]), 0, 0, 0)))
     except ValueError:
         return 0
 

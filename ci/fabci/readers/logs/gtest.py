@@ -126,7 +126,7 @@ class _Run:
             outcome = Outcome.SKIPPED
         reason = test.ucx_skip if outcome is Outcome.SKIPPED else ""
         case = Case(test.name, outcome, (reason or _reason(outcome, text)) + note, 0, test.duration)
-        if excerpt := test.output.excerpt(text):
+        if excerpt := test.output.excerpt():
             case.outputs = [Output("test", log=self._cursor.log, excerpt=excerpt)]
         yield case
 

@@ -22,9 +22,10 @@ class UniqueNames:
             while hash(unique := f"{name} #{self._position}") in self._uses:
                 name = unique
             return unique
-        key, unique = hash(name), name
-        while hash(unique) in self._uses:
-            self._uses[key] += 1
-            unique = f"{name} #{self._uses[key]}"
-        self._uses[hash(unique)] = 1
+        uses, unique = self._uses, name
+        key = free = hash(name)
+        while free in uses:
+            count = uses[key] = uses[key] + 1
+            free = hash(unique := f"{name} #{count}")
+        uses[free] = 1
         return unique

@@ -73,6 +73,7 @@ def _measurements(case: Case, budget: Budget) -> bytes:
             series.setdefault((one.name, one.unit, one.better), []).append((one.size, one.value))
     data = script_json([(*key, points) for key, points in series.items()])
     if len(data) > budget.measurements:
+        budget.measurements //= 2  # or every later case would be encoded in vain too
         return _LEFT_OUT
     budget.measurements -= len(data)
     return data

@@ -64,6 +64,10 @@ def run_fabtests(run: Run, variant: str | None, *, skip_if_missing: bool) -> Non
         return
 
     properties = {**build.properties, **cell, "prefix": str(build.prefix)}
+    if named := "-".join(_variant(options, variant)):
+        properties["variant"] = named
+    if settings.nworkers > 1:
+        properties["shard"] = f"{settings.worker} of {settings.nworkers}"
     with run.suite(
         suite_name, properties, len(selection.tests) + len(selection.skipped)
     ) as recorder:
@@ -133,11 +137,15 @@ def _cell_id(settings: Settings, cell: dict[str, str], variant: str | None) -> s
     if options.prefix and "mode" not in cell:
         parts = [Path(options.prefix).name, short_digest(options.prefix)]
     parts += cell.values()
-    parts += [variant] if variant else _differences(options)
-    parts += [] if options.suite == ["quick"] else ["+".join(options.suite)]
+    parts += _variant(options, variant)
     if settings.nworkers > 1:
         parts.append(f"worker{settings.worker}of{settings.nworkers}")
     return "-".join(parts)
+
+
+def _variant(options: Fabtests, given: str | None) -> list[str]:
+    sets = [] if options.suite == ["quick"] else ["+".join(options.suite)]
+    return [*([given] if given else _differences(options)), *sets]
 
 
 def _differences(options: Fabtests) -> list[str]:

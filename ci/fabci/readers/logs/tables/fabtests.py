@@ -57,6 +57,8 @@ def measurements_of_log(log: Path) -> list[Measurement]:
 
 def measurements_in(output: str) -> list[Measurement]:
     """The figures in one test's output. Whether the test passed is not for them to say."""
+    if "x" not in output:  # quick, and each of the three headers has one
+        return []
     if "usec/xfer" in output and (header := _ANY_HEADER.search(output)):
         columns, row = _layout(header[1])
         wanted = [(at, c.name, c.unit, c.better) for at, c in enumerate(columns, 1) if c.better]
