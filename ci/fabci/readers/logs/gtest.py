@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from fabci.model.results import Case, Outcome, Output
@@ -43,8 +43,8 @@ class _Test:
 
 
 class _Run:
-    def __init__(self, cursor: Cursor) -> None:
-        self._cursor = cursor
+    def __init__(self, cursor: Cursor, starts: Callable[[str], bool] | None = None) -> None:
+        self._cursor, self._starts = cursor, starts
         self._test: _Test | None = None
         self._between = Capture()
         """What was printed since the last result."""
@@ -63,7 +63,7 @@ class _Run:
                 test.ucx_skip = rest.strip().removeprefix("(").removesuffix(")") or "skipped"
             elif mark in (*_OUTCOMES, "  SKIPPED ") and test and _name(rest) == test.name:
                 self._result(test, mark, rest)
-            elif self._is_output(mark):
+            elif self._is_output(mark, rest):
                 self._sink.add_line(found[0])
             elif mark == " RUN      ":
                 yield from self._end()
@@ -99,9 +99,14 @@ class _Run:
         test.outcome = _OUTCOMES.get(mark, Outcome.SKIPPED)
         test.duration = int(time[1]) / 1000 if (time := _TIME.search(rest)) else 0.0
 
-    def _is_output(self, mark: str) -> bool:
+    def _is_output(self, mark: str, rest: str) -> bool:
         """Whether the latest test printed this line. If so, its own result is still to come."""
         test = self._test
+        if self._starts:  # nothing can be looked ahead at, but the tests' names are known
+            is_open = bool(test and not test.outcome)
+            if mark == " RUN      ":
+                return is_open or not self._starts(_name(rest))
+            return is_open or mark != "=" * 10 or bool(test and not _RAN.match(rest))
         if not test or not self._started:
             return False
         if test.result_is_ahead or not (test.outcome or mark in (" RUN      ", "=" * 10)):
@@ -188,6 +193,11 @@ def _reason(outcome: Outcome, output: str) -> str:
             return f"crashed without a result: {found[0]}"
         return "no result: it crashed or hung, or the log is cut short"
     return ""
+
+
+def read_running(cursor: Cursor, starts: Callable[[str], bool]) -> Iterator[Case]:
+    """Follow one process. `starts` hears of each test that seems to start, and says if it does."""
+    return _Run(cursor, starts).cases()
 
 
 def _read(cursor: Cursor, _: Elsewhere) -> Iterator[Case]:
