@@ -332,6 +332,15 @@ def test_plots_compare_suites_on_labelled_axes(show):
     assert page.each("figure:nth-child(2) .chart .line", "e.points.length") == [3, 3]
 
 
+def test_the_providers_of_a_converted_log_share_a_plot(show):
+    figures = [Measurement("latency", size, 1.5, "us", "lower") for size in (1, 2)]
+    names = ('fi_rdm_pingpong -p "tcp"', 'fi_rdm_pingpong -p "udp;ofi_rxd"', 'fi_bw -p "tcp"')
+    page = show([suite("log", *(passing(name, *figures) for name in names))])
+    assert page.texts("figcaption") == ["fi_rdm_pingpong", 'fi_bw -p "tcp"']
+    assert page.texts("figure:first-child .legend button") == ["tcp", "udp;ofi_rxd"]
+    assert len(set(page.each("figure:first-child .chart .line", "getComputedStyle(e).stroke"))) == 2
+
+
 def test_many_plots_are_drawn_on_demand(show):
     figures = [Measurement("latency", size, 1.5, "us", "lower") for size in (1, 2)]
     page = show([suite("s", *(passing(f"bench-{n}", *figures) for n in range(500)))])

@@ -1,6 +1,12 @@
 // Sorts measurements into one plot per case name and unit, and draws a few plots at a time.
 
 const PLOTS_AT_A_TIME = 12;
+// runfabtests.sh puts the provider in each name, so one converted log may hold several.
+const PROVIDER = / -p "([^"]+)"/;
+
+const providerOf = (item) => PROVIDER.exec(item.name)?.[1];
+const sharedName = (item) => item.name.replace(PROVIDER, "");
+const sourceOf = (item) => JSON.stringify([item.suite.index, providerOf(item)]);
 
 /** Sizeless points are kept apart, because they have no place on a size axis. */
 function collectSeries(cases) {
@@ -27,25 +33,29 @@ function quantityName(names, unit) {
   return /b(ytes?|its?)?\/s/i.test(unit) ? "bandwidth" : "value";
 }
 
-/** Among several suites, each has the same look in every plot, and dashes tell the names apart. */
-function describePlot(series, suiteLooks) {
+/** Each suite and provider has the same look in every plot, and dashes tell the names apart. */
+function describePlot(series, looks) {
   const [{ item, unit, better, sized }] = series;
   const names = [...new Set(series.map(({ name }) => name))];
   const oneSuite = series.every((one) => one.item.suite === item.suite);
+  const oneProvider = series.every((one) => providerOf(one.item) === providerOf(item));
   const what = quantityName(names, unit);
   const quantity = unit ? `${what} (${unit})` : what;
   const styled = series.map((one) => {
     const nth = names.indexOf(one.name);
-    const { suite } = one.item;
+    const provider = !oneProvider && providerOf(one.item);
+    const source = [!(oneSuite && provider) && one.item.suite.name, provider]
+      .filter(Boolean)
+      .join(", ");
     return {
       ...one,
-      label: names.length === 1 ? suite.name : `${suite.name}: ${one.name}`,
-      look: oneSuite && names.length > 1 ? nth : suiteLooks.get(suite),
+      label: names.length === 1 ? source : `${source}: ${one.name}`,
+      look: oneSuite && oneProvider && names.length > 1 ? nth : looks.get(sourceOf(one.item)),
       dash: nth,
     };
   });
   return {
-    name: item.name,
+    name: oneProvider ? item.name : sharedName(item),
     unit,
     better,
     quantity,
@@ -68,12 +78,11 @@ function showPlots({ cases }) {
   const measured = cases.filter((item) => item.measurements.length);
   if (!measured.length) return;
   measured.sort((a, b) => a.suite.index - b.suite.index);
-  const suiteLooks = new Map(
-    [...new Set(measured.map(({ suite }) => suite))].map((s, i) => [s, i]),
-  );
-  const keyOf = ({ item, unit, better, sized }) => JSON.stringify([item.name, unit, better, sized]);
+  const looks = new Map([...new Set(measured.map(sourceOf))].map((source, i) => [source, i]));
+  const keyOf = ({ item, unit, better, sized }) =>
+    JSON.stringify([sharedName(item), unit, better, sized]);
   const plots = [...groupBy(collectSeries(measured), keyOf).values()]
-    .map((series) => describePlot(series, suiteLooks))
+    .map((series) => describePlot(series, looks))
     .sort((a, b) => b.curved - a.curved);
 
   const figures = byId("figures");
