@@ -67,6 +67,10 @@ class Run:
     def signals(self) -> Signals:
         return self.supervisor.signals
 
+    def with_settings(self, **changes: object) -> "Run":
+        """The same run, for a part of it that builds or tests something else."""
+        return dataclasses.replace(self, settings=msgspec.structs.replace(self.settings, **changes))
+
     def reproduce(self, **changes: object) -> str:
         """This task's command, writing elsewhere so that it leaves the report as it is."""
         out = short_path(self.out.path.resolve()).removesuffix("-rerun")
@@ -123,13 +127,14 @@ class Recorder:
         self.logs = run.out.logs_of(name)
         run.out.begin(self._unfinished())
 
-    def add(self, case: Case) -> Case:
+    def add(self, case: Case, *, one_of_many: bool = False) -> Case:
+        """Quick cases that come in thousands are saved a moment later, together."""
         case = self._masked(self._excused(case))
         with self._lock:
             self._added.append(case)
             self.suite.cases = self._cases()
             self._run.console.finished(case)
-            self._run.out.save(self._unfinished(), final=False)
+            self._run.out.save(self._unfinished(), final=False, may_wait=one_of_many)
         return case
 
     def add_converted(self, cases: Iterable[Case]) -> None:
@@ -149,7 +154,11 @@ class Recorder:
         return Reported(reason, code)
 
     def run_tests(
-        self, tests: Sequence[Test], reproduce: Callable[[Test], str], jobs: int | None = None
+        self,
+        tests: Sequence[Test],
+        reproduce: Callable[[Test], str],
+        jobs: int | None = None,
+        cpus: Sequence[int] = (),
     ) -> None:
         run, settings = self._run, self._run.settings
         ports = values.port_range(settings.ports)
@@ -165,11 +174,17 @@ class Recorder:
                 case.reproduce = reproduce(test)
             return not (self.add(case).outcome.bad and settings.fail_fast)
 
-        not_started = Pool(run.signals, usable_cpus(), jobs, run.console.note).run(tests, play)
-        if number := run.signals.received:
+        pool = Pool(run.signals, cpus or usable_cpus(), jobs, run.console.note)
+        not_started = pool.run(tests, play)
+        self.account_for([test.name for test in not_started])
+
+    def account_for(self, not_started: Sequence[str]) -> None:
+        """After a signal or a failure under --fail-fast."""
+        if number := self._run.signals.received:
             raise Interrupted(number, f"; {len(not_started)} never started" if not_started else "")
-        for test in not_started:
-            self.add(Case(test.name, Outcome.SKIPPED, "not run: --fail-fast", time.time()))
+        for name in not_started:
+            skip = Case(name, Outcome.SKIPPED, "not run: --fail-fast", time.time())
+            self.add(skip, one_of_many=True)
 
     def finish(self) -> None:
         self._run.out.save(self.suite, final=True)

@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from nox.command import CommandFailed
 
 from fabci.model.errors import EXIT_USAGE, UsageError
 from fabci.model.settings import Settings
-from fabci.plan.matrix import Cell, cells
+from fabci.plan.matrix import Cell, UcxCell, cells, ucx_cells
 from fabci.readers.settings import load_settings
 
 __all__ = ["register"]
@@ -24,26 +25,41 @@ _PARENT_CHECK = 0.2
 
 
 def register() -> None:
-    """Define a session `fabtests(COMPILER-MODE-PROVIDER)` for each cell of the settings' matrix."""
+    """Define `fabtests(COMPILER-MODE-PROVIDER)` and `ucx(COMPILER-MODE-SHARD)` from the settings.
+
+    A bare `nox` runs UCX's where the settings' project is ucx, and otherwise libfabric's.
+    """
     try:
         settings = load_settings()
         by_id = {cell.id: cell for cell in cells(settings)}
     except UsageError as error:
         print(f"fabci: {error}", file=sys.stderr)
         raise SystemExit(EXIT_USAGE) from None
-    if not by_id:
-        return
-    parent = os.getppid()
+    ucx_by_id = {cell.id: cell for cell in ucx_cells(settings)}
+    parent, is_ucx = os.getppid(), settings.project == "ucx"
 
-    # Parameters are plain strings, since `nox -j` and `--report` serialise them.
-    @nox.session(python=False, allow_parallel=True)
-    @nox.parametrize("cell", [nox.param(c.id, id=c.id, tags=c.tags) for c in by_id.values()])
     def fabtests(session: nox.Session, cell: str) -> None:
         """Build libfabric through the cache and run fabtests."""
-        if "--parallel-worker" in sys.argv:
-            threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
         arguments = _arguments(by_id[cell], list(by_id.values()), settings)
-        _run(session, cell, [*arguments, *session.posargs], settings)
+        _run(session, "run-fabtests", cell, arguments, settings, parent)
+
+    def ucx(session: nox.Session, cell: str) -> None:
+        """Build UCX through the cache and run a share of its suites."""
+        one = ucx_by_id[cell]
+        arguments = ["--compiler", one.compiler, "--mode", one.mode]
+        arguments += ["--worker", str(one.worker), "--nworkers", str(one.nworkers)]
+        arguments += ["--missing", settings.matrix.missing]
+        _run(session, "ucx.run-tests", cell, arguments, settings, parent)
+
+    _define(fabtests, by_id.values(), default=not is_ucx)
+    _define(ucx, ucx_by_id.values(), default=is_ucx)
+
+
+def _define(body: Callable[..., None], matrix: Iterable[Cell | UcxCell], *, default: bool) -> None:
+    # Parameters are plain strings, since `nox -j` and `--report` serialise them.
+    if parameters := [nox.param(cell.id, id=cell.id, tags=cell.tags) for cell in matrix]:
+        define = nox.session(python=False, allow_parallel=True, default=default)
+        define(nox.parametrize("cell", parameters)(body))
 
 
 def _arguments(cell: Cell, matrix: list[Cell], settings: Settings) -> list[str]:
@@ -64,20 +80,30 @@ def _arguments(cell: Cell, matrix: list[Cell], settings: Settings) -> list[str]:
     return [*arguments, *cell.args]
 
 
-def _run(session: nox.Session, cell: str, arguments: list[str], settings: Settings) -> None:
+def _run(
+    session: nox.Session,
+    name: str,
+    cell: str,
+    arguments: list[str],
+    settings: Settings,
+    parent: int,
+) -> None:
     """Run the task in this process, so that a signal to Nox is a signal to fabci."""
     from fabci.model.secrets import Secrets
-    from fabci.tasks import run_fabtests
+    from fabci.tasks import namespace
     from fabci.tasks._call import execute
 
+    if "--parallel-worker" in sys.argv:
+        threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    task, arguments = namespace[name], [*arguments, *session.posargs]
     secrets = Secrets()
     secrets.learn(os.environ)
     secrets.learn({k: v for k, _, v in (word.partition("=") for word in arguments)})
-    session.log(secrets.mask(shlex.join(["fabci", "run-fabtests", *arguments])))
+    session.log(secrets.mask(shlex.join(["fabci", name, *arguments])))
     flags: dict[str, Any] = {}
     try:
-        flags = run_fabtests.parse(arguments)
-        code, skipped = execute(run_fabtests, flags, inherit=False)
+        flags = task.parse(arguments)
+        code, skipped = execute(task, flags, inherit=False)
     except UsageError as error:
         print(f"fabci: {error}", file=sys.stderr)
         code, skipped = EXIT_USAGE, None

@@ -57,7 +57,10 @@ def problem(log, **expect):
 def _prefixed(template):
     def dress(text):
         lines = enumerate(text.splitlines(keepends=True))
-        return "".join(template.format(n=n % 60, rank=n % 12) + line for n, line in lines).encode()
+        hosts = ("ash", "elm", "oak")
+        return "".join(
+            template.format(n=n % 60, rank=n % 12, host=hosts[n % 3]) + line for n, line in lines
+        ).encode()
 
     return dress
 
@@ -83,6 +86,12 @@ DISGUISES = {
     "GitHub": _prefixed("2026-03-03T09:15:{n:02}.1234567Z "),
     "gh run view": _prefixed("linux (gcc)\tRun tests\t2026-03-03T09:15:{n:02}.1234567Z "),
     "GitLab": _prefixed("2026-03-03T09:15:{n:02}.123456Z 01O "),
+    "journald": _prefixed("Mar 03 09:15:{n:02} node7 run.sh[41{rank}]: "),
+    "BuildKit": _prefixed("#9 {n}.250 "),
+    "Kubernetes": _prefixed("2026-03-03T09:15:{n:02}.123456789Z stderr F "),
+    "hosts by name": _prefixed("{host}: "),
+    "indented": _prefixed(" " * 8),
+    "clock and indented": _prefixed("09:15:{n:02}       "),
     "Open MPI 4": _prefixed("[1,0]<stdout>:"),
     "Open MPI 5": _prefixed("[1,0]<stdout>: "),
     "Open MPI clock": _prefixed("Tue Mar  3 09:15:{n:02} 2026[1,0]<stdout>:"),
@@ -98,7 +107,7 @@ DISGUISES = {
     "UTF-16 without a BOM": lambda text: text.encode("utf-16-be"),
     "invalid UTF-8": lambda text: b"caf\xe9 \xff\xfe\n" + text.encode(),
     "NUL": lambda text: bytes(5000) + text.replace("\n", "\0\n").encode(),
-    "noise": lambda text: (NOISE + text + NOISE.replace("\nok\n", "\n")).encode(),
+    "noise": lambda text: (NOISE + text + NOISE).encode(),
     "no final newline": lambda text: text.rstrip("\n").encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode()),

@@ -200,3 +200,12 @@ passed
 """
 
 ALL = {name: text for name, text in vars().items() if name.isupper()}
+
+GTEST_PASSING = """\
+[==========] Running 1 test from 1 test suite.
+[ RUN      ] Ring.wraps
+[       OK ] Ring.wraps (3 ms)
+[==========] 1 test from 1 test suite ran. (3 ms total)
+[  PASSED  ] 1 test.
+"""
+FABTESTS_PASSING = fabtests_lines(("fi_poll", "Pass")) + fabtests_totals(1, 0, 0)

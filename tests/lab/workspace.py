@@ -19,6 +19,7 @@ BIN = Path(sys.executable).parent
 _FOREIGN = (
     *("FABCI_", "FI_", "GITHUB_", "CI_", "BUILD_", "MAKE", "PROVIDER", "worker", "nworkers"),
     *("TF_BUILD", "RUNNING_IN_AZURE", "RUN_IMPI_TESTS"),
+    *("WORKSPACE", "EXECUTOR_NUMBER", "RUN_TESTS", "JENKINS_", "GTEST_", "UCX_", "LMOD_", "MODULE"),
 )
 
 
@@ -78,19 +79,25 @@ class Workspace:
             path.chmod(mode)
         return path
 
-    def start(self, *arguments, program="fabci", env=None, cwd=None, **options):
+    def start(self, *arguments, program="fabci", env=None, cwd=None, within=(), **options):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(
             # A suite started in the background, or under nohup, inherits ignored signals.
-            [shutil.which("env"), "--default-signal=INT,HUP", BIN / program, *map(str, arguments)],
+            [
+                shutil.which("env"),
+                "--default-signal=INT,HUP",
+                *within,
+                BIN / program,
+                *map(str, arguments),
+            ],
             cwd=cwd or self.path,
             env={**self.env, **(env or {})},
             **{"stdin": subprocess.DEVNULL, **pipes, **options},
             text=True,
         )
 
-    def finish(self, process, code=0):
-        out, err = process.communicate(timeout=1500)
+    def finish(self, process, code=0, timeout=1500):
+        out, err = process.communicate(timeout=timeout)
         result = subprocess.CompletedProcess(process.args, process.returncode, out, err)
         result.text = (out or "") + (err or "")
         assert "Traceback" not in result.text, result.text

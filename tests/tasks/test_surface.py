@@ -1,7 +1,9 @@
+import re
 import subprocess
 import sys
 
 import pytest
+from invoke import Program
 
 from fabci import tasks
 from fabci.readers.settings import setting_types
@@ -11,8 +13,10 @@ TASKS = {name: tasks.namespace[name] for name in tasks.namespace.task_names}
 
 
 @pytest.mark.parametrize("name", TASKS)
-def test_every_flag_has_help_and_a_real_setting(ws, name):
-    shown = " ".join(ws.run(name, "--help", program="inv", env={"COLUMNS": "200"}).stdout.split())
+def test_every_flag_has_help_and_a_real_setting(capsys, monkeypatch, name):
+    monkeypatch.setattr(sys, "argv", ["fabci", name, "--help"])
+    Program(namespace=tasks.namespace).run(exit=False)
+    shown = " ".join(capsys.readouterr().out.split())
     for flag in TASKS[name].flags.values():
         assert flag.option in shown and flag.help.endswith(".")
         assert flag.setting is None or flag.setting in setting_types()
@@ -63,5 +67,5 @@ def test_a_users_task_can_call_fabcis(ws):
 def test_the_manual_lists_every_setting_and_task():
     manual = (ROOT / "docs/settings.md").read_text()
     assert [key for key in setting_types() if f"`{key.rpartition('.')[2]}`" not in manual] == []
-    readme = (ROOT / "README.md").read_text()
-    assert [name for name in TASKS if f"`{name}`" not in readme] == []
+    pages = "".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    assert [name for name in TASKS if not re.search(rf"`{re.escape(name)}[` ]", pages)] == []

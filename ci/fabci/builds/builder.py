@@ -4,7 +4,7 @@ import re
 import shlex
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +31,8 @@ class Build:
     prefix: Path
     properties: Mapping[str, str]
     """Empty for a prefix that fabci did not build."""
+    entry: Entry | None = None
+    configuration: Configuration | None = None
 
 
 def build_at(run: Run, prefix: Path) -> Build:
@@ -39,7 +41,7 @@ def build_at(run: Run, prefix: Path) -> Build:
     if entry.path.parent == cache.root / BUILDS and not run.dry_run:
         cache.use(run, entry.path)
     manifest = entry.manifest() if entry.prefix == prefix else None
-    return Build(prefix, manifest.properties if manifest else {})
+    return Build(prefix, manifest.properties, entry) if manifest else Build(prefix, {})
 
 
 def build_project(run: Run, project: str) -> Build:
@@ -77,7 +79,7 @@ def build_project(run: Run, project: str) -> Build:
     steps = configuration.steps(entry, jobs, ccache=settings.build.ccache)
     if run.dry_run:
         _show(run, name, entry, source, steps)
-        return Build(entry.prefix, properties)
+        return Build(entry.prefix, properties, entry, configuration)
 
     with cache.filling(run, entry.path, name) as lock:
         if entry.is_usable():
@@ -88,7 +90,30 @@ def build_project(run: Run, project: str) -> Build:
                 case = recorder.add(attempt.build(source, configuration, steps, properties))
             if case.outcome is not Outcome.PASSED:
                 raise Reported(f"not run: {name} failed", EXIT_FAILED)
-    return Build(entry.prefix, properties)
+    return Build(entry.prefix, properties, entry, configuration)
+
+
+def build_deferred(run: Run, build: Build, directory: str, arguments: Sequence[str] = ()) -> None:
+    """Make a directory that the recipe left out, once. Raises Reported on failure."""
+    entry, configuration, options = build.entry, build.configuration, run.settings.build
+    if not entry or not configuration or directory not in configuration.recipe.deferred:
+        return
+    jobs = options.jobs or len(usable_cpus())
+    steps = configuration.deferred_steps(entry, directory, jobs, arguments, ccache=options.ccache)
+    done = entry.path / f"made-{file_name(directory)}"
+    name = f"build({entry.path.name.rpartition('-')[0]} {directory})"
+    if run.dry_run:
+        _show_steps(run, steps)
+        return
+    # Under a lock of its own, so that tests of the rest of the build need not wait for it.
+    with Cache(Path(run.settings.cache)).filling(run, entry.path, name, done.name) as lock:
+        if done.exists():
+            return
+        with run.suite(name, build.properties, kind=BUILD) as recorder:
+            case = recorder.add(_Attempt(run, recorder, entry, lock.fd).resume(steps))
+        if case.outcome is not Outcome.PASSED:
+            raise Reported(f"not run: {name} failed", EXIT_FAILED)
+        done.touch()
 
 
 def _configure(run: Run, project: str, mode: str) -> Configuration:
@@ -111,6 +136,10 @@ def _show(run: Run, name: str, entry: Entry, source: Source, steps: Iterator[Ste
     if entry.is_usable():
         run.console.say(f"# {name} is in the cache. It was built like this:")
     run.console.say(f"# {name}: copy {source.description} to {entry.source}")
+    _show_steps(run, steps)
+
+
+def _show_steps(run: Run, steps: Iterator[Step]) -> None:
     for step in steps:
         run.console.say(f"cd {shlex.quote(str(step.command.cwd))} && {step.command}")
 
@@ -163,6 +192,15 @@ class _Attempt:
         finally:
             if not self.entry.manifest():
                 remove_tree(self.entry.path)
+        return self._case(problem, began, clock, outputs)
+
+    def resume(self, steps: Iterator[Step]) -> Case:
+        began, clock = time.time(), time.monotonic()
+        outputs: list[Output] = []
+        problem = self._run_steps(steps, outputs, clock + self.run.settings.build.timeout)
+        return self._case(problem, began, clock, outputs)
+
+    def _case(self, problem: str, began: float, clock: float, outputs: list[Output]) -> Case:
         outcome = Outcome.FAILED if problem else Outcome.PASSED
         case = Case("build", outcome, problem, began, round(time.monotonic() - clock, 3), outputs)
         if problem:

@@ -102,10 +102,10 @@ class Cache:
             os.utime(path)
 
     @contextlib.contextmanager
-    def filling(self, run: Run, path: Path, what: str) -> Iterator[FileLock]:
-        """Be the only one who checks and creates `path`, so that it is made once."""
+    def filling(self, run: Run, path: Path, what: str, part: str = "fill") -> Iterator[FileLock]:
+        """Be the only one who checks and creates `path`, or a part of it: it is made once."""
         self.use(run, path)
-        with self._lock(path, "fill") as lock:
+        with self._lock(path, part) as lock:
             if not run.signals.wait_for(lambda: lock.acquire(wait=False), timeout=1):
                 run.console.note(f"waiting for another fabci that is working on {what}")
                 run.signals.wait_for(lambda: lock.acquire(wait=False))

@@ -145,6 +145,9 @@ def _tarball(run: Run, description: str, archive: Path, sha256: str) -> Source:
         # A tarball made on macOS has a ._ file beside its top directory.
         tops = [path for path in staging.iterdir() if not path.name.startswith("._")]
         (tops[0] if len(tops) == 1 and tops[0].is_dir() else staging).rename(destination)
+        # Debian moves a project's own packaging aside, and UCX's configure.ac needs it.
+        if (destination / "debian.upstream").is_dir() and not (destination / "debian").exists():
+            (destination / "debian.upstream").rename(destination / "debian")
 
     return Source(description, sha256, unpack)
 

@@ -1,5 +1,6 @@
 """The commands that build a recipe, and the key under which the result is cached."""
 
+import functools
 import json
 import os
 import shutil
@@ -15,6 +16,8 @@ from fabci.model.commands import Command
 from fabci.model.settings import Part, Recipe
 
 _KEY_VERSION = 1
+_IDLE_MAKEFILE = "GNUmakefile"
+"""GNU make reads this in place of a Makefile beside it."""
 _RELEVANT_VARIABLES = """
     CFLAGS CXXFLAGS CPPFLAGS CCASFLAGS LDFLAGS LIBS CPP AR AS LD NM RANLIB
     CPATH C_INCLUDE_PATH CPLUS_INCLUDE_PATH LIBRARY_PATH LD_LIBRARY_PATH LD_RUN_PATH
@@ -69,15 +72,17 @@ class Configuration:
             {name: str(prefix) for name, prefix in self.needs.items()},
             describe_platform(),
             self.hardware,
+            *filter(None, [self.recipe.configure.get(self.mode), self.recipe.deferred]),
         ]
         return short_digest(json.dumps(inputs, sort_keys=True), 16)
 
     def steps(self, entry: Entry, jobs: int, *, ccache: bool) -> Iterator[Step]:
         """Lazy, because whether a part needs autogen shows only once the source is there."""
-        launcher = ["ccache"] if ccache and shutil.which("ccache") else []
-        env = self._env(entry, jobs, launcher)
-        system = _cmake if self.recipe.system == "cmake" else _autotools
+        env = self._env(entry, jobs, ccache=ccache)
+        script = self.recipe.configure.get(self.mode, "configure")
+        first = functools.partial(_autotools, script=script, deferred=self.recipe.deferred)
         for index, part in enumerate(self.parts):
+            system = _cmake if self.recipe.system == "cmake" else _autotools if index else first
             source, tree = entry.source / part.directory, entry.tree / part.directory
             flags = [self._fill(flag, entry) for flag in self._flags(part)]
             for name, argv, cwd in system(source, tree, entry.prefix, flags, jobs):
@@ -87,6 +92,13 @@ class Configuration:
                     Command(argv, env, cwd),
                     (lambda: checked.dropped(entry.tree)) if checked else None,  # noqa: B023
                 )
+
+    def deferred_steps(
+        self, entry: Entry, directory: str, jobs: int, arguments: Sequence[str], *, ccache: bool
+    ) -> Iterator[Step]:
+        env, tree = self._env(entry, jobs, ccache=ccache), entry.tree / directory
+        yield Step("resume", Command(["rm", "-f", _IDLE_MAKEFILE], env, tree))
+        yield Step("make", Command(["make", f"-j{jobs}", *arguments], env, tree))
 
     def _flags(self, part: Part) -> list[str]:
         flags = [*part.flags, *part.modes.get(self.mode, [])]
@@ -105,7 +117,8 @@ class Configuration:
     def _own_env(self) -> dict[str, str]:
         return {**self.toolchain.env, **self.recipe.env, **self.env}
 
-    def _env(self, entry: Entry, jobs: int, launcher: list[str]) -> dict[str, str | None]:
+    def _env(self, entry: Entry, jobs: int, *, ccache: bool) -> dict[str, str | None]:
+        launcher = ["ccache"] if ccache and shutil.which("ccache") else []
         env: dict[str, str | None] = dict.fromkeys(_NEVER_INHERITED)
         for name, program in (("CC", self.toolchain.cc), ("CXX", self.toolchain.cxx)):
             if program and self.recipe.system == "cmake":
@@ -128,17 +141,28 @@ class Configuration:
 _Commands = Iterator[tuple[str, list[str], Path]]
 
 
-def _autotools(source: Path, tree: Path, prefix: Path, flags: list[str], jobs: int) -> _Commands:
+def _autotools(
+    source: Path,
+    tree: Path,
+    prefix: Path,
+    flags: list[str],
+    jobs: int,
+    script: str = "configure",
+    deferred: Sequence[str] = (),
+) -> _Commands:
     if not (source / "configure").exists():
-        script = source / "autogen.sh"
-        if not source.exists() or os.access(script, os.X_OK):  # a dry run has no source yet
+        own = source / "autogen.sh"
+        if not source.exists() or os.access(own, os.X_OK):  # a dry run has no source yet
             autogen = ["./autogen.sh"]
         else:
-            autogen = ["sh", "autogen.sh"] if script.exists() else ["autoreconf", "--install"]
+            autogen = ["sh", "autogen.sh"] if own.exists() else ["autoreconf", "--install"]
         yield "autogen", ["env", "NOCONFIGURE=1", *autogen], source
     # A relative path keeps the entry's name out of the objects, so ccache can reuse them.
-    configure = os.path.relpath(source / "configure", tree)
+    configure = os.path.relpath(source / script, tree)
     yield "configure", [configure, f"--prefix={prefix}", f"--libdir={prefix}/lib", *flags], tree
+    if deferred:
+        idle = f'for d; do mkdir -p "$d" && echo "%: ; @:" > "$d/{_IDLE_MAKEFILE}" || exit; done'
+        yield "defer", ["sh", "-c", idle, "sh", *deferred], tree
     yield "make", ["make", f"-j{jobs}"], tree
     yield "install", ["make", "install"], tree
 

@@ -6,10 +6,14 @@ import re
 import shutil
 import signal
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fabci.execution.supervisor import Process, Supervisor
 from fabci.model.commands import Command
 from fabci.readers.text import excerpt
+
+if TYPE_CHECKING:
+    from fabci.readers.core_file import CoreFile
 
 _GDB_TIMEOUT = 60.0
 _GDB_CHATTER = re.compile(
@@ -33,6 +37,20 @@ def sparing_files(command: Command) -> Command:
     return command
 
 
+def stack_of_hung(supervisor: Supervisor, process: Process) -> str:
+    """Where a live process is. Empty where gdb is missing or may not attach."""
+    if not shutil.which("gdb"):
+        return ""
+    text, _ = _ask_gdb(supervisor, process.log.with_suffix(".stack"), "-p", str(process.pid))
+    return text if "#0 " in text else ""
+
+
+def discard_cores(process: Process, cwd: Path, since: float) -> None:
+    """Those that a process's children left on purpose, as death tests do."""
+    for core in _cores_of(process, cwd, since):
+        core.path.unlink(missing_ok=True)
+
+
 def backtrace(
     supervisor: Supervisor, process: Process, cwd: Path, since: float, *, keep_core: bool
 ) -> str:
@@ -42,21 +60,34 @@ def backtrace(
     """
     pattern = core_pattern()
     piped = pattern.startswith(("|", "@"))
-    cores = [] if piped else _fresh_files(pattern, cwd, since)
-    if cores:
-        from fabci.readers.core_file import read_core_file  # slow to import, seldom needed
-
-        ours = [c for path in cores if (c := read_core_file(path)) and c.session == process.pid]
-        if ours:
-            return "\n\n".join(
-                _trace(supervisor, core.path, core.program, process.log, keep_core) for core in ours
-            )
+    if ours := _cores_of(process, cwd, since):
+        return "\n\n".join(
+            _trace(supervisor, core.path, core.program, process.log, keep_core) for core in ours
+        )
     if process.exit and process.exit.status in _DUMP_STATUSES:
         cause = f"the kernel hands cores to {pattern.split()[0][1:]}" if piped else "no core file"
         if not piped and (cwd / pattern).is_file():
             cause = f"a core file would have overwritten {cwd / pattern}"
         return f"No backtrace: {cause}."
     return ""
+
+
+def _cores_of(process: Process, cwd: Path, since: float) -> list["CoreFile"]:
+    pattern = core_pattern()
+    if pattern.startswith(("|", "@")) or not (files := _fresh_files(pattern, cwd, since)):
+        return []
+    from fabci.readers.core_file import read_core_file  # slow to import, seldom needed
+
+    return [
+        core for path in files if (core := read_core_file(path)) and core.session == process.pid
+    ]
+
+
+def _ask_gdb(supervisor: Supervisor, log: Path, *target: str) -> tuple[str, bool]:
+    """The stacks of all threads, and whether gdb succeeded."""
+    gdb = ["gdb", "-batch", "-nx", "-ex", "thread apply all bt 60", *target]
+    ended = supervisor.run(Command(gdb, {"DEBUGINFOD_URLS": ""}), log, _GDB_TIMEOUT)
+    return _GDB_CHATTER.sub("", excerpt(log)), not ended.status
 
 
 def _fresh_files(pattern: str, cwd: Path, since: float) -> list[Path]:
@@ -69,10 +100,7 @@ def _fresh_files(pattern: str, cwd: Path, since: float) -> list[Path]:
 def _trace(supervisor: Supervisor, core: Path, program: str, log: Path, keep_core: bool) -> str:
     text, read = "No backtrace: gdb is not installed.", False
     if shutil.which("gdb"):
-        trace = log.with_suffix(".backtrace")
-        gdb = ["gdb", "-batch", "-nx", "-ex", "thread apply all bt 60", program, str(core)]
-        read = not supervisor.run(Command(gdb, {"DEBUGINFOD_URLS": ""}), trace, _GDB_TIMEOUT).status
-        text = _GDB_CHATTER.sub("", excerpt(trace))
+        text, read = _ask_gdb(supervisor, log.with_suffix(".backtrace"), program, str(core))
     if read and not keep_core:
         core.unlink(missing_ok=True)
         return text

@@ -57,6 +57,12 @@ class Process:
         assert self.exit is not None
         return self.exit
 
+    def send(self, number: int) -> None:
+        """Signal the command itself, and none of its children."""
+        with contextlib.suppress(ProcessLookupError):
+            if not self.exit:
+                os.kill(self.pid, number)
+
     def _reap(self, child: subprocess.Popen[bytes]) -> None:
         # A thread per child reaps it at once: some peers hang for as long as it is a zombie.
         status = child.wait()

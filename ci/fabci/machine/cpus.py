@@ -2,14 +2,58 @@
 
 import math
 import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from fabci.model.errors import UsageError
 
-def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> list[int]:
-    """The affinity mask, cut to the CPU quota of the container."""
+
+def usable_cpus(
+    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> list[int]:
+    """The affinity mask, cut to the tightest CPU quota of this process's control groups."""
     cpus = sorted(os.sched_getaffinity(0))
+    return cpus[: min(_quotas(cgroups, membership), default=None)]
+
+
+def executor_number(environ: Mapping[str, str]) -> int | None:
+    """Jenkins gives -1 to a job that takes no executor."""
+    text = environ.get("EXECUTOR_NUMBER", "").strip()
+    if text in ("", "-1"):
+        return None
+    if not (text.isascii() and text.isdecimal() and len(text) < 6):
+        raise UsageError(f'EXECUTOR_NUMBER: "{text}" is not a whole number')
+    return int(text)
+
+
+def executor_cpus(environ: Mapping[str, str]) -> list[int]:
+    """The two cores of a Jenkins executor that runs tests. Empty anywhere else.
+
+    Executor N has the Nth pair of the cores that may be used, starting over when they run out.
+    """
+    if (executor := executor_number(environ)) is None or not environ.get("JENKINS_RUN_TESTS"):
+        return []
+    cpus = sorted(os.sched_getaffinity(0))
+    return sorted({cpus[(2 * executor + offset) % len(cpus)] for offset in (0, 1)})
+
+
+def _quotas(cgroups: Path, membership: Path) -> Iterator[int]:
+    for line in [*_words(membership), "0::/"]:
+        _, controllers, group = [*line.split(":", 2), "", ""][:3]
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        below = Path(group.lstrip("/"))
+        for directory in (cgroups / controllers / part for part in (below, *below.parents)):
+            limit = _words(directory / "cpu.max") or [
+                *_words(directory / "cpu.cfs_quota_us"),
+                *_words(directory / "cpu.cfs_period_us"),
+            ]
+            if len(limit) == 2 and limit[0].isdecimal():  # no quota is "max", or -1
+                yield math.ceil(int(limit[0]) / int(limit[1]))
+
+
+def _words(path: Path) -> list[str]:
     try:
-        quota, period = (cgroups / "cpu.max").read_text().split()
-        return cpus[: math.ceil(int(quota) / int(period))]
-    except (OSError, ValueError):  # no such controller, or the quota is "max"
-        return cpus
+        return path.read_text().split()
+    except OSError:
+        return []

@@ -63,6 +63,19 @@ NEEDS = (
     Need("chromium", "chromium", "tests of report.html", "test"),
     Need("chromium-driver", "chromedriver", "tests of report.html", "test"),
     Need("fonts-dejavu-core", "/usr/share/fonts/truetype/dejavu", "tests of report.html", "test"),
+    Need("libucx-dev", "/usr/include/ucp/api/ucp.h", "tests of the UCX suites", "test"),
+    Need("valgrind", "valgrind", "gtest under valgrind, and UCX's devel build", "test"),
+    Need("tcl", "tclsh", "tests of environment modules", "test"),
+    Need("environment-modules", "/usr/share/modules/init", "tests of environment modules", "test"),
+    Need("lua5.3", "lua5.3", "tests of Lmod", "test"),
+    *(
+        Need(f"lua-{name}", f"/usr/share/doc/lua-{name}", "tests of Lmod", "test")
+        for name in ("filesystem", "json", "posix", "term")
+    ),
+    Need("libnuma-dev", "/usr/include/numa.h", "UCX builds", "full"),
+    Need("strace", "strace", "UCX's ucs_load test", "full"),
+    Need("openmpi-bin", "orterun", "UCX's MPI tests", "full"),
+    Need("libopenmpi-dev", "/usr/share/doc/libopenmpi-dev", "UCX's MPI tests", "full"),
     Need("ruby", "ruby", "the benchmark against upstream's converter", "full"),
 )
 

@@ -32,6 +32,8 @@ def _recipes(settings: Settings) -> Iterator[_Check]:
         yield ("recipes", name, "needs"), partial(_follow_needs, settings, [name])
         for mode in recipe.modes:
             yield ("recipes", name, "modes"), partial(_plain_name, mode)
+        for mode in recipe.configure:
+            yield ("recipes", name, "configure"), partial(_one_of, "mode", mode, recipe.modes)
         for index, part in enumerate(recipe.then):
             for mode in part.modes:
                 key = ("recipes", name, "then", index, "modes")
@@ -41,7 +43,8 @@ def _recipes(settings: Settings) -> Iterator[_Check]:
 def _selection(settings: Settings) -> Iterator[_Check]:
     extra = settings.extra_providers
     yield ("project",), partial(_one_of, "project", settings.project, settings.recipes)
-    if recipe := settings.recipes.get(settings.project):
+    # The default stands for the first mode of a recipe that names its modes otherwise.
+    if (recipe := settings.recipes.get(settings.project)) and settings.mode != "reg":
         yield ("mode",), partial(_one_of, "mode", settings.mode, recipe.modes)
     yield ("compiler",), partial(compiler_for, settings.compiler, settings.compilers)
     yield ("provider",), partial(parse_provider, settings.provider, extra)
@@ -72,6 +75,8 @@ def _matrix(settings: Settings) -> Iterator[_Check]:
             for index, rule in enumerate(entries):
                 if value := getattr(rule, axis):
                     yield (*key, index, axis), partial(check, value)
+    for mode in matrix.ucx_modes:
+        yield ("matrix", "ucx_modes"), partial(_one_of, "mode", mode, ("devel", "release"))
     for index, exclusion in enumerate(matrix.exclude):
         yield ("matrix", "exclude", index), partial(_names_an_axis, exclusion)
     for index, inclusion in enumerate(matrix.include):

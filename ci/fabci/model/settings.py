@@ -51,6 +51,10 @@ class Recipe(Struct, frozen=True):
     needs: Names = []
     flags: Words = []
     modes: dict[str, Words] = field(default_factory=lambda: {"reg": []})
+    configure: dict[str, str] = {}
+    """By mode, a script in the source to run in place of `configure`."""
+    deferred: list[str] = []
+    """Directories that `make` leaves out until a suite needs them."""
     then: list[Part] = []
     env: Environment = {}
     creates: list[str] = []
@@ -97,6 +101,36 @@ class Fabtests(Struct, frozen=True):
     allow_empty: bool = False
 
 
+class Gtest(Struct, frozen=True):
+    binary: Program | None = None
+    filter: Text | None = None
+    alone: list[Text] = []
+    args: Words = []
+    env: Environment = {}
+    timeout: Duration = 900.0
+    jobs: Count | None = None
+    shuffle: bool = False
+    valgrind: bool = False
+    valgrind_args: Words = []
+
+
+class Ucx(Struct, frozen=True):
+    prefix: FilePath | None = None
+    tree: FilePath | None = None
+    only: Regex | None = None
+    env: Environment = {}
+    timeout: Duration = 1800.0
+    missing: Missing = "skip"
+    freeze: bool = False
+    valgrind: bool = True
+    cuda_module: str = "dev/cuda11.4"
+    gdrcopy_module: str = "dev/gdrcopy2.3_cuda11.4"
+    mpi_module: str = "hpcx-gcc"
+    java_modules: Names = field(default_factory=lambda: ["dev/jdk", "dev/mvn"])
+    armclang_module: str = "arm-compiler/arm-hpc-compiler"
+    valgrind_module: str = "tools/valgrind-3.12.0"
+
+
 class Exclusion(Struct, frozen=True):
     """Removes the cells that match every axis it names."""
 
@@ -124,6 +158,8 @@ class Matrix(Struct, frozen=True):
     exclude: list[Exclusion] = []
     include: list[Inclusion] = []
     missing: Missing = "skip"
+    ucx_modes: Names = field(default_factory=lambda: ["devel", "release"])
+    ucx_shards: Annotated[int, Meta(ge=1, le=1000)] = 2
 
 
 class KnownFailure(Struct, frozen=True):
@@ -151,6 +187,8 @@ class Settings(Struct, frozen=True):
     hardware: str = ""
     worker: Annotated[int, Meta(ge=0)] = 0
     nworkers: Count = 1
+    durations: FilePath | None = None
+    seed: Annotated[int, Meta(ge=1, le=99999)] | None = None
     fail_fast: bool = False
     ports: PortRange = "20000-29999"
     keep_cores: bool = False
@@ -158,6 +196,8 @@ class Settings(Struct, frozen=True):
     extra_providers: Names = []
     build: Build = Build()
     fabtests: Fabtests = Fabtests()
+    gtest: Gtest = Gtest()
+    ucx: Ucx = Ucx()
     matrix: Matrix = Matrix()
     known_failures: list[KnownFailure] = []
     compilers: dict[str, Compiler] = {}
@@ -166,4 +206,5 @@ class Settings(Struct, frozen=True):
     def environments(self) -> list[dict[str, str]]:
         """Every table of variables, any of which may hold a secret."""
         owners: list[Compiler | Recipe] = [*self.compilers.values(), *self.recipes.values()]
-        return [self.build.env, self.fabtests.env, *(owner.env for owner in owners)]
+        tests = [self.fabtests.env, self.gtest.env, self.ucx.env]
+        return [self.build.env, *tests, *(owner.env for owner in owners)]

@@ -82,6 +82,11 @@ def regex(text: str) -> re.Pattern[str]:
         raise ValueError(f'"{text}" is not a valid regular expression: {error}') from None
 
 
+def exactly(text: str) -> str:
+    """A readable regular expression that matches only this text."""
+    return "^" + re.sub(r"[][.^$*+?{}()|\\]", r"\\\g<0>", text) + "$"
+
+
 def cpu_list(text: str) -> list[int]:
     """CPU numbers from the kernel's notation, such as `0-3,17`."""
     cpus: list[int] = []

@@ -1,4 +1,4 @@
-"""Expands the matrix settings into cells of compiler x mode x provider."""
+"""Expands the matrix settings into cells of compiler x mode x provider, or x shard for UCX."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,6 +29,30 @@ class Cell:
     def tags(self) -> list[str]:
         axes = [compiler_label(self.compiler), self.mode, self.provider.label, *self.provider.parts]
         return list(dict.fromkeys(filter(None, [*axes, self.variant, *self.extra_tags])))
+
+
+@dataclass(frozen=True)
+class UcxCell:
+    compiler: str
+    mode: str
+    worker: int
+    nworkers: int
+
+    @property
+    def id(self) -> str:
+        return f"{compiler_label(self.compiler)}-{self.mode}-{self.worker}of{self.nworkers}"
+
+    @property
+    def tags(self) -> list[str]:
+        """With `ucx-`, so that a compiler's own tag keeps to libfabric's cells."""
+        axes = (compiler_label(self.compiler), self.mode, f"shard{self.worker}")
+        return ["ucx", *(f"ucx-{axis}" for axis in axes)]
+
+
+def ucx_cells(settings: Settings) -> list[UcxCell]:
+    matrix = settings.matrix
+    axes = itertools.product(matrix.compilers, matrix.ucx_modes, range(matrix.ucx_shards))
+    return list({(cell := UcxCell(*one, matrix.ucx_shards)).id: cell for one in axes}.values())
 
 
 def cells(settings: Settings) -> list[Cell]:

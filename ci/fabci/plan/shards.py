@@ -1,11 +1,69 @@
-"""Divides work among the workers of a CI job."""
+"""Divides work among the workers of a CI job, and among the processes of one."""
 
-from collections.abc import Sequence
+import heapq
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TypeVar
 
+from fabci.model.settings import Settings
+from fabci.readers.durations import read_durations
+
 Item = TypeVar("Item")
+_SHORTEST = 0.001
+"""googletest counts in milliseconds, and thousands of tests that take 0 do take time."""
 
 
-def share_of(items: Sequence[Item], worker: int, nworkers: int) -> list[Item]:
-    """Deal items like cards: each goes to one worker, and shares differ by one at most."""
-    return list(items[worker::nworkers])
+def estimates(names: Sequence[str], known: Mapping[str, float], default: float) -> list[float]:
+    """An item without a duration is taken to be as long as the others are on average."""
+    found = [known[name] for name in names if name in known]
+    usual = statistics.fmean(found) if found else default
+    return [max(known.get(name, usual), _SHORTEST) for name in names]
+
+
+def balance(weights: Sequence[float], bins: int) -> list[list[int]]:
+    """Indexes by bin. The heaviest goes first, each into the bin that is lightest so far.
+
+    So equal weights are dealt like cards.
+    """
+    filled: list[list[int]] = [[] for _ in range(min(bins, len(weights)))]
+    loads = [(0.0, number) for number in range(len(filled))]
+    for index in sorted(range(len(weights)), key=lambda index: -weights[index]):
+        load, number = loads[0]
+        filled[number].append(index)
+        heapq.heapreplace(loads, (load + weights[index], number))
+    return filled
+
+
+@dataclass(frozen=True)
+class Share:
+    """One worker's part. It depends only on what all workers are given, never on their history."""
+
+    worker: int = 0
+    nworkers: int = 1
+    durations: Mapping[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Share":
+        durations = read_durations(Path(settings.durations)) if settings.durations else {}
+        return cls(settings.worker, settings.nworkers, durations)
+
+    def take(self, items: Sequence[Item], name: Callable[[Item], str]) -> list[Item]:
+        """This worker's items, in their order."""
+        bins = balance(estimates(list(map(name, items)), self.durations, 1.0), self.nworkers)
+        mine = bins[self.worker] if self.worker < len(bins) else []
+        return [items[index] for index in sorted(mine)]
+
+    @property
+    def name_parts(self) -> list[str]:
+        return [f"worker{self.worker}of{self.nworkers}"] if self.nworkers > 1 else []
+
+    @property
+    def properties(self) -> dict[str, str]:
+        return {"shard": f"{self.worker} of {self.nworkers}"} if self.nworkers > 1 else {}
+
+    @property
+    def flags_for_all(self) -> dict[str, int]:
+        """What makes a command take everything, whatever the variables say."""
+        return {"worker": 0, "nworkers": 1} if self.nworkers > 1 else {}

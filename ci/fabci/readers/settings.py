@@ -48,19 +48,25 @@ class Override:
     given_by: str
 
 
-def load_settings(config: str | None = None, flags: Iterable[Override] = ()) -> Settings:
+def load_settings(
+    config: str | None = None, flags: Iterable[Override] = (), project: str = ""
+) -> Settings:
+    """With `project`, a source that names no project is that one's, and another's is dropped."""
     here = Path.cwd()
     file = settings_file(config)
     layers = _Layers(
         cache=str(platformdirs.user_cache_path("fabci")),
         state=str(platformdirs.user_state_path("fabci")),
         out=str(here / DEFAULT_OUT),
+        project=project or "libfabric",
     )
     layers.add_file(Path(model.__file__).with_name("recipes.toml"))
     if file:
         layers.add_file(file)
     layers.add_overrides(_legacy_variables(os.environ), here)
     layers.add_overrides(_variables(os.environ), here)
+    if project:
+        layers.add_overrides([Override("project", project, "the task")], here)
     layers.add_overrides(flags, here)
     settings = msgspec.convert(layers.merged, Settings)
     check_references(settings, layers.blame)
@@ -98,7 +104,7 @@ def variable_for(key: str) -> str:
 
 class _Layers:
     def __init__(self, **defaults: str) -> None:
-        self.merged: dict[str, Any] = {"project": "libfabric", "provider": "tcp", **defaults}
+        self.merged: dict[str, Any] = {"provider": "tcp", **defaults}
         self._origins: dict[Key, Origin] = {}
 
     def add_file(self, path: Path) -> None:

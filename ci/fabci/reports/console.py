@@ -84,6 +84,10 @@ class Console:
             with contextlib.suppress(OSError):
                 live.stop()
 
+    def expect(self, total: int) -> None:
+        """For a suite that learns its size after it has begun."""
+        self._total = total
+
     @contextlib.contextmanager
     def running(self, name: str, *, announce: bool = False) -> Iterator[None]:
         """Show `name` on the board. `announce` gives it a plain line when there is no board."""

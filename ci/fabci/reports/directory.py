@@ -36,7 +36,7 @@ class OutputDirectory:
         self.path = path
         self._ci_build = ci_build(os.environ)
         self._lock = threading.RLock()
-        self._saving = Throttle(self._lock, _QUICK_SAVE)
+        self._saving = Throttle(self._lock)
         self._rendering = Throttle(self._lock)
         self._held: dict[str, Suite] | None = None
 
@@ -99,7 +99,7 @@ class OutputDirectory:
                 self._discard(report, name)
         return found
 
-    def save(self, suite: Suite, *, final: bool) -> None:
+    def save(self, suite: Suite, *, final: bool, may_wait: bool = False) -> None:
         """The reports catch up with a final save when the next suite begins, or on `publish`."""
 
         def write() -> None:
@@ -113,7 +113,7 @@ class OutputDirectory:
         elif final:
             self._saving.now(write)
         else:
-            self._saving.soon(write)
+            self._saving.soon(write, unless_over=0 if may_wait else _QUICK_SAVE)
 
     @contextlib.contextmanager
     def saving_together(self, stand_in: Suite) -> Iterator[None]:

@@ -11,15 +11,16 @@ _SHARE = 0.02
 class Throttle:
     """Does work at once, or later if it has been costly. Newer work replaces waiting work."""
 
-    def __init__(self, lock: threading.RLock, negligible: float = 0.0) -> None:
+    def __init__(self, lock: threading.RLock) -> None:
         self._lock = lock
-        self._negligible = negligible
+        self._cost = 0.0
         self._due = 0.0
         self._timer: threading.Timer | None = None
 
-    def soon(self, work: Callable[[], None]) -> None:
+    def soon(self, work: Callable[[], None], *, unless_over: float = 0.0) -> None:
+        """Work that last took less than `unless_over` seconds is done at once anyway."""
         with self._lock:
-            if (wait := self._due - time.monotonic()) <= 0:
+            if (wait := self._due - time.monotonic()) <= 0 or self._cost < unless_over:
                 self.now(work)
                 return
             self.cancel()
@@ -32,8 +33,8 @@ class Throttle:
             self.cancel()
             started = time.monotonic()
             work()
-            cost = time.monotonic() - started
-            self._due = started + cost / _SHARE if cost > self._negligible else 0.0
+            self._cost = time.monotonic() - started
+            self._due = started + self._cost / _SHARE
 
     def cancel(self) -> None:
         with self._lock:

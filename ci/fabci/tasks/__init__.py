@@ -5,12 +5,14 @@ Tasks import what they use when they run, which keeps `inv --list` fast.
 
 from invoke.collection import Collection
 
+from fabci.tasks import machine, shard, ucx
 from fabci.tasks.apps import run_client_server_app, run_loopback_app
 from fabci.tasks.builds import build, cache_list, cache_prune
 from fabci.tasks.fabtests import run_fabtests
 from fabci.tasks.housekeeping import cleanup, doctor
 from fabci.tasks.logs import junit_xml, parse_fabtests, parse_txt_junit_xml, split_files
 from fabci.tasks.reports import exit_status, new_report, summarize
+from fabci.tasks.ucx import run_gtest, run_mpi_tests
 
 namespace = Collection(
     build,
@@ -23,10 +25,15 @@ namespace = Collection(
     parse_txt_junit_xml,
     run_client_server_app,
     run_fabtests,
+    run_gtest,
     run_loopback_app,
+    run_mpi_tests,
     split_files,
     summarize,
     Collection("cache", cache_list, cache_prune),
+    machine.tasks,
+    shard.tasks,
+    ucx.tasks,
 )
 
 __all__ = [
@@ -43,7 +50,9 @@ __all__ = [
     "parse_txt_junit_xml",
     "run_client_server_app",
     "run_fabtests",
+    "run_gtest",
     "run_loopback_app",
+    "run_mpi_tests",
     "split_files",
     "summarize",
 ]

@@ -76,6 +76,11 @@ class Call:
         for line in lines:
             self.run.console.say(line)
 
+    def tell(self, answers: Iterable[object]) -> None:
+        """One per line, exactly as they are, for a script to read."""
+        for answer in answers:
+            self.run.console.answer(str(answer))
+
     def summarize(self, suites: Sequence[Suite], *, verbose: bool = False) -> None:
         for level, title, message in problems(suites):
             self.run.console.annotate(level, title, message)
@@ -108,7 +113,7 @@ def execute(
                 for env in settings.environments():
                     secrets.learn(env)
                 supervisor = held.enter_context(Supervisor(Path(settings.state), signals, secrets))
-                invocation = Invocation(_program(), _typed_name(task), given, _variables())
+                invocation = Invocation(_program(), task.typed_name, given, _variables())
                 out = OutputDirectory(Path(settings.out))
                 dry_run = bool(given.get("dry_run"))
                 call = Call(
@@ -163,7 +168,7 @@ def _settings(
             for name, flag in task.flags.items()
             if flag.setting and name in flags
         ]
-        return load_settings(flags.get("config"), overrides)
+        return load_settings(flags.get("config"), overrides, task.project)
 
     settings = load(given)
     if inherit and task.inherits and not settings.fabtests.prefix:
@@ -194,10 +199,6 @@ def _parsed(name: str, parse: Callable[[str], Value], text: object) -> Value:
 
 def _option(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def _typed_name(task: FabciTask) -> str:
-    return task.name.replace("_", "-")
 
 
 def _variables() -> dict[str, str]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from invoke.collection import Collection
 from invoke.context import Context
 from invoke.parser.argument import Argument
 from invoke.tasks import Task
@@ -26,6 +28,8 @@ class Flag(NamedTuple):
     """`bool` for a switch, `list` for a flag that can be repeated."""
     turns_off: bool = False
     """The switch makes its setting false."""
+    positional: bool = False
+    """It is required, and its name can be left out."""
 
     @property
     def option(self) -> str:
@@ -38,18 +42,43 @@ DRY_RUN = Flag("dry_run", "Print what would be done, and do nothing.", kind=bool
 TAP = Flag("tap", "Also write the report as results.tap.", "tap", bool)
 KEEP_CORES = Flag("keep_cores", "Keep core files beside the logs.", "keep_cores", bool)
 
+FAIL_FAST = Flag("fail_fast", "Start no more tests after a failure.", "fail_fast", bool)
+SHARD_FLAGS = (
+    Flag("worker", "Take this worker's share, counting from 0.", "worker"),
+    Flag("nworkers", "Number of workers that share the work.", "nworkers"),
+    Flag("durations", "File of durations, the same on all workers, to balance by.", "durations"),
+)
+
 Body = Callable[["Call"], None]
 
 
 class FabciTask(Task[Any]):
     """Takes its flags as keyword arguments, and raises `invoke.Exit` unless it succeeds."""
 
-    def __init__(self, body: Body, flags: Sequence[Flag], name: str | None, inherits: str) -> None:
+    def __init__(
+        self, body: Body, flags: Sequence[Flag], name: str | None, inherits: str, project: str
+    ) -> None:
         super().__init__(body, name=name, positional=(), auto_shortflags=False)
         self.flags = {flag.name: flag for flag in (*flags, CONFIG)}
         self.inherits = inherits
+        self.project = project
+        self.collection = ""
+
+    def __eq__(self, other: object) -> bool:
+        """Invoke would take tasks that a loop makes from one function for the same."""
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    @property
+    def typed_name(self) -> str:
+        return ".".join(filter(None, [self.collection, self.name.replace("_", "-")]))
 
     def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
+        asks_for_help = bool(
+            {"--help", "-h"} & set(sys.argv)
+        )  # which Invoke would take for a value
         return [
             Argument(
                 name=flag.option[2:],
@@ -57,6 +86,7 @@ class FabciTask(Task[Any]):
                 kind=flag.kind,
                 default=[] if flag.kind is list else None,
                 help=flag.help,
+                positional=flag.positional and not asks_for_help,
             )
             for flag in self.flags.values()
         ]
@@ -94,7 +124,16 @@ class FabciTask(Task[Any]):
 
 
 def fabci_task(
-    *flags: Flag, name: str | None = None, inherits: str = ""
+    *flags: Flag, name: str | None = None, inherits: str = "", project: str = ""
 ) -> Callable[[Body], FabciTask]:
-    """`inherits` names the state in the output directory that supplies flags left out."""
-    return lambda body: FabciTask(body, flags, name, inherits)
+    """`inherits` names the state in the output directory that supplies flags left out.
+
+    `project` is the one that the task is about, whichever the settings name.
+    """
+    return lambda body: FabciTask(body, flags, name, inherits, project)
+
+
+def collection(name: str, *tasks: FabciTask) -> Collection:
+    for task in tasks:
+        task.collection = name
+    return Collection(name, *tasks)

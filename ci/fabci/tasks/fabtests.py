@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import DRY_RUN, KEEP_CORES, OUT, TAP, Flag, fabci_task
+from fabci.tasks._flags import (
+    DRY_RUN,
+    FAIL_FAST,
+    KEEP_CORES,
+    OUT,
+    SHARD_FLAGS,
+    TAP,
+    Flag,
+    fabci_task,
+)
 from fabci.tasks.builds import BUILD_FLAGS, LAST_BUILD
 
 if TYPE_CHECKING:
@@ -51,9 +60,8 @@ def _option(name: str, help: str, kind: type = str, key: str = "") -> Flag:
     _option("no_pin", "Do not pin the sides of a test to their cores.", bool),
     _option("no_huge_pages", "Do not let malloc use transparent huge pages.", bool),
     _option("allow_empty", "Succeed even if no test passed.", bool),
-    Flag("fail_fast", "Start no more tests after a failure.", "fail_fast", bool),
-    Flag("worker", "Run this worker's share of the tests, counting from 0.", "worker"),
-    Flag("nworkers", "Number of workers that share the tests.", "nworkers"),
+    FAIL_FAST,
+    *SHARD_FLAGS,
     Flag("missing", "What a missing compiler or device is: error (default) or skip."),
     Flag("variant", "Tells this run from others in the report. Default: the options that differ."),
     *BUILD_FLAGS,

@@ -24,8 +24,9 @@ def test_a_log_as_people_have_it_reads_like_a_clean_one(sample):
     text = samples.ALL[sample]
     clean = essence(text)
     assert not any(name.startswith("(suite)") for name, *_ in clean)
-    noisy = ("noise", "all at once") if sample == "TRACE" else ()  # the noise holds a trace
-    for name in DISGUISES.keys() - noisy:
+    # The noise holds a trace, and an indented `+` is a bullet.
+    unfit = ("noise", "all at once", "indented", "clock and indented") if sample == "TRACE" else ()
+    for name in sorted(DISGUISES.keys() - unfit):
         assert essence(DISGUISES[name](text)) == clean, name
 
 

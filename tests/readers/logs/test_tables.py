@@ -116,6 +116,18 @@ def test_the_tables_of_fabtests():
         (NCCL[: NCCL.index("# Out of")], "cut short"),
         (NCCL.replace("0.18      0", "0.18      3"), "#wrong is 3"),
         (NCCL.replace("0 OK", "2 FAILED"), "2 FAILED"),
+        (NCCL.replace("0.1375", "0.1375 FAILED"), "too low"),
+        (NCCL.replace("-1   2500   0.10", "-1n1:5:5 [0] NCCL INFO x\n"), "cut short"),
+        (IMB.replace("\n# All", "!!!!  2 BENCHMARKS FAILED !!!!\n# All"), "2 BENCHMARKS"),
+        (OSU + "Killed\n", "died"),
+        (OSU + "job.sh: line 3:  77 Terminated              mpirun osu_bcast\n", "died"),
+        (OSU + "osu_bcast: ep.c:9: post: Assertion `ep' failed.\n", "died"),
+        (OSU + "a warning\n4096   8.0", "cut short"),
+        (PERFTEST[:-3], "cut short"),
+        (
+            PERFTEST + "| Test: put latency |\n[1.5] [n1:7:0] ep.c:9 UCX  ERROR no route\n",
+            "no route",
+        ),
         (PERFTEST[: PERFTEST.index("Final")], "cut short"),
         (PERFTEST.replace("1.175      6.63", "1.17566666.63"), "fused"),
         (FABTESTS_TABLE[:-20], "cut short"),
@@ -148,3 +160,24 @@ def test_rank_tags_in_mid_line(tag, damage):
 def test_the_tables_of_several_tools_in_one_log():
     log = OSU + NCCL + IMB + PERFTEST + OSU + FABTESTS_TABLE + MULTINODE
     assert [outcome for _, outcome in verdicts(log)] == ["passed"] * 8
+
+
+@pytest.mark.parametrize(
+    "noise", ["Fetching\n9000 12k 0 --:--\n", "Disk:\n8000 3\n", "5000 interfaces\n", "CPUs:\n4\n"]
+)
+def test_numbers_in_later_output_are_no_rows(noise):
+    table = "# Size  Latency (us)\n1024  1.50\n2048  1.75\n"
+    (case,) = read(table + noise)
+    assert case.outcome.value == "passed" and len(case.measurements) == 2
+
+
+def test_a_server_that_is_killed_later_or_only_prints_its_banner_is_no_failure():
+    assert not problem(OSU + "tidying\n" * 5 + "Terminated\n")
+    assert not problem(PERFTEST + "| Test: put latency |\n| Message size: 8 |\n")
+
+
+@pytest.mark.parametrize("piece", ["sum     -1", "2500   0.10   0.18      0", "0.19    N/A"])
+def test_nccl_may_print_in_the_middle_of_a_row(piece):
+    info = "gpu-7:31:31 [0] NCCL INFO 2 rings\n"
+    (case,) = read(NCCL.replace(piece, piece + info + info))
+    assert case.outcome.value == "passed" and figures(case) == figures(read(NCCL)[0])

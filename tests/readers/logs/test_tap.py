@@ -58,3 +58,21 @@ def test_subtests_are_the_output_of_their_test():
 
 def test_unnumbered_results_before_their_plan_and_files_joined_together():
     assert len(read("ok - a\nok - b\n1..2\n" + "1..1\nok 1 c\n" + "ok 1 d\n1..1\n")) == 4
+
+
+@pytest.mark.parametrize("noise", ["ok\n", "linking\nok\n", "ok  \texample.org/pkg\t0.2s\n"])
+def test_an_unnumbered_ok_after_a_complete_plan_is_noise(noise):
+    first, second = "1..2\nok 1 a\nok 2 b\n", "1..1\nok 1 c\n"
+    assert verdicts(first + noise + second + noise) == verdicts(first + second)
+    assert problem(first + noise + "not ok 3\n") and problem(first + "not ok\n")
+
+
+def test_unnumbered_results_are_found_after_much_noise_like_them():
+    noise = f"ok then {'x' * 200}\n" * 2000
+    assert verdicts(noise + "ok - a\nok - b\n1..2\n") == [("a", "passed"), ("b", "passed")]
+
+
+def test_subtests_that_open_the_log_are_no_indented_log():
+    assert verdicts("# Subtest: a\n    not ok 1 - x\n    1..1\nok 1 - a\n1..1\n") == [
+        ("a", "passed")
+    ]

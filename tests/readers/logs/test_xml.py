@@ -1,7 +1,7 @@
 import pytest
 
 from tests.lab.logs import problem, read, verdicts
-from tests.lab.samples import JUNIT
+from tests.lab.samples import FABTESTS_VERBOSE, GTEST, GTEST_PASSING, JUNIT
 
 
 def test_cases_keep_their_class_time_and_output():
@@ -23,6 +23,13 @@ def test_files_joined_together_or_on_one_long_line():
         (JUNIT[: JUNIT.index('<testcase classname="pkg.Queue" name="pop')], "cut short"),
         ('<testsuite><testcase name="a"/></testcase></testsuite>', "not well formed"),
         ('<testsuite failures="1"><testcase name="a"/></testsuite>', "declares 1 failure"),
+        ('<testsuite tests="3"><testcase name="a"/></testsuite>', "3 tests, but holds 1"),
+        ('<testsuites tests="3"><testsuite><testcase/></testsuite></testsuites>', "3 tests"),
+        ('<testsuite><error message="no fixture"/><testcase name="a"/></testsuite>', "no fixture"),
+        (
+            "<testsuites><testsuite><testcase/></testsuite><failure>x y</failure></testsuites>",
+            "x y",
+        ),
         ("<testsuites/>", "holds no test"),
         (
             '<!DOCTYPE x [<!ENTITY e SYSTEM "file:///etc/hostname">]>\n'
@@ -38,3 +45,38 @@ def test_a_bad_file_is_no_pass(log, reason):
 def test_characters_that_xml_forbids_lose_no_case():
     log = '<testsuite><testcase name="a\x07"><system-out>&#27;[1m\x01</system-out>'
     assert verdicts(log + "</testcase></testsuite>") == [("a\ufffd", "passed")]
+
+
+@pytest.mark.parametrize(
+    "suite",
+    ['tests="3" disabled="2"', 'tests="9" name="pytest"', 'tests="9" hostname="tbd"', 'tests="0"'],
+)
+def test_producers_count_tests_in_their_own_ways(suite):
+    inner = f'<testsuite {suite}><testcase name="a"/></testsuite>'
+    assert not problem(inner)
+    assert not problem(f"<testsuites {suite.split()[0]}>{inner}</testsuites>")
+
+
+def ring(content=""):
+    return f'<testsuite><testcase classname="Ring" name="wraps">{content}</testcase></testsuite>\n'
+
+
+@pytest.mark.parametrize("xml", [ring(), '<testsuite name="none"/>\n'])
+def test_text_after_xml_is_read(xml):
+    assert verdicts(xml + GTEST)[-3:] == verdicts(GTEST)
+
+
+def test_xml_after_text_adds_what_is_new():
+    assert verdicts(GTEST_PASSING + JUNIT) == verdicts(GTEST_PASSING) + verdicts(JUNIT)
+    assert verdicts(GTEST_PASSING + ring()) == verdicts(GTEST_PASSING)
+    assert problem(GTEST_PASSING + ring('<failure message="leak"/>')) == "leak"
+    copy = '<testsuite><testcase classname="shm/queue" name="peek/0"><failure/></testcase>'
+    assert verdicts(f"{GTEST}{copy}</testsuite>") == verdicts(GTEST)
+
+
+def test_text_and_xml_inside_each_other_are_only_output():
+    hosts = "".join(f"{host}: {line}" for line in GTEST.splitlines(True) for host in "ab")
+    for text in (GTEST, hosts):
+        assert len(read(ring(f"<system-out><![CDATA[\n{text}]]></system-out>"))) == 1
+    printed = FABTESTS_VERBOSE.replace("    first\n", "    " + ring("<error/>"))
+    assert verdicts(printed + JUNIT) == verdicts(FABTESTS_VERBOSE) + verdicts(JUNIT)

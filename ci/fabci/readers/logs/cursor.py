@@ -3,8 +3,8 @@
 import re
 from collections import deque
 from collections.abc import Iterator
+from typing import Protocol
 
-from fabci.readers.logs.capture import Capture
 from fabci.readers.logs.ranks import Untagger
 from fabci.readers.text import head_and_tail
 
@@ -19,23 +19,31 @@ def line_starting(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"\n(?:{pattern})")
 
 
+def less_indented(indent: str) -> re.Pattern[str]:
+    return line_starting(rf"(?!{indent})(?= *\S)(.*)")
+
+
+class Sink(Protocol):
+    def add(self, piece: str) -> None: ...
+
+
 class Cursor:
     """Sees lines without rank tags, and without the prefixes that it has been told of."""
 
-    def __init__(self, blocks: Iterator[str], log: str = "") -> None:
+    def __init__(self, blocks: Iterator[str], log: str = "", tally: str = "") -> None:
         self.log = log
         """Where the full log is, for the cases to refer to."""
-        self._blocks = _untagged(_whole_lines(blocks))
+        self._blocks = untagged_lines(blocks)
         self._prefixes: deque[re.Pattern[str]] = deque(maxlen=_MOST_PREFIXES)
         self._text = "\n"
         self._at = 0
         """The newline before the next line."""
         self._last = 0
         self._dropped = 0
+        self._indent = ""
+        self._tally, self._tallied = tally, 0
 
-    def find(
-        self, pattern: re.Pattern[str], skipped: Capture | None = None
-    ) -> re.Match[str] | None:
+    def find(self, pattern: re.Pattern[str], skipped: Sink | None = None) -> re.Match[str] | None:
         """Go past the next line that holds a match. The lines before it go to `skipped`."""
         while not (found := pattern.search(self._text, self._at, len(self._text) - 1)):
             if skipped:
@@ -67,6 +75,11 @@ class Cursor:
         """Grows as lines are read."""
         return self._dropped + self._at
 
+    @property
+    def tallied(self) -> int:
+        """How often the text given as `tally` occurs before the next line."""
+        return self._tallied + self._text.count(self._tally, 0, self._at)
+
     def back(self) -> None:
         """Make the line that was found last the next one again."""
         self._at = self._last
@@ -79,7 +92,27 @@ class Cursor:
 
     def remove_from_here_on(self, prefix: re.Pattern[str]) -> None:
         self._prefixes.append(prefix)
-        self._text, self._at, self._last = prefix.sub("\n", self._text[self._at :]), 0, 0
+        self._replace_the_rest(prefix.sub("\n", self._text[self._at :]))
+
+    def dedent(self, indent: str) -> None:
+        """Up to the first line without it: further on, indentation may mark a test's output."""
+        self._indent = indent
+        self._replace_the_rest(self._dedented(self._text[self._at :]))
+
+    def _dedented(self, text: str) -> str:
+        indent, end = self._indent, len(text)
+        if found := less_indented(indent).search(text):
+            self._indent, end = "", found.start()
+        return text[:end].replace(f"\n{indent}", "\n") + text[end:]
+
+    def _replace_the_rest(self, text: str) -> None:
+        self._drop(self._at)
+        self._text, self._at, self._last = text, 0, 0
+
+    def _drop(self, size: int) -> None:
+        self._dropped += size
+        if self._tally and self._text.find(self._tally[0], 0, size) >= 0:  # many times quicker
+            self._tallied += self._text.count(self._tally, 0, size)
 
     def _read_more(self) -> bool:
         if (block := next(self._blocks, None)) is None:
@@ -87,10 +120,13 @@ class Cursor:
         block = "\n" + block
         for prefix in self._prefixes:
             block = prefix.sub("\n", block)
+        if self._indent:
+            block = self._dedented(block)
         # The line found last stays, unless a search has left it far behind.
         last = self._last if self._at - self._last <= 8 * _HALF_LINE else self._at
+        self._drop(last)
         self._text = self._text[last:-1] + block
-        self._at, self._last, self._dropped = self._at - last, 0, self._dropped + last
+        self._at, self._last = self._at - last, 0
         return True
 
 
@@ -120,8 +156,9 @@ def _shortened(lines: str, left_out: int) -> str:
     )
 
 
-def _untagged(blocks: Iterator[str]) -> Iterator[str]:
-    untagger = Untagger()
-    yield from map(untagger.untag, blocks)
+def untagged_lines(blocks: Iterator[str], *, name_ranks: bool = False) -> Iterator[str]:
+    """Blocks of whole lines, none of them long."""
+    untagger = Untagger(name_ranks)
+    yield from map(untagger.untag, _whole_lines(blocks))
     if rest := untagger.rest():
         yield rest

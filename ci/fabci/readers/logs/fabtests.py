@@ -41,6 +41,7 @@ _STRUCTURE = line_starting(
     rf"|(?P<total>{_TOTAL})|(?P<title>{_TITLE})"
     r"|\S[^\n]{0,200}: *(?P<exits>Server returns \d+, client returns \d+)"
     rf"|(?P<test>[^\s#].*): *(?P<verdict>{_RESULT}) *$"
+    r"|(?P<foreign>\S.{0,200} (?:# Total Fail +[1-9]|\[  FAILED  \] \d+ tests?, listed).*)"
     r"))"
 )
 _STRAY = re.compile(r"\n(?:server finished|# -{20,}) *(?=\n|\Z)")
@@ -84,6 +85,8 @@ class _Run:
                 totals[word.partition("/")[0]] = int(count)
             elif found["exits"]:
                 self._exits = found["exits"]
+            elif found["foreign"]:
+                yield broken(f"another run's failure is mixed into this one: {cursor.line[:300]}")
             elif totals or (found["title"] and self._test):
                 cursor.back()  # the next run has begun
                 break
@@ -256,4 +259,5 @@ FABTESTS = Format(
     ("- name: ", "Pass", "Fail", "Notrun", "Excluded", "Result"),
     rf"- name:(?:   \S| +fi_)|{_TITLE}|# Total Pass +\d{{1,9}} *$|fi_\w.*: *{_RESULT} *$",
     _read,
+    sign=r"# Total Fail +\d+ *$|(?<!\S)fi_\w.{0,300}: +Fail(?: \[\d*/\d*\])? *$",
 )

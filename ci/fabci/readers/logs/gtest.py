@@ -8,24 +8,26 @@ from dataclasses import dataclass, field
 from fabci.model.results import Case, Outcome, Output
 from fabci.readers.logs.capture import Capture
 from fabci.readers.logs.cursor import Cursor
+from fabci.readers.logs.quoting import is_quoted
 from fabci.readers.logs.section import Elsewhere, Format, broken, plural
 
 _OUTCOMES = {"       OK ": Outcome.PASSED, "  FAILED  ": Outcome.FAILED}
 # Not tied to the start of a line: a test's last output may lack its newline.
 _MARK = re.compile(
     r"\[(?P<mark> RUN      |       OK |  FAILED  |  SKIPPED |     SKIP | DISABLED |={10})\] ?"
-    r"(?P<rest>(?:(?!\[(?:       OK |  FAILED  )\]).)*)(?!.)"
+    r"(?P<rest>.*)"
 )
 _NAME = re.compile(r"[^\s,]*")
 _TIME = re.compile(r" \((\d{1,12}) ms\) *$")
 _PLANNED = re.compile(r"Running (\d{1,12}) tests? from ")
 _RAN = re.compile(r"(\d{1,12}) tests? from \d+ test \w+ ran\.")
-_SUMMARY_LINE = re.compile(r"\[(  PASSED  |  FAILED  |  SKIPPED )\] (.*)| ?\d+ FAILED TEST|\s*$")
+_SUMMARY_LINE = re.compile(r"\[(  PASSED  |  FAILED  |  SKIPPED )\] (.*)|^ ?\d+ FAILED TEST|^\s*$")
+_ANY_MARK = re.compile(r"\[(?:[ A-Z]{10}|={10})\] .*")
 _COUNT = re.compile(r"(\d{1,12}) tests?[.,]")
 _ASSERTION = re.compile(r"^(.{0,300}: (?:Failure|error: .*))\n?(.*)", re.MULTILINE)
 _SKIP_MESSAGE = re.compile(r": Skipped\n(.+)")
 _CRASH = re.compile(
-    r"Caught signal.*|Segmentation fault.*|Assertion .*failed.*|terminate called.*|Aborted.*"
+    r"Caught signal.*|Segmentation fault.*|Assertion .{0,500}failed.*|terminate called.*|Aborted.*"
     r"|ERROR: \w+Sanitizer.*|Fatal: .*|Bus error.*|Killed.*"
 )
 _FAR, _NEAR = 256 << 10, 8 << 10
@@ -52,9 +54,10 @@ class _Run:
         self._started = 0
         self._seen: Counter[Outcome] = Counter()
 
-    def cases(self) -> Iterator[Case]:
+    def cases(self, elsewhere: Elsewhere) -> Iterator[Case]:
         cursor = self._cursor
         while found := cursor.find(_MARK, self._sink):
+            found = _last_result(found)
             mark, rest, test = found["mark"], found["rest"], self._test
             line = cursor.line
             if before := line[: len(line) - len(found[0])]:
@@ -78,7 +81,7 @@ class _Run:
                 self._result(self._test, mark, rest)
             elif ran := mark[0] == "=" and _RAN.match(rest):
                 yield from self._end()
-                yield from self._summary(int(ran[1]))
+                yield from self._summary(int(ran[1]), elsewhere)
                 return
             elif planned := mark[0] == "=" and _PLANNED.match(rest):
                 if self._planned is not None or self._started:
@@ -144,16 +147,27 @@ class _Run:
             yield from self._end()
             yield broken(f"the log is cut short: googletest's summary is missing{note}")
 
-    def _summary(self, ran: int) -> Iterator[Case]:
+    def _summary_lines(self, elsewhere: Elsewhere) -> Iterator[re.Match[str]]:
+        """Libraries and other processes may print in the middle of the summary."""
+        cursor, goes_on_at = self._cursor, 0
+        while (line := cursor.next_line()) is not None:
+            if found := _in_summary(line):
+                yield found
+                continue
+            if cursor.position > goes_on_at and not _ANY_MARK.search(line):
+                mark = _ANY_MARK.search(cursor.ahead(_FAR))
+                goes_on_at = cursor.position + mark.start() if mark and _in_summary(mark[0]) else 0
+            if cursor.position > goes_on_at or elsewhere():
+                cursor.back()
+                return
+
+    def _summary(self, ran: int, elsewhere: Elsewhere) -> Iterator[Case]:
         counts: dict[str, int] = {}
         outside = 0
-        while (line := self._cursor.next_line()) is not None:
-            if not (found := _SUMMARY_LINE.match(line)):
-                self._cursor.back()
-                break
+        for found in self._summary_lines(elsewhere):
             word, rest = (found[1] or "").strip(), found[2] or ""
             if count := _COUNT.match(rest):
-                counts[word] = int(count[1])
+                counts.setdefault(word, int(count[1]))
             elif word == "FAILED" and "SetUpTest" in rest:
                 outside += 1
                 name = f"{rest.partition(':')[0]}.(set-up or tear-down)"
@@ -176,6 +190,21 @@ class _Run:
             )
         elif counts.get("FAILED") == 0 and not outside:
             yield broken("googletest failed outside any test, as in a global environment")
+        elif "PASSED" not in counts and not failed and not self._starts:
+            yield broken("the log is cut short: googletest's summary does not end")
+
+
+def _last_result(found: re.Match[str]) -> re.Match[str]:
+    """Marks before a result on the same line are the test's output."""
+    rest = found["rest"]
+    at = max(rest.rfind("[       OK ]"), rest.rfind("[  FAILED  ]"))
+    return (at >= 0 and _MARK.match(rest, at)) or found
+
+
+def _in_summary(line: str) -> re.Match[str] | None:
+    """A result with a time belongs to the next run."""
+    found = _SUMMARY_LINE.search(line)
+    return None if not found or _TIME.search(line) or is_quoted(found) else found
 
 
 def _name(text: str) -> str:
@@ -197,11 +226,11 @@ def _reason(outcome: Outcome, output: str) -> str:
 
 def read_running(cursor: Cursor, starts: Callable[[str], bool]) -> Iterator[Case]:
     """Follow one process. `starts` hears of each test that seems to start, and says if it does."""
-    return _Run(cursor, starts).cases()
+    return _Run(cursor, starts).cases(lambda: False)
 
 
-def _read(cursor: Cursor, _: Elsewhere) -> Iterator[Case]:
-    return _Run(cursor).cases()
+def _read(cursor: Cursor, elsewhere: Elsewhere) -> Iterator[Case]:
+    return _Run(cursor).cases(elsewhere)
 
 
 GTEST = Format(
@@ -210,4 +239,6 @@ GTEST = Format(
     r"\[ RUN      \] \S|\[==========\] (?:Running )?\d+ tests? from "
     r"|\[  FAILED  \] \S+\.\S.* \(\d+ ms\)",
     _read,
+    sign=r"\[ RUN      \] [\w/]+\.\w|\[==========\] Running \d+ tests? from "
+    r"|\[  FAILED  \] (?:\d+ tests?, listed|[\w/]+\.\w.{0,500} \(\d+ ms\))",
 )

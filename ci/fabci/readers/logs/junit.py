@@ -3,17 +3,18 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from xml.parsers import expat
 
-from fabci.model.results import Case, Outcome, Output
+from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 from fabci.readers.logs import prefixes
 from fabci.readers.logs.capture import Capture
 from fabci.readers.logs.section import broken, plural
 from fabci.readers.text import printable
 
+TAG = "<testsuite"
 START = r"<\?xml .{0,200}<testsuites?[\s>/]|\s{0,8}<testsuites?(?:[\s>/]|$)"
 _ROOT = re.compile(r"<testsuites?[\s>/]")
 _PREFIXED_ROOT = re.compile(rf"{prefixes.PREFIX}(?:<\?xml |<testsuites?[\s>/])")
@@ -41,6 +42,15 @@ class _Test:
     infrastructure: bool = False
 
 
+@dataclass
+class _Suite:
+    attributes: dict[str, str]
+    bad_before: int
+    held: int = 0
+    """Its cases, and those that its inner suites hold or have answered for."""
+    counts_cases: bool = True
+
+
 class _Document:
     def __init__(self, origin: Origin, log: str) -> None:
         self.parser = expat.ParserCreate()
@@ -54,8 +64,7 @@ class _Document:
         """Characters fed since the parser last had something to tell."""
         self._origin, self._log = origin, log
         self._open: list[str] = []
-        self._suites: list[tuple[dict[str, str], int]] = []
-        """Each open suite, with the number of bad cases before it."""
+        self._suites: list[_Suite] = []
         self._properties: dict[str, str] = {}
         self._bad = 0
         self._test: _Test | None = None
@@ -68,9 +77,12 @@ class _Document:
         if len(self._open) > 200:
             raise expat.ExpatError("its elements are nested too deeply")
         if tag in ("testsuite", "testsuites"):
-            self._suites.append((attributes, self._bad))
+            self._suites.append(_Suite(attributes, self._bad, 0, _counts_cases(attributes)))
         elif tag == "testcase":
             self._test = _Test(attributes)
+        elif tag in ("error", "failure") and parent in ("testsuite", "testsuites"):
+            self._test = _Test({"name": WHOLE_SUITE}, {tag: attributes.get("message", "").strip()})
+            self._sink = self._test.texts[tag] = Capture()
         elif test and parent == "testcase" and tag in _TEXTS:
             if tag in _VERDICTS:
                 test.messages.setdefault(tag, attributes.get("message", "").strip())
@@ -88,24 +100,36 @@ class _Document:
     def _end(self, tag: str) -> None:
         self._open.pop()
         self._sink = None
-        if tag == "testcase" and self._test:
-            case = _case(self._test, self._suites[-1][0], self._log)
+        is_in_a_suite = bool(self._open) and self._open[-1] in ("testsuite", "testsuites")
+        if self._test and (tag == "testcase" or (tag in _VERDICTS and is_in_a_suite)):
+            case = _case(self._test, self._suites[-1].attributes, self._log)
+            self._suites[-1].held += 1
             self._bad += case.outcome.bad
             self.cases.append(case)
             self._test = None
         elif tag in ("testsuite", "testsuites"):
-            self._end_suite(tag, *self._suites.pop())
+            self._end_suite(tag, self._suites.pop())
         self.done = not self._open
 
-    def _end_suite(self, tag: str, attributes: dict[str, str], bad_before: int) -> None:
-        declared = sum(int(_number(attributes.get(key))) for key in ("failures", "errors"))
-        if declared and self._bad == bad_before:
+    def _end_suite(self, tag: str, suite: _Suite) -> None:
+        attributes = suite.attributes
+
+        def declared(*keys: str) -> int:
+            return sum(int(_number(attributes.get(key))) for key in keys)
+
+        problem = ""
+        # Some producers count the tests that did not run, and give them no element.
+        tests = declared("tests") - declared("skipped", "skip", "skips", "disabled", "ignored")
+        if (failures := declared("failures", "errors")) and self._bad == suite.bad_before:
+            problem = f"{plural(failures, 'failure')} in none of its cases"
+        elif suite.counts_cases and tests > suite.held:
+            problem = f"{plural(declared('tests'), 'test')}, but holds {suite.held}"
+        if problem:
             self._bad += 1
             name = attributes.get("name", "")
-            failures = plural(declared, "failure")
-            self.cases.append(
-                broken(f'the suite "{name}" declares {failures} in none of its cases')
-            )
+            self.cases.append(broken(f'the suite "{name}" declares {problem}'))
+        if self._suites:
+            self._suites[-1].held += max(suite.held, declared("tests"), 1)
         if tag == "testsuite":
             origin, host = self._origin, attributes.get("hostname", "")
             origin.host = host if origin.host in (None, host) else ""
@@ -114,11 +138,34 @@ class _Document:
             self._properties = {}
 
 
-def read_junit(blocks: Iterator[str], origin: Origin, log: str) -> Iterator[Case]:
+def _counts_cases(suite: dict[str, str]) -> bool:
+    """In `tests`, pytest counts subtests too. Catch2 and doctest count assertions."""
+    is_catch2 = suite.get("hostname") == "tbd"
+    return not (suite.get("name") == "pytest" or is_catch2 or "doctest_version" in suite)
+
+
+def after_tags(blocks: Iterator[str], count: int) -> Iterator[str]:
+    """From the line on which `TAG` occurs after it has done so `count` times."""
+    rest = ""
+    for block in blocks:
+        text, end = rest + block, 0
+        while (at := text.find(TAG, end)) >= 0:
+            if not count:
+                yield text[max(end, text.rfind("\n", 0, at) + 1) :]
+                yield from blocks
+                return
+            count, end = count - 1, at + len(TAG)
+        rest = text[max(end, len(text) - 512) :]
+
+
+def read_junit(
+    blocks: Iterator[str], origin: Origin, log: str, outside: Callable[[str], object]
+) -> Iterator[Case]:
     """Takes any number of documents. Starting at the root leaves a DOCTYPE's entities unread."""
     document = None
     for piece in _pieces(blocks):
         if not document and not _ROOT.match(piece):
+            outside(piece)
             continue
         document = document or _Document(origin, log)
         document.undigested += len(piece)
@@ -134,6 +181,8 @@ def read_junit(blocks: Iterator[str], origin: Origin, log: str) -> Iterator[Case
         document.cases.clear()
         if document.done:
             document = None
+            if not piece.endswith(("</testsuite>", "</testsuites>")):
+                outside(piece.partition("/>")[2])
     if document:
         yield broken("the log is cut short: its XML does not end")
 

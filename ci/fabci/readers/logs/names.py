@@ -1,5 +1,7 @@
 """Makes the names in a suite unique, the same way each time: CI servers drop a repeated one."""
 
+from collections.abc import Callable
+
 from fabci.readers.text import printable
 
 _LONGEST = 1000
@@ -11,6 +13,11 @@ class UniqueNames:
         self._uses: dict[int, int] = {}
         """By hash, which bounds the memory. A collision only adds a number to a name."""
         self._position = 0
+
+    def so_far(self) -> Callable[[str], bool]:
+        """Tells whether a name is among those given out up to now."""
+        known = set(self._uses)
+        return lambda name: hash(name) in known
 
     def of(self, name: str) -> str:
         """The second of a name is `name #2`. In a vast suite, late ones get their position."""

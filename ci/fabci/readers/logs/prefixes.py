@@ -20,6 +20,9 @@ _PART = "|".join(
         rf"\[[^\]\n]{{1,80}}\]:?{_GAP}",  # a Jenkins branch, a rank, seconds since boot
         r" {0,6}\d{1,10}(?:\.\d{1,9} |: |\t)",  # epoch seconds, `srun -l`, ctest, `cat -n`
         r"\d\d[OE][ +]",  # GitLab's stream, after its clock
+        r"std(?:out|err) F ",  # Kubernetes' stream, after its clock
+        r"#\d{1,6} \d{1,9}\.\d{1,9} ",  # BuildKit's step and seconds
+        r"(?:[\w.-]{1,80} )?[\w.@/-]{1,80}\[\d{1,10}\]: ",  # journald's host, program and pid
     )
 )
 _HOST = rf"\w[\w.@:-]{{0,79}}(?: {{1,40}}\| |{_GAP})"
@@ -36,6 +39,7 @@ _VARYING = re.compile(
     | (?P<day>    \b[A-Z][a-z]{2}(?=\ (?:[A-Z][a-z]{2}\ )?[\ \d]?\d\ \d\d?:) )
     | (?P<half>   (?<=\d\ )[AP]M\b )
     | (?P<stream> \b\d\d[OE][\ +] )
+    | (?P<pipe>   \bstd(?:out|err)\b )
     | (?P<branch> \[[^\]]+\] )
     | (?P<padded> \ *\d+ )
     | (?P<spaces> \ +(?=\|) )
@@ -48,17 +52,61 @@ _GENERAL = {
     "day": "[A-Z][a-z]{2}",
     "half": "[AP]M",
     "stream": r"\d\d[OE][ +]",
+    "pipe": "std(?:out|err)",
     "branch": r"\[[^\]\n]{1,80}\]",
     "padded": r" {0,8}\d{1,20}",
     "spaces": " {1,40}",
 }
+_TIME = re.compile(
+    rf"\[?{_CLOCK}\]?:?|(?<![\w.])\[? *\d+\.\d+(?![\w.])\]?|\b\d\d[OE][ +]|\bstd(?:out|err) F\b"
+)
+_MOST_HOSTS = 64
 
 
 def like(prefix: str) -> re.Pattern[str]:
     """Matches a newline and this prefix as it is on other lines, at other times and ranks."""
-    visible = prefix.rstrip()
-    general = _VARYING.sub(
-        lambda part: _GENERAL[part.lastgroup] if part.lastgroup else re.escape(part[0]), visible
+    return _line_start(_general(prefix.rstrip()), prefix)
+
+
+def on_any_host(prefix: str, host: str, lines: str) -> re.Pattern[str] | None:
+    """`like`, for all the hosts that these lines start with, if there are several."""
+    if not (found := re.fullmatch(r"([\w.@-]+)(?::|( +)\|)\s+", host)):
+        return None
+    before, _, after = prefix.rstrip().rpartition(found[1])
+    before, after = _general(before), _general(after)
+    anyone = _line_start(rf"{before}([\w.@-]{{1,80}}){after}", prefix)
+    hosts, at = {_general(found[1])}, 0
+    while (line := anyone.match(lines, at)) and len(hosts) < _MOST_HOSTS:
+        hosts.add(_general(line[1]))
+        if (at := lines.find("\n", line.end())) < 0:
+            break
+    if len(hosts) == 1:
+        return None
+    return _line_start(f"{before}(?:{'|'.join(sorted(hosts))}){after}", prefix)
+
+
+def source(prefix: str) -> str:
+    """The host, branch or rank that a prefix names. Empty if it only tells the time."""
+    return " ".join(_TIME.sub("", prefix).split()).rstrip(":| ")
+
+
+def of_same_source(prefix: str) -> re.Pattern[str]:
+    """Matches a newline and this prefix at other times."""
+    visible, pattern, at = prefix.rstrip(), "", 0
+    for time in _TIME.finditer(visible):
+        bracket = "[" if time[0].startswith("[") else ""
+        pattern += re.escape(visible[at : time.start()] + bracket)
+        pattern += _general(time[0][len(bracket) :])
+        at = time.end()
+    return _line_start(pattern + re.escape(visible[at:]), prefix)
+
+
+def _general(text: str) -> str:
+    return _VARYING.sub(
+        lambda part: _GENERAL[part.lastgroup] if part.lastgroup else re.escape(part[0]), text
     )
+
+
+def _line_start(visible: str, prefix: str) -> re.Pattern[str]:
     # An empty line may have lost the space at the end of its prefix.
-    return re.compile(rf"\n{general}(?:{re.escape(prefix[len(visible) :])}| ?(?=\n))")
+    return re.compile(rf"\n{visible}(?:{re.escape(prefix[len(prefix.rstrip()) :])}| ?(?=\n))")

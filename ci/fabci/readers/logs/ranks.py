@@ -23,7 +23,9 @@ _LONGEST = 16 << 10
 
 
 class Untagger:
-    def __init__(self) -> None:
+    def __init__(self, name_ranks: bool = False) -> None:
+        """With `name_ranks`, each line that had a tag starts with its rank in brackets."""
+        self._name_ranks = name_ranks
         self._waiting: dict[str, str] = {}
         """The start of a line that another rank's output broke into, by tag."""
 
@@ -33,7 +35,10 @@ class Untagger:
         return "".join(map(self._line, lines.split("\n")[:-1]))
 
     def rest(self) -> str:
-        return "".join(f"{line}\n" for line in self._waiting.values())
+        return "".join(f"{self._name(tag)}{line}\n" for tag, line in self._waiting.items())
+
+    def _name(self, tag: str) -> str:
+        return tag[tag.index("[") : tag.index("]") + 1] + " " if self._name_ranks else ""
 
     def _line(self, line: str) -> str:
         tag = _OPEN_MPI if "<std" in line else _HYDRA if _HYDRA_LINE.match(line) else None
@@ -46,14 +51,14 @@ class Untagger:
         for rank, piece in zip(tagged[::2], tagged[1::2], strict=True):
             start = self._waiting.pop(rank, "")
             if start and _is_new_line(start, piece):
-                done.append(start)
+                done.append((rank, start))
                 start = ""
             self._waiting[rank] = start + piece
-        done.append(self._waiting.pop(tagged[-2]))
+        done.append((tagged[-2], self._waiting.pop(tagged[-2])))
         if len(self._waiting) > _MOST_WAITING:
-            done += self._waiting.values()
+            done += self._waiting.items()
             self._waiting.clear()
-        return "".join(f"{outer}{one}\n" for one in done)
+        return "".join(f"{outer}{self._name(rank)}{one}\n" for rank, one in done)
 
 
 def _is_new_line(before: str, piece: str) -> bool:

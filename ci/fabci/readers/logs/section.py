@@ -7,7 +7,10 @@ from fabci.model.results import WHOLE_SUITE, Case, Outcome
 from fabci.readers.logs.cursor import Cursor
 
 Elsewhere = Callable[[], bool]
-"""Says whether the line that the cursor found last opens a section for another reader."""
+"""Says whether the line that the cursor found last opens a section for another reader.
+
+A reader asks this of lines that may not be its own, so they are also checked as unread text.
+"""
 
 
 @dataclass(frozen=True)
@@ -21,8 +24,14 @@ class Format:
     """A regular expression for the start of such a line."""
     read: Callable[[Cursor, Elsewhere], Iterator[Case]]
     """Takes one section, from that line on."""
-    confirm: Callable[[str, Callable[[int], str]], bool] | None = None
-    """Decides about a line that may be noise, given it and a way to look ahead."""
+    noise: Callable[[str, Callable[[int], str]], int] | None = None
+    """Judges such a line, given it and a way to look ahead. 0 if it does open a section, and
+    otherwise the number of characters for which looking ahead again is in vain."""
+    sign: str = ""
+    """A regular expression for what only this tool prints, whatever stands before it."""
+    failure: str = ""
+    """One for the tool's errors, which count outside its sections once it has run."""
+    may_be_indented: bool = True
     is_table: bool = False
 
 

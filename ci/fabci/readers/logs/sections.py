@@ -3,61 +3,124 @@
 import functools
 import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from fabci.model.results import Case
 from fabci.readers.logs import prefixes
-from fabci.readers.logs.cursor import Cursor
+from fabci.readers.logs.cursor import Cursor, Sink, less_indented
 from fabci.readers.logs.section import Format
 
 _NEIGHBOURS = 2000
 """How far to look for a line that shares a prefix."""
+_NESTED = 8 << 10
+"""How far to look for the result that indented lines belong to."""
+
+
+class _Opening(NamedTuple):
+    format: Format
+    prefix: re.Pattern[str] | None = None
+    indent: str = ""
 
 
 class Sections:
-    def __init__(self, cursor: Cursor, formats: Sequence[Format], *, doubt: bool = True) -> None:
-        """Without `doubt`, a line that only may open a section does."""
-        self._cursor, self._formats, self._doubt = cursor, formats, doubt
+    def __init__(
+        self,
+        cursor: Cursor,
+        formats: Sequence[Format],
+        *,
+        doubt: bool = True,
+        unread: Sink | None = None,
+    ) -> None:
+        """Without `doubt`, a line that only may open a section does. `unread` gets the rest."""
+        self._cursor, self._formats, self._doubt, self._unread = cursor, formats, doubt, unread
+        self._noise: tuple[_Opening | None, int] = (None, 0)
+        """What is known not to open a section, and up to which position."""
         self._hints = re.compile("|".join(re.escape(hint) for f in formats for hint in f.hints))
         starts = "|".join(f"(?P<f{at}>{one.start})" for at, one in enumerate(formats))
+        self._starts = starts
         self._bare = re.compile(starts)
-        self._prefixed = re.compile(f"{prefixes.PREFIX}(?:{starts})")
+
+    @functools.cached_property
+    def _prefixed(self) -> re.Pattern[str]:
+        return re.compile(rf"{prefixes.PREFIX}(?P<indent> {{2,16}})??(?:{self._starts})")
 
     def __iter__(self) -> Iterator[tuple[Format, Iterator[Case]]]:
         """Each section's cases must be taken before the next section is."""
         cursor = self._cursor
-        while cursor.find(self._hints):
+        while cursor.find(self._hints, self._unread):
             if not (opened := self._opened()):
+                self._pass_over()
                 continue
-            found, prefix = opened
+            found, prefix, indent = opened
             cursor.back()
             if prefix:
                 cursor.remove_from_here_on(prefix)
+            if indent:
+                cursor.dedent(indent)
             before = cursor.position
             yield found, found.read(cursor, functools.partial(self._is_elsewhere, found))
             if cursor.position == before:
                 cursor.next_line()
 
-    def _is_elsewhere(self, current: Format) -> bool:
-        opened = self._hints.search(self._cursor.line) and self._opened()
-        return bool(opened and opened != (current, None))
+    def _pass_over(self) -> None:
+        if self._unread:
+            self._unread.add(f"\n{self._cursor.line}")
 
-    def _opened(self) -> tuple[Format, re.Pattern[str] | None] | None:
-        """The format that the line found last opens, and what its prefix is like."""
-        cursor, line = self._cursor, self._cursor.line
+    def _is_elsewhere(self, current: Format) -> bool:
+        if opened := self._hints.search(self._cursor.line) and self._opened():
+            return opened != _Opening(current)
+        self._pass_over()
+        return False
+
+    def _opened(self) -> _Opening | None:
+        """The format that the line found last opens, and what stands before it."""
+        line = self._cursor.line
         if not (found := self._bare.match(line) or self._prefixed.match(line)):
             return None
-        opened = self._formats[int(str(found.lastgroup)[1:])]
-        text = found["prefix"] if found.re is self._prefixed else ""
-        prefix = prefixes.like(text) if text else None
-        if prefix and (found["host"] or text.isspace()) and not self._is_shared(prefix):
+        format_ = self._formats[int(str(found.lastgroup)[1:])]
+        opening = _Opening(format_) if found.re is self._bare else self._behind(format_, found)
+        if not opening or self._is_noise(opening, line[found.start(str(found.lastgroup)) :]):
             return None
+        return None if opening.indent and self._is_nested(opening) else opening
+
+    def _behind(self, format_: Format, found: re.Match[str]) -> _Opening | None:
+        text, host, indent = found["prefix"], found["host"], found["indent"] or ""
+        if indent and text.isspace():
+            text, indent = "", text + indent
+        if indent and not format_.may_be_indented:
+            return None
+        prefix = prefixes.like(text) if text else None
+        if host:
+            prefix = prefixes.on_any_host(text, host, self._cursor.ahead(_NEIGHBOURS)) or prefix
+        if prefix and (host or text.isspace()) and not self._is_shared(prefix):
+            return None
+        return _Opening(format_, prefix, indent)
+
+    def _is_noise(self, opening: _Opening, line: str) -> bool:
+        if not self._doubt or not opening.format.noise:
+            return False
+        position = self._cursor.position
+        if self._noise[0] == opening and position < self._noise[1]:
+            return bool(opening.format.noise(line, lambda _: ""))
 
         def ahead(size: int) -> str:
-            return prefix.sub("\n", cursor.ahead(size)) if prefix else cursor.ahead(size)
+            return self._ahead(opening, size).replace(f"\n{opening.indent}", "\n")
 
-        if self._doubt and opened.confirm and not opened.confirm(line[len(text) :], ahead):
-            return None
-        return opened, prefix
+        if size := opening.format.noise(line, ahead):
+            self._noise = (opening, position + size)
+        return bool(size)
+
+    def _is_nested(self, opening: _Opening) -> bool:
+        """Indented lines that end at a result of their own format are part of that result."""
+        ahead = self._ahead(opening, _NESTED)
+        if not ahead.lstrip("\n").startswith(opening.indent):
+            return True
+        end = less_indented(opening.indent).search(ahead)
+        return bool(end and re.match(opening.format.start, end[1].lstrip()))
+
+    def _ahead(self, opening: _Opening, size: int) -> str:
+        text = self._cursor.ahead(size)
+        return opening.prefix.sub("\n", text) if opening.prefix else text
 
     def _is_shared(self, prefix: re.Pattern[str]) -> bool:
         cursor = self._cursor

@@ -14,9 +14,10 @@ _RESULT = re.compile(r"(not )?ok(?: +(\d{1,12}))?(?:\s+(?:- *)?(.*)|)$")
 _BAIL_OUT = re.compile(r"(?:    )*Bail out! *(?:(\d{1,12}) +(?=\S))?(.*)", re.IGNORECASE)
 _DIRECTIVE = re.compile(r"(?:^|(?<=\s))# *(?:(skip|todo)\S*\s*(.*)|time=.*)", re.IGNORECASE)
 _TIME = re.compile(r"# *time=(\d{1,12}(?:\.\d+)?)(ms)?|\n  duration_ms: (\d{1,12}(?:\.\d+)?)")
-_MESSAGE = re.compile(r"\n  message: +(?![|>])['\"]?(.*?)['\"]? *(?=\n|\Z)")
+_MESSAGE = re.compile(r"\n  message: +(?![|> ])(.*)")
 _SURE_START = re.compile(r"TAP version|1\.\.|(?:not )?ok +1\b|Bail out!")
-_LATER = re.compile(r"\n(?:TAP version|1\.\.(\d{1,12})|(?:not )?ok(?=\s))")
+_LATER = re.compile(r"\n(?:TAP version|1\.\.(\d{1,12})|(?:not )?ok(?=\s)( +1\b)?)")
+_FAR, _MANY = 64 << 10, 1000
 _HIGHEST = 50_000_000
 
 
@@ -28,6 +29,7 @@ class _Document:
         """A plan came after the results, or the tests bailed out."""
         self._bailed_out = False
         self._count = 0
+        self._is_numbered = False
         self._used = bytearray()
         self._problem = ""
         self._case: Case | None = None
@@ -67,7 +69,9 @@ class _Document:
 
     def _is_over(self, line: str, result: re.Match[str] | None, plan: re.Match[str] | None) -> bool:
         if result:
-            return self._complete and result[2] == "1" and self._count > 0
+            # prove and `go test` print an `ok` of their own.
+            is_foreign = self._is_numbered and not result[1] and not result[2]
+            return self._complete and (is_foreign or (result[2] == "1" and self._count > 0))
         if plan:
             return self._plan is not None
         return bool(_VERSION.match(line))
@@ -76,7 +80,7 @@ class _Document:
         yield from self._flush()
         self._count += 1
         self._case, self._output, self._for_next = case, self._for_next, Capture()
-        self._in_subtest = False
+        self._in_subtest, self._is_numbered = False, bool(number)
         at = int(number) if number else self._count
         if self._closed:
             self._problem = "the TAP plan is in the middle of the results"
@@ -120,7 +124,7 @@ class _Document:
             case.outputs = [Output("test", log=self._cursor.log, excerpt=self._output.excerpt())]
             case.duration = case.duration or _duration(text)
             if case.outcome is Outcome.FAILED and (message := _MESSAGE.search(text)):
-                case.reason = message[1] or case.reason
+                case.reason = re.sub(r"^['\"]|['\"]$", "", message[1].rstrip()) or case.reason
         yield case
 
     def _against_plan(self) -> str:
@@ -159,17 +163,21 @@ def _duration(text: str) -> float:
     return float(found[1]) / (1000 if found[2] else 1) if found[1] else float(found[3]) / 1000
 
 
-def _confirm(line: str, ahead: Callable[[int], str]) -> bool:
+def _noise(line: str, ahead: Callable[[int], str]) -> int:
     """Builds print a bare `ok` too. It is a result if a later plan counts it."""
     if _SURE_START.match(line):
-        return True
-    results = 1
-    for found in _LATER.finditer(ahead(64 << 10)):
-        if found[1] or "TAP" in found[0]:
-            return int(found[1] or 0) == results
-        if (results := results + 1) > 1000:
-            return True
-    return False
+        return 0
+    results, later = [0], _LATER.finditer(ahead(2 * _FAR))
+    for found in later:
+        if found[1] or found[2] or "TAP" in found[0]:
+            planned, following = int(found[1] or 0), next(later, None)
+            if line == "ok" and len(results) == 1 and following and following[2]:
+                planned = 0  # the plan is that of the results after it
+            return results[-planned] if 0 < planned <= len(results) else max(1, found.start())
+        results.append(max(1, found.start()))
+        if len(results) > _MANY and found.start() < _FAR:
+            return 0
+    return _FAR
 
 
 def _read(cursor: Cursor, elsewhere: Elsewhere) -> Iterator[Case]:
@@ -181,5 +189,6 @@ TAP = Format(
     ("ok", "1..", "TAP version", "Bail out!"),
     r"TAP version \d+ *$|1\.\.\d{1,12}(?: *#.*)? *$|(?:not )?ok(?: +\d| +[^\s]|$)|Bail out!",
     _read,
-    _confirm,
+    _noise,
+    sign=r"(?:^not ok \d+\b|(?<=\S )not ok \d+(?: - | *$))(?!.*# *(?i:todo|skip))",
 )

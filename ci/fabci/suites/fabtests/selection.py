@@ -9,7 +9,7 @@ from fabci.model.commands import Test
 from fabci.model.errors import UsageError
 from fabci.model.providers import Provider
 from fabci.model.settings import Fabtests, Settings
-from fabci.plan.shards import share_of
+from fabci.plan.shards import Share
 from fabci.readers.excludes import Exclude, parse_excludes, read_exclude_file
 from fabci.readers.runfabtests import NEGATIVE
 from fabci.suites.fabtests.commands import TestMaker
@@ -61,10 +61,11 @@ def select_tests(installation: Installation, provider: Provider, settings: Setti
             skipped.append((line, f"fabtests has no such configuration for {provider}"))
         else:
             tests.append(maker.make(name, line))
-    mine = share_of(tests, settings.worker, settings.nworkers)
+    share = Share.of(settings)
+    mine = share.take(tests, lambda test: test.name)
     return Selection(
         tests=mine,
-        skipped=share_of(skipped, settings.worker, settings.nworkers),
+        skipped=share.take(skipped, lambda skip: skip[0]),
         sets=lines,
         maker=maker,
         empty_shard=bool(tests) and not mine,

@@ -1,6 +1,5 @@
 """Runs fabtests against a build or a prefix."""
 
-import re
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,6 +15,8 @@ from fabci.model.providers import Provider, configure_name
 from fabci.model.references import selected_provider
 from fabci.model.results import WHOLE_SUITE, Case, Outcome
 from fabci.model.settings import Fabtests, Settings
+from fabci.model.values import exactly
+from fabci.plan.shards import Share
 from fabci.readers.runfabtests import NEGATIVE, USUAL_SETS
 from fabci.readers.text import excerpt
 from fabci.run import Recorder, Reported, Run
@@ -66,8 +67,7 @@ def run_fabtests(run: Run, variant: str | None, *, skip_if_missing: bool) -> Non
     properties = {**build.properties, **cell, "prefix": str(build.prefix)}
     if named := "-".join(_variant(options, variant)):
         properties["variant"] = named
-    if settings.nworkers > 1:
-        properties["shard"] = f"{settings.worker} of {settings.nworkers}"
+    properties |= Share.of(settings).properties
     with run.suite(
         suite_name, properties, len(selection.tests) + len(selection.skipped)
     ) as recorder:
@@ -138,9 +138,7 @@ def _cell_id(settings: Settings, cell: dict[str, str], variant: str | None) -> s
         parts = [Path(options.prefix).name, short_digest(options.prefix)]
     parts += cell.values()
     parts += _variant(options, variant)
-    if settings.nworkers > 1:
-        parts.append(f"worker{settings.worker}of{settings.nworkers}")
-    return "-".join(parts)
+    return "-".join([*parts, *Share.of(settings).name_parts])
 
 
 def _variant(options: Fabtests, given: str | None) -> list[str]:
@@ -198,6 +196,4 @@ def _check_something_passed(run: Run, recorder: Recorder, selection: Selection) 
 def _reproduce(run: Run, name: str) -> str:
     if name.startswith(WHOLE_SUITE):
         return run.reproduce()
-    exactly = "^" + re.sub(r"[][.^$*+?{}()|\\]", r"\\\g<0>", name) + "$"
-    unsharded = {"worker": 0, "nworkers": 1} if run.settings.nworkers > 1 else {}
-    return run.reproduce(filter=exactly, **unsharded)
+    return run.reproduce(filter=exactly(name), **Share.of(run.settings).flags_for_all)

@@ -21,6 +21,7 @@ _HEADER = r"(?:    )?(?:name +)?bytes +#?iters +total +time +(\S.*)"
 _YAML_ROW = r"\s*- \{ (?:name: .*)?xfer_size: (\d{1,18}), .*"
 _ANY_HEADER = re.compile(r"iters +total +time +(\S.*)")
 _COUNTS = r"(\d{1,9}(?:\.\d)?[kmg]?) +\d[\d.]*[kmb]? +\d"
+_TOTAL_AND_TIME = r"[\d.]{0,30}[kmg]? *\d{1,30}\.\d\ds"
 _SEARCHED = 4 << 20
 _NAMED = {
     "MB/sec": figure("bandwidth", "MB/s"),
@@ -35,7 +36,7 @@ def _layout(headings: str) -> tuple[list[Column], re.Pattern[str]]:
     """Every figure has two decimals, so even those that have run together can be told apart."""
     columns = [_NAMED.get(heading, Column(heading)) for heading in headings.split()[:8]]
     figures = r" *(\d{1,30}\.\d\d|-?inf|-?nan)" * len(columns)
-    return columns, re.compile(rf"\n *(?:\S+ +)??{_COUNTS}[\d.]*[kmg]? *\d+\.\d\ds{figures} *(?!.)")
+    return columns, re.compile(rf"\n *(?:\S+ +)??{_COUNTS}{_TOTAL_AND_TIME}{figures} *(?!.)")
 
 
 @functools.lru_cache(maxsize=256)

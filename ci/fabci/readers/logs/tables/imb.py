@@ -21,7 +21,9 @@ _HEADER = r"\s*(?:Group +)?(?:#bytes +)?(?:#\w+ +)?#repetitions +\S"
 _GROUP = re.compile(r"# (?:#processes = (\d+)|\( (\d+ groups of \d+ processes))")
 _MODE = re.compile(r"# +MODE: +(\S+)")
 _UNMEASURED = re.compile(r"\s*(\d{1,20})\s+(time-out|out-of-mem|int-overflow)\.?;")
-_WRONG = re.compile(r"(?:\d+: )?Error \w+,|.*(?:ERRORS? DETECTED|Application error code)")
+_WRONG = re.compile(
+    r"(?:\d+: )?Error \w+,|.*(?:ERRORS? DETECTED|BENCHMARKS? FAILED|Application error code)"
+)
 _REFUSED = re.compile(r"# !! Benchmark (\S+) (invalid for \d+ processes)")
 _NAMED = {
     "#bytes": SIZE,

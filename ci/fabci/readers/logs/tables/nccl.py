@@ -20,6 +20,9 @@ _BANNER = r"# (?:Collective test starting: (\S+)|nThread \d+ nGpus )"
 _HEADER = r"#\s+(?:size|bytes)\s.{0,200}\salgbw\s"
 _FOOTER = re.compile(r"#? ?Out of bounds values *: *(\d+) *(\w*)")
 _FAILURE = re.compile(r"Test (?:NCCL |CUDA |HIP )?failure|Test timeout")
+_AVERAGE = re.compile(r"#? ?Avg bus bandwidth *:")
+_DEBUG = re.compile(r":\d{1,10}:\d{1,10} \[\d{1,4}\] (?:\S{1,200} )?NCCL (?:INFO|WARN|TRACE) ")
+_BEFORE_HOST = re.compile(r"-?\d+(?:\.\d+)?(?:e[+-]\d+)?|N/A|sum|prod|min|max|avg|none|")
 _UNITS = {"time": "us", "cputime": "us", "algbw": "GB/s", "busbw": "GB/s"}
 _PLACES = ("out-of-place", "in-place")
 _USUAL = ("float", "sum", "none")
@@ -29,6 +32,8 @@ class _Reader(TableReader):
     def __init__(self, cursor: Cursor) -> None:
         super().__init__(cursor)
         self._awaits_footer = False
+        self._started_row = ""
+        """A row is printed in several pieces, and NCCL's own lines land between them."""
 
     def feed(self, line: str) -> Iterator[Case]:
         table = self.table
@@ -43,15 +48,35 @@ class _Reader(TableReader):
         elif not table:
             return
         elif footer := _FOOTER.match(line):
-            self._awaits_footer, self.is_over = False, True
+            self._end_row(table)
+            self._awaits_footer = False
             if int(footer[1]) or footer[2] != "OK":
                 table.fail(f"validation failed: {line.strip('# ')}")
+        elif _AVERAGE.match(line):
+            self.is_over = True
+            if "FAILED" in line:
+                table.fail(f"the bandwidth is too low: {line.strip('# ')}")
         elif _FAILURE.search(line):
             table.fail(line)
-        else:
-            _offer(table, line.split())
+        elif self._awaits_footer:
+            self._take(table, line)
+
+    def _take(self, table: Table, line: str) -> None:
+        if debug := _DEBUG.search(line):
+            piece, _, last = line[: debug.start()].rpartition(" ")
+            if not line.startswith(" ") or not re.match(r" *[-\d]", piece + last):
+                return
+            line = f"{piece} {''.join(_BEFORE_HOST.findall(last)[:1])}"
+        self._started_row += f" {line}"
+        if not debug or len(self._started_row.split()) >= len(table.columns):
+            self._end_row(table)
+
+    def _end_row(self, table: Table) -> None:
+        words, self._started_row = self._started_row.split(), ""
+        _offer(table, words)
 
     def finish(self) -> Iterator[Case]:
+        self._started_row = ""
         if self.table and self._awaits_footer:
             self.table.fail('the table is cut short: "Out of bounds values" never follows')
         self._awaits_footer = False

@@ -14,11 +14,11 @@ from fabci.readers.logs.tables.table import (
     table_format,
 )
 
-_BANNER = r"\| (Test|Message size): +(.*?) *\|? *$"
+_BANNER = r"\| (Test|Message size): (.*)"
 _GROUPS = r"\|[ |]+(latency|overhead) \(usec\)"
 _HEADER = r"\|(?: +(?:Stage|Test) +\|)? *# iterations *\|"
 _CSV_HEADER = r"(?:[^,\s]{1,200},){0,8}iterations,[\w.]+_lat,"
-_BATCH = re.compile(r"\+-*([^-+][^+]*?)-*(?:\+-+)*\+$")
+_BATCH = re.compile(r"\+-*([^-+][^+]*)(?:\+-+)*\+$")
 _ROW = re.compile(r"\s*(?:(\[thread \d+\]|Final:)\s*)?(.*)")
 _ERROR = re.compile(r" UCX +(?:ERROR|FATAL) ")
 _QUANTITIES = {
@@ -46,9 +46,9 @@ class _Reader(TableReader):
         if banner := re.match(_BANNER, line):
             yield from self.finish()
             if banner[1] == "Test":
-                self._test = banner[2]
+                self._test = banner[2].strip(" |")
             else:
-                self._size = _size(banner[2])
+                self._size = _size(banner[2].strip(" |"))
         elif groups := re.match(_GROUPS, line):
             self._time = groups[1]
         elif re.match(_HEADER, line):
@@ -58,15 +58,18 @@ class _Reader(TableReader):
             fields = line.strip().split(",")
             names = fields.index("iterations")
             yield from self._header([f.rpartition("_")[::2] for f in fields[names + 1 :]], names)
+        elif _ERROR.search(line):
+            if not self.table:  # it failed between its banner and its header
+                yield from self._header([], None)
+            assert self.table
+            self.table.fail(line)
         elif not self.table:
             return
-        elif _ERROR.search(line):
-            self.table.fail(line)
         elif self._names is not None:
             *batch, values = line.strip().split(",", self._names)
             yield from self._take(batch, values.replace(",", " "))
         elif batch_line := _BATCH.match(line):
-            yield from self._move_to(batch_line[1].split("/"))
+            yield from self._move_to(batch_line[1].rstrip("-").split("/"))
             self._awaits_final = True
         else:
             name = re.match(r"\s*(\w[\w/.-]*)\s+(?=\d[\d,]*\s+\d+\.\d)", line)
@@ -74,6 +77,9 @@ class _Reader(TableReader):
             yield from self._take(batch, line[name.end() if name else 0 :].replace(",", ""))
 
     def finish(self) -> list[Case]:
+        if self.table and self.ends_in_a_row and _has_lost_digits(self._row):
+            self.table.fail(f"the table is cut short in its last row, at {self._row[-1][1]}")
+            self._row = []
         self._settle()
         return self.begin(None)
 
@@ -126,6 +132,14 @@ class _Reader(TableReader):
         self._row, self._awaits_final = [], False
 
 
+def _has_lost_digits(row: list[tuple[Column, str]]) -> bool:
+    """The rate ends a row. Each thread adds the inverse of the time per message to it."""
+    overall = {c.unit: float(v) for c, v in row if c.name.startswith("overall") and v != "N/A"}
+    if "us" not in overall or "msg/s" not in overall:
+        return False
+    return (overall["msg/s"] + 1) * (overall["us"] + 0.001) < 0.2e6
+
+
 def _with_quantities(headings: list[str]) -> list[tuple[str, str]]:
     """Each quantity's columns end with `overall`."""
     kinds = [*_QUANTITIES, ""]
@@ -142,4 +156,5 @@ PERFTEST = table_format(
     ("| Test: ", "| Message size: ", "(usec)", "iterations"),
     f"{_BANNER}|{_GROUPS}|{_HEADER}|{_CSV_HEADER}",
     _Reader,
+    _ERROR.pattern,
 )

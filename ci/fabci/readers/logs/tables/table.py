@@ -10,18 +10,21 @@ from fabci.model.results import Better, Case, Measurement, Outcome, Output
 from fabci.readers.logs.capture import Capture
 from fabci.readers.logs.cursor import Cursor, line_starting
 from fabci.readers.logs.section import Elsewhere, Format
+from fabci.readers.logs.unread import LAUNCHER_FAILURE
 
 MOST_MEASUREMENTS = 10_000
 """Per case. Rows after that are still checked."""
 _MOST_PROBLEMS = 3
 _NOT_EMPTY = line_starting(r"(.+)")
 _NUMBER = re.compile(r"-?(?:\d{1,30}(?:\.\d{1,30})?(?:e[+-]?\d{1,3})?|nan|inf)|N/A")
-_DIED = re.compile(
-    r"(?:mpirun|mpiexec|prterun) (?:noticed|detected|has exited)|Primary job +terminated"
-    r"|MPI_ABORT was invoked|BAD TERMINATION|Abort\(\d+\) on node|Fatal error in P?MPI"
-    r"|An error occurred in MPI|Process received signal|Caught signal|Segmentation fault"
-    r"|srun: error: .* tasks? |CANCELLED AT|APPLICATION TIMED OUT|time limit for job execution"
+_DIED = re.compile(rf"{LAUNCHER_FAILURE}|Segmentation fault")
+# Cleaning up kills processes too, so these count only close to the table.
+_ENDED = re.compile(
+    r"^(?:.{0,200}: line \d+: +\d+ )?(?:Killed|Terminated|Aborted)(?: *$|  | \(core|: \d)"
+    r"|Assertion .{0,300} failed|Forwarding signal \d+ to job"
 )
+_CLOSE = 3
+_TYPE = re.compile(r"(?:b?float|half|double|u?int)\d*$")
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ class Table:
     def __init__(self, name: str, columns: Sequence[Column] = ()) -> None:
         self.name, self.columns = name, columns
         self.rows = 0
+        self.gap = 0
+        """Lines since the last row."""
         self.output = Capture()
         self._measurements: list[Measurement] = []
         self._problems: list[str] = []
@@ -84,9 +89,13 @@ class Table:
         if not columns or not words or not is_number(words[0]):
             return False
         size = words[columns.index(SIZE)] if SIZE in columns[: len(words)] else None
-        if len(words) != len(columns) or not all(
-            column.is_word or (is_number(word) and (column != SIZE or word.isdigit()))
-            for column, word in zip(columns, words, strict=True)
+        if (
+            len(words) != len(columns)
+            or self._is_stray(words)
+            or not all(
+                column.is_word or (is_number(word) and (column != SIZE or word.isdigit()))
+                for column, word in zip(columns, words, strict=True)
+            )
         ):
             if self._was_meant_as_a_row(words):
                 self.fail(f"a row is cut short or unreadable: {' '.join(words)}")
@@ -124,15 +133,24 @@ class Table:
         case.measurements = self._measurements
         return case
 
+    def _is_stray(self, words: Sequence[str]) -> bool:
+        """After other text, a few whole numbers are no row of a table that has decimals."""
+        has_decimals = "." in self._last_words[1]
+        return bool(self.gap and has_decimals and len(words) <= 3 and all(map(str.isdigit, words)))
+
     def _was_meant_as_a_row(self, words: Sequence[str]) -> bool:
         """Other output may start with numbers too, but it does not go on where the table was."""
         if self.columns[0] != SIZE or not words[0].isdigit():
             return not self.rows
+        doubled = str(max(1, 2 * self._size))
         if len(words) == 1:
-            return str(max(1, 2 * self._size)).startswith(words[0])
-        return int(words[0]) > self._size and bool(
-            re.match(r"-?\d|float|half|double|u?int", words[1])
-        )
+            return doubled == words[0] if self.gap else doubled.startswith(words[0])
+        if int(words[0]) <= self._size or not (
+            re.match(r"-?\d+(?:\.|$)", words[1]) or _TYPE.match(words[1])
+        ):
+            return False
+        is_alike = any(_TYPE.match(word) or re.match(r"\d+\.\d+$", word) for word in words[1:3])
+        return not self.gap or words[0] == doubled or (is_alike and self.gap <= _CLOSE)
 
 
 class TableReader(abc.ABC):
@@ -172,8 +190,11 @@ class TableReader(abc.ABC):
                 continue
             if self.table is not table:
                 after = Capture()
-            died = not self.ends_in_a_row and _DIED.search(line)
-            if died:
+            is_close = self.table.gap <= _CLOSE
+            self.table.gap = 0 if self.ends_in_a_row or not self.table.rows else self.table.gap + 1
+            if not self.ends_in_a_row and (
+                _DIED.search(line) or (is_close and _ENDED.search(line))
+            ):
                 self.table.fail(f"the benchmark died: {line}")
             # What follows the last row belongs to the table only if it tells what went wrong.
             after.add_line(line)
@@ -184,9 +205,13 @@ class TableReader(abc.ABC):
 
 
 def table_format(
-    name: str, hints: tuple[str, ...], start: str, reader: Callable[[Cursor], TableReader]
+    name: str,
+    hints: tuple[str, ...],
+    start: str,
+    reader: Callable[[Cursor], TableReader],
+    failure: str = "",
 ) -> Format:
     def read(cursor: Cursor, elsewhere: Elsewhere) -> Iterator[Case]:
         return reader(cursor).cases(elsewhere)
 
-    return Format(name, hints, start, read, is_table=True)
+    return Format(name, hints, start, read, failure=failure, is_table=True)

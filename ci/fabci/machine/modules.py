@@ -1,0 +1,91 @@
+"""Environment Modules and Lmod. A module changes the environment of commands, never fabci's."""
+
+import os
+import shlex
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from fabci.execution.probes import ask
+from fabci.model.errors import MissingPart
+
+Changes = dict[str, str | None]
+"""None removes a variable."""
+# The first listing is of the same shell before the change, so what a shell adds cancels out.
+_APPLY = 'env -0; printf "\\0"; eval "$("$@" 2>/dev/null)" >/dev/null 2>&1; env -0'
+_LMOD = "/usr/share/lmod/lmod/libexec/lmod"
+
+
+def load(name: str, earlier: Mapping[str, str | None] | None = None) -> Changes:
+    """What `earlier` and then this module change. Raises MissingPart unless it gets loaded.
+
+    Exit codes and `avail` differ from version to version. The list of loaded modules does not.
+    """
+    before = _merged(earlier or {})
+    changes = {**(earlier or {}), **_apply("load", name, before)}
+    after = _merged(changes)
+    added = set(_loaded(after)) - set(_loaded(before))
+    # Lmod takes the start of a name for the name, and that is no alias.
+    may_be_alias = added and not any(module.startswith(name) for module in added)
+    is_alias = may_be_alias and _is_alias(name, before)
+    if not (_holds(after, name) or is_alias):
+        raise MissingPart(f"the module {name} cannot be loaded")
+    return changes
+
+
+def unload(name: str, earlier: Mapping[str, str | None] | None = None) -> Changes:
+    """Harmless if the module is not loaded, or there are no modules."""
+    before = _merged(earlier or {})
+    return {**(earlier or {}), **(_apply("unload", name, before) if _loaded(before) else {})}
+
+
+def as_shell(changes: Mapping[str, str | None]) -> list[str]:
+    return [
+        f"unset {name};" if value is None else f"export {name}={shlex.quote(value)};"
+        for name, value in sorted(changes.items())
+        if name.isidentifier()
+    ]
+
+
+def _apply(action: str, name: str, environ: Mapping[str, str]) -> Changes:
+    if not name or name.startswith("-"):
+        raise MissingPart(f'"{name}" is not the name of a module')
+    argv = [_command(environ), "sh", action, name]
+    listings = ask("sh", "-c", _APPLY, "sh", *argv, env=_exactly(environ)) or "\0\0"
+    before, after = (
+        dict(entry.partition("=")[::2] for entry in listing.split("\0") if entry)
+        for listing in listings.partition("\0\0")[::2]
+    )
+    changed = {key for key in {*before, *after} if before.get(key) != after.get(key)}
+    return {key: after.get(key) for key in changed - {"_"}} if after else {}
+
+
+def _is_alias(name: str, environ: Mapping[str, str]) -> bool:
+    """Loading a module that fails may still load those that it needs. One that works says so."""
+    script = 'code=$("$@" 2>/dev/null) && eval "$code" >/dev/null 2>&1'
+    argv = [_command(environ), "sh", "load", name]
+    return ask("sh", "-c", script, "sh", *argv, env=_exactly(environ)) is not None
+
+
+def _command(environ: Mapping[str, str]) -> str:
+    named = [environ.get("LMOD_CMD"), environ.get("MODULES_CMD")]
+    found = [*named, shutil.which("modulecmd", path=environ.get("PATH")), _LMOD]
+    if program := next((one for one in found if one and Path(one).is_file()), None):
+        return program
+    raise MissingPart("neither Environment Modules nor Lmod is installed")
+
+
+def _merged(changes: Mapping[str, str | None]) -> dict[str, str]:
+    return {name: value for name, value in {**os.environ, **changes}.items() if value is not None}
+
+
+def _exactly(environ: Mapping[str, str]) -> Changes:
+    return {**dict.fromkeys(os.environ), **environ}
+
+
+def _loaded(environ: Mapping[str, str]) -> list[str]:
+    return list(filter(None, environ.get("LOADEDMODULES", "").split(":")))
+
+
+def _holds(environ: Mapping[str, str], name: str) -> bool:
+    return any(f"{module}/".startswith(f"{name.rstrip('/')}/") for module in _loaded(environ))

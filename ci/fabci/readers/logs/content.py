@@ -1,0 +1,138 @@
+"""Reads all that a log holds: each source's sections of text, its XML, and what lies between."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+
+from fabci.model.results import Case
+from fabci.readers.logs import junit
+from fabci.readers.logs.cursor import Cursor, untagged_lines
+from fabci.readers.logs.decoding import BLOCK
+from fabci.readers.logs.fabtests import FABTESTS
+from fabci.readers.logs.gtest import GTEST
+from fabci.readers.logs.names import UniqueNames
+from fabci.readers.logs.section import Format
+from fabci.readers.logs.sections import Sections
+from fabci.readers.logs.streams import Blocks, separated
+from fabci.readers.logs.tables.fabtests import FABTESTS_TABLE
+from fabci.readers.logs.tables.imb import IMB
+from fabci.readers.logs.tables.multinode import MULTINODE
+from fabci.readers.logs.tables.nccl import NCCL
+from fabci.readers.logs.tables.osu import OSU
+from fabci.readers.logs.tables.perftest import PERFTEST
+from fabci.readers.logs.tap import TAP
+from fabci.readers.logs.trace import TRACE
+from fabci.readers.logs.unread import Unread
+
+# Its lines may be of any length, so it is read from the log again and not through the cursor.
+_XML = Format("junit", (junit.TAG,), junit.START, lambda *_: iter(()))
+_TEXT = (FABTESTS, GTEST, TAP, OSU, IMB, NCCL, PERFTEST, FABTESTS_TABLE, MULTINODE)
+DETECTED = (*_TEXT, _XML)
+FORMATS = {one.name: one for one in (*DETECTED, TRACE)} | {"gtest-xml": _XML}
+_MOST_FAILURES = 100_000
+
+
+class Content:
+    def __init__(
+        self, blocks: Blocks, log: str, names: UniqueNames, found: list[str], origin: junit.Origin
+    ) -> None:
+        """The names of the formats go to `found`. The caller puts each case's in `names`."""
+        self._blocks, self._log, self._names = blocks, log, names
+        self._found, self._origin = found, origin
+        self._unread: list[Unread] = []
+        self._failures: set[int] = set()
+
+    def note_failure(self, name: str) -> None:
+        """Lets a later copy in XML be left out. One that is not remembered only counts twice."""
+        if len(self._failures) < _MOST_FAILURES:
+            self._failures.add(hash(name))
+
+    def results(self, formats: Sequence[Format], *, doubt: bool) -> Iterator[Case]:
+        streams = [("", self._blocks)] if formats == [_XML] else separated(self._blocks)
+        for source, blocks in streams:
+            self._unread.append(unread := Unread(formats))
+            for name in self._found:
+                unread.follow(FORMATS[name])
+            cases = self._stream(blocks, formats, doubt, unread)
+            yield from _from_source(cases, source) if source else cases
+
+    def commands(self, *, doubt: bool) -> Iterator[Case]:
+        for found, cases in Sections(Cursor(self._blocks(), self._log), [TRACE], doubt=doubt):
+            yield from self._noted(found, cases)
+
+    def doubtful(self, format_: Format) -> Iterator[Case]:
+        """Read again, and take what may only be noise for results."""
+        unread = Unread(DETECTED)
+        yield from self._stream(self._blocks, [format_], False, unread)
+        if self._found:
+            self._unread = [unread]
+
+    def pass_over(self) -> None:
+        """Take no results, and only see how the log ends."""
+        self._unread.append(unread := Unread(()))
+        _pass_over(self._blocks(), unread)
+
+    def unread_result(self) -> str:
+        return next((one.result for one in self._unread if one.result), "")
+
+    def unread_failure(self) -> str:
+        return next((one.failure for one in self._unread if one.failure), "")
+
+    def _stream(
+        self, blocks: Blocks, formats: Sequence[Format], doubt: bool, unread: Unread
+    ) -> Iterator[Case]:
+        cursor = Cursor(blocks(), self._log, tally=junit.TAG)
+        for found, cases in Sections(cursor, formats, doubt=doubt, unread=unread):
+            unread.follow(found)
+            if found is _XML:
+                others = [one for one in formats if one is not _XML]
+                rest = junit.after_tags(blocks(), cursor.tallied)
+                yield from self._from_xml_on(rest, others, unread)
+                return
+            yield from self._noted(found, cases)
+
+    def _from_xml_on(
+        self, blocks: Iterator[str], others: Sequence[Format], unread: Unread
+    ) -> Iterator[Case]:
+        with tempfile.SpooledTemporaryFile(BLOCK, "w+", encoding="utf-8", newline="\n") as text:
+
+            def between() -> Iterator[str]:
+                text.seek(0)
+                return iter(lambda: text.read(BLOCK), "")
+
+            cases = junit.read_junit(blocks, self._origin, self._log, text.write)
+            if self._found:
+                yield from self._noted(_XML, self._new(cases))
+            else:
+                self._found.append(_XML.name)
+                yield from cases
+            if others:
+                yield from self._stream(between, others, True, unread)
+            else:
+                _pass_over(between(), unread)
+
+    def _new(self, cases: Iterator[Case]) -> Iterator[Case]:
+        """XML often repeats the results that were just printed."""
+        was_read, failures = self._names.so_far(), set(self._failures)
+        for case in cases:
+            names = (case.name, case.name.removeprefix(f"{case.class_name}."))
+            if not any(hash(n) in failures if case.outcome.bad else was_read(n) for n in names):
+                yield case
+
+    def _noted(self, found: Format, cases: Iterator[Case]) -> Iterator[Case]:
+        if (first := next(cases, None)) is not None:
+            if found.name not in self._found:
+                self._found.append(found.name)
+            yield first
+            yield from cases
+
+
+def _pass_over(blocks: Iterator[str], unread: Unread) -> None:
+    for block in untagged_lines(blocks):
+        unread.add(f"\n{block}")
+
+
+def _from_source(cases: Iterator[Case], source: str) -> Iterator[Case]:
+    for case in cases:
+        if case.outcome.bad:
+            case.reason += f" (from {source})"
+        yield case

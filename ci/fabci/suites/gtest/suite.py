@@ -1,0 +1,184 @@
+"""Lists a googletest program's tests, and runs this worker's share of them in batches."""
+
+import itertools
+import os
+import random
+import shutil
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fabci.execution.files import short_digest
+from fabci.execution.pool import Pool
+from fabci.machine.cpus import usable_cpus
+from fabci.model.commands import Command, Side, Test
+from fabci.model.errors import FabciError, MissingPart, UsageError
+from fabci.model.results import WHOLE_SUITE, Case, Outcome, tally
+from fabci.model.settings import Settings
+from fabci.plan.batches import plan_batches
+from fabci.plan.shards import Share
+from fabci.readers.gtest_list import filter_for, is_disabled, listed_tests, matches
+from fabci.readers.text import excerpt, printable
+from fabci.reports.durations import History
+from fabci.run import Recorder, Run
+from fabci.suites.gtest.batch import Batch
+from fabci.suites.gtest.program import VALGRIND, Program
+
+_TO_LIST = 60.0
+"""Seconds that a listing gets at least, however short the limit of a test is."""
+_VALGRIND_START_UP = 20
+"""Roughly how many times slower a process starts under it."""
+
+
+@dataclass(frozen=True)
+class GtestSuite:
+    name: str
+    program: Program
+    history: str
+    """The key under which this machine remembers how long its tests took."""
+    reproduce: Callable[[str | None], str]
+    """The command for a filter, or for the whole suite."""
+    share: Share = field(default_factory=Share)
+    properties: Mapping[str, str] = field(default_factory=dict)
+    cpus: Sequence[int] = ()
+    may_be_empty: bool = False
+
+
+def chosen_seed(settings: Settings) -> int:
+    return settings.seed or random.randint(1, 99999)
+
+
+def run_binary(run: Run, variant: str | None, *, allow_empty: bool) -> None:
+    settings, options = run.settings, run.settings.gtest
+    assert options.binary
+    # A name without a slash is a file here if there is one, as other flags take it.
+    found = options.binary if Path(options.binary).exists() else shutil.which(options.binary)
+    if not found or not Path(found).is_file() or not os.access(found, os.X_OK):
+        raise UsageError(f"--binary: {options.binary} is not an executable file")
+    binary, share = Path(found).absolute(), Share.of(settings)
+    if options.valgrind and not run.dry_run and not shutil.which(VALGRIND[0]):
+        raise MissingPart("valgrind is not installed")
+    program = Program(
+        Command([str(binary), *options.args], options.env, Path.cwd()),
+        options.timeout,
+        options.filter or os.environ.get("GTEST_FILTER"),
+        [*VALGRIND, *options.valgrind_args] if options.valgrind else [],
+        chosen_seed(settings) if options.shuffle or settings.seed else None,
+    )
+
+    def reproduce(tests: str | None) -> str:
+        chosen = {"filter": tests, **share.flags_for_all} if tests else {}
+        return run.reproduce(**chosen, seed=program.seed)
+
+    # Runs that differ in more than their filter must not replace each other's results.
+    different = short_digest(str([binary, options.args, sorted(options.env.items())]))
+    parts = [binary.name, variant or different, *(["valgrind"] if options.valgrind else [])]
+    suite = GtestSuite(
+        name=f"gtest({'-'.join([*parts, *share.name_parts])})",
+        program=program,
+        history=f"{binary.name}{'-valgrind' * options.valgrind}-{short_digest(str(binary))}",
+        reproduce=reproduce,
+        share=share,
+        properties={"binary": str(binary)},
+        may_be_empty=allow_empty,
+    )
+    run_gtest(run, suite)
+
+
+def run_gtest(run: Run, suite: GtestSuite) -> None:
+    program = suite.program
+    run.supervisor.secrets.learn(program.command.env)
+    if run.dry_run:
+        run.console.say(f"# {suite.name}\n{program.listing()}\n{program.running(['TESTS'])}")
+        return
+    properties = {**suite.properties, **suite.share.properties}
+    properties |= {"seed": str(program.seed)} if program.seed else {}
+    properties |= {"filter": program.filter} if program.filter else {}
+    with run.suite(suite.name, properties) as recorder:
+        clock = time.monotonic()
+        listed = _list(run, program, recorder.logs / "list.log")
+        start_up = time.monotonic() - clock
+        disabled = set() if program.runs_disabled_tests else set(filter(is_disabled, listed))
+        # Sorted, because a program may list its tests in another order on another worker.
+        enabled = sorted(set(listed) - disabled)
+        mine, skipped = suite.share.take(enabled, str), suite.share.take(sorted(disabled), str)
+        run.console.expect(len(mine) + len(skipped))
+        if program.seed:
+            run.console.note(f"   shuffled with --seed {program.seed}")
+        for name in skipped:
+            recorder.add(Case(name, Outcome.SKIPPED, "disabled", time.time()), one_of_many=True)
+        _Execution(run, suite, recorder).run(mine, start_up)
+        counts = tally(recorder.suite.cases)
+        # A share may hold only skips by chance. Whether anything passed shows in the merged report.
+        recorder.suite.may_be_empty = suite.may_be_empty or len(mine) < len(enabled)
+        if not (counts.passed or counts.bad or recorder.suite.may_be_empty):
+            cause = "every test was skipped" if listed else f'no test matches "{program.filter}"'
+            cause = cause if listed or program.filter else "the program lists no test"
+            case = Case(WHOLE_SUITE, Outcome.FAILED, f"nothing passed: {cause}", time.time())
+            case.reproduce = suite.reproduce(None)
+            recorder.add(case)
+
+
+def _list(run: Run, program: Program, log: Path) -> list[str]:
+    ended = run.supervisor.run(program.listing(), log, max(program.timeout, _TO_LIST))
+    if ended.status or ended.stopped:
+        raise FabciError(f"listing the tests ended with {ended}\n{excerpt(log)}".rstrip())
+    with log.open(encoding="utf-8", errors="replace") as lines:
+        return listed_tests(map(printable, lines))
+
+
+class _Execution:
+    def __init__(self, run: Run, suite: GtestSuite, recorder: Recorder) -> None:
+        self._run, self._suite, self._recorder = run, suite, recorder
+        self._serial = itertools.count(1)
+        self._seconds: dict[str, float] = {}
+        self._stopped = False
+
+    def run(self, names: Sequence[str], start_up: float) -> None:
+        settings, suite = self._run.settings, self._suite
+        history = History(Path(settings.state), suite.history)
+        # A seed that is given asks for the same batches as before, which history would change.
+        durations = {**({} if settings.seed else history.read()), **suite.share.durations}
+        cpus, jobs = suite.cpus or usable_cpus(), settings.gtest.jobs
+        alone = [name for name in names if any(matches(name, one) for one in settings.gtest.alone)]
+        together = sorted(set(names) - set(alone))
+        if suite.program.seed:
+            random.Random(suite.program.seed).shuffle(together)
+        start_up *= _VALGRIND_START_UP if suite.program.is_under_valgrind else 1
+        try:
+            self._play(
+                plan_batches(together, durations, jobs or len(cpus), start_up), cpus, jobs, 1
+            )
+            self._play([[name] for name in alone], cpus, jobs and 1, len(cpus))
+        finally:
+            history.update(self._seconds)
+        self._recorder.account_for([name for name in names if name not in self._seconds])
+
+    def _play(
+        self, batches: Sequence[Sequence[str]], cpus: Sequence[int], jobs: int | None, cores: int
+    ) -> None:
+        run, program = self._run, self._suite.program
+        side = Side("test", program.command)
+        tests = [
+            Test(str(n), [side], program.timeout, cores_per_side=cores) for n in range(len(batches))
+        ]
+
+        def play(test: Test, _: Sequence[int]) -> bool:
+            left = batches[int(test.name)]
+            while left and not self._stopped:
+                log = self._recorder.logs / f"batch-{next(self._serial)}.log"
+                left = Batch(run, program, left, log, self._record).run()
+            return not self._stopped
+
+        Pool(run.signals, cpus, jobs, run.console.note).run(tests, play)
+
+    def _record(self, case: Case) -> bool:
+        is_a_test = not case.name.startswith(WHOLE_SUITE) and not case.name.endswith(")")
+        if is_a_test:
+            self._seconds[case.name] = case.duration
+        if case.outcome.bad:
+            case.reproduce = self._suite.reproduce(filter_for([case.name]) if is_a_test else None)
+        case = self._recorder.add(case, one_of_many=True)
+        self._stopped |= case.outcome.bad and self._run.settings.fail_fast
+        return not self._stopped

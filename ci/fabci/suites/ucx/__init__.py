@@ -1,0 +1,1 @@
+"""The suites of UCX's contrib/test_jenkins.sh."""

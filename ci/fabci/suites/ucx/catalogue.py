@@ -1,0 +1,133 @@
+"""Every suite: the build that it runs on, what else it needs, and its tests."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from fabci.execution.probes import ask
+from fabci.machine import modules
+from fabci.model.errors import MissingPart
+from fabci.suites.ucx import checks, examples, mpi, perftest, unit_tests
+from fabci.suites.ucx.job import Env, Job
+from fabci.suites.ucx.kit import Item, Kit
+from fabci.suites.ucx.unit_tests import GtestRun
+
+DEVEL, RELEASE = "devel", "release"
+
+
+@dataclass(frozen=True)
+class Configuration:
+    mode: str
+    """One of the recipe's."""
+    env: Env
+    compiler: str | None = None
+
+
+def _devel(job: Job) -> Configuration:
+    """With the Java bindings, where the site has modules for them."""
+    env = job.cuda.env
+    with contextlib.suppress(MissingPart):
+        for name in job.settings.ucx.java_modules:
+            env = modules.load(name, env)
+        if job.settings.ucx.java_modules:
+            return Configuration("java", {**env, "maven_repo": job.maven_repository})
+    return Configuration(DEVEL, job.cuda.env)
+
+
+def _io_demo(job: Job) -> Configuration:
+    return _devel(job) if job.cuda.missing else Configuration("cuda", job.cuda.env)
+
+
+def _release(job: Job) -> Configuration:
+    return Configuration(RELEASE, job.cuda.env)
+
+
+def _with_mpi(job: Job) -> Configuration:
+    return Configuration("mpi", {**job.cuda.env, **mpi.open_mpi(job)})
+
+
+def _armclang(job: Job) -> Configuration:
+    env, module = job.cuda.env, job.settings.ucx.armclang_module
+    with contextlib.suppress(MissingPart):
+        env = modules.load(module, env)
+    if ask("armclang", "--version", env=env) is None:
+        raise MissingPart(f"neither the module {module} nor PATH has armclang")
+    return Configuration("armclang", env, "armclang")
+
+
+def _cuda(job: Job) -> Env:
+    if job.cuda.missing:
+        raise MissingPart(job.cuda.missing)
+    return {}
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    tests: Callable[[Kit], Iterable[Item]] | GtestRun
+    family: str = DEVEL
+    """Which of the two Nox modes runs it."""
+    build: Callable[[Job], Configuration] | None = None
+    """In place of its family's. Like `needs`, it may raise MissingPart."""
+    needs: Callable[[Job], Env] | None = None
+    uses_gtest: bool = False
+
+    def configuration(self, job: Job) -> Configuration:
+        return (self.build or (_devel if self.family == DEVEL else _release))(job)
+
+    @property
+    def is_shared(self) -> bool:
+        """All workers take part in it. Any other suite goes to one worker whole."""
+        return isinstance(self.tests, GtestRun) and self.tests.filter is None
+
+
+WATCHDOG = Suite("watchdog", unit_tests.watchdog, uses_gtest=True)
+GTEST = Suite("gtest", unit_tests.EVERYTHING)
+VALGRIND = Suite("gtest-valgrind", unit_tests.UNDER_VALGRIND, needs=unit_tests.valgrind)
+IO_DEMO = Suite("io-demo", examples.io_demo, build=_io_demo)
+_GTEST_RUNS = (
+    WATCHDOG,
+    GTEST,
+    Suite("gtest-mallopt", unit_tests.MALLOPT),
+    Suite("gtest-mmap-ptrs", unit_tests.MMAP_PTRS),
+    VALGRIND,
+)
+# By task, in the order in which `run-tests` takes them.
+IN_RUN_TESTS = {
+    "run-mpi-tests": [Suite("mpi", mpi.mpi_tests, RELEASE, _with_mpi)],
+    "run-ucx-info": [Suite("ucx-info", checks.ucx_info)],
+    "run-ucx-tl-check": [Suite("tl-check", checks.tl_check)],
+    "run-ucp-hello": [Suite("ucp-hello", examples.ucp_hello)],
+    "run-uct-hello": [Suite("uct-hello", examples.uct_hello)],
+    "run-ucp-client-server": [Suite("client-server", examples.ucp_client_server)],
+    "run-ucx-perftest": [Suite("perftest", perftest.perftest)],
+    "run-io-demo": [IO_DEMO],
+    "test-profiling": [Suite("profiling", checks.profiling, RELEASE)],
+    "test-ucs-dlopen": [Suite("ucs-dlopen", checks.ucs_dlopen)],
+    "test-ucs-load": [Suite("ucs-load", checks.ucs_load, RELEASE)],
+    "test-memtrack": [Suite("memtrack", unit_tests.MEMTRACK)],
+    "test-memtrack-limit": [Suite("memtrack-limit", checks.memtrack_limit)],
+    "test-unused-env-var": [Suite("unused-env-var", checks.unused_env_var)],
+    "test-env-var-aliases": [Suite("env-var-aliases", checks.env_var_aliases)],
+    "test-malloc-hook": [
+        Suite("malloc-hook", checks.malloc_hook),
+        *(
+            Suite(f"cuda-hooks-{m}", unit_tests.cuda_hooks(m), needs=_cuda)
+            for m in ("reloc", "bistro")
+        ),
+    ],
+    "test-ucp-dlopen": [Suite("ucp-dlopen", checks.ucp_dlopen, RELEASE)],
+    "test-init-mt": [Suite("init-mt", checks.init_mt)],
+    "run-gtest-default": list(_GTEST_RUNS),
+    "run-gtest-armclang": [
+        dataclasses.replace(one, name=f"armclang-{one.name}", build=_armclang)
+        for one in _GTEST_RUNS
+    ],
+    "run-gtest-release": [Suite("gtest-release", unit_tests.RELEASE, RELEASE)],
+}
+BY_TASK = {
+    **IN_RUN_TESTS,
+    "test-malloc-hooks-mpi": [Suite("memhooks", mpi.malloc_hooks, RELEASE, _with_mpi)],
+    "build-ucx-profiling": [Suite("profiling-example", checks.build_profiling, RELEASE)],
+}

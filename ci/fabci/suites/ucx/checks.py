@@ -1,0 +1,183 @@
+"""UCX's small test programs, and the checks that go through ucx_info."""
+
+import dataclasses
+import itertools
+import re
+import shutil
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+
+from fabci.execution.probes import ask
+from fabci.machine.abilities import may_ptrace
+from fabci.model.commands import ANY_EXIT, Expect, Test
+from fabci.model.results import Outcome
+from fabci.suites.ucx.job import Env
+from fabci.suites.ucx.kit import Item, Kit, NotRun, expecting, never_shows, shows
+
+_INFO = "bin/ucx_info"
+_NO_IB = never_shows(r"(?i)component:\s*ib\s*$", "the IB module was loaded though it is disabled")
+_WITHOUT_IB = "^ib,rdmacm"
+_ABORTS = frozenset({-signal.SIGABRT})
+_ANY_FAILURE = Expect(ANY_EXIT.statuses - {0} | _ABORTS)
+_SHARED_MEMORY_PER_THREAD = 5000 << 10
+_INIT_MT_RUNS, _INIT_MT_LIMIT = 10, 300.0
+
+
+def ucx_info(kit: Kit) -> Iterator[Item]:
+    everything = "-s -f -c -v -y -d -b -p -w -e -uart -m 20M -T -M"
+    yield kit.single("ucx_info", kit.installed(_INFO), *everything.split())
+
+
+def tl_check(kit: Kit) -> Iterator[Item]:
+    name, script = "transport selection", kit.source("test/apps/test_ucx_tls.py")
+    if not kit.job.network.ib_ports():  # the script would pass without having checked anything
+        yield NotRun(name, "no InfiniBand port is active")
+    elif Path(script).is_file() and not shutil.which(interpreter := _interpreter(Path(script))):
+        yield NotRun(name, f"{Path(script).name} needs {interpreter}")
+    else:
+        yield kit.single(name, script, "-p", str(kit.ucx.prefix))
+    lanes = {"UCX_IB_NUM_PATHS": "8", "UCX_MAX_EAGER_LANES": "4", "UCX_MAX_RNDV_LANES": "4"}
+    yield kit.single("many lanes", kit.installed(_INFO), "-u", "t", "-e", env=lanes)
+
+
+def profiling_example(kit: Kit) -> str:
+    source = kit.source("test/apps/profiling/ucx_profiling.c")
+    return kit.compiled("ucx_profiling", source, "-lm", "-lucs")
+
+
+def build_profiling(kit: Kit) -> Iterator[Item]:
+    program = profiling_example(kit)
+    yield (
+        kit.preparations.pop() if kit.has(program) else kit.single("compile ucx_profiling", program)
+    )
+
+
+def profiling(kit: Kit) -> Iterator[Item]:
+    profile = str(kit.work / "ucx_profiling.prof")
+    env = {"UCX_PROFILE_MODE": "log", "UCX_PROFILE_FILE": profile}
+    kit.prepare(kit.single("record a profile", profiling_example(kit), env=env), profile)
+    reader = kit.installed("bin/ucx_read_profile")
+    yield kit.single(
+        "read it", reader, "-r", profile, review=shows("printf", "calc_pi", "print_pi")
+    )
+
+
+def ucs_load(kit: Kit) -> Iterator[Item]:
+    name = "loading libucs opens no socket"
+    if not may_ptrace():
+        yield NotRun(name, "this process may not use ptrace")
+    elif not shutil.which("strace"):
+        yield NotRun(name, "strace is not installed")
+    else:
+        review = never_shows("^socket", "it made a socket")
+        yield kit.single(name, "strace", profiling_example(kit), review=review)
+
+
+def ucs_dlopen(kit: Kit) -> Iterator[Item]:
+    for name in ("test_ucs_dlopen", "test_dlopen_cfg_print"):
+        yield kit.single(name, kit.built(f"test/apps/{name}"))
+
+
+def ucp_dlopen(kit: Kit) -> Iterator[Item]:
+    name, prefix = "dlopen of UCP loads CMA", kit.ucx.prefix
+    modules = itertools.chain(
+        prefix.glob("lib*/ucx/libuct_cma.so.0"), prefix.glob("lib/*/ucx/*_cma.*")
+    )
+    if any(modules) or not prefix.exists():
+        yield kit.single(name, kit.built("test/apps/test_ucp_dlopen"), review=shows("cma"))
+    else:
+        yield NotRun(name, "this UCX has no CMA module")
+    env = {"UCX_MODULES": _WITHOUT_IB}
+    yield kit.single("modules by variable", kit.installed(_INFO), "-d", env=env, review=_NO_IB)
+    config = [kit.built("test/apps/test_ucp_config"), "-c", f"UCX_MODULES={_WITHOUT_IB}"]
+    yield kit.single("modules by ucp_config_modify", *config, review=_NO_IB)
+
+
+def init_mt(kit: Kit) -> Iterator[Item]:
+    room = shutil.disk_usage("/dev/shm").free // _SHARED_MEMORY_PER_THREAD
+    threads = max(1, min(room, len(kit.job.cpus)))
+    program, env = kit.built("test/apps/test_init_mt"), {"OMP_NUM_THREADS": str(threads)}
+    for number in range(1, _INIT_MT_RUNS + 1):
+        test = kit.single(f"test_init_mt[{number}]", program, env=env)
+        yield dataclasses.replace(
+            test, timeout=min(test.timeout, _INIT_MT_LIMIT), cores_per_side=threads
+        )
+
+
+def memtrack_limit(kit: Kit) -> Iterator[Item]:
+    def limited(limit: str, sign: str) -> Test:
+        env = {
+            "UCX_MEMTRACK_DEST": "stdout",
+            "UCX_HANDLE_ERRORS": "none",
+            "UCX_MEMTRACK_LIMIT": limit,
+        }
+        program = kit.built("test/apps/test_memtrack_limit")
+        return kit.single(f"test_memtrack_limit[{limit}]", program, env=env, review=shows(sign))
+
+    yield limited("512MB", "SUCCESS")
+    yield expecting(limited("412MB", "reached"), test=_ANY_FAILURE)
+
+
+def unused_env_var(kit: Kit) -> Iterator[Item]:
+    """The warning comes when a worker is created."""
+    argv, env = [kit.installed(_INFO), "-epw", "-u", "t"], {"UCX_IB_PORTS": "mlx5_0:1"}
+    yield kit.single("unused variable", *argv, env=env, review=shows("unused.*UCX_IB_PORTS"))
+
+
+def env_var_aliases(kit: Kit) -> Iterator[Item]:
+    info = kit.command(kit.installed(_INFO))
+    if not kit.ucx.prefix.exists():
+        yield NotRun("aliases", "their commands are known once UCX is built")
+        return
+    if not re.search(r"HW_TM *1$", ask(*info.argv, "-b", env=info.env) or "", re.MULTILINE):
+        yield NotRun("aliases", "this UCX is built without hardware tag matching")
+        return
+    config = ask(*info.argv, "-c", env=info.env) or ""
+    for key, transport in itertools.product(
+        ("TM_ENABLE", "TM_LIST_SIZE", "TX_MAX_BB"), ("RC_MLX5", "DC_MLX5")
+    ):
+        variable = f"UCX_{transport}_{key}"
+        if not (default := re.search(rf"^{variable}=(.+)", config, re.MULTILINE)):
+            yield NotRun(variable, "it does not exist in UCX's configuration", Outcome.FAILED)
+            continue
+        value = _other_than(default[1])
+        for alias in (f"UCX_RC_{key}", variable):
+            review = shows(f"^{variable}={re.escape(value)}$")
+            name = f"{variable} through {alias}"
+            yield kit.single(name, *info.argv, "-c", env={alias: value}, review=review)
+
+
+def malloc_hook(kit: Kit) -> Iterator[Item]:
+    if kit.has(tcmalloc := kit.built("test/apps/test_tcmalloc")):
+        yield kit.single("test_tcmalloc", tcmalloc)
+    else:
+        yield NotRun("test_tcmalloc", "UCX was built without tcmalloc")
+    if missing := kit.job.cuda.missing:
+        yield NotRun("cuda_hook", missing)
+        return
+    dynamic, static = (
+        kit.built(f"test/apps/test_cuda_hook_{link}") for link in ("dynamic", "static")
+    )
+    if not kit.has(static):
+        yield NotRun("cuda_hook[static]", "UCX was built without libcudart_static.a")
+    for mode in ("reloc", "bistro"):
+        env: Env = {"UCX_MEM_CUDA_HOOK_MODE": mode}
+        yield kit.single(f"cuda_hook[dynamic {mode}]", dynamic, env=env)
+        yield kit.single(f"cuda_hook[dynamic {mode} driver]", dynamic, "-d", env=env)
+        if kit.has(static):
+            test = kit.single(f"cuda_hook[static {mode}]", static, env=env)
+            # Relocation cannot reach into a runtime that is linked statically.
+            yield test if mode == "bistro" else expecting(test, test=_ANY_FAILURE)
+            yield kit.single(f"cuda_hook[static {mode} driver]", static, "-d", env=env)
+
+
+def _other_than(value: str) -> str:
+    return {"y": "n", "n": "y", "inf": "15", "auto": "15"}.get(
+        value, re.sub(r"\d", r"\g<0>1", value, count=1)
+    )
+
+
+def _interpreter(script: Path) -> str:
+    words = script.read_text(errors="replace").partition("\n")[0].removeprefix("#!").split()
+    return words[-1] if words and words[0].endswith("/env") else "".join(words[:1])

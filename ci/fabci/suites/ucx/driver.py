@@ -1,0 +1,232 @@
+"""Runs UCX's suites: finds each its build, deals the work, and records it."""
+
+import contextlib
+import dataclasses
+import re
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from fabci.execution.files import short_digest
+from fabci.machine.cpus import executor_number
+from fabci.model.commands import Test
+from fabci.model.compilers import compiler_label
+from fabci.model.errors import FabciError, MissingPart
+from fabci.model.results import BUILD, WHOLE_SUITE, Case, Outcome, bad_cases, tally
+from fabci.model.values import exactly
+from fabci.plan.shards import Share
+from fabci.reports.durations import ITEM
+from fabci.run import Recorder, Reported, Run
+from fabci.suites.gtest.suite import GtestSuite, chosen_seed, run_gtest
+from fabci.suites.preview import preview
+from fabci.suites.ucx import catalogue, unit_tests
+from fabci.suites.ucx.catalogue import Configuration, Suite
+from fabci.suites.ucx.installation import Installation, build_ucx, given_installation
+from fabci.suites.ucx.job import Env, Job
+from fabci.suites.ucx.kit import Item, Kit, NotRun
+
+
+def run_tests(run: Run, family: str | None, variant: str | None) -> None:
+    """Everything. Each suite goes to one worker, but for the big gtest runs, which all share."""
+    driver = Driver(run, variant)
+    if reason := driver.job.why_no_tests:
+        run.console.warn(f"no test is run: {reason}")
+        driver.skip(Suite("run-tests", lambda _: ()), reason)
+        return
+    if not run.dry_run:
+        _check_machine(run, driver.job)
+    suites = [one for task in catalogue.IN_RUN_TESTS.values() for one in task]
+    suites = [suite for suite in suites if family in (None, suite.family)]
+    share = driver.share
+    mine = share.take([one for one in suites if not one.is_shared], lambda one: f"ucx.{one.name}")
+    driver.run_all([one for one in suites if one.is_shared or one in mine], whole=mine)
+
+
+def _check_machine(run: Run, job: Job) -> None:
+    with run.suite("check-machine", {}, kind=BUILD) as recorder:
+        job.network.check()
+        recorder.add(Case("no InfiniBand port is stuck in INIT", Outcome.PASSED, "", time.time()))
+
+
+class Driver:
+    def __init__(self, run: Run, variant: str | None = None, mode: str | None = None) -> None:
+        """`mode` overrides the build that each suite usually runs on."""
+        self._run, self._variant, self._mode = run, variant, mode
+        self.job = Job(run.settings, chosen_seed(run.settings))
+        executor_number(self.job.environ)  # a bad one is refused before any build
+        self.share = Share.of(run.settings)
+        self._given = given_installation(run)
+        self._builds: dict[str, Installation | Reported] = {}
+
+    def run_all(self, suites: Iterable[Suite], whole: Sequence[Suite] = ()) -> None:
+        """Goes on after a failure. The suites in `whole` are not divided among the workers."""
+        run = self._run
+        for suite in suites:
+            share = Share(durations=self.share.durations) if suite in whole else self.share
+            if run.settings.fail_fast and any(bad_cases(run.suites)):
+                self.skip(suite, "not run: --fail-fast")
+                continue
+            with contextlib.suppress(Reported):
+                self._run_one(suite, share)
+        tested = [tally(one.cases) for one in run.suites if one.kind != BUILD]
+        only = run.settings.ucx.only
+        if only and tested and self.share.nworkers == 1 and not any(one.total for one in tested):
+            with run.suite("ucx(--only)", {}):
+                raise FabciError(f'no test matches "{only}"')
+
+    def skip(self, suite: Suite, reason: str, *, is_missing: bool = False) -> None:
+        run, name = self._run, self._name(suite, self.share if suite.is_shared else Share())
+        if run.dry_run:
+            run.console.say(f"# {name} cannot run here: {reason}")
+            return
+        with run.suite(name, self._cell(suite)) as recorder:
+            recorder.suite.may_be_empty = True
+            if is_missing and run.settings.ucx.missing == "error":
+                raise MissingPart(reason)
+            recorder.add(Case(WHOLE_SUITE, Outcome.SKIPPED, reason, time.time()))
+
+    def _run_one(self, suite: Suite, share: Share) -> None:
+        run = self._run
+        try:
+            configuration = suite.configuration(self.job)
+            env = {**configuration.env, **(suite.needs(self.job) if suite.needs else {})}
+            ucx = self._installation(configuration, suite)
+        except MissingPart as problem:
+            self.skip(suite, str(problem), is_missing=True)
+            return
+        except Reported:
+            with run.suite(self._name(suite, share), self._cell(suite)):
+                raise
+        properties = {**ucx.properties, **self._cell(suite), "seed": str(self.job.seed)}
+        properties |= {} if suite.is_shared or share.nworkers > 1 else {ITEM: f"ucx.{suite.name}"}
+        if isinstance(suite.tests, unit_tests.GtestRun):
+            self._run_gtest(
+                suite, suite.tests, Kit(ucx, self.job, Path(), Path(), env), share, properties
+            )
+        elif run.dry_run:
+            self._show(suite, share, ucx, env)
+        else:
+            name, properties = self._name(suite, share), properties | share.properties
+            with run.suite(name, properties) as recorder, run.supervisor.scratch() as scratch:
+                kit = Kit(ucx, self.job, recorder.logs.absolute(), scratch, env)
+                self._record(recorder, suite, kit, self._chosen(suite, kit, share))
+
+    def _installation(self, configuration: Configuration, suite: Suite) -> Installation:
+        """Each is built once. One that failed is not tried again."""
+        mode = self._mode or configuration.mode
+        try:
+            if isinstance(ucx := self._given or self._builds.get(mode), Reported):
+                raise ucx
+            ucx = ucx or build_ucx(self._run, mode, configuration.env, configuration.compiler)
+            self._builds[mode] = ucx
+            mode += " gtest"
+            if suite.uses_gtest or isinstance(suite.tests, unit_tests.GtestRun):
+                if isinstance(failed := self._builds.get(mode), Reported):
+                    raise failed
+                if mode not in self._builds:
+                    ucx.make_gtest(self._run)
+                    self._builds[mode] = ucx
+        except Reported as failure:
+            self._builds[mode] = failure
+            raise
+        return ucx
+
+    def _chosen(self, suite: Suite, kit: Kit, share: Share) -> list[Item]:
+        assert callable(suite.tests)
+        only = self._run.settings.ucx.only or ""
+        items = [kit.runnable(item) for item in suite.tests(kit) if re.search(only, item.name)]
+        tests = [item for item in items if isinstance(item, Test)]
+        rest = [item for item in items if isinstance(item, NotRun)]
+        return [*share.take(tests, lambda one: one.name), *share.take(rest, lambda one: one.name)]
+
+    def _record(self, recorder: Recorder, suite: Suite, kit: Kit, items: Sequence[Item]) -> None:
+        run, tests = self._run, [item for item in items if isinstance(item, Test)]
+        preparations = kit.preparations if tests else []
+        run.console.expect(len(items) + len(preparations))
+        recorder.suite.may_be_empty = not tests
+        kit.work.mkdir(parents=True, exist_ok=True)
+        for path, text in kit.files.items():
+            path.write_text(text)
+        for item in (item for item in items if isinstance(item, NotRun)):
+            case = Case(item.name, item.outcome, item.reason, time.time())
+            if (
+                item.outcome is Outcome.SKIPPED
+                and not tests
+                and run.settings.ucx.missing == "error"
+            ):
+                case.outcome, case.infrastructure = Outcome.ERROR, True
+            recorder.add(case)
+        for step in preparations:
+            before = tally(recorder.suite.cases).passed
+            recorder.run_tests([step], lambda _: self._reproduce(suite), cpus=self.job.cpus)
+            if tally(recorder.suite.cases).passed == before:
+                for test in tests:
+                    recorder.add(Case(test.name, Outcome.ERROR, f'not run: "{step.name}" failed'))
+                return
+        recorder.run_tests(
+            tests, lambda test: self._reproduce(suite, only=exactly(test.name)), cpus=self.job.cpus
+        )
+
+    def _run_gtest(
+        self,
+        suite: Suite,
+        how: unit_tests.GtestRun,
+        kit: Kit,
+        share: Share,
+        properties: Mapping[str, str],
+    ) -> None:
+        program = how.program(kit)
+        if isinstance(lack := kit.runnable(kit.single(WHOLE_SUITE, *program.command.argv)), NotRun):
+            if lack.outcome is Outcome.SKIPPED:
+                self.skip(suite, lack.reason, is_missing=True)
+                return
+            with self._run.suite(self._name(suite, share), properties) as recorder:
+                recorder.add(Case(WHOLE_SUITE, lack.outcome, lack.reason, time.time()))
+            return
+
+        def reproduce(tests: str | None) -> str:
+            return self._reproduce(suite, **({"filter": tests} if tests and not how.filter else {}))
+
+        history = f"ucx-{properties['mode']}{'-valgrind' * how.valgrind}"
+        name = self._name(suite, share)
+        run_gtest(
+            self._run,
+            GtestSuite(name, program, history, reproduce, share, properties, self.job.cpus),
+        )
+
+    def _show(self, suite: Suite, share: Share, ucx: Installation, env: Env) -> None:
+        say, name = self._run.console.say, self._name(suite, share)
+        kit = Kit(ucx, self.job, self._run.out.logs_of(name).absolute(), Path("SCRATCH"), env)
+        items = self._chosen(suite, kit, share)
+        say(f"# {name}")
+        for item in (*kit.preparations, *items):
+            say(preview(item) if isinstance(item, Test) else f"# {item.name}: {item.reason}")
+
+    def _reproduce(self, suite: Suite, **changes: object) -> str:
+        """A failure in `run-tests` is reproduced by its own suite's task."""
+        run = self._run
+        changes |= {"seed": self.job.seed, **self.share.flags_for_all}
+        if run.invocation.task == "ucx.run-tests":
+            task = next(name for name, its in catalogue.IN_RUN_TESTS.items() if suite in its)
+            if suite in (catalogue.GTEST, catalogue.VALGRIND):
+                task, changes["valgrind"] = "run-gtest", suite == catalogue.VALGRIND
+            elif task == "run-mpi-tests":
+                changes["project"] = "ucx"
+            task = task if task in ("run-gtest", "run-mpi-tests") else f"ucx.{task}"
+            run = dataclasses.replace(
+                run, invocation=dataclasses.replace(run.invocation, task=task)
+            )
+            changes["mode"] = None
+        return run.reproduce(**changes)
+
+    def _cell(self, suite: Suite) -> dict[str, str]:
+        """Where the report's grid shows it."""
+        compiler = compiler_label(self._run.settings.compiler)
+        return {"compiler": compiler, "mode": self._mode or suite.family, "provider": suite.name}
+
+    def _name(self, suite: Suite, share: Share) -> str:
+        settings, parts = self._run.settings, [self._cell(suite)["compiler"], self._mode]
+        if self._given:
+            parts = [self._given.prefix.name, short_digest(str(self._given.prefix))]
+        parts += [self._variant, *(f"{k}={v}" for k, v in sorted(settings.ucx.env.items()))]
+        return f"ucx.{suite.name}({'-'.join(filter(None, [*parts, *share.name_parts]))})"

@@ -1,0 +1,124 @@
+"""UCX's examples and io_demo, each as a server with its client."""
+
+import dataclasses
+import itertools
+import signal
+from collections.abc import Iterator, Sequence
+
+from fabci.execution.probes import ask
+from fabci.model.commands import ANY_EXIT, PORT, Expect, Ready, Test
+from fabci.suites.ucx.job import Env
+from fabci.suites.ucx.kit import LOCALHOST, Item, Kit, NotRun, expecting
+
+_TRANSPORTS = ("all", "tcp,cuda", "shm,cuda")
+_MODES = ("-w", "-f", "-b", "-erecv", "-esend", "-ekeepalive")
+_SEND_FUNCTIONS = ("-i", "-b", "-z")
+_DEVICE_MEMORY = ("cuda", "cuda-managed")
+_UCP_HELLO = {
+    "UCX_KEEPALIVE_INTERVAL": "1s",
+    "UCX_KEEPALIVE_NUM_EPS": "10",
+    "UCX_LOG_LEVEL": "info",
+    "UCX_MM_ERROR_HANDLING": "y",
+}
+_QUICK_TO_GIVE_UP = {"UCX_UD_TIMEOUT": "15s", "UCX_RC_TIMEOUT": "1ms", "UCX_RC_RETRY_COUNT": "4"}
+_WHO_DIES = {"send": "server", "recv": "client", "keepalive": "client"}
+_KILLED = Expect(frozenset({-signal.SIGKILL}))
+_HELLO_LIMIT = 120.0
+_IO_DEMO = ("-o", "write,read", "-d", "128:4194304", "-P", "2", "-i", "10000", "-w", "10")
+_RDMACM_START_UP = 15.0
+"""A listener on an RDMA address has no socket that Linux shows."""
+
+
+def hello(
+    kit: Kit, api: str, arguments: Sequence[str], env: Env | None = None, label: str = ""
+) -> Test:
+    """In error emulation, one side kills itself and the other has to notice and leave."""
+    text = " ".join(arguments)
+    dies = next(
+        (role for mode, role in _WHO_DIES.items() if f"-e{mode}" in text.replace("-e ", "-e")), None
+    )
+    argv = [kit.example(f"{api}_hello_world"), *arguments]
+    env = {**(env or {}), **(_QUICK_TO_GIVE_UP if dies else {})}
+    test = kit.pair(f"{api}_hello[{label or text}]", argv, ["-n", LOCALHOST], env)
+    test = dataclasses.replace(test, timeout=min(test.timeout, _HELLO_LIMIT))
+    if not dies:
+        return test
+    return expecting(test, **{"server": ANY_EXIT, "client": ANY_EXIT, dies: _KILLED})
+
+
+def ucp_hello(kit: Kit) -> Iterator[Item]:
+    probe = kit.command(kit.installed("bin/ucx_info"), "-e", "-u", "twe")
+    said = ask("sh", "-c", '"$@" 2>&1 || true', "sh", *probe.argv, env=probe.env) or ""
+    if error := next((line for line in said.splitlines() if "ERROR" in line), None):
+        yield NotRun("ucp_hello", f"UCP cannot create an endpoint here: {error}")
+        return
+    memories, no_cuda = _memories(kit, "ucp_hello")
+    for tls, mode, memory in itertools.product(_TRANSPORTS, _MODES, memories):
+        env = {**_UCP_HELLO, "UCX_TLS": tls}
+        yield hello(kit, "ucp", [mode, "-m", memory], env, f"{tls} {mode} {memory}")
+    yield from no_cuda
+
+
+def uct_hello(kit: Kit) -> Iterator[Item]:
+    network, cuda = kit.job.network, kit.job.cuda
+    memories, no_cuda = _memories(kit, "uct_hello")
+    if not no_cuda and not cuda.has_peer_memory:
+        memories, no_cuda = ["host"], [NotRun("uct_hello[cuda]", "no peer memory module is loaded")]
+    for send in _SEND_FUNCTIONS:
+        for port, memory in itertools.product(network.ib_ports(), memories):
+            yield hello(kit, "uct", ["-d", port, "-t", "rc_verbs", send, "-m", memory])
+        for interface in network.active_interfaces():
+            yield hello(kit, "uct", ["-d", interface, "-t", "tcp", send])
+    if not network.ib_ports():
+        yield NotRun("uct_hello[rc_verbs]", "no InfiniBand port is active")
+    if not network.active_interfaces():
+        yield NotRun("uct_hello[tcp]", "no IP interface is up")
+    yield from no_cuda
+
+
+def client_server(kit: Kit, address: str, label: str | None = None) -> Iterator[Test]:
+    for memory in _memories(kit, "")[0]:
+        name = f"ucp_client_server[{label or address} {memory}]"
+        test = kit.pair(name, [kit.example("ucp_client_server"), "-m", memory], ["-a", address])
+        ready = Ready([PORT], log="server is listening on")
+        yield dataclasses.replace(test, ready=ready, stop_server=True)
+
+
+def ucp_client_server(kit: Kit) -> Iterator[Item]:
+    addresses, absent = _addresses(kit, "ucp_client_server")
+    for label, address in addresses.items():
+        yield from client_server(kit, address, label)
+    yield from (*absent, *_memories(kit, "ucp_client_server")[1])
+
+
+def io_demo(kit: Kit, arguments: Sequence[str] = ()) -> Iterator[Item]:
+    addresses, absent = _addresses(kit, "io_demo")
+    memories, no_cuda = _memories(kit, "io_demo")
+    program = (
+        kit.built("test/apps/iodemo/io_demo") if kit.ucx.tree else kit.installed("bin/io_demo")
+    )
+    for memory, (label, address) in itertools.product(memories, addresses.items()):
+        if memory == "host" or address != LOCALHOST:
+            argv = [program, *arguments, *_IO_DEMO, "-m", memory, "-q"]
+            test = kit.pair(f"io_demo[{label} {memory}]", argv, [address])
+            ready = Ready([PORT], delay=_RDMACM_START_UP if label == "rdma" else None)
+            yield dataclasses.replace(test, ready=ready, stop_server=True)
+    yield from (*absent, *no_cuda)
+
+
+def _memories(kit: Kit, name: str) -> tuple[list[str], list[NotRun]]:
+    if missing := kit.job.cuda.missing:
+        return ["host"], [NotRun(f"{name}[cuda]", missing)]
+    return ["host", *_DEVICE_MEMORY], []
+
+
+def _addresses(kit: Kit, name: str) -> tuple[dict[str, str], list[NotRun]]:
+    """By their kind, which names a case the same on every machine."""
+    network = kit.job.network
+    found = {"rdma": network.rdma_address(), "ethernet": network.non_rdma_address()}
+    reasons = {
+        "rdma": "no RDMA device has an IP address",
+        "ethernet": "no default route leads over plain Ethernet",
+    }
+    absent = [NotRun(f"{name}[{kind}]", reasons[kind]) for kind in found if not found[kind]]
+    return {**{kind: one for kind, one in found.items() if one}, "loopback": LOCALHOST}, absent

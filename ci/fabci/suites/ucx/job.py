@@ -1,0 +1,98 @@
+"""What the suites know of the machine and of the CI job around them."""
+
+import functools
+import os
+import platform
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fabci.machine.cpus import executor_cpus, executor_number, usable_cpus
+from fabci.machine.cuda import Cuda, find_cuda
+from fabci.machine.network import Network
+from fabci.model.settings import Settings
+
+Env = Mapping[str, str | None]
+_SIGNALS = "SIGILL,SIGSEGV,SIGBUS,SIGFPE,SIGPIPE,SIGABRT"
+_FIRST_PORT, _PORTS, _PORTS_APART = 33000, 1000, 100
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Settings
+    seed: int
+    environ: Mapping[str, str] = field(default_factory=lambda: os.environ)
+    root: Path = Path("/")
+
+    @functools.cached_property
+    def network(self) -> Network:
+        return Network(self.root)
+
+    @functools.cached_property
+    def cuda(self) -> Cuda:
+        return find_cuda(self.settings.ucx.cuda_module, self.settings.ucx.gdrcopy_module, self.root)
+
+    @property
+    def affinity(self) -> list[int]:
+        """The cores that this executor is held to, if any."""
+        return executor_cpus(self.environ)
+
+    @property
+    def cpus(self) -> list[int]:
+        return self.affinity or usable_cpus()
+
+    @property
+    def why_no_tests(self) -> str:
+        asked = self.environ.get("RUN_TESTS") or self.environ.get("JENKINS_RUN_TESTS")
+        if self._is_interactive or asked:
+            return ""
+        return "BUILD_NUMBER is set, but neither RUN_TESTS nor JENKINS_RUN_TESTS is"
+
+    @property
+    def checks_performance(self) -> bool:
+        default = "1" if self._is_interactive else ""
+        return (self.environ.get("JENKINS_TEST_PERF") or default) == "1"
+
+    @property
+    def why_no_valgrind(self) -> str:
+        if self.environ.get("JENKINS_NO_VALGRIND"):
+            return "JENKINS_NO_VALGRIND is set"
+        if not self.settings.ucx.valgrind:
+            return "turned off"
+        machine = platform.machine()
+        return f"not run on {machine}" if machine.startswith(("aarch", "ppc")) else ""
+
+    @property
+    def env(self) -> dict[str, str | None]:
+        """For every program of UCX."""
+        environ = self.environ
+        first = _FIRST_PORT + (executor_number(environ) or 0) % 300 * _PORTS_APART
+        env: dict[str, str | None] = {
+            **self.cuda.env,
+            "UCX_HANDLE_ERRORS": "freeze,bt" if self.settings.ucx.freeze else "bt",
+            "UCX_ERROR_SIGNALS": _SIGNALS,
+            "UCX_TCP_PORT_RANGE": f"{first}-{first + _PORTS}",
+            "UCX_TCP_CM_REUSEADDR": "y",
+            "UCX_IB_ROCE_LOCAL_SUBNET": "y",
+        }
+        if author := environ.get("ghprbActualCommitAuthorEmail"):
+            console = f"{environ.get('JOB_URL', '')}/{environ.get('BUILD_NUMBER', '1')}/console"
+            env |= {"UCX_ERROR_MAIL_TO": author, "UCX_ERROR_MAIL_FOOTER": console}
+        return env
+
+    @property
+    def maven_repository(self) -> str:
+        """Keeps what Maven downloads from one build to the next."""
+        workspace = self.environ.get("WORKSPACE")
+        return str(Path(workspace, ".deps") if workspace else Path(self.settings.cache, "maven"))
+
+    def gpus(self, count: int) -> dict[str, str]:
+        """Gives this worker its own GPUs, where there are enough."""
+        if self.cuda.gpus < count:
+            return {}
+        numbers = ((self.settings.worker + offset) % self.cuda.gpus for offset in range(count))
+        return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, numbers))}
+
+    @property
+    def _is_interactive(self) -> bool:
+        return not self.environ.get("BUILD_NUMBER")

@@ -1,0 +1,175 @@
+"""What a suite describes its tests with."""
+
+import dataclasses
+import random
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fabci.model.commands import PORT, Command, Expect, Ready, Side, Test, Verdict
+from fabci.model.compilers import compiler_for
+from fabci.model.results import Outcome
+from fabci.readers.text import printable
+from fabci.suites.ucx.installation import Installation
+from fabci.suites.ucx.job import Env, Job
+
+Review = Callable[[Path, Verdict], Verdict]
+LOCALHOST = "127.0.0.1"
+_EXAMPLES = ("share/ucx/examples", "share/doc/libucx-dev/examples")
+
+
+@dataclass(frozen=True)
+class NotRun:
+    name: str
+    reason: str
+    outcome: Outcome = Outcome.SKIPPED
+
+
+Item = Test | NotRun
+
+
+@dataclass
+class Kit:
+    ucx: Installation
+    job: Job
+    work: Path
+    """A directory that the suite's tests share. It stays, beside their logs."""
+    scratch: Path
+    """One that goes when the suite ends."""
+    env: Env = field(default_factory=dict)
+    """What the suite's modules change."""
+    preparations: list[Test] = field(default_factory=list)
+    """Run first and in order, by each worker that has any of the suite's tests."""
+    files: dict[Path, str] = field(default_factory=dict)
+    """Written before that."""
+    _absent: dict[str, tuple[str, Outcome]] = field(default_factory=dict)
+
+    def installed(self, name: str) -> str:
+        return self._located(self.ucx.prefix, name)
+
+    def built(self, name: str) -> str:
+        return self._located(self.ucx.tree, name)
+
+    def source(self, name: str) -> str:
+        return self._located(self.ucx.source, name)
+
+    def has(self, path: str) -> bool:
+        return path not in self._absent
+
+    def example(self, name: str) -> str:
+        """From the build tree. An installation has only their sources."""
+        places = [self.ucx.prefix / place / f"{name}.c" for place in _EXAMPLES]
+        source = next(filter(Path.exists, places), None)
+        if self.has(built := self.built(f"examples/{name}")) or not source:
+            return built
+        return self.compiled(name, str(source), "-lucp", "-luct", "-lucs")
+
+    def compiled(self, name: str, source: str, *libraries: str) -> str:
+        prefix, program = self.ucx.prefix, str(self.scratch / name)
+        settings = self.job.settings
+        compiler = compiler_for(settings.compiler, settings.compilers)
+        places = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath={prefix}/lib"]
+        argv = [compiler.cc, "-o", program, source, *libraries, *places]
+        self.prepare(self.single(f"compile {name}", *argv, env=compiler.env), program)
+        return program
+
+    def prepare(self, test: Test, product: str) -> None:
+        """A step that makes `product`. If it cannot run, neither can the tests that use that."""
+        if lack := self._lack(test):
+            self._absent[product] = lack
+        elif all(test.name != other.name for other in self.preparations):
+            self.preparations.append(test)
+
+    def lines_of(self, name: str) -> list[str]:
+        path = Path(self.installed(name))
+        lines = path.read_text(errors="replace").splitlines() if path.is_file() else []
+        return [line for line in lines if line.strip() and not line.lstrip().startswith("#")]
+
+    def shuffled_file(self, name: str, lines: Iterable[str], made_from: str = "") -> str:
+        """A file whose order the job's seed decides. It is absent if what it is made from is."""
+        path, ordered = self.work / name, list(lines)
+        random.Random(f"{self.job.seed} {name}").shuffle(ordered)
+        self.files[path] = "".join(f"{line}\n" for line in ordered)
+        if lack := self._absent.get(self.installed(made_from)):
+            self._absent[str(path)] = lack
+        return str(path)
+
+    def command(self, *argv: str, env: Env | None = None) -> Command:
+        common = {**self.job.env, **self.env}
+        own = {**common, **self.ucx.library_path(common), **(env or {})}
+        return Command(argv, {**own, **self.job.settings.ucx.env}, cpus=self.job.affinity)
+
+    def single(
+        self, name: str, *argv: str, env: Env | None = None, review: Review | None = None
+    ) -> Test:
+        side = Side("test", self.command(*argv, env=env))
+        return Test(name, [side], self.job.settings.ucx.timeout, review=review)
+
+    def pair(
+        self, name: str, argv: Sequence[str], to_server: Sequence[str], env: Env | None = None
+    ) -> Test:
+        server = self.command(*argv, "-p", PORT, env=env)
+        client = self.command(*argv, *to_server, "-p", PORT, env=env)
+        sides = [Side("server", server), Side("client", client)]
+        return Test(name, sides, self.job.settings.ucx.timeout, Ready([PORT]), pin=True)
+
+    def runnable(self, item: Item) -> Item:
+        if isinstance(item, Test) and (lack := self._lack(item)):
+            return NotRun(item.name, *lack)
+        return item
+
+    def _lack(self, test: Test) -> tuple[str, Outcome] | None:
+        return next((self._absent[text] for text in test.texts() if text in self._absent), None)
+
+    def _located(self, directory: Path | None, name: str) -> str:
+        path = str(directory / name) if directory else name
+        if not directory:
+            self._absent[path] = f"needs {name} of a build tree: give --tree", Outcome.SKIPPED
+        elif self.ucx.prefix.exists() and not Path(path).exists():  # a dry run may have no build
+            ucx = f"UCX {self.ucx.version or ''}".strip()
+            if self.ucx.tree:
+                reason = f"{ucx} has no {name}: it may have been renamed or dropped"
+                self._absent[path] = reason, Outcome.ERROR
+            else:
+                self._absent[path] = f"this installation of {ucx} has no {name}", Outcome.SKIPPED
+        return path
+
+
+def expecting(test: Test, /, **by_role: Expect) -> Test:
+    """A side that may be ended by a signal leaves no core."""
+    sides = [
+        Side(side.role, dataclasses.replace(side.command, may_dump_core=False), by_role[side.role])
+        if side.role in by_role
+        else side
+        for side in test.sides
+    ]
+    return dataclasses.replace(test, sides=sides)
+
+
+def shows(*patterns: str) -> Review:
+    """The output must have a line for each of these."""
+
+    def review(log: Path, verdict: Verdict) -> Verdict:
+        lacking = [pattern for pattern in patterns if line_matching(log, pattern) is None]
+        if verdict.outcome is Outcome.PASSED and lacking:
+            return Verdict(Outcome.FAILED, f'no line of the output matches "{lacking[0]}"')
+        return verdict
+
+    return review
+
+
+def never_shows(pattern: str, meaning: str) -> Review:
+    def review(log: Path, verdict: Verdict) -> Verdict:
+        if verdict.outcome is Outcome.PASSED and (line := line_matching(log, pattern)):
+            return Verdict(Outcome.FAILED, f"{meaning}: {line}")
+        return verdict
+
+    return review
+
+
+def line_matching(log: Path, pattern: str) -> str | None:
+    with log.open(encoding="utf-8", errors="replace") as lines:
+        return next(
+            (line.strip() for line in map(printable, lines) if re.search(pattern, line)), None
+        )

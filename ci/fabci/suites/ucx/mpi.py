@@ -1,0 +1,70 @@
+"""UCX under Open MPI: perftest, and the memory hooks."""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+
+from fabci.execution.probes import ask
+from fabci.machine import modules
+from fabci.model.commands import Test
+from fabci.model.errors import MissingPart
+from fabci.suites.ucx import perftest
+from fabci.suites.ucx.job import Env, Job
+from fabci.suites.ucx.kit import Item, Kit, NotRun
+
+# MPI itself keeps off UCX and off the fabric, so that only the program under test uses them.
+_MPIRUN = (
+    *("mpirun", "--bind-to", "none", "-x", "UCX_ERROR_SIGNALS", "-x", "UCX_HANDLE_ERRORS"),
+    *("-mca", "pml", "ob1", "-mca", "btl", "tcp,self", "-mca", "btl_tcp_if_include", "lo"),
+    *("-mca", "orte_allowed_exit_without_sync", "1", "-mca", "coll", "^hcoll,ml"),
+)
+_HOOK_TESTS = ("malloc_hooks", "malloc_hooks_unmapped", "external_events", "flag_no_install")
+
+
+def open_mpi(job: Job) -> Env:
+    """The module's, or else the one on PATH."""
+    env: Env = {}
+    with contextlib.suppress(MissingPart):
+        env = modules.load(job.settings.ucx.mpi_module, job.cuda.env)
+    version = ask("mpirun", "--version", env=env) or ""
+    has_compiler = shutil.which("mpicc", path=env.get("PATH"))
+    if not has_compiler or not any(name in version for name in ("Open MPI", "OpenRTE")):
+        module = job.settings.ucx.mpi_module
+        raise MissingPart(f"neither the module {module} nor PATH has Open MPI's mpirun and mpicc")
+    return env
+
+
+def mpi_tests(kit: Kit) -> Iterator[Item]:
+    if kit.ucx.tree:
+        check = kit.single("installcheck", "make", "-C", str(kit.ucx.tree), "installcheck")
+        yield dataclasses.replace(check, exclusive=["ucx installcheck"])
+    else:
+        yield NotRun("installcheck", "needs a build tree: give --tree")
+    ucp = perftest.ucp_command(kit)
+    for device in perftest.devices(kit):
+        name = f"ucx_perftest[{device.name} ucp mpi"
+        yield perftest.measured(_launch(kit, f"{name}]", 2, ucp, device.env))
+        yield perftest.measured(_launch(kit, f"{name} loopback]", 1, [*ucp, "-l"], device.env))
+    yield from malloc_hooks(kit)
+
+
+def malloc_hooks(kit: Kit) -> Iterator[Item]:
+    program = kit.built("test/mpi/test_memhooks")
+    preload = {"LD_PRELOAD": kit.built("src/ucm/.libs/libucm.so")}
+    for mode in ("reloc", "bistro"):
+        for name in _HOOK_TESTS:
+            yield _launch(kit, f"memhooks[{name} {mode}]", 1, [program, "-t", name, "-m", mode], {})
+        name = f"memhooks[malloc_hooks {mode} LD_PRELOAD]"
+        if kit.has(preload["LD_PRELOAD"]):
+            yield _launch(kit, name, 1, [program, "-t", "malloc_hooks", "-m", mode], preload)
+        else:  # the loader would only warn of it
+            yield kit.single(name, preload["LD_PRELOAD"])
+
+
+def _launch(kit: Kit, name: str, ranks: int, argv: Sequence[str], exported: Env) -> Test:
+    exports = [word for key, value in exported.items() for word in ("-x", f"{key}={value}")]
+    as_root = ["--allow-run-as-root"] if os.geteuid() == 0 else []
+    launcher = [*_MPIRUN, *as_root, "--oversubscribe", "-np", str(ranks), *exports]
+    return dataclasses.replace(kit.single(name, *launcher, *argv), cores_per_side=ranks)

@@ -1,0 +1,146 @@
+"""ucx_perftest on every device, with the batch files that UCX installs."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fabci.model.commands import Test, Verdict
+from fabci.model.results import Case, Measurement, Outcome
+from fabci.model.secrets import Secrets
+from fabci.readers.logs.cursor import Cursor
+from fabci.readers.logs.decoding import clean_text, unpacked
+from fabci.readers.logs.sections import Sections
+from fabci.readers.logs.tables.perftest import PERFTEST
+from fabci.suites.ucx.job import Env
+from fabci.suites.ucx.kit import LOCALHOST, Item, Kit, NotRun
+
+_CONFIG = "share/ucx/perftest"
+_WITHOUT_CONFIG = {
+    "test_types_uct": ["am_bcopy_bw -t am_bw -D bcopy"],
+    "test_types_ucp": ["tag_lat -t tag_lat", "tag_bw -t tag_bw"],
+    "test_types_ucp_rma": ["put_bw -t ucp_put_bw"],
+    "msg_pow2": [f"{size} -s {size} -n 100" for size in (8, 256, 8192)],
+}
+"""For a distribution's package, which may leave UCX's batch files out."""
+_KEPT = ("overall latency", "overall overhead", "overall bandwidth")
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    transports: Sequence[str]
+    """How UCT's tests choose theirs."""
+    env: Env
+
+
+def devices(kit: Kit) -> Iterator[Device]:
+    def device(name: str, transports: Sequence[str], tls: str, net: str | None = None) -> Device:
+        return Device(name, transports, {"UCX_NET_DEVICES": net or name, "UCX_TLS": tls})
+
+    yield device("memory", ["-x", "posix"], "shm", "all")
+    for port in kit.job.network.ib_ports():
+        if "mlx5" in port:
+            listed = (line.split() for line in kit.lines_of(f"{_CONFIG}/transports"))
+            tls = ",".join(words[2] for words in listed if len(words) > 2).replace("mlx5", "x")
+            yield device(port, ["-b", kit.installed(f"{_CONFIG}/transports")], tls)
+        else:
+            yield device(port, ["-x", "rc_verbs"], "rc_v")
+    for interface in kit.job.network.active_interfaces():
+        yield device(interface, ["-x", "tcp"], "tcp")
+
+
+def ucp_command(kit: Kit) -> list[str]:
+    types = _types(kit, "ucp", ["ucp", "ucp_rma"], cuda=False)
+    return _command(kit, types, _sizes(kit, "sizes", "-n 100"))
+
+
+def perftest(kit: Kit) -> Iterator[Item]:
+    ucp = ucp_command(kit)
+    uct = _command(kit, _types(kit, "uct", ["uct"], cuda=False), _sizes(kit, "sizes", "-n 100"))
+    for one in devices(kit):
+        yield _pair(kit, f"{one.name} uct", [*uct, "-d", one.name, *one.transports], one.env)
+        yield _pair(kit, f"{one.name} ucp", ucp, one.env)
+        threaded = _pair(kit, f"{one.name} ucp 2 threads", [*ucp, "-T", "2"], one.env)
+        yield dataclasses.replace(threaded, cores_per_side=2)
+        yield measured(
+            kit.single(f"ucx_perftest[{one.name} ucp loopback]", *ucp, "-l", env=one.env)
+        )
+    if not kit.job.network.ib_ports():
+        yield NotRun("ucx_perftest[infiniband]", "no InfiniBand port is active")
+    if missing := kit.job.cuda.missing:
+        yield NotRun("ucx_perftest[cuda]", missing)
+    else:
+        yield from _with_cuda(kit)
+
+
+def _with_cuda(kit: Kit) -> Iterator[Test]:
+    def pair(argv: Sequence[str], **env: str) -> Test:
+        label = " ".join(f"{name.removeprefix('UCX_')}={value}" for name, value in env.items())
+        return _pair(kit, f"cuda {label}", argv, {**kit.job.gpus(2), **env})
+
+    types, sizes = _types(kit, "cuda", ["ucp"], cuda=True), _sizes(kit, "cuda-sizes", "-n 10 -w 1")
+    usual = _command(kit, types, sizes)
+    for cache in "yn":
+        for direct in "ny" if kit.job.cuda.has_peer_memory else "n":
+            yield pair(usual, UCX_MEMTYPE_CACHE=cache, UCX_IB_GPU_DIRECT_RDMA=direct)
+    yield pair(usual, UCX_TLS="self,shm,cma,cuda_copy")
+    large = _command(kit, types, kit.installed(f"{_CONFIG}/msg_pow2_large"))
+    for cache in "yn":
+        yield pair(large, UCX_TLS="self,sm,cuda_copy,cuda_ipc", UCX_CUDA_IPC_CACHE=cache)
+    with_rma = _types(kit, "cuda-rma", ["ucp", "ucp_rma"], cuda=True)
+    yield pair(_command(kit, with_rma, sizes), UCX_PROTO_ENABLE="y")
+
+
+def measured(test: Test) -> Test:
+    return dataclasses.replace(test, review=_review, measure=_measurements)
+
+
+def _pair(kit: Kit, label: str, argv: Sequence[str], env: Env) -> Test:
+    return measured(kit.pair(f"ucx_perftest[{label}]", argv, [LOCALHOST], env))
+
+
+def _command(kit: Kit, types: str, sizes: str) -> list[str]:
+    return [kit.installed("bin/ucx_perftest"), "-b", types, "-b", sizes, "-w", "1"]
+
+
+def _types(kit: Kit, name: str, files: Sequence[str], *, cuda: bool) -> str:
+    sources = [f"test_types_{file}" for file in files]
+    return _batch(kit, name, sources, lambda line: line if ("cuda" in line) == cuda else "")
+
+
+def _sizes(kit: Kit, name: str, iterations: str) -> str:
+    """No flag overrides the iterations that a batch file sets."""
+    return _batch(kit, name, ["msg_pow2"], lambda line: re.sub(r"-n +\d+", iterations, line))
+
+
+def _batch(kit: Kit, name: str, sources: Sequence[str], edit: Callable[[str], str]) -> str:
+    if not kit.ucx.tree and not (kit.ucx.prefix / _CONFIG).is_dir():
+        own = [edit(line) for source in sources for line in _WITHOUT_CONFIG[source]]
+        if any(own):
+            return kit.shuffled_file(f"{name}.batch", filter(None, own))
+    lines = [edit(line) for source in sources for line in kit.lines_of(f"{_CONFIG}/{source}")]
+    return kit.shuffled_file(f"{name}.batch", filter(None, lines), f"{_CONFIG}/{sources[0]}")
+
+
+def _tables(log: Path) -> list[Case]:
+    with log.open("rb") as file:
+        cursor = Cursor(clean_text(unpacked(file), Secrets()))
+        return [table for _, tables in Sections(cursor, [PERFTEST]) for table in tables]
+
+
+def _review(log: Path, verdict: Verdict) -> Verdict:
+    if verdict.outcome is Outcome.PASSED and not _measurements(log):
+        return Verdict(Outcome.FAILED, "it measured nothing")
+    return verdict
+
+
+def _measurements(log: Path) -> list[Measurement]:
+    found = [
+        Measurement(f"{table.name.partition(' ')[2]} {m.name}", m.size, m.value, m.unit, m.better)
+        for table in _tables(log)
+        for m in table.measurements
+        if m.name in _KEPT
+    ]
+    return sorted(found, key=lambda one: (one.name, one.size or 0))

@@ -1,0 +1,91 @@
+"""The runs of UCX's googletest program."""
+
+import dataclasses
+import signal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from packaging.version import Version
+
+from fabci.machine import modules
+from fabci.machine.abilities import version_of
+from fabci.model.commands import ANY_EXIT, Expect
+from fabci.model.errors import MissingPart
+from fabci.suites.gtest.program import VALGRIND, Program
+from fabci.suites.ucx.installation import GTEST
+from fabci.suites.ucx.job import Env, Job
+from fabci.suites.ucx.kit import Item, Kit, expecting, shows
+
+BINARY = f"{GTEST}/gtest"
+_OLDEST_VALGRIND = Version("3.10.0")
+_WATCHDOG_SAYS = "^Connection timed out - abort testing$"
+# The first two are what `make test` sets.
+_USUAL = {
+    "UCX_LOG_LEVEL": "warn",
+    "UCX_LOG_PRINT_ENABLE": "y",
+    "GTEST_UCT_TCP_FASTEST_DEV": "1",
+    "GTEST_REPORT_LONGEST_TESTS": "20",
+    "OMP_NUM_THREADS": "4",
+}
+
+
+@dataclass(frozen=True)
+class GtestRun:
+    filter: str | None = None
+    """None takes the user's, or everything."""
+    env: Env = field(default_factory=dict)
+    valgrind: bool = False
+
+    def program(self, kit: Kit) -> Program:
+        job, options = kit.job, kit.job.settings.gtest
+        retries = ["-p", "10", "-i", "2.0"] if job.checks_performance else []
+        env = {**_USUAL, **job.gpus(1), **self.env, **options.env}
+        launcher = ["stdbuf", "-e0", "-o0"]
+        if self.valgrind:
+            suppressions = kit.source("contrib/valgrind.supp")
+            launcher += [*VALGRIND, *[f"--suppressions={suppressions}"] * kit.has(suppressions)]
+            launcher += options.valgrind_args
+        return Program(
+            kit.command(kit.built(BINARY), *retries, *options.args, env=env),
+            options.timeout,
+            self.filter or options.filter or job.environ.get("GTEST_FILTER"),
+            launcher,
+            job.seed,
+        )
+
+
+EVERYTHING, UNDER_VALGRIND = GtestRun(), GtestRun(valgrind=True)
+RELEASE = GtestRun("*test_obj_size*:*test_ucp_tag_match.rndv_rts_unexp*")
+MEMTRACK = GtestRun("test_memtrack.sanity", {"UCX_MEMTRACK_DEST": "stdout"})
+MALLOPT = GtestRun(
+    "malloc_hook_cplusplus.mallopt",
+    {"UCX_IB_RCACHE": "n", "MALLOC_TRIM_THRESHOLD_": "-1", "MALLOC_MMAP_THRESHOLD_": "-1"},
+)
+MMAP_PTRS = GtestRun("malloc_hook_cplusplus.mmap_ptrs", {"MALLOC_MMAP_THRESHOLD_": "16384"})
+
+
+def cuda_hooks(mode: str) -> GtestRun:
+    return GtestRun("cuda_hooks.*", {"UCX_MEM_CUDA_HOOK_MODE": mode, "UCX_MEM_LOG_LEVEL": "diag"})
+
+
+def watchdog(kit: Kit, times: Sequence[int] = (5, 60, 300)) -> Iterator[Item]:
+    """A test that sleeps must be ended by gtest's own watchdog, and in time."""
+    limit, sleep, expected = times
+    env = {"WATCHDOG_GTEST_TIMEOUT_": str(limit), "WATCHDOG_GTEST_SLEEP_TIME_": str(sleep)}
+    program = dataclasses.replace(GtestRun(env=env).program(kit), seed=None)
+    command = program.running(["test_watchdog.watchdog_timeout"])
+    test = kit.single("watchdog", *command.argv, env=command.env, review=shows(_WATCHDOG_SAYS))
+    aborted = Expect(ANY_EXIT.statuses - {0} | {-signal.SIGABRT})
+    yield expecting(dataclasses.replace(test, timeout=expected), test=aborted)
+
+
+def valgrind(job: Job) -> Env:
+    if reason := job.why_no_valgrind:
+        raise MissingPart(f"valgrind: {reason}")
+    if (found := version_of("valgrind", "--version")) and found >= _OLDEST_VALGRIND:
+        return {}
+    try:
+        return modules.load(job.settings.ucx.valgrind_module, job.cuda.env)
+    except MissingPart as problem:
+        state = f"{found} is older than {_OLDEST_VALGRIND}" if found else "is not installed"
+        raise MissingPart(f"valgrind {state}, and {problem}") from None

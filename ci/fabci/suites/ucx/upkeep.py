@@ -1,0 +1,88 @@
+"""UCX's build steps that are no suites: prepare, clean and distcheck."""
+
+import time
+from pathlib import Path
+
+from packaging.version import Version
+
+from fabci.builds.cache import BUILDS, Cache
+from fabci.builds.sources import find_source
+from fabci.machine.abilities import version_in
+from fabci.machine.cpus import usable_cpus
+from fabci.machine.toolchain import find_toolchain
+from fabci.model.commands import Command, Side, Test
+from fabci.model.compilers import compiler_label
+from fabci.model.results import WHOLE_SUITE, Case, Outcome, tally
+from fabci.plan.shards import Share
+from fabci.run import Run
+from fabci.suites.preview import preview
+from fabci.suites.ucx import catalogue
+from fabci.suites.ucx.installation import PROJECT, build_ucx, with_workspace
+from fabci.suites.ucx.job import Job
+
+_OLDEST_GCC = Version("4.8.5")
+"""Older ones miscompile gtest."""
+
+
+def prepare(run: Run, mode: str | None) -> Path:
+    usual = catalogue.GTEST.configuration(Job(run.settings, seed=1))
+    return build_ucx(run, mode or usual.mode, usual.env).prefix
+
+
+def make_clean(run: Run, mode: str | None) -> list[str]:
+    cache, said = Cache(Path(run.settings.cache)), []
+    for item in cache.items():
+        label = item.path.name.rpartition("-")[0]
+        is_ours = item.path.parent.name == BUILDS and label.startswith(f"{PROJECT}-")
+        if is_ours and label.endswith(f"-{mode}" if mode else ""):
+            gone = cache.remove(item, dry_run=run.dry_run)
+            done = "would remove" if run.dry_run else "removed"
+            said.append(f"{done} {item.path}" if gone else f"kept {item.path}: it is in use")
+    return said or ["the cache has no such build of UCX"]
+
+
+def distcheck(run: Run) -> None:
+    settings = run.settings
+    toolchain = find_toolchain(settings.compiler, settings)
+    source = find_source(with_workspace(run), PROJECT)
+    label = compiler_label(settings.compiler)
+    name = f"ucx.distcheck({label})"
+    version = version_in(toolchain.version)
+    if not Share.of(settings).take([name], str):
+        run.console.note(f"{name} falls to another worker")
+        return
+    env = {**toolchain.env, **settings.build.env, "CC": toolchain.cc, "CXX": toolchain.cxx}
+    if run.dry_run:
+        for step in _steps(run, Path("SOURCE"), env):
+            run.console.say(preview(step))
+        return
+    with run.suite(name, {"source": source.description}, total=3) as recorder:
+        if "gcc" in label and version and version < _OLDEST_GCC:
+            run.console.warn(reason := f"gcc {version} is older than {_OLDEST_GCC}")
+            recorder.add(Case(WHOLE_SUITE, Outcome.SKIPPED, reason, time.time()))
+            recorder.suite.may_be_empty = True
+            return
+        with run.supervisor.scratch() as scratch:
+            source.unpack(scratch / "ucx")
+            (scratch / "ucx/build-test").mkdir(exist_ok=True)
+            for step in _steps(run, scratch / "ucx", env):
+                if not tally(recorder.suite.cases).bad:
+                    recorder.run_tests([step], lambda _: run.reproduce(), jobs=1)
+
+
+def _steps(run: Run, source: Path, env: dict[str, str | None]) -> list[Test]:
+    options, tree = run.settings.build, source / "build-test"
+    flags = ["--without-java", *options.configure_flags]
+    jobs = options.jobs or len(usable_cpus())
+    again = " ".join(["--enable-gtest", *flags])
+    autogen = ["true"] if (source / "configure").exists() else ["./autogen.sh"]
+    commands = {
+        "autogen": Command(autogen, env, source),
+        "configure": Command(
+            ["../contrib/configure-release", f"--prefix={tree}/install", *flags], env, tree
+        ),
+        "distcheck": Command(
+            ["make", f"-j{jobs}", f"DISTCHECK_CONFIGURE_FLAGS={again}", "distcheck"], env, tree
+        ),
+    }
+    return [Test(name, [Side(name, one)], options.timeout) for name, one in commands.items()]

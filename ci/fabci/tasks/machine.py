@@ -1,0 +1,159 @@
+"""`machine.*`: questions about this machine, answered on standard output for scripts to read."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from fabci.tasks._flags import Flag, collection, fabci_task
+
+if TYPE_CHECKING:
+    from fabci.machine.network import Network
+    from fabci.tasks._call import Call
+
+_MODULE = Flag("module", "Name of the module.", positional=True)
+
+
+def _network() -> Network:
+    from fabci.machine.network import Network
+
+    return Network()
+
+
+@fabci_task(Flag("state", "PORT_ACTIVE, PORT_INIT, PORT_ARMED or PORT_DOWN.", positional=True))
+def get_ib_devices(call: Call) -> None:
+    """Print the InfiniBand ports that are in a state, as DEVICE:PORT."""
+    from fabci.machine.network import PORT_STATES
+    from fabci.model import values
+
+    known = values.one_of(*PORT_STATES)
+    state = call.value("state", lambda text: known(text.upper().removeprefix("PORT_")))
+    call.tell(_network().ib_ports(state))
+
+
+@fabci_task()
+def get_active_ib_devices(call: Call) -> None:
+    """Print the active InfiniBand ports, as DEVICE:PORT."""
+    call.tell(_network().ib_ports())
+
+
+@fabci_task()
+def check_machine(call: Call) -> None:
+    """Exit 65 if an InfiniBand port is stuck in INIT."""
+    _network().check()
+
+
+@fabci_task()
+def get_active_ip_ifaces(call: Call) -> None:
+    """Print the interfaces that are up and have an IPv4 address."""
+    call.tell(_network().active_interfaces())
+
+
+@fabci_task(Flag("iface", "Name of the interface.", positional=True))
+def get_ifaddr(call: Call) -> None:
+    """Print an interface's IPv4 addresses."""
+    from fabci.model.errors import UsageError
+
+    if (addresses := _network().addresses(name := call.value("iface", str))) is None:
+        raise UsageError(f'there is no interface "{name}"')
+    call.tell(addresses)
+
+
+@fabci_task()
+def get_rdma_device_ip_addr(call: Call) -> None:
+    """Print the IPv4 address of an RDMA device, if one has any."""
+    call.tell(filter(None, [_network().rdma_address()]))
+
+
+@fabci_task()
+def get_non_rdma_ip_addr(call: Call) -> None:
+    """Print the address on the default route, if that is neither IPoIB nor RoCE."""
+    call.tell(filter(None, [_network().non_rdma_address()]))
+
+
+@fabci_task(Flag("cpulist", "A list such as 0-3,17.", positional=True))
+def expand_cpulist(call: Call) -> None:
+    """Print each CPU of a list."""
+    from fabci.model import values
+
+    call.tell(call.value("cpulist", values.cpu_list))
+
+
+@fabci_task(Flag("index", "Which CPU, counting from 0. Past the end is the last.", positional=True))
+def slice_affinity(call: Call) -> None:
+    """Print one of the CPUs that this Jenkins executor, or else this process, may use."""
+    import os
+
+    from fabci.machine.cpus import executor_cpus
+    from fabci.model import values
+
+    cpus = executor_cpus(os.environ) or sorted(os.sched_getaffinity(0))
+    call.tell([cpus[min(call.value("index", values.whole_number), len(cpus) - 1)]])
+
+
+@fabci_task()
+def parallel_jobs(call: Call) -> None:
+    """Print how many jobs a build uses, within the affinity mask and the cgroup's quota."""
+    from fabci.machine.cpus import usable_cpus
+
+    call.tell([call.run.settings.build.jobs or len(usable_cpus())])
+
+
+@fabci_task()
+def have_ptrace(call: Call) -> None:
+    """Print yes and exit 0 if this process may use ptrace. Otherwise print no and exit 1."""
+    from fabci.machine.abilities import may_ptrace
+
+    call.tell(["yes" if may_ptrace() else "no"])
+    call.exit_code = int(not may_ptrace())
+
+
+@fabci_task(_MODULE)
+def module_load(call: Call) -> None:
+    """Print the shell code that loads a module, for eval. Exit 65 if it cannot be loaded."""
+    from fabci.machine import modules
+
+    call.tell(modules.as_shell(modules.load(call.value("module", str))))
+
+
+@fabci_task(_MODULE)
+def module_unload(call: Call) -> None:
+    """Print the shell code that unloads a module, for eval."""
+    from fabci.machine import modules
+
+    call.tell(modules.as_shell(modules.unload(call.value("module", str))))
+
+
+@fabci_task()
+def try_load_cuda_env(call: Call) -> None:
+    """Print the shell code that loads CUDA and gdrcopy and says what there is, for eval."""
+    from fabci.machine import modules
+    from fabci.machine.cuda import find_cuda
+
+    options = call.run.settings.ucx
+    cuda = find_cuda(options.cuda_module, options.gdrcopy_module)
+    found = {
+        "cuda": not cuda.missing,
+        "gdrcopy": cuda.has_gdrcopy,
+        "peer_memory": cuda.has_peer_memory,
+    }
+    call.tell(modules.as_shell(cuda.env))
+    call.tell(f"have_{name}={'yes' if has else 'no'};" for name, has in found.items())
+    call.tell([f"num_gpus={cuda.gpus};"])
+
+
+@fabci_task()
+def unload_cuda_env(call: Call) -> None:
+    """Print the shell code that unloads CUDA and gdrcopy, for eval."""
+    from fabci.machine import modules
+
+    options = call.run.settings.ucx
+    changes = modules.unload(options.cuda_module, modules.unload(options.gdrcopy_module))
+    call.tell(modules.as_shell(changes))
+
+
+tasks = collection(
+    "machine",
+    *(get_ib_devices, get_active_ib_devices, check_machine, get_active_ip_ifaces, get_ifaddr),
+    *(get_rdma_device_ip_addr, get_non_rdma_ip_addr, expand_cpulist, slice_affinity),
+    *(parallel_jobs, have_ptrace, module_load, module_unload, try_load_cuda_env, unload_cuda_env),
+)

@@ -1,0 +1,46 @@
+"""Stand-ins for the tools and files of a machine with InfiniBand and GPUs, with invented names."""
+
+import os
+
+_TOOLS = {
+    "ibv_devinfo": r"""
+        case "$*" in
+        -l) printf '2 HCAs found:\n\tmlx5_0\n\tmlx4_0\n\n' ;;
+        '-d mlx5_0') printf 'hca_id:\tmlx5_0\n\tphys_port_cnt:\t\t\t1\n' ;;
+        '-d mlx4_0') printf 'hca_id:\tmlx4_0\n\tphys_port_cnt:\t\t\t2\n' ;;
+        '-d mlx4_0 -i 2') printf '\t\tport:\t2\n\t\t\tstate:\tPORT_%s (1)\n' "${SECOND:-DOWN}" ;;
+        *) printf '\t\tport:\t1\n\t\t\tstate:\t\t\tPORT_ACTIVE (4)\n' ;;
+        esac""",
+    "ibdev2netdev": r"""
+        echo 'mlx4_0 port 2 ==> ib10 (Down)'; echo 'mlx5_0 port 1 ==> ib1 (Up)'""",
+    "ip": r"""
+        [ "$1" = route ] && exec printf 'default via 203.0.113.1 dev %s\n' ib1 'eno1 metric 9'
+        printf '%s\n' '1: lo: <LOOPBACK,UP> mtu 65536 state UNKNOWN' '    inet 127.0.0.1/8' \
+          '2: eno1@if9: <BROADCAST,UP> mtu 1500 state UP' '    inet 198.51.100.7/24 scope global' \
+          '    inet 198.51.100.8/24 scope global secondary' \
+          '3: eno2: <BROADCAST,UP> mtu 1500 state UP' '    inet6 fe80::1/64' \
+          '4: ib1: <BROADCAST,UP> mtu 2044 state UP' '    inet 203.0.113.7/24' \
+          '5: ib10: <BROADCAST> mtu 2044 state DOWN' '    inet 203.0.113.70/24'""",
+    "nvidia-smi": r"printf 'GPU 0: A\n  MIG 1g Device 0: x\nGPU 1: A\nGPU 2: A\n'",
+    "nvcc": "",
+}
+_FILES = {
+    "dev/infiniband/rdma_cm": "",
+    "sys/class/infiniband/mlx5_0/node_guid": "0002:c903:0000:0001\n",
+    "proc/driver/nvidia/version": "NVRM version\n",
+    "sys/kernel/mm/memory_peers/nv_mem/version": "1.1\n",
+}
+
+
+def write_all(root, files, mode=0o644):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+        (root / name).chmod(mode)
+
+
+def cluster_node(root):
+    """Makes `root` that machine's /, and returns the PATH that has its tools."""
+    write_all(root, _FILES)
+    write_all(root / "bin", {name: f"#!/bin/sh\n{body}\n" for name, body in _TOOLS.items()}, 0o755)
+    return f"{root}/bin:{os.environ['PATH']}"

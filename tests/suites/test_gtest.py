@@ -1,0 +1,171 @@
+"""run-gtest on a real googletest program."""
+
+import json
+import signal
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.lab.workspace import ROOT, eventually, lacking, require
+
+
+@pytest.fixture(scope="module")
+def binary(tmp_path_factory):
+    require("g++", "gdb")
+    if not Path("/usr/include/gtest/gtest.h").exists():
+        lacking("libgtest-dev")
+    path = tmp_path_factory.mktemp("gtest") / "my tests"
+    source = ROOT / "tests/lab/gtest_program.cc"
+    subprocess.run(["g++", "-g", source, "-o", path, "-lgtest", "-pthread"], check=True)
+    return path
+
+
+@pytest.fixture
+def gtest(ws, binary):
+    def run(tests, *flags, code=0, **env):
+        (ws.path / "journal").write_text("")
+        env |= {"TESTS": tests, "JOURNAL": str(ws.path / "journal")}
+        return ws.run("run-gtest", "--binary", binary, *flags, env=env, code=code)
+
+    return run
+
+
+def started(ws):
+    """Names and processes, in order."""
+    lines = (ws.path / "journal").read_text().splitlines()
+    return [tuple(line.split()[1:]) for line in lines if line.startswith("start")]
+
+
+def numbered(count, kind="pass"):
+    return " ".join(f"S{n % 3}.{kind}{n}" for n in range(count))
+
+
+def test_outcomes_and_output_that_looks_like_results(ws, gtest):
+    tests = "A.pass A.fail A.skip A.DISABLED_x B.mimic B.mimic_fail B.death B.orphan B.with-dash"
+    result = gtest(tests, "--jobs", "1", code=1, GTEST_REPEAT="2", GTEST_TOTAL_SHARDS="9")
+    outcomes = ws.outcomes()
+    assert [name for name in outcomes if outcomes[name] == "failed"] == ["A.fail", "B.mimic_fail"]
+    assert Counter(outcomes.values()) == {"passed": 5, "failed": 2, "skipped": 2}
+    assert len(started(ws)) == 8 and len({pid for _, pid in started(ws)}) == 1
+    assert "as told" in result.stdout and "--filter A.fail" in ws.cases()["A.fail"]["reproduce"]
+    assert not list(ws.path.glob("core*"))
+
+
+def test_a_crash_a_hang_and_an_exit_are_charged_to_their_own_tests(ws, gtest):
+    gtest("A.pass1 A.crash A.pass2 A.hang A.exit0 A.pass3", "--jobs", "1", "--timeout", "3", code=1)
+    cases = ws.cases()
+    assert [name for name, case in cases.items() if case["outcome"] == "passed"] == [
+        "A.pass1",
+        "A.pass2",
+        "A.pass3",
+    ]
+    assert len(cases) == len(started(ws)) == 6
+    assert "SIGSEGV" in cases["A.crash"]["reason"] and "exit 0" in cases["A.exit0"]["reason"]
+    assert cases["A.hang"]["reason"] == "timed out after 3 s"
+    assert "spin_for_ever" in cases["A.hang"]["outputs"][0]["backtrace"]
+    if not Path("/proc/sys/kernel/core_pattern").read_text().startswith("|"):
+        assert "touch_null" in cases["A.crash"]["outputs"][0]["backtrace"]
+
+
+def test_the_limit_is_per_test_not_per_batch(gtest):
+    assert "14 passed" in gtest(numbered(14, "slow"), "--jobs", "1", "--timeout", "3").stdout
+
+
+@pytest.mark.parametrize(
+    ("tests", "env", "errors", "reason"),
+    [
+        ("A.pass A.atexit", {}, 1, "exit 3 outside any test"),
+        ("A.pass BadSetUp.a BadSetUp.b C.pass", {}, 2, "while setting up BadSetUp"),
+        ("A.a A.b B.c", {"DIE_EARLY": "1"}, 3, "before any test"),
+    ],
+)
+def test_a_process_that_fails_outside_its_tests(ws, gtest, tests, env, errors, reason):
+    gtest(tests, "--jobs", "1", code=1, **env)
+    bad = [case for case in ws.cases().values() if case["outcome"] != "passed"]
+    assert len(bad) == errors and all(reason in case["reason"] for case in bad)
+    assert set(tests.split()) <= ws.cases().keys()
+
+
+def test_nothing_to_run_is_no_pass(ws, gtest):
+    assert 'no test matches "B.*"' in gtest("A.pass", "--filter", "B.*", code=1).stdout
+    assert "every test was skipped" in gtest("A.skip", code=1).stdout
+    gtest("A.skip", "--allow-empty")
+    assert "lists no test" in ws.run("run-gtest", "--binary", "true", code=1).stdout
+    assert "listing the tests" in ws.run("run-gtest", "--binary", "false", code=1).stdout
+    assert "not an executable" in ws.run("run-gtest", "--binary", "tasks.py", code=2).stderr
+    assert "cannot pass on" in gtest("A.a", "--args=--gtest_repeat=2", code=2).stderr
+
+
+def test_a_filter_selects(ws, gtest):
+    gtest("A.x A.y B.x", "--filter", "*.x-B.*")
+    assert list(ws.outcomes()) == ["A.x"]
+
+
+def test_twelve_thousand_tests_with_long_names(ws, gtest):
+    gtest("", MANY="12000")
+    assert Counter(ws.outcomes().values()) == {"passed": 12000}
+    assert len(list(ws.path.glob("fabci-out/logs/*/batch-*.log"))) < 60
+
+
+def test_earlier_durations_give_a_long_test_a_worker_of_its_own(ws, gtest):
+    tests = numbered(30) + " Z.slow"
+    for _ in range(2):
+        gtest(tests, "--jobs", "2")
+    processes = Counter(pid for _, pid in started(ws))
+    assert len(processes) == 2 and processes[dict(started(ws))["Z.slow"]] == 1
+
+
+def test_a_test_that_must_run_alone_does(ws, gtest):
+    gtest("A.slow1 A.slow2 B.slow3 B.slow4 A.slow5", "--jobs", "4", "--alone", "B.*")
+    events = [line.split()[:2] for line in (ws.path / "journal").read_text().splitlines()]
+    assert events[-4:] == [[what, f"B.slow{n}"] for n in (3, 4) for what in ("start", "end")]
+
+
+def test_a_recorded_seed_repeats_the_order(ws, gtest):
+    def order(*flags):
+        gtest(numbered(30), "--jobs", "1", *flags)
+        return [name for name, _ in started(ws)]
+
+    first = order("--shuffle")
+    (suite,) = ws.suites().values()
+    assert order("--seed", suite["properties"]["seed"]) == first != order()
+
+
+@pytest.mark.parametrize("balanced", [False, True])
+def test_each_test_runs_on_one_worker_whatever_their_histories(ws, gtest, balanced):
+    tests = numbered(20) + " Z.slow"
+    gtest(tests)
+    ws.run("shard.write-durations", "d.json")
+    flags = ["--nworkers", "3", *(["--durations", "d.json"] if balanced else [])]
+    shares = []
+    for worker in range(3):
+        state = {"FABCI_STATE": str(ws.tmp / "fresh")} if worker else {}
+        gtest(tests, "--worker", worker, *flags, **state)
+        shares.append([name for name, _ in started(ws)])
+    assert sorted(name for share in shares for name in share) == sorted(tests.split())
+    assert sorted(map(len, shares)) == ([1, 10, 10] if balanced else [7, 7, 7])
+    assert json.loads((ws.path / "d.json").read_text())["version"] == 1
+
+
+def test_valgrind_charges_an_error_to_its_test_and_fails_on_a_leak(ws, gtest):
+    require("valgrind")
+    gtest("A.pass A.overrun", "--valgrind", "--jobs", "1", code=1)
+    assert ws.outcomes() == {"A.pass": "passed", "A.overrun": "failed"}
+    assert ws.cases()["A.overrun"]["reason"] == "valgrind: Invalid write of size 1"
+    assert "leaks" in gtest("A.leak", "--valgrind", code=1).stdout
+
+
+def test_fail_fast_accounts_for_the_rest(ws, gtest):
+    gtest("A.fail A.slow1 A.slow2 A.slow3", "--jobs", "1", "--fail-fast", code=1)
+    assert Counter(ws.outcomes().values()) == {"failed": 1, "skipped": 3}
+
+
+def test_a_signal_keeps_the_finished_tests(ws, binary):
+    env = {"TESTS": "A.pass A.hang"}
+    process = ws.start("run-gtest", "--binary", binary, "--jobs", "1", env=env)
+    eventually(lambda: (ws.path / "fabci-out/results.json").exists() and "A.pass" in ws.cases())
+    process.send_signal(signal.SIGINT)
+    ws.finish(process, code=130)
+    assert ws.outcomes() == {"A.pass": "passed", "(suite)": "error"}

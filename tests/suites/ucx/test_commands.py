@@ -1,0 +1,172 @@
+"""What the suites would run on a machine with InfiniBand and GPUs, from its probes' output."""
+
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from fabci.builds.builder import Build
+from fabci.model.results import Outcome
+from fabci.model.settings import Settings
+from fabci.suites.ucx import checks, examples, mpi, perftest, unit_tests
+from fabci.suites.ucx.installation import Installation
+from fabci.suites.ucx.job import Job
+from fabci.suites.ucx.kit import Kit, NotRun
+from tests.lab.hardware import cluster_node, write_all
+
+CONFIG = {
+    "msg_pow2": "".join(f"{2**n} -s {2**n} -n 2000000\n" for n in range(12)),
+    "msg_pow2_large": "big -s 4194304 -n 100\n",
+    "test_types_uct": "# a comment\nput -t put_bw\n",
+    "test_types_ucp": "tag -t tag_bw\ntag_cuda -t tag_bw -m cuda\n",
+    "test_types_ucp_rma": "get -t ucp_get\nget_cuda -t ucp_get -m cuda\n",
+    "transports": "regular -x rc_verbs\naccelerated -x rc_mlx5\n",
+}
+PROGRAMS = """
+    bin/ucx_info bin/ucx_perftest examples/ucp_hello_world examples/uct_hello_world
+    examples/ucp_client_server test/apps/iodemo/io_demo test/apps/test_cuda_hook_dynamic
+    test/apps/test_cuda_hook_static test/mpi/test_memhooks src/ucm/.libs/libucm.so test/gtest/gtest
+    contrib/valgrind.supp test/apps/test_ucx_tls.py
+"""
+
+
+@pytest.fixture
+def kit(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", cluster_node(tmp_path / "node"))
+    ucx = tmp_path / "ucx"
+    write_all(ucx / "share/ucx/perftest", CONFIG)
+    write_all(ucx, dict.fromkeys(PROGRAMS.split(), "#!/bin/sh\n"), 0o755)
+
+    def make(seed=7, **environ):
+        settings = Settings(cache="c", state="s", out="o", worker=2, nworkers=3)
+        job = Job(settings, seed, environ, tmp_path / "node")
+        return Kit(Installation(ucx, ucx, ucx, Build(ucx, {})), job, Path("work"), Path("scratch"))
+
+    return make
+
+
+def planned(suite, kit):
+    items = [kit.runnable(item) for item in suite(kit)]
+    assert len({item.name for item in items}) == len(items)
+    return {item.name: item for item in items}
+
+
+def words(test, side=-1):
+    argv = test.sides[side].command.argv
+    return " ".join([Path(argv[0]).name, *argv[1:]])
+
+
+def env(test):
+    return test.sides[-1].command.env
+
+
+def test_ucp_hello_is_transports_by_modes_by_memories(kit):
+    tests = planned(examples.ucp_hello, kit(EXECUTOR_NUMBER="3"))
+    assert len(tests) == 3 * 6 * 3
+    plain, send = tests["ucp_hello[all -w host]"], tests["ucp_hello[shm,cuda -esend cuda-managed]"]
+    assert words(send) == "ucp_hello_world -esend -m cuda-managed -n 127.0.0.1 -p {port}"
+    assert (env(send)["UCX_TLS"], env(send)["UCX_RC_TIMEOUT"]) == ("shm,cuda", "1ms")
+    assert "UCX_RC_TIMEOUT" not in env(plain) and env(plain)["UCX_HANDLE_ERRORS"] == "bt"
+    assert env(plain)["UCX_TCP_PORT_RANGE"] == "33300-34300"
+    assert [str(side.expect) for side in send.sides] == ["SIGKILL", "any exit code"]
+    assert [str(side.expect) for side in tests["ucp_hello[all -erecv host]"].sides] == [
+        "any exit code",
+        "SIGKILL",
+    ]
+
+
+def test_uct_hello_covers_ports_and_interfaces(kit):
+    tests = planned(examples.uct_hello, kit())
+    assert len(tests) == 3 * (2 * 3 + 2)
+    assert {"uct_hello[-d mlx4_0:1 -t rc_verbs -z -m cuda]", "uct_hello[-d ib1 -t tcp -i]"} < set(
+        tests
+    )
+
+
+def test_client_server_and_io_demo_use_each_kind_of_address(kit):
+    pairs = planned(examples.ucp_client_server, kit())
+    assert len(pairs) == 9 and all(test.stop_server for test in pairs.values())
+    assert words(pairs["ucp_client_server[rdma cuda]"]).endswith("-m cuda -a 203.0.113.7 -p {port}")
+    demos = planned(examples.io_demo, kit())
+    assert len(demos) == 7 and words(demos["io_demo[ethernet cuda]"]) == (
+        "io_demo -o write,read -d 128:4194304 -P 2 -i 10000 -w 10 -m cuda -q 198.51.100.7 -p {port}"
+    )
+
+
+def test_perftest_on_every_device(kit):
+    tests = planned(perftest.perftest, made := kit())
+    transports = {
+        device: env(tests[f"ucx_perftest[{device} ucp]"])["UCX_TLS"]
+        for device in ("memory", "mlx5_0:1", "mlx4_0:1", "eno1", "ib1")
+    }
+    assert list(transports.values()) == ["shm", "rc_verbs,rc_x", "rc_v", "tcp", "tcp"]
+    assert "-d mlx4_0:1 -x rc_verbs" in words(tests["ucx_perftest[mlx4_0:1 uct]"])
+    assert sorted(made.files[Path("work/ucp.batch")].splitlines()) == [
+        "get -t ucp_get",
+        "tag -t tag_bw",
+    ]
+    assert made.files[Path("work/sizes.batch")].count("-n 100\n") == 12
+
+
+def test_perftest_with_cuda_runs_the_cuda_tests_over_cuda_ipc(kit):
+    tests = planned(perftest.perftest, made := kit())
+    cuda = [test for name, test in tests.items() if name.startswith("ucx_perftest[cuda")]
+    assert len(cuda) == 8 and {env(test)["CUDA_VISIBLE_DEVICES"] for test in cuda} == {"2,0"}
+    for test in cuda:
+        assert all("cuda" in line for line in made.files[Path(words(test).split()[2])].splitlines())
+    assert sum("msg_pow2_large" in words(test) for test in cuda) == 2
+
+
+def test_the_seed_decides_the_order_of_a_batch(kit):
+    def order(seed):
+        planned(perftest.perftest, made := kit(seed))
+        return made.files
+
+    assert order(1) == order(1) != order(2)
+
+
+def test_mpi(kit):
+    tests = planned(mpi.mpi_tests, kit())
+    assert len(tests) == 1 + 5 * 2 + 10
+    line = words(tests["ucx_perftest[mlx4_0:1 ucp mpi]"])
+    assert "-mca pml ob1" in line and "-np 2 -x UCX_NET_DEVICES=mlx4_0:1 -x UCX_TLS=rc_v" in line
+    assert "libucm.so" in words(tests["memhooks[malloc_hooks bistro LD_PRELOAD]"])
+
+
+def test_static_cuda_must_fail_under_reloc_only(kit):
+    tests = planned(checks.malloc_hook, kit())
+    passes = [
+        0 in tests[f"cuda_hook[static {m}]"].sides[0].expect.statuses for m in ("reloc", "bistro")
+    ]
+    assert passes == [False, True] and isinstance(tests["test_tcmalloc"], NotRun)
+
+
+def test_the_transport_check_runs_where_there_is_a_port(kit):
+    assert words(planned(checks.tl_check, kit())["transport selection"]).startswith(
+        "test_ucx_tls.py -p"
+    )
+
+
+@pytest.mark.parametrize(
+    ("environ", "retries"),
+    [
+        ({}, True),
+        ({"BUILD_NUMBER": "5"}, False),
+        ({"BUILD_NUMBER": "5", "JENKINS_TEST_PERF": "1"}, True),
+    ],
+)
+def test_gtest(kit, environ, retries):
+    command = unit_tests.UNDER_VALGRIND.program(kit(**environ)).running(["a.b"])
+    assert ("-p 10 -i 2.0" in str(command)) == retries and "valgrind.supp" in str(command)
+    assert command.env["CUDA_VISIBLE_DEVICES"] == "2" and "--gtest_random_seed=7" in command.argv
+
+
+def test_a_program_that_is_gone_is_an_error_that_says_so(kit):
+    (gone, _) = planned(checks.ucs_dlopen, kit()).values()
+    assert gone.outcome is Outcome.ERROR and "renamed or dropped" in gone.reason
+
+
+def test_freeze_is_on_request(kit):
+    settings = kit().job.settings
+    frozen = Job(replace(settings, ucx=replace(settings.ucx, freeze=True)), 1, {})
+    assert frozen.env["UCX_HANDLE_ERRORS"] == "freeze,bt"

@@ -1,0 +1,141 @@
+"""The suites on Debian's UCX, in a network of their own."""
+
+import shlex
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.lab.hardware import cluster_node, write_all
+from tests.lab.netns import own_network
+from tests.lab.workspace import BIN, lacking
+
+
+@pytest.fixture
+def ucx(ws):
+    if not Path("/usr/share/doc/libucx-dev/examples/ucp_hello_world.c").exists():
+        lacking("libucx-dev with its examples")
+    network = own_network()
+    return lambda task, *flags, prefix="/usr", **options: ws.run(
+        task, "--prefix", prefix, *flags, within=network, **options
+    )
+
+
+def ran(ws):
+    return {name: outcome for name, outcome in ws.outcomes("ucx").items() if outcome != "skipped"}
+
+
+def test_the_eighteen_hello_pairs_on_two_workers(ws, ucx):
+    for worker in "01":
+        ucx("ucx.run-ucp-hello", env={"worker": worker, "nworkers": "2"})
+    cases = [case for suite in ws.suites().values() for case in suite["cases"]]
+    pairs = [case for case in cases if case["name"].endswith("host]")]
+    assert len({case["name"] for case in pairs}) == len(pairs) == 18
+    assert {case["outcome"] for case in pairs} == {"passed"}
+    assert ws.cases()["ucp_hello[all -esend host]"]["outputs"][0]["status"] == "SIGKILL"
+    assert "NVIDIA" in ws.cases()["ucp_hello[cuda]"]["reason"]
+
+
+UNTROUBLED = """
+import socket, sys
+address = ("127.0.0.1", int(sys.argv[-1]))
+socket.create_connection(address) if "-n" in sys.argv else socket.create_server(address).accept()
+"""
+
+
+def test_error_emulation_fails_if_nobody_dies(ws, ucx):
+    write_all(
+        ws.path / "tree", {"examples/ucp_hello_world": f"#!{sys.executable}{UNTROUBLED}"}, 0o755
+    )
+    ucx("ucx.run-hello", "--tree", "tree", "--args=-w")
+    said = ucx("ucx.run-hello", "--tree", "tree", "--args=-e recv", code=1).stdout
+    assert "client ended with exit 0, expected SIGKILL" in said
+
+
+@pytest.mark.parametrize(
+    ("task", "passes"),
+    [
+        ("run-uct-hello", 4),
+        ("run-ucp-client-server", 3),
+        ("run-client-server", 2),
+        ("run-ucx-tl-check", 1),
+        ("test-unused-env-var", 1),
+        ("test-env-var-aliases", 12),
+    ],
+)
+def test_a_suite_passes(ws, ucx, task, passes):
+    ucx(f"ucx.{task}")
+    assert Counter(ran(ws).values()) == {"passed": passes}
+
+
+def test_perftest_gives_measurements(ws, ucx):
+    ucx("ucx.run-ucx-perftest", "--only", r"(uct|ucp|loopback)\]")
+    assert Counter(ran(ws).values()) == {"passed": 6}
+    figures = ws.cases()["ucx_perftest[lab0 ucp]"]["measurements"]
+    assert ("tag_bw overall bandwidth", 8192) in {(one["name"], one["size"]) for one in figures}
+
+
+def test_a_failure_hides_no_later_suite_and_says_how_to_reproduce_it(ws, ucx):
+    write_all(ws.path / "fake", {"bin/ucx_info": "#!/bin/sh\necho 'component: ib'\n"}, 0o755)
+    ucx("ucx.run-tests", prefix="fake", code=1)
+    bad = [name for name, outcome in ran(ws).items() if outcome != "passed"]
+    assert bad == ["unused variable", "modules by variable"]
+    command = shlex.split(ws.cases()["modules by variable"]["reproduce"])
+    again = command[command.index("ucx.test-ucp-dlopen") :]
+    assert "IB module was loaded" in ws.run(*again, code=1).stdout
+    ucx("ucx.run-tests", "--fail-fast", prefix="fake", code=1)
+    assert "modules by variable" not in ws.cases()
+
+
+def test_each_suite_of_run_tests_goes_to_one_worker_and_one_mode(ws):
+    def suites(*flags):
+        lines = ws.run("ucx.run-tests", "--dry-run", *flags).stdout.splitlines()
+        return [line[2:].partition("(")[0] for line in lines if line.startswith("# ucx.")]
+
+    everything = suites()
+    shares = [
+        suites("--mode", mode, "--worker", worker, "--nworkers", "3")
+        for mode in ("devel", "release")
+        for worker in "012"
+    ]
+    counts = Counter(name for share in shares for name in share)
+    shared = {name for name in counts if counts[name] > 1}
+    assert counts.keys() == set(everything) and all(shares) and not ws.cache.exists()
+    assert shared == {f"ucx.{a}gtest{b}" for a in ("", "armclang-") for b in ("", "-valgrind")}
+
+
+def test_a_ci_build_that_asks_for_no_tests_says_so(ws):
+    result = ws.run("ucx.run-tests", env={"BUILD_NUMBER": "3"})
+    assert "RUN_TESTS" in result.stderr and "NOTHING TO RUN" in result.stdout
+    asked = {"BUILD_NUMBER": "3", "RUN_TESTS": "yes", "JENKINS_NO_VALGRIND": "1"}
+    shown = ws.run("ucx.run-tests", "--dry-run", env=asked).stdout
+    assert "ucp_hello_world -w" in shown and "JENKINS_NO_VALGRIND is set" in shown
+
+
+def test_the_workspace_is_the_source(ws):
+    write_all(ws.tmp / "job", {"configure.ac": "AC_INIT([ucx])", "contrib/configure-devel": ""})
+    shown = ws.run("ucx.prepare", "--dry-run", env={"WORKSPACE": str(ws.tmp / "job")}).stdout
+    assert f"copy {ws.tmp}/job" in shown and "contrib/configure-devel --prefix" in shown
+
+
+def test_a_port_in_init_stops_the_run(ws, tmp_path):
+    env = {"PATH": cluster_node(tmp_path / "node"), "SECOND": "INIT"}
+    assert "PORT_INIT" in ws.run("ucx.run-tests", env=env, code=65).stdout
+    assert not ws.cache.exists()
+
+
+def test_what_is_missing_is_a_skip_or_on_request_an_error(ws, ucx):
+    assert "armclang" in ws.run("ucx.run-gtest-armclang").stderr
+    assert set(ws.outcomes().values()) == {"skipped"}
+    ws.run("ucx.run-gtest-armclang", "--missing", "error", code=65)
+    assert 'no test matches "zz"' in ucx("ucx.run-ucp-hello", "--only", "zz", code=1).stdout
+
+
+def test_nox_has_a_session_for_each_compiler_mode_and_shard(ws):
+    ws.write("fabci.toml", '[matrix]\ncompilers = ["gcc"]\nucx_shards = 3\n')
+    listed = subprocess.check_output([BIN / "nox", "-l"], cwd=ws.path, env=ws.env, text=True)
+    assert listed.count("- ucx(gcc-") == 6
+    shown = ws.run("-s", "ucx(gcc-release-2of3)", "--", "--dry-run", program="nox").text
+    assert "configure-release" in shown and "configure-devel" not in shown
