@@ -10,7 +10,11 @@ from tests.lab.workspace import BIN
 
 SLEEP = 15
 HELLO_TARGET, GTEST_TARGET = 0.10, 1.25
-FILTER = "test_string.*"
+SUITES = """
+    algorithm arbiter array bitops callbackq class config conn_match datatype math mpool pgtable.
+    strided string sys time type ucs_bitmap
+"""
+FILTER = ":".join(f"test_{suite}*" for suite in SUITES.split())
 RUNS = 7
 
 

@@ -91,7 +91,10 @@ class Expect:
     def __str__(self) -> str:
         if self == ANY_EXIT:
             return "any exit code"
-        return " or ".join(describe(status) for status in sorted(self.statuses, key=abs))
+        failures = ANY_EXIT.statuses - {0}
+        ways = ["any exit code but 0"] if self.statuses >= failures else []
+        rest = self.statuses - failures if ways else self.statuses
+        return " or ".join([*ways, *map(describe, sorted(rest, key=abs))])
 
 
 ANY_EXIT = Expect(frozenset(range(256)))

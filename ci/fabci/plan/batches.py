@@ -12,6 +12,7 @@ _GUESS = 0.05
 _WORTH_A_ROUND = 30
 """A worker's share is not divided further once it is less than this many start-ups."""
 _ROUNDS_IN_THE_DARK = 3
+_SLOW_START_UP = 2.0
 
 
 def plan_batches(
@@ -22,10 +23,11 @@ def plan_batches(
     Each round deals the longer half of the remaining time to the workers. The short batches of
     the last rounds make up for estimates that were wrong.
     """
-    weighed = zip(estimates(names, durations, _GUESS), names, strict=True)
+    weighed = zip(estimates(names, durations, max(_GUESS, start_up / 4)), names, strict=True)
     left = sorted(weighed, key=lambda test: -test[0])
     mostly_unknown = sum(name in durations for name in names) < 0.9 * len(names)
-    extra_rounds = _ROUNDS_IN_THE_DARK if mostly_unknown else 0
+    is_cheap = start_up < _SLOW_START_UP
+    extra_rounds = _ROUNDS_IN_THE_DARK if mostly_unknown and is_cheap else 0
     batches: list[list[str]] = []
     while left:
         total = sum(seconds for seconds, _ in left)

@@ -34,7 +34,9 @@ _FLAGS = (
     ),
     Flag("tree", "Build tree of that installation, for the programs that it has.", "ucx.tree"),
     Flag(
-        "only", "Take only the cases, gtests aside, that match this regular expression.", "ucx.only"
+        "only",
+        "Take only the cases that match this regular expression. A run of gtest goes by its suite.",
+        "ucx.only",
     ),
     Flag("filter", "Take only the gtests that match this googletest filter.", "gtest.filter"),
     Flag("alone", "Filter for gtests that must run with nothing beside them.", "gtest.alone", list),

@@ -43,6 +43,8 @@ class GtestSuite:
     properties: Mapping[str, str] = field(default_factory=dict)
     cpus: Sequence[int] = ()
     may_be_empty: bool = False
+    may_all_skip: bool = False
+    """Its tests have to exist, but may all find that they cannot run here."""
 
 
 def chosen_seed(settings: Settings) -> int:
@@ -111,7 +113,8 @@ def run_gtest(run: Run, suite: GtestSuite) -> None:
         _Execution(run, suite, recorder).run(mine, start_up)
         counts = tally(recorder.suite.cases)
         # A share may hold only skips by chance. Whether anything passed shows in the merged report.
-        recorder.suite.may_be_empty = suite.may_be_empty or len(mine) < len(enabled)
+        is_excused = len(mine) < len(enabled) or (suite.may_all_skip and bool(enabled))
+        recorder.suite.may_be_empty = suite.may_be_empty or is_excused
         if not (counts.passed or counts.bad or recorder.suite.may_be_empty):
             cause = "every test was skipped" if listed else f'no test matches "{program.filter}"'
             cause = cause if listed or program.filter else "the program lists no test"

@@ -71,10 +71,14 @@ class Suite:
     build: Callable[[Job], Configuration] | None = None
     """In place of its family's. Like `needs`, it may raise MissingPart."""
     needs: Callable[[Job], Env] | None = None
-    uses_gtest: bool = False
+    is_one_gtest: bool = False
 
     def configuration(self, job: Job) -> Configuration:
         return (self.build or (_devel if self.family == DEVEL else _release))(job)
+
+    @property
+    def needs_gtest(self) -> bool:
+        return self.is_one_gtest or isinstance(self.tests, GtestRun)
 
     @property
     def is_shared(self) -> bool:
@@ -82,7 +86,7 @@ class Suite:
         return isinstance(self.tests, GtestRun) and self.tests.filter is None
 
 
-WATCHDOG = Suite("watchdog", unit_tests.watchdog, uses_gtest=True)
+WATCHDOG = Suite("watchdog", unit_tests.watchdog, is_one_gtest=True)
 GTEST = Suite("gtest", unit_tests.EVERYTHING)
 VALGRIND = Suite("gtest-valgrind", unit_tests.UNDER_VALGRIND, needs=unit_tests.valgrind)
 IO_DEMO = Suite("io-demo", examples.io_demo, build=_io_demo)

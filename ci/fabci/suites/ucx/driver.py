@@ -61,7 +61,10 @@ class Driver:
     def run_all(self, suites: Iterable[Suite], whole: Sequence[Suite] = ()) -> None:
         """Goes on after a failure. The suites in `whole` are not divided among the workers."""
         run = self._run
+        only = run.settings.ucx.only
         for suite in suites:
+            if suite.needs_gtest and not re.search(only or "", suite.name):
+                continue
             share = Share(durations=self.share.durations) if suite in whole else self.share
             if run.settings.fail_fast and any(bad_cases(run.suites)):
                 self.skip(suite, "not run: --fail-fast")
@@ -69,8 +72,8 @@ class Driver:
             with contextlib.suppress(Reported):
                 self._run_one(suite, share)
         tested = [tally(one.cases) for one in run.suites if one.kind != BUILD]
-        only = run.settings.ucx.only
-        if only and tested and self.share.nworkers == 1 and not any(one.total for one in tested):
+        ran = any(counts.total for counts in tested)
+        if only and not ran and not run.dry_run and self.share.nworkers == 1:
             with run.suite("ucx(--only)", {}):
                 raise FabciError(f'no test matches "{only}"')
 
@@ -120,7 +123,7 @@ class Driver:
             ucx = ucx or build_ucx(self._run, mode, configuration.env, configuration.compiler)
             self._builds[mode] = ucx
             mode += " gtest"
-            if suite.uses_gtest or isinstance(suite.tests, unit_tests.GtestRun):
+            if suite.needs_gtest:
                 if isinstance(failed := self._builds.get(mode), Reported):
                     raise failed
                 if mode not in self._builds:
@@ -133,7 +136,7 @@ class Driver:
 
     def _chosen(self, suite: Suite, kit: Kit, share: Share) -> list[Item]:
         assert callable(suite.tests)
-        only = self._run.settings.ucx.only or ""
+        only = "" if suite.needs_gtest else self._run.settings.ucx.only or ""
         items = [kit.runnable(item) for item in suite.tests(kit) if re.search(only, item.name)]
         tests = [item for item in items if isinstance(item, Test)]
         rest = [item for item in items if isinstance(item, NotRun)]
@@ -163,9 +166,13 @@ class Driver:
                 for test in tests:
                     recorder.add(Case(test.name, Outcome.ERROR, f'not run: "{step.name}" failed'))
                 return
-        recorder.run_tests(
-            tests, lambda test: self._reproduce(suite, only=exactly(test.name)), cpus=self.job.cpus
-        )
+
+        def reproduce(test: Test) -> str:
+            return self._reproduce(
+                suite, only=exactly(suite.name if suite.needs_gtest else test.name)
+            )
+
+        recorder.run_tests(tests, reproduce, cpus=self.job.cpus)
 
     def _run_gtest(
         self,
@@ -185,14 +192,13 @@ class Driver:
             return
 
         def reproduce(tests: str | None) -> str:
-            return self._reproduce(suite, **({"filter": tests} if tests and not how.filter else {}))
+            chosen = {"filter": tests} if tests and not how.filter else {}
+            return self._reproduce(suite, only=exactly(suite.name), **chosen)
 
         history = f"ucx-{properties['mode']}{'-valgrind' * how.valgrind}"
         name = self._name(suite, share)
-        run_gtest(
-            self._run,
-            GtestSuite(name, program, history, reproduce, share, properties, self.job.cpus),
-        )
+        gtest = GtestSuite(name, program, history, reproduce, share, properties, self.job.cpus)
+        run_gtest(self._run, dataclasses.replace(gtest, may_all_skip=how != unit_tests.EVERYTHING))
 
     def _show(self, suite: Suite, share: Share, ucx: Installation, env: Env) -> None:
         say, name = self._run.console.say, self._name(suite, share)
@@ -208,11 +214,10 @@ class Driver:
         changes |= {"seed": self.job.seed, **self.share.flags_for_all}
         if run.invocation.task == "ucx.run-tests":
             task = next(name for name, its in catalogue.IN_RUN_TESTS.items() if suite in its)
-            if suite in (catalogue.GTEST, catalogue.VALGRIND):
-                task, changes["valgrind"] = "run-gtest", suite == catalogue.VALGRIND
-            elif task == "run-mpi-tests":
+            if task == "run-mpi-tests":
                 changes["project"] = "ucx"
-            task = task if task in ("run-gtest", "run-mpi-tests") else f"ucx.{task}"
+            else:
+                task = f"ucx.{task}"
             run = dataclasses.replace(
                 run, invocation=dataclasses.replace(run.invocation, task=task)
             )

@@ -63,7 +63,8 @@ def perftest(kit: Kit) -> Iterator[Item]:
         yield _pair(kit, f"{one.name} uct", [*uct, "-d", one.name, *one.transports], one.env)
         yield _pair(kit, f"{one.name} ucp", ucp, one.env)
         threaded = _pair(kit, f"{one.name} ucp 2 threads", [*ucp, "-T", "2"], one.env)
-        yield dataclasses.replace(threaded, cores_per_side=2)
+        # Unpinned, two threads that talk to each other may share a core and spin away their turns.
+        yield dataclasses.replace(threaded, cores_per_side=2 if len(kit.job.cpus) >= 4 else 1)
         yield measured(
             kit.single(f"ucx_perftest[{one.name} ucp loopback]", *ucp, "-l", env=one.env)
         )

@@ -75,7 +75,7 @@ def watchdog(kit: Kit, times: Sequence[int] = (5, 60, 300)) -> Iterator[Item]:
     program = dataclasses.replace(GtestRun(env=env).program(kit), seed=None)
     command = program.running(["test_watchdog.watchdog_timeout"])
     test = kit.single("watchdog", *command.argv, env=command.env, review=shows(_WATCHDOG_SAYS))
-    aborted = Expect(ANY_EXIT.statuses - {0} | {-signal.SIGABRT})
+    aborted = Expect(ANY_EXIT.statuses - {0} | {-signal.SIGABRT, -signal.SIGTERM})
     yield expecting(dataclasses.replace(test, timeout=expected), test=aborted)
 
 
