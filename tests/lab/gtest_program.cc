@@ -44,6 +44,10 @@ struct Scripted : testing::Test {
     }
 };
 
+struct World : testing::Environment {
+    void TearDown() override { if (getenv("BAD_WORLD")) ADD_FAILURE(); }
+};
+
 static void add(const std::string &name) {
     size_t dot = name.find('.');
     testing::RegisterTest(name.substr(0, dot).c_str(), name.substr(dot + 1).c_str(), nullptr,
@@ -53,6 +57,7 @@ static void add(const std::string &name) {
 
 int main(int argc, char **argv) {
     testing::InitGoogleTest(&argc, argv);
+    testing::AddGlobalTestEnvironment(new World);
     puts("[     INFO ] a line that is no test.");
     std::istringstream names(getenv("TESTS") ? getenv("TESTS") : "");
     for (std::string name; names >> name;) add(name);

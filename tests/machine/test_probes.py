@@ -72,7 +72,7 @@ def test_each_executor_has_its_pair_of_cores(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
     jenkins = {"JENKINS_RUN_TESTS": "yes"}
     assert [executor_cpus({**jenkins, "EXECUTOR_NUMBER": n}) for n in "35"] == [[6, 7], [2, 3]]
-    assert executor_cpus({"EXECUTOR_NUMBER": "3"}) == []
+    assert executor_cpus({"EXECUTOR_NUMBER": "3", "BUILD_NUMBER": "1"}) == []
 
 
 @pytest.mark.parametrize(

@@ -88,6 +88,12 @@ def test_a_process_that_fails_outside_its_tests(ws, gtest, tests, env, errors, r
     assert set(tests.split()) <= ws.cases().keys()
 
 
+def test_a_known_failure_hides_nothing_else_behind_its_exit_code(ws, gtest):
+    ws.write("fabci.toml", '[[known_failures]]\ntest = "A.fail"\nreason = "old"\n')
+    gtest("A.pass A.fail", "--jobs", "1")
+    assert "tear-down" in gtest("A.pass A.fail", "--jobs", "1", code=1, BAD_WORLD="1").stdout
+
+
 def test_nothing_to_run_is_no_pass(ws, gtest):
     assert 'no test matches "B.*"' in gtest("A.pass", "--filter", "B.*", code=1).stdout
     assert "every test was skipped" in gtest("A.skip", code=1).stdout
@@ -95,6 +101,7 @@ def test_nothing_to_run_is_no_pass(ws, gtest):
     assert "lists no test" in ws.run("run-gtest", "--binary", "true", code=1).stdout
     assert "listing the tests" in ws.run("run-gtest", "--binary", "false", code=1).stdout
     assert "not an executable" in ws.run("run-gtest", "--binary", "tasks.py", code=2).stderr
+    assert "is for UCX" in gtest("A.a", "--only", "a", code=2).stderr
     assert "cannot pass on" in gtest("A.a", "--args=--gtest_repeat=2", code=2).stderr
 
 

@@ -31,7 +31,8 @@ def executor_cpus(environ: Mapping[str, str]) -> list[int]:
 
     Executor N has the Nth pair of the cores that may be used, starting over when they run out.
     """
-    if (executor := executor_number(environ)) is None or not environ.get("JENKINS_RUN_TESTS"):
+    runs_tests = environ.get("JENKINS_RUN_TESTS") or not environ.get("BUILD_NUMBER")
+    if (executor := executor_number(environ)) is None or not runs_tests:
         return []
     cpus = sorted(os.sched_getaffinity(0))
     return sorted({cpus[(2 * executor + offset) % len(cpus)] for offset in (0, 1)})

@@ -177,12 +177,14 @@ def bad_cases(suites: Iterable[Suite]) -> Iterator[tuple[Suite, Case]]:
             yield from ((suite, case) for case in suite.cases if case.outcome.bad)
 
 
-def nothing_passed(suites: Sequence[Suite]) -> bool:
-    """True when no case passed and no allowance was made for that.
+def deciding(suites: Sequence[Suite]) -> Sequence[Suite]:
+    """Those whose passes make a report pass. Builds count only where there is nothing else."""
+    return [suite for suite in suites if suite.kind != BUILD] or suites
 
-    Builds count only where there is nothing else.
-    """
-    suites = [suite for suite in suites if suite.kind != BUILD] or suites
+
+def nothing_passed(suites: Sequence[Suite]) -> bool:
+    """True when no case passed and no allowance was made for that."""
+    suites = deciding(suites)
     if suites and all(suite.may_be_empty for suite in suites):
         return False
     return not tally_all(suites).passed

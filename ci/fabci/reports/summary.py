@@ -10,6 +10,7 @@ from fabci.model.results import (
     Suite,
     Tally,
     bad_cases,
+    deciding,
     nothing_passed,
     tally,
     tally_all,
@@ -85,7 +86,7 @@ def verdict_line(suites: Sequence[Suite]) -> str:
     elif nothing_passed(suites):
         verdict = "NO TEST PASSED"
     else:
-        verdict = "PASSED" if counts.passed else "NOTHING TO RUN"
+        verdict = "PASSED" if tally_all(deciding(suites)).passed else "NOTHING TO RUN"
     return f"{verdict}: {totals(counts)}"
 
 

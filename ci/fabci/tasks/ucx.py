@@ -246,8 +246,12 @@ def run_gtest(call: Call) -> None:
     """Run a googletest program's tests in parallel batches."""
     options = call.run.settings.gtest
     if options.binary:
+        from fabci.model.errors import UsageError
         from fabci.suites.gtest.suite import run_binary
 
+        for flag in (flag for flag in (_MODE, *_FLAGS) if flag.name in call.flags):
+            if flag in (_MODE, *_BUILD) or (flag.setting or "").startswith("ucx."):
+                raise UsageError(f"{flag.option} is for UCX's gtest, but a binary is given")
         _spread_flags(call)
         run_binary(
             call.run, call.flags.get("variant"), allow_empty=bool(call.flags.get("allow_empty"))

@@ -79,10 +79,11 @@ def test_perftest_gives_measurements(ws, ucx):
 
 def test_a_failure_hides_no_later_suite_and_says_how_to_reproduce_it(ws, ucx):
     write_all(ws.path / "fake", {"bin/ucx_info": "#!/bin/sh\necho 'component: ib'\n"}, 0o755)
-    ucx("ucx.run-tests", prefix="fake", code=1)
+    ucx("ucx.run-tests", prefix="fake", env={"WORKSPACE": "/job"}, code=1)
     bad = [name for name, outcome in ran(ws).items() if outcome != "passed"]
     assert bad == ["unused variable", "modules by variable"]
     command = shlex.split(ws.cases()["modules by variable"]["reproduce"])
+    assert "WORKSPACE=/job" in command
     again = command[command.index("ucx.test-ucp-dlopen") :]
     assert "IB module was loaded" in ws.run(*again, code=1).stdout
     ucx("ucx.run-tests", "--fail-fast", prefix="fake", code=1)
@@ -130,7 +131,10 @@ def test_what_is_missing_is_a_skip_or_on_request_an_error(ws, ucx):
     assert "armclang" in ws.run("ucx.run-gtest-armclang").stderr
     assert set(ws.outcomes().values()) == {"skipped"}
     ws.run("ucx.run-gtest-armclang", "--missing", "error", code=65)
-    assert 'no test matches "zz"' in ucx("ucx.run-ucp-hello", "--only", "zz", code=1).stdout
+    ws.run("run-gtest", "--valgrind", "--no-valgrind", "--missing", "error")
+    shard = ["--worker", "1", "--nworkers", "2"]
+    assert 'matches "zz"' in ucx("ucx.run-ucp-hello", "--only", "zz", *shard, code=1).stdout
+    assert 'matches "zz"' in ucx("ucx.run-tests", "--only", "zz", code=1).stdout
 
 
 def test_nox_has_a_session_for_each_compiler_mode_and_shard(ws):

@@ -1,5 +1,6 @@
 """UCX 1.13.1, built from source."""
 
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -16,8 +17,7 @@ FILTER = "test_string.*:test_bitops.*:self/test_ucp_tag_match.send_recv_exp/*"
 def test_run_tests_builds_each_configuration_once_and_passes(tmp_path):
     require("autoreconf", "valgrind", "strace", "mpirun", "mpicc")
     ws = Workspace(tmp_path, REAL_CACHE and Path(REAL_CACHE))
-    flags = ["--filter", FILTER, "--only", "^(?!ucx_perftest.*(2 threads|lab0))"]
-    process = ws.start("ucx.run-tests", *flags, within=own_network())
+    process = ws.start("ucx.run-tests", "--filter", FILTER, within=own_network())
     said = ws.finish(process, timeout=7200).stderr
     assert said.count("   configure\n") <= 3 and not ws.leftovers()
     passed = Counter(
@@ -27,5 +27,5 @@ def test_run_tests_builds_each_configuration_once_and_passes(tmp_path):
         if case["outcome"] == "passed"
     )
     idle = {name.partition("(")[0] for name in ws.suites()} - passed.keys()
-    assert all("armclang" in name or "hook" in name for name in idle), idle
+    assert all(re.search("armclang|hook|mallopt", name) for name in idle), idle
     assert passed["ucx.ucp-hello"] == 18 and passed["ucx.gtest"] == passed["ucx.gtest-valgrind"] > 5

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from html import escape
 
 from fabci.model.errors import EXIT_INFRASTRUCTURE
-from fabci.model.results import Suite, Tally, exit_code
+from fabci.model.results import Suite, Tally, deciding, exit_code, tally_all
 
 _HOSTS_NAMED = 3
 
@@ -13,7 +13,7 @@ _HOSTS_NAMED = 3
 def headline(suites: Sequence[Suite], tallies: Sequence[Tally], ci_build: str) -> dict[str, str]:
     """Fields of the skeleton."""
     counts = sum(tallies, Tally())
-    tone, verdict, explanation = _verdict(exit_code(suites), counts)
+    tone, verdict, explanation = _verdict(suites, counts)
     return {
         "tone": tone,
         "verdict": verdict,
@@ -23,8 +23,8 @@ def headline(suites: Sequence[Suite], tallies: Sequence[Tally], ci_build: str) -
     }
 
 
-def _verdict(code: int, counts: Tally) -> tuple[str, str, str]:
-    cases = _counted(counts.total, "case")
+def _verdict(suites: Sequence[Suite], counts: Tally) -> tuple[str, str, str]:
+    code, cases = exit_code(suites), _counted(counts.total, "case")
     if code == EXIT_INFRASTRUCTURE:
         blame = "The machine is to blame, not the code under test."
         return "error", "Infrastructure error", f"{counts.bad:,} of {cases} went wrong. {blame}"
@@ -33,7 +33,7 @@ def _verdict(code: int, counts: Tally) -> tuple[str, str, str]:
         return "failed", "Failed", f"{counts.bad:,} of {cases} {how}."
     if code:
         return "failed", "No test passed", "Nothing failed, but a run must pass at least one test."
-    if not counts.passed:
+    if not tally_all(deciding(suites)).passed:
         return "skipped", "Nothing to run", "No test ran, which is allowed, as in an empty shard."
     return "passed", "Passed", f"{counts.passed:,} of {cases} passed, and none failed."
 

@@ -25,6 +25,7 @@ _VALGRIND_SUMMARY = re.compile(r"==\d+== ERROR SUMMARY: [1-9]")
 _LAST_MARK = re.compile(
     r".*\[(?:-{10}\] \d+ tests? from (\S+?)(?:, where .*?)?(?:\n|$)|[ A-Z-]{10}\])", re.S
 )
+_TEAR_DOWN = "[----------] Global test environment tear-down"
 _TO_DUMP = 30.0
 """Seconds that a hung process gets to write its core file."""
 
@@ -173,8 +174,13 @@ class Batch:
 
     def _after_the_tests(self, what: str, ended: Exit, unsettled: list[Case], tail: str) -> str:
         """What is wrong with a process in which every test that started has a result."""
-        if _VALGRIND_SUMMARY.search(tail) and not self._valgrind_blamed:
+        # A test's own failure, which may be a known one, must not hide these behind its exit 1.
+        ending = tail.partition(_TEAR_DOWN)[2]
+        is_unclaimed = _VALGRIND_SUMMARY.search(tail) and not self._valgrind_blamed
+        if is_unclaimed or _VALGRIND_ERROR.search(ending):
             return "valgrind found errors outside any test, such as leaks"
+        if ended.status == 1 and re.search(r": Failure$", ending, re.MULTILINE):
+            return "the global test environment failed in its tear-down"
         is_explained = ended.status == 1 and (self._any_failed or self._valgrind_blamed)
         if self._hung or (ended.status and not is_explained):
             return f"the process {what} outside any test"

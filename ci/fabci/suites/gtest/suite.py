@@ -42,6 +42,8 @@ class GtestSuite:
     share: Share = field(default_factory=Share)
     properties: Mapping[str, str] = field(default_factory=dict)
     cpus: Sequence[int] = ()
+    alone: Sequence[str] = ()
+    """Filters for tests that run alone, besides the user's."""
     may_be_empty: bool = False
     may_all_skip: bool = False
     """Its tests have to exist, but may all find that they cannot run here."""
@@ -64,7 +66,7 @@ def run_binary(run: Run, variant: str | None, *, allow_empty: bool) -> None:
     program = Program(
         Command([str(binary), *options.args], options.env, Path.cwd()),
         options.timeout,
-        options.filter or os.environ.get("GTEST_FILTER"),
+        options.filter or {**os.environ, **options.env}.get("GTEST_FILTER"),
         [*VALGRIND, *options.valgrind_args] if options.valgrind else [],
         chosen_seed(settings) if options.shuffle or settings.seed else None,
     )
@@ -105,6 +107,8 @@ def run_gtest(run: Run, suite: GtestSuite) -> None:
         # Sorted, because a program may list its tests in another order on another worker.
         enabled = sorted(set(listed) - disabled)
         mine, skipped = suite.share.take(enabled, str), suite.share.take(sorted(disabled), str)
+        if suite.share.nworkers > 1:  # workers whose digests differ have not dealt the same tests
+            recorder.suite.properties["listed"] = f"{len(enabled)} ({short_digest(str(enabled))})"
         run.console.expect(len(mine) + len(skipped))
         if program.seed:
             run.console.note(f"   shuffled with --seed {program.seed}")
@@ -144,7 +148,8 @@ class _Execution:
         # A seed that is given asks for the same batches as before, which history would change.
         durations = {**({} if settings.seed else history.read()), **suite.share.durations}
         cpus, jobs = suite.cpus or usable_cpus(), settings.gtest.jobs
-        alone = [name for name in names if any(matches(name, one) for one in settings.gtest.alone)]
+        filters = [*suite.alone, *settings.gtest.alone]
+        alone = [name for name in names if any(matches(name, one) for one in filters)]
         together = sorted(set(names) - set(alone))
         if suite.program.seed:
             random.Random(suite.program.seed).shuffle(together)

@@ -73,7 +73,11 @@ class Suite:
     needs: Callable[[Job], Env] | None = None
     is_one_gtest: bool = False
 
-    def configuration(self, job: Job) -> Configuration:
+    def configuration(self, job: Job, mode: str | None = None) -> Configuration:
+        """`mode` is one that the user asks for in place of its own."""
+        if mode:
+            special = {"mpi": _with_mpi, "armclang": _armclang}.get(mode)
+            return special(job) if special else Configuration(mode, job.cuda.env)
         return (self.build or (_devel if self.family == DEVEL else _release))(job)
 
     @property

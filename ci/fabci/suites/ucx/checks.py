@@ -130,7 +130,10 @@ def env_var_aliases(kit: Kit) -> Iterator[Item]:
     if not kit.ucx.prefix.exists():
         yield NotRun("aliases", "their commands are known once UCX is built")
         return
-    if not re.search(r"HW_TM *1$", ask(*info.argv, "-b", env=info.env) or "", re.MULTILINE):
+    if (built := ask(*info.argv, "-b", env=info.env)) is None:
+        yield NotRun("aliases", "ucx_info -b failed", Outcome.ERROR)
+        return
+    if not re.search(r"HW_TM *1$", built, re.MULTILINE):
         yield NotRun("aliases", "this UCX is built without hardware tag matching")
         return
     config = ask(*info.argv, "-c", env=info.env) or ""

@@ -56,6 +56,9 @@ class Driver:
         executor_number(self.job.environ)  # a bad one is refused before any build
         self.share = Share.of(run.settings)
         self._given = given_installation(run)
+        self._matched = False
+        variables = {**self.job.variables, **run.invocation.variables}
+        run.invocation = dataclasses.replace(run.invocation, variables=variables)
         self._builds: dict[str, Installation | Reported] = {}
 
     def run_all(self, suites: Iterable[Suite], whole: Sequence[Suite] = ()) -> None:
@@ -65,17 +68,17 @@ class Driver:
         for suite in suites:
             if suite.needs_gtest and not re.search(only or "", suite.name):
                 continue
+            self._matched |= suite.needs_gtest
             share = Share(durations=self.share.durations) if suite in whole else self.share
             if run.settings.fail_fast and any(bad_cases(run.suites)):
                 self.skip(suite, "not run: --fail-fast")
                 continue
             with contextlib.suppress(Reported):
                 self._run_one(suite, share)
-        tested = [tally(one.cases) for one in run.suites if one.kind != BUILD]
-        ran = any(counts.total for counts in tested)
-        if only and not ran and not run.dry_run and self.share.nworkers == 1:
+        sees_all = not whole or self.share.nworkers == 1
+        if only and not self._matched and sees_all and not run.dry_run:
             with run.suite("ucx(--only)", {}):
-                raise FabciError(f'no test matches "{only}"')
+                raise FabciError(f'no test that can run here matches "{only}"')
 
     def skip(self, suite: Suite, reason: str, *, is_missing: bool = False) -> None:
         run, name = self._run, self._name(suite, self.share if suite.is_shared else Share())
@@ -91,11 +94,11 @@ class Driver:
     def _run_one(self, suite: Suite, share: Share) -> None:
         run = self._run
         try:
-            configuration = suite.configuration(self.job)
+            configuration = suite.configuration(self.job, self._mode)
             env = {**configuration.env, **(suite.needs(self.job) if suite.needs else {})}
             ucx = self._installation(configuration, suite)
         except MissingPart as problem:
-            self.skip(suite, str(problem), is_missing=True)
+            self.skip(suite, str(problem), is_missing=not isinstance(problem, unit_tests.TurnedOff))
             return
         except Reported:
             with run.suite(self._name(suite, share), self._cell(suite)):
@@ -116,7 +119,7 @@ class Driver:
 
     def _installation(self, configuration: Configuration, suite: Suite) -> Installation:
         """Each is built once. One that failed is not tried again."""
-        mode = self._mode or configuration.mode
+        mode = configuration.mode
         try:
             if isinstance(ucx := self._given or self._builds.get(mode), Reported):
                 raise ucx
@@ -138,6 +141,7 @@ class Driver:
         assert callable(suite.tests)
         only = "" if suite.needs_gtest else self._run.settings.ucx.only or ""
         items = [kit.runnable(item) for item in suite.tests(kit) if re.search(only, item.name)]
+        self._matched |= bool(items)
         tests = [item for item in items if isinstance(item, Test)]
         rest = [item for item in items if isinstance(item, NotRun)]
         return [*share.take(tests, lambda one: one.name), *share.take(rest, lambda one: one.name)]
@@ -198,7 +202,9 @@ class Driver:
         history = f"ucx-{properties['mode']}{'-valgrind' * how.valgrind}"
         name = self._name(suite, share)
         gtest = GtestSuite(name, program, history, reproduce, share, properties, self.job.cpus)
-        run_gtest(self._run, dataclasses.replace(gtest, may_all_skip=how != unit_tests.EVERYTHING))
+        alone = [unit_tests.TIMED] if how.checks_performance(self.job) else []
+        is_special = how != unit_tests.EVERYTHING
+        run_gtest(self._run, dataclasses.replace(gtest, may_all_skip=is_special, alone=alone))
 
     def _show(self, suite: Suite, share: Share, ucx: Installation, env: Env) -> None:
         say, name = self._run.console.say, self._name(suite, share)

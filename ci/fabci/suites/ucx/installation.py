@@ -38,6 +38,10 @@ class Installation:
         numbers = re.findall(r"#define UCP_API_M(?:AJ|IN)OR +(\d+)", text)
         return Version(".".join(numbers)) if numbers else None
 
+    def configured(self, name: str) -> str:
+        """A variable that configure has set. Empty without a build tree."""
+        return _configured(self.tree, name) if self.tree else ""
+
     def library_path(self, env: Env) -> dict[str, str]:
         """Keeps a module's UCX, or the shell's, from being loaded in place of this one."""
         own = [
@@ -67,12 +71,14 @@ def given_installation(run: Run) -> Installation | None:
     build = build_at(run, Path(options.prefix))
     if not options.tree:
         return _of(build)
-    makefile = Path(options.tree, "Makefile")
+    source = _configured(Path(options.tree), "abs_top_srcdir")
+    return Installation(build.prefix, Path(options.tree), Path(source) if source else None, build)
+
+
+def _configured(tree: Path, name: str) -> str:
+    makefile = tree / "Makefile"
     text = makefile.read_text(errors="replace") if makefile.is_file() else ""
-    source = re.search(r"^abs_top_srcdir = (.+)", text, re.MULTILINE)
-    return Installation(
-        build.prefix, Path(options.tree), Path(source[1]) if source else None, build
-    )
+    return found[1].strip() if (found := re.search(rf"^{name} = (.*)", text, re.MULTILINE)) else ""
 
 
 def build_ucx(run: Run, mode: str, env: Env, compiler: str | None = None) -> Installation:

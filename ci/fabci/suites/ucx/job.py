@@ -14,6 +14,13 @@ from fabci.model.settings import Settings
 
 Env = Mapping[str, str | None]
 _SIGNALS = "SIGILL,SIGSEGV,SIGBUS,SIGFPE,SIGPIPE,SIGABRT"
+_VARIABLES = (
+    "WORKSPACE",
+    "BUILD_NUMBER",
+    "EXECUTOR_NUMBER",
+    "JENKINS_RUN_TESTS",
+    "JENKINS_TEST_PERF",
+)
 _FIRST_PORT, _PORTS, _PORTS_APART = 33000, 1000, 100
 
 
@@ -31,6 +38,11 @@ class Job:
     @functools.cached_property
     def cuda(self) -> Cuda:
         return find_cuda(self.settings.ucx.cuda_module, self.settings.ucx.gdrcopy_module, self.root)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """Those of the script's that are set, for a command that repeats a test."""
+        return {name: self.environ[name] for name in _VARIABLES if self.environ.get(name)}
 
     @property
     def affinity(self) -> list[int]:

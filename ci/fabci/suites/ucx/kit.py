@@ -86,13 +86,14 @@ class Kit:
         lines = path.read_text(errors="replace").splitlines() if path.is_file() else []
         return [line for line in lines if line.strip() and not line.lstrip().startswith("#")]
 
-    def shuffled_file(self, name: str, lines: Iterable[str], made_from: str = "") -> str:
+    def shuffled_file(self, name: str, lines: Iterable[str], *made_from: str) -> str:
         """A file whose order the job's seed decides. It is absent if what it is made from is."""
         path, ordered = self.work / name, list(lines)
         random.Random(f"{self.job.seed} {name}").shuffle(ordered)
         self.files[path] = "".join(f"{line}\n" for line in ordered)
-        if lack := self._absent.get(self.installed(made_from)):
-            self._absent[str(path)] = lack
+        for source in made_from:
+            if lack := self._absent.get(self.installed(source)):
+                self._absent[str(path)] = lack
         return str(path)
 
     def command(self, *argv: str, env: Env | None = None) -> Command:

@@ -42,12 +42,20 @@ def mpi_tests(kit: Kit) -> Iterator[Item]:
         yield dataclasses.replace(check, exclusive=["ucx installcheck"])
     else:
         yield NotRun("installcheck", "needs a build tree: give --tree")
+    yield from _perftest(kit)
+    yield from malloc_hooks(kit)
+
+
+def _perftest(kit: Kit) -> Iterator[Item]:
     ucp = perftest.ucp_command(kit)
+    usage = ask("sh", "-c", '"$0" -h 2>&1 || true', ucp[0], env=kit.command().env) or ""
+    if "Usage" in usage and "MPI mode" not in usage:  # each rank would become a server
+        yield NotRun("ucx_perftest[mpi]", "this ucx_perftest is built without MPI")
+        return
     for device in perftest.devices(kit):
         name = f"ucx_perftest[{device.name} ucp mpi"
         yield perftest.measured(_launch(kit, f"{name}]", 2, ucp, device.env))
         yield perftest.measured(_launch(kit, f"{name} loopback]", 1, [*ucp, "-l"], device.env))
-    yield from malloc_hooks(kit)
 
 
 def malloc_hooks(kit: Kit) -> Iterator[Item]:

@@ -122,7 +122,9 @@ def _batch(kit: Kit, name: str, sources: Sequence[str], edit: Callable[[str], st
         if any(own):
             return kit.shuffled_file(f"{name}.batch", filter(None, own))
     lines = [edit(line) for source in sources for line in kit.lines_of(f"{_CONFIG}/{source}")]
-    return kit.shuffled_file(f"{name}.batch", filter(None, lines), f"{_CONFIG}/{sources[0]}")
+    return kit.shuffled_file(
+        f"{name}.batch", filter(None, lines), *(f"{_CONFIG}/{one}" for one in sources)
+    )
 
 
 def _tables(log: Path) -> list[Case]:

@@ -17,6 +17,8 @@ from fabci.suites.ucx.job import Env, Job
 from fabci.suites.ucx.kit import Item, Kit, expecting, shows
 
 BINARY = f"{GTEST}/gtest"
+TIMED = "*perf*"
+"""The tests that check their own speed, which others beside them would spoil."""
 _OLDEST_VALGRIND = Version("3.10.0")
 _WATCHDOG_SAYS = "^Connection timed out - abort testing$"
 # The first two are what `make test` sets.
@@ -29,6 +31,10 @@ _USUAL = {
 }
 
 
+class TurnedOff(MissingPart):
+    """Left out on purpose, so that it is a skip even where a missing part is an error."""
+
+
 @dataclass(frozen=True)
 class GtestRun:
     filter: str | None = None
@@ -36,17 +42,25 @@ class GtestRun:
     env: Env = field(default_factory=dict)
     valgrind: bool = False
 
+    def checks_performance(self, job: Job) -> bool:
+        return job.checks_performance and self.filter is None and not self.valgrind
+
     def program(self, kit: Kit) -> Program:
         job, options = kit.job, kit.job.settings.gtest
-        retries = ["-p", "10", "-i", "2.0"] if job.checks_performance else []
+        retries = (
+            ["-p", "10", "-i", "2.0"] if job.checks_performance and self.filter is None else []
+        )
         env = {**_USUAL, **job.gpus(1), **self.env, **options.env}
         launcher = ["stdbuf", "-e0", "-o0"]
         if self.valgrind:
             suppressions = kit.source("contrib/valgrind.supp")
             launcher += [*VALGRIND, *[f"--suppressions={suppressions}"] * kit.has(suppressions)]
             launcher += options.valgrind_args
+            if libraries := kit.ucx.configured("VALGRIND_LIBPATH"):  # verbs, built for valgrind
+                usual = kit.command().env.get("LD_LIBRARY_PATH", job.environ.get("LD_LIBRARY_PATH"))
+                env["LD_LIBRARY_PATH"] = ":".join(filter(None, [libraries, usual]))
         return Program(
-            kit.command(kit.built(BINARY), *retries, *options.args, env=env),
+            kit.command(kit.built(BINARY), "-s", str(job.seed), *retries, *options.args, env=env),
             options.timeout,
             self.filter or options.filter or job.environ.get("GTEST_FILTER"),
             launcher,
@@ -72,8 +86,8 @@ def watchdog(kit: Kit, times: Sequence[int] = (5, 60, 300)) -> Iterator[Item]:
     """A test that sleeps must be ended by gtest's own watchdog, and in time."""
     limit, sleep, expected = times
     env = {"WATCHDOG_GTEST_TIMEOUT_": str(limit), "WATCHDOG_GTEST_SLEEP_TIME_": str(sleep)}
-    program = dataclasses.replace(GtestRun(env=env).program(kit), seed=None)
-    command = program.running(["test_watchdog.watchdog_timeout"])
+    name = "test_watchdog.watchdog_timeout"
+    command = dataclasses.replace(GtestRun(name, env).program(kit), seed=None).running([name])
     test = kit.single("watchdog", *command.argv, env=command.env, review=shows(_WATCHDOG_SAYS))
     aborted = Expect(ANY_EXIT.statuses - {0} | {-signal.SIGABRT, -signal.SIGTERM})
     yield expecting(dataclasses.replace(test, timeout=expected), test=aborted)
@@ -81,7 +95,7 @@ def watchdog(kit: Kit, times: Sequence[int] = (5, 60, 300)) -> Iterator[Item]:
 
 def valgrind(job: Job) -> Env:
     if reason := job.why_no_valgrind:
-        raise MissingPart(f"valgrind: {reason}")
+        raise TurnedOff(f"valgrind: {reason}")
     if (found := version_of("valgrind", "--version")) and found >= _OLDEST_VALGRIND:
         return {}
     try:

@@ -25,8 +25,8 @@ _OLDEST_GCC = Version("4.8.5")
 
 
 def prepare(run: Run, mode: str | None) -> Path:
-    usual = catalogue.GTEST.configuration(Job(run.settings, seed=1))
-    return build_ucx(run, mode or usual.mode, usual.env).prefix
+    chosen = catalogue.GTEST.configuration(Job(run.settings, seed=1), mode)
+    return build_ucx(run, chosen.mode, chosen.env, chosen.compiler).prefix
 
 
 def make_clean(run: Run, mode: str | None) -> list[str]:
