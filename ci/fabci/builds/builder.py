@@ -11,7 +11,7 @@ from pathlib import Path
 from fabci.builds.cache import BUILDS, Cache, Entry
 from fabci.builds.providers import choose_providers
 from fabci.builds.sources import Source, find_source
-from fabci.builds.steps import Configuration, Step
+from fabci.builds.steps import Configuration, Step, deferred_steps
 from fabci.execution.files import blot_out, file_name, remove_tree
 from fabci.machine.cpus import usable_cpus
 from fabci.machine.packages import NEEDS, install_hint
@@ -96,10 +96,12 @@ def build_project(run: Run, project: str) -> Build:
 def build_deferred(run: Run, build: Build, directory: str, arguments: Sequence[str] = ()) -> None:
     """Make a directory that the recipe left out, once. Raises Reported on failure."""
     entry, configuration, options = build.entry, build.configuration, run.settings.build
-    if not entry or not configuration or directory not in configuration.recipe.deferred:
+    recipe = run.settings.recipes.get(build.properties.get("project", ""))
+    if not entry or not recipe or directory not in recipe.deferred:
         return
     jobs = options.jobs or len(usable_cpus())
-    steps = configuration.deferred_steps(entry, directory, jobs, arguments, ccache=options.ccache)
+    env = configuration.environment(entry, jobs, ccache=options.ccache) if configuration else {}
+    steps = deferred_steps(entry.tree / directory, jobs, arguments, env)
     done = entry.path / f"made-{file_name(directory)}"
     name = f"build({entry.path.name.rpartition('-')[0]} {directory})"
     if run.dry_run:

@@ -78,7 +78,7 @@ class Configuration:
 
     def steps(self, entry: Entry, jobs: int, *, ccache: bool) -> Iterator[Step]:
         """Lazy, because whether a part needs autogen shows only once the source is there."""
-        env = self._env(entry, jobs, ccache=ccache)
+        env = self.environment(entry, jobs, ccache=ccache)
         script = self.recipe.configure.get(self.mode, "configure")
         first = functools.partial(_autotools, script=script, deferred=self.recipe.deferred)
         for index, part in enumerate(self.parts):
@@ -92,13 +92,6 @@ class Configuration:
                     Command(argv, env, cwd),
                     (lambda: checked.dropped(entry.tree)) if checked else None,  # noqa: B023
                 )
-
-    def deferred_steps(
-        self, entry: Entry, directory: str, jobs: int, arguments: Sequence[str], *, ccache: bool
-    ) -> Iterator[Step]:
-        env, tree = self._env(entry, jobs, ccache=ccache), entry.tree / directory
-        yield Step("resume", Command(["rm", "-f", _IDLE_MAKEFILE], env, tree))
-        yield Step("make", Command(["make", f"-j{jobs}", *arguments], env, tree))
 
     def _flags(self, part: Part) -> list[str]:
         flags = [*part.flags, *part.modes.get(self.mode, [])]
@@ -117,7 +110,7 @@ class Configuration:
     def _own_env(self) -> dict[str, str]:
         return {**self.toolchain.env, **self.recipe.env, **self.env}
 
-    def _env(self, entry: Entry, jobs: int, *, ccache: bool) -> dict[str, str | None]:
+    def environment(self, entry: Entry, jobs: int, *, ccache: bool) -> dict[str, str | None]:
         launcher = ["ccache"] if ccache and shutil.which("ccache") else []
         env: dict[str, str | None] = dict.fromkeys(_NEVER_INHERITED)
         for name, program in (("CC", self.toolchain.cc), ("CXX", self.toolchain.cxx)):
@@ -136,6 +129,14 @@ class Configuration:
             ours = [str(prefix / below) for prefix in self.needs.values()]
             env[name] = ":".join(filter(None, [*ours, env.get(name) or os.environ.get(name)]))
         return env
+
+
+def deferred_steps(
+    directory: Path, jobs: int, arguments: Sequence[str], env: Mapping[str, str | None]
+) -> Iterator[Step]:
+    env = {**dict.fromkeys(_NEVER_INHERITED), **env}
+    yield Step("resume", Command(["rm", "-f", _IDLE_MAKEFILE], env, directory))
+    yield Step("make", Command(["make", f"-j{jobs}", *arguments], env, directory))
 
 
 _Commands = Iterator[tuple[str, list[str], Path]]

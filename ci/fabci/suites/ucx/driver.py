@@ -1,4 +1,4 @@
-"""Runs UCX's suites: finds each its build, deals the work, and records it."""
+"""Runs UCX's suites: deals the work, and records it."""
 
 import contextlib
 import dataclasses
@@ -7,10 +7,8 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from fabci.execution.files import short_digest
 from fabci.machine.cpus import executor_number
 from fabci.model.commands import Test
-from fabci.model.compilers import compiler_label
 from fabci.model.errors import FabciError, MissingPart
 from fabci.model.results import BUILD, WHOLE_SUITE, Case, Outcome, bad_cases, tally
 from fabci.model.values import exactly
@@ -20,10 +18,12 @@ from fabci.run import Recorder, Reported, Run
 from fabci.suites.gtest.suite import GtestSuite, chosen_seed, run_gtest
 from fabci.suites.preview import preview
 from fabci.suites.ucx import catalogue, unit_tests
-from fabci.suites.ucx.catalogue import Configuration, Suite
-from fabci.suites.ucx.installation import Installation, build_ucx, given_installation
+from fabci.suites.ucx.builds import Builds
+from fabci.suites.ucx.catalogue import Suite
+from fabci.suites.ucx.installation import Installation
 from fabci.suites.ucx.job import Env, Job
 from fabci.suites.ucx.kit import Item, Kit, NotRun
+from fabci.suites.ucx.naming import Naming
 
 
 def run_tests(run: Run, family: str | None, variant: str | None) -> None:
@@ -51,15 +51,12 @@ def _check_machine(run: Run, job: Job) -> None:
 class Driver:
     def __init__(self, run: Run, variant: str | None = None, mode: str | None = None) -> None:
         """`mode` overrides the build that each suite usually runs on."""
-        self._run, self._variant, self._mode = run, variant, mode
+        self._run, self._mode = run, mode
         self.job = Job(run.settings, chosen_seed(run.settings))
         executor_number(self.job.environ)  # a bad one is refused before any build
         self.share = Share.of(run.settings)
-        self._given = given_installation(run)
+        self._builds, self._naming = Builds(run), Naming(run, self.job, variant, mode)
         self._matched = False
-        variables = {**self.job.variables, **run.invocation.variables}
-        run.invocation = dataclasses.replace(run.invocation, variables=variables)
-        self._builds: dict[str, Installation | Reported] = {}
 
     def run_all(self, suites: Iterable[Suite], whole: Sequence[Suite] = ()) -> None:
         """Goes on after a failure. The suites in `whole` are not divided among the workers."""
@@ -81,11 +78,11 @@ class Driver:
                 raise FabciError(f'no test that can run here matches "{only}"')
 
     def skip(self, suite: Suite, reason: str, *, is_missing: bool = False) -> None:
-        run, name = self._run, self._name(suite, self.share if suite.is_shared else Share())
+        run, name = self._run, self._naming.name(suite, self.share if suite.is_shared else Share())
         if run.dry_run:
             run.console.say(f"# {name} cannot run here: {reason}")
             return
-        with run.suite(name, self._cell(suite)) as recorder:
+        with run.suite(name, self._naming.cell(suite)) as recorder:
             recorder.suite.may_be_empty = True
             if is_missing and run.settings.ucx.missing == "error":
                 raise MissingPart(reason)
@@ -96,14 +93,14 @@ class Driver:
         try:
             configuration = suite.configuration(self.job, self._mode)
             env = {**configuration.env, **(suite.needs(self.job) if suite.needs else {})}
-            ucx = self._installation(configuration, suite)
+            ucx = self._builds.get(configuration, with_gtest=suite.needs_gtest)
         except MissingPart as problem:
             self.skip(suite, str(problem), is_missing=not isinstance(problem, unit_tests.TurnedOff))
             return
         except Reported:
-            with run.suite(self._name(suite, share), self._cell(suite)):
+            with run.suite(self._naming.name(suite, share), self._naming.cell(suite)):
                 raise
-        properties = {**ucx.properties, **self._cell(suite), "seed": str(self.job.seed)}
+        properties = {**ucx.properties, **self._naming.cell(suite), "seed": str(self.job.seed)}
         properties |= {} if suite.is_shared or share.nworkers > 1 else {ITEM: f"ucx.{suite.name}"}
         if isinstance(suite.tests, unit_tests.GtestRun):
             self._run_gtest(
@@ -112,30 +109,10 @@ class Driver:
         elif run.dry_run:
             self._show(suite, share, ucx, env)
         else:
-            name, properties = self._name(suite, share), properties | share.properties
+            name, properties = self._naming.name(suite, share), properties | share.properties
             with run.suite(name, properties) as recorder, run.supervisor.scratch() as scratch:
                 kit = Kit(ucx, self.job, recorder.logs.absolute(), scratch, env)
                 self._record(recorder, suite, kit, self._chosen(suite, kit, share))
-
-    def _installation(self, configuration: Configuration, suite: Suite) -> Installation:
-        """Each is built once. One that failed is not tried again."""
-        mode = configuration.mode
-        try:
-            if isinstance(ucx := self._given or self._builds.get(mode), Reported):
-                raise ucx
-            ucx = ucx or build_ucx(self._run, mode, configuration.env, configuration.compiler)
-            self._builds[mode] = ucx
-            mode += " gtest"
-            if suite.needs_gtest:
-                if isinstance(failed := self._builds.get(mode), Reported):
-                    raise failed
-                if mode not in self._builds:
-                    ucx.make_gtest(self._run)
-                    self._builds[mode] = ucx
-        except Reported as failure:
-            self._builds[mode] = failure
-            raise
-        return ucx
 
     def _chosen(self, suite: Suite, kit: Kit, share: Share) -> list[Item]:
         assert callable(suite.tests)
@@ -144,6 +121,9 @@ class Driver:
         self._matched |= bool(items)
         tests = [item for item in items if isinstance(item, Test)]
         rest = [item for item in items if isinstance(item, NotRun)]
+        if not tests and self._run.settings.ucx.missing == "error" and not self._run.dry_run:
+            for item in (item for item in rest if item.outcome is Outcome.SKIPPED):
+                raise MissingPart(item.reason)
         return [*share.take(tests, lambda one: one.name), *share.take(rest, lambda one: one.name)]
 
     def _record(self, recorder: Recorder, suite: Suite, kit: Kit, items: Sequence[Item]) -> None:
@@ -155,24 +135,17 @@ class Driver:
         for path, text in kit.files.items():
             path.write_text(text)
         for item in (item for item in items if isinstance(item, NotRun)):
-            case = Case(item.name, item.outcome, item.reason, time.time())
-            if (
-                item.outcome is Outcome.SKIPPED
-                and not tests
-                and run.settings.ucx.missing == "error"
-            ):
-                case.outcome, case.infrastructure = Outcome.ERROR, True
-            recorder.add(case)
+            recorder.add(Case(item.name, item.outcome, item.reason, time.time()))
         for step in preparations:
             before = tally(recorder.suite.cases).passed
-            recorder.run_tests([step], lambda _: self._reproduce(suite), cpus=self.job.cpus)
+            recorder.run_tests([step], lambda _: self._naming.reproduce(suite), cpus=self.job.cpus)
             if tally(recorder.suite.cases).passed == before:
                 for test in tests:
                     recorder.add(Case(test.name, Outcome.ERROR, f'not run: "{step.name}" failed'))
                 return
 
         def reproduce(test: Test) -> str:
-            return self._reproduce(
+            return self._naming.reproduce(
                 suite, only=exactly(suite.name if suite.needs_gtest else test.name)
             )
 
@@ -191,53 +164,25 @@ class Driver:
             if lack.outcome is Outcome.SKIPPED:
                 self.skip(suite, lack.reason, is_missing=True)
                 return
-            with self._run.suite(self._name(suite, share), properties) as recorder:
+            with self._run.suite(self._naming.name(suite, share), properties) as recorder:
                 recorder.add(Case(WHOLE_SUITE, lack.outcome, lack.reason, time.time()))
             return
 
         def reproduce(tests: str | None) -> str:
             chosen = {"filter": tests} if tests and not how.filter else {}
-            return self._reproduce(suite, only=exactly(suite.name), **chosen)
+            return self._naming.reproduce(suite, only=exactly(suite.name), **chosen)
 
         history = f"ucx-{properties['mode']}{'-valgrind' * how.valgrind}"
-        name = self._name(suite, share)
+        name = self._naming.name(suite, share)
         gtest = GtestSuite(name, program, history, reproduce, share, properties, self.job.cpus)
         alone = [unit_tests.TIMED] if how.checks_performance(self.job) else []
         is_special = how != unit_tests.EVERYTHING
         run_gtest(self._run, dataclasses.replace(gtest, may_all_skip=is_special, alone=alone))
 
     def _show(self, suite: Suite, share: Share, ucx: Installation, env: Env) -> None:
-        say, name = self._run.console.say, self._name(suite, share)
+        say, name = self._run.console.say, self._naming.name(suite, share)
         kit = Kit(ucx, self.job, self._run.out.logs_of(name).absolute(), Path("SCRATCH"), env)
         items = self._chosen(suite, kit, share)
         say(f"# {name}")
         for item in (*kit.preparations, *items):
             say(preview(item) if isinstance(item, Test) else f"# {item.name}: {item.reason}")
-
-    def _reproduce(self, suite: Suite, **changes: object) -> str:
-        """A failure in `run-tests` is reproduced by its own suite's task."""
-        run = self._run
-        changes |= {"seed": self.job.seed, **self.share.flags_for_all}
-        if run.invocation.task == "ucx.run-tests":
-            task = next(name for name, its in catalogue.IN_RUN_TESTS.items() if suite in its)
-            if task == "run-mpi-tests":
-                changes["project"] = "ucx"
-            else:
-                task = f"ucx.{task}"
-            run = dataclasses.replace(
-                run, invocation=dataclasses.replace(run.invocation, task=task)
-            )
-            changes["mode"] = None
-        return run.reproduce(**changes)
-
-    def _cell(self, suite: Suite) -> dict[str, str]:
-        """Where the report's grid shows it."""
-        compiler = compiler_label(self._run.settings.compiler)
-        return {"compiler": compiler, "mode": self._mode or suite.family, "provider": suite.name}
-
-    def _name(self, suite: Suite, share: Share) -> str:
-        settings, parts = self._run.settings, [self._cell(suite)["compiler"], self._mode]
-        if self._given:
-            parts = [self._given.prefix.name, short_digest(str(self._given.prefix))]
-        parts += [self._variant, *(f"{k}={v}" for k, v in sorted(settings.ucx.env.items()))]
-        return f"ucx.{suite.name}({'-'.join(filter(None, [*parts, *share.name_parts]))})"

@@ -1,0 +1,38 @@
+"""One task's builds. Each is made when first needed, and one that failed is not tried again."""
+
+import contextlib
+from collections.abc import Iterator
+
+from fabci.run import Reported, Run
+from fabci.suites.ucx.catalogue import Configuration
+from fabci.suites.ucx.installation import Installation, build_ucx, given_installation
+
+
+class Builds:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._given = given_installation(run)
+        self._made: dict[str, Installation] = {"given": self._given} if self._given else {}
+        self._with_gtest: set[str] = set()
+        self._failed: dict[str, Reported] = {}
+
+    def get(self, wanted: Configuration, *, with_gtest: bool) -> Installation:
+        mode = "given" if self._given else wanted.mode
+        if mode not in self._made:
+            with self._once(mode):
+                self._made[mode] = build_ucx(self._run, mode, wanted.env, wanted.compiler)
+        if with_gtest and mode not in self._with_gtest:
+            with self._once(f"{mode} gtest"):
+                self._made[mode].make_gtest(self._run)
+            self._with_gtest.add(mode)
+        return self._made[mode]
+
+    @contextlib.contextmanager
+    def _once(self, what: str) -> Iterator[None]:
+        if what in self._failed:
+            raise self._failed[what]
+        try:
+            yield
+        except Reported as failure:
+            self._failed[what] = failure
+            raise

@@ -1,0 +1,44 @@
+"""What a suite is called in the report, and how to run it again."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+
+from fabci.execution.files import short_digest
+from fabci.model.compilers import compiler_label
+from fabci.plan.shards import Share
+from fabci.run import Run
+from fabci.suites.ucx.catalogue import IN_RUN_TESTS, Suite
+from fabci.suites.ucx.job import Job
+
+
+@dataclass(frozen=True)
+class Naming:
+    run: Run
+    job: Job
+    variant: str | None
+    mode: str | None
+
+    def cell(self, suite: Suite) -> dict[str, str]:
+        compiler = compiler_label(self.run.settings.compiler)
+        return {"compiler": compiler, "mode": self.mode or suite.family, "suite": suite.name}
+
+    def name(self, suite: Suite, share: Share) -> str:
+        options, parts = self.run.settings.ucx, [self.cell(suite)["compiler"], self.mode]
+        if options.prefix:
+            parts = [Path(options.prefix).name, short_digest(options.prefix)]
+        parts += [self.variant, *(f"{name}={value}" for name, value in sorted(options.env.items()))]
+        return f"ucx.{suite.name}({'-'.join(filter(None, [*parts, *share.name_parts]))})"
+
+    def reproduce(self, suite: Suite, **changes: object) -> str:
+        """A failure in `run-tests` is reproduced by its own suite's task."""
+        run, invocation = self.run, self.run.invocation
+        changes |= {"seed": self.job.seed, **Share.of(run.settings).flags_for_all}
+        task = invocation.task
+        if task == "ucx.run-tests":
+            task = next(name for name, suites in IN_RUN_TESTS.items() if suite in suites)
+            changes |= {"mode": None, "project": "ucx" if task == "run-mpi-tests" else None}
+            task = task if changes["project"] else f"ucx.{task}"
+        variables = {**self.job.variables, **invocation.variables}
+        invocation = dataclasses.replace(invocation, task=task, variables=variables)
+        return dataclasses.replace(run, invocation=invocation).reproduce(**changes)
