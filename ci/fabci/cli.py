@@ -1,5 +1,6 @@
 """The `fabci` console script: `inv` with fabci's tasks built in."""
 
+import gc
 import signal
 import sys
 
@@ -41,6 +42,11 @@ def _explain(error: ParseError) -> str:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # between tasks, Invoke would turn it into 1
-    _Program(namespace=namespace, name="fabci", binary="fabci", binary_names=["fabci"]).run(
-        sys.argv
-    )
+    named = {word.replace("_", "-").removeprefix("--help=") for word in sys.argv}
+    for name in namespace.task_names:
+        namespace[name].may_be_called = name in named
+    program = _Program(namespace=namespace, name="fabci", binary="fabci", binary_names=["fabci"])
+    try:
+        program.run(sys.argv)
+    finally:
+        gc.freeze()  # spares the exit a search for garbage

@@ -52,6 +52,14 @@ SHARD_FLAGS = (
 Body = Callable[["Call"], None]
 
 
+class _Argument(Argument):
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Argument:
+        """Invoke copies every flag of every task, whichever is called. Only lists can change."""
+        twin = object.__new__(_Argument)
+        twin.__dict__ = {k: v.copy() if type(v) is list else v for k, v in vars(self).items()}
+        return twin
+
+
 class FabciTask(Task[Any]):
     """Takes its flags as keyword arguments, and raises `invoke.Exit` unless it succeeds."""
 
@@ -63,6 +71,8 @@ class FabciTask(Task[Any]):
         self.inherits = inherits
         self.project = project
         self.collection = ""
+        self.may_be_called = True
+        """False spares the parser this task's flags."""
 
     def __eq__(self, other: object) -> bool:
         """Invoke would take tasks that a loop makes from one function for the same."""
@@ -80,7 +90,7 @@ class FabciTask(Task[Any]):
             {"--help", "-h"} & set(sys.argv)
         )  # which Invoke would take for a value
         return [
-            Argument(
+            _Argument(
                 name=flag.option[2:],
                 attr_name=flag.name if "_" in flag.name else None,
                 kind=flag.kind,
@@ -88,7 +98,7 @@ class FabciTask(Task[Any]):
                 help=flag.help,
                 positional=flag.positional and not asks_for_help,
             )
-            for flag in self.flags.values()
+            for flag in (self.flags.values() if self.may_be_called else ())
         ]
 
     def parse(self, words: Sequence[str]) -> dict[str, Any]:

@@ -12,11 +12,17 @@ from tests.lab.workspace import Workspace, require
 
 pytestmark = pytest.mark.slow
 FILTER = "test_string.*:test_bitops.*:self/test_ucp_tag_match.send_recv_exp/*"
+KNOWN = """
+[[known_failures]]
+test = "memhooks?malloc_hooks*"
+reason = "UCX 1.13.1 under Debian's Open MPI"
+"""
 
 
 def test_run_tests_builds_each_configuration_once_and_passes(tmp_path):
     require("autoreconf", "valgrind", "strace", "mpirun", "mpicc")
     ws = Workspace(tmp_path, REAL_CACHE and Path(REAL_CACHE))
+    ws.write("fabci.toml", KNOWN)
     process = ws.start("ucx.run-tests", "--filter", FILTER, within=own_network())
     said = ws.finish(process, timeout=7200).stderr
     assert said.count("   configure\n") <= 3 and not ws.leftovers()

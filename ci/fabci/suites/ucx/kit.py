@@ -81,8 +81,8 @@ class Kit:
         elif all(test.name != other.name for other in self.preparations):
             self.preparations.append(test)
 
-    def lines_of(self, name: str) -> list[str]:
-        path = Path(self.installed(name))
+    def lines_of(self, file: str) -> list[str]:
+        path = Path(file)
         lines = path.read_text(errors="replace").splitlines() if path.is_file() else []
         return [line for line in lines if line.strip() and not line.lstrip().startswith("#")]
 
@@ -92,7 +92,7 @@ class Kit:
         random.Random(f"{self.job.seed} {name}").shuffle(ordered)
         self.files[path] = "".join(f"{line}\n" for line in ordered)
         for source in made_from:
-            if lack := self._absent.get(self.installed(source)):
+            if lack := self._absent.get(source):
                 self._absent[str(path)] = lack
         return str(path)
 

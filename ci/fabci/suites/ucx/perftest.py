@@ -16,7 +16,7 @@ from fabci.readers.logs.tables.perftest import PERFTEST
 from fabci.suites.ucx.job import Env
 from fabci.suites.ucx.kit import LOCALHOST, Item, Kit, NotRun
 
-_CONFIG = "share/ucx/perftest"
+_CONFIG, _IN_SOURCE = "share/ucx/perftest", "contrib/ucx_perftest_config"
 _WITHOUT_CONFIG = {
     "test_types_uct": ["am_bcopy_bw -t am_bw -D bcopy"],
     "test_types_ucp": ["tag_lat -t tag_lat", "tag_bw -t tag_bw"],
@@ -42,9 +42,9 @@ def devices(kit: Kit) -> Iterator[Device]:
     yield device("memory", ["-x", "posix"], "shm", "all")
     for port in kit.job.network.ib_ports():
         if "mlx5" in port:
-            listed = (line.split() for line in kit.lines_of(f"{_CONFIG}/transports"))
+            listed = (line.split() for line in kit.lines_of(_config(kit, "transports")))
             tls = ",".join(words[2] for words in listed if len(words) > 2).replace("mlx5", "x")
-            yield device(port, ["-b", kit.installed(f"{_CONFIG}/transports")], tls)
+            yield device(port, ["-b", _config(kit, "transports")], tls)
         else:
             yield device(port, ["-x", "rc_verbs"], "rc_v")
     for interface in kit.job.network.active_interfaces():
@@ -87,7 +87,7 @@ def _with_cuda(kit: Kit) -> Iterator[Test]:
         for direct in "ny" if kit.job.cuda.has_peer_memory else "n":
             yield pair(usual, UCX_MEMTYPE_CACHE=cache, UCX_IB_GPU_DIRECT_RDMA=direct)
     yield pair(usual, UCX_TLS="self,shm,cma,cuda_copy")
-    large = _command(kit, types, kit.installed(f"{_CONFIG}/msg_pow2_large"))
+    large = _command(kit, types, _config(kit, "msg_pow2_large"))
     for cache in "yn":
         yield pair(large, UCX_TLS="self,sm,cuda_copy,cuda_ipc", UCX_CUDA_IPC_CACHE=cache)
     with_rma = _types(kit, "cuda-rma", ["ucp", "ucp_rma"], cuda=True)
@@ -121,10 +121,15 @@ def _batch(kit: Kit, name: str, sources: Sequence[str], edit: Callable[[str], st
         own = [edit(line) for source in sources for line in _WITHOUT_CONFIG[source]]
         if any(own):
             return kit.shuffled_file(f"{name}.batch", filter(None, own))
-    lines = [edit(line) for source in sources for line in kit.lines_of(f"{_CONFIG}/{source}")]
-    return kit.shuffled_file(
-        f"{name}.batch", filter(None, lines), *(f"{_CONFIG}/{one}" for one in sources)
-    )
+    files = [_config(kit, source) for source in sources]
+    lines = [edit(line) for file in files for line in kit.lines_of(file)]
+    return kit.shuffled_file(f"{name}.batch", filter(None, lines), *files)
+
+
+def _config(kit: Kit, name: str) -> str:
+    """UCX 1.13 forgets to install the RMA tests, which its source has."""
+    installed, in_source = kit.installed(f"{_CONFIG}/{name}"), kit.source(f"{_IN_SOURCE}/{name}")
+    return in_source if kit.has(in_source) and not kit.has(installed) else installed
 
 
 def _tables(log: Path) -> list[Case]:
