@@ -16,6 +16,11 @@ KNOWN = """
 [[known_failures]]
 test = "memhooks?malloc_hooks*"
 reason = "UCX 1.13.1 under Debian's Open MPI"
+
+[[known_failures]]
+test = "ucx_perftest?lab0 ucp 2 threads?"
+reason = "deadlocks in UCX 1.13.1"
+timeout = "40s"
 """
 
 
