@@ -91,13 +91,13 @@ class Expect:
     def __str__(self) -> str:
         if self == ANY_EXIT:
             return "any exit code"
-        failures = ANY_EXIT.statuses - {0}
-        ways = ["any exit code but 0"] if self.statuses >= failures else []
-        rest = self.statuses - failures if ways else self.statuses
+        ways = ["any exit code but 0"] if self.statuses >= FAILING_CODES else []
+        rest = self.statuses - FAILING_CODES if ways else self.statuses
         return " or ".join([*ways, *map(describe, sorted(rest, key=abs))])
 
 
 ANY_EXIT = Expect(frozenset(range(256)))
+FAILING_CODES = ANY_EXIT.statuses - {0}
 
 
 @dataclass(frozen=True)

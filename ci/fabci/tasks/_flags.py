@@ -86,9 +86,8 @@ class FabciTask(Task[Any]):
         return ".".join(filter(None, [self.collection, self.name.replace("_", "-")]))
 
     def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
-        asks_for_help = bool(
-            {"--help", "-h"} & set(sys.argv)
-        )  # which Invoke would take for a value
+        # Invoke would take --help for the value of a positional flag.
+        asks_for_help = bool({"--help", "-h"} & set(sys.argv))
         return [
             _Argument(
                 name=flag.option[2:],

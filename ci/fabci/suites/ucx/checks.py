@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fabci.execution.probes import ask
 from fabci.machine.abilities import may_ptrace
-from fabci.model.commands import ANY_EXIT, Expect, Test
+from fabci.model.commands import FAILING_CODES, Expect, Test
 from fabci.model.results import Outcome
 from fabci.suites.ucx.job import Env
 from fabci.suites.ucx.kit import Item, Kit, NotRun, expecting, never_shows, shows
@@ -18,8 +18,7 @@ from fabci.suites.ucx.kit import Item, Kit, NotRun, expecting, never_shows, show
 _INFO = "bin/ucx_info"
 _NO_IB = never_shows(r"(?i)component:\s*ib\s*$", "the IB module was loaded though it is disabled")
 _WITHOUT_IB = "^ib,rdmacm"
-_ABORTS = frozenset({-signal.SIGABRT})
-_ANY_FAILURE = Expect(ANY_EXIT.statuses - {0} | _ABORTS)
+_ANY_FAILURE = Expect(FAILING_CODES | {-signal.SIGABRT})
 _SHARED_MEMORY_PER_THREAD = 5000 << 10
 _INIT_MT_RUNS, _INIT_MT_LIMIT = 10, 300.0
 

@@ -55,7 +55,7 @@ class Driver:
         self.job = Job(run.settings, chosen_seed(run.settings))
         executor_number(self.job.environ)  # a bad one is refused before any build
         self.share = Share.of(run.settings)
-        self._builds, self._naming = Builds(run), Naming(run, self.job, variant, mode)
+        self._builds, self._naming = Builds(run), Naming(run, self.job, self.share, variant, mode)
         self._matched = False
 
     def run_all(self, suites: Iterable[Suite], whole: Sequence[Suite] = ()) -> None:

@@ -5,7 +5,6 @@ import itertools
 import signal
 from collections.abc import Iterator, Sequence
 
-from fabci.execution.probes import ask
 from fabci.model.commands import ANY_EXIT, PORT, Expect, Ready, Test
 from fabci.suites.ucx.job import Env
 from fabci.suites.ucx.kit import LOCALHOST, Item, Kit, NotRun, expecting
@@ -47,8 +46,7 @@ def hello(
 
 
 def ucp_hello(kit: Kit) -> Iterator[Item]:
-    probe = kit.command(kit.installed("bin/ucx_info"), "-e", "-u", "twe")
-    said = ask("sh", "-c", '"$@" 2>&1 || true', "sh", *probe.argv, env=probe.env) or ""
+    said = kit.says(kit.installed("bin/ucx_info"), "-e", "-u", "twe")
     if error := next((line for line in said.splitlines() if "ERROR" in line), None):
         yield NotRun("ucp_hello", f"UCP cannot create an endpoint here: {error}")
         return

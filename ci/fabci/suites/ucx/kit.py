@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fabci.execution.probes import ask
 from fabci.model.commands import PORT, Command, Expect, Ready, Side, Test, Verdict
 from fabci.model.compilers import compiler_for
 from fabci.model.results import Outcome
@@ -100,6 +101,10 @@ class Kit:
         common = {**self.job.env, **self.env}
         own = {**common, **self.ucx.library_path(common), **(env or {})}
         return Command(argv, {**own, **self.job.settings.ucx.env}, cpus=self.job.affinity)
+
+    def says(self, *argv: str) -> str:
+        """What a quick command prints on either stream, whatever its exit code."""
+        return ask("sh", "-c", '"$@" 2>&1 || true', "sh", *argv, env=self.command().env) or ""
 
     def single(
         self, name: str, *argv: str, env: Env | None = None, review: Review | None = None

@@ -48,7 +48,7 @@ def mpi_tests(kit: Kit) -> Iterator[Item]:
 
 def _perftest(kit: Kit) -> Iterator[Item]:
     ucp = perftest.ucp_command(kit)
-    usage = ask("sh", "-c", '"$0" -h 2>&1 || true', ucp[0], env=kit.command().env) or ""
+    usage = kit.says(ucp[0], "-h")
     if "Usage" in usage and "MPI mode" not in usage:  # each rank would become a server
         yield NotRun("ucx_perftest[mpi]", "this ucx_perftest is built without MPI")
         return

@@ -16,6 +16,7 @@ from fabci.suites.ucx.job import Job
 class Naming:
     run: Run
     job: Job
+    share: Share
     variant: str | None
     mode: str | None
 
@@ -33,7 +34,7 @@ class Naming:
     def reproduce(self, suite: Suite, **changes: object) -> str:
         """A failure in `run-tests` is reproduced by its own suite's task."""
         run, invocation = self.run, self.run.invocation
-        changes |= {"seed": self.job.seed, **Share.of(run.settings).flags_for_all}
+        changes |= {"seed": self.job.seed, **self.share.flags_for_all}
         task = invocation.task
         if task == "ucx.run-tests":
             task = next(name for name, suites in IN_RUN_TESTS.items() if suite in suites)

@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from fabci.machine import modules
 from fabci.machine.abilities import version_of
-from fabci.model.commands import ANY_EXIT, Expect
+from fabci.model.commands import FAILING_CODES, Expect
 from fabci.model.errors import MissingPart
 from fabci.suites.gtest.program import VALGRIND, Program
 from fabci.suites.ucx.installation import GTEST
@@ -89,7 +89,7 @@ def watchdog(kit: Kit, times: Sequence[int] = (5, 60, 300)) -> Iterator[Item]:
     name = "test_watchdog.watchdog_timeout"
     command = dataclasses.replace(GtestRun(name, env).program(kit), seed=None).running([name])
     test = kit.single("watchdog", *command.argv, env=command.env, review=shows(_WATCHDOG_SAYS))
-    aborted = Expect(ANY_EXIT.statuses - {0} | {-signal.SIGABRT, -signal.SIGTERM})
+    aborted = Expect(FAILING_CODES | {-signal.SIGABRT, -signal.SIGTERM})
     yield expecting(dataclasses.replace(test, timeout=expected), test=aborted)
 
 
