@@ -1,6 +1,7 @@
 """Replays the ledgers of dead runs. Run as a module, it is a run's watchdog."""
 
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,18 +36,36 @@ def clean_up(state: Path, *, dry_run: bool = False) -> Iterator[Step]:
     """Release what dead runs left. Live runs and other machines' runs are left alone."""
     for path in sorted(ledger_directory(state).glob("*.json")):
         try:
-            record = _read(path)
+            if not (reason := _reason_to_leave(record := _read(path))):
+                # Its process may have written more, or kept it, just before it ended.
+                reason = _reason_to_leave(record := _read(path))
         except FileNotFoundError:
             continue  # its run, or its watchdog, has just finished
         except (OSError, FabciError) as error:
             yield Step(explain(error), failed=True)
             continue
-        if reason := _reason_to_leave(record.lease):
+        if reason:
             yield Step(f"run {record.run}: left alone, {reason}")
         elif dry_run:
             yield from (Step(f"run {record.run}: would remove {r}") for r in record.resources)
         else:
             yield from _replay(path, record)
+
+
+def release(path: Path) -> Iterator[Step]:
+    """Replay one ledger now, even if it is kept or its process is alive. It need not exist."""
+    try:
+        record = _read(path)
+    except FileNotFoundError:
+        return
+    if reason := _elsewhere(record.lease):
+        yield Step(f"run {record.run}: left alone, {reason}", failed=True)
+    else:
+        yield from _replay(path, record)
+
+
+def local_time(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
 
 def _read(path: Path) -> Record:
@@ -59,13 +78,24 @@ def _read(path: Path) -> Record:
         raise InfrastructureError(f"{path}: damaged ledger ({error}). Remove it by hand") from None
 
 
-def _reason_to_leave(lease: Lease) -> str | None:
+def _reason_to_leave(record: Record) -> str | None:
+    lease, expiry = record.lease, record.kept_until
+    if reason := _elsewhere(lease):
+        return reason
+    if expiry is not None:
+        return f"it is kept until {local_time(expiry)}" if time.time() < expiry else None
+    if lease.boot == Lease.of_this_process().boot and is_alive(lease.pid, lease.started):
+        return f"it is still running (pid {lease.pid})"
+    return None
+
+
+def _elsewhere(lease: Lease) -> str | None:
     here = Lease.of_this_process()
     if lease.boot != here.boot:
         return None if lease.host == here.host else f"it belongs to host {lease.host}"
     if lease.pid_namespace != here.pid_namespace:
         return "it belongs to another container"
-    return f"it is still running (pid {lease.pid})" if is_alive(lease.pid, lease.started) else None
+    return None
 
 
 def _replay(path: Path, record: Record) -> Iterator[Step]:

@@ -15,7 +15,7 @@ from fabci.execution.family import Family, is_alive, process_info
 from fabci.execution.files import remove_tree, replace_atomically
 from fabci.model.errors import InfrastructureError
 
-VERSION = 1
+VERSION = 2
 
 
 class Lease(Struct, frozen=True):
@@ -98,6 +98,8 @@ class Record(Struct):
     run: str
     lease: Lease
     resources: list[Resource]
+    kept_until: float | None = None
+    """Seconds since the epoch. Until then the resources stay, whatever becomes of the lease."""
 
 
 def ledger_directory(state: Path) -> Path:
@@ -122,6 +124,15 @@ class Ledger:
     def remove(self, resource: Resource) -> None:
         with self._lock:
             self._record.resources.remove(resource)
+            self._save()
+
+    def keep(self, until: float) -> None:
+        """Let all that is listed outlive this process, until a time in seconds since the epoch.
+
+        What is to be kept needs a ledger of its own: the run's is replayed by its watchdog.
+        """
+        with self._lock:
+            self._record.kept_until = until
             self._save()
 
     @contextlib.contextmanager
