@@ -72,6 +72,8 @@ NEEDS = (
         Need(f"lua-{name}", f"/usr/share/doc/lua-{name}", "tests of Lmod", "test")
         for name in ("filesystem", "json", "posix", "term")
     ),
+    Need("openssh-client", "ssh", "the lab's hosts", "test"),
+    Need("openssh-server", "sshd", "the lab's hosts", "test"),
     Need("libnuma-dev", "/usr/include/numa.h", "UCX builds", "full"),
     Need("strace", "strace", "UCX's ucs_load test", "full"),
     Need("openmpi-bin", "orterun", "UCX's MPI tests", "full"),

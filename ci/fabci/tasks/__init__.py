@@ -5,7 +5,7 @@ Tasks import what they use when they run, which keeps `inv --list` fast.
 
 from invoke.collection import Collection
 
-from fabci.tasks import machine, shard, ucx
+from fabci.tasks import lab, machine, shard, ucx
 from fabci.tasks.apps import run_client_server_app, run_loopback_app
 from fabci.tasks.builds import build, cache_list, cache_prune
 from fabci.tasks.fabtests import run_fabtests
@@ -31,6 +31,7 @@ namespace = Collection(
     split_files,
     summarize,
     Collection("cache", cache_list, cache_prune),
+    lab.tasks,
     machine.tasks,
     shard.tasks,
     ucx.tasks,

@@ -1,0 +1,124 @@
+"""Brings labs up and down, and cuts their hosts off."""
+
+import contextlib
+import re
+import secrets
+import shlex
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from fabci.execution import cleanup
+from fabci.execution.files import remove_tree, short_digest
+from fabci.execution.ledger import Directory, Ledger, Processes
+from fabci.execution.locks import claim
+from fabci.lab import loopback, namespaces, ssh
+from fabci.lab.boot import booted
+from fabci.lab.layout import Lab, Shape
+from fabci.model.errors import InfrastructureError, UsageError
+from fabci.run import Run
+
+
+def up(run: Run, name: str, shape: Shape, lifetime: float) -> Lab:
+    """The running lab of this name and shape, started first if there is none."""
+    directory = _directory(run, name)
+    shape = _possible(run, shape, directory)
+    with _turn(run, directory):
+        if not (lab := Lab.running_in(directory)):
+            _remove(run, name)
+            lab = Lab(str(directory), secrets.token_hex(8), shape, time.time() + lifetime, [])
+            _start(run, name, lab)
+        elif lab.shape != shape:
+            raise UsageError(
+                f'lab "{name}" is already up, with {shlex.join(lab.shape.flags())}. '
+                "Run lab.down first, or choose another --name"
+            )
+    place = "on loopback" if shape.loopback else "in namespaces"
+    run.console.note(f'lab "{name}" is up {place} until {cleanup.local_time(lab.expires)}')
+    return lab
+
+
+def down(run: Run, name: str) -> None:
+    directory = _directory(run, name)
+    with _turn(run, directory):
+        existed = directory.exists()
+        _remove(run, name)
+    run.console.note(f'removed lab "{name}"' if existed else f'there is no lab "{name}"')
+
+
+def set_link(run: Run, name: str, host: str, *, connected: bool) -> None:
+    if not (lab := Lab.running_in(_directory(run, name))):
+        raise UsageError(f'lab "{name}" is not up. Start it with lab.up')
+    change = loopback.set_link if lab.shape.loopback else namespaces.set_link
+    change(lab, lab.host(host), connected=connected)
+
+
+def exports(lab: Lab) -> list[str]:
+    """Shell code that points fabci at the lab."""
+    variables = {
+        "FABCI_SSH_CONFIG": str(lab.path(ssh.CONFIG)),
+        "FABCI_HOSTS": ",".join(host.name for host in lab.hosts),
+    }
+    return [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+
+
+def _possible(run: Run, shape: Shape, directory: Path) -> Shape:
+    """The shape that this machine can give. Raises if that would not do."""
+    if found := re.search(r'["\\%$\x00-\x1f]', str(directory)):
+        raise UsageError(
+            f"OpenSSH cannot use {directory}, because of the {found[0]!r}. "
+            "Set FABCI_STATE to another directory"
+        )
+    obstacle = None if shape.loopback else namespaces.obstacle()
+    if shape.private and (shape.loopback or obstacle):
+        raise UsageError(f"--private needs namespaces, but {obstacle or '--loopback uses none'}")
+    for private in shape.private:
+        if Path(private).is_relative_to(directory):
+            raise UsageError(f"--private: {private} is the lab's own, and its hosts need it")
+    ssh.check(shape.sshd_options)
+    if obstacle:
+        run.console.note(f"{obstacle}, so the hosts are on loopback")
+    return msgspec.structs.replace(shape, loopback=shape.loopback or bool(obstacle))
+
+
+def _start(run: Run, name: str, lab: Lab) -> None:
+    # The ledger is leased to this process until the lab is whole, so `cleanup` takes half a lab
+    # for the remains of a dead run.
+    ledger = _ledger(run, name)
+    try:
+        ledger.add(Directory(lab.directory))
+        ledger.add(Processes(f"{lab.variable}="))
+        lab.path().mkdir(mode=0o700, parents=True)
+        with booted(run, lab):
+            run.signals.check()
+        ledger.keep(lab.expires)
+        lab.save()
+    except BaseException:
+        _remove(run, name)
+        raise
+
+
+def _remove(run: Run, name: str) -> None:
+    for step in list(cleanup.release(_ledger(run, name).path)):
+        if step.failed:
+            raise InfrastructureError(step.text)
+    remove_tree(_directory(run, name))
+
+
+def _ledger(run: Run, name: str) -> Ledger:
+    return Ledger(Path(run.settings.state), f"lab-{name}")
+
+
+def _directory(run: Run, name: str) -> Path:
+    return Path(run.settings.state).resolve() / "labs" / name
+
+
+@contextlib.contextmanager
+def _turn(run: Run, directory: Path) -> Iterator[None]:
+    """Keep other fabci processes off a lab. A lock file would outlast it."""
+    name = f"lab/{short_digest(str(directory), 32)}"
+    with contextlib.ExitStack() as held:
+        run.signals.wait_for(lambda: (holder := claim(name)) and held.enter_context(holder))
+        yield

@@ -1,0 +1,99 @@
+"""What a lab is made of, and where its files are."""
+
+import re
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from fabci.execution.family import is_alive
+from fabci.execution.files import replace_atomically
+from fabci.machine.packages import NEEDS, find_program, install_hint
+from fabci.model import values
+from fabci.model.errors import MissingPart, UsageError, unknown
+
+MOST_HOSTS = 64
+
+
+class Shape(Struct, frozen=True):
+    """What was asked for. Labs of one shape can stand in for each other."""
+
+    count: int
+    loopback: bool
+    slurm: bool
+    private: list[str]
+    sshd_options: list[str]
+
+    def flags(self) -> list[str]:
+        return [
+            *("--count", str(self.count)),
+            *(["--loopback"] if self.loopback else []),
+            *(["--slurm"] if self.slurm else []),
+            *(word for path in self.private for word in ("--private", path)),
+            *(word for option in self.sshd_options for word in ("--sshd-option", option)),
+        ]
+
+
+class Host(Struct, frozen=True):
+    name: str
+    address: str
+    port: int
+
+
+class Lab(Struct):
+    """The format of `lab.json`, which exists once the lab is up."""
+
+    directory: str
+    run: str
+    shape: Shape
+    expires: float
+    hosts: list[Host]
+    pid: int = 0
+    """The process from which all of the lab descends."""
+    started: int = 0
+
+    @classmethod
+    def running_in(cls, directory: Path) -> "Lab | None":
+        try:
+            lab = msgspec.json.decode((directory / "lab.json").read_bytes(), type=cls)
+        except (FileNotFoundError, msgspec.DecodeError):
+            return None
+        return lab if is_alive(lab.pid, lab.started) else None
+
+    def save(self) -> None:
+        replace_atomically(self.path("lab.json"), msgspec.json.encode(self))
+
+    def path(self, *parts: str) -> Path:
+        return Path(self.directory, *parts)
+
+    @property
+    def variable(self) -> str:
+        """Marks the lab's processes, in their environment."""
+        return f"FABCI_RUN_{self.run}"
+
+    def host(self, name: str) -> Host:
+        by_name = {host.name: host for host in self.hosts}
+        if name not in by_name:
+            raise UsageError(unknown("host", name, by_name))
+        return by_name[name]
+
+
+def lab_name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,39}", text):
+        raise ValueError(f'"{text}" is not a name of up to 40 letters, digits, "_", "." and "-"')
+    return text
+
+
+def host_count(text: str) -> int:
+    if not 1 <= (count := values.integer(text)) <= MOST_HOSTS:
+        raise ValueError(f"a lab has 1 to {MOST_HOSTS} hosts, not {count}")
+    return count
+
+
+def program(name: str) -> str:
+    """The absolute path of a program that the lab cannot do without."""
+    if found := find_program(name):
+        return str(Path(found).absolute())
+    needs = [need for need in NEEDS if need.sign == name]
+    advice = f". Run: {install_hint(needs)}" if needs else ""
+    raise MissingPart(f"the lab needs {name}, which is not installed{advice}")

@@ -1,0 +1,61 @@
+"""Hosts that are only an sshd each, on a loopback address of its own."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import psutil
+
+from fabci.execution.ports import loopback_for
+from fabci.execution.probes import ask
+from fabci.lab import ssh
+from fabci.lab.layout import Host, Lab, program
+from fabci.lab.plans import Step, init_command, shell
+from fabci.model.errors import InfrastructureError
+
+_SSHD_JAIL = Path("/run/sshd")
+"""An sshd that runs as root does not start without this directory."""
+_OWN_JAIL = f"""
+    lab=$1; cd "$lab"
+    mount -t tmpfs -o mode=755 none /run
+    mkdir {_SSHD_JAIL}
+    [ "$lab" -ef . ] || {{ mkdir -p "$lab"; mount --no-canonicalize --bind . "$lab"; }}
+"""
+
+
+def hosts(ports: Sequence[int]) -> list[Host]:
+    return [Host(f"h{n}", loopback_for(port), port) for n, port in enumerate(ports, 1)]
+
+
+def host_command(lab: Lab, host: Host, daemons: Sequence[Step]) -> list[str]:
+    return init_command(lab.path(host.name), daemons)
+
+
+def lab_command(lab: Lab, daemons: Sequence[Step], note: Callable[[str], None]) -> list[str]:
+    if psutil.Process().uids().effective == 0 and not _SSHD_JAIL.is_dir():
+        set_up = shell(_OWN_JAIL, lab.directory)
+        if ask("unshare", "--mount", *set_up.argv) is not None:
+            return [program("unshare"), "--mount", *init_command(lab.path(), [set_up, *daemons])]
+        note(f"creating {_SSHD_JAIL}, which sshd needs when root runs it")
+        _SSHD_JAIL.mkdir(mode=0o755, exist_ok=True)
+    return init_command(lab.path(), daemons)
+
+
+def set_link(lab: Lab, host: Host, *, connected: bool) -> None:
+    """Stop or continue the host's sshd and its connections. What they started runs on."""
+    try:
+        listener = psutil.Process(int(ssh.pid_file(lab, host).read_text()))
+        if lab.pid not in (parent.pid for parent in listener.parents()):
+            raise psutil.NoSuchProcess(listener.pid)
+    except (FileNotFoundError, psutil.NoSuchProcess):
+        raise InfrastructureError(f"the sshd of {host.name} is no longer running") from None
+    change = psutil.Process.resume if connected else psutil.Process.suspend
+    change(listener)
+    for connection in listener.children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            change(connection)
+            # sshd serves a connection with a second process, of the same title as the first.
+            for child in connection.children():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    if child.name() == connection.name():
+                        change(child)

@@ -1,0 +1,142 @@
+"""Hosts in namespaces of their own, joined by a bridge that is in the lab's."""
+
+import os
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from fabci.execution.probes import ask
+from fabci.lab import ssh
+from fabci.lab.layout import Host, Lab, program
+from fabci.lab.plans import Step, init_command, shell
+from fabci.machine.packages import find_program
+from fabci.model.errors import InfrastructureError
+
+GATEWAY = "198.18.0.254"
+"""The bridge. 198.18.0.0/15 is set aside for tests of networks."""
+_UNSHARE = ("--mount", "--pid", "--fork", "--mount-proc", "--kill-child")
+
+_TRIAL = "ip link add name lab type bridge; ip link add name h1 type veth; mount -t sysfs none /sys"
+# Mounts may hide the lab's directory. It is then brought back from the working directory.
+_KEEP_LAB = """
+    [ "$lab" -ef . ] || { mkdir -p "$lab"; mount --no-canonicalize --bind . "$lab"; }
+"""
+_SET_UP_LAB = f"""
+    lab=$1 run=$2; shift 2; cd "$lab"
+    mount -t tmpfs -o mode=755 none /run
+    {_KEEP_LAB}
+    touch "/run/$run"; mount --bind /proc/self/ns/net "/run/$run"
+    mount --bind "$lab/hosts" /etc/hosts
+    # No name server can be reached, and asking one would take until the time-out.
+    [ ! -e /etc/resolv.conf ] || mount --bind "$lab/resolv.conf" /etc/resolv.conf
+    ip -batch links
+    for host; do ip -netns "$host" -batch "$host/links"; done
+    for host; do
+        until ip link show dev "$host" | grep -q 'state UP'; do sleep 0.01; done
+        until ip -netns "$host" link show dev eth0 | grep -q 'state UP'; do sleep 0.01; done
+    done
+    until ip link show dev lab | grep -q 'state UP'; do sleep 0.01; done
+"""
+_SET_UP_HOST = f"""
+    lab=$1 name=$2; shift 2; cd "$lab"
+    echo "$name" > /proc/sys/kernel/hostname
+    mount -t sysfs none /sys
+    mount -t tmpfs -o mode=755 none /run
+    mount -t tmpfs none /dev/shm
+    for private; do mkdir -p "$private"; mount -t tmpfs none "$private"; done
+    {_KEEP_LAB}
+    mkdir -p /run/sshd
+    mount --bind "$lab/{ssh.DIRECT_CONFIG}" "$lab/{ssh.CONFIG}"
+    [ ! -d "$lab/bin" ] || mount -t tmpfs none "$lab/bin"
+"""
+
+
+def obstacle() -> str | None:
+    """Why this process cannot make hosts in namespaces."""
+    if os.geteuid() != 0:
+        return "namespaces need root"
+    if missing := [name for name in ("unshare", "nsenter", "ip") if not find_program(name)]:
+        return f"namespaces need {' and '.join(missing)}"
+    trial = [program("unshare"), "--net", "--uts", "--ipc", *_UNSHARE, *shell(_TRIAL).argv]
+    result = subprocess.run(trial, capture_output=True, text=True, errors="replace")
+    return f"namespaces cannot be made ({result.stderr.strip()})" if result.returncode else None
+
+
+def private_directory(text: str) -> str:
+    path = Path(text).resolve()
+    if not text or not path.is_dir():
+        raise ValueError(f'"{text}" is not a directory')
+    for needed in map(Path, ("/bin", "/dev", "/etc", "/lib", "/proc", "/sbin", "/sys")):
+        if needed.resolve().is_relative_to(path):
+            raise ValueError(f"{path} cannot be empty, because the hosts need {needed}")
+    return str(path)
+
+
+def hosts(count: int) -> list[Host]:
+    return [Host(f"h{n}", f"198.18.0.{n}", 22) for n in range(1, count + 1)]
+
+
+def host_command(lab: Lab, host: Host, daemons: Sequence[Step]) -> list[str]:
+    set_up = shell(_SET_UP_HOST, lab.directory, host.name, *lab.shape.private)
+    return [
+        *(program("nsenter"), f"--net=/run/netns/{host.name}"),
+        *(program("unshare"), "--uts", "--ipc", *_UNSHARE),
+        *init_command(lab.path(host.name), [set_up, *daemons]),
+    ]
+
+
+def lab_command(lab: Lab, daemons: Sequence[Step]) -> list[str]:
+    _write_network(lab)
+    lab.path(ssh.DIRECT_CONFIG).write_text(ssh.client_config(lab))
+    lab.path(ssh.CONFIG).touch()
+    set_up = shell(_SET_UP_LAB, lab.directory, lab.run, *(host.name for host in lab.hosts))
+    return [program("unshare"), "--net", *_UNSHARE, *init_command(lab.path(), [set_up, *daemons])]
+
+
+def enter(lab: Lab) -> list[str]:
+    """Goes before a command to run it on the bridge, as one of the lab's processes.
+
+    The path exists only in this lab, so it leads nowhere once the pid is another process's.
+    """
+    network = f"/proc/{lab.pid}/root/run/{lab.run}"
+    return [program("env"), f"{lab.variable}=client", program("nsenter"), f"--net={network}"]
+
+
+def set_link(lab: Lab, host: Host, *, connected: bool) -> None:
+    # Off the bridge, the link keeps its carrier, so neither side is told.
+    change = ["master", "lab"] if connected else ["nomaster"]
+    if ask(*enter(lab), program("ip"), "link", "set", "dev", host.name, *change) is None:
+        raise InfrastructureError(f"ip could not change the link of {host.name}")
+
+
+def _write_network(lab: Lab) -> None:
+    names = ["127.0.0.1 localhost", "::1 ip6-localhost", f"{GATEWAY} gateway {os.uname().nodename}"]
+    names[2:2] = [f"{host.address} {host.name}" for host in lab.hosts]
+    lab.path("hosts").write_text("\n".join([*names, ""]))
+    lab.path("resolv.conf").write_text("nameserver 127.0.0.1\n")
+    links = [f"link add name lab address {_mac(GATEWAY)} type bridge"]
+    for host in lab.hosts:
+        peer = f"name eth0 address {_mac(host.address)} netns {host.name}"
+        links += [
+            f"netns add {host.name}",
+            f"link add name {host.name} type veth peer {peer}",
+            f"link set dev {host.name} master lab up",
+        ]
+        own = [*_interface(lab, "eth0", host.address), f"route add default via {GATEWAY}", ""]
+        lab.path(host.name, "links").write_text("\n".join(own))
+    lab.path("links").write_text("\n".join([*links, *_interface(lab, "lab", GATEWAY), ""]))
+
+
+def _interface(lab: Lab, device: str, address: str) -> list[str]:
+    # With fixed neighbours, no failure of ARP gives a cut host away.
+    others = sorted({GATEWAY, *(host.address for host in lab.hosts)} - {address})
+    return [
+        "link set dev lo up",
+        f"address add {address}/24 broadcast + dev {device}",
+        f"link set dev {device} up",
+        *(f"neighbour add {one} lladdr {_mac(one)} dev {device} nud permanent" for one in others),
+    ]
+
+
+def _mac(address: str) -> str:
+    return "02:00:" + ":".join(f"{int(part):02x}" for part in address.split("."))

@@ -1,0 +1,113 @@
+"""A lab's keys, its sshds and the ssh config that reaches them."""
+
+import os
+import pwd
+import re
+import shlex
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from fabci.execution.probes import ask
+from fabci.lab.layout import Host, Lab, program
+from fabci.lab.plans import Step, script
+from fabci.model.errors import InfrastructureError, UsageError
+
+CONFIG = "ssh_config"
+DIRECT_CONFIG = "ssh_config.direct"
+"""What hosts in namespaces see in place of `CONFIG`."""
+_RESERVED = ("port", "listenaddress", "pidfile", "hostkey")
+
+
+def sshd_option(text: str) -> str:
+    if not (found := re.fullmatch(r"\s*([A-Za-z0-9]+)[ \t=]+\S.*", text)):
+        raise ValueError(f"{text!r} is not a keyword and a value, such as 'MaxSessions 2'")
+    if found[1].lower() in _RESERVED:
+        raise ValueError(f"the lab sets {found[1]} itself")
+    return text.strip()
+
+
+def check(options: Sequence[str]) -> None:
+    """Raise unless OpenSSH is there, knows the user and accepts each of the options."""
+    program("ssh")
+    sshd = program("sshd")
+    _user()
+    for option in options:
+        # sshd also fails here for want of keys, so only its words tell.
+        trial = [sshd, "-t", "-f", os.devnull, "-h", os.devnull, "-o", option]
+        said = subprocess.run(trial, capture_output=True, text=True, errors="replace").stderr
+        if found := re.search(r"^command-line:? line 0: (.*)|^(.* command-line option)", said):
+            raise UsageError(f'--sshd-option: sshd refuses "{option}": {found[1] or found[2]}')
+
+
+def make_keys(lab: Lab) -> None:
+    for name in ("host_key", "user_key"):
+        keygen = [program("ssh-keygen"), "-q", "-t", "ed25519", "-N", "", "-C", "fabci-lab"]
+        if ask(*keygen, "-f", lab.path(name)) is None:
+            raise InfrastructureError(f"ssh-keygen could not write {lab.path(name)}")
+    names = ",".join(host.name for host in lab.hosts)
+    lab.path("known_hosts").write_text(f"{names} {lab.path('host_key.pub').read_text()}")
+
+
+def pid_file(lab: Lab, host: Host) -> Path:
+    """sshd writes it once it listens."""
+    return lab.path(host.name, "sshd.pid")
+
+
+def server(lab: Lab, host: Host, session_env: Mapping[str, str]) -> Step:
+    variables = {lab.variable: host.name, **session_env}
+    lines = [
+        f"ListenAddress {host.address}:{host.port}",
+        f'HostKey "{lab.path("host_key")}"',
+        f'PidFile "{pid_file(lab, host)}"',
+        f'AuthorizedKeysFile "{lab.path("user_key.pub")}"',
+        "AuthenticationMethods publickey",
+        "PermitRootLogin prohibit-password",
+        "StrictModes no",
+        "UsePAM no",
+        "PrintMotd no",
+        "Subsystem sftp internal-sftp",
+        "SetEnv " + " ".join(f'"{name}={value}"' for name, value in variables.items()),
+    ]
+    config = lab.path(host.name, "sshd_config")
+    config.write_text("\n".join([*lines, ""]))
+    options = [word for option in lab.shape.sshd_options for word in ("-o", option)]
+    argv = [program("sshd"), "-D", "-e", "-f", str(config), *options]
+    return Step(argv, log=str(lab.path(host.name, "sshd.log")))
+
+
+def client_config(lab: Lab, enter: Sequence[str] = ()) -> str:
+    """`enter` goes before a command that must reach the hosts' network."""
+    lines = []
+    for host in lab.hosts:
+        lines += [
+            f"Host {host.name} {host.address}",
+            f"    HostName {host.address}",
+            f"    Port {host.port}",
+            f"    HostKeyAlias {host.name}",
+        ]
+        if enter:
+            proxy = shlex.join([*enter, *script("relay.py"), host.address, str(host.port)])
+            lines.append(f"    ProxyCommand {proxy.replace('%', '%%')}")
+    lines += [
+        "Host *",
+        f'    User "{_user()}"',
+        f'    IdentityFile "{lab.path("user_key")}"',
+        "    IdentitiesOnly yes",
+        "    IdentityAgent none",
+        f'    UserKnownHostsFile "{lab.path("known_hosts")}"',
+        f"    GlobalKnownHostsFile {os.devnull}",
+        "    StrictHostKeyChecking yes",
+        "    UpdateHostKeys no",
+        "    BatchMode yes",
+    ]
+    return "\n".join([*lines, ""])
+
+
+def _user() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        raise InfrastructureError(
+            f"uid {os.getuid()} has no entry in the user database, and OpenSSH needs one"
+        ) from None

@@ -1,0 +1,84 @@
+"""Real SSH hosts for a test, from `lab.up`."""
+
+import contextlib
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from fabci.machine.packages import find_program
+from tests.lab.workspace import Workspace, lacking, require
+
+
+class Lab:
+    def __init__(self, workspace, exports):
+        self.workspace = workspace
+        """Runs fabci with the lab's own state directory."""
+        show = 'eval "$1"; env -0'
+        words = subprocess.check_output(["sh", "-c", show, "sh", exports], text=True)
+        values = dict(word.split("=", 1) for word in words.split("\0") if word)
+        exported = [line.removeprefix("export ").split("=")[0] for line in exports.splitlines()]
+        self.env = {name: values[name] for name in exported}
+        self.names = self.env.pop("FABCI_HOSTS").split(",")
+        self.config = Path(self.env["FABCI_SSH_CONFIG"])
+        self._record = json.loads(self.config.with_name("lab.json").read_text())
+        self.in_namespaces = not self._record["shape"]["loopback"]
+        self._root = psutil.Process(self._record["pid"])
+        self._own = set(self._root.children(recursive=True))
+
+    def address(self, name):
+        return next(host["address"] for host in self._record["hosts"] if host["name"] == name)
+
+    def ssh(self, name, command, *options, timeout=60):
+        return self.run("ssh", "-F", self.config, *options, name, command, timeout=timeout)
+
+    def run(self, *argv, timeout=60):
+        """Run a command outside the lab, with the lab's variables."""
+        return subprocess.run(
+            argv,
+            cwd=self.workspace.path,
+            env={**os.environ, **self.env},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+
+    def cut(self, name):
+        self.workspace.run("lab.cut", name)
+
+    def mend(self, name):
+        self.workspace.run("lab.mend", name)
+
+    def processes(self):
+        """What runs on the hosts and did not when they came up. That includes sshd's connections.
+
+        Those end a moment after their client, so wait for the list to empty with `eventually`.
+        """
+        found = []
+        for process in set(self._root.children(recursive=True)) - self._own:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+
+@contextlib.contextmanager
+def lab(tmp_path, count=2, *flags):
+    """`flags` go to `lab.up`. Afterwards, checks that `lab.down` left nothing."""
+    require("ssh", "ssh-keygen")
+    if not find_program("sshd"):
+        lacking("sshd")
+    workspace = Workspace(Path(tempfile.mkdtemp(prefix="lab", dir=tmp_path)))
+    try:
+        up = workspace.run("lab.up", "--count", count, "--lifetime", "2h", *flags, code=None)
+        if "--private needs namespaces" in up.stderr:
+            lacking("network namespaces")
+        assert up.returncode == 0, up.text
+        yield Lab(workspace, up.stdout)
+    finally:
+        workspace.run("lab.down")
+    assert not workspace.leftovers()
