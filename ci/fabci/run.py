@@ -12,16 +12,17 @@ from typing import TypeVar
 
 import msgspec
 
-from fabci.execution.pool import Pool
+from fabci.execution.hosts import Hosts
+from fabci.execution.pool import Cores, Pool
 from fabci.execution.runner import Runner
 from fabci.execution.signals import Signals
 from fabci.execution.supervisor import Supervisor
-from fabci.machine.cpus import usable_cpus
 from fabci.model import values
 from fabci.model.commands import Test
 from fabci.model.errors import (
     EXIT_INFRASTRUCTURE,
     FabciError,
+    HostError,
     Interrupted,
     UsageError,
     exit_code_for,
@@ -58,6 +59,7 @@ class Run:
     dry_run: bool
     held: contextlib.ExitStack
     """Released when the task ends."""
+    hosts: Hosts
     suites: list[Suite] = field(default_factory=list)
     """What this task added to the report, and is judged by."""
     skipped: str | None = None
@@ -70,6 +72,12 @@ class Run:
     def with_settings(self, **changes: object) -> "Run":
         """The same run, for a part of it that builds or tests something else."""
         return dataclasses.replace(self, settings=msgspec.structs.replace(self.settings, **changes))
+
+    def pool(self, jobs: int | None, cpus: Sequence[int] = ()) -> Pool:
+        """`cpus` narrows those of this machine."""
+        cores = [Cores(h.facts.cpus, h.cpu_scope, h.port_scope) for h in self.hosts]
+        chosen = [Cores(cpus)] if cpus and not self.hosts.names else cores
+        return Pool(self.signals, chosen, jobs, self.console.note)
 
     def reproduce(self, **changes: object) -> str:
         """This task's command, writing elsewhere so that it leaves the report as it is."""
@@ -162,7 +170,10 @@ class Recorder:
     ) -> None:
         run, settings = self._run, self._run.settings
         ports = values.port_range(settings.ports)
-        runner = Runner(run.supervisor, Path(settings.out), self.logs, ports, settings.keep_cores)
+        runner = Runner(
+            run.supervisor, run.hosts, Path(settings.out), self.logs, ports, settings.keep_cores
+        )
+        self.note_hosts()
 
         def play(test: Test, cpus: Sequence[int]) -> bool:
             entry = known_failure(settings, test.name, self.suite.properties)
@@ -172,16 +183,25 @@ class Recorder:
                 case = runner.run(test, cpus)
             if case.outcome.bad and run.signals.received is None:
                 case.reproduce = reproduce(test)
-            return not (self.add(case).outcome.bad and settings.fail_fast)
+            return not (self.add(case).outcome.bad and (settings.fail_fast or case.infrastructure))
 
-        pool = Pool(run.signals, cpus or usable_cpus(), jobs, run.console.note)
-        not_started = pool.run(tests, play)
+        not_started = run.pool(jobs, cpus).run(tests, play)
         self.account_for([test.name for test in not_started])
 
+    def note_hosts(self) -> None:
+        if names := self._run.hosts.names:
+            self.suite.properties["hosts"] = ",".join(names)
+
     def account_for(self, not_started: Sequence[str]) -> None:
-        """After a signal or a failure under --fail-fast."""
+        """After a signal, the loss of a host, or a failure under --fail-fast."""
+        detail = f"; {len(not_started)} never started" if not_started else ""
         if number := self._run.signals.received:
-            raise Interrupted(number, f"; {len(not_started)} never started" if not_started else "")
+            raise Interrupted(number, detail)
+        try:
+            if not_started:
+                self._run.hosts.check()
+        except HostError as lost:
+            raise HostError(f"{lost}{detail}") from None
         for name in not_started:
             skip = Case(name, Outcome.SKIPPED, "not run: --fail-fast", time.time())
             self.add(skip, one_of_many=True)
@@ -190,7 +210,8 @@ class Recorder:
         self._run.out.save(self.suite, final=True)
 
     def _excused(self, case: Case) -> Case:
-        excusable = self.suite.kind == TESTS and not case.name.startswith(WHOLE_SUITE)
+        is_whole = case.name.startswith(WHOLE_SUITE)
+        excusable = self.suite.kind == TESTS and not is_whole and not case.infrastructure
         entry = known_failure(self._run.settings, case.name, self.suite.properties)
         return excuse(case, entry) if entry and excusable else case
 

@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from fabci.execution.pool import Pool
+from fabci.execution.pool import Cores, Pool
 from fabci.execution.signals import Signals
 from fabci.model import commands
 
@@ -33,7 +33,7 @@ class Probe:
 
 def pool(cores, jobs=None):
     """The CPU numbers are only names here, chosen so that no real run claims them."""
-    return Pool(Signals(), range(9000, 9000 + cores), jobs, print)
+    return Pool(Signals(), [Cores(range(9000, 9000 + cores))], jobs, print)
 
 
 def pairs(count, **options):

@@ -20,7 +20,8 @@ _GDB_CHATTER = re.compile(
     r"^(\[New LWP|\[Thread debugging|Using host libthread_db|warning: Section|$).*\n", re.MULTILINE
 )
 _DUMPING = {"SEGV", "ABRT", "BUS", "FPE", "ILL", "QUIT", "TRAP", "SYS", "XCPU", "XFSZ"}
-_DUMP_STATUSES = {-signal.Signals[f"SIG{name}"] for name in _DUMPING}
+GDB = ("gdb", "-batch", "-nx", "-ex", "thread apply all bt 60")
+DUMP_STATUSES = {-signal.Signals[f"SIG{name}"] for name in _DUMPING}
 
 
 def core_pattern() -> str:
@@ -64,12 +65,16 @@ def backtrace(
         return "\n\n".join(
             _trace(supervisor, core.path, core.program, process.log, keep_core) for core in ours
         )
-    if process.exit and process.exit.status in _DUMP_STATUSES:
+    if process.exit and process.exit.status in DUMP_STATUSES:
         cause = f"the kernel hands cores to {pattern.split()[0][1:]}" if piped else "no core file"
         if not piped and (cwd / pattern).is_file():
             cause = f"a core file would have overwritten {cwd / pattern}"
         return f"No backtrace: {cause}."
     return ""
+
+
+def without_chatter(text: str) -> str:
+    return _GDB_CHATTER.sub("", text)
 
 
 def _cores_of(process: Process, cwd: Path, since: float) -> list["CoreFile"]:
@@ -85,9 +90,8 @@ def _cores_of(process: Process, cwd: Path, since: float) -> list["CoreFile"]:
 
 def _ask_gdb(supervisor: Supervisor, log: Path, *target: str) -> tuple[str, bool]:
     """The stacks of all threads, and whether gdb succeeded."""
-    gdb = ["gdb", "-batch", "-nx", "-ex", "thread apply all bt 60", *target]
-    ended = supervisor.run(Command(gdb, {"DEBUGINFOD_URLS": ""}), log, _GDB_TIMEOUT)
-    return _GDB_CHATTER.sub("", excerpt(log)), not ended.status
+    ended = supervisor.run(Command([*GDB, *target], {"DEBUGINFOD_URLS": ""}), log, _GDB_TIMEOUT)
+    return without_chatter(excerpt(log)), not ended.status
 
 
 def _fresh_files(pattern: str, cwd: Path, since: float) -> list[Path]:

@@ -5,7 +5,8 @@ import glob
 import os
 import socket
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -16,6 +17,8 @@ from fabci.execution.files import remove_tree, replace_atomically
 from fabci.model.errors import InfrastructureError
 
 VERSION = 2
+_WORTH_TRYING = 7 * 86400
+"""Seconds for which `cleanup` keeps trying a host that it cannot reach."""
 
 
 class Lease(Struct, frozen=True):
@@ -88,7 +91,41 @@ class Files(Struct, frozen=True, tag="files"):
         return f"files {self.pattern}"
 
 
-Resource = Processes | Session | Directory | Files
+class Remote(Struct, frozen=True, tag="remote"):
+    """The run's processes and its directory on an SSH host."""
+
+    destination: str
+    options: tuple[str, ...]
+    marker: str
+    directory: str
+    number: int
+    since: float
+
+    @classmethod
+    def of(
+        cls, destination: str, options: Sequence[str], marker: str, directory: str, number: int
+    ) -> "Remote":
+        return cls(destination, tuple(options), marker, directory, number, time.time())
+
+    @property
+    def variables(self) -> dict[str, object]:
+        """What the remote side knows it by."""
+        return {"marker": self.marker, "directory": self.directory, "number": self.number}
+
+    def release(self, lease: Lease) -> None:
+        from fabci.execution.ssh.sweep import sweep
+
+        try:
+            sweep(self.options, self.destination, **self.variables)
+        except InfrastructureError:
+            if time.time() - self.since < _WORTH_TRYING:
+                raise
+
+    def __str__(self) -> str:
+        return f"processes and files on {self.destination}"
+
+
+Resource = Processes | Session | Directory | Files | Remote
 
 
 class Record(Struct):

@@ -7,12 +7,22 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 
 from fabci.execution.locks import claim
 from fabci.execution.signals import POLL, Signals
-from fabci.model.commands import Test
+from fabci.model.commands import Side, Test
 
 _WORTH_A_NOTE = 5.0
+
+
+@dataclass(frozen=True)
+class Cores:
+    """Those of one host. The scopes tell its cores and its ports from those of other hosts."""
+
+    cpus: Sequence[int]
+    scope: str = ""
+    port_scope: str = ""
 
 
 class Pool:
@@ -24,10 +34,14 @@ class Pool:
     """
 
     def __init__(
-        self, signals: Signals, cpus: Sequence[int], jobs: int | None, note: Callable[[str], None]
+        self,
+        signals: Signals,
+        hosts: Sequence[Cores],
+        jobs: int | None,
+        note: Callable[[str], None],
     ) -> None:
         self._signals = signals
-        self._cpus = cpus
+        self._hosts = hosts
         self._jobs = jobs
         self._note = note
         self._noted = False
@@ -39,7 +53,7 @@ class Pool:
         started: list[Future[None]] = []
         running: set[int] = set()
         stop = threading.Event()
-        most = self._jobs or len(self._cpus)
+        most = self._jobs or len(self._hosts[0].cpus)
 
         def work(number: int, test: Test, cpus: list[int], held: contextlib.ExitStack) -> None:
             go_on = False
@@ -72,22 +86,29 @@ class Pool:
         return waiting
 
     def _claim(self, test: Test, held: contextlib.ExitStack) -> list[int] | None:
+        """The sides' cores, in their order. Fewer than they want if a host has too few."""
+
         def take(name: str) -> socket.socket | None:
             holder = claim(name)
             return holder and held.enter_context(holder)
 
-        if not all(take(f"exclusive/{name}") for name in test.exclusive):
+        if not all(take(f"{self._hosts[0].port_scope}exclusive/{name}") for name in test.exclusive):
             return None
         if self._jobs:
             return []
-        wanted = min(test.cores_per_side * len(test.sides), len(self._cpus))
-        cpus = []
-        for cpu in self._cpus:
-            if take(f"cpu/{cpu}"):
-                cpus.append(cpu)
-                if len(cpus) == wanted:
-                    return cpus
-        return None
+        taken: list[tuple[str, int]] = []
+        for host in map(self._host_of, test.sides):
+            left = [cpu for cpu in host.cpus if (host.scope, cpu) not in taken]
+            wanted = len(taken) + min(test.cores_per_side, len(left))
+            for cpu in left:
+                if len(taken) < wanted and take(f"{host.scope}cpu/{cpu}"):
+                    taken.append((host.scope, cpu))
+            if len(taken) < wanted:
+                return None
+        return [cpu for _, cpu in taken]
+
+    def _host_of(self, side: Side) -> Cores:
+        return self._hosts[(side.host or 0) % len(self._hosts)]
 
     def _note_long_wait(self, since: float) -> None:
         if not self._noted and time.monotonic() - since > _WORTH_A_NOTE:

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import random
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from fabci.execution.locks import claim
 from fabci.execution.signals import Signals
@@ -12,7 +12,7 @@ from fabci.model.errors import InfrastructureError
 
 
 @contextlib.contextmanager
-def reserve_port(ports: range) -> Iterator[int]:
+def reserve_port(ports: range, is_free: Callable[[int], bool]) -> Iterator[int]:
     """Hold a port that is free for both TCP and UDP, without binding it.
 
     The default range lies below the one from which the kernel numbers outgoing connections.
@@ -22,17 +22,18 @@ def reserve_port(ports: range) -> Iterator[int]:
         port = ports[(first + offset) % len(ports)]
         if holder := claim(f"port/{port}"):
             with holder:
-                if _is_free(port):
+                if is_free(port):
                     yield port
                     return
     raise InfrastructureError(f"no free port in {ports[0]}-{ports[-1]}. Widen the setting `ports`")
 
 
 @contextlib.contextmanager
-def take_turn_at(port: int, signals: Signals) -> Iterator[None]:
-    """Wait until no other test on this machine may be using a fixed port, and hold it."""
+def take_turn_at(port: int, signals: Signals, scope: str = "") -> Iterator[None]:
+    """Wait until no other test on its host may be using a fixed port, and hold it."""
+    name = f"{scope}port/{port}"
     with contextlib.ExitStack() as held:
-        signals.wait_for(lambda: (holder := claim(f"port/{port}")) and held.enter_context(holder))
+        signals.wait_for(lambda: (holder := claim(name)) and held.enter_context(holder))
         yield
 
 
@@ -41,7 +42,7 @@ def loopback_for(port: int) -> str:
     return f"127.{port // 256}.{port % 256}.1"
 
 
-def _is_free(port: int) -> bool:
+def is_free(port: int) -> bool:
     # Without SO_REUSEADDR, a port in TIME_WAIT counts as taken, as it would for many servers.
     for family in (socket.AF_INET, socket.AF_INET6):
         for kind in (socket.SOCK_STREAM, socket.SOCK_DGRAM):

@@ -9,7 +9,10 @@ _TIMEOUT = "60"
 
 
 def ask(
-    *argv: str | Path, cwd: Path | None = None, env: Mapping[str, str | None] | None = None
+    *argv: str | Path,
+    cwd: Path | None = None,
+    env: Mapping[str, str | None] | None = None,
+    data: bytes = b"",
 ) -> str | None:
     """The command's standard output, or None if it is missing or fails."""
     import sh  # slow to import, and most tasks never ask
@@ -24,6 +27,7 @@ def ask(
             *map(str, argv),
             _cwd=str(cwd) if cwd else None,
             _env=environ,
+            _in=data or None,
             _tty_out=False,
             _return_cmd=True,
         )

@@ -1,15 +1,10 @@
 """Watches a server for signs that it is ready. Never by connecting: that may use its one accept."""
 
-import contextlib
 import re
-import socket
 import time
-from collections.abc import Collection
 from pathlib import Path
 
-import psutil
-
-from fabci.execution.supervisor import Process
+from fabci.execution.host import Host, Running
 from fabci.model.commands import Ready
 from fabci.readers.text import printable
 
@@ -20,8 +15,8 @@ _LONGEST_LINE = 1 << 16
 class ReadinessWatch:
     """Create it before the server starts, so that a file left by an earlier run does not count."""
 
-    def __init__(self, ready: Ready, cwd: Path) -> None:
-        self._ready = ready
+    def __init__(self, ready: Ready, host: Host, cwd: Path) -> None:
+        self._ready, self._host = ready, host
         self._ports = None if ready.any_socket else {int(port) for port in ready.ports}
         self._file = cwd / ready.file if ready.file else None
         self._file_before = self._file_state()
@@ -30,12 +25,14 @@ class ReadinessWatch:
         self._open_line = b""
         self._created = time.monotonic()
 
-    def is_ready(self, server: Process) -> bool:
+    def is_ready(self, server: Running) -> bool:
+        if server.exit:
+            server.catch_up()
         if self._logged(server.log) or self._file_state() not in (None, self._file_before):
             return True
         if server.exit:
             return False
-        if self._ports != set() and listens(server, self._ports):
+        if self._ports != set() and self._host.listens(server, self._ports):
             return True
         delay = self._ready.delay
         return delay is not None and time.monotonic() - self._created >= delay
@@ -54,28 +51,5 @@ class ReadinessWatch:
                     return True
         return False
 
-    def _file_state(self) -> tuple[int, int] | None:
-        try:
-            status = self._file.stat() if self._file else None
-        except OSError:
-            return None
-        return (status.st_ino, status.st_mtime_ns) if status else None
-
-
-def listens(server: Process, ports: Collection[int] | None) -> bool:
-    """A socket of the server's own listens (TCP) or is bound (UDP). None means on any port."""
-    return _has_socket(server.pid, ports) or any(
-        _has_socket(member.pid, ports)
-        for member in server.family.members()
-        if member.pid != server.pid
-    )
-
-
-def _has_socket(pid: int, ports: Collection[int] | None) -> bool:
-    with contextlib.suppress(psutil.Error, OSError):
-        for own in psutil.Process(pid).net_connections("inet"):
-            bound = own.type == socket.SOCK_DGRAM and own.laddr and not own.raddr
-            open_ = bound or own.status == psutil.CONN_LISTEN
-            if open_ and (ports is None or own.laddr.port in ports):
-                return True
-    return False
+    def _file_state(self) -> object:
+        return self._host.file_state(self._file) if self._file else None

@@ -3,118 +3,166 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fabci.execution.backtraces import backtrace
 from fabci.execution.files import file_name
-from fabci.execution.ledger import Files
+from fabci.execution.host import Host, Running
+from fabci.execution.hosts import Hosts
 from fabci.execution.ports import loopback_for, reserve_port, take_turn_at
-from fabci.execution.readiness import ReadinessWatch, listens
-from fabci.execution.supervisor import CannotStart, Process, Supervisor
+from fabci.execution.readiness import ReadinessWatch
+from fabci.execution.relay import relay
+from fabci.execution.supervisor import CannotStart, Supervisor
 from fabci.execution.verdicts import Ending, as_expected, judge
-from fabci.model.commands import LOOPBACK, PORT, SERVER, SPARE_PORT, Side, Test, Verdict, fill
-from fabci.model.errors import Interrupted
+from fabci.model.commands import (
+    CLIENT,
+    LOOPBACK,
+    PORT,
+    SERVER,
+    SPARE_PORT,
+    SSH,
+    Side,
+    Test,
+    Verdict,
+    fill,
+)
+from fabci.model.errors import HostError, Interrupted
 from fabci.model.results import Case, Outcome, Output
 from fabci.readers.text import excerpt
 
-_LAST_WORDS = 1.0
-"""Seconds that the other sides get to report their view after one has failed."""
 _TO_AGREE = 2.0
-"""Seconds that they get to find, like the first, that the test is not supported."""
+"""Seconds that the other sides get to find, like the first, that the test is not supported."""
 
 
 @dataclass(frozen=True)
 class _Started:
     side: Side
-    process: Process
+    host: Host
+    process: Running
     cwd: Path
 
 
 @dataclass(frozen=True)
 class Runner:
     supervisor: Supervisor
+    hosts: Hosts
     out: Path
     logs: Path
     ports: range
     keep_cores: bool = False
 
     def run(self, test: Test, cpus: Sequence[int] = ()) -> Case:
-        """`cpus` are the ones set aside for this test. A signal makes the case an error."""
+        """`cpus` are the ones set aside for this test.
+
+        A signal or the loss of a host makes the case an error.
+        """
         began, clock = time.time(), time.monotonic()
         started: list[_Started] = []
+        is_lost = False
         with contextlib.ExitStack() as resources:
-            test = self._reserve(_pinned(test, cpus), resources)
             try:
-                verdict = self._play(test, started, resources)
-            except (CannotStart, Interrupted) as problem:
-                verdict = Verdict(Outcome.ERROR, str(problem))
+                verdict = self._play(_pinned(test, cpus), started, resources)
+            except (CannotStart, Interrupted, HostError) as problem:
+                verdict, is_lost = Verdict(Outcome.ERROR, str(problem)), type(problem) is HostError
             duration = time.monotonic() - clock
             outputs = [self._output(one, verdict, began) for one in started]
         case = Case(test.name, verdict.outcome, verdict.reason, began, round(duration, 3), outputs)
+        case.infrastructure = is_lost
         for one in reversed(started):
             if test.measure and not case.measurements:
                 case.measurements = test.measure(one.process.log)
         return case
 
-    def _reserve(self, test: Test, resources: contextlib.ExitStack) -> Test:
-        values = {}
+    def _host(self, side: Side) -> Host:
+        return self.hosts.local if side.host is None else self.hosts[side.host]
+
+    def _reserve(self, test: Test, resources: contextlib.ExitStack) -> dict[str, str]:
+        """What the placeholders stand for."""
+        first, involved = self._host(test.sides[0]), set(map(self._host, test.sides))
+
+        def is_free(port: int) -> bool:
+            return all(host.port_is_free(port) for host in involved)
+
+        values = {CLIENT: self.hosts[1].address}
         if test.uses(PORT) or test.uses(LOOPBACK):
-            port = resources.enter_context(reserve_port(self.ports))
-            values = {PORT: str(port), LOOPBACK: loopback_for(port)}
+            port = resources.enter_context(reserve_port(self.ports, is_free))
+            values |= {PORT: str(port), LOOPBACK: loopback_for(port)}
         if test.uses(SPARE_PORT):
-            values[SPARE_PORT] = str(resources.enter_context(reserve_port(self.ports)))
-        values[SERVER] = fill(test.server_address, values)
+            values[SPARE_PORT] = str(resources.enter_context(reserve_port(self.ports, is_free)))
+        values[SERVER] = fill(test.server_address, values) or self.hosts[0].address
         for pattern in test.leftovers:
-            resources.enter_context(self.supervisor.ledger.holding(Files(fill(pattern, values))))
-        sides = [dataclasses.replace(s, command=s.command.filled(values)) for s in test.sides]
-        return dataclasses.replace(test, sides=sides, ready=test.ready.filled(values))
+            resources.enter_context(first.removing(fill(pattern, values)))
+        return values
 
     def _play(
         self, test: Test, started: list[_Started], resources: contextlib.ExitStack
     ) -> Verdict:
-        signals = self.supervisor.signals
+        values, first = self._reserve(test, resources), self._host(test.sides[0])
         turn = resources.enter_context(contextlib.ExitStack())
         if test.fixed_port:
-            turn.enter_context(take_turn_at(test.fixed_port, signals))
+            signals = self.supervisor.signals
+            turn.enter_context(take_turn_at(test.fixed_port, signals, first.port_scope))
         deadline = time.monotonic() + test.timeout
         ending = Ending()
         with contextlib.ExitStack() as processes:
-
-            def start(side: Side, cwd: Path) -> Process:
-                log = self.logs / f"{file_name(test.name)}.{file_name(side.role)}.log"
-                command = dataclasses.replace(side.command, cwd=cwd)
-                process = processes.enter_context(self.supervisor.start(command, log))
-                started.append(_Started(side, process, cwd))
-                return process
-
+            if test.uses(SSH):
+                calls = relay(self.supervisor, self.hosts, first, self.logs / file_name(test.name))
+                values[SSH] = str(processes.enter_context(calls))
             # Scratch directories outlive the processes, because core files land in them.
             places = [
-                side.command.cwd or resources.enter_context(self.supervisor.scratch())
+                side.command.cwd or resources.enter_context(self._host(side).scratch())
                 for side in test.sides
             ]
-            watch = ReadinessWatch(test.ready, places[0])
-            server = start(test.sides[0], places[0])
+            logs = [
+                self.logs / f"{file_name(test.name)}.{file_name(s.role)}.log" for s in test.sides
+            ]
+            test = self._filled(test, values)
+
+            def start(*numbers: int) -> None:
+                for number in numbers:
+                    side, host = test.sides[number], self._host(test.sides[number])
+                    command = dataclasses.replace(side.command, cwd=places[number])
+                    process = processes.enter_context(host.start(command, logs[number]))
+                    started.append(_Started(side, host, process, places[number]))
+                for one in started:  # called first, so that all end at once
+                    processes.callback(one.process.begin_stop)
+                for one in started:
+                    one.process.await_start()
+
+            watch = ReadinessWatch(test.ready, first, places[0])
+            start(0)
+            server = started[0].process
             if len(test.sides) > 1:
                 self._await_ready(test, server, watch, ending)
             # "Not supported" takes the word of every side, so that exit still starts the clients.
             if ending.ready or (server.exit and server.exit.status in test.skip_codes):
-                for side, place in zip(test.sides[1:], places[1:], strict=True):
-                    start(side, place)
+                start(*range(1, len(test.sides)))
                 if test.fixed_port and self._await_release(test.fixed_port, started, deadline):
                     turn.close()
                 ending.overdue = self._await_end(test, started, deadline)
         ending.exits = [one.process.exit for one in started if one.process.exit]
         verdict = judge(test, ending)
         if test.review and not ending.overdue:
-            return test.review(started[-1].process.log, verdict)
+            verdict = test.review(started[-1].process.log, verdict)
+        if verdict.outcome is not Outcome.PASSED:
+            self.hosts.ping()  # a peer often notices the loss of a host before ssh does
         return verdict
 
+    def _filled(self, test: Test, values: Mapping[str, str]) -> Test:
+        sides = [
+            dataclasses.replace(
+                side, role=self._host(side).label(side.role), command=side.command.filled(values)
+            )
+            for side in test.sides
+        ]
+        return dataclasses.replace(test, sides=sides, ready=test.ready.filled(values))
+
     def _await_ready(
-        self, test: Test, server: Process, watch: ReadinessWatch, ending: Ending
+        self, test: Test, server: Running, watch: ReadinessWatch, ending: Ending
     ) -> None:
         def settled() -> bool:
+            self.hosts.check()
             ended = server.exit is not None  # read first: a last line may come with the exit
             ending.ready = watch.is_ready(server)
             return ending.ready or ended
@@ -129,7 +177,7 @@ class Runner:
         """Wait until the server is done with a fixed port. False if a side ends before that."""
 
         def released() -> bool:
-            return not listens(started[0].process, [port])
+            return not started[0].host.listens(started[0].process, [port])
 
         def settled() -> bool:
             return any(one.process.exit for one in started) or released()
@@ -141,8 +189,12 @@ class Runner:
         """Wait for as long as waiting can change the verdict. Says which limit was reached."""
 
         def wait(condition: Callable[[], object], limit: float | None = None) -> bool:
+            def unless_lost() -> object:
+                self.hosts.check()
+                return condition()
+
             left = deadline - time.monotonic()
-            return self.supervisor.wait(condition, left if limit is None else min(left, limit))
+            return self.supervisor.wait(unless_lost, left if limit is None else min(left, limit))
 
         def running(among: Sequence[_Started] = started) -> list[str]:
             return [one.side.role for one in among if not one.process.exit]
@@ -156,7 +208,7 @@ class Runner:
             return f"timed out after {test.timeout:g} s waiting for {' and '.join(running())}"
         if statuses := wrong():
             awaited = clients if test.stop_server else started
-            patience = _TO_AGREE if statuses[0] in test.skip_codes else _LAST_WORDS
+            patience = _TO_AGREE if statuses[0] in test.skip_codes else test.last_words
             wait(lambda: not running(awaited), patience)
             return ""
         clients_done = time.monotonic()
@@ -170,12 +222,12 @@ class Runner:
     def _output(self, one: _Started, verdict: Verdict, began: float) -> Output:
         process = one.process
         trace = ""
-        with contextlib.suppress(Interrupted):  # the case is worth more than its backtrace
-            trace = backtrace(self.supervisor, process, one.cwd, began, keep_core=self.keep_cores)
+        with contextlib.suppress(Interrupted, HostError):  # the case is worth more than this
+            trace = one.host.backtrace(process, one.cwd, began, keep_core=self.keep_cores)
         return Output(
             role=one.side.role,
             command=str(one.side.command),
-            status=str(process.exit),
+            status=str(process.exit or "unknown"),
             log=str(process.log.relative_to(self.out)),
             excerpt="" if verdict.outcome is Outcome.PASSED else excerpt(process.log),
             backtrace=trace,

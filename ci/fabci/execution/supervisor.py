@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import itertools
+import math
 import os
 import resource
 import secrets
@@ -14,6 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import IO
 
 from fabci.execution.family import Family, process_info
 from fabci.execution.files import blot_out
@@ -47,6 +49,15 @@ class Process:
         self._stopping = False
         self._reaper = threading.Thread(target=self._reap, args=(child,), daemon=True)
         self._reaper.start()
+
+    def await_start(self) -> None:
+        """It has started: one that cannot is never made."""
+
+    def catch_up(self) -> None:
+        """It writes straight to its log."""
+
+    def begin_stop(self) -> None:
+        """Nothing is gained, as no network lies between."""
 
     def stop(self) -> Exit:
         """End the command and all that it started. Harmless once they are gone."""
@@ -127,12 +138,32 @@ class Supervisor:
                 process.stop()
                 self.ledger.remove(entry)
 
+    def spawn_tool(self, argv: Sequence[str], output: IO[bytes] | None) -> subprocess.Popen[bytes]:
+        """Start a program that fabci talks to, such as ssh. It ends with the run at the latest."""
+        self._guard()
+        return subprocess.Popen(
+            argv,
+            env={**os.environ, self._variable: "tool"},
+            stdin=subprocess.PIPE,
+            stdout=output or subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+
     def wait(self, condition: Callable[[], object], timeout: float) -> bool:
         """Wait until processes ending make `condition` true. False on time-out."""
+
+        def unless_interrupted() -> object:
+            self.signals.check()
+            return condition()
+
+        return self.wait_calmly(unless_interrupted, timeout)
+
+    def wait_calmly(self, condition: Callable[[], object], timeout: float = math.inf) -> bool:
+        """The same for tidying up, which goes on after a signal."""
         deadline = time.monotonic() + timeout
         with self.changed:
             while True:
-                self.signals.check()
                 if condition():
                     return True
                 if (left := deadline - time.monotonic()) <= 0:

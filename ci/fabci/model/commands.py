@@ -19,6 +19,10 @@ LOOPBACK = "{loopback}"
 """An address in 127.0.0.0/8 reserved for the test."""
 SERVER = "{server}"
 """The address at which clients reach the server."""
+CLIENT = "{client}"
+"""The address of the second host, which is where clients run."""
+SSH = "{ssh}"
+"""A program that starts commands on the run's hosts, for launchers to call in place of ssh."""
 
 PLACEHOLDERS = (PORT, SPARE_PORT, LOOPBACK, SERVER)
 _PLACEHOLDER = re.compile(r"\{[a-z_]+\}")
@@ -105,6 +109,8 @@ class Side:
     role: str
     command: Command
     expect: Expect = Expect()
+    host: int | None = 0
+    """Which of the run's hosts, starting over after the last. None is where fabci runs."""
 
 
 @dataclass(frozen=True)
@@ -154,13 +160,16 @@ class Test:
     sides: Sequence[Side]
     timeout: float
     ready: Ready = Ready(any_socket=True)
-    server_address: str = "127.0.0.1"
+    server_address: str = ""
+    """Empty means that of the first side's host."""
     stop_server: bool = False
     """The server is not meant to exit: stop it when the clients are done."""
     judge_stop: bool = False
     """The server must end as expected when it is stopped, too."""
     linger: float | None = None
     """How long the server may outlive its clients. None leaves it the rest of `timeout`."""
+    last_words: float = 1.0
+    """Seconds that the other sides get to report their view after one has failed."""
     skip_codes: Mapping[int, str] = field(default_factory=dict)
     """Exit codes that mean "not supported" when every side gives the same one."""
     review: Callable[[Path, Verdict], Verdict] | None = None

@@ -25,6 +25,10 @@ class InfrastructureError(FabciError):
     exit_code = EXIT_INFRASTRUCTURE
 
 
+class HostError(InfrastructureError):
+    """A host cannot be reached, or has been lost."""
+
+
 class MissingPart(InfrastructureError):
     """This machine lacks a compiler or a device. A matrix may skip the cell."""
 

@@ -125,6 +125,7 @@ class Origin:
             notation == "path"
             or (notation == "path or URL" and not is_url(text))
             or (notation == "program" and "/" in text)
+            or (notation == "hosts" and ("/" in text or os.path.isfile(self.directory / text)))  # noqa: PTH113
         ):
             return os.path.normpath(self.directory / os.path.expanduser(text))  # noqa: PTH111
         if notation == "path or URL":

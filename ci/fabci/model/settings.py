@@ -15,9 +15,21 @@ PortRange = Annotated[str, Meta(extra={"notation": "ports"})]
 Names = Annotated[list[str], Meta(extra={"notation": "commas"})]
 Words = Annotated[list[str], Meta(extra={"notation": "words"})]
 Environment = Annotated[dict[str, str], Meta(extra={"notation": "environment"})]
+HostList = Annotated[str, Meta(extra={"notation": "hosts"})]
 Text = Annotated[str, Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=1)]
 Missing = Literal["skip", "error"]
+_FORWARDED = (
+    "FI_*",
+    "UCX_*",
+    "PSM3_*",
+    "I_MPI_*",
+    "MPIR_*",
+    "OMPI_*",
+    "CCL_*",
+    "NCCL_*",
+    "GTEST_*",
+)
 
 
 class Compiler(Struct, frozen=True):
@@ -70,6 +82,19 @@ class Build(Struct, frozen=True):
     jobs: Count | None = None
     timeout: Duration = 7200.0
     ccache: bool = True
+
+
+class Ssh(Struct, frozen=True):
+    config: FilePath | None = None
+    user: Annotated[str, Meta(pattern=r"^\w[\w.@\\-]*$")] | None = None
+    identity: FilePath | None = None
+    options: list[Annotated[str, Meta(pattern=r"^[A-Za-z]\w*[= ].")]] = []
+    trust_new: bool = False
+    timeout: Duration = 30.0
+    interface: Text | None = None
+    addresses: dict[str, Text] = {}
+    scratch: Annotated[str, Meta(pattern=r"^/[\w/.+@-]*$")] = "/tmp"
+    forward: Names = field(default_factory=lambda: list(_FORWARDED))
 
 
 class Fabtests(Struct, frozen=True):
@@ -185,6 +210,7 @@ class Settings(Struct, frozen=True):
     provider: Text = "tcp"
     util: Text | None = None
     hardware: str = ""
+    hosts: list[HostList] = []
     worker: Annotated[int, Meta(ge=0)] = 0
     nworkers: Count = 1
     durations: FilePath | None = None
@@ -195,6 +221,7 @@ class Settings(Struct, frozen=True):
     tap: bool = False
     extra_providers: Names = []
     build: Build = Build()
+    ssh: Ssh = Ssh()
     fabtests: Fabtests = Fabtests()
     gtest: Gtest = Gtest()
     ucx: Ucx = Ucx()

@@ -27,7 +27,7 @@ FILE_NAME = "fabci.toml"
 DEFAULT_OUT = "fabci-out"
 _SCHEMA = types.type_info(Settings)
 _LEGACY_VARIABLES = {"PROVIDER": "provider", "worker": "worker", "nworkers": "nworkers"}
-_OTHER_VARIABLES = ("FABCI_CONFIG", "FABCI_NO_INSTALL", "FABCI_SSH_CONFIG")
+_OTHER_VARIABLES = ("FABCI_CONFIG", "FABCI_NO_INSTALL")
 
 # Keys that describe the value of another key. When a stronger layer changes that one, they go:
 # the file's checksum must not be applied to a tarball named on the command line.

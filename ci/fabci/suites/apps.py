@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fabci.execution.backtraces import sparing_files
 from fabci.execution.files import short_digest
-from fabci.machine.cpus import usable_cpus
+from fabci.execution.host import Host
 from fabci.model.commands import PORT, Command, Expect, Ready, Side, Test
 from fabci.model.errors import UsageError
 from fabci.run import Run
@@ -15,19 +15,16 @@ from fabci.suites.preview import preview
 
 
 def app_side(
-    role: str, command: Command, expect: Expect, env: dict[str, str], cpus: Sequence[int]
+    role: str,
+    command: Command,
+    expect: Expect,
+    env: dict[str, str],
+    cpus: Sequence[int],
+    host: int = 0,
 ) -> Side:
     """A side that runs where fabci was started, since its command may name relative paths."""
-    if outside := sorted(set(cpus) - os.sched_getaffinity(0)):
-        raise UsageError(f"cannot pin the {role} to CPU {outside[0]}: fabci may not run there")
     placed = dataclasses.replace(command, env={**env, **command.env}, cwd=Path.cwd(), cpus=cpus)
-    return Side(role, sparing_files(placed), expect)
-
-
-def nth_cpu(index: int) -> list[int]:
-    """The CPU for `--pin`: the last one when there are too few."""
-    cpus = usable_cpus()
-    return [cpus[min(index, len(cpus) - 1)]]
+    return Side(role, sparing_files(placed), expect, host)
 
 
 def default_readiness(server: Command) -> Ready:
@@ -45,15 +42,49 @@ def default_name(sides: Sequence[Side]) -> str:
     return f"{Path(sides[0].command.argv[0]).name}-{short_digest(commands)}"
 
 
-def run_app(run: Run, kind: str, test: Test) -> None:
+def run_app(run: Run, kind: str, test: Test, *, pin: bool = False) -> None:
     if PORT in test.ready.ports and not _is_told_its_port(test.sides[0].command):
         raise UsageError(
             f"--ready port waits for {PORT}, which the server is not given. Use port:N"
         )
     for side in test.sides:
         run.supervisor.secrets.learn(side.command.env)
+    if not run.hosts.names:
+        test = _pinned(test, [run.hosts.local], pin=pin)
     if run.dry_run:
-        run.console.say(preview(test))
+        run.console.say(preview(test, run.hosts.names))
         return
-    with run.suite(f"{kind}({test.name})", {}) as recorder:
+    with run.suite(f"{kind}({'-'.join([test.name, *run.hosts.name_parts])})", {}) as recorder:
+        if run.hosts.names:
+            test = _provide_programs(run, _pinned(test, list(run.hosts), pin=pin))
         recorder.run_tests([test], lambda _: run.reproduce(), jobs=1)
+
+
+def _pinned(test: Test, hosts: Sequence[Host], *, pin: bool) -> Test:
+    """`pin` gives side N its host's Nth CPU, or the last one when there are too few."""
+    sides = []
+    for index, side in enumerate(test.sides):
+        host, cpus = hosts[index % len(hosts)], side.command.cpus
+        allowed = set(host.facts.cpus) if host.name else os.sched_getaffinity(0)
+        if outside := sorted(set(cpus) - allowed):
+            role = host.label(side.role)
+            raise UsageError(f"cannot pin the {role} to CPU {outside[0]}: fabci may not run there")
+        if pin and not cpus:
+            cpus = [host.facts.cpus[min(index, len(host.facts.cpus) - 1)]]
+        sides.append(
+            dataclasses.replace(side, command=dataclasses.replace(side.command, cpus=cpus))
+        )
+    return dataclasses.replace(test, sides=sides)
+
+
+def _provide_programs(run: Run, test: Test) -> Test:
+    """A program that is named by its path is copied to the hosts that lack it."""
+    sides = []
+    for side in test.sides:
+        program, *arguments = side.command.argv
+        if "/" in program and (path := Path(os.path.abspath(program))).is_file():  # noqa: PTH100
+            run.hosts.provide(path, exact=not Path(program).is_absolute())
+            command = dataclasses.replace(side.command, argv=[str(path), *arguments])
+            side = dataclasses.replace(side, command=command)
+        sides.append(side)
+    return dataclasses.replace(test, sides=sides)

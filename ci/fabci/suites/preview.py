@@ -1,12 +1,21 @@
 """A test's commands, for `--dry-run`."""
 
-from fabci.model.commands import SERVER, Test
+from collections.abc import Sequence
+
+from fabci.model.commands import CLIENT, SERVER, Side, Test
 
 
-def preview(test: Test) -> str:
-    """Ports and addresses stay placeholders: they are reserved when the test runs."""
-    first, *clients = (side.command.filled({SERVER: test.server_address}) for side in test.sides)
-    lines = [f"# {test.name}", f"{first} &" if clients else str(first)]
+def preview(test: Test, hosts: Sequence[str] = ()) -> str:
+    """Ports and the hosts' addresses stay placeholders: they are known when the test runs."""
+    known = {} if hosts else {SERVER: "127.0.0.1", CLIENT: "127.0.0.1"}
+    known |= {SERVER: test.server_address} if test.server_address else {}
+
+    def line(side: Side, ending: str = "") -> str:
+        place = f"  # on {hosts[side.host % len(hosts)]}" if hosts and side.host is not None else ""
+        return f"{side.command.filled(known)}{ending}{place}"
+
+    first, *clients = test.sides
+    lines = [f"# {test.name}", line(first, " &" if clients else "")]
     if clients:
-        lines += [f"# wait for {test.ready}", *map(str, clients)]
+        lines += [f"# wait for {test.ready}", *map(line, clients)]
     return "\n".join(lines)

@@ -15,14 +15,19 @@ import msgspec
 from invoke.context import Context
 from invoke.exceptions import Exit
 
+from fabci.execution.host import LocalHost
+from fabci.execution.hosts import Hosts
 from fabci.execution.signals import Signals
 from fabci.execution.supervisor import Supervisor
+from fabci.machine.cpus import usable_cpus
+from fabci.machine.toolchain import describe_platform
 from fabci.model import errors
 from fabci.model.errors import FabciError, Interrupted, UsageError
 from fabci.model.invocation import Invocation
 from fabci.model.results import Suite, exit_code
 from fabci.model.secrets import MASK, Secrets
 from fabci.model.settings import Settings
+from fabci.readers.hosts import read_hosts
 from fabci.readers.settings import Override, load_settings, variables_in_effect
 from fabci.reports.console import Console
 from fabci.reports.details import short_path
@@ -116,9 +121,9 @@ def execute(
                 invocation = Invocation(_program(), task.typed_name, given, _variables())
                 out = OutputDirectory(Path(settings.out))
                 dry_run = bool(given.get("dry_run"))
-                call = Call(
-                    Run(settings, invocation, supervisor, console, out, dry_run, held), given
-                )
+                hosts = held.enter_context(_hosts(task, settings, supervisor))
+                run = Run(settings, invocation, supervisor, console, out, dry_run, held, hosts)
+                call = Call(run, given)
                 signals.check()
                 task.body(call)
             signals.check()
@@ -132,6 +137,12 @@ def execute(
         if signals.received:
             code = Interrupted(signals.received).exit_code
     return code, call.run.skipped if call else None
+
+
+def _hosts(task: FabciTask, settings: Settings, supervisor: Supervisor) -> Hosts:
+    local = LocalHost(supervisor, describe_platform(), usable_cpus())
+    names = read_hosts(settings.hosts) if "hosts" in task.flags else []
+    return Hosts(supervisor, local, names, settings.ssh, Path(settings.out, "known_hosts"))
 
 
 def _complain(console: Console, error: BaseException) -> int:

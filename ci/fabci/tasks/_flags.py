@@ -48,6 +48,18 @@ SHARD_FLAGS = (
     Flag("nworkers", "Number of workers that share the work.", "nworkers"),
     Flag("durations", "File of durations, the same on all workers, to balance by.", "durations"),
 )
+HOSTS = Flag(
+    "hosts",
+    "Run on these SSH hosts: a,b or node[01-04] or a host file. Default: this machine.",
+    "hosts",
+    list,
+)
+HOST_FLAGS = (
+    HOSTS,
+    Flag(
+        "interface", "Interface whose address tests use on each host, such as ib0.", "ssh.interface"
+    ),
+)
 
 Body = Callable[["Call"], None]
 

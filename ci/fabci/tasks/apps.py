@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import DRY_RUN, KEEP_CORES, OUT, TAP, Flag, fabci_task
+from fabci.tasks._flags import DRY_RUN, HOST_FLAGS, KEEP_CORES, OUT, TAP, Flag, fabci_task
 
 if TYPE_CHECKING:
     from fabci.model.commands import Side
@@ -16,6 +16,7 @@ _SHARED_FLAGS = (
     Flag("env", "NAME=VALUE for every process. Can be repeated.", kind=list),
     Flag("pin", "Pin each process to a CPU of its own, starting with the first.", kind=bool),
     Flag("name", "Name of the case. Default: the program and a digest of the commands."),
+    *HOST_FLAGS,
     KEEP_CORES,
     TAP,
     OUT,
@@ -31,7 +32,7 @@ _SHARED_FLAGS = (
         "When the client starts: port, port:N, socket, log:REGEX, file:PATH or delay:DURATION. "
         "Default: port if the server is given {port}, else socket.",
     ),
-    Flag("address", "What {server} becomes. Default: 127.0.0.1."),
+    Flag("address", "What {server} becomes. Default: 127.0.0.1, or the first host's address."),
     Flag("stop_server", "The server is not meant to exit: stop it after the client.", kind=bool),
     Flag("linger", "How long the server may outlive the client. Default: 10s."),
     Flag("expect_server", f"How the server may end: {_ENDINGS}"),
@@ -54,12 +55,12 @@ def run_client_server_app(call: Call) -> None:
         sides=[server, client],
         timeout=call.value("timeout", values.duration, "120"),
         ready=ready[-1],
-        server_address=call.value("address", str, "127.0.0.1"),
+        server_address=call.value("address", str, ""),
         stop_server=bool(call.flags.get("stop_server")),
         judge_stop=bool(call.flags.get("stop_server")) and "expect_server" in call.flags,
         linger=call.value("linger", values.duration, "10"),
     )
-    apps.run_app(call.run, "client-server", test)
+    apps.run_app(call.run, "client-server", test, pin=bool(call.flags.get("pin")))
 
 
 @fabci_task(
@@ -77,7 +78,7 @@ def run_loopback_app(call: Call) -> None:
     side = _side(call, "app", 0, "command", "expect", "cpus")
     name = call.flags.get("name") or apps.default_name([side])
     test = Test(name, [side], call.value("timeout", values.duration, "120"))
-    apps.run_app(call.run, "loopback", test)
+    apps.run_app(call.run, "loopback", test, pin=bool(call.flags.get("pin")))
 
 
 def _side(call: Call, role: str, position: int, command: str, expect: str, cpus: str) -> Side:
@@ -91,5 +92,6 @@ def _side(call: Call, role: str, position: int, command: str, expect: str, cpus:
         call.value(command, values.command),
         call.value(expect, values.expectation, "0"),
         dict(call.values("env", values.assignment)),
-        chosen or (apps.nth_cpu(position) if call.flags.get("pin") else []),
+        chosen,
+        position,
     )

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fabci.execution.pool import Pool
+from fabci.execution.pool import Cores, Pool
 from fabci.execution.ports import take_turn_at
 from fabci.execution.probes import ask
 from fabci.machine.cpus import usable_cpus
@@ -141,7 +141,7 @@ class Script:
         whole = Test(
             "runfabtests.sh", [Side("script", command)], limit, exclusive=fixed, cores_per_side=2
         )
-        Pool(run.signals, usable_cpus(), self.maker.options.jobs, run.console.note).run(
+        Pool(run.signals, [Cores(usable_cpus())], self.maker.options.jobs, run.console.note).run(
             [whole], play
         )
         return exits[0] if exits else None

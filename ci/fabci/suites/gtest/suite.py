@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fabci.execution.files import short_digest
-from fabci.execution.pool import Pool
+from fabci.execution.pool import Cores, Pool
 from fabci.machine.cpus import usable_cpus
 from fabci.model.commands import Command, Side, Test
 from fabci.model.errors import FabciError, MissingPart, UsageError
@@ -179,7 +179,7 @@ class _Execution:
                 left = Batch(run, program, left, log, self._record).run()
             return not self._stopped
 
-        Pool(run.signals, cpus, jobs, run.console.note).run(tests, play)
+        Pool(run.signals, [Cores(cpus)], jobs, run.console.note).run(tests, play)
 
     def _record(self, case: Case) -> bool:
         is_a_test = not case.name.startswith(WHOLE_SUITE) and not case.name.endswith(")")

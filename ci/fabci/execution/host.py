@@ -1,0 +1,186 @@
+"""What a runner needs of the machine that a command runs on, and the local one."""
+
+import abc
+import contextlib
+import functools
+import os
+import socket
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from fabci.execution import backtraces, ports, probes
+from fabci.execution.ledger import Files
+from fabci.execution.sockets import listens
+from fabci.execution.supervisor import Process, Supervisor
+from fabci.model.commands import Command, Exit
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_MOST_THREADS = 64
+
+
+class Running(Protocol):
+    pid: int
+    log: Path
+    exit: Exit | None
+
+    def await_start(self) -> None:
+        """Raises if the command could not be started."""
+
+    def catch_up(self) -> None:
+        """Wait for the output that came before its exit."""
+
+    def send(self, number: int) -> None: ...
+
+    def begin_stop(self) -> None:
+        """Lets many end at once, where each `stop` would wait for its own."""
+
+    def stop(self) -> Exit | None: ...
+
+
+@dataclass(frozen=True)
+class Facts:
+    hostname: str
+    platform: str
+    boot: str
+    """The same for hosts that share a kernel, and so their cores."""
+    network: str
+    """The same for those of them that share their ports."""
+    cpus: Sequence[int]
+    is_root: bool
+    can_pin: bool
+
+
+class Host(abc.ABC):
+    name: str
+    """Empty for the machine that fabci runs on."""
+    address: str
+    """At which the tests' other hosts reach it."""
+    facts: Facts
+
+    @abc.abstractmethod
+    def start(self, command: Command, log: Path) -> AbstractContextManager[Running]:
+        """Run a command for the length of the block, with its output going to `log`."""
+
+    @abc.abstractmethod
+    def ask(
+        self,
+        *argv: str | Path,
+        cwd: Path | None = None,
+        env: Mapping[str, str | None] | None = None,
+        data: bytes = b"",
+    ) -> str | None:
+        """A short command's standard output, or None if it is missing or fails."""
+
+    @abc.abstractmethod
+    def scratch(self) -> AbstractContextManager[Path]:
+        """A directory to run commands in, which is removed afterwards."""
+
+    @abc.abstractmethod
+    def removing(self, pattern: str) -> AbstractContextManager[None]:
+        """Remove the files that match after the block, even if fabci is killed."""
+
+    @abc.abstractmethod
+    def port_is_free(self, port: int) -> bool: ...
+
+    @abc.abstractmethod
+    def file_state(self, path: Path) -> object:
+        """Changes when the file does. None if there is none."""
+
+    @abc.abstractmethod
+    def listens(self, process: Running, ports: Collection[int] | None) -> bool:
+        """A socket of its own listens (TCP) or is bound (UDP). None means on any port."""
+
+    @abc.abstractmethod
+    def backtrace(self, process: Running, cwd: Path, since: float, *, keep_core: bool) -> str: ...
+
+    @abc.abstractmethod
+    def stack_of_hung(self, process: Running) -> str: ...
+
+    def check(self) -> None:  # noqa: B027
+        """Raises HostError if the host is known to be lost."""
+
+    def ping(self) -> None:  # noqa: B027
+        """Raises HostError unless the host answers."""
+
+    def label(self, role: str) -> str:
+        return f"{role} on {self.name}" if self.name else role
+
+    @property
+    def cpu_scope(self) -> str:
+        """Goes before the names under which its cores are claimed."""
+        return "" if self.facts.boot == _boot() else f"{self.facts.boot[:13]}/"
+
+    @property
+    def port_scope(self) -> str:
+        is_ours = not self.cpu_scope and self.facts.network == _network()
+        return "" if is_ours else f"{self.cpu_scope}{self.facts.network}/"
+
+
+class LocalHost(Host):
+    def __init__(self, supervisor: Supervisor, platform: str, cpus: Sequence[int]) -> None:
+        self.name, self.address = "", "127.0.0.1"
+        self.facts = Facts(
+            socket.gethostname(), platform, _boot(), _network(), cpus, os.geteuid() == 0, True
+        )
+        self._supervisor = supervisor
+
+    def start(self, command: Command, log: Path) -> AbstractContextManager[Running]:
+        return self._supervisor.start(command, log)
+
+    def ask(
+        self,
+        *argv: str | Path,
+        cwd: Path | None = None,
+        env: Mapping[str, str | None] | None = None,
+        data: bytes = b"",
+    ) -> str | None:
+        return probes.ask(*argv, cwd=cwd, env=env, data=data)
+
+    def scratch(self) -> AbstractContextManager[Path]:
+        return self._supervisor.scratch()
+
+    def removing(self, pattern: str) -> AbstractContextManager[None]:
+        return self._supervisor.ledger.holding(Files(pattern))
+
+    def port_is_free(self, port: int) -> bool:
+        return ports.is_free(port)
+
+    def file_state(self, path: Path) -> object:
+        with contextlib.suppress(OSError):
+            status = path.stat()
+            return status.st_ino, status.st_mtime_ns
+        return None
+
+    def listens(self, process: Running, ports: Collection[int] | None) -> bool:
+        assert isinstance(process, Process)
+        return listens(process, ports)
+
+    def backtrace(self, process: Running, cwd: Path, since: float, *, keep_core: bool) -> str:
+        assert isinstance(process, Process)
+        return backtraces.backtrace(self._supervisor, process, cwd, since, keep_core=keep_core)
+
+    def stack_of_hung(self, process: Running) -> str:
+        assert isinstance(process, Process)
+        return backtraces.stack_of_hung(self._supervisor, process)
+
+
+def on_each(items: Iterable[Item], work: Callable[[Item], Result]) -> list[Result]:
+    """All at once. Raises the first error when all are done."""
+    with ThreadPoolExecutor(_MOST_THREADS) as threads:
+        futures = [threads.submit(work, item) for item in items]
+    return [future.result() for future in futures]
+
+
+@functools.cache
+def _boot() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+@functools.cache
+def _network() -> str:
+    return str(Path("/proc/self/ns/net").readlink())

@@ -1,0 +1,173 @@
+"""The hosts of a run: those that the user names, or else the machine that fabci runs on."""
+
+import contextlib
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fabci.execution.host import Host, on_each
+from fabci.execution.supervisor import Supervisor
+from fabci.model.errors import HostError, MissingPart, UsageError
+from fabci.model.settings import Ssh
+
+if TYPE_CHECKING:
+    from fabci.execution.ssh.host import SshHost
+
+_SYSTEM = tuple(map(Path, ("/", "/usr", "/usr/local")))
+_SYSTEM_PARTS = tuple(
+    map(Path, ("/bin", "/sbin", "/usr/bin", "/usr/sbin", "/usr/lib", "/usr/lib64"))
+)
+_LONGEST_PAUSE = 5.0
+_HOPELESS = ("Host key verification failed", "Bad configuration", "bad configuration", "it has no")
+
+
+class Hosts:
+    """They are connected when first used, all at once, and stay so until the task ends."""
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        local: Host,
+        names: Sequence[str] = (),
+        options: Ssh = Ssh(),  # noqa: B008
+        known_hosts: Path = Path("known_hosts"),
+    ) -> None:
+        self.names, self.local = names, local
+        self._supervisor, self._options, self._known_hosts = supervisor, options, known_hosts
+        self._connected: dict[str, SshHost] = {}
+        self._failure: HostError | None = None
+        self._sockets: Path | None = None
+        self._lock = threading.Lock()
+        self._held = contextlib.ExitStack()
+
+    def __enter__(self) -> "Hosts":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._held:
+            for host in self._connected.values():
+                host.begin_close()
+            for host in self._connected.values():
+                host.close()
+
+    def __len__(self) -> int:
+        return len(self.names) or 1
+
+    def __getitem__(self, index: int) -> Host:
+        """Counting on past the last host starts over."""
+        if not self.names:
+            return self.local
+        self.connect()
+        return self._connected[self.names[index % len(self.names)]]
+
+    def __iter__(self) -> Iterator[Host]:
+        return (self[index] for index in range(len(self)))
+
+    @property
+    def remote(self) -> list["SshHost"]:
+        """Each once."""
+        self.connect()
+        return [self._connected[name] for name in dict.fromkeys(self.names)]
+
+    @property
+    def name_parts(self) -> list[str]:
+        """For a suite's name. The hosts themselves differ from one allocation to the next."""
+        return [f"{len(self.names)}host{'s' * (len(self.names) > 1)}"] if self.names else []
+
+    def connect(self) -> None:
+        """Raises HostError, which names every host that cannot be reached."""
+        with self._lock:
+            if not self._failure and len(self._connected) < len(set(self.names)):
+                problems = [str(one) for one in self.wait_for_all(0).values() if one]
+                self._failure = HostError("\n".join(problems)) if problems else None
+        if self._failure:
+            raise HostError(str(self._failure))
+
+    def wait_for_all(
+        self, patience: float, settled: Callable[[str, HostError | None], None] = lambda *_: None
+    ) -> dict[str, HostError | None]:
+        """Try each host at once, and again and again for `patience` seconds."""
+        names = list(dict.fromkeys(self.names))
+        sockets, deadline = self._prepare(), time.monotonic() + patience
+
+        def reach(name: str) -> HostError | None:
+            host, pause = self._new_host(name, names.index(name)), 0.1
+            while problem := self._try(host, sockets):
+                left = deadline - time.monotonic()
+                if (
+                    left <= 0
+                    or name in self._connected
+                    or any(h in str(problem) for h in _HOPELESS)
+                ):
+                    break
+                self._supervisor.wait(lambda: False, min(pause, left))
+                pause = min(2 * pause, _LONGEST_PAUSE)
+            settled(name, problem)
+            return problem
+
+        return dict(zip(names, on_each(names, reach), strict=True))
+
+    def check(self) -> None:
+        """Raises HostError if any is known to be lost."""
+        for host in list(self._connected.values()):
+            host.check()
+
+    def ping(self) -> None:
+        """Raises HostError unless all answer."""
+        on_each(self._connected.values(), lambda host: host.ping())
+
+    def provide(
+        self, path: Path, *, exact: bool = True, builds: Mapping[str, Path] | None = None
+    ) -> None:
+        """Let commands use a file or directory of the controller, copying it where need be.
+
+        Unless it is `exact`, a host's own file of that name will do. `builds` stand in for it on
+        other platforms. Without one, a host of another platform uses its own if it has one.
+        """
+        if not self.names or path in _SYSTEM or any(map(path.is_relative_to, _SYSTEM_PARTS)):
+            return
+        from fabci.execution.ssh import copies
+
+        known = {self.local.facts.platform: path, **(builds or {})}
+        sources = {host: known.get(host.facts.platform, path) for host in self.remote}
+        trusted = [host for host in sources if not exact or host.facts.platform not in known]
+        copies.provide(self._supervisor, sources, path, trusted)
+
+    def _prepare(self) -> Path:
+        """A short name for the directory of the sockets, whose own may be over the limit."""
+        if not shutil.which("ssh"):
+            raise MissingPart("--hosts needs ssh, which is not installed")
+        for path in filter(None, (self._options.config, self._options.identity)):
+            if not Path(path).exists():
+                raise UsageError(f"ssh's file {path} does not exist")
+        if self._options.trust_new:
+            self._known_hosts.parent.mkdir(parents=True, exist_ok=True)
+        if not self._sockets:
+            directory = os.open(self._held.enter_context(self._supervisor.scratch()), os.O_RDONLY)
+            self._held.callback(os.close, directory)
+            self._sockets = Path(f"/proc/{os.getpid()}/fd/{directory}")
+        return self._sockets
+
+    def _new_host(self, name: str, number: int) -> "SshHost":
+        from fabci.execution.ssh.destination import ssh_options
+        from fabci.execution.ssh.host import SshHost
+        from fabci.execution.ssh.link import Link
+
+        user = self._options.user
+        destination = f"{user}@{name}" if user and "@" not in name else name
+        options = ssh_options(self._options, self._known_hosts)
+        link = Link(self._supervisor, name, destination, options)
+        return SshHost(self._supervisor, link, number, self._options)
+
+    def _try(self, host: "SshHost", sockets: Path) -> HostError | None:
+        try:
+            host.connect(sockets, self._options.timeout)
+            self._connected[host.name] = host
+            host.describe()
+        except HostError as problem:
+            return problem
+        return None

@@ -1,0 +1,1 @@
+"""Hosts that are reached through the system's OpenSSH."""

@@ -1,0 +1,266 @@
+"""An SSH host, for the length of a run."""
+
+import contextlib
+import dataclasses
+import fnmatch
+import io
+import itertools
+import math
+import os
+import re
+import tempfile
+import threading
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from fabci.execution.files import blot_out
+from fabci.execution.host import Facts, Host, Running
+from fabci.execution.ledger import Remote
+from fabci.execution.ssh import shell
+from fabci.execution.ssh.backtraces import CORE_GUARD, backtrace, stack_of_hung
+from fabci.execution.ssh.link import Link
+from fabci.execution.ssh.process import RemoteProcess
+from fabci.execution.ssh.session import Session
+from fabci.execution.supervisor import Supervisor
+from fabci.model import values
+from fabci.model.commands import Command
+from fabci.model.errors import HostError
+from fabci.model.settings import Ssh
+
+_BEATS = 4
+"""Signs of life that fabci sends within the time after which a host counts as lost."""
+_ANSWER = b"\n" + shell.TOKEN.encode() + b"\n"
+_TO_ANSWER = 60.0
+_serial = itertools.count(1)
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    complaint: str
+
+
+class SshHost(Host):
+    def __init__(self, supervisor: Supervisor, link: Link, number: int, options: Ssh) -> None:
+        self.name, self.link = link.name, link
+        self.directory = Path(options.scratch, f"fabci-{supervisor.run_id}-ssh")
+        """The same on every host, as MPI launchers give all ranks one command."""
+        self.places: dict[Path, Path] = {}
+        """Where this host has what commands name by its path on the controller."""
+        self._supervisor, self._number, self._options = supervisor, number, options
+        # Not the controller's own marker: a host may be the controller, reached through sshd.
+        self._variable = f"FABCI_RUN_{supervisor.run_id}_{number}"
+        self._closed = threading.Event()
+
+    def connect(self, sockets: Path, limit: float) -> None:
+        """Raises HostError. It can be tried again."""
+        link, ledger = self.link, self._supervisor.ledger
+        marker, directory = f"{self._variable}=", str(self.directory)
+        self._entry = Remote.of(link.destination, link.options, marker, directory, self._number)
+        keep = shell.script(f"_keep {math.ceil(self._options.timeout)}", **self._entry.variables)
+        ledger.add(self._entry)
+        try:
+            self._keeper = link.open(sockets / str(self._number), keep, limit)
+        except BaseException:
+            ledger.remove(self._entry)  # a keeper that did start tidies up as its input ends
+            raise
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def describe(self) -> None:
+        fields = [" ".join(one.split()) for one in self._call("_facts").split("|")]
+        hostname, platform, boot, network, cpus, reached_at, uid, taskset = fields
+        self.facts = Facts(
+            hostname, platform, boot, network, values.cpu_list(cpus), uid == "0", bool(taskset)
+        )
+        self.address = self._test_address(reached_at)
+
+    def begin_close(self) -> None:
+        self._closed.set()
+        self.link.expect_end()
+        self._keeper.end_input()
+
+    def close(self) -> None:
+        """A host that does not confirm that it is clean stays in the ledger, for `cleanup`."""
+        keeper, signals = self._keeper, self._supervisor.signals
+        self._supervisor.wait_calmly(
+            lambda: keeper.is_over or "clean" in keeper.heard or signals.repeated
+        )
+        self.link.close()
+        if "clean" in keeper.heard:
+            self._supervisor.ledger.remove(self._entry)
+
+    def check(self) -> None:
+        self.link.check()
+
+    def ping(self) -> None:
+        self._call(":")
+
+    @contextlib.contextmanager
+    def start(self, command: Command, log: Path) -> Iterator[Running]:
+        self._supervisor.signals.check()
+        self._supervisor.secrets.learn(command.env)
+        log.parent.mkdir(parents=True, exist_ok=True)
+        mark = f"{next(_serial)}."
+        cpus = command.cpus if self.facts.can_pin else ()
+        argv = dataclasses.replace(command, cpus=cpus, may_dump_core=True).launch_argv
+        cores = CORE_GUARD if command.may_dump_core else "ulimit -c 0"
+        with self.scratch() as spare:
+            prepare = [
+                self._entering(command.cwd, spare),
+                cores,
+                self._exports({**command.env, self._variable: mark}),
+            ]
+            script = shell.script(
+                f"_prepare() {{ {'; '.join(prepare)} }}\n_supervise {self._words(argv)}",
+                marker=f"{self._variable}={mark}",
+                program=self.placed(command.argv[0]),
+            )
+            process = RemoteProcess(
+                self._supervisor, self.link, self._shell, script, log, command.argv[0]
+            )
+            try:
+                yield process
+            finally:
+                process.stop()
+                blot_out(log, self._supervisor.secrets)
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """It is made by the first command that runs in it."""
+        path = self.new_path()
+        try:
+            yield path
+        finally:
+            there = shell.quote(path)
+            self._keeper.send(f"[ ! -e {there} ] || rm -rf {there} >/dev/null 2>&1 &")
+
+    def new_path(self) -> Path:
+        return self.directory / str(next(_serial))
+
+    @contextlib.contextmanager
+    def removing(self, pattern: str) -> Iterator[None]:
+        note = shell.quote(self.directory / f"glob.{self._number}.{next(_serial)}")
+        self._call(f"echo {shell.quote(pattern)} > {note}")
+        try:
+            yield
+        finally:
+            self._keeper.send(f"_remove_noted {note}")
+
+    def port_is_free(self, port: int) -> bool:
+        return not self._call(f"_net | awk '$2 ~ /:{port:04X}$/ {{ print 1; exit }}'")
+
+    def file_state(self, path: Path) -> object:
+        return self._call(f"stat -Lc '%i %y' -- {self._words([path])} 2>/dev/null") or None
+
+    def listens(self, process: Running, ports: Collection[int] | None) -> bool:
+        assert isinstance(process, RemoteProcess)
+        return process.listens(ports)
+
+    def backtrace(self, process: Running, cwd: Path, since: float, *, keep_core: bool) -> str:
+        assert isinstance(process, RemoteProcess)
+        text = backtrace(self, process, cwd, keep_core=keep_core)
+        return self._supervisor.secrets.mask_all(text)
+
+    def stack_of_hung(self, process: Running) -> str:
+        return self._supervisor.secrets.mask_all(stack_of_hung(self, process.pid))
+
+    def ask(
+        self,
+        *argv: str | Path,
+        cwd: Path | None = None,
+        env: Mapping[str, str | None] | None = None,
+        data: bytes = b"",
+    ) -> str | None:
+        answer = io.BytesIO()
+        command = Command(list(map(str, argv)), {"LC_ALL": "C", **(env or {})}, cwd)
+        reply = self.pipe(command, io.BytesIO(data) if data else None, answer, _TO_ANSWER)
+        return None if reply.status else os.fsdecode(answer.getvalue())
+
+    def pipe(
+        self, command: Command, source: IO[bytes] | None, sink: IO[bytes], limit: float = math.inf
+    ) -> Reply:
+        """Run a tool such as tar on exact bytes, apart from what the login itself prints."""
+        entering = self._entering(command.cwd, None) if command.cwd else ":"
+        run = f"{entering} && {self._exports(command.env)} exec {self._words(command.argv)}"
+        stdin = "" if source else "</dev/null"
+        body = f"printf '\\n%s\\n' \"$_token\"; _say started; ({run}) {stdin}; _say status $?"
+        with (
+            tempfile.TemporaryFile() as output,
+            self.link.session(self._shell, shell.script(body), output) as session,
+        ):
+            feeder = threading.Thread(target=_feed, args=(session, source), daemon=True)
+            feeder.start()
+            if not self.link.wait(lambda: session.is_over, limit):
+                return Reply(1, f"no answer in {limit:g} s")
+            if "status" not in session.heard:
+                self.link.give_up(session.complaint)
+                self.check()
+            output.seek(0)
+            output.seek(output.read(1 << 20).find(_ANSWER) + len(_ANSWER))
+            sink.writelines(iter(lambda: output.read(1 << 20), b""))
+            return Reply(int(session.heard["status"]), session.complaint)
+
+    def placed(self, text: str | Path) -> str:
+        """With the controller's paths changed to where the copies are."""
+        if not self.places:
+            return str(text)
+        places = {str(here): str(there) for here, there in self.places.items()}
+        either = "|".join(map(re.escape, sorted(places, key=len, reverse=True)))
+        return re.sub(rf"(?:{either})(?![\w.+-])", lambda found: places[found[0]], str(text))
+
+    @property
+    def _shell(self) -> str:
+        """All that the login shell is given, whichever shell that is."""
+        return f"exec env {self._variable}=shell. sh"
+
+    def _words(self, argv: Collection[str | Path]) -> str:
+        return shell.join(map(self.placed, argv))
+
+    def _exports(self, env: Mapping[str, str | None]) -> str:
+        patterns = self._options.forward
+        forwarded = {
+            name: value
+            for name, value in os.environ.items()
+            if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+        }
+        every = {**forwarded, **env}
+        return shell.exports({name: value and self.placed(value) for name, value in every.items()})
+
+    def _entering(self, cwd: Path | None, spare: Path | None) -> str:
+        """A directory that the host does not share is replaced by `spare`, if there is one."""
+        place = Path(self.placed(cwd)) if cwd else spare
+        there = shell.quote(place)
+        if place and self.directory in place.parents:
+            return f"{{ [ -d {there} ] || mkdir -p {there}; }} && cd {there} || exit"
+        instead = f"{{ {self._entering(spare, None)}; }}" if spare else "exit"
+        return f"cd {there} 2>/dev/null || {instead}"
+
+    def _test_address(self, reached_at: str) -> str:
+        options = self._options
+        if address := options.addresses.get(self.name):
+            return address
+        if not options.interface:
+            return reached_at.removeprefix("::ffff:") or self.facts.hostname
+        ip = ["sh", "-c", 'PATH=$PATH:/usr/sbin:/sbin; ip -o addr show dev "$1"', "sh"]
+        if found := re.search(r"\binet6? ([^\s/]+)", self.ask(*ip, options.interface) or ""):
+            return found[1]
+        raise HostError(f"the host {self.name} has no address on {options.interface}")
+
+    def _call(self, request: str) -> str:
+        answer = self._keeper.call(request, self.link.wait)
+        if answer is None:
+            self.link.give_up(self._keeper.complaint)
+            self.check()
+        return answer or ""
+
+    def _beat(self) -> None:
+        while not self._closed.wait(self._options.timeout / _BEATS):
+            self._keeper.send("_beat")
+
+
+def _feed(session: Session, source: IO[bytes] | None) -> None:
+    if source:
+        session.stream(source)
+    session.end_input()

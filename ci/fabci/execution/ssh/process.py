@@ -1,0 +1,116 @@
+"""A command that runs on an SSH host."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Collection
+from pathlib import Path
+
+from fabci.execution.family import GRACE
+from fabci.execution.ssh.link import Link
+from fabci.execution.ssh.session import Session
+from fabci.execution.supervisor import CannotStart, Supervisor
+from fabci.model.commands import Exit
+from fabci.model.errors import FabciError, InfrastructureError, Interrupted
+
+_SIGNALLED = 128
+_UNANNOUNCED = (signal.SIGINT, signal.SIGPIPE)
+"""A shell says nothing when a command dies of these."""
+_TO_DRAIN = 2.0
+
+
+class RemoteProcess:
+    """It starts in the background, so that many ranks start at once."""
+
+    def __init__(
+        self, supervisor: Supervisor, link: Link, shell: str, script: bytes, log: Path, program: str
+    ) -> None:
+        self.log, self.program = log, program
+        self.pid = 0
+        self.exit: Exit | None = None
+        self._supervisor, self._link = supervisor, link
+        self._session: Session | None = None
+        self._problem: BaseException | None = None
+        self._stopping = False
+        self._held = contextlib.ExitStack()
+        output = self._held.enter_context(log.open("ab"))
+        self._opening = link.session(shell, script, output, self._note)
+        self._opener = threading.Thread(target=self._open, daemon=True)
+        self._opener.start()
+
+    def await_start(self) -> None:
+        self._opener.join()
+        if self._problem:
+            raise self._problem
+        assert self._session
+        if "started" not in self._session.heard:
+            self._link.check()
+            cause = self._session.complaint
+            raise CannotStart(f"cannot run {self.program} on {self._link.name}: {cause}")
+
+    def listens(self, ports: Collection[int] | None) -> bool:
+        assert self._session
+        addresses = (self._session.call("_sockets", self._link.wait) or "").split()
+        open_ = {int(address.rpartition(":")[2], 16) for address in addresses}
+        return bool(open_ if ports is None else open_ & set(ports))
+
+    def catch_up(self) -> None:
+        """Its last output may be just behind the news of its end."""
+        assert self._session
+        self._session.call(":", self._link.wait)
+
+    def send(self, number: int) -> None:
+        if self._session and not self.exit:
+            self._session.send(f"kill -{signal.Signals(number).name[3:]} {self.pid} 2>/dev/null")
+
+    def begin_stop(self) -> None:
+        self._opener.join()
+        if self._session and not self._stopping:
+            self._stopping = True
+            grace = 0 if self._supervisor.signals.repeated else round(GRACE * 100)
+            self._session.send(f'_end {grace}; _say ended "$_alive"; exit')
+
+    def stop(self) -> Exit | None:
+        """None if it never started, or its host is lost."""
+        self.begin_stop()
+        with self._held:
+            if session := self._session:
+                self._await_end(session)
+        if session and (survivors := session.heard.pop("ended", "")):
+            pids = [one.partition(":")[0] for one in survivors.split()]
+            raise InfrastructureError(f"processes {pids} on {self._link.name} survived SIGKILL")
+        return self.exit
+
+    def _open(self) -> None:
+        try:
+            self._session = self._held.enter_context(self._opening)
+        except (FabciError, Interrupted, OSError) as problem:
+            self._problem = problem
+
+    def _await_end(self, session: Session) -> None:
+        """Only a second signal cuts this short: the next test must find the host clean."""
+        wait, signals = self._supervisor.wait_calmly, self._supervisor.signals
+
+        def over() -> object:
+            return session.is_over or self._link.lost
+
+        wait(lambda: over() or "ended" in session.heard or signals.repeated)
+        # A process that has got away can hold the session open, but then the log stops growing.
+        size = -1
+        while size != (size := self.log.stat().st_size) and not wait(over, _TO_DRAIN):
+            pass
+
+    def _note(self, session: Session) -> None:
+        heard = session.heard
+        self.pid = int(heard.get("started", 0))
+        if self.pid and "status" in heard and not self.exit:
+            self.exit = Exit(_status(int(heard["status"]), session), stopped=self._stopping)
+        elif session.is_over and "status" not in heard and self.pid and "ended" not in heard:
+            self._link.give_up(f"a session ended before its command did ({session.complaint})")
+
+
+def _status(code: int, session: Session) -> int:
+    """A shell gives 128 + N for signal N, and tells that from an exit by printing a notice."""
+    number = code - _SIGNALLED
+    is_signal = 0 < number < signal.NSIG and (session.remarks or number in _UNANNOUNCED)
+    return -number if is_signal else code

@@ -1,0 +1,49 @@
+"""Host names, from lists, hostlist expressions and host files."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from fabci.model.errors import UsageError
+from fabci.readers.text import read_text
+
+# Nothing that ssh could take for an option, or that a ProxyCommand's shell could take for code.
+_NAME = re.compile(r"(?:\w[\w.-]*@)?(?:\w[\w.-]*|[0-9a-fA-F]*:[0-9a-fA-F:.]*:[\w.%]*)", re.ASCII)
+_SLOTS = re.compile(r"^([^:]+):\d+$")
+
+
+def read_hosts(given: Iterable[str]) -> list[str]:
+    """The settings have made a host file's name absolute."""
+    return [
+        name
+        for text in given
+        for name in (_host_file(Path(text)) if text.startswith("/") else _expand(text, "--hosts"))
+    ]
+
+
+def _host_file(path: Path) -> list[str]:
+    """As Open MPI, Hydra and PBS write them. Slots are ignored, and each host counts once."""
+    names = []
+    for number, line in enumerate(read_text(path).splitlines(), 1):
+        words = [word for word in line.partition("#")[0].split() if "=" not in word]
+        for word in words:
+            names += _expand(_SLOTS.sub(r"\1", word), f"{path}, line {number}")
+    if not names:
+        raise UsageError(f"the host file {path} names no host")
+    return list(dict.fromkeys(names))
+
+
+def _expand(text: str, origin: str) -> list[str]:
+    import hostlist
+
+    try:
+        listed = re.sub(r"\s*,\s*|\s+", ",", text.strip())
+        names: list[str] = hostlist.expand_hostlist(listed, allow_duplicates=True)
+    except hostlist.BadHostlist as problem:
+        raise UsageError(f'{origin}: "{text}" is not a list of hosts: {problem}') from None
+    for name in names:
+        if not _NAME.fullmatch(name):
+            raise UsageError(f'{origin}: "{name}" is not a host name')
+    if text.strip() and not names:
+        raise UsageError(f'{origin}: "{text}" names no host')
+    return names
