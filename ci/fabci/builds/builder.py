@@ -5,19 +5,26 @@ import shlex
 import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fabci.builds.cache import BUILDS, Cache, Entry
 from fabci.builds.providers import choose_providers
 from fabci.builds.sources import Source, find_source
 from fabci.builds.steps import Configuration, Step, deferred_steps
+from fabci.builds.workshops import Workshop
 from fabci.execution.files import blot_out, file_name, remove_tree
 from fabci.machine.cpus import usable_cpus
 from fabci.machine.packages import NEEDS, install_hint
-from fabci.machine.toolchain import describe_platform, find_toolchain
 from fabci.model.compilers import compiler_label
-from fabci.model.errors import EXIT_FAILED, FabciError, InfrastructureError, Interrupted, UsageError
+from fabci.model.errors import (
+    EXIT_FAILED,
+    FabciError,
+    InfrastructureError,
+    Interrupted,
+    MissingPart,
+    UsageError,
+)
 from fabci.model.results import BUILD, Case, Outcome, Output, exit_code
 from fabci.readers.build_log import first_error
 from fabci.readers.text import excerpt
@@ -33,6 +40,8 @@ class Build:
     """Empty for a prefix that fabci did not build."""
     entry: Entry | None = None
     configuration: Configuration | None = None
+    by_platform: Mapping[str, Path] = field(default_factory=dict)
+    """The prefixes that stand in for this one on the run's hosts."""
 
 
 def build_at(run: Run, prefix: Path) -> Build:
@@ -44,12 +53,21 @@ def build_at(run: Run, prefix: Path) -> Build:
     return Build(prefix, manifest.properties, entry) if manifest else Build(prefix, {})
 
 
-def build_project(run: Run, project: str) -> Build:
-    """Build `project` and what it needs, unless the cache has them. Raises Reported on failure."""
+def build_project(
+    run: Run,
+    project: str,
+    workshop: Workshop | None = None,
+    given: Mapping[str, Build] | None = None,
+) -> Build:
+    """Build `project` and what it needs, unless the cache has them or they are `given`.
+
+    Raises Reported on failure.
+    """
+    workshop = workshop or Workshop(run)
     settings, recipe = run.settings, run.settings.recipes[project]
     mode = settings.mode if settings.mode in recipe.modes else next(iter(recipe.modes), "reg")
     compiler = compiler_label(settings.compiler)
-    label = f"{project}-{compiler}-{mode}"
+    label = f"{project}-{compiler}-{mode}{workshop.label}"
     name = f"build({label})"
     properties = {"project": project, "compiler": compiler, "mode": mode}
     if recipe.system == "autotools" and (bad := re.search(r"[^\w/.+@,=-]", settings.cache)):
@@ -58,7 +76,7 @@ def build_project(run: Run, project: str) -> Build:
             "Set FABCI_CACHE to a plainer path"
         )
     try:
-        configuration = _configure(run, project, mode)
+        configuration = _configure(run, project, mode, workshop, given or {})
         source = find_source(run, project)
     except (InfrastructureError, Interrupted, OSError):
         if run.dry_run:
@@ -72,11 +90,12 @@ def build_project(run: Run, project: str) -> Build:
     properties |= {
         "source": source.description,
         "compiler_version": configuration.toolchain.version,
-        "platform": describe_platform(),
+        "platform": workshop.facts.platform,
         "prefix": str(entry.prefix),
     }
-    jobs = settings.build.jobs or len(usable_cpus())
-    steps = configuration.steps(entry, jobs, ccache=settings.build.ccache)
+    jobs = settings.build.jobs or len(workshop.facts.cpus)
+    ccache = settings.build.ccache and workshop.can_use_ccache
+    steps = configuration.steps(entry, jobs, ccache=ccache)
     if run.dry_run:
         _show(run, name, entry, source, steps)
         return Build(entry.prefix, properties, entry, configuration)
@@ -86,7 +105,7 @@ def build_project(run: Run, project: str) -> Build:
             _record_reuse(run, name, properties)
         else:
             with run.suite(name, properties, kind=BUILD) as recorder:
-                attempt = _Attempt(run, recorder, entry, lock.fd)
+                attempt = _Attempt(run, recorder, entry, lock.fd, workshop)
                 case = recorder.add(attempt.build(source, configuration, steps, properties))
             if case.outcome is not Outcome.PASSED:
                 raise Reported(f"not run: {name} failed", EXIT_FAILED)
@@ -99,6 +118,8 @@ def build_deferred(run: Run, build: Build, directory: str, arguments: Sequence[s
     recipe = run.settings.recipes.get(build.properties.get("project", ""))
     if not entry or not recipe or directory not in recipe.deferred:
         return
+    if (platform := build.properties.get("platform")) != run.hosts.local.facts.platform:
+        raise MissingPart(f"{directory} is made on demand, which cannot be done for {platform}")
     jobs = options.jobs or len(usable_cpus())
     env = configuration.environment(entry, jobs, ccache=options.ccache) if configuration else {}
     steps = deferred_steps(entry.tree / directory, jobs, arguments, env)
@@ -112,13 +133,21 @@ def build_deferred(run: Run, build: Build, directory: str, arguments: Sequence[s
         if done.exists():
             return
         with run.suite(name, build.properties, kind=BUILD) as recorder:
-            case = recorder.add(_Attempt(run, recorder, entry, lock.fd).resume(steps))
+            case = recorder.add(
+                _Attempt(run, recorder, entry, lock.fd, Workshop(run)).resume(steps)
+            )
         if case.outcome is not Outcome.PASSED:
             raise Reported(f"not run: {name} failed", EXIT_FAILED)
         done.touch()
 
 
-def _configure(run: Run, project: str, mode: str) -> Configuration:
+def _configure(
+    run: Run, project: str, mode: str, workshop: Workshop, given: Mapping[str, Build]
+) -> Configuration:
+    def prefix_of(need: str) -> Path:
+        build = given.get(need) or build_project(run, need, workshop, given)
+        return build.by_platform.get(workshop.facts.platform, build.prefix)
+
     settings, recipe = run.settings, run.settings.recipes[project]
     asked = project == settings.project
     flags = settings.build.configure_flags if asked else []
@@ -128,8 +157,8 @@ def _configure(run: Run, project: str, mode: str) -> Configuration:
         flags=flags,
         env=settings.build.env if asked else {},
         providers=choose_providers(settings, mode, flags) if recipe.providers else None,
-        toolchain=find_toolchain(settings.compiler, settings),
-        needs={need: build_project(run, need).prefix for need in recipe.needs},
+        toolchain=workshop.toolchain(),
+        needs={need: prefix_of(need) for need in recipe.needs},
         hardware=settings.hardware,
     )
 
@@ -167,6 +196,7 @@ class _Attempt:
     entry: Entry
     lock_fd: int
     """Inherited by every step, so that nobody starts over while a killed build still writes."""
+    workshop: Workshop
 
     def build(
         self,
@@ -185,7 +215,8 @@ class _Attempt:
             for part in configuration.parts:
                 if not (self.entry.source / part.directory).is_dir():
                     raise FabciError(f"{source.description} has no {part.directory} directory")
-            problem = self._run_steps(steps, outputs, clock + self.run.settings.build.timeout)
+            with self.workshop.holding(self.entry, configuration.needs.values()):
+                problem = self._run_steps(steps, outputs, clock + self.run.settings.build.timeout)
             for name in configuration.recipe.creates:
                 if not problem and not (self.entry.prefix / name).exists():
                     problem = f"the build did not install {name}"
@@ -213,14 +244,13 @@ class _Attempt:
         """Returns what went wrong, if anything."""
         for step in steps:
             assert step.command.cwd
-            step.command.cwd.mkdir(parents=True, exist_ok=True)
             log = (
                 self.recorder.logs
                 / f"{len(outputs) + 1}-{file_name(step.name.replace(' ', '-'))}.log"
             )
             with self.run.console.running(step.name, announce=True):
                 left = deadline - time.monotonic()
-                ended = self.run.supervisor.run(step.command, log, left, keep_fds=[self.lock_fd])
+                ended = self.workshop.perform(step, log, left, self.lock_fd)
             relative = str(log.relative_to(self.run.out.path))
             outputs.append(output := Output(step.name, str(step.command), str(ended), relative))
             if ended.stopped:

@@ -61,6 +61,7 @@ class Host(abc.ABC):
     address: str
     """At which the tests' other hosts reach it."""
     facts: Facts
+    _supervisor: Supervisor
 
     @abc.abstractmethod
     def start(self, command: Command, log: Path) -> AbstractContextManager[Running]:
@@ -106,6 +107,24 @@ class Host(abc.ABC):
 
     def ping(self) -> None:  # noqa: B027
         """Raises HostError unless the host answers."""
+
+    def run(self, command: Command, log: Path, timeout: float) -> Exit:
+        """Run a command to its end. The result is `stopped` if it ran out of time."""
+        with self.start(command, log) as process:
+            process.await_start()
+            self.wait(lambda: process.exit, timeout)
+        self.check()
+        assert process.exit
+        return process.exit
+
+    def wait(self, condition: Callable[[], object], timeout: float) -> bool:
+        """As the supervisor does, unless the host is lost first."""
+
+        def unless_lost() -> object:
+            self.check()
+            return condition()
+
+        return self._supervisor.wait(unless_lost, timeout)
 
     def label(self, role: str) -> str:
         return f"{role} on {self.name}" if self.name else role

@@ -12,7 +12,7 @@ from fabci.model.errors import InfrastructureError
 
 
 @contextlib.contextmanager
-def reserve_port(ports: range, is_free: Callable[[int], bool]) -> Iterator[int]:
+def reserve_port(ports: range, accepts: Callable[[int], bool] | None = None) -> Iterator[int]:
     """Hold a port that is free for both TCP and UDP, without binding it.
 
     The default range lies below the one from which the kernel numbers outgoing connections.
@@ -22,7 +22,7 @@ def reserve_port(ports: range, is_free: Callable[[int], bool]) -> Iterator[int]:
         port = ports[(first + offset) % len(ports)]
         if holder := claim(f"port/{port}"):
             with holder:
-                if is_free(port):
+                if (accepts or is_free)(port):
                     yield port
                     return
     raise InfrastructureError(f"no free port in {ports[0]}-{ports[-1]}. Widen the setting `ports`")

@@ -115,10 +115,9 @@ class _Switchboard:
                 return _SSH_FAILED, f"fabci: {problem}\n".encode()
 
             def over() -> object:
-                host.check()
                 return process.exit or self.closing.is_set() or caller in self._cancelled
 
-            self._supervisor.wait(over, float("inf"))
+            host.wait(over, float("inf"))
             ended = process.exit
         output = log.read_bytes()
         if not output:

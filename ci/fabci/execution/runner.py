@@ -144,7 +144,7 @@ class Runner:
         ending.exits = [one.process.exit for one in started if one.process.exit]
         verdict = judge(test, ending)
         if test.review and not ending.overdue:
-            verdict = test.review(started[-1].process.log, verdict)
+            verdict = test.review(started[test.reviewed_side].process.log, verdict)
         if verdict.outcome is not Outcome.PASSED:
             self.hosts.ping()  # a peer often notices the loss of a host before ssh does
         return verdict

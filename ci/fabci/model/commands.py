@@ -173,7 +173,8 @@ class Test:
     skip_codes: Mapping[int, str] = field(default_factory=dict)
     """Exit codes that mean "not supported" when every side gives the same one."""
     review: Callable[[Path, Verdict], Verdict] | None = None
-    """Has the last word on a test that ended by itself, given the last side's log."""
+    """Has the last word on a test that ended by itself, given one side's log."""
+    reviewed_side: int = -1
     measure: Callable[[Path], list[Measurement]] | None = None
     """Finds a benchmark's figures in a side's log. The last side that has any counts."""
     cores_per_side: int = 1

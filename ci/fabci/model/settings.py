@@ -126,6 +126,15 @@ class Fabtests(Struct, frozen=True):
     allow_empty: bool = False
 
 
+class Multinode(Struct, frozen=True):
+    processes_per_node: Count = 1
+    capability: Literal["msg", "rma"] = "msg"
+    iterations: Count = 1
+    pattern: Literal["full_mesh", "ring", "gather", "broadcast"] | None = None
+    env: Environment = {}
+    timeout: Duration = 1800.0
+
+
 class Gtest(Struct, frozen=True):
     binary: Program | None = None
     filter: Text | None = None
@@ -223,6 +232,7 @@ class Settings(Struct, frozen=True):
     build: Build = Build()
     ssh: Ssh = Ssh()
     fabtests: Fabtests = Fabtests()
+    multinode: Multinode = Multinode()
     gtest: Gtest = Gtest()
     ucx: Ucx = Ucx()
     matrix: Matrix = Matrix()
@@ -233,5 +243,5 @@ class Settings(Struct, frozen=True):
     def environments(self) -> list[dict[str, str]]:
         """Every table of variables, any of which may hold a secret."""
         owners: list[Compiler | Recipe] = [*self.compilers.values(), *self.recipes.values()]
-        tests = [self.fabtests.env, self.gtest.env, self.ucx.env]
+        tests = [self.fabtests.env, self.multinode.env, self.gtest.env, self.ucx.env]
         return [self.build.env, *tests, *(owner.env for owner in owners)]

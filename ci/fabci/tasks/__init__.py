@@ -9,6 +9,7 @@ from fabci.tasks import lab, machine, shard, ucx
 from fabci.tasks.apps import run_client_server_app, run_loopback_app
 from fabci.tasks.builds import build, cache_list, cache_prune
 from fabci.tasks.fabtests import run_fabtests
+from fabci.tasks.hosts import run_multinode, test_ssh
 from fabci.tasks.housekeeping import cleanup, doctor
 from fabci.tasks.logs import junit_xml, parse_fabtests, parse_txt_junit_xml, split_files
 from fabci.tasks.reports import exit_status, new_report, summarize
@@ -28,8 +29,10 @@ namespace = Collection(
     run_gtest,
     run_loopback_app,
     run_mpi_tests,
+    run_multinode,
     split_files,
     summarize,
+    test_ssh,
     Collection("cache", cache_list, cache_prune),
     lab.tasks,
     machine.tasks,
@@ -54,6 +57,8 @@ __all__ = [
     "run_gtest",
     "run_loopback_app",
     "run_mpi_tests",
+    "run_multinode",
     "split_files",
     "summarize",
+    "test_ssh",
 ]

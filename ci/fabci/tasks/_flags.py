@@ -30,6 +30,8 @@ class Flag(NamedTuple):
     """The switch makes its setting false."""
     positional: bool = False
     """It is required, and its name can be left out."""
+    short: str = ""
+    """A letter that also names it."""
 
     @property
     def option(self) -> str:
@@ -54,12 +56,10 @@ HOSTS = Flag(
     "hosts",
     list,
 )
-HOST_FLAGS = (
-    HOSTS,
-    Flag(
-        "interface", "Interface whose address tests use on each host, such as ib0.", "ssh.interface"
-    ),
+INTERFACE = Flag(
+    "interface", "Interface whose address tests use on each host, such as ib0.", "ssh.interface"
 )
+HOST_FLAGS = (HOSTS, INTERFACE)
 
 Body = Callable[["Call"], None]
 
@@ -102,7 +102,7 @@ class FabciTask(Task[Any]):
         asks_for_help = bool({"--help", "-h"} & set(sys.argv))
         return [
             _Argument(
-                name=flag.option[2:],
+                names=list(filter(None, [flag.option[2:], flag.short])),
                 attr_name=flag.name if "_" in flag.name else None,
                 kind=flag.kind,
                 default=[] if flag.kind is list else None,

@@ -34,6 +34,22 @@ BUILD_FLAGS = (
     Flag("hardware", "Hardware class. Builds for different classes are kept apart.", "hardware"),
     Flag("no_ccache", "Do not use ccache even if it is installed.", "build.ccache", bool, True),
 )
+PREFIX = Flag(
+    "prefix",
+    "Test this installation. Default: build libfabric through the cache.",
+    "fabtests.prefix",
+)
+PROVIDER = Flag("provider", "tcp (default), udp, shm, verbs-rxm, 'verbs;ofi_rxd', ...", "provider")
+UTIL = Flag("util", "Utility provider on top of --provider: rxm or rxd.", "util")
+
+
+def refuse_build_flags(call: Call) -> None:
+    """Where an installation is named, they would do nothing."""
+    from fabci.model.errors import UsageError
+
+    if prefix := call.run.settings.fabtests.prefix:
+        for flag in (flag for flag in BUILD_FLAGS if flag.name in call.flags):
+            raise UsageError(f"{flag.option} asks for a build, but the prefix {prefix} is set too")
 
 
 @fabci_task(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from fabci.tasks._flags import (
     DRY_RUN,
     FAIL_FAST,
+    HOST_FLAGS,
     KEEP_CORES,
     OUT,
     SHARD_FLAGS,
@@ -14,7 +15,7 @@ from fabci.tasks._flags import (
     Flag,
     fabci_task,
 )
-from fabci.tasks.builds import BUILD_FLAGS, LAST_BUILD
+from fabci.tasks.builds import BUILD_FLAGS, LAST_BUILD, PREFIX, PROVIDER, UTIL, refuse_build_flags
 
 if TYPE_CHECKING:
     from fabci.tasks._call import Call
@@ -27,9 +28,7 @@ def _option(name: str, help: str, kind: type = str, key: str = "") -> Flag:
 
 
 @fabci_task(
-    _option("prefix", "Test this installation. Default: build libfabric through the cache."),
-    Flag("provider", "tcp (default), udp, shm, verbs-rxm, 'verbs;ofi_rxd', ...", "provider"),
-    Flag("util", "Utility provider on top of --provider: rxm or rxd.", "util"),
+    *(PREFIX, PROVIDER, UTIL, *HOST_FLAGS),
     _option(
         "suite",
         "Test sets, separated by commas: quick (default), all, unit, negative, regression, "
@@ -44,8 +43,8 @@ def _option(name: str, help: str, kind: type = str, key: str = "") -> Flag:
     _option("no_negative", "Leave out the negative unit tests.", bool),
     _option("strict", "Count ENODATA and ENOSYS as failures instead of skips.", bool),
     _option("oob", "Exchange addresses out of band.", bool),
-    _option("server_interface", "Address or name that servers use. Default: loopback."),
-    _option("client_interface", "Address or name that clients use. Default: the server's."),
+    _option("server_interface", "Address or name that servers use. Default: their host's."),
+    _option("client_interface", "Address or name that clients use. Default: their host's."),
     _option("good_address", "Reachable address for the unit tests. Default: the server's."),
     _option("server_args", "More arguments for every server.", list),
     _option("client_args", "More arguments for every client.", list),
@@ -74,11 +73,8 @@ def _option(name: str, help: str, kind: type = str, key: str = "") -> Flag:
 def run_fabtests(call: Call) -> None:
     """Run fabtests on one provider, building libfabric first unless --prefix is given."""
     from fabci.model import values
-    from fabci.model.errors import UsageError
     from fabci.suites.fabtests import suite
 
-    if prefix := call.run.settings.fabtests.prefix:
-        for flag in (flag for flag in BUILD_FLAGS if flag.name in call.flags):
-            raise UsageError(f"{flag.option} asks for a build, but the prefix {prefix} is set too")
+    refuse_build_flags(call)
     missing = call.value("missing", values.one_of("error", "skip"), "error")
     suite.run_fabtests(call.run, call.flags.get("variant"), skip_if_missing=missing == "skip")

@@ -28,7 +28,9 @@ def provide(
 
     A host that has the same files uses those. So does a `trusted` one that has any at that path.
     """
-    hosts = [host for host in sources if path not in host.places]
+    hosts = list(sources)
+    if all(path in host.places for host in hosts):
+        return
     samples = {source: _newest(source) for source in set(sources.values())}
 
     def has(host: SshHost) -> bool:
@@ -37,7 +39,7 @@ def provide(
         return said is not None and said.splitlines() == list(sample.values())
 
     lacking = [host for host, found in zip(hosts, on_each(hosts, has), strict=True) if not found]
-    if not lacking and all(sources[host] == path for host in hosts):
+    if not lacking and all(sources[h] == path and path not in h.places for h in hosts):
         return
     link = hosts[0].new_path() / path.name
     with supervisor.scratch() as scratch:

@@ -160,11 +160,10 @@ class SshHost(Host):
 
     def backtrace(self, process: Running, cwd: Path, since: float, *, keep_core: bool) -> str:
         assert isinstance(process, RemoteProcess)
-        text = backtrace(self, process, cwd, keep_core=keep_core)
-        return self._supervisor.secrets.mask_all(text)
+        return self._masked(backtrace(self, process, cwd, keep_core=keep_core))
 
     def stack_of_hung(self, process: Running) -> str:
-        return self._supervisor.secrets.mask_all(stack_of_hung(self, process.pid))
+        return self._masked(stack_of_hung(self, process.pid))
 
     def ask(
         self,
@@ -214,6 +213,9 @@ class SshHost(Host):
     def _shell(self) -> str:
         """All that the login shell is given, whichever shell that is."""
         return f"exec env {self._variable}=shell. sh"
+
+    def _masked(self, text: str) -> str:
+        return self._supervisor.secrets.mask_log(text)
 
     def _words(self, argv: Collection[str | Path]) -> str:
         return shell.join(map(self.placed, argv))

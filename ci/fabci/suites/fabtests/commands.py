@@ -8,13 +8,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fabci.model.commands import LOOPBACK, PORT, SPARE_PORT, Command, Expect, Ready, Side, Test
+from fabci.model.commands import (
+    CLIENT,
+    LOOPBACK,
+    PORT,
+    SERVER,
+    SPARE_PORT,
+    Command,
+    Expect,
+    Ready,
+    Side,
+    Test,
+)
 from fabci.model.providers import SOFTWARE, Provider
 from fabci.model.settings import Fabtests
 from fabci.readers.logs.tables.fabtests import measurements_of_log
 from fabci.readers.runfabtests import NEGATIVE
 from fabci.readers.ubertest import review_ubertest
 from fabci.suites.fabtests.installation import Installation
+from fabci.suites.ranks import ranks_test
 
 _NOT_SUPPORTED = {errno.ENODATA: "ENODATA", errno.ENOSYS: "ENOSYS"}
 _LOCALHOST = "127.0.0.1"
@@ -38,6 +50,8 @@ class TestMaker:
     provider: Provider
     options: Fabtests
     complex_config: Path | None
+    hosts: int = 1
+    is_remote: bool = False
 
     def make(self, test_set: str, line: str) -> Test:
         if test_set in ("unit", "regression", NEGATIVE):
@@ -48,7 +62,12 @@ class TestMaker:
 
     @property
     def _server(self) -> str:
-        return self.options.server_interface or _LOCALHOST
+        return self.options.server_interface or (SERVER if self.is_remote else _LOCALHOST)
+
+    @property
+    def _spread(self) -> int:
+        """The number of hosts that a test uses. Shared memory does not leave the first."""
+        return 1 if self.provider.core in _SHARED_MEMORY else self.hosts
 
     def addresses(self) -> dict[str, str]:
         """What the placeholders in the unit tests' lines stand for."""
@@ -79,8 +98,8 @@ class TestMaker:
 
         # Shared memory takes addresses as the names of its regions, so each test gets its own.
         by_name = self.provider.core in _SHARED_MEMORY
-        there = self.options.server_interface or (LOOPBACK if by_name else _LOCALHOST)
-        here = self.options.client_interface or there
+        there = self.options.server_interface or (LOOPBACK if by_name else self._server)
+        here = self.options.client_interface or (CLIENT if self._spread > 1 else there)
         if words[0].endswith("msg_sockets"):  # the one client that binds a fixed port
             client_args += ["-B", SPARE_PORT]
         server = self._command(words, *server_args, "-s", there, "-B", PORT)
@@ -96,7 +115,9 @@ class TestMaker:
         )
 
     def _two_sided(self, line: str, server: Command, client: Command, ready: Ready) -> Test:
-        test = self._test(line, [Side("server", server), Side("client", client)])
+        test = self._test(
+            line, [Side("server", server), Side("client", client, host=1 % self._spread)]
+        )
         return dataclasses.replace(test, ready=ready)
 
     @property
@@ -123,8 +144,8 @@ class TestMaker:
     def _multinode(self, line: str) -> Test:
         words = [*shlex.split(line), "-n", str(MULTINODE_RANKS), "-p", str(self.provider)]
         command = self._command(words, *self.side_args()[0], "-s", self._server)
-        test = self._test(line, [Side(f"rank{n}", command) for n in range(MULTINODE_RANKS)])
-        return dataclasses.replace(test, exclusive=["multinode"])  # its port is fixed
+        hosts = [rank % self._spread for rank in range(MULTINODE_RANKS)]
+        return self._tuned(ranks_test(line, command, hosts, self.options.timeout))
 
     def side_args(self) -> tuple[list[str], list[str]]:
         server, client = (
@@ -151,14 +172,15 @@ class TestMaker:
         return {}
 
     def _test(self, line: str, sides: Sequence[Side]) -> Test:
+        return self._tuned(Test(line, sides, self.options.timeout))
+
+    def _tuned(self, test: Test) -> Test:
         # The sockets provider makes progress in threads of its own, which spin too.
         cores = self.options.cores_per_side or (2 if self.provider.core == "sockets" else 1)
-        return Test(
-            line,
-            sides,
-            self.options.timeout,
+        return dataclasses.replace(
+            test,
             skip_codes={} if self.options.strict else _NOT_SUPPORTED,
             measure=measurements_of_log,
             cores_per_side=cores,
-            pin=self.options.pin and len(sides) > 1,
+            pin=self.options.pin and len(test.sides) > 1,
         )

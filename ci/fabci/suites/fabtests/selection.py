@@ -36,7 +36,13 @@ def own_excludes(options: Fabtests) -> list[Exclude]:
     ]
 
 
-def select_tests(installation: Installation, provider: Provider, settings: Settings) -> Selection:
+def select_tests(
+    installation: Installation,
+    provider: Provider,
+    settings: Settings,
+    share: Share,
+    hosts: Sequence[str],
+) -> Selection:
     options = settings.fabtests
     lists = installation.test_lists()
     try:
@@ -52,7 +58,7 @@ def select_tests(installation: Installation, provider: Provider, settings: Setti
     }
     excludes = _excludes(installation, provider, options)
     config = _complex_config(installation, provider, options)
-    maker = TestMaker(installation, provider, options, config)
+    maker = TestMaker(installation, provider, options, config, len(hosts) or 1, bool(hosts))
     tests, skipped = [], []
     for line, name in lines.items():
         if hit := next((one for one in excludes if one.pattern.search(line)), None):
@@ -61,7 +67,6 @@ def select_tests(installation: Installation, provider: Provider, settings: Setti
             skipped.append((line, f"fabtests has no such configuration for {provider}"))
         else:
             tests.append(maker.make(name, line))
-    share = Share.of(settings)
     mine = share.take(tests, lambda test: test.name)
     return Selection(
         tests=mine,

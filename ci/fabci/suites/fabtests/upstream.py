@@ -16,7 +16,6 @@ from fabci.machine.cpus import usable_cpus
 from fabci.model.commands import Command, Exit, Side, Test
 from fabci.model.errors import FabciError, Interrupted, UsageError
 from fabci.model.results import Case
-from fabci.model.settings import Settings
 from fabci.readers.logs.cases import Expectations, LogReading
 from fabci.readers.runfabtests import NEGATIVE
 from fabci.run import Recorder, Run
@@ -30,8 +29,10 @@ _SLEEPS = 5
 """Seconds that the script may add to a test."""
 
 
-def check_usage(settings: Settings) -> None:
-    options = settings.fabtests
+def check_usage(run: Run) -> None:
+    settings, options = run.settings, run.settings.fabtests
+    if run.hosts.names:
+        raise UsageError(f"{_KILLS}, so fabci does not send it to --hosts. Use --runner native")
     if settings.fail_fast or (options.jobs or 1) > 1:
         raise UsageError(
             "runfabtests.sh runs every test, one at a time: drop --fail-fast and --jobs"

@@ -7,11 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fabci.model.commands import Test, Verdict
-from fabci.model.results import Case, Measurement, Outcome
-from fabci.model.secrets import Secrets
-from fabci.readers.logs.cursor import Cursor
-from fabci.readers.logs.decoding import clean_text, unpacked
-from fabci.readers.logs.sections import Sections
+from fabci.model.results import Measurement, Outcome
+from fabci.readers.logs.tables.own import tables_of
 from fabci.readers.logs.tables.perftest import PERFTEST
 from fabci.suites.ucx.job import Env
 from fabci.suites.ucx.kit import LOCALHOST, Item, Kit, NotRun
@@ -132,12 +129,6 @@ def _config(kit: Kit, name: str) -> str:
     return in_source if kit.has(in_source) and not kit.has(installed) else installed
 
 
-def _tables(log: Path) -> list[Case]:
-    with log.open("rb") as file:
-        cursor = Cursor(clean_text(unpacked(file), Secrets()))
-        return [table for _, tables in Sections(cursor, [PERFTEST]) for table in tables]
-
-
 def _review(log: Path, verdict: Verdict) -> Verdict:
     if verdict.outcome is Outcome.PASSED and not _measurements(log):
         return Verdict(Outcome.FAILED, "it measured nothing")
@@ -147,7 +138,7 @@ def _review(log: Path, verdict: Verdict) -> Verdict:
 def _measurements(log: Path) -> list[Measurement]:
     found = [
         Measurement(f"{table.name.partition(' ')[2]} {m.name}", m.size, m.value, m.unit, m.better)
-        for table in _tables(log)
+        for table in tables_of(log, PERFTEST)
         for m in table.measurements
         if m.name in _KEPT
     ]

@@ -1,0 +1,118 @@
+"""The libfabric that a suite tests: whether the hosts can run it, and how it gets there."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from fabci.builds.builder import Build
+from fabci.builds.delivery import build_for_hosts, prefix_for_hosts
+from fabci.execution.files import short_digest
+from fabci.machine.devices import missing_device, missing_on
+from fabci.machine.toolchain import find_toolchain
+from fabci.model.commands import Command
+from fabci.model.compilers import compiler_label
+from fabci.model.errors import FabciError, HostError, Interrupted, MissingPart, UsageError
+from fabci.model.providers import Provider, configure_name
+from fabci.model.results import WHOLE_SUITE, Case, Outcome
+from fabci.model.settings import Settings
+from fabci.readers.text import excerpt
+from fabci.run import Recorder, Reported, Run
+from fabci.suites.fabtests.installation import Installation
+
+
+class CannotRun(Exception):
+    """A suite did not get to its tests. The report, or a dry run's output, says why."""
+
+
+def check_usage(run: Run, provider: Provider) -> None:
+    """What can be refused before the build."""
+    settings, prefix = run.settings, run.settings.fabtests.prefix
+    if prefix and not Path(prefix).is_dir() and not run.hosts.names:
+        raise UsageError(f"the prefix {prefix} is not a directory")
+    for disabled in [] if prefix else settings.build.disable:
+        if configure_name(disabled, settings.extra_providers) in provider.parts:
+            raise UsageError(f"cannot test {provider} with a build that disables {disabled}")
+
+
+def cell_of(settings: Settings, provider: Provider) -> dict[str, str]:
+    """The axes of the matrix. A prefix that fabci did not build has only the provider."""
+    built = {"compiler": compiler_label(settings.compiler), "mode": settings.mode}
+    if prefix := settings.fabtests.prefix:
+        from fabci.builds.cache import Entry
+
+        entry = Entry(Path(prefix).parent)
+        manifest = entry.manifest() if entry.prefix == Path(prefix) else None
+        built = {k: v for k, v in (manifest.properties if manifest else {}).items() if k in built}
+    return {**built, "provider": provider.label}
+
+
+def cell_parts(settings: Settings, cell: Mapping[str, str]) -> list[str]:
+    """For a suite's name, so that runs that test different things do not replace each other."""
+    prefix = settings.fabtests.prefix
+    named = [Path(prefix).name, short_digest(prefix)] if prefix and "mode" not in cell else []
+    return [*named, *cell.values()]
+
+
+@contextlib.contextmanager
+def preparing(run: Run, name: str, cell: Mapping[str, str], *, may_skip: bool) -> Iterator[None]:
+    """What keeps the block from getting a suite ready becomes that suite's case."""
+    try:
+        yield
+    except (MissingPart, HostError, Reported, Interrupted) as problem:
+        if run.dry_run:
+            run.console.say(f"# {name} cannot run here: {problem}")
+            raise CannotRun from None
+        with run.suite(name, cell) as recorder:
+            if not (isinstance(problem, MissingPart) and may_skip):
+                raise
+            recorder.add(Case(WHOLE_SUITE, Outcome.SKIPPED, str(problem), time.time()))
+        run.skipped = str(problem)
+        raise CannotRun from None
+
+
+def require_devices(run: Run, names: Sequence[str]) -> None:
+    for name in names:
+        if not run.hosts.names:
+            problems = [missing_device(name)]
+        else:
+            problems = [] if run.dry_run else [missing_on(host, name) for host in run.hosts.remote]
+        for problem in filter(None, problems):
+            if not run.dry_run:
+                raise MissingPart(problem)
+            run.console.warn(problem)
+
+
+def libfabric(run: Run) -> Build:
+    settings = run.settings
+    if prefix := settings.fabtests.prefix:
+        return prefix_for_hosts(run, Path(prefix))
+    if not run.hosts.names:
+        find_toolchain(settings.compiler, settings)
+    is_a_fork = settings.recipes[settings.project].providers
+    return build_for_hosts(run, settings.project if is_a_fork else "libfabric")
+
+
+def properties_of(build: Build, cell: Mapping[str, str]) -> dict[str, str]:
+    return {"prefix": str(build.prefix), **build.properties, **cell}
+
+
+def check_provider(
+    run: Run, recorder: Recorder, build: Build, provider: Provider, env: Mapping[str, str]
+) -> None:
+    """Without the provider, most tests would be skips and the negative ones would pass."""
+    fi_info = build.prefix / "bin" / "fi_info"
+    if not fi_info.exists():
+        return
+    command = Command(
+        [str(fi_info), "-p", str(provider)], {**Installation(build.prefix).env(), **env}
+    )
+    for host in dict.fromkeys(run.hosts):
+        log = recorder.logs / ".".join(filter(None, ["fi_info", host.name, "log"]))
+        ended = host.run(command, log, max(run.settings.fabtests.timeout, 30))
+        if ended.status or ended.stopped:
+            where = f"on {host.name}" if host.name else "here"
+            raise FabciError(
+                f"the libfabric in {build.prefix} does not offer {provider} {where}: "
+                f"fi_info ended with {ended}\n{excerpt(log)}"
+            )
