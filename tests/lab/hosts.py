@@ -12,6 +12,10 @@ import psutil
 from fabci.machine.packages import find_program
 from tests.lab.workspace import Workspace, lacking, require
 
+_SLURM = ("munged", "slurmctld", "slurmd", "sinfo")
+# Under sshd, only an outermost bash reads ~/.bashrc, which may be slow or print something.
+_DEFAULTS = ("--lifetime", "2h", "--sshd-option", "SetEnv SHLVL=1")
+
 
 class Lab:
     def __init__(self, workspace, exports):
@@ -22,6 +26,7 @@ class Lab:
         values = dict(word.split("=", 1) for word in words.split("\0") if word)
         exported = [line.removeprefix("export ").split("=")[0] for line in exports.splitlines()]
         self.env = {name: values[name] for name in exported}
+        """FABCI_SSH_CONFIG. With Slurm also SLURM_CONF and, in namespaces, PATH."""
         self.names = self.env.pop("FABCI_HOSTS").split(",")
         self.config = Path(self.env["FABCI_SSH_CONFIG"])
         self._record = json.loads(self.config.with_name("lab.json").read_text())
@@ -66,15 +71,21 @@ class Lab:
         return found
 
 
+def require_lab(*flags):
+    """Skip, or in CI fail, without the programs that `lab.up` needs for these flags."""
+    require("ssh", "ssh-keygen")
+    for name in ["sshd", *(_SLURM if "--slurm" in flags else ())]:
+        if not find_program(name):
+            lacking(name)
+
+
 @contextlib.contextmanager
 def lab(tmp_path, count=2, *flags):
     """`flags` go to `lab.up`. Afterwards, checks that `lab.down` left nothing."""
-    require("ssh", "ssh-keygen")
-    if not find_program("sshd"):
-        lacking("sshd")
+    require_lab(*flags)
     workspace = Workspace(Path(tempfile.mkdtemp(prefix="lab", dir=tmp_path)))
     try:
-        up = workspace.run("lab.up", "--count", count, "--lifetime", "2h", *flags, code=None)
+        up = workspace.run("lab.up", "--count", count, *_DEFAULTS, *flags, code=None)
         if "--private needs namespaces" in up.stderr:
             lacking("network namespaces")
         assert up.returncode == 0, up.text

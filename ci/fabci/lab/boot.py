@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fabci.execution.family import process_info
 from fabci.execution.ports import reserve_port
-from fabci.lab import loopback, namespaces, ssh
+from fabci.lab import loopback, namespaces, slurm, ssh
 from fabci.lab.layout import Lab
 from fabci.lab.plans import Step
 from fabci.model import values
@@ -33,7 +33,7 @@ def booted(run: Run, lab: Lab) -> Iterator[None]:
             init = subprocess.Popen(
                 [*command, repr(lab.expires)],
                 cwd="/",
-                env={**os.environ, lab.variable: "init"},
+                env={**os.environ, **slurm.environment(lab), lab.variable: "init"},
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -47,6 +47,8 @@ def booted(run: Run, lab: Lab) -> Iterator[None]:
         enter = [] if lab.shape.loopback else namespaces.enter(lab)
         # Written in place: replacing the file would undo what the hosts mount over it.
         lab.path(ssh.CONFIG).write_text(ssh.client_config(lab, enter))
+        if lab.shape.slurm and enter:
+            slurm.write_clients(lab, enter)
 
         def wait_for(what: str, condition: Callable[[], bool]) -> None:
             if not run.signals.wait_for(lambda: _check(lab, init) or condition(), _START_LIMIT):
@@ -54,6 +56,8 @@ def booted(run: Run, lab: Lab) -> Iterator[None]:
 
         for host in lab.hosts:
             wait_for(f"the sshd of {host.name}", ssh.pid_file(lab, host).exists)
+        if lab.shape.slurm:
+            wait_for("Slurm", lambda: slurm.is_ready(lab, enter))
         yield
         init.stdin.write(b"\n")
 
@@ -66,10 +70,15 @@ def _prepare(run: Run, lab: Lab, free_port: Callable[[], int]) -> list[str]:
         lab.hosts = namespaces.hosts(shape.count)
     ssh.make_keys(lab)
     host_command = loopback.host_command if shape.loopback else namespaces.host_command
-    daemons = []
     for host in lab.hosts:
         lab.path(host.name).mkdir()
-        command = host_command(lab, host, [ssh.server(lab, host, {})])
+    daemons = []
+    if shape.slurm:
+        slurm.configure(lab, "127.0.0.1" if shape.loopback else namespaces.GATEWAY, free_port)
+        daemons += slurm.controller(lab)
+    for host in lab.hosts:
+        sshd = ssh.server(lab, host, slurm.environment(lab))
+        command = host_command(lab, host, [sshd, slurm.node(lab, host)] if shape.slurm else [sshd])
         daemons.append(Step(command, log=str(lab.path(host.name, "init.log"))))
     if shape.loopback:
         return loopback.lab_command(lab, daemons, run.console.note)

@@ -14,7 +14,7 @@ from fabci.execution import cleanup
 from fabci.execution.files import remove_tree, short_digest
 from fabci.execution.ledger import Directory, Ledger, Processes
 from fabci.execution.locks import claim
-from fabci.lab import loopback, namespaces, ssh
+from fabci.lab import loopback, namespaces, slurm, ssh
 from fabci.lab.boot import booted
 from fabci.lab.layout import Lab, Shape
 from fabci.model.errors import InfrastructureError, UsageError
@@ -60,15 +60,19 @@ def exports(lab: Lab) -> list[str]:
     variables = {
         "FABCI_SSH_CONFIG": str(lab.path(ssh.CONFIG)),
         "FABCI_HOSTS": ",".join(host.name for host in lab.hosts),
+        **slurm.environment(lab),
     }
-    return [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+    lines = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+    if lab.shape.slurm and not lab.shape.loopback:
+        lines.append(f'export PATH={shlex.quote(str(lab.path("bin")))}:"$PATH"')
+    return lines
 
 
 def _possible(run: Run, shape: Shape, directory: Path) -> Shape:
     """The shape that this machine can give. Raises if that would not do."""
-    if found := re.search(r'["\\%$\x00-\x1f]', str(directory)):
+    if found := re.search(r'["\\%$:\x00-\x1f]', str(directory)):
         raise UsageError(
-            f"OpenSSH cannot use {directory}, because of the {found[0]!r}. "
+            f"a lab cannot be in {directory}, because of the {found[0]!r}. "
             "Set FABCI_STATE to another directory"
         )
     obstacle = None if shape.loopback else namespaces.obstacle()
@@ -78,6 +82,8 @@ def _possible(run: Run, shape: Shape, directory: Path) -> Shape:
         if Path(private).is_relative_to(directory):
             raise UsageError(f"--private: {private} is the lab's own, and its hosts need it")
     ssh.check(shape.sshd_options)
+    if shape.slurm:
+        slurm.check()
     if obstacle:
         run.console.note(f"{obstacle}, so the hosts are on loopback")
     return msgspec.structs.replace(shape, loopback=shape.loopback or bool(obstacle))
@@ -89,6 +95,8 @@ def _start(run: Run, name: str, lab: Lab) -> None:
     ledger = _ledger(run, name)
     try:
         ledger.add(Directory(lab.directory))
+        if lab.shape.slurm:
+            ledger.add(Directory(str(lab.shortcut)))
         ledger.add(Processes(f"{lab.variable}="))
         lab.path().mkdir(mode=0o700, parents=True)
         with booted(run, lab):

@@ -1,5 +1,7 @@
 """What a lab is made of, and where its files are."""
 
+import os
+import pwd
 import re
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from fabci.execution.family import is_alive
 from fabci.execution.files import replace_atomically
 from fabci.machine.packages import NEEDS, find_program, install_hint
 from fabci.model import values
-from fabci.model.errors import MissingPart, UsageError, unknown
+from fabci.model.errors import InfrastructureError, MissingPart, UsageError, unknown
 
 MOST_HOSTS = 64
 
@@ -71,6 +73,11 @@ class Lab(Struct):
         """Marks the lab's processes, in their environment."""
         return f"FABCI_RUN_{self.run}"
 
+    @property
+    def shortcut(self) -> Path:
+        """A link to the directory, for Slurm: the path of a socket has at most 107 bytes."""
+        return Path("/tmp", f"fabci-lab-{self.run}")
+
     def host(self, name: str) -> Host:
         by_name = {host.name: host for host in self.hosts}
         if name not in by_name:
@@ -88,6 +95,15 @@ def host_count(text: str) -> int:
     if not 1 <= (count := values.integer(text)) <= MOST_HOSTS:
         raise ValueError(f"a lab has 1 to {MOST_HOSTS} hosts, not {count}")
     return count
+
+
+def user() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        raise InfrastructureError(
+            f"uid {os.getuid()} has no entry in the user database, and OpenSSH needs one"
+        ) from None
 
 
 def program(name: str) -> str:

@@ -38,7 +38,7 @@ _SET_UP_LAB = f"""
     until ip link show dev lab | grep -q 'state UP'; do sleep 0.01; done
 """
 _SET_UP_HOST = f"""
-    lab=$1 name=$2; shift 2; cd "$lab"
+    lab=$1 shortcut=$2 name=$3; shift 3; cd "$lab"
     echo "$name" > /proc/sys/kernel/hostname
     mount -t sysfs none /sys
     mount -t tmpfs -o mode=755 none /run
@@ -47,7 +47,11 @@ _SET_UP_HOST = f"""
     {_KEEP_LAB}
     mkdir -p /run/sshd
     mount --bind "$lab/{ssh.DIRECT_CONFIG}" "$lab/{ssh.CONFIG}"
-    [ ! -d "$lab/bin" ] || mount -t tmpfs none "$lab/bin"
+    if [ -e "$lab/slurm.conf" ]; then
+        [ -L "$shortcut" ] || ln -s "$lab" "$shortcut"
+        # Jobs inherit a PATH with the wrappers that lead into the lab, and are there already.
+        mount -t tmpfs none "$lab/bin"
+    fi
 """
 
 
@@ -77,7 +81,7 @@ def hosts(count: int) -> list[Host]:
 
 
 def host_command(lab: Lab, host: Host, daemons: Sequence[Step]) -> list[str]:
-    set_up = shell(_SET_UP_HOST, lab.directory, host.name, *lab.shape.private)
+    set_up = shell(_SET_UP_HOST, lab.directory, lab.shortcut, host.name, *lab.shape.private)
     return [
         *(program("nsenter"), f"--net=/run/netns/{host.name}"),
         *(program("unshare"), "--uts", "--ipc", *_UNSHARE),

@@ -1,7 +1,6 @@
 """A lab's keys, its sshds and the ssh config that reaches them."""
 
 import os
-import pwd
 import re
 import shlex
 import subprocess
@@ -9,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fabci.execution.probes import ask
-from fabci.lab.layout import Host, Lab, program
+from fabci.lab.layout import Host, Lab, program, user
 from fabci.lab.plans import Step, script
 from fabci.model.errors import InfrastructureError, UsageError
 
@@ -31,7 +30,7 @@ def check(options: Sequence[str]) -> None:
     """Raise unless OpenSSH is there, knows the user and accepts each of the options."""
     program("ssh")
     sshd = program("sshd")
-    _user()
+    user()
     for option in options:
         # sshd also fails here for want of keys, so only its words tell.
         trial = [sshd, "-t", "-f", os.devnull, "-h", os.devnull, "-o", option]
@@ -55,7 +54,13 @@ def pid_file(lab: Lab, host: Host) -> Path:
 
 
 def server(lab: Lab, host: Host, session_env: Mapping[str, str]) -> Step:
-    variables = {lab.variable: host.name, **session_env}
+    variables = [f'"{k}={v}"' for k, v in {lab.variable: host.name, **session_env}.items()]
+    options = []
+    for option in lab.shape.sshd_options:
+        if found := re.fullmatch(r"SetEnv[ \t=]+(.*)", option, re.IGNORECASE):
+            variables.append(found[1])  # sshd reads only the first SetEnv
+        else:
+            options += ["-o", option]
     lines = [
         f"ListenAddress {host.address}:{host.port}",
         f'HostKey "{lab.path("host_key")}"',
@@ -67,11 +72,10 @@ def server(lab: Lab, host: Host, session_env: Mapping[str, str]) -> Step:
         "UsePAM no",
         "PrintMotd no",
         "Subsystem sftp internal-sftp",
-        "SetEnv " + " ".join(f'"{name}={value}"' for name, value in variables.items()),
+        f"SetEnv {' '.join(variables)}",
     ]
     config = lab.path(host.name, "sshd_config")
     config.write_text("\n".join([*lines, ""]))
-    options = [word for option in lab.shape.sshd_options for word in ("-o", option)]
     argv = [program("sshd"), "-D", "-e", "-f", str(config), *options]
     return Step(argv, log=str(lab.path(host.name, "sshd.log")))
 
@@ -91,7 +95,7 @@ def client_config(lab: Lab, enter: Sequence[str] = ()) -> str:
             lines.append(f"    ProxyCommand {proxy.replace('%', '%%')}")
     lines += [
         "Host *",
-        f'    User "{_user()}"',
+        f'    User "{user()}"',
         f'    IdentityFile "{lab.path("user_key")}"',
         "    IdentitiesOnly yes",
         "    IdentityAgent none",
@@ -102,12 +106,3 @@ def client_config(lab: Lab, enter: Sequence[str] = ()) -> str:
         "    BatchMode yes",
     ]
     return "\n".join([*lines, ""])
-
-
-def _user() -> str:
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        raise InfrastructureError(
-            f"uid {os.getuid()} has no entry in the user database, and OpenSSH needs one"
-        ) from None

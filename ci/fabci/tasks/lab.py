@@ -1,4 +1,4 @@
-"""`lab.*`: private SSH hosts on this machine."""
+"""`lab.*`: private SSH hosts and a Slurm cluster on this machine."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ def _name(call: Call) -> str:
 
 @fabci_task(
     _NAME,
-    Flag("count", "Number of hosts. Default: 2."),
+    Flag("count", "Number of hosts. Default: 2, or 3 with --slurm."),
+    Flag("slurm", "Also start a Slurm cluster, with a node on each host.", kind=bool),
     Flag("loopback", "Put the hosts on loopback addresses, even as root.", kind=bool),
     Flag("private", "Directory that each host has an empty one of. Repeatable.", kind=list),
     Flag("sshd_option", "Setting for every sshd, such as 'MaxSessions 2'. Repeatable.", kind=list),
@@ -32,10 +33,11 @@ def up(call: Call) -> None:
     from fabci.lab import control, layout, namespaces, ssh
     from fabci.model import values
 
+    slurm = bool(call.flags.get("slurm"))
     shape = layout.Shape(
-        count=call.value("count", layout.host_count, "2"),
+        count=call.value("count", layout.host_count, "3" if slurm else "2"),
         loopback=bool(call.flags.get("loopback")),
-        slurm=False,
+        slurm=slurm,
         private=sorted(set(call.values("private", namespaces.private_directory))),
         sshd_options=call.values("sshd_option", ssh.sshd_option),
     )

@@ -1,0 +1,123 @@
+"""A lab's Slurm cluster: munged and slurmctld beside the hosts, and a slurmd on each."""
+
+import os
+import secrets
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from fabci.execution.probes import ask
+from fabci.lab.layout import Host, Lab, program, user
+from fabci.lab.plans import Step
+from fabci.machine.packages import find_program
+
+_CLIENTS = (
+    *("sacct", "salloc", "sattach", "sbatch", "sbcast", "scancel", "scontrol", "sdiag"),
+    *("sinfo", "sprio", "squeue", "srun", "sstat", "strigger"),
+)
+_CPUS = 4
+"""Of each node, whatever the machine has."""
+
+
+def check() -> None:
+    for name in ("munged", "slurmctld", "slurmd", "sinfo"):
+        program(name)
+
+
+def environment(lab: Lab) -> dict[str, str]:
+    return {"SLURM_CONF": str(lab.path("slurm.conf"))} if lab.shape.slurm else {}
+
+
+def configure(lab: Lab, address: str, next_port: Callable[[], int]) -> None:
+    """Write the files of a cluster whose controller is at `address`."""
+    lab.shortcut.symlink_to(lab.directory)
+    own = lab.shortcut / "slurm"
+    (own / "state").mkdir(parents=True)
+    lab.path("bin").mkdir()
+    (own / "munge.key").touch(mode=0o600)
+    (own / "munge.key").write_bytes(secrets.token_bytes(128))
+    lines = [
+        "ClusterName=lab",
+        f"SlurmctldHost=localhost({address})",
+        f"SlurmctldPort={next_port()}",
+        f"SlurmUser={user()}",
+        f"SlurmdUser={user()}",
+        f"AuthInfo=socket={own}/munge",
+        f"StateSaveLocation={own}/state",
+        f"SlurmctldPidFile={own}/slurmctld.pid",
+        f"SlurmdPidFile={lab.shortcut}/%n/slurmd.pid",
+        f"SlurmdLogFile={lab.shortcut}/%n/steps.log",
+        f"SlurmdSpoolDir={lab.shortcut}/%n/spool",
+        f"TmpFS={lab.shortcut}/%n/tmp",
+        "MailProg=/bin/true",
+        "ProctrackType=proctrack/linuxproc",
+        "TaskPlugin=task/none",
+        "SelectType=select/cons_tres",
+        "SelectTypeParameters=CR_CPU",
+        "SlurmdParameters=config_overrides",
+        "SchedulerParameters=batch_sched_delay=0",
+        "ReturnToService=2",
+    ]
+    for host in lab.hosts:
+        for name in ("spool", "tmp"):
+            lab.path(host.name, name).mkdir()
+        where = f"NodeHostname={host.name} NodeAddr={host.address} Port={next_port()}"
+        lines.append(f"NodeName={host.name} {where} CPUs={_CPUS}")
+    names = [host.name for host in lab.hosts]
+    lines += [
+        f"PartitionName=a Nodes={','.join(names[:-1] or names)} Default=YES",
+        f"PartitionName=b Nodes={','.join(names[1:] or names)}",
+    ]
+    lab.path("slurm.conf").write_text("\n".join([*lines, ""]))
+    # slurmd loads a cgroup plug-in though nothing uses it. This one leaves the machine alone,
+    # while that for version 2 has systemd make a scope.
+    lab.path("cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+
+
+def controller(lab: Lab) -> list[Step]:
+    own = lab.shortcut / "slurm"
+    munged = [
+        *(program("munged"), "--foreground", "--force", f"--socket={own}/munge"),
+        *(f"--{kind}-file={own}/munge.{kind}" for kind in ("key", "pid", "seed")),
+    ]
+    return [
+        Step(munged, log=f"{own}/munged.log", until=f"{own}/munge.pid"),
+        # A slurmd that comes before its controller waits a second to try again.
+        Step(
+            [program("slurmctld"), "-D", "-c"],
+            log=f"{own}/slurmctld.log",
+            until=f"{own}/state/clustername",
+        ),
+    ]
+
+
+def node(lab: Lab, host: Host) -> Step:
+    argv = [program("slurmd"), "-D", "-N", host.name]
+    return Step(argv, log=str(lab.path(host.name, "slurmd.log")))
+
+
+def write_clients(lab: Lab, enter: Sequence[str]) -> None:
+    """Wrap Slurm's commands in `enter`, which leads to the controller's network."""
+    conf = f"export SLURM_CONF={shlex.quote(environment(lab)['SLURM_CONF'])}"
+    for name in _CLIENTS:
+        if installed := _installed(name):
+            command = shlex.join([*enter, installed])
+            lab.path("bin", name).touch(mode=0o700)
+            lab.path("bin", name).write_text(f'#!/bin/sh\n{conf}\nexec {command} "$@"\n')
+
+
+def _installed(name: str) -> str | None:
+    """Slurm's own program, and not the wrapper of a lab that is already on PATH."""
+    for directory in map(Path, os.get_exec_path()):
+        found = find_program(str(directory.absolute() / name))
+        if found and not (directory.parent / "plan.json").exists():
+            return found
+    return None
+
+
+def is_ready(lab: Lab, enter: Sequence[str]) -> bool:
+    """Every node has told the controller that it is there."""
+    if not all(lab.path(host.name, "slurmd.pid").exists() for host in lab.hosts):
+        return False
+    sinfo = [*enter, _installed("sinfo") or "sinfo", "--all", "--noheader", "--format=%T"]
+    return set((ask(*sinfo, env=environment(lab)) or "").split()) == {"idle"}
