@@ -11,15 +11,16 @@ from packaging.version import InvalidVersion, Version
 from fabci.builds import git, snapshot
 from fabci.builds.downloads import APT_HELPER, download, download_from_debian
 from fabci.builds.fetching import run_tool, split_credentials
-from fabci.execution.files import sha256_of
+from fabci.execution.files import remove_tree, sha256_of
 from fabci.model.commands import Command
 from fabci.model.errors import FabciError, InfrastructureError, UsageError
 from fabci.model.schema import is_url
-from fabci.model.settings import DebianSource
+from fabci.model.settings import DebianSource, Recipe
 from fabci.readers.settings import FILE_NAME
 from fabci.run import Run
 
 _NOT_FETCHED = "not fetched in a dry run"
+_MAKEFILES = ("Makefile", "makefile", "GNUmakefile")
 _DECLARATIONS = {
     "configure.ac": re.compile(r"^\s*AC_INIT\(\s*\[?\s*([\w.+-]+)", re.MULTILINE),
     "CMakeLists.txt": re.compile(r'^\s*project\s*\(\s*"?([\w.+-]+)', re.MULTILINE | re.IGNORECASE),
@@ -36,6 +37,21 @@ class Source:
 
 
 def find_source(run: Run, project: str) -> Source:
+    whole, subdirectory = _find(run, project), run.settings.recipes[project].subdirectory
+    if not subdirectory:
+        return whole
+
+    def unpack(destination: Path) -> None:
+        staging = destination.with_name("whole")
+        whole.unpack(staging)
+        wanted = staging / subdirectory
+        (wanted if wanted.is_dir() else staging).rename(destination)
+        remove_tree(staging)
+
+    return Source(whole.description, whole.digest, unpack)
+
+
+def _find(run: Run, project: str) -> Source:
     """The source that was asked for, else this checkout, else Debian's, else the recipe's."""
     settings, recipe = run.settings, run.settings.recipes[project]
     asked = project == settings.project
@@ -43,7 +59,7 @@ def find_source(run: Run, project: str) -> Source:
         (settings.source, settings.ref, settings.sha256) if asked else (None, None, None)
     )
     if location := location or _checkout(project, any_name=asked and not recipe.source):
-        return _source_at(run, location, ref, sha256)
+        return _source_at(run, recipe, location, ref, sha256)
     if recipe.debian and not ref and APT_HELPER.exists():
         try:
             return _debian(run, recipe.debian)
@@ -55,11 +71,14 @@ def find_source(run: Run, project: str) -> Source:
         raise UsageError(f"no source for {project}: pass --source, or set recipes.{project}.source")
     # A recipe's version tag names a release, which does not move.
     release = not ref and _is_release_tag(recipe.ref or "")
-    return _source_at(run, recipe.source, ref or recipe.ref, sha256 or recipe.sha256, release)
+    ref, sha256 = ref or recipe.ref, sha256 or recipe.sha256
+    return _source_at(run, recipe, recipe.source, ref, sha256, release)
 
 
 def _is_release_tag(ref: str) -> bool:
-    """True for `v2.1.0` and `v2.2.0rc1`, but not for branches such as `v2.1.x` or `v2.1`."""
+    """True for `v2.1.0`, `v2.2.0rc1` and `IMB-v2021.3`. `v2.1.x` and `v2.1` are branches."""
+    if re.fullmatch(r"[A-Z]+-v20\d\d\.\d+", ref):
+        return True
     try:
         return ref.startswith("v") and len(Version(ref).release) >= 3
     except InvalidVersion:
@@ -81,7 +100,12 @@ def _checkout(project: str, *, any_name: bool) -> str | None:
 
 
 def _source_at(
-    run: Run, location: str, ref: str | None, sha256: str | None, immutable: bool = False
+    run: Run,
+    recipe: Recipe,
+    location: str,
+    ref: str | None,
+    sha256: str | None,
+    immutable: bool = False,
 ) -> Source:
     if location.startswith("file://"):
         location = unquote(urlsplit(location).path)
@@ -100,16 +124,18 @@ def _source_at(
             return _tarball(run, address, Path(), sha256 or _NOT_FETCHED)
         return _tarball(run, address, *download(run, location, sha256))
     if Path(location).is_dir():
-        return _directory(run, Path(location).resolve())
+        return _directory(run, recipe, Path(location).resolve())
     actual = sha256_of(Path(location))
     if sha256 and actual != sha256:
         raise UsageError(f"{location} has the checksum {actual}, not {sha256}")
     return _tarball(run, location, Path(location), actual)
 
 
-def _directory(run: Run, root: Path) -> Source:
-    if not any((root / name).exists() for name in ("configure", *_DECLARATIONS)):
-        raise UsageError(f"the source {root} has no configure, configure.ac or CMakeLists.txt")
+def _directory(run: Run, recipe: Recipe, root: Path) -> Source:
+    signs = _MAKEFILES if recipe.system == "make" else ("configure", *_DECLARATIONS)
+    places = (root, root / (recipe.subdirectory or ""))
+    if not any((place / name).exists() for place in places for name in signs):
+        raise UsageError(f"the source {root} has no {', '.join(signs[:-1])} or {signs[-1]}")
     settings = run.settings
     # What fabci.toml says about a build is in the key already. The rest is no cause to rebuild.
     ours = [Path(settings.out), Path(settings.cache), Path(settings.state), root / FILE_NAME]

@@ -38,6 +38,10 @@ class Compiler(Struct, frozen=True):
     env: Environment = {}
 
 
+Inside = Annotated[str, Meta(pattern=r"^(?!/)(?!(.*/)?\.\.(/|$)).")]
+"""A path that is relative and has no `..`."""
+
+
 class Part(Struct, frozen=True):
     """One configure-make-install of a recipe. Parts share the prefix and run in order."""
 
@@ -55,21 +59,31 @@ class DebianSource(Struct, frozen=True):
 class Recipe(Struct, frozen=True):
     """How to build a project. Its own `flags` and `modes` make the first part."""
 
-    system: Literal["autotools", "cmake"] = "autotools"
+    system: Literal["autotools", "cmake", "make"] = "autotools"
     source: Location | None = None
     ref: Text | None = None
     sha256: Sha256 | None = None
     debian: DebianSource | None = None
+    subdirectory: Inside | None = None
+    """Where the source has this directory, it is the project, and the rest is dropped."""
+    remove: list[Inside] = []
+    """Paths to delete from the copy of the source, so that the build cannot fall back on them."""
     needs: Names = []
     flags: Words = []
     modes: dict[str, Words] = field(default_factory=lambda: {"reg": []})
     configure: dict[str, str] = {}
     """By mode, a script in the source to run in place of `configure`."""
+    make: list[Words] = []
+    """The arguments of each run of make, in place of `make` and `make install`."""
+    copy: dict[Inside, list[str]] = {}
+    """By directory below the prefix, patterns for the files of the build tree to put there."""
     deferred: list[str] = []
     """Directories that `make` leaves out until a suite needs them."""
     then: list[Part] = []
     env: Environment = {}
     creates: list[str] = []
+    mpi: bool = False
+    """The compiler must be an MPI compiler wrapper."""
     providers: bool = False
     """The project is libfabric or a fork: providers can be turned on and off."""
 
