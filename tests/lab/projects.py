@@ -86,3 +86,30 @@ install: ; mkdir -p $prefix && cp -r $(dirname "$0")/bin $prefix" > Makefile
     unit = {"fi_first": "true", "fi_second": nap + '; [ "$2" != "$BROKEN" ]'}
     stand_in_fabtests(ws, "libfabric", unit=unit)
     return ws.write("libfabric/bin/fi_info", "#!/bin/sh\n", 0o755).parents[1]
+
+
+def stand_in_mpi(ws, *more_wrappers):
+    """Compiler wrappers that know an empty mpi.h. Returns the mpicc."""
+    include = ws.write("mpi/include/mpi.h", "").parent
+    for name in ("mpicc", "mpicxx", *more_wrappers):
+        ws.write(f"mpi/bin/{name}", f'#!/bin/sh\nexec gcc -I"{include}" "$@"\n', 0o755)
+    return ws.path / "mpi/bin/mpicc"
+
+
+def with_task_that_makes_programs(ws):
+    """`inv programs` builds the project, makes $PROGRAMS, and prints their errors as JSON."""
+    ws.write(
+        "tasks.py",
+        '''import json, os
+from fabci.builds.builder import build_project
+from fabci.builds.programs import make_programs
+from fabci.tasks.builds import BUILD_FLAGS, OUT, fabci_task
+
+@fabci_task(*BUILD_FLAGS, OUT)
+def programs(call):
+    """Make programs."""
+    run = call.run
+    build, logs = build_project(run, run.settings.project), run.out.path / "logs"
+    call.answer = json.dumps(make_programs(run, build, os.environ["PROGRAMS"].split(), logs))
+''',
+    )

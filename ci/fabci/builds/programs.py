@@ -1,0 +1,73 @@
+"""Makes single programs in a cached build tree, for suites too large to compile up front."""
+
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+from fabci.builds.builder import Build
+from fabci.builds.cache import Cache
+from fabci.execution.files import file_name
+from fabci.machine.cpus import usable_cpus
+from fabci.model.commands import Command
+from fabci.model.errors import InfrastructureError, UsageError
+from fabci.readers.build_log import first_error
+from fabci.readers.text import excerpt
+from fabci.run import Run
+
+
+def make_programs(run: Run, build: Build, programs: Iterable[str], logs: Path) -> dict[str, str]:
+    """Make the programs, given as paths below the build tree, that are not there yet.
+
+    Returns the error of each one that does not compile. The others are made all the same.
+    """
+    entry, configuration, options = build.entry, build.configuration, run.settings.build
+    if not entry or not configuration:
+        raise UsageError(f"cannot make programs in {build.prefix}, which this run did not build")
+    tree, jobs = configuration.tree(entry), options.jobs or len(usable_cpus())
+    env = configuration.environment(entry, jobs, ccache=options.ccache)
+    wanted = _missing(tree, programs)
+    if run.dry_run:
+        for directory, names in wanted.items():
+            command = Command(["make", "-k", f"-j{jobs}", *names], env)
+            run.console.say(f"cd {tree / directory} && {command}")
+    if run.dry_run or not wanted:
+        return {}
+
+    logs.mkdir(parents=True, exist_ok=True)
+    errors = {}
+    cache = Cache(Path(run.settings.cache))
+    with cache.filling(run, entry.path, f"the programs of {entry.path.name}", "programs") as lock:
+        deadline = time.monotonic() + options.timeout
+
+        def make(directory: PurePosixPath, names: list[str], label: PurePosixPath) -> Path:
+            log = logs / f"make-{file_name(str(label))}.log"
+            command = Command(["make", "-k", f"-j{jobs}", *names], env, tree / directory)
+            with run.console.running(f"make {label}"):
+                left = deadline - time.monotonic()
+                ended = run.supervisor.run(command, log, left, keep_fds=[lock.fd])
+            if ended.stopped:
+                raise InfrastructureError(f"make {label} timed out after {options.timeout:g} s")
+            if ended.status and "No space left on device" in excerpt(log):
+                raise InfrastructureError(f"make {label} ran out of disk space in {tree}")
+            return log
+
+        for directory, names in wanted.items():
+            make(directory, names, directory)
+            for name in names:
+                if not os.access(tree / directory / name, os.X_OK):
+                    # Once more and alone, since the shared log mixes the errors of all.
+                    log = make(directory, [name], directory / name)
+                    if not os.access(tree / directory / name, os.X_OK):
+                        error = first_error(log)
+                        errors[str(directory / name)] = error.line if error else excerpt(log)
+    return errors
+
+
+def _missing(tree: Path, programs: Iterable[str]) -> dict[PurePosixPath, list[str]]:
+    """By directory. The linker makes a file executable last, so one that is, is complete."""
+    missing: dict[PurePosixPath, list[str]] = {}
+    for program in map(PurePosixPath, dict.fromkeys(programs)):
+        if not os.access(tree / program, os.X_OK):
+            missing.setdefault(program.parent, []).append(program.name)
+    return missing
