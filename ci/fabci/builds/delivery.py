@@ -10,17 +10,20 @@ from fabci.model.errors import UsageError
 from fabci.run import Run
 
 
-def build_for_hosts(run: Run, project: str, given: Mapping[str, Build] | None = None) -> Build:
+def build_for_hosts(
+    run: Run, project: str, given: Mapping[str, Build] | None = None, *, on_hosts: bool = False
+) -> Build:
     """One build per platform. Commands name the first one's prefix, and each host gets its own.
 
-    `given` stands in for projects that this one needs.
+    `given` stands in for projects that this one needs. `on_hosts` is for a compiler that only
+    they have.
     """
     hosts, here = run.hosts, run.hosts.local.facts.platform
     if run.dry_run or not hosts.names:
         return build_project(run, project, given=given)
     builds = {}
     for platform, host in {host.facts.platform: host for host in hosts.remote}.items():
-        workshop = Workshop(run) if platform == here else RemoteWorkshop(run, host)
+        workshop = Workshop(run) if platform == here and not on_hosts else RemoteWorkshop(run, host)
         builds[platform] = build_project(run, project, workshop, given)
     prefixes = {platform: build.prefix for platform, build in builds.items()}
     first = builds.get(here) or next(iter(builds.values()))

@@ -78,6 +78,9 @@ class Hosts:
         """For a suite's name. The hosts themselves differ from one allocation to the next."""
         return [f"{len(self.names)}host{'s' * (len(self.names) > 1)}"] if self.names else []
 
+    def only_local(self) -> "Hosts":
+        return Hosts(self._supervisor, self.local)
+
     def connect(self) -> None:
         """Raises HostError, which names every host that cannot be reached."""
         with self._lock:

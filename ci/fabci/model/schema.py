@@ -136,6 +136,8 @@ class Origin:
             return text.lower()
         if notation == "regex":
             values.regex(text)
+        elif notation == "command":
+            values.command(text)
         elif notation == "ports":
             values.port_range(text)
         return text

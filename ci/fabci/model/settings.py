@@ -4,20 +4,23 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-# `notation` tells `fabci.model.schema` how to read a value that is given as text.
-Duration = Annotated[float, Meta(extra={"notation": "duration"})]
-FilePath = Annotated[str, Meta(min_length=1, extra={"notation": "path"})]
-Location = Annotated[str, Meta(min_length=1, extra={"notation": "path or URL"})]
-Program = Annotated[str, Meta(min_length=1, extra={"notation": "program"})]
-Regex = Annotated[str, Meta(extra={"notation": "regex"})]
-Sha256 = Annotated[str, Meta(extra={"notation": "sha256"})]
-PortRange = Annotated[str, Meta(extra={"notation": "ports"})]
-Names = Annotated[list[str], Meta(extra={"notation": "commas"})]
-Words = Annotated[list[str], Meta(extra={"notation": "words"})]
-Environment = Annotated[dict[str, str], Meta(extra={"notation": "environment"})]
-HostList = Annotated[str, Meta(extra={"notation": "hosts"})]
-Text = Annotated[str, Meta(min_length=1)]
-Count = Annotated[int, Meta(ge=1)]
+from fabci.model.middleware import Middleware, Mpi, SuiteDefinition
+from fabci.model.notations import (
+    Count,
+    Duration,
+    Environment,
+    FilePath,
+    HostList,
+    Location,
+    Names,
+    PortRange,
+    Program,
+    Regex,
+    Sha256,
+    Text,
+    Words,
+)
+
 Missing = Literal["skip", "error"]
 _FORWARDED = (
     "FI_*",
@@ -247,15 +250,25 @@ class Settings(Struct, frozen=True):
     ssh: Ssh = Ssh()
     fabtests: Fabtests = Fabtests()
     multinode: Multinode = Multinode()
+    middleware: Middleware = Middleware()
     gtest: Gtest = Gtest()
     ucx: Ucx = Ucx()
     matrix: Matrix = Matrix()
     known_failures: list[KnownFailure] = []
     compilers: dict[str, Compiler] = {}
     recipes: dict[str, Recipe] = {}
+    mpis: dict[str, Mpi] = {}
+    suites: dict[str, SuiteDefinition] = {}
 
     def environments(self) -> list[dict[str, str]]:
         """Every table of variables, any of which may hold a secret."""
         owners: list[Compiler | Recipe] = [*self.compilers.values(), *self.recipes.values()]
-        tests = [self.fabtests.env, self.multinode.env, self.gtest.env, self.ucx.env]
+        tests = [mpi.env for mpi in self.mpis.values()]
+        tests += [
+            self.middleware.env,
+            self.fabtests.env,
+            self.multinode.env,
+            self.gtest.env,
+            self.ucx.env,
+        ]
         return [self.build.env, *tests, *(owner.env for owner in owners)]

@@ -26,7 +26,12 @@ else:
 FILE_NAME = "fabci.toml"
 DEFAULT_OUT = "fabci-out"
 _SCHEMA = types.type_info(Settings)
-_LEGACY_VARIABLES = {"PROVIDER": "provider", "worker": "worker", "nworkers": "nworkers"}
+_LEGACY_VARIABLES = {
+    "PROVIDER": "provider",
+    "worker": "worker",
+    "nworkers": "nworkers",
+    "WEEKLY": "middleware.weekly",
+}
 _OTHER_VARIABLES = ("FABCI_CONFIG", "FABCI_NO_INSTALL")
 
 # Keys that describe the value of another key. When a stronger layer changes that one, they go:
@@ -49,9 +54,16 @@ class Override:
 
 
 def load_settings(
-    config: str | None = None, flags: Iterable[Override] = (), project: str = ""
+    config: str | None = None,
+    flags: Iterable[Override] = (),
+    project: str = "",
+    *,
+    suites: bool = False,
 ) -> Settings:
-    """With `project`, a source that names no project is that one's, and another's is dropped."""
+    """With `project`, a source that names no project is that one's, and another's is dropped.
+
+    The shipped `suites` are left out unless asked for, as reading them slows every start.
+    """
     here = Path.cwd()
     file = settings_file(config)
     layers = _Layers(
@@ -61,6 +73,8 @@ def load_settings(
         project=project or "libfabric",
     )
     layers.add_file(Path(model.__file__).with_name("recipes.toml"))
+    if suites:
+        layers.add_file(Path(model.__file__).with_name("middleware.toml"))
     if file:
         layers.add_file(file)
     layers.add_overrides(_legacy_variables(os.environ), here)

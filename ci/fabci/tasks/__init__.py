@@ -12,8 +12,9 @@ from fabci.tasks.fabtests import run_fabtests
 from fabci.tasks.hosts import run_multinode, test_ssh
 from fabci.tasks.housekeeping import cleanup, doctor
 from fabci.tasks.logs import junit_xml, parse_fabtests, parse_txt_junit_xml, split_files
+from fabci.tasks.middleware import run_middleware, run_mpi_tests
 from fabci.tasks.reports import exit_status, new_report, summarize
-from fabci.tasks.ucx import run_gtest, run_mpi_tests
+from fabci.tasks.ucx import run_gtest
 
 namespace = Collection(
     build,
@@ -28,6 +29,7 @@ namespace = Collection(
     run_fabtests,
     run_gtest,
     run_loopback_app,
+    run_middleware,
     run_mpi_tests,
     run_multinode,
     split_files,
@@ -56,6 +58,7 @@ __all__ = [
     "run_fabtests",
     "run_gtest",
     "run_loopback_app",
+    "run_middleware",
     "run_mpi_tests",
     "run_multinode",
     "split_files",

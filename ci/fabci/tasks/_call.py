@@ -114,6 +114,7 @@ def execute(
     with Signals() as signals:
         try:
             with contextlib.ExitStack() as held:
+                task = task.chosen_by(_given(flags))
                 settings, given = _settings(task, _given(flags), inherit)
                 for env in settings.environments():
                     secrets.learn(env)
@@ -179,7 +180,9 @@ def _settings(
             for name, flag in task.flags.items()
             if flag.setting and name in flags
         ]
-        return load_settings(flags.get("config"), overrides, task.project)
+        return load_settings(
+            flags.get("config"), overrides, task.project, suites="mpi" in task.flags
+        )
 
     settings = load(given)
     if inherit and task.inherits and not settings.fabtests.prefix:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from invoke.collection import Collection
@@ -97,6 +97,10 @@ class FabciTask(Task[Any]):
     def typed_name(self) -> str:
         return ".".join(filter(None, [self.collection, self.name.replace("_", "-")]))
 
+    def chosen_by(self, given: Mapping[str, Any]) -> FabciTask:
+        """The task that does the work."""
+        return self
+
     def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
         # Invoke would take --help for the value of a positional flag.
         asks_for_help = bool({"--help", "-h"} & set(sys.argv))
@@ -142,6 +146,27 @@ class FabciTask(Task[Any]):
             raise TypeError(f"{self.name} has no flag {stray[0]}")
         call_task(self, args[0], flags)
         self.times_called += 1
+
+
+class Switch(FabciTask):
+    """One name for several tasks, of which a flag picks one. It takes the flags of all."""
+
+    def __init__(self, description: str, flag: Flag, tasks: Mapping[str, FabciTask]) -> None:
+        every = {one.name: one for task in [*tasks.values()][::-1] for one in task.flags.values()}
+        first = next(iter(tasks.values()))
+        super().__init__(first.body, [*every.values(), flag], first.name, "", "")
+        self.__doc__ = description
+        self._flag, self._tasks = flag, tasks
+
+    def chosen_by(self, given: Mapping[str, Any]) -> FabciTask:
+        option, choice = self._flag.option, given.get(self._flag.name)
+        if choice is None:
+            raise UsageError(f"{option} is required: {' or '.join(self._tasks)}")
+        if not (task := self._tasks.get(choice)):
+            raise UsageError(f"{option}: {unknown('value', choice, self._tasks)}")
+        for name in given.keys() - task.flags.keys():
+            raise UsageError(f"{self.flags[name].option} does not go with {option} {choice}")
+        return task
 
 
 def fabci_task(

@@ -1,0 +1,2 @@
+ring: ring.c
+	$(CC) -std=c99 -O2 -o $@ $<

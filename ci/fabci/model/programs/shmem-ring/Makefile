@@ -1,0 +1,2 @@
+shmem_ring: shmem_ring.c
+	$(CC) -std=gnu99 -O2 -o $@ $<

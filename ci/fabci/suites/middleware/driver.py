@@ -1,0 +1,154 @@
+"""Runs each chosen suite on each provider under each MPI, and records it."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from fabci.execution.files import short_digest
+from fabci.execution.host import on_each
+from fabci.model import values
+from fabci.model.commands import Command, Test
+from fabci.model.errors import FabciError
+from fabci.model.results import WHOLE_SUITE, Case, Outcome, bad_cases, tally
+from fabci.plan.shards import Share
+from fabci.readers.text import excerpt
+from fabci.run import Recorder, Reported, Run
+from fabci.suites import multinode, subject
+from fabci.suites.items import Item, NotRun
+from fabci.suites.middleware.choice import Choice
+from fabci.suites.middleware.described import described_tests
+from fabci.suites.middleware.listed import listed_tests
+from fabci.suites.middleware.selection import Cell, cells
+from fabci.suites.middleware.stage import Stage
+from fabci.suites.preview import preview
+
+
+def run_middleware(run: Run, variant: str | None) -> None:
+    """Goes on after a failure, so that one missing MPI does not hide the others' results."""
+    chosen, share = cells(run.settings), Share.of(run.settings)
+    nodes, host_parts = [], run.hosts.name_parts
+    if run.settings.middleware.launcher == "srun":
+        nodes = list(dict.fromkeys(run.hosts.names))
+        run = dataclasses.replace(run, hosts=run.hosts.only_local())
+    for cell in chosen:
+        subject.check_usage(run, cell.provider)
+    for cell in chosen:
+        if run.settings.fail_fast and any(bad_cases(run.suites)):
+            break
+        own = run.with_settings(provider=cell.provider.label, util=None)
+        with contextlib.suppress(Reported, subject.CannotRun):
+            _Suite(own, cell, share, nodes, [*_variant(own, variant), *host_parts]).run()
+
+
+def _variant(run: Run, given: str | None) -> list[str]:
+    """What differs from the usual, so that such runs do not replace each other's results."""
+    options = run.settings.middleware
+    parts = [f"group{'+'.join(options.group)}"] if options.group else []
+    parts += [word for word in ("weekly",) if options.weekly]
+    parts += [options.launcher] if options.launcher != "native" else []
+    if given:
+        return [*parts, given]
+    parts += [f"{name}={value}" for name, value in sorted(options.env.items())]
+    rest = [options.ranks, options.ppn, options.args, options.launcher_args, options.mpi_home]
+    return [*parts, short_digest(str(rest))] if any(rest) else parts
+
+
+class _Suite:
+    def __init__(
+        self, run: Run, cell: Cell, share: Share, nodes: Sequence[str], parts: Sequence[str]
+    ) -> None:
+        self._run, self._cell, self._share, self._nodes = run, cell, share, nodes
+        axes = subject.cell_of(run.settings, cell.provider)
+        self._axes = axes | ({"mpi": cell.mpi} if cell.mpi else {})
+        named = [*subject.cell_parts(run.settings, self._axes), *parts, *share.name_parts]
+        self._name = f"{cell.name}({'-'.join(named)})"
+
+    def run(self) -> None:
+        run, may_skip = self._run, self._run.settings.middleware.missing == "skip"
+        with contextlib.ExitStack() as held:
+            with subject.preparing(run, self._name, self._axes, may_skip=may_skip):
+                stage = Stage.set_up(run, self._cell, self._nodes)
+                if not run.dry_run:
+                    stage.work = held.enter_context(run.hosts[0].scratch())
+                    on_each(set(run.hosts), lambda host: host.ask("true", cwd=stage.work))
+                logs = held.enter_context(run.supervisor.scratch()) if not run.dry_run else Path()
+                items = self._items(stage, logs)
+            if run.dry_run:
+                self._show(stage, items)
+                return
+            properties = subject.properties_of(stage.libfabric, self._axes) | self._share.properties
+            properties |= {"mpi_version": stage.mpi.version} if stage.mpi else {}
+            with run.suite(self._name, properties, len(items)) as recorder:
+                self._record(recorder, stage, items)
+
+    def _items(self, stage: Stage, logs: Path) -> list[Item]:
+        run, suite = self._run, self._cell.suite
+        options = run.settings.middleware
+        choice = Choice.of(self._cell, options)
+        if suite.runner == "testlist":
+            return listed_tests(stage, choice, self._share, logs)
+        if suite.runner != "multinode":
+            return self._share.take(described_tests(stage, choice), lambda item: item.name)
+        given = replace(
+            run.settings.multinode,
+            processes_per_node=options.ppn or suite.ppn,
+            pattern=run.settings.multinode.pattern or "full_mesh",
+            env={**run.settings.multinode.env, **suite.env, **options.env},
+            timeout=options.timeout or suite.timeout,
+        )
+        program = multinode.program_of(stage.libfabric)
+        test = multinode.multinode_test(
+            run.with_settings(multinode=given), program, self._cell.provider
+        )
+        return self._share.take([test] if choice.takes(test.name) else [], lambda one: one.name)
+
+    def _record(self, recorder: Recorder, stage: Stage, items: Sequence[Item]) -> None:
+        run, options = self._run, self._run.settings.middleware
+        tests = [item for item in items if isinstance(item, Test)]
+        if tests and options.launcher != "srun":
+            subject.check_provider(run, recorder, stage.libfabric, self._cell.provider, options.env)
+            self._prepare(recorder, stage)
+        for item in (item for item in items if isinstance(item, NotRun)):
+            recorder.add(Case(item.name, item.outcome, item.reason, time.time()), one_of_many=True)
+        recorder.run_tests(tests, lambda test: self._reproduce(filter=values.exactly(test.name)))
+        counts = tally(recorder.suite.cases)
+        # A share may hold only skips by chance. Whether anything passed shows in the merged report.
+        recorder.suite.may_be_empty = self._share.nworkers > 1
+        if not (counts.passed or counts.bad or recorder.suite.may_be_empty):
+            cause = "every test was skipped" if items else "no test is selected"
+            case = Case(WHOLE_SUITE, Outcome.FAILED, f"nothing passed: {cause}", time.time())
+            case.reproduce = self._reproduce()
+            recorder.add(case)
+
+    def _prepare(self, recorder: Recorder, stage: Stage) -> None:
+        log = recorder.logs / "prepare.log"
+        for command in _preparations(stage):
+            for host in dict.fromkeys(self._run.hosts):
+                ended = host.run(command, log, self._cell.suite.timeout)
+                if ended.status or ended.stopped:
+                    problem = f"{host.label(str(command))} ended with {ended}"
+                    raise FabciError(f"{problem}\n{excerpt(log)}".rstrip())
+
+    def _reproduce(self, **more: object) -> str:
+        cell = self._cell
+        one = {"test": cell.name, "mpi": cell.mpi, "provider": cell.provider.label}
+        return self._run.reproduce(
+            **one, providers=None, util=None, **more, **self._share.flags_for_all
+        )
+
+    def _show(self, stage: Stage, items: Sequence[Item]) -> None:
+        say, hosts = self._run.console.say, self._run.hosts.names
+        say(f"# {self._name}")
+        for command in _preparations(stage):
+            say(f"{command}  # on each host")
+        for item in items:
+            say(preview(item, hosts) if isinstance(item, Test) else f"# {item.name}: {item.reason}")
+
+
+def _preparations(stage: Stage) -> list[Command]:
+    commands = map(values.command, stage.cell.suite.prepare)
+    return [Command(list(map(stage.fill, one.argv)), one.env) for one in commands]

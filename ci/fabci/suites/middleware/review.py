@@ -1,0 +1,62 @@
+"""Judges a middleware test by its output, once its exit status has been."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fabci.model.commands import Verdict
+from fabci.model.results import Case, Measurement, Outcome
+from fabci.readers.logs.cases import FORMATS
+from fabci.readers.logs.tables.own import figures_of, tables_of
+from fabci.readers.text import printable
+from fabci.suites.mpi.proof import TESTIMONY, Proof
+
+
+@dataclass(frozen=True)
+class Review:
+    proof: Proof | None
+    reader: str = "none"
+    passes: Sequence[str] = ()
+    fails: Sequence[str] = ()
+    check: Callable[[str], str | None] | None = None
+    """Says what else is wrong with the output."""
+    caveat: str = ""
+    is_cut_short: bool = False
+    """The test aborts on purpose, so its ranks do not get to testify."""
+
+    def verdict(self, log: Path, verdict: Verdict) -> Verdict:
+        output = printable(log.read_bytes().decode(errors="replace"))
+        wrong = self.proof.against(output) if self.proof else None
+        if verdict.outcome is not Outcome.PASSED:
+            return Verdict(verdict.outcome, "; ".join(filter(None, [wrong, verdict.reason])))
+        if problem := wrong or self._problem(log, output):
+            return Verdict(Outcome.FAILED, problem)
+        if not self.proof or self.is_cut_short:
+            return verdict
+        return Verdict(
+            Outcome.PASSED, ", ".join(filter(None, [self.proof.summary(output), self.caveat]))
+        )
+
+    def measurements(self, log: Path) -> list[Measurement]:
+        return figures_of(self._results(log), "")
+
+    def _problem(self, log: Path, output: str) -> str | None:
+        own, results = TESTIMONY.sub("", output), self._results(log)
+        for case in (case for case in results if case.outcome.bad):
+            return f"{case.name}: {case.reason}"
+        if self.reader != "none" and not any(case.outcome is Outcome.PASSED for case in results):
+            return f"its output holds no {self.reader} result"
+        for pattern in self.fails:
+            if found := re.search(pattern, own, re.MULTILINE):
+                line = own[own.rfind("\n", 0, found.start()) + 1 :].partition("\n")[0]
+                return f"it printed: {line.strip()[:300]}"
+        for pattern in self.passes:
+            if not re.search(pattern, own, re.MULTILINE):
+                return f'no line of its output matches "{pattern}"'
+        if problem := self.check and self.check(own):
+            return problem
+        return self.proof.lacking(output) if self.proof and not self.is_cut_short else None
+
+    def _results(self, log: Path) -> list[Case]:
+        return [] if self.reader == "none" else tables_of(log, FORMATS[self.reader], TESTIMONY)

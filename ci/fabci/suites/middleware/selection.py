@@ -1,0 +1,137 @@
+"""Which suites a run takes, and whether what the settings say of them makes sense."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from fabci.machine.devices import MEMORY_DEVICES
+from fabci.model.commands import PLACEHOLDERS
+from fabci.model.errors import UsageError, unknown
+from fabci.model.middleware import ANY_PROVIDER, SuiteDefinition, SuiteTest
+from fabci.model.providers import Provider, parse_provider
+from fabci.model.references import selected_provider
+from fabci.model.settings import Settings
+from fabci.suites.mpi.kinds import KINDS
+
+PLACEHOLDER = re.compile(r"(?<!\$)\{([a-z][a-z0-9_-]*)\}")
+_ALWAYS = ("home", "libfabric", "library", "provider", "core", "first_host", "second_host")
+_USUAL_MPI = "ompi"
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One suite on one provider under one MPI."""
+
+    name: str
+    suite: SuiteDefinition
+    provider: Provider
+    mpi: str | None
+
+    @property
+    def provider_keys(self) -> list[str]:
+        """What a table by provider may call this one, from the widest to the narrowest."""
+        return list(dict.fromkeys([ANY_PROVIDER, self.provider.core, self.provider.label]))
+
+
+def cells(settings: Settings) -> list[Cell]:
+    options = settings.middleware
+    if not options.test:
+        raise UsageError(f"--test is required. Choose from: {', '.join(sorted(settings.suites))}")
+    names = [_known("suite", name, settings.suites) for name in options.test]
+    providers = [_provider("--providers", text, settings) for text in options.providers]
+    chosen = []
+    for name in dict.fromkeys(names):
+        suite = settings.suites[name]
+        _check_suite(f"suites.{name}", suite, settings)
+        mpis = [_mpi(one, settings) for one in options.mpi or suite.mpis or [_USUAL_MPI]]
+        combinations = itertools.product(
+            dict.fromkeys(providers) or [selected_provider(settings)],
+            dict.fromkeys(mpis) if suite.uses_mpi else [None],
+        )
+        chosen += [Cell(name, suite, provider, mpi) for provider, mpi in combinations]
+    _check_options(settings, chosen)
+    return chosen
+
+
+def _check_options(settings: Settings, chosen: list[Cell]) -> None:
+    options, suites = settings.middleware, [cell.suite for cell in chosen]
+    groups = {group for suite in suites for test in suite.tests.values() for group in test.groups}
+    for group in options.group:
+        if group not in groups:
+            raise UsageError(f"--group: {unknown('group', group, groups)}")
+    for name in options.paths:
+        _known("path", name, {path for suite in suites for path in suite.site_paths})
+    if options.mpi_home and len({cell.mpi for cell in chosen} - {None}) > 1:
+        raise UsageError("--mpi-home is for one MPI. Give each its own `home` under [mpis]")
+    if options.home and len({cell.name for cell in chosen}) > 1:
+        raise UsageError("--home is for one suite. Give each its own `home` under [suites]")
+    if options.launcher == "srun" and not all(suite.uses_mpi for suite in suites):
+        raise UsageError("--launcher srun is for suites that run under MPI")
+
+
+def _check_suite(key: str, suite: SuiteDefinition, settings: Settings) -> None:
+    for recipe in filter(None, [suite.recipe, *suite.needs]):
+        _known(f"recipe in {key}:", recipe, settings.recipes)
+    for device in suite.devices:
+        _known(f"device in {key}:", device, MEMORY_DEVICES)
+    for name in {*suite.exclude, *suite.provider_env, *suite.provider_passes} - {ANY_PROVIDER}:
+        _provider(key, name, settings)
+    if suite.provider_line and re.compile(suite.provider_line).groups < 1:
+        raise UsageError(f"{key}.provider_line needs a group that takes the provider's name")
+    known = {*_ALWAYS, *suite.needs, *suite.site_paths, *suite.paths, *["mpi"] * suite.uses_mpi}
+    tables = [suite.env, suite.build_env, *suite.provider_env.values()]
+    texts = [suite.directory, *suite.prepare, *suite.libraries]
+    _check_placeholders(key, [*texts, *(value for env in tables for value in env.values())], known)
+    if not suite.tests and suite.runner not in ("testlist", "multinode"):
+        raise UsageError(f"{key} has no tests. Add [{key}.tests.NAME] with a command")
+    for name, test in suite.tests.items():
+        for problem in _problems(suite, test):
+            raise UsageError(f"{key}.tests.{name} {problem}")
+        own = {*known, *suite.each, *test.each, *["file"] * bool(test.files)}
+        texts = [test.command, test.client, test.files, *test.env.values()]
+        _check_placeholders(f"{key}.tests.{name}", texts, own)
+
+
+def _problems(suite: SuiteDefinition, test: SuiteTest) -> Iterator[str]:
+    if not (test.command or test.files):
+        yield "needs a command, or files"
+    if suite.runner == "pair" and not test.client:
+        yield "needs a client"
+    if test.client and suite.runner != "pair":
+        yield 'has a client, which needs runner = "pair"'
+    if not all({**suite.each, **test.each}.values()):
+        yield "has an empty list under `each`"
+
+
+def _check_placeholders(key: str, texts: Iterable[str | None], known: set[str]) -> None:
+    known = known | {one.strip("{}") for one in PLACEHOLDERS}
+    for name in PLACEHOLDER.findall(" ".join(filter(None, texts))):
+        if name not in known:
+            raise UsageError(f"{key}: {unknown('placeholder', name, known)}")
+
+
+def _mpi(name: str, settings: Settings) -> str:
+    name = _known("MPI", name, settings.mpis)
+    mpi = settings.mpis[name]
+    if (mpi.kind or name) not in KINDS:
+        raise UsageError(f"mpis.{name} needs a kind: {', '.join(KINDS)}")
+    if mpi.recipe:
+        _known(f"recipe in mpis.{name}:", mpi.recipe, settings.recipes)
+    return name
+
+
+def _provider(origin: str, text: str, settings: Settings) -> Provider:
+    try:
+        return parse_provider(text, settings.extra_providers)
+    except ValueError as problem:
+        raise UsageError(f"{origin}: {problem}") from None
+
+
+def _known(what: str, name: str, choices: Iterable[str]) -> str:
+    """The original's names differ only in case, as IMB does."""
+    valid = list(choices)
+    for candidate in (name, name.lower()):
+        if candidate in valid:
+            return candidate
+    raise UsageError(unknown(what, name, valid))

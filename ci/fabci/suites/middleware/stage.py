@@ -1,0 +1,213 @@
+"""All that a cell's tests need, in place on the hosts, and the commands that use it."""
+
+import dataclasses
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from fabci.builds.builder import Build
+from fabci.builds.delivery import build_for_hosts
+from fabci.model.commands import Command
+from fabci.model.errors import MissingPart
+from fabci.run import Run
+from fabci.suites import subject
+from fabci.suites.fabtests.installation import Installation
+from fabci.suites.middleware.selection import PLACEHOLDER, Cell
+from fabci.suites.mpi.installation import Env, MpiInstallation, find_mpi
+from fabci.suites.mpi.launchers import LAUNCHERS, Job
+from fabci.suites.mpi.proof import WITNESS, Proof, witnessed
+
+_TAKE_AN_INTERFACE = ("tcp", "udp", "sockets", "verbs")
+
+
+@dataclass
+class Stage:
+    run: Run
+    cell: Cell
+    nodes: Sequence[str]
+    """Slurm's, where srun starts the ranks and SSH has no part."""
+    libfabric: Build
+    mpi: MpiInstallation | None
+    values: dict[str, str] = field(default_factory=dict)
+    """What placeholders stand for. A site's path that is not given is missing."""
+    build: Build | None = None
+    work: Path = Path("SCRATCH")
+
+    @classmethod
+    def set_up(cls, run: Run, cell: Cell, nodes: Sequence[str]) -> "Stage":
+        """All but the suite's own programs, which depend on the tests that are chosen."""
+        if run.settings.middleware.launcher != "srun":  # a login node has no devices
+            subject.require_devices(run, [cell.provider.core, *cell.suite.devices])
+        libfabric = subject.libfabric(run)
+        mpi = find_mpi(run, cell.mpi, libfabric) if cell.mpi else None
+        stage = cls(run, cell, nodes, libfabric, mpi)
+        stage._name_things()
+        return stage
+
+    @property
+    def host_count(self) -> int:
+        return len(self.nodes or self.run.hosts.names) or 1
+
+    def fill(self, text: str, more: Mapping[str, str] | None = None) -> str:
+        values = {**self.values, **(more or {})}
+        return PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), text)
+
+    def unset_path(self, texts: Iterable[str | None]) -> str | None:
+        """Why these cannot be filled in, if they cannot."""
+        for name in PLACEHOLDER.findall(" ".join(filter(None, texts))):
+            if name in self.cell.suite.site_paths and name not in self.values:
+                return f"needs the directory {name}: give --path {name}=DIR"
+        return None
+
+    def find_home(self, programs: Sequence[str]) -> None:
+        """The one that is given, else the MPI's if it has `programs`, else the recipe's build."""
+        suite = self.cell.suite
+        if given := self.run.settings.middleware.home or suite.home:
+            self.values["home"] = self._provided(Path(given))
+        elif suite.bundled and self.mpi and not self.absent(programs, {"home": str(self.mpi.home)}):
+            self.values["home"] = str(self.mpi.home)
+        elif suite.recipe:
+            self.build = self._built(suite.recipe, with_wrapper=suite.wrapper)
+            self.values["home"] = str(self.build.prefix)
+        elif any("{home}" in text for text in [*programs, suite.directory or ""]):
+            raise MissingPart(f"fabci cannot build {self.cell.name}. Give its directory as --home")
+
+    def absent(self, programs: Sequence[str], more: Mapping[str, str] | None = None) -> set[str]:
+        """Those of the programs that the first host lacks. A dry run asks no host."""
+        if self.run.dry_run and self.run.hosts.names:
+            return set()
+        script = 'for one; do if [ -x "$one" ]; then echo yes; else echo no; fi; done'
+        paths = [self.fill(program, more) for program in programs]
+        said = (self.run.hosts[0].ask("sh", "-c", script, "sh", *paths) or "").split()
+        return {one for one, word in zip(programs, said, strict=False) if word == "no"}
+
+    def plain(self, command: Command, own: Env) -> Command:
+        """With the suite's environment and directory. The user's variables have the last word."""
+        suite, options = self.cell.suite, self.run.settings.middleware
+        by_provider = [suite.provider_env.get(key, {}) for key in self.cell.provider_keys]
+        layers: list[Env] = [*self._mpi_env(), suite.env, *by_provider, own]
+        filled = {k: v and self.fill(v) for layer in layers for k, v in layer.items()}
+        env = {**self._fabric_env(), **filled, **command.env, **options.env}
+        directory = Path(self.fill(suite.directory)) if suite.directory else self.work
+        argv = witnessed(self.libfabric.prefix, command.argv) if suite.witness else command.argv
+        return Command(argv, env, command.cwd or directory)
+
+    def launched(
+        self, command: Command, ranks: int, ppn: int, *, alone: bool, more: Sequence[str] = ()
+    ) -> Command:
+        """Ranks are bound to cores only if they are `alone` and there are cores for all."""
+        assert self.mpi
+        run, options = self.run, self.run.settings.middleware
+        is_srun, is_real = options.launcher == "srun", not run.dry_run
+        hosts = [h.address for h in run.hosts.remote] if is_real and run.hosts.names else []
+        job = Job(
+            command.argv,
+            ranks,
+            ppn,
+            command.env,
+            self.nodes or hosts or run.hosts.names,
+            bind=alone and (is_srun or self._has_cores_for(ranks)),
+            is_root=(run.hosts[0] if is_real else run.hosts.local).facts.is_root,
+            arguments=[*([] if is_srun else self.mpi.options.args), *options.launcher_args, *more],
+        )
+        launcher = LAUNCHERS["srun" if is_srun else self.mpi.kind.style]
+        return dataclasses.replace(launcher(self.mpi, job), cwd=command.cwd)
+
+    def proof(self, ranks: int) -> Proof | None:
+        suite = self.cell.suite
+        line = suite.provider_line or (self.mpi and self.mpi.kind.provider_line) or None
+        return Proof(self.cell.provider, line, ranks) if suite.witness else None
+
+    def _name_things(self) -> None:
+        run, suite, prefix = self.run, self.cell.suite, self.libfabric.prefix
+        hosts = self.nodes or run.hosts.names or [run.hosts.local.facts.hostname]
+        hosts = [host.rpartition("@")[2] for host in hosts]
+        libraries = [*prefix.glob("lib*/libfabric.so.1"), *prefix.glob("lib/*/libfabric.so.1")]
+        self.values |= {
+            "libfabric": str(prefix),
+            "library": str(next(iter(libraries), prefix / "lib/libfabric.so.1")),
+            "provider": str(self.cell.provider),
+            "core": self.cell.provider.core,
+            "first_host": hosts[0],
+            "second_host": hosts[1 % len(hosts)],
+            **({"mpi": str(self.mpi.home)} if self.mpi else {}),
+        }
+        usual = {name: os.environ.get(f"{name.upper()}_ROOT") for name in suite.site_paths}
+        for name, path in {**usual, **suite.paths, **run.settings.middleware.paths}.items():
+            if path:
+                self.values[name] = self._provided(Path(path).expanduser().absolute())
+        if reason := self.unset_path([*suite.env.values(), *suite.build_env.values()]):
+            raise MissingPart(f"{self.cell.name} {reason}")
+        for need in suite.needs:
+            self.values[need] = str(self._built(need, with_wrapper=False).prefix)
+        self._provided(WITNESS)
+
+    def _provided(self, path: Path) -> str:
+        if self.run.dry_run:
+            return str(path)
+        if path.exists():
+            self.run.hosts.provide(path)
+        elif not self.run.hosts.names or self.run.hosts[0].ask("test", "-e", path) is None:
+            raise MissingPart(f"{path} does not exist")
+        return str(path)
+
+    def _built(self, recipe: str, *, with_wrapper: bool) -> Build:
+        run, given = self.run, {"libfabric": self.libfabric}
+        recipes = dict(run.settings.recipes)
+        if recipe == self.cell.suite.recipe:
+            env = {name: self.fill(value) for name, value in self.cell.suite.build_env.items()}
+            recipes[recipe] = replace(recipes[recipe], env={**env, **recipes[recipe].env})
+        run = run.with_settings(recipes=recipes)
+        if not (with_wrapper and self.mpi):
+            return build_for_hosts(run, recipe, given)
+        here = self.mpi.compiler(run.hosts.local)
+        if not here and run.dry_run:
+            return Build(Path(recipe.upper()), {})
+        if not (compiler := here or self.mpi.compiler(run.hosts[0])):
+            wanted = self.mpi.home / "bin" / self.mpi.kind.compilers[-1]
+            raise MissingPart(f"{recipe} is built with {wanted}, which does not exist")
+        compilers = {**run.settings.compilers, self.mpi.name: compiler}
+        run = run.with_settings(compiler=self.mpi.name, compilers=compilers)
+        return build_for_hosts(run, recipe, given, on_hosts=not here)
+
+    def _mpi_env(self) -> list[Env]:
+        if not (mpi := self.mpi):
+            return []
+        usage = mpi.kind.on_fabric if self.cell.suite.mpi_uses_fabric else mpi.kind.off_fabric
+        preload = {"LD_PRELOAD": "{library}"} if mpi.options.preload else {}
+        own = {name: value for name, value in mpi.env.items() if name != "LD_LIBRARY_PATH"}
+        return [own, usage, preload, mpi.options.env]
+
+    def _fabric_env(self) -> dict[str, str | None]:
+        suite, core = self.cell.suite, self.cell.provider.core
+        env = Installation(self.libfabric.prefix).env()
+        first, _, inherited = (env["LD_LIBRARY_PATH"] or "").partition(":")
+        search = [
+            first,
+            *(f"{self.values[need]}/lib" for need in suite.needs),
+            *map(self.fill, suite.libraries),
+            *(self.mpi.libraries if self.mpi else []),
+            inherited,
+        ]
+        env |= {
+            "LD_LIBRARY_PATH": ":".join(filter(None, search)),
+            # Left unset, libfabric takes any provider on the library path, such as Intel MPI's.
+            "FI_PROVIDER_PATH": str(Path(self.values["library"]).with_name("libfabric")),
+            "FI_PROVIDER": str(self.cell.provider),
+            "FABCI_WITNESS_DIR": str(self.work),
+        }
+        if (interface := self.run.settings.ssh.interface) and core in _TAKE_AN_INTERFACE:
+            env[f"FI_{core.upper()}_IFACE"] = interface
+        return env
+
+    def _has_cores_for(self, ranks: int) -> bool:
+        """Hosts that share a kernel would each bind their first rank to the same core."""
+        hosts = [self.run.hosts.local] if self.run.dry_run else list(self.run.hosts)
+        is_shared = max(Counter(host.facts.boot for host in hosts).values()) > 1
+        each = math.ceil(ranks / self.host_count)
+        return not is_shared and all(len(host.facts.cpus) >= each for host in hosts)

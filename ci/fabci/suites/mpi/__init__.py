@@ -1,0 +1,1 @@
+"""MPI and OpenSHMEM over the libfabric under test: finding, launching and proving."""
