@@ -29,12 +29,15 @@ def environment(toolchain: Toolchain) -> dict[str, str]:
 
 def identity(toolchain: Toolchain) -> list[int]:
     """Changes when the MPI is upgraded in place. `--version` shows only the compiler behind it."""
+    if not toolchain.is_local:
+        return []
     status = Path(toolchain.cc).stat()
     return [status.st_size, int(status.st_mtime)]
 
 
 def require(toolchain: Toolchain, env: Mapping[str, str | None]) -> None:
-    if ask(toolchain.cc, "-E", "-include", "mpi.h", "-x", "c", os.devnull, env=env) is None:
+    probe = [toolchain.cc, "-E", "-include", "mpi.h", "-x", "c", os.devnull]
+    if toolchain.is_local and ask(*probe, env=env) is None:
         raise UsageError(
             f"this project is built with an MPI compiler wrapper, and {toolchain.cc} cannot "
             "include mpi.h. Pass --compiler PATH/mpicc"

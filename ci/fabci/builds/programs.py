@@ -10,7 +10,7 @@ from fabci.builds.cache import Cache
 from fabci.execution.files import file_name
 from fabci.machine.cpus import usable_cpus
 from fabci.model.commands import Command
-from fabci.model.errors import InfrastructureError, UsageError
+from fabci.model.errors import InfrastructureError, MissingPart, UsageError
 from fabci.readers.build_log import first_error
 from fabci.readers.text import excerpt
 from fabci.run import Run
@@ -24,6 +24,8 @@ def make_programs(run: Run, build: Build, programs: Iterable[str], logs: Path) -
     entry, configuration, options = build.entry, build.configuration, run.settings.build
     if not entry or not configuration:
         raise UsageError(f"cannot make programs in {build.prefix}, which this run did not build")
+    if not configuration.toolchain.is_local:
+        raise MissingPart("programs are made on demand, which a host cannot do. Give --home")
     tree, jobs = configuration.tree(entry), options.jobs or len(usable_cpus())
     env = configuration.environment(entry, jobs, ccache=options.ccache)
     wanted = _missing(tree, programs)

@@ -65,7 +65,9 @@ class RemoteWorkshop(Workshop):
                 f"but it has no {compiler.cc}"
             )
         identity = [compiler.cc, cc, cxx or "", self.facts.platform]
-        return Toolchain(compiler.cc, compiler.cxx if cxx else None, compiler.env, identity)
+        return Toolchain(
+            compiler.cc, compiler.cxx if cxx else None, compiler.env, identity, is_local=False
+        )
 
     @contextlib.contextmanager
     def holding(self, entry: Entry, needs: Iterable[Path]) -> Iterator[None]:

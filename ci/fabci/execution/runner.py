@@ -66,7 +66,7 @@ class Runner:
             except (CannotStart, Interrupted, HostError) as problem:
                 verdict, is_lost = Verdict(Outcome.ERROR, str(problem)), type(problem) is HostError
             duration = time.monotonic() - clock
-            outputs = [self._output(one, verdict, began) for one in started]
+            outputs = [self._output(test, one, verdict, began) for one in started]
         case = Case(test.name, verdict.outcome, verdict.reason, began, round(duration, 3), outputs)
         case.infrastructure = is_lost
         for one in reversed(started):
@@ -219,17 +219,18 @@ class Runner:
             f"{time.monotonic() - clients_done:.1f} s after {clients[-1].side.role} finished"
         )
 
-    def _output(self, one: _Started, verdict: Verdict, began: float) -> Output:
+    def _output(self, test: Test, one: _Started, verdict: Verdict, began: float) -> Output:
         process = one.process
         trace = ""
         with contextlib.suppress(Interrupted, HostError):  # the case is worth more than this
             trace = one.host.backtrace(process, one.cwd, began, keep_core=self.keep_cores)
+        shown = "" if verdict.outcome is Outcome.PASSED else excerpt(process.log)
         return Output(
             role=one.side.role,
             command=str(one.side.command),
             status=str(process.exit or "unknown"),
             log=str(process.log.relative_to(self.out)),
-            excerpt="" if verdict.outcome is Outcome.PASSED else excerpt(process.log),
+            excerpt=test.noise.sub("", shown) if test.noise else shown,
             backtrace=trace,
         )
 

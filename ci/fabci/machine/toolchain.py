@@ -19,6 +19,7 @@ class Toolchain:
     env: Mapping[str, str]
     identity: list[str]
     """The real path and the version text of each compiler."""
+    is_local: bool = True
 
     @property
     def version(self) -> str:

@@ -177,6 +177,8 @@ class Test:
     reviewed_side: int = -1
     measure: Callable[[Path], list[Measurement]] | None = None
     """Finds a benchmark's figures in a side's log. The last side that has any counts."""
+    noise: re.Pattern[str] | None = None
+    """What is left out of the excerpts of its logs."""
     cores_per_side: int = 1
     pin: bool = False
     """Pin each side to its share of the cores that the test was given."""

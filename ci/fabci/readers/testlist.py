@@ -34,7 +34,7 @@ _SUMMARY_RULE = re.compile(r"={10,}")
 _SUMMARY_LINE = re.compile(r"[\w ()]+: [^:]*|libfabric provider: .*")
 _NOT_STARTED = re.compile(r"execvp error on file|unable to launch the specified application")
 _TIMED_OUT = re.compile(r"APPLICATION TIMED OUT")
-_TEST_OF_THE_TIME_LIMIT = "init/timeout"
+TEST_OF_THE_TIME_LIMIT = "init/timeout"
 
 
 class Expect(enum.Enum):
@@ -103,7 +103,7 @@ def judge(
     if status < 0:
         return f"the launcher was ended by signal {-status}"
     # runtests would take this for the failure that a test expects.
-    if _TIMED_OUT.search(output) and test.program != _TEST_OF_THE_TIME_LIMIT:
+    if _TIMED_OUT.search(output) and test.program != TEST_OF_THE_TIME_LIMIT:
         return "the launcher's time limit ended it"
     if test.expect in (Expect.NO_ERRORS, Expect.NO_ERRORS_AND_FAILURE_STATUS):
         lines = list(_own_lines(output, ignore))

@@ -15,6 +15,7 @@ from fabci.suites.items import Item, NotRun
 from fabci.suites.middleware.choice import Choice
 from fabci.suites.middleware.review import Review
 from fabci.suites.middleware.stage import Stage
+from fabci.suites.mpi.kinds import CHATTER
 
 _EVERY_CORE = 1 << 16
 """Most of these are benchmarks, which must have their hosts to themselves."""
@@ -118,6 +119,7 @@ def _test(stage: Stage, variant: _Variant) -> Test:
         sides,
         options.timeout or test.timeout or suite.timeout,
         review=review.verdict,
+        noise=CHATTER,
         measure=review.measurements,
         cores_per_side=_EVERY_CORE,
     )

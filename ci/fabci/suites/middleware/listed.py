@@ -1,6 +1,7 @@
 """The tests of MPICH's suite, from its own lists. Only the programs that will run are made."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from fabci.suites.items import Item, NotRun
 from fabci.suites.middleware.choice import Choice
 from fabci.suites.middleware.review import Review
 from fabci.suites.middleware.stage import Stage
+from fabci.suites.mpi.kinds import CHATTER
 
 
 def listed_tests(stage: Stage, choice: Choice, share: Share, logs: Path) -> list[Item]:
@@ -57,7 +59,10 @@ def _roots(stage: Stage) -> Sequence[Path]:
 
 def _test(stage: Stage, root: Path, test: ListedTest) -> Test:
     options, program = stage.run.settings.middleware, root / test.program
-    own = Command([str(program), *test.arguments, *options.args], test.env, program.parent)
+    limit, env = options.timeout or test.time_limit, dict(test.env)
+    if test.program == testlist.TEST_OF_THE_TIME_LIMIT:
+        env["MPIEXEC_TIMEOUT"] = str(math.ceil(min(limit / 2, test.time_limit)))
+    own = Command([str(program), *test.arguments, *options.args], env, program.parent)
     ppn = options.ppn or stage.cell.suite.ppn
     command = stage.launched(
         stage.plain(own, {}), test.ranks, ppn, alone=False, more=test.launcher_arguments
@@ -72,8 +77,9 @@ def _test(stage: Stage, root: Path, test: ListedTest) -> Test:
     return Test(
         test.name,
         [dataclasses.replace(side, expect=Expect(FAILING_CODES)) if must_fail else side],
-        options.timeout or test.time_limit,
+        limit,
         review=review.verdict,
+        noise=CHATTER,
         cores_per_side=test.ranks,
         # Tests of I/O and of names share files in their directory.
         exclusive=[f"mpich {name}" for name in (test.lock, _shared_files(test)) if name],

@@ -1,8 +1,19 @@
 """What tells one kind of MPI from another, and what makes it use libfabric."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
+
+CHATTER = re.compile(
+    r"""^(?:
+        ====\ .*\ ====\n(?:[\w ()]+:\ [^:\n]*\n)*(?:={10,}\n)?
+        | (?:provider:\ \S+,\ score\ =|Required\ minimum\ FI_VERSION:).*\n
+        | \[\S+\]\ \S*_ofi_component\.c:\d+:\ (?:[bm]tl:ofi:provider_|fi_getinfo\(\):\ Suc).*\n
+    )""",
+    re.VERBOSE | re.MULTILINE,
+)
+"""What MPIs print besides the provider when they are asked for that."""
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ class Proof:
         """What shows that something else was tested. It may be why the run failed, too."""
         for host, finding in TESTIMONY.findall(output):
             if finding.startswith("another"):
-                return f"a rank on {host} used {finding.strip()}, not {_RIGHT}"
+                return f"wrong libfabric: a rank on {host} used {finding.strip()}"
         for name in self.providers(output):
             core, _, util = name.partition(";")
             asked = self.provider
