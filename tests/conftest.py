@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 from tests.lab.schema import validator
-from tests.lab.workspace import Workspace, is_foreign, require
+from tests.lab.workspace import Workspace, from_pypi, is_foreign, require
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -48,6 +48,11 @@ def main_job(tmp_path_factory):
     require("autoreconf", "automake", "libtoolize", "apt-get")
     workspace = Workspace(tmp_path_factory.mktemp("main-job"), REAL_CACHE and Path(REAL_CACHE))
     return workspace, workspace.run("new-report", "run-fabtests", program="inv", code=None)
+
+
+@pytest.fixture(scope="session")
+def intel_mpi_home(tmp_path_factory):
+    return from_pypi(tmp_path_factory.mktemp("impi"), "impi-rt", "impi-devel", "intel-openmp")
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ _FOREIGN = (
     *("FABCI_", "FI_", "GITHUB_", "CI_", "BUILD_", "MAKE", "PROVIDER", "worker", "nworkers"),
     *("TF_BUILD", "RUNNING_IN_AZURE", "RUN_IMPI_TESTS"),
     *("WORKSPACE", "EXECUTOR_NUMBER", "RUN_TESTS", "JENKINS_", "GTEST_", "UCX_", "LMOD_", "MODULE"),
+    *("WEEKLY", "I_MPI_", "OMPI_", "MPIR_", "CCL_", "SLURM_"),
 )
 
 
@@ -37,6 +38,14 @@ def require(*programs):
     for program in programs:
         if not shutil.which(program):
             lacking(program)
+
+
+def from_pypi(prefix, *packages):
+    """Programs that their makers ship as wheels."""
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--prefix", prefix]
+    if subprocess.run([*install, *packages], capture_output=True).returncode:
+        lacking(packages[0])
+    return prefix
 
 
 def eventually(condition, limit=60):

@@ -81,8 +81,11 @@ NEEDS = (
     Need("libpmix-dev", "/usr/share/doc/libpmix-dev", "srun --mpi=pmix in the lab", "test"),
     Need("libnuma-dev", "/usr/include/numa.h", "UCX builds", "full"),
     Need("strace", "strace", "UCX's ucs_load test", "full"),
-    Need("openmpi-bin", "orterun", "UCX's MPI tests", "full"),
-    Need("libopenmpi-dev", "/usr/share/doc/libopenmpi-dev", "UCX's MPI tests", "full"),
+    Need("openmpi-bin", "orterun", "tests under Open MPI", "full"),
+    Need("libopenmpi-dev", "/usr/share/doc/libopenmpi-dev", "tests under Open MPI", "full"),
+    Need("mpich", "mpiexec.mpich", "tests of an MPI that does not use libfabric", "full"),
+    Need("libmpich-dev", "/usr/share/doc/libmpich-dev", "tests of that MPI", "full"),
+    Need("libpmi2-0", "/usr/share/doc/libpmi2-0", "Intel MPI under srun", "full"),
     Need("ruby", "ruby", "the benchmark against upstream's converter", "full"),
 )
 

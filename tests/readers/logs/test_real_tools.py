@@ -4,7 +4,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -137,11 +136,8 @@ def test_ucx_perftest_with_batch_files(tmp_path, flags):
 
 
 @pytest.fixture(scope="module")
-def intel_mpi(tmp_path_factory):
-    prefix = tmp_path_factory.mktemp("impi")
-    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--prefix", prefix]
-    if subprocess.run([*install, "impi-rt", "impi-devel"], capture_output=True).returncode:
-        lacking("Intel MPI")
+def intel_mpi(intel_mpi_home):
+    prefix = intel_mpi_home
 
     def run(program, *arguments, launch=()):
         env = {"I_MPI_FABRICS": "shm", "I_MPI_ROOT": str(prefix)}

@@ -6,6 +6,7 @@ import tarfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from fabci.execution.files import short_digest
 from fabci.execution.host import on_each
 from fabci.execution.ssh.host import SshHost
 from fabci.execution.supervisor import Supervisor
@@ -15,7 +16,11 @@ from fabci.model.errors import HostError, InfrastructureError
 _SAMPLE = 200
 _ONLY_FOR_MAKE = (".o", ".lo", ".deps", "autom4te.cache", "__pycache__")
 _STAT = 'test -e "$1" || exit; shift; [ $# = 0 ] || stat -Lc "%s %Y" -- "$@" 2>/dev/null; true'
-_LINK = 'mkdir -p "${2%/*}" && { ln -s "$1" "$2" 2>/dev/null || [ -L "$2" ]; }'
+# Hosts that share their scratch directory share the link, which is right only for one build.
+_LINK = """mkdir -p "${2%/*}" || exit
+ln -sn "$3" "$2.of" 2>/dev/null && exec ln -s "$1" "$2"
+[ "$(readlink "$2.of")" = "$3" ] || { echo "ssh.scratch is shared between platforms" >&2; exit 1; }
+"""
 
 
 def provide(
@@ -49,7 +54,8 @@ def provide(
         def place(host: SshHost) -> None:
             source = sources[host]
             there = _unpack(host, source, archives[source]) if host in lacking else source
-            _must(host, Command(["sh", "-c", _LINK, "sh", str(there), str(link)]), f"link {path}")
+            words = [str(there), str(link), short_digest(str(source))]
+            _must(host, Command(["sh", "-c", _LINK, "sh", *words]), f"link {path}")
             host.places[path] = link
 
         on_each(hosts, place)

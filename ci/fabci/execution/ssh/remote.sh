@@ -117,6 +117,7 @@ _keep() {
     trap '' PIPE HUP
     mkdir -m 700 "$_directory" 2>/dev/null || [ -O "$_directory" ] ||
         { echo "cannot create $_directory" >&2; exit 1; }
+    true >"$_directory/host.$_number"
     _beat
     while env "${_marker}timer." sleep "$_silence"; do
         rm "$_directory/beat.$_number" || { _sweep; kill -KILL $$; exit; }
@@ -133,8 +134,9 @@ _beat() { true 2>/dev/null >"$_directory/beat.$_number"; }
 _sweep() {
     _end 300
     for _note in "$_directory/glob.$_number."*; do _remove_noted "$_note"; done
-    [ -e "$_directory" ] && chmod -R u+rwX "$_directory" 2>/dev/null
-    rm -rf "$_directory" 2>/dev/null
+    rm -f "$_directory/host.$_number"
+    set -- "$_directory"/host.* # of hosts that share the directory, the last removes it
+    [ -e "$1" ] || { chmod -R u+rwX "$_directory"; rm -rf "$_directory"; } 2>/dev/null
     [ -z "$_alive" ] && _say clean
 }
 

@@ -1,0 +1,114 @@
+"""Real MPIs over real libfabric, on hosts that lack the cache and have no use of each other's keys."""
+
+import subprocess
+
+import pytest
+
+from tests.lab.hosts import lab
+from tests.lab.workspace import eventually, from_pypi, lacking, require
+
+pytestmark = pytest.mark.slow
+USED = "2 ranks on 2 hosts used the libfabric under test through tcp"
+
+
+@pytest.fixture(scope="module")
+def hosts(main_job, tmp_path_factory):
+    require("mpirun.openmpi", "mpicc.openmpi", "g++")
+    with lab(tmp_path_factory.mktemp("hosts"), 2, "--private", main_job[0].cache) as up:
+        yield up
+
+
+@pytest.fixture
+def run(real, hosts, intel_mpi_home):
+    real.write("fabci.toml", f'hosts = "h1,h2"\nmpis.impi.home = "{intel_mpi_home}"\n')
+    real.env |= hosts.env
+
+    def middleware(test, *flags, code=0):
+        real.run("run-middleware", "--test", test, "--timeout", "5m", *flags, code=code)
+        return real.cases(f"{test}(")
+
+    yield middleware
+    eventually(lambda: not hosts.processes())
+
+
+@pytest.mark.parametrize("mpi", ["ompi", "mpich", "impi"])
+@pytest.mark.parametrize("util", ["", "rxm"])
+def test_ring(run, mpi, util):
+    cases = run("ring", "--mpi", mpi, *(["--util", util] if util else []))
+    assert cases["ring"]["reason"] == USED + (util and f";ofi_{util}")
+
+
+def test_intel_mpis_own_libfabric_is_caught(run, intel_mpi_home):
+    bundled = intel_mpi_home / "lib/libfabric.so.1"
+    cases = run("ring", "--mpi", "impi", "--env", f"I_MPI_OFI_LIBRARY={bundled}", code=1)
+    assert f"used another library: {bundled}" in cases["ring"]["reason"]
+
+
+def test_an_mpi_that_does_without_libfabric_is_caught(run):
+    require("mpiexec.mpich", "mpicc.mpich")
+    cases = run("ring", "--mpi", "mpich", "--mpi-home", "/usr", code=1)
+    assert "used no shared libfabric" in cases["ring"]["reason"]
+
+
+def test_another_provider_is_caught(run):
+    cases = run("ring", "--mpi", "impi", "--env", "FI_PROVIDER=sockets", code=1)
+    assert "used the provider sockets, not tcp" in cases["ring"]["reason"]
+
+
+def test_imb_under_intel_mpi(run):
+    cases = run("imb", "--group", "1,3", "--ranks", "2", "--args=-msglog 0:3", "--exclude", "MT")
+    for name in ("MPI1", "P2P", "NBC", "RMA"):
+        assert cases[name]["reason"] == USED and cases[name]["measurements"]
+
+
+@pytest.mark.parametrize("mpi", ["mpich", "impi"])
+def test_a_slice_of_mpichs_suite(run, mpi):
+    chosen = r"^(pt2pt/(sendrecv2|probenull)|init/(exitst1|initstat)|coll/allred2 4|rma/win_info )"
+    cases = run("mpichtestsuite", "--mpi", mpi, "--filter", chosen)
+    outcomes = {name.split()[0]: case["outcome"] for name, case in cases.items()}
+    assert outcomes.pop("rma/win_info") == "skipped"
+    assert list(outcomes.values()) == ["passed"] * 5
+
+
+def test_an_openshmem_program(run):
+    require("oshcc")
+    cases = run("shmem", "--mpi", "oshmem", "--filter", "ring")
+    assert cases["ring"]["reason"].startswith("4 ranks on 2 hosts")
+
+
+def test_oneccl(run, tmp_path):
+    ccl = from_pypi(
+        tmp_path / "ccl",
+        "oneccl",
+        "oneccl-devel",
+        "intel-sycl-rt",
+        "intel-cmplr-lib-rt",
+        "intel-cmplr-lib-ur",
+        "umf",
+        "tcmlib",
+    )
+    assert run("oneccl", "--path", f"ccl={ccl}")["allreduce"]["reason"] == USED
+
+
+def test_open_mpi_5_with_an_rpath_to_its_own_libfabric(run, real, tmp_path):
+    require("micromamba")
+    home = tmp_path / "ompi5"
+    create = ["micromamba", "create", "-qy", "-p", home, "-c", "conda-forge", "openmpi=5"]
+    if subprocess.run(create, capture_output=True).returncode:
+        lacking("Open MPI 5")
+    flags = ["--mpi-home", home]
+    with (real.path / "fabci.toml").open("a") as settings:
+        print('mpis.ompi.env.OMPI_CC = "gcc"', file=settings, flush=True)
+        assert "used another library" in run("ring", *flags, code=1)["ring"]["reason"]
+        print("mpis.ompi.preload = true", file=settings, flush=True)
+    assert run("ring", *flags)["ring"]["reason"] == USED
+
+
+def test_srun(real, tmp_path, intel_mpi_home):
+    real.write("fabci.toml", f'mpis.impi.home = "{intel_mpi_home}"\n')
+    with lab(tmp_path, 3, "--slurm") as cluster:
+        flags = ["--test", "ring", "--mpi", "ompi,mpich,impi", "--launcher", "srun"]
+        real.run("run-middleware", *flags, "--hosts", "h[1-2]", env=cluster.env)
+        assert cluster.run("squeue", "-h", "-t", "PD,R").stdout == ""
+    suites = [suite for name, suite in real.suites().items() if name.startswith("ring(")]
+    assert [suite["cases"][0]["reason"] for suite in suites] == [USED] * 3
