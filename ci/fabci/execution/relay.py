@@ -2,12 +2,18 @@
 
 Each such command becomes one of the run's: supervised, logged, and sent over its connections.
 So hosts need no keys to each other, and a daemon cannot outlive the test.
+
+Unlike ssh, it gives a command no input, and prints both its streams on standard output once it
+has exited. A call to a host that is lost gets no answer, so whoever waits must check the hosts.
 """
 
 import contextlib
+import itertools
+import math
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fabci.execution.files import file_name
@@ -15,113 +21,157 @@ from fabci.execution.host import Host
 from fabci.execution.hosts import Hosts
 from fabci.execution.supervisor import CannotStart, Supervisor
 from fabci.model.commands import Command
-from fabci.model.errors import FabciError, InfrastructureError, Interrupted
+from fabci.model.errors import FabciError, HostError, InfrastructureError, Interrupted, explain
 
 _SSH_FAILED = 255
 _POLL = 0.01
+# The agent holds the pipe `alive` open, so that its end is noticed however it comes.
 _AGENT = """#!/bin/sh
-here=${0%/*}
-while :; do
+here=${0%/*} host=
+while [ $# -gt 0 ]; do
     case $1 in
-    -[BbcDEeFIiJLlmOoPpQRSWw]) shift 2 ;;
-    -*) shift ;;
-    *) break ;;
+    -[BbcDEeFIiJLlmOoPpQRSWw]) [ $# -lt 2 ] || shift ;;
+    -*) ;;
+    *) [ -z "$host" ] || break; host=$1 ;;
     esac
+    shift
 done
-mkfifo "$here/$$.status" && exec 3<>"$here/$$.status" || exit 255
-trap 'echo "cancel $$" >"$here/calls"; exit 255' TERM INT HUP
-printf '%s' "$*" >"$here/$$.command"
-echo "call $$" >"$here/calls"
+[ $# -gt 0 ] || { echo "fabci: this ssh needs a host and a command" >&2; exit 255; }
+call=$(mktemp -d "$here/XXXXXXXXXX") && mkfifo "$call/status" "$call/alive" || exit 255
+exec 3<>"$call/status" 4<>"$call/alive"
+printf '%s %s' "$host" "$*" >"$call/request" && echo "call ${call##*/}" >"$here/calls" || exit 255
 read -r status <&3
-cat "$here/$$.output"
-rm -f "$here/$$".*
-exit "$status"
+cat "$call/output"
+exit "${status:-255}"
 """
-_INSTALL = "cat >ssh && chmod +x ssh && mkfifo calls && test -x ssh"
-_ANSWER = 'cat >"$1.output" && echo "$2" 1<>"$1.status"'
+# One writer, so that long requests do not mix. Opening a pipe both ways never blocks.
+_LISTEN = """
+while read -r verb id; do
+    if [ "$verb" = call ]; then
+        echo call "$id" $(od -An -v -tx1 "$id/request")
+        (exec 3<>"$id/alive" <"$id/alive" 3>&-; cat; echo "gone $id" >calls; rm -rf "$id") &
+    else
+        echo gone "$id"
+    fi
+done <>calls
+"""
+_EVENT = re.compile(r"(call|gone) (\w+)([ 0-9a-f]*)")
+_INSTALL = "cat >ssh && chmod +x ssh && mkfifo calls && test -x ssh && type od && type mktemp"
+_ANSWER = 'read -r status && cat >"$1/output" && echo "$status" 1<>"$1/status"'
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How the commands are run."""
+
+    env: Mapping[str, str | None] = field(default_factory=dict)
+    aliases: Mapping[str, Host] = field(default_factory=dict)
+    """Names for hosts, which go before their own names and addresses."""
+    daemons: bool = True
+    """What a command leaves running lives as long as the relay, and not only until it exits."""
 
 
 @contextlib.contextmanager
-def relay(supervisor: Supervisor, hosts: Hosts, caller: Host, logs: Path) -> Iterator[Path]:
+def relay(
+    supervisor: Supervisor, hosts: Hosts, caller: Host, logs: Path, terms: Terms | None = None
+) -> Iterator[Path]:
     """Gives the program to call in place of ssh. The commands' logs are named after `logs`."""
     with caller.scratch() as directory, supervisor.scratch() as local:
         if caller.ask("sh", "-c", _INSTALL, cwd=directory, data=_AGENT.encode()) is None:
             where = f"{directory.parent.parent} on {caller.name or 'this machine'}"
-            raise InfrastructureError(f"cannot run a script in {where}. Set ssh.scratch")
-        listen = Command(["sh", "-c", "exec cat <>calls"], cwd=directory)
+            setting = "ssh.scratch" if caller.name else "TMPDIR"
+            raise InfrastructureError(
+                f"cannot run a script that uses od and mktemp in {where}. Set {setting}"
+            )
+        listen = Command(["sh", "-c", _LISTEN], cwd=directory)
         with caller.start(listen, local / "calls") as listener:
             listener.await_start()
-            switchboard = _Switchboard(supervisor, hosts, caller, directory, logs)
+            switchboard = _Switchboard(supervisor, hosts, caller, directory, logs, terms or Terms())
             operator = threading.Thread(target=switchboard.serve, args=(listener.log,))
             operator.start()
             try:
                 yield directory / "ssh"
             finally:
-                switchboard.closing.set()
+                switchboard.close()
                 operator.join()
     if switchboard.problem:
         raise switchboard.problem
 
 
+@dataclass
 class _Switchboard:
-    def __init__(
-        self, supervisor: Supervisor, hosts: Hosts, caller: Host, directory: Path, logs: Path
-    ) -> None:
-        self.closing = threading.Event()
-        self.problem: BaseException | None = None
-        self._supervisor, self._hosts, self._caller = supervisor, hosts, caller
-        self._directory, self._logs = directory, logs
-        self._cancelled: set[str] = set()
+    supervisor: Supervisor
+    hosts: Hosts
+    caller: Host
+    directory: Path
+    logs: Path
+    terms: Terms
+    problem: BaseException | None = None
+    _closing: threading.Event = field(default_factory=threading.Event)
+    _gone: set[str] = field(default_factory=set)
+
+    def close(self) -> None:
+        with self.supervisor.changed:
+            self._closing.set()
+            self.supervisor.changed.notify_all()
 
     def serve(self, calls: Path) -> None:
         threads: list[threading.Thread] = []
-        with calls.open("rb") as file:
-            rest = b""
-            while not self.closing.wait(_POLL):
-                *lines, rest = (rest + file.read()).split(b"\n")
-                for verb, caller in re.findall(rb"^(call|cancel) (\d+)$", b"\n".join(lines), re.M):
-                    if verb == b"cancel":
-                        self._cancelled.add(caller.decode())
+        numbers, rest = itertools.count(), ""
+        with calls.open(encoding="latin-1") as file:
+            while not self._closing.wait(_POLL):
+                *lines, rest = (rest + file.read()).split("\n")
+                for verb, call, text in (e.groups() for e in map(_EVENT.fullmatch, lines) if e):
+                    if verb == "gone":
+                        self._gone.add(call)
                         continue
-                    self._cancelled.discard(caller.decode())
-                    work = threading.Thread(
-                        target=self._put_through, args=(caller.decode(), len(threads))
-                    )
-                    threads.append(work)
+                    request = bytes.fromhex(text).decode(errors="surrogateescape")
+                    work = threading.Thread(target=self._take, args=(call, request, next(numbers)))
                     work.start()
+                    threads = [*filter(threading.Thread.is_alive, threads), work]
         for thread in threads:
             thread.join()
 
-    def _put_through(self, caller: str, number: int) -> None:
+    def _take(self, call: str, request: str, number: int) -> None:
+        destination, _, command = request.partition(" ")
         try:
-            request = self._caller.ask("cat", f"{caller}.command", cwd=self._directory) or ""
-            name, _, command = request.partition(" ")
-            status, output = self._run(name.rpartition("@")[2], command, caller, number)
-            if not self.closing.is_set():
-                answer = ["sh", "-c", _ANSWER, "sh", caller, str(status)]
-                self._caller.ask(*answer, cwd=self._directory, data=output)
-        except (FabciError, Interrupted, OSError) as problem:
+            self._put_through(call, destination.rpartition("@")[2], command, number)
+        except (HostError, Interrupted) as problem:
             self.problem = self.problem or problem
+        except (FabciError, OSError) as problem:
+            if not isinstance(problem, CannotStart):
+                self.problem = self.problem or problem
+            with contextlib.suppress(FabciError, Interrupted, OSError):
+                self._refuse(call, explain(problem))
 
-    def _run(self, name: str, command: str, caller: str, number: int) -> tuple[int, bytes]:
-        known = (h for h in self._hosts if name in (h.address, h.name, h.facts.hostname))
-        if not (host := next(known, None)):
-            return _SSH_FAILED, f"fabci: {name} is not one of this run's hosts\n".encode()
-        log = self._logs.with_name(f"{self._logs.name}.{file_name(host.name or name)}.{number}.log")
-        with host.start(Command(["sh", "-c", command]), log) as process:
-            try:
-                process.await_start()
-            except CannotStart as problem:
-                return _SSH_FAILED, f"fabci: {problem}\n".encode()
-
-            def over() -> object:
-                return process.exit or self.closing.is_set() or caller in self._cancelled
-
-            host.wait(over, float("inf"))
-            ended = process.exit
-        output = log.read_bytes()
-        if not output:
+    def _put_through(self, call: str, name: str, command: str, number: int) -> None:
+        known = (h for h in self.hosts if name in (h.address, h.name, h.facts.hostname))
+        if not (host := self.terms.aliases.get(name) or next(known, None)):
+            self._refuse(call, f"{name} is not one of this run's hosts")
+            return
+        log = self.logs.with_name(f"{self.logs.name}.{file_name(host.name or name)}.{number}.log")
+        with host.start(Command(["sh", "-c", command], self.terms.env), log) as process:
+            process.await_start()
+            host.wait(lambda: process.exit or self._is_over(call), math.inf)
+            if ended := process.exit:
+                if self.terms.daemons:
+                    process.catch_up()
+                else:
+                    process.stop()
+                status = ended.status if ended.status >= 0 else 128 - ended.status
+                self._answer(call, status, log.read_bytes())
+                if self.terms.daemons:
+                    self._closing.wait()
+        if not log.stat().st_size:
             log.unlink()
-        if not ended:
-            return _SSH_FAILED, output
-        return ended.status if ended.status >= 0 else 128 - ended.status, output
+
+    def _is_over(self, call: str) -> bool:
+        return self._closing.is_set() or call in self._gone
+
+    def _refuse(self, call: str, reason: str) -> None:
+        self._answer(call, _SSH_FAILED, f"fabci: {reason}\n".encode(errors="replace"))
+
+    def _answer(self, call: str, status: int, output: bytes) -> None:
+        if not self._is_over(call):
+            data = b"%d\n" % status + self.supervisor.secrets.blot(output)
+            self.caller.ask("sh", "-c", _ANSWER, "sh", call, cwd=self.directory, data=data)
