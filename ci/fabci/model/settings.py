@@ -117,7 +117,7 @@ class Ssh(Struct, frozen=True):
 class Fabtests(Struct, frozen=True):
     prefix: FilePath | None = None
     suite: Names = field(default_factory=lambda: ["quick"])
-    runner: Literal["native", "upstream"] = "native"
+    runner: Literal["native", "upstream", "pytest"] = "native"
     filter: Regex | None = None
     exclude: list[str] = []
     exclude_files: list[FilePath] = []

@@ -35,7 +35,9 @@ def _option(name: str, help: str, kind: type = str, key: str = "") -> Flag:
         "functional, short, standard, complex, verify, multinode, provider.",
         list,
     ),
-    _option("runner", "native (default), or upstream to run runfabtests.sh itself."),
+    _option(
+        "runner", "native (default), upstream for runfabtests.sh, or pytest for runfabtests.py."
+    ),
     _option("filter", "Take only the tests whose command line matches this regular expression."),
     _option("exclude", "Patterns of tests to skip, in place of the provider's own.", list),
     _option("exclude_file", "File of such patterns. Can be repeated.", list, "exclude_files"),

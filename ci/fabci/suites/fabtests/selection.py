@@ -56,7 +56,7 @@ def select_tests(
         for line in lists.sets[name]
         if re.search(options.filter or "", line)
     }
-    excludes = _excludes(installation, provider, options)
+    excludes = excludes_for(installation, provider, options)
     config = _complex_config(installation, provider, options)
     maker = TestMaker(installation, provider, options, config, len(hosts) or 1, bool(hosts))
     tests, skipped = [], []
@@ -77,7 +77,9 @@ def select_tests(
     )
 
 
-def _excludes(installation: Installation, provider: Provider, options: Fabtests) -> list[Exclude]:
+def excludes_for(
+    installation: Installation, provider: Provider, options: Fabtests
+) -> list[Exclude]:
     """As upstream, any exclude of the user's replaces the provider's own file."""
     if options.exclude or options.exclude_files or not options.default_excludes:
         return own_excludes(options)

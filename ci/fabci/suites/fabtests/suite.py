@@ -1,9 +1,11 @@
 """Runs fabtests against a build or a prefix."""
 
 import time
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fabci.builds.builder import Build
 from fabci.execution.files import short_digest
 from fabci.model.errors import UsageError, nearest, unknown
 from fabci.model.providers import Provider
@@ -15,6 +17,7 @@ from fabci.plan.shards import Share
 from fabci.readers.runfabtests import NEGATIVE, USUAL_SETS
 from fabci.run import Recorder, Run
 from fabci.suites import subject
+from fabci.suites.fabtests import pytest_command
 from fabci.suites.fabtests.installation import Installation
 from fabci.suites.fabtests.selection import Selection, own_excludes, select_tests
 from fabci.suites.preview import preview
@@ -34,6 +37,8 @@ def run_fabtests(run: Run, variant: str | None, *, skip_if_missing: bool) -> Non
         with subject.preparing(run, suite_name, cell, may_skip=skip_if_missing):
             device = [] if options.memory == "host" else [options.device]
             subject.require_devices(run, [provider.core, *device])
+            if options.runner == "pytest" and not run.dry_run:
+                pytest_command.require_packages(options)
             build = subject.libfabric(run)
             if options.complex_config and not run.dry_run:
                 run.hosts.provide(Path(options.complex_config))
@@ -43,6 +48,13 @@ def run_fabtests(run: Run, variant: str | None, *, skip_if_missing: bool) -> Non
     installation = Installation(build.prefix)
     if run.dry_run and not options.prefix and not installation.script.exists():
         run.console.say(f"# {suite_name}: its tests are known once {installation.script} is built")
+        return
+    properties = subject.properties_of(build, cell)
+    if named := "-".join(_variant(options, variant)):
+        properties["variant"] = named
+    properties |= share.properties
+    if options.runner == "pytest":
+        _run_pytest(run, suite_name, properties, build, share)
         return
     selection = select_tests(installation, provider, settings, share, run.hosts.names)
     script = _script(selection) if options.runner == "upstream" else None
@@ -55,10 +67,6 @@ def run_fabtests(run: Run, variant: str | None, *, skip_if_missing: bool) -> Non
             run.console.say(str(script.command(Path("EXCLUDES"), selection.maker.complex_config)))
         return
 
-    properties = subject.properties_of(build, cell)
-    if named := "-".join(_variant(options, variant)):
-        properties["variant"] = named
-    properties |= share.properties
     with run.suite(
         suite_name, properties, len(selection.tests) + len(selection.skipped)
     ) as recorder:
@@ -71,7 +79,27 @@ def run_fabtests(run: Run, variant: str | None, *, skip_if_missing: bool) -> Non
             recorder.run_tests(
                 selection.tests, lambda t: _reproduce(run, share, t.name), options.jobs
             )
-        _check_something_passed(run, recorder, selection)
+        # Negative tests pass when the provider offers nothing at all, so they prove little.
+        names = {test.name for test in selection.tests}
+        negative = {name for name in names if selection.sets[name] == NEGATIVE}
+        weak = negative if negative != names else ()
+        _check_something_passed(run, recorder, weak, empty_shard=selection.empty_shard)
+
+
+def _run_pytest(
+    run: Run, name: str, properties: Mapping[str, str], build: Build, share: Share
+) -> None:
+    from fabci.suites.fabtests.pytest_runner import PytestSuite  # brings in every log reader
+
+    provider = selected_provider(run.settings)
+    tests = PytestSuite(run, Installation(build.prefix), provider, share)
+    if run.dry_run:
+        tests.preview()
+        return
+    with run.suite(name, properties) as recorder:
+        subject.check_provider(run, recorder, build, provider, run.settings.fabtests.env)
+        tests.play(recorder, lambda test: _reproduce(run, share, test))
+        _check_something_passed(run, recorder, (), empty_shard=tests.empty_shard)
 
 
 def _script(selection: Selection) -> "Script":
@@ -88,6 +116,8 @@ def _check_usage(run: Run, provider: Provider) -> None:
         from fabci.suites.fabtests.upstream import check_usage
 
         check_usage(run)
+    if options.runner == "pytest":
+        pytest_command.check_usage(run.settings, provider)
     for name in options.suite:  # a newer fabtests may have sets that are not listed here
         if name not in USUAL_SETS and nearest(name, USUAL_SETS, cutoff=0.8):
             raise UsageError(unknown("test set", name, USUAL_SETS))
@@ -112,18 +142,19 @@ def _differences(options: Fabtests) -> list[str]:
     return parts
 
 
-def _check_something_passed(run: Run, recorder: Recorder, selection: Selection) -> None:
+def _check_something_passed(
+    run: Run, recorder: Recorder, negative: Collection[str], *, empty_shard: bool
+) -> None:
     options, cases = run.settings.fabtests, recorder.suite.cases
-    # Negative tests pass when the provider offers nothing at all, so they prove little.
-    names = {test.name for test in selection.tests}
-    telling = {name for name in names if selection.sets[name] != NEGATIVE} or names
-    if any(c.outcome.bad or (c.outcome is Outcome.PASSED and c.name in telling) for c in cases):
+    if any(
+        c.outcome.bad or (c.outcome is Outcome.PASSED and c.name not in negative) for c in cases
+    ):
         return
-    if options.allow_empty or selection.empty_shard:
+    if options.allow_empty or empty_shard:
         recorder.suite.may_be_empty = True
         return
     if cases:
-        cause = "every test was skipped" + ("" if telling == names else ", negative tests aside")
+        cause = "every test was skipped" + (", negative tests aside" if negative else "")
     else:
         cause = f'no test matches "{options.filter}"' if options.filter else "no test is selected"
     reason = f"nothing passed: {cause}. --allow-empty accepts that"

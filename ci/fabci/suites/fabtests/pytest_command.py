@@ -1,0 +1,189 @@
+"""Turns fabci's options into runfabtests.py's, and refuses those that it cannot honour."""
+
+import importlib.util
+import math
+import re
+import shlex
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fabci.model.commands import Command
+from fabci.model.errors import MissingPart, UsageError, unknown
+from fabci.model.providers import Provider
+from fabci.model.settings import Fabtests, Settings
+from fabci.suites.fabtests import pytest_plugin
+from fabci.suites.fabtests.commands import TestMaker
+
+DEVICE_SETS = ("cuda_memory", "neuron_memory")
+"""Also the marks of the tests that choose device memory for themselves."""
+REPORT = "junit.xml"
+EXCLUDES = "excludes"
+_SAME_SETS = ("quick", "all", "verify", "unit", "functional", "short", "standard", "multinode")
+_SETS = {**{name: name for name in (*_SAME_SETS, *DEVICE_SETS)}, "complex": "ubertest_all"}
+_UBERTEST_DEPTH = {"quick": "quick", "all": "all", "complex": "all", "verify": "verify"}
+_IN_PARALLEL = ("efa", "shm")
+_PACKAGES = {
+    "pytest": "pytest",
+    "yaml": "pyyaml",
+    "retrying": "retrying",
+    "junitparser": "junitparser",
+}
+_FOREIGN = ("PYTEST_PLUGINS", "PYTEST_XDIST_WORKER", "GOOD_ADDR")
+
+
+def check_usage(settings: Settings, provider: Provider) -> None:
+    options = settings.fabtests
+    for name in options.suite:
+        if name not in _SETS:
+            raise UsageError(f"runfabtests.py: {unknown('test set', name, _SETS)}")
+        if name in DEVICE_SETS and options.memory != "host":
+            raise UsageError(f"the tests of {name} choose their own memory: drop --memory")
+    for flag, given in {"--fork": options.fork, "--keep-cores": settings.keep_cores}.items():
+        if given:
+            raise UsageError(f"runfabtests.py has nothing like {flag}. Use --runner native")
+    if _workers(options) > 1:
+        if str(provider) not in _IN_PARALLEL or not options.oob:
+            raise UsageError(
+                "runfabtests.py runs tests side by side only on efa and shm, and only with --oob: "
+                "drop --jobs"
+            )
+        if settings.fail_fast:
+            raise UsageError(
+                "with --jobs, runfabtests.py goes on after a failure: drop --fail-fast"
+            )
+    for address in (options.server_interface, options.client_interface, options.good_address):
+        if address and not re.fullmatch(r"\w[\w.:%-]*|::[\w.:]*", address):
+            raise UsageError(f'runfabtests.py would take "{address}" for shell code')
+    if re.search(r"[^\w/.+,=@%-]", temporary := tempfile.gettempdir()):
+        raise UsageError(f'runfabtests.py would take "{temporary}" for shell code. Set TMPDIR')
+    for name in options.env:
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise UsageError(f'runfabtests.py sets variables in a shell, which cannot set "{name}"')
+
+
+def require_packages(options: Fabtests) -> None:
+    needed = _PACKAGES | ({"xdist": "pytest-xdist"} if _workers(options) > 1 else {})
+    if missing := [name for module, name in needed.items() if not importlib.util.find_spec(module)]:
+        install = shlex.join([sys.executable, "-m", "pip", "install", *missing])
+        raise MissingPart(
+            f"runfabtests.py needs packages of fabci's extra `pytest`. Run: {install}"
+        )
+
+
+def _workers(options: Fabtests) -> int:
+    return options.jobs or 1
+
+
+@dataclass(frozen=True)
+class Ends:
+    """What runfabtests.py is told of the hosts."""
+
+    server: str
+    """Both the name that it gives to ssh and the address that clients connect to."""
+    client: str
+    """The name that it gives to ssh."""
+    client_address: str
+
+
+@dataclass(frozen=True)
+class PytestCommand:
+    """runfabtests.py pastes its arguments into shell code, and prints that code.
+
+    So paths and the values of variables travel in the environment, and it gets only their names.
+    """
+
+    maker: TestMaker
+    ends: Ends
+    fail_fast: bool
+
+    @property
+    def script(self) -> Path:
+        return self.maker.installation.prefix / "bin" / "runfabtests.py"
+
+    @property
+    def env_on_hosts(self) -> dict[str, str | None]:
+        unset = {name: value for name, value in self.maker.env().items() if value is None}
+        return {**unset, **self._carried}
+
+    def collecting(self, directory: Path) -> Command:
+        return self._command(directory, 1, ["--collect-only", "-qq"], {})
+
+    def running(self, directory: Path, path: str) -> Command:
+        """`path` leads to the program to call as ssh."""
+        workers = _workers(self.maker.options)
+        flags = ["-p", "xdist.plugin"] if workers > 1 else []
+        flags += ["--exitfirst"] if self.fail_fast else []
+        return self._command(directory, workers, flags, {"PATH": path})
+
+    def _command(
+        self, directory: Path, workers: int, flags: Sequence[str], more: Mapping[str, str]
+    ) -> Command:
+        plugins = ["-p", "no:cacheprovider", "-p", pytest_plugin.__name__]
+        env = {
+            **dict.fromkeys(_FOREIGN),
+            # Some of its commands pass through a shell here first, which must leave the names.
+            **{name: _reference(name) for name in self._carried},
+            "PYTEST_ADDOPTS": shlex.join([*plugins, "--color=no", *flags]),
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "PYTHONUNBUFFERED": "1",
+            pytest_plugin.DIRECTORY: str(directory),
+            "TMPDIR": str(directory),
+            **more,
+        }
+        argv = [sys.executable, str(self.script), "-v", "-t", self._sets, f"--nworkers={workers}"]
+        argv += [f"--junit-xml={directory / REPORT}", f"--exclusion-file={directory / EXCLUDES}"]
+        where = [shlex.quote(str(self.maker.provider)), self.ends.server, self.ends.client]
+        return Command([*argv, *self._shared_options(), *where], env, directory)
+
+    def _shared_options(self) -> list[str]:
+        options = self.maker.options
+        server_args, client_args = map(shlex.join, self.maker.side_args())
+        assignments = [f"{name}={_reference(f'FABTESTS_ENV_{name}')}" for name in self._test_env]
+        valued = {
+            "binpath": _reference("FABTESTS_BIN"),
+            "environments": " ".join(assignments),
+            "timeout": math.ceil(options.timeout),
+            "client-interface": self.ends.client_address,
+            "good-address": options.good_address,
+            "ubertest-config-file": self._config and _reference("FABTESTS_CONFIG"),
+            "additional-server-arguments": server_args,
+            "additional-client-arguments": client_args,
+        }
+        switches = {
+            "exclude-negative-tests": not options.negative,
+            "strict-fabtests-mode": options.strict,
+            "oob-address-exchange": options.oob,
+        }
+        given = [f"--{name}={value}" for name, value in valued.items() if value]
+        return given + [f"--{name}" for name, is_on in switches.items() if is_on]
+
+    @property
+    def _sets(self) -> str:
+        return ",".join(_SETS[name] for name in self.maker.options.suite)
+
+    @property
+    def _config(self) -> Path | None:
+        maker = self.maker
+        if maker.options.complex_config:
+            return Path(maker.options.complex_config).absolute()
+        depth = next(filter(None, map(_UBERTEST_DEPTH.get, maker.options.suite)), None)
+        return maker.installation.complex_config(maker.provider, depth) if depth else None
+
+    @property
+    def _test_env(self) -> dict[str, str]:
+        return {name: value for name, value in self.maker.env().items() if value is not None}
+
+    @property
+    def _carried(self) -> dict[str, str]:
+        """Under other names, because each test starts in a login shell, which may reset them."""
+        carried = {f"FABTESTS_ENV_{name}": value for name, value in self._test_env.items()}
+        carried["FABTESTS_BIN"] = str(self.script.parent)
+        return carried | ({"FABTESTS_CONFIG": str(self._config)} if self._config else {})
+
+
+def _reference(name: str) -> str:
+    return f'"${name}"'

@@ -1,0 +1,52 @@
+"""Loaded into the pytest that runfabtests.py starts, whose own flags cannot name tests exactly.
+
+It talks to fabci through files in one directory.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pytest
+
+DIRECTORY = "FABTESTS_EXCHANGE"
+"""The variable that names the directory."""
+FOUND = "found.json"
+"""From pytest: the marks of each test that it has collected, by name."""
+WANTED = "wanted.json"
+"""From fabci: the names of the tests to run."""
+PROGRESS = "progress"
+"""From pytest: a line for each phase of a test, which holds the test's name if it failed."""
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if not config.option.collectonly:
+        wanted = set(json.loads(_file(WANTED).read_text()))
+        config.hook.pytest_deselected(items=[i for i in items if _name(i.nodeid) not in wanted])
+        items[:] = [item for item in items if _name(item.nodeid) in wanted]
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    if session.config.option.collectonly:
+        found = {_name(i.nodeid): [mark.name for mark in i.iter_markers()] for i in session.items}
+        _file(FOUND).write_text(json.dumps(found))
+
+
+def pytest_runtest_logreport(report: pytest.TestReport) -> None:
+    if "PYTEST_XDIST_WORKER" not in os.environ:  # their reports reach the main process too
+        with _file(PROGRESS).open("a", encoding="utf-8") as file:
+            print(_name(report.nodeid) if report.failed else "", file=file)
+
+
+def _file(name: str) -> Path:
+    return Path(os.environ[DIRECTORY], name)
+
+
+def _name(node: str) -> str:
+    """As in its JUnit: the class name, a dot, and the test's own name."""
+    path, bracket, parameters = node.partition("[")
+    return path.replace(".py::", ".").replace("::", ".").replace("/", ".") + bracket + parameters

@@ -1,0 +1,230 @@
+"""Runs fabtests' own pytest suite through runfabtests.py, and reads its JUnit."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fabci.execution.family import GRACE
+from fabci.execution.ports import take_turn_at
+from fabci.execution.relay import Terms, relay
+from fabci.execution.supervisor import Process
+from fabci.model.commands import CLIENT, SERVER, Command, Exit, Side, Test
+from fabci.model.errors import FabciError, HostError, Interrupted, UsageError
+from fabci.model.providers import Provider
+from fabci.model.results import WHOLE_SUITE, Case, Outcome
+from fabci.plan.shards import Share
+from fabci.readers.logs.cases import Expectations, LogReading
+from fabci.readers.text import excerpt
+from fabci.run import Recorder, Run
+from fabci.suites.fabtests.commands import BUILT_IN_OOB_PORT, TestMaker
+from fabci.suites.fabtests.installation import Installation
+from fabci.suites.fabtests.pytest_command import DEVICE_SETS, EXCLUDES, REPORT, Ends, PytestCommand
+from fabci.suites.fabtests.pytest_plugin import FOUND, PROGRESS, WANTED
+from fabci.suites.fabtests.selection import excludes_for
+from fabci.suites.logs import keep_copy
+
+_NAME = "runfabtests.py"
+_ON_ONE_HOST = ("shm", "sm2")
+_TO_COLLECT = 300.0
+_LONGEST_OWN_LIMIT = 1800.0
+"""Some tests set a time limit of their own."""
+_ATTEMPTS = 4
+"""It makes up to three at a test, with long pauses between them."""
+
+
+@dataclass
+class PytestSuite:
+    run: Run
+    installation: Installation
+    provider: Provider
+    share: Share
+    empty_shard: bool = False
+    """There are tests to run, and all of them fell to other workers."""
+    _trouble: BaseException | None = None
+    """What ended runfabtests.py before its time."""
+    _confirmed: set[str] = field(default_factory=set)
+    """Tests after whose failure every host still answered."""
+
+    def __post_init__(self) -> None:
+        run, options = self.run, self.run.settings.fabtests
+        names = run.hosts.names
+        self._is_spread = len(set(names[:2])) > 1 and self.provider.core not in _ON_ONE_HOST
+        maker = TestMaker(self.installation, self.provider, options, None)
+        self._command = PytestCommand(maker, self._ends(), run.settings.fail_fast)
+        if not self._command.script.is_file():
+            raise UsageError(
+                f"this fabtests has no pytest suite: {self._command.script} does not exist"
+            )
+        self._excludes = excludes_for(self.installation, self.provider, options)
+        run.supervisor.secrets.learn(options.env)
+        run.supervisor.secrets.learn(self._command.env_on_hosts)
+
+    def preview(self) -> None:
+        carried = Command([], self._command.env_on_hosts)
+        command = self._command.running(Path("SCRATCH"), "RELAY:PATH")
+        for line in (f"# on the hosts: {str(carried).strip()}", str(command)):
+            self.run.console.say(self.run.supervisor.secrets.mask(line))
+
+    def play(self, recorder: Recorder, reproduce: Callable[[str], str]) -> None:
+        recorder.note_hosts()
+        with self.run.supervisor.scratch() as scratch:
+            wanted = self._select(scratch, recorder.logs / "collection.log")
+            if not wanted:
+                return
+            (scratch / WANTED).write_text(json.dumps(wanted))
+            (scratch / EXCLUDES).write_text("".join(self._exclude_lines()), encoding="utf-8")
+            log = recorder.logs / "runfabtests.log"
+            ended = self._in_turn(lambda: self._execute(scratch, log))
+            reports = sorted(scratch.glob(f"{REPORT}*"))
+            if scratch / REPORT in reports:  # the others are the parts of a parallel run
+                reports = [scratch / REPORT]
+            elif not self._trouble:
+                self._trouble = FabciError(f"{_NAME} wrote no JUnit ({ended})\n{excerpt(log)}")
+            cases = [case for report in reports for case in self._read(report, recorder, ended)]
+        self._record(recorder, cases, wanted, reproduce)
+
+    def _ends(self) -> Ends:
+        options, hosts = self.run.settings.fabtests, self.run.hosts
+        unknown = self.run.dry_run and hosts.names
+        server = options.server_interface or (SERVER if unknown else hosts[0].address)
+        if not self._is_spread:
+            return Ends(server, server, options.client_interface or server)
+        address = options.client_interface or (CLIENT if unknown else hosts[1].address)
+        return Ends(server, "fabci-client", address)
+
+    def _exclude_lines(self) -> Iterator[str]:
+        """It strips each line, and takes one that starts with # for a comment."""
+        for text in (one.pattern.pattern.replace("\n", r"\n") for one in self._excludes):
+            yield f"{'(?:)' if text[0].isspace() or text[0] == '#' else ''}{text}(?:)\n"
+
+    def _select(self, scratch: Path, log: Path) -> list[str]:
+        options = self.run.settings.fabtests
+        ended = self.run.supervisor.run(self._command.collecting(scratch), log, _TO_COLLECT)
+        nothing_collected = 5
+        if ended.status not in (0, nothing_collected) or not (scratch / FOUND).exists():
+            raise FabciError(f"{_NAME} could not collect its tests ({ended})\n{excerpt(log)}")
+        (scratch / REPORT).unlink(missing_ok=True)
+        names = [
+            name
+            for name, marks in json.loads((scratch / FOUND).read_text()).items()
+            if re.search(options.filter or "", name)
+            and (options.memory == "host" or set(marks).isdisjoint(DEVICE_SETS))
+        ]
+        mine = self.share.take(names, str)
+        self.empty_shard = bool(names) and not mine
+        return mine
+
+    def _in_turn(self, work: Callable[[], Exit]) -> Exit | None:
+        """With the cores and the fixed ports that its tests use. None if it was cut short."""
+        run, options, exits = self.run, self.run.settings.fabtests, []
+
+        def play(test: Test, _: Sequence[int]) -> bool:
+            try:
+                with (
+                    take_turn_at(BUILT_IN_OOB_PORT, run.signals, run.hosts[0].port_scope),
+                    run.console.running(test.name, announce=True),
+                ):
+                    exits.append(work())
+            except (FabciError, Interrupted) as problem:
+                self._trouble = problem
+            return True
+
+        regions = {self._command.ends.server, self._command.ends.client_address}
+        fixed = ["fabtests default port", "ubertest", "multinode"]
+        fixed += [f"shared memory {name}" for name in sorted(regions)]
+        sides = [Side("server", Command([])), Side("client", Command([]), host=self._is_spread)]
+        cores = options.cores_per_side or (2 if self.provider.core == "sockets" else 1)
+        whole = Test(_NAME, sides, options.timeout, exclusive=fixed, cores_per_side=cores)
+        if run.pool(options.jobs).run([whole], play):
+            run.signals.check()
+        return exits[0] if exits else None
+
+    def _execute(self, scratch: Path, log: Path) -> Exit:
+        run, ends, hosts = self.run, self._command.ends, self.run.hosts
+        aliases = {ends.client: hosts[self._is_spread], ends.server: hosts[0]}
+        terms = Terms(self._command.env_on_hosts, aliases, daemons=False)
+        with relay(run.supervisor, hosts, hosts.local, log.with_name("ssh"), terms) as agent:
+            path = f"{agent.parent}:{os.environ.get('PATH', os.defpath)}"
+            (scratch / PROGRESS).touch()
+            with run.supervisor.start(self._command.running(scratch, path), log) as process:
+                try:
+                    return self._follow(process, scratch / PROGRESS)
+                finally:
+                    self._ask_for_report(process, scratch)
+
+    def _follow(self, process: Process, progress: Path) -> Exit:
+        run = self.run
+        limit = _ATTEMPTS * max(run.settings.fabtests.timeout, _LONGEST_OWN_LIMIT)
+        with progress.open("rb") as file:
+
+            def has_news() -> object:
+                run.hosts.check()
+                return process.exit or progress.stat().st_size > file.tell()
+
+            while run.supervisor.wait(has_news, limit):
+                ended = process.exit
+                if failed := set(filter(None, file.read().decode().splitlines())):
+                    run.hosts.ping()  # a test often notices the loss of a host before ssh does
+                    self._confirmed |= failed
+                if ended:
+                    return ended
+        raise FabciError(f"{_NAME} timed out: it finished no test in {limit:g} s")
+
+    def _ask_for_report(self, process: Process, scratch: Path) -> None:
+        """Only on SIGINT does pytest write what it has so far."""
+
+        def is_written() -> bool:
+            with contextlib.suppress(OSError):  # then it would go on to the serial tests
+                return (scratch / f"{REPORT}.parallel").read_bytes().endswith(b"</testsuites>")
+            return False
+
+        in_serial_part, signals = is_written(), self.run.signals
+        process.send(signal.SIGINT)
+        self.run.supervisor.wait_calmly(
+            lambda: process.exit or signals.repeated or (is_written() and not in_serial_part), GRACE
+        )
+
+    def _read(self, report: Path, recorder: Recorder, ended: Exit | None) -> list[Case]:
+        copy = recorder.logs / report.name
+        status = None if not ended else ended.status if ended.status >= 0 else 128 - ended.status
+        expect = Expectations("junit", marker="", status=status, allow_empty=True)
+        reading = LogReading(copy, str(copy.relative_to(self.run.out.path)), expect)
+        with report.open("rb") as raw:
+            reading.trouble = keep_copy(self.run, raw, copy)
+        return list(reading.cases())
+
+    def _record(
+        self,
+        recorder: Recorder,
+        cases: Sequence[Case],
+        wanted: Sequence[str],
+        reproduce: Callable[[str], str],
+    ) -> None:
+        waiting, trouble = dict.fromkeys(wanted), self._trouble
+        for case in cases:
+            is_test = case.name in waiting
+            # A test that pytest is interrupted in gets an element with no name and no failure.
+            if not is_test and (trouble or not case.outcome.bad):
+                continue
+            waiting.pop(case.name, None)
+            if case.outcome.bad:
+                case.reproduce = reproduce(case.name if is_test else WHOLE_SUITE)
+                if isinstance(trouble, HostError) and case.name not in self._confirmed:
+                    case.outcome, case.reason = Outcome.ERROR, str(trouble)
+                    case.infrastructure = True
+            case.started = case.started or time.time()
+            recorder.add(case, one_of_many=True)
+        if trouble:
+            raise trouble
+        if waiting and not (self.run.settings.fail_fast and any(c.outcome.bad for c in cases)):
+            raise FabciError(
+                f"{_NAME} gave no result for {len(waiting)} of its {len(wanted)} tests, "
+                f"such as {next(iter(waiting))}"
+            )
+        recorder.account_for(list(waiting))
