@@ -1,4 +1,4 @@
-"""Usage: python -m tests.benchmarks [startup|fabtests|logs|ucx|matrix]... Run it alone."""
+"""Usage: python -m tests.benchmarks [startup|fabtests|hosts|logs|ucx|matrix]... Run it alone."""
 
 import sys
 import tempfile
@@ -6,10 +6,17 @@ from pathlib import Path
 
 import platformdirs
 
-from tests.benchmarks import fabtests, logs, matrix, startup, ucx
+from tests.benchmarks import fabtests, hosts, logs, matrix, startup, ucx
 from tests.lab.workspace import Workspace
 
-BENCHMARKS = {"startup": startup, "fabtests": fabtests, "logs": logs, "ucx": ucx, "matrix": matrix}
+BENCHMARKS = {
+    "startup": startup,
+    "fabtests": fabtests,
+    "hosts": hosts,
+    "logs": logs,
+    "ucx": ucx,
+    "matrix": matrix,
+}
 
 if set(sys.argv[1:]) - BENCHMARKS.keys():
     sys.exit(__doc__)

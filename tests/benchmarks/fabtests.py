@@ -27,7 +27,11 @@ def upstream(ws, prefix, provider, env):
     seconds, text = timed(
         argv, ws, env={"LD_LIBRARY_PATH": str(prefix / "lib"), **env}, check=False
     )
-    return seconds, {name: _OUTCOMES[result] for name, result in _ROW.findall(text)}
+    return seconds, verdicts_of(text)
+
+
+def verdicts_of(text):
+    return {name: _OUTCOMES[result] for name, result in _ROW.findall(text)}
 
 
 def fabci(ws, prefix, provider, flags):

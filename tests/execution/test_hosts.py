@@ -72,7 +72,8 @@ def test_signs_of_readiness_are_seen_on_the_host(remote, ready):
 
 def test_arguments_and_variables_arrive_byte_for_byte(remote):
     odd = ["tcp;ofi_rxm", "", "a  b", "'\"\\$(x)`y`*~!#", "two\nlines\n", "-n", "é\udc81\udcff"]
-    code = "import os, sys; print([os.fsencode(w) for w in (*sys.argv[1:], os.environ['ODD'], os.environ['FI_X'])])"
+    words = "*sys.argv[1:], os.environ['ODD'], os.environ['FI_X']"
+    code = f"import os, sys; print([os.fsencode(word) for word in ({words})])"
     flags = ["--command", python(code, *odd), "--env", f"ODD={''.join(odd)}"]
     remote.run("run-loopback-app", "--hosts", "h1", *flags, env={"FI_X": "a;b"})
     expected = [os.fsencode(word) for word in (*odd, "".join(odd), "a;b")]
@@ -113,7 +114,7 @@ def test_a_secret_reaches_no_log_and_no_argument_list(remote):
 
 
 def test_an_unreachable_host_is_65_and_named(remote, hosts):
-    config = f"Host gone\n  HostName 127.0.0.1\n  Port 1\n  ProxyCommand none\n{hosts.config.read_text()}"
+    config = f"Host gone\n  ProxyCommand false\nHost *\n{hosts.config.read_text()}"
     env = {"FABCI_SSH_CONFIG": str(remote.write("config", config))}
     remote.run("run-loopback-app", "--hosts", "h1,gone", "--command", "true", env=env, code=65)
     assert "cannot reach the host gone: " in remote.only_case()["reason"]

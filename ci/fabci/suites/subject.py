@@ -55,8 +55,13 @@ def cell_parts(settings: Settings, cell: Mapping[str, str]) -> list[str]:
 
 
 @contextlib.contextmanager
-def preparing(run: Run, name: str, cell: Mapping[str, str], *, may_skip: bool) -> Iterator[None]:
-    """What keeps the block from getting a suite ready becomes that suite's case."""
+def preparing(
+    run: Run, name: str, cell: Mapping[str, str], *, may_skip: bool, one_of_many: bool = False
+) -> Iterator[None]:
+    """What keeps the block from getting a suite ready becomes that suite's case.
+
+    A skip is the whole task's, unless the suite is `one_of_many`.
+    """
     try:
         yield
     except (MissingPart, HostError, Reported, Interrupted) as problem:
@@ -67,7 +72,8 @@ def preparing(run: Run, name: str, cell: Mapping[str, str], *, may_skip: bool) -
             if not (isinstance(problem, MissingPart) and may_skip):
                 raise
             recorder.add(Case(WHOLE_SUITE, Outcome.SKIPPED, str(problem), time.time()))
-        run.skipped = str(problem)
+            recorder.suite.may_be_empty = one_of_many
+        run.skipped = None if one_of_many else str(problem)
         raise CannotRun from None
 
 

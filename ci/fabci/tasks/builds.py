@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 LAST_BUILD = "build"
 """The state that holds the flags of the last libfabric build in an output directory."""
+_USUAL_PROJECT = ("project", "libfabric")
 
 BUILD_FLAGS = (
     Flag("project", "Recipe to build. Default: libfabric.", "project"),
@@ -48,7 +49,8 @@ def refuse_build_flags(call: Call) -> None:
     from fabci.model.errors import UsageError
 
     if prefix := call.run.settings.fabtests.prefix:
-        for flag in (flag for flag in BUILD_FLAGS if flag.name in call.flags):
+        given = {name for name, value in call.flags.items() if (name, value) != _USUAL_PROJECT}
+        for flag in (flag for flag in BUILD_FLAGS if flag.name in given):
             raise UsageError(f"{flag.option} asks for a build, but the prefix {prefix} is set too")
 
 

@@ -6,6 +6,8 @@ import pytest
 
 from tests.lab import samples
 from tests.lab.middleware import library
+from tests.lab.netns import own_network
+from tests.lab.workspace import peer
 
 OSU = "libexec/osu-micro-benchmarks/mpi"
 OMPI_TCP = "[n:1] mtl_ofi_component.c:337: mtl:ofi:prov: tcp\n"
@@ -168,18 +170,19 @@ def test_dmabuf_commands(middleware, hosts):
 def test_dmabuf_output(middleware, ws, site):
     table = "Using OFI device: tcp (lo)\n         1 (x 1000)       1.50 us         0.67 MB/s\n"
     library(ws.path / "ofi/lib/libfabric.so.1")
-    listen = "python3 -SIc 'import socket, time; s = socket.create_server((\"127.0.0.1\", 0)); time.sleep(0.3)'"
-    script = f'#!/bin/sh\ncase "$*" in *127.0.0.1) exec {site}/program ;; esac\nexec {listen}\n'
+    client = f"{peer('call', 'tcp', '19876')} >/dev/null; exec {site}/program"
+    server = peer("serve", "tcp", "19876")
+    script = f'#!/bin/sh\ncase "$*" in *127.0.0.1) {client} ;; esac\nexec {server}\n'
     ws.write("ofi/bin/fi_xe_rdmabw", script, 0o755)
     flags = ["run-middleware", "--test", "dmabuf", "--prefix", "ofi", "--filter", "H2H read"]
     assert "ze needs an Intel GPU" in ws.run(*flags, "--missing", "skip", "--out", "o").text
     ws.write("fabci.toml", "suites.dmabuf.devices = []")
-    ws.run(*flags, env={"SAYS": table})
-    ws.run(*flags, env={"SAYS": f"{table}Completion with error: -5\n"}, code=1)
+    ws.run(*flags, env={"SAYS": table}, within=own_network())
+    ws.run(*flags, env={"SAYS": f"{table}Completion with error\n"}, within=own_network(), code=1)
+    assert ws.only_case()["reason"] == "it printed: Completion with error"
 
 
-def test_multinode_performance(middleware, site):
-    (site / "ofi/bin").mkdir(exist_ok=True)
+def test_multinode_performance(middleware):
     lines = middleware.commands("multinode", "--hosts", "a,b")
     assert len(lines) == 128 and lines[-1].endswith("-x msg -z full_mesh -I 1 -T  # on b")
 

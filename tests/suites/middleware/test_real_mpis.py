@@ -1,4 +1,4 @@
-"""Real MPIs over real libfabric, on hosts that lack the cache and have no use of each other's keys."""
+"""Real MPIs over real libfabric, on hosts that lack the cache."""
 
 import subprocess
 

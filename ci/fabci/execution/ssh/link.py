@@ -21,7 +21,7 @@ _USUAL_SESSIONS = 10
 _REFUSED = "Session open refused by peer"
 # sshd drops a connection before its greeting when more than MaxStartups are logging in.
 _DROPPED = re.compile(r"exchange_identification|Connection (?:reset|closed) by|MaxStartups")
-_MOST_DROPS = 12
+_MOST_DROPS = 6
 
 
 class Link:
@@ -131,7 +131,7 @@ class Link:
                     master.close()
             if not _DROPPED.search(cause) or drops == _MOST_DROPS:
                 break
-            pause = random.uniform(0.5, 1) * min(1, 0.05 * 2**drops)
+            pause = random.uniform(0.5, 1) * 0.05 * 2**drops
             self._supervisor.wait(lambda: False, pause)
         cause = cause or f"no answer in {self._limit:g} s"
         if self._masters:

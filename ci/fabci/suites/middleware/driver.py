@@ -70,7 +70,9 @@ class _Suite:
     def run(self) -> None:
         run, may_skip = self._run, self._run.settings.middleware.missing == "skip"
         with contextlib.ExitStack() as held:
-            with subject.preparing(run, self._name, self._axes, may_skip=may_skip):
+            with subject.preparing(
+                run, self._name, self._axes, may_skip=may_skip, one_of_many=True
+            ):
                 stage = Stage.set_up(run, self._cell, self._nodes)
                 if not run.dry_run:
                     stage.work = held.enter_context(run.hosts[0].scratch())

@@ -1,0 +1,118 @@
+"""Commands, ranks and fabtests on lab hosts."""
+
+import os
+import re
+import shlex
+import shutil
+import statistics
+import time
+from collections import Counter
+from pathlib import Path
+
+from fabci.execution.host import LocalHost
+from fabci.execution.hosts import Hosts
+from fabci.execution.signals import Signals
+from fabci.execution.supervisor import Supervisor
+from fabci.model.commands import Command
+from fabci.model.secrets import Secrets
+from fabci.model.settings import Ssh
+from tests.benchmarks.fabtests import HUGE_PAGES, verdicts_of
+from tests.benchmarks.measure import Figure, timed
+from tests.lab.hosts import lab
+from tests.lab.middleware import compile_c
+from tests.lab.workspace import BIN
+
+TARGET, MOST_EXTRA_MS, MOST_SECONDS = 0.55, 30, 5
+# Rank 0 is the one that can bind the address. It stays until every other has called.
+RANK = """#include <arpa/inet.h>
+#include <stdio.h>
+#include <stdlib.h>
+int main(int argc, char **argv) {
+    if (argc < 5) return puts("Usage:"), 1;
+    struct sockaddr_in at = {AF_INET, htons(9248), {inet_addr(argv[4])}};
+    int own = socket(AF_INET, SOCK_STREAM, 0), yes = 1;
+    setsockopt(own, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
+    if (bind(own, (void *)&at, sizeof at)) return connect(own, (void *)&at, sizeof at);
+    listen(own, 128);
+    for (int rank = 1; rank < atoi(argv[2]); rank++) accept(own, 0, 0);
+    return puts("starting ring... passed") < 0;
+}
+"""
+
+
+def run(ws):
+    with lab(ws.tmp, 8) as hosts:
+        yield warm_command(ws, hosts)
+        yield many_ranks(ws, hosts)
+    if os.environ.get("BENCH_QUICK"):
+        return
+    with lab(ws.tmp, 2) as hosts:
+        yield from quick_suite(ws, hosts)
+
+
+def warm_command(ws, hosts):
+    """From the start of `true` until all that it could have left is known to be gone."""
+    with Signals() as signals, Supervisor(ws.state, signals, Secrets()) as supervisor:
+        local = LocalHost(supervisor, "", [0])
+        with Hosts(supervisor, local, ["h1"], Ssh(config=str(hosts.config))) as remote:
+            times = {local: [], remote[0]: []}
+            for _ in range(200):
+                for host, taken in times.items():
+                    start = time.perf_counter()
+                    assert host.run(Command(["true"]), ws.path / "log", 10).status == 0
+                    taken.append(1000 * (time.perf_counter() - start))
+    here, there = map(statistics.median, times.values())
+    measured = f"{there:.1f} ms against {here:.1f} ms locally, {there - here:.1f} ms more"
+    return Figure(
+        "warm command", measured, f"at most {MOST_EXTRA_MS} ms more", there - here <= MOST_EXTRA_MS
+    )
+
+
+def many_ranks(ws, hosts):
+    program = compile_c(RANK, ws.path / "bin/fi_multinode")
+    argv = [BIN / "fabci", "run-multinode", "-h", "h[1-8]", "-n", "8", "--ci", program.parent]
+    seconds = [timed(argv, ws, env=hosts.env)[0] for _ in range(5)]
+    assert [one["status"] for one in ws.only_case()["outputs"]] == ["exit 0"] * 64
+    middle = statistics.median(seconds)
+    measured = f"{middle:.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
+    return Figure("64 ranks on 8 hosts", measured, f"under {MOST_SECONDS} s", middle < MOST_SECONDS)
+
+
+def quick_suite(ws, hosts):
+    # runfabtests.sh kills every fi_* process on its hosts, so they must see only their own.
+    assert hosts.in_namespaces, "this benchmark needs root"
+    prefix = Path(ws.run("build").stdout.strip())
+    task = ["new-report", "run-fabtests", "--prefix", prefix, "--hosts", "h1,h2"]
+    ours, _ = timed([BIN / "inv", *task], ws, env=hosts.env, check=False)
+    verdicts = {
+        re.sub(r"(GOOD|SERVER)_ADDR", hosts.address("h1"), name): outcome
+        for name, outcome in ws.outcomes().items()
+    }
+    theirs, expected = upstream(ws, hosts, prefix, [], {})
+    differing = sorted(expected.items() ^ verdicts.items())
+    measured = f"{dict(Counter(verdicts.values()))}, differences: {differing or 'none'}"
+    yield Figure("tcp verdicts over SSH", measured, "as upstream", bool(expected) and not differing)
+    measured = f"{ours:.0f} s against {theirs:.0f} s, ratio {ours / theirs:.2f}"
+    yield Figure(
+        "tcp over SSH, each with its defaults",
+        measured,
+        f"ratio at most {TARGET}",
+        ours / theirs <= TARGET,
+    )
+    shared = ["ControlMaster=auto", f"ControlPath={ws.tmp}/%n", "ControlPersist=5"]
+    helped, _ = upstream(ws, hosts, prefix, shared, HUGE_PAGES)
+    measured = f"{ours:.0f} s against {helped:.0f} s, ratio {ours / helped:.2f}"
+    yield Figure("tcp over SSH, upstream with shared connections and huge pages", measured)
+
+
+def upstream(ws, hosts, prefix, ssh_options, env):
+    ssh = [shutil.which("ssh"), "-F", str(hosts.config), *(f"-o{one}" for one in ssh_options)]
+    shim = ws.write("shim/ssh", f'#!/bin/sh\nexec {shlex.join(ssh)} "$@"\n', 0o755)
+    server, client = hosts.address("h1"), hosts.address("h2")
+    argv = [prefix / "bin/runfabtests.sh", "-p", prefix / "bin", "-s", server, "-c", client]
+    argv += ["-g", server, "-f", prefix / "share/fabtests/test_configs/tcp/tcp.exclude"]
+    variables = {"LD_LIBRARY_PATH": prefix / "lib", **env}
+    argv += [word for name, value in variables.items() for word in ("-E", f"{name}={value}")]
+    path = {"PATH": f"{shim.parent}:{os.environ['PATH']}"}
+    seconds, text = timed([*argv, "tcp", "h1", "h2"], ws, env=path, check=False)
+    return seconds, verdicts_of(text)
