@@ -65,7 +65,8 @@ def test_a_users_task_can_call_fabcis(ws):
 
 
 def test_the_manual_lists_every_setting_and_task():
-    manual = (ROOT / "docs/settings.md").read_text()
+    names = ("settings", "hosts", "middleware")
+    manual = "".join((ROOT / f"docs/{name}.md").read_text() for name in names)
     assert [key for key in setting_types() if f"`{key.rpartition('.')[2]}`" not in manual] == []
     pages = "".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
     assert [name for name in TASKS if not re.search(rf"`{re.escape(name)}[` ]", pages)] == []
