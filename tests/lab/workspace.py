@@ -42,7 +42,16 @@ def require(*programs):
 
 def from_pypi(prefix, *packages):
     """Programs that their makers ship as wheels."""
-    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--prefix", prefix]
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "-q",
+        "--ignore-installed",
+        "--prefix",
+        prefix,
+    ]
     if subprocess.run([*install, *packages], capture_output=True).returncode:
         lacking(packages[0])
     return prefix

@@ -40,7 +40,8 @@ def test_ring(run, mpi, util):
 
 def test_intel_mpis_own_libfabric_is_caught(run, intel_mpi_home):
     bundled = intel_mpi_home / "lib/libfabric.so.1"
-    cases = run("ring", "--mpi", "impi", "--env", f"I_MPI_OFI_LIBRARY={bundled}", code=1)
+    env = ["--env", f"I_MPI_OFI_LIBRARY={bundled}", "--env", f"FI_PROVIDER_PATH={bundled.parent}"]
+    cases = run("ring", "--mpi", "impi", *env, code=1)
     assert f"used another library: {bundled}" in cases["ring"]["reason"]
 
 
@@ -51,13 +52,15 @@ def test_an_mpi_that_does_without_libfabric_is_caught(run):
 
 
 def test_another_provider_is_caught(run):
-    cases = run("ring", "--mpi", "impi", "--env", "FI_PROVIDER=sockets", code=1)
+    env = ["--env", "FI_PROVIDER=tcp,sockets", "--env", "OMPI_MCA_mtl_ofi_provider_include=sockets"]
+    cases = run("ring", "--mpi", "ompi", *env, code=1)
     assert "used the provider sockets, not tcp" in cases["ring"]["reason"]
 
 
 def test_imb_under_intel_mpi(run):
-    cases = run("imb", "--group", "1,3", "--ranks", "2", "--args=-msglog 0:3", "--exclude", "MT")
-    for name in ("MPI1", "P2P", "NBC", "RMA"):
+    run("imb", "--group", "1,3", "--ranks", "2", "--args=-msglog 0:3", "--exclude", "MT")
+    cases = run("imb", "--ranks", "2", "--filter", "MT", "--args=-count 4 -repeat 5")
+    for name in ("MPI1", "P2P", "NBC", "RMA", "MT"):
         assert cases[name]["reason"] == USED and cases[name]["measurements"]
 
 
@@ -77,16 +80,7 @@ def test_an_openshmem_program(run):
 
 
 def test_oneccl(run, tmp_path):
-    ccl = from_pypi(
-        tmp_path / "ccl",
-        "oneccl",
-        "oneccl-devel",
-        "intel-sycl-rt",
-        "intel-cmplr-lib-rt",
-        "intel-cmplr-lib-ur",
-        "umf",
-        "tcmlib",
-    )
+    ccl = from_pypi(tmp_path / "ccl", "oneccl", "oneccl-devel")
     assert run("oneccl", "--path", f"ccl={ccl}")["allreduce"]["reason"] == USED
 
 

@@ -82,7 +82,6 @@ KINDS = {
         {
             "I_MPI_FABRICS": "ofi",
             "I_MPI_OFI_LIBRARY": "{library}",
-            "I_MPI_OFI_LIBRARY_INTERNAL": "0",
             "I_MPI_DEBUG": "1",
         },
     ),
