@@ -1,5 +1,6 @@
 """Backtraces on an SSH host, by the gdb that it has."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,7 +26,10 @@ def backtrace(host: "SshHost", process: RemoteProcess, cwd: Path, *, keep_core: 
     core = (host.ask("sh", "-c", _FIND_CORE, "sh", str(process.pid), cwd=cwd) or "").strip()
     if not core:
         return f"No backtrace: no core file on {host.name}."
-    text = host.ask(*_QUIETLY, *GDB, process.program, core, cwd=cwd)
+    # A launcher, or libtool's script, has given way to another program.
+    vector = host.ask("gdb", "-batch", "-nx", "-ex", "info auxv", "-c", core, cwd=cwd) or ""
+    program = re.search(r'AT_EXECFN .*? "([^"\\]+)"$', vector, re.MULTILINE)
+    text = host.ask(*_QUIETLY, *GDB, program[1] if program else process.program, core, cwd=cwd)
     if text and f"LWP {process.pid}" not in text:
         return f"No backtrace: a core file would have overwritten {core} on {host.name}."
     note = ""
