@@ -1,11 +1,12 @@
 """Runs tests side by side, as far as the cores of the whole machine allow."""
 
 import contextlib
+import dataclasses
 import random
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -47,13 +48,29 @@ class Pool:
         self._noted = False
         self._freed = threading.Event()
 
-    def run(self, tests: Sequence[Test], play: Callable[[Test, Sequence[int]], bool]) -> list[Test]:
-        """Call `play` for each test until one returns False. Returns the tests never started."""
+    @property
+    def width(self) -> int:
+        """How many tests of one core run at once when they are spread."""
+        cores = {(host.scope, cpu) for host in self._hosts for cpu in host.cpus}
+        return self._jobs * len(self._hosts) if self._jobs else len(cores)
+
+    def run(
+        self,
+        tests: Sequence[Test],
+        play: Callable[[Test, Sequence[int]], bool],
+        *,
+        spread: bool = False,
+    ) -> list[Test]:
+        """Call `play` for each test until one returns False. Returns the tests never started.
+
+        With `spread`, each test is moved to the least busy host that has room, and `jobs` counts
+        for each host.
+        """
         waiting = list(tests)
         started: list[Future[None]] = []
-        running: set[int] = set()
+        running: dict[int, int | None] = {}  # the host of each
         stop = threading.Event()
-        most = self._jobs or len(self._hosts[0].cpus)
+        most = self.width if spread else self._jobs or len(self._hosts[0].cpus)
 
         def work(number: int, test: Test, cpus: list[int], held: contextlib.ExitStack) -> None:
             go_on = False
@@ -63,7 +80,7 @@ class Pool:
                 if not go_on:
                     stop.set()  # before its cores are free for the next test
                 held.close()
-                running.discard(number)
+                del running[number]
                 self._freed.set()
 
         idle_since = time.monotonic()
@@ -72,18 +89,27 @@ class Pool:
                 self._freed.clear()
                 if running:
                     idle_since = time.monotonic()
-                held = contextlib.ExitStack()
-                cpus = self._claim(waiting[0], held) if len(running) < most else None
-                if cpus is not None and not stop.is_set():
-                    running.add(len(started))
-                    started.append(threads.submit(work, len(started), waiting.pop(0), cpus, held))
-                else:
+                busy = list(running.values())
+                choices = self._moved(waiting[0], busy) if spread else waiting[:1]
+                for test in choices if len(busy) < most else ():
+                    held = contextlib.ExitStack()
+                    if (cpus := self._claim(test, held)) is not None and not stop.is_set():
+                        running[len(started)] = test.sides[0].host
+                        started.append(threads.submit(work, len(started), test, cpus, held))
+                        del waiting[0]
+                        break
                     held.close()
+                else:
                     self._note_long_wait(idle_since)
                     self._freed.wait(POLL * random.uniform(0.5, 1))  # out of step with rivals
         for future in started:
             future.result()
         return waiting
+
+    def _moved(self, test: Test, busy: Sequence[int | None]) -> Iterator[Test]:
+        for host in sorted(range(len(self._hosts)), key=busy.count):
+            sides = [dataclasses.replace(side, host=host) for side in test.sides]
+            yield dataclasses.replace(test, sides=sides)
 
     def _claim(self, test: Test, held: contextlib.ExitStack) -> list[int] | None:
         """The sides' cores, in their order. Fewer than they want if a host has too few."""
