@@ -2,24 +2,12 @@
 
 import json
 import signal
-import subprocess
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
-from tests.lab.workspace import ROOT, eventually, lacking, require
-
-
-@pytest.fixture(scope="module")
-def binary(tmp_path_factory):
-    require("g++", "gdb")
-    if not Path("/usr/include/gtest/gtest.h").exists():
-        lacking("libgtest-dev")
-    path = tmp_path_factory.mktemp("gtest") / "my tests"
-    source = ROOT / "tests/lab/gtest_program.cc"
-    subprocess.run(["g++", "-g", source, "-o", path, "-lgtest", "-pthread"], check=True)
-    return path
+from tests.lab.workspace import eventually, require
 
 
 @pytest.fixture

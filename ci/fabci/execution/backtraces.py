@@ -46,9 +46,9 @@ def stack_of_hung(supervisor: Supervisor, process: Process) -> str:
     return text if "#0 " in text else ""
 
 
-def discard_cores(process: Process, cwd: Path, since: float) -> None:
+def discard_cores(pid: int, cwd: Path, since: float) -> None:
     """Those that a process's children left on purpose, as death tests do."""
-    for core in _cores_of(process, cwd, since):
+    for core in _cores_of(pid, cwd, since):
         core.path.unlink(missing_ok=True)
 
 
@@ -61,7 +61,7 @@ def backtrace(
     """
     pattern = core_pattern()
     piped = pattern.startswith(("|", "@"))
-    if ours := _cores_of(process, cwd, since):
+    if ours := _cores_of(process.pid, cwd, since):
         return "\n\n".join(
             _trace(supervisor, core.path, core.program, process.log, keep_core) for core in ours
         )
@@ -77,15 +77,13 @@ def without_chatter(text: str) -> str:
     return _GDB_CHATTER.sub("", text)
 
 
-def _cores_of(process: Process, cwd: Path, since: float) -> list["CoreFile"]:
+def _cores_of(pid: int, cwd: Path, since: float) -> list["CoreFile"]:
     pattern = core_pattern()
     if pattern.startswith(("|", "@")) or not (files := _fresh_files(pattern, cwd, since)):
         return []
     from fabci.readers.core_file import read_core_file  # slow to import, seldom needed
 
-    return [
-        core for path in files if (core := read_core_file(path)) and core.session == process.pid
-    ]
+    return [core for path in files if (core := read_core_file(path)) and core.session == pid]
 
 
 def _ask_gdb(supervisor: Supervisor, log: Path, *target: str) -> tuple[str, bool]:

@@ -8,10 +8,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from fabci.execution.backtraces import backtrace, discard_cores, sparing_files, stack_of_hung
+from fabci.execution.backtraces import discard_cores, sparing_files
+from fabci.execution.host import Host, Running
 from fabci.execution.signals import POLL
-from fabci.execution.supervisor import Process
 from fabci.model.commands import Exit
+from fabci.model.errors import HostError
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 from fabci.readers.logs.cursor import Cursor
 from fabci.readers.logs.decoding import BLOCK, clean_text
@@ -34,6 +35,7 @@ class Batch:
     def __init__(
         self,
         run: Run,
+        host: Host,
         program: Program,
         names: Sequence[str],
         log: Path,
@@ -41,7 +43,7 @@ class Batch:
     ) -> None:
         """`record` takes each case, and says whether to go on."""
         self._run, self._program, self._log, self._record = run, program, log, record
-        self._names = names
+        self._host, self._names = host, names
         self._waiting = dict.fromkeys(names)
         self._starts: dict[str, float] = {}
         self._since = time.monotonic()
@@ -52,26 +54,39 @@ class Batch:
         self._any_failed = self._valgrind_blamed = False
 
     def run(self) -> list[str]:
-        """Returns the tests that it did not get to."""
-        run, began = self._run, time.time()
+        """Returns the tests that it did not get to. Raises HostError if its host is lost."""
+        try:
+            self._play()
+        except HostError as lost:
+            for name in list(self._starts):
+                self._report(Case(name, Outcome.ERROR, str(lost), infrastructure=True))
+            raise
+        return list(self._waiting)
+
+    def _play(self) -> None:
+        run, host, began = self._run, self._host, time.time()
         with contextlib.ExitStack() as held:
             command = self._program.running(self._names)
-            cwd = command.cwd or held.enter_context(run.supervisor.scratch())
+            cwd = command.cwd
+            if not cwd or (host.name and host.ask("test", "-d", cwd) is None):
+                cwd = held.enter_context(host.scratch())
             command = sparing_files(dataclasses.replace(command, cwd=cwd))
             script = f"#!/bin/sh\n{run.supervisor.secrets.mask(str(command))}\n"
             self._log.with_suffix(".sh").write_text(script, errors="surrogateescape")
-            with self._board, run.supervisor.start(command, self._log) as process:
+            with self._board, host.start(command, self._log) as process:
+                process.await_start()
                 unsettled = self._follow(process)
             if unsettled is not None:
                 assert process.exit
+                if process.exit.status:
+                    host.ping()  # one that is going down kills its processes first
                 if process.exit.status < 0 and not self._stack:
                     keep = run.settings.keep_cores
-                    self._stack = backtrace(run.supervisor, process, cwd, began, keep_core=keep)
+                    self._stack = host.backtrace(process, cwd, began, keep_core=keep)
                 self._settle(unsettled, process.exit)
-            discard_cores(process, cwd, began)
-        return list(self._waiting)
+            discard_cores(process.pid, cwd, began)
 
-    def _follow(self, process: Process) -> list[Case] | None:
+    def _follow(self, process: Running) -> list[Case] | None:
         """Records results as they come. Returns the cases that the process's end must explain."""
         output = self._output(process)
         cursor = Cursor(clean_text(output, self._run.supervisor.secrets))
@@ -96,7 +111,7 @@ class Batch:
         self._board.enter_context(self._run.console.running(name))
         return True
 
-    def _output(self, process: Process) -> Iterator[bytes]:
+    def _output(self, process: Running) -> Iterator[bytes]:
         """The log as it grows, until the process has ended or has been given up on."""
         yield b"\n"  # so that what it prints first is not taken for a sign of an encoding
         with self._log.open("rb") as log:
@@ -106,20 +121,22 @@ class Batch:
                     self._run.signals.check()
                     yield block
                 elif left > 0:
-                    self._run.supervisor.wait(lambda: process.exit, min(POLL, left))
+                    self._host.wait(lambda: process.exit, min(POLL, left))
                 if time.monotonic() > self._since + self._program.timeout and not process.exit:
                     self._give_up_on(process)
             process.stop()  # a child that it left could go on writing for ever
             yield from iter(lambda: log.read(BLOCK), b"")
+        self._host.check()  # or the log may lack its end
 
-    def _give_up_on(self, process: Process) -> None:
-        supervisor, self._hung = self._run.supervisor, True
+    def _give_up_on(self, process: Running) -> None:
+        host, self._hung = self._host, True
         if not self._program.is_under_valgrind:
-            self._stack = stack_of_hung(supervisor, process)
+            self._stack = host.stack_of_hung(process)
         if not self._stack:  # leaves a core file, and valgrind prints the stack
             process.send(signal.SIGQUIT)
-            supervisor.wait(lambda: process.exit, min(_TO_DUMP, max(2.0, self._program.timeout)))
+            host.wait(lambda: process.exit, min(_TO_DUMP, max(2.0, self._program.timeout)))
         process.stop()
+        host.check()
 
     def _report(self, case: Case, status: str = "") -> bool:
         text = case.outputs[0].excerpt if case.outputs else ""
@@ -131,7 +148,8 @@ class Batch:
         seen = self._starts.pop(case.name, time.time())
         case.started = max(self._previous_end, min(seen, time.time() - case.duration))
         self._previous_end = case.started + case.duration
-        output = Output("test", status=status, log=str(self._log.relative_to(self._run.out.path)))
+        log = str(self._log.relative_to(self._run.out.path))
+        output = Output(self._host.label("test"), status=status, log=log)
         if case.outcome is not Outcome.PASSED:
             output.excerpt, output.backtrace = text, self._stack if status else ""
         if case.outcome.bad and case.name in self._names:

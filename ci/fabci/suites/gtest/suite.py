@@ -10,10 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fabci.execution.files import short_digest
-from fabci.execution.pool import Cores, Pool
-from fabci.machine.cpus import usable_cpus
+from fabci.execution.pool import Pool
 from fabci.model.commands import Command, Side, Test
-from fabci.model.errors import FabciError, MissingPart, UsageError
+from fabci.model.errors import FabciError, HostError, MissingPart, UsageError
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, tally
 from fabci.model.settings import Settings
 from fabci.plan.batches import plan_batches
@@ -44,6 +43,10 @@ class GtestSuite:
     cpus: Sequence[int] = ()
     alone: Sequence[str] = ()
     """Filters for tests that run alone, besides the user's."""
+    skips: Mapping[str, str] = field(default_factory=dict)
+    """Filters for tests that cannot run, with the reason."""
+    files: Sequence[Path] = ()
+    """What the hosts need of the controller's."""
     may_be_empty: bool = False
     may_all_skip: bool = False
     """Its tests have to exist, but may all find that they cannot run here."""
@@ -58,10 +61,11 @@ def run_binary(run: Run, variant: str | None, *, allow_empty: bool) -> None:
     assert options.binary
     # A name without a slash is a file here if there is one, as other flags take it.
     found = options.binary if Path(options.binary).exists() else shutil.which(options.binary)
-    if not found or not Path(found).is_file() or not os.access(found, os.X_OK):
+    binary, share = Path(found or options.binary).absolute(), Share.of(settings)
+    is_the_hosts = not found and run.hosts.names and Path(options.binary).is_absolute()
+    if not is_the_hosts and not (found and binary.is_file() and os.access(binary, os.X_OK)):
         raise UsageError(f"--binary: {options.binary} is not an executable file")
-    binary, share = Path(found).absolute(), Share.of(settings)
-    if options.valgrind and not run.dry_run and not shutil.which(VALGRIND[0]):
+    if options.valgrind and not (run.dry_run or run.hosts.names or shutil.which(VALGRIND[0])):
         raise MissingPart("valgrind is not installed")
     program = Program(
         Command([str(binary), *options.args], options.env, Path.cwd()),
@@ -79,12 +83,13 @@ def run_binary(run: Run, variant: str | None, *, allow_empty: bool) -> None:
     different = short_digest(str([binary, options.args, sorted(options.env.items())]))
     parts = [binary.name, variant or different, *(["valgrind"] if options.valgrind else [])]
     suite = GtestSuite(
-        name=f"gtest({'-'.join([*parts, *share.name_parts])})",
+        name=f"gtest({'-'.join([*parts, *run.hosts.name_parts, *share.name_parts])})",
         program=program,
         history=f"{binary.name}{'-valgrind' * options.valgrind}-{short_digest(str(binary))}",
         reproduce=reproduce,
         share=share,
         properties={"binary": str(binary)},
+        files=[binary] if found else [],
         may_be_empty=allow_empty,
     )
     run_gtest(run, suite)
@@ -100,20 +105,24 @@ def run_gtest(run: Run, suite: GtestSuite) -> None:
     properties |= {"seed": str(program.seed)} if program.seed else {}
     properties |= {"filter": program.filter} if program.filter else {}
     with run.suite(suite.name, properties) as recorder:
+        recorder.note_hosts()
+        _equip_hosts(run, suite)
         clock = time.monotonic()
         listed = _list(run, program, recorder.logs / "list.log")
         start_up = time.monotonic() - clock
-        disabled = set() if program.runs_disabled_tests else set(filter(is_disabled, listed))
+        left_out = {n: why for one, why in suite.skips.items() for n in listed if matches(n, one)}
+        if not program.runs_disabled_tests:
+            left_out |= dict.fromkeys(filter(is_disabled, listed), "disabled")
         # Sorted, because a program may list its tests in another order on another worker.
-        enabled = sorted(set(listed) - disabled)
-        mine, skipped = suite.share.take(enabled, str), suite.share.take(sorted(disabled), str)
+        enabled = sorted(set(listed) - set(left_out))
+        mine, skipped = suite.share.take(enabled, str), suite.share.take(sorted(left_out), str)
         if suite.share.nworkers > 1:  # workers whose digests differ have not dealt the same tests
             recorder.suite.properties["listed"] = f"{len(enabled)} ({short_digest(str(enabled))})"
         run.console.expect(len(mine) + len(skipped))
         if program.seed:
             run.console.note(f"   shuffled with --seed {program.seed}")
         for name in skipped:
-            recorder.add(Case(name, Outcome.SKIPPED, "disabled", time.time()), one_of_many=True)
+            recorder.add(Case(name, Outcome.SKIPPED, left_out[name], time.time()), one_of_many=True)
         _Execution(run, suite, recorder).run(mine, start_up)
         counts = tally(recorder.suite.cases)
         # A share may hold only skips by chance. Whether anything passed shows in the merged report.
@@ -127,8 +136,16 @@ def run_gtest(run: Run, suite: GtestSuite) -> None:
             recorder.add(case)
 
 
+def _equip_hosts(run: Run, suite: GtestSuite) -> None:
+    for path in suite.files:
+        run.hosts.provide(path)
+    for host in run.hosts.remote if run.hosts.names and suite.program.is_under_valgrind else ():
+        if host.ask(VALGRIND[0], "--version") is None:
+            raise MissingPart(f"valgrind is not installed on {host.name}")
+
+
 def _list(run: Run, program: Program, log: Path) -> list[str]:
-    ended = run.supervisor.run(program.listing(), log, max(program.timeout, _TO_LIST))
+    ended = run.hosts[0].run(program.listing(), log, max(program.timeout, _TO_LIST))
     if ended.status or ended.stopped:
         raise FabciError(f"listing the tests ended with {ended}\n{excerpt(log)}".rstrip())
     with log.open(encoding="utf-8", errors="replace") as lines:
@@ -140,6 +157,7 @@ class _Execution:
         self._run, self._suite, self._recorder = run, suite, recorder
         self._serial = itertools.count(1)
         self._seconds: dict[str, float] = {}
+        self._reported: set[str] = set()
         self._stopped = False
 
     def run(self, names: Sequence[str], start_up: float) -> None:
@@ -147,7 +165,8 @@ class _Execution:
         history = History(Path(settings.state), suite.history)
         # A seed that is given asks for the same batches as before, which history would change.
         durations = {**({} if settings.seed else history.read()), **suite.share.durations}
-        cpus, jobs = suite.cpus or usable_cpus(), settings.gtest.jobs
+        jobs, all_cores = settings.gtest.jobs, len(self._run.hosts[0].facts.cpus)
+        pool = self._run.pool(jobs, suite.cpus)
         filters = [*suite.alone, *settings.gtest.alone]
         alone = [name for name in names if any(matches(name, one) for one in filters)]
         together = sorted(set(names) - set(alone))
@@ -155,16 +174,19 @@ class _Execution:
             random.Random(suite.program.seed).shuffle(together)
         start_up *= _VALGRIND_START_UP if suite.program.is_under_valgrind else 1
         try:
-            self._play(
-                plan_batches(together, durations, jobs or len(cpus), start_up), cpus, jobs, 1
-            )
-            self._play([[name] for name in alone], cpus, jobs and 1, len(cpus))
+            batches = plan_batches(together, durations, pool.width, start_up)
+            self._play(pool, batches, 1, spread=True)
+            one_by_one = self._run.pool(jobs and 1, suite.cpus)
+            self._play(one_by_one, [[name] for name in alone], all_cores, spread=False)
+        except HostError as lost:
+            left = len(set(names) - self._reported)
+            raise HostError(f"{lost}; {left} never started" if left else str(lost)) from None
         finally:
             history.update(self._seconds)
-        self._recorder.account_for([name for name in names if name not in self._seconds])
+        self._recorder.account_for([name for name in names if name not in self._reported])
 
     def _play(
-        self, batches: Sequence[Sequence[str]], cpus: Sequence[int], jobs: int | None, cores: int
+        self, pool: Pool, batches: Sequence[Sequence[str]], cores: int, *, spread: bool
     ) -> None:
         run, program = self._run, self._suite.program
         side = Side("test", program.command)
@@ -173,17 +195,18 @@ class _Execution:
         ]
 
         def play(test: Test, _: Sequence[int]) -> bool:
-            left = batches[int(test.name)]
+            left, host = batches[int(test.name)], run.hosts[test.sides[0].host or 0]
             while left and not self._stopped:
                 log = self._recorder.logs / f"batch-{next(self._serial)}.log"
-                left = Batch(run, program, left, log, self._record).run()
+                left = Batch(run, host, program, left, log, self._record).run()
             return not self._stopped
 
-        Pool(run.signals, [Cores(cpus)], jobs, run.console.note).run(tests, play)
+        pool.run(tests, play, spread=spread)
 
     def _record(self, case: Case) -> bool:
         is_a_test = not case.name.startswith(WHOLE_SUITE) and not case.name.endswith(")")
-        if is_a_test:
+        self._reported.add(case.name)
+        if is_a_test and not case.infrastructure:
             self._seconds[case.name] = case.duration
         if case.outcome.bad:
             case.reproduce = self._suite.reproduce(filter_for([case.name]) if is_a_test else None)
