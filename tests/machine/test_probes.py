@@ -10,6 +10,7 @@ from fabci.machine.abilities import may_ptrace, version_in
 from fabci.machine.cpus import executor_cpus, usable_cpus
 from fabci.machine.cuda import find_cuda
 from fabci.machine.network import Network
+from fabci.machine.view import Machine
 from tests.lab.hardware import cluster_node, write_all
 from tests.lab.netns import ADDRESS, INTERFACE, own_network
 from tests.lab.workspace import BIN, lacking, require
@@ -32,16 +33,19 @@ def test_the_tasks_on_a_node_with_infiniband(ws, tmp_path):
 
 def test_the_rdma_address_needs_a_real_guid(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", cluster_node(tmp_path))
-    assert Network(tmp_path).rdma_address() == "203.0.113.7"
+    assert Network(Machine(tmp_path)).rdma_address() == "203.0.113.7"
     write_all(tmp_path, {"sys/class/infiniband/mlx5_0/node_guid": "0000:0000:0000:0000\n"})
-    assert Network(tmp_path).rdma_address() is None
+    assert Network(Machine(tmp_path)).rdma_address() is None
 
 
 def test_without_the_tools_sysfs_is_read(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     states = {"a/ports/1/state": "4: ACTIVE\n", "a/ports/2/state": "2: INIT\n"}
     write_all(tmp_path / "sys/class/infiniband", states)
-    assert (Network(tmp_path).ib_ports(), Network(tmp_path).ib_ports("INIT")) == (["a:1"], ["a:2"])
+    assert (Network(Machine(tmp_path)).ib_ports(), Network(Machine(tmp_path)).ib_ports("INIT")) == (
+        ["a:1"],
+        ["a:2"],
+    )
 
 
 @pytest.mark.parametrize("has_ip", [True, False])
@@ -53,9 +57,9 @@ def test_a_real_network(ws, has_ip):
 
 
 def test_cuda(tmp_path, monkeypatch):
-    assert "driver" in find_cuda("a", "b", tmp_path).missing
+    assert "driver" in find_cuda("a", "b", Machine(tmp_path)).missing
     monkeypatch.setenv("PATH", cluster_node(tmp_path))
-    cuda = find_cuda("no/such", "no/such", tmp_path)
+    cuda = find_cuda("no/such", "no/such", Machine(tmp_path))
     assert (cuda.missing, cuda.gpus, cuda.has_peer_memory, cuda.has_gdrcopy) == ("", 3, True, False)
 
 
@@ -92,10 +96,9 @@ def test_the_quota_of_any_enclosing_cgroup_counts(tmp_path, monkeypatch, members
 
 
 def test_ptrace_and_versions(tmp_path):
-    write_all(
-        tmp_path, {"all": "CapBnd:\t000001ffffffffff\n", "docker": "CapBnd:\t00000000a80425fb\n"}
-    )
-    assert may_ptrace(tmp_path / "all") and not may_ptrace(tmp_path / "docker")
+    for name, mask in {"all": "000001ffffffffff", "docker": "00000000a80425fb"}.items():
+        write_all(tmp_path / name, {"proc/self/status": f"CapBnd:\t{mask}\n"})
+    assert may_ptrace(Machine(tmp_path / "all")) and not may_ptrace(Machine(tmp_path / "docker"))
     assert version_in("gcc (Ubuntu 9.4.0-1ubuntu1~20.04) 10.2.1 20210110\n") == Version("10.2.1")
     assert version_in("valgrind-3.9.0") < Version("3.10")
 

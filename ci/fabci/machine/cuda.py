@@ -1,12 +1,10 @@
 """NVIDIA's driver and toolkit, gdrcopy, and peer memory."""
 
 import contextlib
-import shutil
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from fabci.execution.probes import ask
 from fabci.machine import modules
+from fabci.machine.view import Machine
 from fabci.model.errors import MissingPart
 
 _PEER_MEMORY = (
@@ -26,23 +24,23 @@ class Cuda:
     env: modules.Changes = field(default_factory=dict)
 
 
-def find_cuda(cuda_module: str, gdrcopy_module: str, root: Path = Path("/")) -> Cuda:
+def find_cuda(cuda_module: str, gdrcopy_module: str, machine: Machine) -> Cuda:
     """From the modules, or where those are not to be had, from what is installed anyway."""
-    if not (root / "proc/driver/nvidia/version").exists():
+    if not machine.glob("proc/driver/nvidia/version"):
         return Cuda("no NVIDIA driver is loaded")
     env: modules.Changes = {}
     missing = ""
     try:
-        env = modules.load(cuda_module)
+        env = machine.load(cuda_module)
     except MissingPart as problem:
-        missing = "" if shutil.which("nvcc") else f"nvcc is not on PATH, and {problem}"
-    has_gdrcopy = (root / "dev/gdrdrv").exists()
+        missing = "" if machine.has_program("nvcc") else f"nvcc is not on PATH, and {problem}"
+    has_gdrcopy = bool(machine.glob("dev/gdrdrv"))
     with contextlib.suppress(MissingPart):
-        env, has_gdrcopy = modules.load(gdrcopy_module, env), True
+        env, has_gdrcopy = machine.load(gdrcopy_module, env), True
     # With MIG, each GPU is followed by indented lines for its parts.
-    listed = (ask("nvidia-smi", "-L", env=env) or "").splitlines()
+    listed = (machine.ask("nvidia-smi", "-L", env=env) or "").splitlines()
     gpus = sum(line.startswith("GPU ") for line in listed)
-    has_peer_memory = any(any(root.glob(pattern)) for pattern in _PEER_MEMORY)
+    has_peer_memory = any(map(machine.glob, _PEER_MEMORY))
     return Cuda(
         missing or ("" if gpus else "nvidia-smi lists no GPU"),
         gpus,

@@ -102,9 +102,11 @@ def parallel_jobs(call: Call) -> None:
 def have_ptrace(call: Call) -> None:
     """Print yes and exit 0 if this process may use ptrace. Otherwise print no and exit 1."""
     from fabci.machine.abilities import may_ptrace
+    from fabci.machine.view import Machine
 
-    call.tell(["yes" if may_ptrace() else "no"])
-    call.exit_code = int(not may_ptrace())
+    may = may_ptrace(Machine())
+    call.tell(["yes" if may else "no"])
+    call.exit_code = int(not may)
 
 
 @fabci_task(_MODULE)
@@ -128,9 +130,10 @@ def try_load_cuda_env(call: Call) -> None:
     """Print the shell code that loads CUDA and gdrcopy and says what there is, for eval."""
     from fabci.machine import modules
     from fabci.machine.cuda import find_cuda
+    from fabci.machine.view import Machine
 
     options = call.run.settings.ucx
-    cuda = find_cuda(options.cuda_module, options.gdrcopy_module)
+    cuda = find_cuda(options.cuda_module, options.gdrcopy_module, Machine())
     found = {
         "cuda": not cuda.missing,
         "gdrcopy": cuda.has_gdrcopy,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from fabci.tasks._flags import (
     DRY_RUN,
     FAIL_FAST,
+    HOST_FLAGS,
     KEEP_CORES,
     OUT,
     SHARD_FLAGS,
@@ -40,9 +41,7 @@ _FLAGS = (
     ),
     Flag("filter", "Take only the gtests that match this googletest filter.", "gtest.filter"),
     Flag("alone", "Filter for gtests that must run with nothing beside them.", "gtest.alone", list),
-    Flag(
-        "jobs", "Run this many gtest processes at once. Default: one per free core.", "gtest.jobs"
-    ),
+    Flag("jobs", "Gtest processes at once on each host. Default: one per free core.", "gtest.jobs"),
     Flag("timeout", "Time limit per test. Default: 15m for a gtest, 30m for the others."),
     Flag("seed", "Shuffle with this seed, from 1 to 99999, to repeat an order.", "seed"),
     Flag("env", "NAME=VALUE for every test. Can be repeated.", kind=list),
@@ -53,6 +52,7 @@ _FLAGS = (
     Flag("no_valgrind", "Leave out UCX's valgrind run.", "ucx.valgrind", bool, True),
     Flag("variant", "Tells this run from others in the report."),
     FAIL_FAST,
+    *HOST_FLAGS,
     *SHARD_FLAGS,
     *_BUILD,
     *(KEEP_CORES, TAP, OUT, DRY_RUN),
@@ -152,16 +152,25 @@ def run_hello(call: Call) -> None:
 
 
 @fabci_task(
-    Flag("address", "The server's address. Default: 127.0.0.1."), _MODE, *_FLAGS, project="ucx"
+    Flag("address", "The server's address. Default: 127.0.0.1, or the first host's."),
+    _MODE,
+    *_FLAGS,
+    project="ucx",
 )
 def run_client_server(call: Call) -> None:
     """Run ucp_client_server on one address, with each kind of memory."""
     from fabci.model import values
+    from fabci.model.commands import SERVER
     from fabci.suites.ucx import examples
     from fabci.suites.ucx.catalogue import Suite
 
-    address = call.value("address", values.host_name, "127.0.0.1")
-    _run(call, Suite(f"client-server-{address}", lambda kit: examples.client_server(kit, address)))
+    address = label = call.value("address", values.host_name, "127.0.0.1")
+    if call.run.hosts.names and "address" not in call.flags:
+        address, label = SERVER, "server"
+    _run(
+        call,
+        Suite(f"client-server-{label}", lambda kit: examples.client_server(kit, address, label)),
+    )
 
 
 @fabci_task(Flag("args", "More arguments for both sides."), _MODE, *_FLAGS, project="ucx")

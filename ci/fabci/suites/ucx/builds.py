@@ -5,19 +5,22 @@ from collections.abc import Iterator
 
 from fabci.run import Reported, Run
 from fabci.suites.ucx.catalogue import Configuration
-from fabci.suites.ucx.installation import Installation, build_ucx, given_installation
+from fabci.suites.ucx.installation import Installation, build_ucx, check_given, given_installation
 
 
 class Builds:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._given = given_installation(run)
-        self._made: dict[str, Installation] = {"given": self._given} if self._given else {}
+        check_given(run)
+        self._made: dict[str, Installation] = {}
         self._with_gtest: set[str] = set()
         self._failed: dict[str, Reported] = {}
 
     def get(self, wanted: Configuration, *, with_gtest: bool) -> Installation:
-        mode = "given" if self._given else wanted.mode
+        prefix = self._run.settings.ucx.prefix
+        mode = "given" if prefix else wanted.mode
+        if prefix and mode not in self._made:
+            self._made[mode] = given_installation(self._run, prefix)
         if mode not in self._made:
             with self._once(mode):
                 self._made[mode] = build_ucx(self._run, mode, wanted.env, wanted.compiler)

@@ -5,8 +5,6 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from fabci.execution.probes import ask
-from fabci.machine import modules
 from fabci.model.errors import MissingPart
 from fabci.suites.ucx import checks, examples, mpi, perftest, unit_tests
 from fabci.suites.ucx.job import Env, Job
@@ -29,7 +27,7 @@ def _devel(job: Job) -> Configuration:
     env = job.cuda.env
     with contextlib.suppress(MissingPart):
         for name in job.settings.ucx.java_modules:
-            env = modules.load(name, env)
+            env = job.machine.load(name, env)
         if job.settings.ucx.java_modules:
             return Configuration("java", {**env, "maven_repo": job.maven_repository})
     return Configuration(DEVEL, job.cuda.env)
@@ -50,9 +48,9 @@ def _with_mpi(job: Job) -> Configuration:
 def _armclang(job: Job) -> Configuration:
     env, module = job.cuda.env, job.settings.ucx.armclang_module
     with contextlib.suppress(MissingPart):
-        env = modules.load(module, env)
-    if ask("armclang", "--version", env=env) is None:
-        raise MissingPart(f"neither the module {module} nor PATH has armclang")
+        env = job.machine.load(module, env)
+    if job.machine.ask("armclang", "--version", env=env) is None:
+        raise job.lacks("armclang", module)
     return Configuration("armclang", env, "armclang")
 
 

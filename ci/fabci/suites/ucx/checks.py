@@ -3,12 +3,10 @@
 import dataclasses
 import itertools
 import re
-import shutil
 import signal
 from collections.abc import Iterator
 from pathlib import Path
 
-from fabci.execution.probes import ask
 from fabci.machine.abilities import may_ptrace
 from fabci.model.commands import FAILING_CODES, Expect, Test
 from fabci.model.results import Outcome
@@ -30,9 +28,12 @@ def ucx_info(kit: Kit) -> Iterator[Item]:
 
 def tl_check(kit: Kit) -> Iterator[Item]:
     name, script = "transport selection", kit.source("test/apps/test_ucx_tls.py")
+    machine = kit.job.machine
     if not kit.job.network.ib_ports():  # the script would pass without having checked anything
         yield NotRun(name, "no InfiniBand port is active")
-    elif Path(script).is_file() and not shutil.which(interpreter := _interpreter(Path(script))):
+    elif Path(script).is_file() and not machine.has_program(
+        interpreter := _interpreter(Path(script))
+    ):
         yield NotRun(name, f"{Path(script).name} needs {interpreter}")
     else:
         yield kit.single(name, script, "-p", str(kit.ucx.prefix))
@@ -53,7 +54,7 @@ def build_profiling(kit: Kit) -> Iterator[Item]:
 
 
 def profiling(kit: Kit) -> Iterator[Item]:
-    profile = str(kit.work / "ucx_profiling.prof")
+    profile = kit.output("ucx_profiling.prof")
     env = {"UCX_PROFILE_MODE": "log", "UCX_PROFILE_FILE": profile}
     kit.prepare(kit.single("record a profile", profiling_example(kit), env=env), profile)
     reader = kit.installed("bin/ucx_read_profile")
@@ -64,9 +65,9 @@ def profiling(kit: Kit) -> Iterator[Item]:
 
 def ucs_load(kit: Kit) -> Iterator[Item]:
     name = "loading libucs opens no socket"
-    if not may_ptrace():
+    if not may_ptrace(kit.job.machine):
         yield NotRun(name, "this process may not use ptrace")
-    elif not shutil.which("strace"):
+    elif not kit.job.machine.has_program("strace"):
         yield NotRun(name, "strace is not installed")
     else:
         review = never_shows("^socket", "it made a socket")
@@ -75,7 +76,7 @@ def ucs_load(kit: Kit) -> Iterator[Item]:
 
 def ucs_dlopen(kit: Kit) -> Iterator[Item]:
     for name in ("test_ucs_dlopen", "test_dlopen_cfg_print"):
-        yield kit.single(name, kit.built(f"test/apps/{name}"))
+        yield kit.single(name, kit.in_place(f"test/apps/{name}"))
 
 
 def ucp_dlopen(kit: Kit) -> Iterator[Item]:
@@ -84,7 +85,7 @@ def ucp_dlopen(kit: Kit) -> Iterator[Item]:
         prefix.glob("lib*/ucx/libuct_cma.so.0"), prefix.glob("lib/*/ucx/*_cma.*")
     )
     if any(modules) or not prefix.exists():
-        yield kit.single(name, kit.built("test/apps/test_ucp_dlopen"), review=shows("cma"))
+        yield kit.single(name, kit.in_place("test/apps/test_ucp_dlopen"), review=shows("cma"))
     else:
         yield NotRun(name, "this UCX has no CMA module")
     env = {"UCX_MODULES": _WITHOUT_IB}
@@ -94,7 +95,8 @@ def ucp_dlopen(kit: Kit) -> Iterator[Item]:
 
 
 def init_mt(kit: Kit) -> Iterator[Item]:
-    room = shutil.disk_usage("/dev/shm").free // _SHARED_MEMORY_PER_THREAD
+    blocks, size = (kit.job.machine.ask("stat", "-fc", "%a %S", "/dev/shm") or "0 0").split()
+    room = int(blocks) * int(size) // _SHARED_MEMORY_PER_THREAD
     threads = max(1, min(room, len(kit.job.cpus)))
     program, env = kit.built("test/apps/test_init_mt"), {"OMP_NUM_THREADS": str(threads)}
     for number in range(1, _INIT_MT_RUNS + 1):
@@ -125,17 +127,17 @@ def unused_env_var(kit: Kit) -> Iterator[Item]:
 
 
 def env_var_aliases(kit: Kit) -> Iterator[Item]:
-    info = kit.command(kit.installed(_INFO))
+    info = kit.installed(_INFO)
     if not kit.ucx.prefix.exists():
         yield NotRun("aliases", "their commands are known once UCX is built")
         return
-    if (built := ask(*info.argv, "-b", env=info.env)) is None:
+    if (built := kit.ask(info, "-b")) is None:
         yield NotRun("aliases", "ucx_info -b failed", Outcome.ERROR)
         return
     if not re.search(r"HW_TM *1$", built, re.MULTILINE):
         yield NotRun("aliases", "this UCX is built without hardware tag matching")
         return
-    config = ask(*info.argv, "-c", env=info.env) or ""
+    config = kit.ask(info, "-c") or ""
     for key, transport in itertools.product(
         ("TM_ENABLE", "TM_LIST_SIZE", "TX_MAX_BB"), ("RC_MLX5", "DC_MLX5")
     ):
@@ -147,7 +149,7 @@ def env_var_aliases(kit: Kit) -> Iterator[Item]:
         for alias in (f"UCX_RC_{key}", variable):
             review = shows(f"^{variable}={re.escape(value)}$")
             name = f"{variable} through {alias}"
-            yield kit.single(name, *info.argv, "-c", env={alias: value}, review=review)
+            yield kit.single(name, info, "-c", env={alias: value}, review=review)
 
 
 def malloc_hook(kit: Kit) -> Iterator[Item]:

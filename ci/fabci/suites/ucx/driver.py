@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from fabci.machine.cpus import executor_number
 from fabci.model.commands import Test
-from fabci.model.errors import FabciError, MissingPart
+from fabci.model.errors import FabciError, HostError, MissingPart
 from fabci.model.results import BUILD, WHOLE_SUITE, Case, Outcome, bad_cases, tally
 from fabci.model.values import exactly
 from fabci.plan.shards import Share
@@ -44,6 +44,7 @@ def run_tests(run: Run, family: str | None, variant: str | None) -> None:
 
 def _check_machine(run: Run, job: Job) -> None:
     with run.suite("check-machine", {}, kind=BUILD) as recorder:
+        recorder.note_hosts()
         job.network.check()
         recorder.add(Case("no InfiniBand port is stuck in INIT", Outcome.PASSED, "", time.time()))
 
@@ -52,7 +53,8 @@ class Driver:
     def __init__(self, run: Run, variant: str | None = None, mode: str | None = None) -> None:
         """`mode` overrides the build that each suite usually runs on."""
         self._run, self._mode = run, mode
-        self.job = Job(run.settings, chosen_seed(run.settings))
+        hosts = run.hosts if run.hosts.names and not run.dry_run else None
+        self.job = Job(run.settings, chosen_seed(run.settings), hosts=hosts)
         executor_number(self.job.environ)  # a bad one is refused before any build
         self.share = Share.of(run.settings)
         self._builds, self._naming = Builds(run), Naming(run, self.job, self.share, variant, mode)
@@ -62,6 +64,8 @@ class Driver:
         """Goes on after a failure. The suites in `whole` are not divided among the workers."""
         run = self._run
         only = run.settings.ucx.only
+        if run.dry_run and run.hosts.names:
+            run.console.say("# A dry run asks no host: these are the commands for this machine.")
         for suite in suites:
             if suite.needs_gtest and not re.search(only or "", suite.name):
                 continue
@@ -70,7 +74,7 @@ class Driver:
             if run.settings.fail_fast and any(bad_cases(run.suites)):
                 self.skip(suite, "not run: --fail-fast")
                 continue
-            with contextlib.suppress(Reported):
+            with contextlib.suppress(Reported), self._blaming_hosts(suite, share):
                 self._run_one(suite, share)
         sees_all = not whole or self.share.nworkers == 1
         if only and not self._matched and sees_all and not run.dry_run:
@@ -87,6 +91,16 @@ class Driver:
             if is_missing and run.settings.ucx.missing == "error":
                 raise MissingPart(reason)
             recorder.add(Case(WHOLE_SUITE, Outcome.SKIPPED, reason, time.time()))
+
+    @contextlib.contextmanager
+    def _blaming_hosts(self, suite: Suite, share: Share) -> Iterator[None]:
+        """A host that fails before the suite has begun is that suite's case."""
+        try:
+            yield
+        except HostError:
+            self._matched = True  # there is no telling
+            with self._run.suite(self._naming.name(suite, share), self._naming.cell(suite)):
+                raise
 
     def _run_one(self, suite: Suite, share: Share) -> None:
         run = self._run
@@ -110,7 +124,8 @@ class Driver:
             self._show(suite, share, ucx, env)
         else:
             name, properties = self._naming.name(suite, share), properties | share.properties
-            with run.suite(name, properties) as recorder, run.supervisor.scratch() as scratch:
+            with run.suite(name, properties) as recorder, run.hosts[0].scratch() as scratch:
+                recorder.note_hosts()
                 kit = Kit(ucx, self.job, recorder.logs.absolute(), scratch, env)
                 self._record(recorder, suite, kit, self._chosen(suite, kit, share))
 
@@ -134,6 +149,7 @@ class Driver:
         kit.work.mkdir(parents=True, exist_ok=True)
         for path, text in kit.files.items():
             path.write_text(text)
+            run.hosts.provide(path)
         for item in (item for item in items if isinstance(item, NotRun)):
             recorder.add(Case(item.name, item.outcome, item.reason, time.time()))
         for step in preparations:
@@ -175,6 +191,7 @@ class Driver:
         history = f"ucx-{properties['mode']}{'-valgrind' * how.valgrind}"
         name = self._naming.name(suite, share)
         gtest = GtestSuite(name, program, history, reproduce, share, properties, self.job.cpus)
+        gtest = dataclasses.replace(gtest, skips=unit_tests.skips(kit))
         alone = [unit_tests.TIMED] if how.checks_performance(self.job) else []
         is_special = how != unit_tests.EVERYTHING
         run_gtest(self._run, dataclasses.replace(gtest, may_all_skip=is_special, alone=alone))

@@ -5,7 +5,7 @@ import itertools
 import signal
 from collections.abc import Iterator, Sequence
 
-from fabci.model.commands import ANY_EXIT, PORT, Expect, Ready, Test
+from fabci.model.commands import ANY_EXIT, PORT, SERVER, Expect, Ready, Test
 from fabci.suites.ucx.job import Env
 from fabci.suites.ucx.kit import LOCALHOST, Item, Kit, NotRun, expecting
 
@@ -38,7 +38,8 @@ def hello(
     )
     argv = [kit.example(f"{api}_hello_world"), *arguments]
     env = {**(env or {}), **(_QUICK_TO_GIVE_UP if dies else {})}
-    test = kit.pair(f"{api}_hello[{label or text}]", argv, ["-n", LOCALHOST], env)
+    device = next((name for flag, name in itertools.pairwise(arguments) if flag == "-d"), None)
+    test = kit.pair(f"{api}_hello[{label or text}]", argv, ["-n", SERVER], env, device)
     test = dataclasses.replace(test, timeout=min(test.timeout, _HELLO_LIMIT))
     if not dies:
         return test

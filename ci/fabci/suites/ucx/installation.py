@@ -9,9 +9,11 @@ from pathlib import Path
 from msgspec.structs import replace
 from packaging.version import Version
 
-from fabci.builds.builder import Build, build_at, build_deferred, build_project
+from fabci.builds.builder import Build, build_deferred
+from fabci.builds.delivery import build_for_hosts, prefix_for_hosts
+from fabci.execution.hosts import Hosts
 from fabci.model.compilers import compiler_for
-from fabci.model.errors import UsageError
+from fabci.model.errors import MissingPart, UsageError
 from fabci.run import Run
 from fabci.suites.ucx.job import Env
 
@@ -29,7 +31,7 @@ class Installation:
 
     @property
     def properties(self) -> Mapping[str, str]:
-        return {**self.build.properties, "project": PROJECT, "prefix": str(self.prefix)}
+        return {"prefix": str(self.prefix), **self.build.properties, "project": PROJECT}
 
     @property
     def version(self) -> Version | None:
@@ -42,33 +44,62 @@ class Installation:
         """A variable that configure has set. Empty without a build tree."""
         return _configured(self.tree, name) if self.tree else ""
 
-    def library_path(self, env: Env) -> dict[str, str]:
+    def library_path(self, env: Env, *, on_hosts: bool) -> dict[str, str]:
         """Keeps a module's UCX, or the shell's, from being loaded in place of this one."""
         own = [
-            path for name in ("lib", "lib64") if (path := self.prefix / name / "libucs.so").exists()
+            self.prefix / n for n in ("lib", "lib64") if (self.prefix / n / "libucs.so").exists()
         ]
+        # gtest and some modules link to libuct_ib, whose run path is wrong in a copy.
+        own += [directory / "ucx" for directory in own if on_hosts]
         others = env.get("LD_LIBRARY_PATH", os.environ.get("LD_LIBRARY_PATH"))
-        search = ":".join(filter(None, [*(str(path.parent) for path in own), others]))
+        search = ":".join(filter(None, [*map(str, own), others]))
         return {"LD_LIBRARY_PATH": search} if own else {}
 
+    def provide(self, hosts: Hosts, path: Path) -> bool:
+        """Gets a file of the tree or the source to the hosts. True if any needed a copy."""
+        if (path.parent / ".libs").is_dir():  # libtool's script runs the program in there
+            path = path.parent
+        builds = {}
+        if (entry := self.build.entry) and path.is_relative_to(entry.path):
+            below, prefixes = path.relative_to(entry.path), self.build.by_platform
+            builds = {name: prefix.parent / below for name, prefix in prefixes.items()}
+        if lacking := [name for name, one in builds.items() if not one.exists()]:
+            raise MissingPart(f"the build of UCX for {lacking[0]} has no {path.name}")
+        hosts.provide(path, builds=builds)
+        return any(path in host.places for host in hosts.remote)
+
     def make_gtest(self, run: Run) -> None:
+        if others := sorted(set(self.build.by_platform) - {run.hosts.local.facts.platform}):
+            raise MissingPart(
+                f"gtest is made on demand, which cannot be done for {others[0]}. "
+                "Run fabci on such a machine"
+            )
         # Older releases' tests trip over warnings that their compilers did not have yet.
         is_old = self.version and self.version < _CLEAN_WITH_GCC_12
         build_deferred(run, self.build, GTEST, ["CXXFLAGS=-Wno-error"] if is_old else [])
 
 
-def given_installation(run: Run) -> Installation | None:
+def check_given(run: Run) -> None:
+    """What can be refused without asking a host, which may be alone in having the prefix."""
     options = run.settings.ucx
-    for flag, path in (("prefix", options.prefix), ("tree", options.tree)):
+    here = None if run.hosts.names else options.prefix
+    for flag, path in (("prefix", here), ("tree", options.tree)):
         if path and not Path(path).is_dir():
             raise UsageError(f"the {flag} {path} is not a directory")
-    if not options.prefix:
-        if options.tree:
-            raise UsageError("--tree needs --prefix, where that build is installed")
-        return None
-    if not (Path(options.prefix) / "bin/ucx_info").exists():
-        raise UsageError(f"{options.prefix} has no UCX: bin/ucx_info does not exist")
-    build = build_at(run, Path(options.prefix))
+    if options.tree and not options.prefix:
+        raise UsageError("--tree needs --prefix, where that build is installed")
+    if options.prefix and Path(options.prefix).is_dir():
+        _require_ucx(Path(options.prefix), options.prefix)
+
+
+def _require_ucx(prefix: Path, name: str) -> None:
+    if not (prefix / "bin/ucx_info").exists():
+        raise UsageError(f"{name} has no UCX: bin/ucx_info does not exist")
+
+
+def given_installation(run: Run, prefix: str) -> Installation:
+    options, build = run.settings.ucx, prefix_for_hosts(run, Path(prefix))
+    _require_ucx(build.prefix, prefix)
     if not options.tree:
         return _of(build)
     source = _configured(Path(options.tree), "abs_top_srcdir")
@@ -91,7 +122,7 @@ def build_ucx(run: Run, mode: str, env: Env, compiler: str | None = None) -> Ins
         known = compiler_for(name, compilers)
         compilers[name] = replace(known, env={**changed, **known.env})
     chosen = with_workspace(run).with_settings(mode=mode, compiler=name, compilers=compilers)
-    return _of(build_project(chosen, PROJECT))
+    return _of(build_for_hosts(chosen, PROJECT))
 
 
 def with_workspace(run: Run) -> Run:

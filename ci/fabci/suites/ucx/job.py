@@ -1,15 +1,19 @@
-"""What the suites know of the machine and of the CI job around them."""
+"""What the suites know of the machine, which is the first host, and of the CI job around them."""
 
 import functools
 import os
 import platform
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fabci.execution.hosts import Hosts
 from fabci.machine.cpus import executor_cpus, executor_number, usable_cpus
 from fabci.machine.cuda import Cuda, find_cuda
 from fabci.machine.network import Network
+from fabci.machine.view import Machine
+from fabci.model.errors import MissingPart
 from fabci.model.settings import Settings
 
 Env = Mapping[str, str | None]
@@ -21,6 +25,7 @@ _VARIABLES = (
     "JENKINS_RUN_TESTS",
     "JENKINS_TEST_PERF",
 )
+_WITHIN_A_HOST = re.compile(r"self|sh?m|mm|posix|sysv|cma|knem|xpmem|(cuda|gdr|rocm|ze)(_\w+)?")
 _FIRST_PORT, _PORTS, _PORTS_APART = 33000, 1000, 100
 
 
@@ -30,14 +35,36 @@ class Job:
     seed: int
     environ: Mapping[str, str] = field(default_factory=lambda: os.environ)
     root: Path = Path("/")
+    hosts: Hosts | None = None
+    """None unless the tests run on SSH hosts."""
+
+    @property
+    def machine(self) -> Machine:
+        return Machine(self.root, self.hosts[0] if self.hosts else None)
 
     @functools.cached_property
     def network(self) -> Network:
-        return Network(self.root)
+        return Network(self.machine)
+
+    @functools.cached_property
+    def _second_network(self) -> Network:
+        return Network(Machine(self.root, self.hosts[1] if self.hosts else None))
+
+    def can_cross(self, transports: str | None, device: str | None) -> bool:
+        """Whether the second host can reach the first with this UCX_TLS, on this device."""
+        if not self.hosts or all(map(_WITHIN_A_HOST.fullmatch, (transports or "all").split(","))):
+            return False
+        second = self._second_network
+        if not device or device in second.ib_ports():
+            return True
+        # A bridge for containers has the same address on every host, and leads to none.
+        is_up = device in second.active_interfaces()
+        return is_up and second.addresses(device) != self.network.addresses(device)
 
     @functools.cached_property
     def cuda(self) -> Cuda:
-        return find_cuda(self.settings.ucx.cuda_module, self.settings.ucx.gdrcopy_module, self.root)
+        options = self.settings.ucx
+        return find_cuda(options.cuda_module, options.gdrcopy_module, self.machine)
 
     @property
     def variables(self) -> dict[str, str]:
@@ -46,12 +73,12 @@ class Job:
 
     @property
     def affinity(self) -> list[int]:
-        """The cores that this executor is held to, if any."""
-        return executor_cpus(self.environ)
+        """The cores that this executor is held to, if any. It holds none of a host's."""
+        return [] if self.hosts else executor_cpus(self.environ)
 
     @property
     def cpus(self) -> list[int]:
-        return self.affinity or usable_cpus()
+        return list(self.hosts[0].facts.cpus) if self.hosts else self.affinity or usable_cpus()
 
     @property
     def why_no_tests(self) -> str:
@@ -71,7 +98,7 @@ class Job:
             return "JENKINS_NO_VALGRIND is set"
         if not self.settings.ucx.valgrind:
             return "turned off"
-        machine = platform.machine()
+        machine = self.hosts[0].facts.platform.split()[0] if self.hosts else platform.machine()
         return f"not run on {machine}" if machine.startswith(("aarch", "ppc")) else ""
 
     @property
@@ -97,6 +124,12 @@ class Job:
         """Keeps what Maven downloads from one build to the next."""
         workspace = self.environ.get("WORKSPACE")
         return str(Path(workspace, ".deps") if workspace else Path(self.settings.cache, "maven"))
+
+    def lacks(self, what: str, module: str) -> MissingPart:
+        if self.hosts:
+            name = self.hosts[0].name
+            return MissingPart(f"PATH on {name} lacks {what}, and fabci loads no modules on hosts")
+        return MissingPart(f"neither the module {module} nor PATH has {what}")
 
     def gpus(self, count: int) -> dict[str, str]:
         """Gives this worker its own GPUs, where there are enough."""

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fabci.execution.probes import ask
-from fabci.model.commands import PORT, Command, Expect, Ready, Side, Test, Verdict
+from fabci.model.commands import PORT, SERVER, Command, Expect, Ready, Side, Test, Verdict
 from fabci.model.compilers import compiler_for
 from fabci.model.results import Outcome
 from fabci.readers.text import printable
@@ -17,6 +16,8 @@ from fabci.suites.ucx.job import Env, Job
 
 Review = Callable[[Path, Verdict], Verdict]
 LOCALHOST = "127.0.0.1"
+IN_A_COPY = "has paths of the build compiled in, and the hosts do not share its tree"
+_LOOPBACK = re.compile(r"127(\.\d+){3}|localhost|::1")
 _EXAMPLES = ("share/ucx/examples", "share/doc/libucx-dev/examples")
 
 
@@ -35,15 +36,17 @@ class Kit:
     ucx: Installation
     job: Job
     work: Path
-    """A directory that the suite's tests share. It stays, beside their logs."""
+    """A directory of the controller for the suite's files. It stays, beside the logs."""
     scratch: Path
-    """One that goes when the suite ends."""
+    """One of the hosts, which goes when the suite ends."""
     env: Env = field(default_factory=dict)
     """What the suite's modules change."""
     preparations: list[Test] = field(default_factory=list)
     """Run first and in order, by each worker that has any of the suite's tests."""
     files: dict[Path, str] = field(default_factory=dict)
     """Written before that."""
+    copied: set[str] = field(default_factory=set)
+    """The files of the tree and the source of which some host has only a copy."""
     _absent: dict[str, tuple[str, Outcome]] = field(default_factory=dict)
 
     def installed(self, name: str) -> str:
@@ -51,6 +54,16 @@ class Kit:
 
     def built(self, name: str) -> str:
         return self._located(self.ucx.tree, name)
+
+    def in_place(self, name: str) -> str:
+        """A file of the tree that works only where it was built."""
+        if (path := self.built(name)) in self.copied:
+            self._absent[path] = f"{name} {IN_A_COPY}", Outcome.SKIPPED
+        return path
+
+    def output(self, name: str) -> str:
+        """A file that one test writes and another reads."""
+        return str((self.scratch if self.job.hosts else self.work) / name)
 
     def source(self, name: str) -> str:
         return self._located(self.ucx.source, name)
@@ -64,15 +77,21 @@ class Kit:
         source = next(filter(Path.exists, places), None)
         if self.has(built := self.built(f"examples/{name}")) or not source:
             return built
-        return self.compiled(name, str(source), "-lucp", "-luct", "-lucs")
+        return self.compiled(name, str(source), "-lucp", "-luct", "-lucs", for_pairs=True)
 
-    def compiled(self, name: str, source: str, *libraries: str) -> str:
+    def compiled(self, name: str, source: str, *libraries: str, for_pairs: bool = False) -> str:
         prefix, program = self.ucx.prefix, str(self.scratch / name)
         settings = self.job.settings
         compiler = compiler_for(settings.compiler, settings.compilers)
         places = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath={prefix}/lib"]
         argv = [compiler.cc, "-o", program, source, *libraries, *places]
-        self.prepare(self.single(f"compile {name}", *argv, env=compiler.env), program)
+        command = dataclasses.replace(self.command(*argv, env=compiler.env), cwd=self.scratch)
+        steps = [f"compile {name}"]
+        if for_pairs and self.job.hosts and len(self.job.hosts) > 1:
+            steps.append(f"compile {name} for the client")
+        for host, step in enumerate(steps):
+            side = Side("test", command, host=host)
+            self.prepare(Test(step, [side], settings.ucx.timeout), program)
         return program
 
     def prepare(self, test: Test, product: str) -> None:
@@ -99,12 +118,16 @@ class Kit:
 
     def command(self, *argv: str, env: Env | None = None) -> Command:
         common = {**self.job.env, **self.env}
-        own = {**common, **self.ucx.library_path(common), **(env or {})}
+        libraries = self.ucx.library_path(common, on_hosts=bool(self.job.hosts))
+        own = {**common, **libraries, **(env or {})}
         return Command(argv, {**own, **self.job.settings.ucx.env}, cpus=self.job.affinity)
 
     def says(self, *argv: str) -> str:
         """What a quick command prints on either stream, whatever its exit code."""
-        return ask("sh", "-c", '"$@" 2>&1 || true', "sh", *argv, env=self.command().env) or ""
+        return self.ask("sh", "-c", '"$@" 2>&1 || true', "sh", *argv) or ""
+
+    def ask(self, *argv: str) -> str | None:
+        return self.job.machine.ask(*argv, env=self.command().env)
 
     def single(
         self, name: str, *argv: str, env: Env | None = None, review: Review | None = None
@@ -113,11 +136,21 @@ class Kit:
         return Test(name, [side], self.job.settings.ucx.timeout, review=review)
 
     def pair(
-        self, name: str, argv: Sequence[str], to_server: Sequence[str], env: Env | None = None
+        self,
+        name: str,
+        argv: Sequence[str],
+        to_server: Sequence[str],
+        env: Env | None = None,
+        device: str | None = None,
     ) -> Test:
+        """The client is on the second host, if its address, transports and device allow that."""
         server = self.command(*argv, "-p", PORT, env=env)
+        is_loopback = any(map(_LOOPBACK.fullmatch, to_server))
+        crosses = not is_loopback and self.job.can_cross(server.env.get("UCX_TLS"), device)
+        if not crosses:
+            to_server = [word.replace(SERVER, LOCALHOST) for word in to_server]
         client = self.command(*argv, *to_server, "-p", PORT, env=env)
-        sides = [Side("server", server), Side("client", client)]
+        sides = [Side("server", server), Side("client", client, host=int(crosses))]
         return Test(name, sides, self.job.settings.ucx.timeout, Ready([PORT]), pin=True)
 
     def runnable(self, item: Item) -> Item:
@@ -139,17 +172,19 @@ class Kit:
                 self._absent[path] = reason, Outcome.ERROR
             else:
                 self._absent[path] = f"this installation of {ucx} has no {name}", Outcome.SKIPPED
+        elif self.job.hosts and directory != self.ucx.prefix:
+            self.copied |= {path} if self.ucx.provide(self.job.hosts, Path(path)) else set()
         return path
 
 
 def expecting(test: Test, /, **by_role: Expect) -> Test:
     """A side that may be ended by a signal leaves no core."""
-    sides = [
-        Side(side.role, dataclasses.replace(side.command, may_dump_core=False), by_role[side.role])
-        if side.role in by_role
-        else side
-        for side in test.sides
-    ]
+
+    def expect(side: Side) -> Side:
+        command = dataclasses.replace(side.command, may_dump_core=False)
+        return dataclasses.replace(side, command=command, expect=by_role[side.role])
+
+    sides = [expect(side) if side.role in by_role else side for side in test.sides]
     return dataclasses.replace(test, sides=sides)
 
 

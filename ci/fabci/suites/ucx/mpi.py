@@ -2,12 +2,8 @@
 
 import contextlib
 import dataclasses
-import os
-import shutil
 from collections.abc import Iterator, Sequence
 
-from fabci.execution.probes import ask
-from fabci.machine import modules
 from fabci.model.commands import Test
 from fabci.model.errors import MissingPart
 from fabci.suites.ucx import perftest
@@ -27,17 +23,18 @@ def open_mpi(job: Job) -> Env:
     """The module's, or else the one on PATH."""
     env: Env = {}
     with contextlib.suppress(MissingPart):
-        env = modules.load(job.settings.ucx.mpi_module, job.cuda.env)
-    version = ask("mpirun", "--version", env=env) or ""
-    has_compiler = shutil.which("mpicc", path=env.get("PATH"))
+        env = job.machine.load(job.settings.ucx.mpi_module, job.cuda.env)
+    version = job.machine.ask("mpirun", "--version", env=env) or ""
+    has_compiler = job.machine.has_program("mpicc", env)
     if not has_compiler or not any(name in version for name in ("Open MPI", "OpenRTE")):
-        module = job.settings.ucx.mpi_module
-        raise MissingPart(f"neither the module {module} nor PATH has Open MPI's mpirun and mpicc")
+        raise job.lacks("Open MPI's mpirun and mpicc", job.settings.ucx.mpi_module)
     return env
 
 
 def mpi_tests(kit: Kit) -> Iterator[Item]:
-    if kit.ucx.tree:
+    if kit.ucx.tree and kit.built("Makefile") in kit.copied:
+        yield NotRun("installcheck", "make needs the build tree, which the hosts do not share")
+    elif kit.ucx.tree:
         check = kit.single("installcheck", "make", "-C", str(kit.ucx.tree), "installcheck")
         yield dataclasses.replace(check, exclusive=["ucx installcheck"])
     else:
@@ -59,7 +56,7 @@ def _perftest(kit: Kit) -> Iterator[Item]:
 
 
 def malloc_hooks(kit: Kit) -> Iterator[Item]:
-    program = kit.built("test/mpi/test_memhooks")
+    program = kit.in_place("test/mpi/test_memhooks")
     preload = {"LD_PRELOAD": kit.built("src/ucm/.libs/libucm.so")}
     for mode in ("reloc", "bistro"):
         for name in _HOOK_TESTS:
@@ -73,6 +70,6 @@ def malloc_hooks(kit: Kit) -> Iterator[Item]:
 
 def _launch(kit: Kit, name: str, ranks: int, argv: Sequence[str], exported: Env) -> Test:
     exports = [word for key, value in exported.items() for word in ("-x", f"{key}={value}")]
-    as_root = ["--allow-run-as-root"] if os.geteuid() == 0 else []
+    as_root = ["--allow-run-as-root"] if kit.job.machine.is_root else []
     launcher = [*_MPIRUN, *as_root, "--oversubscribe", "-np", str(ranks), *exports]
     return dataclasses.replace(kit.single(name, *launcher, *argv), cores_per_side=ranks)

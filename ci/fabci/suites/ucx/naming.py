@@ -29,6 +29,7 @@ class Naming:
         if options.prefix:
             parts = [Path(options.prefix).name, short_digest(options.prefix)]
         parts += [self.variant, *(f"{name}={value}" for name, value in sorted(options.env.items()))]
+        parts += self.run.hosts.name_parts
         return f"ucx.{suite.name}({'-'.join(filter(None, [*parts, *share.name_parts]))})"
 
     def reproduce(self, suite: Suite, **changes: object) -> str:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fabci.model.commands import Test, Verdict
+from fabci.model.commands import SERVER, Test, Verdict
 from fabci.model.results import Measurement, Outcome
 from fabci.readers.logs.tables.own import tables_of
 from fabci.readers.logs.tables.perftest import PERFTEST
 from fabci.suites.ucx.job import Env
-from fabci.suites.ucx.kit import LOCALHOST, Item, Kit, NotRun
+from fabci.suites.ucx.kit import Item, Kit, NotRun
 
 _CONFIG, _IN_SOURCE = "share/ucx/perftest", "contrib/ucx_perftest_config"
 _WITHOUT_CONFIG = {
@@ -57,9 +57,11 @@ def perftest(kit: Kit) -> Iterator[Item]:
     ucp = ucp_command(kit)
     uct = _command(kit, _types(kit, "uct", ["uct"], cuda=False), _sizes(kit, "sizes", "-n 100"))
     for one in devices(kit):
-        yield _pair(kit, f"{one.name} uct", [*uct, "-d", one.name, *one.transports], one.env)
-        yield _pair(kit, f"{one.name} ucp", ucp, one.env)
-        threaded = _pair(kit, f"{one.name} ucp 2 threads", [*ucp, "-T", "2"], one.env)
+        yield _pair(
+            kit, f"{one.name} uct", [*uct, "-d", one.name, *one.transports], one.env, one.name
+        )
+        yield _pair(kit, f"{one.name} ucp", ucp, one.env, one.name)
+        threaded = _pair(kit, f"{one.name} ucp 2 threads", [*ucp, "-T", "2"], one.env, one.name)
         # Unpinned, two threads that talk to each other may share a core and spin away their turns.
         yield dataclasses.replace(threaded, cores_per_side=2 if len(kit.job.cpus) >= 4 else 1)
         yield measured(
@@ -95,8 +97,8 @@ def measured(test: Test) -> Test:
     return dataclasses.replace(test, review=_review, measure=_measurements)
 
 
-def _pair(kit: Kit, label: str, argv: Sequence[str], env: Env) -> Test:
-    return measured(kit.pair(f"ucx_perftest[{label}]", argv, [LOCALHOST], env))
+def _pair(kit: Kit, label: str, argv: Sequence[str], env: Env, device: str | None = None) -> Test:
+    return measured(kit.pair(f"ucx_perftest[{label}]", argv, [SERVER], env, device))
 
 
 def _command(kit: Kit, types: str, sizes: str) -> list[str]:

@@ -7,18 +7,19 @@ from dataclasses import dataclass, field
 
 from packaging.version import Version
 
-from fabci.machine import modules
-from fabci.machine.abilities import version_of
+from fabci.machine.abilities import version_in
 from fabci.model.commands import FAILING_CODES, Expect
 from fabci.model.errors import MissingPart
 from fabci.suites.gtest.program import VALGRIND, Program
 from fabci.suites.ucx.installation import GTEST
 from fabci.suites.ucx.job import Env, Job
-from fabci.suites.ucx.kit import Item, Kit, expecting, shows
+from fabci.suites.ucx.kit import IN_A_COPY, Item, Kit, expecting, shows
 
 BINARY = f"{GTEST}/gtest"
 TIMED = "*perf*"
 """The tests that check their own speed, which others beside them would spoil."""
+_IN_PLACE = "malloc_hook_dlopen.*:test_config.test_config_file*"
+"""The tests that open files of the tree or the source."""
 _OLDEST_VALGRIND = Version("3.10.0")
 _WATCHDOG_SAYS = "^Connection timed out - abort testing$"
 # The first two are what `make test` sets.
@@ -78,6 +79,10 @@ MALLOPT = GtestRun(
 MMAP_PTRS = GtestRun("malloc_hook_cplusplus.mmap_ptrs", {"MALLOC_MMAP_THRESHOLD_": "16384"})
 
 
+def skips(kit: Kit) -> dict[str, str]:
+    return {_IN_PLACE: f"it {IN_A_COPY}"} if kit.built(BINARY) in kit.copied else {}
+
+
 def cuda_hooks(mode: str) -> GtestRun:
     return GtestRun("cuda_hooks.*", {"UCX_MEM_CUDA_HOOK_MODE": mode, "UCX_MEM_LOG_LEVEL": "diag"})
 
@@ -96,10 +101,11 @@ def watchdog(kit: Kit, times: Sequence[int] = (5, 60, 300)) -> Iterator[Item]:
 def valgrind(job: Job) -> Env:
     if reason := job.why_no_valgrind:
         raise TurnedOff(f"valgrind: {reason}")
-    if (found := version_of("valgrind", "--version")) and found >= _OLDEST_VALGRIND:
+    found = version_in(job.machine.ask("valgrind", "--version") or "")
+    if found and found >= _OLDEST_VALGRIND:
         return {}
     try:
-        return modules.load(job.settings.ucx.valgrind_module, job.cuda.env)
+        return job.machine.load(job.settings.ucx.valgrind_module, job.cuda.env)
     except MissingPart as problem:
         state = f"{found} is older than {_OLDEST_VALGRIND}" if found else "is not installed"
         raise MissingPart(f"valgrind {state}, and {problem}") from None
