@@ -47,6 +47,7 @@ class Kit:
     """Written before that."""
     copied: set[str] = field(default_factory=set)
     """The files of the tree and the source of which some host has only a copy."""
+    _provided: set[str] = field(default_factory=set)
     _absent: dict[str, tuple[str, Outcome]] = field(default_factory=dict)
 
     def installed(self, name: str) -> str:
@@ -172,8 +173,10 @@ class Kit:
                 self._absent[path] = reason, Outcome.ERROR
             else:
                 self._absent[path] = f"this installation of {ucx} has no {name}", Outcome.SKIPPED
-        elif self.job.hosts and directory != self.ucx.prefix:
-            self.copied |= {path} if self.ucx.provide(self.job.hosts, Path(path)) else set()
+        elif self.job.hosts and directory != self.ucx.prefix and path not in self._provided:
+            self._provided.add(path)
+            if self.ucx.provide(self.job.hosts, Path(path)):
+                self.copied.add(path)
         return path
 
 
