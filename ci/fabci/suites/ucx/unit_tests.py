@@ -18,7 +18,7 @@ from fabci.suites.ucx.kit import IN_A_COPY, Item, Kit, expecting, shows
 BINARY = f"{GTEST}/gtest"
 TIMED = "*perf*"
 """The tests that check their own speed, which others beside them would spoil."""
-_IN_PLACE = "malloc_hook_dlopen.*:test_config.test_config_file*"
+_IN_PLACE = "malloc_hook_dlopen.*:test_config.test_config_file*:test_sys.module"
 """The tests that open files of the tree or the source."""
 _OLDEST_VALGRIND = Version("3.10.0")
 _WATCHDOG_SAYS = "^Connection timed out - abort testing$"
@@ -53,13 +53,16 @@ class GtestRun:
         )
         env = {**_USUAL, **job.gpus(1), **self.env, **options.env}
         launcher = ["stdbuf", "-e0", "-o0"]
+        searched = _tree_libraries(kit)
         if self.valgrind:
             suppressions = kit.source("contrib/valgrind.supp")
             launcher += [*VALGRIND, *[f"--suppressions={suppressions}"] * kit.has(suppressions)]
             launcher += options.valgrind_args
             if libraries := kit.ucx.configured("VALGRIND_LIBPATH"):  # verbs, built for valgrind
-                usual = kit.command().env.get("LD_LIBRARY_PATH", job.environ.get("LD_LIBRARY_PATH"))
-                env["LD_LIBRARY_PATH"] = ":".join(filter(None, [libraries, usual]))
+                searched.insert(0, libraries)
+        if searched:
+            usual = kit.command().env.get("LD_LIBRARY_PATH", job.environ.get("LD_LIBRARY_PATH"))
+            env["LD_LIBRARY_PATH"] = ":".join(filter(None, [*searched, usual]))
         return Program(
             kit.command(kit.built(BINARY), "-s", str(job.seed), *retries, *options.args, env=env),
             options.timeout,
@@ -77,6 +80,13 @@ MALLOPT = GtestRun(
     {"UCX_IB_RCACHE": "n", "MALLOC_TRIM_THRESHOLD_": "-1", "MALLOC_MMAP_THRESHOLD_": "-1"},
 )
 MMAP_PTRS = GtestRun("malloc_hook_cplusplus.mmap_ptrs", {"MALLOC_MMAP_THRESHOLD_": "16384"})
+
+
+def _tree_libraries(kit: Kit) -> list[str]:
+    """They go before the installed ones, which would not find gtest's own module."""
+    if not kit.ucx.tree or kit.built(BINARY) in kit.copied:
+        return []
+    return [str(kit.ucx.tree / f"src/{name}/.libs") for name in ("ucs", "ucm", "uct", "ucp")]
 
 
 def skips(kit: Kit) -> dict[str, str]:
