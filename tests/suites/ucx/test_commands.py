@@ -133,6 +133,16 @@ def test_mpi(kit):
     assert "libucm.so" in words(tests["memhooks[malloc_hooks bistro LD_PRELOAD]"])
 
 
+def test_mpi_ranks_cross_where_a_pair_would(kit, monkeypatch):
+    monkeypatch.setattr(Job, "can_cross", lambda _, tls, device: tls != "shm")
+    tests = planned(mpi.mpi_tests, kit())
+    line = words(tests["ucx_perftest[eno1 ucp mpi]"])
+    assert "--host {server},{client}" in line and "plm_rsh_agent {ssh}" in line
+    assert "--leave-session-attached" in line and "-x UCX_TCP_PORT_RANGE" in line
+    for name in ("memory ucp mpi", "eno1 ucp mpi loopback"):
+        assert "--host" not in words(tests[f"ucx_perftest[{name}]"])
+
+
 def test_static_cuda_must_fail_under_reloc_only(kit):
     tests = planned(checks.malloc_hook, kit())
     passes = [
@@ -159,6 +169,7 @@ def test_gtest(kit, environ, retries):
     command = unit_tests.UNDER_VALGRIND.program(kit(**environ)).running(["a.b"])
     assert ("-p 10 -i 2.0" in str(command)) == retries and "valgrind.supp" in str(command)
     assert command.env["CUDA_VISIBLE_DEVICES"] == "2" and "--gtest_random_seed=7" in command.argv
+    assert command.env["LD_LIBRARY_PATH"].partition(":")[0].endswith("src/ucs/.libs")
 
 
 def test_a_program_that_is_gone_is_an_error_that_says_so(kit):

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from fabci.model.commands import Test
+from fabci.model.commands import CLIENT, SERVER, SSH, Test
 from fabci.model.errors import MissingPart
 from fabci.suites.ucx import perftest
 from fabci.suites.ucx.job import Env, Job
@@ -13,8 +13,14 @@ from fabci.suites.ucx.kit import Item, Kit, NotRun
 # MPI itself keeps off UCX and off the fabric, so that only the program under test uses them.
 _MPIRUN = (
     *("mpirun", "--bind-to", "none", "-x", "UCX_ERROR_SIGNALS", "-x", "UCX_HANDLE_ERRORS"),
-    *("-mca", "pml", "ob1", "-mca", "btl", "tcp,self", "-mca", "btl_tcp_if_include", "lo"),
+    *("-mca", "pml", "ob1", "-mca", "btl", "tcp,self"),
     *("-mca", "orte_allowed_exit_without_sync", "1", "-mca", "coll", "^hcoll,ml"),
+)
+_ON_ONE_HOST = ("-mca", "btl_tcp_if_include", "lo")
+_ON_TWO_HOSTS = (
+    *("--host", f"{SERVER},{CLIENT}", "--map-by", "node"),
+    *("-mca", "plm_rsh_agent", SSH, "-mca", "plm_rsh_no_tree_spawn", "1"),
+    "--leave-session-attached",  # a daemon that detaches is ended with its command
 )
 _HOOK_TESTS = ("malloc_hooks", "malloc_hooks_unmapped", "external_events", "flag_no_install")
 
@@ -51,8 +57,17 @@ def _perftest(kit: Kit) -> Iterator[Item]:
         return
     for device in perftest.devices(kit):
         name = f"ucx_perftest[{device.name} ucp mpi"
-        yield perftest.measured(_launch(kit, f"{name}]", 2, ucp, device.env))
+        place = _place(kit, device)
+        yield perftest.measured(_launch(kit, f"{name}]", 2, ucp, device.env, place))
         yield perftest.measured(_launch(kit, f"{name} loopback]", 1, [*ucp, "-l"], device.env))
+
+
+def _place(kit: Kit, device: perftest.Device) -> Sequence[str]:
+    """Where two ranks run. One on another host inherits nothing of mpirun's environment."""
+    if not kit.job.can_cross(device.env["UCX_TLS"], device.name):
+        return _ON_ONE_HOST
+    names = [name for name, value in kit.command().env.items() if value is not None]
+    return [*_ON_TWO_HOSTS, *(word for name in names for word in ("-x", name))]
 
 
 def malloc_hooks(kit: Kit) -> Iterator[Item]:
@@ -68,8 +83,15 @@ def malloc_hooks(kit: Kit) -> Iterator[Item]:
             yield kit.single(name, preload["LD_PRELOAD"])
 
 
-def _launch(kit: Kit, name: str, ranks: int, argv: Sequence[str], exported: Env) -> Test:
+def _launch(
+    kit: Kit,
+    name: str,
+    ranks: int,
+    argv: Sequence[str],
+    exported: Env,
+    place: Sequence[str] = _ON_ONE_HOST,
+) -> Test:
     exports = [word for key, value in exported.items() for word in ("-x", f"{key}={value}")]
     as_root = ["--allow-run-as-root"] if kit.job.machine.is_root else []
-    launcher = [*_MPIRUN, *as_root, "--oversubscribe", "-np", str(ranks), *exports]
+    launcher = [*_MPIRUN, *place, *as_root, "--oversubscribe", "-np", str(ranks), *exports]
     return dataclasses.replace(kit.single(name, *launcher, *argv), cores_per_side=ranks)
