@@ -44,8 +44,6 @@ def run(ws):
     with lab(ws.tmp, 8) as hosts:
         yield warm_command(ws, hosts)
         yield many_ranks(ws, hosts)
-    if os.environ.get("BENCH_QUICK"):
-        return
     with lab(ws.tmp, 2) as hosts:
         yield from quick_suite(ws, hosts)
 

@@ -8,6 +8,7 @@ import pytest
 from fabci.machine.cpus import usable_cpus
 from fabci.machine.devices import missing_device
 from fabci.machine.packages import NEEDS
+from fabci.machine.view import Machine
 from tests.lab.workspace import ROOT
 
 
@@ -19,10 +20,10 @@ def test_a_cgroup_quota_limits_the_cpus(tmp_path):
 
 
 def test_devices(tmp_path):
-    assert missing_device("tcp", tmp_path) is None
-    assert "needs an RDMA device" in missing_device("verbs", tmp_path)
+    assert missing_device("tcp", Machine(tmp_path)) is None
+    assert "needs an RDMA device" in missing_device("verbs", Machine(tmp_path))
     (tmp_path / "sys/class/infiniband/mlx5_0").mkdir(parents=True)
-    assert missing_device("verbs", tmp_path) is None
+    assert missing_device("verbs", Machine(tmp_path)) is None
 
 
 def test_doctor_names_what_each_missing_part_needs(ws):

@@ -1,9 +1,7 @@
 """Whether this machine has the hardware that a provider or a kind of memory needs."""
 
-from collections.abc import Callable
-from pathlib import Path
 
-from fabci.execution.host import Host
+from fabci.machine.view import Machine
 
 _RDMA = ("an RDMA device", "sys/class/infiniband/*")
 _OMNI_PATH = ("an Omni-Path adapter", "dev/hfi1*")
@@ -26,21 +24,12 @@ MEMORY_DEVICES = {
 }
 
 
-def missing_device(name: str, root: Path = Path("/")) -> str | None:
-    """Why the provider or device memory `name` cannot be used here, if it cannot."""
-    return _missing(name, lambda pattern: any(root.glob(pattern)), "")
-
-
-def missing_on(host: Host, name: str) -> str | None:
-    def matches(pattern: str) -> bool:
-        return host.ask("sh", "-c", 'set -- /$1; test -e "$1"', "sh", pattern) is not None
-
-    return _missing(name, matches, f" on {host.name}")
-
-
-def _missing(name: str, matches: Callable[[str], bool], where: str) -> str | None:
+def missing_device(name: str, machine: Machine | None = None) -> str | None:
+    """Why the provider or device memory `name` cannot be used there, if it cannot."""
+    machine = machine or Machine()
     if need := PROVIDER_DEVICES.get(name) or MEMORY_DEVICES.get(name):
         what, pattern = need
-        if not matches(pattern):
+        if not machine.glob(pattern):
+            where = f" on {machine.host.name}" if machine.host else ""
             return f"{name} needs {what}, and nothing matches /{pattern}{where}"
     return None

@@ -8,8 +8,9 @@ from pathlib import Path
 from fabci.builds.builder import Build
 from fabci.builds.delivery import build_for_hosts, prefix_for_hosts
 from fabci.execution.files import short_digest
-from fabci.machine.devices import missing_device, missing_on
+from fabci.machine.devices import missing_device
 from fabci.machine.toolchain import find_toolchain
+from fabci.machine.view import Machine
 from fabci.model.commands import Command
 from fabci.model.compilers import compiler_label
 from fabci.model.errors import FabciError, HostError, Interrupted, MissingPart, UsageError
@@ -78,12 +79,10 @@ def preparing(
 
 
 def require_devices(run: Run, names: Sequence[str]) -> None:
-    for name in names:
-        if not run.hosts.names:
-            problems = [missing_device(name)]
-        else:
-            problems = [] if run.dry_run else [missing_on(host, name) for host in run.hosts.remote]
-        for problem in filter(None, problems):
+    if run.dry_run and run.hosts.names:
+        return
+    for machine in [Machine(host=host) for host in run.hosts.remote] if run.hosts.names else [None]:
+        for problem in filter(None, (missing_device(name, machine) for name in names)):
             if not run.dry_run:
                 raise MissingPart(problem)
             run.console.warn(problem)

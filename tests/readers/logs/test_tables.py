@@ -181,3 +181,11 @@ def test_nccl_may_print_in_the_middle_of_a_row(piece):
     info = "gpu-7:31:31 [0] NCCL INFO 2 rings\n"
     (case,) = read(NCCL.replace(piece, piece + info + info))
     assert case.outcome.value == "passed" and figures(case) == figures(read(NCCL)[0])
+
+
+def test_imb_mt_has_no_last_line():
+    log = (
+        "#    Intel(R) MPI Benchmarks 2021.11, MT part\n# Benchmarking ReduceMT\n"
+        "# #processes = 2 (threads: 1)\n #bytes #repetitions t_avg[usec]\n 16 5 11.05\n"
+    )
+    assert [case.outcome.value for case in read(log)] == ["passed"]

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from fabci.builds.builder import Build
 from fabci.model.results import Outcome
 from fabci.model.settings import Settings
+from fabci.suites.items import NotRun
 from fabci.suites.ucx import checks, examples, mpi, perftest, unit_tests
 from fabci.suites.ucx.installation import Installation
 from fabci.suites.ucx.job import Job
-from fabci.suites.ucx.kit import Kit, NotRun
+from fabci.suites.ucx.kit import Kit
 from tests.lab.hardware import cluster_node, write_all
 
 CONFIG = {

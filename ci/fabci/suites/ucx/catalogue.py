@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from fabci.model.errors import MissingPart
+from fabci.suites.items import Item
 from fabci.suites.ucx import checks, examples, mpi, perftest, unit_tests
 from fabci.suites.ucx.job import Env, Job
-from fabci.suites.ucx.kit import Item, Kit
+from fabci.suites.ucx.kit import Kit
 from fabci.suites.ucx.unit_tests import GtestRun
 
 DEVEL, RELEASE = "devel", "release"

@@ -10,8 +10,9 @@ from pathlib import Path
 from fabci.machine.abilities import may_ptrace
 from fabci.model.commands import FAILING_CODES, Expect, Test
 from fabci.model.results import Outcome
+from fabci.suites.items import Item, NotRun
 from fabci.suites.ucx.job import Env
-from fabci.suites.ucx.kit import Item, Kit, NotRun, expecting, never_shows, shows
+from fabci.suites.ucx.kit import Kit, expecting, never_shows, shows
 
 _INFO = "bin/ucx_info"
 _NO_IB = never_shows(r"(?i)component:\s*ib\s*$", "the IB module was loaded though it is disabled")

@@ -16,13 +16,14 @@ from fabci.plan.shards import Share
 from fabci.reports.durations import ITEM
 from fabci.run import Recorder, Reported, Run
 from fabci.suites.gtest.suite import GtestSuite, chosen_seed, run_gtest
+from fabci.suites.items import Item, NotRun
 from fabci.suites.preview import preview
 from fabci.suites.ucx import catalogue, unit_tests
 from fabci.suites.ucx.builds import Builds
 from fabci.suites.ucx.catalogue import Suite
 from fabci.suites.ucx.installation import Installation
 from fabci.suites.ucx.job import Env, Job
-from fabci.suites.ucx.kit import Item, Kit, NotRun
+from fabci.suites.ucx.kit import Kit
 from fabci.suites.ucx.naming import Naming
 
 

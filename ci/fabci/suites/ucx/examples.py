@@ -6,8 +6,9 @@ import signal
 from collections.abc import Iterator, Sequence
 
 from fabci.model.commands import ANY_EXIT, PORT, SERVER, Expect, Ready, Test
+from fabci.suites.items import Item, NotRun
 from fabci.suites.ucx.job import Env
-from fabci.suites.ucx.kit import LOCALHOST, Item, Kit, NotRun, expecting
+from fabci.suites.ucx.kit import LOCALHOST, Kit, expecting
 
 _TRANSPORTS = ("all", "tcp,cuda", "shm,cuda")
 _MODES = ("-w", "-f", "-b", "-erecv", "-esend", "-ekeepalive")

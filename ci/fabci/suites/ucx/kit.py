@@ -11,6 +11,7 @@ from fabci.model.commands import PORT, SERVER, Command, Expect, Ready, Side, Tes
 from fabci.model.compilers import compiler_for
 from fabci.model.results import Outcome
 from fabci.readers.text import printable
+from fabci.suites.items import Item, NotRun
 from fabci.suites.ucx.installation import Installation
 from fabci.suites.ucx.job import Env, Job
 
@@ -19,16 +20,6 @@ LOCALHOST = "127.0.0.1"
 IN_A_COPY = "has paths of the build compiled in, and the hosts do not share its tree"
 _LOOPBACK = re.compile(r"127(\.\d+){3}|localhost|::1")
 _EXAMPLES = ("share/ucx/examples", "share/doc/libucx-dev/examples")
-
-
-@dataclass(frozen=True)
-class NotRun:
-    name: str
-    reason: str
-    outcome: Outcome = Outcome.SKIPPED
-
-
-Item = Test | NotRun
 
 
 @dataclass

@@ -11,9 +11,10 @@ from fabci.machine.abilities import version_in
 from fabci.model.commands import FAILING_CODES, Expect
 from fabci.model.errors import MissingPart
 from fabci.suites.gtest.program import VALGRIND, Program
+from fabci.suites.items import Item
 from fabci.suites.ucx.installation import GTEST
 from fabci.suites.ucx.job import Env, Job
-from fabci.suites.ucx.kit import IN_A_COPY, Item, Kit, expecting, shows
+from fabci.suites.ucx.kit import IN_A_COPY, Kit, expecting, shows
 
 BINARY = f"{GTEST}/gtest"
 TIMED = "*perf*"

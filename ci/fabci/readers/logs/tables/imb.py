@@ -58,7 +58,7 @@ class _Reader(TableReader):
     def _comment(self, line: str) -> Iterator[Case]:
         if re.match(_BANNER, line):
             yield from self.finish()
-            self._has_banner = True
+            self._has_banner = "MT part" not in line  # which prints no last line
         elif title := re.match(_TITLE, line):
             self._title, self._group, self._mode = title[1], "", ""
             yield from self.begin(Table(self._name))
