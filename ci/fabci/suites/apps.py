@@ -78,7 +78,10 @@ def _pinned(test: Test, hosts: Sequence[Host], *, pin: bool) -> Test:
 
 
 def _provide_programs(run: Run, test: Test) -> Test:
-    """A program that is named by its path is copied to the hosts that lack it."""
+    """A program that is named by its path is copied to the hosts that lack it.
+
+    A host that lacks the working directory gets a scratch one.
+    """
     sides = []
     for side in test.sides:
         program, *arguments = side.command.argv
@@ -86,5 +89,7 @@ def _provide_programs(run: Run, test: Test) -> Test:
             run.hosts.provide(path, exact=not Path(program).is_absolute())
             command = dataclasses.replace(side.command, argv=[str(path), *arguments])
             side = dataclasses.replace(side, command=command)
+        if run.hosts[side.host or 0].ask("test", "-d", Path.cwd()) is None:
+            side = dataclasses.replace(side, command=dataclasses.replace(side.command, cwd=None))
         sides.append(side)
     return dataclasses.replace(test, sides=sides)
