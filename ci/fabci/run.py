@@ -200,6 +200,8 @@ class Recorder:
         try:
             if not_started:
                 self._run.hosts.check()
+            if not_started and not self._run.settings.fail_fast:
+                raise HostError("the hosts failed")
         except HostError as lost:
             raise HostError(f"{lost}{detail}") from None
         for name in not_started:

@@ -9,6 +9,7 @@ from tests.lab.hosts import lab
 from tests.lab.projects import stand_in_fabtests, stand_in_libfabric
 from tests.lab.workspace import Workspace
 
+ECHO = "#!/bin/sh\nhostname; echo $1"
 WHERE = 'echo "$0 $(cat "${0%/*}/version")"'
 
 
@@ -68,9 +69,11 @@ def test_a_prefix_that_only_the_hosts_have_is_used_in_place(remote, apart):
 
 
 def test_a_program_named_by_its_path_is_copied(remote):
-    remote.write("mine", "#!/bin/sh\nhostname", 0o755)
-    remote.run("run-loopback-app", "--command", "./mine", "--hosts", "h2", "--name", "mine")
-    assert said(remote, "mine") == ["h2"]
+    other = f"/mnt{remote.write('mine', ECHO, 0o755)}"
+    remote.run(
+        "run-loopback-app", "--command", f"./mine {other}", "--hosts", "h2", "--name", "mine"
+    )
+    assert said(remote, "mine") == ["h2", other]
 
 
 def test_a_host_of_another_platform_builds_for_itself_once(remote, apart):

@@ -75,6 +75,7 @@ def test_arguments_and_variables_arrive_byte_for_byte(remote):
     words = "*sys.argv[1:], os.environ['ODD'], os.environ['FI_X']"
     code = f"import os, sys; print([os.fsencode(word) for word in ({words})])"
     flags = ["--command", python(code, *odd), "--env", f"ODD={''.join(odd)}"]
+    flags += ["--env", "IFS=1", "--env", "_setsid=true", "--env", "_token=x"]
     remote.run("run-loopback-app", "--hosts", "h1", *flags, env={"FI_X": "a;b"})
     expected = [os.fsencode(word) for word in (*odd, "".join(odd), "a;b")]
     assert remote.log(remote.only_case()["outputs"][0]).strip() == str(expected)
@@ -202,6 +203,13 @@ def test_a_host_cut_off_is_65_keeps_earlier_results_and_ends_its_own_processes(r
     assert cases["fi_second"]["reason"].startswith("lost the host h2: ")
     assert cases["(suite)"]["reason"].endswith("1 never started")
     assert "processes and files on h2" in remote.run("cleanup").text
+
+
+def test_what_a_login_prints_is_no_part_of_a_commands_output(ws, tmp_path):
+    chatty = 'ForceCommand printf ready; printf hello >&2; eval "$SSH_ORIGINAL_COMMAND"'
+    with lab(tmp_path, 1, "--sshd-option", chatty) as noisy:
+        ws.run("run-loopback-app", "--hosts", "h1", "--command", "{ssh} h1 echo own", env=noisy.env)
+    assert ws.log(ws.only_case()["outputs"][0]) == "own\n"
 
 
 def test_more_ranks_than_sshd_takes_sessions_or_logins(ws, tmp_path):

@@ -22,7 +22,7 @@ _SYSTEM_PARTS = tuple(
     map(Path, ("/bin", "/sbin", "/usr/bin", "/usr/sbin", "/usr/lib", "/usr/lib64"))
 )
 _LONGEST_PAUSE = 5.0
-_HOPELESS = ("Host key verification failed", "Bad configuration", "bad configuration", "it has no")
+_HOPELESS = ("Host key verification failed", "ad configuration", "it has no", "cannot create")
 
 
 class Hosts:

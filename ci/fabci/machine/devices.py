@@ -1,6 +1,5 @@
 """Whether this machine has the hardware that a provider or a kind of memory needs."""
 
-
 from fabci.machine.view import Machine
 
 _RDMA = ("an RDMA device", "sys/class/infiniband/*")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fabci.builds.builder import Build
+from fabci.execution.files import short_digest
 from fabci.model import values
 from fabci.model.commands import SERVER, Command, Test, Verdict
 from fabci.model.errors import FabciError, UsageError
@@ -47,13 +48,13 @@ def run_multinode(run: Run, ci: str | None, variant: str | None) -> None:
     """`ci` is what the original puts before the program's name: a directory, or a launcher."""
     settings, options = run.settings, run.settings.multinode
     provider = selected_provider(settings)
-    if len(run.hosts) * options.processes_per_node < 2:
-        raise UsageError("fi_multinode needs two ranks: give more --hosts or --processes-per-node")
+    _hosts_of_ranks(run)
     subject.check_usage(run, provider)
     cell = {"provider": provider.label} if ci is not None else subject.cell_of(settings, provider)
     shape = f"{len(run.hosts)}x{options.processes_per_node}"
     chosen = [variant] if variant else [f"{k}={v}" for k, v in sorted(options.env.items())]
     parts = [*subject.cell_parts(settings, cell), shape, options.capability, options.pattern]
+    parts += [ci and short_digest(ci)]
     name = f"multinode({'-'.join(filter(None, [*parts, *chosen]))})"
     build = None
     with contextlib.suppress(subject.CannotRun):
@@ -79,7 +80,7 @@ def program_of(build: Build) -> Program:
 
 def multinode_test(run: Run, program: Program, provider: Provider) -> Test:
     options = run.settings.multinode
-    hosts = [host for host in range(len(run.hosts)) for _ in range(options.processes_per_node)]
+    hosts = _hosts_of_ranks(run)
     argv = [*program.argv, "-n", str(len(hosts)), "-s", SERVER, "-p", str(provider)]
     argv += [program.capability_flag(run), options.capability]
     argv += ["-z", options.pattern] if options.pattern else []
@@ -87,6 +88,13 @@ def multinode_test(run: Run, program: Program, provider: Provider) -> Test:
     command = Command(argv, {**program.env, **options.env})
     test = ranks_test(PROGRAM, command, hosts, options.timeout)
     return dataclasses.replace(test, review=_review, reviewed_side=0, measure=_measure)
+
+
+def _hosts_of_ranks(run: Run) -> list[int]:
+    each = run.settings.multinode.processes_per_node
+    if len(run.hosts) * each < 2:
+        raise UsageError("fi_multinode needs two ranks: give more hosts, or more ranks on each")
+    return [host for host in range(len(run.hosts)) for _ in range(each)]
 
 
 def _named(before: str) -> Program:

@@ -38,7 +38,7 @@ def program_of(line):
         (
             ["--mpi", "mpich", "--launcher", "srun"],
             "srun --mpi=pmi2 --ntasks=4 --export=ALL --overlap --overcommit --kill-on-bad-exit=1 "
-            "--nodes=2 --nodelist=a,b --distribution=plane=2 sh",
+            "--nodes=2 --nodelist=a,b --distribution=plane=2 --time=31 sh",
         ),
     ],
 )
@@ -233,6 +233,8 @@ def test_mpichs_lists_for_each_change_and_weekly(middleware, ws):
         "pt2pt/absent 2": "error",
         "rma/put 2": "skipped",
     }
+    middleware("mpichtestsuite", "--filter", "fatal", says=says, env={"EXITS": "1"})
+    middleware("mpichtestsuite", "--filter", "fatal", says="bad usage", env={"EXITS": "1"}, code=1)
     middleware("mpichtestsuite", "--weekly", "--filter", "one", "--out", "w", says=says)
     assert list(ws.outcomes(out="w")) == ["pt2pt/one 2", "pt2pt/one 3 -type=MPI_INT"]
 

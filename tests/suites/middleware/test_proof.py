@@ -43,6 +43,8 @@ def test_the_wrong_library_is_named_when_the_run_fails_too(ring, ws):
     [
         ([], TCP + RING, {"SHADOWS": "1"}, "used no shared libfabric"),
         ([], TCP + RING, {"STARTED": "1"}, "only 1 of 2 ranks"),
+        ([], TCP + TCP + RING, {}, "ran as 2 separate jobs"),
+        (["--ranks", "3"], TCP + RING, {}, 'matches "ring: 3 ranks'),
         ([], RING, {}, "did not say which provider"),
         ([], TCP, {}, "no line of its output matches"),
         (["--provider", "udp"], TCP + RING, {}, "used the provider tcp, not udp"),

@@ -103,6 +103,9 @@ def test_srun(real, tmp_path, intel_mpi_home):
     with lab(tmp_path, 3, "--slurm") as cluster:
         flags = ["--test", "ring", "--mpi", "ompi,mpich,impi", "--launcher", "srun"]
         real.run("run-middleware", *flags, "--hosts", "h[1-2]", env=cluster.env)
+        real.run(
+            "run-middleware", *flags, "--hosts", "h1,h9", "--out", "o", env=cluster.env, code=65
+        )
         assert cluster.run("squeue", "-h", "-t", "PD,R").stdout == ""
     suites = [suite for name, suite in real.suites().items() if name.startswith("ring(")]
     assert [suite["cases"][0]["reason"] for suite in suites] == [USED] * 3

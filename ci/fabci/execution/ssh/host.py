@@ -107,13 +107,14 @@ class SshHost(Host):
         argv = dataclasses.replace(command, cpus=cpus, may_dump_core=True).launch_argv
         cores = CORE_GUARD if command.may_dump_core else "ulimit -c 0"
         with self.scratch() as spare:
-            prepare = [
-                self._entering(command.cwd, spare),
-                cores,
-                self._exports({**command.env, self._variable: mark}),
+            lines = [
+                f"_prepare() {{ {self._entering(command.cwd, spare)}; {cores}; }}",
+                f"_export() {{ {self._exports({**command.env, self._variable: mark})} }}",
+                f"_supervise {self._words(argv)}",
             ]
             script = shell.script(
-                f"_prepare() {{ {'; '.join(prepare)} }}\n_supervise {self._words(argv)}",
+                "\n".join(lines),
+                path=self.placed(command.env.get("PATH") or ""),
                 marker=f"{self._variable}={mark}",
                 program=self.placed(command.argv[0]),
             )
@@ -207,7 +208,8 @@ class SshHost(Host):
             return str(text)
         places = {str(here): str(there) for here, there in self.places.items()}
         either = "|".join(map(re.escape, sorted(places, key=len, reverse=True)))
-        return re.sub(rf"(?:{either})(?![\w.+-])", lambda found: places[found[0]], str(text))
+        whole = rf"(?:(?<![\w./+~-])|(?<=-[IL]))(?:{either})(?![\w.+-])"
+        return re.sub(whole, lambda found: places[found[0]], str(text))
 
     @property
     def _shell(self) -> str:

@@ -1,6 +1,7 @@
 """A command that runs on an SSH host."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Collection
@@ -34,6 +35,7 @@ class RemoteProcess:
         self._stopping = False
         self._held = contextlib.ExitStack()
         output = self._held.enter_context(log.open("ab"))
+        self._earlier = output.tell()
         self._opening = link.session(shell, script, output, self._note)
         self._opener = threading.Thread(target=self._open, daemon=True)
         self._opener.start()
@@ -102,7 +104,11 @@ class RemoteProcess:
 
     def _note(self, session: Session) -> None:
         heard = session.heard
-        self.pid = int(heard.get("started", 0))
+        if not self.pid and "started" in heard:
+            self.pid = int(heard["started"])
+            with contextlib.suppress(OSError):
+                os.truncate(self.log, self._earlier)  # all that it holds so far is the login's
+            session.send("go")
         if self.pid and "status" in heard and not self.exit:
             self.exit = Exit(_status(int(heard["status"]), session), stopped=self._stopping)
         elif session.is_over and "status" not in heard and self.pid and "ended" not in heard:

@@ -86,12 +86,16 @@ _launch() {
     _prepare || exit
     case $_program in
     */*) [ -f "$_program" ] && [ -x "$_program" ] ;;
-    *) command -v -- "$_program" >/dev/null ;;
+    *) PATH=${_path:-$PATH} command -v -- "$_program" >/dev/null ;;
     esac || { echo "No such executable file" >&2; exit 127; }
     read -r _stat </proc/self/stat
-    echo "$_stat"
     _say started "${_stat%% *}"
-    exec ${_setsid:+"$_setsid"} "$@" </dev/null >&4 2>&1 3<&- 4>&-
+    read -r _go <&3 || exit # fabci has taken what the login printed out of the log
+    echo "$_stat"
+    set -- ${_setsid:+"$_setsid"} "$@"
+    exec </dev/null >&4 2>&1 3<&- 4>&-
+    _export # last, since the command's variables may have any name
+    exec "$@"
 }
 
 _watch() {

@@ -99,25 +99,27 @@ def _test(stage: Stage, variant: _Variant) -> Test:
         own = variant.command(stage, text)
         return stage.plain(dataclasses.replace(own, argv=[*own.argv, *options.args]), env)
 
+    limit = options.timeout or test.timeout or suite.timeout
     ranks, sides = 1, [Side("test", command(None))]
     if suite.runner == "pair":
         sides = [Side("server", command(None)), Side("client", command(test.client), host=1)]
     elif suite.runner == "mpi":
         ppn = options.ppn or test.ppn or suite.ppn
         ranks = options.ranks or test.ranks or suite.ranks or max(2, ppn * stage.host_count)
-        sides = [Side("launcher", stage.launched(command(None), ranks, ppn, alone=True))]
+        sides = [Side("launcher", stage.launched(command(None), ranks, ppn, limit, alone=True))]
     by_provider = (suite.provider_passes.get(key, []) for key in stage.cell.provider_keys)
+    passes = [*suite.passes, *itertools.chain(*by_provider), *test.passes]
     review = Review(
         stage.proof(ranks),
         test.reader or suite.reader,
-        [*suite.passes, *itertools.chain(*by_provider), *test.passes],
+        [pattern.replace("{ranks}", str(ranks)) for pattern in passes],
         [*suite.fails, *test.fails],
         caveat=stage.mpi.kind.caveat if stage.mpi else "",
     )
     return Test(
         variant.name,
         sides,
-        options.timeout or test.timeout or suite.timeout,
+        limit,
         review=review.verdict,
         noise=CHATTER,
         measure=review.measurements,

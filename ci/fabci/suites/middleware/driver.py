@@ -54,6 +54,7 @@ def _variant(run: Run, given: str | None) -> list[str]:
         return [*parts, given]
     parts += [f"{name}={value}" for name, value in sorted(options.env.items())]
     rest = [options.ranks, options.ppn, options.args, options.launcher_args, options.mpi_home]
+    rest += [options.home, str(options.paths or "")]
     return [*parts, short_digest(str(rest))] if any(rest) else parts
 
 

@@ -65,7 +65,7 @@ def _test(stage: Stage, root: Path, test: ListedTest) -> Test:
     own = Command([str(program), *test.arguments, *options.args], env, program.parent)
     ppn = options.ppn or stage.cell.suite.ppn
     command = stage.launched(
-        stage.plain(own, {}), test.ranks, ppn, alone=False, more=test.launcher_arguments
+        stage.plain(own, {}), test.ranks, ppn, limit, alone=False, more=test.launcher_arguments
     )
     must_fail = test.expect is not testlist.Expect.NO_ERRORS
     review = Review(

@@ -6,11 +6,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fabci.model.commands import Verdict
+from fabci.model.errors import HostError
 from fabci.model.results import Case, Measurement, Outcome
 from fabci.readers.logs.cases import FORMATS
 from fabci.readers.logs.tables.own import figures_of, tables_of
 from fabci.readers.text import printable
 from fabci.suites.mpi.proof import TESTIMONY, Proof
+
+_NO_NODES = re.compile(
+    r"^(?:srun: error: (?:Unable to (?:allocate|create step|confirm)|Node failure|Task launch)"
+    r"|.* CANCELLED AT .* DUE TO NODE FAILURE).*",
+    re.MULTILINE,
+)
+
+
+def _blame_the_cluster(output: str) -> None:
+    if found := _NO_NODES.search(output):
+        raise HostError(found[0])
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,8 @@ class Review:
 
     def verdict(self, log: Path, verdict: Verdict) -> Verdict:
         output = printable(log.read_bytes().decode(errors="replace"))
+        if verdict.outcome.bad or self.is_cut_short:
+            _blame_the_cluster(output)
         wrong = self.proof.against(output) if self.proof else None
         if verdict.outcome is not Outcome.PASSED:
             return Verdict(verdict.outcome, "; ".join(filter(None, [wrong, verdict.reason])))
@@ -56,7 +70,7 @@ class Review:
                 return f'no line of its output matches "{pattern}"'
         if problem := self.check and self.check(own):
             return problem
-        return self.proof.lacking(output) if self.proof and not self.is_cut_short else None
+        return self.proof.lacking(output, may_be_silent=self.is_cut_short) if self.proof else None
 
     def _results(self, log: Path) -> list[Case]:
         return [] if self.reader == "none" else tables_of(log, FORMATS[self.reader], TESTIMONY)

@@ -98,7 +98,14 @@ class Stage:
         return Command(argv, env, command.cwd or directory)
 
     def launched(
-        self, command: Command, ranks: int, ppn: int, *, alone: bool, more: Sequence[str] = ()
+        self,
+        command: Command,
+        ranks: int,
+        ppn: int,
+        limit: float,
+        *,
+        alone: bool,
+        more: Sequence[str] = (),
     ) -> Command:
         """Ranks are bound to cores only if they are `alone` and there are cores for all."""
         assert self.mpi
@@ -112,6 +119,8 @@ class Stage:
             command.env,
             self.nodes or hosts or run.hosts.names,
             bind=alone and (is_srun or self._has_cores_for(ranks)),
+            time_limit=limit,
+            scratch=self.work,
             is_root=(run.hosts[0] if is_real else run.hosts.local).facts.is_root,
             arguments=[*([] if is_srun else self.mpi.options.args), *options.launcher_args, *more],
         )
@@ -119,9 +128,15 @@ class Stage:
         return dataclasses.replace(launcher(self.mpi, job), cwd=command.cwd)
 
     def proof(self, ranks: int) -> Proof | None:
-        suite = self.cell.suite
-        line = suite.provider_line or (self.mpi and self.mpi.kind.provider_line) or None
-        return Proof(self.cell.provider, line, ranks) if suite.witness else None
+        suite, provider = self.cell.suite, self.cell.provider
+        if not suite.witness:
+            return None
+        if suite.provider_line or not self.mpi:
+            return Proof(provider, suite.provider_line, ranks)
+        is_one_job = suite.runner == "mpi"  # MPICH's tests spawn more
+        return Proof(
+            provider, self.mpi.kind.provider_line, ranks, self.mpi.kind.says_it_once and is_one_job
+        )
 
     def _name_things(self) -> None:
         run, suite, prefix = self.run, self.cell.suite, self.libfabric.prefix

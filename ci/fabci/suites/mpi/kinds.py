@@ -33,6 +33,7 @@ class Kind:
     """Sends all traffic through libfabric, that within a host too, and names the provider."""
     off_fabric: Mapping[str, str] = field(default_factory=dict)
     caveat: str = ""
+    says_it_once: bool = False
 
 
 _OPEN_MPI = Kind(
@@ -67,6 +68,7 @@ _MPICH = Kind(
         "MPIR_CVAR_CH4_OFI_ENABLE_ATOMICS": "0",
         "MPIR_CVAR_DEBUG_SUMMARY": "1",
     },
+    says_it_once=True,
 )
 KINDS = {
     "ompi": _OPEN_MPI,
@@ -84,11 +86,13 @@ KINDS = {
             "I_MPI_OFI_LIBRARY": "{library}",
             "I_MPI_DEBUG": "1",
         },
+        says_it_once=True,
     ),
     "sos": replace(
         _MPICH,
         title="Sandia OpenSHMEM",
         compilers=("oshcc",),
+        says_it_once=False,
         provider_line=r"OFI provider: ([\w;]+)",
         on_fabric={"SHMEM_OFI_PROVIDER": "{provider}", "SHMEM_DEBUG": "1"},
     ),

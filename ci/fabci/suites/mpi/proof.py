@@ -22,6 +22,8 @@ class Proof:
     provider_line: str | None
     """A regular expression whose group is the provider that the program says it chose."""
     ranks: int
+    said_once: bool = False
+    """Only rank 0 names the provider, so a second such line comes from a second job."""
 
     def against(self, output: str) -> str | None:
         """What shows that something else was tested. It may be why the run failed, too."""
@@ -36,15 +38,18 @@ class Proof:
                 return f"it used the provider {name}, not {asked}"
         return None
 
-    def lacking(self, output: str) -> str | None:
+    def lacking(self, output: str, *, may_be_silent: bool = False) -> str | None:
+        """Ranks that are aborted on purpose `may_be_silent`. They must have got to MPI_Init."""
         findings = TESTIMONY.findall(output)
         for host, finding in findings:
             if finding.strip() != _RIGHT:
                 return f"a rank on {host} used no shared libfabric, so it tested nothing of it"
-        if len(findings) < self.ranks:
+        if len(findings) < self.ranks and not may_be_silent:
             return f"only {len(findings)} of {self.ranks} ranks showed which libfabric they used"
         if self.provider_line and not self.providers(output):
             return "it did not say which provider it used"
+        if self.said_once and (jobs := len(re.findall(self.provider_line or "", output))) > 1:
+            return f"it ran as {jobs} separate jobs: the launcher does not suit this MPI"
         return None
 
     def summary(self, output: str) -> str:
