@@ -87,11 +87,21 @@ class Run:
 
     @contextlib.contextmanager
     def suite(
-        self, name: str, properties: Mapping[str, str], total: int = 1, kind: str = TESTS
+        self,
+        name: str,
+        properties: Mapping[str, str],
+        total: int = 1,
+        kind: str = TESTS,
+        *,
+        resume: bool = False,
     ) -> Iterator["Recorder"]:
-        """Record a suite. An error that escapes the block becomes one of its cases."""
+        """Record a suite. An error that escapes the block becomes one of its cases.
+
+        To `resume` one keeps its logs.
+        """
         with self.out.claim(self.supervisor.secrets.mask_all(name)) as claimed:
             recorder = Recorder(self, claimed, properties, kind)
+            recorder.begin(resume=resume)
             self.suites.append(recorder.suite)
             with self.console.suite(claimed, total):
                 try:
@@ -133,7 +143,12 @@ class Recorder:
         self._converted: CaseFile | None = None
         self._added: list[Case] = []
         self.logs = run.out.logs_of(name)
-        run.out.begin(self._unfinished())
+
+    def begin(self, *, resume: bool) -> None:
+        if resume:
+            self._run.out.save(self._unfinished(), final=True)
+        else:
+            self._run.out.begin(self._unfinished())
 
     def add(self, case: Case, *, one_of_many: bool = False) -> Case:
         """Quick cases that come in thousands are saved a moment later, together."""

@@ -1,13 +1,14 @@
 """Nox sessions, one per matrix cell. A noxfile.py needs only to call `register()`."""
 
 import contextlib
+import glob
 import os
 import shlex
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,9 @@ from nox.command import CommandFailed
 
 from fabci.model.errors import EXIT_USAGE, UsageError
 from fabci.model.settings import Settings
-from fabci.plan.matrix import Cell, UcxCell, cells, ucx_cells
-from fabci.readers.settings import load_settings
+from fabci.plan.jobs import expand
+from fabci.plan.matrix import cells, ucx_cells
+from fabci.readers.settings import FILE_NAME, load_settings
 
 __all__ = ["register"]
 
@@ -25,13 +27,15 @@ _PARENT_CHECK = 0.2
 
 
 def register() -> None:
-    """Define `fabtests(COMPILER-MODE-PROVIDER)` and `ucx(COMPILER-MODE-SHARD)` from the settings.
+    """Define `fabtests(COMPILER-MODE-PROVIDER)` and `ucx(COMPILER-MODE-SHARD)` from the settings,
+    and `job(NAME)` for each job of their pipeline.
 
     A bare `nox` runs UCX's where the settings' project is ucx, and otherwise libfabric's.
     """
     try:
         settings = load_settings()
         by_id = {cell.id: cell for cell in cells(settings)}
+        jobs = expand(settings, FILE_NAME)
     except UsageError as error:
         print(f"fabci: {error}", file=sys.stderr)
         raise SystemExit(EXIT_USAGE) from None
@@ -40,51 +44,38 @@ def register() -> None:
 
     def fabtests(session: nox.Session, cell: str) -> None:
         """Build libfabric through the cache and run fabtests."""
-        arguments = _arguments(by_id[cell], list(by_id.values()), settings)
-        _run(session, "run-fabtests", cell, arguments, settings, parent)
+        from fabci.pipelines.planning import fabtests_arguments
+
+        words = fabtests_arguments(by_id[cell], list(by_id.values()), settings)
+        _run(session, cell, words, settings, parent)
 
     def ucx(session: nox.Session, cell: str) -> None:
         """Build UCX through the cache and run a share of its suites."""
-        one = ucx_by_id[cell]
-        arguments = ["--compiler", one.compiler, "--mode", one.mode]
-        arguments += ["--worker", str(one.worker), "--nworkers", str(one.nworkers)]
-        arguments += ["--missing", settings.matrix.missing]
-        _run(session, "ucx.run-tests", cell, arguments, settings, parent)
+        from fabci.pipelines.planning import ucx_arguments
 
-    _define(fabtests, by_id.values(), default=not is_ucx)
-    _define(ucx, ucx_by_id.values(), default=is_ucx)
+        _run(session, cell, ucx_arguments(ucx_by_id[cell], settings), settings, parent)
+
+    def job(session: nox.Session, cell: str) -> None:
+        """Run a job of the pipeline, after those that it needs."""
+        words = ["run-pipeline", "--job", glob.escape(cell), "--keep-report"]
+        _run(session, cell, words, settings, parent)
+
+    _define(fabtests, {name: cell.tags for name, cell in by_id.items()}, default=not is_ucx)
+    _define(ucx, {name: cell.tags for name, cell in ucx_by_id.items()}, default=is_ucx)
+    _define(job, {one.name: one.tags for one in jobs}, default=False)
 
 
-def _define(body: Callable[..., None], matrix: Iterable[Cell | UcxCell], *, default: bool) -> None:
+def _define(body: Callable[..., None], tags: Mapping[str, list[str]], *, default: bool) -> None:
     # Parameters are plain strings, since `nox -j` and `--report` serialise them.
-    if parameters := [nox.param(cell.id, id=cell.id, tags=cell.tags) for cell in matrix]:
+    if parameters := [nox.param(name, id=name, tags=its) for name, its in tags.items()]:
         define = nox.session(python=False, allow_parallel=True, default=default)
         define(nox.parametrize("cell", parameters)(body))
 
 
-def _arguments(cell: Cell, matrix: list[Cell], settings: Settings) -> list[str]:
-    from fabci.builds.providers import needs_enabling
-    from fabci.machine.devices import missing_device
-
-    arguments = ["--compiler", cell.compiler, "--mode", cell.mode]
-    arguments += ["--provider", cell.provider.label, "--missing", settings.matrix.missing]
-    # One build serves all the providers that run on this compiler and mode.
-    siblings = [c.provider for c in matrix if (c.compiler, c.mode) == (cell.compiler, cell.mode)]
-    parts = {part for one in siblings if not missing_device(one.core) for part in one.parts}
-    if extra := sorted(filter(needs_enabling, parts - set(settings.build.disable))):
-        arguments += ["--enable", ",".join([*settings.build.enable, *extra])]
-    if cell.variant:
-        arguments += ["--variant", cell.variant]
-    for name, value in cell.env.items():
-        arguments += ["--env", f"{name}={value}"]
-    return [*arguments, *cell.args]
-
-
 def _run(
     session: nox.Session,
-    name: str,
     cell: str,
-    arguments: list[str],
+    words: list[str],
     settings: Settings,
     parent: int,
 ) -> None:
@@ -95,7 +86,8 @@ def _run(
 
     if "--parallel-worker" in sys.argv:
         threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-    task, arguments = namespace[name], [*arguments, *session.posargs]
+    name, *arguments = [*words, *session.posargs]
+    task = namespace[name]
     secrets = Secrets()
     secrets.learn(os.environ)
     secrets.learn({k: v for k, _, v in (word.partition("=") for word in arguments)})

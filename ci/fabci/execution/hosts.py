@@ -1,6 +1,7 @@
 """The hosts of a run: those that the user names, or else the machine that fabci runs on."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import threading
@@ -22,6 +23,7 @@ _SYSTEM_PARTS = tuple(
     map(Path, ("/bin", "/sbin", "/usr/bin", "/usr/sbin", "/usr/lib", "/usr/lib64"))
 )
 _LONGEST_PAUSE = 5.0
+_numbers = itertools.count()
 _HOPELESS = ("Host key verification failed", "ad configuration", "it has no", "cannot create")
 
 
@@ -78,6 +80,9 @@ class Hosts:
         """For a suite's name. The hosts themselves differ from one allocation to the next."""
         return [f"{len(self.names)}host{'s' * (len(self.names) > 1)}"] if self.names else []
 
+    def others(self, names: Sequence[str], options: Ssh) -> "Hosts":
+        return Hosts(self._supervisor, self.local, names, options, self._known_hosts)
+
     def only_local(self) -> "Hosts":
         return Hosts(self._supervisor, self.local)
 
@@ -98,7 +103,7 @@ class Hosts:
         sockets, deadline = self._prepare(), time.monotonic() + patience
 
         def reach(name: str) -> HostError | None:
-            host, pause = self._new_host(name, names.index(name)), 0.1
+            host, pause = self._new_host(name, next(_numbers)), 0.1
             while problem := self._try(host, sockets):
                 left = deadline - time.monotonic()
                 if (

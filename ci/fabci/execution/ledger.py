@@ -4,6 +4,8 @@ import contextlib
 import glob
 import os
 import socket
+import subprocess
+import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -125,7 +127,34 @@ class Remote(Struct, frozen=True, tag="remote"):
         return f"processes and files on {self.destination}"
 
 
-Resource = Processes | Session | Directory | Files | Remote
+class Undo(Struct, frozen=True, tag="undo"):
+    """What a module of a higher layer removes, when it is run with these arguments."""
+
+    what: str
+    module: str
+    arguments: tuple[str, ...]
+    env: dict[str, str]
+
+    def release(self, lease: Lease) -> None:
+        if not self.module.startswith("fabci."):
+            raise InfrastructureError(f"{self.module} is no part of fabci")
+        done = subprocess.run(
+            [sys.executable, "-m", self.module, *self.arguments],
+            env={**os.environ, **self.env},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            start_new_session=True,
+            check=False,
+        )
+        if done.returncode:
+            said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise InfrastructureError(f"{self.what} may be left: {said}")
+
+    def __str__(self) -> str:
+        return self.what
+
+
+Resource = Processes | Session | Directory | Files | Remote | Undo
 
 
 class Record(Struct):

@@ -109,7 +109,7 @@ class Supervisor:
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
         """An empty directory that is removed afterwards, even after SIGKILL."""
-        self._guard()
+        self.guard()
         with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as name:
             yield Path(name)
 
@@ -119,7 +119,7 @@ class Supervisor:
     ) -> Iterator[Process]:
         """Run a command for the length of the block, with its output going straight to `log`."""
         self.signals.check()
-        self._guard()
+        self.guard()
         self.secrets.learn(command.env)
         serial = next(self._serial)
         changed = {**os.environ, **command.env, self._variable: str(serial)}
@@ -140,7 +140,7 @@ class Supervisor:
 
     def spawn_tool(self, argv: Sequence[str], output: IO[bytes] | None) -> subprocess.Popen[bytes]:
         """Start a program that fabci talks to, such as ssh. It ends with the run at the latest."""
-        self._guard()
+        self.guard()
         return subprocess.Popen(
             argv,
             env={**os.environ, self._variable: "tool"},
@@ -178,7 +178,7 @@ class Supervisor:
             self.wait(lambda: process.exit, timeout)
             return process.exit or process.stop()
 
-    def _guard(self) -> None:
+    def guard(self) -> None:
         """Before the first process: the ledger, the watchdog, and leave to dump core."""
         with self._guard_lock:
             if self._guarded:

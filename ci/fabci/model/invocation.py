@@ -1,5 +1,6 @@
 """How a task was called, so that a failure can say how to call it again."""
 
+import glob
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,6 +13,13 @@ class Invocation:
     flags: Mapping[str, object]
     variables: Mapping[str, str]
     """The environment variables that changed a setting."""
+
+    def only_job(self, name: str) -> dict[str, object]:
+        """The changes that run one job of a pipeline again."""
+        rest: dict[str, object] = {"detach": None, "supersede": None}
+        return (
+            {**rest, "job": glob.escape(name), "tag": None} if self.task == "run-pipeline" else rest
+        )
 
     def command(self, **changes: object) -> str:
         """The command line with some flags changed. None or False drops a flag."""

@@ -20,6 +20,7 @@ from fabci.model.notations import (
     Text,
     Words,
 )
+from fabci.model.pipeline import HardwareClass, JobSpec, Pipeline, Site, Slurm
 
 Missing = Literal["skip", "error"]
 _FORWARDED = (
@@ -254,6 +255,11 @@ class Settings(Struct, frozen=True):
     gtest: Gtest = Gtest()
     ucx: Ucx = Ucx()
     matrix: Matrix = Matrix()
+    pipeline: Pipeline = Pipeline()
+    slurm: Slurm = Slurm()
+    job: list[JobSpec] = []
+    classes: dict[str, HardwareClass] = {}
+    sites: dict[str, Site] = {}
     known_failures: list[KnownFailure] = []
     compilers: dict[str, Compiler] = {}
     recipes: dict[str, Recipe] = {}

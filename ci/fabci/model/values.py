@@ -51,6 +51,12 @@ def whole_number(text: str) -> int:
     return number
 
 
+def positive_number(text: str) -> int:
+    if (number := integer(text)) < 1:
+        raise ValueError(f"must be at least 1, not {number}")
+    return number
+
+
 def host_name(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9.:-]{0,99}", text):
         raise ValueError(f'"{text}" is not a host name or an address')

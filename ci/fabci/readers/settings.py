@@ -12,7 +12,7 @@ import platformdirs
 from msgspec import inspect as types
 
 from fabci import model
-from fabci.model.errors import UsageError, nearest
+from fabci.model.errors import UsageError, nearest, unknown
 from fabci.model.references import check_references
 from fabci.model.schema import Key, Origin, unwrap
 from fabci.model.settings import Settings
@@ -64,6 +64,19 @@ def load_settings(
 
     The shipped `suites` are left out unless asked for, as reading them slows every start.
     """
+    flags = list(flags)
+    settings = _load(config, flags, project, suites, None)
+    if not (name := settings.pipeline.use):
+        return settings
+    shipped = {path.stem: path for path in Path(model.__file__).parents[1].glob("pipelines/*.toml")}
+    if name not in shipped:
+        raise UsageError(unknown("pipeline", name, shipped))
+    return _load(config, flags, project, suites, shipped[name])
+
+
+def _load(
+    config: str | None, flags: Iterable[Override], project: str, suites: bool, shipped: Path | None
+) -> Settings:
     here = Path.cwd()
     file = settings_file(config)
     layers = _Layers(
@@ -75,6 +88,8 @@ def load_settings(
     layers.add_file(Path(model.__file__).with_name("recipes.toml"))
     if suites:
         layers.add_file(Path(model.__file__).with_name("middleware.toml"))
+    if shipped:
+        layers.add_file(shipped)
     if file:
         layers.add_file(file)
     layers.add_overrides(_legacy_variables(os.environ), here)
@@ -163,6 +178,8 @@ class _Layers:
             inner = (*key, name)
             if isinstance(value, dict):
                 self._merge(base.setdefault(name, {}), value, inner, origin_of)
+            elif inner == ("job",):  # a site's jobs are added to those of a shipped pipeline
+                base[name] = [*base.get(name, []), *value]
             else:
                 base[name] = value
             if origin := origin_of(inner):

@@ -5,7 +5,8 @@ Tasks import what they use when they run, which keeps `inv --list` fast.
 
 from invoke.collection import Collection
 
-from fabci.tasks import lab, machine, shard, ucx
+from fabci.tasks import lab, machine, pipeline, shard, ucx
+from fabci.tasks._flags import collection
 from fabci.tasks.apps import run_client_server_app, run_loopback_app
 from fabci.tasks.builds import build, cache_list, cache_prune
 from fabci.tasks.fabtests import run_fabtests
@@ -13,6 +14,7 @@ from fabci.tasks.hosts import run_multinode, test_ssh
 from fabci.tasks.housekeeping import cleanup, doctor
 from fabci.tasks.logs import junit_xml, parse_fabtests, parse_txt_junit_xml, split_files
 from fabci.tasks.middleware import run_middleware, run_mpi_tests
+from fabci.tasks.pipeline import run_pipeline, slurm_batch
 from fabci.tasks.reports import exit_status, new_report, summarize
 from fabci.tasks.ucx import run_gtest
 
@@ -32,12 +34,15 @@ namespace = Collection(
     run_middleware,
     run_mpi_tests,
     run_multinode,
+    run_pipeline,
+    slurm_batch,
     split_files,
     summarize,
     test_ssh,
     Collection("cache", cache_list, cache_prune),
     lab.tasks,
     machine.tasks,
+    collection("pipeline", *pipeline.TASKS),
     shard.tasks,
     ucx.tasks,
 )
@@ -61,6 +66,8 @@ __all__ = [
     "run_middleware",
     "run_mpi_tests",
     "run_multinode",
+    "run_pipeline",
+    "slurm_batch",
     "split_files",
     "summarize",
     "test_ssh",

@@ -1,0 +1,115 @@
+"""The part of the settings that describes pipelines and schedulers, and the jobs they come to."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from fabci.model.notations import Count, Duration, Environment, FilePath, Names, Text, Words
+
+Plain = Annotated[str, Meta(pattern=r"^\w[\w.+-]*$")]
+SchedulerName = Literal["local", "slurm", "pbs"]
+
+
+class JobSpec(Struct, frozen=True):
+    """One `[[job]]`. What it leaves out comes from its hardware class, then from `[pipeline]`."""
+
+    name: Plain
+    run: Text | None = None
+    task: Text | None = None
+    needs: list[Text] = []
+    matrix: dict[str, list[Text]] = {}
+    exclude: list[dict[str, Text]] = []
+    env: Environment = {}
+    cell_env: dict[str, Environment] = {}
+    """By the value of an axis."""
+    tags: Names = []
+    cadence: Literal["always", "change", "weekly"] = "always"
+    directory: FilePath | None = None
+    hardware: Text | None = None
+    partition: Text | None = None
+    nodes: Count | None = None
+    cores: Count | None = None
+    timeout: Duration | None = None
+    silence: Duration | None = None
+    options: Words = []
+    site: Text | None = None
+    retries: Annotated[int, Meta(ge=0)] | None = None
+    short: bool = False
+    """It may share an allocation with others of its kind."""
+
+
+class HardwareClass(Struct, frozen=True):
+    partition: Text | None = None
+    nodes: Count | None = None
+    cores: Count | None = None
+    options: Words = []
+    site: Text | None = None
+    env: Environment = {}
+
+
+class Site(Struct, frozen=True):
+    """Another cluster, reached through its login node."""
+
+    host: Text | None = None
+    identity: FilePath | None = None
+    directory: Text = "."
+    fabci: Text = "fabci"
+    scheduler: Literal["local", "slurm"] = "local"
+
+
+class Finalizer(Struct, frozen=True):
+    task: Text
+    when: Literal["always", "weekly", "release"] = "always"
+
+
+class Pipeline(Struct, frozen=True):
+    use: Plain | None = None
+    scheduler: SchedulerName = "local"
+    select: list[Text] = []
+    tags: Names = []
+    jobs: Count | None = None
+    retries: Annotated[int, Meta(ge=0)] = 0
+    timeout: Duration | None = None
+    weekly_timeout: Duration | None = None
+    silence: Duration | None = None
+    queue_timeout: Duration = 86400.0
+    outage: Duration = 900.0
+    poll: Duration = 10.0
+    pack: Count = 20
+    stream: bool = True
+    examine_change: bool = False
+    supersede: Text | None = None
+    keep: Duration = 7 * 86400.0
+    partitions: dict[str, Text] = {}
+    """A site's own names for the partitions that a pipeline names."""
+    after: list[Finalizer] = []
+
+
+class Slurm(Struct, frozen=True):
+    partition: Text | None = None
+    account: Text | None = None
+    options: Words = []
+
+
+class Job(Struct, frozen=True, omit_defaults=True):
+    """A node of the job graph."""
+
+    name: str
+    argv: list[str]
+    needs: list[str] = []
+    env: dict[str, str] = {}
+    directory: str = ""
+    """Empty means where fabci was started."""
+    is_task: bool = False
+    """`argv` follows the name of fabci's own program."""
+    tags: list[str] = []
+    partition: str = ""
+    nodes: int = 1
+    cores: int = 0
+    """On each node. 0 means one for a command, and a whole node for a task."""
+    timeout: float | None = None
+    silence: float | None = None
+    options: list[str] = []
+    site: str = ""
+    retries: int = 0
+    short: bool = False

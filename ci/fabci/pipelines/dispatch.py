@@ -1,0 +1,162 @@
+"""Turns jobs into submissions, each for the scheduler that is to run it."""
+
+import itertools
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from fabci.execution.files import file_name, remove_tree
+from fabci.execution.hosts import Hosts
+from fabci.model.commands import Command
+from fabci.model.errors import HostError
+from fabci.model.pipeline import Job
+from fabci.pipelines.state import Attempt, PipelineState, Progress
+from fabci.reports.directory import RESULTS
+from fabci.run import Run
+from fabci.schedulers.local import LocalScheduler
+from fabci.schedulers.protocol import Scheduler, Submission
+from fabci.schedulers.recovery import IDS, batch_scheduler
+from fabci.schedulers.script import Part, write_script
+
+_MANY = 1 << 16
+
+
+class Dispatcher:
+    def __init__(self, run: Run, state: PipelineState) -> None:
+        self._run, self._state = run, state
+        self._scripts, self._logs = Path(state.scripts), Path(state.logs)
+        self._reports = run.out.logs_of(state.title).absolute()
+        self._here = Path.cwd()
+        self._sites: dict[str, Hosts] = {}
+        self.schedulers: dict[str, Scheduler] = {
+            "": LocalScheduler(run.hosts.local, run.settings.pipeline.jobs)
+            if state.scheduler == "local"
+            else batch_scheduler(state.scheduler, run.settings)
+        }
+        self._serial = itertools.count(len(list(self._scripts.glob("*.sh"))) + 1)
+
+    @property
+    def main(self) -> Scheduler:
+        return self.schedulers[""]
+
+    def scheduler_of(self, job: Job) -> Scheduler:
+        """Connects to the job's site, the first time. Raises HostError."""
+        if job.site not in self.schedulers:
+            queues = self._run.settings.sites[job.site].scheduler != "local"
+            self.schedulers[job.site] = LocalScheduler(self._site(job.site)[0], _MANY * queues)
+        return self.schedulers[job.site]
+
+    def describe(self, job: Job) -> list[str]:
+        command = self._command(job, self._report_of(job))
+        if job.site:
+            return [f"{command}  # on the site {job.site}"]
+        if not self.main.is_batch:
+            return [str(command)]
+        script = Command([f"{file_name(job.name)}.sh"])
+        after = [f"<{need}>" for need in job.needs]
+        submit = self.main.describe(Submission(job, script, self._logs, after))
+        return [submit, f"# which runs: {command}"]
+
+    def submit(self, group: Sequence[Progress], parents: Sequence[Attempt]) -> None:
+        """Several jobs share one allocation. `parents` are those it needs that have not ended."""
+        first = group[0].job
+        scheduler = self.scheduler_of(first)
+        reports = [self._report_of(one.job) for one in group]
+        for one, report in zip(group, reports, strict=True):
+            if one.earlier:
+                remove_tree(report)
+        if not scheduler.is_batch:
+            there = self._site(first.site).remote[0].new_path() if first.site else reports[0]
+            job = replace(first, name=_attempt_name(group[0]))
+            ticket = scheduler.submit(Submission(job, self._command(first, there), self._logs))
+            group[0].attempt = Attempt(ticket.id, str(ticket.log), report=str(there))
+            return
+        number, is_packed = next(self._serial), len(group) > 1
+        parts = [
+            Part(
+                self._command(one.job, report),
+                self._scripts / f"{number}.{index}.result",
+                self._logs / f"{file_name(_attempt_name(one))}.out" if is_packed else None,
+                one.job.timeout if is_packed else None,
+            )
+            for index, (one, report) in enumerate(zip(group, reports, strict=True))
+        ]
+        mask = self._run.supervisor.secrets.mask
+        needed = [Path(parent.result) for parent in parents]
+        script = write_script(self._scripts / f"{number}.sh", parts, needed, lambda t: mask(t) != t)
+        after = [parent.id for parent in parents]
+        ticket = scheduler.submit(Submission(_whole(group), script, self._logs, after))
+        with (self._scripts / IDS).open("a") as ids:
+            print(ticket.id, file=ids)
+        for one, part, report in zip(group, parts, reports, strict=True):
+            log = str(part.log or ticket.log)
+            one.attempt = Attempt(ticket.id, log, str(part.result), str(report), is_packed)
+
+    def collect(self, job: Job, attempt: Attempt) -> Path | None:
+        """The report that the job wrote, if any, below this one's. Raises HostError."""
+        report = self._report_of(job)
+        if job.site:
+            from fabci.execution.ssh import copies
+
+            host = self._site(job.site).remote[0]
+            if host.ask("test", "-e", f"{attempt.report}/{RESULTS}") is not None:
+                copies.fetch(self._run.supervisor, host, Path(attempt.report), ["."], report)
+        return report if (report / RESULTS).exists() else None
+
+    def _report_of(self, job: Job) -> Path:
+        return self._reports / file_name(job.name)
+
+    def _command(self, job: Job, report: Path) -> Command:
+        env = {**self._state.env, **job.env, "FABCI_OUT": str(report)}
+        if not job.site:
+            argv = [sys.executable, "-m", "fabci", *job.argv] if job.is_task else job.argv
+            return Command(argv, env, Path(job.directory) if job.directory else self._here)
+        site = self._run.settings.sites[job.site]
+        for name in ("FABCI_CONFIG", "FABCI_CACHE", "FABCI_STATE"):  # paths of this machine
+            env.pop(name, None)
+        argv = [site.fabci, *job.argv] if job.is_task else job.argv
+        if site.scheduler == "slurm":
+            argv = [site.fabci, "slurm-batch", *_slurm_batch_flags(job), shlex.join(argv)]
+        enter = ["sh", "-c", 'cd && mkdir -p "$0" && cd "$0" && exec "$@"', site.directory]
+        return Command([*enter, *argv], env)
+
+    def _site(self, name: str) -> Hosts:
+        run, site = self._run, self._run.settings.sites[name]
+        if not site.host:
+            raise HostError(f"the site {name} has no host. Set sites.{name}.host")
+        if name not in self._sites:
+            options = replace(run.settings.ssh, identity=site.identity or run.settings.ssh.identity)
+            hosts = run.hosts.others([site.host], options)
+            self._sites[name] = run.held.enter_context(hosts)
+        self._sites[name].connect()
+        return self._sites[name]
+
+
+def _attempt_name(progress: Progress) -> str:
+    """So that a retry keeps the log of the attempt before it."""
+    return progress.job.name + (f".{len(progress.earlier) + 1}" if progress.earlier else "")
+
+
+def _whole(group: Sequence[Progress]) -> Job:
+    first, *rest = (one.job for one in group)
+    if not rest:
+        return first
+    limits = [job.timeout or 0 for job in (first, *rest)]
+    return replace(
+        first, name=f"{first.name}+{len(rest)}", timeout=sum(limits) * all(limits) or None
+    )
+
+
+def _slurm_batch_flags(job: Job) -> list[str]:
+    chosen = {
+        "name": "batch",
+        "partition": job.partition,
+        "nodes": job.nodes,
+        "cores": job.cores,
+        "timeout": job.timeout,
+        "options": shlex.join(job.options + ["--exclusive"] * (job.is_task and not job.cores)),
+    }
+    return [*(f"--{name}={value}" for name, value in chosen.items() if value), "--command"]

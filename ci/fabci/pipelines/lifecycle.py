@@ -1,0 +1,220 @@
+"""Runs a graph of jobs to its end, or submits it and comes back to it later."""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from fabci.execution import cleanup
+from fabci.execution.files import remove_tree
+from fabci.execution.ledger import Ledger, Undo
+from fabci.execution.locks import FileLock
+from fabci.model.errors import FabciError, InfrastructureError, Interrupted, UsageError
+from fabci.model.pipeline import Job
+from fabci.model.results import WHOLE_SUITE, Case, Outcome, Suite
+from fabci.pipelines.dispatch import Dispatcher
+from fabci.pipelines.engine import Engine
+from fabci.pipelines.recording import Scribe
+from fabci.pipelines.state import (
+    VERSION,
+    Attempt,
+    PipelineState,
+    Progress,
+    load_state,
+    save_state,
+    state_file,
+)
+from fabci.pipelines.verdicts import Ending
+from fabci.reports.directory import LOCKS
+from fabci.run import Run
+from fabci.schedulers.recovery import batch_scheduler
+from fabci.schedulers.slurm import KEPT_VARIABLES
+
+_RECOVERY = "fabci.schedulers.recovery"
+_TO_REACH_THE_SCHEDULER = ("PATH", "PBS_CONF_FILE", "PBS_DEFAULT", "PBS_SERVER", *KEPT_VARIABLES)
+
+
+def run_jobs(
+    run: Run,
+    jobs: Sequence[Job],
+    title: str,
+    *,
+    detach: bool = False,
+    logs: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    properties: Mapping[str, str] | None = None,
+) -> list[Case]:
+    """Run jobs that are in order as the suite `title`, and return the cases that they came to.
+
+    `logs` takes their output in place of the report's own directory, and may exist already.
+    """
+    scheduler = run.settings.pipeline.scheduler
+    state = PipelineState(
+        VERSION,
+        title,
+        scheduler,
+        scripts=str((run.out.path / LOCKS / f"jobs-{run.supervisor.run_id}").absolute()),
+        logs=str((logs or run.out.logs_of(title)).absolute()),
+        jobs=[Progress(job) for job in jobs],
+        env=dict(env or {}),
+        properties={"scheduler": scheduler, **(properties or {})},
+    )
+    for job in jobs:
+        run.supervisor.secrets.learn(job.env)
+    if detach:
+        _check_detachable(run, jobs)
+    if run.dry_run:
+        _show(run, state)
+    elif detach:
+        _submit_and_leave(run, state)
+    else:
+        with run.suite(title, state.properties, len(jobs)) as recorder, _leased(run, state):
+            dispatcher = Dispatcher(run, state)
+            _play(Engine(run, state, dispatcher, Scribe(run, recorder, dispatcher).conclude))
+    return [one.case for one in state.jobs if one.case]
+
+
+def refuse_if_detached(run: Run) -> None:
+    """A fresh report would take the logs from under jobs that may still be running."""
+    if (path := state_file(run.out.path)).exists():
+        if Path(load_state(run.out.path).ledger).exists():
+            raise UsageError(
+                f"{run.out.path} has a detached pipeline: run pipeline.wait or pipeline.cancel, "
+                "or choose another --out"
+            )
+        path.unlink()
+
+
+def wait(run: Run, *, cancel: bool = False) -> PipelineState:
+    """For a detached pipeline. A signal ends the wait, and leaves the jobs to run."""
+    with _only_one(run):
+        state = load_state(run.out.path)
+        if cancel:
+            _release(state)
+        with run.suite(state.title, state.properties, len(state.jobs), resume=True) as recorder:
+            for case in (one.case for one in state.jobs if one.case):
+                recorder.add(case, one_of_many=True)
+            dispatcher = Dispatcher(run, state)
+            engine = Engine(run, state, dispatcher, Scribe(run, recorder, dispatcher).conclude)
+            try:
+                engine.play()
+            finally:
+                save_state(run.out.path, state)
+            _release(state)
+            state_file(run.out.path).unlink()
+            remove_tree(Path(state.scripts))
+    return state
+
+
+def status(run: Run) -> Iterator[str]:
+    state = load_state(run.out.path)
+    ids = [one.attempt.id for one in state.jobs if one.attempt]
+    if (statuses := batch_scheduler(state.scheduler, run.settings).poll(ids)) is None:
+        raise InfrastructureError(f"{state.scheduler} does not answer")
+    width = max(len(one.job.name) for one in state.jobs)
+    for one in state.jobs:
+        said = one.case.outcome.value if one.case else "not submitted"
+        if one.attempt and (known := statuses[one.attempt.id]):
+            code = "" if known.code is None else f"exit {known.code}"
+            words = [f"{one.attempt.id:>8}", known.state.name.lower(), code or known.detail]
+            said = "  ".join(words).rstrip()
+        yield f"{one.job.name:<{width}}  {said}"
+
+
+def _play(engine: Engine) -> None:
+    try:
+        engine.play()
+    except Interrupted as signal:
+        left = engine.abort(str(signal))
+        raise Interrupted(signal.exit_code - 128, f"; {left} never started" * bool(left)) from None
+    except (FabciError, OSError) as problem:
+        engine.abort(str(problem), infrastructure=True)
+        raise
+
+
+def _undo(state: PipelineState) -> Undo:
+    env = {name: os.environ[name] for name in _TO_REACH_THE_SCHEDULER if name in os.environ}
+    env.pop("SLURM_JWT", None)  # a secret
+    return Undo(f"{state.scheduler} jobs", _RECOVERY, (state.scheduler, state.scripts), env)
+
+
+@contextlib.contextmanager
+def _leased(run: Run, state: PipelineState) -> Iterator[None]:
+    """At the end of the block, the scheduler has none of the run's jobs."""
+    if state.scheduler == "local":
+        yield
+        return
+    batch_scheduler(state.scheduler, run.settings).poll([])  # raises if it is not installed
+    run.supervisor.guard()
+    with run.supervisor.ledger.holding(_undo(state)):
+        Path(state.scripts).mkdir(parents=True)
+        yield
+    remove_tree(Path(state.scripts))
+
+
+def _check_detachable(run: Run, jobs: Sequence[Job]) -> None:
+    options = run.settings.pipeline
+    if options.scheduler == "local":
+        raise UsageError("--detach needs --scheduler slurm or pbs")
+    if options.jobs and options.jobs < len(jobs):
+        raise UsageError("--detach submits every job at once, so it does not go with --jobs")
+    for job in jobs:
+        if job.site:
+            raise UsageError(f'--detach cannot leave "{job.name}" to run on the site {job.site}')
+        if any(
+            run.supervisor.secrets.mask(text) != text for text in (*job.argv, *job.env.values())
+        ):
+            raise UsageError(f'--detach would store a secret of "{job.name}". Export it instead')
+
+
+def _submit_and_leave(run: Run, state: PipelineState) -> None:
+    def refuse(one: Progress, _: Attempt | None, ending: Ending) -> None:
+        raise InfrastructureError(f"{one.job.name}: {ending.reason}")
+
+    refuse_if_detached(run)
+    reason = "detached: `pipeline.wait` collects the results"
+    unfinished = Case(WHOLE_SUITE, Outcome.ERROR, reason, time.time())
+    run.out.begin(Suite(state.title, socket.gethostname(), time.time(), [unfinished]))
+    undo, leased = _undo(state), run.supervisor.ledger
+    run.supervisor.guard()
+    leased.add(undo)
+    try:
+        Path(state.scripts).mkdir(parents=True)
+        Engine(run, state, Dispatcher(run, state), refuse).submit_all(pack=False)
+        kept = Ledger(Path(run.settings.state), f"pipeline-{run.supervisor.run_id}")
+        kept.add(undo)
+        kept.keep(time.time() + run.settings.pipeline.keep)
+        state.ledger = str(kept.path)
+        save_state(run.out.path, state)
+    except BaseException:
+        undo.release(leased.lease)
+        leased.remove(undo)
+        raise
+    leased.remove(undo)
+    run.out.publish()
+    run.console.say(f"Submitted {len(state.jobs)} jobs. See pipeline.status, .wait and .cancel")
+
+
+def _release(state: PipelineState) -> None:
+    for step in cleanup.release(Path(state.ledger)):
+        if step.failed:
+            raise InfrastructureError(step.text)
+
+
+@contextlib.contextmanager
+def _only_one(run: Run) -> Iterator[None]:
+    load_state(run.out.path)
+    with FileLock(run.out.path / LOCKS / "pipeline") as lock:
+        if not lock.acquire(wait=False):
+            raise UsageError(f"another fabci is waiting for the pipeline in {run.out.path}")
+        yield
+
+
+def _show(run: Run, state: PipelineState) -> None:
+    dispatcher, lines = Dispatcher(run, state), []
+    for job in (one.job for one in state.jobs):
+        lines.append(f"# {job.name}" + (f" needs {', '.join(job.needs)}" if job.needs else ""))
+        lines += dispatcher.describe(job)
+    run.console.say("\n".join(lines))

@@ -1,0 +1,65 @@
+"""Lets a newer run of a change end the older one."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from fabci.execution import cleanup
+from fabci.execution.family import is_alive
+from fabci.execution.files import file_name, replace_atomically
+from fabci.execution.ledger import Lease, ledger_directory
+from fabci.execution.locks import locked
+from fabci.run import Run
+
+
+class _Holder(msgspec.Struct):
+    version: int
+    run: str
+    lease: Lease
+
+
+@contextlib.contextmanager
+def superseding(run: Run, key: str) -> Iterator[None]:
+    """The block begins when the last run with this key, and its jobs, are gone."""
+    state = Path(run.settings.state)
+    path = state / "pipelines" / f"{file_name(key)}.json"
+    mine = _Holder(1, run.supervisor.run_id, run.supervisor.ledger.lease)
+    kept = ledger_directory(state) / f"pipeline-{mine.run}.json"
+    with locked(path.with_name(".lock")):
+        older = _read(path)
+        replace_atomically(path, msgspec.json.encode(mine))
+    if older:
+        _end(run, older, mine.lease, key)
+    try:
+        yield
+    finally:
+        with locked(path.with_name(".lock")):
+            if _read(path) == mine and not kept.exists():  # a detached one can still be superseded
+                path.unlink()
+
+
+def _read(path: Path) -> _Holder | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=_Holder)
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
+def _end(run: Run, older: _Holder, here: Lease, key: str) -> None:
+    lease = older.lease
+    if lease.host != here.host:
+        run.console.warn(f'the last run of "{key}" was on {lease.host}, and is left alone')
+        return
+    is_visible = (lease.boot, lease.pid_namespace) == (here.boot, here.pid_namespace)
+    if is_visible and lease.pid != here.pid and is_alive(lease.pid, lease.started):
+        run.console.note(f'superseding the run of "{key}" (pid {lease.pid})')
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(lease.pid, signal.SIGTERM)
+        run.signals.wait_for(lambda: not is_alive(lease.pid, lease.started))
+    kept = ledger_directory(Path(run.settings.state)) / f"pipeline-{older.run}.json"
+    for step in cleanup.release(kept):
+        (run.console.warn if step.failed else run.console.note)(step.text)

@@ -1,0 +1,161 @@
+"""Follows the jobs that have been submitted, and says when each is over."""
+
+import codecs
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fabci.model.errors import InfrastructureError
+from fabci.pipelines import verdicts
+from fabci.pipelines.state import Attempt, Progress
+from fabci.pipelines.verdicts import Ending
+from fabci.run import Run
+from fabci.schedulers.protocol import Scheduler, State, Status
+
+_SOONEST_QUERY = 0.25
+_LOOK = 0.2
+"""Seconds between looks at the logs and results of jobs."""
+_FOR_THE_RESULT = 5.0
+"""Seconds that a shared file system gets to show the result of a job that has ended."""
+_LONGEST_LINE = 1 << 16
+_MOST_AT_ONCE = 1 << 20
+
+
+@dataclass
+class _Log:
+    offset: int = 0
+    changed: float = field(default_factory=time.time)
+    rest: str = ""
+    decoder: codecs.IncrementalDecoder = field(
+        default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace")
+    )
+
+
+class Watch:
+    def __init__(self, run: Run) -> None:
+        self._run, self._options = run, run.settings.pipeline
+        self.statuses: dict[str, Status] = {}
+        """By id, what the batch scheduler last said."""
+        self._logs: defaultdict[str, _Log] = defaultdict(_Log)
+        self._over_since: dict[str, float] = {}
+        self._results_seen: set[str] = set()
+        self._answered = self._stirred = time.monotonic()
+        self._asked = self._looked = 0.0
+
+    def stir(self) -> None:
+        """Something has happened, so the scheduler is asked sooner for a while."""
+        self._stirred = time.monotonic()
+
+    def endings(
+        self, active: Sequence[Progress], schedulers: Mapping[str, Scheduler]
+    ) -> Iterator[tuple[Progress, Ending | None]]:
+        """None is for a packed job whose allocation ended before its turn."""
+        if may_look := time.monotonic() - self._looked >= _LOOK:
+            self._looked = time.monotonic()
+        queued = [one for one in active if schedulers[one.job.site].is_batch]
+        if queued and may_look:
+            self._ask(schedulers[""], [one.attempt.id for one in queued if one.attempt])
+        for one in active:
+            scheduler = schedulers[one.job.site]
+            if not (attempt := one.attempt) or (scheduler.is_batch and not may_look):
+                continue
+            if scheduler.is_batch:
+                is_over, ending = self._batch_ending(one, attempt)
+            else:
+                ending = self._own_ending(one, attempt, scheduler)
+                is_over = ending is not None
+            if attempt.started and (is_over or may_look):
+                self._follow(one, attempt, to_the_end=is_over)
+            if not is_over and (ending := self._overdue(one, attempt)):
+                is_over = True
+                scheduler.cancel([attempt.id])
+            if is_over:
+                self._logs.pop(attempt.log, None)
+                yield one, ending
+
+    def _ask(self, scheduler: Scheduler, ids: Sequence[str]) -> None:
+        now = time.monotonic()
+        pause = min(self._options.poll, max(_SOONEST_QUERY, (now - self._stirred) / 4))
+        if now - self._asked < pause:
+            return
+        answer, self._asked = scheduler.poll(list(dict.fromkeys(ids))), time.monotonic()
+        if answer is not None:
+            self.statuses, self._answered = dict(answer), self._asked
+        elif now - self._answered > self._options.outage:
+            raise InfrastructureError(
+                f"{scheduler.name} has not answered for {self._options.outage:g} s"
+            )
+
+    def _own_ending(self, one: Progress, attempt: Attempt, scheduler: Scheduler) -> Ending | None:
+        status = (scheduler.poll([attempt.id]) or {})[attempt.id]
+        if status.code is not None:
+            return verdicts.of_exit(one.job, status.code)
+        return verdicts.of_state(status) if status.state.is_over else None
+
+    def _batch_ending(self, one: Progress, attempt: Attempt) -> tuple[bool, Ending | None]:
+        status, result = self.statuses.get(attempt.id), None
+        # One that waits for other jobs cannot have written anything, and there may be thousands.
+        if attempt.queued or (status and status.state is not State.PENDING):
+            with contextlib.suppress(OSError):
+                path = Path(attempt.result)
+                result = path.read_text().strip()
+                attempt.started = attempt.started or min(time.time(), path.stat().st_mtime)
+        if result and attempt.is_packed:
+            return True, verdicts.of_result(one.job, result)
+        if result and attempt.result not in self._results_seen:
+            self._results_seen.add(attempt.result)
+            self.stir()
+        if not status or not status.state.is_over:
+            self._over_since.pop(attempt.result, None)
+            return False, None
+        since = self._over_since.setdefault(attempt.result, time.monotonic())
+        may_yet_show = not result and status.state in (State.ENDED, State.VANISHED)
+        if may_yet_show and time.monotonic() - since < _FOR_THE_RESULT:
+            self.stir()
+            return False, None
+        was_passed_over = attempt.is_packed and result is None and status.state is State.TIMEOUT
+        return True, None if was_passed_over else verdicts.of_batch_job(
+            one.job, result or "", status
+        )
+
+    def _overdue(self, one: Progress, attempt: Attempt) -> Ending | None:
+        job, now, status = one.job, time.time(), self.statuses.get(attempt.id)
+        if attempt.result in self._results_seen:
+            return None
+        if not attempt.started:
+            limit = self._options.queue_timeout
+            is_waiting = attempt.queued and status and status.state is State.PENDING
+            if is_waiting and now - attempt.queued > limit:
+                return verdicts.too_long_queued(limit, status)
+            return None
+        if attempt.is_packed:  # its script keeps its time, and to cancel would hit the others
+            return None
+        if job.timeout and now - attempt.started > job.timeout and not job.site:
+            return verdicts.over_time(job)
+        if job.timeout and job.site and self._run.settings.sites[job.site].scheduler == "local":
+            return verdicts.over_time(job) if now - attempt.started > job.timeout else None
+        is_silent = job.silence and now - self._logs[attempt.log].changed > job.silence
+        return verdicts.silent(job) if is_silent else None
+
+    def _follow(self, one: Progress, attempt: Attempt, *, to_the_end: bool) -> None:
+        log, path = self._logs[attempt.log], Path(attempt.log)
+        try:
+            if (size := path.stat().st_size) <= log.offset and not (to_the_end and log.rest):
+                return
+            with path.open("rb") as file:
+                file.seek(max(log.offset, size - _MOST_AT_ONCE))
+                data = file.read(max(0, size - file.tell())) if self._options.stream else b""
+        except OSError:
+            return
+        log.offset, log.changed = size, time.time()
+        *lines, log.rest = (log.rest + log.decoder.decode(data)).split("\n")
+        if log.rest and (to_the_end or len(log.rest) > _LONGEST_LINE):
+            lines, log.rest = [*lines, log.rest], ""
+        if lines:
+            text = self._run.supervisor.secrets.mask_log("\n".join(lines))
+            self._run.console.note(
+                "\n".join(f"{one.job.name} | {line}" for line in text.split("\n"))
+            )

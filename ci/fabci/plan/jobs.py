@@ -1,0 +1,153 @@
+"""Expands the `[[job]]` tables into one job for each cell of their matrices."""
+
+import itertools
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from fabci.model import values
+from fabci.model.errors import UsageError, nearest, unknown
+from fabci.model.pipeline import HardwareClass, Job, JobSpec
+from fabci.model.settings import Settings
+from fabci.plan.graph import no_such_need, ordered
+
+_PLACEHOLDER = re.compile(r"(?<!\$)\{([a-z_][a-z0-9_]*)\}")
+_Axes = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class _Cell:
+    spec: JobSpec
+    axes: _Axes
+    name: str
+
+    def fill(self, text: str, quote: Callable[[str], str] = str) -> str:
+        def value(found: re.Match[str]) -> str:
+            if found[1] in self.axes:
+                return quote(self.axes[found[1]])
+            if nearest(found[1], self.axes, cutoff=0.75):
+                raise ValueError(unknown("axis", found[1], self.axes))
+            return found[0]
+
+        return _PLACEHOLDER.sub(value, text) if self.axes else text
+
+
+def expand(settings: Settings, origin: str) -> list[Job]:
+    """The jobs of this cadence, in order. `origin` names their file in errors."""
+    cells = [cell for spec in settings.job for cell in _cells(spec, origin)]
+    finder = _Needs(cells, origin)
+    jobs = []
+    for cell in cells:
+        try:
+            jobs.append(_job(cell, finder.of(cell), settings))
+        except ValueError as problem:
+            raise UsageError(f'{origin}: job "{cell.name}": {problem}') from None
+    cadence = "weekly" if settings.middleware.weekly else "change"
+    left_out = {cell.name for cell in cells if cell.spec.cadence not in ("always", cadence)}
+    jobs = [job for job in ordered(jobs, origin) if job.name not in left_out]
+    for job in jobs if left_out else ():
+        for need in left_out.intersection(job.needs):
+            raise UsageError(
+                f'{origin}: job "{job.name}" needs "{need}", which is no part of a {cadence} run'
+            )
+    return jobs
+
+
+def _cells(spec: JobSpec, origin: str) -> Iterator[_Cell]:
+    for problem in _problems(spec):
+        raise UsageError(f'{origin}: job "{spec.name}" {problem}')
+    for chosen in itertools.product(*spec.matrix.values()):
+        axes = dict(zip(spec.matrix, chosen, strict=True))
+        if not any(rule.items() <= axes.items() for rule in spec.exclude):
+            yield _Cell(spec, axes, f"{spec.name}({'-'.join(chosen)})" if chosen else spec.name)
+
+
+def _problems(spec: JobSpec) -> Iterator[str]:
+    if (spec.run is None) == (spec.task is None):
+        yield "needs either `run`, a shell command, or `task`, one of fabci's"
+    for axis, choices in spec.matrix.items():
+        if not choices:
+            yield f'has no value for its axis "{axis}"'
+    for rule in spec.exclude:
+        if not rule:
+            yield "has an empty `exclude`, which would leave no cell"
+        for axis, value in rule.items():
+            if axis not in spec.matrix:
+                yield f"excludes an {unknown('axis', axis, spec.matrix)}"
+            elif value not in spec.matrix[axis]:
+                yield f"excludes an {unknown(axis, value, spec.matrix[axis])}"
+    for value in spec.cell_env:
+        if value not in (every := [one for choices in spec.matrix.values() for one in choices]):
+            yield f"has `cell_env` for an {unknown('value', value, every)}"
+
+
+class _Needs:
+    """A need names a job. Of one with a matrix, it means the cells that agree on shared axes."""
+
+    def __init__(self, cells: Sequence[_Cell], origin: str) -> None:
+        self._origin = origin
+        self._names = {cell.name for cell in cells}
+        self._families: defaultdict[str, list[_Cell]] = defaultdict(list)
+        self._indexes: dict[tuple[str, ...], dict[tuple[str | None, ...], list[str]]] = {}
+        for cell in cells:
+            self._families[cell.spec.name].append(cell)
+
+    def of(self, cell: _Cell) -> list[str]:
+        found = (name for need in cell.spec.needs for name in self._named(cell, cell.fill(need)))
+        return list(dict.fromkeys(found))
+
+    def _named(self, cell: _Cell, need: str) -> list[str]:
+        if need in self._names:
+            return [need]
+        if need not in self._families:
+            raise no_such_need(self._origin, cell.name, need, [*self._families, *self._names])
+        family = self._families[need]
+        shared = [axis for axis in family[0].axes if axis in cell.axes]
+        if (key := (need, *shared)) not in self._indexes:
+            index = self._indexes[key] = {}
+            for other in family:
+                index.setdefault(tuple(map(other.axes.get, shared)), []).append(other.name)
+        if found := self._indexes[key].get(tuple(map(cell.axes.get, shared))):
+            return found
+        wanted = " and ".join(f"{axis} = {cell.axes[axis]}" for axis in shared)
+        raise ValueError(f'it needs "{need}", which has no cell with {wanted}')
+
+
+def _job(cell: _Cell, needs: list[str], settings: Settings) -> Job:
+    spec, options = cell.spec, settings.pipeline
+    kind, env = HardwareClass(), {}
+    if hardware := spec.hardware and cell.fill(spec.hardware):
+        if hardware not in settings.classes:
+            raise ValueError(unknown("hardware class", hardware, settings.classes))
+        kind, env = settings.classes[hardware], {"FABCI_HARDWARE": hardware}
+    if (site := spec.site or kind.site or "") and site not in settings.sites:
+        raise ValueError(unknown("site", site, settings.sites))
+    env |= {**kind.env, **{name: cell.fill(value) for name, value in spec.env.items()}}
+    for value in cell.axes.values():
+        env |= spec.cell_env.get(value, {})
+    if spec.task:
+        argv = [cell.fill(word) for word in values.words(spec.task)]
+    else:
+        argv = ["sh", "-ec", cell.fill(spec.run or "", shlex.quote)]
+    named = values.comma_list(cell.fill(spec.partition or kind.partition or ""))
+    usual_limit = settings.middleware.weekly and options.weekly_timeout
+    return Job(
+        name=cell.name,
+        argv=argv,
+        needs=needs,
+        env=env,
+        directory=spec.directory or "",
+        is_task=bool(spec.task),
+        tags=list(dict.fromkeys(filter(None, [*spec.tags, *cell.axes.values(), hardware]))),
+        partition=",".join(dict.fromkeys(options.partitions.get(one, one) for one in named)),
+        nodes=spec.nodes or kind.nodes or 1,
+        cores=spec.cores or kind.cores or 0,
+        timeout=spec.timeout or usual_limit or options.timeout,
+        silence=spec.silence or options.silence,
+        options=[*kind.options, *spec.options],
+        site=site,
+        retries=options.retries if spec.retries is None else spec.retries,
+        short=spec.short,
+    )

@@ -1,0 +1,1 @@
+"""What runs the jobs of a pipeline: this machine, a site, Slurm or PBS."""

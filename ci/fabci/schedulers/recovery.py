@@ -1,0 +1,48 @@
+"""Cancels a run's batch jobs and waits until they are gone. Ledgers run it as a module."""
+
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from fabci.model.errors import FabciError, InfrastructureError
+from fabci.model.pipeline import Slurm
+from fabci.model.settings import Settings
+from fabci.schedulers.protocol import Scheduler
+from fabci.schedulers.slurm import SlurmScheduler
+
+IDS = "ids"
+"""In a run's directory: the id of each job, written as it is submitted."""
+_TO_GO = 90.0
+"""Slurm sends KILL 30 s after TERM."""
+
+
+class BatchScheduler(Scheduler, Protocol):
+    def unfinished_below(self, directory: Path, ids: Sequence[str]) -> list[str] | None:
+        """The jobs that run a script in `directory` and have not ended. None if it cannot tell."""
+
+
+def batch_scheduler(name: str, settings: Settings | None = None) -> BatchScheduler:
+    if name != "slurm":
+        raise InfrastructureError(f"there is no scheduler {name}")
+    return SlurmScheduler(settings.slurm if settings else Slurm())
+
+
+def cancel_all(scheduler: BatchScheduler, directory: Path) -> None:
+    ids = (directory / IDS).read_text().split() if (directory / IDS).exists() else []
+    deadline, pause = time.monotonic() + _TO_GO, 0.05
+    while left := scheduler.unfinished_below(directory, ids):
+        if time.monotonic() > deadline:
+            raise InfrastructureError(f"jobs {', '.join(left)} are still there after {_TO_GO:g} s")
+        scheduler.cancel(left)
+        time.sleep(pause := min(2 * pause, 5.0))
+    if left is None:
+        raise InfrastructureError(f"{scheduler.name} does not answer")
+
+
+if __name__ == "__main__":
+    try:
+        cancel_all(batch_scheduler(sys.argv[1]), Path(sys.argv[2]))
+    except (FabciError, OSError) as _problem:
+        sys.exit(str(_problem))

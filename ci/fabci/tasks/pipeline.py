@@ -1,0 +1,129 @@
+"""`run-pipeline`, `slurm-batch`, and the tasks on a detached pipeline."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from fabci.tasks._flags import DRY_RUN, FAIL_FAST, OUT, TAP, Flag, fabci_task
+
+if TYPE_CHECKING:
+    from fabci.model.pipeline import Job
+    from fabci.tasks._call import Call
+
+
+def _option(name: str, help: str, kind: type = str, key: str = "") -> Flag:
+    setting = f"pipeline.{key or name.removeprefix('no_')}"
+    return Flag(name, help, setting, kind, turns_off=name.startswith("no_"))
+
+
+SCHEDULER = _option("scheduler", "local (default), slurm or pbs.")
+DETACH = Flag("detach", "Submit the jobs and return. pipeline.wait collects them.", kind=bool)
+_NO_STREAM = _option("no_stream", "Do not print the jobs' output as it comes.", bool)
+SCHEDULING_FLAGS = (
+    _option("jobs", "Most jobs that run, or are queued, at once. Default: by cores, or all."),
+    _option("retries", "How often a job that fails is tried again. Default: 0."),
+    _option("queue_timeout", "How long a job may wait in the queue. Default: 24h."),
+    *(DETACH, _NO_STREAM, FAIL_FAST, TAP, OUT, DRY_RUN),
+)
+
+
+@fabci_task(
+    _option("use", "A pipeline that fabci ships: intel or ucx."),
+    _option(
+        "job", "Run this job, and what it needs. Takes globs. Can be repeated.", list, "select"
+    ),
+    _option("tag", "Run the jobs with any of these tags, and what they need.", list, "tags"),
+    Flag(
+        "weekly",
+        "Run the weekly jobs in place of those for each change.",
+        "middleware.weekly",
+        bool,
+    ),
+    _option("supersede", "End the last run that had this key, such as the change's number."),
+    Flag("keep_report", "Add to the report, where a run would start a fresh one.", kind=bool),
+    SCHEDULER,
+    *SCHEDULING_FLAGS,
+)
+def run_pipeline(call: Call) -> None:
+    """Run the settings' jobs as a graph, and merge what they report into a fresh report."""
+    from fabci.pipelines import running
+
+    running.run_pipeline(
+        call.run,
+        call.flags.get("config"),
+        _refuse_bad_task,
+        detach=_detaches(call),
+        is_fresh=not call.flags.get("keep_report"),
+    )
+
+
+def _refuse_bad_task(job: Job) -> None:
+    """Before anything starts, and not hours later on a node."""
+    from fabci.model.errors import UsageError, unknown
+    from fabci.tasks import namespace
+
+    name, *words = job.argv or [""]
+    try:
+        if name not in namespace.task_names:
+            raise UsageError(unknown("task", name, namespace.task_names))
+        if "out" in namespace[name].parse(words):
+            raise UsageError("--out would keep its results from the pipeline's report")
+    except UsageError as problem:
+        raise UsageError(f'job "{job.name}": {problem}') from None
+
+
+def _detaches(call: Call) -> bool:
+    return bool(call.flags.get("detach"))
+
+
+@fabci_task(
+    Flag("command", "Shell command to run."),
+    Flag("name", "Name of the job. Default: a digest of the command."),
+    Flag("partition", "Partitions, separated by commas.", "slurm.partition"),
+    Flag("account", "Account to charge.", "slurm.account"),
+    Flag("options", "More arguments for sbatch.", "slurm.options", list),
+    Flag("nodes", "Number of nodes. Default: 1."),
+    Flag("cores", "Cores on each. Default: 1."),
+    _option("timeout", "Time limit once it runs, such as 2h. Default: the partition's."),
+    _option("silence", "Time for which it may print nothing. Default: no limit."),
+    *SCHEDULING_FLAGS[1:],
+)
+def slurm_batch(call: Call) -> None:
+    """Run one command as a Slurm job, and report it."""
+    from fabci.model import values
+    from fabci.pipelines import running
+
+    def count(name: str) -> int:
+        return call.value(name, values.positive_number, "1")
+
+    command, name = call.value("command", str), call.flags.get("name")
+    running.slurm_batch(
+        call.run, command, name, count("nodes"), count("cores"), detach=_detaches(call)
+    )
+
+
+@fabci_task(OUT)
+def status(call: Call) -> None:
+    """Show the state of each job of a detached pipeline."""
+    from fabci.pipelines import lifecycle
+
+    call.say(lifecycle.status(call.run))
+
+
+@fabci_task(_NO_STREAM, TAP, OUT)
+def wait(call: Call) -> None:
+    """Wait for a detached pipeline, and report it. A signal leaves its jobs running."""
+    from fabci.pipelines import running
+
+    running.resume(call.run, cancel=False)
+
+
+@fabci_task(TAP, OUT)
+def cancel(call: Call) -> None:
+    """Cancel what is left of a detached pipeline, and report it."""
+    from fabci.pipelines import running
+
+    running.resume(call.run, cancel=True)
+
+
+TASKS = (status, wait, cancel)
