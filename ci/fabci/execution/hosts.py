@@ -147,8 +147,8 @@ class Hosts:
 
     def _prepare(self) -> Path:
         """A short name for the directory of the sockets, whose own may be over the limit."""
-        if not shutil.which("ssh"):
-            raise MissingPart("--hosts needs ssh, which is not installed")
+        if not shutil.which(tool := "srun" if self._options.through == "srun" else "ssh"):
+            raise MissingPart(f"--hosts needs {tool}, which is not installed")
         for path in filter(None, (self._options.config, self._options.identity)):
             if not Path(path).exists():
                 raise UsageError(f"ssh's file {path} does not exist")
@@ -164,7 +164,12 @@ class Hosts:
         from fabci.execution.ssh.destination import ssh_options
         from fabci.execution.ssh.host import SshHost
         from fabci.execution.ssh.link import Link
+        from fabci.execution.ssh.steps import StepLink
 
+        if self._options.through == "srun":
+            return SshHost(
+                self._supervisor, StepLink(self._supervisor, name), number, self._options
+            )
         user = self._options.user
         destination = f"{user}@{name}" if user and "@" not in name else name
         options = ssh_options(self._options, self._known_hosts)

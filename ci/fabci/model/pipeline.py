@@ -52,7 +52,8 @@ class Site(Struct, frozen=True):
 
     host: Text | None = None
     identity: FilePath | None = None
-    directory: Text = "."
+    directory: Annotated[str, Meta(pattern=r"^/[\w/.+@-]*$")] = "/tmp"
+    config: Text | None = None
     fabci: Text = "fabci"
     scheduler: Literal["local", "slurm"] = "local"
 

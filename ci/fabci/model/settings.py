@@ -108,6 +108,7 @@ class Ssh(Struct, frozen=True):
     identity: FilePath | None = None
     options: list[Annotated[str, Meta(pattern=r"^[A-Za-z]\w*[= ].")]] = []
     trust_new: bool = False
+    through: Literal["auto", "ssh", "srun"] = "auto"
     timeout: Duration = 30.0
     interface: Text | None = None
     addresses: dict[str, Text] = {}

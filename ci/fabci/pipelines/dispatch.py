@@ -1,7 +1,6 @@
 """Turns jobs into submissions, each for the scheduler that is to run it."""
 
 import itertools
-import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,10 +8,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from fabci.execution.files import file_name, remove_tree
-from fabci.execution.hosts import Hosts
 from fabci.model.commands import Command
 from fabci.model.errors import HostError
 from fabci.model.pipeline import Job
+from fabci.pipelines.sites import Visit, site_command
 from fabci.pipelines.state import Attempt, PipelineState, Progress
 from fabci.reports.directory import RESULTS
 from fabci.run import Run
@@ -30,7 +29,7 @@ class Dispatcher:
         self._scripts, self._logs = Path(state.scripts), Path(state.logs)
         self._reports = run.out.logs_of(state.title).absolute()
         self._here = Path.cwd()
-        self._sites: dict[str, Hosts] = {}
+        self._visits: dict[str, Visit | HostError] = {}
         self.schedulers: dict[str, Scheduler] = {
             "": LocalScheduler(run.hosts.local, run.settings.pipeline.jobs)
             if state.scheduler == "local"
@@ -46,7 +45,7 @@ class Dispatcher:
         """Connects to the job's site, the first time. Raises HostError."""
         if job.site not in self.schedulers:
             queues = self._run.settings.sites[job.site].scheduler != "local"
-            self.schedulers[job.site] = LocalScheduler(self._site(job.site)[0], _MANY * queues)
+            self.schedulers[job.site] = LocalScheduler(self._visit(job.site).host, _MANY * queues)
         return self.schedulers[job.site]
 
     def describe(self, job: Job) -> list[str]:
@@ -69,7 +68,7 @@ class Dispatcher:
             if one.earlier:
                 remove_tree(report)
         if not scheduler.is_batch:
-            there = self._site(first.site).remote[0].new_path() if first.site else reports[0]
+            there = self._visit(first.site).host.new_path() if first.site else reports[0]
             job = replace(first, name=_attempt_name(group[0]))
             ticket = scheduler.submit(Submission(job, self._command(first, there), self._logs))
             group[0].attempt = Attempt(ticket.id, str(ticket.log), report=str(there))
@@ -87,6 +86,8 @@ class Dispatcher:
         mask = self._run.supervisor.secrets.mask
         needed = [Path(parent.result) for parent in parents]
         script = write_script(self._scripts / f"{number}.sh", parts, needed, lambda t: mask(t) != t)
+        # Its tests run on its own nodes.
+        script = Command(script.argv, {**script.env, "FABCI_HOSTS": None})
         after = [parent.id for parent in parents]
         ticket = scheduler.submit(Submission(_whole(group), script, self._logs, after))
         with (self._scripts / IDS).open("a") as ids:
@@ -99,11 +100,7 @@ class Dispatcher:
         """The report that the job wrote, if any, below this one's. Raises HostError."""
         report = self._report_of(job)
         if job.site:
-            from fabci.execution.ssh import copies
-
-            host = self._site(job.site).remote[0]
-            if host.ask("test", "-e", f"{attempt.report}/{RESULTS}") is not None:
-                copies.fetch(self._run.supervisor, host, Path(attempt.report), ["."], report)
+            self._visit(job.site).bring_back(self._run, attempt.report, report)
         return report if (report / RESULTS).exists() else None
 
     def _report_of(self, job: Job) -> Path:
@@ -111,28 +108,23 @@ class Dispatcher:
 
     def _command(self, job: Job, report: Path) -> Command:
         env = {**self._state.env, **job.env, "FABCI_OUT": str(report)}
-        if not job.site:
-            argv = [sys.executable, "-m", "fabci", *job.argv] if job.is_task else job.argv
-            return Command(argv, env, Path(job.directory) if job.directory else self._here)
-        site = self._run.settings.sites[job.site]
-        for name in ("FABCI_CONFIG", "FABCI_CACHE", "FABCI_STATE"):  # paths of this machine
-            env.pop(name, None)
-        argv = [site.fabci, *job.argv] if job.is_task else job.argv
-        if site.scheduler == "slurm":
-            argv = [site.fabci, "slurm-batch", *_slurm_batch_flags(job), shlex.join(argv)]
-        enter = ["sh", "-c", 'cd && mkdir -p "$0" && cd "$0" && exec "$@"', site.directory]
-        return Command([*enter, *argv], env)
+        if job.site:
+            visit = self._visits.get(job.site)
+            work = visit.work if isinstance(visit, Visit) else None
+            return site_command(job, self._run.settings.sites[job.site], env, work)
+        argv = [sys.executable, "-m", "fabci", *job.argv] if job.is_task else job.argv
+        return Command(argv, env, Path(job.directory) if job.directory else self._here)
 
-    def _site(self, name: str) -> Hosts:
-        run, site = self._run, self._run.settings.sites[name]
-        if not site.host:
-            raise HostError(f"the site {name} has no host. Set sites.{name}.host")
-        if name not in self._sites:
-            options = replace(run.settings.ssh, identity=site.identity or run.settings.ssh.identity)
-            hosts = run.hosts.others([site.host], options)
-            self._sites[name] = run.held.enter_context(hosts)
-        self._sites[name].connect()
-        return self._sites[name]
+    def _visit(self, name: str) -> Visit:
+        """A site that is down is tried once, and not once for each of its jobs."""
+        if name not in self._visits:
+            try:
+                self._visits[name] = Visit.to(self._run, name, self._state.env.get("FABCI_CONFIG"))
+            except HostError as problem:
+                self._visits[name] = problem
+        if isinstance(visit := self._visits[name], HostError):
+            raise HostError(str(visit))
+        return visit
 
 
 def _attempt_name(progress: Progress) -> str:
@@ -148,15 +140,3 @@ def _whole(group: Sequence[Progress]) -> Job:
     return replace(
         first, name=f"{first.name}+{len(rest)}", timeout=sum(limits) * all(limits) or None
     )
-
-
-def _slurm_batch_flags(job: Job) -> list[str]:
-    chosen = {
-        "name": "batch",
-        "partition": job.partition,
-        "nodes": job.nodes,
-        "cores": job.cores,
-        "timeout": job.timeout,
-        "options": shlex.join(job.options + ["--exclusive"] * (job.is_task and not job.cores)),
-    }
-    return [*(f"--{name}={value}" for name, value in chosen.items() if value), "--command"]

@@ -1,6 +1,7 @@
 """What `run-pipeline` does around the jobs."""
 
 import contextlib
+import os
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from fabci.pipelines.planning import plan
 from fabci.pipelines.superseding import superseding
 from fabci.plan.graph import selected
 from fabci.readers.settings import settings_file
+from fabci.reports.ci_systems import ci_change
 from fabci.run import Run
 
 TITLE = "pipeline"
@@ -33,8 +35,8 @@ def run_pipeline(
     env |= {"FABCI_PIPELINE_USE": options.use} if options.use else {}
     with contextlib.ExitStack() as held:
         if not run.dry_run:
-            if options.supersede:
-                held.enter_context(superseding(run, options.supersede))
+            if key := ci_change(os.environ) if options.supersede == "auto" else options.supersede:
+                held.enter_context(superseding(run, key))
             lifecycle.refuse_if_detached(run)
             if is_fresh:
                 run.out.reset()

@@ -133,10 +133,10 @@ class Watch:
             return None
         if attempt.is_packed:  # its script keeps its time, and to cancel would hit the others
             return None
-        if job.timeout and now - attempt.started > job.timeout and not job.site:
+        if job.site and self._run.settings.sites[job.site].scheduler != "local":
+            return None  # the fabci there knows when it leaves the queue
+        if job.timeout and now - attempt.started > job.timeout:
             return verdicts.over_time(job)
-        if job.timeout and job.site and self._run.settings.sites[job.site].scheduler == "local":
-            return verdicts.over_time(job) if now - attempt.started > job.timeout else None
         is_silent = job.silence and now - self._logs[attempt.log].changed > job.silence
         return verdicts.silent(job) if is_silent else None
 

@@ -1,7 +1,7 @@
 """Host names, from lists, hostlist expressions and host files."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from fabci.model.errors import UsageError
@@ -19,6 +19,12 @@ def read_hosts(given: Iterable[str]) -> list[str]:
         for text in given
         for name in (_host_file(Path(text)) if text.startswith("/") else _expand(text, "--hosts"))
     ]
+
+
+def allocated_nodes(environ: Mapping[str, str]) -> list[str]:
+    """Those of the Slurm job around fabci, if there is one."""
+    listed = environ.get("SLURM_JOB_ID") and environ.get("SLURM_JOB_NODELIST")
+    return _expand(listed, "SLURM_JOB_NODELIST") if listed else []
 
 
 def _host_file(path: Path) -> list[str]:

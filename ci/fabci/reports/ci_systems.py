@@ -22,12 +22,26 @@ _CI_BUILDS = (
     ("BUILD_BUILDID",),
     ("BUILD_NUMBER", "JOB_NAME"),
 )
+_CI_CHANGES = (
+    ("GITHUB_REF", "GITHUB_REPOSITORY", "GITHUB_WORKFLOW", "GITHUB_JOB"),
+    ("CI_COMMIT_REF_NAME", "CI_PROJECT_PATH", "CI_JOB_NAME"),
+    ("BUILD_SOURCEBRANCH", "BUILD_DEFINITIONNAME", "SYSTEM_JOBNAME"),
+    ("JOB_NAME", "CHANGE_ID"),
+)
 
 
 def ci_build(environ: Mapping[str, str]) -> str:
     for names in _CI_BUILDS:
         if environ.get(names[0]):
             return " ".join(f"{name}={environ[name]}" for name in names if name in environ)
+    return ""
+
+
+def ci_change(environ: Mapping[str, str]) -> str:
+    """Names the branch or pull request, which all of its builds have in common."""
+    for names in _CI_CHANGES:
+        if environ.get(names[0]):
+            return " ".join(environ.get(name, "") for name in names).strip()
     return ""
 
 

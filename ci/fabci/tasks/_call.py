@@ -27,7 +27,7 @@ from fabci.model.invocation import Invocation
 from fabci.model.results import Suite, exit_code
 from fabci.model.secrets import MASK, Secrets
 from fabci.model.settings import Settings
-from fabci.readers.hosts import read_hosts
+from fabci.readers.hosts import allocated_nodes, read_hosts
 from fabci.readers.settings import Override, load_settings, variables_in_effect
 from fabci.reports.console import Console
 from fabci.reports.details import short_path
@@ -142,8 +142,14 @@ def execute(
 
 def _hosts(task: FabciTask, settings: Settings, supervisor: Supervisor) -> Hosts:
     local = LocalHost(supervisor, describe_platform(), usable_cpus())
-    names = read_hosts(settings.hosts) if "hosts" in task.flags else []
-    return Hosts(supervisor, local, names, settings.ssh, Path(settings.out, "known_hosts"))
+    names, options = [], settings.ssh
+    if "hosts" in task.flags:
+        nodes = allocated_nodes(os.environ)
+        is_elsewhere = len(nodes) > 1 or not os.environ.get("SLURMD_NODENAME")
+        names = read_hosts(settings.hosts) if settings.hosts else nodes * is_elsewhere
+        if options.through == "auto" and names and set(names) <= set(nodes):
+            options = msgspec.structs.replace(options, through="srun")
+    return Hosts(supervisor, local, names, options, Path(settings.out, "known_hosts"))
 
 
 def _complain(console: Console, error: BaseException) -> int:

@@ -60,11 +60,12 @@ class SshHost(Host):
         marker, directory = f"{self._variable}=", str(self.directory)
         self._entry = Remote.of(link.destination, link.options, marker, directory, self._number)
         keep = shell.script(f"_keep {math.ceil(self._options.timeout)}", **self._entry.variables)
-        ledger.add(self._entry)
+        if link.outlives_us:
+            ledger.add(self._entry)
         try:
             self._keeper = link.open(sockets / str(self._number), keep, limit)
         except BaseException:
-            ledger.remove(self._entry)  # a keeper that did start tidies up as its input ends
+            self._strike_out()  # a keeper that did start tidies up as its input ends
             raise
         threading.Thread(target=self._beat, daemon=True).start()
 
@@ -89,7 +90,7 @@ class SshHost(Host):
         )
         self.link.close()
         if "clean" in keeper.heard:
-            self._supervisor.ledger.remove(self._entry)
+            self._strike_out()
 
     def check(self) -> None:
         self.link.check()
@@ -215,6 +216,10 @@ class SshHost(Host):
     def _shell(self) -> str:
         """All that the login shell is given, whichever shell that is."""
         return f"exec env {self._variable}=shell. sh"
+
+    def _strike_out(self) -> None:
+        if self.link.outlives_us:
+            self._supervisor.ledger.remove(self._entry)
 
     def _masked(self, text: str) -> str:
         return self._supervisor.secrets.mask_log(text)

@@ -27,6 +27,9 @@ _MOST_DROPS = 6
 class Link:
     """The first connection runs the keeper. More are opened, one at a time, as they fill up."""
 
+    outlives_us = True
+    """What runs there needs a place in the ledger. Slurm's steps end with their job."""
+
     def __init__(
         self, supervisor: Supervisor, name: str, destination: str, options: Sequence[str]
     ) -> None:
