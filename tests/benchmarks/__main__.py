@@ -1,4 +1,4 @@
-"""Usage: python -m tests.benchmarks [startup|fabtests|hosts|logs|ucx|matrix]... Run it alone."""
+"""Usage: python -m tests.benchmarks [startup|fabtests|hosts|logs|ucx|matrix|pipelines]..."""
 
 import sys
 import tempfile
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import platformdirs
 
-from tests.benchmarks import fabtests, hosts, logs, matrix, startup, ucx
+from tests.benchmarks import fabtests, hosts, logs, matrix, pipelines, startup, ucx
 from tests.lab.workspace import Workspace
 
 BENCHMARKS = {
@@ -16,6 +16,7 @@ BENCHMARKS = {
     "logs": logs,
     "ucx": ucx,
     "matrix": matrix,
+    "pipelines": pipelines,
 }
 
 if set(sys.argv[1:]) - BENCHMARKS.keys():

@@ -15,6 +15,7 @@ from pathlib import Path
 GRACE = 3.0
 """Seconds between TERM and KILL."""
 _KILL_WAIT = 10.0
+_A_MOMENT = 0.25
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Family:
     session: int | None = None
 
     def members(self) -> list[ProcessInfo]:
-        candidates = [info for info in _processes() if info.started >= self.since]
+        candidates = [info for info in _processes(self._lowest_pid()) if info.started >= self.since]
         found = {i.pid for i in candidates if i.session == self.session or self._is_marked(i.pid)}
         while children := {i.pid for i in candidates if i.parent in found} - found:
             found |= children
@@ -79,6 +80,18 @@ class Family:
                         os.kill(identity[0], signal.SIGCONT)  # a stopped process must wake to die
             time.sleep(min(0.05, 0.002 + waited / 10))
 
+    def _lowest_pid(self) -> int:
+        """Pids go up until they start over, and cannot get all the way round in a moment.
+
+        That spares a short command the cost of looking at every process.
+        """
+        age = time.clock_gettime(time.CLOCK_BOOTTIME) - self.since / os.sysconf("SC_CLK_TCK")
+        if self.session and 0 <= age < _A_MOMENT:
+            with contextlib.suppress(OSError, ValueError):
+                if int(Path("/proc/sys/kernel/ns_last_pid").read_text()) >= self.session:
+                    return self.session
+        return 0
+
     def _is_marked(self, pid: int) -> bool:
         try:
             return f"\0{self.marker}".encode() in b"\0" + Path(f"/proc/{pid}/environ").read_bytes()
@@ -86,8 +99,7 @@ class Family:
             return False
 
 
-def _processes() -> Iterator[ProcessInfo]:
-    for entry in os.scandir("/proc"):
-        if entry.name.isdigit() and (pid := int(entry.name)) != os.getpid():  # noqa: SIM102
-            if info := process_info(pid):
-                yield info
+def _processes(lowest: int) -> Iterator[ProcessInfo]:
+    pids = (int(name) for name in os.listdir("/proc") if name.isdigit())  # noqa: PTH208
+    own = os.getpid()
+    return filter(None, (process_info(pid) for pid in pids if pid >= lowest and pid != own))
