@@ -104,7 +104,11 @@ def test_a_site_tests_this_checkout_and_one_that_is_down_is_65(ws, tmp_path):
     ws.write("fabci.toml", toml(*jobs, before=sites))
     commit(ws.write("change", "mine").parent)
     with lab(tmp_path, 1) as hosts:
-        ws.run("run-pipeline", env={**hosts.env, "FABCI_SSH_FORWARD": "FABCI_STATE,PYTHONPATH"}, code=65)
+        ws.run(
+            "run-pipeline",
+            env={**hosts.env, "FABCI_SSH_FORWARD": "FABCI_STATE,PYTHONPATH"},
+            code=65,
+        )
         eventually(lambda: not hosts.processes())
     assert ws.outcomes() == {"there": "passed", "cat": "passed", "gone": "error", "here": "passed"}
     assert ws.log(ws.cases()["cat"]["outputs"][0]) == "mine"

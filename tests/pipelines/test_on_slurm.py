@@ -57,8 +57,11 @@ def test_a_failing_build_and_a_time_limit(slurm):
     done = slurm.run(*ON_SLURM, code=1)
     cases = slurm.cases("pipeline")
     assert slurm.outcomes("pipeline") == {
-        "build": "failed", "test": "skipped", "fine": "passed",
-        "long": "error", "refused": "error",
+        "build": "failed",
+        "test": "skipped",
+        "fine": "passed",
+        "long": "error",
+        "refused": "error",
     }
     assert "error: no compiler" in slurm.cases("build(")["build"]["reason"]
     assert cases["long"]["reason"] == "timed out after 1 s" and "long | working" in done.stderr

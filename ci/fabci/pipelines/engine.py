@@ -90,7 +90,9 @@ class Engine:
         for one in active:
             attempt, one.attempt = one.attempt, None
             if attempt and attempt.started:
-                self._conclude(one, attempt, Ending(Outcome.ERROR, reason, infrastructure))
+                self._conclude(
+                    one, attempt, Ending(Outcome.ERROR, reason, infrastructure, is_final=True)
+                )
         self._active.clear()
         return sum(not one.case for one in self._jobs)
 

@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from fabci.execution import cleanup
 from fabci.execution.files import remove_tree
 from fabci.execution.ledger import Ledger, Undo
@@ -32,6 +34,7 @@ from fabci.run import Run
 from fabci.schedulers.recovery import batch_scheduler
 from fabci.schedulers.slurm import KEPT_VARIABLES
 
+_NO_PAGE_OF_THEIR_OWN = {"GITHUB_STEP_SUMMARY": ""} if "GITHUB_STEP_SUMMARY" in os.environ else {}
 _RECOVERY = "fabci.schedulers.recovery"
 _TO_REACH_THE_SCHEDULER = ("PATH", "PBS_CONF_FILE", "PBS_DEFAULT", "PBS_SERVER", *KEPT_VARIABLES)
 
@@ -58,7 +61,7 @@ def run_jobs(
         scripts=str((run.out.path / LOCKS / f"jobs-{run.supervisor.run_id}").absolute()),
         logs=str((logs or run.out.logs_of(title)).absolute()),
         jobs=[Progress(job) for job in jobs],
-        env=dict(env or {}),
+        env={**_NO_PAGE_OF_THEIR_OWN, **(env or {})},
         properties={"scheduler": scheduler, **(properties or {})},
     )
     for job in jobs:
@@ -93,6 +96,8 @@ def wait(run: Run, *, cancel: bool = False) -> PipelineState:
         state = load_state(run.out.path)
         if cancel:
             _release(state)
+            for one in state.jobs:
+                one.job = replace(one.job, retries=0)
         with run.suite(state.title, state.properties, len(state.jobs), resume=True) as recorder:
             for case in (one.case for one in state.jobs if one.case):
                 recorder.add(case, one_of_many=True)

@@ -37,7 +37,7 @@ class Scribe:
                 reason = "; ".join(filter(None, [ending.reason, cause]))
                 ending = Ending(Outcome.ERROR, reason, infrastructure=True)
         case = self._case(job, attempt, ending)
-        may_retry = attempt and len(one.earlier) < job.retries and not self._run.signals.received
+        may_retry = attempt and len(one.earlier) < job.retries and not ending.is_final
         if ending.outcome.bad and may_retry:
             one.earlier.append(case)
             self._run.console.warn(f"{job.name}: {case.reason}. Trying again")

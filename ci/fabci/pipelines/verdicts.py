@@ -17,6 +17,8 @@ class Ending:
     outcome: Outcome
     reason: str = ""
     infrastructure: bool = False
+    is_final: bool = False
+    """Someone wants it ended, so it is not tried again."""
 
 
 def of_exit(job: Job, status: int) -> Ending:
@@ -48,7 +50,12 @@ def of_batch_job(job: Job, result: str, status: Status) -> Ending:
 
 def of_state(status: Status) -> Ending:
     reason = status.state.value + (f" ({status.detail})" if status.detail else "")
-    return Ending(Outcome.ERROR, reason, status.state not in _OF_ITS_OWN_MAKING)
+    return Ending(
+        Outcome.ERROR,
+        reason,
+        status.state not in _OF_ITS_OWN_MAKING,
+        status.state is State.CANCELLED,
+    )
 
 
 def over_time(job: Job) -> Ending:
