@@ -65,11 +65,8 @@ def build_project(
     """
     workshop = workshop or Workshop(run)
     settings, recipe = run.settings, run.settings.recipes[project]
-    mode = settings.mode if settings.mode in recipe.modes else next(iter(recipe.modes), "reg")
-    compiler = compiler_label(settings.compiler)
-    label = f"{project}-{compiler}-{mode}{workshop.label}"
-    name = f"build({label})"
-    properties = {"project": project, "compiler": compiler, "mode": mode}
+    label, properties = _identify(run, project, workshop)
+    name, mode = f"build({label})", properties["mode"]
     if recipe.system == "autotools" and (bad := re.search(r"[^\w/.+@,=-]", settings.cache)):
         raise UsageError(
             f"autotools cannot build below {settings.cache}, which contains {bad[0]!r}. "
@@ -84,9 +81,7 @@ def build_project(
         with run.suite(name, properties, kind=BUILD):
             raise
 
-    key = configuration.key(source.digest)
-    cache = Cache(Path(settings.cache))
-    entry = Entry(cache.root / BUILDS / f"{file_name(label)}-{key}")
+    cache, entry = Cache(Path(settings.cache)), _entry(run, label, configuration, source)
     properties |= {
         "source": source.description,
         "compiler_version": configuration.toolchain.version,
@@ -109,6 +104,15 @@ def build_project(
                 case = recorder.add(attempt.build(source, configuration, steps, properties))
             if case.outcome is not Outcome.PASSED:
                 raise Reported(f"not run: {name} failed", EXIT_FAILED)
+    return Build(entry.prefix, properties, entry, configuration)
+
+
+def locate_project(run: Run, project: str, needs: Mapping[str, Build]) -> Build:
+    """Where `project` is or would be built, given all that it needs. It fetches the source."""
+    workshop = Workshop(run)
+    label, properties = _identify(run, project, workshop)
+    configuration = _configure(run, project, properties["mode"], workshop, needs)
+    entry = _entry(run, label, configuration, find_source(run, project))
     return Build(entry.prefix, properties, entry, configuration)
 
 
@@ -139,6 +143,20 @@ def build_deferred(run: Run, build: Build, directory: str, arguments: Sequence[s
         if case.outcome is not Outcome.PASSED:
             raise Reported(f"not run: {name} failed", EXIT_FAILED)
         done.touch()
+
+
+def _identify(run: Run, project: str, workshop: Workshop) -> tuple[str, dict[str, str]]:
+    """A build's label, and the properties that it is made of."""
+    settings, modes = run.settings, run.settings.recipes[project].modes
+    mode = settings.mode if settings.mode in modes else next(iter(modes), "reg")
+    compiler = compiler_label(settings.compiler)
+    properties = {"project": project, "compiler": compiler, "mode": mode}
+    return f"{project}-{compiler}-{mode}{workshop.label}", properties
+
+
+def _entry(run: Run, label: str, configuration: Configuration, source: Source) -> Entry:
+    key = configuration.key(source.digest)
+    return Entry(Path(run.settings.cache, BUILDS, f"{file_name(label)}-{key}"))
 
 
 def _configure(

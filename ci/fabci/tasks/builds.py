@@ -56,6 +56,10 @@ def refuse_build_flags(call: Call) -> None:
 
 @fabci_task(
     *BUILD_FLAGS,
+    # After --project, so that the settings are those of this one.
+    Flag(
+        "needed_by", "Build --project as it is built for this project, which needs it.", "project"
+    ),
     Flag("jobs", "Parallel make jobs. Default: the usable cores.", "build.jobs"),
     Flag("timeout", "Time limit for the build, such as 30m. Default: 2h.", "build.timeout"),
     OUT,
@@ -66,12 +70,25 @@ def build(call: Call) -> None:
     from fabci.builds.builder import build_project
 
     run = call.run
+    project = _needed(call) if "needed_by" in call.flags else run.settings.project
     try:
-        call.answer = str(build_project(run, run.settings.project).prefix)
+        call.answer = str(build_project(run, project).prefix)
     finally:
         # After a failed build too: the tests that follow must not fall back to an older one.
         if run.suites and run.settings.recipes[run.settings.project].providers:
             call.remember(LAST_BUILD, BUILD_FLAGS)
+
+
+def _needed(call: Call) -> str:
+    from fabci.model.errors import UsageError
+
+    settings, project = call.run.settings, call.value("project", str)
+    needs = list(settings.recipes[settings.project].needs)
+    for need in needs:
+        needs += [more for more in settings.recipes[need].needs if more not in needs]
+    if project not in needs:
+        raise UsageError(f"--needed-by: {settings.project} does not need {project}")
+    return project
 
 
 @fabci_task(name="list")
