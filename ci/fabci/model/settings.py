@@ -21,6 +21,7 @@ from fabci.model.notations import (
     Words,
 )
 from fabci.model.pipeline import HardwareClass, JobSpec, Pipeline, Site, Slurm
+from fabci.model.submitting import Submit
 
 Missing = Literal["skip", "error"]
 _FORWARDED = (
@@ -255,6 +256,7 @@ class Settings(Struct, frozen=True):
     middleware: Middleware = Middleware()
     gtest: Gtest = Gtest()
     ucx: Ucx = Ucx()
+    submit: Submit = Submit()
     matrix: Matrix = Matrix()
     pipeline: Pipeline = Pipeline()
     slurm: Slurm = Slurm()

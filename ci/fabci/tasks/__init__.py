@@ -5,7 +5,7 @@ Tasks import what they use when they run, which keeps `inv --list` fast.
 
 from invoke.collection import Collection
 
-from fabci.tasks import lab, machine, pipeline, shard, ucx
+from fabci.tasks import lab, machine, pipeline, shard, submitting, ucx
 from fabci.tasks._flags import collection
 from fabci.tasks.apps import run_client_server_app, run_loopback_app
 from fabci.tasks.builds import build, cache_list, cache_prune
@@ -16,6 +16,7 @@ from fabci.tasks.logs import junit_xml, parse_fabtests, parse_txt_junit_xml, spl
 from fabci.tasks.middleware import run_middleware, run_mpi_tests
 from fabci.tasks.pipeline import run_pipeline, slurm_batch
 from fabci.tasks.reports import exit_status, new_report, summarize
+from fabci.tasks.submitting import submit_jobs
 from fabci.tasks.ucx import run_gtest
 
 namespace = Collection(
@@ -37,12 +38,13 @@ namespace = Collection(
     run_pipeline,
     slurm_batch,
     split_files,
+    submit_jobs,
     summarize,
     test_ssh,
     Collection("cache", cache_list, cache_prune),
     lab.tasks,
     machine.tasks,
-    collection("pipeline", *pipeline.TASKS),
+    collection("pipeline", *pipeline.TASKS, *submitting.TASKS),
     shard.tasks,
     ucx.tasks,
 )
@@ -69,6 +71,7 @@ __all__ = [
     "run_pipeline",
     "slurm_batch",
     "split_files",
+    "submit_jobs",
     "summarize",
     "test_ssh",
 ]

@@ -140,6 +140,11 @@ def execute(
     return code, call.run.skipped if call else None
 
 
+def settings_of(task: FabciTask, flags: Mapping[str, Any]) -> Settings:
+    """Those that another task would run with."""
+    return _settings(task, _given(flags), inherit=False)[0]
+
+
 def _hosts(task: FabciTask, settings: Settings, supervisor: Supervisor) -> Hosts:
     local = LocalHost(supervisor, describe_platform(), usable_cpus())
     names, options = [], settings.ssh

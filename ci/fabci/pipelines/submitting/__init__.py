@@ -1,0 +1,1 @@
+"""One job for each piece of software that is not installed: recipes, or easyconfigs."""

@@ -1,0 +1,151 @@
+"""Answers one question with EasyBuild's own code: `python -m ...consult QUESTION ANSWER`.
+
+It runs as a process of its own, as EasyBuild keeps its settings in globals and changes the
+environment, the working directory and the logging module.
+"""
+
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from fabci.model.errors import FabciError, InfrastructureError, UsageError
+from fabci.pipelines.submitting.questions import Answer, Easyconfig, Option, Question
+
+_BUILD_NOTHING = ("dry_run", "dry_run_short", "extended_dry_run", "missing_modules", "fetch")
+
+
+def consult(question: Question, scratch: Path) -> Answer:
+    from easybuild.framework.easyconfig.tools import skip_available
+    from easybuild.tools.config import DEFAULT_JOB_EB_CMD
+    from easybuild.tools.modules import modules_tool
+    from easybuild.tools.options import set_up_configuration
+    from easybuild.tools.robot import resolve_dependencies
+
+    here = str(Path.cwd())
+    ours = [f"--tmpdir={scratch}", "--disable-job"]
+    ours += [] if question.pre_create_installdir else ["--disable-pre-create-installdir"]
+    parsed, configuration = set_up_configuration([*question.options, *ours], silent=True)
+    options, robot = parsed.options, configuration[3]
+    for word in parsed.args:
+        raise UsageError(f'--options: "{word}" is not an option. Name easyconfigs with --spec')
+    for name in (name for name in _BUILD_NOTHING if getattr(options, name)):
+        flag = "--" + name.replace("_", "-")
+        raise UsageError(f"with EasyBuild's {flag}, jobs would pass and build nothing")
+    # In place: EasyBuild's settings hold this very list.
+    robot[:0] = question.robot
+    named = (Path(spec).absolute() for spec in question.specs if Path(spec).exists())
+    robot += [str(path if path.is_dir() else path.parent) for path in named]
+
+    modules = modules_tool()
+    asked = wanted = _read(question.specs, configuration, modules)
+    if not (question.force or question.retain_all_deps or options.force or options.rebuild):
+        wanted = skip_available(asked, modules)
+    kept = {one["full_mod_name"] for one in wanted}
+    installed = [_job_name(one) for one in asked if one["full_mod_name"] not in kept]
+    ordered = resolve_dependencies(wanted, modules, retain_all_deps=question.retain_all_deps)
+    answer = Answer(
+        [_describe(one, scratch) for one in ordered],
+        installed,
+        list(_long_options(question.options, parsed.parser)),
+        [path for path in dict.fromkeys(robot) if scratch not in Path(path).parents],
+        has_log_directory=bool(options.tmp_logdir),
+        cores=options.job_cores,
+        hours=options.job_max_walltime,
+        command=None if options.job_eb_cmd == DEFAULT_JOB_EB_CMD else options.job_eb_cmd,
+        output_dir=None if options.job_output_dir == here else options.job_output_dir,
+    )
+    for one in ordered if question.prepare else ():
+        _fetch(one)
+    return answer
+
+
+def _read(specs: Sequence[str], configuration: Any, modules: Any) -> Any:
+    """The easyconfigs that were asked for, as the `--try` options change them."""
+    from easybuild.framework.easyconfig.tools import det_easyconfig_paths, parse_easyconfigs
+    from easybuild.framework.easyconfig.tweak import tweak
+
+    changes, is_trying, directories = configuration[0], configuration[6], configuration[8]
+    found, _ = parse_easyconfigs([(path, False) for path in det_easyconfig_paths(list(specs))])
+    if not found:
+        raise UsageError(f"there is no easyconfig in {', '.join(specs)}")
+    return tweak(found, changes, modules, directories) if is_trying and changes else found
+
+
+def _job_name(one: Any) -> str:
+    from easybuild.tools.module_naming_scheme.utilities import det_full_ec_version
+
+    return f"{one['ec']['name']}-{det_full_ec_version(one['ec'])}"
+
+
+def _describe(one: Any, scratch: Path) -> Easyconfig:
+    from easybuild.framework.easyconfig.easyconfig import ActiveMNS
+
+    path = Path(one["spec"]).absolute()
+    own = (need for need in one["ec"].all_dependencies if not need.get("external_module"))
+    needs = [ActiveMNS().det_full_module_name(need) for need in own]
+    text = path.read_text("utf-8") if scratch in path.parents else None
+    return Easyconfig(
+        _job_name(one), str(path), one["full_mod_name"], needs, bool(one["hidden"]), text
+    )
+
+
+def _fetch(one: Any) -> None:
+    """Here and one by one, so that no two jobs download the same file. Checksums are the jobs'."""
+    from easybuild.framework.easyblock import get_easyblock_instance
+    from easybuild.tools.build_log import EasyBuildError
+
+    block = get_easyblock_instance(one)
+    try:
+        block.update_config_template_run_step()
+        block.fetch_step(skip_checksums=True)
+    except (EasyBuildError, OSError) as problem:
+        cause = getattr(problem, "msg", problem)
+        raise InfrastructureError(f"cannot prepare {_job_name(one)}: {cause}") from None
+    block.close_log()
+    Path(block.logfile).unlink(missing_ok=True)
+
+
+def _long_options(words: Sequence[str], parser: Any) -> Iterator[Option]:
+    """Words that the parser has accepted, in full. EasyBuild's own listing misquotes `'`."""
+    rest = list(words)
+    while rest:
+        word, value = rest.pop(0), None
+        if word == "--":
+            continue
+        if re.fullmatch(r"-[a-zA-Z]{2,}", word):
+            rest[:0] = [f"-{letter}" for letter in word[1:]]
+            continue
+        if word.startswith("--"):
+            given, equals, attached = word.partition("=")
+            name, value = parser._match_long_opt(given), attached if equals else None
+        else:
+            name, value = parser.get_option(word[:2]).get_opt_string(), word[2:] or None
+        option = parser.get_option(name)
+        if value is None and option.takes_value() and rest:
+            is_optional = not option.nargs
+            value = None if is_optional and rest[0].startswith("-") else rest.pop(0)
+        yield name, value
+
+
+def _answer(question: Question, scratch: Path) -> Answer:
+    try:
+        from easybuild.tools.build_log import EasyBuildError
+    except ImportError:
+        install = f"{sys.executable} -m pip install 'fabci[easybuild]'"
+        return Answer(problem=f"easyconfigs need EasyBuild. Run: {install}", is_usage=False)
+    try:
+        return consult(question, scratch)
+    except EasyBuildError as problem:
+        return Answer(problem=f"EasyBuild: {problem.msg}")
+    except FabciError as problem:
+        return Answer(problem=str(problem), is_usage=isinstance(problem, UsageError))
+
+
+if __name__ == "__main__":
+    _asked, _answered = map(Path, sys.argv[1:])
+    _question = msgspec.json.decode(_asked.read_bytes(), type=Question)
+    _answered.write_bytes(msgspec.json.encode(_answer(_question, _asked.parent)))

@@ -1,0 +1,115 @@
+"""Resolves what was asked for, and runs a job for each package."""
+
+import shlex
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from fabci.execution.files import file_name
+from fabci.model.errors import InfrastructureError, Interrupted, UsageError, explain, unknown
+from fabci.model.pipeline import Job
+from fabci.model.results import Case, Outcome
+from fabci.pipelines import lifecycle
+from fabci.pipelines.submitting import easyconfigs, recipes, templates
+from fabci.pipelines.submitting.packages import Package, Resolution
+from fabci.pipelines.submitting.recipes import BuildSettings
+from fabci.run import Run
+
+TITLE = "builds"
+
+
+def listing(run: Run, build_settings: BuildSettings) -> Iterator[str]:
+    """A line for each job, in order."""
+    found = _resolve(run, build_settings, for_jobs=False)
+    for one in found.packages:
+        needs = ["needs", ",".join(one.needs)] if one.needs else []
+        yield " ".join([one.name, shlex.join([one.spec, *one.add_opts]), *needs])
+
+
+def submit(run: Run, build_settings: BuildSettings, template: str | None, *, detach: bool) -> None:
+    """Without a template, each job runs `build` or `eb`."""
+    if template:
+        templates.check(template)
+    if not run.dry_run:
+        lifecycle.refuse_if_detached(run)
+    try:
+        found = _resolve(run, build_settings, for_jobs=not run.dry_run)
+    except (InfrastructureError, Interrupted, OSError):
+        if run.dry_run:
+            raise
+        with run.suite(TITLE, {}):  # so that the report does not keep an earlier pass
+            raise
+    if not found.packages:
+        _record_installed(run, found)
+        return
+    chosen = found.settings.submit.output_dir
+    logs = Path(chosen).absolute() if chosen else None
+    jobs = [_job(found, one, template, logs or run.out.logs_of(TITLE)) for one in found.packages]
+    if run.dry_run:
+        run.console.say(f"# template: {template or found.template}")
+    elif logs:
+        _create(logs)
+    cases = lifecycle.run_jobs(run, jobs, TITLE, detach=detach, logs=logs, env=found.env)
+    if failed := [case.name for case in cases if case.outcome.bad]:
+        run.console.note(f"fabci: {len(failed)} jobs failed: {', '.join(failed)}")
+
+
+def _resolve(run: Run, build_settings: BuildSettings, *, for_jobs: bool) -> Resolution:
+    settings = run.settings
+    specs = list(dict.fromkeys(settings.submit.specs or [settings.project]))
+    files = [spec for spec in specs if spec not in settings.recipes]
+    for spec in (one for one in files if not one.endswith(".eb") and not Path(one).is_dir()):
+        problem = unknown("recipe", spec, settings.recipes)
+        raise UsageError(f"--spec: {problem} The name of an easyconfig ends with .eb")
+    prepare = for_jobs and settings.submit.prepare
+    if not files:
+        found = recipes.resolve(run, specs, build_settings, prepare=prepare)
+    elif files == specs:
+        found = easyconfigs.resolve(run, specs, prepare=prepare, for_jobs=for_jobs)
+    else:
+        raise UsageError(
+            "--spec: recipes and easyconfigs take different options. Submit them apart"
+        )
+    for name in found.installed:
+        run.console.note(f"{name} is installed already")
+    return found
+
+
+def _job(found: Resolution, package: Package, template: str | None, logs: Path) -> Job:
+    submit, pipeline = found.settings.submit, found.settings.pipeline
+    output_dir = str(logs.absolute() / file_name(package.name))
+    values = {
+        "spec": package.spec,
+        "options": found.options,
+        "add_opts": shlex.join(package.add_opts),
+        "output_dir": output_dir,
+    }
+    is_task = bool(package.task) and not template and not submit.command
+    script = templates.fill(template or found.template, values)
+    return Job(
+        package.name,
+        list(package.task) if is_task else ["sh", "-ec", script],
+        list(package.needs),
+        env={found.log_variable: output_dir} if found.log_variable else {},
+        is_task=is_task,
+        cores=submit.cores or 0,
+        timeout=submit.walltime or pipeline.timeout,
+        silence=pipeline.silence,
+        retries=pipeline.retries,
+    )
+
+
+def _create(directory: Path) -> None:
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+    except OSError as problem:
+        raise UsageError(f"--output-dir: cannot create {explain(problem)}") from None
+
+
+def _record_installed(run: Run, found: Resolution) -> None:
+    if run.dry_run:
+        run.console.say("# nothing is left to build")
+        return
+    with run.suite(TITLE, {}, len(found.installed)) as recorder:
+        for name in found.installed:
+            recorder.add(Case(name, Outcome.PASSED, "installed already", time.time()))

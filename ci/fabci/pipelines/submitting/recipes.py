@@ -1,0 +1,96 @@
+"""Which of fabci's own recipes are to be built: those that the cache lacks."""
+
+import dataclasses
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from fabci.builds.builder import Build, locate_project
+from fabci.builds.cache import Cache
+from fabci.model.settings import Settings
+from fabci.pipelines.submitting.packages import Package, Resolution, unused_name
+from fabci.pipelines.submitting.templates import literal
+from fabci.readers.settings import settings_file
+from fabci.run import Run
+
+BuildSettings = Callable[[str, Sequence[str]], Settings]
+"""The settings that `build` would have, for a project and more flags. Raises UsageError."""
+
+
+def resolve(
+    run: Run, specs: Sequence[str], build_settings: BuildSettings, *, prepare: bool
+) -> Resolution:
+    """Unless it is to `prepare`, it fetches nothing: a source that is not here is not built."""
+    submit = run.settings.submit
+    options = ["--jobs", str(submit.cores)] if submit.cores else []
+    options = [*submit.options, *options * (not _names_jobs(submit.options))]
+    graph, installed = _Graph(options, retain_all=submit.retain_all_deps), []
+    runs = {
+        spec: dataclasses.replace(run, settings=build_settings(spec, options), dry_run=not prepare)
+        for spec in specs
+    }
+    located = {spec: _locate(one, spec, {}) for spec, one in runs.items()}
+    if submit.force:
+        graph.forced = {builds[spec].prefix for spec, builds in located.items()}
+    for spec, builds in located.items():
+        graph.add(run.settings, spec, spec, builds)
+        if builds[spec].prefix not in graph.packages:
+            installed.append(_label(builds[spec]))
+    if prepare and submit.pre_create_installdir:
+        for prefix in graph.packages:
+            Cache(Path(run.settings.cache)).use(run, prefix.parent)
+    config = settings_file(str(run.invocation.flags.get("config", "")))
+    command = submit.command or shlex.join([sys.executable, "-m", "fabci", "build"])
+    after = ["--project %(spec)s", literal(shlex.join(options)), "%(add_opts)s"]
+    return Resolution(
+        list(graph.packages.values()),
+        installed,
+        run.settings,
+        shlex.join(options),
+        template=" ".join(filter(None, [literal(command), *after])),
+        env={"FABCI_CONFIG": str(config.absolute())} if config else {},
+    )
+
+
+def _names_jobs(options: Sequence[str]) -> bool:
+    return any(word.partition("=")[0] == "--jobs" for word in options)
+
+
+def _locate(run: Run, project: str, builds: dict[str, Build]) -> dict[str, Build]:
+    """Adds the project, and all that it needs, to `builds`."""
+    if project not in builds:
+        for need in run.settings.recipes[project].needs:
+            _locate(run, need, builds)
+        builds[project] = locate_project(run, project, builds)
+    return builds
+
+
+def _label(build: Build) -> str:
+    return "-".join(build.properties[name] for name in ("project", "compiler", "mode"))
+
+
+class _Graph:
+    def __init__(self, options: Sequence[str], *, retain_all: bool) -> None:
+        self._options, self._retain_all = options, retain_all
+        self.forced: set[Path] = set()
+        self.packages: dict[Path, Package] = {}
+        """By prefix, as one project can be needed in several configurations."""
+        self._waits: dict[Path, list[str]] = {}
+
+    def add(self, settings: Settings, spec: str, name: str, builds: dict[str, Build]) -> list[str]:
+        """Returns the jobs to wait for: its own, or if it is installed, those below it."""
+        build = builds[name]
+        if build.prefix in self._waits:
+            return self._waits[build.prefix]
+        below = (self.add(settings, spec, need, builds) for need in settings.recipes[name].needs)
+        waits = list(dict.fromkeys(job for jobs in below for job in jobs))
+        is_wanted = self._retain_all or build.prefix in self.forced
+        if is_wanted or not (build.entry and build.entry.is_usable()):
+            job = unused_name(_label(build), [one.name for one in self.packages.values()])
+            own = [] if name == spec else ["--needed-by", spec]
+            task = ["build", "--project", name, *self._options, *own]
+            self.packages[build.prefix] = Package(job, name, waits, own, task)
+            waits = [job]
+        self._waits[build.prefix] = waits
+        return waits
