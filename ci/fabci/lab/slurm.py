@@ -15,6 +15,7 @@ _CLIENTS = (
     *("sacct", "salloc", "sattach", "sbatch", "sbcast", "scancel", "scontrol", "sdiag"),
     *("sinfo", "sprio", "squeue", "srun", "sstat", "strigger"),
 )
+_PBS_CLIENTS = ("qsub", "qstat", "qrls", "qdel")
 _CPUS = 4
 """Of each node, whatever the machine has."""
 
@@ -99,11 +100,17 @@ def node(lab: Lab, host: Host) -> Step:
 def write_clients(lab: Lab, enter: Sequence[str]) -> None:
     """Wrap Slurm's commands in `enter`, which leads to the controller's network."""
     conf = f"export SLURM_CONF={shlex.quote(environment(lab)['SLURM_CONF'])}"
-    for name in _CLIENTS:
+    for name in (*_CLIENTS, *(_PBS_CLIENTS if has_pbs_clients() else ())):
         if installed := _installed(name):
             command = shlex.join([*enter, installed])
             lab.path("bin", name).touch(mode=0o700)
             lab.path("bin", name).write_text(f'#!/bin/sh\n{conf}\nexec {command} "$@"\n')
+
+
+def has_pbs_clients() -> bool:
+    """The qsub on PATH is that of slurm-wlm-torque, and not one that leads to a real PBS."""
+    qsub = _installed("qsub")
+    return qsub is not None and Path(qsub).with_name("generate_pbs_nodefile").exists()
 
 
 def _installed(name: str) -> str | None:

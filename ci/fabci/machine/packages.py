@@ -78,6 +78,7 @@ NEEDS = (
     Need("slurmctld", "slurmctld", "the lab's Slurm", "test"),
     Need("slurmd", "slurmd", "the lab's Slurm", "test"),
     Need("slurm-client", "sinfo", "the lab's Slurm", "test"),
+    Need("slurm-wlm-torque", "generate_pbs_nodefile", "qsub and qstat in the lab", "test"),
     Need("libpmix-dev", "/usr/share/doc/libpmix-dev", "srun --mpi=pmix in the lab", "test"),
     Need("libnuma-dev", "/usr/include/numa.h", "UCX builds", "full"),
     Need("strace", "strace", "UCX's ucs_load test", "full"),
