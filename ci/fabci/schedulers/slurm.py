@@ -9,16 +9,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from fabci.execution.files import file_name
-from fabci.model.errors import InfrastructureError
+from fabci.model.errors import InfrastructureError, UsageError
 from fabci.model.pipeline import Job, Slurm
 from fabci.schedulers.protocol import State, Status, Submission, Ticket
-from fabci.schedulers.tools import Answer, call
+from fabci.schedulers.tools import Answer, call, chunks, require
 
 _ID = re.compile(
     r"^(?:(\d+)(?:;(\S+))?|Submitted batch job (\d+)(?: on cluster (\S+))?)\s*$", re.MULTILINE
 )
 _STATES = {
     **dict.fromkeys(("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD"), State.PENDING),
+    **dict.fromkeys(("REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"), State.PENDING),
     **dict.fromkeys(("COMPLETED", "FAILED"), State.ENDED),
     **dict.fromkeys(("TIMEOUT", "DEADLINE"), State.TIMEOUT),
     **dict.fromkeys(("NODE_FAIL", "BOOT_FAIL"), State.NODE_FAIL),
@@ -30,7 +31,12 @@ _HOPELESS = ("DependencyNeverSatisfied",)
 # Inherited, these would filter the queue, or bind a job as the one around fabci is bound.
 _SCRUBBED = ("SLURM_", "SQUEUE_", "SCANCEL_", "SACCT_", "SBATCH_WAIT", "SBATCH_ARRAY")
 KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
-_AT_ONCE = 500
+_GONE = r"already finished|Invalid job id"
+
+
+def scrubbed_variables() -> dict[str, None]:
+    scrubbed = (name for name in os.environ if name.startswith(_SCRUBBED))
+    return {name: None for name in scrubbed if name not in KEPT_VARIABLES}
 
 
 class SlurmScheduler:
@@ -40,8 +46,7 @@ class SlurmScheduler:
 
     def __init__(self, options: Slurm) -> None:
         self._options = options
-        scrubbed = (name for name in os.environ if name.startswith(_SCRUBBED))
-        self._env = {name: None for name in scrubbed if name not in KEPT_VARIABLES}
+        self._env = scrubbed_variables()
 
     def describe(self, submission: Submission) -> str:
         return shlex.join(self._sbatch(submission))
@@ -60,13 +65,14 @@ class SlurmScheduler:
 
     def release(self, ids: Sequence[str]) -> None:
         for cluster, numbers in _by_cluster(ids).items():
-            for some in _chunks(numbers):
+            for some in chunks(numbers):
                 answer = self._call("scontrol", cluster, "release", ",".join(some))
                 # A job that someone has cancelled meanwhile is reported by the next poll.
-                if answer.status and "already finished" not in answer.err:
-                    raise InfrastructureError(f"scontrol release failed: {answer.complaint}")
+                if failure := answer.failure_apart_from(_GONE):
+                    raise InfrastructureError(f"scontrol release failed: {failure}")
 
     def poll(self, ids: Sequence[str]) -> Mapping[str, Status] | None:
+        require("squeue")
         statuses = {}
         for cluster, numbers in _by_cluster(ids).items():
             if (rows := self._queue(cluster, "JobID:|,State:|,exit_code:|,Reason:|")) is None:
@@ -81,7 +87,7 @@ class SlurmScheduler:
 
     def cancel(self, ids: Sequence[str]) -> None:
         for cluster, numbers in _by_cluster(ids).items():
-            for some in _chunks(numbers):
+            for some in chunks(numbers):
                 self._call("scancel", cluster, *some)
 
     def unfinished_below(self, directory: Path, ids: Sequence[str]) -> list[str] | None:
@@ -102,6 +108,8 @@ class SlurmScheduler:
     def _sbatch(self, submission: Submission) -> list[str]:
         job, options = submission.job, self._options
         output = submission.directory.absolute() / file_name(job.name)
+        if "\\" in str(output):  # sbatch would drop it, and leave %j as it is
+            raise UsageError(f"Slurm cannot write to {output.parent}, because of the backslash")
         chosen = {
             "job-name": job.name,
             "nodes": job.nodes,
@@ -168,7 +176,3 @@ def _by_cluster(ids: Iterable[str]) -> dict[str, list[str]]:
     for number, _, cluster in (one.partition(";") for one in ids):
         grouped[cluster].append(number)
     return grouped
-
-
-def _chunks(numbers: Sequence[str]) -> Iterable[Sequence[str]]:
-    return (numbers[start : start + _AT_ONCE] for start in range(0, len(numbers), _AT_ONCE))

@@ -1,13 +1,18 @@
 """Calls a scheduler's commands, with their two streams apart."""
 
 import os
+import re
+import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from fabci.model.errors import MissingPart
 
 _LIMIT = 120.0
+_AT_ONCE = 500
 
 
 @dataclass(frozen=True)
@@ -18,24 +23,58 @@ class Answer:
 
     @property
     def complaint(self) -> str:
-        return "; ".join(self.err.strip().splitlines()[-3:]) or f"exit {self.status}"
+        return "; ".join(self._complaints[-3:]) or f"exit {self.status}"
+
+    def failure_apart_from(self, harmless: str) -> str | None:
+        """For a command on many jobs, which complains of each in a line."""
+        serious = [line for line in self._complaints if not re.search(harmless, line)]
+        if not self.status or (self._complaints and not serious):
+            return None
+        return "; ".join(serious[-3:]) or f"exit {self.status}"
+
+    @property
+    def _complaints(self) -> list[str]:
+        lines = (line.strip(" '") for line in (self.err.strip() or self.out).splitlines())
+        return [line for line in lines if line]
 
 
-def call(argv: Sequence[str], env: Mapping[str, str | None], limit: float = _LIMIT) -> Answer:
-    """In a session of its own: Ctrl-C must not come between a submission and its id."""
+def require(program: str) -> str:
+    if not (found := shutil.which(program)):
+        raise MissingPart(f"{program} is not installed")
+    return str(Path(found).absolute())
+
+
+def call(
+    argv: Sequence[str],
+    env: Mapping[str, str | None],
+    limit: float = _LIMIT,
+    *,
+    cwd: Path | None = None,
+    text: str = "",
+) -> Answer:
+    """In a session of its own: Ctrl-C must not come between a submission and its id.
+
+    `text` is its standard input: a regular file, as qsub wants, that has no name.
+    """
     changed = {**os.environ, **env}
-    try:
-        done = subprocess.run(
-            argv,
-            env={name: value for name, value in changed.items() if value is not None},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=limit,
-            start_new_session=True,
-            check=False,
-        )
-    except FileNotFoundError:
-        raise MissingPart(f"{argv[0]} is not installed") from None
-    except subprocess.TimeoutExpired:
-        return Answer(1, "", f"{argv[0]} timed out after {limit:g} s")
-    return Answer(done.returncode, *(os.fsdecode(text) for text in (done.stdout, done.stderr)))
+    with tempfile.TemporaryFile() as source:
+        source.write(os.fsencode(text))
+        source.seek(0)
+        try:
+            done = subprocess.run(
+                [require(argv[0]), *argv[1:]],
+                cwd=cwd,
+                env={name: value for name, value in changed.items() if value is not None},
+                stdin=source,
+                capture_output=True,
+                timeout=limit,
+                start_new_session=True,
+                check=False,
+            )
+        except subprocess.TimeoutExpired:
+            return Answer(1, "", f"{argv[0]} timed out after {limit:g} s")
+    return Answer(done.returncode, os.fsdecode(done.stdout), os.fsdecode(done.stderr))
+
+
+def chunks(ids: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (ids[start : start + _AT_ONCE] for start in range(0, len(ids), _AT_ONCE))
