@@ -8,6 +8,8 @@ from fabci.model.notations import Count, Duration, Environment, FilePath, Names,
 
 Plain = Annotated[str, Meta(pattern=r"^\w[\w.+-]*$")]
 SchedulerName = Literal["local", "slurm", "pbs"]
+PbsFlavour = Literal["pro", "torque", "slurm"]
+"""`pro` is also OpenPBS. `slurm` is the PBS commands that come with Slurm."""
 
 
 class JobSpec(Struct, frozen=True):
@@ -89,6 +91,16 @@ class Pipeline(Struct, frozen=True):
 class Slurm(Struct, frozen=True):
     partition: Text | None = None
     account: Text | None = None
+    options: Words = []
+
+
+class Pbs(Struct, frozen=True):
+    flavour: PbsFlavour | None = None
+    """None means as `qstat --version` says."""
+    queue: Text | None = None
+    account: Text | None = None
+    node_cores: Count | None = None
+    """For a job that takes whole nodes. PBS has no word for all the cores of a node."""
     options: Words = []
 
 

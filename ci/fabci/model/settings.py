@@ -22,6 +22,7 @@ from fabci.model.notations import (
 )
 from fabci.model.pipeline import HardwareClass, JobSpec, Pipeline, Site, Slurm
 from fabci.model.submitting import Submit
+from fabci.model.pipeline import HardwareClass, JobSpec, Pbs, Pipeline, Site, Slurm
 
 Missing = Literal["skip", "error"]
 _FORWARDED = (
@@ -260,6 +261,7 @@ class Settings(Struct, frozen=True):
     matrix: Matrix = Matrix()
     pipeline: Pipeline = Pipeline()
     slurm: Slurm = Slurm()
+    pbs: Pbs = Pbs()
     job: list[JobSpec] = []
     classes: dict[str, HardwareClass] = {}
     sites: dict[str, Site] = {}

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Protocol
 
 from fabci.model.errors import FabciError, InfrastructureError
-from fabci.model.pipeline import Slurm
+from fabci.model.pipeline import Pbs, Slurm
 from fabci.model.settings import Settings
+from fabci.schedulers.pbs import PbsScheduler
 from fabci.schedulers.protocol import Scheduler
 from fabci.schedulers.slurm import SlurmScheduler
 
@@ -16,6 +17,7 @@ IDS = "ids"
 """In a run's directory: the id of each job, written as it is submitted."""
 _TO_GO = 90.0
 """Slurm sends KILL 30 s after TERM."""
+_TO_ANSWER = 5.0
 
 
 class BatchScheduler(Scheduler, Protocol):
@@ -24,6 +26,8 @@ class BatchScheduler(Scheduler, Protocol):
 
 
 def batch_scheduler(name: str, settings: Settings | None = None) -> BatchScheduler:
+    if name == "pbs":
+        return PbsScheduler(settings.pbs if settings else Pbs())
     if name != "slurm":
         raise InfrastructureError(f"there is no scheduler {name}")
     return SlurmScheduler(settings.slurm if settings else Slurm())
@@ -31,14 +35,19 @@ def batch_scheduler(name: str, settings: Settings | None = None) -> BatchSchedul
 
 def cancel_all(scheduler: BatchScheduler, directory: Path) -> None:
     ids = (directory / IDS).read_text().split() if (directory / IDS).exists() else []
-    deadline, pause = time.monotonic() + _TO_GO, 0.05
-    while left := scheduler.unfinished_below(directory, ids):
-        if time.monotonic() > deadline:
+    start = answered = time.monotonic()
+    pause = 0.05
+    while (left := scheduler.unfinished_below(directory, ids)) != []:
+        now = time.monotonic()
+        if left is None:
+            if now - answered > _TO_ANSWER:
+                raise InfrastructureError(f"{scheduler.name} does not answer")
+        elif now - start > _TO_GO:
             raise InfrastructureError(f"jobs {', '.join(left)} are still there after {_TO_GO:g} s")
-        scheduler.cancel(left)
-        time.sleep(pause := min(2 * pause, 5.0))
-    if left is None:
-        raise InfrastructureError(f"{scheduler.name} does not answer")
+        else:
+            scheduler.cancel(left)
+        time.sleep(pause := min(2 * pause, 2.0))
+        answered = answered if left is None else time.monotonic()
 
 
 if __name__ == "__main__":
