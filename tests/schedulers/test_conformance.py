@@ -1,0 +1,223 @@
+"""The same scenarios for this machine, real Slurm, and PBS's commands over that Slurm."""
+
+import contextlib
+import itertools
+import json
+import tempfile
+
+import psutil
+import pytest
+
+from fabci.execution.host import LocalHost
+from fabci.execution.signals import Signals
+from fabci.execution.supervisor import Supervisor
+from fabci.lab.slurm import has_pbs_clients
+from fabci.model.commands import Command
+from fabci.model.errors import FabciError
+from fabci.model.pipeline import Job
+from fabci.model.secrets import Secrets
+from fabci.schedulers.local import LocalScheduler
+from fabci.schedulers.protocol import State, Status, Submission
+from fabci.schedulers.recovery import batch_scheduler, cancel_all
+from fabci.schedulers.script import Part, write_script
+from tests.lab.hosts import lab
+from tests.lab.workspace import eventually, lacking
+
+EVERY = pytest.mark.parametrize("bench", ["local", "slurm", "pbs"], indirect=True)
+BATCH = pytest.mark.parametrize("bench", ["slurm", "pbs"], indirect=True)
+SECRET = "s3cret, 'quoted'\r\n$(second) \\line"
+
+
+class Bench:
+    """Submits shell code as the pipeline's dispatcher would."""
+
+    def __init__(self, scheduler, path):
+        self.scheduler, self.path = scheduler, path
+        self.scripts, self.logs = path / "scripts", path / "logs"
+        self.scripts.mkdir(parents=True)
+        self.logs.mkdir()
+        self.ids, self._serial = [], itertools.count()
+        self.tells_codes = scheduler.name != "pbs"
+        """Slurm's qstat says only that a job is over."""
+
+    def submission(self, code, name="job", env=None, after=(), **resources):
+        job = Job(name, ["sh", "-ec", code], **resources)
+        command = Command(job.argv, env or {}, self.path)
+        if self.scheduler.is_batch:
+            script = self.scripts / f"{next(self._serial)}.sh"
+            part = Part(command, script.with_suffix(".result"))
+            command = write_script(script, [part], [], lambda text: text == SECRET)
+        return Submission(job, command, self.logs, [ticket.id for ticket in after])
+
+    def hold(self, *arguments, **options):
+        ticket = self.scheduler.submit(self.submission(*arguments, **options))
+        self.ids.append(ticket.id)
+        return ticket
+
+    def release(self, *tickets):
+        self.scheduler.release([ticket.id for ticket in tickets])
+
+    def start(self, *arguments, **options):
+        self.release(ticket := self.hold(*arguments, **options))
+        return ticket
+
+    def status(self, ticket):
+        return self.scheduler.poll([ticket.id])[ticket.id]
+
+    def endings(self, *tickets):
+        ended = {}
+
+        def are_over():
+            answer = self.scheduler.poll([one.id for one in tickets if one.id not in ended])
+            ended.update((one, status) for one, status in answer.items() if status.state.is_over)
+            return len(ended) == len(tickets)
+
+        eventually(are_over)
+        return [ended[ticket.id] for ticket in tickets]
+
+
+def prints(ticket, text):
+    return eventually(lambda: ticket.log.exists() and text in ticket.log.read_text())
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with lab(tmp_path_factory.mktemp("conformance"), 3, "--slurm") as hosts:
+        yield hosts
+
+
+@pytest.fixture
+def bench(request, tmp_path, monkeypatch):
+    with contextlib.ExitStack() as held:
+        if request.param == "local":
+            monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+            supervisor = held.enter_context(Supervisor(tmp_path / "state", Signals(), Secrets()))
+            scheduler = LocalScheduler(LocalHost(supervisor, "", [0]), jobs=4)
+        else:
+            if request.param == "pbs" and not has_pbs_clients():
+                lacking("slurm-wlm-torque")
+            for name, value in request.getfixturevalue("cluster").env.items():
+                monkeypatch.setenv(name, value)
+            scheduler = batch_scheduler(request.param)
+        yield (bench := Bench(scheduler, tmp_path / "it's 100%j $HOME"))
+        scheduler.cancel(bench.ids)
+
+
+@EVERY
+def test_jobs_get_their_environment_and_end_with_their_own_code_and_log(bench, monkeypatch):
+    monkeypatch.setenv("INHERITED", "from fabci")
+    good = bench.hold('echo "$INHERITED"; printf %s "$GIVEN" >given', env={"GIVEN": SECRET})
+    bad = bench.hold("echo complaint >&2; exit 3", name="1 odd(name; $(touch x))")
+    bench.release(good, bad)
+    endings = [(status.state, status.code) for status in bench.endings(good, bad)]
+    codes = (0, 3) if bench.tells_codes else (None, None)
+    assert endings == [(State.ENDED, code) for code in codes]
+    assert (good.log.read_text(), bad.log.read_text()) == ("from fabci\n", "complaint\n")
+    assert (bench.path / "given").read_bytes() == SECRET.encode()
+    files = [path for path in bench.path.rglob("*") if path.is_file()]
+    assert [path.name for path in files if "s3cret" in path.read_text()] == ["given"]
+    assert not list(bench.path.rglob("x"))
+
+
+@EVERY
+def test_output_shows_while_a_job_runs_and_cancelling_ends_it(bench):
+    ticket = bench.start("echo begun; exec sleep 600")
+    prints(ticket, "begun\n")
+    assert bench.status(ticket).state is State.RUNNING
+    bench.scheduler.cancel([ticket.id])
+    (ending,) = bench.endings(ticket)
+    assert ending.state is State.CANCELLED if bench.tells_codes else ending == Status(State.ENDED)
+    bench.scheduler.cancel([ticket.id])
+    assert bench.status(ticket).state.is_over
+
+
+@BATCH
+def test_a_job_waits_for_its_release_and_for_its_parents_to_succeed(bench):
+    held = bench.hold("touch held")
+    parent, failing = bench.hold("sleep 0.3; echo made >made"), bench.hold("exit 1")
+    child = bench.hold("cat made", after=[parent], nodes=2, cores=2, timeout=90)
+    orphan = bench.hold("touch orphan", after=[parent, failing])
+    bench.release(child, orphan, parent, failing)
+    bench.endings(child, failing)
+    assert child.log.read_text() == "made\n"
+    assert bench.status(held).state is State.PENDING
+    stuck = State.NEVER if bench.tells_codes else State.PENDING
+    eventually(lambda: bench.status(orphan).state is stuck)
+    assert not (bench.path / "held").exists() and not (bench.path / "orphan").exists()
+
+
+@BATCH
+def test_a_job_gets_the_nodes_cores_queue_and_time_that_it_asks_for(bench, cluster):
+    ticket = bench.hold("true", "sized", nodes=2, cores=3, partition="b", timeout=61)
+    shown = cluster.run("squeue", "-hj", ticket.id, "-o", "%j %D %C %P %l")
+    assert shown.stdout == "sized 2 6 b 2:00\n"
+
+
+@BATCH
+def test_jobs_that_are_gone_trouble_no_other(bench):
+    cancelled, kept = bench.hold("true"), bench.hold("true")
+    bench.scheduler.cancel([cancelled.id, "999999"])
+    bench.scheduler.release([cancelled.id, "999999"])
+    answer = bench.scheduler.poll([cancelled.id, "999999", kept.id])
+    assert answer[cancelled.id].state.is_over and answer[cancelled.id].code != 0
+    assert (answer["999999"].state, answer[kept.id].state) == (State.VANISHED, State.PENDING)
+    assert bench.scheduler.poll(["999999"]) == {"999999": Status(State.VANISHED)}
+
+
+@pytest.mark.slow
+@BATCH
+def test_a_refusal_gives_the_cause(bench):
+    with pytest.raises(FabciError, match=r"did not take it.*invalid partition specified: no;touch"):
+        bench.hold("true", partition="no;touch x")
+    assert not list(bench.path.rglob("x"))
+
+
+@BATCH
+def test_recovery_cancels_the_jobs_of_one_run(bench, tmp_path):
+    other = Bench(bench.scheduler, tmp_path / "other")
+    ours, theirs = bench.hold("true"), other.hold("true")
+    bench.ids.append(theirs.id)
+    (bench.scripts / "ids").write_text(f"{ours.id}\n999999\n")
+    cancel_all(batch_scheduler(bench.scheduler.name), bench.scripts)
+    assert bench.status(ours).state.is_over and bench.status(theirs).state is State.PENDING
+
+
+@EVERY
+def test_describing_a_job_submits_nothing(bench):
+    submission = bench.submission("touch ran")
+    expected = {"local": "sh -ec", "slurm": "sbatch ", "pbs": "qsub "}[bench.scheduler.name]
+    assert bench.scheduler.describe(submission).startswith(expected)
+    assert not list(bench.logs.iterdir()) and not (bench.path / "ran").exists()
+
+
+@pytest.mark.slow
+@BATCH
+def test_a_controller_that_hangs_gives_no_answer_until_it_is_back(bench, cluster):
+    ticket = bench.hold("true")
+    root = psutil.Process(json.loads(cluster.config.with_name("lab.json").read_text())["pid"])
+    (controller,) = (one for one in root.children(recursive=True) if one.name() == "slurmctld")
+    controller.suspend()
+    try:
+        assert bench.scheduler.poll([ticket.id]) is None
+    finally:
+        controller.resume()
+    assert bench.status(ticket).state is State.PENDING
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bench", ["pbs"], indirect=True)
+def test_a_pipeline_runs_through_qsub(bench, cluster, ws):
+    ws.write(
+        "fabci.toml",
+        """
+        job = [
+            {name = "build", run = "echo with $A_TOKEN", env = {A_TOKEN = "hush-hush"}},
+            {name = "test", run = "exit 3", needs = ["build"], nodes = 2},
+            {name = "publish", run = "true", needs = ["test"]},
+        ]
+        """,
+    )
+    result = ws.run("run-pipeline", "--scheduler", "pbs", env=cluster.env, code=1)
+    assert ws.outcomes() == {"build": "passed", "test": "failed", "publish": "skipped"}
+    assert "build | with ***" in result.text
+    assert not cluster.run("squeue", "-h").stdout
