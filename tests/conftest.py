@@ -16,6 +16,15 @@ REAL_CACHE = os.environ.get("TEST_FABCI_CACHE")
 """A cache to keep the real libfabric in between test runs. By default it is built each time."""
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests stay with one worker, and so do all that need the one real libfabric."""
+    for item in items:
+        group = "libfabric" if "main_job" in item.fixturenames else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=lambda item: "main_job" not in item.fixturenames)  # the longest goes first
+
+
 @pytest.fixture(autouse=True)
 def _plain_environment(monkeypatch):
     for name in filter(is_foreign, list(os.environ)):

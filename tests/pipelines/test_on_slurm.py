@@ -1,5 +1,6 @@
 """Pipelines on the lab's real Slurm. Each test also checks that the queue ends up empty."""
 
+import shutil
 import signal
 
 import pytest
@@ -87,6 +88,16 @@ def test_slurms_own_time_limit(slurm, cluster):
     cluster.run("scontrol", "update", f"job={number}", "EndTime=now+1")
     slurm.finish(running, 1)
     assert "time limit" in slurm.cases()["stuck"]["reason"]
+
+
+def test_a_submission_is_tried_again_when_the_controller_is_down(slurm, cluster):
+    real = shutil.which("sbatch", path=slurm.env["PATH"])
+    once = "mkdir down 2>/dev/null && { echo 'Unable to contact slurm controller' >&2; exit 1; }"
+    shim = slurm.write("bin/sbatch", f'#!/bin/sh\n{once}\nexec {real} "$@"', 0o755)
+    slurm.run(
+        "slurm-batch", "--command", "true", env={"PATH": f"{shim.parent}:{slurm.env['PATH']}"}
+    )
+    assert (slurm.path / "down").exists() and slurm.only_case()["outcome"] == "passed"
 
 
 def test_ctrl_c(slurm):

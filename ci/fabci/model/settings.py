@@ -20,9 +20,8 @@ from fabci.model.notations import (
     Text,
     Words,
 )
-from fabci.model.pipeline import HardwareClass, JobSpec, Pipeline, Site, Slurm
-from fabci.model.submitting import Submit
 from fabci.model.pipeline import HardwareClass, JobSpec, Pbs, Pipeline, Site, Slurm
+from fabci.model.submitting import Submit
 
 Missing = Literal["skip", "error"]
 _FORWARDED = (

@@ -16,6 +16,7 @@ from fabci.pipelines.verdicts import Ending
 from fabci.pipelines.watch import Watch
 from fabci.run import Run
 from fabci.schedulers.local import LocalScheduler
+from fabci.schedulers.tools import Unanswered
 
 Conclude = Callable[[Progress, Attempt | None, Ending], None]
 """Sets the job's case, or adds to its earlier ones if it is to be tried again."""
@@ -73,13 +74,15 @@ class Engine:
                     continue
                 group = self._group(one) if pack and not parents else [one]
                 self._submit(group, parents)
+            except Unanswered:
+                raise
             except FabciError as problem:
                 is_ours = exit_code_for(problem) == EXIT_INFRASTRUCTURE
                 self._end(one, Ending(Outcome.ERROR, explain(problem), is_ours))
         for number in postponed:
             heapq.heappush(self._candidates, number)
         if self._held:
-            self._dispatcher.main.release(self._held)
+            self._patiently(lambda: self._dispatcher.main.release(self._held))
             self._held = []
             self.watch.stir()
 
@@ -95,6 +98,16 @@ class Engine:
                 )
         self._active.clear()
         return sum(not one.case for one in self._jobs)
+
+    def _patiently(self, request: Callable[[], None]) -> None:
+        deadline, pause = time.monotonic() + self._options.outage, POLL
+        while True:
+            try:
+                return request()
+            except Unanswered:
+                if time.monotonic() > deadline:
+                    raise
+            self._run.signals.wait_for(lambda: False, pause := min(2 * pause, self._options.poll))
 
     def _has_news(self) -> bool:
         schedulers = self._dispatcher.schedulers.values()
@@ -147,7 +160,7 @@ class Engine:
         return group
 
     def _submit(self, group: list[Progress], parents: list[Attempt]) -> None:
-        self._dispatcher.submit(group, parents)
+        self._patiently(lambda: self._dispatcher.submit(group, parents))
         for one in group:
             assert one.attempt
             self._active[one.job.name] = one

@@ -16,7 +16,7 @@ from fabci.schedulers.pbs_request import log_of, mark_of, qsub_arguments, wrappe
 from fabci.schedulers.pbs_states import has_finished, status_of
 from fabci.schedulers.protocol import State, Status, Submission, Ticket
 from fabci.schedulers.slurm import scrubbed_variables
-from fabci.schedulers.tools import Answer, call, chunks, require
+from fabci.schedulers.tools import Answer, call, chunks, refusal, require
 
 _ID = re.compile(r"^\s*(\d+(?:\.[\w.@:-]+)?)\s*$", re.MULTILINE)
 _VERSIONS: dict[PbsFlavour, str] = {
@@ -76,14 +76,14 @@ class PbsScheduler:
         if (again := self._without_ended_parents(submission)).after != submission.after:
             return self.submit(again)
         cause = answer.complaint if answer.status else f"no job id in {answer.out.strip()!r}"
-        raise InfrastructureError(f"qsub did not take it: {cause}")
+        raise refusal(f"qsub did not take it: {cause}")
 
     def release(self, ids: Sequence[str]) -> None:
         self._held.difference_update(ids)
         for some in chunks(ids):
             # A job that has been deleted meanwhile is reported by the next poll.
             if failure := self._call("qrls", *some).failure_apart_from(_GONE):
-                raise InfrastructureError(f"qrls failed: {failure}")
+                raise refusal(f"qrls failed: {failure}")
 
     def poll(self, ids: Sequence[str]) -> Mapping[str, Status] | None:
         if not ids:

@@ -12,7 +12,7 @@ from fabci.execution.files import file_name
 from fabci.model.errors import InfrastructureError, UsageError
 from fabci.model.pipeline import Job, Slurm
 from fabci.schedulers.protocol import State, Status, Submission, Ticket
-from fabci.schedulers.tools import Answer, call, chunks, require
+from fabci.schedulers.tools import Answer, call, chunks, refusal, require
 
 _ID = re.compile(
     r"^(?:(\d+)(?:;(\S+))?|Submitted batch job (\d+)(?: on cluster (\S+))?)\s*$", re.MULTILINE
@@ -58,7 +58,7 @@ class SlurmScheduler:
         answer = call(self._sbatch(submission), {**self._env, **submission.command.env})
         if not (found := _ID.findall(answer.out)):
             cause = answer.complaint if answer.status else f"no job id in {answer.out.strip()!r}"
-            raise InfrastructureError(f"sbatch did not take it: {cause}")
+            raise refusal(f"sbatch did not take it: {cause}")
         number, cluster = found[-1][0] or found[-1][2], found[-1][1] or found[-1][3]
         log = submission.directory / f"{file_name(submission.job.name)}-{number}.out"
         return Ticket(f"{number};{cluster}" if cluster else number, log)
@@ -69,7 +69,7 @@ class SlurmScheduler:
                 answer = self._call("scontrol", cluster, "release", ",".join(some))
                 # A job that someone has cancelled meanwhile is reported by the next poll.
                 if failure := answer.failure_apart_from(_GONE):
-                    raise InfrastructureError(f"scontrol release failed: {failure}")
+                    raise refusal(f"scontrol release failed: {failure}")
 
     def poll(self, ids: Sequence[str]) -> Mapping[str, Status] | None:
         require("squeue")

@@ -9,10 +9,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fabci.model.errors import MissingPart
+from fabci.model.errors import InfrastructureError, MissingPart
 
 _LIMIT = 120.0
 _AT_ONCE = 500
+_OUTAGE = re.compile(
+    r"unable to contact|timed out|connection refused|cannot connect|zero bytes were", re.IGNORECASE
+)
+
+
+class Unanswered(InfrastructureError):
+    """The scheduler is down for now. To ask again is safe: a job that it did take stays held."""
+
+
+def refusal(message: str) -> InfrastructureError:
+    return Unanswered(message) if _OUTAGE.search(message) else InfrastructureError(message)
 
 
 @dataclass(frozen=True)
