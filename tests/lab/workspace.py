@@ -21,12 +21,13 @@ _FOREIGN = (
     *("TF_BUILD", "RUNNING_IN_AZURE", "RUN_IMPI_TESTS"),
     *("WORKSPACE", "EXECUTOR_NUMBER", "RUN_TESTS", "JENKINS_", "GTEST_", "UCX_", "LMOD_", "MODULE"),
     *("WEEKLY", "I_MPI_", "OMPI_", "MPIR_", "CCL_", "SLURM_"),
+    *("CHANGE_TARGET", "UPSTREAM", "JOB_NAME", "INTERNAL", "SMTP_PASSWORD"),
 )
 
 
 def is_foreign(name):
     """True for a variable of the surrounding shell or CI system that would steer fabci."""
-    return name.startswith(_FOREIGN)
+    return name.startswith(_FOREIGN) or name == "PAT"
 
 
 def lacking(what):

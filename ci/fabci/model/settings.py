@@ -22,6 +22,7 @@ from fabci.model.notations import (
 )
 from fabci.model.pipeline import HardwareClass, JobSpec, Pbs, Pipeline, Site, Slurm
 from fabci.model.submitting import Submit
+from fabci.model.steps import ChangeRules, Mail, Summaries, Workspace
 
 Missing = Literal["skip", "error"]
 _FORWARDED = (
@@ -257,6 +258,10 @@ class Settings(Struct, frozen=True):
     gtest: Gtest = Gtest()
     ucx: Ucx = Ucx()
     submit: Submit = Submit()
+    change: ChangeRules = ChangeRules()
+    mail: Mail = Mail()
+    summaries: Summaries = Summaries()
+    workspace: Workspace = Workspace()
     matrix: Matrix = Matrix()
     pipeline: Pipeline = Pipeline()
     slurm: Slurm = Slurm()

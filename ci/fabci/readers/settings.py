@@ -32,6 +32,15 @@ _LEGACY_VARIABLES = {
     "nworkers": "nworkers",
     "WEEKLY": "middleware.weekly",
 }
+# These steer only a pipeline's own steps, so no command that reproduces a failure needs them.
+_STEP_VARIABLES = {
+    "GITHUB_BASE_REF": "change.target",
+    "CI_MERGE_REQUEST_TARGET_BRANCH_NAME": "change.target",
+    "CHANGE_TARGET": "change.target",
+    "UPSTREAM": "change.upstream",
+    "CI_RESOURCES": "workspace.ci_resources",
+    "WORKSPACE": "workspace.root",
+}
 _OTHER_VARIABLES = ("FABCI_CONFIG", "FABCI_NO_INSTALL")
 
 # Keys that describe the value of another key. When a stronger layer changes that one, they go:
@@ -93,6 +102,7 @@ def _load(
     if file:
         layers.add_file(file)
     layers.add_overrides(_legacy_variables(os.environ), here)
+    layers.add_overrides(_step_variables(os.environ), here)
     layers.add_overrides(_variables(os.environ), here)
     if project:
         layers.add_overrides([Override("project", project, "the task")], here)
@@ -113,6 +123,13 @@ def settings_file(config: str | None = None) -> Path | None:
         if (directory / FILE_NAME).exists():
             return Path(os.path.relpath(directory / FILE_NAME))
     return None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path}: not valid TOML: {error}") from None
 
 
 def setting_types() -> dict[str, types.Type]:
@@ -137,10 +154,7 @@ class _Layers:
         self._origins: dict[Key, Origin] = {}
 
     def add_file(self, path: Path) -> None:
-        try:
-            raw = tomllib.loads(read_text(path))
-        except tomllib.TOMLDecodeError as error:
-            raise UsageError(f"{path}: not valid TOML: {error}") from None
+        raw = read_toml(path)
         origin = Origin(str(path), path.absolute().parent, is_file=True)
         self._merge(self.merged, origin.check(raw, _SCHEMA), (), lambda _: origin)
 
@@ -202,6 +216,11 @@ def _legacy_variables(environ: Mapping[str, str]) -> Iterator[Override]:
     if not {"worker", "nworkers"} <= names:  # UCX's jobs shard only when both are set
         names -= {"worker", "nworkers"}
     return (Override(_LEGACY_VARIABLES[name], environ[name], name) for name in sorted(names))
+
+
+def _step_variables(environ: Mapping[str, str]) -> Iterator[Override]:
+    given = ((name, key) for name, key in _STEP_VARIABLES.items() if environ.get(name, "").strip())
+    return (Override(key, environ[name], name) for name, key in given)
 
 
 def _variables(environ: Mapping[str, str]) -> Iterator[Override]:
