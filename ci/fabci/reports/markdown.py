@@ -20,8 +20,9 @@ from fabci.reports.summary import (
 _MOST_FAILURES, _MOST_SUITES, _DETAILS = 25, 200, 3000
 
 
-def render_markdown(suites: Sequence[Suite]) -> str:
-    lines = [f"## {verdict_line(suites)}", "", *_table(suites)]
+def render_markdown(suites: Sequence[Suite], release: str = "") -> str:
+    lines = [f"## {verdict_line(suites)}", "", *([_code(release), ""] if release else [])]
+    lines += _table(suites)
     for suite, case in itertools.islice(bad_cases(suites), _MOST_FAILURES):
         lines += _failure(suite, case)
     if (more := tally_all(suites).bad - _MOST_FAILURES) > 0:

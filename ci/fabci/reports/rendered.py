@@ -7,6 +7,7 @@ from fabci.execution.files import discard_drafts, replace_atomically
 from fabci.model.results import Report
 from fabci.reports.junit import DECLARATION, render_junit
 from fabci.reports.markdown import render_markdown
+from fabci.reports.release import release_title
 from fabci.reports.tap import render_tap
 
 JUNIT, HTML, MARKDOWN, TAP = "junit.xml", "report.html", "summary.md", "results.tap"
@@ -34,8 +35,9 @@ def write_pages(directory: Path, report: Report, *, tap: bool) -> None:
     """What is rendered once, when a task ends."""
     from fabci.reports.html import render_html
 
-    replace_atomically(directory / HTML, render_html(report.suites, report.ci_build))
-    replace_atomically(directory / MARKDOWN, render_markdown(report.suites).encode())
+    release = release_title(report)
+    replace_atomically(directory / HTML, render_html(report.suites, report.ci_build, release))
+    replace_atomically(directory / MARKDOWN, render_markdown(report.suites, release).encode())
     if tap:
         replace_atomically(directory / TAP, (line.encode() for line in render_tap(report.suites)))
 

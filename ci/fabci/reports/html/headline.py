@@ -10,16 +10,19 @@ from fabci.model.results import Suite, Tally, deciding, exit_code, tally_all
 _HOSTS_NAMED = 3
 
 
-def headline(suites: Sequence[Suite], tallies: Sequence[Tally], ci_build: str) -> dict[str, str]:
+def headline(
+    suites: Sequence[Suite], tallies: Sequence[Tally], ci_build: str, release: str = ""
+) -> dict[str, str]:
     """Fields of the skeleton."""
     counts = sum(tallies, Tally())
     tone, verdict, explanation = _verdict(suites, counts)
+    facts = [release, *_facts(suites, ci_build)]
     return {
         "tone": tone,
         "verdict": verdict,
         "explanation": explanation,
         "totals": "\n".join(_totals(counts)),
-        "facts": "\n".join(f"<li>{escape(fact)}</li>" for fact in _facts(suites, ci_build) if fact),
+        "facts": "\n".join(f"<li>{escape(fact)}</li>" for fact in facts if fact),
     }
 
 

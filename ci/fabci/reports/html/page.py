@@ -31,7 +31,7 @@ _SCRIPTS = (
 )
 
 
-def render_html(suites: Sequence[Suite], ci_build: str = "") -> Iterator[bytes]:
+def render_html(suites: Sequence[Suite], ci_build: str = "", release: str = "") -> Iterator[bytes]:
     """The chunks of report.html."""
     tallies = [tally(suite.cases) for suite in suites]
     style = "\n".join(_asset(f"{name}.css") for name in _STYLES)
@@ -41,7 +41,7 @@ def render_html(suites: Sequence[Suite], ci_build: str = "") -> Iterator[bytes]:
         "img-src data:; base-uri 'none'; form-action 'none'"
     )
     fields = {"style": style, "script": script, "policy": policy}
-    fields |= headline(suites, tallies, ci_build)
+    fields |= headline(suites, tallies, ci_build, release)
     before, after = _asset("page.html").split("{{data}}")
     yield _fill(before, fields)
     yield from render_data(suites, tallies)
