@@ -55,7 +55,7 @@ def find_commit(run: Run, location: str, ref: str, *, immutable: bool = False) -
 
 
 def check_out(run: Run, commit: Commit, destination: Path) -> None:
-    url, env = _remote(commit.origin)
+    url, env = without_credentials(commit.origin)
 
     def git(*arguments: str) -> None:
         command = Command(["git", *arguments], env, destination)
@@ -71,7 +71,7 @@ def check_out(run: Run, commit: Commit, destination: Path) -> None:
 
 
 def _from_remote(run: Run, location: str, ref: str, immutable: bool) -> Commit | None:
-    url, env = _remote(location)
+    url, env = without_credentials(location)
     cache = Cache(Path(run.settings.cache))
     mirror = cache.root / REPOSITORIES / short_digest(url, 32)
     local_ref = f"refs/fabci/{short_digest(ref, 32)}"
@@ -105,7 +105,7 @@ def _from_remote(run: Run, location: str, ref: str, immutable: bool) -> Commit |
     return commit
 
 
-def _remote(location: str) -> tuple[str, dict[str, str | None]]:
+def without_credentials(location: str) -> tuple[str, dict[str, str | None]]:
     """The URL for argument lists, and an environment that carries its credentials."""
     url, authorization = split_credentials(location)
     if not authorization:

@@ -191,9 +191,8 @@ def _settings(
             for name, flag in task.flags.items()
             if flag.setting and name in flags
         ]
-        return load_settings(
-            flags.get("config"), overrides, task.project, suites="mpi" in task.flags
-        )
+        config = flags.get("config") if task.reads_settings_file else os.devnull
+        return load_settings(config, overrides, task.project, suites="mpi" in task.flags)
 
     settings = load(given)
     if inherit and task.inherits and not settings.fabtests.prefix:

@@ -83,6 +83,7 @@ class FabciTask(Task[Any]):
         self.inherits = inherits
         self.project = project
         self.collection = ""
+        self.reads_settings_file = True
         self.may_be_called = True
         """False spares the parser this task's flags."""
 
