@@ -119,6 +119,10 @@ class Hosts:
 
         return dict(zip(names, on_each(names, reach), strict=True))
 
+    def reached(self, name: str) -> "SshHost":
+        """One that `wait_for_all` had no problem with, whatever became of the others."""
+        return self._connected[name]
+
     def check(self) -> None:
         """Raises HostError if any is known to be lost."""
         for host in list(self._connected.values()):

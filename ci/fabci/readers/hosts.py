@@ -25,6 +25,8 @@ def allocated_nodes(environ: Mapping[str, str]) -> list[str]:
     """Those of the Slurm job around fabci, if there is one."""
     listed = environ.get("SLURM_JOB_ID") and environ.get("SLURM_JOB_NODELIST")
     return _expand(listed, "SLURM_JOB_NODELIST") if listed else []
+def is_host_name(text: str) -> bool:
+    return bool(_NAME.fullmatch(text))
 
 
 def _host_file(path: Path) -> list[str]:
@@ -48,7 +50,7 @@ def _expand(text: str, origin: str) -> list[str]:
     except hostlist.BadHostlist as problem:
         raise UsageError(f'{origin}: "{text}" is not a list of hosts: {problem}') from None
     for name in names:
-        if not _NAME.fullmatch(name):
+        if not is_host_name(name):
             raise UsageError(f'{origin}: "{name}" is not a host name')
     if text.strip() and not names:
         raise UsageError(f'{origin}: "{text}" names no host')

@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,7 @@ class OutputDirectory:
 
     @functools.cached_property
     def spool(self) -> Spool:
-        self._create()
+        self.create()
         return Spool(self.path / LOCKS)
 
     def read(self) -> Report:
@@ -66,7 +66,7 @@ class OutputDirectory:
     @contextlib.contextmanager
     def claim(self, name: str) -> Iterator[str]:
         """Hold a suite's name. While another task runs a suite of that name, it is `name #2`."""
-        self._create()
+        self.create()
         for attempt in itertools.count(1):
             candidate = name if attempt == 1 else f"{name} #{attempt}"
             with self._suite_lock(candidate) as lock:
@@ -98,6 +98,13 @@ class OutputDirectory:
             with self._editing() as report:
                 self._discard(report, name)
         return found
+
+    def exchange(self, names: Collection[str], suites: Sequence[Suite]) -> None:
+        """Put finished suites in the place of those with these names, in one step."""
+        with self._editing() as report:
+            rendered.remove_pages(self.path)
+            report.suites = [suite for suite in report.suites if suite.name not in names]
+            _put(report, suites)
 
     def save(self, suite: Suite, *, final: bool, may_wait: bool = False) -> None:
         """The reports catch up with a final save when the next suite begins, or on `publish`."""
@@ -145,7 +152,7 @@ class OutputDirectory:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        self._create()
+        self.create()
         with self._lock, locked(self.path / LOCKS / "report"):
             yield
 
@@ -170,7 +177,7 @@ class OutputDirectory:
     def _is_stale(self, report: Report) -> bool:
         return bool(self._ci_build) and report.ci_build != self._ci_build
 
-    def _create(self) -> None:
+    def create(self) -> None:
         try:
             if not self.path.exists():
                 self.path.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,133 @@
+"""Brings the reports of other clusters into this one."""
+
+import re
+import socket
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fabci.execution.files import remove_tree
+from fabci.execution.host import on_each
+from fabci.execution.hosts import Hosts
+from fabci.execution.ledger import Directory
+from fabci.execution.ssh import copies
+from fabci.execution.ssh.host import SshHost
+from fabci.model.errors import FabciError, InfrastructureError, UsageError, explain
+from fabci.model.results import WHOLE_SUITE, Case, Outcome, Suite, tally_all
+from fabci.readers.hosts import is_host_name
+from fabci.reports.directory import LOGS, RESULTS
+from fabci.reports.merging import adopt
+from fabci.reports.store import load_report
+from fabci.reports.summary import totals
+from fabci.run import Run
+
+_SITE = re.compile(r"(?P<name>\w[\w.-]*)=(?P<host>(?:[^@:]+@)?\[[^]]+\]|[^:]+):(?P<path>.+)", re.A)
+_SITES = "@sites"
+"""Below logs/. No suite's directory has this name."""
+_FROM = "site"
+"""The property that marks a suite as gathered."""
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    host: str
+    directory: Path
+    """Its output directory. A relative one starts where a login does."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Site":
+        if not (found := _SITE.fullmatch(text)):
+            raise ValueError(f'"{text}" is not of the form NAME=[USER@]HOST:DIR')
+        if not is_host_name(host := re.sub(r"[][]", "", found["host"])):
+            raise ValueError(f'"{host}" is not a host name')
+        return cls(found["name"], host, Path(found["path"].removeprefix("~/")))
+
+
+def gather(run: Run, sites: Sequence[Site]) -> None:
+    """A site that yields no results is a warning here, and an error in the report."""
+    names = [site.name for site in sites]
+    for name in (name for name in names if names.count(name) > 1):
+        raise UsageError(f'two sites are called "{name}"')
+    if run.dry_run:
+        for site in sites:
+            run.console.say(f"would fetch {site.name} from {site.host}:{site.directory}")
+        return
+    run.out.create()
+    destinations, known_hosts = [site.host for site in sites], run.out.path / "known_hosts"
+    hosts = Hosts(run.supervisor, run.hosts.local, destinations, run.settings.ssh, known_hosts)
+    with hosts:
+        down = hosts.wait_for_all(0)
+
+        def fetch(site: Site) -> str:
+            """Why it failed, if it did."""
+            if problem := down[site.host]:
+                return str(problem)
+            try:
+                _fetch(run, hosts.reached(site.host), site)
+            except (FabciError, OSError) as error:
+                return explain(error)
+            return ""
+
+        problems = on_each(sites, fetch)
+    for site, problem in zip(sites, problems, strict=True):
+        if problem:
+            _record_missing(run, site, problem)
+        else:
+            _merge(run, site)
+    run.out.publish(tap=run.settings.tap)
+
+
+def _copy_of(run: Run, site: Site) -> Path:
+    return run.out.path / LOGS / _SITES / site.name
+
+
+def _fetch(run: Run, host: SshHost, site: Site) -> None:
+    """An earlier copy stays until the new one is known to be good."""
+    copy, there = _copy_of(run, site), f"{site.host}:{site.directory}"
+    draft = copy.with_name(f"fabci-{run.supervisor.run_id}-{site.name}")
+    if host.ask("test", "-f", site.directory / RESULTS) is None:
+        raise InfrastructureError(f"{there} has no {RESULTS}")
+    with run.supervisor.ledger.holding(Directory(str(draft))):
+        copies.fetch(run.supervisor, host, site.directory, [RESULTS, LOGS], draft)
+        # A CI server that publishes the logs would follow a link to this machine's files.
+        for link in [path for path in draft.rglob("*") if path.is_symlink()]:
+            link.unlink(missing_ok=True)
+        try:
+            report = load_report(draft / RESULTS)
+            tally_all(report.suites)  # a large report's cases are only decoded now
+        except UsageError as error:
+            cause = str(error).replace(str(draft), there).partition(". Move it away")[0]
+            raise InfrastructureError(cause) from None
+        if not report.suites:
+            raise InfrastructureError(f"the report in {there} is empty")
+        ours = run.out.read().ci_build
+        if ours and report.ci_build and report.ci_build != ours:
+            raise InfrastructureError(f"{there} is from another build, {report.ci_build}")
+        remove_tree(copy)
+        draft.rename(copy)
+
+
+def _merge(run: Run, site: Site) -> None:
+    suites = adopt(run.out, _copy_of(run, site), site.name)
+    present = run.out.read().suites
+    earlier = {suite.name for suite in present if suite.properties.get(_FROM) == site.name}
+    taken = {suite.name for suite in present} - earlier
+    for suite in suites:
+        suite.properties = {**suite.properties, _FROM: site.name}
+        if suite.name in taken:  # a build that passed there must not hide one that failed here
+            suite.name = f"{site.name}/{suite.name}"
+    run.out.exchange(earlier, suites)
+    run.console.say(f"{site.name}: {totals(tally_all(suites))}")
+
+
+def _record_missing(run: Run, site: Site, problem: str) -> None:
+    reason = run.supervisor.secrets.mask_all(f"no results from {site.name}: {problem}")
+    run.console.warn(reason)
+    now = time.time()
+    case = Case(WHOLE_SUITE, Outcome.ERROR, reason, now, infrastructure=True)
+    suite = Suite(
+        f"gather-logs({site.name})", socket.gethostname(), now, [case], {_FROM: site.name}
+    )
+    run.out.exchange((), [suite])
