@@ -6,6 +6,7 @@ Tasks import what they use when they run, which keeps `inv --list` fast.
 from invoke.collection import Collection
 
 from fabci.tasks import lab, machine, pipeline, shard, submitting, ucx
+from fabci.tasks import lab, machine, shard, ucx
 from fabci.tasks._flags import collection
 from fabci.tasks.apps import run_client_server_app, run_loopback_app
 from fabci.tasks.builds import build, cache_list, cache_prune
@@ -15,6 +16,7 @@ from fabci.tasks.housekeeping import cleanup, doctor
 from fabci.tasks.logs import junit_xml, parse_fabtests, parse_txt_junit_xml, split_files
 from fabci.tasks.middleware import run_middleware, run_mpi_tests
 from fabci.tasks.pipeline import run_pipeline, slurm_batch
+from fabci.tasks.pipeline_steps import STEPS
 from fabci.tasks.reports import exit_status, new_report, summarize
 from fabci.tasks.submitting import submit_jobs
 from fabci.tasks.ucx import run_gtest
@@ -45,6 +47,7 @@ namespace = Collection(
     lab.tasks,
     machine.tasks,
     collection("pipeline", *pipeline.TASKS, *submitting.TASKS),
+    collection("pipeline", *STEPS),
     shard.tasks,
     ucx.tasks,
 )

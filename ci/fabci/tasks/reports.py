@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import OUT, TAP, Flag, fabci_task
+from fabci.tasks._flags import DRY_RUN, OUT, TAP, Flag, fabci_task
 
 if TYPE_CHECKING:
     from fabci.tasks._call import Call
+
+VERBOSE = Flag("verbose", "List every case.", kind=bool)
+RELEASE = Flag("release", "Call it a release, whatever pipeline.release found.", kind=bool)
 
 
 @fabci_task(OUT)
@@ -17,32 +20,43 @@ def new_report(call: Call) -> None:
 
 
 @fabci_task(
-    Flag("verbose", "List every case.", kind=bool),
+    VERBOSE,
     Flag("format", "What to print: text (default), markdown or tap."),
+    RELEASE,
+    Flag("send_mail", "Also send it, as pipeline.send-summary does.", kind=bool),
     TAP,
     OUT,
+    DRY_RUN,
 )
 def summarize(call: Call) -> None:
     """Print the failures and totals of everything in the report, and render its files again."""
     from fabci.model import values
     from fabci.reports.markdown import render_markdown
     from fabci.reports.tap import render_tap
+    from fabci.steps.digest import digest_of, release_of
 
     form = call.value("format", values.one_of("text", "markdown", "tap"), "text")
     out = call.run.out
-    suites = out.read().suites
+    report = out.read()
+    forced, verbose = (bool(call.flags.get(name)) for name in ("release", "verbose"))
+    suites, release = report.suites, release_of(call.run, report, forced=forced)
     if not out.exists:
         call.run.console.warn(f"there is no report in {out.path}")
-    else:
+    elif not call.run.dry_run:
         try:
             out.publish(suites, tap=call.run.settings.tap)
         except PermissionError as error:  # a report that one may only read
             call.run.console.warn(f"the report's files are left as they are: {error.strerror}")
     if form == "text":
-        call.summarize(suites, verbose=bool(call.flags.get("verbose")))
+        call.say(filter(None, [release]))
+        call.summarize(suites, verbose=verbose)
     else:
-        pieces = render_tap(suites) if form == "tap" else [render_markdown(suites)]
+        pieces = render_tap(suites) if form == "tap" else [render_markdown(suites, release)]
         call.say(piece.removesuffix("\n") for piece in pieces)
+    if call.flags.get("send_mail"):
+        from fabci.steps.mail import send_summary
+
+        send_summary(call.run, digest_of(call.run, release=forced, verbose=verbose))
 
 
 @fabci_task(OUT)

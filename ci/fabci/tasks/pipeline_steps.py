@@ -1,0 +1,195 @@
+"""The steps of a pipeline that are not jobs."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fabci.tasks._flags import DRY_RUN, OUT, TAP, Flag, fabci_task
+from fabci.tasks.reports import RELEASE, VERBOSE
+
+if TYPE_CHECKING:
+    from fabci.steps.digest import Digest
+    from fabci.tasks._call import Call
+
+REPO = Flag("repo", "Checkout of the change. Default: the one around here.", "change.repo")
+TARGET = Flag("target", "Branch that it is for. Default: CHANGE_TARGET, or main.", "change.target")
+BASE = Flag("base", "Ref of the checkout that stands for the target branch.", "change.base")
+UPSTREAM = Flag(
+    "upstream", "Repository of the target branch. Default: UPSTREAM.", "change.upstream"
+)
+CHANGE_FLAGS = (REPO, TARGET, BASE, UPSTREAM)
+WEEKLY = Flag("weekly", "This is the weekly run, which never skips.", "middleware.weekly", bool)
+WORKSPACE = Flag("workspace", "The run's directory. Default: WORKSPACE.", "workspace.root")
+_CI_RESOURCES = Flag(
+    "ci_resources", "The site's own repository. Default: CI_RESOURCES.", "workspace.ci_resources"
+)
+
+
+@fabci_task(UPSTREAM, TARGET, WORKSPACE, DRY_RUN)
+def checkout_upstream(call: Call) -> None:
+    """Clone the target branch to upstream/PROJECT in the workspace, and print that path."""
+    from fabci.steps import checkouts
+
+    call.tell([checkouts.check_out(call.run, checkouts.upstream(call.run.settings))])
+
+
+@fabci_task(_CI_RESOURCES, WORKSPACE, DRY_RUN)
+def checkout_ci_resources(call: Call) -> None:
+    """Clone the site's own repository to ci_resources in the workspace, and print that path."""
+    from fabci.steps import checkouts
+
+    call.tell([checkouts.check_out(call.run, checkouts.ci_resources(call.run.settings))])
+
+
+@fabci_task(_CI_RESOURCES, UPSTREAM, TARGET, WORKSPACE, DRY_RUN)
+def checkout_external_resources(call: Call) -> None:
+    """Do checkout-ci-resources and checkout-upstream."""
+    from fabci.steps import checkouts
+
+    clones = [checkouts.ci_resources(call.run.settings), checkouts.upstream(call.run.settings)]
+    call.tell(checkouts.check_out(call.run, clone) for clone in clones)
+
+
+@fabci_task(TARGET)
+def check_target(call: Call) -> None:
+    """Print the branch that the change is for."""
+    from fabci.steps.repository import target_branch
+
+    call.answer = target_branch(call.run.settings.change)
+
+
+@fabci_task(*CHANGE_FLAGS, Flag("to", "Also write them to commit_id in this directory."), DRY_RUN)
+def generate_diff(call: Call) -> None:
+    """Print the files that have changed since the merge base with the target branch."""
+    from fabci.steps.change import list_changes
+
+    call.say(list_changes(call.run, _to(call)))
+
+
+@fabci_task(
+    *CHANGE_FLAGS,
+    Flag("to", "Also write release_num.txt and the build files' diffs to this directory."),
+    DRY_RUN,
+)
+def generate_release_num(call: Call) -> None:
+    """Print the version that configure.ac declares."""
+    from fabci.steps.change import release_number
+
+    call.answer = release_number(call.run, _to(call))
+
+
+@fabci_task(
+    *CHANGE_FLAGS,
+    Flag("paths", "Globs of the files that mark a release.", "change.release", list),
+    OUT,
+    DRY_RUN,
+)
+def release(call: Call) -> None:
+    """Print true if the change is a release, else false, and note that for the summaries."""
+    from fabci.steps.change import examine, remember_release
+
+    change = examine(call.run)
+    remember_release(call.run, change)
+    call.answer = "true" if change.is_release else "false"
+
+
+@fabci_task(
+    *CHANGE_FLAGS,
+    Flag("paths", "Globs of the files that need no run.", "change.skip", list),
+    WEEKLY,
+)
+def skip(call: Call) -> None:
+    """Print skip if the change needs no testing, else run."""
+    from fabci.steps.change import examine
+
+    if reason := examine(call.run).skip:
+        call.run.console.note(reason)
+    call.answer = "skip" if reason else "run"
+
+
+@fabci_task(*CHANGE_FLAGS, OUT, DRY_RUN)
+def trusted_settings(call: Call) -> None:
+    """Write the target branch's settings file for an untrusted change, and print its path."""
+    from fabci.steps import trust
+
+    path = trust.trusted_settings(call.run)
+    call.answer = None if call.run.dry_run else str(path)
+
+
+trusted_settings.reads_settings_file = False
+
+
+@fabci_task(
+    Flag("to", "Addresses to send it to.", "mail.to", list),
+    Flag("sender", "Address that it comes from.", "mail.sender"),
+    Flag("smtp_host", "The mail server.", "mail.host"),
+    Flag("smtp_port", "Its port. Default: 587, or 465 for ssl, or 25 for none.", "mail.port"),
+    Flag("security", "starttls (default), ssl or none.", "mail.security"),
+    Flag("user", "Log in as this user, with the password in SMTP_PASSWORD.", "mail.user"),
+    *(RELEASE, VERBOSE, OUT, DRY_RUN),
+)
+def send_summary(call: Call) -> None:
+    """Send the summary of the report by mail."""
+    from fabci.steps import mail
+
+    mail.send_summary(call.run, _digest(call))
+
+
+@fabci_task(
+    Flag("repository", "Where summaries are kept. PAT holds its token.", "summaries.repository"),
+    Flag("branch", "Branch to commit to. Default: the repository's own.", "summaries.branch"),
+    *(RELEASE, VERBOSE, OUT, DRY_RUN),
+)
+def save_summary(call: Call) -> None:
+    """Commit the summary to a git repository, and print its path there."""
+    from fabci.steps import archive
+
+    call.answer = str(archive.save_summary(call.run, _digest(call)))
+
+
+@fabci_task(
+    Flag("site", "NAME=[USER@]HOST:DIR of an output directory. Can be repeated.", kind=list),
+    Flag("identity", "Private key to log in with.", "ssh.identity"),
+    *(TAP, OUT, DRY_RUN),
+)
+def gather_logs(call: Call) -> None:
+    """Merge the reports of other clusters into this one. Missing results become errors in it."""
+    from fabci.model.errors import UsageError
+    from fabci.steps.gathering import Site, gather
+
+    if not (sites := call.values("site", Site.parse)):
+        raise UsageError("--site is required")
+    gather(call.run, sites)
+
+
+@fabci_task(
+    WORKSPACE,
+    Flag("part", "Remove only this path in it. Can be repeated.", "workspace.parts", list),
+    Flag("no_keep_report", "Remove the report too.", "workspace.keep_report", bool, turns_off=True),
+    OUT,
+    DRY_RUN,
+)
+def clean_workspace(call: Call) -> None:
+    """Remove the workspace, except for the report. Nothing outside it is touched."""
+    from fabci.steps import workspace
+
+    workspace.clean_workspace(call.run)
+
+
+def _to(call: Call) -> Path | None:
+    return next(iter(call.values("to", Path)), None)
+
+
+def _digest(call: Call) -> Digest:
+    from fabci.steps.digest import digest_of
+
+    release, verbose = (bool(call.flags.get(name)) for name in ("release", "verbose"))
+    return digest_of(call.run, release=release, verbose=verbose)
+
+
+STEPS = (
+    *(checkout_upstream, checkout_ci_resources, checkout_external_resources),
+    *(check_target, generate_diff, generate_release_num, release, skip, trusted_settings),
+    *(send_summary, save_summary, gather_logs, clean_workspace),
+)
