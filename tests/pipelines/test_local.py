@@ -2,7 +2,7 @@ import signal
 
 from tests.lab.hosts import lab
 from tests.lab.pipelines import job, toml, until
-from tests.lab.projects import commit, stand_in_libfabric
+from tests.lab.projects import commit, git, stand_in_libfabric
 from tests.lab.workspace import BIN, eventually
 
 
@@ -72,6 +72,27 @@ def test_a_newer_run_supersedes_the_older(ws):
     ws.run("run-pipeline", "--supersede", "pr/7")
     ws.finish(older, 128 + signal.SIGTERM)
     assert ws.cases(out="older")["(suite)"]["reason"] == "interrupted by SIGTERM; 1 never started"
+
+
+def test_a_change_is_skipped_or_known_as_a_release_and_the_finalizers_run(ws):
+    steps = [("always", "touch always"), ("release", "touch saved"), ("weekly", "touch mailed")]
+    after = (
+        f"""[[pipeline.after]]\nwhen = "{when}"\ntask = "run-loopback-app --command '{run}'"\n"""
+        for when, run in steps
+    )
+    before = "pipeline.examine_change = true\n" + "".join(after)
+    ws.write("fabci.toml", toml(job("a", "echo $RELEASE $RELEASE_NUM; false"), before=before))
+    ws.write(".gitignore", "always\nsaved\n")
+    commit(ws.write("configure.ac", "AC_INIT([libfabric], [2.1.0])\n").parent)
+    git(ws.path, "checkout", "-qb", "change")
+    commit(ws.write("man/fi.7", "new").parents[1])
+    env = {"FABCI_CHANGE_BASE": "main"}
+    ws.run("run-pipeline", env=env)
+    assert ws.outcomes("pipeline") == {"(suite)": "skipped"}
+    assert (ws.path / "always").exists() and not (ws.path / "saved").exists()
+    commit(ws.write("configure.ac", "AC_INIT([libfabric], [2.2.0])\n").parent)
+    assert "a | true 2.2.0" in ws.run("run-pipeline", env=env, code=1).stderr
+    assert (ws.path / "saved").exists() and not (ws.path / "mailed").exists()
 
 
 def test_a_bad_task_is_refused_before_anything_starts(ws):

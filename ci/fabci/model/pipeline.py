@@ -4,7 +4,16 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from fabci.model.notations import Count, Duration, Environment, FilePath, Names, Text, Words
+from fabci.model.notations import (
+    CommandLine,
+    Count,
+    Duration,
+    Environment,
+    FilePath,
+    Names,
+    Text,
+    Words,
+)
 
 Plain = Annotated[str, Meta(pattern=r"^\w[\w.+-]*$")]
 SchedulerName = Literal["local", "slurm", "pbs"]
@@ -61,7 +70,7 @@ class Site(Struct, frozen=True):
 
 
 class Finalizer(Struct, frozen=True):
-    task: Text
+    task: CommandLine
     when: Literal["always", "weekly", "release"] = "always"
 
 

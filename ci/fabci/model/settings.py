@@ -21,8 +21,8 @@ from fabci.model.notations import (
     Words,
 )
 from fabci.model.pipeline import HardwareClass, JobSpec, Pbs, Pipeline, Site, Slurm
-from fabci.model.submitting import Submit
 from fabci.model.steps import ChangeRules, Mail, Summaries, Workspace
+from fabci.model.submitting import Submit
 
 Missing = Literal["skip", "error"]
 _FORWARDED = (

@@ -90,7 +90,7 @@ def refuse_if_detached(run: Run) -> None:
         path.unlink()
 
 
-def wait(run: Run, *, cancel: bool = False) -> PipelineState:
+def wait(run: Run, *, cancel: bool = False) -> None:
     """For a detached pipeline. A signal ends the wait, and leaves the jobs to run."""
     with _only_one(run):
         state = load_state(run.out.path)
@@ -110,7 +110,6 @@ def wait(run: Run, *, cancel: bool = False) -> PipelineState:
             _release(state)
             state_file(run.out.path).unlink()
             remove_tree(Path(state.scripts))
-    return state
 
 
 def status(run: Run) -> Iterator[str]:

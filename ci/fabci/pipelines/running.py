@@ -2,13 +2,17 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Sequence
+from typing import Protocol
 
 from msgspec.structs import replace
 
 from fabci.execution.files import short_digest
+from fabci.model import values
 from fabci.model.errors import UsageError
 from fabci.model.pipeline import Job
+from fabci.model.results import WHOLE_SUITE, Case, Outcome
 from fabci.pipelines import lifecycle
 from fabci.pipelines.planning import plan
 from fabci.pipelines.superseding import superseding
@@ -16,37 +20,80 @@ from fabci.plan.graph import selected
 from fabci.readers.settings import settings_file
 from fabci.reports.ci_systems import ci_change
 from fabci.run import Run
+from fabci.steps.change import Change, examine, remember_release
 
 TITLE = "pipeline"
 
 
+class Tasks(Protocol):
+    """fabci's own, as a pipeline names them."""
+
+    def check(self, words: Sequence[str]) -> None:
+        """Raises UsageError for a task or flag that does not exist."""
+
+    def call(self, words: Sequence[str]) -> None: ...
+
+
 def run_pipeline(
-    run: Run, config: str | None, check_task: Callable[[Job], None], *, detach: bool, is_fresh: bool
+    run: Run, config: str | None, tasks: Tasks, *, detach: bool, is_fresh: bool
 ) -> None:
     options, file = run.settings.pipeline, settings_file(config)
-    origin = str(file or options.use or "the settings")
-    jobs = selected(plan(run.settings, origin), options.select, options.tags)
-    if not jobs:
-        raise UsageError(f"{origin}: no job is part of this run")
-    for job in (job for job in jobs if job.is_task):
-        check_task(job)
+    jobs = _checked_plan(run, str(file or options.use or "the settings"), tasks)
     env = {"FABCI_CONFIG": str(file.absolute())} if file else {}
     env |= {"WEEKLY": "true"} if run.settings.middleware.weekly else {}
     env |= {"FABCI_PIPELINE_USE": options.use} if options.use else {}
+    chosen = ",".join([*options.select, *options.tags])
+    title = TITLE if is_fresh or not chosen else f"{TITLE}({chosen})"
+    if run.dry_run:
+        lifecycle.run_jobs(run, jobs, title, detach=detach, env=env)
+        for step in options.after:
+            run.console.say(f"# afterwards, {step.when}: fabci {step.task}")
+        return
     with contextlib.ExitStack() as held:
-        if not run.dry_run:
-            if key := ci_change(os.environ) if options.supersede == "auto" else options.supersede:
-                held.enter_context(superseding(run, key))
-            lifecycle.refuse_if_detached(run)
-            if is_fresh:
-                run.out.reset()
-        chosen = ",".join([*options.select, *options.tags])
-        title = TITLE if is_fresh or not chosen else f"{TITLE}({chosen})"
+        if key := ci_change(os.environ) if options.supersede == "auto" else options.supersede:
+            held.enter_context(superseding(run, key))
+        lifecycle.refuse_if_detached(run)
+        if is_fresh:
+            run.out.reset()
+        change = examine(run) if options.examine_change else None
+        if not detach:
+            held.callback(_finalize, run, tasks, change)
+        if change and change.skip:
+            with run.suite(title, {}) as recorder:
+                recorder.suite.may_be_empty = True
+                recorder.add(Case(WHOLE_SUITE, Outcome.SKIPPED, change.skip, time.time()))
+            return
+        if change:
+            remember_release(run, change)
+            env |= {"RELEASE": str(change.is_release).lower(), "RELEASE_NUM": change.version}
         lifecycle.run_jobs(run, jobs, title, detach=detach, env=env)
 
 
-def resume(run: Run, *, cancel: bool) -> None:
-    lifecycle.wait(run, cancel=cancel)
+def _checked_plan(run: Run, origin: str, tasks: Tasks) -> list[Job]:
+    """A mistake is refused now, and not hours later on a node."""
+    options = run.settings.pipeline
+    jobs = selected(plan(run.settings, origin), options.select, options.tags)
+    if not jobs:
+        raise UsageError(f"{origin}: no job is part of this run")
+    calls = [(f'job "{job.name}"', job.argv) for job in jobs if job.is_task]
+    calls += [("pipeline.after", values.words(step.task)) for step in options.after]
+    for owner, words in calls:
+        try:
+            tasks.check(words)
+        except UsageError as problem:
+            raise UsageError(f"{origin}: {owner}: {problem}") from None
+    return jobs
+
+
+def _finalize(run: Run, tasks: Tasks, change: Change | None) -> None:
+    occasions = {
+        "always": True,
+        "weekly": run.settings.middleware.weekly,
+        "release": change and change.is_release and not change.skip,
+    }
+    for step in run.settings.pipeline.after:
+        if occasions[step.when]:
+            tasks.call(values.words(step.task))
 
 
 def slurm_batch(

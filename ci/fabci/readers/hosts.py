@@ -25,6 +25,8 @@ def allocated_nodes(environ: Mapping[str, str]) -> list[str]:
     """Those of the Slurm job around fabci, if there is one."""
     listed = environ.get("SLURM_JOB_ID") and environ.get("SLURM_JOB_NODELIST")
     return _expand(listed, "SLURM_JOB_NODELIST") if listed else []
+
+
 def is_host_name(text: str) -> bool:
     return bool(_NAME.fullmatch(text))
 

@@ -13,7 +13,7 @@ from fabci.readers.settings import read_toml
 
 _OF_THE_WORK = {
     *("source", "repo", "prefix", "tree", "binary", "home"),
-    *("root", "out", "cache", "state"),
+    *("directory", "root", "out", "cache", "state"),
 }
 """Keys that name what is tested, or where the work is done."""
 

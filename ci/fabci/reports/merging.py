@@ -1,32 +1,34 @@
-"""Takes the suites of another fabci's report into this one."""
+"""Takes the results of another output directory into this one."""
 
+import os
 from pathlib import Path
 
-from msgspec.structs import replace
+import msgspec
 
-from fabci.model.results import BUILD, Case, Suite
+from fabci.model.results import BUILD, Case, StoredCases, Suite
 from fabci.reports.directory import RESULTS, OutputDirectory
 from fabci.reports.store import load_report
 
 
 def adopt(out: OutputDirectory, directory: Path, label: str) -> list[Suite]:
-    """The suites of a report below `out`, ready to be saved there.
+    """The suites of `directory`, which lies below `out`'s logs, as `out` would hold them.
 
-    Tests are named after `label`. A build is the same one whoever reports it.
+    Test suites are named `LABEL/NAME`. Nothing is saved.
     """
-    if not (directory / RESULTS).exists():
-        return []
     below = directory.absolute().relative_to(out.path.absolute())
 
     def moved(case: Case) -> Case:
-        outputs = [replace(one, log=one.log and str(below / one.log)) for one in case.outputs]
-        return replace(case, outputs=outputs)
+        for output in (output for output in case.outputs if output.log):
+            log = Path(os.path.normpath(below / output.log))
+            output.log = str(log) if log.is_relative_to(below) else ""
+        return case
 
-    return [
-        replace(
+    def adopted(suite: Suite) -> Suite:
+        cases = map(moved, suite.cases)
+        return msgspec.structs.replace(
             suite,
             name=suite.name if suite.kind == BUILD else f"{label}/{suite.name}",
-            cases=out.spool.take(map(moved, suite.cases)),
+            cases=out.spool.take(cases) if isinstance(suite.cases, StoredCases) else list(cases),
         )
-        for suite in load_report(directory / RESULTS).suites
-    ]
+
+    return [adopted(suite) for suite in load_report(directory / RESULTS).suites]

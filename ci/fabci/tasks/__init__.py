@@ -6,7 +6,6 @@ Tasks import what they use when they run, which keeps `inv --list` fast.
 from invoke.collection import Collection
 
 from fabci.tasks import lab, machine, pipeline, shard, submitting, ucx
-from fabci.tasks import lab, machine, shard, ucx
 from fabci.tasks._flags import collection
 from fabci.tasks.apps import run_client_server_app, run_loopback_app
 from fabci.tasks.builds import build, cache_list, cache_prune
@@ -46,8 +45,7 @@ namespace = Collection(
     Collection("cache", cache_list, cache_prune),
     lab.tasks,
     machine.tasks,
-    collection("pipeline", *pipeline.TASKS, *submitting.TASKS),
-    collection("pipeline", *STEPS),
+    collection("pipeline", *pipeline.TASKS, *submitting.TASKS, *STEPS),
     shard.tasks,
     ucx.tasks,
 )

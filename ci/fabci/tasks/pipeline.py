@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 from fabci.tasks._flags import DRY_RUN, FAIL_FAST, OUT, TAP, Flag, fabci_task
 
 if TYPE_CHECKING:
-    from fabci.model.pipeline import Job
+    from collections.abc import Sequence
+
     from fabci.tasks._call import Call
 
 
@@ -51,25 +53,42 @@ def run_pipeline(call: Call) -> None:
     running.run_pipeline(
         call.run,
         call.flags.get("config"),
-        _refuse_bad_task,
+        _Tasks(call),
         detach=_detaches(call),
         is_fresh=not call.flags.get("keep_report"),
     )
 
 
-def _refuse_bad_task(job: Job) -> None:
-    """Before anything starts, and not hours later on a node."""
-    from fabci.model.errors import UsageError, unknown
-    from fabci.tasks import namespace
+class _Tasks:
+    def __init__(self, call: Call) -> None:
+        self._call = call
 
-    name, *words = job.argv or [""]
-    try:
-        if name not in namespace.task_names:
-            raise UsageError(unknown("task", name, namespace.task_names))
-        if "out" in namespace[name].parse(words):
-            raise UsageError("--out would keep its results from the pipeline's report")
-    except UsageError as problem:
-        raise UsageError(f'job "{job.name}": {problem}') from None
+    def check(self, words: Sequence[str]) -> None:
+        from fabci.model.errors import UsageError, unknown
+        from fabci.tasks import namespace
+
+        name, *rest = words or [""]
+        if name not in self._names:
+            raise UsageError(unknown("task", name, self._names))
+        if "out" in namespace[name].parse(rest):
+            raise UsageError("--out would keep it from the pipeline's report")
+
+    def call(self, words: Sequence[str]) -> None:
+        """One that fails does not stop the next, and fails a run that would have passed."""
+        from fabci.tasks import namespace
+        from fabci.tasks._call import execute
+
+        task, run = namespace[words[0]], self._call.run
+        shared = {"out": str(run.out.path), "config": self._call.flags.get("config")}
+        flags = {name: value for name, value in shared.items() if name in task.flags}
+        code, _ = execute(task, {**flags, **task.parse(words[1:])})
+        self._call.exit_code = self._call.exit_code or code
+
+    @functools.cached_property
+    def _names(self) -> set[str]:
+        from fabci.tasks import namespace
+
+        return set(namespace.task_names)
 
 
 def _detaches(call: Call) -> bool:
@@ -113,17 +132,17 @@ def status(call: Call) -> None:
 @fabci_task(_NO_STREAM, TAP, OUT)
 def wait(call: Call) -> None:
     """Wait for a detached pipeline, and report it. A signal leaves its jobs running."""
-    from fabci.pipelines import running
+    from fabci.pipelines import lifecycle
 
-    running.resume(call.run, cancel=False)
+    lifecycle.wait(call.run)
 
 
 @fabci_task(TAP, OUT)
 def cancel(call: Call) -> None:
     """Cancel what is left of a detached pipeline, and report it."""
-    from fabci.pipelines import running
+    from fabci.pipelines import lifecycle
 
-    running.resume(call.run, cancel=True)
+    lifecycle.wait(call.run, cancel=True)
 
 
 TASKS = (status, wait, cancel)
