@@ -150,9 +150,12 @@ class Recorder:
         else:
             self._run.out.begin(self._unfinished())
 
-    def add(self, case: Case, *, one_of_many: bool = False) -> Case:
-        """Quick cases that come in thousands are saved a moment later, together."""
-        case = self._masked(self._excused(case))
+    def add(self, case: Case, *, one_of_many: bool = False, may_excuse: bool = True) -> Case:
+        """Quick cases that come in thousands are saved a moment later, together.
+
+        Known failures are for tests. To excuse a job would hide all that depends on it.
+        """
+        case = self._masked(self._excused(case) if may_excuse else case)
         with self._lock:
             self._added.append(case)
             self.suite.cases = self._cases()

@@ -58,7 +58,8 @@ def from_pypi(prefix, *packages):
     return prefix
 
 
-def eventually(condition, limit=60):
+def eventually(condition, limit=300):
+    """The limit is long, because the other worker's tests may hold the cores for minutes."""
     deadline = time.monotonic() + limit
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"

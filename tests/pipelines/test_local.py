@@ -15,7 +15,7 @@ def test_a_job_starts_when_its_own_needs_are_met_and_a_failure_skips_only_its_de
         job("child", needs=["broken", "slow"]),
         job("grandchild", needs=["child"]),
     ]
-    ws.write("fabci.toml", toml(*jobs))
+    ws.write("fabci.toml", toml(*jobs, before='known_failures = [{test = "bro*", reason = "x"}]'))
     ws.run("run-loopback-app", "--command", "false", code=1)
     done = ws.run("run-pipeline", "--jobs", 2, code=1)
     cases = ws.cases()
@@ -68,7 +68,7 @@ def test_a_newer_run_supersedes_the_older(ws):
     older = ws.start("run-pipeline", "--supersede", "pr/7", "--out", "older")
     eventually((ws.path / "first").exists)
     ws.run("run-pipeline", "--supersede", "pr/8", "--out", "other")
-    assert older.poll() is None
+    assert "another fabci is running" in ws.run("run-pipeline", "--out", "older", code=2).stderr
     ws.run("run-pipeline", "--supersede", "pr/7")
     ws.finish(older, 128 + signal.SIGTERM)
     assert ws.cases(out="older")["(suite)"]["reason"] == "interrupted by SIGTERM; 1 never started"
@@ -120,10 +120,15 @@ def test_nox_lists_and_runs_the_jobs(ws):
 
 def test_a_site_tests_this_checkout_and_one_that_is_down_is_65(ws, tmp_path):
     sites = f'sites.up = {{ host = "h1", fabci = "{BIN}/fabci" }}\nsites.down = {{}}'
-    there = job("there", task="run-loopback-app --command 'cat change' --name cat", site="up")
+    there = job(
+        "there",
+        task="run-loopback-app --command 'cat change' --name cat",
+        site="up",
+        directory="sub",
+    )
     jobs = [there, job("gone", site="down"), job("here", needs=["there"])]
     ws.write("fabci.toml", toml(*jobs, before=sites))
-    commit(ws.write("change", "mine").parent)
+    commit(ws.write("sub/change", "mine").parents[1])
     with lab(tmp_path, 1) as hosts:
         ws.run(
             "run-pipeline",

@@ -7,7 +7,7 @@ import pytest
 
 from tests.lab.hosts import lab
 from tests.lab.pipelines import job, toml, until
-from tests.lab.workspace import eventually
+from tests.lab.workspace import BIN, eventually
 
 ON_SLURM = ("run-pipeline", "--scheduler", "slurm")
 STUCK = [job("stuck", "touch running; sleep 600"), job("later", needs=["stuck"])]
@@ -51,6 +51,7 @@ def test_a_failing_build_and_a_time_limit(slurm):
         job("build", task="build --project mine --source project", cores=1),
         job("test", needs=["build"]),
         job("long", "echo working; sleep 600", timeout=1),
+        job("mute", "sleep 600", silence=0.5),
         job("refused", partition="none"),
         job("fine", "test $API_TOKEN = s3cret-1", env={"API_TOKEN": "s3cret-1"}),
     ]
@@ -62,10 +63,12 @@ def test_a_failing_build_and_a_time_limit(slurm):
         "test": "skipped",
         "fine": "passed",
         "long": "error",
+        "mute": "error",
         "refused": "error",
     }
     assert "error: no compiler" in slurm.cases("build(")["build"]["reason"]
     assert cases["long"]["reason"] == "timed out after 1 s" and "long | working" in done.stderr
+    assert "printed nothing" in cases["mute"]["reason"]
     assert "invalid partition" in cases["refused"]["reason"].lower()
 
 
@@ -159,6 +162,24 @@ def test_a_detached_pipeline_runs_by_itself_and_is_collected_later(slurm, cluste
     eventually(lambda: not queue(cluster))
     slurm.run("pipeline.wait")
     assert slurm.outcomes() == {"a": "passed", "b": "passed"}
+
+
+def test_without_fabci_a_job_keeps_its_time_and_its_report_stops_its_dependents(slurm, cluster):
+    hidden = f"{BIN}/fabci run-loopback-app --command false || true"
+    jobs = [
+        job("long", "trap '' TERM; setsid sleep 600 & sleep 600", timeout=1),
+        job("hides", hidden),
+        job("deploy", "touch deployed", needs=["hides"]),
+        job("again", "echo >> tries; test ! -e fabci.toml", retries=1),
+    ]
+    slurm.write("fabci.toml", toml(*jobs))
+    slurm.run(*ON_SLURM, "--detach")
+    eventually(lambda: set(queue(cluster)) <= {"deploy"})
+    slurm.run("pipeline.wait", "--out", slurm.path / "fabci-out", cwd=slurm.tmp, code=1)
+    cases = slurm.cases("pipeline")
+    assert cases["long"]["reason"] == "timed out after 1 s"
+    assert "run-pipeline --scheduler slurm" in cases["long"]["reproduce"]
+    assert (slurm.path / "tries").read_text() == "\n\n" and not (slurm.path / "deployed").exists()
 
 
 def test_slurm_batch_and_cancel(slurm):

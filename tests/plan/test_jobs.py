@@ -23,7 +23,7 @@ def test_a_cell_needs_the_cells_that_agree_with_it(plan):
     axes = {**MODES, "provider": ["tcp", "tcp;ofi_rxm"]}
     jobs = plan(
         job("report", needs=["test"]),
-        job("test", "t {provider} ${mode} {other}", matrix=axes, needs=["build"],
+        job("test", 't {provider} "{provider}" ${mode} {other} %s', matrix=axes, needs=["build"],
             exclude=[{"mode": "dbg", "provider": "tcp"}],
             env={"MODE": "{mode}"}, cell_env={"dbg": {"LOG": "debug"}}),
         job("build", task="build --mode {mode}", matrix=MODES),
@@ -32,7 +32,7 @@ def test_a_cell_needs_the_cells_that_agree_with_it(plan):
     assert list(jobs) == ["build(reg)", *cells[:2], "build(dbg)", cells[2], "report"]
     last = jobs[cells[2]]
     assert (last.needs, last.env) == (["build(dbg)"], {"MODE": "dbg", "LOG": "debug"})
-    assert last.argv[-1] == "t 'tcp;ofi_rxm' ${mode} {other}"
+    assert last.argv[-1] == "t 'tcp;ofi_rxm' \"tcp;ofi_rxm\" ${mode} {other} %s"
     assert jobs["report"].needs == cells and jobs["build(dbg)"].argv == ["build", "--mode", "dbg"]
 
 
@@ -78,6 +78,8 @@ def test_chosen_jobs_bring_what_they_need(plan):
         ([job("a", "x {mdoe}", matrix=MODES)], 'Did you mean "mode"?'),
         ([job("a", matrix={"m": []})], "has no value for its axis"),
         ([job("a", matrix=MODES, exclude=[{"mode": "debug"}])], 'Did you mean "dbg"?'),
+        ([job("a", matrix={"m": ["1"]}, exclude=[{"m": "1"}])], "excludes all of its cells"),
+        ([job("a", matrix={"a b": ["1"]})], "whose name is not letters"),
         ([job("a", hardware="ib")], 'unknown hardware class "ib"'),
         ([job("a", cadence="weekly"), job("b", needs=["a"])], "no part of a change run"),
         (

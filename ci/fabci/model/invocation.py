@@ -4,13 +4,14 @@ import glob
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
 class Invocation:
     program: str
     task: str
-    flags: Mapping[str, object]
+    flags: Mapping[str, Any]
     variables: Mapping[str, str]
     """The environment variables that changed a setting."""
 

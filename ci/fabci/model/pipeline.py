@@ -63,7 +63,7 @@ class Site(Struct, frozen=True):
 
     host: Text | None = None
     identity: FilePath | None = None
-    directory: Annotated[str, Meta(pattern=r"^/[\w/.+@-]*$")] = "/tmp"
+    directory: Annotated[str, Meta(pattern=r"^/[\w/.+@-]*$")] | None = None
     config: Text | None = None
     fabci: Text = "fabci"
     scheduler: Literal["local", "slurm"] = "local"

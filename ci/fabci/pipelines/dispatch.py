@@ -28,7 +28,7 @@ class Dispatcher:
         self._run, self._state = run, state
         self._scripts, self._logs = Path(state.scripts), Path(state.logs)
         self._reports = run.out.logs_of(state.title).absolute()
-        self._here = Path.cwd()
+        self._here = Path(state.directory)
         self._visits: dict[str, Visit | HostError] = {}
         self.schedulers: dict[str, Scheduler] = {
             "": LocalScheduler(run.hosts.local, run.settings.pipeline.jobs)
@@ -79,7 +79,8 @@ class Dispatcher:
                 self._command(one.job, report),
                 self._scripts / f"{number}.{index}.result",
                 self._logs / f"{file_name(_attempt_name(one))}.out" if is_packed else None,
-                one.job.timeout if is_packed else None,
+                one.job.timeout,
+                report,
             )
             for index, (one, report) in enumerate(zip(group, reports, strict=True))
         ]
@@ -111,7 +112,7 @@ class Dispatcher:
         if job.site:
             visit = self._visits.get(job.site)
             work = visit.work if isinstance(visit, Visit) else None
-            return site_command(job, self._run.settings.sites[job.site], env, work)
+            return site_command(job, self._run.settings.sites[job.site], env, self._here, work)
         argv = [sys.executable, "-m", "fabci", *job.argv] if job.is_task else job.argv
         return Command(argv, env, Path(job.directory) if job.directory else self._here)
 

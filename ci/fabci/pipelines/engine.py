@@ -26,8 +26,15 @@ class Engine:
     """A batch scheduler is given the graph, so jobs age in its queue and start without fabci."""
 
     def __init__(
-        self, run: Run, state: PipelineState, dispatcher: Dispatcher, conclude: Conclude
+        self,
+        run: Run,
+        state: PipelineState,
+        dispatcher: Dispatcher,
+        conclude: Conclude,
+        write_down: Callable[[], None] = lambda: None,
     ) -> None:
+        """`write_down` is called between a submission and its release."""
+        self._write_down = write_down
         self._run, self._dispatcher, self._conclude = run, dispatcher, conclude
         self._options, self._jobs = run.settings.pipeline, state.jobs
         self.watch = Watch(run)
@@ -82,6 +89,7 @@ class Engine:
         for number in postponed:
             heapq.heappush(self._candidates, number)
         if self._held:
+            self._write_down()
             self._patiently(lambda: self._dispatcher.main.release(self._held))
             self._held = []
             self.watch.stir()

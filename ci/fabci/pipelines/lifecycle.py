@@ -1,12 +1,15 @@
 """Runs a graph of jobs to its end, or submits it and comes back to it later."""
 
 import contextlib
+import dataclasses
+import functools
 import os
 import socket
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from fabci.execution import cleanup
@@ -14,6 +17,7 @@ from fabci.execution.files import remove_tree
 from fabci.execution.ledger import Ledger, Undo
 from fabci.execution.locks import FileLock
 from fabci.model.errors import FabciError, InfrastructureError, Interrupted, UsageError
+from fabci.model.invocation import Invocation
 from fabci.model.pipeline import Job
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Suite
 from fabci.pipelines.dispatch import Dispatcher
@@ -61,6 +65,12 @@ def run_jobs(
         scripts=str((run.out.path / LOCKS / f"jobs-{run.supervisor.run_id}").absolute()),
         logs=str((logs or run.out.logs_of(title)).absolute()),
         jobs=[Progress(job) for job in jobs],
+        directory=str(Path.cwd()),
+        slurm=run.settings.slurm,
+        pbs=run.settings.pbs,
+        invocation=Invocation(
+            **run.supervisor.secrets.mask_all(to_builtins(run.invocation, enc_hook=str))
+        ),
         env={**_NO_PAGE_OF_THEIR_OWN, **(env or {})},
         properties={"scheduler": scheduler, **(properties or {})},
     )
@@ -92,24 +102,38 @@ def refuse_if_detached(run: Run) -> None:
 
 def wait(run: Run, *, cancel: bool = False) -> None:
     """For a detached pipeline. A signal ends the wait, and leaves the jobs to run."""
-    with _only_one(run):
-        state = load_state(run.out.path)
-        if cancel:
-            _release(state)
-            for one in state.jobs:
-                one.job = replace(one.job, retries=0)
-        with run.suite(state.title, state.properties, len(state.jobs), resume=True) as recorder:
-            for case in (one.case for one in state.jobs if one.case):
-                recorder.add(case, one_of_many=True)
-            dispatcher = Dispatcher(run, state)
-            engine = Engine(run, state, dispatcher, Scribe(run, recorder, dispatcher).conclude)
-            try:
-                engine.play()
-            finally:
-                save_state(run.out.path, state)
-            _release(state)
-            state_file(run.out.path).unlink()
-            remove_tree(Path(state.scripts))
+    out = run.out.path
+    if not run.out.exists:
+        load_state(out)
+    if cancel and state_file(out).exists():
+        _release(load_state(out))  # another fabci that is waiting then completes the report
+    with alone(run, patient=cancel):
+        if not state_file(out).exists():
+            run.console.note(f"no job is left to wait for in {out}")
+            run.suites += run.out.read().suites
+            return
+        state = load_state(out)
+        for one in state.jobs if cancel else ():
+            one.job = replace(one.job, retries=0)
+        _collect(dataclasses.replace(run, invocation=state.invocation), state)
+
+
+def _collect(run: Run, state: PipelineState) -> None:
+    run = run.with_settings(slurm=state.slurm, pbs=state.pbs)
+    write_down = functools.partial(save_state, run.out.path, state)
+    with run.suite(state.title, state.properties, len(state.jobs), resume=True) as recorder:
+        for case in (one.case for one in state.jobs if one.case):
+            recorder.add(case, one_of_many=True, may_excuse=False)
+        dispatcher = Dispatcher(run, state)
+        try:
+            Engine(
+                run, state, dispatcher, Scribe(run, recorder, dispatcher).conclude, write_down
+            ).play()
+        finally:
+            write_down()
+        _release(state)
+        state_file(run.out.path).unlink()
+        remove_tree(Path(state.scripts))
 
 
 def status(run: Run) -> Iterator[str]:
@@ -152,10 +176,15 @@ def _leased(run: Run, state: PipelineState) -> Iterator[None]:
         return
     batch_scheduler(state.scheduler, run.settings).poll([])  # raises if it is not installed
     run.supervisor.guard()
-    with run.supervisor.ledger.holding(_undo(state)):
+    undo, ledger = _undo(state), run.supervisor.ledger
+    ledger.add(undo)
+    try:
         Path(state.scripts).mkdir(parents=True)
         yield
-    remove_tree(Path(state.scripts))
+    finally:
+        undo.release(ledger.lease)  # if this fails, `cleanup` needs the scripts' directory
+        ledger.remove(undo)
+        remove_tree(Path(state.scripts))
 
 
 def _check_detachable(run: Run, jobs: Sequence[Job]) -> None:
@@ -208,11 +237,12 @@ def _release(state: PipelineState) -> None:
 
 
 @contextlib.contextmanager
-def _only_one(run: Run) -> Iterator[None]:
-    load_state(run.out.path)
+def alone(run: Run, *, patient: bool) -> Iterator[None]:
+    """Be the only one that runs, or waits for, the pipeline of this output directory."""
+    run.out.create()
     with FileLock(run.out.path / LOCKS / "pipeline") as lock:
-        if not lock.acquire(wait=False):
-            raise UsageError(f"another fabci is waiting for the pipeline in {run.out.path}")
+        if not run.signals.wait_for(lambda: lock.acquire(wait=False), None if patient else 0):
+            raise UsageError(f"another fabci is running a pipeline in {run.out.path}")
         yield
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from fabci.execution.files import blot_out
 from fabci.model.commands import Command
-from fabci.model.errors import FabciError, explain
+from fabci.model.errors import FabciError, Interrupted, explain
 from fabci.model.pipeline import Job
 from fabci.model.results import BUILD, Case, Outcome, Output, Suite, tally, tally_all
 from fabci.pipelines.dispatch import Dispatcher
@@ -32,6 +32,8 @@ class Scribe:
                 report = self._dispatcher.collect(job, attempt)
                 suites = adopt(self._run.out, report, job.name) if report else []
                 ending = _in_the_light_of(suites, ending)
+            except Interrupted as signal:
+                ending = Ending(Outcome.ERROR, str(signal), is_final=True)
             except FabciError as problem:
                 cause = f"its results are missing: {explain(problem)}"
                 reason = "; ".join(filter(None, [ending.reason, cause]))
@@ -53,7 +55,7 @@ class Scribe:
             case.outputs = [*before, *case.outputs]
         one.case = case
         self._keep(suites)
-        self._recorder.add(case, one_of_many=True)
+        self._recorder.add(case, one_of_many=True, may_excuse=False)
 
     def _case(self, job: Job, attempt: Attempt | None, ending: Ending) -> Case:
         now = time.time()
@@ -70,7 +72,10 @@ class Scribe:
             f"job {attempt.id}" if attempt.result else "job", str(Command(words, job.env))
         )
         if attempt.started:
-            case.started, case.duration = attempt.started, round(now - attempt.started, 3)
+            case.started, case.duration = (
+                attempt.started,
+                round(max(0, (attempt.ended or now) - attempt.started), 3),
+            )
         if log.exists():
             if attempt.result:
                 blot_out(log, self._run.supervisor.secrets)

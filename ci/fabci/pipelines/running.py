@@ -52,6 +52,8 @@ def run_pipeline(
     with contextlib.ExitStack() as held:
         if key := ci_change(os.environ) if options.supersede == "auto" else options.supersede:
             held.enter_context(superseding(run, key))
+        if is_fresh:
+            held.enter_context(lifecycle.alone(run, patient=bool(key)))
         lifecycle.refuse_if_detached(run)
         if is_fresh:
             run.out.reset()
@@ -66,7 +68,8 @@ def run_pipeline(
         if change:
             remember_release(run, change)
             env |= {"RELEASE": str(change.is_release).lower(), "RELEASE_NUM": change.version}
-        lifecycle.run_jobs(run, jobs, title, detach=detach, env=env)
+        properties = {"release": change.version} if change and change.is_release else {}
+        lifecycle.run_jobs(run, jobs, title, detach=detach, env=env, properties=properties)
 
 
 def _checked_plan(run: Run, origin: str, tasks: Tasks) -> list[Job]:

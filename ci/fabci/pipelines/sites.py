@@ -12,10 +12,15 @@ from fabci.execution.probes import ask
 from fabci.execution.ssh import copies
 from fabci.execution.ssh.host import SshHost
 from fabci.model.commands import Command
-from fabci.model.errors import HostError
+from fabci.model.errors import HostError, UsageError
 from fabci.model.pipeline import Job, Site
+from fabci.readers.settings import variables_in_effect
 from fabci.reports.directory import RESULTS
 from fabci.run import Run
+
+_OF_THIS_MACHINE = tuple(
+    f"FABCI_{name}" for name in ("CACHE", "STATE", "HOSTS", "SSH_", "SLURM_", "PBS_", "PIPELINE_")
+)
 
 
 @dataclass(frozen=True)
@@ -29,27 +34,42 @@ class Visit:
         site, usual = run.settings.sites[name], run.settings.ssh
         if not (address := site.host or os.environ.get(f"{name.upper()}_ADDR")):
             raise HostError(f"the site {name} has no host. Set sites.{name}.host")
+        if site.scheduler != "local" and not site.directory:
+            raise HostError(f"set sites.{name}.directory to one that the site's nodes share")
         identity = site.identity or os.environ.get(f"{name.upper()}_KEY") or usual.identity
-        options = replace(usual, identity=identity, scratch=site.directory, through="ssh")
+        options = replace(
+            usual, identity=identity, scratch=site.directory or usual.scratch, through="ssh"
+        )
         hosts = run.held.enter_context(run.hosts.others([address], options))
         (host,) = hosts.remote
+        here, work, files = Path.cwd(), host.new_path() / "checkout", []
+        if ask("git", "rev-parse", "--git-dir") is not None or (here / "configure.ac").exists():
+            ours = (run.settings.out, run.settings.cache, run.settings.state)
+            files = snapshot.source_files(here, list(map(Path, ours)))
+            with run.supervisor.scratch() as scratch:
+                snapshot.copy_files(here, files, scratch / work.name)
+                copies.send(run.supervisor, host, scratch / work.name, work.parent)
         if config and not site.config:
-            hosts.provide(Path(config))
-        here, work = Path.cwd(), host.new_path()
-        if ask("git", "rev-parse", "--git-dir") is None and not (here / "configure.ac").exists():
-            return cls(host, work)
-        ours = [Path(path) for path in (run.settings.out, run.settings.cache, run.settings.state)]
-        with run.supervisor.scratch() as scratch:
-            snapshot.copy_files(here, snapshot.source_files(here, ours), scratch / "checkout")
-            copies.send(run.supervisor, host, scratch / "checkout", work)
-        return cls(host, work / "checkout")
+            # From within the copy, its relative paths lead to the copy too.
+            if (inside := Path(os.path.relpath(config, here))) in files:
+                host.places[Path(config)] = work / inside
+            else:
+                hosts.provide(Path(config))
+        return cls(host, work)
 
     def bring_back(self, run: Run, report: str, to: Path) -> None:
         if self.host.ask("test", "-e", f"{report}/{RESULTS}") is not None:
             copies.fetch(run.supervisor, self.host, Path(report), ["."], to)
 
 
-def site_command(job: Job, site: Site, env: dict[str, str], work: Path | None) -> Command:
+def site_command(
+    job: Job, site: Site, env: dict[str, str], here: Path, work: Path | None
+) -> Command:
+    """`work` is the site's copy of `here`."""
+    directory = Path(job.directory or here)
+    if not directory.is_relative_to(here):
+        raise UsageError(f"{directory} is no part of the checkout that {job.site} is sent")
+    given = {k: v for k, v in variables_in_effect().items() if not k.startswith(_OF_THIS_MACHINE)}
     argv = [site.fabci, *job.argv] if job.is_task else job.argv
     if site.scheduler == "slurm":
         chosen = {
@@ -62,5 +82,11 @@ def site_command(job: Job, site: Site, env: dict[str, str], work: Path | None) -
             "options": shlex.join(job.options + ["--exclusive"] * (job.is_task and not job.cores)),
             "command": shlex.join(argv),
         }
-        argv = [site.fabci, "slurm-batch", *(f"--{k}={v}" for k, v in chosen.items() if v)]
-    return Command(argv, env | ({"FABCI_CONFIG": site.config} if site.config else {}), work)
+        argv = [
+            site.fabci,
+            "slurm-batch",
+            "--retries=0",
+            *(f"--{k}={v}" for k, v in chosen.items() if v),
+        ]
+    env = given | env | ({"FABCI_CONFIG": site.config} if site.config else {})
+    return Command(argv, env, work and work / directory.relative_to(here))

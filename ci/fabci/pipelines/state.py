@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from fabci.execution.files import replace_atomically
 from fabci.model.errors import UsageError
-from fabci.model.pipeline import Job
+from fabci.model.invocation import Invocation
+from fabci.model.pipeline import Job, Pbs, Slurm
 from fabci.model.results import Case
 from fabci.reports.directory import LOCKS
 
@@ -27,6 +28,7 @@ class Attempt(Struct, omit_defaults=True):
     queued: float = 0.0
     """Since when nothing but the queue has kept it waiting. 0 while it waits for other jobs."""
     started: float = 0.0
+    ended: float = 0.0
 
 
 class Progress(Struct, omit_defaults=True):
@@ -46,6 +48,11 @@ class PipelineState(Struct):
     """The directory of its batch scripts and their results."""
     logs: str
     jobs: list[Progress]
+    directory: str
+    slurm: Slurm
+    pbs: Pbs
+    invocation: Invocation
+    """Like the three before it, as they were when it was submitted."""
     env: dict[str, str] = {}
     """For every job."""
     properties: dict[str, str] = {}

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,12 +15,14 @@ from fabci.pipelines.state import Attempt, Progress
 from fabci.pipelines.verdicts import Ending
 from fabci.run import Run
 from fabci.schedulers.protocol import Scheduler, State, Status
+from fabci.schedulers.script import start_of
 
 _SOONEST_QUERY = 0.25
 _LOOK = 0.2
 """Seconds between looks at the logs and results of jobs."""
 _FOR_THE_RESULT = 5.0
 """Seconds that a shared file system gets to show the result of a job that has ended."""
+_TO_LEAVE = 120.0
 _LONGEST_LINE = 1 << 16
 _MOST_AT_ONCE = 1 << 20
 
@@ -41,7 +44,8 @@ class Watch:
         """By id, what the batch scheduler last said."""
         self._logs: defaultdict[str, _Log] = defaultdict(_Log)
         self._over_since: dict[str, float] = {}
-        self._results_seen: set[str] = set()
+        self._leaving: dict[str, tuple[float, Ending | None]] = {}
+        """Jobs that are done or cancelled: until when the scheduler gets to say so, and why."""
         self._answered = self._stirred = time.monotonic()
         self._asked = self._looked = 0.0
 
@@ -70,8 +74,9 @@ class Watch:
             if attempt.started and (is_over or may_look):
                 self._follow(one, attempt, to_the_end=is_over)
             if not is_over and (ending := self._overdue(one, attempt)):
-                is_over = True
                 scheduler.cancel([attempt.id])
+                if not (is_over := not (scheduler.is_batch and attempt.started)):
+                    self._await_departure(attempt, ending)
             if is_over:
                 self._logs.pop(attempt.log, None)
                 yield one, ending
@@ -96,19 +101,24 @@ class Watch:
         return verdicts.of_state(status) if status.state.is_over else None
 
     def _batch_ending(self, one: Progress, attempt: Attempt) -> tuple[bool, Ending | None]:
-        status, result = self.statuses.get(attempt.id), None
+        status, result = self.statuses.get(attempt.id), ""
         # One that waits for other jobs cannot have written anything, and there may be thousands.
         if attempt.queued or (status and status.state is not State.PENDING):
             with contextlib.suppress(OSError):
                 path = Path(attempt.result)
-                result = path.read_text().strip()
-                attempt.started = attempt.started or min(time.time(), path.stat().st_mtime)
+                attempt.started = attempt.started or _time_of(start_of(path))
+                result, attempt.ended = path.read_text().strip(), _time_of(path)
         if result and attempt.is_packed:
             return True, verdicts.of_result(one.job, result)
-        if result and attempt.result not in self._results_seen:
-            self._results_seen.add(attempt.result)
-            self.stir()
-        if not status or not status.state.is_over:
+        if result and attempt.result not in self._leaving:
+            self._await_departure(attempt, None)
+        deadline, decided = self._leaving.get(attempt.result, (math.inf, None))
+        is_gone = status and status.state.is_over
+        if decided and (is_gone or time.monotonic() > deadline):
+            return True, decided
+        if result and not is_gone and time.monotonic() > deadline:  # as when stuck in an epilog
+            return True, verdicts.of_result(one.job, result)
+        if not status or not is_gone:
             self._over_since.pop(attempt.result, None)
             return False, None
         since = self._over_since.setdefault(attempt.result, time.monotonic())
@@ -116,14 +126,18 @@ class Watch:
         if may_yet_show and time.monotonic() - since < _FOR_THE_RESULT:
             self.stir()
             return False, None
-        was_passed_over = attempt.is_packed and result is None and status.state is State.TIMEOUT
-        return True, None if was_passed_over else verdicts.of_batch_job(
-            one.job, result or "", status
-        )
+        if attempt.is_packed and not attempt.started and status.state is State.TIMEOUT:
+            return True, None
+        return True, verdicts.of_batch_job(one.job, result, status)
+
+    def _await_departure(self, attempt: Attempt, ending: Ending | None) -> None:
+        """A retry must not run beside the attempt before it."""
+        self._leaving[attempt.result] = time.monotonic() + _TO_LEAVE, ending
+        self.stir()
 
     def _overdue(self, one: Progress, attempt: Attempt) -> Ending | None:
         job, now, status = one.job, time.time(), self.statuses.get(attempt.id)
-        if attempt.result in self._results_seen:
+        if attempt.result in self._leaving:
             return None
         if not attempt.started:
             limit = self._options.queue_timeout
@@ -135,7 +149,8 @@ class Watch:
             return None
         if job.site and self._run.settings.sites[job.site].scheduler != "local":
             return None  # the fabci there knows when it leaves the queue
-        if job.timeout and now - attempt.started > job.timeout:
+        margin = _TO_LEAVE if attempt.result else 0  # a script keeps its own time
+        if job.timeout and now - attempt.started > job.timeout + margin:
             return verdicts.over_time(job)
         is_silent = job.silence and now - self._logs[attempt.log].changed > job.silence
         return verdicts.silent(job) if is_silent else None
@@ -159,3 +174,7 @@ class Watch:
             self._run.console.note(
                 "\n".join(f"{one.job.name} | {line}" for line in text.split("\n"))
             )
+
+
+def _time_of(path: Path) -> float:
+    return min(time.time(), path.stat().st_mtime)

@@ -4,16 +4,17 @@ import itertools
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fabci.model import values
 from fabci.model.errors import UsageError, nearest, unknown
 from fabci.model.pipeline import HardwareClass, Job, JobSpec
 from fabci.model.settings import Settings
+from fabci.plan import templates
 from fabci.plan.graph import no_such_need, ordered
 
-_PLACEHOLDER = re.compile(r"(?<!\$)\{([a-z_][a-z0-9_]*)\}")
+_PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w-]*)\}")
 _Axes = Mapping[str, str]
 
 
@@ -23,10 +24,16 @@ class _Cell:
     axes: _Axes
     name: str
 
-    def fill(self, text: str, quote: Callable[[str], str] = str) -> str:
+    def fill_code(self, code: str) -> str:
+        if all(shlex.quote(value) == value for value in self.axes.values()):
+            return self.fill(code)
+        template = self.fill(templates.literal(code), {axis: f"%({axis})s" for axis in self.axes})
+        return templates.fill(template, self.axes, ())
+
+    def fill(self, text: str, axes: _Axes | None = None) -> str:
         def value(found: re.Match[str]) -> str:
             if found[1] in self.axes:
-                return quote(self.axes[found[1]])
+                return (axes or self.axes)[found[1]]
             if nearest(found[1], self.axes, cutoff=0.75):
                 raise ValueError(unknown("axis", found[1], self.axes))
             return found[0]
@@ -55,24 +62,29 @@ def expand(settings: Settings, origin: str) -> list[Job]:
     return jobs
 
 
-def _cells(spec: JobSpec, origin: str) -> Iterator[_Cell]:
+def _cells(spec: JobSpec, origin: str) -> list[_Cell]:
     for problem in _problems(spec):
         raise UsageError(f'{origin}: job "{spec.name}" {problem}')
+    cells = []
     for chosen in itertools.product(*spec.matrix.values()):
         axes = dict(zip(spec.matrix, chosen, strict=True))
         if not any(rule.items() <= axes.items() for rule in spec.exclude):
-            yield _Cell(spec, axes, f"{spec.name}({'-'.join(chosen)})" if chosen else spec.name)
+            name = f"{spec.name}({'-'.join(chosen)})" if chosen else spec.name
+            cells.append(_Cell(spec, axes, name))
+    if not cells:
+        raise UsageError(f'{origin}: job "{spec.name}" excludes all of its cells')
+    return cells
 
 
 def _problems(spec: JobSpec) -> Iterator[str]:
     if (spec.run is None) == (spec.task is None):
         yield "needs either `run`, a shell command, or `task`, one of fabci's"
     for axis, choices in spec.matrix.items():
+        if not _PLACEHOLDER.fullmatch(f"{{{axis}}}"):
+            yield f'has the axis "{axis}", whose name is not letters, digits, _ and -'
         if not choices:
             yield f'has no value for its axis "{axis}"'
     for rule in spec.exclude:
-        if not rule:
-            yield "has an empty `exclude`, which would leave no cell"
         for axis, value in rule.items():
             if axis not in spec.matrix:
                 yield f"excludes an {unknown('axis', axis, spec.matrix)}"
@@ -130,7 +142,7 @@ def _job(cell: _Cell, needs: list[str], settings: Settings) -> Job:
     if spec.task:
         argv = [cell.fill(word) for word in values.words(spec.task)]
     else:
-        argv = ["sh", "-ec", cell.fill(spec.run or "", shlex.quote)]
+        argv = ["sh", "-ec", cell.fill_code(spec.run or "")]
     named = values.comma_list(cell.fill(spec.partition or kind.partition or ""))
     usual_limit = settings.middleware.weekly and options.weekly_timeout
     return Job(

@@ -1,24 +1,45 @@
-"""The script that a batch job runs. Each job in it writes its own result."""
+"""The script that a batch job runs. Each job in it keeps its own time and writes its own result."""
 
-import math
+import secrets
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fabci.execution.ssh import shell
 from fabci.model.commands import Command
+from fabci.reports.directory import RESULTS
 
 TIMED_OUT = "timeout"
-"""The result of a packed job that ran out of time."""
+"""The result of a job that ran out of time."""
+# A shell runs a trap once its command has ended, so the job stays until its processes are gone.
+_FRAME = """_since=0 _leader= _own=
+trap '(_end 300); exit 143' TERM
+begin() { _marker=$1=$2; : >"$3.began"; _clock; began=$_now; }
+finish() {
+    status=$?
+    _clock
+    [ "$2" = 0 ] || [ "$status" = 0 ] || [ $((_now - began)) -lt "$2" ] || status=timeout
+    (_end 300)
+    # Its dependents must not start if it has hidden a failure from its exit code.
+    [ "$status" != 0 ] || ! grep -Eqs '"outcome":"(failed|error)"' "$3" || status=1
+    echo "$status" >"$1.new" && mv "$1.new" "$1"
+}"""
 
 
 @dataclass(frozen=True)
 class Part:
     command: Command
     result: Path
-    """Empty once the job has started, and then its exit code."""
+    """Takes its exit code."""
     log: Path | None = None
     timeout: float | None = None
+    report: Path | None = None
+
+
+def start_of(result: Path) -> Path:
+    """The file that a job makes when it starts."""
+    return result.with_name(f"{result.name}.began")
 
 
 def write_script(
@@ -36,19 +57,23 @@ def write_script(
         carried[name := f"JOB_SECRET_{len(carried)}"] = text
         return f'"${name}"'
 
-    lines = ["#!/bin/sh"]
+    lines = ["#!/bin/sh", shell.functions(), _FRAME]
     lines += [f'[ "$(cat {_path(result)})" = 0 ] || exit 1' for result in needed]
-    for part in parts:
-        result, command = _path(part.result), part.command
-        limit = ["timeout", "-k", "10", str(math.ceil(part.timeout))] if part.timeout else []
+    variable = f"FABCI_RUN_{secrets.token_hex(8)}"
+    for number, part in enumerate(parts):
+        command, mark, limit = part.command, f"{number}.", part.timeout or 0
+        env = {name: value for name, value in command.env.items() if value is not None}
         steps = [f"cd {_path(command.cwd or Path.cwd())} || exit"]
-        steps += [f"export {k}={word(v)}" for k, v in command.env.items() if v is not None]
-        steps.append(f"exec {' '.join(map(word, [*limit, *command.argv]))}")
+        steps += [f"export {name}={word(value)}" for name, value in {**env, variable: mark}.items()]
+        steps.append(f"exec timeout -k 3 {limit:.2f} {' '.join(map(word, command.argv))}")
         redirect = f" >{_path(part.log)} 2>&1" if part.log else ""
-        lines += [f": >{result}", f"({'; '.join(steps)}){redirect} </dev/null", "status=$?"]
-        lines += [f'[ "$status" != 124 ] || status={TIMED_OUT}'] if limit else []
-        lines.append(f'echo "$status" >{result}.new && mv {result}.new {result}')
-    lines.append('exit "$status"' if len(parts) == 1 and not parts[0].timeout else "exit 0")
+        report = _path(part.report / RESULTS) if part.report else "/dev/null"
+        lines += [
+            f"begin {variable} {mark} {_path(part.result)}",
+            f"({'; '.join(steps)}){redirect} </dev/null",
+            f"finish {_path(part.result)} {int(limit * 100)} {report}",
+        ]
+    lines.append(f'[ "$status" != {TIMED_OUT} ] || exit 124; exit "$status"' * (len(parts) == 1))
     path.write_text("\n".join([*lines, ""]), errors="surrogateescape")
     path.chmod(0o700)
     return Command([str(path.absolute())], carried)

@@ -70,8 +70,13 @@ class _Tasks:
         name, *rest = words or [""]
         if name not in self._names:
             raise UsageError(unknown("task", name, self._names))
-        if "out" in namespace[name].parse(rest):
+        flags = namespace[name].parse(rest)
+        if "out" in flags:
             raise UsageError("--out would keep it from the pipeline's report")
+        if "dry_run" in flags:
+            raise UsageError("with --dry-run it would pass without having run")
+        if name == "run-pipeline" and "config" not in flags:
+            raise UsageError("it would run itself. Give it another --config")
 
     def call(self, words: Sequence[str]) -> None:
         """One that fails does not stop the next, and fails a run that would have passed."""

@@ -33,10 +33,11 @@ def script(body: str, **variables: object) -> bytes:
     """One compound command: a script that arrives only in part does nothing."""
     values = {"token": TOKEN, "leader": "", "own": "", "since": 0, **variables}
     assignments = " ".join(f"_{name}={quote(value)}" for name, value in values.items())
-    return os.fsencode(f"{{\n_nl='\n'\n{_functions()}\n{assignments}\n{body}\nexit\n}}\n")
+    return os.fsencode(f"{{\n_nl='\n'\n{functions()}\n{assignments}\n{body}\nexit\n}}\n")
 
 
 @functools.cache
-def _functions() -> str:
+def functions() -> str:
+    """Those of remote.sh. Batch scripts use them too."""
     lines = Path(__file__).with_name("remote.sh").read_text().splitlines()
     return "\n".join(line for line in lines if line and not line.startswith("#"))

@@ -17,7 +17,7 @@ from fabci.model.errors import InfrastructureError, UsageError
 from fabci.model.submitting import Submit
 from fabci.pipelines.submitting.packages import Package, Resolution, unused_name
 from fabci.pipelines.submitting.questions import Answer, Option, Question
-from fabci.pipelines.submitting.templates import always_quoted, literal
+from fabci.plan.templates import always_quoted, literal
 from fabci.readers.text import excerpt
 from fabci.reports.directory import LOCKS
 from fabci.run import Run

@@ -10,9 +10,10 @@ from fabci.model.errors import InfrastructureError, Interrupted, UsageError, exp
 from fabci.model.pipeline import Job
 from fabci.model.results import Case, Outcome
 from fabci.pipelines import lifecycle
-from fabci.pipelines.submitting import easyconfigs, recipes, templates
+from fabci.pipelines.submitting import easyconfigs, recipes
 from fabci.pipelines.submitting.packages import Package, Resolution
 from fabci.pipelines.submitting.recipes import BuildSettings
+from fabci.plan import templates
 from fabci.run import Run
 
 TITLE = "builds"

@@ -10,7 +10,7 @@ from fabci.builds.builder import Build, locate_project
 from fabci.builds.cache import Cache
 from fabci.model.settings import Settings
 from fabci.pipelines.submitting.packages import Package, Resolution, unused_name
-from fabci.pipelines.submitting.templates import literal
+from fabci.plan.templates import literal
 from fabci.readers.settings import settings_file
 from fabci.run import Run
 

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from fabci.model.errors import UsageError, unknown
 
@@ -23,15 +23,18 @@ def check(template: str) -> None:
             raise UsageError(f"--template: write %({token['name']})s, not {token[0]}")
 
 
-def fill(template: str, values: Mapping[str, str]) -> str:
-    """A value stays text, whether its placeholder is bare or within either kind of quotes."""
+def fill(template: str, values: Mapping[str, str], code: Collection[str] = _SHELL_TEXT) -> str:
+    """A value stays text, whether its placeholder is bare or within either kind of quotes.
+
+    Those named in `code` are several words, which are quoted already.
+    """
     opened, parts, is_escaped = [""], [], False
     for token in _TOKEN.finditer(template):
         text, name, inside = token[0], token["name"], opened[-1]
         if name is not None:
             if is_escaped:  # the backslash would take the value's opening quote
                 raise UsageError(f"--template: {text} cannot follow a backslash")
-            text = _quoted(values[name], inside, is_word=name in _PATHS)
+            text = _quoted(values[name], inside, is_word=name not in code)
         elif text == "%%":
             text = "%"
         elif is_escaped:
