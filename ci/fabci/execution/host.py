@@ -14,6 +14,7 @@ from typing import Protocol, TypeVar
 
 from fabci.execution import backtraces, ports, probes
 from fabci.execution.ledger import Files
+from fabci.execution.signals import join
 from fabci.execution.sockets import listens
 from fabci.execution.supervisor import Process, Supervisor
 from fabci.model.commands import Command, Exit
@@ -192,6 +193,7 @@ def on_each(items: Iterable[Item], work: Callable[[Item], Result]) -> list[Resul
     """All at once. Raises the first error when all are done."""
     with ThreadPoolExecutor(_MOST_THREADS) as threads:
         futures = [threads.submit(work, item) for item in items]
+        join(futures)
     return [future.result() for future in futures]
 
 

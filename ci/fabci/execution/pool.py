@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from fabci.execution.locks import claim
-from fabci.execution.signals import POLL, Signals
+from fabci.execution.signals import POLL, Signals, join
 from fabci.model.commands import Side, Test
 
 _WORTH_A_NOTE = 5.0
@@ -102,6 +102,7 @@ class Pool:
                 else:
                     self._note_long_wait(idle_since)
                     self._freed.wait(POLL * random.uniform(0.5, 1))  # out of step with rivals
+            join(started)
         for future in started:
             future.result()
         return waiting

@@ -4,7 +4,8 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from concurrent import futures
 from types import FrameType
 from typing import Any
 
@@ -13,6 +14,12 @@ from fabci.model.errors import Interrupted
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 POLL = 0.05
 """The longest that any wait goes without noticing a signal."""
+
+
+def join(work: Collection["futures.Future[Any]"]) -> None:
+    """Python runs a handler only when the main thread wakes, and a bare join can miss its cue."""
+    while futures.wait(work, POLL).not_done:
+        pass
 
 
 class Signals:
