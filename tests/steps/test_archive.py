@@ -1,5 +1,6 @@
 import base64
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -8,6 +9,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from fabci.model.results import Case, Outcome, Suite
+from fabci.reports.directory import OutputDirectory
 from tests.lab.changes import content_of, put
 from tests.lab.projects import git
 
@@ -62,10 +65,24 @@ def test_it_is_saved_once_and_needs_no_identity(step, report, archive):
     assert git(archive, "for-each-ref") == ""
     for _ in range(2):
         (path,) = step("save-summary", "--repository", archive, env=env).lines
-    assert path == "summaries/summary_2.2.0_weekly_20261225T100000Z.log"
+    assert re.fullmatch(r"summaries/summary_2.2.0_weekly_20261225T100000Z_\w{8}.log", path)
     assert git(archive, "log", "--format=%s") == "Add the summary of weekly"
     text = git(archive, "show", f"master:{path}")
     assert "Release 2.2.0" in text and text.endswith("FAILED: 1 passed, 1 failed")
+
+
+def test_runs_of_the_same_second_keep_a_summary_each(step, ws, report, archive):
+    other = Suite("unit", "here", 1798192800.5, [Case("good", Outcome.PASSED)])
+    OutputDirectory(ws.path / "other").save(other, final=True)
+    for out in ("fabci-out", "other"):
+        step("save-summary", "--repository", archive, "--out", out)
+    assert len(git(archive, "ls-tree", "-r", "--name-only", "master").split()) == 2
+
+
+def test_a_password_that_breaks_its_url_is_not_printed(step, report):
+    url = "https://ci:s3c/r3t@127.0.0.1:1/x"
+    done = step("save-summary", "--repository", url, "--dry-run", code=2)
+    assert "%2F" in done.stderr and "s3c" not in done.text
 
 
 def test_a_concurrent_push_is_kept(step, ws, report, archive, upstream):

@@ -62,6 +62,7 @@ def test_a_site_that_is_down_is_a_warning_and_an_error_in_the_report(step, ws, h
 def test_a_report_that_is_missing_broken_empty_or_stale_is_an_error(
     step, ws, hosts, tmp_path, monkeypatch
 ):
+    site_report(tmp_path / "unnamed", "ze")
     monkeypatch.setenv("BUILD_NUMBER", "6")
     site_report(tmp_path / "stale", "ze")
     monkeypatch.setenv("BUILD_NUMBER", "7")
@@ -69,11 +70,22 @@ def test_a_report_that_is_missing_broken_empty_or_stale_is_an_error(
     (site_report(tmp_path / "broken") / "results.json").write_text("{")
     causes = {"missing": "has no results.json", "broken": "not a fabci report"}
     causes |= {"empty": "is empty", "stale": "another build, BUILD_NUMBER=6"}
+    causes |= {"unnamed": "Run fabci there with BUILD_NUMBER=7"}
     sites = [f"--site={name}={hosts.names[0]}:{tmp_path / name}" for name in causes]
     step("gather-logs", *sites, env=hosts.env)
     for name, cause in causes.items():
         assert cause in ws.cases(f"gather-logs({name})")["(suite)"]["reason"]
     step("exit-status", code=65)
+
+
+def test_a_later_build_here_does_not_replace_one_that_failed_there(step, ws, hosts, tmp_path):
+    def build(outcome):
+        return Suite("build(x)", "any", 1.0, [Case("make", outcome, "make said so")], kind=BUILD)
+
+    OutputDirectory(site_report(tmp_path / "gpu", "ze")).save(build(Outcome.FAILED), final=True)
+    step("gather-logs", f"--site=gpu={hosts.names[0]}:{tmp_path / 'gpu'}", env=hosts.env)
+    OutputDirectory(ws.path / "fabci-out").save(build(Outcome.PASSED), final=True)
+    step("exit-status", code=1)
 
 
 @pytest.mark.parametrize(

@@ -122,6 +122,9 @@ def test_bad_settings_send_nothing(step, serve):
     inbox = serve("none")
     for flags, message in [
         (["--to", "someone"], "is not a mail address"),
+        (["--to", "a@lab.invalid;b@lab.invalid"], "is not a mail address"),
+        (["--to", "a@lab.invalid."], "is not a mail address"),
+        (["--to", "a@lab..invalid"], "is not a mail address"),
         (["--sender", "a@lab.invalid\nBcc: b@lab.invalid"], "is not a mail address"),
         (["--user", "ci"], "to hide the password"),
         (["--user", "ci", "--security", "ssl"], "SMTP_PASSWORD must hold"),

@@ -14,6 +14,8 @@ mode = "dbg"
 exclude-files = "ci/excludes"
 prefix = "install"
 env = { A = "a \\"b\\" \\u00e4\\n" }
+[middleware]
+mpi-home = "mpi"
 [[known_failures]]
 test = "x"
 reason = "y"
@@ -48,6 +50,7 @@ def test_rules_come_from_the_target_and_the_source_from_the_change(
     assert (settings.mode, settings.source) == ("dbg", str(repo))
     assert settings.cache == str(tmp_path / "a/cache")
     assert settings.fabtests.prefix == str(repo / "install")
+    assert settings.middleware.mpi_home == str(repo / "mpi")
     assert Path(*settings.fabtests.exclude_files).read_text() == "ours"
     assert settings.fabtests.env == {"A": 'a "b" ä\n'} and settings.known_failures[0].timeout == 1.5
 
@@ -82,3 +85,12 @@ def test_a_change_cannot_bring_its_own_copy(step, target, tmp_path):
     sha = git(target, "rev-parse", "HEAD")
     put(repo, {f"fabci-out/.fabci/trusted/{sha}/fabci.toml": THEIRS})
     assert "where the trusted settings go" in step("trusted-settings", cwd=repo, code=2).stderr
+
+
+def test_a_site_is_not_sent_paths_of_this_machine(step, ws, tmp_path):
+    jobs = '[sites.far]\nhost = "far"\nscheduler = "local"\n'
+    jobs += '[[job]]\nname = "a"\nrun = "true"\nsite = "far"\n'
+    repo = change_to(project(tmp_path / "target", {"fabci.toml": jobs}), tmp_path / "change", {})
+    env = {"FABCI_CONFIG": step("trusted-settings", cwd=repo).lines[-1]}
+    env["FABCI_SSH_CONFIG"] = ws.write("ssh", "ProxyCommand false")
+    assert "set sites.far.config" in step("run-pipeline", cwd=repo, env=env, code=65).text

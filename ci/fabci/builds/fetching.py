@@ -1,19 +1,25 @@
 """What git sources and downloads share: credentials, and helper programs that must succeed."""
 
 import base64
+import re
 from urllib.parse import unquote, urlsplit
 
 from fabci.model.commands import Command
-from fabci.model.errors import InfrastructureError
+from fabci.model.errors import InfrastructureError, UsageError
 from fabci.readers.text import excerpt
 from fabci.run import Run
+
+_HOST_AND_PORT = re.compile(r"(\[.*\]|[^:]*)(:\d*)?")
 
 
 def split_credentials(url: str) -> tuple[str, str | None]:
     """The URL without its user and password, and those as an Authorization header's value."""
     parts = urlsplit(url)
     credentials, at, host = parts.netloc.rpartition("@")
-    if not at or parts.scheme not in ("http", "https"):
+    is_http = parts.scheme in ("http", "https")
+    if is_http and not at and "@" in url and not _HOST_AND_PORT.fullmatch(host):
+        raise UsageError("in a URL's password, write / as %2F, ? as %3F and # as %23")
+    if not at or not is_http:
         return url, None
     user, _, password = credentials.partition(":")
     token = base64.b64encode(f"{unquote(user)}:{unquote(password)}".encode()).decode()

@@ -17,6 +17,7 @@ from fabci.model.pipeline import Job, Site
 from fabci.readers.settings import variables_in_effect
 from fabci.reports.directory import RESULTS
 from fabci.run import Run
+from fabci.steps.trust import TRUSTED_COPY
 
 _OF_THIS_MACHINE = tuple(
     f"FABCI_{name}" for name in ("CACHE", "STATE", "HOSTS", "SSH_", "SLURM_", "PBS_", "PIPELINE_")
@@ -36,6 +37,8 @@ class Visit:
             raise HostError(f"the site {name} has no host. Set sites.{name}.host")
         if site.scheduler != "local" and not site.directory:
             raise HostError(f"set sites.{name}.directory to one that the site's nodes share")
+        if config and Path(config).name == TRUSTED_COPY and not site.config:
+            raise HostError(f"trusted settings name paths of this machine: set sites.{name}.config")
         identity = site.identity or os.environ.get(f"{name.upper()}_KEY") or usual.identity
         options = replace(
             usual, identity=identity, scratch=site.directory or usual.scratch, through="ssh"

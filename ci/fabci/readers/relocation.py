@@ -12,8 +12,8 @@ from fabci.model.settings import Settings
 from fabci.readers.settings import read_toml
 
 _OF_THE_WORK = {
-    *("source", "repo", "prefix", "tree", "binary", "home"),
-    *("directory", "root", "out", "cache", "state"),
+    *("source", "repo", "prefix", "tree", "binary", "home", "mpi_home", "paths"),
+    *("directory", "root", "out", "output_dir", "cache", "state"),
 }
 """Keys that name what is tested, or where the work is done."""
 
@@ -34,7 +34,7 @@ def relocated(copy: Path, name: Path, checkout: Path) -> str:
         if not is_path or not text.strip() or text.startswith(("/", "~")):
             return text
         from_root = Path(os.path.normpath(name.parent / text))
-        if key in _OF_THE_WORK or from_root.parts[:1] == ("..",):
+        if key.replace("-", "_") in _OF_THE_WORK or from_root.parts[:1] == ("..",):
             return os.path.normpath(checkout / from_root)
         return text
 

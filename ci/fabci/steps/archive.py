@@ -1,5 +1,6 @@
 """Commits the summary to a git repository that other runs push to as well."""
 
+import hashlib
 import os
 import random
 import re
@@ -87,7 +88,9 @@ def _file_name(digest: Digest) -> str:
     started = min((suite.started for suite in digest.report.suites if suite.started), default=0)
     when = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(started))
     version = digest.release.partition(" ")[2]
-    parts = filter(None, [version, digest.job, os.environ.get("BUILD_NUMBER"), when])
+    suites = [(suite.name, suite.host, suite.started) for suite in digest.report.suites]
+    which = hashlib.sha256(ascii(suites).encode()).hexdigest()[:8]  # cells start in one second
+    parts = filter(None, [version, digest.job, os.environ.get("BUILD_NUMBER"), when, which])
     return f"summary_{'_'.join(map(file_name, parts))}.log"
 
 

@@ -14,7 +14,7 @@ from fabci.execution.ledger import Directory
 from fabci.execution.ssh import copies
 from fabci.execution.ssh.host import SshHost
 from fabci.model.errors import FabciError, InfrastructureError, UsageError, explain
-from fabci.model.results import WHOLE_SUITE, Case, Outcome, Suite, tally_all
+from fabci.model.results import BUILD, WHOLE_SUITE, Case, Outcome, Suite, tally_all
 from fabci.readers.hosts import is_host_name
 from fabci.reports.directory import LOGS, RESULTS
 from fabci.reports.merging import adopt
@@ -103,7 +103,11 @@ def _fetch(run: Run, host: SshHost, site: Site) -> None:
         if not report.suites:
             raise InfrastructureError(f"the report in {there} is empty")
         ours = run.out.read().ci_build
-        if ours and report.ci_build and report.ci_build != ours:
+        if ours and not report.ci_build:
+            raise InfrastructureError(
+                f"{there} names no CI build, so it may be an old one. Run fabci there with {ours}"
+            )
+        if ours and report.ci_build != ours:
             raise InfrastructureError(f"{there} is from another build, {report.ci_build}")
         remove_tree(copy)
         draft.rename(copy)
@@ -116,7 +120,9 @@ def _merge(run: Run, site: Site) -> None:
     taken = {suite.name for suite in present} - earlier
     for suite in suites:
         suite.properties = {**suite.properties, _FROM: site.name}
-        if suite.name in taken:  # a build that passed there must not hide one that failed here
+        # A build that passed on one side must not replace one that failed on the other.
+        passed = all(case.outcome is Outcome.PASSED for case in suite.cases)
+        if suite.name in taken or (suite.kind == BUILD and not passed):
             suite.name = f"{site.name}/{suite.name}"
     run.out.exchange(earlier, suites)
     run.console.say(f"{site.name}: {totals(tally_all(suites))}")

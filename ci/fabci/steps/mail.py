@@ -6,9 +6,10 @@ import re
 import smtplib
 import socket
 import ssl
+from email.errors import HeaderParseError
 from email.message import EmailMessage
 from email.policy import SMTP
-from email.utils import formatdate, make_msgid, parseaddr
+from email.utils import formatdate, make_msgid
 from html import escape
 
 from fabci.model.errors import InfrastructureError, UsageError, explain
@@ -115,7 +116,13 @@ def _html(digest: Digest, text: str) -> str:
 
 
 def _address(key: str, text: str) -> str:
-    if not text.isprintable() or not _ADDRESS.fullmatch(parseaddr(text)[1]):
+    """Read as the header will be, which drops what it cannot parse."""
+    try:
+        found = [one.addr_spec for one in SMTP.header_factory("To", text).addresses]
+    except (AttributeError, IndexError, ValueError, HeaderParseError):
+        found = []
+    is_one = len(found) == 1 and text.count("@") == 1 and _ADDRESS.fullmatch(found[0])
+    if not text.isprintable() or not is_one:
         raise UsageError(f'mail.{key}: "{text}" is not a mail address')
     return text
 

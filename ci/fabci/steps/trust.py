@@ -24,7 +24,7 @@ from fabci.steps.repository import (
     tracking_refs,
 )
 
-_TRUSTED, _COPY = "trusted", "fabci-trusted.toml"
+_TRUSTED, TRUSTED_COPY = "trusted", "fabci-trusted.toml"
 _FLAGS = {"out": "out", **{n: f"change.{n}" for n in ("repo", "base", "target", "upstream")}}
 
 
@@ -44,7 +44,7 @@ def trusted_settings(run: Run) -> Path:
     if named := run.invocation.flags.get("config") or os.environ.get("FABCI_CONFIG"):
         file = Path(os.path.abspath(str(named)))  # noqa: PTH100
         inside = _within(checkout, file)
-        if not inside or (file.name == _COPY and file.is_relative_to(home)):
+        if not inside or (file.name == TRUSTED_COPY and file.is_relative_to(home)):
             return file
         names = [inside]
     if run.dry_run:
@@ -60,7 +60,7 @@ def trusted_settings(run: Run) -> Path:
         if named and not name:
             raise UsageError(f"the target branch has no {names[0]}")
         text = relocated(tree, name, checkout.path) if name else ""
-        copy = (tree / (name or FILE_NAME)).with_name(_COPY)
+        copy = (tree / (name or FILE_NAME)).with_name(TRUSTED_COPY)
         replace_atomically(copy, text.encode())
     source = f"{name} of" if name else f"the defaults, as there is no {FILE_NAME} in"
     run.console.note(f"settings: {source} the target branch, at {commit.sha[:12]}")
