@@ -135,3 +135,7 @@ class Job(Struct, frozen=True, omit_defaults=True):
     site: str = ""
     retries: int = 0
     short: bool = False
+
+    @property
+    def takes_whole_nodes(self) -> bool:
+        return self.is_task and not self.cores

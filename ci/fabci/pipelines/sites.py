@@ -82,7 +82,7 @@ def site_command(
             "cores": job.cores,
             "timeout": job.timeout,
             "silence": job.silence,
-            "options": shlex.join(job.options + ["--exclusive"] * (job.is_task and not job.cores)),
+            "options": shlex.join(job.options + ["--exclusive"] * job.takes_whole_nodes),
             "command": shlex.join(argv),
         }
         argv = [

@@ -92,7 +92,7 @@ def _job_name(name: str, flavour: PbsFlavour) -> str:
 
 
 def _resources(job: Job, options: Pbs, flavour: PbsFlavour) -> list[str]:
-    is_exclusive = job.is_task and not job.cores
+    is_exclusive = job.takes_whole_nodes
     cores = job.cores or (is_exclusive and options.node_cores) or 1
     limits = [f"walltime={_walltime(job.timeout)}"] if job.timeout else []
     if flavour != "pro":  # in one list, since Slurm's qsub keeps only the last

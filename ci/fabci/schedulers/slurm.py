@@ -124,7 +124,7 @@ class SlurmScheduler:
         }
         argv = ["sbatch", "--parsable", "--hold", "--no-requeue", "--export=ALL"]
         argv += [f"--{name}={value}" for name, value in chosen.items() if value]
-        argv += ["--exclusive"] if job.is_task and not job.cores else []
+        argv += ["--exclusive"] if job.takes_whole_nodes else []
         return [*argv, *options.options, *job.options, *submission.command.argv]
 
     def _queue(self, cluster: str, fields: str) -> list[list[str]] | None:

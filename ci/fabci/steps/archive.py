@@ -1,6 +1,5 @@
 """Commits the summary to a git repository that other runs push to as well."""
 
-import hashlib
 import os
 import random
 import re
@@ -10,7 +9,7 @@ from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 from fabci.builds.git import without_credentials
-from fabci.execution.files import file_name, replace_atomically
+from fabci.execution.files import file_name, replace_atomically, short_digest
 from fabci.model.errors import InfrastructureError, UsageError
 from fabci.model.steps import Summaries
 from fabci.readers.text import printable
@@ -89,7 +88,7 @@ def _file_name(digest: Digest) -> str:
     when = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(started))
     version = digest.release.partition(" ")[2]
     suites = [(suite.name, suite.host, suite.started) for suite in digest.report.suites]
-    which = hashlib.sha256(ascii(suites).encode()).hexdigest()[:8]  # cells start in one second
+    which = short_digest(ascii(suites), 8)  # cells start in one second
     parts = filter(None, [version, digest.job, os.environ.get("BUILD_NUMBER"), when, which])
     return f"summary_{'_'.join(map(file_name, parts))}.log"
 

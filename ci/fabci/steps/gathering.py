@@ -9,7 +9,6 @@ from pathlib import Path
 
 from fabci.execution.files import remove_tree
 from fabci.execution.host import on_each
-from fabci.execution.hosts import Hosts
 from fabci.execution.ledger import Directory
 from fabci.execution.ssh import copies
 from fabci.execution.ssh.host import SshHost
@@ -55,9 +54,7 @@ def gather(run: Run, sites: Sequence[Site]) -> None:
             run.console.say(f"would fetch {site.name} from {site.host}:{site.directory}")
         return
     run.out.create()
-    destinations, known_hosts = [site.host for site in sites], run.out.path / "known_hosts"
-    hosts = Hosts(run.supervisor, run.hosts.local, destinations, run.settings.ssh, known_hosts)
-    with hosts:
+    with run.hosts.others([site.host for site in sites], run.settings.ssh) as hosts:
         down = hosts.wait_for_all(0)
 
         def fetch(site: Site) -> str:

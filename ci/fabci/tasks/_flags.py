@@ -40,6 +40,14 @@ class Flag(NamedTuple):
 
 CONFIG = Flag("config", "Settings file. Default: the nearest fabci.toml.")
 OUT = Flag("out", "Directory of the report. Default: an earlier task's, else fabci-out.", "out")
+
+
+def table_flag(table: str, name: str, help: str, kind: type = str, key: str = "") -> Flag:
+    """For a key of a table of settings: `key`, or else its own name less any `no_`."""
+    setting = f"{table}.{key or name.removeprefix('no_')}"
+    return Flag(name, help, setting, kind, turns_off=name.startswith("no_"))
+
+
 DRY_RUN = Flag("dry_run", "Print what would be done, and do nothing.", kind=bool)
 TAP = Flag("tap", "Also write the report as results.tap.", "tap", bool)
 KEEP_CORES = Flag("keep_cores", "Keep core files beside the logs.", "keep_cores", bool)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 from fabci.tasks._flags import (
@@ -14,6 +15,7 @@ from fabci.tasks._flags import (
     TAP,
     Flag,
     fabci_task,
+    table_flag,
 )
 from fabci.tasks.builds import BUILD_FLAGS, LAST_BUILD, PREFIX, PROVIDER, UTIL, refuse_build_flags
 
@@ -21,10 +23,7 @@ if TYPE_CHECKING:
     from fabci.tasks._call import Call
 
 
-def _option(name: str, help: str, kind: type = str, key: str = "") -> Flag:
-    """A flag for a key of [fabtests]. A switch named no_KEY turns the key off."""
-    setting = f"fabtests.{key or name.removeprefix('no_')}"
-    return Flag(name, help, setting, kind, turns_off=name.startswith("no_"))
+_option = functools.partial(table_flag, "fabtests")
 
 
 @fabci_task(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 from fabci.tasks import ucx
@@ -15,6 +16,7 @@ from fabci.tasks._flags import (
     Flag,
     Switch,
     fabci_task,
+    table_flag,
 )
 from fabci.tasks.builds import BUILD_FLAGS, LAST_BUILD, PREFIX, PROVIDER, UTIL, refuse_build_flags
 
@@ -22,9 +24,7 @@ if TYPE_CHECKING:
     from fabci.tasks._call import Call
 
 
-def _option(name: str, help: str, kind: type = str, key: str = "") -> Flag:
-    setting = f"middleware.{key or name.removeprefix('no_')}"
-    return Flag(name, help, setting, kind, turns_off=name.startswith("no_"))
+_option = functools.partial(table_flag, "middleware")
 
 
 _FLAGS = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import DRY_RUN, FAIL_FAST, OUT, TAP, Flag, fabci_task
+from fabci.tasks._flags import DRY_RUN, FAIL_FAST, OUT, TAP, Flag, fabci_task, table_flag
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -13,9 +13,7 @@ if TYPE_CHECKING:
     from fabci.tasks._call import Call
 
 
-def _option(name: str, help: str, kind: type = str, key: str = "") -> Flag:
-    setting = f"pipeline.{key or name.removeprefix('no_')}"
-    return Flag(name, help, setting, kind, turns_off=name.startswith("no_"))
+_option = functools.partial(table_flag, "pipeline")
 
 
 SCHEDULER = _option("scheduler", "local (default), slurm or pbs.")

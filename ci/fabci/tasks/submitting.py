@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import Flag, fabci_task
+from fabci.tasks._flags import fabci_task, table_flag
 from fabci.tasks.builds import build
 from fabci.tasks.pipeline import SCHEDULER, SCHEDULING_FLAGS
 
@@ -16,9 +16,7 @@ if TYPE_CHECKING:
     from fabci.tasks._call import Call
 
 
-def _option(name: str, help: str, kind: type = str, key: str = "") -> Flag:
-    setting = f"submit.{key or name.removeprefix('no_')}"
-    return Flag(name, help, setting, kind, turns_off=name.startswith("no_"))
+_option = partial(table_flag, "submit")
 
 
 _WHAT = (
