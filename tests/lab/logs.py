@@ -8,9 +8,9 @@ import re
 import tempfile
 from pathlib import Path
 
+from fabci.logs.cases import Expectations, LogReading
+from fabci.logs.decoding import DamagedLog, clean_text, unpacked
 from fabci.model.secrets import Secrets
-from fabci.readers.logs.cases import Expectations, LogReading
-from fabci.readers.logs.decoding import DamagedLog, clean_text, unpacked
 
 NOISE = """\
 checking for a BSD-compatible install... /usr/bin/install -c

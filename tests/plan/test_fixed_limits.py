@@ -2,7 +2,7 @@ import pytest
 
 from fabci.model.results import Case, Measurement, Outcome, Suite
 from fabci.model.settings import Limit
-from fabci.plan.limits import mistyped
+from fabci.results.limits import mistyped
 
 FIGURE = Measurement("latency", 8, 1.0, "us", "lower")
 CASES = [

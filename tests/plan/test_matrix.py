@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from fabci.model.errors import UsageError
 from fabci.model.settings import Settings
 from fabci.plan.matrix import cells
-from fabci.plan.shards import Share
+from fabci.plan.shards import Shard
 
 
 def expand(**matrix):
@@ -46,6 +46,6 @@ def test_two_cells_cannot_share_a_name():
 
 @given(st.integers(0, 40), st.integers(1, 9))
 def test_every_item_runs_once_and_no_worker_idles_needlessly(count, workers):
-    shares = [Share(worker, workers).take(range(count), str) for worker in range(workers)]
+    shares = [Shard(worker, workers).take(range(count), str) for worker in range(workers)]
     assert sorted(item for share in shares for item in share) == list(range(count))
     assert max(map(len, shares)) - min(map(len, shares)) <= 1

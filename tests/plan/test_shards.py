@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fabci.plan.batches import plan_batches
-from fabci.plan.shards import Share
+from fabci.plan.shards import Shard
 
 SECONDS = st.lists(st.none() | st.floats(0, 1000), max_size=60)
 
@@ -18,7 +18,7 @@ def named(seconds):
 @given(SECONDS, st.integers(1, 9))
 def test_every_item_goes_to_one_worker(seconds, workers):
     names, known = named(seconds)
-    shares = [Share(worker, workers, known).take(names, str) for worker in range(workers)]
+    shares = [Shard(worker, workers, known).take(names, str) for worker in range(workers)]
     assert sorted(name for share in shares for name in share) == sorted(names)
     assert sum(map(bool, shares)) == min(workers, len(names))
 
@@ -26,7 +26,7 @@ def test_every_item_goes_to_one_worker(seconds, workers):
 @given(st.lists(st.floats(0.01, 100), min_size=1, max_size=60), st.integers(1, 9))
 def test_known_durations_balance_the_workers(seconds, workers):
     names, known = named(seconds)
-    loads = [sum(map(known.get, Share(w, workers, known).take(names, str))) for w in range(workers)]
+    loads = [sum(map(known.get, Shard(w, workers, known).take(names, str))) for w in range(workers)]
     assert max(loads) - min(loads) <= max(seconds) + 1e-6
 
 

@@ -12,9 +12,9 @@ from fabci.history.identity import is_pipeline, is_waived
 from fabci.model.errors import UsageError, explain
 from fabci.model.results import COMPARISON, TESTS, Suite
 from fabci.model.settings import Settings
-from fabci.plan.attempts import is_open
 from fabci.reports.directory import RESULTS
 from fabci.reports.store import load_report
+from fabci.results.attempts import is_open
 
 Item = TypeVar("Item")
 

@@ -13,6 +13,8 @@ from fabci.history.database import Unusable, opened
 from fabci.history.entries import Entry
 from fabci.history.identity import is_waived
 from fabci.history.listing import day
+from fabci.logs.names import UniqueNames
+from fabci.logs.section import plural
 from fabci.model.errors import UsageError
 from fabci.model.results import (
     COMPARE,
@@ -25,8 +27,6 @@ from fabci.model.results import (
     bad_cases,
     exit_code,
 )
-from fabci.readers.logs.names import UniqueNames
-from fabci.readers.logs.section import plural
 from fabci.reports.ci_systems import branch_of
 from fabci.reports.details import short_path
 from fabci.run import Run

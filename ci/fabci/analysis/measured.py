@@ -10,9 +10,9 @@ from fabci.analysis.findings import Finding, Kind, is_accepted
 from fabci.analysis.outcomes import recent
 from fabci.analysis.statistics import Samples, may_be_worse, shifts
 from fabci.history.entries import Entry
+from fabci.logs.section import plural
 from fabci.model.results import Better, Case, Outcome, Point, Shift
 from fabci.model.settings import Settings
-from fabci.readers.logs.section import plural
 from fabci.reports.shifts import describe
 
 _Figure = tuple[str, int | None, str, Better]

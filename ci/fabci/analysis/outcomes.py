@@ -8,9 +8,9 @@ from fabci.analysis.baselines import Pair
 from fabci.analysis.findings import Finding, Kind, is_accepted
 from fabci.history.entries import Entry
 from fabci.history.identity import Selection
+from fabci.logs.section import plural
 from fabci.model.results import TESTS, Case, Outcome
-from fabci.plan.attempts import is_whole, lost_its_turn
-from fabci.readers.logs.section import plural
+from fabci.results.attempts import is_whole, lost_its_turn
 
 _PASSED, _FAILED, _SKIPPED = Outcome.PASSED, Outcome.FAILED, Outcome.SKIPPED
 _EXAMPLES = 3

@@ -22,13 +22,13 @@ from fabci.model.errors import (
     nearest,
 )
 from fabci.model.results import BUILD, TESTS, Case, Outcome, Output, Suite, bad_cases
-from fabci.plan.attempts import is_whole
 from fabci.readers.gtest_list import listed_tests
 from fabci.reports.console import Console
 from fabci.reports.details import short_path
 from fabci.reports.directory import RESULTS, OutputDirectory
 from fabci.reports.merging import adopt
 from fabci.reports.summary import first_line, seconds
+from fabci.results.attempts import is_whole
 from fabci.run import Run
 
 Key = tuple[str, str]

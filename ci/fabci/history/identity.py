@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from fabci.model.results import Case, Outcome, Suite
-from fabci.plan.attempts import is_whole, lost_its_turn
 from fabci.readers.gtest_list import matches
+from fabci.results.attempts import is_whole, lost_its_turn
 
 _SHARD = re.compile(r"-?worker(\d+)of(\d+)(?=\)$)")
 _PREFIX = re.compile(r"\((.+?)-[0-9a-f]{6}(?:-|(?=\)$))")

@@ -11,9 +11,9 @@ from fabci.model.results import BUILD, Case, Outcome, Output, Suite, tally, tall
 from fabci.pipelines.dispatch import Dispatcher
 from fabci.pipelines.state import Attempt, PipelineState, Progress
 from fabci.pipelines.verdicts import Ending
-from fabci.plan.attempts import NOT_RUN, REBUILT
 from fabci.readers.text import excerpt
 from fabci.reports.merging import adopt
+from fabci.results.attempts import NOT_RUN, REBUILT
 from fabci.run import Recorder, Run
 
 

@@ -18,10 +18,10 @@ from fabci.model.invocation import Invocation
 from fabci.model.results import COMPARISON, TESTS, Suite, exit_code
 from fabci.model.secrets import MASK
 from fabci.pipelines.lifecycle import refuse_if_detached
-from fabci.plan.attempts import is_open, is_whole
 from fabci.readers.settings import variables_in_effect
 from fabci.reports.agenda import waiting
 from fabci.reports.directory import LOCKS
+from fabci.results.attempts import is_open, is_whole
 from fabci.run import Run
 
 _SET_PARENT_DEATH_SIGNAL = 1

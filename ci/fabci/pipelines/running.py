@@ -19,10 +19,10 @@ from fabci.model.results import WHOLE_SUITE, Case, Outcome
 from fabci.pipelines import lifecycle
 from fabci.pipelines.planning import plan
 from fabci.pipelines.superseding import superseding
-from fabci.plan.attempts import NOT_RUN, Again, has_no_verdict
 from fabci.plan.graph import selected
 from fabci.readers.settings import settings_file
 from fabci.reports.ci_systems import ci_change
+from fabci.results.attempts import NOT_RUN, Again, has_no_verdict
 from fabci.run import Reported, Run
 from fabci.steps.change import Change, examine, remember_release
 

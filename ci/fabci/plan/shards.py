@@ -37,7 +37,7 @@ def balance(weights: Sequence[float], bins: int) -> list[list[int]]:
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """One worker's part. It depends only on what all workers are given, never on their history."""
 
     worker: int = 0
@@ -45,7 +45,7 @@ class Share:
     durations: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, settings: Settings) -> "Share":
+    def of(cls, settings: Settings) -> "Shard":
         durations = read_durations(Path(settings.durations)) if settings.durations else {}
         return cls(settings.worker, settings.nworkers, durations)
 

@@ -35,11 +35,11 @@ from fabci.model.results import (
     Suite,
     tally,
 )
-from fabci.plan.attempts import NOT_RUN, REBUILT, Sequel, is_whole
-from fabci.plan.known_failures import excuse, has_expired, known_failure
-from fabci.plan.limits import held_to_limits
 from fabci.reports.reserve import is_full
 from fabci.reports.store import CaseFile
+from fabci.results.attempts import NOT_RUN, REBUILT, Sequel, is_whole
+from fabci.results.known_failures import excuse, has_expired, known_failure
+from fabci.results.limits import held_to_limits
 
 if TYPE_CHECKING:
     from fabci.run.run import Run

@@ -28,12 +28,12 @@ from fabci.model.results import (
     tally_all,
 )
 from fabci.model.settings import Settings
-from fabci.plan.attempts import Again
 from fabci.reports.agenda import Agenda, with_not_started
 from fabci.reports.console import Console
 from fabci.reports.details import short_path
 from fabci.reports.directory import OutputDirectory
 from fabci.reports.pledges import Pledge
+from fabci.results.attempts import Again
 from fabci.run.recorder import Recorder, marker
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import IO
 
 from fabci.execution.files import file_name
+from fabci.logs.cases import MPI_MARKER, Expectations, LogReading
+from fabci.logs.decoding import DamagedLog, clean_text, unpacked
 from fabci.model.errors import UsageError, explain
-from fabci.readers.logs.cases import MPI_MARKER, Expectations, LogReading
-from fabci.readers.logs.decoding import DamagedLog, clean_text, unpacked
 from fabci.run import Recorder, Run
 from fabci.suites import aws_logs
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from fabci.builds.builder import build_project, label_of
 from fabci.builds.cache import Cache
 from fabci.execution.files import blot_out, file_name
+from fabci.logs.names import UniqueNames
 from fabci.machine.cpus import usable_cpus
 from fabci.model.commands import Command, Side, Test, Verdict
 from fabci.model.results import Case, Outcome, Output
-from fabci.readers.logs.names import UniqueNames
 from fabci.readers.text import excerpt
 from fabci.run import Run
 from fabci.suites.preview import preview

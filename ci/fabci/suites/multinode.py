@@ -10,14 +10,14 @@ from pathlib import Path
 
 from fabci.builds.builder import Build
 from fabci.execution.files import short_digest
+from fabci.logs.tables.multinode import MULTINODE
+from fabci.logs.tables.own import figures_of, tables_of
 from fabci.model import values
 from fabci.model.commands import SERVER, Command, Test, Verdict
 from fabci.model.errors import FabciError, UsageError
 from fabci.model.providers import Provider
 from fabci.model.references import selected_provider
 from fabci.model.results import Measurement, Outcome
-from fabci.readers.logs.tables.multinode import MULTINODE
-from fabci.readers.logs.tables.own import figures_of, tables_of
 from fabci.run import Run
 from fabci.suites import subject
 from fabci.suites.fabtests.installation import Installation

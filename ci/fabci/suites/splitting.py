@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import IO
 
 from fabci.execution.files import blot_out, replace_atomically
+from fabci.logs.decoding import BLOCK, DamagedLog, unpacked
+from fabci.logs.split import host_and_start_of_tests
 from fabci.model.errors import FabciError, UsageError
 from fabci.model.results import BUILD, Case, Outcome
-from fabci.readers.logs.decoding import BLOCK, DamagedLog, unpacked
-from fabci.readers.logs.split import host_and_start_of_tests
 from fabci.reports.directory import SPLIT
 from fabci.run import Recorder, Run
 from fabci.suites import aws_logs

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from fabci.model.results import TESTS, Case, Suite
-from fabci.plan.attempts import Again, is_open, is_whole, never_ran, really_failed
+from fabci.results.attempts import Again, is_open, is_whole, never_ran, really_failed
 from fabci.run import Run
 
 

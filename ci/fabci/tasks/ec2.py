@@ -108,7 +108,7 @@ def _convert_logs(call: Call) -> None:
     import contextlib
     from pathlib import Path
 
-    from fabci.readers.logs.cases import Expectations
+    from fabci.logs.cases import Expectations
     from fabci.reports.directory import SPLIT
     from fabci.run import Reported
     from fabci.suites import aws_logs, logs, splitting

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from fabci.tasks._flags import OUT, TAP, Flag, fabci_task
 
 if TYPE_CHECKING:
-    from fabci.readers.logs.cases import Expectations
+    from fabci.logs.cases import Expectations
     from fabci.tasks._call import Call
 
 _LOG = Flag("log", "The log, or - for standard input. Can be repeated.", kind=list)
@@ -89,8 +89,8 @@ def _convert(call: Call, expect: Expectations) -> None:
 
 
 def _expectations(call: Call, form: str | None = None) -> Expectations:
+    from fabci.logs.cases import FORMATS, Expectations
     from fabci.model import values
-    from fabci.readers.logs.cases import FORMATS, Expectations
 
     return Expectations(
         format=next(iter(call.values("format", values.one_of(*FORMATS))), form),

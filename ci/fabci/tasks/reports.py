@@ -78,8 +78,8 @@ def rerun_failed(call: Call) -> None:
 def exit_status(call: Call) -> None:
     """Exit with the verdict of the whole report, which Make and Nox flatten."""
     from fabci.model.results import exit_code
-    from fabci.plan.limits import mistyped
     from fabci.reports.summary import verdict_line
+    from fabci.results.limits import mistyped
 
     run, report = call.run, call.run.out.read()
     for warning in mistyped(run.settings.limits, report.suites):

@@ -62,10 +62,10 @@ def do_distributed_task(call: Call) -> None:
 @fabci_task(Flag("tasks", "Names, separated by spaces or commas.", positional=True), *SHARD_FLAGS)
 def get_my_tasks(call: Call) -> None:
     """Print those of some names that are this worker's."""
-    from fabci.plan.shards import Share
+    from fabci.plan.shards import Shard
 
     names = call.value("tasks", lambda text: text.replace(",", " ").split())
-    call.tell(Share.of(call.run.settings).take(names, str))
+    call.tell(Shard.of(call.run.settings).take(names, str))
 
 
 @fabci_task(

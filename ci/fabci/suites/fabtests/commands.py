@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fabci.logs.tables.fabtests import measurements_of_log
 from fabci.model.commands import (
     CLIENT,
     LOOPBACK,
@@ -22,7 +23,6 @@ from fabci.model.commands import (
 )
 from fabci.model.providers import SOFTWARE, Provider
 from fabci.model.settings import Fabtests
-from fabci.readers.logs.tables.fabtests import measurements_of_log
 from fabci.readers.runfabtests import NEGATIVE
 from fabci.readers.ubertest import review_ubertest
 from fabci.suites.fabtests.installation import Installation

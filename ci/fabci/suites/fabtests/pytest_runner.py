@@ -13,12 +13,12 @@ from pathlib import Path
 from fabci.execution.family import GRACE
 from fabci.execution.relay import Terms, relay
 from fabci.execution.supervisor import Process
+from fabci.logs.cases import Expectations, LogReading
 from fabci.model.commands import CLIENT, SERVER, Command, Exit
 from fabci.model.errors import FabciError, HostError, Interrupted, UsageError
 from fabci.model.providers import Provider
 from fabci.model.results import WHOLE_SUITE, Case, Outcome
-from fabci.plan.shards import Share
-from fabci.readers.logs.cases import Expectations, LogReading
+from fabci.plan.shards import Shard
 from fabci.readers.text import excerpt
 from fabci.run import Recorder, Run
 from fabci.suites.fabtests.commands import SHARED_MEMORY, TestMaker, regions
@@ -42,7 +42,7 @@ class PytestSuite:
     run: Run
     installation: Installation
     provider: Provider
-    share: Share
+    share: Shard
     empty_shard: bool = False
     """There are tests to run, and all of them fell to other workers."""
     _trouble: BaseException | None = None

@@ -9,7 +9,7 @@ from fabci.model.commands import Test
 from fabci.model.errors import UsageError
 from fabci.model.providers import Provider
 from fabci.model.settings import Fabtests, Settings
-from fabci.plan.shards import Share
+from fabci.plan.shards import Shard
 from fabci.readers.excludes import Exclude, parse_excludes, read_exclude_file
 from fabci.readers.runfabtests import NEGATIVE
 from fabci.suites.fabtests.commands import TestMaker
@@ -40,7 +40,7 @@ def select_tests(
     installation: Installation,
     provider: Provider,
     settings: Settings,
-    share: Share,
+    share: Shard,
     hosts: Sequence[str],
 ) -> Selection:
     options = settings.fabtests

@@ -14,7 +14,7 @@ from fabci.model.references import selected_provider
 from fabci.model.results import WHOLE_SUITE, Case, Outcome
 from fabci.model.settings import Fabtests
 from fabci.model.values import exactly
-from fabci.plan.shards import Share
+from fabci.plan.shards import Shard
 from fabci.readers.runfabtests import NEGATIVE, USUAL_SETS
 from fabci.run import Recorder, Run
 from fabci.suites import subject
@@ -31,7 +31,7 @@ def run_fabtests(run: Run, variant: str | None, *, skip_if_missing: bool) -> Non
     settings, options = run.settings, run.settings.fabtests
     provider = selected_provider(settings)
     _check_usage(run, provider)
-    cell, share = subject.cell_of(settings, provider), Share.of(settings)
+    cell, share = subject.cell_of(settings, provider), Shard.of(settings)
     parts = [*subject.cell_parts(settings, cell), *_variant(options, variant)]
     suite_name = f"fabtests({'-'.join([*parts, *run.hosts.name_parts, *share.name_parts])})"
     try:
@@ -92,7 +92,7 @@ def run_fabtests(run: Run, variant: str | None, *, skip_if_missing: bool) -> Non
 
 
 def _run_pytest(
-    run: Run, name: str, properties: Mapping[str, str], build: Build, share: Share
+    run: Run, name: str, properties: Mapping[str, str], build: Build, share: Shard
 ) -> None:
     from fabci.suites.fabtests.pytest_runner import PytestSuite  # brings in every log reader
 
@@ -166,7 +166,7 @@ def _check_something_passed(
     recorder.add(Case(WHOLE_SUITE, Outcome.FAILED, reason, time.time(), reproduce=run.reproduce()))
 
 
-def _reproduce(run: Run, share: Share, name: str) -> str:
+def _reproduce(run: Run, share: Shard, name: str) -> str:
     if name.startswith(WHOLE_SUITE):
         return run.reproduce()
     return run.reproduce(filter=exactly(name), **share.flags_for_all)

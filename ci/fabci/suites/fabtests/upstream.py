@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fabci.execution.probes import ask
+from fabci.logs.cases import Expectations, LogReading
 from fabci.model.commands import Command, Exit
 from fabci.model.errors import FabciError, Interrupted, UsageError
 from fabci.model.results import WHOLE_SUITE, Case
-from fabci.readers.logs.cases import Expectations, LogReading
 from fabci.readers.runfabtests import NEGATIVE
 from fabci.run import Recorder, Run
 from fabci.suites.fabtests.commands import MULTINODE_RANKS, TestMaker

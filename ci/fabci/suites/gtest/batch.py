@@ -11,12 +11,12 @@ from pathlib import Path
 from fabci.execution.backtraces import discard_cores, sparing_files
 from fabci.execution.host import Host, Running
 from fabci.execution.signals import POLL
+from fabci.logs.cursor import Cursor
+from fabci.logs.decoding import BLOCK, clean_text
+from fabci.logs.gtest import GtestOutput
 from fabci.model.commands import Exit
 from fabci.model.errors import HostError
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
-from fabci.readers.logs.cursor import Cursor
-from fabci.readers.logs.decoding import BLOCK, clean_text
-from fabci.readers.logs.gtest import GtestOutput
 from fabci.readers.text import excerpt
 from fabci.run import Run
 from fabci.suites.gtest.program import Program

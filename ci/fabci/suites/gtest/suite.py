@@ -16,7 +16,7 @@ from fabci.model.errors import FabciError, HostError, MissingPart, UsageError
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, tally
 from fabci.model.settings import Settings
 from fabci.plan.batches import plan_batches
-from fabci.plan.shards import Share
+from fabci.plan.shards import Shard
 from fabci.readers.gtest_list import filter_for, is_disabled, listed_tests, matches
 from fabci.readers.text import excerpt, printable
 from fabci.reports.durations import History
@@ -38,7 +38,7 @@ class GtestSuite:
     """The key under which this machine remembers how long its tests took."""
     reproduce: Callable[[str | None], str]
     """The command for a filter, or for the whole suite."""
-    share: Share = field(default_factory=Share)
+    share: Shard = field(default_factory=Shard)
     properties: Mapping[str, str] = field(default_factory=dict)
     cpus: Sequence[int] = ()
     alone: Sequence[str] = ()
@@ -61,7 +61,7 @@ def run_binary(run: Run, variant: str | None, *, allow_empty: bool) -> None:
     assert options.binary
     # A name without a slash is a file here if there is one, as other flags take it.
     found = options.binary if Path(options.binary).exists() else shutil.which(options.binary)
-    binary, share = Path(found or options.binary).absolute(), Share.of(settings)
+    binary, share = Path(found or options.binary).absolute(), Shard.of(settings)
     is_the_hosts = not found and run.hosts.names and Path(options.binary).is_absolute()
     if not is_the_hosts and not (found and binary.is_file() and os.access(binary, os.X_OK)):
         raise UsageError(f"--binary: {options.binary} is not an executable file")

@@ -14,7 +14,7 @@ from fabci.model import values
 from fabci.model.commands import Command, Test
 from fabci.model.errors import FabciError
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, bad_cases, tally
-from fabci.plan.shards import Share
+from fabci.plan.shards import Shard
 from fabci.readers.text import excerpt
 from fabci.run import Recorder, Reported, Run
 from fabci.suites import multinode, subject
@@ -29,7 +29,7 @@ from fabci.suites.preview import preview
 
 def run_middleware(run: Run, variant: str | None) -> None:
     """Goes on after a failure, so that one missing MPI does not hide the others' results."""
-    chosen, share = cells(run.settings), Share.of(run.settings)
+    chosen, share = cells(run.settings), Shard.of(run.settings)
     nodes, host_parts = [], run.hosts.name_parts
     if run.settings.middleware.launcher == "srun":
         nodes = list(dict.fromkeys(run.hosts.names))
@@ -60,7 +60,7 @@ def _variant(run: Run, given: str | None) -> list[str]:
 
 class _Suite:
     def __init__(
-        self, run: Run, cell: Cell, share: Share, nodes: Sequence[str], parts: Sequence[str]
+        self, run: Run, cell: Cell, share: Shard, nodes: Sequence[str], parts: Sequence[str]
     ) -> None:
         self._run, self._cell, self._share, self._nodes = run, cell, share, nodes
         axes = subject.cell_of(run.settings, cell.provider)

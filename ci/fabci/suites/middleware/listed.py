@@ -9,7 +9,7 @@ from fabci.builds.delivery import prefix_for_hosts
 from fabci.builds.programs import make_programs
 from fabci.model.commands import FAILING_CODES, Command, Expect, Side, Test
 from fabci.model.results import Outcome
-from fabci.plan.shards import Share
+from fabci.plan.shards import Shard
 from fabci.readers import testlist
 from fabci.readers.testlist import ListedTest
 from fabci.suites.items import Item, NotRun
@@ -19,7 +19,7 @@ from fabci.suites.middleware.stage import Stage
 from fabci.suites.mpi.kinds import CHATTER
 
 
-def listed_tests(stage: Stage, choice: Choice, share: Share, logs: Path) -> list[Item]:
+def listed_tests(stage: Stage, choice: Choice, share: Shard, logs: Path) -> list[Item]:
     run, suite, options = stage.run, stage.cell.suite, stage.run.settings.middleware
     roots = _roots(stage)
     if run.dry_run and not (roots[0] / "testlist").exists():

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fabci.logs.cases import FORMATS
+from fabci.logs.tables.own import figures_of, tables_of
 from fabci.model.commands import Verdict
 from fabci.model.errors import HostError
 from fabci.model.results import Case, Measurement, Outcome
-from fabci.readers.logs.cases import FORMATS
-from fabci.readers.logs.tables.own import figures_of, tables_of
 from fabci.readers.text import printable
 from fabci.suites.mpi.proof import TESTIMONY, Proof
 

@@ -13,7 +13,7 @@ from fabci.model.commands import Test
 from fabci.model.errors import FabciError, HostError, MissingPart
 from fabci.model.results import BUILD, WHOLE_SUITE, Case, Outcome, bad_cases
 from fabci.model.values import exactly
-from fabci.plan.shards import Share
+from fabci.plan.shards import Shard
 from fabci.reports.durations import ITEM
 from fabci.run import Recorder, Reported, Run
 from fabci.suites.gtest.suite import GtestSuite, chosen_seed, run_gtest
@@ -58,7 +58,7 @@ class Driver:
         hosts = run.hosts if run.hosts.names and not run.dry_run else None
         self.job = Job(run.settings, chosen_seed(run.settings), hosts=hosts)
         executor_number(self.job.environ)  # a bad one is refused before any build
-        self.share = Share.of(run.settings)
+        self.share = Shard.of(run.settings)
         self._builds, self._naming = Builds(run), Naming(run, self.job, self.share, variant, mode)
         self._matched = False
 
@@ -72,7 +72,7 @@ class Driver:
             if suite.needs_gtest and not re.search(only or "", suite.name):
                 continue
             self._matched |= suite.needs_gtest
-            share = Share(durations=self.share.durations) if suite in whole else self.share
+            share = Shard(durations=self.share.durations) if suite in whole else self.share
             if run.settings.fail_fast and any(bad_cases(run.suites)):
                 self.skip(suite, "not run: --fail-fast")
                 continue
@@ -84,7 +84,7 @@ class Driver:
                 raise FabciError(f'no test that can run here matches "{only}"')
 
     def skip(self, suite: Suite, reason: str, *, is_missing: bool = False) -> None:
-        run, name = self._run, self._naming.name(suite, self.share if suite.is_shared else Share())
+        run, name = self._run, self._naming.name(suite, self.share if suite.is_shared else Shard())
         if run.dry_run:
             run.console.say(f"# {name} cannot run here: {reason}")
             return
@@ -95,7 +95,7 @@ class Driver:
             recorder.add(Case(WHOLE_SUITE, Outcome.SKIPPED, reason, time.time()))
 
     @contextlib.contextmanager
-    def _blaming_hosts(self, suite: Suite, share: Share) -> Iterator[None]:
+    def _blaming_hosts(self, suite: Suite, share: Shard) -> Iterator[None]:
         """A host that fails before the suite has begun is that suite's case."""
         try:
             yield
@@ -104,7 +104,7 @@ class Driver:
             with self._run.suite(self._naming.name(suite, share), self._naming.cell(suite)):
                 raise
 
-    def _run_one(self, suite: Suite, share: Share) -> None:
+    def _run_one(self, suite: Suite, share: Shard) -> None:
         run = self._run
         try:
             configuration = suite.configuration(self.job, self._mode)
@@ -133,7 +133,7 @@ class Driver:
                 kit = Kit(ucx, self.job, recorder.logs.absolute(), scratch, env)
                 self._record(recorder, suite, kit, self._chosen(suite, kit, share))
 
-    def _chosen(self, suite: Suite, kit: Kit, share: Share) -> list[Item]:
+    def _chosen(self, suite: Suite, kit: Kit, share: Shard) -> list[Item]:
         assert callable(suite.tests)
         only = "" if suite.needs_gtest else self._run.settings.ucx.only or ""
         items = [kit.runnable(item) for item in suite.tests(kit) if re.search(only, item.name)]
@@ -177,7 +177,7 @@ class Driver:
         suite: Suite,
         how: unit_tests.GtestRun,
         kit: Kit,
-        share: Share,
+        share: Shard,
         properties: Mapping[str, str],
     ) -> None:
         program = how.program(kit)
@@ -201,7 +201,7 @@ class Driver:
         is_special = how != unit_tests.EVERYTHING
         run_gtest(self._run, dataclasses.replace(gtest, may_all_skip=is_special, alone=alone))
 
-    def _show(self, suite: Suite, share: Share, ucx: Installation, env: Env) -> None:
+    def _show(self, suite: Suite, share: Shard, ucx: Installation, env: Env) -> None:
         say, name = self._run.console.say, self._naming.name(suite, share)
         kit = Kit(ucx, self.job, self._run.out.logs_of(name).absolute(), Path("SCRATCH"), env)
         items = self._chosen(suite, kit, share)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fabci.execution.files import short_digest
 from fabci.model.compilers import compiler_label
-from fabci.plan.shards import Share
+from fabci.plan.shards import Shard
 from fabci.run import Run
 from fabci.suites.ucx.catalogue import IN_RUN_TESTS, Suite
 from fabci.suites.ucx.job import Job
@@ -16,7 +16,7 @@ from fabci.suites.ucx.job import Job
 class Naming:
     run: Run
     job: Job
-    share: Share
+    share: Shard
     variant: str | None
     mode: str | None
 
@@ -24,7 +24,7 @@ class Naming:
         compiler = compiler_label(self.run.settings.compiler)
         return {"compiler": compiler, "mode": self.mode or suite.family, "suite": suite.name}
 
-    def name(self, suite: Suite, share: Share) -> str:
+    def name(self, suite: Suite, share: Shard) -> str:
         options, parts = self.run.settings.ucx, [self.cell(suite)["compiler"], self.mode]
         if options.prefix:
             parts = [Path(options.prefix).name, short_digest(options.prefix)]

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fabci.logs.tables.own import tables_of
+from fabci.logs.tables.perftest import PERFTEST
 from fabci.machine.view import Env
 from fabci.model.commands import SERVER, Test, Verdict
 from fabci.model.results import Measurement, Outcome
-from fabci.readers.logs.tables.own import tables_of
-from fabci.readers.logs.tables.perftest import PERFTEST
 from fabci.suites.items import Item, NotRun
 from fabci.suites.ucx.kit import Kit
 

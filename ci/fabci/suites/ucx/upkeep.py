@@ -14,7 +14,7 @@ from fabci.machine.toolchain import find_toolchain
 from fabci.model.commands import Command, Side, Test
 from fabci.model.compilers import compiler_label
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, tally
-from fabci.plan.shards import Share
+from fabci.plan.shards import Shard
 from fabci.run import Run
 from fabci.suites.preview import preview
 from fabci.suites.ucx import catalogue
@@ -49,7 +49,7 @@ def distcheck(run: Run) -> None:
     label = compiler_label(settings.compiler)
     name = f"ucx.distcheck({label})"
     version = version_in(toolchain.version)
-    if not Share.of(settings).take([name], str):
+    if not Shard.of(settings).take([name], str):
         run.console.note(f"{name} falls to another worker")
         return
     env = {**toolchain.env, **settings.build.env, "CC": toolchain.cc, "CXX": toolchain.cxx}

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable, Iterator
 
+from fabci.logs.capture import Capture
+from fabci.logs.cursor import Cursor
+from fabci.logs.section import Elsewhere, Format, broken, plural
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
-from fabci.readers.logs.capture import Capture
-from fabci.readers.logs.cursor import Cursor
-from fabci.readers.logs.section import Elsewhere, Format, broken, plural
 
 _VERSION = re.compile(r"TAP version \d+ *$")
 _PLAN = re.compile(r"1\.\.(\d{1,12})(?: *#(.*))? *$")

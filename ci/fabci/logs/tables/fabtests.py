@@ -5,10 +5,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from fabci.model.results import Case, Measurement
-from fabci.readers.logs.cursor import Cursor
-from fabci.readers.logs.tables import multinode
-from fabci.readers.logs.tables.table import (
+from fabci.logs.cursor import Cursor
+from fabci.logs.tables import multinode
+from fabci.logs.tables.table import (
     MOST_MEASUREMENTS,
     Column,
     Table,
@@ -16,6 +15,7 @@ from fabci.readers.logs.tables.table import (
     figure,
     table_format,
 )
+from fabci.model.results import Case, Measurement
 
 _HEADER = r"(?:    )?(?:name +)?bytes +#?iters +total +time +(\S.*)"
 _YAML_ROW = r"\s*- \{ (?:name: .*)?xfer_size: (\d{1,18}), .*"

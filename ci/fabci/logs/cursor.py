@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Protocol
 
-from fabci.readers.logs.ranks import Untagger
+from fabci.logs.ranks import Untagger
 from fabci.readers.text import head_and_tail
 
 _HALF_LINE = 8 << 10

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from fabci.logs.cursor import Cursor
 from fabci.model.results import WHOLE_SUITE, Case, Outcome
-from fabci.readers.logs.cursor import Cursor
 
 Elsewhere = Callable[[], bool]
 """Says whether the line that the cursor found last opens a section for another reader.

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fabci.logs import junit
+from fabci.logs.content import DETECTED, FORMATS, Content
+from fabci.logs.cursor import Cursor
+from fabci.logs.decoding import BLOCK
+from fabci.logs.names import UniqueNames
+from fabci.logs.section import broken
+from fabci.logs.tap import TAP
+from fabci.logs.trace import TRACE, TRACED
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
-from fabci.readers.logs import junit
-from fabci.readers.logs.content import DETECTED, FORMATS, Content
-from fabci.readers.logs.cursor import Cursor
-from fabci.readers.logs.decoding import BLOCK
-from fabci.readers.logs.names import UniqueNames
-from fabci.readers.logs.section import broken
-from fabci.readers.logs.tap import TAP
-from fabci.readers.logs.trace import TRACE, TRACED
 from fabci.readers.text import excerpt
 
 __all__ = ["FORMATS", "MPI_MARKER", "Expectations", "LogReading"]

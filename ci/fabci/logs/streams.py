@@ -4,8 +4,8 @@ import functools
 import re
 from collections.abc import Callable, Iterator
 
-from fabci.readers.logs import prefixes
-from fabci.readers.logs.cursor import untagged_lines
+from fabci.logs import prefixes
+from fabci.logs.cursor import untagged_lines
 
 Blocks = Callable[[], Iterator[str]]
 """Gives a text from its start, each time that it is called."""

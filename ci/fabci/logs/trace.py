@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable, Iterator
 
+from fabci.logs import prefixes
+from fabci.logs.capture import Capture
+from fabci.logs.cursor import Cursor, line_starting
+from fabci.logs.section import Elsewhere, Format
 from fabci.model.results import Case, Outcome, Output
-from fabci.readers.logs import prefixes
-from fabci.readers.logs.capture import Capture
-from fabci.readers.logs.cursor import Cursor, line_starting
-from fabci.readers.logs.section import Elsewhere, Format
 
 # The second form is what a PS4 with the script and line gives. A diff's `+++ b/` is no command.
 COMMAND = (

@@ -3,9 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from fabci.model.results import Case
-from fabci.readers.logs.cursor import Cursor
-from fabci.readers.logs.tables.table import (
+from fabci.logs.cursor import Cursor
+from fabci.logs.tables.table import (
     SIZE,
     Column,
     Table,
@@ -15,6 +14,7 @@ from fabci.readers.logs.tables.table import (
     is_number,
     table_format,
 )
+from fabci.model.results import Case
 
 _BANNER = r"# (?:Collective test starting: (\S+)|nThread \d+ nGpus )"
 _HEADER = r"#\s+(?:size|bytes)\s.{0,200}\salgbw\s"

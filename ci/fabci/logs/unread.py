@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from fabci.readers.logs.gtest import GTEST
-from fabci.readers.logs.quoting import is_quoted
-from fabci.readers.logs.section import Format
-from fabci.readers.logs.trace import Ending
+from fabci.logs.gtest import GTEST
+from fabci.logs.quoting import is_quoted
+from fabci.logs.section import Format
+from fabci.logs.trace import Ending
 
 LAUNCHER_FAILURE = (
     r"(?:mpirun|mpiexec|prterun) (?:noticed|detected|has exited)|Primary job +terminated"

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from xml.parsers import expat
 
+from fabci.logs import prefixes
+from fabci.logs.capture import Capture
+from fabci.logs.section import broken, plural
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
-from fabci.readers.logs import prefixes
-from fabci.readers.logs.capture import Capture
-from fabci.readers.logs.section import broken, plural
 from fabci.readers.text import printable
 
 TAG = "<testsuite"

@@ -3,9 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from fabci.model.results import Case
-from fabci.readers.logs.cursor import Cursor
-from fabci.readers.logs.tables.table import (
+from fabci.logs.cursor import Cursor
+from fabci.logs.tables.table import (
     Column,
     Table,
     TableReader,
@@ -13,6 +12,7 @@ from fabci.readers.logs.tables.table import (
     is_number,
     table_format,
 )
+from fabci.model.results import Case
 
 _BANNER = r"\| (Test|Message size): (.*)"
 _GROUPS = r"\|[ |]+(latency|overhead) \(usec\)"

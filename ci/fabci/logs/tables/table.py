@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from fabci.logs.capture import Capture
+from fabci.logs.cursor import Cursor, line_starting
+from fabci.logs.section import Elsewhere, Format
+from fabci.logs.unread import LAUNCHER_FAILURE
 from fabci.model.results import Better, Case, Measurement, Outcome, Output
-from fabci.readers.logs.capture import Capture
-from fabci.readers.logs.cursor import Cursor, line_starting
-from fabci.readers.logs.section import Elsewhere, Format
-from fabci.readers.logs.unread import LAUNCHER_FAILURE
 
 MOST_MEASUREMENTS = 10_000
 """Per case. Rows after that are still checked."""

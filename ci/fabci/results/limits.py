@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from fabci.model.errors import nearest
 from fabci.model.results import TESTS, Case, Outcome, Suite
 from fabci.model.settings import Limit, Settings
-from fabci.plan.known_failures import applies
+from fabci.results.known_failures import applies
 
 
 def held_to_limits(case: Case, settings: Settings, cell: Mapping[str, str]) -> Case:

@@ -5,7 +5,7 @@ mpirun tags each piece of output that it gets from a rank, whether or not that s
 
 import re
 
-from fabci.readers.logs.prefixes import UNMISTAKABLE
+from fabci.logs.prefixes import UNMISTAKABLE
 
 _OPEN_MPI = re.compile(
     r"(?:(?:[A-Z][a-z]{2} ){2}[ \d]\d [\d:]{8} \d{4}|\[\w{3} \w{3} [ \d:]{16}\])?"

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from fabci.logs.cursor import Cursor
+from fabci.logs.tables.table import SIZE, Column, Table, TableReader, figure, table_format
 from fabci.model.results import Case
-from fabci.readers.logs.cursor import Cursor
-from fabci.readers.logs.tables.table import SIZE, Column, Table, TableReader, figure, table_format
 
 _BANNER = r"# (OSU .{1,200}?)(?: Test)?(?: v\d[\w.]*)? *$"
 _HEADER = (

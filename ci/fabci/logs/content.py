@@ -3,25 +3,25 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 
+from fabci.logs import junit
+from fabci.logs.cursor import Cursor, untagged_lines
+from fabci.logs.decoding import BLOCK
+from fabci.logs.fabtests import FABTESTS
+from fabci.logs.gtest import GTEST
+from fabci.logs.names import UniqueNames
+from fabci.logs.section import Format
+from fabci.logs.sections import Sections
+from fabci.logs.streams import Blocks, separated
+from fabci.logs.tables.fabtests import FABTESTS_TABLE
+from fabci.logs.tables.imb import IMB
+from fabci.logs.tables.multinode import MULTINODE
+from fabci.logs.tables.nccl import NCCL
+from fabci.logs.tables.osu import OSU
+from fabci.logs.tables.perftest import PERFTEST
+from fabci.logs.tap import TAP
+from fabci.logs.trace import TRACE
+from fabci.logs.unread import Unread
 from fabci.model.results import Case
-from fabci.readers.logs import junit
-from fabci.readers.logs.cursor import Cursor, untagged_lines
-from fabci.readers.logs.decoding import BLOCK
-from fabci.readers.logs.fabtests import FABTESTS
-from fabci.readers.logs.gtest import GTEST
-from fabci.readers.logs.names import UniqueNames
-from fabci.readers.logs.section import Format
-from fabci.readers.logs.sections import Sections
-from fabci.readers.logs.streams import Blocks, separated
-from fabci.readers.logs.tables.fabtests import FABTESTS_TABLE
-from fabci.readers.logs.tables.imb import IMB
-from fabci.readers.logs.tables.multinode import MULTINODE
-from fabci.readers.logs.tables.nccl import NCCL
-from fabci.readers.logs.tables.osu import OSU
-from fabci.readers.logs.tables.perftest import PERFTEST
-from fabci.readers.logs.tap import TAP
-from fabci.readers.logs.trace import TRACE
-from fabci.readers.logs.unread import Unread
 
 # Its lines may be of any length, so it is read from the log again and not through the cursor.
 _XML = Format("junit", (junit.TAG,), junit.START, lambda *_: iter(()))

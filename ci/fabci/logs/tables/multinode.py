@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from fabci.logs.tables.table import Table, TableReader, figure, is_number, table_format
 from fabci.model.results import Case
-from fabci.readers.logs.tables.table import Table, TableReader, figure, is_number, table_format
 
 _PATTERN = r"starting (full_mesh|ring|gather|broadcast)\.\.\. ?"
 _HEADER = r"Iteration +Min Send"

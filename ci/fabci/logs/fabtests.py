@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
+from fabci.logs.capture import Capture
+from fabci.logs.cursor import Cursor, line_starting
+from fabci.logs.section import Elsewhere, Format, broken, plural
+from fabci.logs.tables.fabtests import measurements_in
 from fabci.model.results import Case, Measurement, Outcome, Output
-from fabci.readers.logs.capture import Capture
-from fabci.readers.logs.cursor import Cursor, line_starting
-from fabci.readers.logs.section import Elsewhere, Format, broken, plural
-from fabci.readers.logs.tables.fabtests import measurements_in
 from fabci.readers.text import head_and_tail
 
 _RESULT = r"(?:Pass|Fail|Notrun|Excluded)(?: \[\d*/\d*\])?"

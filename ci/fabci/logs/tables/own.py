@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from fabci.logs.cursor import Cursor
+from fabci.logs.decoding import clean_text, unpacked
+from fabci.logs.section import Format
+from fabci.logs.sections import Sections
 from fabci.model.results import Case, Measurement
 from fabci.model.secrets import Secrets
-from fabci.readers.logs.cursor import Cursor
-from fabci.readers.logs.decoding import clean_text, unpacked
-from fabci.readers.logs.section import Format
-from fabci.readers.logs.sections import Sections
 
 
 def tables_of(log: Path, format_: Format, noise: re.Pattern[str] | None = None) -> list[Case]:

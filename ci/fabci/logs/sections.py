@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from fabci.logs import prefixes
+from fabci.logs.cursor import Cursor, Sink, less_indented
+from fabci.logs.section import Format
 from fabci.model.results import Case
-from fabci.readers.logs import prefixes
-from fabci.readers.logs.cursor import Cursor, Sink, less_indented
-from fabci.readers.logs.section import Format
 
 _NEIGHBOURS = 2000
 """How far to look for a line that shares a prefix."""

@@ -2,7 +2,7 @@
 
 import re
 
-from fabci.readers.logs.trace import TRACED
+from fabci.logs.trace import TRACED
 
 _BEFORE_A_QUOTE = re.compile(
     r"""["'`]|/\*|(?<!:)//|^# |(?<!\S)\d+ +\| |:\d+: (?:warning|error|note): """

@@ -4,9 +4,9 @@ import codecs
 import re
 from pathlib import Path
 
-from fabci.readers.logs import prefixes
-from fabci.readers.logs.decoding import BLOCK
-from fabci.readers.logs.fabtests import FABTESTS
+from fabci.logs import prefixes
+from fabci.logs.decoding import BLOCK
+from fabci.logs.fabtests import FABTESTS
 from fabci.readers.text import encoding_of, without_terminal_codes
 
 _START = re.compile(rf"{prefixes.PREFIX}(?:{FABTESTS.start})")

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from fabci.logs.capture import Capture
+from fabci.logs.cursor import Cursor
+from fabci.logs.quoting import is_quoted
+from fabci.logs.section import Elsewhere, Format, broken, plural
 from fabci.model.results import Case, Outcome, Output
-from fabci.readers.logs.capture import Capture
-from fabci.readers.logs.cursor import Cursor
-from fabci.readers.logs.quoting import is_quoted
-from fabci.readers.logs.section import Elsewhere, Format, broken, plural
 
 _OUTCOMES = {"       OK ": Outcome.PASSED, "  FAILED  ": Outcome.FAILED}
 # Not tied to the start of a line: a test's last output may lack its newline.

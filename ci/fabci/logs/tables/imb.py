@@ -3,9 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from fabci.model.results import WHOLE_SUITE, Case, Outcome
-from fabci.readers.logs.cursor import Cursor
-from fabci.readers.logs.tables.table import (
+from fabci.logs.cursor import Cursor
+from fabci.logs.tables.table import (
     SIZE,
     Column,
     Table,
@@ -14,6 +13,7 @@ from fabci.readers.logs.tables.table import (
     figure,
     table_format,
 )
+from fabci.model.results import WHOLE_SUITE, Case, Outcome
 
 _BANNER = r"# +Intel ?\(R\) MPI Benchmark"
 _TITLE = r"# Benchmarking +(\S+)"

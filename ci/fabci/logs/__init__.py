@@ -1,0 +1,1 @@
+"""Logs in, cases out, in bounded memory. `fabci.logs.cases` is the way in."""
