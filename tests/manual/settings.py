@@ -28,6 +28,7 @@ PAGE_OF = {
     "performance": "statistics.md",
     "submit": "submitting.md",
     "known_failures": "retries.md",
+    "accepted_diagnostics": "logs.md",
     "limits": "compare.md",
 }
 """Where a table is explained, unless that page has the table's name."""

@@ -29,6 +29,7 @@ from fabci.model.commands import (
 )
 from fabci.model.errors import HostError, Interrupted
 from fabci.model.results import Case, Outcome, Output
+from fabci.model.settings import AcceptedDiagnostic
 from fabci.readers.text import excerpt
 
 _TO_AGREE = 2.0
@@ -51,6 +52,7 @@ class Runner:
     logs: Path
     ports: range
     keep_cores: bool = False
+    accepted: Sequence[AcceptedDiagnostic] = ()
 
     def run(self, test: Test, cpus: Sequence[int] = ()) -> Case:
         """`cpus` are the ones set aside for this test.

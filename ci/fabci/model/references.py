@@ -8,7 +8,14 @@ from fabci.model.compilers import compiler_for
 from fabci.model.errors import UsageError, unknown
 from fabci.model.providers import Provider, configure_name, parse_provider, utility_name
 from fabci.model.schema import Key
-from fabci.model.settings import Exclusion, Inclusion, KnownFailure, Limit, Settings
+from fabci.model.settings import (
+    AcceptedDiagnostic,
+    Exclusion,
+    Inclusion,
+    KnownFailure,
+    Limit,
+    Settings,
+)
 
 _Check = tuple[Key, Callable[[], object]]
 
@@ -63,10 +70,13 @@ def _matrix(settings: Settings) -> Iterator[_Check]:
         "mode": lambda name: _one_of("mode", name, modes),
         "provider": lambda name: parse_provider(name, settings.extra_providers),
     }
-    rules: dict[Key, Iterable[Exclusion | Inclusion | KnownFailure | Limit]] = {
+    rules: dict[
+        Key, Iterable[Exclusion | Inclusion | KnownFailure | AcceptedDiagnostic | Limit]
+    ] = {
         ("matrix", "exclude"): matrix.exclude,
         ("matrix", "include"): matrix.include,
         ("known_failures",): settings.known_failures,
+        ("accepted_diagnostics",): settings.accepted_diagnostics,
         ("limits",): settings.limits,
     }
     for axis, check in axes.items():

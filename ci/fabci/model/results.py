@@ -115,6 +115,8 @@ class Case(Struct, omit_defaults=True, gc=False):
     flaky: bool = False
     """It failed and then passed. Where the settings do not accept that, its outcome is failed."""
     shifts: list[Shift] = []
+    leaked: bool = False
+    """Its output holds a leak report, which a known failure does not excuse."""
 
     def __post_init__(self) -> None:
         if not self.reason and self.outcome is not _PASSED:

@@ -238,6 +238,21 @@ class KnownFailure(Struct, frozen=True):
     """The last day on which it is excused."""
 
 
+class AcceptedDiagnostic(Struct, frozen=True):
+    """A report of a sanitizer, valgrind, a launcher or another tool that fails nothing."""
+
+    pattern: Regex
+    """Searched for in each line of the report, stack frames included."""
+    reason: Text
+    test: Text | None = None
+    """The name of a case, or a glob. Without it, reports outside any test are accepted too."""
+    compiler: Text | None = None
+    mode: Text | None = None
+    provider: Text | None = None
+    expires: date | None = None
+    """The last day on which it is accepted."""
+
+
 class Limit(Struct, frozen=True):
     """In the measurement's own unit."""
 
@@ -305,6 +320,7 @@ class Settings(Struct, frozen=True):
     classes: dict[str, HardwareClass] = {}
     sites: dict[str, Site] = {}
     known_failures: list[KnownFailure] = []
+    accepted_diagnostics: list[AcceptedDiagnostic] = []
     limits: list[Limit] = []
     compilers: dict[str, Compiler] = {}
     recipes: dict[str, Recipe] = {}

@@ -8,7 +8,14 @@ from dataclasses import dataclass
 from fabci.model.compilers import compiler_label
 from fabci.model.errors import UsageError
 from fabci.model.providers import Provider, parse_provider
-from fabci.model.settings import Exclusion, Inclusion, KnownFailure, Limit, Settings
+from fabci.model.settings import (
+    AcceptedDiagnostic,
+    Exclusion,
+    Inclusion,
+    KnownFailure,
+    Limit,
+    Settings,
+)
 
 _MOST_CELLS = 10_000
 
@@ -110,7 +117,7 @@ def cells(settings: Settings) -> list[Cell]:
 
 
 def rule_matches(
-    rule: Exclusion | KnownFailure | Limit,
+    rule: Exclusion | KnownFailure | AcceptedDiagnostic | Limit,
     settings: Settings,
     compiler: str | None,
     mode: str | None,

@@ -1,4 +1,4 @@
-"""Failures that the settings expect."""
+"""Failures that the settings expect, and diagnostics that they accept."""
 
 from collections.abc import Mapping
 from datetime import date
@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from msgspec.structs import replace
 
 from fabci.model.results import Case, Outcome
-from fabci.model.settings import KnownFailure, Limit, Settings
+from fabci.model.settings import AcceptedDiagnostic, KnownFailure, Limit, Settings
 from fabci.plan.matrix import rule_matches
 
 
@@ -26,12 +26,25 @@ def known_failure(settings: Settings, test: str, cell: Mapping[str, str]) -> Kno
     return min(entries, key=has_expired, default=None)
 
 
-def has_expired(entry: KnownFailure) -> bool:
+def accepted_diagnostics(settings: Settings, cell: Mapping[str, str]) -> list[AcceptedDiagnostic]:
+    """The entries that are in force for a suite with this compiler, mode and provider."""
+    axes = (cell.get("compiler"), cell.get("mode"), cell.get("provider"))
+    return [
+        entry
+        for entry in settings.accepted_diagnostics
+        if rule_matches(entry, settings, *axes) and not has_expired(entry)
+    ]
+
+
+def has_expired(entry: KnownFailure | AcceptedDiagnostic) -> bool:
     return entry.expires is not None and entry.expires < date.today()
 
 
 def excuse(case: Case, entry: KnownFailure) -> Case:
-    """A known failure becomes a skip, never a pass. An error is not excused."""
+    """A known failure becomes a skip, never a pass. An error or a leak is not excused."""
+    if case.outcome is Outcome.FAILED and case.leaked:
+        note = "a known failure does not excuse a leak: see accepted_diagnostics"
+        return replace(case, reason=f"{case.reason} ({note})")
     if case.outcome is Outcome.FAILED and has_expired(entry):
         reason = f"{case.reason} (a known failure until {entry.expires}: {entry.reason})"
         return replace(case, reason=reason)

@@ -35,10 +35,11 @@ from fabci.model.results import (
     Suite,
     tally,
 )
+from fabci.model.settings import AcceptedDiagnostic
 from fabci.reports.reserve import is_full
 from fabci.reports.store import CaseFile
 from fabci.results.attempts import NOT_RUN, REBUILT, Sequel, is_whole
-from fabci.results.known_failures import excuse, has_expired, known_failure
+from fabci.results.known_failures import accepted_diagnostics, excuse, has_expired, known_failure
 from fabci.results.limits import held_to_limits
 
 if TYPE_CHECKING:
@@ -93,6 +94,11 @@ class Recorder:
             first = earlier.properties
             suite.properties.setdefault(REBUILT, first.get("modified") or first["prefix"])
             self._run.console.warn(f"{suite.name}: what has passed did so with an earlier build")
+
+    @property
+    def accepted_diagnostics(self) -> list[AcceptedDiagnostic]:
+        """The entries of the settings that are in force for this suite."""
+        return accepted_diagnostics(self._run.settings, self.suite.properties)
 
     def wants(self, name: str) -> bool:
         """False for a test whose result from an earlier attempt at the suite stands."""
@@ -179,7 +185,13 @@ class Recorder:
             run.console.expect(len(tests := [test for test in tests if self.wants(test.name)]))
         ports = values.port_range(settings.ports)
         runner = Runner(
-            run.supervisor, run.hosts, Path(settings.out), self.logs, ports, settings.keep_cores
+            run.supervisor,
+            run.hosts,
+            Path(settings.out),
+            self.logs,
+            ports,
+            settings.keep_cores,
+            self.accepted_diagnostics,
         )
         self.note_hosts()
 
