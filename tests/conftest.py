@@ -57,7 +57,8 @@ def main_job(tmp_path_factory):
     """The workspace and the output of what `make run` does, on real libfabric."""
     require("autoreconf", "automake", "libtoolize", "apt-get")
     workspace = Workspace(tmp_path_factory.mktemp("main-job"), REAL_CACHE and Path(REAL_CACHE))
-    return workspace, workspace.run("new-report", "run-fabtests", program="inv", code=None)
+    tasks = ("new-report", "run-fabtests")
+    return workspace, workspace.run(*tasks, program="inv", fork=False, code=None)
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,8 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
+from tests.lab import forking
+
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 _FOREIGN = (
@@ -31,6 +33,9 @@ _FOREIGN = (
 def is_foreign(name):
     """True for a variable of the surrounding shell or CI system that would steer fabci."""
     return name.startswith(_FOREIGN) or name == "PAT"
+
+
+_USUAL_ENV = {name: value for name, value in os.environ.items() if not is_foreign(name)}
 
 
 def lacking(what):
@@ -103,6 +108,7 @@ class Workspace:
         return path
 
     def start(self, *arguments, program="fabci", env=None, cwd=None, within=(), **options):
+        """Start a program for real, so that a test can signal it or watch it start."""
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(
             # A suite started in the background, or under nohup, inherits ignored signals.
@@ -127,8 +133,19 @@ class Workspace:
         assert code is None or result.returncode == code, result.text
         return result
 
-    def run(self, *arguments, code=0, **options):
-        return self.finish(self.start(*arguments, **options), code)
+    def run(self, *arguments, code=0, fork=True, program="fabci", env=None, cwd=None, **options):
+        """Run a program to its end.
+
+        `fabci`, `inv` and `nox` are forked from a warm interpreter, unless `fork` is false or there
+        are `options` for `start`. Pass `fork=False` where start-up or imports are the subject.
+        """
+        process = None
+        if fork and program in forking.PROGRAMS and not options:
+            argv = [BIN / program, *map(str, arguments)]
+            process = forking.fork(argv, self.env | (env or {}), cwd or self.path, _USUAL_ENV)
+        if process is None:
+            process = self.start(*arguments, program=program, env=env, cwd=cwd, **options)
+        return self.finish(process, code)
 
     def report(self, out="fabci-out"):
         return json.loads((self.path / out / "results.json").read_text())
