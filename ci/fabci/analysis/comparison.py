@@ -139,10 +139,10 @@ def _save(run: Run, before: str, cases: Sequence[Case]) -> int:
     """Its findings may all be skips, such as failures that are not new."""
     if run.dry_run:
         return exit_code([Suite(COMPARE, "", 0, cases, kind=COMPARISON, may_be_empty=True)])
-    mask = run.supervisor.secrets.mask_all
+    secrets = run.supervisor.secrets
     with run.suite(COMPARE, {"before": before, "after": "this run"}, kind=COMPARISON) as recorder:
         for case in cases:
-            case.name, case.reason = mask(case.name), mask(case.reason)
+            case.name, case.reason = secrets.mask_name(case.name), secrets.mask_all(case.reason)
         recorder.add_converted(cases)
         recorder.suite.may_be_empty = True
     return exit_code([recorder.suite])

@@ -38,7 +38,7 @@ def record(run: Run) -> None:
 
 def _add(db: sqlite3.Connection, run: Run, suite: Suite, origin: Origin) -> None:
     def clean(text: str) -> str:
-        return printable(run.supervisor.secrets.mask_all(text))
+        return printable(run.supervisor.secrets.mask_name(text))
 
     settings, identity = run.settings, identify(suite.name, suite.properties)
     origin = Origin(*map(clean, origin))

@@ -95,6 +95,10 @@ class Secrets:
     def mask(self, text: str) -> str:
         return self._replace(text, self._values, lambda _: MASK)
 
+    def mask_name(self, name: str) -> str:
+        """Mask what identifies a test: its name, its suite's name, or a property of its suite."""
+        return str(self.mask_all(name))
+
     def mask_log(self, text: str) -> str:
         """Also masks what the log itself assigns to a secret's name, as `set -x` shows it."""
         return self.mask(self._mask_named(text, lambda _: MASK))

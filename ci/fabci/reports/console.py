@@ -1,6 +1,7 @@
 """What a task prints: answers on stdout, progress on stderr."""
 
 import contextlib
+import errno
 import os
 import sys
 import threading
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
+from fabci.model.errors import InfrastructureError, explain
 from fabci.model.results import Case, tally
 from fabci.model.secrets import Secrets
 from fabci.readers.text import printable
@@ -36,13 +38,28 @@ class Console:
         self._total = 0
         self._done: list[Case] = []
         self._running: dict[str, float] = {}
+        self._stdout_error: OSError | None = None
+        self._has_answered = False
 
     def say(self, text: str) -> None:
         self._write(sys.stdout, self._clean(text))
 
     def answer(self, text: str) -> None:
         """A line for scripts to read, such as a path, which masking would break."""
+        self._has_answered = True
         self._write(sys.stdout, text)
+
+    def lost_output(self, *, has_report: bool) -> InfrastructureError | None:
+        """Return the error to end the task with, if output that matters could not be written.
+
+        An answer for a script always matters. Text for people does not if its reader has
+        left, as `head` does, or if the task has stored a report that says the same.
+        """
+        if not (error := self._stdout_error):
+            return None
+        if not self._has_answered and (has_report or isinstance(error, BrokenPipeError)):
+            return None
+        return InfrastructureError(f"cannot write to standard output: {explain(error)}")
 
     def note(self, text: str, style: str | None = None) -> None:
         if live := self._live:
@@ -141,6 +158,8 @@ class Console:
                 file.write(f"{text}\n")
             return
         if stream is None:  # closed before fabci started
+            if stream is sys.stdout:
+                self._stdout_error = OSError(errno.EBADF, os.strerror(errno.EBADF))
             return
         encoding = stream.encoding or "utf-8"
         line = text.encode(encoding, "replace").decode(encoding) + "\n"
@@ -148,8 +167,10 @@ class Console:
             try:
                 stream.write(line)
                 stream.flush()
-            except OSError:
+            except OSError as error:
                 # A closed terminal or pipe must not cost the reports, or change the exit code
                 # when Python flushes at exit.
+                if stream is sys.stdout:
+                    self._stdout_error = error
                 with open(os.devnull, "w") as nowhere:  # noqa: PTH123
                     os.dup2(nowhere.fileno(), stream.fileno())

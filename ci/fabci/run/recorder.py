@@ -73,9 +73,9 @@ class Recorder:
         self._run = run
         self._lock = threading.Lock()
         self._mask = run.supervisor.secrets.mask_all
-        self.suite = Suite(
-            name, socket.gethostname(), time.time(), [], self._mask(dict(properties)), kind
-        )
+        self._mask_name = run.supervisor.secrets.mask_name
+        properties = {key: self._mask_name(value) for key, value in properties.items()}
+        self.suite = Suite(name, socket.gethostname(), time.time(), [], properties, kind)
         if run.can_rerun and (kind != BUILD or run.invocation.task == "build"):
             self.suite.invocation = run.stored_invocation
         self._converted: CaseFile | None = None
@@ -102,14 +102,14 @@ class Recorder:
 
     def wants(self, name: str) -> bool:
         """False for a test whose result from an earlier attempt at the suite stands."""
-        return not self._goes_on or self._sequel.wants(self._mask(name))
+        return not self._goes_on or self._sequel.wants(self._mask_name(name))
 
     def forget(self, name: str) -> None:
         """Such a result, as it is not the same test any more."""
-        self._sequel.forget(self._mask(name))
+        self._sequel.forget(self._mask_name(name))
 
     def expect_again(self, name: str) -> None:
-        self._sequel.expect_again(self._mask(name))
+        self._sequel.expect_again(self._mask_name(name))
 
     def begin(self, *, resume: bool) -> None:
         if resume or self._goes_on:
@@ -266,7 +266,8 @@ class Recorder:
         def clean(item: Masked, *names: str) -> Masked:
             return msgspec.structs.replace(item, **{n: self._mask(getattr(item, n)) for n in names})
 
-        case = clean(case, "name", "reason", "reproduce", "known_failure")
+        case = clean(case, "reason", "reproduce", "known_failure")
+        case.name = self._mask_name(case.name)
         case.outputs = [clean(one, "command", "excerpt", "backtrace") for one in case.outputs]
         return case
 

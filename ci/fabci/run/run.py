@@ -133,7 +133,7 @@ class Run:
         """
         if self.settings.hardware:
             properties = {**properties, "hardware": self.settings.hardware}
-        with self.out.claim(self.supervisor.secrets.mask_all(name)) as claimed:
+        with self.out.claim(self.supervisor.secrets.mask_name(name)) as claimed:
             recorder = Recorder(self, claimed, properties, kind)
             self.pledge.make()
             recorder.begin(resume=resume)
@@ -155,5 +155,5 @@ class Run:
 
     def saving_together(self, name: str) -> contextlib.AbstractContextManager[None]:
         """For many quick suites, where rewriting the report for each would take the time."""
-        now, name = time.time(), self.supervisor.secrets.mask_all(name)
+        now, name = time.time(), self.supervisor.secrets.mask_name(name)
         return self.out.saving_together(Suite(name, socket.gethostname(), now, [marker(now)]))

@@ -28,7 +28,7 @@ def convert_logs(run: Run, logs: Sequence[str], expect: Expectations, name: str 
     together = len(paths) > 1 and run.saving_together(f"logs({paths[0]} and others)")
     with together or contextlib.nullcontext():
         for path in paths:
-            source = run.supervisor.secrets.mask_all(str(path.resolve()) if path else STDIN)
+            source = run.supervisor.secrets.mask_name(str(path.resolve()) if path else STDIN)
             suite_name = name or _suite_name(path, source, taken)
             taken[suite_name] = source
             _convert(run, path, suite_name, source, expect)

@@ -115,6 +115,8 @@ def execute(
             code, problem = _complain(console, error), error
         if call:
             code = _conclude(call, code, problem)
+        if lost := console.lost_output(has_report=bool(call and call.run.suites)):
+            code = max(code, _complain(console, lost))
         if signals.received:
             code = Interrupted(signals.received).exit_code
     return Ending(code, call.run.skipped, call.fleet) if call else Ending(code)
