@@ -48,6 +48,12 @@ def sleepers(hosts):
     return found
 
 
+def test_opening_dev_stderr_on_a_host_keeps_the_log(remote):
+    command = shell("echo 1; echo 2 >/dev/stderr; echo 3 >/dev/stdout; echo 4")
+    remote.run("run-loopback-app", "--hosts", "h1", "--command", command)
+    assert remote.log(remote.only_case()["outputs"][0]).split() == ["1", "2", "3", "4"]
+
+
 def test_a_client_meets_its_server_on_another_host(remote, hosts):
     remote.write("nodes", "h1 slots=2\nh2\n")
     slow_server = python(f"import time; time.sleep(0.5); {LISTEN}", "{port}")

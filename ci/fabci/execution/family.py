@@ -26,6 +26,8 @@ class ProcessInfo:
     started: int
     """Clock ticks since boot."""
     zombie: bool
+    sleeping: bool
+    """It waits for an event, and neither for a CPU nor for a disk."""
 
 
 def process_info(pid: int) -> ProcessInfo | None:
@@ -33,7 +35,8 @@ def process_info(pid: int) -> ProcessInfo | None:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         # A thread group whose first thread has exited shows as a zombie while the others run.
         zombie = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
-        return ProcessInfo(pid, int(fields[1]), int(fields[3]), int(fields[19]), zombie)
+        parent, session, started = int(fields[1]), int(fields[3]), int(fields[19])
+        return ProcessInfo(pid, parent, session, started, zombie, fields[0] == b"S")
     except (OSError, IndexError):
         return None
 
@@ -43,19 +46,35 @@ def is_alive(pid: int, started: int) -> bool:
     return info is not None and info.started == started and not info.zombie
 
 
+def autogroup_of(pid: int) -> str:
+    """Return the kernel's own name for a process's session, or "" if it keeps none.
+
+    Each setsid() makes a new scheduler autogroup, even where their use is turned off (see
+    sched(7)). Unlike the number of a session, that of an autogroup is never used again.
+    """
+    try:
+        return Path(f"/proc/{pid}/autogroup").read_text().partition(" ")[0]
+    except OSError:
+        return ""
+
+
 @dataclass(frozen=True)
 class Family:
-    """Processes with a marker in their environment or in a session, and their children."""
+    """The processes that have a command's marker, session or output pipe, and their children."""
 
     marker: str
     """The start of an entry in the environment, ending in `=` or in a NUL."""
     since: int
     """No member started before this tick."""
     session: int | None = None
+    autogroup: str = ""
+    """Tells the session from a later one that has its number."""
+    output_pipe: str = ""
+    """The name in /proc of the pipe that the command prints to."""
 
     def members(self) -> list[ProcessInfo]:
         candidates = [info for info in _processes(self._lowest_pid()) if info.started >= self.since]
-        found = {i.pid for i in candidates if i.session == self.session or self._is_marked(i.pid)}
+        found = {info.pid for info in candidates if self._is_member(info)}
         while children := {i.pid for i in candidates if i.parent in found} - found:
             found |= children
         return [info for info in candidates if info.pid in found and not info.zombie]
@@ -91,6 +110,19 @@ class Family:
                 if int(Path("/proc/sys/kernel/ns_last_pid").read_text()) >= self.session:
                     return self.session
         return 0
+
+    def _is_member(self, info: ProcessInfo) -> bool:
+        if info.session == self.session and self.autogroup in ("", autogroup_of(info.pid)):
+            return True
+        return self._is_marked(info.pid) or self._prints_to_pipe(info.pid)
+
+    def _prints_to_pipe(self, pid: int) -> bool:
+        """Other descriptors do not count: a shared ssh connection is handed those of its users."""
+        for descriptor in (1, 2) if self.output_pipe else ():
+            with contextlib.suppress(OSError):
+                if os.readlink(f"/proc/{pid}/fd/{descriptor}") == self.output_pipe:  # noqa: PTH115
+                    return True
+        return False
 
     def _is_marked(self, pid: int) -> bool:
         try:

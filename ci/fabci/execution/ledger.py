@@ -60,10 +60,13 @@ class Session(Struct, frozen=True, tag="session"):
     marker: str
     pid: int
     started: int
+    autogroup: str = ""
+    output_pipe: str = ""
 
     def release(self, lease: Lease) -> None:
-        if is_alive(self.pid, self.started):  # otherwise the number may be someone else's by now
-            _end(Family(self.marker, self.started, self.pid), lease)
+        # Without one of these proofs, the session's number may be someone else's by now.
+        session = self.pid if self.autogroup or is_alive(self.pid, self.started) else None
+        _end(Family(self.marker, self.started, session, self.autogroup, self.output_pipe), lease)
 
     def __str__(self) -> str:
         return f"process group {self.pid}"

@@ -8,6 +8,7 @@ import os
 import resource
 import secrets
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,10 +18,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
-from fabci.execution.family import Family, process_info
+from fabci.execution.family import Family, autogroup_of, is_alive, process_info
 from fabci.execution.files import blot_out
 from fabci.execution.floods import FloodWatch
 from fabci.execution.ledger import Directory, Ledger, Processes, Session
+from fabci.execution.log_writer import LogWriter
 from fabci.execution.signals import POLL, Signals
 from fabci.model import values
 from fabci.model.commands import TOO_MUCH_OUTPUT, Command, Exit
@@ -41,14 +43,20 @@ class Process:
     """A command running in its own session, and so in its own process group."""
 
     def __init__(
-        self, child: subprocess.Popen[bytes], marker: str, log: Path, supervisor: "Supervisor"
+        self,
+        child: subprocess.Popen[bytes],
+        marker: str,
+        log: Path,
+        writer: LogWriter,
+        supervisor: "Supervisor",
     ) -> None:
         self.pid = child.pid
         self.log = log
         self.exit: Exit | None = None
         info = process_info(child.pid)  # not reaped yet, so the pid is still ours
-        self.family = Family(marker, info.started if info else 0, child.pid)
-        self._supervisor = supervisor
+        started = info.started if info else 0
+        self.family = Family(marker, started, child.pid, autogroup_of(child.pid), writer.pipe_name)
+        self._writer, self._supervisor = writer, supervisor
         self._stopping = self._is_flooding = False
         self._reaper = threading.Thread(target=self._reap, args=(child,), daemon=True)
         self._reaper.start()
@@ -57,7 +65,8 @@ class Process:
         """It has started: one that cannot is never made."""
 
     def catch_up(self) -> None:
-        """It writes straight to its log."""
+        """Wait until what it has printed so far is in its log."""
+        self._writer.catch_up()
 
     def begin_stop(self) -> None:
         """Nothing is gained, as no network lies between."""
@@ -68,6 +77,7 @@ class Process:
         if survivors := self.family.end(hurry=lambda: self._supervisor.signals.repeated):
             raise InfrastructureError(f"processes {survivors} survived SIGKILL")
         self._reaper.join()
+        self._writer.close()
         assert self.exit is not None
         return self.exit
 
@@ -79,14 +89,15 @@ class Process:
     def send(self, number: int) -> None:
         """Signal the command itself, and none of its children."""
         with contextlib.suppress(ProcessLookupError):
-            if not self.exit:
+            if is_alive(self.pid, self.family.since):
                 os.kill(self.pid, number)
 
     def _reap(self, child: subprocess.Popen[bytes]) -> None:
         # A thread per child reaps it at once: some peers hang for as long as it is a zombie.
-        status = child.wait()
+        ended = Exit(child.wait(), self._stopping)
+        self._writer.catch_up()
         with self._supervisor.changed:
-            self.exit = Exit(TOO_MUCH_OUTPUT) if self._is_flooding else Exit(status, self._stopping)
+            self.exit = Exit(TOO_MUCH_OUTPUT) if self._is_flooding else ended
             self._supervisor.changed.notify_all()
 
 
@@ -128,7 +139,7 @@ class Supervisor:
     def start(
         self, command: Command, log: Path, *, keep_fds: Sequence[int] = ()
     ) -> Iterator[Process]:
-        """Run a command for the length of the block, with its output going straight to `log`."""
+        """Run a command for the length of the block, and append its output to `log`."""
         self.signals.check()
         self.guard()
         self.secrets.learn(command.env)
@@ -138,17 +149,29 @@ class Supervisor:
         log.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
             cwd = command.cwd or stack.enter_context(self.scratch())
-            child = _spawn(command, cwd, env, log, keep_fds)
-            process = Process(child, f"{self._variable}={serial}\0", log, self)
-            entry = Session(process.family.marker, process.pid, process.family.since)
+            _check_program(command, cwd, env)
+            writer = LogWriter(log, {**os.environ, self._variable: "log"})
+            stack.callback(writer.close)
+            with writer.pipe:
+                child = _spawn(command, cwd, env, writer.pipe, keep_fds)
+            process = Process(child, f"{self._variable}={serial}\0", log, writer, self)
+            family = process.family
+            entry = Session(
+                family.marker, process.pid, family.since, family.autogroup, family.output_pipe
+            )
             stack.callback(lambda: self.finish_log(log, process.exit))
             try:
                 self.ledger.add(entry)
                 with self.floods.watching(log, process.end_flood):
                     yield process
             finally:
-                process.stop()
+                ended = process.stop()
                 self.ledger.remove(entry)
+            # The lost output may have told of a failure, or its loss may have caused one.
+            if writer.has_failed and ended.status in (0, -signal.SIGPIPE, 128 + signal.SIGPIPE):
+                raise InfrastructureError(
+                    f"{log}: output was lost. Check that its disk is not full or over quota"
+                )
 
     def finish_log(self, log: Path, ended: Exit | None) -> None:
         """Once nothing writes to it. Only one that has failed is cut, so no failure is hidden."""
@@ -222,28 +245,30 @@ class Supervisor:
             self._guarded = True
 
 
-def _spawn(
-    command: Command, cwd: Path, env: dict[str, str], log: Path, keep_fds: Sequence[int]
-) -> subprocess.Popen[bytes]:
+def _check_program(command: Command, cwd: Path, env: dict[str, str]) -> None:
+    """Behind taskset or prlimit, a missing program would look like a test that exited 127."""
     program = command.argv[0]
-    # Behind taskset or prlimit, a missing program would look like a test that exited 127.
     if command.launch_argv[0] != program and not shutil.which(
         cwd / program if "/" in program else program, path=env.get("PATH")
     ):
         raise CannotStart(f"cannot run {program}: No such executable file")
-    with log.open("ab") as output:
-        try:
-            return subprocess.Popen(
-                command.launch_argv,
-                cwd=cwd,
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-                pass_fds=keep_fds,
-            )
-        except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE):
-                raise  # the machine is short of something; the command is not to blame
-            raise CannotStart(f"cannot run {explain(error)}") from None
+
+
+def _spawn(
+    command: Command, cwd: Path, env: dict[str, str], output: IO[bytes], keep_fds: Sequence[int]
+) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(
+            command.launch_argv,
+            cwd=cwd,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            pass_fds=keep_fds,
+        )
+    except OSError as error:
+        if error.errno in (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE):
+            raise  # the machine is short of something; the command is not to blame
+        raise CannotStart(f"cannot run {explain(error)}") from None

@@ -13,22 +13,34 @@ from fabci.reports.directory import RESULTS
 TIMED_OUT = "timeout"
 """The result of a job that ran out of time."""
 # A shell runs a trap once its command has ended, so the job stays until its processes are gone.
-_FRAME = """_since=0 _leader= _own=
-trap 'kill -KILL $guard; (_end 300); exit 143' TERM
+_FRAME = """_since=0 _leader= _own= _copier=
+trap 'kill -KILL $guard; [ -z "$_copier" ] || end_job; exit 143' TERM
+end_job() {
+    (_end 300)
+    (_marker=$_copier; _end 300) # cat ignores TERM, and exits when it has written everything
+}
 begin() {
-    _marker=$1=$2; : >"$3.began"; _clock; began=$_now
+    _marker=$1=$2 _copier=$1=log.; : >"$3.began"; _clock; began=$_now
     while env "$_marker" sleep 0.5; do
         [ "$(stat -Lc %s "$4")" -gt "$max_log" ] && : >"$3.flood" && _end 300 && exit
     done </dev/null >/dev/null 2>&1 &
     guard=$!
 }
+# Runs the function $1 and sets $status. Its output goes through a pipe, as `> /dev/stderr` would
+# truncate a file. cat is in the background, since what a job leaves running holds that pipe too.
+run() {
+    status=$({
+        { trap : TERM; ("$1") </dev/null 2>&1 3>&- 4>&-; echo $? >&3; } |
+            env "$_copier" sh -c 'trap "" HUP INT TERM; exec 3<&0; cat <&3 >&4 &'
+    } 3>&1)
+    : "${status:=137}"
+} 4>&1
 finish() {
-    status=$?
     _clock
     { kill -KILL $guard; wait $guard; } 2>/dev/null
     [ "$2" = 0 ] || [ "$status" = 0 ] || [ $((_now - began)) -lt "$2" ] || status=timeout
     [ ! -e "$1.flood" ] || status=$flooded
-    (_end 300)
+    end_job
     # Its dependents must not start if it has hidden a failure from its exit code.
     [ "$status" != 0 ] || ! grep -Eqs '"outcome":"(failed|error)"' "$3" || status=1
     echo "$status" >"$1.new" && mv "$1.new" "$1"
@@ -83,7 +95,8 @@ def write_script(
         log = _path(part.log) if part.log else "/proc/$$/fd/1"
         lines += [
             f"begin {variable} {mark} {_path(part.result)} {log}",
-            f"({'; '.join(steps)}){redirect} </dev/null",
+            f"job() {{ {'; '.join(steps)}; }}",
+            f"run job{redirect}",
             f"finish {_path(part.result)} {int(limit * 100)} {report}",
         ]
     if len(parts) == 1:

@@ -1,0 +1,98 @@
+"""Carries a command's output to its log through a pipe.
+
+A command must not hold the log file itself. `> /dev/stderr` opens that file anew, which
+truncates it, whatever flags it was first opened with. A pipe has nothing to truncate.
+
+The pipe is read by `cat` and not by a thread, so that a command can go on printing while fabci
+is suspended or after it is killed.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from fabci.execution.family import process_info
+
+_STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+_CATCH_UP_SECONDS = 1.0
+_IDLE_SECONDS = 0.5
+_MOST_BUFFERED = 4 << 20
+"""More bytes than a pipe and `cat` can hold between them."""
+
+
+class LogWriter:
+    """A `cat` that appends to a log. It exits by itself once nobody can write to its pipe."""
+
+    def __init__(self, log: Path, env: Mapping[str, str]) -> None:
+        self._log = log
+        self._closing = threading.Lock()
+        # A scheduler sends TERM to every process of a job, and the command's last lines follow it.
+        with log.open("ab") as file, _blocked_signals():
+            self._cat = subprocess.Popen(
+                [shutil.which("cat", path=os.defpath) or "cat"],
+                env=env,
+                cwd="/",
+                stdin=subprocess.PIPE,
+                stdout=file,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        assert self._cat.stdin
+        self.pipe = self._cat.stdin
+        """The command's end. Close it here once the command has it."""
+        self.pipe_name = f"pipe:[{os.fstat(self.pipe.fileno()).st_ino}]"
+        """What /proc shows for a file descriptor of that pipe."""
+        self.has_failed = False
+        """Output was lost, as on a full disk. Known after `close`."""
+
+    def catch_up(self) -> None:
+        """Wait until what has been printed so far is in the log."""
+        start = time.monotonic()
+        while self._is_busy() and (waited := time.monotonic() - start) < _CATCH_UP_SECONDS:
+            time.sleep(0.0002 + waited / 10)
+
+    def close(self) -> None:
+        """Wait for the rest of the output. Call it once the command's processes have ended."""
+        with self._closing:
+            self.pipe.close()
+            if self._cat.poll() is None and not self._exits_by_itself():
+                self._cat.kill()  # a process that is out of our reach still holds the pipe
+                self._cat.wait()
+            self.has_failed = self._cat.returncode not in (0, -signal.SIGKILL)
+
+    def _exits_by_itself(self) -> bool:
+        most = self._log_size() + _MOST_BUFFERED
+        while True:
+            try:
+                self._cat.wait(_IDLE_SECONDS)
+            except subprocess.TimeoutExpired:
+                if not self._is_busy() or self._log_size() > most:
+                    return False
+            else:
+                return True
+
+    def _is_busy(self) -> bool:
+        """Writing to the pipe wakes `cat` at once, so it sleeps only when the pipe is empty."""
+        info = process_info(self._cat.pid) if self._cat.poll() is None else None
+        return info is not None and not info.sleeping
+
+    def _log_size(self) -> int:
+        with contextlib.suppress(OSError):
+            return self._log.stat().st_size
+        return 0
+
+
+@contextlib.contextmanager
+def _blocked_signals() -> Iterator[None]:
+    """A process that this thread starts within the block keeps them blocked for good."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
