@@ -28,6 +28,8 @@ class JobSpec(Struct, frozen=True):
 
     name: Plain
     run: Text | None = None
+    pipefail: bool | None = None
+    """A failure anywhere in a pipeline of `run` fails that pipeline."""
     task: Text | None = None
     needs: list[Text] = []
     matrix: dict[str, list[Text]] = {}
@@ -95,6 +97,7 @@ class Pipeline(Struct, frozen=True):
     poll: Duration = 10.0
     pack: Count = 20
     stream: bool = True
+    pipefail: bool = True
     examine_change: bool = False
     supersede: Text | None = None
     keep: Duration = 7 * 86400.0

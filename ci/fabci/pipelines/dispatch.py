@@ -13,6 +13,7 @@ from fabci.model.errors import HostError
 from fabci.model.pipeline import Job
 from fabci.pipelines.sites import Visit, site_command
 from fabci.pipelines.state import Attempt, PipelineState, Progress
+from fabci.plan.pipefail import portable
 from fabci.reports.directory import RESULTS, OutputDirectory
 from fabci.run import Run
 from fabci.schedulers.local import LocalScheduler
@@ -133,7 +134,7 @@ class Dispatcher:
             visit = self._visits.get(job.site)
             work = visit.work if isinstance(visit, Visit) else None
             return site_command(job, self._run.settings.sites[job.site], env, self._here, work)
-        argv = [sys.executable, "-m", "fabci", *job.argv] if job.is_task else job.argv
+        argv = [sys.executable, "-m", "fabci", *job.argv] if job.is_task else portable(job.argv)
         return Command(argv, env, Path(job.directory) if job.directory else self._here)
 
     def _visit(self, name: str) -> Visit:

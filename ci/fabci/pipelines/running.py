@@ -20,6 +20,7 @@ from fabci.pipelines import lifecycle
 from fabci.pipelines.planning import plan
 from fabci.pipelines.superseding import superseding
 from fabci.plan.graph import selected
+from fabci.plan.pipefail import shell_command
 from fabci.readers.settings import settings_file
 from fabci.reports.ci_systems import ci_change
 from fabci.results.attempts import NOT_RUN, Again, has_no_verdict
@@ -154,7 +155,8 @@ def slurm_batch(
     run: Run, command: str, name: str | None, nodes: int, cores: int, *, detach: bool
 ) -> None:
     name = name or f"batch-{short_digest(command)}"
-    job = Job(name, ["sh", "-ec", command], nodes=nodes, cores=cores)
+    argv = shell_command(command, pipefail=run.settings.pipeline.pipefail)
+    job = Job(name, argv, nodes=nodes, cores=cores)
     _on_slurm(run, [job], f"slurm({name})", detach=detach)
 
 

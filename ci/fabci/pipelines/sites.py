@@ -14,6 +14,7 @@ from fabci.execution.ssh.host import SshHost
 from fabci.model.commands import Command
 from fabci.model.errors import HostError, UsageError
 from fabci.model.pipeline import Job, Site
+from fabci.plan.pipefail import portable
 from fabci.readers.settings import variables_in_effect
 from fabci.reports.directory import RESULTS
 from fabci.run import Run
@@ -73,7 +74,7 @@ def site_command(
     if not directory.is_relative_to(here):
         raise UsageError(f"{directory} is no part of the checkout that {job.site} is sent")
     given = {k: v for k, v in variables_in_effect().items() if not k.startswith(_OF_THIS_MACHINE)}
-    argv = [site.fabci, *job.argv] if job.is_task else job.argv
+    argv = [site.fabci, *job.argv] if job.is_task else portable(job.argv)
     if site.scheduler == "slurm":
         chosen = {
             "name": "batch",

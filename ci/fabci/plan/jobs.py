@@ -4,7 +4,6 @@ import itertools
 import math
 import operator
 import re
-import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,8 @@ from fabci.model.pipeline import HardwareClass, Job, JobSpec
 from fabci.model.settings import Settings
 from fabci.plan import templates
 from fabci.plan.graph import no_such_need, ordered
+from fabci.plan.pipefail import shell_command
+from fabci.plan.shell_syntax import SLOT
 
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w-]*)\}")
 _Axes = Mapping[str, str]
@@ -28,10 +29,12 @@ class _Cell:
     name: str
 
     def fill_code(self, code: str) -> str:
-        if all(shlex.quote(value) == value for value in self.axes.values()):
-            return self.fill(code)
-        template = self.fill(templates.literal(code), {axis: f"%({axis})s" for axis in self.axes})
-        return templates.fill(template, self.axes, ())
+        """Fill the values into shell code, quoted so that they stay text."""
+        used = [axis for axis in _PLACEHOLDER.findall(code) if axis in self.axes]
+        return templates.fill_slots(
+            self.fill(code, dict.fromkeys(self.axes, SLOT)),
+            [templates.Value(f"{{{axis}}}", self.axes[axis]) for axis in used],
+        )
 
     def fill(self, text: str, axes: _Axes | None = None) -> str:
         def value(found: re.Match[str]) -> str:
@@ -175,7 +178,8 @@ def _job(cell: _Cell, needs: list[str], settings: Settings) -> Job:
     if spec.task:
         argv = [cell.fill(word) for word in values.words(spec.task)]
     else:
-        argv = ["sh", "-ec", cell.fill_code(spec.run or "")]
+        pipefail = options.pipefail if spec.pipefail is None else spec.pipefail
+        argv = shell_command(cell.fill_code(spec.run or ""), pipefail=pipefail)
     named = values.comma_list(cell.fill(spec.partition or kind.partition or ""))
     usual_limit = settings.middleware.weekly and options.weekly_timeout
     return Job(

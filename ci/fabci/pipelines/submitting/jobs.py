@@ -14,6 +14,7 @@ from fabci.pipelines.submitting import easyconfigs, recipes
 from fabci.pipelines.submitting.packages import Package, Resolution
 from fabci.pipelines.submitting.recipes import BuildSettings
 from fabci.plan import templates
+from fabci.plan.pipefail import shell_command
 from fabci.run import Run
 
 TITLE = "builds"
@@ -89,7 +90,7 @@ def _job(found: Resolution, package: Package, template: str | None, logs: Path) 
     script = templates.fill(template or found.template, values)
     return Job(
         package.name,
-        list(package.task) if is_task else ["sh", "-ec", script],
+        list(package.task) if is_task else shell_command(script, pipefail=pipeline.pipefail),
         list(package.needs),
         env={found.log_variable: output_dir} if found.log_variable else {},
         is_task=is_task,
