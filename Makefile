@@ -4,9 +4,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INV := $(BIN)/inv
+PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: run build matrix ec2 ec2-up ec2-test ec2-down doctor cleanup setup lint test test-full bench
+.PHONY: run build matrix ec2 ec2-up ec2-test ec2-down doctor cleanup setup lint bench
+.PHONY: test test-and-lint fast-tests test-full
 
 run: setup
 	$(INV) new-report run-fabtests $(ARGS)
@@ -49,17 +51,29 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: packages-test lint
-	$(BIN)/pytest -m "not slow" -n 3 --dist loadgroup --no-loadscope-reorder
+# apt runs beside pip, and then lint beside the tests.
+test: packages-venv
+	@$(MAKE) --no-print-directory --jobs 2 --keep-going IN_PARALLEL=1 test-and-lint
 
-test-full: packages-full lint
-	$(BIN)/pytest
+test-and-lint: fast-tests lint
+
+fast-tests: packages-test $(VENV)/.test
+	$(PYTEST) --part fast -n 3
+
+# The tests that `make test` leaves out. PART names one or more of the parts in tests/parts.py.
+test-full: packages-full $(VENV)/.test
+	@failed=; for part in $(or $(PART),$$($(BIN)/python -m tests.parts)); do \
+	    echo "== make test-full PART=$$part"; \
+	    $(PYTEST) --part $$part -n 2 || { [ $$? = 2 ] && exit 2; failed="$$failed $$part"; }; \
+	done; [ -z "$$failed" ] || { echo "These parts failed:$$failed"; exit 1; }
 
 bench: packages-full $(VENV)/.test
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 
 # The order of prerequisites matters: packages come before the virtual environment.
+ifndef IN_PARALLEL
 .NOTPARALLEL:
+endif
 
 packages-%:
 	@PYTHONPATH=ci $(PYTHON) -B -m fabci.machine.packages $*

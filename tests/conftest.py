@@ -1,4 +1,5 @@
 import contextlib
+import hashlib
 import os
 from pathlib import Path
 
@@ -6,24 +7,52 @@ import psutil
 import pytest
 from hypothesis import settings
 
+from fabci.execution.files import remove_tree
+from tests import parts
 from tests.lab.aws import Server
 from tests.lab.schema import validator
-from tests.lab.workspace import Workspace, from_pypi, is_foreign, require
+from tests.lab.workspace import ROOT, Workspace, from_pypi, is_foreign, require
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 
-REAL_CACHE = os.environ.get("TEST_FABCI_CACHE")
-"""A cache to keep the real libfabric in between test runs. By default it is built each time."""
+_BUILD_TOOLS = ("autoreconf", "automake", "libtoolize", "apt-get")
+_BUILD_CODE = ("ci/fabci/builds", "ci/fabci/machine/toolchain.py")
+"""The code that makes a build. Recipes and compilers are in fabci's own key for it."""
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--part", choices=(parts.FAST, *parts.FULL), help="run only this part (see tests/parts.py)"
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """A file's tests stay with one worker, and so do all that need the one real libfabric."""
+def pytest_collection_modifyitems(config, items):
+    """Mark the slow tests, keep those of `--part`, and share them out among xdist's workers."""
+    chosen, others = [], []
     for item in items:
-        group = "libfabric" if "main_job" in item.fixturenames else item.path.stem
-        item.add_marker(pytest.mark.xdist_group(group))
-    items.sort(key=lambda item: "main_job" not in item.fixturenames)  # the longest goes first
+        part = parts.part_of(item.nodeid, bool(item.get_closest_marker("slow")))
+        if part != parts.FAST:
+            item.add_marker(pytest.mark.slow)
+        if group := _worker_group(item):
+            item.add_marker(pytest.mark.xdist_group(group))
+        (chosen if config.getoption("part") in (None, part) else others).append(item)
+    config.hook.pytest_deselected(items=others)
+    # The main job goes first, so that it does the download and the build, as `make run` does.
+    items[:] = sorted(chosen, key=lambda item: "main_job" not in item.fixturenames)
+
+
+def _worker_group(item):
+    """A file's tests stay with one worker, and so do all that need the real libfabric.
+
+    The fault campaign is one long file, so its tests go to whichever worker is free.
+    """
+    if item.path.parent.name == "campaign":
+        return None
+    if "kept_cache" in item.fixturenames:
+        return "libfabric"
+    return f"{item.path.parent.name}.{item.path.stem}"
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +65,7 @@ def _watched(workspace):
     """Every test also checks that fabci left nothing behind."""
     yield workspace
     left = workspace.leftovers()
-    for process in workspace.processes():
+    for process in workspace.processes() if left else ():
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
     assert not left
@@ -53,21 +82,40 @@ def schema(pytestconfig):
 
 
 @pytest.fixture(scope="session")
-def main_job(tmp_path_factory):
-    """The workspace and the output of what `make run` does, on real libfabric."""
-    require("autoreconf", "automake", "libtoolize", "apt-get")
-    workspace = Workspace(tmp_path_factory.mktemp("main-job"), REAL_CACHE and Path(REAL_CACHE))
-    tasks = ("new-report", "run-fabtests")
-    return workspace, workspace.run(*tasks, program="inv", fork=False, code=None)
+def kept_cache(pytestconfig):
+    """The fabci cache that keeps real builds from one run of the tests to the next.
+
+    It is named after a digest of fabci's build code, so a change there is tested by a new build.
+    `TEST_FABCI_CACHE` names a directory to use instead, whatever the code.
+    """
+    if named := os.environ.get("TEST_FABCI_CACHE"):
+        return Path(named).absolute()
+    digest = hashlib.sha256()
+    for place in (ROOT / name for name in _BUILD_CODE):
+        for path in sorted(place.rglob("*.py")) or [place]:
+            digest.update(path.read_bytes())
+    cache = pytestconfig.cache.mkdir("builds") / digest.hexdigest()[:12]
+    for outdated in set(cache.parent.iterdir()) - {cache}:
+        with contextlib.suppress(OSError):  # another worker is removing it too
+            remove_tree(outdated)
+    return cache
 
 
 @pytest.fixture(scope="session")
-def real_cache(request, tmp_path_factory):
+def real_cache(kept_cache, tmp_path_factory):
     """A cache that holds real libfabric."""
-    if not REAL_CACHE:
-        return request.getfixturevalue("main_job")[0].cache
-    Workspace(tmp_path_factory.mktemp("build"), Path(REAL_CACHE)).run("build")
-    return Path(REAL_CACHE)
+    require(*_BUILD_TOOLS)
+    Workspace(tmp_path_factory.mktemp("build"), kept_cache).run("build", fork=False)
+    return kept_cache
+
+
+@pytest.fixture(scope="session")
+def main_job(kept_cache, tmp_path_factory):
+    """The workspace and the output of what `make run` does, on real libfabric."""
+    require(*_BUILD_TOOLS)
+    workspace = Workspace(tmp_path_factory.mktemp("main-job"), kept_cache)
+    tasks = ("new-report", "run-fabtests")
+    return workspace, workspace.run(*tasks, program="inv", fork=False, code=None)
 
 
 @pytest.fixture(scope="session")
@@ -84,6 +132,6 @@ def moto_server(tmp_path_factory):
 
 
 @pytest.fixture
-def real(main_job, tmp_path):
+def real(real_cache, tmp_path):
     """A workspace whose cache holds real libfabric."""
-    yield from _watched(Workspace(tmp_path, main_job[0].cache))
+    yield from _watched(Workspace(tmp_path, real_cache))

@@ -132,12 +132,12 @@ def test_a_pipeline_that_is_ended_leaves_no_instance(ws, aws, small, number):
 
 
 @pytest.mark.slow
-def test_the_multi_node_pipeline_on_real_libfabric(ws, aws, main_job, intel_mpi_home, tmp_path):
+def test_the_multi_node_pipeline_on_real_libfabric(ws, aws, real_cache, intel_mpi_home, tmp_path):
     require("mpirun", "mpicc")
-    ws.env["FABCI_CACHE"] = str(main_job[0].cache)
+    ws.env["FABCI_CACHE"] = str(real_cache)
     prefix = Path(ws.run("build", "--out", "built").stdout.splitlines()[-1])
     site = Site(tmp_path / "site")
-    site.real_libfabric(main_job[0].cache)
+    site.real_libfabric(real_cache)
     link = f'for last; do :; done; mkdir -p "$last/mpi"; ln -s {intel_mpi_home} "$last/mpi/latest"'
     programs = "osu_latency osu_bw osu_mbw_mr"
     write(site.base / "osu/osu.c", OSU)

@@ -4,6 +4,7 @@
 environment, directory and standard streams, runs the console script, and exits as Python does.
 """
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -20,9 +21,14 @@ from pathlib import Path
 
 MAX_REQUEST = 1 << 16
 """The most bytes that a command's arguments and environment may take."""
-_LIBRARIES = ("invoke.main", "nox.__main__")
+_LIBRARIES = (
+    *("invoke.main", "nox.__main__", "sh", "boto3", "rich.live", "rich.progress_bar"),
+    *("importlib.metadata", "urllib.request", "hostlist", "lzma"),
+)
+"""What the console scripts import, and what fabci imports only inside functions."""
 _NOT_FOR_IMPORT = ("pytest_plugin",)
 """Modules of fabci that only other programs load."""
+_exit_code = None
 
 
 def _import_fabci():
@@ -88,6 +94,7 @@ def _reopen_standard_streams(descriptors):
 
 def _become(argv, env, cwd, descriptors):
     """Turn this forked copy into the command, and run it."""
+    global _exit_code
     _reopen_standard_streams(descriptors)
     os.chdir(cwd)
     os.environ.clear()
@@ -96,7 +103,22 @@ def _become(argv, env, cwd, descriptors):
     tempfile.tempdir = None
     sys.argv[:] = argv
     sys.path[0] = str(Path(argv[0]).parent)
-    runpy.run_path(argv[0], run_name="__main__")
+    try:
+        runpy.run_path(argv[0], run_name="__main__")
+    except SystemExit as stop:
+        _exit_code = stop.code or 0
+        raise
+
+
+def _skip_module_teardown():
+    """End the process after its threads and all other `atexit` handlers have ended.
+
+    All that Python has left to do is to free every module, which costs more than most commands.
+    """
+    if isinstance(_exit_code, int):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(_exit_code)
 
 
 def _serve(connection):
@@ -119,6 +141,7 @@ def _serve(connection):
 
 
 if __name__ == "__main__":
+    atexit.register(_skip_module_teardown)  # the first to be registered runs last
     sys.path[0] = str(Path(sys.executable).parent)  # as for a console script
     with socket.socket(fileno=int(sys.argv[1])) as _connection:
         _command = _serve(_connection)

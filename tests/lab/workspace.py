@@ -184,10 +184,15 @@ class Workspace:
 
     def processes(self):
         """The live processes that descend from this workspace's commands."""
-        found = []
-        for process in psutil.process_iter(["environ"]):
-            if (process.info["environ"] or {}).get("LAB_WORKSPACE") == self.env["LAB_WORKSPACE"]:
-                found.append(process)
+        found, marker = [], f"\0LAB_WORKSPACE={self.env['LAB_WORKSPACE']}\0".encode()
+        for pid in psutil.pids():
+            # Every test ends with this search, and psutil would parse each environment.
+            with (
+                contextlib.suppress(OSError, psutil.NoSuchProcess),
+                open(f"/proc/{pid}/environ", "rb", buffering=0) as environ,  # noqa: PTH123
+            ):
+                if marker in b"\0" + environ.read():
+                    found.append(psutil.Process(pid))
         return found
 
     def kill_everything(self, spare=list):

@@ -34,9 +34,9 @@ def test_the_main_job(main_job):
 
 
 @pytest.mark.slow
-def test_the_main_job_as_another_user_than_root(main_job, ws):
+def test_the_main_job_as_another_user_than_root(real_cache, ws):
     home = ws.path.parent
-    shutil.copytree(main_job[0].cache / "downloads", ws.cache / "downloads")  # it has no network
+    shutil.copytree(real_cache / "downloads", ws.cache / "downloads")  # it has no network
     options = {"within": as_stranger(home), "env": {"HOME": home}}
     result = ws.run("new-report", "run-fabtests", program="inv", **options)
     assert result.stdout.endswith("PASSED: 75 passed, 0 failed, 28 skipped\n")

@@ -77,9 +77,9 @@ def test_cleanup_runs_no_test(ws):
 
 
 @pytest.fixture(scope="module")
-def hosts(main_job, tmp_path_factory):
+def hosts(real_cache, tmp_path_factory):
     """They lack the cache, so libfabric is copied to them."""
-    with lab(tmp_path_factory.mktemp("hosts"), 2, "--private", main_job[0].cache) as up:
+    with lab(tmp_path_factory.mktemp("hosts"), 2, "--private", real_cache) as up:
         yield up
 
 

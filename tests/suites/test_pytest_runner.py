@@ -25,9 +25,8 @@ def test_it(cmdline_args, name):
 
 
 @pytest.fixture
-def built(main_job):
-    (suite,) = (one for name, one in main_job[0].suites().items() if name.startswith("fabtests"))
-    return Path(suite["properties"]["prefix"])
+def built(real):
+    return Path(real.run("build", "--out", real.tmp / "build").stdout.strip())
 
 
 @pytest.fixture

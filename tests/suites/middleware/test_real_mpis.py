@@ -12,9 +12,9 @@ USED = "2 ranks on 2 hosts used the libfabric under test through tcp"
 
 
 @pytest.fixture(scope="module")
-def hosts(main_job, tmp_path_factory):
+def hosts(real_cache, tmp_path_factory):
     require("mpirun.openmpi", "mpicc.openmpi", "g++")
-    with lab(tmp_path_factory.mktemp("hosts"), 2, "--private", main_job[0].cache) as up:
+    with lab(tmp_path_factory.mktemp("hosts"), 2, "--private", real_cache) as up:
         yield up
 
 

@@ -2,11 +2,9 @@
 
 import re
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
-from tests.conftest import REAL_CACHE
 from tests.lab.netns import own_network
 from tests.lab.workspace import Workspace, require
 
@@ -24,9 +22,9 @@ timeout = "40s"
 """
 
 
-def test_run_tests_builds_each_configuration_once_and_passes(tmp_path):
+def test_run_tests_builds_each_configuration_once_and_passes(tmp_path, kept_cache):
     require("autoreconf", "valgrind", "strace", "mpirun", "mpicc")
-    ws = Workspace(tmp_path, REAL_CACHE and Path(REAL_CACHE))
+    ws = Workspace(tmp_path, kept_cache)
     ws.write("fabci.toml", KNOWN)
     # This one downloads the source, which the tests cannot do from their own network.
     said = ws.finish(ws.start("ucx.prepare"), timeout=3600).stderr

@@ -1,0 +1,53 @@
+"""Which tests `make test` runs, and in which part of `make test-full` each of the others is.
+
+A pattern is a test's id without the leading `tests/`, or the start of one, and `*` matches any
+text. Run as a program, this prints the names of the parts of `make test-full`.
+"""
+
+import re
+
+FAST = "fast"
+"""The part that `make test` runs: every test that is neither marked `slow` nor listed in SLOW."""
+
+SLOW = ()
+"""Tests that cost too much for `make test`. They count as marked `slow`."""
+
+PARTS = {
+    "fabtests": ("suites/test_fabtests_real.py", "suites/test_multinode.py"),
+    "runners": ("suites/test_pytest_runner.py", "suites/test_upstream_runner.py"),
+    "schedulers": ("schedulers/", "pipelines/"),
+    "cloud": ("cloud/",),
+    "ab": ("analysis/test_ab.py",),
+    "bisect": ("analysis/test_bisect.py",),
+    "manual": ("test_manual", "test_adoption_", "test_ci_recipes.py"),
+    "container": ("test_container.py",),
+    "mpich": ("builds/test_middleware.py",),
+    "mpi": ("suites/middleware/",),  # after mpich, whose build it finds in the cache
+    "ucx": ("suites/ucx/test_from_source.py",),
+    "faults-local": ("campaign/*[local-",),
+    "faults-ssh": ("campaign/*[ssh-",),
+    "faults-cluster": ("campaign/*[slurm-", "campaign/*[moto-"),
+}
+"""The slow tests of each part. A part should take at most 20 minutes on 2 cores."""
+
+OTHER = "other"
+"""The part for the slow tests that PARTS does not list."""
+
+FULL = (OTHER, *PARTS)
+
+
+def matches(test_id, patterns):
+    return any(
+        re.match("tests/" + re.escape(pattern).replace(r"\*", ".*"), test_id)
+        for pattern in patterns
+    )
+
+
+def part_of(test_id, is_marked_slow):
+    if not is_marked_slow and not matches(test_id, SLOW):
+        return FAST
+    return next((name for name, patterns in PARTS.items() if matches(test_id, patterns)), OTHER)
+
+
+if __name__ == "__main__":
+    print(*FULL)
