@@ -2,15 +2,28 @@
 
 import gc
 import itertools
+import os
 import re
+import signal
 import sys
 from pathlib import Path
 
 from invoke.exceptions import Exit, ParseError
+from invoke.parser.argument import Argument
 from invoke.program import Program
 
-from fabci.model.errors import EXIT_USAGE, nearest
+from fabci.model.errors import EXIT_INFRASTRUCTURE, EXIT_USAGE, explain, nearest
 from fabci.tasks import namespace
+from fabci.tasks._core_flags import TIME_LIMITS
+
+_NO_EFFECT = "Has no effect on fabci's tasks."
+_CORE_HELP = {
+    **dict.fromkeys(("echo", "hide", "prompt-for-sudo-password", "pty", "warn-only"), _NO_EFFECT),
+    "command-timeout": f"Is refused. {TIME_LIMITS}.",
+    "config": "Invoke's own configuration file. Give fabci's settings after the task's name.",
+    "dry": "Give each task --dry-run. A task that has none is refused.",
+}
+_INVOKE_CONFIG_SUFFIXES = (".json", ".py", ".yaml", ".yml")
 
 
 class _Program(Program):
@@ -18,6 +31,20 @@ class _Program(Program):
         from importlib.metadata import version  # slow to import
 
         print(f"fabci {version('fabci')}")
+
+    def core_args(self) -> list[Argument]:
+        arguments = super().core_args()
+        for argument in arguments:
+            argument.help = _CORE_HELP.get(argument.names[0], argument.help)
+        return arguments
+
+    def update_config(self, merge: bool = True) -> None:
+        if self.args["command-timeout"].value:
+            raise Exit(f"fabci: --command-timeout would limit nothing. {TIME_LIMITS}", EXIT_USAGE)
+        if (config := self.args.config.value) and not config.endswith(_INVOKE_CONFIG_SUFFIXES):
+            problem = "would be read by Invoke. Put --config after the task's name"
+            raise Exit(f"fabci: {config} {problem}", EXIT_USAGE)
+        super().update_config(merge)
 
     def parse_core_args(self) -> None:
         super().parse_core_args()
@@ -54,12 +81,28 @@ def _explain(error: ParseError) -> str:
     return f'unknown {"flag" if flag else "task"} "{shown}". {hint}'
 
 
+def _run(program: Program) -> None:
+    """Tasks see to their own output. This is for Invoke's: the help, the list and the version."""
+    try:
+        try:
+            program.run(sys.argv)
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python's flush at exit fails again
+        if isinstance(error, BrokenPipeError):
+            sys.exit(128 + signal.SIGPIPE)  # quietly, as any program that `head` cuts off
+        print(f"fabci: {explain(error)}", file=sys.stderr)
+        sys.exit(EXIT_INFRASTRUCTURE)
+
+
 def main() -> None:
     named = {word.replace("_", "-").removeprefix("--help=") for word in sys.argv}
     for name in namespace.task_names:
         namespace[name].may_be_called = name in named
     program = _Program(namespace=namespace, name="fabci", binary="fabci", binary_names=["fabci"])
     try:
-        program.run(sys.argv)
+        _run(program)
     finally:
         gc.freeze()  # spares the exit a search for garbage

@@ -102,6 +102,7 @@ class Engine:
         for one in active:
             attempt, one.attempt = one.attempt, None
             if attempt and attempt.started:
+                self.watch.show_rest(one, attempt)
                 self._conclude(
                     one, attempt, Ending(Outcome.ERROR, reason, infrastructure, is_final=True)
                 )

@@ -9,10 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fabci.model.errors import InfrastructureError
+from fabci.model.errors import InfrastructureError, explain
 from fabci.pipelines import verdicts
 from fabci.pipelines.state import Attempt, Progress
 from fabci.pipelines.verdicts import Ending
+from fabci.reports.details import short_path
 from fabci.run import Run
 from fabci.schedulers.protocol import Scheduler, State, Status
 from fabci.schedulers.script import start_of
@@ -71,15 +72,20 @@ class Watch:
             else:
                 ending = self._own_ending(one, attempt, scheduler)
                 is_over = ending is not None
-            if attempt.started and (is_over or may_look):
-                self._follow(one, attempt, to_the_end=is_over)
+            if attempt.started and may_look and not is_over:
+                self._follow(one, attempt, to_the_end=False)
             if not is_over and (ending := self._overdue(one, attempt)):
                 scheduler.cancel([attempt.id])
                 if not (is_over := not (scheduler.is_batch and attempt.started)):
                     self._await_departure(attempt, ending)
             if is_over:
-                self._logs.pop(attempt.log, None)
+                self.show_rest(one, attempt)
                 yield one, ending
+
+    def show_rest(self, one: Progress, attempt: Attempt) -> None:
+        """Stream the output that is left of a job that has ended or has been cancelled."""
+        self._follow(one, attempt, to_the_end=True)
+        self._logs.pop(attempt.log, None)
 
     def _ask(self, scheduler: Scheduler, ids: Sequence[str]) -> None:
         now = time.monotonic()
@@ -158,22 +164,34 @@ class Watch:
     def _follow(self, one: Progress, attempt: Attempt, *, to_the_end: bool) -> None:
         log, path = self._logs[attempt.log], Path(attempt.log)
         try:
-            if (size := path.stat().st_size) <= log.offset and not (to_the_end and log.rest):
+            if (size := path.stat().st_size) < log.offset and to_the_end and self._options.stream:
+                self._show(one, [f"[... the rest is left out here: see {short_path(path)} ...]"])
+            if size <= log.offset and not (to_the_end and log.rest):
                 return
             with path.open("rb") as file:
-                file.seek(max(log.offset, size - _MOST_AT_ONCE))
-                data = file.read(max(0, size - file.tell())) if self._options.stream else b""
-        except OSError:
+                start = file.seek(max(log.offset, size - _MOST_AT_ONCE))
+                data = file.read(max(0, size - start)) if self._options.stream else b""
+        except OSError as error:
+            if to_the_end and log.offset and self._options.stream:
+                self._show(one, [f"[... any further output is not shown: {explain(error)} ...]"])
             return
+        if start > log.offset and data:
+            # The gap ends with a whole line, so that no part of a secret comes after it.
+            cut, _, data = data.partition(b"\n")
+            missed = start - log.offset + len(cut) + 1 + len(log.rest.encode())
+            self._show(one, [f"[... {missed} bytes left out here: see {short_path(path)} ...]"])
+            log.rest = ""
+            log.decoder.reset()
         log.offset, log.changed = size, time.time()
         *lines, log.rest = (log.rest + log.decoder.decode(data)).split("\n")
         if log.rest and (to_the_end or len(log.rest) > _LONGEST_LINE):
             lines, log.rest = [*lines, log.rest], ""
         if lines:
-            text = self._run.supervisor.secrets.mask_log("\n".join(lines))
-            self._run.console.note(
-                "\n".join(f"{one.job.name} | {line}" for line in text.split("\n"))
-            )
+            self._show(one, lines)
+
+    def _show(self, one: Progress, lines: Sequence[str]) -> None:
+        text = self._run.supervisor.secrets.mask_log("\n".join(lines))
+        self._run.console.note("\n".join(f"{one.job.name} | {line}" for line in text.split("\n")))
 
 
 def _time_of(path: Path) -> float:

@@ -92,6 +92,7 @@ def load_settings(
     suites: bool = False,
     on_ec2: bool = False,
     left: Mapping[Path, dict[str, Any]] | None = None,
+    environ: Mapping[str, str] = os.environ,
 ) -> Settings:
     """With `project`, a source that names no project is that one's, and another's is dropped.
 
@@ -113,11 +114,11 @@ def load_settings(
             layers.add_table(path, read_toml(path))
         for path, table in (left or {}).items():
             layers.add_table(path, table)
-        layers.add_overrides(_legacy_variables(os.environ), here)
-        layers.add_overrides(_named(_STEP_VARIABLES, os.environ), here)
+        layers.add_overrides(_legacy_variables(environ), here)
+        layers.add_overrides(_named(_STEP_VARIABLES, environ), here)
         if on_ec2 or (pipeline or "").startswith("aws-"):
-            layers.add_overrides(_named(_AWS_VARIABLES, os.environ), here)
-        layers.add_overrides(_variables(os.environ), here)
+            layers.add_overrides(_named(_AWS_VARIABLES, environ), here)
+        layers.add_overrides(_variables(environ), here)
         if project:
             layers.add_overrides([Override("project", project, "the task")], here)
         layers.add_overrides(flags, here)
@@ -169,8 +170,9 @@ def setting_types() -> dict[str, types.Type]:
 
 def variables_in_effect(*, on_ec2: bool = False) -> dict[str, str]:
     """The environment variables that change a setting."""
-    overrides = (*_legacy_variables(os.environ), *_variables(os.environ))
-    names = [*(override.given_by for override in overrides), "FABCI_CONFIG"]
+    known = {variable_for(key) for key in setting_types()}
+    names = [override.given_by for override in _legacy_variables(os.environ)]
+    names += [*(name for name in os.environ if name in known), "FABCI_CONFIG"]
     names += [*_AWS_VARIABLES, "slave_security_group"] if on_ec2 else []
     return {name: os.environ[name] for name in names if os.environ.get(name)}
 

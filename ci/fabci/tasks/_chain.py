@@ -24,7 +24,8 @@ Planned = tuple[FabciTask, dict[str, Any]]
 
 
 class Chain:
-    def __init__(self, argv: Sequence[str]) -> None:
+    def __init__(self, argv: Sequence[str], *, is_dry: bool = False) -> None:
+        self._is_dry = is_dry
         self._ahead = list(_calls(argv[1:]))
         self._inherited: dict[str, str] = {}
         self._launches = any(task.typed_name in COST_MONEY for task, _ in self._ahead)
@@ -77,7 +78,7 @@ class Chain:
 
     def _stand_by(self) -> None:
         own = next((flags for task, flags in self._ahead if task.typed_name == ON_EXIT), None)
-        if own is None:
+        if own is None or self._is_dry:
             return
         made_after = repr(self._began) if self._launches else None
         flags = {**self._inherited, "fleet": self._fleet, "made_after": made_after, **own}
@@ -90,7 +91,7 @@ class Chain:
 def chain_of(context: Context) -> Chain:
     """The tasks of one call share their context's configuration."""
     if not (chain := _chains.get(id(context.config))):
-        chain = _chains[id(context.config)] = Chain(sys.argv)
+        chain = _chains[id(context.config)] = Chain(sys.argv, is_dry=context.config.run.dry)
         weakref.finalize(context.config, _chains.pop, id(context.config))
     return chain
 

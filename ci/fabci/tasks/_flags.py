@@ -13,6 +13,7 @@ from invoke.parser.argument import Argument
 from invoke.tasks import Task
 
 from fabci.model.errors import UsageError, unknown
+from fabci.tasks._core_flags import with_core_flags
 
 if TYPE_CHECKING:
     from fabci.tasks._call import Call
@@ -96,6 +97,8 @@ class FabciTask(Task[Any]):
         self.reads_settings_file = True
         self.must_run = False
         """Neither a broken settings file nor having run already keeps it from running."""
+        self.needs_only_state = False
+        """With broken settings, it runs with its flags and the state directory alone."""
         self.may_be_called = True
         """False spares the parser this task's flags."""
 
@@ -174,7 +177,7 @@ class FabciTask(Task[Any]):
             raise TypeError(f"{self.name} takes an Invoke context, then keyword arguments")
         if stray := sorted(flags.keys() - self.flags.keys()):
             raise TypeError(f"{self.name} has no flag {stray[0]}")
-        call_task(self, args[0], flags)
+        call_task(self, args[0], with_core_flags(self, args[0], flags))
         self.times_called += 1
 
 

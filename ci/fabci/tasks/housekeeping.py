@@ -44,3 +44,6 @@ def cleanup(call: Call) -> None:
             call.say([step.text])
             call.exit_code = call.exit_code or EXIT_INFRASTRUCTURE * step.failed
     call.say([] if step else ["nothing to clean up"])
+
+
+cleanup.needs_only_state = True
