@@ -54,3 +54,10 @@ def test_a_value_before_another_command_is_masked_wherever_it_occurs():
 def test_a_masked_name_keeps_its_result():
     log = fabtests_lines(("fi_mr A_KEY=horses", "Fail")) + fabtests_totals(0, 0, 1)
     assert verdicts(log) == [("fi_mr A_KEY=***", "failed")]
+
+
+def test_two_tests_that_differ_only_in_a_secret_keep_their_own_results():
+    rows = ("fi_mr --token=first1", "Fail"), ("fi_mr --token=second2", "Pass")
+    names, outcomes = zip(*verdicts(fabtests_lines(*rows) + fabtests_totals(1, 0, 1)), strict=True)
+    assert outcomes == ("failed", "passed")
+    assert len(set(names)) == 2 and all(name.startswith("fi_mr --token=***") for name in names)

@@ -1,25 +1,47 @@
 """Keeps secrets out of logs and reports."""
 
 import functools
+import hashlib
 import html
 import itertools
 import os
 import re
 import shlex
 import string
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-_WORDS = r"\w*TOKEN|\w*PASSWORD|PASSWD|SECRETS?|CREDENTIALS?|PAT|APIKEY|KEY"
-_SECRET_NAME = re.compile(rf"(?:^|_)(?:{_WORDS})(?:_|$)", re.IGNORECASE)
-_ONLY_POINTS_AT_ONE = re.compile(r"_(?:DIR|FILE|PATH|NAME|SOCK|URL)$|CACHE_KEY$", re.IGNORECASE)
+from fabci.model import secret_names
+from fabci.model.secret_names import is_ordinary_word, is_secret
+
 _URL_CREDENTIALS = re.compile(r"://(?!git@)([^/\s'\"<>]{1,2048})@")
 # One pattern per word, because a search that starts with a literal is many times faster.
-_ASSIGNMENTS = [
-    re.compile(rf"{word}(?:S?_[A-Z\d_]{{0,64}}|S)?=")
-    for word in ("TOKEN", "PASSWORD", "PASSWD", "SECRET", "CREDENTIAL", "PAT", "KEY")
-]
+_ASSIGNMENTS = [re.compile(rf"{word}[A-Z\d_]{{0,64}}=") for word in secret_names.VARIABLE_WORDS]
 _ANY_ASSIGNMENT = re.compile(r"=(?<=[A-Z\d_]=)")
+# The end of an option such as --db-password, or of a header such as X-Auth-Token.
+_OPTION_END = re.compile(
+    r"-(?i:passw(?:or)?d|pass(?:phrase)?|pwd|token|secret|jwt|auth|credentials?"
+    r"|(?:api|access|secret)[-_]?key)(?:=| +|(?P<header>: *))"
+)
+_CREDENTIAL_HINTS = ("-pass", "-pwd", "token", "secret", "-jwt", "auth", "-cred", "key", "bearer")
+_NO_SECRET_OPTION = re.compile(
+    r"-+(?:no|ask|use|with|without|enable|disable|jobserver|max|num|must|expect)(?:-|$)"
+)
+_AUTHORIZATION = re.compile(
+    r"""(?:uthorization|UTHORIZATION)["']?: *["']?(?i:(?:bearer|basic|token|negotiate) +)?"""
+    r"([\w.~+/-]{6,}=*)"
+)
+_BEARER = re.compile(r"Bearer +((?=[A-Za-z.~+/_-]*\d)[\w.~+/-]{8,}=*)")
+# What follows an option and is not its secret: a mask, a reference to a variable, or prose.
+_NO_VALUE = re.compile(
+    r"""['"\\]*(?:\*{3}|\*+(?![^\s'"]))|\\?"?(?:\$(?!')|`)|[{<|&;]"""
+    r"|(?<= )(?:-|(?:is|or|and|to|must|needs|requires|option|flag)\s)"
+)
+_REQUOTED = "'\"'\""
+"""`shlex.quote` writes this before each single quote of the text that it quotes."""
+_TAGGED = re.compile(r"\*{3}[0-9a-f]{8}")
+_FLAGS_THAT_NAME = {*secret_names.NAMING_FLAGS, *secret_names.COMMAND_FLAGS}
 _TAKES_CODE = re.compile(r"--(?:command|server|client|task|ci)|-[a-z]*c")
 _AS_WRITTEN = re.compile(r"""\b(\w+)=((?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s;&|()<>'"\\])+)""")
 _NEXT_IN_LIST = re.compile(r",(?=\w+=)")
@@ -38,8 +60,6 @@ _LONGEST_TAG = 4096
 _QUERY = re.compile(rf"""\?[\w.-]{{1,80}}=(?:(?!{_STRUCTURE})[^\s'"<]){{1,8192}}""", re.ASCII)
 _PARAMETER = re.compile(r"(?<=[?&;])([\w.-]{1,80})=([^&#]+)")
 _LOOKS_RANDOM = re.compile(r"(?!0x)(?=.*\d)(?=.*[A-Za-z]).{8,512}")
-_SHORTEST = 6
-"""Masking a value such as `1` would garble every log and protect nothing."""
 _SHORTEST_LINE = 16
 _MOST_FROM_LOGS = 100
 MASK = "***"
@@ -47,14 +67,23 @@ _Cover = Callable[[str], str]
 
 
 class Secrets:
-    """The values of variables whose names say token, password or key, and URL credentials."""
+    """Masks the values of secret variables, and credentials in options, headers and URLs.
+
+    A value that is an ordinary word is left where it is part of a test's name. Otherwise
+    `DB_PASSWORD=sockets` would rename every test of that provider.
+    """
 
     def __init__(self) -> None:
         self._values: list[str] = []
+        self._words: list[str] = []
+        """The values that are ordinary words, which `_values` does not hold."""
         self._from_logs: set[str] = set()
+        self._learning = threading.Lock()
 
     def learn(self, env: Mapping[str, str | None]) -> None:
-        found = {value for name, value in env.items() if value and _is_secret(name, value)}
+        found = {value for name, value in env.items() if value and is_secret(name, value)}
+        if not found:
+            return
         # A log gives each line of a key file its own prefix and line end.
         lines = (line.strip() for value in found for line in value.splitlines())
         found |= {line for line in lines if len(line) >= _SHORTEST_LINE}
@@ -64,7 +93,11 @@ class Secrets:
         for _ in range(2):  # as they look in a quoted command, and in one that quotes that
             found |= {value.replace("'", "'\"'\"'") for value in found}
         # Longest first, so that a secret that contains another is masked whole.
-        self._values = sorted({*self._values, *found, *in_xml, *traced}, key=len, reverse=True)
+        with self._learning:
+            every = {*self._values, *self._words, *found, *in_xml, *traced}
+            ordered = sorted(every, key=lambda value: (-len(value), value))
+            self._words = [value for value in ordered if is_ordinary_word(value)]
+            self._values = [value for value in ordered if value not in self._words]
 
     def learn_from_download(self, url: str) -> None:
         """Any query may be a signature, whatever its parameters are called."""
@@ -72,7 +105,9 @@ class Secrets:
             self.learn({"SECRET": url.partition("?")[2]})
 
     def learn_from_words(self, words: Iterable[str], *, in_code: bool = False) -> None:
-        """From each `NAME=VALUE` in a command line, or in a command that is one of its words."""
+        """From each `NAME=VALUE`, option and header in a command line, or in one of its words."""
+        words = list(words)
+        self._learn_from_options(words)
         for before, word in itertools.pairwise(["", *words]):
             if "=" not in word:
                 continue
@@ -92,32 +127,66 @@ class Secrets:
                     self.learn({name: value})
             self.learn_from_words((one for one in inner if one != word), in_code=in_code)
 
+    def _learn_from_options(self, words: list[str]) -> None:
+        def learn(secret: str) -> str:
+            self.learn({"SECRET": secret})
+            return secret
+
+        # In `--arg=--password --arg=x`, the option and its value are values of fabci's flags.
+        passed_on = [re.sub(r"^--[\w-]*args?(?:=|$)", "", word) for word in words]
+        pairs = itertools.pairwise(filter(None, passed_on))
+        for text in (*words, *(shlex.join(pair) for pair in pairs if pair[0].startswith("-"))):
+            if " " in text or "=" in text:
+                _mask_credentials(text, learn)
+
     def mask(self, text: str) -> str:
-        return self._replace(text, self._values, lambda _: MASK)
+        return _mask_credentials(self._replace(text, self._values, _masked), _masked)
 
     def mask_name(self, name: str) -> str:
-        """Mask what identifies a test: its name, its suite's name, or a property of its suite."""
-        return str(self.mask_all(name))
+        """Mask what identifies a test: its name, its suite's name, or a property of its suite.
+
+        Each mask ends in a digest of its secret, so names that differ only there stay different.
+        """
+        name = self._replace(name, self._values, _tagged, is_name=True)
+        return _encodable(_mask_credentials(name, _tagged))
 
     def mask_log(self, text: str) -> str:
         """Also masks what the log itself assigns to a secret's name, as `set -x` shows it."""
-        return self.mask(self._mask_named(text, lambda _: MASK))
+        return self._mask_log(text, _masked, lambda value: value)
 
     def blot(self, data: bytes) -> bytes:
         """Mask a log and keep its length."""
-        values = [os.fsencode(value).decode("latin-1") for value in self._values]
-        text = self._mask_named(data.decode("latin-1"), _stars)
-        return self._replace(text, [*values, *self._from_logs], _stars).encode("latin-1")
+        text = self._mask_log(
+            data.decode("latin-1"), _stars, lambda value: os.fsencode(value).decode("latin-1")
+        )
+        return text.encode("latin-1")
 
     def mask_all(self, data: Any) -> Any:
         """Mask every string in JSON-like data, and make it encodable as UTF-8."""
         if isinstance(data, str):
-            return self.mask(data).encode("utf-8", "backslashreplace").decode()
+            return _encodable(self.mask(data))
         if isinstance(data, list):
             return [self.mask_all(item) for item in data]
         if isinstance(data, dict):
-            return {key: self.mask_all(item) for key, item in data.items()}
+            return {key: self._mask_entry(str(key), item) for key, item in data.items()}
         return data
+
+    def _mask_entry(self, key: str, item: Any) -> Any:
+        """A stored flag or variable is masked as it would be on a command line."""
+        flag = key.lower().removeprefix("fabci_")
+        if not self._words or flag not in _FLAGS_THAT_NAME or not isinstance(item, str | list):
+            return self.mask_all(item)
+        if isinstance(item, list):
+            return [self._mask_entry(key, one) for one in item]
+        return self.mask_all(f"--{flag}={item}").partition("=")[2]
+
+    def _mask_log(self, text: str, cover: _Cover, as_in_log: Callable[[str], str]) -> str:
+        if has_credentials := _may_hold_credentials(text):
+            _mask_credentials(text, self._remember)
+        text = self._mask_named(text, cover)
+        # Known values go first: an option's pattern would end at a space within one.
+        text = self._replace(text, list(map(as_in_log, self._values)), cover)
+        return _mask_credentials(text, cover) if has_credentials else text
 
     def _mask_named(self, text: str, cover: _Cover) -> str:
         for pattern in _ASSIGNMENTS if _ANY_ASSIGNMENT.search(text) else ():
@@ -132,10 +201,10 @@ class Secrets:
             before, at = text[max(0, found.start() - 64) : found.start()], found.end()
             lead = before.rstrip(_NAME_CHARACTERS)
             name = before[len(lead) :] + found[0][:-1]
-            if not _names_a_secret(name):
+            if not is_secret(name, "any value"):
                 continue
             value = _value_pattern(_attribute_quote(text, at), lead.endswith("'")).match(text, at)
-            if value and value.lastindex and len(secret := value[value.lastindex]) >= _SHORTEST:
+            if value and value.lastindex and is_secret(name, secret := value[value.lastindex]):
                 self._remember(secret)
                 pieces += [text[done : value.start(value.lastindex)], cover(secret)]
                 done = at = value.end(value.lastindex)
@@ -147,12 +216,12 @@ class Secrets:
         if not name or not value:
             return tag
         group = 2 if value[3] is None else 3
-        if not _is_secret(name[2] or name[3] or "", value[group]):
+        if not is_secret(name[2] or name[3] or "", value[group]):
             return tag
         self._remember(value[group])
         return tag[: value.start(group)] + cover(value[group]) + tag[value.end(group) :]
 
-    def _remember(self, value: str) -> None:
+    def _remember(self, value: str) -> str:
         """Only a value that cannot be a word or a figure is safe to mask all over a log."""
         # In a command, what follows `&` or `;` may be no part of the value.
         for one in (value, re.split("[&;]", value, maxsplit=1)[0]):
@@ -160,16 +229,81 @@ class Secrets:
             if is_new and one.isascii() and _LOOKS_RANDOM.fullmatch(one):
                 self._from_logs.add(one)
                 self.learn({"SECRET": one})
+        return value
 
-    @staticmethod
-    def _replace(text: str, values: list[str], cover: _Cover) -> str:
+    def _replace(
+        self, text: str, values: list[str], cover: _Cover, *, is_name: bool = False
+    ) -> str:
         for value in values:
-            text = text.replace(value, cover(value))
+            if value in text:
+                text = text.replace(value, cover(value))
+        for word in self._words:
+            if word in text:
+                text = (_mask_assigned_word if is_name else _mask_word)(text, word, cover)
         if "?" in text:
             text = _QUERY.sub(lambda found: _mask_query(found[0], cover), text)
         if "@" not in text:
             return text
         return _URL_CREDENTIALS.sub(lambda found: f"://{cover(found[1])}@", text)
+
+
+def _mask_word(text: str, word: str, cover: _Cover) -> str:
+    """Mask a word everywhere but in the names of tests."""
+    pattern = re.compile(rf"({secret_names.TEST_NAMES})|{re.escape(word)}", re.MULTILINE)
+    return pattern.sub(
+        lambda found: _mask_assigned_word(found[0], word, cover) if found[1] else cover(word), text
+    )
+
+
+def _mask_assigned_word(name: str, word: str, cover: _Cover) -> str:
+    """Mask a word in a test's name only where it follows a secret's `NAME=`."""
+    return re.sub(
+        rf"""(?<!\w)(\w+)(=['"]*){re.escape(word)}""",
+        lambda found: found[1] + found[2] + cover(word) if is_secret(found[1], word) else found[0],
+        name,
+    )
+
+
+def _may_hold_credentials(text: str) -> bool:
+    """Looking for fixed words is many times faster than the patterns, and most text has none."""
+    if "-" not in text and " " not in text and ":" not in text:
+        return False
+    lowered = text.lower()
+    return any(hint in lowered for hint in _CREDENTIAL_HINTS)
+
+
+def _mask_credentials(text: str, cover: _Cover) -> str:
+    """Mask the values of options such as `--password`, and of headers such as `Authorization`."""
+    if not _may_hold_credentials(text):
+        return text
+    for pattern in (_AUTHORIZATION, _BEARER):
+        text = pattern.sub(lambda found: _mask_header(found, cover), text)
+    pieces, done, at = [], 0, 0
+    while found := _OPTION_END.search(text, at):
+        before, at = text[max(0, found.start() - 64) : found.start() + 1], found.end()
+        lead = before.rstrip(_NAME_CHARACTERS + "-")
+        start = before[len(lead) :]
+        if found["header"] is None:
+            takes_secret = start.startswith("-") and not _NO_SECRET_OPTION.match(start)
+        else:
+            takes_secret = start.lower().startswith(("x-", "private-", "job-", "deploy-"))
+        at += len(_REQUOTED) * text.startswith(_REQUOTED + "'", at)
+        if not takes_secret or _NO_VALUE.match(text, at):
+            continue
+        is_quoted = lead.endswith("'") and found[0].endswith("=") and not lead.endswith("='")
+        value = _value_pattern(_attribute_quote(text, at), is_quoted).match(text, at)
+        if value and value.lastindex and (secret := value[value.lastindex]):
+            pieces += [text[done : value.start(value.lastindex)], cover(secret)]
+            done = at = value.end(value.lastindex)
+    return "".join([*pieces, text[done:]]) if pieces else text
+
+
+def _mask_header(found: re.Match[str], cover: _Cover) -> str:
+    """A word is no credential: it is a scheme before a mask, or prose, as in `failed`."""
+    has_scheme = not found[0][: -len(found[1])].rstrip(" '\"").endswith(":")
+    if not has_scheme and is_ordinary_word(found[1]):
+        return found[0]
+    return found[0].removesuffix(found[1]) + cover(found[1])
 
 
 def _shell_words(text: str) -> list[str]:
@@ -180,7 +314,7 @@ def _shell_words(text: str) -> list[str]:
 
 def _mask_query(query: str, cover: _Cover) -> str:
     return _PARAMETER.sub(
-        lambda found: f"{found[1]}={cover(found[2])}" if _is_secret(*found.groups()) else found[0],
+        lambda found: f"{found[1]}={cover(found[2])}" if is_secret(*found.groups()) else found[0],
         query,
     )
 
@@ -210,14 +344,22 @@ def _value_pattern(attribute_quote: str, name_is_quoted: bool) -> re.Pattern[str
     return re.compile("|".join([*forms, f"({bare})"]), re.ASCII)
 
 
-def _names_a_secret(name: str) -> bool:
-    name = name.replace(".", "_").replace("-", "_")
-    return bool(_SECRET_NAME.search(name)) and not _ONLY_POINTS_AT_ONE.search(name)
+def _masked(secret: str) -> str:
+    return secret if _TAGGED.fullmatch(secret) else MASK
 
 
-def _is_secret(name: str, value: str) -> bool:
-    return len(value) >= _SHORTEST and _names_a_secret(name)
+@functools.lru_cache(maxsize=4096)
+def _tagged(secret: str) -> str:
+    """Return the mask with a digest, which is slow to compute so that guessing is slow too."""
+    if secret.startswith(MASK):
+        return secret
+    data = secret.encode("utf-8", "backslashreplace")
+    return MASK + hashlib.pbkdf2_hmac("sha256", data, b"fabci test name", 10_000, 4).hex()
 
 
 def _stars(secret: str) -> str:
     return "*" * len(secret)
+
+
+def _encodable(text: str) -> str:
+    return text.encode("utf-8", "backslashreplace").decode()
