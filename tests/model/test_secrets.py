@@ -119,6 +119,7 @@ def test_the_value_of_an_option_is_masked_wherever_it_is_printed(words):
 def test_an_ordinary_word_stays_in_names_and_nowhere_else():
     secrets = knowing(DB_PASSWORD="sockets")
     assert secrets.mask_name("fabtests(gcc-sockets)") == "fabtests(gcc-sockets)"
+    assert knowing(MR_KEY="1048576").mask_name("bw[1048576]") == "bw[1048576]"
     assert "sockets" not in secrets.mask_name("login db_password=sockets")
     log = "[ RUN      ] net.sockets\nlogin with {}\n[  FAILED  ] net.sockets (1 ms)\n"
     assert secrets.mask_log(log.format("sockets")) == log.format("***")

@@ -19,7 +19,7 @@ _FIGURE = re.compile(r"[\d.,/%]+")
 _LONGEST_COUNT = 7
 _DIRECTORY = re.compile(r"(?:/[\w.@-]+){2,}/?")
 _WORD = r"(?:[A-Z]?[a-z]{1,12}(?:[A-Z][a-z]{2,12})*|[A-Z]{1,12}|[a-z]{1,4}\d{1,2}|\d{1,4})"
-_WORDS = re.compile(rf"(?=.{{1,24}}$)(?=.*[A-Za-z]){_WORD}(?:[-_./]{_WORD})*")
+_WORDS = re.compile(rf"\d{{1,8}}|(?=.{{1,24}}$)(?=.*[A-Za-z]){_WORD}(?:[-_./]{_WORD})*")
 _CALLS_ITSELF_SECRET = re.compile(r".(?:secret|token|password)|(?:secret|token|password).", re.I)
 
 VARIABLE_WORDS = ("TOKEN", "PASS", "SECRET", "CRED", "PAT", "KEY", "JWT", "PSW", "PW", "AUTH")
@@ -68,5 +68,5 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def is_ordinary_word(value: str) -> bool:
-    """Return whether a value could be in a test's name by chance, as `sockets` or `fi_rdm` can."""
+    """Return whether a value could be in a test's name by chance, like `fi_rdm` or a size."""
     return bool(_WORDS.fullmatch(value)) and not _CALLS_ITSELF_SECRET.search(value)
