@@ -160,3 +160,42 @@ def test_two_prefixes_with_one_name_keep_separate_results(ws):
 
 def test_a_prefix_does_not_silently_beat_build_flags(ws):
     assert "--mode asks for a build" in run(ws, "--mode", "dbg", code=2, unit={"a": "true"}).stderr
+
+
+UNSUPPORTED_PAIRS = {
+    "unit": {"av": "true", "cq": "true"},
+    "functional": {"rdm": sides(38, 38), "msg": sides(38, 38), "dgram": sides(61, 61)},
+}
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ([], "(2 of 3: not supported (ENOSYS)). --allow-empty"),
+        (["--client-args=-D cuda"], "built without CUDA"),
+        (["--provider", "psm3"], "with --interface"),
+    ],
+)
+def test_unit_tests_do_not_stand_in_for_pairs(ws, flags, cause):
+    run(ws, *flags, code=1, **UNSUPPORTED_PAIRS)
+    assert ws.outcomes()["av"] == "passed" and cause in ws.cases()["(suite)"]["reason"]
+
+
+@pytest.mark.parametrize(
+    "flags", [["--allow-empty"], ["--suite", "unit"], ["--exclude", "rdm,msg,dgram"]]
+)
+def test_pairs_that_are_not_wanted_need_not_pass(ws, flags):
+    run(ws, *flags, **UNSUPPORTED_PAIRS)
+    assert ws.outcomes()["av"] == "passed" and "(suite)" not in ws.cases()
+
+
+def test_a_known_failure_is_no_pair_that_passed(ws):
+    ws.write("fabci.toml", '[[known_failures]]\ntest = "rdm"\nreason = "bug 1"\n')
+    said = run(ws, code=1, unit={"av": "true"}, functional={"rdm": sides(1, 1)}).stdout
+    assert "1 of 1: a known failure" in said
+
+
+def test_a_shard_leaves_the_question_of_pairs_to_the_merged_report(ws):
+    run(ws, "--worker", 0, "--nworkers", 2, **UNSUPPORTED_PAIRS)
+    (suite,) = ws.suites().values()
+    assert suite["may_be_empty"] and suite["supporting"] == ["av"]

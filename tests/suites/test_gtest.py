@@ -177,3 +177,46 @@ def test_a_signal_keeps_the_finished_tests(ws, binary):
     process.send_signal(signal.SIGINT)
     ws.finish(process, code=130)
     assert ws.outcomes() == {"A.pass": "passed", "(suite)": "error"}
+
+
+def wrapped(ws, binary, before="", flags=""):
+    return ws.write("wrapper", f'#!/bin/sh\n{before}\nexec "{binary}" "$@" {flags}\n', 0o755)
+
+
+def test_output_that_runs_into_the_listing_hides_no_test(ws, binary):
+    banner, env = "printf 'init devices... '", {"TESTS": "A.fail B.pass B.grün"}
+    ws.run("run-gtest", "--binary", wrapped(ws, binary, banner), env=env, code=1)
+    assert ws.outcomes() == {"A.fail": "failed", "B.pass": "passed", "B.grün": "passed"}
+    without_json = wrapped(ws, binary, banner, "--gtest_output= | grep -v INFO")
+    said = ws.run("run-gtest", "--binary", without_json, "--allow-empty", env=env, code=1).stdout
+    assert "cannot tell which tests" in said and "init devices... A." in said
+
+
+def test_googletests_own_fail_fast_skips_no_test(ws, gtest, binary):
+    ws.write("fabci.toml", '[[known_failures]]\ntest = "A.fail"\nreason = "old"\n')
+    tests = "A.fail A.pass B.fail B.skip"
+    assert "Use --fail-fast" in gtest(tests, "--args=--gtest_fail_fast", code=2).stderr
+    hidden = wrapped(ws, binary, flags="--gtest_fail_fast")
+    ws.run("run-gtest", "--binary", hidden, "--jobs", "1", env={"TESTS": tests}, code=1)
+    outcomes = ws.outcomes()
+    assert [outcomes[name] for name in tests.split()] == ["skipped", "passed", "failed", "skipped"]
+
+
+def test_variables_neither_narrow_the_run_nor_go_unheeded(ws, gtest):
+    env = {"TESTBRIDGE_TEST_ONLY": "A.*", "GTEST_ALSO_RUN_DISABLED_TESTS": "1"}
+    env |= {"GTEST_COLOR": "yes", "GTEST_PRINT_TIME": "0"}
+    gtest("A.pass B.fail B.DISABLED_pass", code=1, **env)
+    assert ws.outcomes() == {"A.pass": "passed", "B.fail": "failed", "B.DISABLED_pass": "passed"}
+
+
+def test_programs_of_one_name_and_variant_keep_their_own_results(ws, binary):
+    def run(directory, tests, code):
+        script = f'#!/bin/sh\nTESTS={tests} exec "{binary}" "$@"\n'
+        program = ws.write(f"{directory}/tests", script, 0o755)
+        ws.run("run-gtest", "--binary", program, "--variant", "v", code=code)
+        return {name: suite["cases"][0]["name"] for name, suite in ws.suites().items()}
+
+    run("one", "A.fail", 1)
+    both = run("two", "A.pass", 0)
+    assert both["gtest(tests-v)"] == "A.fail" and len(both) == 2
+    assert run("two", "A.pass", 0) == both

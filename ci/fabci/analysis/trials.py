@@ -1,5 +1,6 @@
 """A trial: one commit is built through the cache, and a task runs on it in its own directory."""
 
+import contextlib
 import dataclasses
 import itertools
 import re
@@ -22,7 +23,7 @@ from fabci.model.errors import (
     nearest,
 )
 from fabci.model.results import BUILD, TESTS, Case, Outcome, Output, Suite, bad_cases
-from fabci.readers.gtest_list import listed_tests
+from fabci.readers.gtest_list import UnreadableListing, listed_tests
 from fabci.reports.console import Console
 from fabci.reports.details import short_path
 from fabci.reports.directory import RESULTS, OutputDirectory
@@ -117,7 +118,8 @@ class Trials:
     def _known_tests(self, trial: Trial) -> Iterator[str]:
         """From listings, because running them all could take hours."""
         for binary in filter(None, (suite.properties.get("binary") for suite in trial.suites)):
-            yield from listed_tests((ask(binary, "--gtest_list_tests") or "").splitlines())
+            with contextlib.suppress(UnreadableListing):
+                yield from listed_tests((ask(binary, "--gtest_list_tests") or "").splitlines(True))
         listing = trial.directory / "tests.log"
         self.task.call({**self._flags(trial.revision, trial.directory), "dry_run": True}, listing)
         for found in re.finditer(r"^# (.+?)(?:: .*)?$", listing.read_text("utf-8"), re.MULTILINE):

@@ -59,7 +59,7 @@ def _find(run: Run, project: str) -> Source:
     location, ref, sha256 = (
         (settings.source, settings.ref, settings.sha256) if asked else (None, None, None)
     )
-    if location := location or _checkout(project, any_name=asked and not recipe.source):
+    if location := location or checkout_around(project, any_name=asked and not recipe.source):
         return _source_at(run, recipe, location, ref, sha256)
     if recipe.debian and not ref and APT_HELPER.exists():
         try:
@@ -86,7 +86,7 @@ def _is_release_tag(ref: str) -> bool:
         return False
 
 
-def _checkout(project: str, *, any_name: bool) -> str | None:
+def checkout_around(project: str, *, any_name: bool) -> str | None:
     """The directory around the working directory that declares itself to be `project`."""
     here = Path.cwd()
     for directory in (here, *here.parents):

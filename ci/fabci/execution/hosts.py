@@ -78,7 +78,21 @@ class Hosts:
     @property
     def name_parts(self) -> list[str]:
         """For a suite's name. The hosts themselves differ from one allocation to the next."""
-        return [f"{len(self.names)}host{'s' * (len(self.names) > 1)}"] if self.names else []
+        count = len(set(self.names))
+        return [f"{count}host{'s' * (count > 1)}"] if count else []
+
+    @contextlib.contextmanager
+    def only_first(self, count: int | None) -> Iterator[None]:
+        """Set the other hosts aside within the block, for a suite that has no use for them.
+
+        They are not connected to, get no files, and are in no suite's name. None keeps all.
+        """
+        everyone = self.names
+        self.names = everyone[:count]
+        try:
+            yield
+        finally:
+            self.names = everyone
 
     def others(self, names: Sequence[str], options: Ssh) -> "Hosts":
         return Hosts(self._supervisor, self.local, names, options, self._known_hosts)
@@ -89,8 +103,9 @@ class Hosts:
     def connect(self) -> None:
         """Raises HostError, which names every host that cannot be reached."""
         with self._lock:
-            if not self._failure and len(self._connected) < len(set(self.names)):
-                problems = [str(one) for one in self.wait_for_all(0).values() if one]
+            missing = [name for name in self.names if name not in self._connected]
+            if missing and not self._failure:
+                problems = [str(one) for one in self._reach_all(missing, 0).values() if one]
                 self._failure = HostError("\n".join(problems)) if problems else None
         if self._failure:
             raise HostError(str(self._failure))
@@ -99,7 +114,15 @@ class Hosts:
         self, patience: float, settled: Callable[[str, HostError | None], None] = lambda *_: None
     ) -> dict[str, HostError | None]:
         """Try each host at once, and again and again for `patience` seconds."""
-        names = list(dict.fromkeys(self.names))
+        return self._reach_all(self.names, patience, settled)
+
+    def _reach_all(
+        self,
+        names: Sequence[str],
+        patience: float,
+        settled: Callable[[str, HostError | None], None] = lambda *_: None,
+    ) -> dict[str, HostError | None]:
+        names = list(dict.fromkeys(names))
         sockets, deadline = self._prepare(), time.monotonic() + patience
 
         def reach(name: str) -> HostError | None:

@@ -138,6 +138,9 @@ class Suite(Struct, omit_defaults=True):
     """The task that `rerun-failed` calls for it."""
     job: str = ""
     """The job of a pipeline that it came from."""
+    supporting: list[str] = []
+    """The names of cases whose passes do not show that the suite tested what it was asked to, such
+    as the unit tests of a fabtests run that selected client/server pairs."""
 
 
 class Report(Struct):

@@ -55,6 +55,8 @@ class History:
             return {}
 
     def update(self, seconds: Mapping[str, float]) -> None:
+        if not seconds:
+            return
         with contextlib.suppress(OSError, UsageError), locked(self._path.with_suffix(".lock")):
             earlier = read_durations(self._path) if self._path.exists() else {}
             replace_atomically(self._path, encode_durations({**earlier, **seconds}))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from fabci.execution.host import Host
 from fabci.model.commands import PORT, Command, Expect, Ready, Side, Test
 from fabci.model.errors import UsageError
 from fabci.run import Run
+from fabci.suites.items import hosts_needed
+from fabci.suites.naming import name_suite
 from fabci.suites.preview import preview
 
 
@@ -54,10 +57,25 @@ def run_app(run: Run, kind: str, test: Test, *, pin: bool = False) -> None:
     if run.dry_run:
         run.console.say(preview(test, run.hosts.names))
         return
-    with run.suite(f"{kind}({'-'.join([test.name, *run.hosts.name_parts])})", {}) as recorder:
-        if run.hosts.names:
-            test = _provide_programs(run, _pinned(test, list(run.hosts), pin=pin))
-        recorder.run_tests([test], lambda _: run.reproduce(), jobs=1)
+    with run.hosts.only_first(hosts_needed([test])):
+        program = [_identity(side.command) for side in test.sides]
+        name = name_suite(run, kind, [test.name, *run.hosts.name_parts], program)
+        with run.suite(name.text, name.properties) as recorder:
+            if run.hosts.names:
+                test = _provide_programs(run, _pinned(test, list(run.hosts), pin=pin))
+            recorder.run_tests([test], lambda _: run.reproduce(), jobs=1)
+
+
+def _identity(command: Command) -> list[object]:
+    """Return what tells a command from others that may have the same name.
+
+    Any word but an absolute path can mean something else in another directory.
+    """
+    program, *arguments = command.argv
+    found = program if "/" in program else shutil.which(program) or program
+    is_absolute = "/" in program and all(word.startswith("/") for word in arguments)
+    directory = None if is_absolute else command.cwd
+    return [Path(found).absolute(), arguments, sorted(command.env.items()), directory]
 
 
 def _pinned(test: Test, hosts: Sequence[Host], *, pin: bool) -> Test:

@@ -15,6 +15,7 @@ from fabci.model.commands import Command, Side, Test, Verdict
 from fabci.model.results import Case, Outcome, Output
 from fabci.readers.text import excerpt
 from fabci.run import Run
+from fabci.suites.naming import build_choices, name_suite
 from fabci.suites.preview import preview
 
 _VERDICTS = {
@@ -36,7 +37,8 @@ def run_make_check(run: Run, *, allow_empty: bool) -> None:
     assert entry and configuration
     tree, jobs = configuration.tree(entry), options.jobs or len(usable_cpus())
     env = configuration.environment(entry, jobs, ccache=options.ccache)
-    name = f"make-check({label_of(entry.path)})"
+    named = name_suite(run, "make-check", [label_of(entry.path)], build_choices(run.settings))
+    name = named.text
     printed: list[Case] = []
 
     def review(log: Path, verdict: Verdict) -> Verdict:
@@ -54,7 +56,7 @@ def run_make_check(run: Run, *, allow_empty: bool) -> None:
         return
     with (
         Cache(Path(run.settings.cache)).filling(run, entry.path, name, "check"),
-        run.suite(name, build.properties) as recorder,
+        run.suite(name, {**build.properties, **named.properties}) as recorder,
     ):
         for earlier in list(tree.rglob("*.trs")):
             earlier.unlink()

@@ -21,6 +21,7 @@ from fabci.model.results import Measurement, Outcome
 from fabci.run import Run
 from fabci.suites import subject
 from fabci.suites.fabtests.installation import Installation
+from fabci.suites.naming import build_choices, name_suite
 from fabci.suites.preview import preview
 from fabci.suites.ranks import ranks_test
 
@@ -55,17 +56,22 @@ def run_multinode(run: Run, ci: str | None, variant: str | None) -> None:
     chosen = [variant] if variant else [f"{k}={v}" for k, v in sorted(options.env.items())]
     parts = [*subject.cell_parts(settings, cell), shape, options.capability, options.pattern]
     parts += [ci and short_digest(ci)]
-    name = f"multinode({'-'.join(filter(None, [*parts, *chosen]))})"
+    command = [ci and _named(ci), options.iterations, sorted(options.env.items())]
+    named = name_suite(
+        run, "multinode", list(filter(None, [*parts, *chosen])), [command, build_choices(settings)]
+    )
+    name = named.text
     build = None
     with contextlib.suppress(subject.CannotRun):
-        with subject.preparing(run, name, cell, may_skip=False):
+        with subject.preparing(run, name, cell | named.properties, may_skip=False):
             subject.require_devices(run, [provider.core])
             build = subject.libfabric(run) if ci is None else None
         program = program_of(build) if build else _named(ci or "")
         if run.dry_run:
             run.console.say(preview(multinode_test(run, program, provider), run.hosts.names))
             return
-        with run.suite(name, subject.properties_of(build, cell) if build else cell) as recorder:
+        properties = subject.properties_of(build, cell) if build else cell
+        with run.suite(name, properties | named.properties) as recorder:
             test = multinode_test(run, program, provider)
             try:
                 recorder.run_tests([test], lambda _: run.reproduce())

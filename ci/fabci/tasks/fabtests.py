@@ -60,7 +60,7 @@ _option = functools.partial(table_flag, "fabtests")
     _option("cores_per_side", "Cores for each process of a test. Default: 1, for sockets 2."),
     _option("no_pin", "Do not pin the sides of a test to their cores.", bool),
     _option("no_huge_pages", "Do not let malloc use transparent huge pages.", bool),
-    _option("allow_empty", "Succeed even if no test passed.", bool),
+    _option("allow_empty", "Succeed even if no test, or no client/server test, passed.", bool),
     FAIL_FAST,
     RETRIES,
     *SHARD_FLAGS,

@@ -28,6 +28,7 @@ _BUILD = [flag for flag in BUILD_FLAGS if flag.name not in ("project", "mode", "
 _MODE = Flag(
     "mode", "Build to use: devel, release, mpi, java or cuda. Default: the suite's own.", "mode"
 )
+_ALLOW_EMPTY = Flag("allow_empty", "Succeed even if no test passed.", kind=bool)
 _FLAGS = (
     Flag(
         "prefix",
@@ -52,6 +53,7 @@ _FLAGS = (
     Flag("freeze", "Let a crashed program of UCX wait for a debugger.", "ucx.freeze", bool),
     Flag("no_valgrind", "Leave out UCX's valgrind run.", "ucx.valgrind", bool, True),
     Flag("variant", "Tells this run from others in the report."),
+    _ALLOW_EMPTY,
     FAIL_FAST,
     RETRIES,
     *HOST_FLAGS,
@@ -88,7 +90,12 @@ def _run(call: Call, *suites: Suite) -> None:
     from fabci.suites.ucx.driver import Driver
 
     _spread_flags(call)
-    Driver(call.run, call.flags.get("variant"), call.flags.get("mode")).run_all(suites)
+    variant, mode = call.flags.get("variant"), call.flags.get("mode")
+    Driver(call.run, variant, mode, allow_empty=_allows_empty(call)).run_all(suites)
+
+
+def _allows_empty(call: Call) -> bool:
+    return bool(call.flags.get("allow_empty"))
 
 
 def _spread_flags(call: Call) -> None:
@@ -129,7 +136,13 @@ def run_tests(call: Call) -> None:
 
     family = next(iter(call.values("mode", values.one_of("devel", "release"))), None)
     _spread_flags(call)
-    driver.run_tests(call.run, family, call.flags.get("variant"))
+    driver.run_tests(
+        call.run,
+        family,
+        call.flags.get("variant"),
+        allow_empty=_allows_empty(call),
+        may_skip=call.flags.get("missing") == "skip",
+    )
 
 
 @fabci_task(
@@ -149,7 +162,7 @@ def run_hello(call: Call) -> None:
         call.value("args", values.words, ""),
     )
     name = "".join([f"hello-{api}", *words])
-    _run(call, Suite(name, lambda kit: [examples.hello(kit, api, words)]))
+    _run(call, Suite(name, lambda kit: [examples.hello(kit, api, words)], hosts=2, arguments=words))
 
 
 @fabci_task(
@@ -164,13 +177,19 @@ def run_client_server(call: Call) -> None:
     from fabci.model.commands import SERVER
     from fabci.suites.ucx import examples
     from fabci.suites.ucx.catalogue import Suite
+    from fabci.suites.ucx.kit import LOOPBACK_ADDRESS
 
     address = label = call.value("address", values.host_name, "127.0.0.1")
     if call.run.hosts.names and "address" not in call.flags:
         address, label = SERVER, "server"
+    hosts = 1 if LOOPBACK_ADDRESS.fullmatch(address) else 2
     _run(
         call,
-        Suite(f"client-server-{label}", lambda kit: examples.client_server(kit, address, label)),
+        Suite(
+            f"client-server-{label}",
+            lambda kit: examples.client_server(kit, address, label),
+            hosts=hosts,
+        ),
     )
 
 
@@ -184,7 +203,10 @@ def run_io_demo(call: Call) -> None:
 
     words = call.value("args", values.words, "")
     _run(
-        call, dataclasses.replace(catalogue.IO_DEMO, tests=lambda kit: examples.io_demo(kit, words))
+        call,
+        dataclasses.replace(
+            catalogue.IO_DEMO, tests=lambda kit: examples.io_demo(kit, words), arguments=words
+        ),
     )
 
 
@@ -207,7 +229,11 @@ def run_gtest_watchdog_test(call: Call) -> None:
     times = [math.ceil(call.value(name, values.duration, one)) for name, one in defaults.items()]
     _run(
         call,
-        dataclasses.replace(catalogue.WATCHDOG, tests=lambda kit: unit_tests.watchdog(kit, times)),
+        dataclasses.replace(
+            catalogue.WATCHDOG,
+            tests=lambda kit: unit_tests.watchdog(kit, times),
+            arguments=times if defaults.keys() & call.flags.keys() else (),
+        ),
     )
 
 
@@ -227,12 +253,12 @@ def make_clean(call: Call) -> None:
     call.say(upkeep.make_clean(call.run, call.flags.get("mode")))
 
 
-@fabci_task(*_BUILD, *SHARD_FLAGS, TAP, OUT, DRY_RUN, project="ucx")
+@fabci_task(*_BUILD, _ALLOW_EMPTY, *SHARD_FLAGS, TAP, OUT, DRY_RUN, project="ucx")
 def check_make_distcheck(call: Call) -> None:
     """Run `make distcheck` on the release configuration, with gtest."""
     from fabci.suites.ucx import upkeep
 
-    upkeep.distcheck(call.run)
+    upkeep.distcheck(call.run, allow_empty=_allows_empty(call))
 
 
 @fabci_task(
@@ -248,7 +274,6 @@ def check_make_distcheck(call: Call) -> None:
     ),
     Flag("valgrind", "Run the tests under valgrind.", "gtest.valgrind", bool),
     Flag("valgrind_args", "More arguments for valgrind.", "gtest.valgrind_args", list),
-    Flag("allow_empty", "With --binary, succeed even if no test passed.", kind=bool),
     *(_MODE, *_FLAGS),
     project="ucx",
 )
@@ -263,9 +288,7 @@ def run_gtest(call: Call) -> None:
             if flag in (_MODE, *_BUILD) or (flag.setting or "").startswith("ucx."):
                 raise UsageError(f"{flag.option} is for UCX's gtest, but a binary is given")
         _spread_flags(call)
-        run_binary(
-            call.run, call.flags.get("variant"), allow_empty=bool(call.flags.get("allow_empty"))
-        )
+        run_binary(call.run, call.flags.get("variant"), allow_empty=_allows_empty(call))
     else:
         from fabci.suites.ucx import catalogue
 

@@ -73,9 +73,21 @@ def test_a_suite_passes(ws, ucx, task, passes):
 
 def test_perftest_gives_measurements(ws, ucx):
     ucx("ucx.run-ucx-perftest", "--only", r"(uct|ucp|loopback)\]")
-    assert Counter(ran(ws).values()) == {"passed": 6}
+    assert Counter(ran(ws).values()) == {"passed": 6 + 2 * (1 + 3 + 3)}
     figures = ws.cases()["ucx_perftest[lab0 ucp]"]["measurements"]
     assert ("tag_bw overall bandwidth", 8192) in {(one["name"], one["size"]) for one in figures}
+
+
+def test_perftest_fails_the_tests_of_a_broken_function_and_retries_their_batch(ws, ucx):
+    source = ws.write("broken.c", "int ucp_rkey_pack(void) { return -3; }")
+    subprocess.run(["gcc", "-shared", "-fPIC", source, "-o", ws.path / "broken.so"], check=True)
+    flags = ["--only", r"put_bw\[memory ucp\]", "--env", f"LD_PRELOAD={ws.path}/broken.so"]
+    ucx("ucx.run-ucx-perftest", *flags, "--retries", "1", code=1)
+    assert [name for name, one in ran(ws).items() if one != "passed"] == ["put_bw[memory ucp]"]
+    failed = ws.cases()["put_bw[memory ucp]"]
+    assert "ucp_rkey_pack() failed" in failed["reason"] and len(failed["earlier"]) == 1
+    ws.write("fabci.toml", '[[known_failures]]\ntest = "put_bw?memory ucp?"\nreason = "bug 1"\n')
+    assert "PASSED" in ucx("ucx.run-ucx-perftest", *flags, "--out", "known").stdout
 
 
 def test_a_failure_hides_no_later_suite_and_says_how_to_reproduce_it(ws, ucx):
@@ -109,7 +121,9 @@ def test_each_suite_of_run_tests_goes_to_one_worker_and_one_mode(ws):
 
 
 def test_a_ci_build_that_asks_for_no_tests_says_so(ws):
-    result = ws.run("ucx.run-tests", env={"BUILD_NUMBER": "3"})
+    result = ws.run("ucx.run-tests", env={"BUILD_NUMBER": "3"}, code=1)
+    assert "RUN_TESTS" in ws.cases()["(suite)"]["reason"] and "FAILED" in result.stdout
+    result = ws.run("ucx.run-tests", "--allow-empty", env={"BUILD_NUMBER": "3"})
     assert "RUN_TESTS" in result.stderr and "NOTHING TO RUN" in result.stdout
     asked = {"BUILD_NUMBER": "3", "RUN_TESTS": "yes", "JENKINS_NO_VALGRIND": "1"}
     shown = ws.run("ucx.run-tests", "--dry-run", env=asked).stdout
@@ -129,13 +143,22 @@ def test_a_port_in_init_stops_the_run(ws, tmp_path):
 
 
 def test_what_is_missing_is_a_skip_or_on_request_an_error(ws, ucx):
-    assert "armclang" in ws.run("ucx.run-gtest-armclang").stderr
+    assert "no test can run here" in ws.run("ucx.run-gtest-armclang", code=1).stdout
+    assert "armclang" in ws.run("ucx.run-gtest-armclang", "--allow-empty").stderr
     assert set(ws.outcomes().values()) == {"skipped"}
     ws.run("ucx.run-gtest-armclang", "--missing", "error", code=65)
-    ws.run("run-gtest", "--valgrind", "--no-valgrind", "--missing", "error")
+    ws.run("run-gtest", "--valgrind", "--no-valgrind", "--missing", "error", "--allow-empty")
     shard = ["--worker", "1", "--nworkers", "2"]
     assert 'matches "zz"' in ucx("ucx.run-ucp-hello", "--only", "zz", *shard, code=1).stdout
     assert 'matches "zz"' in ucx("ucx.run-tests", "--only", "zz", code=1).stdout
+
+
+def test_a_task_with_nothing_to_run_fails_but_an_empty_share_does_not(ws, ucx):
+    shard = ["--worker", "1", "--nworkers", "2"]
+    assert "can run here" in ucx("ucx.run-ucp-hello", "--only", r"\[cuda", *shard, code=1).stdout
+    assert 'no suite matches "zz"' in ucx("run-gtest", "--only", "zz", code=1).stdout
+    assert "NOTHING TO RUN" in ucx("ucx.test-unused-env-var", *shard, "--out", "share").stdout
+    assert "NOTHING TO RUN" in ucx("ucx.run-tests", "--only", "zz", *shard, "--out", "all").stdout
 
 
 def test_nox_has_a_session_for_each_compiler_mode_and_shard(ws):

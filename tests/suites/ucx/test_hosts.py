@@ -64,6 +64,13 @@ def test_examples_are_compiled_on_the_hosts_and_cross_where_they_can(ws, ucx):
     assert name.endswith("-2hosts)") and suite["properties"]["hosts"] == "h1,h2"
 
 
+def test_a_suite_claims_and_needs_only_the_hosts_that_it_uses(ws, hosts, ucx):
+    ucx("ucx.test-unused-env-var")
+    ws.run("run-loopback-app", "--command", "true", "--hosts", "h2,h1", env=hosts.env)
+    claims = {name[-7:] + suite["properties"]["hosts"] for name, suite in ws.suites().items()}
+    assert claims == {"-1host)h1", "-1host)h2"}
+
+
 def test_addresses_are_those_of_the_first_host(ws, hosts, ucx):
     ucx("ucx.run-ucp-client-server", names="h2,h1")
     assert places(ws)["ucp_client_server[ethernet host]"] == "h2 h1"
@@ -74,7 +81,9 @@ def test_addresses_are_those_of_the_first_host(ws, hosts, ucx):
 
 def test_perftest_gets_its_batch_files(ws, ucx):
     ucx("ucx.run-ucx-perftest", "--only", r"eth0 ucp\]|memory uct")
-    assert places(ws) == {"ucx_perftest[memory uct]": "h1 h1", "ucx_perftest[eth0 ucp]": "h1 h2"}
+    starts = {name: hosts for name, hosts in places(ws).items() if name.startswith("ucx_perftest")}
+    assert starts == {"ucx_perftest[memory uct]": "h1 h1", "ucx_perftest[eth0 ucp]": "h1 h2"}
+    assert ws.outcomes()["put_bw[eth0 ucp]"] == "passed"
     assert ws.cases()["ucx_perftest[eth0 ucp]"]["measurements"]
 
 
@@ -82,7 +91,7 @@ def test_what_a_copy_of_the_tree_cannot_do_is_a_skip(ws, ucx):
     programs = {"test/apps/test_ucs_dlopen": "", "test/apps/test_dlopen_cfg_print": ""}
     write_all(ws.path / "tree", {**programs, "test/gtest/gtest": GTEST}, 0o755)
     ucx("run-gtest", "--tree", "tree")
-    ucx("ucx.test-ucs-dlopen", "--tree", "tree")
+    ucx("ucx.test-ucs-dlopen", "--tree", "tree", "--allow-empty")
     cases = ws.cases()
     assert cases.pop("a.b")["outcome"] == "passed" and len(cases) == 3
     for case in cases.values():

@@ -35,6 +35,8 @@ BUILT_IN_OOB_PORT = 3000
 DEFAULT_PORT, UBERTEST_PORT = "fabtests default port", "ubertest"
 """Names of ports that one test on a machine uses at a time."""
 MULTINODE_RANKS = 3
+SINGLE_SETS = ("unit", "regression", NEGATIVE)
+"""The sets whose tests are one process each."""
 SHARED_MEMORY = ("shm", "sm2")
 _OVER_SOCKETS = ("tcp", "udp", "sockets", "net")
 # The sides' extra arguments, server first. -H registers host memory as device memory is.
@@ -61,7 +63,7 @@ class TestMaker:
     is_remote: bool = False
 
     def make(self, test_set: str, line: str) -> Test:
-        if test_set in ("unit", "regression", NEGATIVE):
+        if test_set in SINGLE_SETS:
             return self._single(test_set, line)
         if test_set == "complex":
             return self._ubertest(line)

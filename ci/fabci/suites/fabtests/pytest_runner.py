@@ -22,6 +22,7 @@ from fabci.plan.shards import Shard
 from fabci.readers.text import excerpt
 from fabci.run import Recorder, Run
 from fabci.suites.fabtests.commands import SHARED_MEMORY, TestMaker, regions
+from fabci.suites.fabtests.exercised import Selected
 from fabci.suites.fabtests.installation import Installation
 from fabci.suites.fabtests.pytest_command import DEVICE_SETS, EXCLUDES, REPORT, Ends, PytestCommand
 from fabci.suites.fabtests.pytest_plugin import FOUND, PROGRESS, WANTED
@@ -43,8 +44,7 @@ class PytestSuite:
     installation: Installation
     provider: Provider
     share: Shard
-    empty_shard: bool = False
-    """There are tests to run, and all of them fell to other workers."""
+    of_all_workers: Selected = field(default_factory=lambda: Selected([], []))
     _trouble: BaseException | None = None
     """What ended runfabtests.py before its time."""
     _confirmed: set[str] = field(default_factory=set)
@@ -111,15 +111,14 @@ class PytestSuite:
         if ended.status not in (0, nothing_collected) or not (scratch / FOUND).exists():
             raise FabciError(f"{_NAME} could not collect its tests ({ended})\n{excerpt(log)}")
         (scratch / REPORT).unlink(missing_ok=True)
-        names = [
-            name
+        names = {
+            name: marks
             for name, marks in json.loads((scratch / FOUND).read_text()).items()
             if re.search(options.filter or "", name)
             and (options.memory == "host" or set(marks).isdisjoint(DEVICE_SETS))
-        ]
-        mine = self.share.take(names, str)
-        self.empty_shard = bool(names) and not mine
-        return mine
+        }
+        self.of_all_workers = Selected(names, [n for n in names if "unit" not in names[n]])
+        return self.share.take(list(names), str)
 
     def _in_turn(self, work: Callable[[], Exit]) -> Exit | None:
         """None if it was cut short."""

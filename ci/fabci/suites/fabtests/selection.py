@@ -12,7 +12,8 @@ from fabci.model.settings import Fabtests, Settings
 from fabci.plan.shards import Shard
 from fabci.readers.excludes import Exclude, parse_excludes, read_exclude_file
 from fabci.readers.runfabtests import NEGATIVE
-from fabci.suites.fabtests.commands import TestMaker
+from fabci.suites.fabtests.commands import SINGLE_SETS, TestMaker
+from fabci.suites.fabtests.exercised import Selected
 from fabci.suites.fabtests.installation import Installation
 from fabci.suites.items import NotRun
 
@@ -24,8 +25,7 @@ class Selection:
     sets: Mapping[str, str]
     """The set that each test is from, by name."""
     maker: TestMaker
-    empty_shard: bool
-    """There are tests to run, and all of them fell to other workers."""
+    of_all_workers: Selected
 
 
 def own_excludes(options: Fabtests) -> list[Exclude]:
@@ -67,13 +67,19 @@ def select_tests(
             skipped.append(NotRun(line, f"fabtests has no such configuration for {provider}"))
         else:
             tests.append(maker.make(name, line))
-    mine = share.take(tests, lambda test: test.name)
+    unwanted = own_excludes(options)
+    pairs = [
+        line
+        for line, name in lines.items()
+        if name not in SINGLE_SETS and not any(one.pattern.search(line) for one in unwanted)
+    ]
+    negative = [line for line, name in lines.items() if name == NEGATIVE]
     return Selection(
-        tests=mine,
+        tests=share.take(tests, lambda test: test.name),
         skipped=share.take(skipped, lambda skip: skip.name),
         sets=lines,
         maker=maker,
-        empty_shard=bool(tests) and not mine,
+        of_all_workers=Selected(lines, pairs, negative),
     )
 
 

@@ -1,8 +1,7 @@
 """Runs fabtests against a build or a prefix."""
 
 import dataclasses
-import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,16 +10,19 @@ from fabci.execution.files import short_digest
 from fabci.model.errors import UsageError, nearest, unknown
 from fabci.model.providers import Provider
 from fabci.model.references import selected_provider
-from fabci.model.results import WHOLE_SUITE, Case, Outcome
+from fabci.model.results import WHOLE_SUITE
 from fabci.model.settings import Fabtests
 from fabci.model.values import exactly
 from fabci.plan.shards import Shard
 from fabci.readers.runfabtests import NEGATIVE, USUAL_SETS
-from fabci.run import Recorder, Run
+from fabci.run import Run
 from fabci.suites import subject
 from fabci.suites.fabtests import pytest_command
+from fabci.suites.fabtests.commands import MULTINODE_RANKS, SHARED_MEMORY, SINGLE_SETS
+from fabci.suites.fabtests.exercised import require_a_pass
 from fabci.suites.fabtests.installation import Installation
 from fabci.suites.fabtests.selection import Selection, own_excludes, select_tests
+from fabci.suites.naming import build_choices, name_suite
 from fabci.suites.preview import preview
 
 if TYPE_CHECKING:
@@ -28,14 +30,29 @@ if TYPE_CHECKING:
 
 
 def run_fabtests(run: Run, variant: str | None, *, skip_if_missing: bool) -> None:
-    settings, options = run.settings, run.settings.fabtests
-    provider = selected_provider(settings)
+    provider = selected_provider(run.settings)
     _check_usage(run, provider)
+    with run.hosts.only_first(_hosts_needed(run.settings.fabtests, provider)):
+        _run_suite(run, provider, variant, skip_if_missing=skip_if_missing)
+
+
+def _hosts_needed(options: Fabtests, provider: Provider) -> int:
+    """A filter does not count, so that a run of fewer tests adds to the same suite."""
+    if provider.core in SHARED_MEMORY or set(options.suite) <= set(SINGLE_SETS):
+        return 1
+    has_ranks = options.runner == "native" and not {"all", "multinode"}.isdisjoint(options.suite)
+    return MULTINODE_RANKS if has_ranks else 2
+
+
+def _run_suite(run: Run, provider: Provider, variant: str | None, *, skip_if_missing: bool) -> None:
+    settings, options = run.settings, run.settings.fabtests
     cell, share = subject.cell_of(settings, provider), Shard.of(settings)
     parts = [*subject.cell_parts(settings, cell), *_variant(options, variant)]
-    suite_name = f"fabtests({'-'.join([*parts, *run.hosts.name_parts, *share.name_parts])})"
+    program = [_differences(options), build_choices(settings)]
+    name = name_suite(run, "fabtests", [*parts, *run.hosts.name_parts], program, share)
+    suite_name = name.text
     try:
-        with subject.preparing(run, suite_name, cell, may_skip=skip_if_missing):
+        with subject.preparing(run, suite_name, cell | name.properties, may_skip=skip_if_missing):
             device = [] if options.memory == "host" else [options.device]
             subject.require_devices(run, [provider.core, *device])
             if options.runner == "pytest" and not run.dry_run:
@@ -50,7 +67,7 @@ def run_fabtests(run: Run, variant: str | None, *, skip_if_missing: bool) -> Non
     if run.dry_run and not options.prefix and not installation.script.exists():
         run.console.say(f"# {suite_name}: its tests are known once {installation.script} is built")
         return
-    properties = subject.properties_of(build, cell)
+    properties = subject.properties_of(build, cell) | name.properties
     if named := "-".join(_variant(options, variant)):
         properties["variant"] = named
     properties |= share.properties | ({"matching": options.filter} if options.filter else {})
@@ -84,11 +101,7 @@ def run_fabtests(run: Run, variant: str | None, *, skip_if_missing: bool) -> Non
             recorder.run_tests(
                 selection.tests, lambda t: _reproduce(run, share, t.name), options.jobs
             )
-        # Negative tests pass when the provider offers nothing at all, so they prove little.
-        names = {test.name for test in selection.tests}
-        negative = {name for name in names if selection.sets[name] == NEGATIVE}
-        weak = negative if negative != names else ()
-        _check_something_passed(run, recorder, weak, empty_shard=selection.empty_shard)
+        require_a_pass(run, recorder, selection.of_all_workers)
 
 
 def _run_pytest(
@@ -104,7 +117,7 @@ def _run_pytest(
     with run.suite(name, properties) as recorder:
         subject.check_provider(run, recorder, build, provider, run.settings.fabtests.env)
         tests.play(recorder, lambda test: _reproduce(run, share, test))
-        _check_something_passed(run, recorder, (), empty_shard=tests.empty_shard)
+        require_a_pass(run, recorder, tests.of_all_workers)
 
 
 def _script(selection: Selection) -> "Script":
@@ -145,25 +158,6 @@ def _differences(options: Fabtests) -> list[str]:
     if any(rest := [*rest, *options.server_args, "", *options.client_args]):
         parts.append(short_digest(str(rest)))
     return parts
-
-
-def _check_something_passed(
-    run: Run, recorder: Recorder, negative: Collection[str], *, empty_shard: bool
-) -> None:
-    options, cases = run.settings.fabtests, recorder.suite.cases
-    if any(
-        c.outcome.bad or (c.outcome is Outcome.PASSED and c.name not in negative) for c in cases
-    ):
-        return
-    if options.allow_empty or empty_shard:
-        recorder.suite.may_be_empty = True
-        return
-    if cases:
-        cause = "every test was skipped" + (", negative tests aside" if negative else "")
-    else:
-        cause = f'no test matches "{options.filter}"' if options.filter else "no test is selected"
-    reason = f"nothing passed: {cause}. --allow-empty accepts that"
-    recorder.add(Case(WHOLE_SUITE, Outcome.FAILED, reason, time.time(), reproduce=run.reproduce()))
 
 
 def _reproduce(run: Run, share: Shard, name: str) -> str:

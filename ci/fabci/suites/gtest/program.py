@@ -1,8 +1,11 @@
 """A googletest program, and how its tests are to be run."""
 
 import dataclasses
+import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from fabci.model.commands import Command
 from fabci.model.errors import UsageError
@@ -13,11 +16,18 @@ VALGRIND = (
     *("--fair-sched=try", "--num-callers=25", "--error-exitcode=1"),
     "--child-silent-after-fork=yes",
 )
-# These would change which tests a process runs, or what it prints about them.
-_OURS = ("filter", "repeat", "brief", "list_tests", "shuffle", "random_seed", "output", "flagfile")
-_UNSET = dict.fromkeys(
-    f"GTEST_{name.upper()}" for name in (*_OURS, "total_shards", "shard_index", "tap", "fail_fast")
+_OURS = (
+    *("filter", "repeat", "brief", "list_tests", "shuffle", "random_seed", "output", "flagfile"),
+    *("total_shards", "shard_index", "internal_run_death_test", "help"),
 )
+"""These flags would change which tests a process runs, or what it prints about them."""
+_FLAG = re.compile(r"--?gtest[_-](\w+)(?:=(.*))?", re.DOTALL)
+_BAZEL_VARIABLES = ("TESTBRIDGE_TEST_ONLY", "TESTBRIDGE_TEST_RUNNER_FAIL_FAST", "XML_OUTPUT_FILE")
+"""googletest takes its default filter, fail-fast and output file from these."""
+_UNSET = dict.fromkeys(
+    [*(f"GTEST_{name.upper()}" for name in (*_OURS, "tap", "fail_fast")), *_BAZEL_VARIABLES]
+)
+_RUN_DISABLED = "also_run_disabled_tests"
 
 
 @dataclass(frozen=True)
@@ -33,10 +43,15 @@ class Program:
 
     def __post_init__(self) -> None:
         for word in self.command.argv[1:]:
-            if word.partition("=")[0].removeprefix("--gtest_") in _OURS:
+            if word == "--help" or ((flag := _FLAG.fullmatch(word)) and flag[1] in _OURS):
                 raise UsageError(
                     f"--args: fabci cannot pass on {word}, as it runs tests in batches"
                 )
+        if self._switch("fail_fast"):
+            raise UsageError(
+                "--args: fabci cannot pass on --gtest_fail_fast, as the rest of a batch would be "
+                "skipped even after a known failure. Use --fail-fast"
+            )
 
     @property
     def is_under_valgrind(self) -> bool:
@@ -44,16 +59,29 @@ class Program:
 
     @property
     def runs_disabled_tests(self) -> bool:
-        return "--gtest_also_run_disabled_tests" in self.command.argv
+        if (by_flag := self._switch(_RUN_DISABLED)) is not None:
+            return by_flag
+        variable = {**os.environ, **self.command.env}.get(f"GTEST_{_RUN_DISABLED.upper()}")
+        return variable not in (None, "0")
 
-    def listing(self) -> Command:
-        chosen = [f"--gtest_filter={self.filter}"] if self.filter else []
-        return self._with([*self.command.argv, "--gtest_list_tests", *chosen])
+    def listing(self, json_file: Path | None = None) -> Command:
+        flags = [f"--gtest_output=json:{json_file}"] if json_file else []
+        flags += ["--gtest_list_tests", *([f"--gtest_filter={self.filter}"] if self.filter else [])]
+        return self._with([*self.command.argv, *flags])
 
     def running(self, names: Sequence[str]) -> Command:
-        shuffle = ["--gtest_shuffle", f"--gtest_random_seed={self.seed}"] if self.seed else []
-        chosen = f"--gtest_filter={filter_for(names)}"
-        return self._with([*self.launcher, *self.command.argv, *shuffle, chosen])
+        flags = ["--gtest_shuffle", f"--gtest_random_seed={self.seed}"] if self.seed else []
+        if self._switch(_RUN_DISABLED) is None and self.runs_disabled_tests:
+            flags.append(f"--gtest_{_RUN_DISABLED}")  # a host does not inherit the variable
+        flags.append(f"--gtest_filter={filter_for(names)}")
+        return self._with([*self.launcher, *self.command.argv, *flags])
+
+    def _switch(self, name: str) -> bool | None:
+        """Whether the arguments turn one of googletest's switches on, or None if they lack it."""
+        for flag in map(_FLAG.fullmatch, reversed(self.command.argv[1:])):
+            if flag and flag[1] == name:
+                return not (flag[2] or "").startswith(("0", "f", "F"))
+        return None
 
     def _with(self, argv: Sequence[str]) -> Command:
         return dataclasses.replace(self.command, argv=argv, env={**self.command.env, **_UNSET})

@@ -10,22 +10,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fabci.execution.files import last_change, short_digest
+from fabci.execution.host import Host
 from fabci.execution.pool import Pool
 from fabci.model.commands import Command, Side, Test
-from fabci.model.errors import FabciError, HostError, MissingPart, UsageError
+from fabci.model.errors import HostError, MissingPart, UsageError
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, tally
 from fabci.model.settings import Settings
 from fabci.plan.batches import plan_batches
 from fabci.plan.shards import Shard
-from fabci.readers.gtest_list import filter_for, is_disabled, listed_tests, matches
-from fabci.readers.text import excerpt, printable
+from fabci.readers.gtest_list import filter_for, is_disabled, matches
 from fabci.reports.durations import History
+from fabci.results.attempts import is_whole
 from fabci.run import Recorder, Run
 from fabci.suites.gtest.batch import Batch
+from fabci.suites.gtest.listing import list_tests
 from fabci.suites.gtest.program import VALGRIND, Program
+from fabci.suites.items import nothing_passed
+from fabci.suites.naming import name_suite
 
-_TO_LIST = 60.0
-"""Seconds that a listing gets at least, however short the limit of a test is."""
 _VALGRIND_START_UP = 20
 """Roughly how many times slower a process starts under it."""
 
@@ -80,8 +82,10 @@ def run_binary(run: Run, variant: str | None, *, allow_empty: bool) -> None:
         return run.reproduce(**chosen, seed=program.seed)
 
     # Runs that differ in more than their filter must not replace each other's results.
-    different = short_digest(str([binary, options.args, sorted(options.env.items())]))
-    parts = [binary.name, variant or different, *(["valgrind"] if options.valgrind else [])]
+    command = [binary, options.args, sorted(options.env.items())]
+    parts = [binary.name, variant or short_digest(str(command))]
+    parts += ["valgrind"] if options.valgrind else []
+    name = name_suite(run, "gtest", [*parts, *run.hosts.name_parts], command, share)
     # Unlike the name's digest, this one is the same wherever the binary lies.
     how = [*options.args, *sorted(options.env.items())]
     named = variant or (short_digest(str(how)) if how else "")
@@ -91,24 +95,25 @@ def run_binary(run: Run, variant: str | None, *, allow_empty: bool) -> None:
         "modified": found and last_change([binary.resolve()]),
     }
     suite = GtestSuite(
-        name=f"gtest({'-'.join([*parts, *run.hosts.name_parts, *share.name_parts])})",
+        name=name.text,
         program=program,
         history=f"{binary.name}{'-valgrind' * options.valgrind}-{short_digest(str(binary))}",
         reproduce=reproduce,
         share=share,
-        properties={name: value for name, value in facts.items() if value},
+        properties={key: value for key, value in facts.items() if value} | name.properties,
         files=[binary] if found else [],
         may_be_empty=allow_empty,
     )
     run_gtest(run, suite)
 
 
-def run_gtest(run: Run, suite: GtestSuite) -> None:
+def run_gtest(run: Run, suite: GtestSuite) -> bool:
+    """Return whether a test passed or failed, or may have on another worker."""
     program = suite.program
     run.supervisor.secrets.learn(program.command.env)
     if run.dry_run:
         run.console.say(f"# {suite.name}\n{program.listing()}\n{program.running(['TESTS'])}")
-        return
+        return True
     properties = {**suite.properties, **suite.share.properties}
     properties |= {"seed": str(program.seed)} if program.seed else {}
     properties |= {"filter": program.filter} if program.filter else {}
@@ -116,13 +121,13 @@ def run_gtest(run: Run, suite: GtestSuite) -> None:
         recorder.note_hosts()
         _equip_hosts(run, suite)
         clock = time.monotonic()
-        listed = _list(run, program, recorder.logs / "list.log")
+        listed = list_tests(run.hosts[0], program, recorder.logs / "list.log")
         start_up = time.monotonic() - clock
         left_out = {n: why for one, why in suite.skips.items() for n in listed if matches(n, one)}
         if not program.runs_disabled_tests:
             left_out |= dict.fromkeys(filter(is_disabled, listed), "disabled")
         # Sorted, because a program may list its tests in another order on another worker.
-        enabled = sorted(set(listed) - set(left_out))
+        enabled = sorted(name for name in listed if name not in left_out)
         mine, skipped = suite.share.take(enabled, str), suite.share.take(sorted(left_out), str)
         if suite.share.nworkers > 1:  # workers whose digests differ have not dealt the same tests
             recorder.suite.properties["listed"] = f"{len(enabled)} ({short_digest(str(enabled))})"
@@ -133,16 +138,16 @@ def run_gtest(run: Run, suite: GtestSuite) -> None:
         for name in skipped:
             recorder.add(Case(name, Outcome.SKIPPED, left_out[name], time.time()), one_of_many=True)
         _Execution(run, suite, recorder).run(due, start_up)
-        counts = tally(recorder.suite.cases)
+        own = set(mine)  # the suite may also hold the results of a run with another filter
+        counts = tally(c for c in recorder.suite.cases if c.name in own or is_whole(c))
         # A share may hold only skips by chance. Whether anything passed shows in the merged report.
         is_excused = len(mine) < len(enabled) or (suite.may_all_skip and bool(enabled))
         recorder.suite.may_be_empty = suite.may_be_empty or is_excused
         if not (counts.passed or counts.bad or recorder.suite.may_be_empty):
             cause = "every test was skipped" if listed else f'no test matches "{program.filter}"'
             cause = cause if listed or program.filter else "the program lists no test"
-            case = Case(WHOLE_SUITE, Outcome.FAILED, f"nothing passed: {cause}", time.time())
-            case.reproduce = suite.reproduce(None)
-            recorder.add(case)
+            recorder.add(nothing_passed(cause, suite.reproduce(None)))
+        return bool(counts.passed or counts.bad) or len(mine) < len(enabled)
 
 
 def _equip_hosts(run: Run, suite: GtestSuite) -> None:
@@ -153,32 +158,26 @@ def _equip_hosts(run: Run, suite: GtestSuite) -> None:
             raise MissingPart(f"valgrind is not installed on {host.name}")
 
 
-def _list(run: Run, program: Program, log: Path) -> list[str]:
-    ended = run.hosts[0].run(program.listing(), log, max(program.timeout, _TO_LIST))
-    if ended.status or ended.stopped:
-        raise FabciError(f"listing the tests ended with {ended}\n{excerpt(log)}".rstrip())
-    with log.open(encoding="utf-8", errors="replace") as lines:
-        return listed_tests(map(printable, lines))
-
-
 class _Execution:
     def __init__(self, run: Run, suite: GtestSuite, recorder: Recorder) -> None:
         self._run, self._suite, self._recorder = run, suite, recorder
         self._serial = itertools.count(1)
         self._seconds: dict[str, float] = {}
         self._reported: set[str] = set()
+        self._hosts_used: set[str] = set()
         self._stopped = False
 
     def run(self, names: Sequence[str], start_up: float) -> None:
         settings, suite = self._run.settings, self._suite
         history = History(Path(settings.state), suite.history)
         # A seed that is given asks for the same batches as before, which history would change.
-        durations = {**({} if settings.seed else history.read()), **suite.share.durations}
+        remembered = {} if settings.seed else history.read()
+        durations = {**remembered, **suite.share.durations} if suite.share.durations else remembered
         jobs, all_cores = settings.gtest.jobs, len(self._run.hosts[0].facts.cpus)
         pool = self._run.pool(jobs, suite.cpus)
         filters = [*suite.alone, *settings.gtest.alone]
-        alone = [name for name in names if any(matches(name, one) for one in filters)]
-        together = sorted(set(names) - set(alone))
+        is_alone = {name for one in filters for name in names if matches(name, one)}
+        alone, together = sorted(is_alone), [name for name in names if name not in is_alone]
         if suite.program.seed:
             random.Random(suite.program.seed).shuffle(together)
         start_up *= _VALGRIND_START_UP if suite.program.is_under_valgrind else 1
@@ -192,6 +191,9 @@ class _Execution:
             raise HostError(f"{lost}; {left} never started" if left else str(lost)) from None
         finally:
             history.update(self._seconds)
+            if (hosts := self._run.hosts.names) and len(self._reported) == len(names):
+                used = [host for host in hosts if host in self._hosts_used] or hosts[:1]
+                self._recorder.suite.properties["hosts"] = ",".join(used)
         self._recorder.account_for([name for name in names if name not in self._reported])
 
     def _play(
@@ -205,12 +207,36 @@ class _Execution:
 
         def play(test: Test, _: Sequence[int]) -> bool:
             left, host = batches[int(test.name)], run.hosts[test.sides[0].host or 0]
+            self._hosts_used.add(host.name)
             while left and not self._stopped:
-                log = self._recorder.logs / f"batch-{next(self._serial)}.log"
-                left = Batch(run, host, program, left, log, self._record).run()
+                left = self._run_batch(host, left)
             return not self._stopped
 
         pool.run(tests, play, spread=spread)
+
+    def _run_batch(self, host: Host, names: Sequence[str]) -> list[str]:
+        """Run one process, and return the tests that need another.
+
+        A wrapper or the program's own main() can turn on googletest's fail-fast, which reports
+        every test after a failure as skipped. So skips that follow a failure are believed only
+        once a later test of the process has run. Otherwise they get a process without the failure.
+        """
+        doubtful: list[Case] = []
+        has_failed = False
+
+        def record(case: Case) -> bool:
+            nonlocal has_failed
+            if has_failed and case.outcome is Outcome.SKIPPED:
+                doubtful.append(case)
+                return True
+            while doubtful and case.outcome is not Outcome.ERROR:
+                self._record(doubtful.pop(0))
+            has_failed = has_failed or case.outcome is Outcome.FAILED
+            return self._record(case)
+
+        log = self._recorder.logs / f"batch-{next(self._serial)}.log"
+        left = Batch(self._run, host, self._suite.program, names, log, record).run()
+        return [*(case.name for case in doubtful), *left]
 
     def _record(self, case: Case) -> bool:
         is_a_test = not case.name.startswith(WHOLE_SUITE) and not case.name.endswith(")")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,8 +12,9 @@ from msgspec.structs import replace
 from fabci.execution.files import short_digest
 from fabci.execution.host import on_each
 from fabci.model import values
-from fabci.model.commands import Command, Test
+from fabci.model.commands import SSH, Command, Test
 from fabci.model.errors import FabciError
+from fabci.model.middleware import Middleware, SuiteDefinition
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, bad_cases, tally
 from fabci.plan.shards import Shard
 from fabci.readers.text import excerpt
@@ -24,15 +26,15 @@ from fabci.suites.middleware.described import described_tests
 from fabci.suites.middleware.listed import listed_tests
 from fabci.suites.middleware.selection import Cell, cells
 from fabci.suites.middleware.stage import Stage
+from fabci.suites.naming import build_choices, name_suite
 from fabci.suites.preview import preview
 
 
 def run_middleware(run: Run, variant: str | None) -> None:
     """Goes on after a failure, so that one missing MPI does not hide the others' results."""
     chosen, share = cells(run.settings), Shard.of(run.settings)
-    nodes, host_parts = [], run.hosts.name_parts
-    if run.settings.middleware.launcher == "srun":
-        nodes = list(dict.fromkeys(run.hosts.names))
+    hosts, is_srun = run.hosts, run.settings.middleware.launcher == "srun"
+    if is_srun:
         run = dataclasses.replace(run, hosts=run.hosts.only_local())
     for cell in chosen:
         subject.check_usage(run, cell.provider)
@@ -40,8 +42,27 @@ def run_middleware(run: Run, variant: str | None) -> None:
         if run.settings.fail_fast and any(bad_cases(run.suites)):
             break
         own = run.with_settings(provider=cell.provider.label, util=None)
-        with contextlib.suppress(Reported, subject.CannotRun):
-            _Suite(own, cell, share, nodes, [*_variant(own, variant), *host_parts]).run()
+        with (
+            contextlib.suppress(Reported, subject.CannotRun),
+            hosts.only_first(_hosts_needed(cell.suite, run.settings.middleware, hosts.names)),
+        ):
+            nodes = list(dict.fromkeys(hosts.names)) if is_srun else []
+            _Suite(own, cell, share, nodes, [*_variant(own, variant), *hosts.name_parts]).run()
+
+
+def _hosts_needed(suite: SuiteDefinition, options: Middleware, hosts: Sequence[str]) -> int | None:
+    """Return the most hosts that a test of the suite uses. None means all that there are."""
+    if suite.runner in ("testlist", "multinode") or len(set(hosts)) < len(hosts):
+        return None
+    needs = [2 if suite.runner == "pair" or "{second_host}" in str(suite) else 1]
+    for test in suite.tests.values():
+        ranks = options.ranks or test.ranks or suite.ranks
+        if SSH in str(test) or (suite.runner == "mpi" and not ranks):
+            return None
+        needs.append(test.hosts)
+        if suite.runner == "mpi" and ranks:
+            needs.append(math.ceil(ranks / (options.ppn or test.ppn or suite.ppn)))
+    return max(needs)
 
 
 def _variant(run: Run, given: str | None) -> list[str]:
@@ -65,14 +86,16 @@ class _Suite:
         self._run, self._cell, self._share, self._nodes = run, cell, share, nodes
         axes = subject.cell_of(run.settings, cell.provider)
         self._axes = axes | ({"mpi": cell.mpi} if cell.mpi else {})
-        named = [*subject.cell_parts(run.settings, self._axes), *parts, *share.name_parts]
-        self._name = f"{cell.name}({'-'.join(named)})"
+        program = [_variant(run, None), build_choices(run.settings)]
+        named = [*subject.cell_parts(run.settings, self._axes), *parts]
+        name = name_suite(run, cell.name, named, program, share)
+        self._name, self._properties = name.text, self._axes | name.properties
 
     def run(self) -> None:
         run, may_skip = self._run, self._run.settings.middleware.missing == "skip"
         with contextlib.ExitStack() as held:
             with subject.preparing(
-                run, self._name, self._axes, may_skip=may_skip, one_of_many=True
+                run, self._name, self._properties, may_skip=may_skip, one_of_many=True
             ):
                 stage = Stage.set_up(run, self._cell, self._nodes)
                 if not run.dry_run:
@@ -83,7 +106,8 @@ class _Suite:
             if run.dry_run:
                 self._show(stage, items)
                 return
-            properties = subject.properties_of(stage.libfabric, self._axes) | self._share.properties
+            properties = subject.properties_of(stage.libfabric, self._properties)
+            properties |= self._share.properties
             properties |= {"mpi_version": stage.mpi.version} if stage.mpi else {}
             if only := run.settings.middleware.filter:
                 properties["matching"] = only
@@ -123,7 +147,8 @@ class _Suite:
         for item in (item for item in items if isinstance(item, NotRun)):
             recorder.add(item.case(), one_of_many=True)
         recorder.run_tests(tests, lambda test: self._reproduce(filter=values.exactly(test.name)))
-        counts = tally(recorder.suite.cases)
+        own = {item.name for item in items}  # the suite may hold another filter's results too
+        counts = tally(case for case in recorder.suite.cases if case.name in own)
         # A share may hold only skips by chance. Whether anything passed shows in the merged report.
         recorder.suite.may_be_empty = self._share.nworkers > 1
         if not (counts.passed or counts.bad or recorder.suite.may_be_empty):

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from fabci.machine.view import Env
@@ -72,6 +72,10 @@ class Suite:
     """In place of its family's. Like `needs`, it may raise MissingPart."""
     needs: Callable[[Job], Env] | None = None
     is_one_gtest: bool = False
+    hosts: int | None = 1
+    """How many of the run's hosts its tests can use. None means all."""
+    arguments: Sequence[object] = ()
+    """What the user has changed about its commands."""
 
     def configuration(self, job: Job, mode: str | None = None) -> Configuration:
         """`mode` is one that the user asks for in place of its own."""
@@ -91,9 +95,9 @@ class Suite:
 
 
 WATCHDOG = Suite("watchdog", unit_tests.watchdog, is_one_gtest=True)
-GTEST = Suite("gtest", unit_tests.EVERYTHING)
-VALGRIND = Suite("gtest-valgrind", unit_tests.UNDER_VALGRIND, needs=unit_tests.valgrind)
-IO_DEMO = Suite("io-demo", examples.io_demo, build=_io_demo)
+GTEST = Suite("gtest", unit_tests.EVERYTHING, hosts=None)
+VALGRIND = Suite("gtest-valgrind", unit_tests.UNDER_VALGRIND, needs=unit_tests.valgrind, hosts=None)
+IO_DEMO = Suite("io-demo", examples.io_demo, build=_io_demo, hosts=2)
 _GTEST_RUNS = (
     WATCHDOG,
     GTEST,
@@ -103,13 +107,13 @@ _GTEST_RUNS = (
 )
 # By task, in the order in which `run-tests` takes them.
 IN_RUN_TESTS = {
-    "run-mpi-tests": [Suite("mpi", mpi.mpi_tests, RELEASE, _with_mpi)],
+    "run-mpi-tests": [Suite("mpi", mpi.mpi_tests, RELEASE, _with_mpi, hosts=2)],
     "run-ucx-info": [Suite("ucx-info", checks.ucx_info)],
     "run-ucx-tl-check": [Suite("tl-check", checks.tl_check)],
-    "run-ucp-hello": [Suite("ucp-hello", examples.ucp_hello)],
-    "run-uct-hello": [Suite("uct-hello", examples.uct_hello)],
-    "run-ucp-client-server": [Suite("client-server", examples.ucp_client_server)],
-    "run-ucx-perftest": [Suite("perftest", perftest.perftest)],
+    "run-ucp-hello": [Suite("ucp-hello", examples.ucp_hello, hosts=2)],
+    "run-uct-hello": [Suite("uct-hello", examples.uct_hello, hosts=2)],
+    "run-ucp-client-server": [Suite("client-server", examples.ucp_client_server, hosts=2)],
+    "run-ucx-perftest": [Suite("perftest", perftest.perftest, hosts=2)],
     "run-io-demo": [IO_DEMO],
     "test-profiling": [Suite("profiling", checks.profiling, RELEASE)],
     "test-ucs-dlopen": [Suite("ucs-dlopen", checks.ucs_dlopen)],
@@ -132,7 +136,7 @@ IN_RUN_TESTS = {
         dataclasses.replace(one, name=f"armclang-{one.name}", build=_armclang)
         for one in _GTEST_RUNS
     ],
-    "run-gtest-release": [Suite("gtest-release", unit_tests.RELEASE, RELEASE)],
+    "run-gtest-release": [Suite("gtest-release", unit_tests.RELEASE, RELEASE, hosts=None)],
 }
 BY_TASK = {
     **IN_RUN_TESTS,

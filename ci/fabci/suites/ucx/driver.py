@@ -4,20 +4,21 @@ import contextlib
 import dataclasses
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from fabci.machine.cpus import executor_number
+from fabci.machine.toolchain import find_toolchain
 from fabci.machine.view import Env
 from fabci.model.commands import Test
-from fabci.model.errors import FabciError, HostError, MissingPart
-from fabci.model.results import BUILD, WHOLE_SUITE, Case, Outcome, bad_cases
+from fabci.model.errors import HostError, MissingPart
+from fabci.model.results import BUILD, WHOLE_SUITE, Case, Outcome, bad_cases, tally
 from fabci.model.values import exactly
 from fabci.plan.shards import Shard
 from fabci.reports.durations import ITEM
 from fabci.run import Recorder, Reported, Run
 from fabci.suites.gtest.suite import GtestSuite, chosen_seed, run_gtest
-from fabci.suites.items import Item, NotRun
+from fabci.suites.items import Item, NotRun, hosts_needed, nothing_passed
 from fabci.suites.preview import preview
 from fabci.suites.ucx import catalogue, unit_tests
 from fabci.suites.ucx.builds import Builds
@@ -26,14 +27,29 @@ from fabci.suites.ucx.installation import Installation
 from fabci.suites.ucx.job import Job
 from fabci.suites.ucx.kit import Kit
 from fabci.suites.ucx.naming import Naming
+from fabci.suites.ucx.perftest_batch import BatchTest, batch_cases
+
+_MOST_REASONS = 3
 
 
-def run_tests(run: Run, family: str | None, variant: str | None) -> None:
-    """Everything. Each suite goes to one worker, but for the big gtest runs, which all share."""
-    driver = Driver(run, variant)
+def run_tests(
+    run: Run, family: str | None, variant: str | None, *, allow_empty: bool, may_skip: bool
+) -> None:
+    """Everything. Each suite goes to one worker, but for the big gtest runs, which all share.
+
+    `may_skip` makes the whole task a skip where its compiler is missing, as in a matrix.
+    """
+    driver, whole_task = (
+        Driver(run, variant, allow_empty=allow_empty),
+        Suite("run-tests", lambda _: ()),
+    )
     if reason := driver.job.why_no_tests:
         run.console.warn(f"no test is run: {reason}")
-        driver.skip(Suite("run-tests", lambda _: ()), reason)
+        driver.skip_all(whole_task, reason)
+        return
+    if may_skip and (reason := _missing_compiler(run)):
+        driver.skip(whole_task, reason)
+        run.skipped = reason
         return
     if not run.dry_run:
         _check_machine(run, driver.job)
@@ -44,55 +60,103 @@ def run_tests(run: Run, family: str | None, variant: str | None) -> None:
     driver.run_all([one for one in suites if one.is_shared or one in mine], whole=mine)
 
 
+def _missing_compiler(run: Run) -> str:
+    if not (run.settings.ucx.prefix or run.hosts.names or run.dry_run):
+        try:
+            find_toolchain(run.settings.compiler, run.settings)
+        except MissingPart as problem:
+            return str(problem)
+    return ""
+
+
 def _check_machine(run: Run, job: Job) -> None:
     with run.suite("check-machine", {}, kind=BUILD) as recorder:
-        recorder.note_hosts()
+        with run.hosts.only_first(1):
+            recorder.note_hosts()
         job.network.check()
         recorder.add(Case("no InfiniBand port is stuck in INIT", Outcome.PASSED, "", time.time()))
 
 
 class Driver:
-    def __init__(self, run: Run, variant: str | None = None, mode: str | None = None) -> None:
+    """Runs the suites of one task.
+
+    Any of them may be skipped, but not all: if the last one ends and no test has passed or failed,
+    that suite gets a failure which says why.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        variant: str | None = None,
+        mode: str | None = None,
+        *,
+        allow_empty: bool = False,
+    ) -> None:
         """`mode` overrides the build that each suite usually runs on."""
-        self._run, self._mode = run, mode
+        self._run, self._mode, self._allow_empty = run, mode, allow_empty
         hosts = run.hosts if run.hosts.names and not run.dry_run else None
         self.job = Job(run.settings, chosen_seed(run.settings), hosts=hosts)
         executor_number(self.job.environ)  # a bad one is refused before any build
         self.share = Shard.of(run.settings)
         self._builds, self._naming = Builds(run), Naming(run, self.job, self.share, variant, mode)
-        self._matched = False
+        self._needs_a_verdict = not allow_empty
+        """No test has passed or failed so far, and none has gone to another worker."""
+        self._is_last_suite = False
+        self._skip_reasons: list[str] = []
 
-    def run_all(self, suites: Iterable[Suite], whole: Sequence[Suite] = ()) -> None:
-        """Goes on after a failure. The suites in `whole` are not divided among the workers."""
-        run = self._run
-        only = run.settings.ucx.only
+    def run_all(self, suites: Sequence[Suite], whole: Sequence[Suite] | None = None) -> None:
+        """Goes on after a failure.
+
+        `whole` is given where the suites have been dealt to the workers, and holds those that are
+        not to be divided further.
+        """
+        run, only = self._run, self._run.settings.ucx.only
         if run.dry_run and run.hosts.names:
             run.console.say("# A dry run asks no host: these are the commands for this machine.")
-        for suite in suites:
-            if suite.needs_gtest and not re.search(only or "", suite.name):
-                continue
-            self._matched |= suite.needs_gtest
-            share = Shard(durations=self.share.durations) if suite in whole else self.share
-            if run.settings.fail_fast and any(bad_cases(run.suites)):
-                self.skip(suite, "not run: --fail-fast")
-                continue
+        if whole is not None and self.share.nworkers > 1:
+            self._needs_a_verdict = False
+        chosen = [one for one in suites if not one.needs_gtest or re.search(only or "", one.name)]
+        if suites and not chosen and self._needs_a_verdict:
+            self.skip_all(suites[-1], f'no suite matches "{only}"')
+        for suite in chosen:
+            self._is_last_suite = suite is chosen[-1]
+            share = Shard(durations=self.share.durations) if suite in (whole or ()) else self.share
+            if any(bad_cases(run.suites)):
+                self._needs_a_verdict = False
+                if run.settings.fail_fast:
+                    self.skip(suite, "not run: --fail-fast")
+                    continue
             with contextlib.suppress(Reported), self._blaming_hosts(suite, share):
                 self._run_one(suite, share)
-        sees_all = not whole or self.share.nworkers == 1
-        if only and not self._matched and sees_all and not run.dry_run:
-            with run.suite("ucx(--only)", {}):
-                raise FabciError(f'no test that can run here matches "{only}"')
+
+    def skip_all(self, suite: Suite, reason: str) -> None:
+        """Record that the task has nothing to run."""
+        self._is_last_suite = True
+        self.skip(suite, reason)
 
     def skip(self, suite: Suite, reason: str, *, is_missing: bool = False) -> None:
         run, name = self._run, self._naming.name(suite, self.share if suite.is_shared else Shard())
         if run.dry_run:
             run.console.say(f"# {name} cannot run here: {reason}")
             return
-        with run.suite(name, self._naming.cell(suite)) as recorder:
+        self._skip_reasons.append(reason)
+        with run.suite(name, self._naming.properties(suite)) as recorder:
             recorder.suite.may_be_empty = True
             if is_missing and run.settings.ucx.missing == "error":
                 raise MissingPart(reason)
-            recorder.add(Case(WHOLE_SUITE, Outcome.SKIPPED, reason, time.time()))
+            if not self._fail_if_nothing_ran(recorder):
+                recorder.add(Case(WHOLE_SUITE, Outcome.SKIPPED, reason, time.time()))
+
+    def _fail_if_nothing_ran(self, recorder: Recorder) -> bool:
+        if not (self._is_last_suite and self._needs_a_verdict):
+            return False
+        only, reasons = self._run.settings.ucx.only, list(dict.fromkeys(self._skip_reasons))
+        cause = f'no test that can run here matches "{only}"' if only else "no test can run here"
+        if reasons:
+            cause += f" ({'; '.join(reasons[:_MOST_REASONS])})"
+        recorder.suite.may_be_empty = False
+        recorder.add(nothing_passed(cause, self._run.reproduce()))
+        return True
 
     @contextlib.contextmanager
     def _blaming_hosts(self, suite: Suite, share: Shard) -> Iterator[None]:
@@ -100,8 +164,7 @@ class Driver:
         try:
             yield
         except HostError:
-            self._matched = True  # there is no telling
-            with self._run.suite(self._naming.name(suite, share), self._naming.cell(suite)):
+            with self._run.suite(self._naming.name(suite, share), self._naming.properties(suite)):
                 raise
 
     def _run_one(self, suite: Suite, share: Shard) -> None:
@@ -114,9 +177,13 @@ class Driver:
             self.skip(suite, str(problem), is_missing=not isinstance(problem, unit_tests.TurnedOff))
             return
         except Reported:
-            with run.suite(self._naming.name(suite, share), self._naming.cell(suite)):
+            with run.suite(self._naming.name(suite, share), self._naming.properties(suite)):
                 raise
-        properties = {**ucx.properties, **self._naming.cell(suite), "seed": str(self.job.seed)}
+        properties = {
+            **ucx.properties,
+            **self._naming.properties(suite),
+            "seed": str(self.job.seed),
+        }
         properties |= {} if suite.is_shared or share.nworkers > 1 else {ITEM: f"ucx.{suite.name}"}
         if isinstance(suite.tests, unit_tests.GtestRun):
             self._run_gtest(
@@ -129,28 +196,57 @@ class Driver:
             if run.settings.ucx.only and not suite.needs_gtest:
                 properties["matching"] = run.settings.ucx.only
             with run.suite(name, properties) as recorder, run.hosts[0].scratch() as scratch:
-                recorder.note_hosts()
                 kit = Kit(ucx, self.job, recorder.logs.absolute(), scratch, env)
-                self._record(recorder, suite, kit, self._chosen(suite, kit, share))
+                items, is_divided = self._chosen(suite, kit, share)
+                tests = [item for item in items if isinstance(item, Test)]
+                with run.hosts.only_first(hosts_needed([*kit.preparations, *tests])):
+                    recorder.note_hosts()
+                    self._record(recorder, suite, kit, items)
+                self._conclude(recorder, kit, items, is_divided=is_divided)
 
-    def _chosen(self, suite: Suite, kit: Kit, share: Shard) -> list[Item]:
+    def _conclude(
+        self, recorder: Recorder, kit: Kit, items: Sequence[Item], *, is_divided: bool
+    ) -> None:
+        """Note whether the suite tested anything. Compiling its programs does not count."""
+        suite, names = recorder.suite, {item.name for item in items}
+        own = [case for case in suite.cases if case.name in names]
+        suite.supporting = [step.name for step in kit.preparations]
+        has_passed = any(case.outcome is Outcome.PASSED for case in own)
+        suite.may_be_empty = not has_passed
+        self._skip_reasons += [case.reason for case in own if case.outcome is Outcome.SKIPPED]
+        if has_passed or is_divided or tally(suite.cases).bad:
+            self._needs_a_verdict = False
+        self._fail_if_nothing_ran(recorder)
+
+    def _chosen(self, suite: Suite, kit: Kit, share: Shard) -> tuple[list[Item], bool]:
+        """Return this worker's items, and whether other workers have tests of the suite."""
         assert callable(suite.tests)
         only = "" if suite.needs_gtest else self._run.settings.ucx.only or ""
-        items = [kit.runnable(item) for item in suite.tests(kit) if re.search(only, item.name)]
-        self._matched |= bool(items)
+        items = [
+            kit.runnable(item)
+            for item in suite.tests(kit)
+            if any(re.search(only, name) for name in _case_names(item))
+        ]
         tests = [item for item in items if isinstance(item, Test)]
         rest = [item for item in items if isinstance(item, NotRun)]
         if not tests and self._run.settings.ucx.missing == "error" and not self._run.dry_run:
             for item in (item for item in rest if item.outcome is Outcome.SKIPPED):
                 raise MissingPart(item.reason)
-        return [*share.take(tests, lambda one: one.name), *share.take(rest, lambda one: one.name)]
+        mine = share.take(tests, lambda one: one.name)
+        return [*mine, *share.take(rest, lambda one: one.name)], len(mine) < len(tests)
 
     def _record(self, recorder: Recorder, suite: Suite, kit: Kit, items: Sequence[Item]) -> None:
         run, tests = self._run, [item for item in items if isinstance(item, Test)]
+        batches = [
+            test
+            for test in tests
+            if isinstance(test, BatchTest) and any(map(recorder.wants, _case_names(test)))
+        ]
+        for batch in (batch for batch in batches if not recorder.wants(batch.name)):
+            recorder.expect_again(batch.name)  # a test of a batch is retried by running all of it
         is_due = any(recorder.wants(one.name) for one in (*kit.preparations, *tests))
         preparations = kit.preparations if tests and is_due else []
         run.console.expect(len(items) + len(preparations))
-        recorder.suite.may_be_empty = not tests
         kit.work.mkdir(parents=True, exist_ok=True)
         for path, text in kit.files.items():
             path.write_text(text)
@@ -170,7 +266,22 @@ class Driver:
                 suite, only=exactly(suite.name if suite.needs_gtest else test.name)
             )
 
-        recorder.run_tests(tests, reproduce, cpus=self.job.cpus)
+        began = time.time()
+        try:
+            recorder.run_tests(tests, reproduce, cpus=self.job.cpus)
+        finally:
+            ran = {case.name: case for case in recorder.suite.cases if case.started >= began}
+            parts = [
+                (batch, case)
+                for batch in batches
+                if batch.name in ran
+                for case in batch_cases(batch, ran[batch.name], run.out.path)
+            ]
+            if parts:
+                run.console.expect(len(items) + len(preparations) + len(parts))
+            for batch, case in parts:
+                case.reproduce = reproduce(batch) if case.outcome.bad else ""
+                recorder.add(case, one_of_many=True)
 
     def _run_gtest(
         self,
@@ -198,13 +309,25 @@ class Driver:
         gtest = GtestSuite(name, program, history, reproduce, share, properties, self.job.cpus)
         gtest = dataclasses.replace(gtest, skips=unit_tests.skips(kit))
         alone = [unit_tests.TIMED] if how.checks_performance(self.job) else []
-        is_special = how != unit_tests.EVERYTHING
-        run_gtest(self._run, dataclasses.replace(gtest, may_all_skip=is_special, alone=alone))
+        is_last_chance = self._is_last_suite and self._needs_a_verdict
+        gtest = dataclasses.replace(
+            gtest,
+            alone=alone,
+            may_be_empty=self._allow_empty,
+            may_all_skip=how != unit_tests.EVERYTHING and not is_last_chance,
+        )
+        with self._run.hosts.only_first(suite.hosts):
+            if run_gtest(self._run, gtest):
+                self._needs_a_verdict = False
 
     def _show(self, suite: Suite, share: Shard, ucx: Installation, env: Env) -> None:
         say, name = self._run.console.say, self._naming.name(suite, share)
         kit = Kit(ucx, self.job, self._run.out.logs_of(name).absolute(), Path("SCRATCH"), env)
-        items = self._chosen(suite, kit, share)
+        items, _ = self._chosen(suite, kit, share)
         say(f"# {name}")
         for item in (*kit.preparations, *items):
             say(preview(item))
+
+
+def _case_names(item: Item) -> list[str]:
+    return [item.name, *(item.case_names if isinstance(item, BatchTest) else ())]

@@ -18,7 +18,7 @@ from fabci.suites.ucx.job import Job
 
 LOCALHOST = "127.0.0.1"
 IN_A_COPY = "has paths of the build compiled in, and the hosts do not share its tree"
-_LOOPBACK = re.compile(r"127(\.\d+){3}|localhost|::1")
+LOOPBACK_ADDRESS = re.compile(r"127(\.\d+){3}|localhost|::1")
 _EXAMPLES = ("share/ucx/examples", "share/doc/libucx-dev/examples")
 
 
@@ -137,7 +137,7 @@ class Kit:
     ) -> Test:
         """The client is on the second host, if its address, transports and device allow that."""
         server = self.command(*argv, "-p", PORT, env=env)
-        is_loopback = any(map(_LOOPBACK.fullmatch, to_server))
+        is_loopback = any(map(LOOPBACK_ADDRESS.fullmatch, to_server))
         crosses = not is_loopback and self.job.can_cross(server.env.get("UCX_TLS"), device)
         if not crosses:
             to_server = [word.replace(SERVER, LOCALHOST) for word in to_server]

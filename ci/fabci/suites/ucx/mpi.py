@@ -60,8 +60,8 @@ def _perftest(kit: Kit) -> Iterator[Item]:
     for device in perftest.devices(kit):
         name = f"ucx_perftest[{device.name} ucp mpi"
         place = _place(kit, device)
-        yield perftest.measured(_launch(kit, f"{name}]", 2, ucp, device.env, place))
-        yield perftest.measured(_launch(kit, f"{name} loopback]", 1, [*ucp, "-l"], device.env))
+        yield perftest.measured(kit, _launch(kit, f"{name}]", 2, ucp, device.env, place))
+        yield perftest.measured(kit, _launch(kit, f"{name} loopback]", 1, [*ucp, "-l"], device.env))
 
 
 def _place(kit: Kit, device: perftest.Device) -> Sequence[str]:

@@ -8,7 +8,9 @@ from fabci.execution.files import short_digest
 from fabci.model.compilers import compiler_label
 from fabci.plan.shards import Shard
 from fabci.run import Run
+from fabci.suites.naming import PROGRAM, build_choices, digest_of, name_suite
 from fabci.suites.ucx.catalogue import IN_RUN_TESTS, Suite
+from fabci.suites.ucx.installation import with_workspace
 from fabci.suites.ucx.job import Job
 
 
@@ -24,13 +26,23 @@ class Naming:
         compiler = compiler_label(self.run.settings.compiler)
         return {"compiler": compiler, "mode": self.mode or suite.family, "suite": suite.name}
 
+    def properties(self, suite: Suite) -> dict[str, str]:
+        return self.cell(suite) | {PROGRAM: digest_of(self._program(suite))}
+
     def name(self, suite: Suite, share: Shard) -> str:
         options, parts = self.run.settings.ucx, [self.cell(suite)["compiler"], self.mode]
         if options.prefix:
             parts = [Path(options.prefix).name, short_digest(options.prefix)]
         parts += [self.variant, *(f"{name}={value}" for name, value in sorted(options.env.items()))]
-        parts += self.run.hosts.name_parts
-        return f"ucx.{suite.name}({'-'.join(filter(None, [*parts, *share.name_parts]))})"
+        with self.run.hosts.only_first(suite.hosts):
+            named = [*filter(None, parts), *self.run.hosts.name_parts]
+        return name_suite(self.run, f"ucx.{suite.name}", named, self._program(suite), share).text
+
+    def _program(self, suite: Suite) -> list[object]:
+        settings = with_workspace(self.run).settings
+        gtest = [settings.gtest.args, sorted(settings.gtest.env.items())] * suite.needs_gtest
+        built = settings.ucx.tree if settings.ucx.prefix else build_choices(settings)
+        return [built, list(suite.arguments), gtest]
 
     def reproduce(self, suite: Suite, **changes: object) -> str:
         """A failure in `run-tests` is reproduced by its own suite's task."""

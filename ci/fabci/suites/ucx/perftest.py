@@ -1,6 +1,7 @@
 """ucx_perftest on every device, with the batch files that UCX installs."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from fabci.model.commands import SERVER, Test, Verdict
 from fabci.model.results import Measurement, Outcome
 from fabci.suites.items import Item, NotRun
 from fabci.suites.ucx.kit import Kit
+from fabci.suites.ucx.perftest_batch import BatchTest, error_outside_tests, steps_of
 
 _CONFIG, _IN_SOURCE = "share/ucx/perftest", "contrib/ucx_perftest_config"
 _WITHOUT_CONFIG = {
@@ -66,7 +68,7 @@ def perftest(kit: Kit) -> Iterator[Item]:
         # Unpinned, two threads that talk to each other may share a core and spin away their turns.
         yield dataclasses.replace(threaded, cores_per_side=2 if len(kit.job.cpus) >= 4 else 1)
         yield measured(
-            kit.single(f"ucx_perftest[{one.name} ucp loopback]", *ucp, "-l", env=one.env)
+            kit, kit.single(f"ucx_perftest[{one.name} ucp loopback]", *ucp, "-l", env=one.env)
         )
     if not kit.job.network.ib_ports():
         yield NotRun("ucx_perftest[infiniband]", "no InfiniBand port is active")
@@ -94,12 +96,17 @@ def _with_cuda(kit: Kit) -> Iterator[Test]:
     yield pair(_command(kit, with_rma, sizes), UCX_PROTO_ENABLE="y")
 
 
-def measured(test: Test) -> Test:
-    return dataclasses.replace(test, review=_review, measure=_measurements)
+def measured(kit: Kit, test: Test) -> BatchTest:
+    """Return a test named `ucx_perftest[LABEL]` with its measurements and its batch's tests."""
+    files = [file for flag, file in itertools.pairwise(test.sides[-1].command.argv) if flag == "-b"]
+    lines = [kit.files.get(Path(file), "").splitlines() or kit.lines_of(file) for file in files]
+    steps = steps_of(test.name.partition("[")[2].removesuffix("]"), lines)
+    batch = BatchTest(**vars(test), steps=steps)
+    return dataclasses.replace(batch, review=_review, measure=_measurements)
 
 
 def _pair(kit: Kit, label: str, argv: Sequence[str], env: Env, device: str | None = None) -> Test:
-    return measured(kit.pair(f"ucx_perftest[{label}]", argv, [SERVER], env, device))
+    return measured(kit, kit.pair(f"ucx_perftest[{label}]", argv, [SERVER], env, device))
 
 
 def _command(kit: Kit, types: str, sizes: str) -> list[str]:
@@ -133,8 +140,12 @@ def _config(kit: Kit, name: str) -> str:
 
 
 def _review(log: Path, verdict: Verdict) -> Verdict:
-    if verdict.outcome is Outcome.PASSED and not _measurements(log):
+    if verdict.outcome is not Outcome.PASSED:
+        return verdict
+    if not _measurements(log):
         return Verdict(Outcome.FAILED, "it measured nothing")
+    if error := error_outside_tests(log, log.with_suffix("").with_suffix(".server.log")):
+        return Verdict(Outcome.FAILED, f"an error outside its tests: {error}")
     return verdict
 
 

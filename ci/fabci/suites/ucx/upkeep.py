@@ -16,6 +16,8 @@ from fabci.model.compilers import compiler_label
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, tally
 from fabci.plan.shards import Shard
 from fabci.run import Run
+from fabci.suites.items import nothing_passed
+from fabci.suites.naming import build_choices, name_suite
 from fabci.suites.preview import preview
 from fabci.suites.ucx import catalogue
 from fabci.suites.ucx.installation import PROJECT, build_ucx, with_workspace
@@ -42,14 +44,15 @@ def make_clean(run: Run, mode: str | None) -> list[str]:
     return said or ["the cache has no such build of UCX"]
 
 
-def distcheck(run: Run) -> None:
+def distcheck(run: Run, *, allow_empty: bool) -> None:
     settings = run.settings
     toolchain = find_toolchain(settings.compiler, settings)
     source = find_source(with_workspace(run), PROJECT)
     label = compiler_label(settings.compiler)
-    name = f"ucx.distcheck({label})"
+    named = name_suite(run, "ucx.distcheck", [label], build_choices(with_workspace(run).settings))
+    name = named.text
     version = version_in(toolchain.version)
-    if not Shard.of(settings).take([name], str):
+    if not Shard.of(settings).take([f"ucx.distcheck({label})"], str):
         run.console.note(f"{name} falls to another worker")
         return
     env = {**toolchain.env, **settings.build.env, "CC": toolchain.cc, "CXX": toolchain.cxx}
@@ -57,11 +60,12 @@ def distcheck(run: Run) -> None:
         for step in _steps(run, Path("SOURCE"), env):
             run.console.say(preview(step))
         return
-    with run.suite(name, {"source": source.description}, total=3) as recorder:
+    with run.suite(name, {"source": source.description, **named.properties}, total=3) as recorder:
         if "gcc" in label and version and version < _OLDEST_GCC:
             run.console.warn(reason := f"gcc {version} is older than {_OLDEST_GCC}")
-            recorder.add(Case(WHOLE_SUITE, Outcome.SKIPPED, reason, time.time()))
-            recorder.suite.may_be_empty = True
+            skip = Case(WHOLE_SUITE, Outcome.SKIPPED, reason, time.time())
+            recorder.add(skip if allow_empty else nothing_passed(reason, run.reproduce()))
+            recorder.suite.may_be_empty = allow_empty
             return
         if not any(recorder.wants(step.name) for step in _steps(run, Path(), env)):
             return

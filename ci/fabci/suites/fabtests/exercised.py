@@ -1,0 +1,98 @@
+"""Fails a fabtests run that did not exercise the provider, and names the likely cause.
+
+Unit tests pass without sending a byte, and negative tests pass even where the provider offers
+nothing at all. So a run that selected client/server pairs has to pass one of them.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from fabci.model.providers import HARDWARE
+from fabci.model.references import selected_provider
+from fabci.model.results import Case, Outcome
+from fabci.run import Recorder, Run
+from fabci.suites.items import nothing_passed
+
+
+@dataclass(frozen=True)
+class Selected:
+    """The names of the tests that a run selected, before they were dealt to the workers."""
+
+    tests: Collection[str]
+    pairs: Collection[str]
+    """Those of more than one process, less the ones that the user excluded."""
+    negative: Collection[str] = ()
+
+    @property
+    def decisive(self) -> set[str]:
+        """The tests of which one must pass: the pairs, else the unit tests, else any."""
+        return set(self.pairs) or set(self.tests) - set(self.negative) or set(self.tests)
+
+
+def require_a_pass(run: Run, recorder: Recorder, selected: Selected) -> None:
+    """Add a failure to a suite in which none of the decisive tests passed."""
+    options, suite, decisive = run.settings.fabtests, recorder.suite, selected.decisive
+    if options.allow_empty:
+        suite.may_be_empty = True
+        return
+    own = [case for case in suite.cases if case.name in selected.tests]
+    suite.supporting = [case.name for case in own if case.name not in decisive]
+    cases = [case for case in own if case.name in decisive]
+    if len(cases) < len(decisive) and run.settings.nworkers > 1:
+        suite.may_be_empty = True  # the merged report shows whether another worker passed one
+        return
+    if any(c.outcome.bad for c in suite.cases) or any(c.outcome is Outcome.PASSED for c in cases):
+        return
+    if not cases:
+        cause = f'no test matches "{options.filter}"' if options.filter else "no test is selected"
+    elif selected.pairs:
+        cause = f"every client/server test was skipped ({_commonest_reason(cases)})"
+        cause += "".join(f". {guess}" for guess in _likely_causes(run, cases))
+    else:
+        aside = ", negative tests aside" if suite.supporting else ""
+        cause = f"every test was skipped{aside} ({_commonest_reason(cases)})"
+    recorder.add(nothing_passed(cause, run.reproduce()))
+
+
+def _commonest_reason(skips: Sequence[Case]) -> str:
+    reasons = ("a known failure" if c.known_failure else c.reason.partition("\n")[0] for c in skips)
+    ((reason, count),) = Counter(reasons).most_common(1)
+    return f"{count} of {len(skips)}: {reason}"
+
+
+def _likely_causes(run: Run, skips: Sequence[Case]) -> list[str]:
+    """Return the mistakes in the settings that make fabtests call every pair unsupported."""
+    if all(case.known_failure for case in skips):
+        return []
+    settings, causes = run.settings, []
+    if device := _device_memory(run):
+        causes.append(
+            f"The tests ask for {device} memory, and libfabric or fabtests is probably built "
+            f"without {device.upper()}: configure both with --with-{device}"
+        )
+    provider = selected_provider(settings)
+    has_address = settings.fabtests.server_interface or (
+        run.hosts.names and (settings.ssh.interface or settings.ssh.addresses)
+    )
+    if provider.core in HARDWARE and not has_address:
+        causes.append(
+            f"The address in use is probably not on the {provider.core} device: name the fabric's "
+            "interface with --interface on --hosts, or give its address as --server-interface"
+        )
+    return causes
+
+
+def _device_memory(run: Run) -> str | None:
+    """Return the kind of device memory that --memory, a test set or fabtests' own -D asks for."""
+    options = run.settings.fabtests
+    if options.memory != "host":
+        return options.device
+    for name in options.suite:
+        if name.endswith("_memory"):
+            return name.removesuffix("_memory")
+    words = iter([*options.server_args, *options.client_args])
+    for word in words:
+        if word.startswith("-D"):
+            return word[2:].strip() or next(words, None)
+    return None

@@ -1,0 +1,73 @@
+"""Keeps the results of different programs apart, where their suites would get the same name.
+
+A suite's name stays short and the same on every machine, so it cannot hold all that tells two
+programs apart. The suite stores a digest of that as a property, and the digest enters the name only
+when the report already has another program's results under the plain name.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fabci.builds.sources import checkout_around
+from fabci.execution.files import short_digest
+from fabci.history.identity import identify
+from fabci.model.settings import Settings
+from fabci.plan.shards import Shard
+from fabci.run import Run
+
+PROGRAM = "program"
+"""The property of a suite that holds the digest."""
+
+
+@dataclass(frozen=True)
+class SuiteName:
+    text: str
+    digest: str
+
+    @property
+    def properties(self) -> dict[str, str]:
+        """What the suite must store, so that a later run can tell whether it is its own."""
+        return {PROGRAM: self.digest}
+
+
+def digest_of(program: object) -> str:
+    return short_digest(str(program))
+
+
+def name_suite(
+    run: Run,
+    kind: str,
+    parts: Sequence[str],
+    program: object,
+    shard: Shard = Shard(),  # noqa: B008
+) -> SuiteName:
+    """Return `kind(part-part-shard)`, or a longer name if another program has that one.
+
+    `program` is any value whose text differs between programs, and is the same in a second run of
+    one program, even after it has been rebuilt.
+    """
+    digest = digest_of(program)
+
+    def spelt(*more: str) -> str:
+        return str(run.supervisor.secrets.mask_all(f"{kind}({'-'.join([*parts, *more])})"))
+
+    plain, longer = spelt(*shard.name_parts), spelt(digest, *shard.name_parts)
+    if run.dry_run:
+        return SuiteName(plain, digest)
+    # All shards of one program must get the same name, whichever of them runs first.
+    suites = run.out.read().suites
+    owners = {(identify(s.name, {}).name, s.properties.get(PROGRAM, digest)) for s in suites}
+    plain_owners = {owner for name, owner in owners if name == identify(plain, {}).name}
+    is_taken = bool(plain_owners) and digest not in plain_owners
+    has_longer = (identify(longer, {}).name, digest) in owners
+    if run.again and plain in run.again.suites and not has_longer:
+        is_taken = False  # the settings may have changed since the run that is being repeated
+    return SuiteName(longer if is_taken or has_longer else plain, digest)
+
+
+def build_choices(settings: Settings) -> list[object]:
+    """Return what makes a build another program, and not a later version of the same one."""
+    options = settings.build
+    has_no_upstream = not settings.recipes[settings.project].source
+    source = settings.source or checkout_around(settings.project, any_name=has_no_upstream)
+    return [source, options.configure_flags, sorted(options.env.items())]
