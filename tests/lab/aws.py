@@ -16,6 +16,7 @@ from urllib.parse import parse_qsl
 from xml.sax.saxutils import escape
 
 from fabci.cloud.api import Aws, Clock, Patience
+from tests.lab import boto_models
 
 REGION, ZONES = "us-west-2", "abcd"
 X86, ARM = "ami-0000000000000aaaa", "ami-0000000000000bbbb"
@@ -72,6 +73,7 @@ class Server:
         from moto.server import DomainDispatcherApplication, create_backend_app
         from werkzeug.serving import make_server
 
+        boto_models.share_between_sessions()
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self.moto = DomainDispatcherApplication(create_backend_app)
         self.account = None

@@ -19,6 +19,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.lab import boto_models
+
 MAX_REQUEST = 1 << 16
 """The most bytes that a command's arguments and environment may take."""
 _LIBRARIES = (
@@ -127,6 +129,10 @@ def _serve(connection):
     Return the request in the forked copy. Return None in the server, once the tests have ended.
     """
     connection.send(pickle.dumps(_variables_read_by(_import_fabci)))
+    boto_models.share_between_sessions()
+    # A user's plug-in or tasks.py may have a package of this name.
+    for name in [name for name in sys.modules if name.partition(".")[0] == "tests"]:
+        del sys.modules[name]
     gc.freeze()  # so that a copy does not write to, and so duplicate, all of the server's memory
     while True:
         request, descriptors, _, _ = socket.recv_fds(connection, MAX_REQUEST, 3)

@@ -43,12 +43,12 @@ class _Server:
     def __init__(self, env):
         self.env, self.state, self.is_busy = env, _inherited_state(), False
         self.connection, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        argv = [sys.executable, fork_server.__file__, str(theirs.fileno()), _PADDING]
+        argv = [sys.executable, "-m", fork_server.__name__, str(theirs.fileno()), _PADDING]
         with theirs:
             self.process = subprocess.Popen(
                 ["/usr/bin/env", "--default-signal=INT,HUP", *argv],
                 env={**env, "PADDING": _PADDING},
-                cwd="/",
+                cwd=Path(__file__).parents[2],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
