@@ -137,6 +137,7 @@ def test_a_site_tests_this_checkout_and_one_that_is_down_is_65(ws, tmp_path):
         directory="sub",
     )
     jobs = [there, job("gone", site="down"), job("here", needs=["there"])]
+    jobs.append(job("piped", "if false | cat; then exit 1; fi", site="up"))
     ws.write("fabci.toml", toml(*jobs, before=sites))
     commit(ws.write("sub/change", "mine").parents[1])
     with lab(tmp_path, 1) as hosts:
@@ -146,5 +147,8 @@ def test_a_site_tests_this_checkout_and_one_that_is_down_is_65(ws, tmp_path):
             code=65,
         )
         eventually(lambda: not hosts.processes())
-    assert ws.outcomes() == {"there": "passed", "cat": "passed", "gone": "error", "here": "passed"}
+    assert ws.outcomes() == {
+        **dict.fromkeys(["there", "cat", "here", "piped"], "passed"),
+        "gone": "error",
+    }
     assert ws.log(ws.cases()["cat"]["outputs"][0]) == "mine"

@@ -48,6 +48,16 @@ def test_libfabric_is_built_in_one_job_and_tested_on_two_nodes_in_another(real, 
     assert "fi_msg" in (real.path / "fabci-out/junit.xml").read_text()
 
 
+def test_a_failure_before_tee_fails_a_job_and_keeps_its_log(slurm):
+    code = "echo first; (echo second; exit 3) | tee /dev/stderr"
+    jobs = [job("alone", code), job("off", code, pipefail=False, short=True)]
+    slurm.write("fabci.toml", toml(*jobs, job("packed", code, short=True)))
+    slurm.run(*ON_SLURM, code=1)
+    assert slurm.outcomes() == {"alone": "failed", "off": "passed", "packed": "failed"}
+    for case in slurm.cases().values():
+        assert slurm.log(case["outputs"][0]).split() == ["first", "second", "second"]
+
+
 def test_a_failing_build_and_a_time_limit(slurm):
     slurm.write("project/configure", "#!/bin/sh\necho 'error: no compiler'; exit 1", 0o755)
     jobs = [

@@ -1,5 +1,6 @@
 """Builds the settings from their layers: flag, FABCI_* variable, legacy variable, file, default."""
 
+import contextlib
 import os
 import re
 import sys
@@ -152,6 +153,21 @@ def settings_file(config: str | None = None) -> Path | None:
         if (directory / FILE_NAME).exists():
             return Path(os.path.relpath(directory / FILE_NAME))
     return None
+
+
+def salvage_state(config: str | None) -> list[Override]:
+    """Find the setting `state` among broken settings. Only its own line need be valid."""
+    if state := os.environ.get("FABCI_STATE"):
+        return [Override("state", state, "FABCI_STATE")]
+    if not (file := settings_file(config)):
+        return []
+    with contextlib.suppress(UsageError, tomllib.TOMLDecodeError):
+        before_tables = re.split(r"""(?m)^[ \t]*\[+[\w."' -]+\]""", read_text(file))[0]
+        line = re.search(r"""(?m)^[ \t]*(["']?)state\1[ \t]*=[^\r\n]*""", before_tables)
+        if line and isinstance(state := tomllib.loads(line[0])["state"], str):
+            path = file.parent / os.path.expanduser(state)  # noqa: PTH111
+            return [Override("state", str(path), str(file))]
+    return []
 
 
 def read_toml(path: Path) -> dict[str, Any]:

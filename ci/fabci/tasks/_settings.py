@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +12,7 @@ from fabci.model.errors import UsageError
 from fabci.model.secrets import MASK
 from fabci.model.settings import Settings
 from fabci.readers.hosts import read_hosts
-from fabci.readers.settings import Override, load_settings, settings_file, tomllib
-from fabci.readers.text import read_text
+from fabci.readers.settings import Override, load_settings, salvage_state
 from fabci.reports.console import Console
 from fabci.reports.directory import FLEET, OutputDirectory
 
@@ -39,29 +36,16 @@ def usable_settings(
         return _settings(task, given, inherit, under)
     except UsageError as problem:
         if task.needs_only_state:
-            flags = [*_state_directory(given), *under, *overrides_of(task, given)]
+            flags = [*salvage_state(given.get("config")), *under, *overrides_of(task, given)]
             settings = load_settings(os.devnull, flags, environ={})
             console.warn(f"{problem}. Going on with only the flags and the state {settings.state}")
             return settings, given
         if not task.must_run:
             raise
-        under = [*_state_directory(given), *under]
+        under = [*salvage_state(given.get("config")), *under]
         without = _settings(task, {**given, "config": os.devnull}, inherit, under)
         console.warn(f"{problem}. Going on without that file")
         return without
-
-
-def _state_directory(given: Mapping[str, Any]) -> list[Override]:
-    """Find the setting `state` among broken settings. Its own line need only be valid."""
-    if state := os.environ.get("FABCI_STATE"):
-        return [Override("state", state, "FABCI_STATE")]
-    file = settings_file(given.get("config"))
-    with contextlib.suppress(UsageError, OSError, tomllib.TOMLDecodeError):
-        before_tables = re.split(r"(?m)^[ \t]*\[+[\w.\"' -]+\]", read_text(file))[0] if file else ""
-        line = re.search(r"""(?m)^[ \t]*["']?state["']?[ \t]*=.*?(?=\r?$)""", before_tables)
-        if file and line and isinstance(state := tomllib.loads(line[0])["state"], str):
-            return [Override("state", str(file.parent / os.path.expanduser(state)), str(file))]  # noqa: PTH111
-    return []
 
 
 def _settings(
