@@ -199,6 +199,216 @@ Average            1000.000         3000.000         9000.000         2000.000
 passed
 """
 
+RCCL = """\
+# nThread 1 nGpus 2 minBytes 1024 maxBytes 2048 step: 2(factor) warmup iters: 5 iters: 20
+#                                               in-place
+#  size  count  type redop root  time  algbw  busbw #wrong algo  proto nchannels          timestamp
+#   (B) (elements)               (us) (GB/s) (GB/s)                                %Y-%m-%d %H:%M:%S
+   1024    256 float   sum   -1 20.10   0.05   0.09      0 TREE     LL    4      2026-03-03 09:15:01
+   2048    512 float   sum   -1 21.00   0.10   0.18      0 RING SIMPLE   16      2026-03-03 09:15:02
+# Out of bounds values : 0 OK
+# Avg bus bandwidth    : 0.135
+"""
+
+_rule = "-" * 87
+IB_BANDWIDTH = f"""\
+{_rule}
+                    RDMA_Write Bidirectional BW Test
+ Dual-port       : OFF\t\tDevice         : mlx5_0
+ Connection type : RC\t\tUsing SRQ      : OFF
+ TX depth        : 128
+{_rule}
+ local address: LID 0x05 QPN 0x0107 PSN 0x3f1a20
+ remote address: LID 0x06 QPN 0x0108 PSN 0x91c2d4
+{_rule}
+ #bytes     #iterations    BW peak[MiB/sec]    BW average[MiB/sec]   MsgRate[Mpps]
+ 2048       5000             9100.50            9000.25\t\t     4.608128
+Conflicting CPU frequency values detected: 1200.000000 != 2900.000000. CPU Frequency is not max.
+ 4096       5000             11800.00            11750.75\t\t     3.008192
+{_rule}
+"""
+
+IB_LATENCY = f"""\
+{_rule}
+                    Send Latency Test
+ Connection type : UD\t\tUsing SRQ      : OFF
+{_rule}
+ #bytes #iterations    t_min[usec]    t_max[usec]  t_typical[usec]    t_avg[usec]\
+    t_stdev[usec]   99% percentile[usec]   99.9% percentile[usec]
+ 2       1000          1.05           6.50         1.10     \t 1.15   \t0.20   \t\t1.90 \t\t6.50
+{_rule}
+"""
+
+FABTESTS_UNIT = """\
+Testing AVs on fabric 192.0.2.0/24
+
+Testing with type = FI_AV_MAP
+Running av_open [Open an AV]...PASS!
+Running av_null [Insert without an address]...skipped because: not for this type
+
+Testing with type = FI_AV_TABLE
+Running av_open [Open an AV]...libfabric:77:tcp:av:open():12<warn> no room
+FAIL: fi_av_open=-12, Cannot allocate memory
+Running av_null [Insert without an address]...requires unsupported feature: FI_SYNC_ERR
+
+Summary: 1 tests failed
+"""
+
+CTEST = """\
+Test project /build
+    Start 1: ring
+    Start 2: ring, four ranks
+1/4 Test #2: ring, four ranks .................***Failed    1.50 sec
+1: rank 1 got 7
+
+    Start 3: rdma
+2/4 Test #3: rdma .............................***Skipped   0.01 sec
+    Start 4: later
+3/4 Test #4: later ............................***Not Run (Disabled)   0.00 sec
+4/4 Test #1: ring .............................   Passed    2.25 sec
+
+67% tests passed, 1 tests failed out of 3
+
+Total Test time (real) =   2.26 sec
+
+The following tests FAILED:
+\t  2 - ring, four ranks (Failed)
+Errors while running CTest
+"""
+
+CTEST_VERBOSE = """\
+Test project /build
+test 1
+    Start 1: queue
+
+1: Test command: /build/queue
+test 2
+    Start 2: stack
+
+2: Test command: /build/stack
+1: [==========] Running 1 test from 1 test suite.
+2: [==========] Running 1 test from 1 test suite.
+2: [ RUN      ] Stack.pop
+1: [ RUN      ] Queue.pop
+2: [       OK ] Stack.pop (2 ms)
+1: [       OK ] Queue.pop (1 ms)
+1: [==========] 1 test from 1 test suite ran. (1 ms total)
+2: [==========] 1 test from 1 test suite ran. (2 ms total)
+2: [  PASSED  ] 1 test.
+1: [  PASSED  ] 1 test.
+1/2 Test #1: queue ............................   Passed    0.02 sec
+2/2 Test #2: stack ............................   Passed    0.03 sec
+
+100% tests passed, 0 tests failed out of 2
+"""
+
+
+def automake_summary(**counts):
+    words = ("PASS", "SKIP", "XFAIL", "FAIL", "XPASS", "ERROR")
+    lines = [f"# {word + ':':<6} {counts.get(word, 0)}" for word in words]
+    rule, total = "=" * 76, f"# TOTAL: {sum(counts.values())}"
+    return "\n".join([rule, "Testsuite summary for ring 1.0", rule, total, *lines, rule, ""])
+
+
+AUTOMAKE = f"""\
+Making check in unit
+make[1]: Entering directory '/build/unit'
+make  check-TESTS
+PASS: put
+XFAIL: get
+ERROR: fence
+PASS: atomics.sh 1 - add
+SKIP: atomics.sh 2 - swap # SKIP no device
+{automake_summary(PASS=2, SKIP=1, XFAIL=1, ERROR=1)}\
+make[1]: Leaving directory '/build/unit'
+Making check in apps
+make[1]: Entering directory '/build/apps'
+make  check-TESTS
+ERROR: rank 1 got 7
+FAIL: put
+PASS: ring
+===================
+1 of 2 tests failed
+===================
+"""
+
+MESON = f"""\
+1/4 ring:unit / put OK              0.25s
+2/4 ring / get      FAIL            1.50s   exit status 3
+>>> MALLOC_PERTURB_=7 /build/get
+{"―" * 37} ✀  {"―" * 37}
+rank 1 got 7
+{"―" * 78}
+
+3/4 ring / rdma     SKIP            0.01s   exit status 77
+4/4 ring / fence    TIMEOUT        30.01s   killed by signal 15 SIGTERM
+
+Summary of Failures:
+
+2/4 ring / get      FAIL            1.50s   exit status 3
+4/4 ring / fence    TIMEOUT        30.01s   killed by signal 15 SIGTERM
+
+Ok:                 1
+Fail:               1
+Skipped:            1
+Timeout:            1
+
+Full log written to /build/meson-logs/testlog.txt
+"""
+
+MESON_OLD = """\
+1/3 put                                     OK       0.25 s
+2/3 get                                     FAIL     1.50 s (exit status 3)
+3/3 fence                                   TIMEOUT 30.01 s
+
+Ok:                    1
+Expected Fail:         0
+Fail:                  2
+Unexpected Pass:       0
+Skipped:               0
+Timeout:               1
+
+
+The output from the failed tests:
+
+2/3 get                                     FAIL     1.50 s (exit status 3)
+
+--- command ---
+/build/get
+--- stdout ---
+rank 1 got 7
+-------
+
+Full log written to /build/meson-logs/testlog.txt
+"""
+
+PYTEST = """\
+============================= test session starts ==============================
+platform linux -- Python 3.12.3, pytest-8.3.2, pluggy-1.5.0
+collected 5 items / 1 deselected / 4 selected
+
+test_msg.py .s                                                           [ 50%]
+test_rma.py F.                                                           [100%]
+
+=================================== FAILURES ===================================
+______________________________ TestRma.test_put[tcp] _____________________________
+E   AssertionError: rank 1 got 7
+=========================== short test summary info ============================
+FAILED test_rma.py::TestRma::test_put[tcp] - AssertionError: rank 1 got 7
+============= 1 failed, 2 passed, 1 skipped, 1 deselected in 1.50s =============
+"""
+
+PYTEST_VERBOSE = """\
+============================= test session starts ==============================
+collecting ... collected 3 items
+
+test_msg.py::test_send[a b] PASSED                                       [ 33%]
+test_msg.py::test_inject SKIPPED (no device)                             [ 66%]
+test_msg.py::test_cancel XFAIL (not yet)                                 [100%]
+
+=================== 1 passed, 1 skipped, 1 xfailed in 0.50s ====================
+"""
+
 ALL = {name: text for name, text in vars().items() if name.isupper()}
 
 GTEST_PASSING = """\

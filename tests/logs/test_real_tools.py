@@ -161,3 +161,8 @@ def test_imb_gives_every_table_and_row(intel_mpi, program, launch):
     assert sum(len({size for _, size in figures(case)}) for case in tables) == len(rows)
     assert tables[-1].measurements[-1].value == float(rows[-1].split()[-1])
     assert "cut short" in problem(log[: len(log) * 9 // 10])
+
+
+def test_the_xml_of_a_googletest_listing_is_no_pass(gtest, tmp_path):
+    output_of(gtest, "--gtest_list_tests", f"--gtest_output=xml:{tmp_path}/r.xml")
+    assert "only listed" in problem((tmp_path / "r.xml").read_bytes())

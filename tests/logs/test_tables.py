@@ -1,7 +1,7 @@
 import pytest
 
 from tests.lab.logs import figures, problem, read, verdicts
-from tests.lab.samples import FABTESTS_TABLE, IMB, MULTINODE, NCCL, OSU, PERFTEST
+from tests.lab.samples import FABTESTS_TABLE, IMB, MULTINODE, NCCL, OSU, PERFTEST, RCCL
 
 
 def described(case):
@@ -189,3 +189,34 @@ def test_imb_mt_has_no_last_line():
         "# #processes = 2 (threads: 1)\n #bytes #repetitions t_avg[usec]\n 16 5 11.05\n"
     )
     assert [case.outcome.value for case in read(log)] == ["passed"]
+
+
+def test_rccl_with_only_in_place_figures_extra_columns_and_timestamps():
+    (case,) = read(RCCL)
+    assert case.outcome.value == "passed" and len(case.measurements) == 6
+    assert figures(case)["in-place busbw", 2048] == 0.18
+    assert "#wrong is 3" in problem(RCCL.replace("0 RING", "3 RING"))
+    assert read(RCCL.replace("(us)", "(ms)"))[0].measurements[0].unit == "ms"
+
+
+def test_nccl_with_figures_for_each_iteration():
+    log = (
+        "# size count type redop root time algbw busbw #wrong i_min i_max i_p99 i_cv%\n"
+        "  8 2 float sum -1 9.50 0.01 0.02 0 9.00 11.00 10.90 4.20\n# Out of bounds values : 0 OK\n"
+    )
+    last = read(log)[0].measurements[-1]
+    assert (last.name, last.value, last.better) == ("out-of-place i_cv%", 4.2, "lower")
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "# OSU MPI Latency Test\n# Size  Partitions  Latency (us)  Buffer\n8  4  1.50  host\n",
+        "# Benchmarking PingPong\n #bytes #repetitions t[usec] memory\n 8 1000 1.50 device\n",
+        "bytes iters total time usec/xfer window iface\n8  5  80  0.00s  1.50  64  cuda\n",
+    ],
+)
+def test_a_column_that_is_not_known_may_hold_anything(log):
+    (case,) = read(log)
+    assert case.outcome.value == "passed"
+    assert [(one.size, one.value) for one in case.measurements] == [(8, 1.5)]

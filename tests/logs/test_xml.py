@@ -107,3 +107,19 @@ def test_text_and_xml_inside_each_other_are_only_output():
         assert len(read(ring(f"<system-out><![CDATA[\n{text}]]></system-out>"))) == 1
     printed = FABTESTS_VERBOSE.replace("    first\n", "    " + ring("<error/>"))
     assert verdicts(printed + JUNIT) == verdicts(FABTESTS_VERBOSE) + verdicts(JUNIT)
+
+
+@pytest.mark.parametrize(
+    ("element", "reason"),
+    [
+        ('<testcase time="0.000"/>', "interrupted"),
+        ('<testcase name="b" status="run" result="cancelled"/>', "did not finish"),
+        (
+            '<testcase name="b" classname="b" status="notrun">'
+            '<skipped message="Failed to start"/></testcase>',
+            "ctest could not run it",
+        ),
+    ],
+)
+def test_a_test_that_broke_off_or_could_not_start_is_an_error(element, reason):
+    assert reason in problem(f'<testsuite name="s"><testcase name="a"/>{element}</testsuite>')

@@ -10,7 +10,7 @@ from fabci.logs.content import DETECTED, FORMATS, Content
 from fabci.logs.cursor import Cursor
 from fabci.logs.decoding import BLOCK
 from fabci.logs.names import UniqueNames
-from fabci.logs.section import broken
+from fabci.logs.section import NothingRan, broken
 from fabci.logs.tap import TAP
 from fabci.logs.trace import TRACE, TRACED
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
@@ -57,7 +57,10 @@ class LogReading:
         passed = bad = total = 0
         room, passing, path_only = _PASSING_OUTPUT, Outcome.PASSED, [self._whole_log(False)]
         content = Content(self._blocks, self.reference, names, self.formats, self.origin)
-        for case in self._read(content):
+        cases = self._read(content)
+        if self.expect.allow_empty:
+            cases = (case for case in cases if not isinstance(case, NothingRan))
+        for case in cases:
             total += 1
             if case.outcome is passing:
                 passed += 1

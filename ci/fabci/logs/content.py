@@ -1,5 +1,6 @@
 """Reads all that a log holds: each source's sections of text, its XML, and what lies between."""
 
+import functools
 import tempfile
 from collections.abc import Iterator, Sequence
 
@@ -7,12 +8,15 @@ from fabci.logs import junit
 from fabci.logs.cursor import Cursor, untagged_lines
 from fabci.logs.decoding import BLOCK
 from fabci.logs.fabtests import FABTESTS
+from fabci.logs.fabtests_unit import FABTESTS_UNIT
 from fabci.logs.gtest import GTEST
 from fabci.logs.names import UniqueNames
-from fabci.logs.section import Format
+from fabci.logs.runners import automake, ctest, meson, pytest
+from fabci.logs.section import Format, broken
 from fabci.logs.sections import Sections
 from fabci.logs.streams import Blocks, separated
 from fabci.logs.tables.fabtests import FABTESTS_TABLE
+from fabci.logs.tables.ib_perftest import IB_PERFTEST
 from fabci.logs.tables.imb import IMB
 from fabci.logs.tables.multinode import MULTINODE
 from fabci.logs.tables.nccl import NCCL
@@ -25,8 +29,33 @@ from fabci.model.results import Case
 
 # Its lines may be of any length, so it is read from the log again and not through the cursor.
 _XML = Format("junit", (junit.TAG,), junit.START, lambda *_: iter(()))
-_TEXT = (FABTESTS, GTEST, TAP, OSU, IMB, NCCL, PERFTEST, FABTESTS_TABLE, MULTINODE)
-DETECTED = (*_TEXT, _XML)
+_PROGRAMS = (FABTESTS, FABTESTS_UNIT, GTEST, TAP)
+_TABLES = (OSU, IMB, NCCL, IB_PERFTEST, PERFTEST, FABTESTS_TABLE, MULTINODE)
+_DEEPEST_RUNNER = 3
+
+
+@functools.cache
+def _formats(depth: int) -> tuple[Format, ...]:
+    """The formats to look for in text that lies within the output of `depth` test runners."""
+    read = functools.partial(_read_nested, depth + 1)
+    runners = (
+        ctest.log_format(read),
+        automake.log_format(read, is_nested=depth > 0),
+        meson.log_format(read),
+        pytest.log_format(read),
+    )
+    return (*_PROGRAMS, *(runners if depth <= _DEEPEST_RUNNER else ()), *_TABLES, _XML)
+
+
+def _read_nested(depth: int, blocks: Blocks, log: str) -> Iterator[Case]:
+    """Read the output of one of a runner's tests as a log of its own."""
+    content = Content(blocks, log, UniqueNames(), [], junit.Origin())
+    yield from content.results(_formats(depth), doubt=True)
+    if line := content.unread_result():
+        yield broken(f"the log holds results in an unrecognised layout: {line}")
+
+
+DETECTED = _formats(0)
 FORMATS = {one.name: one for one in (*DETECTED, TRACE)} | {"gtest-xml": _XML}
 _MOST_FAILURES = 100_000
 

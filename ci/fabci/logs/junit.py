@@ -26,6 +26,17 @@ _ATTEMPTS = {
     f"{kind}{tag.title()}": tag for kind in ("flaky", "rerun") for tag in ("error", "failure")
 }
 """Surefire's elements for a test's other attempts, and the verdicts that they stand for."""
+_CTEST_COULD_NOT_RUN = ("Unable to find executable", "Required Files Missing", "Fixture dependency")
+_BROKEN_OFF = {
+    "interrupted",
+    "cancelled",
+    "canceled",
+    "aborted",
+    "incomplete",
+    "timeout",
+    "crashed",
+}
+"""Values of `status` and `result` for a test that began and got no verdict."""
 _MOST_ATTEMPTS = 10
 _LARGEST_TAG = 8 << 20
 _MOST_PROPERTIES = 100
@@ -120,6 +131,8 @@ class _Document:
         is_in_a_suite = bool(self._open) and self._open[-1] in ("testsuite", "testsuites")
         if self._test and (tag == "testcase" or (tag in _VERDICTS and is_in_a_suite)):
             case = _case(self._test, self._suites[-1].attributes, self._log)
+            if _is_a_listing(self._suites[0].attributes, self._test.attributes):
+                case.outcome, case.reason = Outcome.ERROR, "it was only listed, and never ran"
             self._suites[-1].held += 1
             self._bad += case.outcome.bad
             self.cases.append(case)
@@ -235,7 +248,9 @@ def _case(test: _Test, suite: dict[str, str], log: str) -> Case:
     texts = {role: text for role, capture in test.texts.items() if (text := capture.excerpt())}
     tag = next((tag for tag in _VERDICTS if tag in test.messages), None)
     status = {attributes.get("status", "").lower(), attributes.get("result", "").lower()}
-    if tag:
+    if tag in (None, "skipped") and (problem := _why_it_has_no_result(test, status)):
+        outcome, reason = Outcome.ERROR, problem
+    elif tag:
         told = test.messages[tag] or texts.get(tag, "").strip().partition("\n")[0]
         outcome, reason = _VERDICTS[tag], told[:2000] or _VERDICTS[tag].value
     elif status & {"fail", "failed", "failure", "error"}:
@@ -258,6 +273,29 @@ def _case(test: _Test, suite: dict[str, str], log: str) -> Case:
         earlier=earlier,
         flaky=outcome is Outcome.PASSED and not all(one.infrastructure for one in earlier),
     )
+
+
+def _why_it_has_no_result(test: _Test, status: set[str]) -> str:
+    """Some producers write a test that they could not run, or finish, as passed or skipped."""
+    name, class_name = test.attributes.get("name"), test.attributes.get("classname")
+    if not name and not class_name:  # pytest's element for the test that was running
+        return "the run was interrupted or cut short: a test case has no name and no result"
+    if words := status & _BROKEN_OFF:
+        return f"it did not finish: its status is {min(words)}"
+    # ctest counts a test as failed unless it was disabled, or skipped by a SKIP_ property.
+    message = test.messages.get("skipped", "")
+    is_ctest = "notrun" in status and bool(message) and name == class_name
+    if message.startswith(_CTEST_COULD_NOT_RUN) or (
+        is_ctest and not message.startswith(("SKIP_", "Disabled"))
+    ):
+        return f"ctest could not run it: {message[:2000]}"
+    return ""
+
+
+def _is_a_listing(root: dict[str, str], case: dict[str, str]) -> bool:
+    """--gtest_list_tests writes XML too, with none of the attributes that tell of a run."""
+    is_bare = root.get("name") == "AllTests" and root.keys() == {"name", "tests"}
+    return is_bare and not case.keys() & {"status", "time", "classname"}
 
 
 def _number(text: str | None) -> float:

@@ -39,5 +39,14 @@ def broken(reason: str) -> Case:
     return Case(WHOLE_SUITE, Outcome.ERROR, reason)
 
 
+class NothingRan(Case):
+    """The error for a runner that found no test to run. --allow-empty leaves it out."""
+
+    @classmethod
+    def says(cls, runner: str, words: str) -> "NothingRan":
+        reason = f'{runner} ran no test: "{words.strip()}". --allow-empty accepts that'
+        return cls(WHOLE_SUITE, Outcome.ERROR, reason)
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"

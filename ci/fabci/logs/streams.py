@@ -13,13 +13,16 @@ Blocks = Callable[[], Iterator[str]]
 _MOST = 64
 _OPENS = (
     r"\[==========\] Running \d|# Test +Result *$|- name:   \S"
-    r"|TAP version \d+ *$|1\.\.\d+ *$|(?:not )?ok 1\b"
+    r"|TAP version \d+ *$|1\.\.\d+ *$|(?:not )?ok 1\b|Test project /|=+ test session starts"
 )
 _GOES_ON = (
     r"\[(?: RUN      |       OK |  FAILED  )\] |  result: \w|# Total Pass |fi_\w.*: +(?:Pass|Fail)"
-    r"|(?:not )?ok \d"
+    r"|(?:not )?ok \d| +Start +\d+: |(?:collecting \.\.\. )?collected \d"
 )
-_HINT = re.compile(r"\[[ =][ =R]|# T|- name: |result: |Pass|Fail|TAP v|1\.\.|ok \d|<testsuite")
+_HINT = re.compile(
+    r"\[[ =][ =R]|# T|- name: |result: |Pass|Fail|TAP v|1\.\.|ok \d|<testsuite"
+    r"|Test project|Start |= test session|collected "
+)
 _UNLABELLED = re.compile(f"{_OPENS}|{_GOES_ON}|.*<testsuite")
 
 

@@ -59,6 +59,7 @@ NEEDS = (
     Need("g++", "g++", "tests of the googletest reader", "test"),
     Need("libgtest-dev", "/usr/include/gtest/gtest.h", "tests of the googletest reader", "test"),
     Need("ucx-utils", "ucx_perftest", "tests of the ucx_perftest reader", "test"),
+    Need("meson", "meson", "tests of the meson reader", "test"),
     Need("perl", "prove", "tests of TAP", "test"),
     Need("chromium", "chromium", "tests of report.html", "test"),
     Need("chromium-driver", "chromedriver", "tests of report.html", "test"),

@@ -17,7 +17,7 @@ from fabci.model.notations import (
 )
 
 MpiKind = Literal["ompi", "mpich", "impi", "sos", "oshmem"]
-Reader = Literal["none", "imb", "osu", "nccl", "perftest", "gtest", "tap"]
+Reader = Literal["none", "imb", "osu", "nccl", "perftest", "ucx-perftest", "gtest", "tap"]
 ANY_PROVIDER = "any"
 
 

@@ -14,8 +14,9 @@ _LOG = Flag("log", "The log, or - for standard input. Can be repeated.", kind=li
 _NAME = Flag("name", "Name of the suite. Default: log(NAME OF THE FILE).")
 _FORMAT = Flag(
     "format",
-    "Read only this: fabtests, gtest, tap, junit, trace, osu, imb, nccl, ucx-perftest, "
-    "fabtests-table or multinode. Default: whatever the log holds.",
+    "Read only this: fabtests, fabtests-unit, gtest, tap, ctest, automake, meson, pytest, junit, "
+    "trace, osu, imb, nccl, perftest, ucx-perftest, fabtests-table or multinode. "
+    "Default: whatever the log holds.",
 )
 _MARKER = Flag("marker", "Fail unless the log has this text. Default for MPI logs: Test Passed.")
 _NO_MARKER = Flag("no_marker", "Ask no success marker of an MPI log.", kind=bool)

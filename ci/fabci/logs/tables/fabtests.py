@@ -35,7 +35,8 @@ _NAMED = {
 def _layout(headings: str) -> tuple[list[Column], re.Pattern[str]]:
     """Every figure has two decimals, so even those that have run together can be told apart."""
     columns = [_NAMED.get(heading, Column(heading)) for heading in headings.split()[:8]]
-    figures = r" *(\d{1,30}\.\d\d|-?inf|-?nan)" * len(columns)
+    figure_, anything = r" *(\d{1,30}\.\d\d|-?inf|-?nan)", r" *(\d{1,30}\.\d\d|(?<= )\S+)"
+    figures = "".join(figure_ if column.better else anything for column in columns)
     return columns, re.compile(rf"\n *(?:\S+ +)??{_COUNTS}{_TOTAL_AND_TIME}{figures} *(?!.)")
 
 
@@ -104,7 +105,8 @@ class _Reader(TableReader):
         elif row := self._row.match(f"\n{line}"):
             table.rows += 1
             for column, value in zip(table.columns, row.groups()[1:], strict=True):
-                table.measure(column, _size(row[1]), value)
+                if column.better:
+                    table.measure(column, _size(row[1]), value)
         elif re.match(rf"\s*(?:\S+ +)??{_COUNTS}|\s*\d[\d.]*[kmg](?: +[\d.km]*)? *$", line):
             table.fail(f"a row is cut short or unreadable: {line}")
         elif re.search(r"Data check error|\[error\] fabtests:|, ret=-\d+ \(", line):

@@ -92,7 +92,7 @@ class _Reader(TableReader):
 def _column(heading: str) -> Column:
     if found := re.fullmatch(r"(\w+)\[(.+)\]", heading):
         return figure(found[1], found[2].replace("usec", "us"))
-    return _NAMED.get(heading, Column(heading))
+    return _NAMED.get(heading, Column(heading, is_word=not heading.startswith("#")))
 
 
 IMB = table_format(

@@ -1,7 +1,7 @@
 """nccl-tests, and rccl-tests, which print the same."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from fabci.logs.cursor import Cursor
 from fabci.logs.tables.table import (
@@ -24,6 +24,10 @@ _AVERAGE = re.compile(r"#? ?Avg bus bandwidth *:")
 _DEBUG = re.compile(r":\d{1,10}:\d{1,10} \[\d{1,4}\] (?:\S{1,200} )?NCCL (?:INFO|WARN|TRACE) ")
 _BEFORE_HOST = re.compile(r"-?\d+(?:\.\d+)?(?:e[+-]\d+)?|N/A|sum|prod|min|max|avg|none|")
 _UNITS = {"time": "us", "cputime": "us", "algbw": "GB/s", "busbw": "GB/s"}
+_UNITS |= {"i_min": "us", "i_max": "us", "i_p99": "us", "i_cv%": "%"}
+"""The headings of the figures, and their units unless the line below the header gives others."""
+_UNITS_LINE = re.compile(r"#\s+\(B\)\s+\(elements\)(.*)")
+_VARIANT = ("type", "redop", "op")
 _PLACES = ("out-of-place", "in-place")
 _USUAL = ("float", "sum", "none")
 
@@ -32,6 +36,8 @@ class _Reader(TableReader):
     def __init__(self, cursor: Cursor) -> None:
         super().__init__(cursor)
         self._awaits_footer = False
+        self._header = ("", "")
+        """The line above the headings, and the headings."""
         self._started_row = ""
         """A row is printed in several pieces, and NCCL's own lines land between them."""
 
@@ -42,11 +48,14 @@ class _Reader(TableReader):
                 yield from self.finish()
                 yield from self.begin(table := Table("nccl-tests"))
             if not banner:
-                table.columns, self._awaits_footer = _columns(line), True
+                self._header = (self._cursor.line_before, line)
+                table.columns, self._awaits_footer = _columns(*self._header), True
             elif banner[1]:
                 table.name = f"nccl-tests {banner[1]}"
         elif not table:
             return
+        elif units := _UNITS_LINE.match(line):
+            table.columns = _columns(*self._header, re.findall(r"\((\S+)\)", units[1]))
         elif footer := _FOOTER.match(line):
             self._end_row(table)
             self._awaits_footer = False
@@ -84,7 +93,7 @@ class _Reader(TableReader):
 
 
 def _offer(table: Table, words: list[str]) -> None:
-    at = [number for number, column in enumerate(table.columns) if column.is_word]
+    at = [number for number, column in enumerate(table.columns) if column.name in _VARIANT]
     # Some versions leave the operation empty where the collective has none.
     if at and len(words) == len(table.columns) - 1 > at[-1] and is_number(words[at[-1]]):
         words.insert(at[-1], "none")
@@ -94,19 +103,26 @@ def _offer(table: Table, words: list[str]) -> None:
     table.offer(words, f" ({' '.join(unusual)})" if unusual else "")
 
 
-def _columns(header: str) -> list[Column]:
+def _columns(above: str, header: str, units: Sequence[str] = ()) -> list[Column]:
+    """A column that is not known, such as rccl-tests' `algo`, may hold any word."""
     headings = header.lstrip(" #").split()
+    places = [place for place in _PLACES if place in above] or _PLACES
+    figures = [number for number, heading in enumerate(headings) if heading in _UNITS]
+    stated = dict(zip(figures, units, strict=True)) if len(figures) == len(units) else {}
     columns = []
     for number, heading in enumerate(headings):
-        place = _PLACES[min(1, headings[:number].count(heading))]
+        place = places[min(len(places) - 1, headings[:number].count(heading))]
         if number == 0:
             columns.append(SIZE)
         elif heading in _UNITS:
-            columns.append(figure(f"{place} {heading}", _UNITS[heading]))
+            name, unit = f"{place} {heading}", stated.get(number, _UNITS[heading])
+            columns.append(Column(name, unit, "lower") if unit == "%" else figure(name, unit))
+        elif heading == "timestamp":
+            columns += [Column("date", is_word=True), Column("time of day", is_word=True)]
         elif heading == "#wrong":  # its forerunner `error` is a tiny float, even when all is well
             columns.append(Column(f"{place} #wrong", is_wrong=above_zero))
         else:
-            columns.append(Column(heading, is_word=heading in ("type", "redop", "op")))
+            columns.append(Column(heading, is_word=heading not in ("count", "root")))
     return columns
 
 

@@ -12,9 +12,12 @@ _HEADER = (
     r"# ?(?:Size\s+(?:[A-Za-z][\w .-]{0,40}\([^)]{1,20}\)|MB/s)|(?:Avg Latency|Overall) ?\(us\))"
 )
 _SETTING = r"# (?:Datatype: (\w+)|\[ (pairs: \d+) \] \[ (window size: \d+) \])"
-_HEADING = re.compile(r"Size|Iterations|Validation|([A-Za-z][\w .-]{0,40}?) ?\(([^)]{1,20})\)|\S+")
+_HEADING = re.compile(
+    r"Size|Iterations|Validation|([A-Za-z](?:[\w.-]| (?! )){0,40}?) ?\(([^)]{1,20})\)|\S+"
+)
 _NAMED = {
     "Size": SIZE,
+    "Iterations": Column("Iterations"),
     "MB/s": figure("bandwidth", "MB/s"),
     "Messages/s": figure("message rate", "msg/s"),
     "Validation": Column("validation", is_word=True, is_wrong=lambda word: word != "Pass"),
@@ -62,7 +65,7 @@ def _read_prose(table: Table, line: str) -> None:
 def _column(heading: re.Match[str]) -> Column:
     if heading[1]:
         return figure(heading[1].strip(" .").lower(), heading[2])
-    return _NAMED.get(heading[0], Column(heading[0]))
+    return _NAMED.get(heading[0], Column(heading[0], is_word=True))
 
 
 OSU = table_format(

@@ -1,0 +1,1 @@
+"""Readers for test runners, whose tests may print results in any other format."""

@@ -1,0 +1,280 @@
+"""What `make check` prints under automake's parallel and serial harnesses, and its TAP driver."""
+
+import enum
+import functools
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from fabci.logs.cursor import Cursor
+from fabci.logs.runners.base import FullOutput, ReadNested, RunnerReader, listed
+from fabci.logs.section import Elsewhere, Format, broken, plural
+from fabci.model.results import Case, Outcome
+
+_VERDICTS = {
+    "PASS": (Outcome.PASSED, ""),
+    "SKIP": (Outcome.SKIPPED, "skipped"),
+    "XFAIL": (Outcome.SKIPPED, "XFAIL: it failed, as expected"),
+    "FAIL": (Outcome.FAILED, "automake says FAIL"),
+    "XPASS": (Outcome.FAILED, "XPASS: it passed, but is expected to fail"),
+    "ERROR": (Outcome.ERROR, "automake says ERROR"),
+}
+_WORD = "|".join(_VERDICTS)
+_RESULT = rf"({_WORD}): (\S.*)"
+_SUBDIRECTORY = r"Making (?:check|installcheck) in (\S+) *$"
+_BEGIN = r"\S*make +check-TESTS\b"
+_SUMMARY = r"Testsuite summary for "
+_SERIAL_SUMMARY = (
+    r"(?:(\d{1,9}) of |All )?(\d{1,9}) tests? (?:passed|failed|(?:behaved|did not behave) as "
+    r"expected \((\d{1,9}) (?:un)?expected \w+\)) *$"
+)
+_NOT_RUN = r"\n\((\d{1,9}) tests? w\w+ not run\)"
+_REST_OF_BANNER = rf"(?:{_NOT_RUN})?(?:\n(?:Please report|See ).*)*\n={{10,}} *(?:\n|$)"
+_COUNT = rf"# (TOTAL|{_WORD}): +(\d{{1,9}}) *$"
+_DIRECTORY = r"\S*make(?:\[\d+\])?: (Entering|Leaving) directory [`'](.*)'"
+_GLOBAL_LOG = r"   \S.*: \S+\.log *$"
+_TAP_DIRECTIVE = r"(.*?) +# (?:SKIP|TODO)\b *(.*)"
+_FAR = 256 << 10
+"""How far to look for the summary that makes a line like `PASS: x` one of automake's."""
+
+
+class _Doubt(enum.IntEnum):
+    """Tests and compilers print lines that look like results. The totals decide which are."""
+
+    NONE = 0
+    PLAUSIBLE = 1
+    """`ERROR: name`, or a line of the TAP driver."""
+    MID_LINE = 2
+    """It follows other text, as it does when a test's output lacks its last newline."""
+    PROSE = 3
+
+
+class _Result(NamedTuple):
+    word: str
+    case: Case
+    doubt: _Doubt
+
+
+class _Reader(RunnerReader):
+    """Goes on from one directory to the next, until another tool's results begin."""
+
+    def __init__(
+        self, cursor: Cursor, elsewhere: Elsewhere, read_nested: ReadNested, is_nested: bool
+    ) -> None:
+        super().__init__(cursor, elsewhere, read_nested)
+        self._is_nested = is_nested
+        self._top = self._subdirectory = self._directory = ""
+        self._results: list[_Result] = []
+        self._output = FullOutput()
+        self._is_running = False
+        """The tests of a directory have begun, and their summary is still to come."""
+        self._noise_up_to = 0
+        self._has_cases = self._has_summary = False
+
+    def cases(self) -> Iterator[Case]:
+        for number, line in enumerate(self._lines()):
+            self._follow_directory(line)
+            if re.match(_BEGIN, line):
+                yield from self._end_directory(None)
+                self._is_running = True
+            elif line.startswith(_SUMMARY):
+                totals = self._parallel_totals()
+                if totals is None and not self._results:
+                    yield broken("the log is cut short: automake's summary does not end")
+                yield from self._end_directory(totals)
+            elif totals := self._serial_totals(line):
+                yield from self._end_directory(totals)
+            elif result := self._result_in(line, is_first=not number):
+                yield from self._take(result)
+            elif self._results and re.match(_GLOBAL_LOG, line) and self._totals_follow():
+                yield from self._global_log()
+            elif self._is_running:
+                self._output.add_line(line)
+            elif self._elsewhere():
+                self._cursor.back()
+                break
+        if self._is_running and not self._results:
+            yield broken("the log is cut short: automake's tests began, but none has a result")
+        yield from self._end_directory(None)
+        if self._has_summary and not self._has_cases:
+            yield Case("(no tests)", Outcome.SKIPPED, "automake's summary counts no test")
+
+    def _follow_directory(self, line: str) -> None:
+        """Tests are named from the directory in which make began, as in `unit/ring`."""
+        if found := re.match(_SUBDIRECTORY, line):
+            self._subdirectory = found[1]
+        elif (found := re.match(_DIRECTORY, line)) and found[1] == "Entering":
+            path = found[2]
+            if self._subdirectory and not f"{path}/".startswith(self._top or "\0"):
+                self._top = path.removesuffix(f"/{self._subdirectory}") + "/"
+            self._directory = f"{path}/".removeprefix(self._top) if self._top else ""
+            self._subdirectory = ""
+        elif found and not self._results:  # a serial harness without tests prints no summary
+            self._is_running = False
+
+    def _result_in(self, line: str, *, is_first: bool) -> re.Match[str] | None:
+        result = re.match(_RESULT, line)
+        if self._is_running:
+            return result or re.search(rf"({_WORD}): (\S+) *$", line)
+        if is_first or not result:
+            return result
+        position = self._cursor.position
+        ahead = self._cursor.ahead if position >= self._noise_up_to else lambda _: "\n..."
+        if size := _noise(line, ahead, is_nested=self._is_nested):
+            self._noise_up_to = max(self._noise_up_to, position + size)
+        return None if size else result
+
+    def _take(self, result: re.Match[str]) -> Iterator[Case]:
+        """Under the serial harness, what came since the last result is this test's output."""
+        self._is_running = True
+        before, word, text = result.string[: result.start()], result[1], result[2].strip()
+        outcome, reason = _VERDICTS[word]
+        name = text
+        if directive := re.match(_TAP_DIRECTIVE, text):
+            name, reason = directive[1], directive[2] or reason
+        elif whole_script := re.match(r"(\S+) - (.*)", text):
+            name, reason = whole_script.groups()
+        case = Case(posixpath.join(self._directory, name), outcome, reason)
+        self._results.append(_Result(word, case, doubt := _doubt(before, word, text)))
+        if doubt and not before[-1:].strip():
+            self._output.add_line(result.string)
+            return
+        self._output.add_line(before)
+        output, self._output = self._output, FullOutput()
+        self._attach(case, output)
+        if word != "XFAIL":
+            yield from self._nested(output, case)
+
+    def _totals_follow(self) -> bool:
+        return bool(re.match(r"\n=+ *\n *\n# TOTAL:", self._cursor.ahead(400)))
+
+    def _global_log(self) -> Iterator[Case]:
+        """With VERBOSE=1, test-suite.log comes before the summary. It has each test's output."""
+        results = {result.case.name: result for result in self._results}
+        for heading, output, is_tap in self._logs_of_tests():
+            # The heading lacks the extension of a test that is in TEST_EXTENSIONS.
+            name = posixpath.join(self._directory, heading)
+            alike = (r for key, r in results.items() if key.startswith((f"{name}.", f"{name} ")))
+            if result := results.get(name) or next(alike, None):
+                self._attach(result.case, output)
+                if result.word != "XFAIL" and not is_tap:
+                    yield from self._nested(output, result.case)
+
+    def _logs_of_tests(self) -> Iterator[tuple[str, FullOutput, bool]]:
+        """Yield each test's name and output, and whether the TAP driver has read that output."""
+        name, output, is_tap = "", FullOutput(), False
+        for line in self._lines():
+            if line.startswith(_SUMMARY):
+                self._cursor.back()
+                break
+            result = re.match(_RESULT, line)
+            if result and _is_underlined(line, self._cursor.ahead):
+                if name:
+                    yield name, output, is_tap
+                name, output, is_tap = result[2].strip(), FullOutput(), False
+            elif result and result[2].startswith(name):
+                is_tap = True
+            elif not re.fullmatch("=+", line):
+                output.add_line(line)
+        if name:
+            yield name, output, is_tap
+
+    def _parallel_totals(self) -> dict[str, int] | None:
+        """None if they do not add up, as when they are cut short."""
+        totals: dict[str, int] = {}
+        for line in self._lines():
+            if count := re.match(_COUNT, line):
+                totals[count[1]] = int(count[2])
+            elif totals or not line.startswith("="):
+                self._cursor.back()
+                break
+        return totals if totals.pop("TOTAL", None) == sum(totals.values()) else None
+
+    def _serial_totals(self, line: str) -> dict[str, int] | None:
+        if not (found := re.match(_SERIAL_SUMMARY, line)):
+            return None
+        if not (rest := re.match(_REST_OF_BANNER, self._cursor.ahead(1000))):
+            return None
+        failed, ran, special = (int(count or 0) for count in found.groups())
+        totals = {"SKIP": int(rest[1] or 0), "FAIL": failed}
+        if failed:  # this banner does not count the expected failures
+            expected = sum(result.word == "XFAIL" for result in self._results)
+            totals |= {"FAIL": failed - special, "XPASS": special, "XFAIL": expected}
+        else:
+            totals["XFAIL"] = special
+        return {"PASS": ran - failed - totals["XFAIL"], **totals}
+
+    def _end_directory(self, totals: dict[str, int] | None) -> Iterator[Case]:
+        results, output = self._results, self._output
+        self._results, self._output, self._is_running = [], FullOutput(), False
+        if totals is not None:
+            for doubt in (_Doubt.PROSE, _Doubt.MID_LINE, _Doubt.PLAUSIBLE):
+                surplus = Counter(result.word for result in results) - Counter(totals)
+                results = [r for r in results if r.doubt is not doubt or r.word not in surplus]
+        self._has_cases |= bool(results)
+        self._has_summary |= totals is not None
+        yield from (result.case for result in results)
+        yield from self._nested(output)
+        shown = Counter(result.word for result in results)
+        if totals is None and results:
+            done = plural(len(results), "test")
+            yield broken(f"the log is cut short: automake's summary is missing after {done}")
+        elif totals is not None and shown != Counter(totals):
+            self._has_cases = True
+            yield broken(
+                f"part of the log is missing: automake's totals are {listed(totals)}, "
+                f"but it shows {listed(shown)}"
+            )
+
+
+def _doubt(before: str, word: str, text: str) -> _Doubt:
+    if before:
+        return _Doubt.MID_LINE
+    if " " not in text:
+        return _Doubt.PLAUSIBLE if word == "ERROR" else _Doubt.NONE
+    return _Doubt.PLAUSIBLE if re.match(r"\S+ (?:\d+\b|- )", text) else _Doubt.PROSE
+
+
+def _is_underlined(line: str, ahead: Callable[[int], str]) -> bool:
+    """Whether the line is a heading in test-suite.log."""
+    size = len(line.rstrip())
+    return bool(re.match(rf"\n={{{size}}} *\n *\n", ahead(size + 8)))
+
+
+def _noise(line: str, ahead: Callable[[int], str], *, is_nested: bool) -> int:
+    """Many scripts print `PASS: x` or `All 3 tests passed`. What follows tells them apart."""
+    if re.match(_SERIAL_SUMMARY, line):
+        return int(not re.match(_REST_OF_BANNER, ahead(1000)))
+    if not (result := re.match(_RESULT, line)):
+        return 0
+    if _is_underlined(line, ahead):
+        return 1
+    near = ahead(4000)
+    if result[1] == "ERROR" and not re.match(rf"\n(?:{_RESULT}|={{10}})", near):
+        return 1
+    text = ahead(_FAR)
+    marks = rf"\n(?:({_SUMMARY}|{_SERIAL_SUMMARY[:-1]}\n)|{_BEGIN}|{_SUBDIRECTORY[:-1]}\n)"
+    if (mark := re.search(marks, text)) and mark[1]:
+        return 0
+    if not is_nested and " " not in result[2].strip():
+        # Without a summary: a failure, or a list of results in the middle of which the log ends.
+        is_cut = re.fullmatch(rf"(?:\n(?:{_WORD}): \S+ *)+(?:\n[^\n]*)?\n?", text)
+        if result[1] in ("FAIL", "XPASS") or is_cut:
+            return 0
+    return mark.start() + 1 if mark else max(1, len(text) - 4000)
+
+
+def log_format(read_nested: ReadNested, *, is_nested: bool) -> Format:
+    """Within a test's output, lines like `PASS: x` count only if a summary follows."""
+    return Format(
+        "automake",
+        (
+            *("PASS: ", "FAIL: ", "SKIP: ", "ERROR: ", "check in ", "check-TESTS", _SUMMARY),
+            *(" test passed", " tests passed", " test failed", " tests failed", " as expected"),
+        ),
+        f"{_RESULT}|{_SUBDIRECTORY}|{_BEGIN}|{_SUMMARY}|{_SERIAL_SUMMARY}",
+        lambda cursor, elsewhere: _Reader(cursor, elsewhere, read_nested, is_nested).cases(),
+        functools.partial(_noise, is_nested=is_nested),
+    )
