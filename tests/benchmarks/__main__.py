@@ -1,4 +1,4 @@
-"""Usage: python -m tests.benchmarks [startup|fabtests|hosts|logs|ucx|matrix|pipelines]..."""
+"""Usage: python -m tests.benchmarks [startup|fabtests|hosts|logs|history|ucx|matrix|pipelines]..."""
 
 import sys
 import tempfile
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import platformdirs
 
-from tests.benchmarks import fabtests, hosts, logs, matrix, pipelines, startup, ucx
+from tests.benchmarks import fabtests, history, hosts, logs, matrix, pipelines, startup, ucx
 from tests.lab.workspace import Workspace
 
 BENCHMARKS = {
@@ -14,6 +14,7 @@ BENCHMARKS = {
     "fabtests": fabtests,
     "hosts": hosts,
     "logs": logs,
+    "history": history,
     "ucx": ucx,
     "matrix": matrix,
     "pipelines": pipelines,

@@ -56,7 +56,9 @@ def test_every_task_keeps_its_flags():
 def test_every_setting_keeps_its_type_default_and_variables():
     """The reference is generated from the code, and the manual's tests keep it current."""
     present = surface.settings((ROOT / "docs/settings-reference.md").read_text())
-    assert lost("settings", present) == []
+    # The one default that has changed: this limit was raised, which only records more.
+    assert lost("settings", present) == ["[history] most_cases: default: 50000"]
+    assert "default: 250000" in present["[history] most_cases"]
     old_tables = {key.rpartition(" ")[0] for key in RELEASED["settings"]}
     added = present.keys() - RELEASED["settings"].keys()
     required = [key for key in added if "default: required" in present[key]]

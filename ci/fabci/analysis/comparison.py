@@ -72,8 +72,8 @@ def compare(run: Run, request: Request) -> int:
         except Unusable as trouble:
             return _not_compared(run, before, f"cannot use the history: {trouble}", is_allowed=True)
         lack = (
-            f"the history has no other run of these tests on {branch}. Only a clean checkout of "
-            "it counts, or a run with history.branch set"
+            f"the history has no other run of these tests on {branch} within history.keep. "
+            "Only a clean checkout of it counts, or a run with history.branch set"
         )
         if latest := result.latest:
             before = f"{branch}{latest.commit and ' at '}{latest.commit} ({day(latest.started)})"
@@ -101,28 +101,32 @@ def _judge(run: Run, request: Request, pairs: Sequence[Pair]) -> _Result:
     for pair in pairs:
         run.signals.check()
         if not pair.before:
-            findings += _without_baseline(pair)
+            findings += _without_baseline(pair, request)
             continue
         outcomes = Outcomes(pair, accept, options.runs, partial=partial)
         findings += outcomes.findings()
-        findings += no_longer_measured(pair, outcomes.expected.benchmarks, options.runs, accept)
+        findings += no_longer_measured(pair, outcomes.expected, options.runs, accept)
         if pair.first.kind == TESTS or not has_tests:  # a build alone is no baseline for tests
             compared += outcomes.compared
             is_covered |= bool(pair.now) and outcomes.expected.covers_suite
             used.append(pair.before[0])
     findings += measured(run.settings, pairs, accept)
-    has_baseline = bool(compared) or is_covered or any(one.kind is Kind.LOST for one in findings)
+    may_have_losses = any(one.kind in (Kind.LOST, Kind.CUT_BASELINE) for one in findings)
+    has_baseline = bool(compared) or is_covered or may_have_losses
     latest = max(used, key=lambda one: one.started, default=None)
     return _Result(findings, compared, has_baseline, latest)
 
 
-def _without_baseline(pair: Pair) -> Iterable[Finding]:
+def _without_baseline(pair: Pair, request: Request) -> Iterable[Finding]:
     for case in (case for shard in pair.now for case in shard.cases() if case.outcome.bad):
         yield Finding(
             Kind.BROKEN, pair.name, case.name, f"(not in the baseline) {case.reason}", case
         )
     if pair.first.kind == TESTS:
-        yield Finding(Kind.NOT_COMPARED, pair.name, "", "the baseline has no other run of it")
+        why = "the baseline has no other run of it" + (
+            "" if request.files else " within history.keep"
+        )
+        yield Finding(Kind.NOT_COMPARED, pair.name, "", why)
 
 
 def _not_compared(run: Run, before: str, why: str, *, is_allowed: bool) -> int:

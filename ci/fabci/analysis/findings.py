@@ -18,6 +18,7 @@ class Kind(enum.Enum):
     BROKEN = "NEW FAILURES", "new failure", Outcome.FAILED
     LOST = "LOST COVERAGE", "lost coverage", Outcome.FAILED
     WORSE = "WORSE MEASUREMENTS", "worse", Outcome.FAILED
+    CUT_BASELINE = "BASELINES THAT A LIMIT HAS CUT", "cut baseline", Outcome.ERROR
     DOUBTFUL = "Possibly worse", "possibly worse", Outcome.SKIPPED
     EXCUSED = "Newly excused", "newly excused", Outcome.SKIPPED
     ACCEPTED = "Accepted", "accepted", Outcome.SKIPPED
@@ -31,7 +32,7 @@ class Kind(enum.Enum):
     SAME = "", "no change", Outcome.PASSED
 
 
-@dataclass
+@dataclass(slots=True)
 class Finding:
     kind: Kind
     suite: str
@@ -49,6 +50,7 @@ class Finding:
     def as_case(self, name: str) -> Case:
         _, label, outcome = self.kind.value
         case = Case(name, outcome, f"{label}: {self.detail}", shifts=self.shifts)
+        case.infrastructure = self.kind is Kind.CUT_BASELINE
         if self.cause and outcome.bad:
             case.outputs, case.reproduce = self.cause.outputs, self.cause.reproduce
             if self.cause.infrastructure:

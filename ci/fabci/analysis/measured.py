@@ -7,7 +7,7 @@ from statistics import median
 from fabci.analysis.baselines import Pair
 from fabci.analysis.figures import Figure
 from fabci.analysis.findings import Finding, Kind, is_accepted
-from fabci.analysis.outcomes import recent
+from fabci.analysis.outcomes import Expected, recent
 from fabci.analysis.statistics import Samples, may_be_worse, shifts
 from fabci.history.entries import Entry
 from fabci.logs.section import plural
@@ -21,11 +21,12 @@ _Trends = dict[tuple[str, _Figure], list[Point]]
 
 def measured(settings: Settings, pairs: Sequence[Pair], accept: Sequence[str]) -> list[Finding]:
     """All are judged together, since many comparisons give many chances of a false alarm."""
+    runs = settings.history.runs
     samples: list[Samples] = []
     owners: list[tuple[Pair, Case, list[list[Point]]]] = []
     for pair in (pair for pair in pairs if pair.before):
         cases = [case for shard in pair.now for case in shard.cases() if _has_figures(case)]
-        trends = _trends(pair, settings.history.runs) if cases else {}
+        trends = _trends(pair, {case.name for case in cases}, runs) if cases else {}
         for case in cases:
             owners.append((pair, case, its := []))
             for figure, value in _figures(case).items():
@@ -33,12 +34,15 @@ def measured(settings: Settings, pairs: Sequence[Pair], accept: Sequence[str]) -
                 before = [point.value for point in trend]
                 samples.append(Samples(*figure, before, [value], f"{pair.name}: {case.name}"))
     judged = iter(shifts(samples, settings.performance) if samples else ())
+    has_older_runs = {pair for pair in pairs if len(recent(pair, runs)) < len(pair.before)}
     findings = []
     for pair, case, its in owners:
         found = [next(judged) for _ in its]
         for shift, trend in zip(found, its, strict=True):
             shift.trend = trend
         kind, detail = _verdict(found, settings.performance.tolerance)
+        if kind in (Kind.UNKNOWN, Kind.DOUBTFUL) and pair in has_older_runs:
+            detail += f" (history.runs takes only the last {plural(runs, 'run')})"
         if kind in (Kind.WORSE, Kind.DOUBTFUL) and is_accepted(accept, pair, case.name):
             kind = Kind.ACCEPTED
         findings.append(Finding(kind, pair.name, case.name, detail, case, found))
@@ -46,16 +50,19 @@ def measured(settings: Settings, pairs: Sequence[Pair], accept: Sequence[str]) -
 
 
 def no_longer_measured(
-    pair: Pair, benchmarks: Collection[str], runs: int, accept: Sequence[str]
+    pair: Pair, expected: Expected, runs: int, accept: Sequence[str]
 ) -> Iterator[Finding]:
     """The passes that lack a figure which each of their passes in the baseline has."""
 
     def passes(entry: Entry) -> Iterator[Case]:
-        cases = entry.cases() if benchmarks else ()
-        return (one for one in cases if one.name in benchmarks and one.outcome is Outcome.PASSED)
+        cases = entry.cases_named(expected.benchmarks) if expected.benchmarks else ()
+        return (one for one in cases if one.outcome is Outcome.PASSED)
 
+    # Filtered runs can fill all of `history.runs`, so the runs that gave the outcomes count too.
+    used = [entry for entry in expected.used if entry.hardware == pair.first.hardware]
+    entries = dict.fromkeys([*_on_same_hardware(pair, runs), *used])
     usual: dict[str, list[_Figure]] = {}
-    for case in (case for entry in _on_same_hardware(pair, runs) for case in passes(entry)):
+    for case in (case for entry in entries for case in passes(entry)):
         had = _figures(case)
         usual[case.name] = [figure for figure in usual.get(case.name, had) if figure in had]
     for case in (case for shard in pair.now for case in passes(shard)):
@@ -83,11 +90,11 @@ def _figures(case: Case) -> dict[_Figure, float]:
     return {figure: median(all_of_it) for figure, all_of_it in values.items()}
 
 
-def _trends(pair: Pair, runs: int) -> _Trends:
+def _trends(pair: Pair, names: Collection[str], runs: int) -> _Trends:
     """The latest first."""
     trends: _Trends = {}
     for entry in _on_same_hardware(pair, runs):
-        for case in filter(_has_figures, entry.cases()):
+        for case in filter(_has_figures, entry.cases_named(names)):
             for figure, value in _figures(case).items():
                 if len(trend := trends.setdefault((case.name, figure), [])) < runs:
                     trend.append(Point(entry.started, entry.commit, value))

@@ -8,6 +8,7 @@ from fabci.analysis.baselines import Pair
 from fabci.analysis.findings import Finding, Kind, is_accepted
 from fabci.history.entries import Entry
 from fabci.history.identity import Selection
+from fabci.history.limits import Limit
 from fabci.logs.section import plural
 from fabci.model.results import TESTS, Case, Outcome
 from fabci.results.attempts import is_whole, lost_its_turn
@@ -90,7 +91,9 @@ class Outcomes:
         self._tell_past(found)
         if self._pair.first.kind == TESTS:
             found += self._absent(left, stopped)
-        if self._pair.now and not self.expected.covers_suite:
+        if cuts := list(self._cuts()):
+            found += cuts
+        elif self._pair.now and not self.expected.covers_suite:
             detail = "the tests that its baseline left out, being filtered or cut short"
             found.append(self._finding(Kind.NOT_COMPARED, "", detail))
         elif self._pair.now and not (found or same):
@@ -98,6 +101,18 @@ class Outcomes:
         if same:
             found.append(self._finding(Kind.SAME, "", f"{plural(same, 'test')} as in the baseline"))
         return found
+
+    def _cuts(self) -> Iterator[Finding]:
+        """A test that is lost cannot be seen if a limit has kept it out of the baseline."""
+        runs = self.expected.used if self._pair.first.kind == TESTS else []
+        limits = {run.cut_by() for run in runs}
+        kind = Kind.ACCEPTED if is_accepted(self._accept, self._pair, "") else Kind.CUT_BASELINE
+        for limit in (limit for limit in Limit if limit in limits):
+            detail = (
+                f"{limit.value} has left tests out of the baseline, so their loss would not show. "
+                "Raise it and run the baseline's branch again, or give --baseline"
+            )
+            yield self._finding(kind, "", detail)
 
     def _change(self, before: Outcome | None, case: Case) -> tuple[Kind, str] | None:
         failed = before is not None and before.bad
@@ -168,8 +183,8 @@ class Outcomes:
         broken = {one.test: one for one in found if one.kind is Kind.BROKEN}
         ran, failed = Counter[str](), Counter[str]()
         for entry in recent(self._pair, self._runs) if broken else ():
-            for case in entry.cases():
-                if case.name in broken and not (_says_nothing(case) or is_whole(case)):
+            for case in entry.cases_named(broken):
+                if not (_says_nothing(case) or is_whole(case)):
                     ran[case.name] += 1
                     failed[case.name] += case.outcome.bad or case.flaky
         for name, count in (+failed).items():

@@ -67,7 +67,7 @@ def opened(settings: Settings, *, create: bool = False) -> Iterator[sqlite3.Conn
             yield db
     except (sqlite3.DatabaseError, msgspec.DecodeError, ValueError) as error:
         if "locked" in str(error):
-            raise Unusable(f"{path} was still locked after {wait:g}s") from None
+            raise Unusable(f"{path} was still locked after {wait:g}s (history.wait)") from None
         signs = ("disk", "readonly", "unable to open", "locking", "permission")
         if isinstance(error, sqlite3.OperationalError) and any(s in str(error) for s in signs):
             raise Unusable(f"{path}: {error}") from None

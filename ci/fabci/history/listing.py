@@ -5,20 +5,24 @@ import re
 import sqlite3
 import statistics
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fabci.history.database import opened
+from fabci.history.limits import CUT_BY, decode_properties
 from fabci.model.results import TESTS, WHOLE_SUITE
 from fabci.model.settings import Settings
 from fabci.reports.summary import seconds
 
 _NOTHING = "the history has no such results"
-_RUNS = """
-FROM suites JOIN cases ON suite = id
+_SUITES = """
 WHERE kind = :tests AND started >= :since AND wanted(key, suites.name)
     AND (:branch IS NULL OR branch = :branch AND standing != 'request')
     AND project = coalesce(:project, project)
+"""
+_RUNS = f"""
+FROM suites JOIN cases ON suite = id {_SUITES}
     AND NOT infrastructure AND instr(cases.name, :whole) != 1
 """
 # A pass after earlier attempts that is not flaky came of a rebuild, or of a machine that recovered.
@@ -74,6 +78,18 @@ def slowest(settings: Settings, query: Query) -> list[str]:
         found = heapq.nlargest(query.limit, every)
     rows = [(seconds(median), seconds(most), runs, test) for median, most, runs, test in found]
     return list(_table(("MEDIAN", "LONGEST", "RUNS", "TEST"), rows)) if rows else [_NOTHING]
+
+
+def cuts(settings: Settings, query: Query) -> list[str]:
+    """Return a warning for each limit that has cut the cases of runs which the query takes."""
+    with opened(settings) as db:
+        rows = _ask(db, f"SELECT properties FROM suites {_SUITES} AND NOT whole", settings, query)
+        limits = Counter(decode_properties(properties).get(CUT_BY) for (properties,) in rows)
+    return [
+        f"{limit} has left out cases of {count} of these runs"
+        for limit, count in limits.items()
+        if limit
+    ]
 
 
 def day(moment: float) -> str:

@@ -11,6 +11,7 @@ import msgspec
 from fabci.history import upkeep
 from fabci.history.database import Unusable, opened, writing
 from fabci.history.identity import cuts_short, identify, is_waived
+from fabci.history.limits import Limit, encode_properties
 from fabci.history.origin import CLEAN, Origin, Origins, hardware_of, project_of
 from fabci.model.errors import FabciError, explain
 from fabci.model.results import COMPARISON, Suite
@@ -31,7 +32,9 @@ def record(run: Run) -> None:
         with opened(run.settings, create=True) as db, writing(db):
             for suite, origin in zip(suites, origins, strict=True):
                 _add(db, run, suite, origin)
-            upkeep.trim(db, run.settings.history)
+            losses = upkeep.trim(db, run.settings.history)
+        for loss in losses:
+            run.console.warn(loss)
     except (Unusable, FabciError, OSError) as trouble:
         run.console.warn(f"this run is not in the history: {explain(trouble)}")
 
@@ -41,7 +44,8 @@ def _add(db: sqlite3.Connection, run: Run, suite: Suite, origin: Origin) -> None
         return printable(run.supervisor.secrets.mask_name(text))
 
     settings, identity = run.settings, identify(suite.name, suite.properties)
-    origin = Origin(*map(clean, origin))
+    origin, most = Origin(*map(clean, origin)), settings.history.most_cases
+    cut_by = Limit.MOST_CASES if len(suite.cases) > most else None
     row = {
         "started": suite.started,
         "name": suite.name,
@@ -57,7 +61,7 @@ def _add(db: sqlite3.Connection, run: Run, suite: Suite, origin: Origin) -> None
         "build": _build(suite, origin),
         "run": run.supervisor.run_id,
         "ci_build": clean(re.sub(r" GITHUB_RUN_ATTEMPT=\d*", "", ci_build(os.environ))),
-        "properties": msgspec.json.encode(suite.properties).decode(),
+        "properties": encode_properties(suite.properties, cut_by),
         "whole": False,
     }
     known = db.execute(
@@ -73,10 +77,12 @@ def _add(db: sqlite3.Connection, run: Run, suite: Suite, origin: Origin) -> None
     else:
         insert = f"INSERT INTO suites ({', '.join(row)}) VALUES (:{', :'.join(row)})"
         number = db.execute(insert, row).lastrowid
-    most = settings.history.most_cases
-    whole = len(suite.cases) <= most
-    if not whole:
-        run.console.note(f"note: the history takes only the first {most} cases of {suite.name}")
+    whole = not cut_by
+    if cut_by:
+        run.console.warn(
+            f"the history takes only the first {most} of the {len(suite.cases)} cases of "
+            f"{suite.name}. Raise {cut_by.value}, or `compare` fails against this run"
+        )
 
     def rows() -> Iterator[tuple[object, ...]]:
         nonlocal whole
@@ -92,7 +98,10 @@ def _add(db: sqlite3.Connection, run: Run, suite: Suite, origin: Origin) -> None
 
     db.executemany("INSERT INTO cases VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows())
     # A pipeline that goes on must stay in one run with the suites that its jobs have added.
-    db.execute("UPDATE suites SET whole = ?, run = ? WHERE id = ?", [whole, row["run"], number])
+    db.execute(
+        "UPDATE suites SET whole = :whole, run = :run, properties = :properties WHERE id = :id",
+        {**row, "whole": whole, "id": number},
+    )
 
 
 def _build(suite: Suite, origin: Origin) -> str:

@@ -2,32 +2,95 @@
 
 import sqlite3
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from fabci.history.database import Damaged, history_file, opened, writing
+from fabci.history.identity import Selection, identify
+from fabci.history.limits import Limit, decode_properties, encode_properties
 from fabci.history.origin import CLEAN
 from fabci.model.history import History
 from fabci.model.settings import Settings
 
 _ROOM = 0.9
 """A full history shrinks to this share of its limit, so that not every run has to shrink it."""
-_BY_WORTH = """
-SELECT id FROM suites ORDER BY id IN (
-    SELECT max(id) FROM suites WHERE standing = ? AND branch != '' AND whole
-    GROUP BY project, branch, key, job, hardware, CASE WHEN name GLOB '*worker*of*' THEN name END
-), started
-"""
+_MOST_NAMED = 3
 
 
-def trim(db: sqlite3.Connection, options: History) -> None:
-    """The oldest go first, but each branch's latest baseline goes last."""
-    db.execute("DELETE FROM suites WHERE started < ?", [time.time() - options.keep])
-    limit = options.megabytes << 20
-    if _used(db) > limit:
-        for row in db.execute(_BY_WORTH, [CLEAN]).fetchall():
-            db.execute("DELETE FROM suites WHERE id = ?", row)
-            if _used(db) <= limit * _ROOM:
-                break
+class _StoredRun(NamedTuple):
+    id: int
+    started: float
+    label: str
+    """The suite and its branch, for messages."""
+    properties: dict[str, str]
+    is_whole: bool
+    is_baseline: bool
+    """`compare` may read it, because no later run of its branch has taken its place."""
+
+
+def trim(db: sqlite3.Connection, options: History) -> list[str]:
+    """Keep the history within its age and size. Return warnings about baselines that went."""
+    oldest, most_bytes = time.time() - options.keep, options.megabytes << 20
+    expired = _baselines_older_than(db, oldest)
+    db.execute("DELETE FROM suites WHERE started < ?", [oldest])
+    emptied = _shrink(db, most_bytes * _ROOM) if _used(db) > most_bytes else []
+    losses = {"history.keep": expired, Limit.MEGABYTES.value: emptied}
+    return [_warning(setting, runs) for setting, runs in losses.items() if runs]
+
+
+def _baselines_older_than(db: sqlite3.Connection, moment: float) -> list[_StoredRun]:
+    """Only the suites that have such an old run are read, since every task comes here."""
+    those = "(branch, key) IN (SELECT branch, key FROM suites WHERE started < ?)"
+    runs = _stored_runs(db, those, moment)
+    return [run for run in runs if run.is_baseline and run.started < moment]
+
+
+def _shrink(db: sqlite3.Connection, most_bytes: float) -> list[_StoredRun]:
+    """Remove the oldest runs, and baselines last of all. Return the baselines that had to go.
+
+    A baseline loses only its cases. Its row stays, to tell `compare` what has become of them.
+    """
+    emptied = []
+    runs = _stored_runs(db)
+    for run in sorted(runs, key=lambda r: (r.is_baseline, r.is_baseline and r.is_whole, r.started)):
+        if _used(db) <= most_bytes:
+            break
+        if not run.is_baseline:
+            db.execute("DELETE FROM suites WHERE id = ?", [run.id])
+        elif db.execute("DELETE FROM cases WHERE suite = ?", [run.id]).rowcount:
+            marked = encode_properties(run.properties, Limit.MEGABYTES)
+            db.execute("UPDATE suites SET whole = 0, properties = ? WHERE id = ?", [marked, run.id])
+            emptied.append(run)
+    return emptied
+
+
+def _stored_runs(
+    db: sqlite3.Connection, where: str = "TRUE", *values: float
+) -> Iterator[_StoredRun]:
+    """Yield the runs of suites, the latest first."""
+    # For each suite and selection of its tests: the task that has last recorded all of those.
+    latest: dict[tuple[object, ...], str] = {}
+    cursor = db.cursor()
+    cursor.row_factory = sqlite3.Row
+    for row in cursor.execute(f"SELECT * FROM suites WHERE {where} ORDER BY started DESC", values):
+        properties, task = decode_properties(row["properties"]), row["run"]
+        identity, selection = identify(row["name"], properties), Selection.of(properties)
+        columns = ("project", "branch", "key", "job", "hardware")
+        suite = (*(row[column] for column in columns), identity.worker, identity.nworkers)
+        is_replaced = any(latest.get((suite, s), task) != task for s in (selection, Selection()))
+        is_baseline = row["standing"] == CLEAN and bool(row["branch"]) and not is_replaced
+        if is_baseline and row["whole"]:
+            latest[suite, selection] = task
+        label = f"{row['name']} on {row['branch']}"
+        yield _StoredRun(row["id"], row["started"], label, properties, row["whole"], is_baseline)
+
+
+def _warning(setting: str, runs: Sequence[_StoredRun]) -> str:
+    labels = list(dict.fromkeys(run.label for run in runs))
+    more = f" and {len(labels) - _MOST_NAMED} more" if labels[_MOST_NAMED:] else ""
+    named = ", ".join(labels[:_MOST_NAMED]) + more
+    return f"{setting} has removed the baseline of {named} from the history"
 
 
 def prune(settings: Settings, older_than: float | None, *, dry_run: bool) -> str:

@@ -16,8 +16,9 @@ class History(Struct, frozen=True):
     """Its commit, where fabci cannot tell."""
     keep: Duration = 90 * 86400.0
     megabytes: Count = 256
-    most_cases: Count = 50_000
-    """Of one suite."""
+    """Beyond this size, the oldest runs are removed."""
+    most_cases: Count = 250_000
+    """How many cases of one suite are recorded. A suite that has more is no whole baseline."""
     wait: Duration = 10.0
     """For another process to unlock the history."""
     runs: Count = 20

@@ -10,6 +10,7 @@ from fabci.tasks._flags import DRY_RUN, OUT, TAP, FabciTask, Flag, fabci_task
 
 if TYPE_CHECKING:
     from fabci.history.listing import Query
+    from fabci.model.settings import Settings
     from fabci.tasks._call import Call
 
 _QUERY = (
@@ -25,7 +26,7 @@ def flaky(call: Call) -> None:
     """List the tests that pass on a retry, or both pass and fail on one build."""
     from fabci.history.listing import flakiest
 
-    _say(call, lambda: flakiest(call.run.settings, _query(call)))
+    _list(call, flakiest)
 
 
 @fabci_task(*_QUERY)
@@ -33,7 +34,7 @@ def slowest(call: Call) -> None:
     """List the tests that take longest, by the median of their passes."""
     from fabci.history import listing
 
-    _say(call, lambda: listing.slowest(call.run.settings, _query(call)))
+    _list(call, listing.slowest)
 
 
 @fabci_task(
@@ -95,6 +96,19 @@ def _query(call: Call) -> Query:
         next(map(branch_of, call.values("branch", printable)), None),
         next(iter(call.values("suite", values.regex)), None),
     )
+
+
+def _list(call: Call, table: Callable[[Settings, Query], list[str]]) -> None:
+    """Print a table of the history, and warn if a limit has cut the runs that it is made from."""
+    from fabci.history.listing import cuts
+
+    def lines() -> list[str]:
+        settings, query = call.run.settings, _query(call)
+        for warning in cuts(settings, query):
+            call.run.console.warn(warning)
+        return table(settings, query)
+
+    _say(call, lines)
 
 
 def _say(call: Call, lines: Callable[[], list[str]]) -> None:
