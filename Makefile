@@ -83,7 +83,7 @@ $(BIN)/pip: | packages-venv
 
 # Invoke stops Python from caching byte code, so it is compiled here.
 $(VENV)/.run: pyproject.toml constraints.txt | $(BIN)/pip
-	$(PIP) hatchling editables python-hostlist
+	$(PIP) hatchling editables
 	$(PIP) --no-build-isolation -e .
 	$(BIN)/python -m compileall -q ci
 	touch $@

@@ -17,7 +17,7 @@ WORKDIR /src
 RUN PYTHONPATH=ci python3 docker/packages.py > /packages \
     && python3 -m venv /opt/fabci \
     && pip="/opt/fabci/bin/pip install --no-cache-dir -c constraints.txt" \
-    && $pip hatchling python-hostlist \
+    && $pip hatchling \
     && $pip --no-build-isolation '.[pytest]'
 
 FROM python

@@ -1,7 +1,11 @@
+import os
+import subprocess
+
 import pytest
 
 from fabci.model.errors import UsageError
 from fabci.readers.hosts import read_hosts
+from tests.lab.workspace import require
 
 
 @pytest.mark.parametrize(
@@ -17,6 +21,10 @@ from fabci.readers.hosts import read_hosts
             ["ci@n1.site", "ci@n2.site", "10.0.0.1", "fe80::1%ib0"],
         ),
         ("", []),
+        ("a,,b,", ["a", "b"]),
+        ("n[1, 3 5]-ib", ["n1-ib", "n3-ib", "n5-ib"]),
+        ("[1-2][3,4]", ["13", "14", "23", "24"]),
+        ("a[1]b[1-2]c[1-2]", ["a1b1c1", "a1b1c2", "a1b2c1", "a1b2c2"]),
     ],
 )
 def test_lists_keep_their_order_and_padding(text, names):
@@ -45,3 +53,32 @@ def test_a_bad_file_is_named(tmp_path):
     file.write_text("# none\n")
     with pytest.raises(UsageError, match="names no host"):
         read_hosts([str(file)])
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        *((text, "unbalanced or nested") for text in ("n[1", "n1]", "n]1[", "n[1,[2-3]]")),
+        *((text, "neither a number nor") for text in ("n[]", "n[1,]", "n[a-c]", "n[1-2-3]")),
+        ("n[10-9]", "ends before it starts"),
+        *((text, "more than 100,000") for text in ("n[0-100000]", "r[1-400]n[1-400]")),
+        (f"n[1-{'9' * 30}]", "more than 100,000"),
+    ],
+)
+def test_a_bad_expression_is_refused_with_its_cause(text, cause):
+    with pytest.raises(UsageError, match=cause):
+        read_hosts([text])
+
+
+def test_the_limit_applies_to_each_pattern():
+    names = read_hosts(["a[1-100000],b[1-2]"])
+    assert len(names) == 100_002 and names[-3:] == ["a100000", "b1", "b2"]
+
+
+def test_names_are_those_that_slurm_gives(tmp_path):
+    require("scontrol")
+    text = "login,n[8-010],n[008-10,7],n[098-101],n[0-00],n[1-3,2],r[9-10]n[01-02],10.0.0.[1-2]"
+    (config := tmp_path / "slurm.conf").write_text("ClusterName=x\nSlurmctldHost=localhost\n")
+    env = {**os.environ, "SLURM_CONF": str(config)}
+    slurms = subprocess.check_output(["scontrol", "show", "hostnames", text], env=env, text=True)
+    assert read_hosts([text]) == slurms.split()

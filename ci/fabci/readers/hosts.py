@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from fabci.model.errors import UsageError
+from fabci.readers.hostlist import expand_hostlist
 from fabci.readers.text import read_text
 
 # Nothing that ssh could take for an option, or that a ProxyCommand's shell could take for code.
@@ -44,12 +45,10 @@ def _host_file(path: Path) -> list[str]:
 
 
 def _expand(text: str, origin: str) -> list[str]:
-    import hostlist
-
     try:
         listed = re.sub(r"\s*,\s*|\s+", ",", text.strip())
-        names: list[str] = hostlist.expand_hostlist(listed, allow_duplicates=True)
-    except hostlist.BadHostlist as problem:
+        names = expand_hostlist(listed)
+    except ValueError as problem:
         raise UsageError(f'{origin}: "{text}" is not a list of hosts: {problem}') from None
     for name in names:
         if not is_host_name(name):
