@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 import time
 import uuid
@@ -71,3 +73,29 @@ def test_separate_pools_share_the_cores():
 def test_nothing_starts_after_a_test_says_stop(jobs):
     tests = pairs(5)
     assert pool(2, jobs).run(tests, lambda test, _: test.name != "1") == tests[2:]
+
+
+@pytest.mark.parametrize(
+    ("lock", "exclusive", "what"), [("cpu/0", [], "cores"), ("exclusive/port", ["port"], "a port")]
+)
+def test_a_long_wait_names_the_process_that_is_waited_for(
+    monkeypatch, tmp_path, lock, exclusive, what
+):
+    monkeypatch.setattr("fabci.execution.pool._WORTH_A_NOTE", 0)
+    scope, notes = f"{uuid.uuid4().hex}/", []
+    hold = "from fabci.execution.locks import claim; held = claim(input()); print(); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    argv = [sys.executable, "-uc", hold, "--password=hunter22"]
+    with subprocess.Popen(argv, cwd=tmp_path, bufsize=0, **pipes) as holder:
+
+        def note_and_release(text):
+            notes.append(text)
+            holder.stdin.write(b"\n")
+
+        holder.stdin.write(f"{scope}{lock}\n".encode())
+        holder.stdout.readline()
+        waiting = Pool(Signals(), [Cores([0], scope, scope)], None, note_and_release)
+        assert waiting.run(pairs(1, exclusive=exclusive), lambda *_: True) == []
+    (note,) = notes
+    assert note.startswith(f"waiting for {what}") and "hunter22" not in note
+    assert f"pid {holder.pid} (" in note and str(tmp_path) in note

@@ -39,6 +39,11 @@ def locked(path: Path) -> Iterator[None]:
         yield
 
 
+def claim_address(name: str) -> bytes:
+    """Return the abstract socket address that `claim` binds for a name."""
+    return os.fsencode(f"\0fabci/{name}")[:107]
+
+
 def claim(name: str) -> socket.socket | None:
     """Take a machine-wide name, or return None when it is taken. Closing the result frees it.
 
@@ -47,7 +52,7 @@ def claim(name: str) -> socket.socket | None:
     """
     holder = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     try:
-        holder.bind(os.fsencode(f"\0fabci/{name}")[:107])
+        holder.bind(claim_address(name))
     except OSError as error:
         holder.close()
         if error.errno != errno.EADDRINUSE:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
+from fabci.execution.lock_holders import describe_holders
 from fabci.execution.locks import claim
 from fabci.execution.signals import POLL, Signals, join
 from fabci.model.commands import Side, Test
@@ -46,6 +47,8 @@ class Pool:
         self._jobs = jobs
         self._note = note
         self._noted = False
+        self._refused: set[str] = set()
+        """The locks that the last attempt to start a test could not get."""
         self._freed = threading.Event()
 
     @property
@@ -87,6 +90,7 @@ class Pool:
         with ThreadPoolExecutor(most) as threads:
             while waiting and self._signals.received is None and not stop.is_set():
                 self._freed.clear()
+                self._refused.clear()
                 if running:
                     idle_since = time.monotonic()
                 busy = list(running.values())
@@ -116,7 +120,8 @@ class Pool:
         """The sides' cores, in their order. Fewer than they want if a host has too few."""
 
         def take(name: str) -> socket.socket | None:
-            holder = claim(name)
+            if not (holder := claim(name)):
+                self._refused.add(name)
             return holder and held.enter_context(holder)
 
         if not all(take(f"{self._hosts[0].port_scope}exclusive/{name}") for name in test.exclusive):
@@ -140,4 +145,8 @@ class Pool:
     def _note_long_wait(self, since: float) -> None:
         if not self._noted and time.monotonic() - since > _WORTH_A_NOTE:
             self._noted = True
-            self._note("waiting for cores that another fabci is using (--jobs N does not wait)")
+            holders = describe_holders(self._refused)
+            if any("exclusive/" in name for name in self._refused):
+                self._note(f"waiting for a port or another resource held by {holders}")
+            else:
+                self._note(f"waiting for cores held by {holders}. --jobs N does not wait")
