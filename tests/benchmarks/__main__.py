@@ -1,4 +1,4 @@
-"""Usage: python -m tests.benchmarks [startup|fabtests|hosts|logs|history|ucx|matrix|pipelines]..."""
+"""Usage: python -m tests.benchmarks [NAME]..."""
 
 import sys
 import tempfile
@@ -21,7 +21,7 @@ BENCHMARKS = {
 }
 
 if set(sys.argv[1:]) - BENCHMARKS.keys():
-    sys.exit(__doc__)
+    sys.exit(f"{__doc__}\nThe names are: {', '.join(BENCHMARKS)}")
 missed = False
 for name in sys.argv[1:] or BENCHMARKS:
     with tempfile.TemporaryDirectory(prefix="bench-") as base:
