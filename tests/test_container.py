@@ -91,7 +91,8 @@ def image(tmp_path_factory):
 @pytest.mark.slow
 def test_the_image_has_its_packages_and_no_keys_and_is_not_root(image):
     assert image.run("id", "-u").strip() == "1000"
-    tools = image.run("fabci", "doctor").partition("Tools\n")[2].partition("Compilers\n")[0]
+    shown = image.run("fabci", "doctor", "--all")
+    tools = shown.partition("Tools\n")[2].partition("Compilers\n")[0]
     states = {line.split()[1]: line.split()[0] for line in tools.splitlines()}
     assert set(states) == {need.package for need in NEEDS}
     assert {name for name, state in states.items() if state != "ok"} <= LEFT_OUT

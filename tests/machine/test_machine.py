@@ -34,6 +34,19 @@ def test_doctor_names_what_each_missing_part_needs(ws):
     assert "apt-get install -y --no-install-recommends make gcc" in shown
 
 
+def test_doctor_shows_fabcis_own_test_tools_only_on_request(ws):
+    def tools(*flags):
+        shown = ws.run("doctor", *flags, env={"PATH": str(ws.tmp)}).stdout
+        lines = shown.partition("Tools\n")[2].partition("Compilers\n")[0].splitlines()
+        return {line.split()[1] for line in lines}, shown
+
+    for_users, shown = tools()
+    assert {"make", "gcc", "git", "gdb", "openssh-client"} <= for_users
+    assert "chromium" not in shown and "tests of" not in shown and "make test" not in shown
+    everything, shown = tools("--all")
+    assert everything == {need.package for need in NEEDS} and "make test-full" in shown
+
+
 @pytest.fixture
 def bootstrap(ws):
     """Runs the Makefile's package step where libtool is missing, with a stand-in for apt-get."""

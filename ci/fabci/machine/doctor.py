@@ -25,13 +25,14 @@ class Finding:
     detail: str
 
 
-def examine(settings: Settings) -> Iterator[str]:
+def examine(settings: Settings, *, with_test_tools: bool) -> Iterator[str]:
+    """Yield the lines of `doctor`. The test tools are those that fabci's own tests need."""
     sections = {
         "Machine": _machine(settings),
-        "Tools": _tools(),
+        "Tools": _tools(with_test_tools),
         "Compilers": _compilers(settings),
         "Providers and device memory": _devices(settings),
-        "Jobs": _jobs(),
+        "Packages to install": _installs(with_test_tools),
     }
     for title, findings in sections.items():
         yield title
@@ -58,8 +59,10 @@ def _machine(settings: Settings) -> Iterator[Finding]:
         yield Finding("core files", True, f"written as {pattern}")
 
 
-def _tools() -> Iterator[Finding]:
+def _tools(with_test_tools: bool) -> Iterator[Finding]:
     for need in NEEDS:
+        if not (with_test_tools or need.job == "run" or need.is_for_users):
+            continue
         advice = "" if need.met else f": install the Debian package {need.package}"
         yield Finding(need.package, need.met, f"for {need.purpose}{advice}")
 
@@ -82,7 +85,12 @@ def _devices(settings: Settings) -> Iterator[Finding]:
         yield Finding(name, not problem, problem.removeprefix(f"{name} ") if problem else present)
 
 
-def _jobs() -> Iterator[Finding]:
-    for job, target in (("run", "make run"), ("test", "make test"), ("full", "make test-full")):
-        needs = unmet(job)
-        yield Finding(target, not needs, install_hint(needs) if needs else "has all it needs")
+def _installs(with_test_tools: bool) -> Iterator[Finding]:
+    missing = {
+        "required": [need for need in NEEDS if need.job == "run" and not need.met],
+        "optional": [need for need in NEEDS if need.is_for_users and not need.met],
+    }
+    if with_test_tools:
+        missing |= {"make test": unmet("test"), "make test-full": unmet("full")}
+    for group, needs in missing.items():
+        yield Finding(group, not needs, install_hint(needs) if needs else "nothing is missing")

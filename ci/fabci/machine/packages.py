@@ -28,6 +28,8 @@ class Need:
     """A program on PATH, an absolute path, or `module:NAME`."""
     purpose: str
     job: str = "run"
+    is_for_users: bool = False
+    """`make run` does without it, but a feature uses it, so `doctor` shows it by default."""
 
     @property
     def met(self) -> bool:
@@ -49,13 +51,13 @@ NEEDS = (
     Need("xz-utils", "xz", "unpacking Debian's sources"),
     Need("util-linux", "taskset", "CPU pinning"),
     Need("netbase", "/etc/services", "fabtests, which look ports up by name"),
-    Need("git", "git", "git refs as sources", "test"),
-    Need("gdb", "gdb", "backtraces of crashed tests", "test"),
-    Need("cmake", "cmake", "CMake recipes", "test"),
-    Need("ccache", "ccache", "faster rebuilds", "test"),
+    Need("git", "git", "git refs as sources", "test", is_for_users=True),
+    Need("gdb", "gdb", "backtraces of crashed tests", "test", is_for_users=True),
+    Need("cmake", "cmake", "CMake recipes", "test", is_for_users=True),
+    Need("ccache", "ccache", "faster rebuilds", "test", is_for_users=True),
     Need("clang", "clang", "the clang cells of the matrix", "test"),
     Need("iproute2", "ip", "tests of runfabtests.sh", "test"),
-    Need("procps", "ps", "runfabtests.sh", "test"),
+    Need("procps", "ps", "runfabtests.sh", "test", is_for_users=True),
     Need("g++", "g++", "tests of the googletest reader", "test"),
     Need("libgtest-dev", "/usr/include/gtest/gtest.h", "tests of the googletest reader", "test"),
     Need("ucx-utils", "ucx_perftest", "tests of the ucx_perftest reader", "test"),
@@ -65,7 +67,13 @@ NEEDS = (
     Need("chromium-driver", "chromedriver", "tests of report.html", "test"),
     Need("fonts-dejavu-core", "/usr/share/fonts/truetype/dejavu", "tests of report.html", "test"),
     Need("libucx-dev", "/usr/include/ucp/api/ucp.h", "tests of the UCX suites", "test"),
-    Need("valgrind", "valgrind", "gtest under valgrind, and UCX's devel build", "test"),
+    Need(
+        "valgrind",
+        "valgrind",
+        "gtest under valgrind, and UCX's devel build",
+        "test",
+        is_for_users=True,
+    ),
     Need("tcl", "tclsh", "tests of environment modules", "test"),
     Need("environment-modules", "/usr/share/modules/init", "tests of environment modules", "test"),
     Need("lua5.3", "lua5.3", "tests of Lmod", "test"),
@@ -73,7 +81,7 @@ NEEDS = (
         Need(f"lua-{name}", f"/usr/share/doc/lua-{name}", "tests of Lmod", "test")
         for name in ("filesystem", "json", "posix", "term")
     ),
-    Need("openssh-client", "ssh", "the lab's hosts", "test"),
+    Need("openssh-client", "ssh", "SSH hosts", "test", is_for_users=True),
     Need("openssh-server", "sshd", "the lab's hosts", "test"),
     Need("munge", "munged", "the lab's Slurm", "test"),
     Need("slurmctld", "slurmctld", "the lab's Slurm", "test"),

@@ -6,19 +6,19 @@ import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import DRY_RUN, OUT, fabci_task
+from fabci.tasks._flags import DRY_RUN, OUT, Flag, fabci_task
 from fabci.tasks.ec2 import OWNER, REGION
 
 if TYPE_CHECKING:
     from fabci.tasks._call import Call
 
 
-@fabci_task()
+@fabci_task(Flag("all", "Also show the tools that only fabci's own tests need.", kind=bool))
 def doctor(call: Call) -> None:
     """Show what this machine can run, and what each missing part needs."""
     from fabci.machine.doctor import examine
 
-    call.say(examine(call.run.settings))
+    call.say(examine(call.run.settings, with_test_tools=bool(call.flags.get("all"))))
 
 
 @fabci_task(
