@@ -1,6 +1,7 @@
 import contextlib
 import hashlib
 import os
+import subprocess
 from pathlib import Path
 
 import psutil
@@ -11,7 +12,7 @@ from fabci.execution.files import remove_tree
 from tests import parts
 from tests.lab.aws import Server
 from tests.lab.schema import validator
-from tests.lab.workspace import ROOT, Workspace, from_pypi, is_foreign, require
+from tests.lab.workspace import ROOT, Workspace, from_pypi, is_foreign, lacking, require
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -135,3 +136,15 @@ def moto_server(tmp_path_factory):
 def real(real_cache, tmp_path):
     """A workspace whose cache holds real libfabric."""
     yield from _watched(Workspace(tmp_path, real_cache))
+
+
+@pytest.fixture(scope="session")
+def binary(tmp_path_factory):
+    """The lab's googletest program, alone in its directory."""
+    require("g++", "gdb")
+    if not Path("/usr/include/gtest/gtest.h").exists():
+        lacking("libgtest-dev")
+    path = tmp_path_factory.mktemp("gtest") / "my tests"
+    source = ROOT / "tests/lab/gtest_program.cc"
+    subprocess.run(["g++", "-g", source, "-o", path, "-lgtest", "-pthread"], check=True)
+    return path

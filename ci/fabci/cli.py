@@ -1,5 +1,6 @@
 """The `fabci` program: `inv` with fabci's tasks built in."""
 
+import argparse
 import gc
 import itertools
 import os
@@ -12,7 +13,7 @@ from invoke.exceptions import Exit, ParseError
 from invoke.parser.argument import Argument
 from invoke.program import Program
 
-from fabci.model.errors import EXIT_INFRASTRUCTURE, EXIT_USAGE, explain, nearest
+from fabci.model.errors import EXIT_INFRASTRUCTURE, EXIT_USAGE, UsageError, explain, nearest
 from fabci.tasks import namespace
 from fabci.tasks._core_flags import TIME_LIMITS
 
@@ -40,10 +41,10 @@ class _Program(Program):
 
     def update_config(self, merge: bool = True) -> None:
         if self.args["command-timeout"].value:
-            raise Exit(f"fabci: --command-timeout would limit nothing. {TIME_LIMITS}", EXIT_USAGE)
+            raise _refusal(f"--command-timeout would limit nothing. {TIME_LIMITS}")
         if (config := self.args.config.value) and not config.endswith(_INVOKE_CONFIG_SUFFIXES):
             problem = "would be read by Invoke. Put --config after the task's name"
-            raise Exit(f"fabci: {config} {problem}", EXIT_USAGE)
+            raise _refusal(f"{config} {problem}")
         super().update_config(merge)
 
     def parse_core_args(self) -> None:
@@ -57,7 +58,24 @@ class _Program(Program):
         try:
             super().parse_tasks()
         except ParseError as error:
-            raise Exit(f"fabci: {_explain(error)}", EXIT_USAGE) from None
+            raise _refusal(_explain(error)) from None
+
+
+def _refusal(reason: str) -> Exit:
+    """In a CI build, a command line that cannot be parsed is an error in the report too."""
+    from fabci.tasks._execute import record_refusal
+
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for option in ("--out", "--config"):
+        parser.add_argument(option, nargs="?")
+    for option in ("--dry-run", "--resume"):
+        parser.add_argument(option, nargs="?", const=True)
+    flags, words = parser.parse_known_args(sys.argv[1:])
+    given = {name: value for name, value in vars(flags).items() if value}
+    if not flags.dry_run and "--dry" not in words:
+        name = next((word for word in words if word in namespace.task_names), "fabci")
+        record_refusal(name, given, UsageError(reason), is_parsed=False)
+    return Exit(f"fabci: {reason}", EXIT_USAGE)
 
 
 def _explain(error: ParseError) -> str:

@@ -1,25 +1,25 @@
 """Nox sessions, one per matrix cell. A noxfile.py needs only to call `register()`."""
 
-import argparse
 import contextlib
-import functools
 import glob
-import itertools
 import os
 import shlex
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import nox
+from msgspec.structs import replace
 from nox.command import CommandFailed
 
 from fabci.model.errors import EXIT_USAGE, UsageError
+from fabci.model.results import Report, ShardScope, TaskState, bad_cases, tally_all
 from fabci.model.settings import Settings
+from fabci.nox_selection import NoxRun
 from fabci.plan.jobs import expand
 from fabci.plan.matrix import cells, ec2_cells, ucx_cells
 from fabci.readers.settings import FILE_NAME, load_settings
@@ -27,7 +27,6 @@ from fabci.readers.settings import FILE_NAME, load_settings
 __all__ = ["register"]
 
 _PARENT_CHECK = 0.2
-_WORKER = "--parallel-worker"
 
 
 def register() -> None:
@@ -45,7 +44,11 @@ def register() -> None:
     except UsageError as error:
         print(f"fabci: {error}", file=sys.stderr)
         raise SystemExit(EXIT_USAGE) from None
-    parent, is_ucx = os.getppid(), settings.project == "ucx"
+    nox_run, is_ucx = NoxRun(), settings.project == "ucx"
+    known: dict[str, Iterable[str]] = {"fabtests": by_id, "ucx": ucx_by_id, "ec2": ec2_by_id}
+    known_cells = {(kind, cell) for kind, of_kind in known.items() for cell in of_kind}
+    known_cells |= {("job", one.name) for one in jobs}
+    begun: set[tuple[str, str]] = set()
 
     def words(kind: str, cell: str) -> list[str]:
         from fabci.pipelines.planning import fabtests_arguments, ucx_arguments
@@ -57,13 +60,21 @@ def register() -> None:
         if kind == "job":
             return ["run-pipeline", "--job", glob.escape(cell), "--keep-report"]
         axes = [f"--{axis}={value}" for axis, value in vars(ec2_by_id[cell]).items()]
-        return ["ec2.run-tests", *axes] if _asks_for_ec2(parent) else []
+        return ["ec2.run-tests", *axes] if nox_run.asks_for_ec2 else []
 
     def play(session: nox.Session, kind: str, cell: str) -> None:
-        if not (own := words(kind, cell)):
-            session.skip("instances are started only for a selection that says ec2")
-        later = [words(*one) for one in _still_to_come(session, (fabtests, ucx, ec2, job))]
-        _run(session, cell, own, list(filter(None, later)), settings, parent)
+        def others() -> list[list[str]]:
+            selected = nox_run.selected(f"{kind}({cell})", session.invoked_from)
+            due = (words(*one) for one in selected if one in known_cells and one not in begun)
+            return list(filter(None, due))
+
+        has_company = any(words(*one) for one in begun)
+        begun.add((kind, cell))
+        if own := words(kind, cell):
+            _run(session, own, others, settings, nox_run)
+        else:
+            end = session.skip if has_company or others() else session.error
+            end("instances are started only for a selection that says ec2")
 
     def fabtests(session: nox.Session, cell: str) -> None:
         """Build libfabric through the cache and run fabtests."""
@@ -87,30 +98,6 @@ def register() -> None:
     _define(job, {one.name: one.tags for one in jobs}, default=False)
 
 
-@functools.cache
-def _asks_for_ec2(parent: int) -> bool:
-    """`nox -k tcp` selects those sessions too, and they cost money."""
-    argv = sys.argv
-    if _WORKER in argv:  # it is given the name of its session, whatever the user typed
-        argv = os.fsdecode(Path(f"/proc/{parent}/cmdline").read_bytes()).split("\0")
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    selectors = ("-s", "-e", "--session", "--sessions", "-k", "--keywords", "-t", "--tags")
-    parser.add_argument(*selectors, nargs="*", action="extend", dest="chosen", default=[])
-    chosen = parser.parse_known_args(list(itertools.takewhile("--".__ne__, argv[1:])))[0].chosen
-    return "ec2" in " ".join(chosen or [os.environ.get("NOXSESSION", "")])
-
-
-def _still_to_come(
-    session: nox.Session, bodies: Iterable[Callable[..., None]]
-) -> Iterator[tuple[str, str]]:
-    """The kind and the cell of each. Nox has no public way to ask."""
-    kinds = {body.__name__ for body in bodies}
-    for runner, is_waiting in session._runner.manifest.list_all_sessions():
-        cell = getattr(runner.func, "call_spec", {}).get("cell")
-        if is_waiting and cell and runner.name in kinds:
-            yield runner.name, cell
-
-
 def _define(body: Callable[..., None], tags: Mapping[str, list[str]], *, default: bool) -> None:
     # Parameters are plain strings, since `nox -j` and `--report` serialise them.
     if parameters := [nox.param(name, id=name, tags=its) for name, its in tags.items()]:
@@ -120,61 +107,78 @@ def _define(body: Callable[..., None], tags: Mapping[str, list[str]], *, default
 
 def _run(
     session: nox.Session,
-    cell: str,
     words: list[str],
-    later: list[list[str]],
+    others: Callable[[], list[list[str]]],
     settings: Settings,
-    parent: int,
+    nox_run: NoxRun,
 ) -> None:
-    """Run the task in this process, so that a signal to Nox is a signal to fabci."""
-    from fabci.model.secrets import Secrets
-    from fabci.tasks import namespace
-    from fabci.tasks._execute import execute
+    """Run the task in this process, so that a signal to Nox is a signal to fabci.
 
-    if _WORKER in sys.argv:
-        threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    The first cell to start stores the `others` in the plan, and the last to end judges them all.
+    """
+    from fabci.model.secrets import Secrets
+    from fabci.reports.directory import OutputDirectory
+    from fabci.tasks import namespace
+    from fabci.tasks._execute import TaskGroup, cell_of, execute, record_refusal
+    from fabci.tasks._settings import settings_of
+
+    if nox_run.is_worker:
+        threading.Thread(target=_end_with, args=(nox_run.pid,), daemon=True).start()
     name, *arguments = [*words, *session.posargs]
     task = namespace[name]
     secrets = Secrets()
     secrets.learn(os.environ)
     secrets.learn_from_words(arguments)
     session.log(secrets.mask(shlex.join(["fabci", name, *arguments])))
-    flags: dict[str, Any] = {}
+    group, flags = TaskGroup(nox_run.id, records_refusals=True), task.parse(words[1:])
     try:
         flags = task.parse(arguments)
-        planned = [
-            (namespace[one], namespace[one].parse([*rest, *session.posargs]))
-            for one, *rest in later
-            if one == name or not session.posargs
-        ]
-        code, skipped, _ = execute(task, flags, inherit=False, later=planned)
+        out = OutputDirectory(Path(flags.get("out", settings.out)))
+        if not flags.get("dry_run") and not out.has_planned(group.id):
+            group = group._replace(later=[_planned(one, session.posargs) for one in others()])
     except UsageError as error:
-        print(f"fabci: {error}", file=sys.stderr)
-        code, skipped = EXIT_USAGE, None
-    if not flags.get("dry_run"):
-        with contextlib.suppress(UsageError, OSError):  # the task has said so already
-            out = Path(flags.get("out", settings.out))
-            _record_refusal(out, cell, refused=code == EXIT_USAGE, tap=settings.tap)
+        print(f"fabci: {secrets.mask(str(error))}", file=sys.stderr)
+        cell = cell_of(task, settings_of(task, flags))
+        record_refusal(name, flags, error, group, secrets, cell=cell, is_parsed=False)
+        raise SystemExit(EXIT_USAGE) from None
+    code, skipped, _ = execute(task, flags, inherit=False, group=group)
     if code == EXIT_USAGE or code > 128:
         raise SystemExit(code)  # Nox would go on to the next session, and then exit 1
     if code:
         raise CommandFailed(f"exit {code}")
+    if not flags.get("dry_run") and (problem := _problem_of_all(out.read(), group.id)):
+        session.error(problem)
     if skipped:
         session.skip(skipped)
 
 
-def _record_refusal(out: Path, cell: str, *, refused: bool, tap: bool) -> None:
-    """Bad usage ends Nox, and the cells that did run must not pass for the whole matrix."""
-    from fabci.model.results import WHOLE_SUITE, Case, Outcome, Suite
-    from fabci.reports.directory import OutputDirectory
+def _planned(words: list[str], posargs: list[str]) -> tuple[Any, dict[str, Any]]:
+    """A cell whose task does not take the `posargs` will be refused when its turn comes."""
+    from fabci.tasks import namespace
 
-    directory, name = OutputDirectory(out), f"session({cell})"
-    if refused:
-        reason = "bad usage or settings: neither this cell nor those after it ran"
-        case = Case(WHOLE_SUITE, Outcome.ERROR, reason)
-        directory.begin(Suite(name, os.uname().nodename, time.time(), [case]))
-    if refused or directory.drop(name):
-        directory.publish(tap=tap)
+    task = namespace[words[0]]
+    with contextlib.suppress(UsageError):
+        return task, task.parse([*words[1:], *posargs])
+    return task, task.parse(words[1:])
+
+
+def _problem_of_all(report: Report, group: str) -> str:
+    """What is wrong with a Nox run whose cells have all ended without a failure of their own."""
+    from fabci.results.verdict import judge
+
+    tasks = {task.id: task for task in report.plan.tasks if task.group == group}
+    if not all(task.state is TaskState.FINISHED for task in tasks.values()):
+        return ""
+    ours = {name for name, planned in report.plan.suites.items() if planned.task in tasks}
+    suites = [suite for suite in report.suites if suite.name in ours]
+    if not suites or tally_all(suites).bad:
+        return ""
+    # Other machines may run the other shards.
+    verdict = judge([replace(suite, shard_scope=ShardScope.SELECTED) for suite in suites])
+    if not verdict.exit_code:
+        return ""
+    reasons = [f"{case.name}: {case.reason}" for _, case in bad_cases(verdict.suites)]
+    return "; ".join(reasons) or "no test passed in any of the selected sessions"
 
 
 def _end_with(parent: int) -> None:

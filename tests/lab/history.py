@@ -8,6 +8,7 @@ import time
 import pytest
 
 from fabci.model.results import Case, Outcome, Suite
+from fabci.results.migration import with_not_run_reason
 from fabci.tasks import namespace
 from fabci.tasks._execute import execute
 from fabci.tasks._flags import OUT, fabci_task
@@ -16,7 +17,8 @@ _TICKS = itertools.count()
 
 
 def case(name, outcome="passed", reason="", **more):
-    return Case(name, Outcome(outcome), reason or ("" if outcome == "passed" else "why"), **more)
+    reason = reason or ("" if outcome == "passed" else "why")
+    return with_not_run_reason(Case(name, Outcome(outcome), reason, **more))
 
 
 def suite(name, *cases, days_ago=0, kind="tests", **properties):
@@ -39,7 +41,7 @@ class Desk:
         @fabci_task(OUT)
         def produce(call):
             call.run.out.reset()
-            call.run.out.exchange((), suites)
+            call.run.out.save(*suites)
             call.run.suites += suites
 
         env |= {"FABCI_HISTORY_BRANCH": branch} if branch else {}

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fabci.model.results import Suite, exit_code
+from fabci.model.results import Suite
 from fabci.reports.junit import render_junit
+from fabci.results.verdict import judge
 from tests.lab import samples
 from tests.lab.logs import DISGUISES, NOISE, problem, read, verdicts
 
@@ -103,9 +104,11 @@ PIECES = st.one_of(
 def test_any_bytes_give_valid_junit_with_a_pass_or_a_reason(schema, data):
     cases = read(data)
     suites = [Suite("log", "host", 0, cases)]
-    (pieces,) = render_junit(suites)
+    (pieces,) = render_junit(judge(suites))
     schema(b"".join(pieces))
     root = ElementTree.fromstring(b"".join(pieces))
     names = [(case.get("classname"), case.get("name")) for case in root.iter("testcase")]
     assert len(set(names)) == len(cases) == int(root.get("tests")) > 0
-    assert bool(exit_code(suites)) == (root.get("failures") != "0" or root.get("errors") != "0")
+    assert bool(judge(suites).exit_code) == (
+        root.get("failures") != "0" or root.get("errors") != "0"
+    )

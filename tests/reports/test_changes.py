@@ -15,6 +15,7 @@ from fabci.reports.markdown import render_markdown
 from fabci.reports.shifts import describe
 from fabci.reports.summary import problems, summary
 from fabci.reports.tap import render_tap
+from fabci.results.verdict import judge
 from tests.lab.compared import attempt, comparison, flaky, retried
 from tests.lab.logs import verdicts
 from tests.lab.workspace import require
@@ -24,11 +25,11 @@ AFTER = "passed on attempt 3, after: timed out; no port"
 
 
 def terminal(*suites, verbose=False):
-    return "\n".join(summary(suites, Path("out"), verbose=verbose))
+    return "\n".join(summary(judge(suites), Path("out"), verbose=verbose))
 
 
 def junit(*suites):
-    (pieces,) = render_junit(suites)
+    (pieces,) = render_junit(judge(suites))
     return b"".join(pieces)
 
 
@@ -73,25 +74,25 @@ def test_long_lists_say_how_much_is_missing():
     suite = retried(*[flaky()] * 103)
     assert terminal(suite).count("FLAKY") == 100 and "and 3 more" in terminal(suite)
     assert terminal(suite, verbose=True).count(AFTER) == 103
-    assert "78 more are in" in render_markdown([suite])
+    assert "78 more are in" in render_markdown(judge([suite]))
 
 
 def test_news_is_annotated_before_known_failures_that_still_fail():
     known = [Case(f"k{n}", Outcome.SKIPPED, "known", known_failure="k") for n in range(20)]
-    found = list(problems([Suite("first", "h", 0, known), retried(flaky())]))
+    found = list(problems(judge([Suite("first", "h", 0, known), retried(flaky())])))
     assert len(found) == 10
     assert found[:2] == [
         ("warning", "tcp: fi_rdm", f"flaky: {AFTER}"),
         ("warning", "tcp: fi_poll", NOW_PASSES),
     ]
-    levels = [level for level, title, _ in problems([retried(flaky(Outcome.FAILED))])]
+    levels = [level for level, title, _ in problems(judge([retried(flaky(Outcome.FAILED))]))]
     assert levels == ["error", "warning"]
 
 
 def test_markdown_lists_flaky_cases_as_text():
     case = flaky()
     case.earlier[0].reason = "`<img src=x>`"
-    html = MarkdownIt().render(render_markdown([retried(case)]))
+    html = MarkdownIt().render(render_markdown(judge([retried(case)])))
     assert "3 passed (1 flaky)" in html and "<h3>Flaky</h3>" in html and NOW_PASSES in html
     assert "&lt;img src=x&gt;" in html and "<img" not in html
 
@@ -100,14 +101,14 @@ def test_a_tap_harness_passes_a_flaky_case_and_names_the_known_failure_that_pass
     require("prove")
     case = flaky()
     case.earlier[0].reason += "\nnot ok 7\rnot ok 8"
-    tap = "".join(render_tap([retried(case)]))
+    tap = "".join(render_tap(judge([retried(case)])))
     assert "ok 3 - tcp: fi_rdm\n# flaky: failed twice\n# attempt 1 of 3: failed: timed out" in tap
     (tmp_path / "t.tap").write_text(tap)
     argv = ["prove", "--exec", "cat", tmp_path / "t.tap"]
     said = subprocess.run(argv, capture_output=True, text=True).stdout
     assert "Result: PASS" in said and "TODO passed:   2" in said
     assert [outcome for _, outcome in verdicts(tap)] == ["passed"] * 3
-    assert "  flaky: true\n" in "".join(render_tap([retried(flaky(Outcome.FAILED))]))
+    assert "  flaky: true\n" in "".join(render_tap(judge([retried(flaky(Outcome.FAILED))])))
 
 
 @pytest.mark.parametrize(
@@ -135,7 +136,7 @@ def test_many_long_attempts_still_fit_a_junit_file():
     text = "'\x00" + "&" * 60_000
     earlier = [Case("a", Outcome.FAILED, text, outputs=[Output("client", excerpt=text)])] * 12
     case = Case("a", Outcome.FAILED, text, outputs=earlier[0].outputs, earlier=earlier)
-    (pieces,) = render_junit([Suite("s", "h", 0, [case])])
+    (pieces,) = render_junit(judge([Suite("s", "h", 0, [case])]))
     assert 32 * sum(map(len, pieces)) < LARGEST_FILE  # a batch cannot be split
 
 
@@ -165,8 +166,8 @@ def test_a_shift_in_one_line(shift, line):
     "render",
     [
         terminal,
-        lambda suite: render_markdown([suite]),
-        lambda suite: "".join(render_tap([suite])),
+        lambda suite: render_markdown(judge([suite])),
+        lambda suite: "".join(render_tap(judge([suite]))),
         lambda suite: "".join(ElementTree.fromstring(junit(suite)).itertext()),
     ],
 )
@@ -184,5 +185,5 @@ def test_a_shift_that_the_reason_tells_is_not_told_again():
 
 
 def test_too_little_data_is_said_plainly():
-    for text in (terminal(comparison()), render_markdown([comparison()])):
+    for text in (terminal(comparison()), render_markdown(judge([comparison()]))):
         assert "not enough data for 6 of 18 measurements" in text

@@ -16,9 +16,9 @@ from fabci.model.results import (
     StoredCases,
     Suite,
     Tally,
-    exit_code,
 )
 from fabci.reports.html import render_html
+from fabci.results.verdict import judge
 from tests.lab.browser import Browser
 from tests.lab.workspace import eventually
 
@@ -97,7 +97,7 @@ def show(browser, tmp_path):
     path = tmp_path / "report.html"
 
     def opened(suites, ci_build="", **options):
-        path.write_bytes(b"".join(render_html(suites, ci_build)))
+        path.write_bytes(b"".join(render_html(judge(suites), ci_build)))
         browser.open(path, **options)
         return browser
 
@@ -119,7 +119,7 @@ def show(browser, tmp_path):
 )
 def test_the_verdict_agrees_with_the_exit_code(show, suites, code, tone, verdict):
     page = show(suites)
-    assert exit_code(suites) == code
+    assert judge(suites).exit_code == code
     assert page.texts(f"#verdict.{tone}") == [verdict]
     assert page.texts("#no-script") == []
 
@@ -399,7 +399,9 @@ def test_the_page_says_what_it_left_out_and_keeps_true_totals(show):
 
 def test_a_huge_suite_crowds_out_neither_failures_nor_small_suites():
     huge = Generated(300_000, bad=5)
-    rows = embedded(b"".join(render_html([stored("huge", huge), stored("small", Generated(9))])))
+    rows = embedded(
+        b"".join(render_html(judge([stored("huge", huge), stored("small", Generated(9))])))
+    )
     counts = Counter((index, outcome) for (index, outcome, *_), _, _ in rows)
     assert counts == {(0, "failed"): 5, (0, "passed"): 49_986, (1, "passed"): 9}
     assert huge.read <= huge.total + 50_000
@@ -413,7 +415,7 @@ def test_size_and_memory_are_bounded_even_when_escaping_inflates_the_text():
     ]
     tracemalloc.start()
     try:
-        size = sum(map(len, render_html(suites)))
+        size = sum(map(len, render_html(judge(suites))))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -422,5 +424,5 @@ def test_size_and_memory_are_bounded_even_when_escaping_inflates_the_text():
 
 def test_one_enormous_log_keeps_its_head_and_tail():
     cases = Generated(1, bad=1, text="head" + "x" * 20_000_000 + "tail")
-    ((_, (_, (output,), _), _),) = embedded(b"".join(render_html([stored("s", cases)])))
+    ((_, (_, (output,), _), _),) = embedded(b"".join(render_html(judge([stored("s", cases)]))))
     assert re.fullmatch(r"headx+ \[.* characters left out.*\] x+tail", output["excerpt"])

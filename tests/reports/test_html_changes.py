@@ -6,6 +6,7 @@ import pytest
 
 from fabci.model.results import Case, Outcome, Output, Point, Shift, Suite
 from fabci.reports.html import render_html
+from fabci.results.verdict import judge
 from tests.lab.compared import START, benchmark, comparison, flaky, retried
 from tests.lab.workspace import eventually
 from tests.reports.test_html import browser, embedded, show  # noqa: F401
@@ -101,7 +102,7 @@ def test_odd_shifts_stay_text_and_draw_without_complaint(show, text):
 def test_shifts_keep_to_the_budget_and_failures_keep_theirs(show):
     steady, slower = benchmark("steady", (1,) * 6), benchmark("slower", (1.3,) * 6)
     suite = comparison(*[steady] * 2500, slower)
-    rows = embedded(html := b"".join(render_html([suite])))
+    rows = embedded(html := b"".join(render_html(judge([suite]))))
     assert len(html) < 3_400_000 and rows[0][3] and rows[-1][3] is None
     page = show([suite])
     assert "the measurements of" in page.find("#omissions").text and page.visible(".trend")
@@ -111,5 +112,7 @@ def test_attempts_keep_to_the_budget():
     failure = Case("a", Outcome.FAILED, "why", outputs=[Output("client", excerpt="x" * 30_000)])
     case = Case("a", Outcome.PASSED, earlier=[failure] * 3, flaky=True)
     plain = [Case("b", Outcome.PASSED)] * 50_000
-    rows = embedded(html := b"".join(render_html([Suite("s", "h", 0, plain + [case] * 400)])))
+    rows = embedded(
+        html := b"".join(render_html(judge([Suite("s", "h", 0, plain + [case] * 400)])))
+    )
     assert len(html) < 15_000_000 and sum(row[0][2] == "a" for row in rows) == 400

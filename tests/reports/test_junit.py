@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 from fabci.model.results import Case, Outcome, Output, Suite
 from fabci.readers.text import excerpt
 from fabci.reports.junit import render_junit
+from fabci.results.verdict import judge
 
 
 def render(*cases):
-    (pieces,) = render_junit([Suite("s(1.2)", "host", 0, list(cases), {"mode": "dbg"})])
+    (pieces,) = render_junit(judge([Suite("s(1.2)", "host", 0, list(cases), {"mode": "dbg"})]))
     return b"".join(pieces)
 
 
@@ -42,7 +43,7 @@ def test_a_large_report_is_split_into_files_that_each_add_up(schema):
     outputs = [Output("test", excerpt="<" * 500)]
     cases = [Case(f"t{n}", list(Outcome)[n % 4], "why", outputs=outputs) for n in range(500)]
     suites = [Suite("a", "h", 0, cases), Suite("empty", "h", 0, []), Suite("b", "h", 0, cases)]
-    files = [b"".join(pieces) for pieces in render_junit(suites, largest=300_000)]
+    files = [b"".join(pieces) for pieces in render_junit(judge(suites), largest=300_000)]
     assert len(files) > 5 and max(map(len, files)) <= 300_000
     found = []
     for file in files:

@@ -5,6 +5,7 @@ from markdown_it import MarkdownIt
 from fabci.model.results import Case, Outcome, Output, Suite
 from fabci.reports.markdown import render_markdown
 from fabci.reports.tap import render_tap
+from fabci.results.verdict import judge
 from tests.lab import samples
 from tests.lab.logs import verdicts
 from tests.lab.workspace import require
@@ -19,7 +20,7 @@ def suites(*outcomes):
 
 
 def test_log_text_stays_text_in_markdown():
-    html = MarkdownIt("commonmark").enable("table").render(render_markdown(suites(*Outcome)))
+    html = MarkdownIt("commonmark").enable("table").render(render_markdown(judge(suites(*Outcome))))
     assert "<h2>FAILED: 1 passed, 1 failed, 1 error, 1 skipped</h2>" in html
     assert not any(tag in html for tag in ("<img", "<script", "<a "))
     assert html.count("</details>") == 2 and html.count("<td") == 6
@@ -27,7 +28,7 @@ def test_log_text_stays_text_in_markdown():
 
 def test_markdown_stays_below_what_github_takes():
     big = Case("x" * 5000, Outcome.FAILED, "\u20ac" * 50_000, known_failure="k")
-    text = render_markdown([Suite(f"{n}" * 999, "h", 0, [big] * 5) for n in range(300)])
+    text = render_markdown(judge([Suite(f"{n}" * 999, "h", 0, [big] * 5) for n in range(300)]))
     assert len(text.encode()) < 1 << 20 and "1475 more cases failed" in text
 
 
@@ -35,7 +36,7 @@ def test_prove_and_fabci_agree_with_the_tap_that_is_written(tmp_path):
     require("prove")
 
     def prove(*outcomes):
-        (tmp_path / "t.tap").write_text("".join(render_tap(suites(*outcomes))))
+        (tmp_path / "t.tap").write_text("".join(render_tap(judge(suites(*outcomes)))))
         argv = ["prove", "--exec", "cat", tmp_path / "t.tap"]
         return subprocess.run(argv, capture_output=True, text=True).stdout
 

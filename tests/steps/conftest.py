@@ -42,5 +42,5 @@ def report(ws):
     """An output directory with one pass and one failure."""
     out = OutputDirectory(ws.path / "fabci-out")
     cases = [Case("good", Outcome.PASSED), Case("<b>bad</b>", Outcome.FAILED, "größe <script>")]
-    out.save(Suite("unit", "here", 1798192800.0, cases), final=True)
+    out.save(Suite("unit", "here", 1798192800.0, cases))
     return out

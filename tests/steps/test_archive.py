@@ -73,7 +73,7 @@ def test_it_is_saved_once_and_needs_no_identity(step, report, archive):
 
 def test_runs_of_the_same_second_keep_a_summary_each(step, ws, report, archive):
     other = Suite("unit", "here", 1798192800.5, [Case("good", Outcome.PASSED)])
-    OutputDirectory(ws.path / "other").save(other, final=True)
+    OutputDirectory(ws.path / "other").save(other)
     for out in ("fabci-out", "other"):
         step("save-summary", "--repository", archive, "--out", out)
     assert len(git(archive, "ls-tree", "-r", "--name-only", "master").split()) == 2

@@ -6,7 +6,8 @@ import pytest
 
 from fabci.model.results import BUILD, Case, Outcome, Output, Suite
 from fabci.reports.directory import OutputDirectory
-from fabci.reports.merging import adopt
+from fabci.results.merging import adopt
+from fabci.results.store import load_report
 from tests.lab.hosts import lab
 
 
@@ -19,20 +20,19 @@ def hosts(tmp_path_factory):
 def site_report(path, *names):
     out = OutputDirectory(path)
     out.reset()
-    out.save(
-        Suite("build(x)", "there", 1.0, [Case("make", Outcome.PASSED)], kind=BUILD), final=True
-    )
+    out.save(Suite("build(x)", "there", 1.0, [Case("make", Outcome.PASSED)], kind=BUILD))
     for name in names:
         (path / f"logs/{name}.log").write_text(f"output of {name}")
         outputs = [Output("", log=f"logs/{name}.log"), Output("", log="../../../../secret")]
         case = Case(name, Outcome.PASSED, outputs=outputs)
-        out.save(Suite(name, "there", 1.0, [case]), final=True)
+        out.save(Suite(name, "there", 1.0, [case]))
     return path
 
 
 def test_adopted_suites_point_into_their_own_directory(tmp_path):
     out = OutputDirectory(tmp_path)
-    build, tests = adopt(out, site_report(tmp_path / "logs/a", "ze"), "gpu")
+    there = site_report(tmp_path / "logs/a", "ze")
+    build, tests = adopt(out, load_report(there), there, "gpu")
     assert (build.name, tests.name) == ("build(x)", "gpu/ze") and not out.exists
     assert [output.log for output in next(iter(tests.cases)).outputs] == ["logs/a/logs/ze.log", ""]
 
@@ -82,9 +82,9 @@ def test_a_later_build_here_does_not_replace_one_that_failed_there(step, ws, hos
     def build(outcome):
         return Suite("build(x)", "any", 1.0, [Case("make", outcome, "make said so")], kind=BUILD)
 
-    OutputDirectory(site_report(tmp_path / "gpu", "ze")).save(build(Outcome.FAILED), final=True)
+    OutputDirectory(site_report(tmp_path / "gpu", "ze")).save(build(Outcome.FAILED))
     step("gather-logs", f"--site=gpu={hosts.names[0]}:{tmp_path / 'gpu'}", env=hosts.env)
-    OutputDirectory(ws.path / "fabci-out").save(build(Outcome.PASSED), final=True)
+    OutputDirectory(ws.path / "fabci-out").save(build(Outcome.PASSED))
     step("exit-status", code=1)
 
 

@@ -40,6 +40,9 @@ def test_a_log_replaces_its_own_results_and_no_others(ws):
     assert list(ws.suites()) == ["log(run)", "log(b/run)", "log(stdin)", "log(stdin 2)"]
     ws.run("exit-status", code=1)
     ws.write("a/run.log", PASSING)
+    assert "stay in the report" in ws.run("junit-xml", "--log", "a/run.log").stderr
+    ws.run("exit-status", code=1)
+    ws.write("a/run.log", samples.TAP.replace("not ok", "ok"))
     ws.run("junit-xml", "--log", "a/run.log", "exit-status")
 
 

@@ -8,13 +8,12 @@ from typing import TypeVar
 
 from fabci.history import entries
 from fabci.history.entries import Entry, entry_of
-from fabci.history.identity import is_pipeline, is_waived
 from fabci.model.errors import UsageError, explain
 from fabci.model.results import COMPARISON, TESTS, Suite
 from fabci.model.settings import Settings
-from fabci.reports.directory import RESULTS
-from fabci.reports.store import load_report
 from fabci.results.attempts import is_open
+from fabci.results.identity import is_pipeline, is_waived
+from fabci.results.store import RESULTS, load_report
 
 Item = TypeVar("Item")
 

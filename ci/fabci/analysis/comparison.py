@@ -11,7 +11,6 @@ from fabci.analysis.measured import measured, no_longer_measured
 from fabci.analysis.outcomes import Outcomes
 from fabci.history.database import Unusable, opened
 from fabci.history.entries import Entry
-from fabci.history.identity import is_waived
 from fabci.history.listing import day
 from fabci.logs.names import UniqueNames
 from fabci.logs.section import plural
@@ -25,10 +24,11 @@ from fabci.model.results import (
     Outcome,
     Suite,
     bad_cases,
-    exit_code,
 )
 from fabci.reports.ci_systems import branch_of
 from fabci.reports.details import short_path
+from fabci.results.identity import is_waived
+from fabci.results.verdict import judge
 from fabci.run import Run
 from fabci.steps.repository import target_branch
 
@@ -134,7 +134,7 @@ def _not_compared(run: Run, before: str, why: str, *, is_allowed: bool) -> int:
     earlier = [suite for suite in run.out.read().suites if suite.name == COMPARE]
     if is_allowed and any(not case.infrastructure for _, case in bad_cases(earlier)):
         run.console.note("The findings of the last `compare` stand")
-        return exit_code(earlier)
+        return judge(earlier).exit_code
     outcome = Outcome.SKIPPED if is_allowed else Outcome.ERROR
     return _save(run, before, [Case(WHOLE_SUITE, outcome, reason, infrastructure=not is_allowed)])
 
@@ -142,11 +142,11 @@ def _not_compared(run: Run, before: str, why: str, *, is_allowed: bool) -> int:
 def _save(run: Run, before: str, cases: Sequence[Case]) -> int:
     """Its findings may all be skips, such as failures that are not new."""
     if run.dry_run:
-        return exit_code([Suite(COMPARE, "", 0, cases, kind=COMPARISON, may_be_empty=True)])
+        return judge([Suite(COMPARE, "", 0, cases, kind=COMPARISON, may_be_empty=True)]).exit_code
     secrets = run.supervisor.secrets
     with run.suite(COMPARE, {"before": before, "after": "this run"}, kind=COMPARISON) as recorder:
         for case in cases:
             case.name, case.reason = secrets.mask_name(case.name), secrets.mask_all(case.reason)
         recorder.add_converted(cases)
         recorder.suite.may_be_empty = True
-    return exit_code([recorder.suite])
+    return judge([recorder.suite]).exit_code

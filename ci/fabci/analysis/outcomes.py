@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from fabci.analysis.baselines import Pair
 from fabci.analysis.findings import Finding, Kind, is_accepted
 from fabci.history.entries import Entry
-from fabci.history.identity import Selection
 from fabci.history.limits import Limit
 from fabci.logs.section import plural
 from fabci.model.results import TESTS, Case, Outcome
 from fabci.results.attempts import is_whole, lost_its_turn
+from fabci.results.identity import Selection
 
 _PASSED, _FAILED, _SKIPPED = Outcome.PASSED, Outcome.FAILED, Outcome.SKIPPED
 _EXAMPLES = 3

@@ -26,10 +26,11 @@ from fabci.model.results import BUILD, TESTS, Case, Outcome, Output, Suite, bad_
 from fabci.readers.gtest_list import UnreadableListing, listed_tests
 from fabci.reports.console import Console
 from fabci.reports.details import short_path
-from fabci.reports.directory import RESULTS, OutputDirectory
-from fabci.reports.merging import adopt
+from fabci.reports.directory import OutputDirectory
 from fabci.reports.summary import first_line, seconds
 from fabci.results.attempts import is_whole
+from fabci.results.merging import adopt
+from fabci.results.store import RESULTS, load_report
 from fabci.run import Run
 
 Key = tuple[str, str]
@@ -153,7 +154,7 @@ class Trials:
     def _read(self, trial: Trial, code: int, complaint: str) -> None:
         out, transcript = self._run.out, trial.directory / _TRANSCRIPT
         if (trial.directory / RESULTS).exists():
-            trial.suites = adopt(out, trial.directory, "")
+            trial.suites = adopt(out, load_report(trial.directory), trial.directory, "")
         complaint = complaint or _complaint_in(transcript)
         failed = list(bad_cases(trial.suites))
         lost = next((case for _, case in failed if case.infrastructure), None)

@@ -23,7 +23,8 @@ from fabci.model.errors import (
     MissingPart,
     UsageError,
 )
-from fabci.model.results import BUILD, Case, Outcome, exit_code
+from fabci.model.results import BUILD, Case, Outcome
+from fabci.results.verdict import judge
 from fabci.run import Reported, Run
 
 
@@ -84,6 +85,8 @@ def build_project(
     cache, entry = Cache(Path(settings.cache)), _entry(run, label, configuration, source)
     properties |= {
         "source": source.description,
+        **source.properties,
+        "build_key": entry.path.name.rpartition("-")[2],
         "compiler_version": configuration.toolchain.version,
         "platform": workshop.facts.platform,
         "prefix": str(entry.prefix),
@@ -199,8 +202,8 @@ def _show_steps(run: Run, steps: Iterator[Step]) -> None:
 def _record_reuse(run: Run, name: str, properties: dict[str, str]) -> None:
     """Add a case, unless the report has the one, with logs, from when this entry was built."""
     for suite in run.out.read().suites:
-        same = suite.name == name and suite.properties.get("prefix") == properties["prefix"]
-        if same and exit_code([suite]) == 0:
+        same = suite.name == name and properties.items() <= suite.properties.items()
+        if same and judge([suite]).exit_code == 0:
             run.console.note(f"== {name}: {properties['source']}, from the cache")
             if suite not in run.suites:
                 run.suites.append(suite)

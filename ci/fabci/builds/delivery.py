@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fabci.builds.builder import Build, build_at, build_project
 from fabci.builds.workshops import RemoteWorkshop, Workshop
-from fabci.model.errors import UsageError
+from fabci.model.errors import MissingInput
 from fabci.run import Run
 
 
@@ -39,12 +39,12 @@ def prefix_for_hosts(run: Run, prefix: Path, *, exact: bool = True) -> Build:
             hosts.provide(prefix, exact=exact)
         return build_at(run, prefix)
     if run.dry_run or not hosts.names:
-        raise UsageError(f"the prefix {prefix} is not a directory")
+        raise MissingInput(f"the prefix {prefix} is not a directory")
     from fabci.execution.ssh import copies
 
     for host in hosts.remote:
         if host.ask("test", "-d", prefix) is None:
-            raise UsageError(f"the prefix {prefix} is not a directory, here or on {host.name}")
+            raise MissingInput(f"the prefix {prefix} is not a directory, here or on {host.name}")
     mirror = run.held.enter_context(run.supervisor.scratch()) / prefix.name
     copies.fetch(run.supervisor, hosts.remote[0], prefix, ["."], mirror)
     for host in hosts.remote:

@@ -11,7 +11,8 @@ from fabci.builds.cache import CACHE_TAG
 from fabci.builds.git import GIT_ENV
 from fabci.execution.files import sha256_of
 from fabci.execution.probes import ask
-from fabci.reports.directory import LOCKS, own_files
+from fabci.reports.directory import own_files
+from fabci.results.store import LOCKS
 
 _NOT_SOURCE = {".git", ".hg", ".svn", ".nox", "__pycache__", "autom4te.cache", ".deps", ".libs"}
 _NOT_SOURCE_IF_IT_HOLDS = (LOCKS, CACHE_TAG, "pyvenv.cfg", "CMakeCache.txt")

@@ -1,8 +1,9 @@
 """Where a project's source comes from: a directory, a tarball, a URL or a git ref."""
 
+import dataclasses
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -35,6 +36,8 @@ class Source:
     """Changes whenever the content does."""
     unpack: Callable[[Path], None]
     """Creates a directory and puts a private copy of the source in it."""
+    properties: Mapping[str, str] = field(default_factory=dict)
+    """For reports: its commit and whether it has uncommitted changes, or its checksum."""
 
 
 def find_source(run: Run, project: str) -> Source:
@@ -49,7 +52,7 @@ def find_source(run: Run, project: str) -> Source:
         (wanted if wanted.is_dir() else staging).rename(destination)
         remove_tree(staging)
 
-    return Source(whole.description, whole.digest, unpack)
+    return dataclasses.replace(whole, unpack=unpack)
 
 
 def _find(run: Run, project: str) -> Source:
@@ -150,7 +153,8 @@ def _directory(run: Run, recipe: Recipe, root: Path) -> Source:
             if snapshot.digest_of(destination, files) != digest:
                 raise FabciError(f"{root} changed while it was being copied. Run the build again")
 
-    return Source(str(root), digest, unpack)
+    checkout = run.checkouts.around(root)
+    return Source(str(root), digest, unpack, checkout.properties if checkout else {})
 
 
 def _adoption_files(root: Path) -> list[Path]:
@@ -183,7 +187,7 @@ def _tarball(run: Run, description: str, archive: Path, sha256: str) -> Source:
         if (destination / "debian.upstream").is_dir() and not (destination / "debian").exists():
             (destination / "debian.upstream").rename(destination / "debian")
 
-    return Source(description, sha256, unpack)
+    return Source(description, sha256, unpack, {"source_sha256": sha256})
 
 
 def _git(run: Run, location: str, ref: str, immutable: bool) -> Source:
@@ -195,4 +199,5 @@ def _git(run: Run, location: str, ref: str, immutable: bool) -> Source:
         f"{description} ({commit.sha[:12]})",
         commit.tree,
         lambda destination: git.check_out(run, commit, destination),
+        {"commit": commit.sha, "uncommitted_changes": "no"},
     )

@@ -5,10 +5,11 @@ import time
 from collections.abc import Callable
 
 from fabci.model.errors import EXIT_USAGE
-from fabci.model.results import UNFINISHED, WHOLE_SUITE, Case, Outcome, Suite, exit_code
+from fabci.model.results import WHOLE_SUITE, Case, Outcome, Suite, tally_all
 from fabci.plan.matrix import Ec2Cell
-from fabci.reports.directory import RESULTS, OutputDirectory
-from fabci.reports.merging import adopt
+from fabci.reports.directory import OutputDirectory
+from fabci.results.merging import adopt
+from fabci.results.store import RESULTS, load_report
 from fabci.run import Run
 
 
@@ -21,21 +22,19 @@ def run_cell(run: Run, use: str, pipeline: Callable[[str], int]) -> int:
         return pipeline(str(out.logs_of(wanted)))
     with out.claim(wanted) as name:
         earlier = [s.name for s in out.read().suites if s.name.startswith(f"{name}/")]
-        unfinished = Case(WHOLE_SUITE, Outcome.ERROR, UNFINISHED, time.time())
-        own = Suite(name, socket.gethostname(), time.time(), [unfinished])
-        own.invocation = run.stored_invocation
-        out.exchange(earlier, [own], run.note_agenda)
+        out.remove([name, *earlier])
         directory = out.logs_of(name)
         if run.settings.rerun and (directory / RESULTS).exists():
             OutputDirectory(directory).carry_over()
         code = pipeline(str(directory))
         ran = code != EXIT_USAGE and (directory / RESULTS).exists()
-        suites = adopt(out, directory, name, builds_too=True) if ran else []
-        if code and not (suites and exit_code(suites)):
-            unfinished.reason = f"its pipeline ended with exit {code}"
-            suites.append(own)
+        suites = adopt(out, load_report(directory), directory, name, builds_too=True) if ran else []
+        if code and not tally_all(suites).bad:
+            now = time.time()
+            case = Case(WHOLE_SUITE, Outcome.ERROR, f"its pipeline ended with exit {code}", now)
+            suites.append(Suite(name, socket.gethostname(), now, [case]))
         for suite in suites:
             suite.invocation = run.stored_invocation
-        out.exchange([name], suites)
+        out.save(*suites)
         run.suites += suites
     return code

@@ -37,8 +37,7 @@ def create_instances(run: Run, *, is_kept: bool) -> list[str]:
         return []
     properties = {"instance_type": wish.instance_type, "label": options.label, "arch": options.arch}
     with _editing(run, "instances") as earlier:
-        for name in (TEARDOWN, STOPPED):
-            run.out.drop(name)
+        run.out.remove((TEARDOWN, STOPPED))
         with run.suite("ec2", properties, kind=BUILD) as recorder:
             began = time.time()
             with _making(run, earlier, is_kept=is_kept) as launcher:

@@ -21,7 +21,7 @@ from fabci.model.errors import (
     UsageError,
     explain,
 )
-from fabci.model.results import BUILD, WHOLE_SUITE, Case, Outcome, Output, exit_code
+from fabci.model.results import BUILD, WHOLE_SUITE, Case, Outcome, Output
 from fabci.run import Run
 
 TEARDOWN, STOPPED = "ec2-teardown", "stopped-early"
@@ -122,7 +122,7 @@ class _Steps:
     def keep_consoles(self, aws: Aws, fleet: Fleet, status: int) -> None:
         """After a failure, they may be all that tells why a host went down."""
         with contextlib.suppress(FabciError, OSError, Interrupted):
-            if status or exit_code(self._run.out.read().suites):
+            if status or self._run.out.verdict().exit_code:
                 for name in fleet.instances:
                     said = aws.call("get_console_output", once=True, InstanceId=name)
                     self._consoles[name] = said.get("Output", "")
@@ -130,14 +130,14 @@ class _Steps:
     def report(self, status: int) -> int:
         run, verdict = self._run, EXIT_INFRASTRUCTURE
         try:
-            if status and not exit_code(run.out.read().suites):
+            if status and not run.out.verdict().exit_code:
                 self._record_stop(status)
             if self._cases:
                 self._record_steps()
-            suites = run.out.read().suites
-            if suites:
+            whole = run.out.verdict()
+            if whole.suites and not run.task.is_started:
                 run.out.publish(tap=run.settings.tap)
-            verdict = exit_code(suites) if suites else 0
+            verdict = whole.exit_code if whole.suites else 0
         except (FabciError, OSError) as problem:
             for case in (case for case in self._cases if case.outcome.bad):
                 run.console.warn(f"{case.name}: {case.reason}")

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 import msgspec
 
-from fabci.history.identity import Identity, Selection, cuts_short, identify
 from fabci.history.limits import CUT_BY, Limit, decode_properties
 from fabci.history.origin import CLEAN, hardware_of
 from fabci.model.results import Case, Measurement, Outcome, Suite
 from fabci.model.settings import Settings
+from fabci.results.identity import Identity, Selection, cuts_short, identify
+from fabci.results.migration import with_not_run_reason
 
 _measurements = msgspec.json.Decoder(list[Measurement]).decode
 _CASES = (
@@ -117,7 +118,7 @@ def _cases(db: sqlite3.Connection, suite: int) -> Iterator[Case]:
 
 def _decode(rows: Iterable[tuple[str, str, str, int, int, str, str | None]]) -> Iterator[Case]:
     for name, outcome, reason, infrastructure, flaky, known_failure, measured in rows:
-        yield Case(
+        case = Case(
             name,
             Outcome(outcome),
             reason or outcome,
@@ -126,3 +127,4 @@ def _decode(rows: Iterable[tuple[str, str, str, int, int, str, str | None]]) -> 
             measurements=_measurements(measured) if measured else [],
             flaky=bool(flaky),
         )
+        yield with_not_run_reason(case) if reason else case  # this format has no column for it

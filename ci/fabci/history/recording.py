@@ -10,13 +10,13 @@ import msgspec
 
 from fabci.history import upkeep
 from fabci.history.database import Unusable, opened, writing
-from fabci.history.identity import cuts_short, identify, is_waived
 from fabci.history.limits import Limit, encode_properties
 from fabci.history.origin import CLEAN, Origin, Origins, hardware_of, project_of
 from fabci.model.errors import FabciError, explain
 from fabci.model.results import COMPARISON, Suite
 from fabci.readers.text import printable
 from fabci.reports.ci_systems import ci_build
+from fabci.results.identity import cuts_short, identify, is_waived
 from fabci.run import Run
 
 _LONGEST_REASON = 200

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fabci.history.database import Damaged, history_file, opened, writing
-from fabci.history.identity import Selection, identify
 from fabci.history.limits import Limit, decode_properties, encode_properties
 from fabci.history.origin import CLEAN
 from fabci.model.history import History
 from fabci.model.settings import Settings
+from fabci.results.identity import Selection, identify
 
 _ROOM = 0.9
 """A full history shrinks to this share of its limit, so that not every run has to shrink it."""

@@ -19,6 +19,10 @@ class UsageError(FabciError):
     exit_code = EXIT_USAGE
 
 
+class MissingInput(UsageError):
+    """A program or a log that was to be judged is not there. That is an error in the report."""
+
+
 class InfrastructureError(FabciError):
     """The machine or a service failed, which says nothing about the code under test."""
 

@@ -6,6 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
+from fabci.model.secrets import Secrets
+
+_HOW_IT_RUNS = {"out", "retries", "jobs", "timeout", "fail_fast", "tap", "keep_cores"}
+_HOW_IT_RUNS |= {"no_stream", "resume", "detach", "supersede"}
+_PLACES = {"FABCI_CACHE", "FABCI_STATE"}
+
 
 @dataclass(frozen=True)
 class Invocation:
@@ -21,6 +29,23 @@ class Invocation:
         rest: dict[str, object] = {"detach": None, "supersede": None, "resume": None}
         return (
             {**rest, "job": glob.escape(name), "tag": None} if self.task == "run-pipeline" else rest
+        )
+
+    def masked(self, secrets: Secrets) -> "Invocation":
+        """The call as it may be stored."""
+        return Invocation(**secrets.mask_all(msgspec.to_builtins(self, enc_hook=str)))
+
+    @property
+    def work(self) -> tuple[str, ...]:
+        """Its words, without the flags that change only how it runs and not what it tests."""
+        flags = {name: self.flags[name] for name in sorted(self.flags.keys() - _HOW_IT_RUNS)}
+        return tuple(Invocation("", self.task, flags, {}).words())
+
+    def is_like(self, other: "Invocation") -> bool:
+        """Return True if the two calls test the same, by their flags and their variables."""
+        names = {*self.variables, *other.variables} - _PLACES
+        return self.work == other.work and all(
+            self.variables.get(name) == other.variables.get(name) for name in names
         )
 
     def command(self, **changes: object) -> str:

@@ -2,13 +2,12 @@
 
 import abc
 import enum
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from fabci.model.errors import EXIT_FAILED, EXIT_INFRASTRUCTURE
 from fabci.model.invocation import Invocation
 
 FORMAT = "fabci-results"
@@ -18,7 +17,6 @@ COMPARE = "compare"
 """The name of the suite that compares the others with a baseline."""
 WHOLE_SUITE = "(suite)"
 """The name of a case that speaks for its suite as a whole."""
-UNFINISHED = "did not finish: fabci was killed, or is still running"
 
 
 class Outcome(enum.Enum):
@@ -32,6 +30,22 @@ class Outcome(enum.Enum):
     @property
     def bad(self) -> bool:
         return self in (Outcome.FAILED, Outcome.ERROR)
+
+
+class NotRunReason(enum.Enum):
+    """Why a case has no result of its own, and so says nothing about the code under test."""
+
+    FAIL_FAST = "fail-fast"
+    PREREQUISITE = "prerequisite"
+    """A build, a step or a job that it needs has failed."""
+    CHANGED = "changed"
+    """Its command has changed since it last ran."""
+    INTERRUPTED = "interrupted"
+    """A signal ended it."""
+    NO_RESULT = "no-result"
+    """It was planned, and its result never came."""
+    MISSING_PART = "missing-part"
+    """The machine lacks a compiler or a device, and the settings allow a skip for that."""
 
 
 # Looking a member up costs more than all else that is done to a case in passing.
@@ -117,10 +131,24 @@ class Case(Struct, omit_defaults=True, gc=False):
     shifts: list[Shift] = []
     leaked: bool = False
     """Its output holds a leak report, which a known failure does not excuse."""
+    not_run: NotRunReason | None = None
+    invocation: Invocation | None = None
+    """The task that runs this failure again, where that is not the one of its suite."""
 
     def __post_init__(self) -> None:
         if not self.reason and self.outcome is not _PASSED:
             raise ValueError(f'case "{self.name}" is {self.outcome.value} without a reason')
+
+
+class ShardScope(enum.Enum):
+    """Which of the other shards of a suite belong in the same report."""
+
+    OWN = "own"
+    """None for a worker's own report, and all once the report holds a second worker's."""
+    ALL = "all"
+    """The report merges the work of several workers."""
+    SELECTED = "selected"
+    """The user chose some of a pipeline's jobs, so the others may be missing."""
 
 
 class Suite(Struct, omit_defaults=True):
@@ -138,19 +166,88 @@ class Suite(Struct, omit_defaults=True):
     """The task that `rerun-failed` calls for it."""
     job: str = ""
     """The job of a pipeline that it came from."""
-    supporting: list[str] = []
-    """The names of cases whose passes do not show that the suite tested what it was asked to, such
-    as the unit tests of a fabtests run that selected client/server pairs."""
+    build_steps: list[str] = []
+    """The names of its cases that only compile a test program, and so do not count as tests."""
+    of_jobs: bool = False
+    """Its cases are the jobs of a pipeline, which do not count as tests."""
+    allow_empty: bool = False
+    """The user accepts that no test passes, so that holds in a merged report too."""
+    shard_scope: ShardScope = ShardScope.OWN
+    unproved: str = ""
+    """Why this shard would fail if it were the whole suite. One shard has to be without."""
+
+
+class TaskState(enum.Enum):
+    WAITING = "waiting"
+    """It is a later task of a chain, or a later cell of Nox."""
+    RUNNING = "running"
+    """It has started. If its process is gone, it was killed."""
+    FINISHED = "finished"
+    PASSED_NOTHING = "passed-nothing"
+    """It finished, and failed because none of its tests passed."""
+    BROKE_OFF = "broke-off"
+    """An error or a signal ended it before its work was done, or it was refused."""
+
+    @property
+    def has_ended(self) -> bool:
+        """It did all of its work, so that its suites say how that went."""
+        return self in (TaskState.FINISHED, TaskState.PASSED_NOTHING)
+
+
+class PlannedTask(Struct, omit_defaults=True):
+    id: str
+    state: TaskState
+    call: Invocation | None
+    """None if the disk had no room for it."""
+    cell: str = ""
+    """The task's name with its compiler, mode and so on, once its settings are known."""
+    group: str = ""
+    """Identifies the chain or the Nox run that planned it."""
+    host: str = ""
+    started: float = 0.0
+    reason: str = ""
+    """Why it broke off."""
+    infrastructure: bool = False
+    any_flags: bool = False
+    """A later call in the same cell makes up for it, whatever its other flags are."""
+    can_rerun: bool = False
+    """`rerun-failed` may call it."""
+
+
+class PlannedSuite(Struct, omit_defaults=True):
+    task: str = ""
+    """The id of the task that runs it."""
+    finished: bool = False
+    tests: list[str] = []
+    """The names of the tests or jobs that have to get a result."""
+    kept: list[Case] = []
+    """While it is unfinished: the cases of earlier runs, which stay unless they are run again."""
+    recorded: int = 0
+    """While it is unfinished: how many of its cases in results.json are this run's own."""
+
+
+class Plan(Struct):
+    """What has to have a result before the report can pass. It is stored before the work starts."""
+
+    id: str = ""
+    """Changes when a fresh report is started."""
+    tasks: list[PlannedTask] = []
+    suites: dict[str, PlannedSuite] = {}
 
 
 class Report(Struct):
     format: str = FORMAT
     version: int = VERSION
+    journal: str = ""
+    """Names the journal that holds the changes since results.json was written."""
+    verdict: str = ""
+    """For other programs to read. fabci works it out again each time."""
     ci_build: str = ""
     """Identifies the CI build that wrote the report. Another build starts a fresh one."""
     state: dict[str, Any] = {}
     """What tasks leave for later tasks that share the directory."""
     suites: list[Suite] = []
+    plan: Plan = field(default_factory=Plan)
 
 
 @dataclass
@@ -227,25 +324,3 @@ def bad_cases(suites: Iterable[Suite]) -> Iterator[tuple[Suite, Case]]:
     for suite in suites:
         if tally(suite.cases).bad:
             yield from ((suite, case) for case in suite.cases if case.outcome.bad)
-
-
-def deciding(suites: Sequence[Suite]) -> Sequence[Suite]:
-    """Those whose passes make a report pass: its tests, else its comparisons, else its builds."""
-    others = [suite for suite in suites if suite.kind != BUILD]
-    return [suite for suite in others if suite.kind != COMPARISON] or others or suites
-
-
-def nothing_passed(suites: Sequence[Suite]) -> bool:
-    """True when no case passed and no allowance was made for that."""
-    suites = deciding(suites)
-    if suites and all(suite.may_be_empty for suite in suites):
-        return False
-    return not tally_all(suites).passed
-
-
-def exit_code(suites: Sequence[Suite]) -> int:
-    """0 only when something passed and nothing failed. A real failure outranks infrastructure."""
-    counts = tally_all(suites)
-    if counts.bad:
-        return EXIT_INFRASTRUCTURE if counts.infrastructure == counts.bad else EXIT_FAILED
-    return EXIT_FAILED if nothing_passed(suites) else 0

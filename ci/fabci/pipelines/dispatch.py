@@ -14,7 +14,8 @@ from fabci.model.pipeline import Job
 from fabci.pipelines.sites import Visit, site_command
 from fabci.pipelines.state import Attempt, PipelineState, Progress
 from fabci.plan.pipefail import portable
-from fabci.reports.directory import RESULTS, OutputDirectory
+from fabci.reports.directory import OutputDirectory
+from fabci.results.store import RESULTS
 from fabci.run import Run
 from fabci.schedulers.local import LocalScheduler
 from fabci.schedulers.protocol import Scheduler, Submission

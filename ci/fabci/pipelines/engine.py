@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fabci.execution.signals import POLL
 from fabci.model.errors import EXIT_INFRASTRUCTURE, FabciError, exit_code_for, explain
-from fabci.model.results import Outcome
+from fabci.model.results import NotRunReason, Outcome
 from fabci.pipelines.dispatch import Dispatcher
 from fabci.pipelines.recording import held_back_by, lets_others_run
 from fabci.pipelines.state import Attempt, PipelineState, Progress
@@ -19,6 +19,7 @@ from fabci.run import Run
 from fabci.schedulers.local import LocalScheduler
 from fabci.schedulers.tools import Unanswered
 
+_FAIL_FAST = Ending(Outcome.SKIPPED, "not run: --fail-fast", not_run=NotRunReason.FAIL_FAST)
 Conclude = Callable[[Progress, Attempt | None, Ending], None]
 """Sets the job's case, or adds to its earlier ones if it is to be tried again."""
 
@@ -199,7 +200,7 @@ class Engine:
             other.attempt = None
             self._active.pop(other.job.name, None)
             if one.case:
-                self._conclude(other, None, Ending(Outcome.SKIPPED, held_back_by(one.job.name)))
+                self._conclude(other, None, held_back_by(one.job.name))
         self._reconsider([one])
         if one.case and self._run.settings.fail_fast:
             self._skip_the_waiting()
@@ -220,7 +221,7 @@ class Engine:
         for one in waiting:
             one.attempt = None
             self._active.pop(one.job.name, None)
-            self._conclude(one, None, Ending(Outcome.SKIPPED, "not run: --fail-fast"))
+            self._conclude(one, None, _FAIL_FAST)
 
     def _descendants(self, root: Progress) -> Iterator[Progress]:
         seen, stack = set(), [root]

@@ -17,11 +17,11 @@ from fabci.execution.ledger import Ledger, Undo
 from fabci.execution.locks import FileLock
 from fabci.model.errors import FabciError, InfrastructureError, Interrupted, UsageError
 from fabci.model.pipeline import Job
-from fabci.model.results import WHOLE_SUITE, Case, Outcome, Suite
+from fabci.model.results import WHOLE_SUITE, Case, Suite
 from fabci.pipelines import resuming
 from fabci.pipelines.dispatch import Dispatcher
 from fabci.pipelines.engine import Engine
-from fabci.pipelines.recording import Scribe, forget_suites
+from fabci.pipelines.recording import JobRecorder, forget_suites
 from fabci.pipelines.state import (
     VERSION,
     Attempt,
@@ -32,8 +32,9 @@ from fabci.pipelines.state import (
     state_file,
 )
 from fabci.pipelines.verdicts import Ending
-from fabci.reports.directory import LOCKS
-from fabci.run import Run
+from fabci.results.plan import no_result
+from fabci.results.store import LOCKS
+from fabci.run import Recorder, Run
 from fabci.schedulers.recovery import batch_scheduler
 from fabci.schedulers.slurm import KEPT_VARIABLES
 
@@ -69,7 +70,7 @@ def run_jobs(
         pbs=run.settings.pbs,
         invocation=run.stored_invocation,
         env={**_NO_PAGE_OF_THEIR_OWN, "FABCI_HISTORY_RECORD": "false", **(env or {})},
-        properties={"scheduler": scheduler, **(properties or {})},
+        properties={"scheduler": scheduler, **run.provenance(), **(properties or {})},
     )
     for job in jobs:
         run.supervisor.secrets.learn(job.env)
@@ -83,15 +84,21 @@ def run_jobs(
     else:
         journal = resuming.read_journal(run, state) if run.again else None
         with run.suite(title, state.properties, len(jobs)) as recorder:
+            _plan_jobs(recorder, state)
             if run.again:
                 state.logs = str(logs or recorder.logs.absolute())
                 resuming.restore(run, state, recorder)
                 forget_suites(run, state)
             with _leased(run, state, journal) as write_down:
                 dispatcher = Dispatcher(run, state)
-                conclude = Scribe(run, recorder, dispatcher).conclude
+                conclude = JobRecorder(run, recorder, dispatcher).conclude
                 _play(Engine(run, state, dispatcher, conclude, write_down))
     return [one.case for one in state.jobs if one.case]
+
+
+def _plan_jobs(recorder: Recorder, state: PipelineState) -> None:
+    recorder.suite.of_jobs = True
+    recorder.plan(one.job.name for one in state.jobs)
 
 
 def is_detached(run: Run) -> bool:
@@ -124,7 +131,7 @@ def wait(run: Run, *, cancel: bool = False) -> None:
     with alone(run, patient=cancel):
         if not state_file(out).exists():
             run.console.note(f"no job is left to wait for in {out}")
-            run.suites += run.out.read().suites
+            run.suites += run.out.verdict().suites
             return
         state = load_state(out)
         for one in state.jobs if cancel else ():
@@ -136,6 +143,7 @@ def _collect(run: Run, state: PipelineState) -> None:
     run = run.with_settings(slurm=state.slurm, pbs=state.pbs)
     write_down = functools.partial(save_state, run.out.path, state)
     with run.suite(state.title, state.properties, len(state.jobs), resume=True) as recorder:
+        _plan_jobs(recorder, state)
         for one in state.jobs:
             for case in [one.case] if one.case else one.earlier:
                 recorder.add(case, one_of_many=True, may_excuse=False)
@@ -144,7 +152,7 @@ def _collect(run: Run, state: PipelineState) -> None:
         dispatcher = Dispatcher(run, state)
         try:
             Engine(
-                run, state, dispatcher, Scribe(run, recorder, dispatcher).conclude, write_down
+                run, state, dispatcher, JobRecorder(run, recorder, dispatcher).conclude, write_down
             ).play()
         finally:
             write_down()
@@ -239,8 +247,9 @@ def _submit_and_leave(run: Run, state: PipelineState) -> None:
 
     refuse_if_detached(run)
     reason = "detached: `pipeline.wait` collects the results"
-    unfinished = Case(WHOLE_SUITE, Outcome.ERROR, reason, time.time())
-    run.out.begin(Suite(state.title, socket.gethostname(), time.time(), [unfinished]))
+    unfinished = no_result(WHOLE_SUITE, reason, time.time())
+    remove_tree(run.out.logs_of(state.title))
+    run.out.save(Suite(state.title, socket.gethostname(), time.time(), [unfinished]))
     undo, leased = _undo(state, state.scripts), run.supervisor.ledger
     run.supervisor.guard()
     leased.add(undo)
@@ -257,7 +266,6 @@ def _submit_and_leave(run: Run, state: PipelineState) -> None:
         leased.remove(undo)
         raise
     leased.remove(undo)
-    run.out.publish()
     run.console.say(f"Submitted {len(state.jobs)} jobs. See pipeline.status, .wait and .cancel")
 
 

@@ -4,32 +4,37 @@ import os
 import time
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from fabci.execution.files import blot_out
 from fabci.model.errors import FabciError, Interrupted, explain
 from fabci.model.pipeline import Job
-from fabci.model.results import BUILD, Case, Outcome, Output, Suite, tally, tally_all
+from fabci.model.results import BUILD, Case, NotRunReason, Outcome, Output, ShardScope, Suite, tally
 from fabci.pipelines.dispatch import Dispatcher
 from fabci.pipelines.state import Attempt, PipelineState, Progress
 from fabci.pipelines.verdicts import Ending
 from fabci.readers.text import excerpt
-from fabci.reports.merging import adopt
-from fabci.results.attempts import NOT_RUN, REBUILT
+from fabci.results.attempts import REBUILT
+from fabci.results.merging import adopt
+from fabci.results.store import load_report
+from fabci.results.verdict import Status, Verdict, judge
 from fabci.run import Recorder, Run
 
 
-class Scribe:
+class JobRecorder:
     def __init__(self, run: Run, recorder: Recorder, dispatcher: Dispatcher) -> None:
         self._run, self._recorder, self._dispatcher = run, recorder, dispatcher
         self._out = run.out.path.absolute()
         self._builds: set[str] = set()
+        # A pipeline that is one worker's, or runs only some of its jobs, lacks the other shards.
+        is_partial = "selected" in recorder.suite.properties or run.settings.nworkers > 1
+        self._shards = ShardScope.SELECTED if is_partial else ShardScope.ALL
 
     def conclude(self, one: Progress, attempt: Attempt | None, ending: Ending) -> None:
-        job, suites = one.job, []
+        job, suites = one.job, list[Suite]()
         if attempt:
             try:
-                report = self._dispatcher.collect(job, attempt)
-                suites = adopt(self._run.out, report, job.name) if report else []
-                ending = _in_the_light_of(suites, ending)
+                suites, ending = self._with_its_report(job, attempt, ending)
             except Interrupted as signal:
                 ending = Ending(Outcome.ERROR, str(signal), is_final=True)
             except FabciError as problem:
@@ -51,11 +56,31 @@ class Scribe:
         else:
             one.case = stored
 
+    def _with_its_report(
+        self, job: Job, attempt: Attempt, ending: Ending
+    ) -> tuple[list[Suite], Ending]:
+        """A job's own report knows better than its exit code, which Make and Nox flatten."""
+        if not (directory := self._dispatcher.collect(job, attempt)):
+            if job.has_report and ending.outcome is Outcome.PASSED:
+                return [], Ending(Outcome.ERROR, "ended with exit 0, but wrote no report")
+            return [], ending
+        report = load_report(directory)
+        if report.state and not report.suites:  # a step that only left a note for later ones
+            return [], ending
+        if job.has_report and not report.suites and report.plan.tasks:
+            return [], ending  # its task finished with nothing to do, as another worker has that
+        # Whether the shards add up is for the pipeline's whole report to show.
+        own = [replace(suite, shard_scope=ShardScope.SELECTED) for suite in report.suites]
+        verdict = judge(own, as_one_cell=True)
+        suites = adopt(self._run.out, report, directory, job.name, shards=self._shards)
+        return suites, _in_the_light_of(verdict, ending)
+
     def _case(self, job: Job, attempt: Attempt | None, ending: Ending) -> Case:
         now = time.time()
         case = Case(
             job.name, ending.outcome, ending.reason, now, infrastructure=ending.infrastructure
         )
+        case.not_run = ending.not_run
         if ending.outcome.bad:
             case.reproduce = self._run.reproduce(**self._run.invocation.only_job(job.name))
         if not attempt:
@@ -85,7 +110,7 @@ class Scribe:
                     continue
                 suite.name = f"{suite.name} #{len(self._run.suites)}"
             self._builds.add(suite.name)
-            self._run.out.save(suite, final=True)
+            self._run.out.save(suite, may_wait=True)  # until the job's own case is saved
             self._run.suites.append(suite)
 
 
@@ -94,24 +119,25 @@ def lets_others_run(case: Case) -> bool:
     return case.outcome is Outcome.PASSED or case.flaky
 
 
-def held_back_by(job: str) -> str:
-    return f'{NOT_RUN} it depends on "{job}", which failed'
+def held_back_by(job: str) -> Ending:
+    reason = f'not run: it depends on "{job}", which failed'
+    return Ending(Outcome.SKIPPED, reason, not_run=NotRunReason.PREREQUISITE)
 
 
 def forget_suites(run: Run, state: PipelineState) -> None:
     """Those of the jobs that are about to run again. The others still count."""
     due = {one.job.name: not one.case for one in state.jobs}
     theirs = [suite for suite in run.out.read().suites if suite.job in due]
-    run.out.exchange([suite.name for suite in theirs if due[suite.job]], [])
+    run.out.remove({suite.name for suite in theirs if due[suite.job]})
     run.suites += [suite for suite in theirs if not due[suite.job]]
 
 
-def _in_the_light_of(suites: list[Suite], ending: Ending) -> Ending:
-    """A job's own report knows better than its exit code, which Make and Nox flatten."""
-    counts = tally_all(suites)
-    if not counts.bad or ending.outcome is Outcome.ERROR:
+def _in_the_light_of(verdict: Verdict, ending: Ending) -> Ending:
+    if not verdict.exit_code or ending.outcome is Outcome.ERROR:
         return ending
-    reason = f"{ending.reason or 'ended with exit 0'}, and its report has {counts.bad} not passed"
-    if counts.infrastructure == counts.bad:
+    bad = verdict.counts.bad
+    found = f"its report has {bad} not passed" if bad else "no test in its report passed"
+    reason = f"{ending.reason or 'ended with exit 0'}, and {found}"
+    if verdict.status is Status.INFRASTRUCTURE_ERROR:
         return Ending(Outcome.ERROR, reason, infrastructure=True)
     return Ending(Outcome.FAILED, reason)

@@ -15,27 +15,32 @@ from fabci.execution.signals import POLL
 from fabci.model.commands import Command, describe
 from fabci.model.errors import FabciError, UsageError
 from fabci.model.invocation import Invocation
-from fabci.model.results import COMPARISON, TESTS, Suite, exit_code
+from fabci.model.results import COMPARISON, TESTS, Suite, TaskState, tally_all
 from fabci.model.secrets import MASK
 from fabci.pipelines.lifecycle import refuse_if_detached
 from fabci.readers.settings import variables_in_effect
-from fabci.reports.agenda import waiting
-from fabci.reports.directory import LOCKS
 from fabci.results.attempts import is_open, is_whole
+from fabci.results.plan import NOT_STARTED
+from fabci.results.store import LOCKS
+from fabci.results.verdict import judge
 from fabci.run import Run
 
 _SET_PARENT_DEATH_SIGNAL = 1
+Flags = Mapping[str, Mapping[str, object]]
+"""More flags for the tasks, by their names."""
 
 
-def rerun_failed(run: Run, given: Mapping[str, object]) -> int:
-    """`given` are flags for the tasks. Returns the verdict of the whole report."""
+def rerun_failed(run: Run, given: Flags) -> int:
+    """Return the exit code for the whole report."""
     if not run.out.exists:
         raise UsageError(f"there is no report in {run.out.path}")
     with _alone(run):
         report = run.out.read(of_any_build=True)
         failed = [suite for suite in report.suites if any(map(is_open, suite.cases))]
+        failed = [suite for suite in failed if suite.name != NOT_STARTED]
         _refuse_if_running(run, failed)
-        first = [_command(run, call, given, goes_on=False) for call in waiting(report)]
+        waiting = [task for task in report.plan.tasks if task.state is TaskState.WAITING]
+        first = [_command(run, task.call, given, goes_on=False) for task in waiting if task.call]
         due = _due(run, failed, is_more_waiting=bool(first))
         again = _repeats(run, due, given)
         outdated = [one for one in report.suites if one.kind == COMPARISON and (due or first)]
@@ -54,16 +59,21 @@ def rerun_failed(run: Run, given: Mapping[str, object]) -> int:
         if first:
             run.console.note(f"{len(first)} tasks or cells that never started are still waiting")
         run.out.publish(tap=run.settings.tap)
-        return exit_code(run.out.read().suites) or code
+        return run.out.verdict().exit_code or code
 
 
 def _verdict_so_far(run: Run) -> int:
-    """Without comparisons, to which the tests that still wait look lost."""
-    return exit_code([suite for suite in run.out.read().suites if suite.kind != COMPARISON])
+    """Whether anything has failed, apart from what only says that tests are still waiting."""
+    suites = [s for s in run.out.read().suites if s.kind != COMPARISON and s.name != NOT_STARTED]
+    return judge(suites).exit_code if tally_all(suites).bad else 0
 
 
-def _repeats(run: Run, suites: Sequence[Suite], given: Mapping[str, object]) -> list[Command]:
-    calls = {str(suite.invocation): suite.invocation for suite in suites if suite.invocation}
+def _repeats(run: Run, suites: Sequence[Suite], given: Flags) -> list[Command]:
+    calls: dict[str, Invocation] = {}
+    for suite in suites:
+        # A failure that was kept from an earlier run of the suite has a call of its own.
+        own = [case.invocation or suite.invocation for case in suite.cases if is_open(case)]
+        calls |= {str(call): call for call in own or [suite.invocation] if call}
     return [_command(run, call, given, goes_on=True) for call in calls.values()]
 
 
@@ -91,12 +101,12 @@ def _alone(run: Run) -> Iterator[None]:
 def _refuse_if_running(run: Run, suites: Sequence[Suite]) -> None:
     refuse_if_detached(run)
     for suite in suites:
-        with run.out.claim(suite.name) as name:
-            if name != suite.name:
-                raise UsageError(f"{suite.name} is still running")
+        if run.out.is_running(suite.name):
+            raise UsageError(f"{suite.name} is still running")
+    run.out.refuse_if_in_use()
 
 
-def _command(run: Run, call: Invocation, given: Mapping[str, object], *, goes_on: bool) -> Command:
+def _command(run: Run, call: Invocation, given: Flags, *, goes_on: bool) -> Command:
     """Today's variables are left out, as they could make it another cell."""
     if MASK in str([call.flags, call.variables]):
         raise UsageError(f"this held a secret, which was not stored: {call.command()}")
@@ -106,7 +116,7 @@ def _command(run: Run, call: Invocation, given: Mapping[str, object], *, goes_on
     env: dict[str, str | None] = dict.fromkeys(variables_in_effect(on_ec2=True))
     env |= {**call.variables, **places, "FABCI_RERUN": str(goes_on).lower()}
     changes = {"out": run.out.path.absolute(), "detach": None, "resume": None, "supersede": None}
-    words = call.words(**changes, **(given if call.task not in ("build", "compare") else {}))
+    words = call.words(**changes, **given.get(call.task, {}))
     return Command([sys.executable, "-m", "fabci", *words], env, Path(call.directory))
 
 

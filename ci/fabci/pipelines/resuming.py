@@ -12,11 +12,11 @@ from fabci.execution import cleanup
 from fabci.execution.files import file_name, remove_tree, replace_atomically
 from fabci.execution.ledger import ledger_directory
 from fabci.model.errors import FabciError, InfrastructureError, UsageError
-from fabci.model.results import Case, Outcome
+from fabci.model.results import Case
 from fabci.pipelines.dispatch import digest_of, reports_of
 from fabci.pipelines.recording import held_back_by, lets_others_run
 from fabci.pipelines.state import Attempt, PipelineState, Progress
-from fabci.reports.directory import LOCKS
+from fabci.results.store import LOCKS
 from fabci.run import Recorder, Run
 from fabci.schedulers.protocol import State
 from fabci.schedulers.recovery import IDS, batch_scheduler
@@ -80,7 +80,8 @@ def restore(run: Run, state: PipelineState, recorder: Recorder) -> None:
             continue
         ended = (by_name[need].case for need in job.needs)
         if failed := next((c for c in ended if c and not lets_others_run(c)), None):
-            one.case = Case(job.name, Outcome.SKIPPED, held_back_by(failed.name), time.time())
+            skip = held_back_by(failed.name)
+            one.case = Case(job.name, skip.outcome, skip.reason, time.time(), not_run=skip.not_run)
             recorder.add(one.case, may_excuse=False)
 
 

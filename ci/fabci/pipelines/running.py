@@ -1,6 +1,7 @@
 """What `run-pipeline` does around the jobs."""
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,7 @@ from fabci.model.compilers import compiler_label
 from fabci.model.errors import EXIT_USAGE, Interrupted, UsageError, unknown
 from fabci.model.invocation import Invocation
 from fabci.model.pipeline import Job, Step
-from fabci.model.results import WHOLE_SUITE, Case, Outcome
+from fabci.model.results import WHOLE_SUITE, Case, Outcome, tally_all
 from fabci.pipelines import lifecycle
 from fabci.pipelines.planning import plan
 from fabci.pipelines.superseding import superseding
@@ -23,7 +24,7 @@ from fabci.plan.graph import selected
 from fabci.plan.pipefail import shell_command
 from fabci.readers.settings import settings_file
 from fabci.reports.ci_systems import ci_change
-from fabci.results.attempts import NOT_RUN, Again, has_no_verdict
+from fabci.results.attempts import RetryPlan, has_no_verdict
 from fabci.run import Reported, Run
 from fabci.steps.change import Change, examine, remember_release
 
@@ -36,6 +37,9 @@ class Tasks(Protocol):
 
     def check(self, words: Sequence[str]) -> None:
         """Raises UsageError for a task or flag that does not exist."""
+
+    def planned(self, words: Sequence[str]) -> Invocation | None:
+        """The call as it goes into the stored plan. None if the task adds no results."""
 
     def call(self, words: Sequence[str]) -> int:
         """Returns its exit code."""
@@ -75,9 +79,10 @@ def run_pipeline(
             _go_on(run, title, chosen)
         if is_fresh and not run.again:
             run.out.reset()
+        run.task.start()
         change = examine(run) if options.examine_change else None
         if not detach:
-            held.callback(_finalize, run, tasks, change)
+            held.push(functools.partial(_finalize, run, tasks, change))
         if change and change.skip:
             with run.suite(title, {}) as recorder:
                 recorder.suite.may_be_empty = True
@@ -105,7 +110,7 @@ def _go_on(run: Run, title: str, chosen: str) -> None:
     if first and (differ or found[title].properties.get("selected", chosen) != chosen):
         raise UsageError(f"--resume: that run had other jobs. It was: {first.command(resume=None)}")
     run.out.carry_over()
-    run.again = Again(found, lambda _, case: has_no_verdict(case))
+    run.again = RetryPlan(found, lambda _, case: has_no_verdict(case))
 
 
 def _checked_plan(run: Run, origin: str, tasks: Tasks) -> list[Job]:
@@ -122,24 +127,36 @@ def _checked_plan(run: Run, origin: str, tasks: Tasks) -> list[Job]:
             tasks.check(words)
         except UsageError as problem:
             raise UsageError(f"{origin}: {owner}: {problem}") from None
-    return jobs
+    return [
+        replace(job, has_report=True) if job.is_task and tasks.planned(job.argv) else job
+        for job in jobs
+    ]
 
 
 def _prepare(run: Run, tasks: Tasks, change: Change | None, title: str) -> None:
     """The first step that fails ends the pipeline."""
     for words in _due(run, run.settings.pipeline.before, change):
         if code := tasks.call(words):
-            problem = f"{NOT_RUN} `{words[0]}` ended with exit {code}"
+            problem = f"not run: `{words[0]}` ended with exit {code}"
             with run.suite(title, {}):
                 if code > 128:
                     raise Interrupted(code - 128, "; no job was run")
                 raise UsageError(problem) if code == EXIT_USAGE else Reported(problem, code)
 
 
-def _finalize(run: Run, tasks: Tasks, change: Change | None) -> None:
-    """One that fails does not stop the next."""
-    for words in _due(run, run.settings.pipeline.after, change):
-        tasks.call(words)
+def _finalize(
+    run: Run, tasks: Tasks, change: Change | None, _: object, error: object, __: object
+) -> None:
+    """Run the `after` steps. One that fails does not stop the next."""
+    steps = _due(run, run.settings.pipeline.after, change)
+    try:
+        if steps and (not error or tally_all(run.suites).bad):
+            # They archive and mail the report, in which the pipeline has to have ended.
+            run.task.plan_steps(list(filter(None, map(tasks.planned, steps))))
+            run.task.finish()
+    finally:
+        for words in steps:
+            tasks.call(words)
 
 
 def _due(run: Run, steps: Sequence[Step], change: Change | None) -> list[list[str]]:
@@ -174,7 +191,7 @@ def slurm_build(
         if mode not in known:
             raise UsageError(f"--modes: {unknown('mode', mode, known)}")
         words = Invocation("", "build", flags, {}).words(mode=mode)
-        jobs.append(Job(f"{label}-{mode}", words, is_task=True))
+        jobs.append(Job(f"{label}-{mode}", words, is_task=True, has_report=True))
     _on_slurm(run, jobs, f"slurm-build({label})", detach=detach)
 
 

@@ -16,7 +16,7 @@ from fabci.model.errors import HostError, UsageError
 from fabci.model.pipeline import Job, Site
 from fabci.plan.pipefail import portable
 from fabci.readers.settings import variables_in_effect
-from fabci.reports.directory import RESULTS
+from fabci.results.store import RESULTS
 from fabci.run import Run
 from fabci.steps.trust import TRUSTED_COPY
 

@@ -10,7 +10,8 @@ from fabci.model.errors import UsageError
 from fabci.model.invocation import Invocation
 from fabci.model.pipeline import Job, Pbs, Slurm
 from fabci.model.results import Case
-from fabci.reports.directory import LOCKS
+from fabci.reports.directory import DETACHED
+from fabci.results.migration import with_not_run_reason
 
 VERSION = 1
 
@@ -67,7 +68,7 @@ class _Versioned(Struct):
 
 
 def state_file(out: Path) -> Path:
-    return out / LOCKS / "pipeline.json"
+    return out / DETACHED
 
 
 def save_state(out: Path, state: PipelineState) -> None:
@@ -80,7 +81,10 @@ def load_state(out: Path) -> PipelineState:
         data = path.read_bytes()
         if (version := msgspec.json.decode(data, type=_Versioned).version) > VERSION:
             raise UsageError(f"{path} has format version {version}: upgrade fabci")
-        return msgspec.json.decode(data, type=PipelineState)
+        state = msgspec.json.decode(data, type=PipelineState)
+        for case in (case for one in state.jobs for case in (one.case, *one.earlier) if case):
+            with_not_run_reason(case)
+        return state
     except FileNotFoundError:
         raise UsageError(f"{out} has no detached pipeline. `summarize` shows its report") from None
     except msgspec.DecodeError as error:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fabci.model.commands import describe
 from fabci.model.errors import EXIT_INFRASTRUCTURE
 from fabci.model.pipeline import Job
-from fabci.model.results import Outcome
+from fabci.model.results import NotRunReason, Outcome
 from fabci.schedulers.protocol import State, Status
 from fabci.schedulers.script import TIMED_OUT
 
@@ -19,6 +19,7 @@ class Ending:
     infrastructure: bool = False
     is_final: bool = False
     """Someone wants it ended, so it is not tried again."""
+    not_run: NotRunReason | None = None
 
 
 def of_exit(job: Job, status: int) -> Ending:

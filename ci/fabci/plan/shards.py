@@ -1,9 +1,10 @@
 """Divides work among the workers of a CI job, and among the processes of one."""
 
+import hashlib
 import heapq
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -43,6 +44,8 @@ class Shard:
     worker: int = 0
     nworkers: int = 1
     durations: Mapping[str, float] = field(default_factory=dict)
+    _dealt: list[list[str]] = field(default_factory=list, init=False, compare=False, repr=False)
+    """What `take` has given to each worker so far. `for_another_suite` starts again."""
 
     @classmethod
     def of(cls, settings: Settings) -> "Shard":
@@ -51,9 +54,16 @@ class Shard:
 
     def take(self, items: Sequence[Item], name: Callable[[Item], str]) -> list[Item]:
         """This worker's items, in their order."""
-        bins = balance(estimates(list(map(name, items)), self.durations, 1.0), self.nworkers)
+        if self.nworkers == 1:
+            return list(items)
+        names = list(map(name, items))
+        bins = balance(estimates(names, self.durations, 1.0), self.nworkers)
+        self._dealt.extend(sorted(names[index] for index in one) for one in bins)
         mine = bins[self.worker] if self.worker < len(bins) else []
         return [items[index] for index in sorted(mine)]
+
+    def for_another_suite(self) -> "Shard":
+        return replace(self)
 
     @property
     def name_parts(self) -> list[str]:
@@ -61,7 +71,12 @@ class Shard:
 
     @property
     def properties(self) -> dict[str, str]:
-        return {"shard": f"{self.worker} of {self.nworkers}"} if self.nworkers > 1 else {}
+        """`listed` is the same on all workers only if they dealt the same tests in the same way."""
+        if self.nworkers == 1:
+            return {}
+        digest = hashlib.sha256(ascii(self._dealt).encode()).hexdigest()[:6]
+        listed = f"{sum(map(len, self._dealt))} ({digest})"
+        return {"shard": f"{self.worker} of {self.nworkers}", "listed": listed}
 
     @property
     def flags_for_all(self) -> dict[str, int]:

@@ -22,6 +22,17 @@ _CI_BUILDS = (
     ("BUILD_BUILDID",),
     ("BUILD_NUMBER", "JOB_NAME"),
 )
+_CI_URLS = (
+    "{GITHUB_SERVER_URL}/{GITHUB_REPOSITORY}/actions/runs/{GITHUB_RUN_ID}",
+    "https://github.com/{GITHUB_REPOSITORY}/actions/runs/{GITHUB_RUN_ID}",
+    "{CI_JOB_URL}",
+    "{CI_PIPELINE_URL}",
+    "{SYSTEM_COLLECTIONURI}{SYSTEM_TEAMPROJECTID}/_build/results?buildId={BUILD_BUILDID}",
+    "{SYSTEM_COLLECTIONURI}{SYSTEM_TEAMPROJECT}/_build/results?buildId={BUILD_BUILDID}",
+    "{BUILD_URL}",
+    "{BUILDKITE_BUILD_URL}",
+    "{CIRCLE_BUILD_URL}",
+)
 _CI_CHANGES = (
     ("GITHUB_REF", "GITHUB_REPOSITORY", "GITHUB_WORKFLOW", "GITHUB_JOB"),
     ("CI_COMMIT_REF_NAME", "CI_PROJECT_PATH", "CI_JOB_NAME"),
@@ -36,6 +47,15 @@ def ci_build(environ: Mapping[str, str]) -> str:
     for names in _CI_BUILDS:
         if environ.get(names[0]):
             return " ".join(f"{name}={environ[name]}" for name in names if name in environ)
+    return ""
+
+
+def ci_url(environ: Mapping[str, str]) -> str:
+    """The address of the build's page, or nothing."""
+    for template in _CI_URLS:
+        with contextlib.suppress(KeyError):
+            if url := template.format_map(environ):
+                return url
     return ""
 
 

@@ -10,8 +10,7 @@ from fabci.execution.locks import locked
 from fabci.model.errors import UsageError
 from fabci.model.results import TESTS, WHOLE_SUITE, Outcome, Suite, tally
 from fabci.readers.durations import encode_durations, read_durations
-from fabci.reports.directory import RESULTS
-from fabci.reports.store import load_report
+from fabci.results.store import RESULTS, load_report
 
 ITEM = "item"
 """The property of a suite that is dealt to a worker whole, under this name."""

@@ -8,10 +8,13 @@ from html import escape
 from xml.etree import ElementTree
 
 import junit_xml
+from msgspec.structs import replace
 
-from fabci.model.results import Case, Outcome, Suite, Tally
+from fabci.model.results import WHOLE_SUITE, Case, Outcome, Suite, Tally
 from fabci.readers.text import head_and_tail, printable
 from fabci.reports.details import case_details, remarks
+from fabci.results.shards import own_shard
+from fabci.results.verdict import Status, Verdict
 
 DECLARATION = b'<?xml version="1.0" encoding="UTF-8"?>\n<!-- written by fabci -->\n'
 LARGEST_FILE = 28_000_000
@@ -33,11 +36,11 @@ class _Part:
     counts: Tally = field(default_factory=Tally)
 
 
-def render_junit(suites: Sequence[Suite], largest: int = LARGEST_FILE) -> Iterator[list[bytes]]:
+def render_junit(verdict: Verdict, largest: int = LARGEST_FILE) -> Iterator[list[bytes]]:
     """The pieces of each file. A suite that does not fit goes on in the next one."""
     parts: list[_Part] = []
     size = _SPARE
-    for suite in suites:
+    for suite in _suites(verdict):
         attributes, properties = _attributes(suite), _properties(suite)
         overhead = len(_opening("testsuite", attributes)) + len(properties) + _SPARE
         part = None
@@ -53,6 +56,17 @@ def render_junit(suites: Sequence[Suite], largest: int = LARGEST_FILE) -> Iterat
             part.counts.count(batch)
             size += len(rendered)
     yield _file(parts)
+
+
+def _suites(verdict: Verdict) -> list[Suite]:
+    """A CI server judges by the cases alone, and another fabci may merge this file with others."""
+    suites = list(verdict.suites)
+    if verdict.status is Status.NO_TEST_PASSED:
+        case = Case(WHOLE_SUITE, Outcome.ERROR, "no test passed")
+        suites.append(Suite("verdict", "", suites[0].started if suites else time.time(), [case]))
+    if shard := own_shard(suites):  # converting the file keeps what all its suites have in common
+        return [replace(suite, properties=suite.properties | shard) for suite in suites]
+    return suites
 
 
 def _batches(cases: Iterable[Case]) -> Iterator[list[Case]]:

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-from fabci.model.results import Case, Suite, bad_cases, tally, tally_all
+from fabci.model.results import Case, Suite, bad_cases, tally
 from fabci.readers.text import head_and_tail, printable
 from fabci.reports.details import case_details
 from fabci.reports.shifts import other_changes, undecided
@@ -17,17 +17,19 @@ from fabci.reports.summary import (
     seconds,
     verdict_line,
 )
+from fabci.results.verdict import Verdict
 
 # Together these keep the text below the 1 MiB that GitHub takes.
 _MOST_FAILURES, _MOST_SUITES, _DETAILS = 25, 200, 3000
 
 
-def render_markdown(suites: Sequence[Suite], release: str = "") -> str:
-    lines = [f"## {verdict_line(suites)}", "", *([_code(release), ""] if release else [])]
+def render_markdown(verdict: Verdict, release: str = "") -> str:
+    suites = verdict.suites
+    lines = [f"## {verdict_line(verdict)}", "", *([_code(release), ""] if release else [])]
     lines += _table(suites)
     for suite, case in itertools.islice(bad_cases(suites), _MOST_FAILURES):
         lines += _failure(suite, case)
-    if (more := tally_all(suites).bad - _MOST_FAILURES) > 0:
+    if (more := verdict.counts.bad - _MOST_FAILURES) > 0:
         lines += ["", f"{more} more cases failed. `report.html` shows them."]
     lines += _list("Flaky", flaky_cases(suites))
     lines += _list("Known failures", known_failures(suites))

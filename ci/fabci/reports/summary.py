@@ -10,15 +10,13 @@ from fabci.model.results import (
     Suite,
     Tally,
     bad_cases,
-    deciding,
-    nothing_passed,
     tally,
-    tally_all,
 )
 from fabci.readers.text import prefix_lines
 from fabci.reports.ci_systems import MOST_ANNOTATIONS, Level
 from fabci.reports.details import NOW_PASSES, case_details, remarks, short_path
 from fabci.reports.shifts import other_changes, undecided
+from fabci.results.verdict import Status, Verdict
 
 LABELS = {
     Outcome.PASSED: "PASS",
@@ -26,19 +24,27 @@ LABELS = {
     Outcome.ERROR: "ERROR",
     Outcome.SKIPPED: "SKIP",
 }
+_VERDICTS = {
+    Status.PASSED: "PASSED",
+    Status.NOTHING_TO_RUN: "NOTHING TO RUN",
+    Status.NO_TEST_PASSED: "NO TEST PASSED",
+    Status.FAILED: "FAILED",
+    Status.INFRASTRUCTURE_ERROR: "FAILED",
+}
 FLAKY = "FLAKY"
 _MOST_FAILURES = 100
 
 
-def summary(suites: Sequence[Suite], out: Path, *, verbose: bool = False) -> Iterator[str]:
+def summary(verdict: Verdict, out: Path, *, verbose: bool = False) -> Iterator[str]:
     """`verbose` lists every case, and shows every failure however many there are."""
+    suites = verdict.suites
     for suite in suites if verbose else ():
         yield f"== {suite.name}"
         yield from map(case_line, suite.cases)
     for suite, case in itertools.islice(bad_cases(suites), None if verbose else _MOST_FAILURES):
         yield f"\n{LABELS[case.outcome]} {suite.name}: {case.name}"
         yield prefix_lines(f"{case.reason}\n{case_details(case, out)}".rstrip(), "  ")
-    if not verbose and (more := tally_all(suites).bad - _MOST_FAILURES) > 0:
+    if not verbose and (more := verdict.counts.bad - _MOST_FAILURES) > 0:
         yield f"\n... and {more} more. `summarize --verbose` shows them all."
     yield ""
     for label, found in (
@@ -55,7 +61,7 @@ def summary(suites: Sequence[Suite], out: Path, *, verbose: bool = False) -> Ite
     for suite in suites:
         yield f"{suite.name:<{width}}  {seconds(elapsed(suite)):>7}  {totals(tally(suite.cases))}"
     yield f"Report: {short_path(out)}/ (report.html, junit.xml, results.json, logs/)"
-    yield verdict_line(suites)
+    yield verdict_line(verdict)
 
 
 def case_line(case: Case) -> str:
@@ -70,17 +76,17 @@ def first_line(text: str, longest: int = 160) -> str:
     return text.partition("\n")[0][:longest]
 
 
-def problems(suites: Sequence[Suite]) -> Iterator[tuple[Level, str, str]]:
+def problems(verdict: Verdict) -> Iterator[tuple[Level, str, str]]:
     """What deserves an annotation: its level, title and message."""
-    bad = tally_all(suites).bad
+    suites, bad = verdict.suites, verdict.counts.bad
     shown = bad if bad <= MOST_ANNOTATIONS else MOST_ANNOTATIONS - 1
     for suite, case in itertools.islice(bad_cases(suites), shown):
         again = f"\nreproduce: {case.reproduce}" if case.reproduce else ""
         yield "error", f"{suite.name}: {case.name}", case.reason + again
     if bad > shown:
         yield "error", "fabci", f"{bad - shown} more cases failed"
-    elif not bad and nothing_passed(suites):
-        yield "error", "fabci", verdict_line(suites)
+    elif verdict.status is Status.NO_TEST_PASSED:
+        yield "error", "fabci", verdict_line(verdict)
     warnings = itertools.chain(
         ((s, c, f"flaky: {note}") for s, c, note in flaky_cases(suites) if not c.outcome.bad),
         known_failures(suites),
@@ -106,15 +112,8 @@ def flaky_cases(suites: Sequence[Suite]) -> Iterator[tuple[Suite, Case, str]]:
             yield suite, case, note if reasons else first_line(case.reason) or "failed, then passed"
 
 
-def verdict_line(suites: Sequence[Suite]) -> str:
-    counts = tally_all(suites)
-    if counts.bad:
-        verdict = "FAILED"
-    elif nothing_passed(suites):
-        verdict = "NO TEST PASSED"
-    else:
-        verdict = "PASSED" if tally_all(deciding(suites)).passed else "NOTHING TO RUN"
-    return f"{verdict}: {totals(counts)}"
+def verdict_line(verdict: Verdict) -> str:
+    return f"{_VERDICTS[verdict.status]}: {totals(verdict.counts)}"
 
 
 def totals(counts: Tally) -> str:

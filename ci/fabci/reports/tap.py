@@ -1,18 +1,19 @@
 """The report as TAP 13, which readers of TAP 14 take too."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from fabci.model.results import Outcome, Suite, nothing_passed, tally_all
+from fabci.model.results import Outcome, tally_all
 from fabci.readers.text import prefix_lines, printable
 from fabci.reports.details import NOW_PASSES, case_details, remarks
 from fabci.reports.shifts import changes
+from fabci.results.verdict import Status, Verdict
 
 
-def render_tap(suites: Sequence[Suite]) -> Iterator[str]:
-    counts = tally_all(suites)
+def render_tap(verdict: Verdict) -> Iterator[str]:
+    suites, counts = verdict.suites, tally_all(verdict.suites)
     # To a TAP harness, a run of nothing but skips would be a pass.
-    in_vain = not counts.bad and nothing_passed(suites)
+    in_vain = verdict.status is Status.NO_TEST_PASSED
     yield f"TAP version 13\n1..{counts.total + in_vain}\n"
     cases = ((suite, case) for suite in suites for case in suite.cases)
     for number, (suite, case) in enumerate(cases, 1):

@@ -1,39 +1,41 @@
 """Running a suite again: which cases need it, and what a case is after several attempts."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from fabci.model.results import UNFINISHED, WHOLE_SUITE, Case, Outcome, Suite
+from fabci.model.results import WHOLE_SUITE, Case, NotRunReason, Outcome, Suite
 
-NOT_RUN = "not run:"
-"""Starts the reason of a case that never got its turn."""
-_FAIL_FAST = f"{NOT_RUN} --fail-fast"
-_CUT_SHORT = (NOT_RUN, "interrupted by", UNFINISHED)
 REBUILT = "earlier_build"
 """The property of a suite that was run again on another build. It names the first."""
 _OF_THE_BUILD = ("prefix", "modified")
 """The properties that tell which build a suite tested."""
+_NEVER_STARTED = (NotRunReason.FAIL_FAST, NotRunReason.PREREQUISITE, NotRunReason.CHANGED)
+
+
+def not_run(name: str, outcome: Outcome, why: NotRunReason, detail: str, when: float = 0) -> Case:
+    """The case of a test that never started."""
+    return Case(name, outcome, f"not run: {detail}", when, not_run=why)
 
 
 def never_ran(case: Case) -> bool:
-    return case.outcome is not Outcome.PASSED and case.reason.startswith(NOT_RUN)
+    return case.not_run in _NEVER_STARTED
 
 
 def lost_its_turn(case: Case) -> bool:
-    """To --fail-fast. Unlike a case whose prerequisite failed, that tells nothing about it."""
-    return case.reason == _FAIL_FAST
+    """Return True if --fail-fast stopped the run before this case, which tells nothing about it."""
+    return case.not_run is NotRunReason.FAIL_FAST
 
 
 def is_whole(case: Case) -> bool:
+    """Return True if the case speaks for its whole suite, and not for one test."""
     return case.name.startswith(WHOLE_SUITE)
 
 
 def really_failed(case: Case) -> bool:
-    """It had a fair chance, and did not pass."""
-    return case.outcome.bad and not case.infrastructure and not case.reason.startswith(_CUT_SHORT)
+    """Return True if the case ran to its end on a working machine, and did not pass."""
+    return case.outcome.bad and not case.infrastructure and not case.not_run
 
 
 def has_no_verdict(case: Case) -> bool:
@@ -41,21 +43,27 @@ def has_no_verdict(case: Case) -> bool:
 
 
 def is_open(case: Case) -> bool:
+    """Return True if `rerun-failed` has to run the case."""
     return case.outcome.bad or never_ran(case)
 
 
 def stands_failed(case: Case) -> bool:
-    """The last of its attempts that came to a verdict is a failure."""
+    """Return True if the last of its attempts that came to a verdict is a failure."""
     judged = (one for one in reversed([*case.earlier, case]) if not has_no_verdict(one))
     return really_failed(next(judged, case))
 
 
+def tested_another_build(earlier: Suite, new: Suite) -> bool:
+    known = {key: new.properties[key] for key in _OF_THE_BUILD if key in new.properties}
+    return any(earlier.properties.get(key, now) != now for key, now in known.items())
+
+
 def merged(old: Case, new: Case, *, is_rebuilt: bool = False) -> Case:
-    """`new`, with `old` among its earlier attempts. A skip never makes up for a failure."""
+    """Return `new` with `old` among its earlier attempts. A skip never makes up for a failure."""
     if never_ran(new) and not never_ran(old):
         return old
     is_worth_keeping = not never_ran(old) and (old.outcome.bad or new.outcome.bad or old.flaky)
-    earlier = [*old.earlier, *[replace(old, earlier=[])] * is_worth_keeping]
+    earlier = [*old.earlier, *[replace(old, earlier=[], invocation=None)] * is_worth_keeping]
     case = replace(new, earlier=earlier)
     if (
         new.outcome.bad
@@ -77,22 +85,16 @@ def merged(old: Case, new: Case, *, is_rebuilt: bool = False) -> Case:
 
 
 @dataclass(frozen=True)
-class Again:
-    """Makes a task add to the suites of an earlier run, where it would replace them."""
+class RetryPlan:
+    """The suites of an earlier attempt, to which a task adds instead of starting them afresh."""
 
     suites: Mapping[str, Suite]
     wants: Callable[[str, Case], bool]
-    """Given a suite's name, whether its case is to run again. One without a case always is."""
-
-    def sequel(self, earlier: Suite, properties: Mapping[str, str]) -> "Sequel":
-        known = {key: properties[key] for key in _OF_THE_BUILD if key in properties}
-        is_rebuilt = any(earlier.properties.get(key, now) != now for key, now in known.items())
-        wants = functools.partial(self.wants, earlier.name)
-        return Sequel(earlier.cases, wants, is_rebuilt=is_rebuilt)
+    """Given a suite's name, whether its case is to run again. A test without a case always is."""
 
 
-class Sequel:
-    """A suite's cases, where one can be another attempt at a case from before."""
+class AttemptMerger:
+    """Holds a suite's cases, and merges a new attempt at a case with the earlier ones."""
 
     def __init__(
         self,
@@ -103,12 +105,15 @@ class Sequel:
     ) -> None:
         self.is_rebuilt, cases = is_rebuilt, list(earlier)
         due = {case.name for case in cases if wants(case)}
-        # What was said of the whole suite is found out anew. After a failure, by all its tests.
-        anew = {case.name: case for case in cases if case.name in due and is_whole(case)}
-        self.doubted = {name: case for name, case in anew.items() if stands_failed(case)}
-        self.cases = [case for case in cases if case.name not in anew]
-        self._settled = set() if self.doubted else {case.name for case in self.cases} - due
+        # A suite-level error, such as an interruption, is discarded. A suite-level failure, such
+        # as a leak at exit, is cleared only if all the tests run again and it does not come back.
+        whole = [case for case in cases if case.name in due and is_whole(case)]
+        self._suite_failures = dict.fromkeys(case.name for case in whole if stands_failed(case))
+        discarded = {case.name for case in whole} - self._suite_failures.keys()
+        self.cases = [case for case in cases if case.name not in discarded]
         self._places = {case.name: number for number, case in enumerate(self.cases)}
+        self._settled = set() if self._suite_failures else self._places.keys() - due
+        self._settled |= {case.name for case in self.cases if is_whole(case)} - due
         for case in self.cases if is_rebuilt else ():
             if case.outcome is Outcome.PASSED and not case.reason:
                 case.reason = "passed with an earlier build"
@@ -117,41 +122,39 @@ class Sequel:
         return name not in self._settled
 
     def expect_again(self, name: str) -> None:
-        """The next case of this name is another attempt at the last."""
+        """Treat the next case of this name as another attempt at the last one."""
         self._settled.discard(name)
         self._places[name] = max(n for n, case in enumerate(self.cases) if case.name == name)
 
-    def forget(self, name: str) -> None:
-        """It is not the same test any more."""
+    def forget(self, name: str) -> int | None:
+        """Void the result of a test whose command has changed. Returns the index of its case."""
         self._settled.discard(name)
         if (place := self._places.get(name)) is not None:
-            self.cases[place] = Case(name, Outcome.ERROR, f"{NOT_RUN} it has changed")
+            self.cases[place] = not_run(name, Outcome.ERROR, NotRunReason.CHANGED, "it has changed")
+        return place
 
-    def put(self, case: Case, judge: Callable[[Case], Case], *, is_rebuilt: bool) -> Case | None:
-        """Returns it as it is stored. None if it is no news."""
-        old, place = self.doubted.pop(case.name, None), self._places.pop(case.name, None)
-        if place is not None:
-            old = self.cases[place]
-            if not self.wants(case.name) and (old.outcome.bad or not case.outcome.bad):
-                return None
-        case = judge(merged(old, case, is_rebuilt=is_rebuilt or self.is_rebuilt) if old else case)
-        if place is None:
-            self.cases.append(case)
-        else:
-            self.cases[place] = case
-        return case
+    def put(self, case: Case, judge: Callable[[Case], Case], *, is_rebuilt: bool) -> int | None:
+        """Store a case and return its index, or None if the earlier result stands."""
+        self._suite_failures.pop(case.name, None)
+        if (place := self._places.pop(case.name, None)) is None:
+            self.cases.append(judge(case))
+            return len(self.cases) - 1
+        old = self.cases[place]
+        if not self.wants(case.name) and (old.outcome.bad or not case.outcome.bad):
+            return None
+        self.cases[place] = judge(merged(old, case, is_rebuilt=is_rebuilt or self.is_rebuilt))
+        return place
 
-    def last_words(self) -> list[Case]:
-        """On the failures of the whole suite that did not come back."""
-        if not self.doubted:
+    def cleared_suite_failures(self) -> list[Case]:
+        """A pass for each suite-level failure that did not come back when all its tests ran."""
+        if not self._suite_failures:
             return []
-        is_cleared = not any(map(has_no_verdict, self.cases)) and any(
-            case.outcome is Outcome.PASSED for case in self.cases
-        )
-        verdict = (Outcome.PASSED, "") if is_cleared else (Outcome.ERROR, f"{NOT_RUN} cut short")
-        return [Case(name, *verdict) for name in self.doubted]
+        others = [case for case in self.cases if case.name not in self._suite_failures]
+        has_passed = any(case.outcome is Outcome.PASSED for case in others)
+        is_cleared = has_passed and not any(map(has_no_verdict, others))
+        return [Case(name, Outcome.PASSED) for name in self._suite_failures] if is_cleared else []
 
     def not_found(self) -> list[str]:
-        """The failures that were to run again, and have not."""
+        """The names of the failures that were to run again, and have not."""
         left = (self.cases[place] for name, place in self._places.items() if self.wants(name))
-        return [case.name for case in left if case.outcome.bad]
+        return [case.name for case in left if case.outcome.bad and not is_whole(case)]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-import msgspec
+from msgspec.structs import replace
 
 from fabci.execution.runner import Runner
 from fabci.model import values
@@ -26,21 +26,31 @@ from fabci.model.results import (
     BUILD,
     COMPARE,
     TESTS,
-    UNFINISHED,
     WHOLE_SUITE,
     Case,
+    NotRunReason,
     Outcome,
     Output,
-    Report,
+    PlannedSuite,
     Suite,
     tally,
 )
 from fabci.model.settings import AcceptedDiagnostic
-from fabci.reports.reserve import is_full
-from fabci.reports.store import CaseFile
-from fabci.results.attempts import NOT_RUN, REBUILT, Sequel, is_whole
+from fabci.plan.shards import Shard
+from fabci.results import earlier_runs
+from fabci.results.attempts import (
+    REBUILT,
+    AttemptMerger,
+    is_whole,
+    not_run,
+    tested_another_build,
+)
+from fabci.results.disk_ballast import is_full
+from fabci.results.file_format import CaseFile
+from fabci.results.journal import PutCases, PutSuite, Record, RemoveSuite, UpdateSuite
 from fabci.results.known_failures import accepted_diagnostics, excuse, has_expired, known_failure
 from fabci.results.limits import held_to_limits
+from fabci.results.plan import missing_tests
 
 if TYPE_CHECKING:
     from fabci.run.run import Run
@@ -58,16 +68,8 @@ class Reported(FabciError):
         self.exit_code = exit_code
 
 
-def marker(started: float) -> Case:
-    return Case(WHOLE_SUITE, Outcome.ERROR, UNFINISHED, started)
-
-
 class Recorder:
-    """Saves each case as it ends.
-
-    Until `finish`, the saved suite also holds an error that says it is unfinished. So a run
-    that is killed outright keeps its cases and can never be read as a pass.
-    """
+    """Saves each case as it ends. Until `finish`, the stored plan has the suite as unfinished."""
 
     def __init__(self, run: "Run", name: str, properties: Mapping[str, str], kind: str) -> None:
         self._run = run
@@ -76,21 +78,32 @@ class Recorder:
         self._mask_name = run.supervisor.secrets.mask_name
         properties = {key: self._mask_name(value) for key, value in properties.items()}
         self.suite = Suite(name, socket.gethostname(), time.time(), [], properties, kind)
+        """This run's cases. The report may also hold some that it kept from earlier runs."""
+        self.suite.allow_empty = bool(run.allow_empty)
         if run.can_rerun and (kind != BUILD or run.invocation.task == "build"):
             self.suite.invocation = run.stored_invocation
-        self._converted: CaseFile | None = None
         self.logs = run.out.logs_of(name)
-        self._sequel, self._goes_on = Sequel(), False
+        self._attempts, self._goes_on = AttemptMerger(), False
+        self._planned: dict[str, None] = {}
+        self._kept: list[Case] = []
+        self._converted: CaseFile | None = None
+        self._began = self.suite.started
+        self._is_one_of_many = len(run.suites) > _FEW
         if run.again and (earlier := run.again.suites.get(name)):
-            self._go_on_from(earlier, run.again.sequel(earlier, self.suite.properties))
+            self._go_on_from(earlier, run.again.wants)
+        self.suite.cases = self._attempts.cases
 
-    def _go_on_from(self, earlier: Suite, sequel: Sequel) -> None:
-        suite, self._sequel, self._goes_on = self.suite, sequel, True
-        suite.host, suite.started, suite.cases = earlier.host, earlier.started, self._cases()
+    def _go_on_from(self, earlier: Suite, wants: Callable[[str, Case], bool]) -> None:
+        suite, is_rebuilt = self.suite, tested_another_build(earlier, self.suite)
+        cases, is_due = earlier_runs.for_call(earlier, suite.invocation)
+        self._attempts = AttemptMerger(
+            cases, lambda case: is_due(case) and wants(suite.name, case), is_rebuilt=is_rebuilt
+        )
+        suite.host, suite.started, self._goes_on = earlier.host, earlier.started, True
         suite.properties = earlier.properties | suite.properties
         fresh = (self.logs / f"attempt-{number}" for number in itertools.count(2))
         self.logs = next(path for path in fresh if not path.exists())
-        if sequel.is_rebuilt:
+        if is_rebuilt:
             first = earlier.properties
             suite.properties.setdefault(REBUILT, first.get("modified") or first["prefix"])
             self._run.console.warn(f"{suite.name}: what has passed did so with an earlier build")
@@ -101,26 +114,59 @@ class Recorder:
         return accepted_diagnostics(self._run.settings, self.suite.properties)
 
     def wants(self, name: str) -> bool:
-        """False for a test whose result from an earlier attempt at the suite stands."""
-        return not self._goes_on or self._sequel.wants(self._mask_name(name))
+        """Return False for a test whose result from an earlier attempt at the suite stands."""
+        return not self._goes_on or self._attempts.wants(self._mask_name(name))
 
     def forget(self, name: str) -> None:
-        """Such a result, as it is not the same test any more."""
-        self._sequel.forget(self._mask_name(name))
+        """Void the earlier result of a test whose command has changed."""
+        if (place := self._attempts.forget(self._mask_name(name))) is not None:
+            self._run.out.record(PutCases(self.suite.name, place, [self._attempts.cases[place]]))
 
     def expect_again(self, name: str) -> None:
-        self._sequel.expect_again(self._mask_name(name))
+        self._attempts.expect_again(self._mask_name(name))
 
     def begin(self, *, resume: bool) -> None:
-        if resume or self._goes_on:
-            self._run.out.save(self._unfinished(), final=True)
-        else:
-            self._run.out.begin(self._unfinished(), self._note_beginning)
+        """To `resume` a suite keeps its logs, and the caller adds its earlier cases itself."""
+        out, suite = self._run.out, self.suite
+        earlier = [] if resume else out.earlier_runs(suite.name)
+        changes: list[Record] = []
+        if self._goes_on and (again := self._run.again):
+            stored = (one.cases for one in earlier if one.name == suite.name)
+            self._kept = earlier_runs.beside(next(stored, ()), again.suites[suite.name].cases)
+        elif not resume:
+            self._kept = earlier_runs.take_over(earlier, suite, out.path, out.logs_of)
+            changes += [RemoveSuite(one.name) for one in earlier if one.name != suite.name]
+        if suite.kind == TESTS and not (resume or self._goes_on):
+            # A comparison that found nothing says nothing about the new results.
+            found = [one for one in out.earlier_runs(COMPARE) if not tally(one.cases).bad]
+            changes += [RemoveSuite(one.name) for one in found]
+        planned = PlannedSuite(self._run.task.task.id, kept=self._kept)
+        changes.append(PutSuite(replace(suite, cases=list(suite.cases)), planned))
+        out.record(*changes, may_wait=self._is_one_of_many)
 
-    def _note_beginning(self, report: Report) -> None:
-        self._run.note_agenda(report)
-        if self.suite.kind == TESTS:  # a comparison that found nothing says nothing of these
-            report.suites = [s for s in report.suites if s.name != COMPARE or tally(s.cases).bad]
+    def plan(self, names: Iterable[str], shard: Shard | None = None) -> None:
+        """Store the names of tests that are about to run. Each has to get a result.
+
+        `shard` is what has dealt them to this worker.
+        """
+        new = [name for name in map(self._mask_name, names) if name not in self._planned]
+        self._planned |= dict.fromkeys(new)
+        self.suite.properties |= shard.properties if shard else {}
+        if new or shard:
+            update = UpdateSuite(replace(self.suite, cases=[]), new)
+            self._run.out.record(update, may_wait=self._is_one_of_many)
+
+    def nothing_passed(self, cause: str, reproduce: str, *, is_a_shard: bool = False) -> None:
+        """Fail a suite that did not exercise what it was asked to test.
+
+        A shard may hold only skips by chance, so its merged report decides instead.
+        """
+        if is_a_shard:
+            self.suite.may_be_empty, self.suite.unproved = True, self._mask(cause)
+            return
+        reason = f"nothing passed: {cause}"
+        reason += "" if self._run.allow_empty is None else ". --allow-empty accepts that"
+        self.add(Case(WHOLE_SUITE, Outcome.FAILED, reason, time.time(), reproduce=reproduce))
 
     def add(
         self,
@@ -136,18 +182,17 @@ class Recorder:
         """
         if case.outcome is Outcome.FAILED and is_full(self._run.out.path):
             reason = f"{case.reason}, while the disk of its log was full"
-            case = msgspec.structs.replace(
-                case, outcome=Outcome.ERROR, reason=reason, infrastructure=True
-            )
+            case = replace(case, outcome=Outcome.ERROR, reason=reason, infrastructure=True)
+        if case.outcome is Outcome.ERROR and self._run.signals.received and not case.not_run:
+            case = replace(case, not_run=NotRunReason.INTERRUPTED)
         case = self._masked(self._excused(case) if may_excuse else case)
         with self._lock:
-            if not (news := self._sequel.put(case, self._judged, is_rebuilt=is_rebuilt)):
+            if (place := self._attempts.put(case, self._judged, is_rebuilt=is_rebuilt)) is None:
                 return case
-            case = news
-            self.suite.cases = self._cases()
+            case = self._attempts.cases[place]
             may_wait = one_of_many and case.duration < _QUICK and len(self.suite.cases) > _FEW
             try:
-                self._run.out.save(self._unfinished(), final=False, may_wait=may_wait)
+                self._run.out.record(PutCases(self.suite.name, place, [case]), may_wait=may_wait)
             finally:
                 self._run.console.finished(case)
         return case
@@ -159,7 +204,7 @@ class Recorder:
         if self._run.settings.flaky == "fail":
             cases = map(self._judged, cases)
         self._converted = self._run.out.spool.take(cases)
-        self.suite.cases = self._cases()
+        self.suite.cases = self._converted.plus(self._attempts.cases)
 
     def add_error(self, error: BaseException) -> Reported:
         code = exit_code_for(error)
@@ -167,6 +212,7 @@ class Recorder:
         case = Case(WHOLE_SUITE, Outcome.ERROR, reason, time.time())
         case.infrastructure = code == EXIT_INFRASTRUCTURE
         case.reproduce = "" if isinstance(error, Interrupted | Reported) else self._run.reproduce()
+        case.not_run = NotRunReason.PREREQUISITE if isinstance(error, Reported) else None
         self.add(case)
         return Reported(reason, code)
 
@@ -194,6 +240,7 @@ class Recorder:
             self.accepted_diagnostics,
         )
         self.note_hosts()
+        self.plan(test.name for test in tests)
 
         def play(test: Test, cpus: Sequence[int]) -> bool:
             entry = known_failure(settings, test.name, self.suite.properties)
@@ -231,19 +278,48 @@ class Recorder:
         if not_started and not tally(self.suite.cases).bad:
             raise FabciError(f"it stopped although nothing has failed{detail}")
         for name in not_started:
-            skip = Case(name, Outcome.SKIPPED, f"{NOT_RUN} --fail-fast", time.time())
+            skip = not_run(
+                name, Outcome.SKIPPED, NotRunReason.FAIL_FAST, "--fail-fast", time.time()
+            )
             self.add(skip, one_of_many=True)
 
     def finish(self) -> None:
-        for case in self._sequel.last_words():
+        run, suite, planned = self._run, self.suite, list(self._planned)
+        was_cut_short = run.signals.received or any(
+            is_whole(case) and case.outcome.bad and case.started >= self._began
+            for case in self._attempts.cases
+        )
+        for case in [] if was_cut_short else missing_tests(suite.cases, planned):
+            self.add(case, one_of_many=True)
+        for case in [] if was_cut_short else self._attempts.cleared_suite_failures():
             self.add(case)
-        is_whole_run = not self._run.signals.received and not any(map(is_whole, self.suite.cases))
-        if self._goes_on and is_whole_run and (gone := self._sequel.not_found()):
-            self._run.console.warn(
-                f"{self.suite.name}: {', '.join(gone[:5])} could not be run again. "
-                "If that is gone for good, it takes a fresh run to clear it"
+        if self._goes_on and not was_cut_short and (gone := self._attempts.not_found()):
+            run.console.warn(
+                f"{suite.name}: {', '.join(gone[:5])} could not be run again. "
+                "If that is gone for good, `new-report` clears it"
             )
-        self._run.out.save(self.suite, final=True)
+        if self._converted is not None:
+            suite.cases = self._converted.plus(self._attempts.cases)
+        if self._kept or self._converted is not None:
+            stored = replace(suite, cases=self._with_kept_cases())
+            end: Record = PutSuite(stored, PlannedSuite(run.task.task.id, True, planned))
+        else:
+            end = UpdateSuite(replace(suite, cases=[]), finished=True)
+        run.out.record(end, may_wait=self._is_one_of_many)
+
+    def _with_kept_cases(self) -> Collection[Case]:
+        own, out = self.suite.cases, self._run.out
+        if not self._kept:
+            return own
+        merged = earlier_runs.with_kept_cases(own, self._kept)
+        cases = list(merged) if self._converted is None else out.spool.take(merged)
+        earlier_runs.remove_unused_logs(cases, out.logs_of(self.suite.name))
+        if left := tally(cases).bad - tally(own).bad:
+            self._run.console.warn(
+                f"{self.suite.name}: {left} of an earlier run's failures did not run again, and "
+                "stay in the report until they pass, or until `new-report`"
+            )
+        return cases
 
     def _excused(self, case: Case) -> Case:
         settings, cell = self._run.settings, self.suite.properties
@@ -257,29 +333,14 @@ class Recorder:
         if case.flaky and case.outcome is Outcome.PASSED and self._run.settings.flaky == "fail":
             first = case.earlier[0]
             reason = case.reason or f"passed only after: {first.reason}"
-            return msgspec.structs.replace(
-                case, outcome=Outcome.FAILED, reason=reason, reproduce=first.reproduce
-            )
+            return replace(case, outcome=Outcome.FAILED, reason=reason, reproduce=first.reproduce)
         return case
 
     def _masked(self, case: Case) -> Case:
         def clean(item: Masked, *names: str) -> Masked:
-            return msgspec.structs.replace(item, **{n: self._mask(getattr(item, n)) for n in names})
+            return replace(item, **{n: self._mask(getattr(item, n)) for n in names})
 
         case = clean(case, "reason", "reproduce", "known_failure")
         case.name = self._mask_name(case.name)
         case.outputs = [clean(one, "command", "excerpt", "backtrace") for one in case.outputs]
         return case
-
-    def _unfinished(self) -> Suite:
-        doubted = self._sequel.doubted
-        marks = (
-            doubted.values()
-            if WHOLE_SUITE in doubted
-            else [*doubted.values(), marker(self.suite.started)]
-        )
-        return msgspec.structs.replace(self.suite, cases=self._cases(*marks))
-
-    def _cases(self, *more: Case) -> Collection[Case]:
-        added = [*self._sequel.cases, *more]
-        return added if self._converted is None else self._converted.plus(added)

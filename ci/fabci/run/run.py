@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
-import socket
-import time
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import msgspec
 
@@ -13,28 +13,18 @@ from fabci.execution.hosts import Hosts
 from fabci.execution.pool import Cores, Pool
 from fabci.execution.signals import Signals
 from fabci.execution.supervisor import Supervisor
-from fabci.model.errors import (
-    EXIT_INFRASTRUCTURE,
-    FabciError,
-    UsageError,
-    exit_code_for,
-    explain,
-)
+from fabci.model.errors import FabciError, UsageError
 from fabci.model.invocation import Invocation
-from fabci.model.results import (
-    TESTS,
-    Report,
-    Suite,
-    tally_all,
-)
+from fabci.model.results import TESTS, Suite
 from fabci.model.settings import Settings
-from fabci.reports.agenda import Agenda, with_not_started
+from fabci.reports.ci_systems import ci_url
 from fabci.reports.console import Console
 from fabci.reports.details import short_path
 from fabci.reports.directory import OutputDirectory
-from fabci.reports.pledges import Pledge
-from fabci.results.attempts import Again
-from fabci.run.recorder import Recorder, marker
+from fabci.results.attempts import RetryPlan
+from fabci.results.provenance import Checkouts
+from fabci.run.recorder import Recorder
+from fabci.run.task_record import TaskRecord
 
 
 @dataclass
@@ -48,13 +38,15 @@ class Run:
     held: contextlib.ExitStack
     """Released when the task ends."""
     hosts: Hosts
-    pledge: Pledge
+    task: TaskRecord
     suites: list[Suite] = field(default_factory=list)
     """What this task added to the report, and is judged by."""
     skipped: str | None = None
     """Why the task as a whole was skipped, where that was allowed."""
-    again: Again | None = None
-    agenda: Agenda | None = None
+    again: RetryPlan | None = None
+    allow_empty: bool | None = None
+    """The user accepts that no test passes. None if the task has no such flag."""
+    checkouts: Checkouts = field(default_factory=Checkouts)
     can_rerun: bool = False
     """`rerun-failed` may call this task once more."""
 
@@ -68,42 +60,7 @@ class Run:
 
     @property
     def stored_invocation(self) -> Invocation:
-        plain = msgspec.to_builtins(self.invocation, enc_hook=str)
-        return Invocation(**self.supervisor.secrets.mask_all(plain))
-
-    def is_like(self, other: Invocation) -> bool:
-        """The same call, but for where it writes and how often it tries."""
-        own, same = self.stored_invocation, {"out": None, "retries": None}
-        return (own.words(**same), own.variables) == (other.words(**same), other.variables)
-
-    def note_agenda(self, report: Report) -> None:
-        if self.agenda:
-            self.agenda.note(report, self.supervisor.secrets.mask_all)
-
-    def shown_suites(self, report: Report) -> list[Suite]:
-        """With the tasks that never started, but for those that follow this one."""
-        missed = self.agenda.missed(report, self.supervisor.secrets.mask_all) if self.agenda else []
-        return with_not_started(report.suites, missed)
-
-    def settle_pledge(self, error: BaseException | None) -> bool:
-        """When the task has ended, by `error` if any. True if that has changed the report."""
-        pledge, mask = self.pledge, self.supervisor.secrets.mask_all
-
-        def strike_out(report: Report) -> bool:
-            return bool(self.agenda and self.agenda.strike_out(report, mask))
-
-        is_told = tally_all(self.suites).bad or (isinstance(error, UsageError) and not self.suites)
-        if error and pledge.is_held and not is_told:
-            is_ours = exit_code_for(error) == EXIT_INFRASTRUCTURE
-            self.suites.append(pledge.broken(mask(explain(error)), infrastructure=is_ours))
-            try:
-                self.out.save(self.suites[-1], final=True)
-            except BaseException:
-                pledge.abandon()
-                raise
-        had_its_turn = not error and (pledge.is_held or self.suites)
-        pledge.withdraw()
-        return bool(had_its_turn) and self.out.drop(pledge.name, strike_out)
+        return self.invocation.masked(self.supervisor.secrets)
 
     def pool(self, jobs: int | None, cpus: Sequence[int] = ()) -> Pool:
         """`cpus` narrows those of this machine."""
@@ -133,11 +90,11 @@ class Run:
         """
         if self.settings.hardware:
             properties = {**properties, "hardware": self.settings.hardware}
+        properties = {**self.provenance(has_source="source" in properties), **properties}
+        self.task.start()
         with self.out.claim(self.supervisor.secrets.mask_name(name)) as claimed:
             recorder = Recorder(self, claimed, properties, kind)
-            self.pledge.make()
             recorder.begin(resume=resume)
-            self.pledge.withdraw()
             self.suites.append(recorder.suite)
             with self.console.suite(claimed, total):
                 try:
@@ -150,10 +107,10 @@ class Run:
                     ):
                         raise reported from error
                     raise
-                self.pledge.make()
                 recorder.finish()
 
-    def saving_together(self, name: str) -> contextlib.AbstractContextManager[None]:
-        """For many quick suites, where rewriting the report for each would take the time."""
-        now, name = time.time(), self.supervisor.secrets.mask_name(name)
-        return self.out.saving_together(Suite(name, socket.gethostname(), now, [marker(now)]))
+    def provenance(self, *, has_source: bool = False) -> dict[str, str]:
+        """The properties that tell what a suite tested. A build names its own source's commit."""
+        checkout = None if has_source else self.checkouts.around(Path.cwd())
+        url = ci_url(os.environ)
+        return (checkout.properties if checkout else {}) | ({"ci_url": url} if url else {})

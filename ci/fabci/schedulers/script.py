@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fabci.execution.ssh import shell
 from fabci.model.commands import TOO_MUCH_OUTPUT, Command
-from fabci.reports.directory import RESULTS
+from fabci.results.store import RESULTS
 
 TIMED_OUT = "timeout"
 """The result of a job that ran out of time."""

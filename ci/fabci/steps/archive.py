@@ -106,7 +106,7 @@ def _commit(run: Run, clone: Path, path: Path, digest: Digest) -> bool:
         return False
     known = repository.ask("config", "user.name") and repository.ask("config", "user.email")
     identity = [] if known else ["-c", "user.name=fabci", "-c", "user.email=fabci@localhost"]
-    body = "\n".join(filter(None, [digest.release, verdict_line(digest.report.suites)]))
+    body = "\n".join(filter(None, [digest.release, verdict_line(digest.verdict)]))
     message = f"--message=Add the summary of {printable(digest.job)}\n\n{body}"
     git(run, f"commit {path}", clone, *identity, "commit", "--quiet", message)
     return True

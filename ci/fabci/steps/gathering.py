@@ -15,10 +15,10 @@ from fabci.execution.ssh.host import SshHost
 from fabci.model.errors import FabciError, InfrastructureError, UsageError, explain
 from fabci.model.results import BUILD, WHOLE_SUITE, Case, Outcome, Suite, tally_all
 from fabci.readers.hosts import is_host_name
-from fabci.reports.directory import LOGS, RESULTS
-from fabci.reports.merging import adopt
-from fabci.reports.store import load_report
 from fabci.reports.summary import totals
+from fabci.results.merging import adopt
+from fabci.results.store import LOGS, RESULTS, load_report
+from fabci.results.verdict import Status, judge
 from fabci.run import Run
 
 _SITE = re.compile(r"(?P<name>\w[\w.-]*)=(?P<host>(?:[^@:]+@)?\[[^]]+\]|[^:]+):(?P<path>.+)", re.A)
@@ -53,7 +53,7 @@ def gather(run: Run, sites: Sequence[Site]) -> None:
         for site in sites:
             run.console.say(f"would fetch {site.name} from {site.host}:{site.directory}")
         return
-    run.out.create()
+    run.task.start()
     with run.hosts.others([site.host for site in sites], run.settings.ssh) as hosts:
         down = hosts.wait_for_all(0)
 
@@ -73,7 +73,6 @@ def gather(run: Run, sites: Sequence[Site]) -> None:
             _record_missing(run, site, problem)
         else:
             _merge(run, site)
-    run.out.publish(tap=run.settings.tap)
 
 
 def _copy_of(run: Run, site: Site) -> Path:
@@ -111,26 +110,31 @@ def _fetch(run: Run, host: SshHost, site: Site) -> None:
 
 
 def _merge(run: Run, site: Site) -> None:
-    suites = adopt(run.out, _copy_of(run, site), site.name)
+    copy = _copy_of(run, site)
+    report = load_report(copy)
+    suites = adopt(run.out, report, copy, site.name)
     present = run.out.read().suites
     earlier = {suite.name for suite in present if suite.properties.get(_FROM) == site.name}
     taken = {suite.name for suite in present} - earlier
+    if judge(report.suites, as_one_cell=True).status is Status.NO_TEST_PASSED:
+        suites.append(_error(site, f"no test passed on {site.name}", infrastructure=False))
     for suite in suites:
         suite.properties = {**suite.properties, _FROM: site.name}
         # A build that passed on one side must not replace one that failed on the other.
         passed = all(case.outcome is Outcome.PASSED for case in suite.cases)
         if suite.name in taken or (suite.kind == BUILD and not passed):
             suite.name = f"{site.name}/{suite.name}"
-    run.out.exchange(earlier, suites)
+    run.out.save(*suites, in_place_of=earlier)
     run.console.say(f"{site.name}: {totals(tally_all(suites))}")
 
 
 def _record_missing(run: Run, site: Site, problem: str) -> None:
     reason = run.supervisor.secrets.mask_all(f"no results from {site.name}: {problem}")
     run.console.warn(reason)
-    now = time.time()
-    case = Case(WHOLE_SUITE, Outcome.ERROR, reason, now, infrastructure=True)
-    suite = Suite(
-        f"gather-logs({site.name})", socket.gethostname(), now, [case], {_FROM: site.name}
-    )
-    run.out.exchange((), [suite])
+    run.out.save(_error(site, reason, infrastructure=True))
+
+
+def _error(site: Site, reason: str, *, infrastructure: bool) -> Suite:
+    now, name = time.time(), f"gather-logs({site.name})"
+    case = Case(WHOLE_SUITE, Outcome.ERROR, reason, now, infrastructure=infrastructure)
+    return Suite(name, socket.gethostname(), now, [case], {_FROM: site.name})

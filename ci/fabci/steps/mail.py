@@ -82,8 +82,8 @@ def _tls(mail: Mail) -> ssl.SSLContext | None:
 def _message(mail: Mail, digest: Digest) -> EmailMessage:
     if not mail.to:
         raise UsageError("no one to send the summary to: set mail.to, or FABCI_MAIL_TO")
-    suites, here = digest.report.suites, socket.gethostname()
-    subject = [f"[{mail.title or digest.job}]", digest.release, verdict_line(suites)]
+    verdict, here = digest.verdict, socket.gethostname()
+    subject = [f"[{mail.title or digest.job}]", digest.release, verdict_line(verdict)]
     message = EmailMessage(SMTP.clone(cte_type="7bit"))
     message["Subject"] = " ".join(printable(" ".join(subject)).split())
     message["From"] = _address("sender", mail.sender or f"fabci@{here}")
@@ -95,7 +95,7 @@ def _message(mail: Mail, digest: Digest) -> EmailMessage:
     message.set_content(text)
     message.add_alternative(_html(digest, text), subtype="html")
     if mail.attach:
-        page = b"".join(render_html(suites, digest.report.ci_build, digest.release))
+        page = b"".join(render_html(verdict, digest.report.ci_build, digest.release))
         if len(page) <= _LARGEST_ATTACHMENT:
             message.add_attachment(page, "text", "html", filename=HTML, params={"charset": "utf-8"})
     return message
@@ -104,8 +104,8 @@ def _message(mail: Mail, digest: Digest) -> EmailMessage:
 def _html(digest: Digest, text: str) -> str:
     """The parts of report.html that need no script, since no mail reader runs one."""
     report = digest.report
-    tallies = [tally(suite.cases) for suite in report.suites]
-    fields = headline(report.suites, tallies, report.ci_build, digest.release)
+    tallies = [tally(suite.cases) for suite in digest.verdict.suites]
+    fields = headline(digest.verdict, tallies, report.ci_build, digest.release)
     colour = {"passed": "#1a7f37", "skipped": "#59636e"}.get(fields["tone"], "#cf222e")
     return (
         '<!doctype html>\n<html lang="en"><body style="font-family: sans-serif">\n'

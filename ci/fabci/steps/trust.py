@@ -13,7 +13,8 @@ from fabci.model.settings import Settings
 from fabci.model.steps import ChangeRules
 from fabci.readers.relocation import relocated
 from fabci.readers.settings import FILE_NAME, Override, load_settings
-from fabci.reports.directory import LOCKS, OutputDirectory
+from fabci.reports.directory import OutputDirectory
+from fabci.results.store import LOCKS
 from fabci.run import Run
 from fabci.steps.repository import (
     REMOTES,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fabci.model.commands import CLIENT, SSH, Test
-from fabci.model.results import WHOLE_SUITE, Case, Outcome
+from fabci.model.results import Case, Outcome
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,3 @@ def hosts_needed(tests: Sequence[Test]) -> int | None:
         return None
     last = max((side.host or 0 for test in tests for side in test.sides), default=0)
     return max(last + 1, 2 if any(test.uses(CLIENT) for test in tests) else 1)
-
-
-def nothing_passed(cause: str, reproduce: str) -> Case:
-    """Return the failure of a suite that did not exercise what it was asked to test."""
-    reason = f"nothing passed: {cause}. --allow-empty accepts that"
-    return Case(WHOLE_SUITE, Outcome.FAILED, reason, time.time(), reproduce=reproduce)

@@ -12,11 +12,12 @@ from typing import IO
 from fabci.execution.files import file_name
 from fabci.logs.cases import MPI_MARKER, Expectations, LogReading
 from fabci.logs.decoding import DamagedLog, clean_text, unpacked
-from fabci.model.errors import UsageError, explain
+from fabci.model.errors import MissingInput, UsageError, explain
 from fabci.run import Recorder, Run
 from fabci.suites import aws_logs
 
 STDIN = "-"
+_PROVENANCE = ("commit", "uncommitted_changes", "ci_url")
 _SUFFIXES = re.compile(r"(?:\.(?:txt|log|out|xml|tap|ya?ml|csv))?(?:\.(?:gz|xz|bz2))?$")
 
 
@@ -25,18 +26,16 @@ def convert_logs(run: Run, logs: Sequence[str], expect: Expectations, name: str 
         raise UsageError("--name needs a single log")
     paths = [_checked(run, log) for log in dict.fromkeys(logs)]
     taken = {suite.name: suite.properties.get("log") for suite in run.out.read().suites}
-    together = len(paths) > 1 and run.saving_together(f"logs({paths[0]} and others)")
-    with together or contextlib.nullcontext():
-        for path in paths:
-            source = run.supervisor.secrets.mask_name(str(path.resolve()) if path else STDIN)
-            suite_name = name or _suite_name(path, source, taken)
-            taken[suite_name] = source
-            _convert(run, path, suite_name, source, expect)
+    for path in paths:
+        source = run.supervisor.secrets.mask_name(str(path.resolve()) if path else STDIN)
+        suite_name = name or _suite_name(path, source, taken)
+        taken[suite_name] = source
+        _convert(run, path, suite_name, source, expect)
 
 
 def convert_directory(run: Run, directory: Path, expect: Expectations) -> None:
     if not directory.is_dir():
-        raise UsageError(f"{directory} is not a directory")
+        raise MissingInput(f"{directory} is not a directory")
     names = [path.name for path in directory.iterdir() if path.is_file()]
     logs = [
         name
@@ -71,7 +70,9 @@ def _too_large(run: Run, log: object) -> str:
 
 def _describe(recorder: Recorder, reading: LogReading) -> None:
     suite, origin = recorder.suite, reading.origin
-    properties = {**(origin.properties or {}), **suite.properties}
+    own = {key: value for key, value in suite.properties.items() if key not in _PROVENANCE}
+    # What a JUnit file says of the code that it tested beats the checkout here.
+    properties = {**suite.properties, **(origin.properties or {}), **own}
     suite.properties = properties | (
         {"format": ", ".join(reading.formats)} if reading.formats else {}
     )
@@ -106,7 +107,7 @@ def _opened(run: Run, path: Path | None) -> Iterator[IO[bytes]]:
         with run.signals.interruptible():  # opening a named pipe waits for its writer
             file = path.open("rb")
     except OSError as error:
-        raise UsageError(f"cannot read {explain(error)}") from None
+        raise MissingInput(f"cannot read {explain(error)}") from None
     with file:
         yield file
 
@@ -120,7 +121,7 @@ def _checked(run: Run, log: str) -> Path | None:
     if path.is_dir():
         raise UsageError(f"{path} is a directory: use parse-txt-junit-xml --dir")
     if not path.exists():
-        raise UsageError(f"cannot read {path}: No such file or directory")
+        raise MissingInput(f"cannot read {path}: No such file or directory")
     if path.stat().st_size > run.supervisor.floods.limit:
         raise UsageError(_too_large(run, path))
     if path.resolve() == (run.out.path / "junit.xml").resolve():

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from fabci.builds.sources import checkout_around
 from fabci.execution.files import short_digest
-from fabci.history.identity import identify
 from fabci.model.settings import Settings
 from fabci.plan.shards import Shard
+from fabci.results.identity import identify
 from fabci.run import Run
 
 PROGRAM = "program"

@@ -15,7 +15,7 @@ from typing import IO
 from fabci.execution.files import blot_out, replace_atomically
 from fabci.logs.decoding import BLOCK, DamagedLog, unpacked
 from fabci.logs.split import host_and_start_of_tests
-from fabci.model.errors import FabciError, UsageError
+from fabci.model.errors import FabciError, MissingInput, UsageError
 from fabci.model.results import BUILD, Case, Outcome
 from fabci.reports.directory import SPLIT
 from fabci.run import Recorder, Run
@@ -74,7 +74,7 @@ def _sources(how: Splitting, environ: Mapping[str, str]) -> dict[str, Path | Non
     if log and log.is_dir():
         raise UsageError(f"--log: {log} is a directory: use --dir")
     if how.directory and not how.directory.is_dir():
-        raise UsageError(f"--dir: {how.directory} is not a directory")
+        raise MissingInput(f"--dir: {how.directory} is not a directory")
     if how.log and not how.directory and not (log and log.name.startswith(RAW_PREFIX)):
         return {RAW_FABTESTS: log}
     directory = how.directory or (log.parent if log else Path())

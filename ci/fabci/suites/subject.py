@@ -13,9 +13,16 @@ from fabci.machine.toolchain import find_toolchain
 from fabci.machine.view import Machine
 from fabci.model.commands import Command
 from fabci.model.compilers import compiler_label
-from fabci.model.errors import FabciError, HostError, Interrupted, MissingPart, UsageError
+from fabci.model.errors import (
+    FabciError,
+    HostError,
+    Interrupted,
+    MissingInput,
+    MissingPart,
+    UsageError,
+)
 from fabci.model.providers import Provider, configure_name
-from fabci.model.results import WHOLE_SUITE, Case, Outcome
+from fabci.model.results import WHOLE_SUITE, Case, NotRunReason, Outcome
 from fabci.model.settings import Settings
 from fabci.readers.text import excerpt
 from fabci.run import Recorder, Reported, Run
@@ -30,7 +37,7 @@ def check_usage(run: Run, provider: Provider) -> None:
     """What can be refused before the build."""
     settings, prefix = run.settings, run.settings.fabtests.prefix
     if prefix and not Path(prefix).is_dir() and not run.hosts.names:
-        raise UsageError(f"the prefix {prefix} is not a directory")
+        raise MissingInput(f"the prefix {prefix} is not a directory")
     for disabled in [] if prefix else settings.build.disable:
         if configure_name(disabled, settings.extra_providers) in provider.parts:
             raise UsageError(f"cannot test {provider} with a build that disables {disabled}")
@@ -68,7 +75,9 @@ def preparing(
         with run.suite(name, cell) as recorder:
             if not (isinstance(problem, MissingPart) and may_skip):
                 raise
-            recorder.add(Case(WHOLE_SUITE, Outcome.SKIPPED, str(problem), time.time()))
+            skip = Case(WHOLE_SUITE, Outcome.SKIPPED, str(problem), time.time())
+            skip.not_run = NotRunReason.MISSING_PART
+            recorder.add(skip)
             recorder.suite.may_be_empty = one_of_many
         run.skipped = None if one_of_many else str(problem)
         raise CannotRun from None

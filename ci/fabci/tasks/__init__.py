@@ -33,6 +33,9 @@ from fabci.tasks.reports import exit_status, new_report, rerun_failed, summarize
 from fabci.tasks.submitting import submit_jobs
 from fabci.tasks.ucx import run_gtest
 
+for _task in (junit_xml, parse_fabtests, parse_txt_junit_xml, split_files):
+    _task.converts_results = True
+
 namespace = Collection(
     build,
     cleanup,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from fabci.model.results import TESTS, Case, Suite
-from fabci.results.attempts import Again, is_open, is_whole, never_ran, really_failed
+from fabci.results.attempts import RetryPlan, is_open, is_whole, never_ran, really_failed
 from fabci.run import Run
 
 
@@ -46,8 +46,9 @@ def retry(run: Run, body: Callable[[], None]) -> None:
 
 def _resume(run: Run, suites: Iterable[Suite], wants: Callable[[str, Case], bool]) -> None:
     """With the same seed, as that can decide which tests there are."""
-    run.again = Again({suite.name: suite for suite in suites if suite.kind == TESTS}, wants)
+    run.again = RetryPlan({suite.name: suite for suite in suites if suite.kind == TESTS}, wants)
+    call = run.stored_invocation
     own = (one for one in run.again.suites.values() if one.invocation)
-    seeds = [s.properties.get("seed") for s in own if s.invocation and run.is_like(s.invocation)]
+    seeds = [s.properties.get("seed") for s in own if s.invocation and call.is_like(s.invocation)]
     if seed := next(filter(None, seeds), None):
         run.settings = replace(run.settings, seed=run.settings.seed or int(seed))

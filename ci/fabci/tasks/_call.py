@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import msgspec
 
 from fabci.model.errors import UsageError
-from fabci.model.results import Suite
 from fabci.readers.settings import Override
 from fabci.reports.summary import problems, summary
-from fabci.run import Run
+from fabci.results.verdict import Verdict
+from fabci.run import Reported, Run
 
 if TYPE_CHECKING:
     from fabci.tasks._flags import Flag
@@ -30,6 +30,8 @@ class Call:
     answer: str | None = None
     """Printed as the last line, in place of a summary, when the task succeeds."""
     exit_code: int = 0
+    failed_step: Reported | None = None
+    """The first failure of a task that this one called, such as a pipeline's `after` step."""
     fleet: str | None = None
     """The directory in which it has made something in EC2."""
 
@@ -66,10 +68,10 @@ class Call:
         for answer in answers:
             self.run.console.answer(str(answer))
 
-    def summarize(self, suites: Sequence[Suite], *, verbose: bool = False) -> None:
-        for level, title, message in problems(suites):
+    def summarize(self, verdict: Verdict, *, verbose: bool = False) -> None:
+        for level, title, message in problems(verdict):
             self.run.console.annotate(level, title, message)
-        self.say(summary(suites, self.run.out.path, verbose=verbose))
+        self.say(summary(verdict, self.run.out.path, verbose=verbose))
 
 
 def _parsed(name: str, parse: Callable[[str], Value], text: object) -> Value:

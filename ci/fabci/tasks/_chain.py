@@ -16,6 +16,7 @@ from invoke.context import Context
 
 from fabci.model.errors import UsageError
 from fabci.readers.settings import Override
+from fabci.run.task_record import new_id
 from fabci.tasks._flags import FabciTask
 from fabci.tasks._standby import COST_MONEY, ON_EXIT, Standby
 
@@ -25,7 +26,7 @@ Planned = tuple[FabciTask, dict[str, Any]]
 
 class Chain:
     def __init__(self, argv: Sequence[str], *, is_dry: bool = False) -> None:
-        self._is_dry = is_dry
+        self.id, self._is_dry = new_id(), is_dry
         self._ahead = list(_calls(argv[1:]))
         self._inherited: dict[str, str] = {}
         self._launches = any(task.typed_name in COST_MONEY for task, _ in self._ahead)

@@ -16,6 +16,7 @@ import msgspec
 from invoke.context import Context
 from invoke.exceptions import Exit
 
+from fabci.execution.files import file_name
 from fabci.execution.host import LocalHost
 from fabci.execution.hosts import Hosts
 from fabci.execution.signals import Signals
@@ -25,19 +26,21 @@ from fabci.machine.toolchain import describe_platform
 from fabci.model import errors
 from fabci.model.errors import FabciError, Interrupted
 from fabci.model.invocation import Invocation
-from fabci.model.results import exit_code
 from fabci.model.secrets import Secrets
 from fabci.model.settings import Settings
 from fabci.readers.hosts import allocated_nodes, read_hosts
 from fabci.readers.settings import Override, variables_in_effect
-from fabci.reports.agenda import Agenda
+from fabci.reports.ci_systems import ci_build
 from fabci.reports.console import Console
 from fabci.reports.details import short_path
 from fabci.reports.directory import OutputDirectory
+from fabci.results.verdict import judge
 from fabci.run import Reported, Run
+from fabci.run.task_record import TaskRecord, planned_task
 from fabci.tasks._call import Call
 from fabci.tasks._chain import Planned, chain_of
-from fabci.tasks._settings import given_flags, overrides_of, usable_settings
+from fabci.tasks._conclude import complain, conclude, keep_resumable_report
+from fabci.tasks._settings import given_flags, overrides_of, usable_settings, usual_out
 
 if TYPE_CHECKING:
     from fabci.tasks._flags import FabciTask
@@ -54,10 +57,21 @@ class Ending(NamedTuple):
     fleet: str | None = None
 
 
+class TaskGroup(NamedTuple):
+    """A chain of tasks, or a Nox run."""
+
+    id: str = ""
+    later: Sequence[Planned] = ()
+    """Its other tasks that are still to run, which go into the stored plan."""
+    records_refusals: bool = False
+    """Bad usage is an error in the report, as it always is in a CI build."""
+
+
 def call_task(task: FabciTask, context: Context, flags: Mapping[str, Any]) -> None:
     chain = chain_of(context)
     given = chain.begin(task, given_flags(flags))
-    ending = execute(task, given, under=chain.settings_for(task), later=chain.later)
+    group = TaskGroup(chain.id, chain.later)
+    ending = execute(task, given, under=chain.settings_for(task), group=group)
     chain.end(task, ending.code, ending.fleet)
     if ending.code:
         raise Exit(code=ending.code)
@@ -69,24 +83,23 @@ def execute(
     *,
     inherit: bool = True,
     under: Sequence[Override] = (),
-    later: Sequence[Planned] = (),
+    group: TaskGroup | None = None,
     transcript: Path | None = None,
 ) -> Ending:
     """Run a task.
 
-    `later` are the tasks that are to follow it, for `rerun-failed` to know if they never do.
     `under` are the settings of a task that calls this one, which only its own flags beat.
     With a `transcript` it prints to that file, and tells the CI system nothing.
     """
     secrets = Secrets()
     secrets.learn(os.environ)
     console = Console(secrets, transcript)
-    call, code = None, 0
+    call, code, named, group = None, 0, task, group or TaskGroup()
     problem: BaseException | None = None
-    with Signals() as signals:
+    with Signals() as signals, contextlib.ExitStack() as until_the_end:
         try:
             with contextlib.ExitStack() as held:
-                named, task = task, task.chosen_by(given_flags(flags))
+                task = task.chosen_by(given_flags(flags))
                 settings, given = usable_settings(task, given_flags(flags), inherit, under, console)
                 for env in settings.environments():
                     secrets.learn(env)
@@ -98,50 +111,109 @@ def execute(
                 out = OutputDirectory(Path(settings.out))
                 dry_run = bool(given.get("dry_run"))
                 hosts = held.enter_context(_hosts(task, settings, supervisor))
-                pledge = out.pledge(_cell_of(task, settings))
+                record = _record(named.typed_name, flags, invocation, group, out, secrets)
+                record.task.cell, record.task.can_rerun = cell_of(task, settings), task.adds_results
+                until_the_end.callback(record.leave)
                 run = Run(
-                    settings, invocation, supervisor, console, out, dry_run, held, hosts, pledge
+                    settings, invocation, supervisor, console, out, dry_run, held, hosts, record
                 )
                 call = Call(run, given, [*under, *overrides_of(task, given)])
-                _plan(run, named, flags, later)
                 signals.check()
                 _perform(task, call)
             signals.check()
         except Reported as error:
             # The report's verdict decides, in which a real failure outranks infrastructure.
-            code = (exit_code(call.run.suites) if call else 0) or error.exit_code
-            problem = error
+            code = judge(call.run.suites).exit_code if call and call.run.suites else 0
+            code, problem = code or error.exit_code, error
         except (FabciError, Interrupted, OSError) as error:
-            code, problem = _complain(console, error), error
+            code, problem = complain(console, error), error
         if call:
-            code = _conclude(call, code, problem)
+            code = conclude(call, code, problem, records_refusals=group.records_refusals)
+        elif problem and not flags.get("dry_run"):
+            record_refusal(named.typed_name, given_flags(flags), problem, group, secrets)
         if lost := console.lost_output(has_report=bool(call and call.run.suites)):
-            code = max(code, _complain(console, lost))
+            code = max(code, complain(console, lost))
         if signals.received:
             code = Interrupted(signals.received).exit_code
     return Ending(code, call.run.skipped, call.fleet) if call else Ending(code)
 
 
-def _plan(run: Run, task: FabciTask, flags: Mapping[str, Any], later: Sequence[Planned]) -> None:
-    def call_of(task: FabciTask, flags: Mapping[str, Any]) -> Invocation:
-        kept = {name: value for name, value in given_flags(flags).items() if name != "out"}
-        return dataclasses.replace(run.invocation, task=task.typed_name, flags=kept)
+def record_refusal(
+    name: str,
+    flags: Mapping[str, Any],
+    problem: BaseException,
+    group: TaskGroup | None = None,
+    secrets: Secrets | None = None,
+    *,
+    cell: str = "",
+    is_parsed: bool = True,
+) -> None:
+    """Put a task that was refused before it had its settings into the report, where that is due.
 
-    due = [call_of(*one) for one in later if one[0].can_rerun and not one[1].get("dry_run")]
-    run.agenda = Agenda(call_of(task, flags), due)
-    for stored in (run.invocation, *due):
-        run.supervisor.secrets.learn_from_words(stored.words())
-        for name, value in {**stored.variables, **stored.flags}.items():
-            if name.lower().endswith(_MAY_BE_SIGNED):
-                run.supervisor.secrets.learn_from_download(str(value))
+    Unless it `is_parsed`, `flags` are only some of those given, and no later call is the same.
+    """
+    group, secrets = group or TaskGroup(), secrets or Secrets()
+    is_in_ci = bool(ci_build(os.environ))
+    if not (is_in_ci or group.records_refusals):
+        return
+    secrets.learn(os.environ)
+    with contextlib.suppress(FabciError, OSError):  # the refusal itself has been printed
+        out = OutputDirectory(Path(flags.get("out") or usual_out(flags.get("config"))))
+        invocation = Invocation(_program(), name, flags, {}, os.getcwd())  # noqa: PTH109
+        record = _record(name, flags, invocation, group, out, secrets)
+        record.task.cell = cell or ("" if is_in_ci else name)
+        try:
+            keep_resumable_report(out, invocation)
+            if not is_parsed and is_in_ci:
+                record.task.call = record.as_typed = None
+                record.task.cell = cell or name
+            record.break_off(secrets.mask_all(errors.explain(problem)), any_flags=not is_in_ci)
+            out.publish()
+        finally:
+            record.leave()
+
+
+def _record(
+    name: str,
+    flags: Mapping[str, Any],
+    invocation: Invocation,
+    group: TaskGroup,
+    out: OutputDirectory,
+    secrets: Secrets,
+) -> TaskRecord:
+    """The task's entry in the plan. This also learns the secrets in its flags, and later tasks'."""
+
+    def call_of(name: str, flags: Mapping[str, Any]) -> Invocation:
+        kept = {flag: value for flag, value in given_flags(flags).items() if flag != "out"}
+        return dataclasses.replace(invocation, task=name, flags=kept)
+
+    due = [(task, its) for task, its in group.later if task.adds_results and not its.get("dry_run")]
+    later = [call_of(task.typed_name, its) for task, its in due]
+    for stored in (invocation, *later):
+        secrets.learn_from_words(stored.words())
+        for key, value in {**stored.variables, **stored.flags}.items():
+            if key.lower().endswith(_MAY_BE_SIGNED):
+                secrets.learn_from_download(str(value))
+    return TaskRecord(
+        out,
+        planned_task(invocation.masked(secrets), group.id, can_rerun=False),
+        call_of(name, flags).masked(secrets),
+        [planned_task(call.masked(secrets), group.id, can_rerun=True) for call in later],
+    )
 
 
 def _perform(task: FabciTask, call: Call) -> None:
     run, retries = call.run, task.flags.get("retries")
     run.can_rerun = task.can_rerun
-    if task.can_rerun and not run.dry_run:
-        run.pledge.call = run.stored_invocation
-        run.pledge.make()
+    if allowance := task.flags.get("allow_empty"):
+        setting = allowance.setting and operator.attrgetter(allowance.setting)(run.settings)
+        run.allow_empty = bool(setting or call.flags.get("allow_empty"))
+    if not run.dry_run and task.adds_results and not task.stores_plan_itself:
+        run.task.start()
+    elif not run.dry_run:
+        with contextlib.suppress(FabciError, OSError):  # this task may have no use for the report
+            if run.out.is_left_from_an_earlier_build:
+                run.out.unpublish()
     if not retries or run.dry_run or not (run.settings.rerun or run.settings.retries):
         task.body(call)
         return
@@ -154,11 +226,11 @@ def _perform(task: FabciTask, call: Call) -> None:
         _again.retry(run, lambda: task.body(call))
 
 
-def _cell_of(task: FabciTask, settings: Settings) -> str:
+def cell_of(task: FabciTask, settings: Settings) -> str:
     """The task, and what tells its cells apart."""
     keys = (task.flags[name].setting for name in _AXES if name in task.flags)
     axes = (operator.attrgetter(key)(settings) for key in keys if key)
-    return "-".join([task.typed_name, *(str(axis) for axis in axes if axis)])
+    return file_name("-".join([task.typed_name, *(str(axis) for axis in axes if axis)]))
 
 
 def _hosts(task: FabciTask, settings: Settings, supervisor: Supervisor) -> Hosts:
@@ -171,33 +243,6 @@ def _hosts(task: FabciTask, settings: Settings, supervisor: Supervisor) -> Hosts
         if options.through == "auto" and names and set(names) <= set(nodes):
             options = msgspec.structs.replace(options, through="srun")
     return Hosts(supervisor, local, names, options, Path(settings.out, "known_hosts"))
-
-
-def _complain(console: Console, error: BaseException) -> int:
-    console.note(f"fabci: {errors.explain(error)}")
-    console.annotate("error", "fabci", errors.explain(error))
-    return errors.exit_code_for(error)
-
-
-def _conclude(call: Call, code: int, problem: BaseException | None) -> int:
-    run = call.run
-    verdict = exit_code(run.suites) if run.suites and not run.skipped else 0
-    code = code or verdict or call.exit_code
-    try:
-        if run.settle_pledge(problem) or run.suites:
-            run.out.publish(run.suites, tap=run.settings.tap, to_ci=not run.console.transcript)
-    except (FabciError, OSError) as error:
-        trouble = _complain(run.console, error)
-        code = code or trouble
-    if run.suites and run.settings.history.record and not run.dry_run:
-        from fabci.history.recording import record
-
-        record(run)
-    if call.answer is not None and not code:
-        run.console.answer(call.answer)
-    elif run.suites and code != errors.EXIT_USAGE:
-        call.summarize(run.suites)
-    return code
 
 
 def _variables(task: FabciTask, settings: Settings) -> dict[str, str]:

@@ -99,6 +99,10 @@ class FabciTask(Task[Any]):
         """Neither a broken settings file nor having run already keeps it from running."""
         self.needs_only_state = False
         """With broken settings, it runs with its flags and the state directory alone."""
+        self.converts_results = False
+        """It adds results to the report without running tests, and is in the stored plan too."""
+        self.stores_plan_itself = False
+        """It may first have to start a fresh report, or wait for another run to end."""
         self.may_be_called = True
         """False spares the parser this task's flags."""
 
@@ -116,7 +120,13 @@ class FabciTask(Task[Any]):
     @property
     def can_rerun(self) -> bool:
         """`rerun-failed` may call it."""
-        return "retries" in self.flags or self.typed_name in ("build", "compare")
+        retries = self.flags.get("retries")  # that of `rerun-failed` is no setting
+        return bool(retries and retries.setting) or self.typed_name in ("build", "compare")
+
+    @property
+    def adds_results(self) -> bool:
+        """It goes into the stored plan before it starts. Other tasks do when they open a suite."""
+        return self.can_rerun or self.converts_results
 
     @property
     def is_on_ec2(self) -> bool:

@@ -1,14 +1,18 @@
 """The tasks that a pipeline names: as its jobs, and to be called before and after them."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Sequence
 
 from fabci.model.errors import UsageError, unknown
+from fabci.model.invocation import Invocation
 from fabci.readers.settings import Override
+from fabci.run import Reported
 from fabci.tasks import namespace
 from fabci.tasks._call import Call
-from fabci.tasks._execute import execute
+from fabci.tasks._execute import TaskGroup, execute
+from fabci.tasks._settings import given_flags
 from fabci.tasks._standby import COST_MONEY, ON_EXIT, Standby
 
 
@@ -29,6 +33,15 @@ class InnerTasks:
         if name == "run-pipeline" and "config" not in flags:
             raise UsageError("it would run itself. Give it another --config")
 
+    def planned(self, words: Sequence[str]) -> Invocation | None:
+        run, task = self._call.run, namespace[words[0]]
+        if not task.adds_results:
+            return None
+        flags = given_flags({"config": self._call.flags.get("config"), **task.parse(words[1:])})
+        call = dataclasses.replace(run.invocation, task=task.typed_name, flags=flags)
+        run.supervisor.secrets.learn_from_words(words)
+        return call.masked(run.supervisor.secrets)
+
     def call(self, words: Sequence[str]) -> int:
         """One that fails also fails a run that would have passed.
 
@@ -42,11 +55,13 @@ class InnerTasks:
         flags = self._standby.flags if self._standby and name == ON_EXIT else shared
         flags = {flag: value for flag, value in flags.items() if flag in task.flags}
         afresh = [*call.overrides, Override("rerun", False, "the pipeline")]
-        code = execute(task, {**flags, **task.parse(words[1:])}, under=afresh).code
+        group = TaskGroup(call.run.task.task.group)
+        code = execute(task, {**flags, **task.parse(words[1:])}, under=afresh, group=group).code
         if name == ON_EXIT and self._standby:
             self._standby.dismiss()
             self._standby = None
-        call.exit_code = call.exit_code or code
+        if code and not call.failed_step:
+            call.failed_step = Reported(f"its step `{name}` ended with exit {code}", code)
         return code
 
     @functools.cached_property

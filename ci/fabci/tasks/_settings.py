@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,14 @@ if TYPE_CHECKING:
 def settings_of(task: FabciTask, flags: Mapping[str, Any]) -> Settings:
     """Those that another task would run with."""
     return _settings(task, given_flags(flags), inherit=False)[0]
+
+
+def usual_out(config: str | None) -> str:
+    """The output directory of a task whose own flags or settings could not be read."""
+    for file in (config, os.devnull):
+        with contextlib.suppress(UsageError):
+            return load_settings(file).out
+    return os.environ.get("FABCI_OUT") or "fabci-out"
 
 
 def usable_settings(

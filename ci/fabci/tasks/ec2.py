@@ -100,7 +100,7 @@ def on_exit(call: Call) -> None:
     call.exit_code = teardown.on_exit(run, min(status, 255), since, lambda: _convert_logs(call))
     run.suites.clear()  # the whole report has decided, and not this task's part of it
     if not run.dry_run and run.out.exists:
-        call.summarize(run.out.read().suites)
+        call.summarize(run.out.verdict())
 
 
 def _convert_logs(call: Call) -> None:

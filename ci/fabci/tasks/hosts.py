@@ -65,13 +65,7 @@ def run_multinode(call: Call) -> None:
     if call.flags.get("cleanup"):
         from fabci.tasks.housekeeping import cleanup
 
-        # Under the task's own pledge, it would make up for a run that was killed.
-        run = call.run
-        run.pledge.withdraw()
-        run.pledge = run.out.pledge("run-multinode-cleanup")
-        if not run.dry_run:
-            run.pledge.call = run.stored_invocation
-            run.pledge.make()
+        call.run.task.withdraw()  # or it would make up for a run that was killed
         cleanup.body(call)
         return
     from fabci.suites import multinode

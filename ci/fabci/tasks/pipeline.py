@@ -58,6 +58,9 @@ def run_pipeline(call: Call) -> None:
     )
 
 
+run_pipeline.stores_plan_itself = True
+
+
 def _detaches(call: Call) -> bool:
     return bool(call.flags.get("detach"))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import DRY_RUN, OUT, RETRIES, TAP, Flag, fabci_task
+from fabci.tasks._flags import DRY_RUN, OUT, RETRIES, TAP, FabciTask, Flag, fabci_task
 
 if TYPE_CHECKING:
     from fabci.tasks._call import Call
@@ -17,6 +17,7 @@ RELEASE = Flag("release", "Call it a release, whatever pipeline.release found.",
 def new_report(call: Call) -> None:
     """Start a fresh report, so that earlier results in the directory no longer count."""
     call.run.out.reset()
+    call.run.out.write_junit()
 
 
 @fabci_task(
@@ -39,19 +40,16 @@ def summarize(call: Call) -> None:
     out = call.run.out
     report = out.read()
     forced, verbose = (bool(call.flags.get(name)) for name in ("release", "verbose"))
-    suites, release = call.run.shown_suites(report), release_of(call.run, report, forced=forced)
+    verdict, release = out.verdict(), release_of(call.run, report, forced=forced)
     if not out.exists:
         call.run.console.warn(f"there is no report in {out.path}")
     elif not call.run.dry_run:
-        try:
-            out.publish(suites, tap=call.run.settings.tap)
-        except PermissionError as error:  # a report that one may only read
-            call.run.console.warn(f"the report's files are left as they are: {error.strerror}")
+        _render(call)
     if form == "text":
         call.say(filter(None, [release]))
-        call.summarize(suites, verbose=verbose)
+        call.summarize(verdict, verbose=verbose)
     else:
-        pieces = render_tap(suites) if form == "tap" else [render_markdown(suites, release)]
+        pieces = render_tap(verdict) if form == "tap" else [render_markdown(verdict, release)]
         call.say(piece.removesuffix("\n") for piece in pieces)
     if call.flags.get("send_mail"):
         from fabci.steps.mail import send_summary
@@ -59,32 +57,50 @@ def summarize(call: Call) -> None:
         send_summary(call.run, digest_of(call.run, release=forced, verbose=verbose))
 
 
+def _render(call: Call, *, to_ci: bool = True) -> None:
+    try:
+        call.run.out.publish(tap=call.run.settings.tap, to_ci=to_ci)
+    except PermissionError as error:  # a report that one may only read
+        call.run.console.warn(f"the report's files are left as they are: {error.strerror}")
+
+
 @fabci_task(RETRIES._replace(setting=None), TAP, OUT, DRY_RUN)
 def rerun_failed(call: Call) -> None:
     """Run the report's failed cases again, each in its own cell, and update the report."""
     from fabci.model import values
     from fabci.pipelines import rerunning
+    from fabci.tasks import namespace
 
     run = call.run
     given: dict[str, object] = {}
     if "retries" in call.flags:
         given["retries"] = call.value("retries", values.whole_number)
-    call.exit_code = rerunning.rerun_failed(run, given)
+    takes_retries = {name for name in namespace.task_names if _takes_retries(namespace[name])}
+    call.exit_code = rerunning.rerun_failed(run, dict.fromkeys(takes_retries, given))
     if not run.dry_run:
-        call.summarize(run.out.read().suites)
+        call.summarize(run.out.verdict())
+
+
+def _takes_retries(task: object) -> bool:
+    return isinstance(task, FabciTask) and "retries" in task.flags
 
 
 @fabci_task(OUT)
 def exit_status(call: Call) -> None:
     """Exit with the verdict of the whole report, which Make and Nox flatten."""
-    from fabci.model.results import exit_code
     from fabci.reports.summary import verdict_line
     from fabci.results.limits import mistyped
+    from fabci.results.plan import is_derived
 
-    run, report = call.run, call.run.out.read()
-    for warning in mistyped(run.settings.limits, report.suites):
+    run, out = call.run, call.run.out
+    verdict = out.verdict()
+    for warning in mistyped(run.settings.limits, verdict.suites):
         run.console.warn(warning)
-    suites = run.shown_suites(report)
-    call.exit_code = exit_code(suites)
-    call.say(f"never started: {c.reproduce}" for s in suites[len(report.suites) :] for c in s.cases)
-    call.say([verdict_line(suites)])
+    if out.is_left_from_an_earlier_build or out.has_journal:  # no task has rendered these results
+        _render(call, to_ci=False)
+    elif out.is_of_another_build:
+        run.console.warn(f"another build has taken over {out.path}. Give each its own --out")
+    call.exit_code = verdict.exit_code
+    for suite in filter(is_derived, verdict.suites):
+        call.say(f"{suite.name}: {case.name}: {case.reason}" for case in suite.cases)
+    call.say([verdict_line(verdict)])

@@ -18,10 +18,12 @@ from fabci.execution.supervisor import CannotStart
 from fabci.model.commands import Command, Exit
 from fabci.model.errors import EXIT_INFRASTRUCTURE, HostError, InfrastructureError, UsageError
 from fabci.model.references import selected_provider
-from fabci.model.results import BUILD, Case, Outcome, Output, exit_code
+from fabci.model.results import BUILD, Case, NotRunReason, Outcome, Output
 from fabci.model.settings import Settings
 from fabci.readers.build_log import first_error
 from fabci.readers.text import excerpt
+from fabci.results.attempts import not_run
+from fabci.results.verdict import judge
 from fabci.run import Recorder, Reported, Run
 
 Facts = Mapping[str, str]
@@ -57,7 +59,7 @@ def equip(run: Run) -> dict[str, Any]:
             if all(found):
                 facts = _agreed(dict(zip(names, found, strict=True)))
         recorder.suite.properties |= {k: v for k, v in facts.items() if k not in _PROGRESS}
-    if code := exit_code([recorder.suite]):
+    if code := judge([recorder.suite]).exit_code:
         raise Reported(f"not run: {name} failed", code)
     return _layer(settings, facts["directory"])
 
@@ -68,7 +70,8 @@ def _connect(run: Run, recorder: Recorder) -> list[SshHost]:
     if not (lost := [name for name, problem in problems.items() if problem]):
         return run.hosts.remote
     for name, problem in problems.items():
-        case = Case(name, Outcome.SKIPPED, f"not run: {lost[0]} cannot be reached", time.time())
+        why = f"{lost[0]} cannot be reached"
+        case = not_run(name, Outcome.SKIPPED, NotRunReason.PREREQUISITE, why, time.time())
         if problem:
             case.outcome, case.reason, case.infrastructure = Outcome.ERROR, str(problem), True
             case.reproduce = run.reproduce()

@@ -19,7 +19,7 @@ from fabci.pipelines.submitting.packages import Package, Resolution, unused_name
 from fabci.pipelines.submitting.questions import Answer, Option, Question
 from fabci.plan.templates import always_quoted, literal
 from fabci.readers.text import excerpt
-from fabci.reports.directory import LOCKS
+from fabci.results.store import LOCKS
 from fabci.run import Run
 
 # These chose the jobs. In a job, they would submit more, or change a dependency.

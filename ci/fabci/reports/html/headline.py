@@ -4,39 +4,41 @@ import time
 from collections.abc import Sequence
 from html import escape
 
-from fabci.model.errors import EXIT_INFRASTRUCTURE
-from fabci.model.results import Suite, Tally, deciding, exit_code, tally_all
+from fabci.model.results import Suite, Tally
+from fabci.results.verdict import Status, Verdict
 
-_HOSTS_NAMED = 3
+_MOST_NAMED = 3
+"""Of hosts, commits or builds. Beyond that they are counted, and each suite names its own."""
 
 
 def headline(
-    suites: Sequence[Suite], tallies: Sequence[Tally], ci_build: str, release: str = ""
+    verdict: Verdict, tallies: Sequence[Tally], ci_build: str, release: str = ""
 ) -> dict[str, str]:
     """Fields of the skeleton."""
     counts = sum(tallies, Tally())
-    tone, verdict, explanation = _verdict(suites, counts)
-    facts = [release, *_facts(suites, ci_build)]
+    tone, words, explanation = _in_words(verdict.status, counts)
+    facts = [escape(fact) for fact in (release, *_facts(verdict.suites, ci_build))]
+    facts += map(_link, _values(verdict.suites, "ci_url")[:_MOST_NAMED])
     return {
         "tone": tone,
-        "verdict": verdict,
+        "verdict": words,
         "explanation": explanation,
         "totals": "\n".join(_totals(counts)),
-        "facts": "\n".join(f"<li>{escape(fact)}</li>" for fact in facts if fact),
+        "facts": "\n".join(f"<li>{fact}</li>" for fact in facts if fact),
     }
 
 
-def _verdict(suites: Sequence[Suite], counts: Tally) -> tuple[str, str, str]:
-    code, cases = exit_code(suites), _counted(counts.total, "case")
-    if code == EXIT_INFRASTRUCTURE:
+def _in_words(status: Status, counts: Tally) -> tuple[str, str, str]:
+    cases = _counted(counts.total, "case")
+    if status is Status.INFRASTRUCTURE_ERROR:
         blame = "The machine is to blame, not the code under test."
         return "error", "Infrastructure error", f"{counts.bad:,} of {cases} went wrong. {blame}"
-    if counts.bad:
+    if status is Status.FAILED:
         how = "failed or could not be judged" if counts.errors else "failed"
         return "failed", "Failed", f"{counts.bad:,} of {cases} {how}."
-    if code:
+    if status is Status.NO_TEST_PASSED:
         return "failed", "No test passed", "Nothing failed, but a run must pass at least one test."
-    if not tally_all(deciding(suites)).passed:
+    if status is Status.NOTHING_TO_RUN:
         return "skipped", "Nothing to run", "No test ran, which is allowed, as in an empty shard."
     rest = f"{counts.flaky:,} of them only after failing" if counts.flaky else "and none failed"
     return "passed", "Passed", f"{counts.passed:,} of {cases} passed, {rest}."
@@ -65,14 +67,35 @@ def _totals(counts: Tally) -> list[str]:
 
 
 def _facts(suites: Sequence[Suite], ci_build: str) -> list[str]:
-    hosts = sorted({suite.host for suite in suites if suite.host})
+    used = (suite.properties.get("hosts") or suite.host for suite in suites)
+    hosts = sorted({host for names in used for host in names.split(",") if host})
     started = min((suite.started for suite in suites if suite.started > 0), default=0)
+    has_changes = "yes" in _values(suites, "uncommitted_changes")
     return [
         _counted(len(suites), "suite"),
-        ", ".join(hosts) if len(hosts) <= _HOSTS_NAMED else _counted(len(hosts), "host"),
+        _named(hosts, "host", ""),
         time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(started)) if started else "",
+        _named([commit[:12] for commit in _values(suites, "commit")], "commit", "commit "),
+        "with uncommitted changes" * has_changes,
+        _named(_values(suites, "build_key"), "build", "build "),
         ci_build,
     ]
+
+
+def _values(suites: Sequence[Suite], name: str) -> list[str]:
+    return list(dict.fromkeys(filter(None, (suite.properties.get(name) for suite in suites))))
+
+
+def _named(names: Sequence[str], noun: str, label: str) -> str:
+    if len(names) > _MOST_NAMED:
+        return _counted(len(names), noun)
+    return label + ", ".join(names) if names else ""
+
+
+def _link(url: str) -> str:
+    """A converted JUnit file may supply the address, so only a web page's becomes a link."""
+    is_a_page = url.startswith(("https://", "http://"))
+    return f'<a href="{escape(url)}">CI build</a>' if is_a_page else escape(url)
 
 
 def _counted(number: int, noun: str) -> str:

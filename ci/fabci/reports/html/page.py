@@ -3,12 +3,13 @@
 import base64
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
-from fabci.model.results import Suite, tally
+from fabci.model.results import tally
 from fabci.reports.html.data import render_data
 from fabci.reports.html.headline import headline
+from fabci.results.verdict import Verdict
 
 _ASSETS = Path(__file__).parent / "assets"
 _STYLES = ("theme", "page", "cases", "charts")
@@ -32,8 +33,9 @@ _SCRIPTS = (
 )
 
 
-def render_html(suites: Sequence[Suite], ci_build: str = "", release: str = "") -> Iterator[bytes]:
+def render_html(verdict: Verdict, ci_build: str = "", release: str = "") -> Iterator[bytes]:
     """The chunks of report.html."""
+    suites = verdict.suites
     tallies = [tally(suite.cases) for suite in suites]
     style = "\n".join(_asset(f"{name}.css") for name in _STYLES)
     script = "\n".join(['"use strict";', *(_asset(f"{name}.js") for name in _SCRIPTS)])
@@ -42,7 +44,7 @@ def render_html(suites: Sequence[Suite], ci_build: str = "", release: str = "") 
         "img-src data:; base-uri 'none'; form-action 'none'"
     )
     fields = {"style": style, "script": script, "policy": policy}
-    fields |= headline(suites, tallies, ci_build, release)
+    fields |= headline(verdict, tallies, ci_build, release)
     before, after = _asset("page.html").split("{{data}}")
     yield _fill(before, fields)
     yield from render_data(suites, tallies)

@@ -12,7 +12,6 @@ from fabci.model.providers import HARDWARE
 from fabci.model.references import selected_provider
 from fabci.model.results import Case, Outcome
 from fabci.run import Recorder, Run
-from fabci.suites.items import nothing_passed
 
 
 @dataclass(frozen=True)
@@ -36,23 +35,21 @@ def require_a_pass(run: Run, recorder: Recorder, selected: Selected) -> None:
     if options.allow_empty:
         suite.may_be_empty = True
         return
-    own = [case for case in suite.cases if case.name in selected.tests]
-    suite.supporting = [case.name for case in own if case.name not in decisive]
-    cases = [case for case in own if case.name in decisive]
-    if len(cases) < len(decisive) and run.settings.nworkers > 1:
-        suite.may_be_empty = True  # the merged report shows whether another worker passed one
-        return
+    cases = [case for case in suite.cases if case.name in decisive]
+    is_a_shard = len(cases) < len(decisive) and run.settings.nworkers > 1
     if any(c.outcome.bad for c in suite.cases) or any(c.outcome is Outcome.PASSED for c in cases):
         return
-    if not cases:
+    if is_a_shard and not cases:
+        cause = "no test that moves data fell to this worker"
+    elif not cases:
         cause = f'no test matches "{options.filter}"' if options.filter else "no test is selected"
     elif selected.pairs:
         cause = f"every client/server test was skipped ({_commonest_reason(cases)})"
         cause += "".join(f". {guess}" for guess in _likely_causes(run, cases))
     else:
-        aside = ", negative tests aside" if suite.supporting else ""
+        aside = ", negative tests aside" if len(decisive) < len(selected.tests) else ""
         cause = f"every test was skipped{aside} ({_commonest_reason(cases)})"
-    recorder.add(nothing_passed(cause, run.reproduce()))
+    recorder.nothing_passed(cause, run.reproduce(), is_a_shard=is_a_shard)
 
 
 def _commonest_reason(skips: Sequence[Case]) -> str:

@@ -76,6 +76,7 @@ class PytestSuite:
         recorder.note_hosts()
         with self.run.supervisor.scratch() as scratch:
             mine = self._select(scratch, recorder.logs / "collection.log")
+            recorder.plan(mine, self.share)
             if not (wanted := list(filter(recorder.wants, mine))):
                 return
             (scratch / WANTED).write_text(json.dumps(wanted))

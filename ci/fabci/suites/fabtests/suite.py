@@ -70,7 +70,7 @@ def _run_suite(run: Run, provider: Provider, variant: str | None, *, skip_if_mis
     properties = subject.properties_of(build, cell) | name.properties
     if named := "-".join(_variant(options, variant)):
         properties["variant"] = named
-    properties |= share.properties | ({"matching": options.filter} if options.filter else {})
+    properties |= {"matching": options.filter} if options.filter else {}
     left_out = [*options.exclude, *options.exclude_files, *[NEGATIVE] * (not options.negative)]
     properties |= {"excluding": " ".join(left_out)} if left_out else {}
     if options.runner == "pytest":
@@ -90,6 +90,9 @@ def _run_suite(run: Run, provider: Provider, variant: str | None, *, skip_if_mis
     with run.suite(
         suite_name, properties, len(selection.tests) + len(selection.skipped)
     ) as recorder:
+        recorder.plan(
+            [t.name for t in selection.tests] + [t.name for t in selection.skipped], share
+        )
         subject.check_provider(run, recorder, build, provider, options.env)
         for skip in selection.skipped:
             recorder.add(skip.case())

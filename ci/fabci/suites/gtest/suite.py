@@ -13,19 +13,17 @@ from fabci.execution.files import last_change, short_digest
 from fabci.execution.host import Host
 from fabci.execution.pool import Pool
 from fabci.model.commands import Command, Side, Test
-from fabci.model.errors import HostError, MissingPart, UsageError
+from fabci.model.errors import HostError, MissingInput, MissingPart
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, tally
 from fabci.model.settings import Settings
 from fabci.plan.batches import plan_batches
 from fabci.plan.shards import Shard
 from fabci.readers.gtest_list import filter_for, is_disabled, matches
 from fabci.reports.durations import History
-from fabci.results.attempts import is_whole
 from fabci.run import Recorder, Run
 from fabci.suites.gtest.batch import Batch
 from fabci.suites.gtest.listing import list_tests
 from fabci.suites.gtest.program import VALGRIND, Program
-from fabci.suites.items import nothing_passed
 from fabci.suites.naming import name_suite
 
 _VALGRIND_START_UP = 20
@@ -66,7 +64,7 @@ def run_binary(run: Run, variant: str | None, *, allow_empty: bool) -> None:
     binary, share = Path(found or options.binary).absolute(), Shard.of(settings)
     is_the_hosts = not found and run.hosts.names and Path(options.binary).is_absolute()
     if not is_the_hosts and not (found and binary.is_file() and os.access(binary, os.X_OK)):
-        raise UsageError(f"--binary: {options.binary} is not an executable file")
+        raise MissingInput(f"--binary: {options.binary} is not an executable file")
     if options.valgrind and not (run.dry_run or run.hosts.names or shutil.which(VALGRIND[0])):
         raise MissingPart("valgrind is not installed")
     program = Program(
@@ -114,7 +112,7 @@ def run_gtest(run: Run, suite: GtestSuite) -> bool:
     if run.dry_run:
         run.console.say(f"# {suite.name}\n{program.listing()}\n{program.running(['TESTS'])}")
         return True
-    properties = {**suite.properties, **suite.share.properties}
+    properties = dict(suite.properties)
     properties |= {"seed": str(program.seed)} if program.seed else {}
     properties |= {"filter": program.filter} if program.filter else {}
     with run.suite(suite.name, properties) as recorder:
@@ -129,8 +127,7 @@ def run_gtest(run: Run, suite: GtestSuite) -> bool:
         # Sorted, because a program may list its tests in another order on another worker.
         enabled = sorted(name for name in listed if name not in left_out)
         mine, skipped = suite.share.take(enabled, str), suite.share.take(sorted(left_out), str)
-        if suite.share.nworkers > 1:  # workers whose digests differ have not dealt the same tests
-            recorder.suite.properties["listed"] = f"{len(enabled)} ({short_digest(str(enabled))})"
+        recorder.plan([*mine, *skipped], suite.share)
         due = list(filter(recorder.wants, mine))
         run.console.expect(len(due) + sum(map(recorder.wants, skipped)))
         if program.seed:
@@ -138,15 +135,13 @@ def run_gtest(run: Run, suite: GtestSuite) -> bool:
         for name in skipped:
             recorder.add(Case(name, Outcome.SKIPPED, left_out[name], time.time()), one_of_many=True)
         _Execution(run, suite, recorder).run(due, start_up)
-        own = set(mine)  # the suite may also hold the results of a run with another filter
-        counts = tally(c for c in recorder.suite.cases if c.name in own or is_whole(c))
-        # A share may hold only skips by chance. Whether anything passed shows in the merged report.
-        is_excused = len(mine) < len(enabled) or (suite.may_all_skip and bool(enabled))
-        recorder.suite.may_be_empty = suite.may_be_empty or is_excused
+        counts = tally(recorder.suite.cases)
+        recorder.suite.may_be_empty = suite.may_be_empty or (suite.may_all_skip and bool(enabled))
         if not (counts.passed or counts.bad or recorder.suite.may_be_empty):
             cause = "every test was skipped" if listed else f'no test matches "{program.filter}"'
             cause = cause if listed or program.filter else "the program lists no test"
-            recorder.add(nothing_passed(cause, suite.reproduce(None)))
+            is_a_shard = len(mine) < len(enabled)
+            recorder.nothing_passed(cause, suite.reproduce(None), is_a_shard=is_a_shard)
         return bool(counts.passed or counts.bad) or len(mine) < len(enabled)
 
 

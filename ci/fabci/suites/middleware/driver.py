@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from fabci.model import values
 from fabci.model.commands import SSH, Command, Test
 from fabci.model.errors import FabciError
 from fabci.model.middleware import Middleware, SuiteDefinition
-from fabci.model.results import WHOLE_SUITE, Case, Outcome, bad_cases, tally
+from fabci.model.results import bad_cases, tally
 from fabci.plan.shards import Shard
 from fabci.readers.text import excerpt
 from fabci.run import Recorder, Reported, Run
@@ -83,7 +82,12 @@ class _Suite:
     def __init__(
         self, run: Run, cell: Cell, share: Shard, nodes: Sequence[str], parts: Sequence[str]
     ) -> None:
-        self._run, self._cell, self._share, self._nodes = run, cell, share, nodes
+        self._run, self._cell, self._share, self._nodes = (
+            run,
+            cell,
+            share.for_another_suite(),
+            nodes,
+        )
         axes = subject.cell_of(run.settings, cell.provider)
         self._axes = axes | ({"mpi": cell.mpi} if cell.mpi else {})
         program = [_variant(run, None), build_choices(run.settings)]
@@ -107,7 +111,6 @@ class _Suite:
                 self._show(stage, items)
                 return
             properties = subject.properties_of(stage.libfabric, self._properties)
-            properties |= self._share.properties
             properties |= {"mpi_version": stage.mpi.version} if stage.mpi else {}
             if only := run.settings.middleware.filter:
                 properties["matching"] = only
@@ -141,21 +144,17 @@ class _Suite:
     def _record(self, recorder: Recorder, stage: Stage, items: Sequence[Item]) -> None:
         run, options = self._run, self._run.settings.middleware
         tests = [item for item in items if isinstance(item, Test)]
+        recorder.plan((item.name for item in items), self._share)
         if tests and options.launcher != "srun":
             subject.check_provider(run, recorder, stage.libfabric, self._cell.provider, options.env)
             self._prepare(recorder, stage)
         for item in (item for item in items if isinstance(item, NotRun)):
             recorder.add(item.case(), one_of_many=True)
         recorder.run_tests(tests, lambda test: self._reproduce(filter=values.exactly(test.name)))
-        own = {item.name for item in items}  # the suite may hold another filter's results too
-        counts = tally(case for case in recorder.suite.cases if case.name in own)
-        # A share may hold only skips by chance. Whether anything passed shows in the merged report.
-        recorder.suite.may_be_empty = self._share.nworkers > 1
-        if not (counts.passed or counts.bad or recorder.suite.may_be_empty):
+        counts = tally(recorder.suite.cases)
+        if not (counts.passed or counts.bad):
             cause = "every test was skipped" if items else "no test is selected"
-            case = Case(WHOLE_SUITE, Outcome.FAILED, f"nothing passed: {cause}", time.time())
-            case.reproduce = self._reproduce()
-            recorder.add(case)
+            recorder.nothing_passed(cause, self._reproduce(), is_a_shard=self._share.nworkers > 1)
 
     def _prepare(self, recorder: Recorder, stage: Stage) -> None:
         log = recorder.logs / "prepare.log"

@@ -12,13 +12,14 @@ from fabci.machine.toolchain import find_toolchain
 from fabci.machine.view import Env
 from fabci.model.commands import Test
 from fabci.model.errors import HostError, MissingPart
-from fabci.model.results import BUILD, WHOLE_SUITE, Case, Outcome, bad_cases, tally
+from fabci.model.results import BUILD, WHOLE_SUITE, Case, NotRunReason, Outcome, bad_cases, tally
 from fabci.model.values import exactly
 from fabci.plan.shards import Shard
 from fabci.reports.durations import ITEM
+from fabci.results.attempts import not_run
 from fabci.run import Recorder, Reported, Run
 from fabci.suites.gtest.suite import GtestSuite, chosen_seed, run_gtest
-from fabci.suites.items import Item, NotRun, hosts_needed, nothing_passed
+from fabci.suites.items import Item, NotRun, hosts_needed
 from fabci.suites.preview import preview
 from fabci.suites.ucx import catalogue, unit_tests
 from fabci.suites.ucx.builds import Builds
@@ -121,10 +122,11 @@ class Driver:
         for suite in chosen:
             self._is_last_suite = suite is chosen[-1]
             share = Shard(durations=self.share.durations) if suite in (whole or ()) else self.share
+            share = share.for_another_suite()
             if any(bad_cases(run.suites)):
                 self._needs_a_verdict = False
                 if run.settings.fail_fast:
-                    self.skip(suite, "not run: --fail-fast")
+                    self.skip(suite, "not run: --fail-fast", why=NotRunReason.FAIL_FAST)
                     continue
             with contextlib.suppress(Reported), self._blaming_hosts(suite, share):
                 self._run_one(suite, share)
@@ -134,7 +136,14 @@ class Driver:
         self._is_last_suite = True
         self.skip(suite, reason)
 
-    def skip(self, suite: Suite, reason: str, *, is_missing: bool = False) -> None:
+    def skip(
+        self,
+        suite: Suite,
+        reason: str,
+        *,
+        is_missing: bool = False,
+        why: NotRunReason = NotRunReason.MISSING_PART,
+    ) -> None:
         run, name = self._run, self._naming.name(suite, self.share if suite.is_shared else Shard())
         if run.dry_run:
             run.console.say(f"# {name} cannot run here: {reason}")
@@ -145,7 +154,7 @@ class Driver:
             if is_missing and run.settings.ucx.missing == "error":
                 raise MissingPart(reason)
             if not self._fail_if_nothing_ran(recorder):
-                recorder.add(Case(WHOLE_SUITE, Outcome.SKIPPED, reason, time.time()))
+                recorder.add(Case(WHOLE_SUITE, Outcome.SKIPPED, reason, time.time(), not_run=why))
 
     def _fail_if_nothing_ran(self, recorder: Recorder) -> bool:
         if not (self._is_last_suite and self._needs_a_verdict):
@@ -155,7 +164,7 @@ class Driver:
         if reasons:
             cause += f" ({'; '.join(reasons[:_MOST_REASONS])})"
         recorder.suite.may_be_empty = False
-        recorder.add(nothing_passed(cause, self._run.reproduce()))
+        recorder.nothing_passed(cause, self._run.reproduce())
         return True
 
     @contextlib.contextmanager
@@ -192,12 +201,13 @@ class Driver:
         elif run.dry_run:
             self._show(suite, share, ucx, env)
         else:
-            name, properties = self._naming.name(suite, share), properties | share.properties
+            name, properties = self._naming.name(suite, share), dict(properties)
             if run.settings.ucx.only and not suite.needs_gtest:
                 properties["matching"] = run.settings.ucx.only
             with run.suite(name, properties) as recorder, run.hosts[0].scratch() as scratch:
                 kit = Kit(ucx, self.job, recorder.logs.absolute(), scratch, env)
                 items, is_divided = self._chosen(suite, kit, share)
+                recorder.plan((item.name for item in items), share)
                 tests = [item for item in items if isinstance(item, Test)]
                 with run.hosts.only_first(hosts_needed([*kit.preparations, *tests])):
                     recorder.note_hosts()
@@ -210,7 +220,7 @@ class Driver:
         """Note whether the suite tested anything. Compiling its programs does not count."""
         suite, names = recorder.suite, {item.name for item in items}
         own = [case for case in suite.cases if case.name in names]
-        suite.supporting = [step.name for step in kit.preparations]
+        suite.build_steps = [step.name for step in kit.preparations]
         has_passed = any(case.outcome is Outcome.PASSED for case in own)
         suite.may_be_empty = not has_passed
         self._skip_reasons += [case.reason for case in own if case.outcome is Outcome.SKIPPED]
@@ -258,7 +268,8 @@ class Driver:
                 [step], lambda _: self._naming.reproduce(suite), cpus=self.job.cpus, as_steps=True
             ):
                 for test in tests:
-                    recorder.add(Case(test.name, Outcome.ERROR, f'not run: "{step.name}" failed'))
+                    why = f'"{step.name}" failed'
+                    recorder.add(not_run(test.name, Outcome.ERROR, NotRunReason.PREREQUISITE, why))
                 return
 
         def reproduce(test: Test) -> str:

@@ -14,7 +14,7 @@ from fabci.builds.delivery import build_for_hosts, prefix_for_hosts
 from fabci.execution.hosts import Hosts
 from fabci.machine.view import Env
 from fabci.model.compilers import compiler_for
-from fabci.model.errors import MissingPart, UsageError
+from fabci.model.errors import MissingInput, MissingPart, UsageError
 from fabci.run import Run
 
 PROJECT = "ucx"
@@ -85,7 +85,7 @@ def check_given(run: Run) -> None:
     here = None if run.hosts.names else options.prefix
     for flag, path in (("prefix", here), ("tree", options.tree)):
         if path and not Path(path).is_dir():
-            raise UsageError(f"the {flag} {path} is not a directory")
+            raise MissingInput(f"the {flag} {path} is not a directory")
     if options.tree and not options.prefix:
         raise UsageError("--tree needs --prefix, where that build is installed")
     if options.prefix and Path(options.prefix).is_dir():
@@ -94,7 +94,7 @@ def check_given(run: Run) -> None:
 
 def _require_ucx(prefix: Path, name: str) -> None:
     if not (prefix / "bin/ucx_info").exists():
-        raise UsageError(f"{name} has no UCX: bin/ucx_info does not exist")
+        raise MissingInput(f"{name} has no UCX: bin/ucx_info does not exist")
 
 
 def given_installation(run: Run, prefix: str) -> Installation:

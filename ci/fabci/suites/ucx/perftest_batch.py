@@ -13,9 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fabci.model.commands import Test
-from fabci.model.results import Case, Outcome, Output
+from fabci.model.results import Case, NotRunReason, Outcome, Output
 from fabci.readers.text import head_and_tail, printable
-from fabci.results.attempts import NOT_RUN
 
 _HEADING = re.compile(r"\+([^-+\s][^+\s]*?)-*(?:\+-+)*\+$")
 _ROW = re.compile(r"(Final:|\[thread \d+\])?\s*\d[\d,]*\s+(?:\d[\d,]*\.\d+|inf|-?nan)\s")
@@ -121,8 +120,8 @@ def _judge(
     if silent and is_last_started and whole.outcome is Outcome.FAILED:
         return case(Outcome.FAILED, f"{silent[0]} printed no result: {whole.reason}")
     if silent:
-        lost = case(Outcome.ERROR, f"{NOT_RUN} {whole.name} ended before it had a result")
-        lost.infrastructure = whole.infrastructure
+        lost = case(Outcome.ERROR, f"not run: {whole.name} ended before it had a result")
+        lost.infrastructure, lost.not_run = whole.infrastructure, NotRunReason.PREREQUISITE
         return lost
     if any(step.has_result for step in done):
         return case(Outcome.PASSED)

@@ -16,7 +16,6 @@ from fabci.model.compilers import compiler_label
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, tally
 from fabci.plan.shards import Shard
 from fabci.run import Run
-from fabci.suites.items import nothing_passed
 from fabci.suites.naming import build_choices, name_suite
 from fabci.suites.preview import preview
 from fabci.suites.ucx import catalogue
@@ -63,8 +62,10 @@ def distcheck(run: Run, *, allow_empty: bool) -> None:
     with run.suite(name, {"source": source.description, **named.properties}, total=3) as recorder:
         if "gcc" in label and version and version < _OLDEST_GCC:
             run.console.warn(reason := f"gcc {version} is older than {_OLDEST_GCC}")
-            skip = Case(WHOLE_SUITE, Outcome.SKIPPED, reason, time.time())
-            recorder.add(skip if allow_empty else nothing_passed(reason, run.reproduce()))
+            if allow_empty:
+                recorder.add(Case(WHOLE_SUITE, Outcome.SKIPPED, reason, time.time()))
+            else:
+                recorder.nothing_passed(reason, run.reproduce())
             recorder.suite.may_be_empty = allow_empty
             return
         if not any(recorder.wants(step.name) for step in _steps(run, Path(), env)):

@@ -1,4 +1,4 @@
-"""results.json. It has one case per line, so that a report of any size is read in blocks."""
+"""Reads and writes results.json. With one case to a line, it can be read in blocks."""
 
 import itertools
 import os
@@ -21,6 +21,10 @@ _BATCH = 32
 _NEXT, _END = b",\n", b"\n]}"
 _decode_cases = msgspec.json.Decoder(list[Case]).decode
 _encode = msgspec.json.Encoder().encode
+
+
+class DamagedReport(UsageError):
+    """The file is empty or cut short, or holds what no fabci writes."""
 
 
 class _Header(msgspec.Struct):
@@ -69,6 +73,11 @@ class CaseFile(StoredCases):
             self._counted = Tally().count(self._stored())
         return self._counted + Tally().count(self._more)
 
+    @property
+    def size(self) -> int:
+        """The number of bytes in the file."""
+        return self._span[1] - self._span[0]
+
     def plus(self, cases: Sequence[Case]) -> "CaseFile":
         return CaseFile(self._file, self._span, self._counted, [*self._more, *cases], self._decoded)
 
@@ -89,7 +98,7 @@ class CaseFile(StoredCases):
                 yield from _decode_cases(b"[%b]" % lines)
             yield from _decode_cases(b"[%b]" % rest)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise _not_a_report(self._file.path, error) from None
+            raise _damaged(self._file.path, error) from None
 
 
 class Spool:
@@ -125,14 +134,15 @@ def encode_report(report: Report) -> Iterator[bytes]:
     yield _END + b"\n"
 
 
-def load_report(path: Path) -> Report:
+def decode_report(path: Path) -> Report:
+    """The file as it is. `store.load_report` also applies the journal."""
     file = _OpenFile(os.open(path, os.O_RDONLY), path)
     try:
         if file.size > _SMALL and (report := _by_lines(file)):
             return report
-        return _decode_report(b"".join(file.blocks(0, file.size)), path)
+        return _decode_json(b"".join(file.blocks(0, file.size)), path)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise _not_a_report(path, error) from None
+        raise _damaged(path, error) from None
 
 
 def _opening(holder: Report | Suite, key: str) -> bytes:
@@ -146,10 +156,13 @@ def _encoded(cases: Collection[Case]) -> Iterable[bytes]:
     return cases.encoded() if isinstance(cases, CaseFile) else [_NEXT.join(map(_encode, cases))]
 
 
-def _decode_report(data: bytes, path: Path) -> Report:
-    header = msgspec.json.decode(data, type=_Header)
+def _decode_json(data: bytes, path: Path) -> Report:
+    try:
+        header = msgspec.json.decode(data, type=_Header)
+    except msgspec.ValidationError as error:
+        raise _foreign_file(path, error) from None
     if header.format != FORMAT:
-        raise _not_a_report(path, f'its format is "{header.format}"')
+        raise _foreign_file(path, f'its format is "{header.format}"')
     if header.version > VERSION:
         raise UsageError(f"{path} has format version {header.version}: upgrade fabci")
     return msgspec.json.decode(data, type=Report)
@@ -160,13 +173,13 @@ def _by_lines(file: _OpenFile) -> Report | None:
 
     def opening(at: int, key: bytes) -> tuple[bytes, int]:
         end = file.find(b"\n", at) + 1
-        if end - at > _BLOCK or os.pread(file.fd, len(key), max(0, end - len(key))) != key:
+        if os.pread(file.fd, len(key), max(0, end - len(key))) != key:
             raise EOFError
         return os.pread(file.fd, end - at, at) + b"]}", end
 
     try:
         line, at = opening(0, b',"suites":[\n')
-        report = _decode_report(line, file.path)
+        report = _decode_json(line, file.path)
         while True:
             line, at = opening(at, b',"cases":[\n')
             suite = msgspec.json.decode(line, type=Suite)
@@ -181,7 +194,13 @@ def _by_lines(file: _OpenFile) -> Report | None:
         return None
 
 
-def _not_a_report(path: Path, why: object) -> UsageError:
+def _damaged(path: Path, why: object) -> DamagedReport:
+    return DamagedReport(
+        f"{path} is not a fabci report ({why}). Move it away, or run `new-report`, which does that"
+    )
+
+
+def _foreign_file(path: Path, why: object) -> UsageError:
     return UsageError(
         f"{path} is not a fabci report ({why}). Move it away, or choose another --out"
     )

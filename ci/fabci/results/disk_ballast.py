@@ -10,11 +10,11 @@ from pathlib import Path
 _SIZE = 4 << 20
 
 
-class Reserve:
+class DiskBallast:
     """It is a nameless file, so it goes with the process."""
 
     def __init__(self, directory: Path) -> None:
-        self._close: weakref.finalize[[], Reserve] | None = None
+        self._close: weakref.finalize[[], DiskBallast] | None = None
         with contextlib.suppress(OSError), contextlib.ExitStack() as held:
             file = held.enter_context(tempfile.TemporaryFile(dir=directory))
             os.posix_fallocate(file.fileno(), 0, _SIZE)

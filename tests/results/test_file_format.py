@@ -4,7 +4,7 @@ import pytest
 
 from fabci.model.errors import UsageError
 from fabci.model.results import Case, Measurement, Outcome, Report, StoredCases, Suite, tally
-from fabci.reports.store import Spool, encode_report, load_report
+from fabci.results.file_format import Spool, decode_report, encode_report
 
 CASES = [
     Case(f'{n}\n]}},\n"cases":[', list(Outcome)[n % 4], "x" * 100, duration=0.5)
@@ -28,7 +28,7 @@ def contents(report):
 
 
 def test_a_large_report_stays_in_its_file_and_is_plain_json(stored):
-    report = load_report(stored)
+    report = decode_report(stored)
     assert isinstance(report.suites[0].cases, StoredCases)
     assert tally(report.suites[0].cases) == tally([*CASES, LAST])
     assert len(json.loads(stored.read_text())["suites"][0]["cases"]) == 20_001
@@ -39,13 +39,13 @@ def test_a_large_report_stays_in_its_file_and_is_plain_json(stored):
 
 @pytest.mark.parametrize("indent", [None, 1])
 def test_another_layout_of_the_same_json_opens_whole(stored, indent):
-    expected = contents(load_report(stored))
+    expected = contents(decode_report(stored))
     stored.write_text(json.dumps(json.loads(stored.read_text()), indent=indent))
-    assert contents(load_report(stored)) == expected
+    assert contents(decode_report(stored)) == expected
 
 
 @pytest.mark.parametrize("damage", [lambda t: t[:-900], lambda t: t.replace("failed", "fine", 1)])
 def test_a_damaged_large_report_is_an_error(stored, damage):
     stored.write_text(damage(stored.read_text()))
     with pytest.raises(UsageError, match="not a fabci report"):
-        contents(load_report(stored))
+        contents(decode_report(stored))

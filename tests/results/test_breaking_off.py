@@ -5,16 +5,23 @@ import signal
 
 import pytest
 
+from fabci.model.invocation import Invocation
 from fabci.model.results import Case, Outcome, Suite
-from fabci.reports import directory, throttle
 from fabci.reports.directory import OutputDirectory
-from fabci.run.recorder import marker
+from fabci.results import store
+from fabci.run.task_record import TaskRecord, planned_task
 from tests.lab.projects import stand_in_libfabric
 from tests.lab.workspace import eventually
 
 UNIT = ("run-fabtests", "--source", "libfabric", "--suite", "unit")
 TASK = "task(run-fabtests-gcc-reg-tcp)"
 APP = ("run-loopback-app", "--command", "true")
+
+
+def started(directory, task="a", cell="a"):
+    planned = planned_task(Invocation("fabci", task, {}, {}), "", can_rerun=True, cell=cell)
+    (record := TaskRecord(OutputDirectory(directory), planned)).start()
+    return record
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
@@ -27,7 +34,7 @@ def test_a_task_that_is_ended_while_it_waits_for_a_build(ws, number):
     eventually((ws.tmp / "building").exists)
     waiting = ws.start(*UNIT)
     assert "waiting for another fabci" in waiting.stderr.readline()
-    ws.run("exit-status")
+    assert "still running" in ws.run("exit-status", code=1).stdout
     waiting.send_signal(number)
     ws.finish(waiting, code=None)
     other.terminate()
@@ -44,9 +51,7 @@ def test_a_task_that_is_ended_while_it_waits_for_a_build(ws, number):
 def test_cleaning_up_after_multinode_does_not_make_up_for_it(ws):
     cleanup = ("run-multinode", "--cleanup")
     ws.run(*APP, *cleanup, "exit-status")
-    killed = OutputDirectory(ws.path / "fabci-out").pledge("run-multinode-gcc-reg-tcp")
-    killed.make()
-    killed.abandon()
+    started(ws.path / "fabci-out", "run-multinode", "run-multinode-gcc-reg-tcp").leave()
     assert "1 error" in ws.run(*cleanup, "exit-status", code=1).stdout
 
 
@@ -58,7 +63,7 @@ def test_bad_usage_that_shows_only_after_the_build(ws):
 
 
 def test_a_chain_whose_later_task_never_starts(ws):
-    later = ("run-gtest", "--binary", "./missing")
+    later = ("run-gtest", "--binary", "/bin/true", "--jobs", "many")
     ws.run(*APP, "exit-status", *later, code=2)
     assert "run-gtest" in ws.junit().find(".//error/..").get("name")
     assert "never started" in ws.run("exit-status", code=1).stdout
@@ -66,38 +71,50 @@ def test_a_chain_whose_later_task_never_starts(ws):
     ws.run("new-report", *APP, "exit-status")
 
 
-def test_a_pledge_of_an_earlier_ci_build_does_not_count(tmp_path, monkeypatch):
+def test_a_killed_task_of_an_earlier_ci_build_does_not_count(tmp_path, monkeypatch):
     monkeypatch.setenv("BUILD_NUMBER", "1")
-    (out := OutputDirectory(tmp_path)).create()
-    (pledge := out.pledge("a")).make()
-    assert not out.read().suites
-    pledge.abandon()
-    assert [suite.name for suite in out.read().suites] == ["task(a)"]
+    record = started(tmp_path)
+    assert not record.out.read().suites
+    record.leave()
+    assert [suite.name for suite in OutputDirectory(tmp_path).read().suites] == ["task(a)"]
     monkeypatch.setenv("BUILD_NUMBER", "2")
     assert not OutputDirectory(tmp_path).read().suites
 
 
-def test_junit_does_not_catch_up_with_a_suite_before_its_task_has_ended(tmp_path, monkeypatch):
-    monkeypatch.setattr(throttle, "_SHARE", 1e-9)
-    out, unfinished = OutputDirectory(tmp_path), Suite("s", "h", 1.0, [marker(1.0)])
-    out.begin(unfinished)
-    out.save(unfinished, final=False)
-    timer = out._rendering._timer
-    out.save(Suite("s", "h", 1.0, [Case("a", Outcome.PASSED)]), final=True)
-    assert timer.finished.is_set() and "<error" in (tmp_path / "junit.xml").read_text()
+def test_junit_does_not_pass_before_its_task_has_ended(tmp_path):
+    (record := started(tmp_path)).out.save(Suite("s", "h", 1.0, [Case("a", Outcome.PASSED)]))
+    record.out.write_junit()
+    record.leave()
+    assert "<error" in (tmp_path / "junit.xml").read_text()
+
+
+def fill_the_disk_once(monkeypatch):
+    write = store.replace_atomically
+
+    def full_once(*_, **__):
+        monkeypatch.setattr(store, "replace_atomically", write)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(store, "replace_atomically", full_once)
 
 
 def test_a_full_disk_ends_the_run_with_the_last_case_saved(tmp_path, monkeypatch):
-    out, suite = OutputDirectory(tmp_path), Suite("s", "h", 1.0, [])
-    out.begin(suite)
-    write = directory.replace_atomically
-
-    def full_once(*_, **__):
-        monkeypatch.setattr(directory, "replace_atomically", write)
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(directory, "replace_atomically", full_once)
-    suite.cases = [Case("last", Outcome.PASSED)]
+    record = started(tmp_path)
+    fill_the_disk_once(monkeypatch)
     with pytest.raises(OSError, match="No space"):
-        out.save(suite, final=False)
-    assert [case.name for case in out.read().suites[0].cases] == ["last"]
+        record.out.save(Suite("s", "h", 1.0, [Case("last", Outcome.PASSED)]))
+    record.leave()
+    assert [case.name for case in OutputDirectory(tmp_path).read().suites[0].cases] == ["last"]
+
+
+def test_a_task_that_has_no_room_for_its_plan_keeps_an_earlier_pass_from_counting(
+    tmp_path, monkeypatch
+):
+    OutputDirectory(tmp_path).save(Suite("s", "h", 1.0, [Case("a", Outcome.PASSED)]))
+    fill_the_disk_once(monkeypatch)
+    with pytest.raises(OSError, match="No space"):
+        started(tmp_path)
+    assert OutputDirectory(tmp_path).verdict().exit_code == 1
+    (again := started(tmp_path)).finish()
+    again.leave()
+    assert OutputDirectory(tmp_path).verdict().exit_code == 0

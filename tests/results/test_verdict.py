@@ -1,6 +1,7 @@
 import pytest
 
-from fabci.model.results import Case, Outcome, Suite, exit_code
+from fabci.model.results import Case, Outcome, Suite
+from fabci.results.verdict import judge
 
 PASS = Case("p", Outcome.PASSED)
 SKIP = Case("s", Outcome.SKIPPED, "why")
@@ -22,13 +23,13 @@ OUTAGE = Case("o", Outcome.ERROR, "why", infrastructure=True)
     ],
 )
 def test_exit_code(cases, code):
-    assert exit_code([Suite("s", "host", 0, cases)]) == code
+    assert judge([Suite("s", "host", 0, cases)]).exit_code == code
 
 
 def test_an_empty_suite_passes_only_when_allowed():
-    assert exit_code([]) == 1
-    assert exit_code([Suite("s", "host", 0, [SKIP], may_be_empty=True)]) == 0
-    assert exit_code([Suite("s", "host", 0, [FAIL], may_be_empty=True)]) == 1
+    assert judge([]).exit_code == 1
+    assert judge([Suite("s", "host", 0, [SKIP], may_be_empty=True)]).exit_code == 0
+    assert judge([Suite("s", "host", 0, [FAIL], may_be_empty=True)]).exit_code == 1
 
 
 def test_a_skip_needs_a_reason():

@@ -1,0 +1,151 @@
+"""The changes to a report since results.json was last written, one JSON record to a line.
+
+Appending a record costs the same however large the report is, which rewriting it does not.
+"""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fabci.model.results import Case, PlannedSuite, Report, Suite
+from fabci.results.file_format import CaseFile
+
+_BATCH = 256
+"""The most cases in one line."""
+
+
+class PutSuite(Struct, tag=True):
+    """Adds a suite with its cases, in the place of any of the same name."""
+
+    suite: Suite
+    planned: PlannedSuite
+
+
+class UpdateSuite(Struct, tag=True):
+    """Changes all of a suite but its cases, and plans more tests."""
+
+    suite: Suite
+    more_tests: list[str] = []
+    finished: bool = False
+
+
+class PutCases(Struct, tag=True):
+    """Replaces the cases of a suite from the index `start` on, or adds to them."""
+
+    suite: str
+    start: int
+    cases: list[Case]
+
+
+class RemoveSuite(Struct, tag=True):
+    suite: str
+
+
+Record = PutSuite | UpdateSuite | PutCases | RemoveSuite
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Record).decode
+
+
+def suite_of(record: Record) -> str:
+    return record.suite if isinstance(record.suite, str) else record.suite.name
+
+
+class Contents:
+    """A report in memory, in the form that records change."""
+
+    def __init__(self, report: Report) -> None:
+        self.head = replace(report, suites=[])
+        self.suites = {suite.name: suite for suite in report.suites}
+
+    def report(self) -> Report:
+        return replace(self.head, suites=list(self.suites.values()))
+
+    def apply(self, record: Record) -> None:
+        planned = self.head.plan.suites
+        if isinstance(record, PutSuite):
+            cases = record.suite.cases
+            suite = replace(record.suite, cases=list(cases) if isinstance(cases, list) else cases)
+            self.suites[suite.name], planned[suite.name] = suite, replace(record.planned)
+        elif isinstance(record, RemoveSuite):
+            self.suites.pop(record.suite, None)
+            planned.pop(record.suite, None)
+        elif suite_of(record) not in self.suites or suite_of(record) not in planned:
+            # Another task has removed the suite. That is reported as missing results.
+            planned[suite_of(record)] = PlannedSuite()
+        elif isinstance(record, PutCases):
+            suite = self.suites[record.suite]
+            if not isinstance(suite.cases, list):
+                suite.cases = list(suite.cases)
+            suite.cases[record.start : record.start + len(record.cases)] = record.cases
+        else:
+            name = record.suite.name
+            self.suites[name] = replace(record.suite, cases=self.suites[name].cases)
+            planned[name].tests = planned[name].tests + record.more_tests
+            if record.finished:
+                planned[name] = PlannedSuite(planned[name].task, True, planned[name].tests)
+
+
+class Journal:
+    """Version 1. Its file has the id that results.json gives, so the two cannot be mismatched."""
+
+    def __init__(self, directory: Path, identifier: str) -> None:
+        self.path = directory / f"journal-1-{identifier}.jsonl"
+        self.size = 0
+        """The number of bytes that have been read or written."""
+
+    def read_on(self) -> Iterator[Record]:
+        """The records that others have added. It stops at one that a killed writer cut short."""
+        try:
+            file = self.path.open("rb")
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        with file:
+            file.seek(self.size)
+            for line in file:
+                try:
+                    record = _decode(line) if line.endswith(b"\n") else None
+                except msgspec.DecodeError:
+                    record = None
+                if record is None:
+                    return
+                self.size += len(line)
+                yield record
+
+    def append(self, lines: Iterable[bytes]) -> None:
+        """The caller holds the report's lock, and has read all that is whole."""
+        with os.fdopen(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.truncate(self.size)
+            file.seek(self.size)
+            file.writelines(lines)
+            file.flush()
+            self.size = file.tell()
+
+    def remove_all(self) -> None:
+        for path in self.path.parent.glob("journal-*.jsonl"):
+            path.unlink(missing_ok=True)
+
+
+def encode(record: Record) -> tuple[Iterable[bytes], int]:
+    """A record's lines, and about how many bytes they have."""
+    if not isinstance(record, PutSuite):
+        line = _encode(record) + b"\n"
+        return [line], len(line)
+    suite = record.suite
+    first = _encode(PutSuite(replace(suite, cases=[]), record.planned)) + b"\n"
+    lines = itertools.chain([first], _case_lines(suite))
+    if isinstance(suite.cases, CaseFile):  # these may not fit into memory
+        return lines, len(first) + suite.cases.size
+    encoded = list(lines)
+    return encoded, sum(map(len, encoded))
+
+
+def _case_lines(suite: Suite) -> Iterator[bytes]:
+    rest, start = iter(suite.cases), 0
+    while batch := list(itertools.islice(rest, _BATCH)):
+        yield _encode(PutCases(suite.name, start, batch)) + b"\n"
+        start += len(batch)
