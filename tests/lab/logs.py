@@ -28,11 +28,13 @@ make[1]: Leaving directory '/build'
 """
 
 
-def read(log, **expect):
+def read(log, accepted=(), **expect):
     """The cases of a log that is given as text or bytes."""
     data = log.encode() if isinstance(log, str) else log
     with tempfile.TemporaryDirectory() as directory:
-        reading = LogReading(Path(directory, "log"), "log", Expectations(**expect))
+        reading = LogReading(
+            Path(directory, "log"), "log", Expectations(**expect), accepted=accepted
+        )
         with reading.path.open("w", encoding="utf-8") as copy:
             try:
                 copy.writelines(clean_text(unpacked(io.BytesIO(data)), Secrets()))

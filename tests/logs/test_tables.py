@@ -167,12 +167,12 @@ def test_the_tables_of_several_tools_in_one_log():
 )
 def test_numbers_in_later_output_are_no_rows(noise):
     table = "# Size  Latency (us)\n1024  1.50\n2048  1.75\n"
-    (case,) = read(table + noise)
+    (case,) = read(table + noise, status=0)
     assert case.outcome.value == "passed" and len(case.measurements) == 2
 
 
 def test_a_server_that_is_killed_later_or_only_prints_its_banner_is_no_failure():
-    assert not problem(OSU + "tidying\n" * 5 + "Terminated\n")
+    assert not problem(OSU + "tidying\n" * 5 + "Terminated\n", status=0)
     assert not problem(PERFTEST + "| Test: put latency |\n| Message size: 8 |\n")
 
 

@@ -57,11 +57,11 @@ def test_an_exit_counts_whichever_format_is_asked_for():
 
 
 @pytest.mark.parametrize("fatal", ["make: *** [all] Error 1", "go.sh: line 2: ./t: not found"])
-def test_a_fatal_last_command_after_results_counts_where_nothing_else_failed(fatal):
+def test_a_fatal_last_command_after_results_counts_unless_failed_tests_explain_it(fatal):
     ending = f"+ ./last\n{fatal}\n"
     assert fatal in problem(FABTESTS_PASSING + ending)
     assert not problem(FABTESTS_PASSING + ending + "+ date\n")
-    assert verdicts(FABTESTS_SHORT + ending) == verdicts(FABTESTS_SHORT)
+    assert (fatal in problem(FABTESTS_SHORT + ending)) == ("not found" in fatal)
 
 
 def test_a_bullet_is_no_trace_and_one_command_is():

@@ -55,9 +55,9 @@ def test_a_crash_after_good_results_fails(good, crash):
     assert crash in problem(f"{good}+ ./next\n{crash}\n+ date\n")
 
 
-def test_a_crash_adds_nothing_to_a_failure_and_is_only_output_inside_a_test():
+def test_a_crash_counts_beside_a_failure_and_is_only_output_inside_a_test():
     crash = "Segmentation fault (core dumped)\n+ exit 1\n"
-    assert verdicts(GTEST + crash) == verdicts(GTEST)
+    assert verdicts(GTEST + crash) == [*verdicts(GTEST), ("(suite) shell", "failed")]
     assert not problem(GTEST_PASSING.replace("[       OK", crash + "[       OK"))
 
 

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from fabci.execution.files import file_name
 from fabci.execution.host import Host, Running
 from fabci.execution.hosts import Hosts
@@ -14,7 +16,8 @@ from fabci.execution.ports import loopback_for, reserve_port, take_turn_at
 from fabci.execution.readiness import ReadinessWatch
 from fabci.execution.relay import relay
 from fabci.execution.supervisor import CannotStart, Supervisor
-from fabci.execution.verdicts import Ending, as_expected, judge
+from fabci.execution.verdicts import Ending, as_expected, charge_side, judge
+from fabci.logs.diagnostics import Diagnostic, scan_file
 from fabci.model.commands import (
     CLIENT,
     LOOPBACK,
@@ -68,9 +71,15 @@ class Runner:
             except (CannotStart, Interrupted, HostError) as problem:
                 verdict, is_lost = Verdict(Outcome.ERROR, str(problem)), type(problem) is HostError
             duration = time.monotonic() - clock
-            outputs = [self._output(test, one, verdict, began) for one in started]
+            reports = [self._reports(test, one) for one in started]
+            is_clean = verdict.outcome is Outcome.PASSED and not any(reports)
+            outputs = [self._output(test, one, began, with_text=not is_clean) for one in started]
         case = Case(test.name, verdict.outcome, verdict.reason, began, round(duration, 3), outputs)
         case.infrastructure = is_lost
+        for one, found in zip(started, reports, strict=True):
+            charge_side(case, test, one.side.role, one.process.exit, found)
+        if case.outcome is Outcome.PASSED:
+            case.outputs = [replace(output, excerpt="") for output in case.outputs]
         for one in reversed(started):
             if test.measure and not case.measurements:
                 case.measurements = test.measure(one.process.log)
@@ -221,12 +230,17 @@ class Runner:
             f"{time.monotonic() - clients_done:.1f} s after {clients[-1].side.role} finished"
         )
 
-    def _output(self, test: Test, one: _Started, verdict: Verdict, began: float) -> Output:
+    def _reports(self, test: Test, one: _Started) -> list[Diagnostic]:
+        if not test.scan_output:
+            return []
+        return scan_file(one.process.log, self.accepted, secrets=self.supervisor.secrets)
+
+    def _output(self, test: Test, one: _Started, began: float, *, with_text: bool) -> Output:
         process = one.process
         trace = ""
         with contextlib.suppress(Interrupted, HostError):  # the case is worth more than this
             trace = one.host.backtrace(process, one.cwd, began, keep_core=self.keep_cores)
-        shown = "" if verdict.outcome is Outcome.PASSED else excerpt(process.log)
+        shown = excerpt(process.log) if with_text else ""
         return Output(
             role=one.side.role,
             command=str(one.side.command),

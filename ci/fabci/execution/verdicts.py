@@ -1,10 +1,12 @@
-"""Judges a test by how its processes ended."""
+"""Judges a test by how its processes ended, and by the diagnostics in their output."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from fabci.logs.attribution import charge
+from fabci.logs.diagnostics import IN_A_LOG, IN_ANY_TEST, Diagnostic, Kind
 from fabci.model.commands import Exit, Side, Test, Verdict
-from fabci.model.results import Outcome
+from fabci.model.results import Case, Outcome
 
 
 @dataclass
@@ -44,6 +46,35 @@ def judge(test: Test, ending: Ending) -> Verdict:
             return Verdict(Outcome.PASSED)
         problems.append("not every side ran to its end")
     return Verdict(Outcome.FAILED, "; ".join(problems))
+
+
+def charge_side(
+    case: Case, test: Test, role: str, exit_: Exit | None, found: Sequence[Diagnostic]
+) -> None:
+    """Fail a test for the reports in one side's output, whatever its exit codes say."""
+    kinds = IN_A_LOG
+    is_negative = any(side.expect.statuses != {0} for side in test.sides)
+    if is_negative or case.outcome is Outcome.SKIPPED:  # "not supported" is an exit code too
+        kinds = IN_ANY_TEST
+    elif not exit_ or exit_.stopped:  # a launcher or a runner that fabci stops complains of that
+        kinds = IN_ANY_TEST | {Kind.CRASH}
+    elif exit_.status:  # the other kinds only repeat that it has failed
+        kinds = IN_ANY_TEST | {Kind.LAUNCHER}
+    if exit_ and exit_.stopped and exit_.status < 0:  # it had no chance to free its memory
+        kinds -= {Kind.LEAK}
+    counted = [
+        one
+        for one in found
+        if one.kind in kinds and not (is_negative and one.family.may_be_provoked)
+    ]
+    has_failed = case.outcome.bad
+    reason = charge(case, counted, lead=role if len(test.sides) > 1 else "")
+    is_the_tools_code = exit_ and any(exit_.status in one.family.exit_codes for one in counted)
+    if has_failed and is_the_tools_code and not reason:
+        case.reason += (
+            "; the tool's exit code hides the program's own, "
+            "so run it with exitcode=0, or without valgrind's --error-exitcode"
+        )
 
 
 def _unsupported(test: Test, exits: Sequence[Exit]) -> str | None:

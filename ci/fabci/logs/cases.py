@@ -1,19 +1,23 @@
 """Reads the clean copy of a log into cases, and makes sure that no bad log passes."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fabci.logs import junit
+from fabci.logs.attribution import LogDiagnostics, remark, suite_cases
 from fabci.logs.content import DETECTED, FORMATS, Content
-from fabci.logs.cursor import Cursor
+from fabci.logs.cursor import Cursor, untagged_lines
 from fabci.logs.decoding import BLOCK
+from fabci.logs.leftovers import Leftovers
 from fabci.logs.names import UniqueNames
+from fabci.logs.quoting import TRACED
 from fabci.logs.section import NothingRan, broken
 from fabci.logs.tap import TAP
-from fabci.logs.trace import TRACE, TRACED
+from fabci.logs.trace import TRACE
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
+from fabci.model.settings import AcceptedDiagnostic
 from fabci.readers.text import excerpt
 
 __all__ = ["FORMATS", "MPI_MARKER", "Expectations", "LogReading"]
@@ -50,18 +54,25 @@ class LogReading:
     formats: list[str] = field(default_factory=list)
     """Those that were found."""
     origin: junit.Origin = field(default_factory=junit.Origin)
+    accepted: Sequence[AcceptedDiagnostic] = ()
+    test_name: Callable[[str], str] = str
+    """Turns the name that the log gives a test into the one that the settings know."""
+    diagnostics: LogDiagnostics = field(default_factory=LogDiagnostics, init=False)
     _launches_mpi: bool = False
 
     def cases(self) -> Iterator[Case]:
         names = UniqueNames()
         passed = bad = total = 0
         room, passing, path_only = _PASSING_OUTPUT, Outcome.PASSED, [self._whole_log(False)]
-        content = Content(self._blocks, self.reference, names, self.formats, self.origin)
+        self.diagnostics, last = self._scan(), None
+        content = Content(
+            self._blocks, self.reference, names, self.formats, self.origin, self.diagnostics
+        )
         cases = self._read(content)
         if self.expect.allow_empty:
             cases = (case for case in cases if not isinstance(case, NothingRan))
         for case in cases:
-            total += 1
+            total, last = total + 1, case
             if case.outcome is passing:
                 passed += 1
                 if room < 0 and case.outputs:
@@ -75,9 +86,20 @@ class LogReading:
                 case.outputs = case.outputs or [self._whole_log(case.name == WHOLE_SUITE)]
             case.name = names.of(case.name)
             yield case
-        for case in self._about_the_whole(content, total, passed, bad):
-            case.name, case.outputs = names.of(case.name), [self._whole_log(True)]
+        only_commands = self.expect.format == TRACE.name
+        leftovers = Leftovers(self.diagnostics, self.formats, only_commands, bad, last)
+        for case in self._about_the_whole(content, leftovers, total, passed):
+            case.name, case.outputs = names.of(case.name), [*case.outputs, self._whole_log(True)]
             yield case
+
+    def _scan(self) -> LogDiagnostics:
+        has_ended_well = self.expect.status == 0 or bool(self.expect.marker)
+        diagnostics = LogDiagnostics(
+            self.accepted, has_ended_well=has_ended_well, test_name=self.test_name
+        )
+        for block in untagged_lines(self._blocks()):
+            diagnostics.add(block)
+        return diagnostics
 
     def _read(self, content: Content) -> Iterator[Case]:
         chosen = FORMATS[self.expect.format] if self.expect.format else None
@@ -100,7 +122,7 @@ class LogReading:
         return self.expect.marker
 
     def _about_the_whole(
-        self, content: Content, total: int, passed: int, bad: int
+        self, content: Content, leftovers: Leftovers, total: int, passed: int
     ) -> Iterator[Case]:
         problems = [broken(self.trouble)] if self.trouble else []
         if line := content.unread_result():
@@ -113,14 +135,36 @@ class LogReading:
             yield Case(f"prints {self.marker}", Outcome.PASSED)
         if not problems and not total and not (self.formats and self.expect.allow_empty):
             problems.append(broken(self._why_nothing_was_read()))
-        ending = f"its program ended with exit {self.expect.status}" if self.expect.status else ""
-        if not problems and not bad and (ending := ending or content.unread_failure()):
-            reason = f"the log shows no failure, but {ending}"
-            problems.append(Case(WHOLE_SUITE, Outcome.FAILED, reason))
-        if not problems and not bad and not passed and not self.expect.allow_empty:
+        problems += suite_cases(leftovers.unexplained())
+        problems += self._bad_endings(content, leftovers, any(c.outcome.bad for c in problems))
+        has_failed = leftovers.failed or any(case.outcome.bad for case in problems)
+        if not has_failed and not passed and not self.expect.allow_empty:
             reason = "nothing passed: every test was skipped. --allow-empty accepts that"
             problems.append(Case(WHOLE_SUITE, Outcome.FAILED, reason))
         yield from problems
+
+    def _bad_endings(
+        self, content: Content, leftovers: Leftovers, has_failed_as_a_whole: bool
+    ) -> Iterator[Case]:
+        """How its program or its script ended, unless the failed tests explain that."""
+        lead = "no failed test explains it" if leftovers.failed else "the log shows no failure"
+        # The last command of a trace that is read as cases has been charged for the ending.
+        is_charged = TRACE.name in self.formats and leftovers.last and leftovers.last.outcome.bad
+        endings = [] if is_charged else [one.ending for one in content.unread]
+        statuses = {one.status: "script" for one in endings} | {self.expect.status or 0: "program"}
+        for status, what in statuses.items():
+            is_repeated = status == 1 and has_failed_as_a_whole
+            if status and not is_repeated and not leftovers.explains_exit(status):
+                reason = f"{lead}, but its {what} ended with exit {status}"
+                yield Case(WHOLE_SUITE, Outcome.FAILED, reason)
+        lines = {one.fatal: "its trace ends with" for one in endings}
+        lines |= {one.error: "it reports" for one in content.unread}
+        lines |= {one.failed_test: "it reports" for one in content.unread if not leftovers.failed}
+        for line, what in lines.items():
+            if line and (entry := self.diagnostics.acceptance(line, None)):
+                yield Case(WHOLE_SUITE, Outcome.SKIPPED, remark(line, entry))
+            elif line:
+                yield Case(WHOLE_SUITE, Outcome.FAILED, f"{lead}, but {what}: {line}")
 
     def _why_nothing_was_read(self) -> str:
         if not any(block.strip() for block in self._blocks()):

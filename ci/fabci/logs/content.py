@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 
 from fabci.logs import junit
+from fabci.logs.attribution import LogDiagnostics
 from fabci.logs.cursor import Cursor, untagged_lines
 from fabci.logs.decoding import BLOCK
 from fabci.logs.fabtests import FABTESTS
@@ -49,7 +50,7 @@ def _formats(depth: int) -> tuple[Format, ...]:
 
 def _read_nested(depth: int, blocks: Blocks, log: str) -> Iterator[Case]:
     """Read the output of one of a runner's tests as a log of its own."""
-    content = Content(blocks, log, UniqueNames(), [], junit.Origin())
+    content = Content(blocks, log, UniqueNames(), [], junit.Origin(), LogDiagnostics())
     yield from content.results(_formats(depth), doubt=True)
     if line := content.unread_result():
         yield broken(f"the log holds results in an unrecognised layout: {line}")
@@ -62,12 +63,19 @@ _MOST_FAILURES = 100_000
 
 class Content:
     def __init__(
-        self, blocks: Blocks, log: str, names: UniqueNames, found: list[str], origin: junit.Origin
+        self,
+        blocks: Blocks,
+        log: str,
+        names: UniqueNames,
+        found: list[str],
+        origin: junit.Origin,
+        diagnostics: LogDiagnostics,
     ) -> None:
         """The names of the formats go to `found`. The caller puts each case's in `names`."""
         self._blocks, self._log, self._names = blocks, log, names
         self._found, self._origin = found, origin
-        self._unread: list[Unread] = []
+        self._diagnostics = diagnostics
+        self.unread: list[Unread] = []
         self._failures: set[int] = set()
 
     def note_failure(self, name: str) -> None:
@@ -75,17 +83,22 @@ class Content:
         if len(self._failures) < _MOST_FAILURES:
             self._failures.add(hash(name))
 
+    def unread_result(self) -> str:
+        return next((one.result for one in self.unread if one.result), "")
+
     def results(self, formats: Sequence[Format], *, doubt: bool) -> Iterator[Case]:
         streams = [("", self._blocks)] if formats == [_XML] else separated(self._blocks)
         for source, blocks in streams:
-            self._unread.append(unread := Unread(formats))
+            self.unread.append(unread := Unread(formats))
             for name in self._found:
                 unread.follow(FORMATS[name])
             cases = self._stream(blocks, formats, doubt, unread)
             yield from _from_source(cases, source) if source else cases
 
     def commands(self, *, doubt: bool) -> Iterator[Case]:
-        for found, cases in Sections(Cursor(self._blocks(), self._log), [TRACE], doubt=doubt):
+        # Beside tables, the reports have been charged already.
+        cursor = Cursor(self._blocks(), self._log, "", None if self._found else self._diagnostics)
+        for found, cases in Sections(cursor, [TRACE], doubt=doubt):
             yield from self._noted(found, cases)
 
     def doubtful(self, format_: Format) -> Iterator[Case]:
@@ -93,23 +106,17 @@ class Content:
         unread = Unread(DETECTED)
         yield from self._stream(self._blocks, [format_], False, unread)
         if self._found:
-            self._unread = [unread]
+            self.unread = [unread]
 
     def pass_over(self) -> None:
         """Take no results, and only see how the log ends."""
-        self._unread.append(unread := Unread(()))
+        self.unread.append(unread := Unread(()))
         _pass_over(self._blocks(), unread)
-
-    def unread_result(self) -> str:
-        return next((one.result for one in self._unread if one.result), "")
-
-    def unread_failure(self) -> str:
-        return next((one.failure for one in self._unread if one.failure), "")
 
     def _stream(
         self, blocks: Blocks, formats: Sequence[Format], doubt: bool, unread: Unread
     ) -> Iterator[Case]:
-        cursor = Cursor(blocks(), self._log, tally=junit.TAG)
+        cursor = Cursor(blocks(), self._log, junit.TAG, self._diagnostics)
         for found, cases in Sections(cursor, formats, doubt=doubt, unread=unread):
             unread.follow(found)
             if found is _XML:
@@ -129,6 +136,7 @@ class Content:
                 return iter(lambda: text.read(BLOCK), "")
 
             cases = junit.read_junit(blocks, self._origin, self._log, text.write)
+            cases = self._diagnostics.follow(_XML.name, cases, charges=True)
             if self._found:
                 yield from self._noted(_XML, self._new(cases))
             else:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Protocol
 
+from fabci.logs.attribution import LogDiagnostics
 from fabci.logs.ranks import Untagger
 from fabci.readers.text import head_and_tail
 
@@ -30,7 +31,15 @@ class Sink(Protocol):
 class Cursor:
     """Sees lines without rank tags, and without the prefixes that it has been told of."""
 
-    def __init__(self, blocks: Iterator[str], log: str = "", tally: str = "") -> None:
+    def __init__(
+        self,
+        blocks: Iterator[str],
+        log: str = "",
+        tally: str = "",
+        diagnostics: LogDiagnostics | None = None,
+    ) -> None:
+        self.diagnostics = diagnostics or LogDiagnostics()
+        """The reports in the log, for its tests to claim."""
         self.log = log
         """Where the full log is, for the cases to refer to."""
         self._blocks = untagged_lines(blocks)

@@ -45,6 +45,8 @@ _STRUCTURE = line_starting(
     r"))"
 )
 _STRAY = re.compile(r"\n(?:server finished|# -{20,}) *(?=\n|\Z)")
+_INDENTED = re.compile(r"\n    .*")
+_SHELL_MESSAGE = re.compile(r"\n\S*runfabtests\S*: line \d+: .*")
 _STAMP = re.compile(r"(\d{4}-?\d\d-?\d\d)[-T ](\d\d):?(\d\d):?(\d\d)(?:Z|\+00:?00)?")
 _MOST_SIDES = 64
 _PADDED = 70
@@ -57,6 +59,7 @@ class _Test(Struct, gc=False):
     result: str | None = None
     time: str | None = None
     exits: str = ""
+    shell_messages: str = ""
     commands: dict[str, str] = {}
     outputs: dict[str, Capture] = {}
 
@@ -70,11 +73,22 @@ class _Run:
         self._sink: Capture | None = None
         self._seen = dict.fromkeys(_OUTCOMES, 0)
         self._exits = ""
+        self._shell_messages = Capture()
+        """What the script's shell has said of the processes of the test that is to come."""
+
+    def add(self, piece: str) -> None:
+        """Takes the lines between those of the structure, in a log that holds diagnostics."""
+        if self._sink:
+            self._sink.add(piece)
+        self._shell_messages.add("".join(_SHELL_MESSAGE.findall(piece)))
 
     def cases(self) -> Iterator[Case]:
         cursor, verbose = self._cursor, False
         totals: dict[str, int] = {}
-        while "Fail" not in totals and (found := cursor.find(_STRUCTURE, self._sink)):
+        has_reports = cursor.diagnostics.has_reports
+        while "Fail" not in totals and (
+            found := cursor.find(_STRUCTURE, self if has_reports else self._sink)
+        ):
             if found["name"] is not None and not totals:
                 verbose = True
                 yield from self._named(*found.groups()[:9])
@@ -112,7 +126,8 @@ class _Run:
         client_text: str,
         is_followed_by_a_name: str | None,
     ) -> list[Case]:
-        if result and is_followed_by_a_name and not self._test and not self._exits:
+        is_plain = not (self._test or self._exits or self._cursor.diagnostics.has_reports)
+        if result and is_followed_by_a_name and is_plain:
             log, case = self._cursor.log, self._counted(name.strip(), stamp, result, time)
             if server is not None:
                 case.outputs.append(_output("server", server, server_text, log))
@@ -133,6 +148,8 @@ class _Run:
         ended = self._end()
         self._test = _Test(name.strip(), stamp, result, time, self._exits)
         self._exits = ""
+        if self._cursor.diagnostics.has_reports:
+            self._test.shell_messages, self._shell_messages = self._shell_messages.text, Capture()
         return ended
 
     def _open(self, role: str, command: str | None, text: str = "") -> None:
@@ -181,6 +198,9 @@ class _Run:
             command = test.commands.get(role[:6], "")
             case.outputs.append(_output(role, command, text, self._cursor.log, capture.left_out))
         case.measurements = _measurements(texts)
+        if self._cursor.diagnostics.has_reports:
+            own = "".join(line for text in texts for line in _INDENTED.findall(text))
+            self._cursor.diagnostics.charge_test(case, own + test.shell_messages * case.outcome.bad)
         return [case]
 
     def _counted(self, name: str, stamp: str | None, result: str, time: str | None) -> Case:
@@ -260,4 +280,5 @@ FABTESTS = Format(
     rf"- name:(?:   \S| +fi_)|{_TITLE}|# Total Pass +\d{{1,9}} *$|fi_\w.*: *{_RESULT} *$",
     _read,
     sign=r"# Total Fail +\d+ *$|(?<!\S)fi_\w.{0,300}: +Fail(?: \[\d*/\d*\])? *$",
+    charges_diagnostics=True,
 )

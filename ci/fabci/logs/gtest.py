@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from fabci.logs.capture import Capture
 from fabci.logs.cursor import Cursor
+from fabci.logs.diagnostics import Kind, scan_text
 from fabci.logs.quoting import is_quoted
 from fabci.logs.section import Elsewhere, Format, broken, plural
 from fabci.model.results import Case, Outcome, Output
@@ -26,9 +27,11 @@ _ANY_MARK = re.compile(r"\[(?:[ A-Z]{10}|={10})\] .*")
 _COUNT = re.compile(r"(\d{1,12}) tests?[.,]")
 _ASSERTION = re.compile(r"^(.{0,300}: (?:Failure|error: .*))\n?(.*)", re.MULTILINE)
 _SKIP_MESSAGE = re.compile(r": Skipped\n(.+)")
-_CRASH = re.compile(
-    r"Caught signal.*|Segmentation fault.*|Assertion .{0,500}failed.*|terminate called.*|Aborted.*"
-    r"|ERROR: \w+Sanitizer.*|Fatal: .*|Bus error.*|Killed.*"
+_FAILED_CHECK = re.compile(r"(?:\S:\d+|unknown file): Failure$", re.MULTILINE)
+_PHASE = re.compile(
+    r"\[-{10}\] (?:Global test environment (?P<global>set-up|tear-down)"
+    r"|\d+ tests? from (?P<suite>\S+?)(?:, where .*)?$|)",
+    re.MULTILINE,
 )
 _FAR, _NEAR = 256 << 10, 8 << 10
 """How far to look for the result of a test that has none, and of one that seems to have one."""
@@ -42,6 +45,8 @@ class _Test:
     duration: float = 0.0
     ucx_skip: str = ""
     result_is_ahead: bool = False
+    owns_output: bool = True
+    """Under --gtest_brief, the output before a result is that of the tests that passed as well."""
 
 
 class GtestOutput:
@@ -54,6 +59,14 @@ class GtestOutput:
         """It has ended without a summary."""
         self.crash = ""
         """The line that tells of a crash in the test in which it has ended, if any does."""
+        self.reports = ""
+        """What a sanitizer or valgrind said in that test."""
+        self.suite_in_set_up = ""
+        """The test suite whose heading is the last thing that it printed before it ended."""
+        self.failures_outside_tests: list[str] = []
+        """Failed checks in a set-up or tear-down that googletest's summary does not name."""
+        self._failed_checks: dict[str, str] = {}
+        """The first of each phase of the global environment. "" stands for any test suite's."""
         self._test: _Test | None = None
         self._between = Capture()
         """What was printed since the last result."""
@@ -82,9 +95,9 @@ class GtestOutput:
                 yield from self._end()
                 yield Case(_name(rest), Outcome.SKIPPED, "disabled")
             elif mark in ("  FAILED  ", "  SKIPPED ") and _TIME.search(rest):  # --gtest_brief
-                output = self._between
+                output, self._between = self._between, Capture()
                 yield from self._end()
-                self._test = _Test(_name(rest), output)
+                self._test = _Test(_name(rest), output, owns_output=False)
                 self._result(self._test, mark, rest)
             elif ran := mark[0] == "=" and _RAN.match(rest):
                 yield from self._end()
@@ -132,6 +145,8 @@ class GtestOutput:
         return test.result_is_ahead
 
     def _end(self, note: str = "") -> Iterator[Case]:
+        if ": Failure" in (between := self._between.text):
+            self._note_failures_outside(between)
         test, self._test, self._between = self._test, None, Capture()
         if not test:
             return
@@ -143,7 +158,29 @@ class GtestOutput:
         case = Case(test.name, outcome, (reason or _reason(outcome, text)) + note, 0, test.duration)
         if excerpt := test.output.excerpt():
             case.outputs = [Output("test", log=self._cursor.log, excerpt=excerpt)]
+        if test.owns_output and self._cursor.diagnostics.has_reports:
+            self.reports = self._cursor.diagnostics.charge_test(case, text)
         yield case
+
+    def _note_failures_outside(self, text: str) -> None:
+        phase, start = "", 0
+        for heading in (*_PHASE.finditer(text), None):
+            part = text[start : heading.start() if heading else len(text)]
+            if _FAILED_CHECK.search(part):
+                self._failed_checks.setdefault(phase, _reason(Outcome.FAILED, part))
+            if heading:
+                phase, start = heading["global"] or "", heading.end()
+
+    def _outside_the_tests(self, *, suites_are_named: bool) -> Iterator[Case]:
+        """A failed test gives the same exit code as these, and must not hide them."""
+        self.failures_outside_tests = [
+            f"the global test environment failed in its {phase}: {check}"
+            if phase
+            else f"googletest failed outside any test: {check}"
+            for phase, check in self._failed_checks.items()
+            if phase or not suites_are_named
+        ]
+        return map(broken, self.failures_outside_tests)
 
     def _cut_short(self) -> Iterator[Case]:
         left = (self._planned or 0) - self._started
@@ -151,9 +188,13 @@ class GtestOutput:
         self.is_cut_short = True
         if self._test and not self._test.outcome:
             self.crash = _crash_in(self._test.output.text)
+            yield from self._outside_the_tests(suites_are_named=False)
             yield from self._end(note)
         else:
+            headings = list(_PHASE.finditer(self._between.text))
+            self.suite_in_set_up = (headings[-1]["suite"] or "") if headings else ""
             yield from self._end()
+            yield from self._outside_the_tests(suites_are_named=False)
             yield broken(f"the log is cut short: googletest's summary is missing{note}")
 
     def _summary_lines(self, elsewhere: Elsewhere) -> Iterator[re.Match[str]]:
@@ -192,12 +233,13 @@ class GtestOutput:
                     seen += number
                     name = f"({plural(number, 'test')} {outcome.value})"
                     yield Case(name, outcome, "the log does not name them")
+        yield from self._outside_the_tests(suites_are_named=outside > 0)
         if seen != ran or counts.get("FAILED", failed) != failed:
             yield broken(
                 f"part of the log is missing: googletest ran {plural(ran, 'test')} of which "
                 f"{counts.get('FAILED', 0)} failed, but it shows {seen} and {failed}"
             )
-        elif counts.get("FAILED") == 0 and not outside:
+        elif counts.get("FAILED") == 0 and not outside and not self.failures_outside_tests:
             yield broken("googletest failed outside any test, as in a global environment")
         elif "PASSED" not in counts and not failed and not self._starts:
             yield broken("the log is cut short: googletest's summary does not end")
@@ -234,7 +276,8 @@ def _reason(outcome: Outcome, output: str) -> str:
 
 
 def _crash_in(output: str) -> str:
-    return found[0] if (found := _CRASH.search(output)) else ""
+    found = scan_text(output, kinds={Kind.CRASH, Kind.LAUNCHER, Kind.LAST_WORDS})
+    return found[0].text if found else ""
 
 
 def _read(cursor: Cursor, elsewhere: Elsewhere) -> Iterator[Case]:
@@ -249,4 +292,5 @@ GTEST = Format(
     _read,
     sign=r"\[ RUN      \] [\w/]+\.\w|\[==========\] Running \d+ tests? from "
     r"|\[  FAILED  \] (?:\d+ tests?, listed|[\w/]+\.\w.{0,500} \(\d+ ms\))",
+    charges_diagnostics=True,
 )

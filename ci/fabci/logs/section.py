@@ -33,6 +33,9 @@ class Format:
     """One for the tool's errors, which count outside its sections once it has run."""
     may_be_indented: bool = True
     is_table: bool = False
+    charges_diagnostics: bool = False
+    """Its reader charges each test for the reports in its output. For any other reader, that is
+    done by the excerpts of its cases."""
 
 
 def broken(reason: str) -> Case:

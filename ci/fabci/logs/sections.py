@@ -58,7 +58,11 @@ class Sections:
             if indent:
                 cursor.dedent(indent)
             before = cursor.position
-            yield found, found.read(cursor, functools.partial(self._is_elsewhere, found))
+            cases = found.read(cursor, functools.partial(self._is_elsewhere, found))
+            if cursor.diagnostics.has_reports:
+                charges = not found.charges_diagnostics
+                cases = cursor.diagnostics.follow(found.name, cases, charges=charges)
+            yield found, cases
             if cursor.position == before:
                 cursor.next_line()
 
@@ -69,7 +73,8 @@ class Sections:
     def _is_elsewhere(self, current: Format) -> bool:
         if opened := self._hints.search(self._cursor.line) and self._opened():
             return opened != _Opening(current)
-        self._pass_over()
+        if not (current.failure and re.search(current.failure, self._cursor.line)):
+            self._pass_over()  # the reader itself reports its tool's errors
         return False
 
     def _opened(self) -> _Opening | None:

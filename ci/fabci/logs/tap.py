@@ -34,6 +34,8 @@ class _Document:
         self._problem = ""
         self._case: Case | None = None
         self._output, self._for_next = Capture(), Capture()
+        self._printed, self._printed_for_next = Capture(), Capture()
+        """What a test answers for: all before its line, and the comments and YAML after it."""
         self._in_yaml = self._in_subtest = False
 
     def cases(self, elsewhere: Elsewhere) -> Iterator[Case]:
@@ -42,6 +44,7 @@ class _Document:
             if self._in_yaml and (line.startswith("  ") or not line):
                 self._in_yaml = line.rstrip() != "  ..."
                 self._output.add_line(line)
+                self._printed.add_line(line)
                 continue
             self._in_yaml = False
             result, plan = _RESULT.match(line), _PLAN.match(line)
@@ -80,6 +83,7 @@ class _Document:
         yield from self._flush()
         self._count += 1
         self._case, self._output, self._for_next = case, self._for_next, Capture()
+        self._printed, self._printed_for_next = self._printed_for_next, Capture()
         self._in_subtest, self._is_numbered = False, bool(number)
         at = int(number) if number else self._count
         if self._closed:
@@ -111,6 +115,10 @@ class _Document:
         """Subtests come before their test's line. All other remarks come after it."""
         self._in_yaml = line.rstrip() == "  ---" and not self._in_subtest
         self._in_subtest |= line.startswith(("# Subtest", "    "))
+        # After the last result, only YAML is sure to be that test's. All else is outside any test.
+        is_remark = line.startswith("#") and not self._complete and not self._in_subtest
+        is_own = self._case and (is_remark or self._in_yaml)
+        (self._printed if is_own else self._printed_for_next).add_line(line)
         if self._in_subtest or not self._case:
             self._for_next.add_line(line)
         elif not self._complete or line.startswith(("#", "  ---")):
@@ -125,6 +133,8 @@ class _Document:
             case.duration = case.duration or _duration(text)
             if case.outcome is Outcome.FAILED and (message := _MESSAGE.search(text)):
                 case.reason = re.sub(r"^['\"]|['\"]$", "", message[1].rstrip()) or case.reason
+        if self._cursor.diagnostics.has_reports:
+            self._cursor.diagnostics.charge_test(case, self._printed.text)
         yield case
 
     def _against_plan(self) -> str:
@@ -191,4 +201,5 @@ TAP = Format(
     _read,
     _noise,
     sign=r"(?:^not ok \d+\b|(?<=\S )not ok \d+(?: - | *$))(?!.*# *(?i:todo|skip))",
+    charges_diagnostics=True,
 )

@@ -3,29 +3,18 @@
 import re
 from collections.abc import Callable, Iterator
 
-from fabci.logs import prefixes
 from fabci.logs.capture import Capture
 from fabci.logs.cursor import Cursor, line_starting
+from fabci.logs.diagnostics import IN_A_PROGRAM, Kind, scan_text
+from fabci.logs.quoting import COMMAND, TRACED, traced_command
 from fabci.logs.section import Elsewhere, Format
 from fabci.model.results import Case, Outcome, Output
 
-# The second form is what a PS4 with the script and line gives. A diff's `+++ b/` is no command.
-COMMAND = (
-    r"(?!\+\+\+ (?:b/|/dev/null))\+{1,40}(?:\(?[\w./-]{1,200}:\d+\S{0,80})? (?=[\w./'\"$:(\[~])"
-)
 _COMMAND = line_starting(rf"{COMMAND}(.*)")
 _WITH_A_PLUS = line_starting(r"([^+\n]{0,300}\+.*)")
-TRACED = re.compile(rf"{prefixes.PREFIX}(?P<depth>{COMMAND})(?P<command>.*)")
 _EXIT = re.compile(r"exit (\d{1,9}) *$")
 _PROSE = re.compile(r"\+ (?!(?:echo|printf|for|case|logger) )[A-Za-z,' ]+[.!:]?$")
 _SMALL_WORD = re.compile(r" (?:the|an?|for|of|to|is|are|and|with) ")
-_FATAL_HINTS = ("not found", "No such", "denied", "fault", "Aborted", "Killed", "Bus", "unb", "***")
-_FATAL = re.compile(
-    r"^(?:.{0,200}: (?:line )?\d+: .{0,200}(?:not found|No such file or directory|Permission denied"
-    r"|Segmentation fault|Aborted|Killed|Bus error|unbound variable).*"
-    r"|g?make(?:\[\d+\])?: \*\*\* .*(?:Error \d+|Stop\.))$",
-    re.MULTILINE,
-)
 _LONGEST_NAME = 200
 
 
@@ -35,7 +24,8 @@ class Ending:
     def __init__(self) -> None:
         self._has_begun = False
         self._status = self._inner_status = 0
-        self._fatal = ""
+        self.fatal = ""
+        """An error of the shell in the output of the last command."""
         self._follows_exit = False
 
     def add(self, lines: str) -> None:
@@ -43,15 +33,16 @@ class Ending:
         for line in _WITH_A_PLUS.finditer(lines) if "+" in lines else ():
             if (traced := TRACED.match(line[1])) and self._take(traced):
                 output = line.end()
-        if self._has_begun and not self._fatal:
-            self._fatal = _fatal_line(lines[output:])
+        if self._has_begun and not self.fatal and ": " in lines:
+            errors = scan_text(lines[output:], kinds={Kind.SCRIPT_ERROR})
+            self.fatal = errors[0].text if errors else ""
 
     def _take(self, traced: re.Match[str]) -> bool:
-        command, host = traced["command"].strip(), traced["host"] or ""
+        command = traced["command"].strip()
         status = _EXIT.match(command)
-        if host and not status and not host.rstrip().endswith((":", "|")):  # as in "a + b"
+        if not status and not traced_command(traced.string):
             return False
-        self._has_begun, self._fatal, self._inner_status = True, "", 0
+        self._has_begun, self.fatal, self._inner_status = True, "", 0
         # A subshell's parent goes on after `++ exit`. Only traps run after the script's own.
         if status and traced["depth"].startswith("++"):
             self._inner_status = int(status[1])
@@ -63,14 +54,13 @@ class Ending:
         return True
 
     @property
-    def problem(self) -> str:
-        if status := self._inner_status or self._status:
-            return f"its script ended with exit {status}"
-        return f"its trace ends with: {self._fatal}" if self._fatal else ""
+    def status(self) -> int:
+        """The code of its last `exit`."""
+        return self._inner_status or self._status
 
 
 def _read(cursor: Cursor, _: Elsewhere) -> Iterator[Case]:
-    found = cursor.find(_COMMAND)
+    found, diagnostics = cursor.find(_COMMAND), cursor.diagnostics
     while found:
         command, output = found[1].strip(), Capture()
         found = cursor.find(_COMMAND, output)
@@ -78,21 +68,16 @@ def _read(cursor: Cursor, _: Elsewhere) -> Iterator[Case]:
         case = Case(command[:_LONGEST_NAME], Outcome.PASSED)
         if excerpt or len(command) > _LONGEST_NAME:
             case.outputs = [Output("shell", command, log=cursor.log, excerpt=excerpt)]
+        if excerpt and diagnostics.has_reports:
+            diagnostics.charge(case, diagnostics.claim(output.text, IN_A_PROGRAM))
         # A trace shows no exit codes. A script that went on has forgiven what came before.
-        if not found and (reason := _why_it_ended_badly(command, excerpt)):
-            case.outcome, case.reason = Outcome.FAILED, reason
+        if not found and (status := _EXIT.match(command)) and int(status[1]):
+            case.outcome, case.reason = Outcome.FAILED, f"the script ended with exit {status[1]}"
+        elif not found:
+            fatal = diagnostics.find(output.text, {Kind.SCRIPT_ERROR})
+            fatal += diagnostics.claim(output.text, {Kind.BUILD})
+            diagnostics.charge(case, fatal, "the trace ends with")
         yield case
-
-
-def _why_it_ended_badly(command: str, output: str) -> str:
-    if (status := _EXIT.match(command)) and int(status[1]):
-        return f"the script ended with exit {status[1]}"
-    return f"the trace ends with: {fatal}" if (fatal := _fatal_line(output)) else ""
-
-
-def _fatal_line(output: str) -> str:
-    found = any(hint in output for hint in _FATAL_HINTS) and _FATAL.search(output)
-    return found[0][:500] if found else ""
 
 
 def _noise(line: str, _: Callable[[int], str]) -> int:
@@ -100,4 +85,6 @@ def _noise(line: str, _: Callable[[int], str]) -> int:
     return int(bool(_PROSE.match(line) and _SMALL_WORD.search(line)))
 
 
-TRACE = Format("trace", ("+",), COMMAND, _read, _noise, may_be_indented=False)
+TRACE = Format(
+    "trace", ("+",), COMMAND, _read, _noise, may_be_indented=False, charges_diagnostics=True
+)

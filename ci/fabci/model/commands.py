@@ -80,6 +80,11 @@ class Exit:
         ours = (-signal.SIGTERM, -signal.SIGKILL) if self.stopped else ()
         return self.status < 0 and self.status not in ours
 
+    @property
+    def shell_status(self) -> int:
+        """As `$?` gives it: 128 plus the number of a signal."""
+        return self.status if self.status >= 0 else 128 - self.status
+
     def __str__(self) -> str:
         if self.stopped and not self.crashed:
             return f"stopped by fabci ({describe(self.status)})"
@@ -181,6 +186,8 @@ class Test:
     review: Callable[[Path, Verdict], Verdict] | None = None
     """Has the last word on a test that ended by itself, given one side's log."""
     reviewed_side: int = -1
+    scan_output: bool = True
+    """False where the output is that of many tests, which the suite charges for their reports."""
     measure: Callable[[Path], list[Measurement]] | None = None
     """Finds a benchmark's figures in a side's log. The last side that has any counts."""
     noise: re.Pattern[str] | None = None

@@ -87,6 +87,7 @@ def _convert(run: Run, path: Path | None, name: str, source: str, expect: Expect
     with _opened(run, path) as file, run.suite(name, {"log": source}) as recorder:
         copy = recorder.logs / f"{file_name(run.supervisor.secrets.mask_all(_stem(path)))}.log"
         reading = LogReading(copy, str(copy.relative_to(run.out.path)), expect)
+        reading.accepted = recorder.accepted_diagnostics
         if path:
             reading.trouble = aws_logs.missing_sequel(path)
             recorder.suite.host = aws_logs.host_of(path.name) or recorder.suite.host

@@ -3,17 +3,22 @@
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fabci.builds.builder import build_project, label_of
 from fabci.builds.cache import Cache
 from fabci.execution.files import blot_out, file_name
+from fabci.logs.attribution import LogDiagnostics, charge, suite_cases
+from fabci.logs.capture import Capture
+from fabci.logs.diagnostics import IN_A_PROGRAM, IN_ANY_TEST, Diagnostic, Kind, scan_file, text_of
+from fabci.logs.leftovers import Leftovers
 from fabci.logs.names import UniqueNames
 from fabci.machine.cpus import usable_cpus
 from fabci.model.commands import Command, Side, Test, Verdict
-from fabci.model.results import Case, Outcome, Output
-from fabci.readers.text import excerpt
+from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
+from fabci.model.settings import AcceptedDiagnostic
+from fabci.readers.text import excerpt, printable
 from fabci.run import Run
 from fabci.suites.naming import build_choices, name_suite
 from fabci.suites.preview import preview
@@ -28,6 +33,7 @@ _VERDICTS = {
 }
 _RECORDED = re.compile(rf"^\s*:test-result:\s*({'|'.join(_VERDICTS)})\b", re.MULTILINE)
 _PRINTED = re.compile(r"(X?PASS|X?FAIL|SKIP): (\S+)$")
+_NOT_TO_ITS_END = "make check did not run to its end, so some tests may have no result"
 _NONE_PASSED = "Automake reports no test that passed. --allow-empty goes by make's exit code alone"
 
 
@@ -39,18 +45,19 @@ def run_make_check(run: Run, *, allow_empty: bool) -> None:
     env = configuration.environment(entry, jobs, ccache=options.ccache)
     named = name_suite(run, "make-check", [label_of(entry.path)], build_choices(run.settings))
     name = named.text
-    printed: list[Case] = []
+    make_logs: list[Path] = []  # empty unless make has ended by itself
 
     def review(log: Path, verdict: Verdict) -> Verdict:
         recorded = [word for path in tree.rglob("*.trs") for word in _results_in(path)]
-        printed.extend([] if recorded else _serial_cases(log))
+        make_logs.append(log)
+        printed = () if recorded else _serial_cases(log, LogDiagnostics())
         has_pass = "PASS" in recorded or any(one.outcome is Outcome.PASSED for one in printed)
         if verdict.outcome is Outcome.PASSED and not has_pass and not allow_empty:
             return Verdict(Outcome.ERROR, _NONE_PASSED)
         return verdict
 
     make = Side("make", Command(["make", "-k", f"-j{jobs}", "check"], env, tree))
-    test = Test("make check", [make], options.timeout, review=review)
+    test = Test("make check", [make], options.timeout, review=review, scan_output=False)
     if run.dry_run:
         run.console.say(f"{preview(test)}  # in {tree}")
         return
@@ -63,36 +70,87 @@ def run_make_check(run: Run, *, allow_empty: bool) -> None:
         try:
             recorder.run_tests([test], lambda _: run.reproduce(), jobs=1)
         finally:
-            names = UniqueNames()
-            for case in (*_parallel_cases(run, tree, recorder.logs), *printed):
+            names, accepted = UniqueNames(), recorder.accepted_diagnostics
+            in_own_logs: set[int] = set()
+            cases = list(_parallel_cases(run, tree, recorder.logs, accepted, in_own_logs))
+            for log in make_logs:
+                cases += _from_make(log, cases, accepted, in_own_logs)
+            for case in cases:
                 case.name, case.reproduce = names.of(case.name), run.reproduce() * case.outcome.bad
                 recorder.add(case, one_of_many=True)
+        if not make_logs and recorder.wants(test.name):
+            recorder.add(Case(WHOLE_SUITE, Outcome.ERROR, _NOT_TO_ITS_END, time.time()))
 
 
 def _results_in(record: Path) -> list[str]:
     return _RECORDED.findall(record.read_text("utf-8", "replace"))
 
 
-def _parallel_cases(run: Run, tree: Path, logs: Path) -> Iterator[Case]:
-    """The usual harness leaves a .trs and a .log for each test. One of TAP has several results."""
+def _parallel_cases(
+    run: Run, tree: Path, logs: Path, accepted: Sequence[AcceptedDiagnostic], seen: set[int]
+) -> Iterator[Case]:
+    """The usual harness leaves a .trs and a .log for each test. One of TAP has several results.
+
+    The identities of the diagnostics in those logs go to `seen`.
+    """
     for record in sorted(tree.rglob("*.trs")):
         name, log = str(record.relative_to(tree).with_suffix("")), record.with_suffix(".log")
         results, kept = _results_in(record), logs / f"{file_name(name)}.log"
         if log.is_file():
             blot_out(Path(shutil.copyfile(log, kept)), run.supervisor.secrets)
+        found = scan_file(kept, accepted) if kept.exists() else []
+        seen.update(one.identity for one in found)
         for number, word in enumerate(results, 1):
             case = _case(f"{name} {number}" if len(results) > 1 else name, word)
+            counted = _counted(found, word) if len(results) == 1 else []
             if kept.exists():
-                shown = excerpt(kept) if case.outcome.bad else ""
+                shown = excerpt(kept) if case.outcome.bad or counted else ""
                 case.outputs = [Output("test", "", "", str(kept.relative_to(run.out.path)), shown)]
+            charge(case, counted)
             yield case
+        if len(results) != 1:  # the log does not tell which of the results a report belongs to
+            yield from suite_cases(_counted(found, ""), f"{WHOLE_SUITE} {name}:")
 
 
-def _serial_cases(log: Path) -> Iterator[Case]:
-    """The older harness only prints its results."""
+def _counted(found: Sequence[Diagnostic], word: str) -> list[Diagnostic]:
+    """XFAIL excuses what a known failure does, which is all but a leak."""
+    kinds = {Kind.LEAK} if word == "XFAIL" else IN_ANY_TEST
+    return [one for one in found if one.kind in kinds]
+
+
+def _from_make(
+    log: Path, recorded: Sequence[Case], accepted: Sequence[AcceptedDiagnostic], seen: set[int]
+) -> list[Case]:
+    """The results that make only printed, and the failures in its output that are no test's."""
+    diagnostics = LogDiagnostics(accepted)
+    for text in text_of(log):
+        diagnostics.add(text)
+    printed = [] if recorded else list(_serial_cases(log, diagnostics))
+    outcomes = [case.outcome for case in (*recorded, *printed)]
+    failed = diagnostics.failed_by_format["automake"] = sum(one.bad for one in outcomes)
+    # The harness's shell says here that a test has crashed, and VERBOSE=1 repeats tests' logs.
+    has_own_crashes = any(case.outcome is not Outcome.PASSED for case in recorded)
+    outside = [
+        one
+        for one in Leftovers(diagnostics, ["automake"], False, failed, None).unexplained()
+        if one.identity not in seen and not (has_own_crashes and one.kind is Kind.CRASH)
+    ]
+    return [*printed, *suite_cases(outside)]
+
+
+def _serial_cases(log: Path, diagnostics: LogDiagnostics) -> Iterator[Case]:
+    """The older harness only prints its results, each after the output of its test."""
+    output = Capture()
     with log.open(encoding="utf-8", errors="replace") as lines:
-        for found in filter(None, map(_PRINTED.match, lines)):
-            yield _case(found[2], found[1])
+        for line in lines:
+            if not (found := _PRINTED.match(line)):
+                output.add_line(printable(line.rstrip("\n")))
+                continue
+            case = _case(found[2], found[1])
+            if diagnostics.has_reports:
+                charge(case, _counted(diagnostics.claim(output.text, IN_A_PROGRAM), found[1]))
+            output = Capture()
+            yield case
 
 
 def _case(name: str, word: str) -> Case:

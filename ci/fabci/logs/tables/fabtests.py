@@ -85,6 +85,7 @@ def measurements_in(output: str) -> list[Measurement]:
 
 
 class _Reader(TableReader):
+    has_last_line = False
     _row: re.Pattern[str] | None = None
 
     def feed(self, line: str) -> Iterator[Case]:

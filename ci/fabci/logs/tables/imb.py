@@ -34,6 +34,9 @@ _NAMED = {
 
 
 class _Reader(TableReader):
+    has_last_line = False
+    """Until a banner promises one."""
+
     def __init__(self, cursor: Cursor) -> None:
         super().__init__(cursor)
         self._has_banner = False
@@ -59,6 +62,7 @@ class _Reader(TableReader):
         if re.match(_BANNER, line):
             yield from self.finish()
             self._has_banner = "MT part" not in line  # which prints no last line
+            self.has_last_line = self._has_banner
         elif title := re.match(_TITLE, line):
             self._title, self._group, self._mode = title[1], "", ""
             yield from self.begin(Table(self._name))
@@ -73,7 +77,7 @@ class _Reader(TableReader):
         elif refused := _REFUSED.match(line):
             yield Case(f"IMB {refused[1]}", Outcome.SKIPPED, refused[2])
         elif "All processes entering MPI_Finalize" in line:
-            self._has_banner, self.is_over = False, True
+            self._has_banner, self.is_over, self.has_last_line = False, True, True
 
     def finish(self) -> Iterator[Case]:
         if self._has_banner:

@@ -26,6 +26,8 @@ _START_UP = re.compile(r"nprocs: \d+, min: (\d+) ms, max: (\d+) ms, avg: (\d+) m
 
 
 class _Reader(TableReader):
+    has_last_line = False
+
     def __init__(self, cursor: Cursor) -> None:
         super().__init__(cursor)
         self._title = ""

@@ -30,6 +30,8 @@ _TYPICAL = re.compile(r"typical|50(?:\.0)?(?:%ile|_percentile)")
 
 
 class _Reader(TableReader):
+    has_last_line = False
+
     def __init__(self, cursor: Cursor) -> None:
         super().__init__(cursor)
         self._test, self._time = "", "latency"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fabci.logs.capture import Capture
 from fabci.logs.cursor import Cursor, line_starting
 from fabci.logs.section import Elsewhere, Format
-from fabci.logs.unread import LAUNCHER_FAILURE
+from fabci.logs.tables.ending import CLOSE, OtherOutput
 from fabci.model.results import Better, Case, Measurement, Outcome, Output
 
 MOST_MEASUREMENTS = 10_000
@@ -17,13 +17,6 @@ MOST_MEASUREMENTS = 10_000
 _MOST_PROBLEMS = 3
 _NOT_EMPTY = line_starting(r"(.+)")
 _NUMBER = re.compile(r"-?(?:\d{1,30}(?:\.\d{1,30})?(?:e[+-]?\d{1,3})?|nan|inf)|N/A")
-_DIED = re.compile(rf"{LAUNCHER_FAILURE}|Segmentation fault")
-# Cleaning up kills processes too, so these count only close to the table.
-_ENDED = re.compile(
-    r"^(?:.{0,200}: line \d+: +\d+ )?(?:Killed|Terminated|Aborted)(?: *$|  | \(core|: \d)"
-    r"|Assertion .{0,300} failed|Forwarding signal \d+ to job"
-)
-_CLOSE = 3
 _TYPE = re.compile(r"(?:b?float|half|double|u?int)\d*$")
 
 
@@ -63,6 +56,7 @@ class Table:
         self.gap = 0
         """Lines since the last row."""
         self.output = Capture()
+        self.other_output = OtherOutput()
         self._measurements: list[Measurement] = []
         self._problems: list[str] = []
         self._size = -1
@@ -150,11 +144,14 @@ class Table:
         ):
             return False
         is_alike = any(_TYPE.match(word) or re.match(r"\d+\.\d+$", word) for word in words[1:3])
-        return not self.gap or words[0] == doubled or (is_alike and self.gap <= _CLOSE)
+        return not self.gap or words[0] == doubled or (is_alike and self.gap <= CLOSE)
 
 
 class TableReader(abc.ABC):
     """Takes a tool's lines, and whatever else stands between them, until another tool's begin."""
+
+    has_last_line = True
+    """The tool marks the end of its tables, and the reader fails a table without that mark."""
 
     def __init__(self, cursor: Cursor) -> None:
         self._cursor = cursor
@@ -173,7 +170,11 @@ class TableReader(abc.ABC):
     def begin(self, table: Table | None) -> list[Case]:
         """Returns the case of the table before."""
         ended, self.table = self.table, table
-        return [ended.case(self._cursor.log)] if ended else []
+        if not ended:
+            return []
+        case = ended.case(self._cursor.log)
+        ended.other_output.judge(case, self._cursor.diagnostics, has_last_line=self.has_last_line)
+        return [case]
 
     def cases(self, elsewhere: Elsewhere) -> Iterator[Case]:
         cursor, after = self._cursor, Capture()
@@ -190,12 +191,11 @@ class TableReader(abc.ABC):
                 continue
             if self.table is not table:
                 after = Capture()
-            is_close = self.table.gap <= _CLOSE
+            if self.ends_in_a_row:
+                self.table.other_output.note_row()
+            else:
+                self.table.other_output.add(line, self.table.gap)
             self.table.gap = 0 if self.ends_in_a_row or not self.table.rows else self.table.gap + 1
-            if not self.ends_in_a_row and (
-                _DIED.search(line) or (is_close and _ENDED.search(line))
-            ):
-                self.table.fail(f"the benchmark died: {line}")
             # What follows the last row belongs to the table only if it tells what went wrong.
             after.add_line(line)
             if self.ends_in_a_row or self.table.has_problems or not self.table.rows:
@@ -214,4 +214,6 @@ def table_format(
     def read(cursor: Cursor, elsewhere: Elsewhere) -> Iterator[Case]:
         return reader(cursor).cases(elsewhere)
 
-    return Format(name, hints, start, read, failure=failure, is_table=True)
+    return Format(
+        name, hints, start, read, failure=failure, is_table=True, charges_diagnostics=True
+    )

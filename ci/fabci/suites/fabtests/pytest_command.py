@@ -114,6 +114,7 @@ class PytestCommand:
         """`path` leads to the program to call as ssh."""
         workers = _workers(self.maker.options)
         flags = ["-p", "xdist.plugin"] if workers > 1 else []
+        flags += ["-o", "junit_logging=out-err"]  # a test that passes may print a diagnostic too
         flags += ["--exitfirst"] if self.fail_fast else []
         return self._command(directory, workers, flags, {"PATH": path})
 

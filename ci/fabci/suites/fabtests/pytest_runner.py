@@ -13,11 +13,13 @@ from pathlib import Path
 from fabci.execution.family import GRACE
 from fabci.execution.relay import Terms, relay
 from fabci.execution.supervisor import Process
+from fabci.logs.attribution import suite_cases
 from fabci.logs.cases import Expectations, LogReading
+from fabci.logs.diagnostics import IN_A_PROGRAM, scan_file
 from fabci.model.commands import CLIENT, SERVER, Command, Exit
 from fabci.model.errors import FabciError, HostError, Interrupted, UsageError
 from fabci.model.providers import Provider
-from fabci.model.results import WHOLE_SUITE, Case, Outcome
+from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 from fabci.plan.shards import Shard
 from fabci.readers.text import excerpt
 from fabci.run import Recorder, Run
@@ -36,6 +38,15 @@ _LONGEST_OWN_LIMIT = 1800.0
 """Some tests set a time limit of their own."""
 _ATTEMPTS = 4
 """It makes up to three at a test, with long pauses between them."""
+
+
+def _only_on_the_console(
+    log: Path, readings: Sequence[LogReading], recorder: Recorder
+) -> Iterator[Case]:
+    """The reports that pytest's JUnit does not hold, such as one from pytest's own end."""
+    found = scan_file(log, recorder.accepted_diagnostics, IN_A_PROGRAM) if log.exists() else []
+    new = (one for one in found if not any(r.diagnostics.has_seen(one) for r in readings))
+    return suite_cases(new, f"{WHOLE_SUITE} {_NAME}:")
 
 
 @dataclass
@@ -88,7 +99,11 @@ class PytestSuite:
                 reports = [scratch / REPORT]
             elif not self._trouble:
                 self._trouble = FabciError(f"{_NAME} wrote no JUnit ({ended})\n{excerpt(log)}")
-            cases = [case for report in reports for case in self._read(report, recorder, ended)]
+            readings = [self._reading(report, recorder, ended) for report in reports]
+            cases = [case for reading in readings for case in reading.cases()]
+        for case in (case for case in cases if case.outcome is Outcome.PASSED):
+            case.outputs = [Output(one.role, log=one.log) for one in case.outputs]
+        cases += _only_on_the_console(log, readings, recorder)
         self._record(recorder, cases, wanted, reproduce)
 
     def _ends(self) -> Ends:
@@ -176,14 +191,15 @@ class PytestSuite:
             lambda: process.exit or signals.repeated or (is_written() and not in_serial_part), GRACE
         )
 
-    def _read(self, report: Path, recorder: Recorder, ended: Exit | None) -> list[Case]:
+    def _reading(self, report: Path, recorder: Recorder, ended: Exit | None) -> LogReading:
         copy = recorder.logs / report.name
-        status = None if not ended else ended.status if ended.status >= 0 else 128 - ended.status
+        status = ended.shell_status if ended else None
         expect = Expectations("junit", marker="", status=status, allow_empty=True)
         reading = LogReading(copy, str(copy.relative_to(self.run.out.path)), expect)
         with report.open("rb") as raw:
             reading.trouble = keep_copy(self.run, raw, copy)
-        return list(reading.cases())
+        reading.accepted = recorder.accepted_diagnostics
+        return reading
 
     def _record(
         self,

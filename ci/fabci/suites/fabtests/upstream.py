@@ -89,9 +89,12 @@ class Script:
         with log.open("rb") as raw:
             log.unlink()
             keep_copy(run, raw, log)
-        status = ended.status % 256 if ended and not ended.stopped else None
+        status = ended.shell_status if ended and not ended.stopped else None
         expect = Expectations("fabtests", status=status, allow_empty=True)
         reading = LogReading(log, str(log.relative_to(run.out.path)), expect)
+        our_names = {self._printed(test.name): test.name for test in self.selection.tests}
+        reading.accepted = recorder.accepted_diagnostics
+        reading.test_name = lambda printed: our_names.get(printed, printed)
         cases = list(self._named_as_ours(reading.cases()))
         for case in cases:
             case.reproduce = reproduce(case.name) if case.outcome.bad else ""
@@ -104,6 +107,7 @@ class Script:
     def _check_complete(self, cases: Sequence[Case]) -> None:
         """By number, since another version may print a test in a way that is not recognised."""
         tests, names = self.selection.tests, {case.name for case in cases}
+        cases = [case for case in cases if not case.name.startswith(WHOLE_SUITE)]
         if len(cases) < len(tests) and WHOLE_SUITE not in names:
             lost = next(test.name for test in tests if test.name not in names)
             raise FabciError(

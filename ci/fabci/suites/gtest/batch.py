@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import re
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -11,22 +10,19 @@ from pathlib import Path
 from fabci.execution.backtraces import discard_cores, sparing_files
 from fabci.execution.host import Host, Running
 from fabci.execution.signals import POLL
+from fabci.logs.attribution import REPORT, LogDiagnostics, suite_cases
 from fabci.logs.cursor import Cursor
 from fabci.logs.decoding import BLOCK, clean_text
+from fabci.logs.diagnostics import IN_A_PROGRAM, Diagnostic
 from fabci.logs.gtest import GtestOutput
 from fabci.model.commands import Exit
 from fabci.model.errors import HostError
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
+from fabci.model.settings import AcceptedDiagnostic
 from fabci.readers.text import excerpt
 from fabci.run import Run
 from fabci.suites.gtest.program import Program
 
-_VALGRIND_ERROR = re.compile(r"==\d+== (\S.*)\n==\d+== +at 0x")
-_VALGRIND_SUMMARY = re.compile(r"==\d+== ERROR SUMMARY: [1-9]")
-_LAST_MARK = re.compile(
-    r".*\[(?:-{10}\] \d+ tests? from (\S+?)(?:, where .*?)?(?:\n|$)|[ A-Z-]{10}\])", re.S
-)
-_TEAR_DOWN = "[----------] Global test environment tear-down"
 _TO_DUMP = 30.0
 """Seconds that a hung process gets to write its core file."""
 
@@ -40,6 +36,7 @@ class Batch:
         names: Sequence[str],
         log: Path,
         record: Callable[[Case], bool],
+        accepted: Sequence[AcceptedDiagnostic] = (),
     ) -> None:
         """`record` takes each case, and says whether to go on."""
         self._run, self._program, self._log, self._record = run, program, log, record
@@ -51,7 +48,8 @@ class Batch:
         self._board = contextlib.ExitStack()
         self._hung = False
         self._stack = ""
-        self._any_failed = self._valgrind_blamed = False
+        self._diagnostics = LogDiagnostics(accepted)
+        self._any_failed = False
 
     def run(self) -> list[str]:
         """Returns the tests that it did not get to. Raises HostError if its host is lost."""
@@ -75,10 +73,10 @@ class Batch:
             self._log.with_suffix(".sh").write_text(script, errors="surrogateescape")
             with self._board, host.start(command, self._log) as process:
                 process.await_start()
-                blocks = self._output(process)
-                cursor = Cursor(clean_text(blocks, run.supervisor.secrets))
-                output = GtestOutput(cursor, self._begins)
-                unsettled = self._follow(output, blocks)
+                text = clean_text(self._output(process), run.supervisor.secrets)
+                text = self._diagnostics.watch(text)
+                output = GtestOutput(Cursor(text, diagnostics=self._diagnostics), self._begins)
+                unsettled = self._follow(output, text)
             if unsettled is not None:
                 assert process.exit
                 if process.exit.status:
@@ -89,7 +87,7 @@ class Batch:
                 self._settle(output, unsettled, process.exit)
             discard_cores(process.pid, cwd, began)
 
-    def _follow(self, output: GtestOutput, blocks: Iterator[bytes]) -> list[Case] | None:
+    def _follow(self, output: GtestOutput, text: Iterator[str]) -> list[Case] | None:
         """Records results as they come. Returns the cases that the process's end must explain."""
         unsettled = []
         for case in output.cases():
@@ -99,7 +97,7 @@ class Batch:
                 self._waiting |= dict.fromkeys(self._starts)
                 return None
         self._since = time.monotonic()
-        for _ in blocks:
+        for _ in text:
             pass
         return unsettled
 
@@ -140,12 +138,8 @@ class Batch:
         host.check()
 
     def _report(self, case: Case, status: str = "") -> bool:
-        text = case.outputs[0].excerpt if case.outputs else ""
+        text = next((one.excerpt for one in case.outputs if one.role != REPORT), "")
         self._any_failed |= case.outcome is Outcome.FAILED
-        if error := self._program.is_under_valgrind and _VALGRIND_ERROR.search(text):
-            self._valgrind_blamed = True
-            if not case.outcome.bad:
-                case.outcome, case.reason = Outcome.FAILED, f"valgrind: {error[1]}"
         seen = self._starts.pop(case.name, time.time())
         case.started = max(self._previous_end, min(seen, time.time() - case.duration))
         self._previous_end = case.started + case.duration
@@ -155,51 +149,75 @@ class Batch:
             output.excerpt, output.backtrace = text, self._stack if status else ""
         if case.outcome.bad and case.name in self._names:
             output.command = str(self._program.running([case.name]))
-        case.outputs = [output]
+        case.outputs = [output, *(one for one in case.outputs if one.role == REPORT)]
         return self._record(case)
 
     def _settle(self, output: GtestOutput, unsettled: list[Case], ended: Exit) -> None:
+        """Charge the process's end to a test if it can be, and record all else as the suite's."""
         what = (
             f"timed out after {self._program.timeout:g} s" if self._hung else f"ended with {ended}"
         )
-        for case in (case for case in unsettled if case.name in self._starts):
-            crash = output.crash and f": {output.crash}"
-            case.reason = f"{what}{crash}" if self._hung else f"crashed: the process {what}{crash}"
-            case.outcome = Outcome.FAILED if self._hung and not crash else Outcome.ERROR
-            case.duration = round(
-                min(time.time() - self._starts[case.name], self._program.timeout), 3
-            )
-            self._report(case, str(ended))
-            return
-        tail, cut_short = excerpt(self._log), output.is_cut_short
-        in_set_up = cut_short and (found := _LAST_MARK.match(tail)) and found[1]
-        victims = [name for name in self._waiting if name.startswith(f"{in_set_up}.")]
-        if victims:
-            reason = f"the process {what} while setting up {in_set_up}"
-        elif len(self._waiting) == len(self._names):  # to try again would end the same way
-            victims = list(self._waiting)
-            reason = f"the process {what} before any test" if cut_short else "listed, but never run"
-        elif reason := self._after_the_tests(what, ended, unsettled, tail):
-            last = [name for name in self._names if name not in self._waiting]
-            victims = [f"{WHOLE_SUITE} {self._log.stem}"]
-            reason += f" (its {len(last)} tests: {', '.join(last[:3])}{', ...' * (len(last) > 3)})"
+        is_charged = self._charge_last_test(output, unsettled, what, ended)
+        is_charged = is_charged or self._charge_waiting_tests(output, what, ended)
+        reports = [one for one in self._diagnostics.outside_tests() if one.kind in IN_A_PROGRAM]
+        problems = list(output.failures_outside_tests)
+        if not is_charged and self._has_ended_badly(output, unsettled, ended):
+            problems.append(f"the process {what} outside any test")
+        elif not is_charged:
+            problems += [case.reason for case in unsettled if case.reason not in problems]
+        self._report_for_the_suite(problems, reports, ended)
+
+    def _charge_last_test(
+        self, output: GtestOutput, unsettled: list[Case], what: str, ended: Exit
+    ) -> bool:
+        """True if the process ended in a test."""
+        if not (case := next((case for case in unsettled if case.name in self._starts), None)):
+            return False
+        crash = output.crash and f": {output.crash}"
+        case.reason = f"{what}{crash}" if self._hung else f"crashed: the process {what}{crash}"
+        case.reason += output.reports and f"; {output.reports}"
+        case.outcome = Outcome.FAILED if self._hung and not crash else Outcome.ERROR
+        case.duration = round(min(time.time() - self._starts[case.name], self._program.timeout), 3)
+        self._report(case, str(ended))
+        return True
+
+    def _charge_waiting_tests(self, output: GtestOutput, what: str, ended: Exit) -> bool:
+        """True if it ended before some tests, which another process would not get to either."""
+        in_set_up = output.suite_in_set_up
+        victims = [name for name in self._waiting if in_set_up and name.startswith(f"{in_set_up}.")]
+        reason = f"the process {what} while setting up {in_set_up}"
+        if not victims and len(self._waiting) == len(self._names):
+            victims, reason = list(self._waiting), "listed, but never run"
+            if output.is_cut_short:
+                reason = f"the process {what} before any test"
         for number, name in enumerate(victims):
-            self._waiting.pop(name, None)
-            outputs = [] if number else [Output("test", excerpt=tail)]
+            del self._waiting[name]
+            outputs = [] if number else [Output("test", excerpt=excerpt(self._log))]
             self._report(
                 Case(name, Outcome.ERROR, reason, outputs=outputs), "" if number else str(ended)
             )
+        return bool(victims)
 
-    def _after_the_tests(self, what: str, ended: Exit, unsettled: list[Case], tail: str) -> str:
-        """What is wrong with a process in which every test that started has a result."""
-        # A test's own failure, which may be a known one, must not hide these behind its exit 1.
-        ending = tail.partition(_TEAR_DOWN)[2]
-        is_unclaimed = _VALGRIND_SUMMARY.search(tail) and not self._valgrind_blamed
-        if is_unclaimed or _VALGRIND_ERROR.search(ending):
-            return "valgrind found errors outside any test, such as leaks"
-        if ended.status == 1 and re.search(r": Failure$", ending, re.MULTILINE):
-            return "the global test environment failed in its tear-down"
-        is_explained = ended.status == 1 and (self._any_failed or self._valgrind_blamed)
-        if self._hung or (ended.status and not is_explained):
-            return f"the process {what} outside any test"
-        return "; ".join(case.reason for case in unsettled)
+    def _has_ended_badly(self, output: GtestOutput, unsettled: list[Case], ended: Exit) -> bool:
+        """Whether its exit needs more explanation than googletest's failures and the reports."""
+        if self._hung or not ended.status:
+            return self._hung
+        if output.is_cut_short:
+            return True
+        is_googletests = ended.status == 1 and (self._any_failed or bool(unsettled))
+        return not is_googletests and not self._diagnostics.explains_exit(ended.status)
+
+    def _report_for_the_suite(
+        self, problems: Sequence[str], reports: Sequence[Diagnostic], ended: Exit
+    ) -> None:
+        """These are cases of their own, so that no test's known failure or retry covers them."""
+        name = f"{WHOLE_SUITE} {self._log.stem}"
+        cases = [Case(name, Outcome.ERROR, "; ".join(problems))] if problems else []
+        cases += suite_cases(reports, name)
+        ran = [one for one in self._names if one not in self._waiting] if cases else []
+        for case in cases:
+            if case.outcome.bad and ran:
+                case.reason += f" (its {len(ran)} tests: {', '.join(ran[:3])}"
+                case.reason += ", ...)" if len(ran) > 3 else ")"
+            case.outputs.append(Output("test", excerpt=excerpt(self._log)))
+            self._report(case, str(ended))

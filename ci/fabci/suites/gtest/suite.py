@@ -221,6 +221,8 @@ class _Execution:
 
         def record(case: Case) -> bool:
             nonlocal has_failed
+            if case.name.startswith(WHOLE_SUITE):
+                return self._record(case)
             if has_failed and case.outcome is Outcome.SKIPPED:
                 doubtful.append(case)
                 return True
@@ -230,7 +232,15 @@ class _Execution:
             return self._record(case)
 
         log = self._recorder.logs / f"batch-{next(self._serial)}.log"
-        left = Batch(self._run, host, self._suite.program, names, log, record).run()
+        left = Batch(
+            self._run,
+            host,
+            self._suite.program,
+            names,
+            log,
+            record,
+            self._recorder.accepted_diagnostics,
+        ).run()
         return [*(case.name for case in doubtful), *left]
 
     def _record(self, case: Case) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fabci.logs.cases import FORMATS
+from fabci.logs.diagnostics import Kind, scan_text
 from fabci.logs.tables.own import figures_of, tables_of
 from fabci.model.commands import Verdict
 from fabci.model.errors import HostError
@@ -13,16 +14,11 @@ from fabci.model.results import Case, Measurement, Outcome
 from fabci.readers.text import printable
 from fabci.suites.mpi.proof import TESTIMONY, Proof
 
-_NO_NODES = re.compile(
-    r"^(?:srun: error: (?:Unable to (?:allocate|create step|confirm)|Node failure|Task launch)"
-    r"|.* CANCELLED AT .* DUE TO NODE FAILURE).*",
-    re.MULTILINE,
-)
-
 
 def _blame_the_cluster(output: str) -> None:
-    if found := _NO_NODES.search(output):
-        raise HostError(found[0])
+    for report in scan_text(output, kinds={Kind.LAUNCHER}):
+        if report.family.blames_the_cluster:
+            raise HostError(report.text)
 
 
 @dataclass(frozen=True)

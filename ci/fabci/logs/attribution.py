@@ -1,0 +1,184 @@
+"""Charges each diagnostic to the test that printed it, and keeps those that no test did.
+
+The whole log is scanned apart from its readers, so that no layout can hide a report. Tests then
+claim the reports in their own output. What is left over was printed outside any test.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+
+from fabci.logs.diagnostics import (
+    IN_A_LOG,
+    IN_ANY_TEST,
+    MOST_REPORTS,
+    Diagnostic,
+    Kind,
+    Scanner,
+    is_for_test,
+    scan_text,
+)
+from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
+from fabci.model.settings import AcceptedDiagnostic
+
+REPORT = "report"
+"""The role of an output that shows a report which the case's other excerpts lack."""
+_MOST_REMARKS = 3
+
+
+def charge(case: Case, found: Iterable[Diagnostic], test: str | None = None, lead: str = "") -> str:
+    """Fail a case for the reports that are not accepted, and remark on those that are.
+
+    `test` is the name that the settings know it by, if that differs. `lead` goes before the
+    reports, as in "server: ". Returns what the reason says of the reports that fail it.
+    """
+    standing, remarks = [], []
+    for diagnostic in found:
+        if entry := diagnostic.acceptance(test or case.name):
+            remarks.append(remark(diagnostic.reason, entry))
+        else:
+            standing.append(diagnostic)
+    reason = f"{lead}: " * bool(lead) + describe(standing) if standing else ""
+    if standing:
+        earlier = case.reason if case.outcome.bad else ""
+        case.reason = earlier if reason in earlier else _joined(earlier, reason)
+        case.outcome = case.outcome if case.outcome.bad else Outcome.FAILED
+        case.leaked |= any(one.kind is Kind.LEAK for one in standing)
+        if not any(standing[0].text[:40] in output.excerpt for output in case.outputs):
+            case.outputs = [*case.outputs, Output(REPORT, excerpt=standing[0].report)]
+    case.reason = _joined(case.reason, *list(dict.fromkeys(remarks))[:_MOST_REMARKS])
+    return reason
+
+
+def describe(found: Sequence[Diagnostic]) -> str:
+    """The first report, and the first leak as well, since a known failure does not excuse that."""
+    shown = [found[0], *[one for one in found if one.kind is Kind.LEAK][:1]]
+    reasons = list(dict.fromkeys(one.reason for one in shown))
+    more = sum(one.times for one in found) - len(reasons)
+    return _joined(*reasons) + (f" (and {more} more)" if more > 0 else "")
+
+
+def remark(text: str, entry: AcceptedDiagnostic) -> str:
+    """The report is in quotes, so that a log of fabci's own output does not seem to hold it."""
+    return f"accepted: {entry.reason} (`{text}`)"
+
+
+def suite_cases(found: Iterable[Diagnostic], name: str = WHOLE_SUITE) -> Iterator[Case]:
+    """A case for each tool's reports of one kind that were printed outside any test.
+
+    Where all of them are accepted it is a skip, so that it is shown and counts as no pass.
+    """
+    groups: dict[str, list[Diagnostic]] = {}
+    for one in found:
+        groups.setdefault(one.family.tool + " leaks" * (one.kind is Kind.LEAK), []).append(one)
+    for tool, group in groups.items():
+        case = Case(f"{name} {tool}", Outcome.FAILED, "outside any test")
+        if standing := [one for one in group if not one.acceptance(None)]:
+            what = "leaks outside any test" if standing[0].kind is Kind.LEAK else case.reason
+            case.reason = f"{what}: {describe(standing)}"
+            case.outputs = [Output(REPORT, excerpt=standing[0].report)]
+        else:
+            remarks = (remark(one.reason, e) for one in group if (e := one.acceptance(None)))
+            case.outcome = Outcome.SKIPPED
+            case.reason = _joined(*list(dict.fromkeys(remarks))[:_MOST_REMARKS])
+        yield case
+
+
+class LogDiagnostics:
+    """The reports of one log that holds the output of many tests."""
+
+    def __init__(
+        self,
+        accepted: Sequence[AcceptedDiagnostic] = (),
+        *,
+        has_ended_well: bool = True,
+        test_name: Callable[[str], str] = str,
+    ) -> None:
+        """`test_name` turns the name that the log gives a test into the one of the settings."""
+        self._accepted, self._test_name = accepted, test_name
+        self.has_ended_well = has_ended_well
+        """An exit code or a success marker says so, or will be checked, apart from the log."""
+        self._scanner = Scanner(accepted)
+        self._claimed: Counter[int] = Counter()
+        self._claimed_overflow = 0
+        self.failed_by_format: Counter[str] = Counter()
+        """How many failed tests each reader took. Counted only while the log has reports."""
+
+    @property
+    def has_reports(self) -> bool:
+        """False for a clean log, whose tests therefore need no scan of their own."""
+        return self._scanner.has_reports
+
+    def add(self, piece: str) -> None:
+        """Scan the next piece of the log. It must come here before it goes to a reader."""
+        self._scanner.add(piece)
+
+    def watch(self, pieces: Iterable[str]) -> Iterator[str]:
+        for piece in pieces:
+            self.add(piece)
+            yield piece
+
+    def claim(self, output: str, kinds: Collection[Kind]) -> list[Diagnostic]:
+        """The reports of these kinds in one test's output, which are from now on that test's."""
+        found = [one for one in scan_text(output, self._accepted) if one.kind in kinds]
+        for one in found:
+            if one.identity in self._scanner.found or len(self._scanner.found) < MOST_REPORTS:
+                self._claimed[one.identity] += one.times
+            elif not one.acceptance(None):
+                self._claimed_overflow += one.times
+        return found
+
+    def charge_test(self, case: Case, output: str) -> str:
+        """For a test with a verdict of its own, which may have provoked a crash or an error."""
+        found = self.claim(output, IN_A_LOG - {Kind.CI}) if output else []
+        return self.charge(case, [one for one in found if one.kind in IN_ANY_TEST])
+
+    def follow(self, format_name: str, cases: Iterable[Case], *, charges: bool) -> Iterator[Case]:
+        """Count a reader's failures. With `charges`, charge each case for its excerpts' reports."""
+        for case in cases:
+            if charges and case.outputs and not case.name.startswith(WHOLE_SUITE):
+                self.charge_test(case, "\n".join(output.excerpt for output in case.outputs))
+            if case.outcome.bad:
+                self.failed_by_format[format_name] += 1
+            yield case
+
+    def charge(self, case: Case, found: Sequence[Diagnostic], lead: str = "") -> str:
+        return charge(case, found, self._test_name(case.name), lead) if found else ""
+
+    def find(self, text: str, kinds: Collection[Kind]) -> list[Diagnostic]:
+        """For the kinds that count only in some places, and are not looked for in the whole log."""
+        return scan_text(text, self._accepted, kinds) if text else []
+
+    def acceptance(self, line: str, test: str | None) -> AcceptedDiagnostic | None:
+        """The entry that accepts a line which a reader objects to."""
+        name = test and self._test_name(test)
+        entries = (entry for entry in self._accepted if is_for_test(entry, name))
+        return next((entry for entry in entries if re.search(entry.pattern, line)), None)
+
+    def reports(self) -> list[Diagnostic]:
+        """All of them, once the whole log has been added."""
+        return self._scanner.finish()
+
+    def outside_tests(self) -> list[Diagnostic]:
+        """Those that no test has claimed."""
+        return [
+            one
+            for one in self.reports()
+            if one.times
+            > (
+                self._claimed_overflow
+                if one is self._scanner.overflow
+                else self._claimed[one.identity]
+            )
+        ]
+
+    def has_seen(self, diagnostic: Diagnostic) -> bool:
+        return diagnostic.identity in self._claimed or diagnostic.identity in self._scanner.found
+
+    def explains_exit(self, status: int) -> bool:
+        """True if a sanitizer or valgrind has reported, and exits with this code when it has."""
+        return any(status in one.family.exit_codes for one in self.reports())
+
+
+def _joined(*parts: str) -> str:
+    return "; ".join(filter(None, parts))

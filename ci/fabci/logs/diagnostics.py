@@ -1,0 +1,419 @@
+"""Finds what sanitizers, valgrind, launchers and other tools print when something has gone wrong.
+
+This is the one detector for live runs and converted logs. Its patterns are in diagnostics.toml.
+"""
+
+import enum
+import functools
+import html
+import re
+import sys
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import msgspec
+
+from fabci.logs import prefixes
+from fabci.logs.decoding import BLOCK, clean_text
+from fabci.logs.quoting import opens_a_quotation, traced_command
+from fabci.model.secrets import Secrets
+from fabci.model.settings import AcceptedDiagnostic
+from fabci.readers.text import head_and_tail
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+MOST_REPORTS = 2000
+"""Different reports that are remembered of one log. Any more are only counted."""
+_LONGEST_LINE = 16 << 10
+_LONGEST_TEXT = 300
+_MOST_LINES = 400
+"""Of one report."""
+_MOST_OTHER_LINES = 12
+"""Lines in a row that are not known to belong to a report, after which it counts as ended."""
+_XML_TEXT = re.compile(r".*(?:<(?:system-out|system-err|failure|error)\b[^>]*>|<!\[CDATA\[)")
+_NOT_CAPITALS = bytes(set(range(256)) - set(b"ABCDEFGHIJKLMNOPQRSTUVWXYZ!#%*=@_"))
+
+
+class Kind(enum.Enum):
+    """What a report is about, which decides where it counts."""
+
+    LEAK = "leak"
+    CHECKER = "checker"
+    """Any other finding of a sanitizer or of valgrind."""
+    SCHEDULER = "scheduler"
+    """The scheduler ended the job."""
+    LAUNCHER = "launcher"
+    """An MPI launcher says that a rank died."""
+    CRASH = "crash"
+    BUILD = "build"
+    """The verdict of make or ninja."""
+    CI = "ci"
+    """The verdict of a CI server."""
+    RUNNER = "runner"
+    """Another test runner's summary, with failures in it."""
+    LAST_WORDS = "last words"
+    """Good runs print these too. They count next to a table, and explain a missing result."""
+    LIBRARY_ERROR = "library error"
+    """A program may recover from these. They count where they end a benchmark's table."""
+    SCRIPT_ERROR = "script error"
+    """A script may go on after these. They count where they end its trace."""
+
+
+IN_ANY_TEST = frozenset({Kind.LEAK, Kind.CHECKER, Kind.SCHEDULER})
+"""What fails even a test that provokes errors on purpose."""
+IN_A_PROGRAM = IN_ANY_TEST | {Kind.LAUNCHER, Kind.CRASH}
+"""What fails a program that is meant to run to its end."""
+IN_A_LOG = IN_A_PROGRAM | {Kind.BUILD, Kind.CI, Kind.RUNNER}
+"""What fails a whole log, unless something accounts for it."""
+
+
+class Family(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
+    """Some of one tool's messages, as diagnostics.toml describes them."""
+
+    tool: str
+    kind: Kind
+    hints: list[str]
+    """Plain text, of which every line that a pattern matches holds at least one piece."""
+    reports: list[str]
+    """Patterns for the first line of a report. The group `text` is what to show of it, `process`
+    the process that printed it, `status` an exit code and `count` a number of failed tests."""
+    unless: str = ""
+    """A pattern for lines that only look like reports."""
+    heading: str = ""
+    """A line that the tool prints once, and that is part of each of these reports."""
+    body: str = ""
+    """A pattern for the further lines of a report."""
+    end: str = ""
+    """A pattern for its last line. If that comes, all the lines before it are part of it."""
+    totals: list[str] = []
+    """Patterns for lines that sum up `count` reports, or one. Such a line is a report itself only
+    if the log has not shown that many."""
+    withdrawn_by: str = ""
+    """A pattern for a later line which shows that the report is to be ignored."""
+    is_forgiven_by_trace: bool = False
+    """A script that goes on to trace another command has dealt with it."""
+    follows_failed_tests: bool = False
+    """Failed tests are enough to cause it."""
+    may_be_provoked: bool = False
+    """A test that expects to crash causes it."""
+    blames_the_cluster: bool = False
+    exit_codes: list[int] = []
+    """What the tool makes a program exit with, by default, once it has reported."""
+    format: str = ""
+    """The log format whose reader takes the results that it sums up."""
+
+
+class AfterTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Patterns for the lines that may follow a benchmark's table."""
+
+    next_step: list[str]
+    harmless: list[str]
+    routine: list[str]
+    alarming: str
+
+
+class Patterns(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    family: list[Family]
+    after_table: AfterTable
+
+
+@functools.cache
+def patterns() -> Patterns:
+    text = Path(__file__).with_suffix(".toml").read_text(encoding="utf-8")
+    return msgspec.convert(tomllib.loads(text), Patterns)
+
+
+@dataclass
+class Diagnostic:
+    """One report in a log."""
+
+    family: Family
+    text: str
+    """Its first line, without the log's prefix."""
+    report: str = ""
+    """All its lines."""
+    status: int | None = None
+    """The exit code that it names."""
+    failed_tests: int = 1
+    """How many a runner's summary names."""
+    matching: Sequence[AcceptedDiagnostic] = ()
+    """The entries of accepted_diagnostics whose pattern matches it."""
+    times: int = 1
+    """How often the log holds it."""
+
+    @property
+    def kind(self) -> Kind:
+        return self.family.kind
+
+    @property
+    def reason(self) -> str:
+        tool = self.family.tool
+        return self.text if tool.lower() in self.text.lower() else f"{tool}: {self.text}"
+
+    @property
+    def identity(self) -> int:
+        """Equal for the same report in a whole log, even as XML, and in one test's output."""
+        words = re.sub(r"\W", "", html.unescape(self.text.partition("</")[0]))[:100]
+        return hash((self.family.tool, words, *self.matching))
+
+    def acceptance(self, test: str | None) -> AcceptedDiagnostic | None:
+        """The entry that accepts it in this test. None stands for outside any test."""
+        return next((entry for entry in self.matching if is_for_test(entry, test)), None)
+
+
+def is_for_test(entry: AcceptedDiagnostic, test: str | None) -> bool:
+    if entry.test is None:
+        return True
+    return test is not None and (entry.test == test or fnmatchcase(test, entry.test))
+
+
+@dataclass
+class _Reading:
+    """A report whose lines are still being collected, or that may yet be withdrawn."""
+
+    diagnostic: Diagnostic
+    process: str | None
+    lines: list[str]
+    other_lines: list[str] = field(default_factory=list)
+    """Those since the last that is known to be part of it."""
+
+
+class Scanner:
+    """Reads a log once, piece by piece, in bounded memory."""
+
+    def __init__(
+        self, accepted: Sequence[AcceptedDiagnostic] = (), kinds: frozenset[Kind] = IN_A_LOG
+    ) -> None:
+        self._accepted, self._kinds = accepted, kinds
+        self.has_reports = False
+        self.found: dict[int, Diagnostic] = {}
+        """By identity. It is complete only after `finish`."""
+        self.overflow: Diagnostic | None = None
+        """Stands for the reports beyond MOST_REPORTS that not every test would accept."""
+        self._partial_line = ""
+        self._open: _Reading | None = None
+        self._provisional: list[_Reading] = []
+        self._shown: Counter[tuple[str, str | None]] = Counter()
+        self._summed_up: Counter[tuple[str, str | None]] = Counter()
+
+    def add(self, piece: str) -> None:
+        text, at = self._partial_line + piece, 0
+        end = text.rfind("\n") + 1
+        self._partial_line = text[end:][-_LONGEST_LINE:]
+        for start in _lines_with_hints(text, end, self._kinds):
+            self._pass_over(text, at, start)
+            at = text.index("\n", start) + 1
+            self._take(text[max(start, at - _LONGEST_LINE) : at - 1])
+        self._pass_over(text, at, end)
+
+    def finish(self) -> list[Diagnostic]:
+        if self._partial_line:
+            self.add("\n")
+        self._close()
+        for reading in self._provisional:
+            self._keep(reading)
+        self._provisional = []
+        return [*self.found.values(), *filter(None, [self.overflow])]
+
+    def _pass_over(self, text: str, start: int, end: int) -> None:
+        """Lines without a hint can only belong to a report, or withdraw one."""
+        while self._open and start < end:
+            line_end = text.index("\n", start)
+            if not self._continues(text[start:line_end]):
+                break
+            start = line_end + 1
+        if self._provisional and start < end:
+            self._withdraw(text[start:end])
+
+    def _take(self, line: str) -> None:
+        if "<" in line and (markup := _XML_TEXT.match(line)):
+            line = line[markup.end() :]
+        matched = _match(line, self._kinds)
+        if matched and self._is_summed_up(*matched):
+            matched = None
+        if matched or not (self._open and self._continues(line)):
+            self._close()
+        if self._provisional:
+            self._withdraw(line)
+        if matched:
+            self._begin(line, *matched)
+
+    def _is_summed_up(self, family: Family, pattern: str, found: re.Match[str]) -> bool:
+        """True for a total that the reports before it account for."""
+        if pattern not in family.totals:
+            return False
+        groups = found.groupdict()
+        process = groups.get("process")
+        if self._open and (end := self._open.diagnostic.family.end) and re.search(end, found[0]):
+            return True
+        self._summed_up[pattern, process] += int(groups.get("count") or 1)
+        shown = self._shown[family.tool, process]
+        if self._summed_up[pattern, process] <= shown:
+            return True
+        self._summed_up[pattern, process] = shown + 1  # it is about to count as one itself
+        return False
+
+    def _begin(self, line: str, family: Family, _: str, found: re.Match[str]) -> None:
+        groups = found.groupdict()
+        text = " ".join((groups.get("text") or line[found.start() :]).split())[:_LONGEST_TEXT]
+        diagnostic = Diagnostic(family, text, failed_tests=int(groups.get("count") or 1))
+        diagnostic.status = int(groups["status"]) if groups.get("status") else None
+        self.has_reports, process = True, groups.get("process")
+        if len(self._shown) > MOST_REPORTS:  # each process under valgrind has a count of its own
+            self._shown.clear()
+            self._summed_up.clear()
+        self._shown[family.tool, process] += 1
+        self._open = _Reading(diagnostic, process, [*filter(None, [family.heading]), line])
+        if not family.body and not family.end:
+            self._close()
+
+    def _continues(self, line: str) -> bool:
+        """Add a line to the open report, or end the report if the line shows that it is over."""
+        assert self._open
+        reading, family, line = self._open, self._open.diagnostic.family, line[:_LONGEST_LINE]
+        is_last = bool(family.end and re.search(family.end, line))
+        if is_last or (family.body and re.search(family.body, line)):
+            reading.lines += [*reading.other_lines, line]
+            reading.other_lines = []
+            if is_last or len(reading.lines) > _MOST_LINES:
+                self._close()
+            return True
+        if family.end and len(reading.other_lines) < _MOST_OTHER_LINES:
+            reading.other_lines.append(line)
+            return True
+        self._close()
+        return False
+
+    def _close(self) -> None:
+        reading, self._open = self._open, None
+        if not reading:
+            return
+        diagnostic, family = reading.diagnostic, reading.diagnostic.family
+        lines = [diagnostic.reason, diagnostic.text, *reading.lines]
+        diagnostic.matching = [
+            entry for entry in self._accepted if any(re.search(entry.pattern, x) for x in lines)
+        ]
+        diagnostic.report, reading.lines = head_and_tail("\n".join(reading.lines)), []
+        may_be_withdrawn = family.withdrawn_by or family.is_forgiven_by_trace
+        if may_be_withdrawn and len(self._provisional) < MOST_REPORTS:
+            self._provisional.append(reading)
+        else:
+            self._keep(reading)
+
+    def _withdraw(self, text: str) -> None:
+        for family in {reading.diagnostic.family for reading in self._provisional}:
+            later = re.finditer(family.withdrawn_by, text) if family.withdrawn_by else ()
+            processes = {found.groupdict().get("process") for found in later}
+            if family.is_forgiven_by_trace and "+" in text:
+                processes |= {None} if any(map(traced_command, text.split("\n"))) else set()
+            if processes:
+                self._provisional = [
+                    reading
+                    for reading in self._provisional
+                    if reading.diagnostic.family is not family or reading.process not in processes
+                ]
+
+    def _keep(self, reading: _Reading) -> None:
+        diagnostic = reading.diagnostic
+        if known := self.found.get(identity := diagnostic.identity):
+            known.times += 1
+        elif len(self.found) < MOST_REPORTS:
+            self.found[identity] = diagnostic
+        elif not diagnostic.acceptance(None):
+            diagnostic.times += self.overflow.times if self.overflow else 0
+            diagnostic.matching, self.overflow = (), diagnostic
+
+
+def scan_text(
+    text: str, accepted: Sequence[AcceptedDiagnostic] = (), kinds: Collection[Kind] = IN_A_LOG
+) -> list[Diagnostic]:
+    scanner = Scanner(accepted, frozenset(kinds))
+    scanner.add(f"{text}\n")
+    return scanner.finish()
+
+
+def scan_file(
+    log: Path,
+    accepted: Sequence[AcceptedDiagnostic] = (),
+    kinds: Collection[Kind] = IN_A_LOG,
+    secrets: Secrets | None = None,
+) -> list[Diagnostic]:
+    """The reports in the log of a process that fabci ran. The log may be of any size."""
+    scanner = Scanner(accepted, frozenset(kinds))
+    for text in text_of(log, secrets):
+        scanner.add(text)
+    return scanner.finish()
+
+
+def text_of(log: Path, secrets: Secrets | None = None) -> Iterator[str]:
+    with log.open("rb") as file:
+        yield from clean_text(iter(lambda: file.read(BLOCK), b""), secrets or Secrets())
+
+
+def without_prefix(line: str) -> Iterator[str]:
+    """The line, and then what is left of it after each prefix that it may have."""
+    yield line.strip()
+    for gap in re.finditer(r"\s+|(?<=>:)", line[:200]):
+        if _is_prefix(line[: gap.end()]):
+            yield line[gap.end() :].strip()
+
+
+def _is_prefix(text: str) -> bool:
+    text = text.replace("<stderr>", "<stdout>")
+    return not text.strip() or any(_prefix().fullmatch(one) for one in (text, f"{text.rstrip()} "))
+
+
+@functools.cache
+def _prefix() -> re.Pattern[str]:
+    return re.compile(prefixes.PREFIX)
+
+
+@functools.cache
+def _families(kinds: frozenset[Kind]) -> list[Family]:
+    return [family for family in patterns().family if family.kind in kinds]
+
+
+@functools.cache
+def _hints(kinds: frozenset[Kind]) -> list[tuple[str, bytes]]:
+    hints = {hint for family in _families(kinds) for hint in family.hints}
+    return [(hint, _capitals(hint)) for hint in sorted(hints)]
+
+
+def _capitals(text: str) -> bytes:
+    return text.encode("ascii", "ignore").translate(None, _NOT_CAPITALS)
+
+
+def _lines_with_hints(text: str, end: int, kinds: frozenset[Kind]) -> list[int]:
+    """Where those lines start.
+
+    Capital letters and rare signs are a small part of a log. Searching them alone first rules out
+    most hints at a fraction of the cost.
+    """
+    starts, capitals = set(), _capitals(text)
+    for hint, its_capitals in _hints(kinds):
+        at = text.find(hint, 0, end) if its_capitals in capitals else -1
+        while at >= 0:
+            starts.add(text.rfind("\n", 0, at) + 1)
+            at = text.find(hint, text.index("\n", at), end)
+    return sorted(starts)
+
+
+def _match(line: str, kinds: frozenset[Kind]) -> tuple[Family, str, re.Match[str]] | None:
+    for family in _families(kinds):
+        if not any(hint in line for hint in family.hints):
+            continue
+        if family.unless and re.search(family.unless, line):
+            continue
+        for pattern in (*family.reports, *family.totals):
+            if not (found := re.search(pattern.removeprefix("^"), line)):
+                continue
+            before = line[: found.start()]
+            if not opens_a_quotation(before) and (pattern[0] != "^" or _is_prefix(before)):
+                return family, pattern, found
+    return None
