@@ -118,7 +118,7 @@ class LogDiagnostics:
             self.add(piece)
             yield piece
 
-    def claim(self, output: str, kinds: Collection[Kind]) -> list[Diagnostic]:
+    def claim(self, output: Iterable[str], kinds: Collection[Kind]) -> list[Diagnostic]:
         """The reports of these kinds in one test's output, which are from now on that test's."""
         found = [one for one in scan_text(output, self._accepted) if one.kind in kinds]
         for one in found:
@@ -128,7 +128,7 @@ class LogDiagnostics:
                 self._claimed_overflow += one.times
         return found
 
-    def charge_test(self, case: Case, output: str) -> str:
+    def charge_test(self, case: Case, output: Iterable[str]) -> str:
         """For a test with a verdict of its own, which may have provoked a crash or an error."""
         found = self.claim(output, IN_A_LOG - {Kind.CI}) if output else []
         return self.charge(case, [one for one in found if one.kind in IN_ANY_TEST])

@@ -9,7 +9,7 @@ import html
 import re
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -331,10 +331,14 @@ class Scanner:
 
 
 def scan_text(
-    text: str, accepted: Sequence[AcceptedDiagnostic] = (), kinds: Collection[Kind] = IN_A_LOG
+    text: Iterable[str],
+    accepted: Sequence[AcceptedDiagnostic] = (),
+    kinds: Collection[Kind] = IN_A_LOG,
 ) -> list[Diagnostic]:
+    """The reports in a text, which is given as one string or in pieces."""
     scanner = Scanner(accepted, frozenset(kinds))
-    scanner.add(f"{text}\n")
+    for piece in [text] if isinstance(text, str) else text:
+        scanner.add(piece)
     return scanner.finish()
 
 
@@ -345,10 +349,7 @@ def scan_file(
     secrets: Secrets | None = None,
 ) -> list[Diagnostic]:
     """The reports in the log of a process that fabci ran. The log may be of any size."""
-    scanner = Scanner(accepted, frozenset(kinds))
-    for text in text_of(log, secrets):
-        scanner.add(text)
-    return scanner.finish()
+    return scan_text(text_of(log, secrets), accepted, kinds)
 
 
 def text_of(log: Path, secrets: Secrets | None = None) -> Iterator[str]:

@@ -174,7 +174,7 @@ class GtestOutput:
     def _outside_the_tests(self, *, suites_are_named: bool) -> Iterator[Case]:
         """A failed test gives the same exit code as these, and must not hide them."""
         self.failures_outside_tests = [
-            f"the global test environment failed in its {phase}: {check}"
+            f"googletest failed outside any test, in the global {phase}: {check}"
             if phase
             else f"googletest failed outside any test: {check}"
             for phase, check in self._failed_checks.items()

@@ -65,6 +65,10 @@ class RunnerReader(abc.ABC):
         if not output.is_blank:
             excerpt = output.capture.excerpt()
             case.outputs.append(Output("test", log=self._cursor.log, excerpt=excerpt))
+            diagnostics = self._cursor.diagnostics
+            # Every case is charged for the reports in its excerpt, but this one lacks the middle.
+            if diagnostics.has_reports and excerpt not in output.capture.text:
+                diagnostics.charge_test(case, output.blocks())
 
     def _nested(self, output: FullOutput, test: Case | None = None) -> Iterator[Case]:
         """Yield the results in the output. A test that skipped all of its own is marked skipped."""
