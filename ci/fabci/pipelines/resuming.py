@@ -69,7 +69,7 @@ def restore(run: Run, state: PipelineState, recorder: Recorder) -> None:
     cases, mask = {case.name: case for case in recorder.suite.cases}, run.supervisor.secrets.mask
     by_name, changed = {one.job.name: one for one in state.jobs}, set[str]()
     for one in state.jobs:
-        case, job = cases.get(one.job.name), one.job
+        case, job = cases.get(run.supervisor.secrets.mask_name(one.job.name)), one.job
         commands = {output.command for output in case.outputs} if case else set()
         if commands - {mask(job.command_line)} or changed.intersection(job.needs):
             changed.add(job.name)
