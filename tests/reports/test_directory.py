@@ -11,12 +11,13 @@ def app(name, command="true"):
 
 
 def test_tasks_add_to_one_report_and_a_rerun_replaces_its_own(ws):
-    ws.run(*app("a", "false"), code=1)
+    ws.run(*app("a", "test -e mended"), code=1)
     ws.run(*app("b"))
     assert ws.outcomes() == {"a": "failed", "b": "passed"}
     ws.run("exit-status", code=1)
     assert "FAIL loopback(a)" in ws.run("summarize").stdout
-    ws.run(*app("a"))
+    ws.write("mended", "")
+    ws.run(*app("a", "test -e mended"))
     assert ws.junit().get("tests") == "2"
     ws.run("exit-status")
 

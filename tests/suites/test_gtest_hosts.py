@@ -24,6 +24,24 @@ def start(ws, hosts, binary):
     return run
 
 
+NOISY = """#!/bin/sh
+case $1 in --gtest_output=json:*)
+    mkdir -p "$(dirname "${1#*:}")"
+    echo '{"testsuites": [{"name": "A", "testsuite": [{"name": "a"}]}]}' > "${1#*:}"
+    printf 'banner A.\\n  a\\n'; exit
+esac
+printf '%s\\n' '[ RUN      ] A.a' '[       OK ] A.a (0 ms)' \\
+    '[==========] 1 test from 1 test suite ran.' '[  PASSED  ] 1 test.'
+"""
+
+
+def test_the_json_listing_is_fetched_and_an_idle_host_is_not_claimed(ws, hosts):
+    program = ws.write("noisy", NOISY, 0o755)
+    ws.run("run-gtest", "--binary", program, "--hosts", "h1,h2", env=hosts.env)
+    (suite,) = ws.suites().values()
+    assert ws.outcomes() == {"A.a": "passed"} and suite["properties"]["hosts"] in ("h1", "h2")
+
+
 def test_batches_are_spread_over_the_hosts(ws, start):
     ws.finish(start("A.pass1 A.pass2 B.death B.pass3 B.fail", "--hosts", "h[1-2]"), code=1)
     ((name, suite),) = ws.suites().items()

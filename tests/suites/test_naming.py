@@ -1,5 +1,9 @@
 """Different programs never share a suite's name, and a second run of one finds its own."""
 
+import pytest
+
+from fabci.model.middleware import Middleware, SuiteDefinition, SuiteTest
+from fabci.suites.middleware.driver import hosts_for_suite
 from tests.lab.projects import stand_in_fabtests
 
 
@@ -34,3 +38,22 @@ def test_the_shards_of_one_program_get_one_name_in_any_order(ws):
         (n.partition("-worker")[0], s["properties"]["program"]) for n, s in ws.suites().items()
     }
     assert len(ws.suites()) == 4 and len(names) == 2
+
+
+@pytest.mark.parametrize(
+    ("suite", "count"),
+    [
+        (SuiteDefinition("command", tests={"a": SuiteTest("prog")}), 1),
+        (SuiteDefinition("command", tests={"a": SuiteTest("prog {second_host}")}), 2),
+        (SuiteDefinition("pair", tests={"a": SuiteTest("server", "client")}), 2),
+        (
+            SuiteDefinition(
+                ranks=2, tests={"a": SuiteTest("prog"), "b": SuiteTest(ranks=5, ppn=2)}
+            ),
+            3,
+        ),
+        (SuiteDefinition(tests={"a": SuiteTest("prog")}), None),
+    ],
+)
+def test_a_middleware_suite_takes_the_hosts_that_its_tests_use(suite, count):
+    assert hosts_for_suite(suite, Middleware(), ["h1", "h2", "h3", "h4"]) == count

@@ -39,6 +39,7 @@ class Hosts:
         known_hosts: Path = Path("known_hosts"),
     ) -> None:
         self.names, self.local = names, local
+        self._all_names = list(dict.fromkeys(names))
         self._supervisor, self._options, self._known_hosts = supervisor, options, known_hosts
         self._connected: dict[str, SshHost] = {}
         self._failure: HostError | None = None
@@ -85,14 +86,14 @@ class Hosts:
     def only_first(self, count: int | None) -> Iterator[None]:
         """Set the other hosts aside within the block, for a suite that has no use for them.
 
-        They are not connected to, get no files, and are in no suite's name. None keeps all.
+        They must still answer, but get no files and are in no suite's name. None keeps all.
         """
-        everyone = self.names
-        self.names = everyone[:count]
+        before = self.names
+        self.names = before[:count]
         try:
             yield
         finally:
-            self.names = everyone
+            self.names = before
 
     def others(self, names: Sequence[str], options: Ssh) -> "Hosts":
         return Hosts(self._supervisor, self.local, names, options, self._known_hosts)
@@ -103,9 +104,8 @@ class Hosts:
     def connect(self) -> None:
         """Raises HostError, which names every host that cannot be reached."""
         with self._lock:
-            missing = [name for name in self.names if name not in self._connected]
-            if missing and not self._failure:
-                problems = [str(one) for one in self._reach_all(missing, 0).values() if one]
+            if not self._failure and len(self._connected) < len(self._all_names):
+                problems = [str(one) for one in self.wait_for_all(0).values() if one]
                 self._failure = HostError("\n".join(problems)) if problems else None
         if self._failure:
             raise HostError(str(self._failure))
@@ -114,15 +114,7 @@ class Hosts:
         self, patience: float, settled: Callable[[str, HostError | None], None] = lambda *_: None
     ) -> dict[str, HostError | None]:
         """Try each host at once, and again and again for `patience` seconds."""
-        return self._reach_all(self.names, patience, settled)
-
-    def _reach_all(
-        self,
-        names: Sequence[str],
-        patience: float,
-        settled: Callable[[str, HostError | None], None] = lambda *_: None,
-    ) -> dict[str, HostError | None]:
-        names = list(dict.fromkeys(names))
+        names = self._all_names
         sockets, deadline = self._prepare(), time.monotonic() + patience
 
         def reach(name: str) -> HostError | None:

@@ -161,6 +161,13 @@ def test_a_task_with_nothing_to_run_fails_but_an_empty_share_does_not(ws, ucx):
     assert "NOTHING TO RUN" in ucx("ucx.run-tests", "--only", "zz", *shard, "--out", "all").stdout
 
 
+def test_a_cell_without_its_compiler_is_skipped_only_on_request(ws):
+    task = ["ucx.run-tests", "--compiler", "gcc-999"]
+    assert "gcc-999" in ws.run(*task, "--missing", "skip").text
+    assert list(ws.outcomes("ucx").values()) == ["skipped"]
+    assert "is not installed" in ws.run(*task, "--mode", "release", code=65).stdout
+
+
 def test_nox_has_a_session_for_each_compiler_mode_and_shard(ws):
     ws.write("fabci.toml", '[matrix]\ncompilers = ["gcc"]\nucx_shards = 3\n')
     listed = subprocess.check_output([BIN / "nox", "-l"], cwd=ws.path, env=ws.env, text=True)

@@ -64,7 +64,7 @@ def test_examples_are_compiled_on_the_hosts_and_cross_where_they_can(ws, ucx):
     assert name.endswith("-2hosts)") and suite["properties"]["hosts"] == "h1,h2"
 
 
-def test_a_suite_claims_and_needs_only_the_hosts_that_it_uses(ws, hosts, ucx):
+def test_a_suite_claims_only_the_hosts_that_it_uses(ws, hosts, ucx):
     ucx("ucx.test-unused-env-var")
     ws.run("run-loopback-app", "--command", "true", "--hosts", "h2,h1", env=hosts.env)
     claims = {name[-7:] + suite["properties"]["hosts"] for name, suite in ws.suites().items()}

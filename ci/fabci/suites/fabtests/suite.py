@@ -22,6 +22,7 @@ from fabci.suites.fabtests.commands import MULTINODE_RANKS, SHARED_MEMORY, SINGL
 from fabci.suites.fabtests.exercised import require_a_pass
 from fabci.suites.fabtests.installation import Installation
 from fabci.suites.fabtests.selection import Selection, own_excludes, select_tests
+from fabci.suites.items import hosts_needed
 from fabci.suites.naming import build_choices, name_suite
 from fabci.suites.preview import preview
 
@@ -30,26 +31,14 @@ if TYPE_CHECKING:
 
 
 def run_fabtests(run: Run, variant: str | None, *, skip_if_missing: bool) -> None:
-    provider = selected_provider(run.settings)
-    _check_usage(run, provider)
-    with run.hosts.only_first(_hosts_needed(run.settings.fabtests, provider)):
-        _run_suite(run, provider, variant, skip_if_missing=skip_if_missing)
-
-
-def _hosts_needed(options: Fabtests, provider: Provider) -> int:
-    """A filter does not count, so that a run of fewer tests adds to the same suite."""
-    if provider.core in SHARED_MEMORY or set(options.suite) <= set(SINGLE_SETS):
-        return 1
-    has_ranks = options.runner == "native" and not {"all", "multinode"}.isdisjoint(options.suite)
-    return MULTINODE_RANKS if has_ranks else 2
-
-
-def _run_suite(run: Run, provider: Provider, variant: str | None, *, skip_if_missing: bool) -> None:
     settings, options = run.settings, run.settings.fabtests
+    provider = selected_provider(settings)
+    _check_usage(run, provider)
     cell, share = subject.cell_of(settings, provider), Shard.of(settings)
     parts = [*subject.cell_parts(settings, cell), *_variant(options, variant)]
     program = [_differences(options), build_choices(settings)]
-    name = name_suite(run, "fabtests", [*parts, *run.hosts.name_parts], program, share)
+    with run.hosts.only_first(_hosts_for_sets(options, provider)):
+        name = name_suite(run, "fabtests", [*parts, *run.hosts.name_parts], program, share)
     suite_name = name.text
     try:
         with subject.preparing(run, suite_name, cell | name.properties, may_skip=skip_if_missing):
@@ -101,10 +90,19 @@ def _run_suite(run: Run, provider: Provider, variant: str | None, *, skip_if_mis
             script = _script(dataclasses.replace(selection, tests=due))
             script.run(run, recorder, lambda name: _reproduce(run, share, name))
         else:
-            recorder.run_tests(
-                selection.tests, lambda t: _reproduce(run, share, t.name), options.jobs
-            )
+            with run.hosts.only_first(hosts_needed(selection.tests)):
+                recorder.run_tests(
+                    selection.tests, lambda t: _reproduce(run, share, t.name), options.jobs
+                )
         require_a_pass(run, recorder, selection.of_all_workers)
+
+
+def _hosts_for_sets(options: Fabtests, provider: Provider) -> int:
+    """Return how many hosts the test sets use. A filter must not change the suite's name."""
+    if provider.core in SHARED_MEMORY or set(options.suite) <= set(SINGLE_SETS):
+        return 1
+    has_ranks = options.runner == "native" and not {"all", "multinode"}.isdisjoint(options.suite)
+    return MULTINODE_RANKS if has_ranks else 2
 
 
 def _run_pytest(
@@ -119,7 +117,8 @@ def _run_pytest(
         return
     with run.suite(name, properties) as recorder:
         subject.check_provider(run, recorder, build, provider, run.settings.fabtests.env)
-        tests.play(recorder, lambda test: _reproduce(run, share, test))
+        with run.hosts.only_first(_hosts_for_sets(run.settings.fabtests, provider)):
+            tests.play(recorder, lambda test: _reproduce(run, share, test))
         require_a_pass(run, recorder, tests.of_all_workers)
 
 

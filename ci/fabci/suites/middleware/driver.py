@@ -43,13 +43,15 @@ def run_middleware(run: Run, variant: str | None) -> None:
         own = run.with_settings(provider=cell.provider.label, util=None)
         with (
             contextlib.suppress(Reported, subject.CannotRun),
-            hosts.only_first(_hosts_needed(cell.suite, run.settings.middleware, hosts.names)),
+            hosts.only_first(hosts_for_suite(cell.suite, run.settings.middleware, hosts.names)),
         ):
             nodes = list(dict.fromkeys(hosts.names)) if is_srun else []
             _Suite(own, cell, share, nodes, [*_variant(own, variant), *hosts.name_parts]).run()
 
 
-def _hosts_needed(suite: SuiteDefinition, options: Middleware, hosts: Sequence[str]) -> int | None:
+def hosts_for_suite(
+    suite: SuiteDefinition, options: Middleware, hosts: Sequence[str]
+) -> int | None:
     """Return the most hosts that a test of the suite uses. None means all that there are."""
     if suite.runner in ("testlist", "multinode") or len(set(hosts)) < len(hosts):
         return None
