@@ -128,6 +128,24 @@ def test_make_check_tells_every_result_and_no_test_is_no_pass(checkout, harness)
     ws.run("make-check", "--allow-empty", env={"ALL": "77"})
 
 
+@pytest.mark.parametrize("harness", ["", pytest.param("serial-tests", marks=pytest.mark.slow)])
+def test_make_check_charges_diagnostics_to_their_tests(checkout, harness):
+    ws = checkout("reports")
+    tests = {"good": "", "overflows": "echo a.c:1:2: runtime error: x", "known": "kill -SEGV $$"}
+    for name, text in tests.items():
+        ws.write(name, f"#!/bin/sh\n{text}\n", 0o755)
+    # The serial harness cannot tell the output of a rule that runs beside it from a test's.
+    hook = "" if harness else "check-local: ; @echo ERROR: LeakSanitizer: detected memory leaks\n"
+    automake(ws, f"TESTS = {' '.join(tests)}\nXFAIL_TESTS = known\n{hook}", harness)
+    init(ws)
+    ws.run("make-check", code=1)
+    assert ws.outcomes("make-check") == {
+        **dict.fromkeys(["make check", "good"], "passed"),
+        **dict.fromkeys(["overflows", *["(suite) LeakSanitizer leaks"] * bool(hook)], "failed"),
+        "known": "skipped",
+    }
+
+
 @pytest.mark.parametrize(
     ("makefile", "text", "task"),
     [

@@ -173,3 +173,12 @@ def test_a_missing_package_is_named_with_its_pip_command(ws):
     ws.write("hide/sitecustomize.py", "import sys\nsys.modules['retrying'] = None\n")
     path = ":".join(filter(None, [str(ws.path / "hide"), ws.env.get("PYTHONPATH")]))
     assert "-m pip install retrying" in ws.run(*PYTEST, env={"PYTHONPATH": path}, code=65).text
+
+
+def test_a_diagnostic_fails_its_test_or_the_suite(real, stand_in):
+    programs = {"clean": "", "overflows": "echo 'a.c:1:2: runtime error: overflow' >&2"}
+    leak = "==7==ERROR: LeakSanitizer: detected memory leaks"
+    real.run(*PYTEST, *stand_in(programs, f"atexit.register(print, {leak!r})"), code=1)
+    bad = {name: case["reason"] for name, case in real.cases().items() if "reason" in case}
+    assert "runtime error" in bad.pop(own("overflows"))
+    assert ["LeakSanitizer" in reason for reason in bad.values()] == [True]

@@ -199,7 +199,8 @@ class Scanner:
         self._partial_line = ""
         self._open: _Reading | None = None
         self._provisional: list[_Reading] = []
-        self._shown: Counter[tuple[str, str | None]] = Counter()
+        self._shown: Counter[tuple[Family | str, str | None]] = Counter()
+        """How many reports each process has printed, by family and by tool."""
         self._summed_up: Counter[tuple[str, str | None]] = Counter()
 
     def add(self, piece: str) -> None:
@@ -250,10 +251,8 @@ class Scanner:
             return False
         groups = found.groupdict()
         process = groups.get("process")
-        if self._open and (end := self._open.diagnostic.family.end) and re.search(end, found[0]):
-            return True
         self._summed_up[pattern, process] += int(groups.get("count") or 1)
-        shown = self._shown[family.tool, process]
+        shown = self._shown[family if family.kind is Kind.LEAK else family.tool, process]
         if self._summed_up[pattern, process] <= shown:
             return True
         self._summed_up[pattern, process] = shown + 1  # it is about to count as one itself
@@ -268,7 +267,7 @@ class Scanner:
         if len(self._shown) > MOST_REPORTS:  # each process under valgrind has a count of its own
             self._shown.clear()
             self._summed_up.clear()
-        self._shown[family.tool, process] += 1
+        self._shown.update([(family, process), (family.tool, process)])
         self._open = _Reading(diagnostic, process, [*filter(None, [family.heading]), line])
         if not family.body and not family.end:
             self._close()
