@@ -67,12 +67,18 @@ def from_pypi(prefix, *packages):
 
 
 def eventually(condition, limit=300):
-    """The limit is long, because the other worker's tests may hold the cores for minutes."""
+    """Wait until `condition` returns something true, and return that.
+
+    A file that it reads may be missing meanwhile: not yet written, or about to be replaced.
+    The limit is long, because another worker's tests may hold the cores for minutes.
+    """
     deadline = time.monotonic() + limit
-    while not (result := condition()):
+    while True:
+        with contextlib.suppress(FileNotFoundError):
+            if result := condition():
+                return result
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
-    return result
 
 
 def peer(*arguments):
@@ -172,15 +178,7 @@ class Workspace:
         return ElementTree.parse(self.path / "fabci-out/junit.xml").getroot()
 
     def await_junit(self, **totals):
-        """A suite that begins removes the file before it writes its own."""
-
-        def has_them():
-            try:
-                return totals.items() <= self.junit().attrib.items()
-            except FileNotFoundError:
-                return False
-
-        eventually(has_them)
+        eventually(lambda: totals.items() <= self.junit().attrib.items())
 
     def processes(self):
         """The live processes that descend from this workspace's commands."""
