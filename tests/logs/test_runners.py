@@ -210,7 +210,7 @@ def test_a_test_that_skipped_all_of_its_own_is_no_pass():
 
 def test_an_expected_failure_accounts_for_the_failures_within():
     log = under_meson(GTEST, "EXPECTEDFAIL", "Ok:  0\nExpected Fail:  1\nFail:  0")
-    assert verdicts(log)[0] == ("outer", "skipped")
+    assert verdicts(log + GTEST_PASSING) == [("outer", "skipped"), ("Ring.wraps", "passed")]
 
 
 def test_a_large_output_is_read_whole():
@@ -235,3 +235,11 @@ def test_a_pytest_test_that_passes_when_rerun_is_flaky():
     log = PASSING["pytest -v"].replace("t.py::b", "t.py::b RERUN [100%]\nt.py::b")
     cases = read(log.replace("2 passed", "2 passed, 1 rerun"))
     assert [(case.flaky, len(case.earlier)) for case in cases] == [(False, 0), (True, 1)]
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_a_sanitizers_report_within_a_passing_test_fails_the_log(runner):
+    report = "ring.c:9:5: runtime error: signed integer overflow\n"
+    assert "runtime error" in problem(
+        runner(GTEST_PASSING.replace("[       OK", f"{report}[       OK"))
+    )

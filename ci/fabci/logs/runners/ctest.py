@@ -9,8 +9,8 @@ from fabci.logs.section import Format, NothingRan, broken, plural
 from fabci.model.results import WHOLE_SUITE, Case, Outcome
 
 _PROJECT = r"(?:Test|Memory check) project (?:/|[A-Z]:)"
-_START = r" +Start +(\d{1,9}): (\S.*)"
-_RESULT = r" *(?:\d+/(\d{1,9}) )? *(?:Test|MemCheck) +#(\d{1,9}): (.+?) \.{2,}(.*)"
+_START = r" {1,40}Start +(\d{1,9}): (\S.*)"
+_RESULT = r" {0,40}(?:\d{1,9}/(\d{1,9}) +)?(?:Test|MemCheck) +#(\d{1,9}): (.+?) \.{2,}(.*)"
 _TOTALS = r"\d+% tests passed(?:, (\d{1,9}) tests? failed)? out of (\d{1,9}) *$"
 _NO_TESTS = "No tests were found!!!"
 _OPENING = f"{_PROJECT}|{_START}|{_RESULT}|{_TOTALS}|{_NO_TESTS}"

@@ -22,7 +22,7 @@ _STATUSES = {
 }
 """The outcome of each status, and the line of the totals that counts it."""
 _TEST = (
-    r" *(\d{1,9})/(\d{1,9}) (\S.*?)(?<! ) +"
+    r" {0,40}(\d{1,9})/(\d{1,9}) (\S.*?)(?<! ) +"
     rf"(?:RUNNING *$|({'|'.join(_STATUSES)}) +(\d{{1,9}}\.\d+) ?s(?!\S)(.*))"
 )
 _TOTAL = r"(?i:(ok|expected fail|fail|unexpected pass|skip|skipped|ignored|timeout)): +(\d{1,9}) *$"
@@ -117,8 +117,8 @@ class _Reader(RunnerReader):
             done = plural(shown.total(), "test")
             yield broken(f"the log is cut short: meson's totals are missing after {done}")
             return
-        if totals["fail"] == shown["fail"] + shown["timeout"] + shown["unexpected pass"]:
-            totals["fail"] = shown["fail"]  # older versions count those two twice
+        if totals["fail"] == shown["fail"] + shown["timeout"]:
+            totals["fail"] = shown["fail"]  # older versions count a timeout as a failure too
         if not shown["ok"]:  # --quiet names only the tests that went wrong
             for status in ("OK", "SKIP", "EXPECTEDFAIL"):
                 outcome, word = _STATUSES[status]

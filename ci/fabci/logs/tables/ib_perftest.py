@@ -11,14 +11,14 @@ _BANNER = (
     r"(?:^ {0,20}| {20})"
     r"((?:Send|RDMA_Write|RDMA_Read|Atomic)\w* [\w ]{0,40}?(?:BW|Latency) [\w ]{0,30}?)Test *$"
 )
-_HEADER = r" *#bytes\s+(?:#sl\s+)?#iterations\s+\S"
-_HEADING = r"([^\s\[#](?:[^\s\[]| (?! ))*)\[([^\]]*)\]|tps average|\S+"
+_HEADER = r" {0,40}#bytes\s+(?:#sl\s+)?#iterations\s+\S"
+_HEADING = r"([^\s\[#](?:[^\s\[]| (?! )){0,40})\[([^\]]*)\]|tps average|\S+"
 _RULE = r" *-{40,} *$"
 _CONNECTION = r" *Connection type *: (\w+)"
 _ONE_SIDE = r" *(Local|Remote) results: *$"
 # perftest prints these before its banner, so they are all that a run that never began leaves.
 _CANNOT_START = (
-    r" *(?:Unable to find the Infiniband/RoCE device|Unable to init the socket connection"
+    r" {0,40}(?:Unable to find the Infiniband/RoCE device|Unable to init the socket connection"
     r"|Parser function exited with Error|Couldn't get context for the device)"
 )
 _FAILURE = (
