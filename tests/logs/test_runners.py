@@ -243,3 +243,23 @@ def test_a_sanitizers_report_within_a_passing_test_fails_the_log(runner):
     assert "runtime error" in problem(
         runner(GTEST_PASSING.replace("[       OK", f"{report}[       OK"))
     )
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize("results", [samples.OSU, GTEST_PASSING], ids=["osu", "gtest"])
+def test_a_crash_after_results_fails_although_the_runner_says_passed(runner, results):
+    crash = "mpirun noticed that process rank 1 with PID 0 on node a exited on signal 9 (Killed).\n"
+    assert "exited on signal 9" in problem(runner(results + crash))
+    assert not problem(under_ctest(crash))
+
+
+def test_a_repeat_excuses_the_failure_of_an_earlier_attempt_but_no_sanitizers_report():
+    def repeated(output):
+        first = f"    Start 2: b\n2/2 Test #2: b ...***Failed    0.10 sec\n{output}"
+        return PASSING["ctest"].replace("    Start 2", f"{first}    Start 2")
+
+    assert [(case.name, case.flaky) for case in read(repeated(GTEST))] == [
+        ("a", False),
+        ("b", True),
+    ]
+    assert "runtime error" in problem(repeated("ring.c:9:5: runtime error: division by zero\n"))

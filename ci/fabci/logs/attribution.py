@@ -118,6 +118,13 @@ class LogDiagnostics:
             self.add(piece)
             yield piece
 
+    def of_part(self, pieces: Iterable[str]) -> "LogDiagnostics":
+        """The reports in a part of this log that is read as a log of its own."""
+        part = LogDiagnostics(self._accepted, test_name=self._test_name)
+        for piece in pieces if self.has_reports else ():
+            part.add(piece)
+        return part
+
     def claim(self, output: Iterable[str], kinds: Collection[Kind]) -> list[Diagnostic]:
         """The reports of these kinds in one test's output, which are from now on that test's."""
         found = [one for one in scan_text(output, self._accepted) if one.kind in kinds]

@@ -5,12 +5,14 @@ import tempfile
 from collections.abc import Iterator, Sequence
 
 from fabci.logs import junit
-from fabci.logs.attribution import LogDiagnostics
+from fabci.logs.attribution import LogDiagnostics, suite_cases
 from fabci.logs.cursor import Cursor, untagged_lines
 from fabci.logs.decoding import BLOCK
+from fabci.logs.diagnostics import IN_A_PROGRAM, IN_ANY_TEST
 from fabci.logs.fabtests import FABTESTS
 from fabci.logs.fabtests_unit import FABTESTS_UNIT
 from fabci.logs.gtest import GTEST
+from fabci.logs.leftovers import Leftovers
 from fabci.logs.names import UniqueNames
 from fabci.logs.runners import automake, ctest, meson, pytest
 from fabci.logs.section import Format, broken
@@ -48,10 +50,23 @@ def _formats(depth: int) -> tuple[Format, ...]:
     return (*_PROGRAMS, *(runners if depth <= _DEEPEST_RUNNER else ()), *_TABLES, _XML)
 
 
-def _read_nested(depth: int, blocks: Blocks, log: str) -> Iterator[Case]:
+def _read_nested(depth: int, blocks: Blocks, outer: Cursor) -> Iterator[Case]:
     """Read the output of one of a runner's tests as a log of its own."""
-    content = Content(blocks, log, UniqueNames(), [], junit.Origin(), LogDiagnostics())
-    yield from content.results(_formats(depth), doubt=True)
+    diagnostics, failed, case = outer.diagnostics.of_part(blocks()), 0, None
+    found: list[str] = []
+    content = Content(blocks, outer.log, UniqueNames(), found, junit.Origin(), diagnostics)
+    for case in content.results(_formats(depth), doubt=True):
+        failed += case.outcome.bad
+        yield case
+    outer.diagnostics.failed_by_format.update(diagnostics.failed_by_format)
+    if found:
+        # A test may provoke a crash, but a program that prints results is meant to run to its end.
+        # The runner's own case is charged for the other kinds of report.
+        reports = Leftovers(diagnostics, found, False, failed, case).unexplained()
+        yield from suite_cases(one for one in reports if one.kind in IN_A_PROGRAM - IN_ANY_TEST)
+    for error in (one.error for one in content.unread):
+        if error and not diagnostics.acceptance(error, None):
+            yield broken(f"its output reports: {error}")
     if line := content.unread_result():
         yield broken(f"the log holds results in an unrecognised layout: {line}")
 

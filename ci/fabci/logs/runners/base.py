@@ -13,8 +13,8 @@ from fabci.logs.section import Elsewhere
 from fabci.logs.streams import Blocks
 from fabci.model.results import Case, Outcome, Output
 
-ReadNested = Callable[[Blocks, str], Iterator[Case]]
-"""Reads the results in a test's output. Takes that text and the path of the whole log."""
+ReadNested = Callable[[Blocks, Cursor], Iterator[Case]]
+"""Reads the results in a test's output. Takes that text and the cursor of the log around it."""
 MOST_UNNAMED = 1_000_000
 """The most cases that are made from one number in a runner's totals."""
 
@@ -75,7 +75,7 @@ class RunnerReader(abc.ABC):
         if output.is_blank:
             return
         outcomes = set()
-        for case in self._read_nested(output.blocks, self._cursor.log):
+        for case in self._read_nested(output.blocks, self._cursor):
             outcomes.add(case.outcome)
             if test and case.outcome.bad:
                 case.reason += f" (in {test.name})"

@@ -4,9 +4,10 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from fabci.logs.diagnostics import IN_A_LOG, IN_ANY_TEST, Kind
 from fabci.logs.runners.base import FullOutput, ReadNested, RunnerReader
 from fabci.logs.section import Format, NothingRan, broken, plural
-from fabci.model.results import WHOLE_SUITE, Case, Outcome
+from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 
 _PROJECT = r"(?:Test|Memory check) project (?:/|[A-Z]:)"
 _START = r" {1,40}Start +(\d{1,9}): (\S.*)"
@@ -85,7 +86,7 @@ class _Reader(RunnerReader):
         case = _case(name, status, attempt.output)
         if before := self._results.get(number):
             if output := self._failed_output.pop(number, None):
-                self._attach(before, output)
+                self._set_aside(before, output)
             case.earlier, before.earlier = before.earlier, []
             case.earlier += [before] if before.outcome.bad else []
             case.flaky = case.outcome is Outcome.PASSED and bool(case.earlier)
@@ -101,6 +102,12 @@ class _Reader(RunnerReader):
             self._sink = self._other
             self._attach(case, attempt.output)
             yield from self._nested(attempt.output, case)
+
+    def _set_aside(self, case: Case, output: FullOutput) -> None:
+        """A later attempt excuses this one's failure or crash, but not a sanitizer's report."""
+        case.outputs = [Output("test", log=self._cursor.log, excerpt=output.capture.excerpt())]
+        if self._cursor.diagnostics.has_reports:
+            self._cursor.diagnostics.claim(output.blocks(), IN_A_LOG - IN_ANY_TEST - {Kind.CI})
 
     def _all_results(self) -> Iterator[Case]:
         for number, case in self._results.items():
