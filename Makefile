@@ -58,6 +58,7 @@ test: packages-venv
 test-and-lint: fast-tests lint
 
 fast-tests: packages-test $(VENV)/.test
+	$(BIN)/python -m compileall -q ci
 	$(PYTEST) --part fast -n 3
 
 # The tests that `make test` leaves out. PART names one or more of the parts in tests/parts.py.

@@ -1,17 +1,17 @@
 """Which tests `make test` runs, and in which part of `make test-full` each of the others is.
 
-A pattern is a test's id without the leading `tests/`, or the start of one, and `*` matches any
-text. Run as a program, this prints the names of the parts of `make test-full`.
+A pattern is a test's id without the leading `tests/`, or the start of one.
+Run as a program, this prints the names of the parts of `make test-full`.
 """
 
-import re
+from tests import slow
 
 FAST = "fast"
 """The part that `make test` runs: every test that is neither marked `slow` nor listed in SLOW."""
 
-SLOW = ()
-"""Tests that cost too much for `make test`. They count as marked `slow`."""
+SLOW = tuple(f"{file}::{name}" for file, names in slow.SLOW.items() for name in names)
 
+_CAMPAIGN = "campaign/test_campaign.py::test_a_run_with_a_fault"
 PARTS = {
     "fabtests": ("suites/test_fabtests_real.py", "suites/test_multinode.py"),
     "runners": ("suites/test_pytest_runner.py", "suites/test_upstream_runner.py"),
@@ -19,14 +19,15 @@ PARTS = {
     "cloud": ("cloud/",),
     "ab": ("analysis/test_ab.py",),
     "bisect": ("analysis/test_bisect.py",),
-    "manual": ("test_manual", "test_adoption_", "test_ci_recipes.py"),
+    "manual": ("test_manual", "test_adoption_"),
+    "ci-recipes": ("test_ci_recipes.py", "test_sessions.py"),
     "container": ("test_container.py",),
     "mpich": ("builds/test_middleware.py",),
     "mpi": ("suites/middleware/",),  # after mpich, whose build it finds in the cache
     "ucx": ("suites/ucx/test_from_source.py",),
-    "faults-local": ("campaign/*[local-",),
-    "faults-ssh": ("campaign/*[ssh-",),
-    "faults-cluster": ("campaign/*[slurm-", "campaign/*[moto-"),
+    "faults-local": (f"{_CAMPAIGN}[local-",),
+    "faults-ssh": (f"{_CAMPAIGN}[ssh-",),
+    "faults-cluster": (f"{_CAMPAIGN}[slurm-", f"{_CAMPAIGN}[moto-"),
 }
 """The slow tests of each part. A part should take at most 20 minutes on 2 cores."""
 
@@ -37,10 +38,7 @@ FULL = (OTHER, *PARTS)
 
 
 def matches(test_id, patterns):
-    return any(
-        re.match("tests/" + re.escape(pattern).replace(r"\*", ".*"), test_id)
-        for pattern in patterns
-    )
+    return test_id.removeprefix("tests/").startswith(patterns)
 
 
 def part_of(test_id, is_marked_slow):

@@ -46,7 +46,7 @@ def test_every_test_belongs_to_exactly_one_part():
     every = found.pop("all")
     assert sorted(test_id for listed in found.values() for test_id in listed) == sorted(every)
     assert all(found.values()), "a part is empty"
-    unused = [one for one in PATTERNS if not any(parts.matches(test, [one]) for test in every)]
+    unused = [one for one in PATTERNS if not any(parts.matches(test, one) for test in every)]
     assert not unused
 
 
@@ -76,6 +76,6 @@ def test_the_listed_tests_exist():
     """A slow test that is renamed would return to `make test` unnoticed."""
     for pattern in PATTERNS:
         path, _, name = pattern.partition("::")
-        files = list((ROOT / "tests").glob(path.partition("*")[0] + "*"))
-        wanted = "def " + re.split(r"[*[]", name)[0]
+        files = list((ROOT / "tests").glob(f"{path}*"))
+        wanted = "def " + name.partition("[")[0]
         assert files and (not name or wanted in files[0].read_text()), f"tests/parts.py: {pattern}"

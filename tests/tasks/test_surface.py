@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 import pytest
-from invoke import Program
+from invoke import Collection, Program
 
 from fabci import tasks
 from fabci.readers.settings import setting_types
@@ -12,8 +12,8 @@ TASKS = {name: tasks.namespace[name] for name in tasks.namespace.task_names}
 
 @pytest.mark.parametrize("name", TASKS)
 def test_every_flag_has_help_and_a_real_setting(capsys, monkeypatch, name):
-    monkeypatch.setattr(sys, "argv", ["fabci", name, "--help"])
-    Program(namespace=tasks.namespace).run(exit=False)
+    monkeypatch.setattr(sys, "argv", ["fabci", "task", "--help"])
+    Program(namespace=Collection(task=TASKS[name])).run(exit=False)
     shown = " ".join(capsys.readouterr().out.split())
     for flag in TASKS[name].flags.values():
         assert flag.option in shown and flag.help.endswith(".")

@@ -76,11 +76,6 @@ NEEDS = (
     ),
     Need("tcl", "tclsh", "tests of environment modules", "test"),
     Need("environment-modules", "/usr/share/modules/init", "tests of environment modules", "test"),
-    Need("lua5.3", "lua5.3", "tests of Lmod", "test"),
-    *(
-        Need(f"lua-{name}", f"/usr/share/doc/lua-{name}", "tests of Lmod", "test")
-        for name in ("filesystem", "json", "posix", "term")
-    ),
     Need("openssh-client", "ssh", "SSH hosts", "test", is_for_users=True),
     Need("openssh-server", "sshd", "the lab's hosts", "test"),
     Need("munge", "munged", "the lab's Slurm", "test"),
@@ -92,7 +87,12 @@ NEEDS = (
     Need("openmpi-bin", "orterun", "tests under Open MPI", "test"),
     Need("libopenmpi-dev", "/usr/share/doc/libopenmpi-dev", "tests under Open MPI", "test"),
     Need("shellcheck", "shellcheck", "tests of the scripts for EC2", "test"),
-    Need("zsh", "zsh", "tests of shell completion", "test"),
+    Need("lua5.3", "lua5.3", "tests of Lmod", "full"),
+    *(
+        Need(f"lua-{name}", f"/usr/share/doc/lua-{name}", "tests of Lmod", "full")
+        for name in ("filesystem", "json", "posix", "term")
+    ),
+    Need("zsh", "zsh", "tests of shell completion", "full"),
     Need("groovy", "groovy", "tests of the Jenkinsfile", "full"),
     Need("buildah", "buildah", "tests of the container image", "full"),
     Need("mmdebstrap", "mmdebstrap", "tests of the container image", "full"),
