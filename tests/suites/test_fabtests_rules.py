@@ -198,4 +198,4 @@ def test_a_known_failure_is_no_pair_that_passed(ws):
 def test_a_shard_leaves_the_question_of_pairs_to_the_merged_report(ws):
     run(ws, "--worker", 0, "--nworkers", 2, **UNSUPPORTED_PAIRS)
     (suite,) = ws.suites().values()
-    assert suite["may_be_empty"] and suite["supporting"] == ["av"]
+    assert suite["may_be_empty"] and "ENOSYS" in suite["unproved"]
