@@ -41,6 +41,7 @@ class Batch:
         """`record` takes each case, and says whether to go on."""
         self._run, self._program, self._log, self._record = run, program, log, record
         self._host, self._names = host, names
+        self._log_in_report = str(log.relative_to(run.out.path))
         self._waiting = dict.fromkeys(names)
         self._starts: dict[str, float] = {}
         self._since = time.monotonic()
@@ -143,8 +144,7 @@ class Batch:
         seen = self._starts.pop(case.name, time.time())
         case.started = max(self._previous_end, min(seen, time.time() - case.duration))
         self._previous_end = case.started + case.duration
-        log = str(self._log.relative_to(self._run.out.path))
-        output = Output(self._host.label("test"), status=status, log=log)
+        output = Output(self._host.label("test"), status=status, log=self._log_in_report)
         if case.outcome is not Outcome.PASSED:
             output.excerpt, output.backtrace = text, self._stack if status else ""
         if case.outcome.bad and case.name in self._names:
