@@ -6,7 +6,7 @@ from pathlib import Path
 
 import platformdirs
 
-from tests.benchmarks import fabtests, history, hosts, logs, matrix, pipelines, startup, ucx
+from tests.benchmarks import fabtests, growth, history, hosts, logs, matrix, pipelines, startup, ucx
 from tests.lab.workspace import Workspace
 
 BENCHMARKS = {
@@ -15,6 +15,7 @@ BENCHMARKS = {
     "hosts": hosts,
     "logs": logs,
     "history": history,
+    "growth": growth,
     "ucx": ucx,
     "matrix": matrix,
     "pipelines": pipelines,

@@ -36,7 +36,7 @@ def prepare(call):
     call.run.suites.clear()
     suite.started, suite.cases[0] = time.time(), Case(suite.cases[0].name, Outcome.FAILED, "why")
     call.run.out.reset()
-    call.run.out.exchange((), [suite])
+    call.run.out.save(suite)
 
 
 def run(ws):
