@@ -234,3 +234,25 @@ def test_why_a_case_did_not_run_is_a_field(ws):
     ws.run("run-pipeline", "--jobs", 1, "--fail-fast", code=1)
     reasons = {name: case.get("not_run") for name, case in ws.cases().items()}
     assert reasons == {"a": None, "b": "prerequisite", "c": "fail-fast"}
+
+
+UBSAN = "echo 'ring.c:4:9: runtime error: signed integer overflow: 1 + 2147483647'"
+
+
+def test_a_job_that_exits_0_fails_for_a_sanitizers_report_unless_that_is_accepted(ws):
+    ws.write("fabci.toml", toml(job("a", UBSAN), job("b", needs=["a"])))
+    ws.run("run-pipeline", code=1)
+    assert "runtime error" in ws.cases()["a"]["reason"] and ws.outcomes()["b"] == "skipped"
+    accepted = '[[accepted_diagnostics]]\npattern = "ring.c:4"\nreason = "bug 1"'
+    ws.write("fabci.toml", toml(job("a", UBSAN), before=accepted))
+    ws.run("run-pipeline")
+    assert is_green(ws) and "accepted: bug 1" in ws.cases()["a"]["reason"]
+
+
+def test_a_job_is_not_charged_again_for_what_its_own_fabci_excused(ws):
+    stand_in_fabtests(ws, unit={"known": UBSAN, "good": "true"})
+    known = '[[known_failures]]\ntest = "known"\nreason = "bug 1"'
+    inner = job("a", f"{BIN / 'fabci'} run-fabtests --prefix ofi")
+    ws.write("fabci.toml", toml(inner, before=known))
+    ws.run("run-pipeline")
+    assert is_green(ws)

@@ -32,7 +32,8 @@ class ProcessInfo:
 
 def process_info(pid: int) -> ProcessInfo | None:
     try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:  # noqa: PTH123 (it is quicker)
+            fields = file.read(4096).rpartition(b")")[2].split()
         # A thread group whose first thread has exited shows as a zombie while the others run.
         zombie = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
         parent, session, started = int(fields[1]), int(fields[3]), int(fields[19])

@@ -259,7 +259,7 @@ def _in_summary(line: str) -> re.Match[str] | None:
 
 
 def _name(text: str) -> str:
-    return "".join(_NAME.findall(text, 0, 2000)[:1])
+    return found[0] if (found := _NAME.match(text, 0, 2000)) else ""
 
 
 def _reason(outcome: Outcome, output: str) -> str:

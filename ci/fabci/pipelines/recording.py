@@ -42,9 +42,11 @@ class JobRecorder:
                 reason = "; ".join(filter(None, [ending.reason, cause]))
                 ending = Ending(Outcome.ERROR, reason, infrastructure=True)
         case = self._case(job, attempt, ending)
+        if attempt and case.outcome is Outcome.PASSED and not job.has_report:
+            self._charge_diagnostics(case, job, Path(attempt.log), suites)
         may_retry = attempt and len(one.earlier) < job.retries and not ending.is_final
         is_rebuilt = any(REBUILT in suite.properties for suite in suites)
-        if not (is_retried := ending.outcome.bad and may_retry):
+        if not (is_retried := case.outcome.bad and may_retry):
             self._keep(suites)
         stored = self._recorder.add(
             case, one_of_many=not is_retried, may_excuse=False, is_rebuilt=is_rebuilt
@@ -74,6 +76,24 @@ class JobRecorder:
         verdict = judge(own, as_one_cell=True)
         suites = adopt(self._run.out, report, directory, job.name, shards=self._shards)
         return suites, _in_the_light_of(verdict, ending)
+
+    def _charge_diagnostics(self, case: Case, job: Job, log: Path, suites: list[Suite]) -> None:
+        """Fail a job that exited 0 for what a sanitizer, a launcher or a runner printed in it."""
+        if not log.exists() or not log.stat().st_size:
+            return
+        from fabci.logs import attribution, diagnostics  # most pipelines' start can do without
+
+        secrets = self._run.supervisor.secrets
+        # A fabci within the job has judged its own tests, and prints those that it excused.
+        kinds = diagnostics.IN_ANY_TEST if suites else diagnostics.IN_A_LOG
+        found = diagnostics.scan_file(log, self._recorder.accepted_diagnostics, kinds, secrets)
+        cases = (one for suite in suites if found for one in suite.cases)
+        judged = [one for each in cases for one in (each, *each.earlier) if one.reason]
+        said = "\n".join(
+            f"{one.reason} {' '.join(o.excerpt for o in one.outputs)}" for one in judged
+        )
+        if attribution.charge(case, [one for one in found if one.text[:40] not in said]):
+            case.reproduce = self._run.reproduce(**self._run.invocation.only_job(job.name))
 
     def _case(self, job: Job, attempt: Attempt | None, ending: Ending) -> Case:
         now = time.time()

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from rich.console import Group
     from rich.live import Live
 
+_LONGEST_WAIT = 0.5
+
 
 class Console:
     """A live board on a terminal, and one plain line per event anywhere else."""
@@ -32,7 +34,7 @@ class Console:
         self._interactive = not transcript and (
             os.isatty(2) and not os.environ.get("CI") and os.environ.get("TERM") != "dumb"
         )
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._live: Live | None = None
         self._title = ""
         self._total = 0
@@ -40,6 +42,12 @@ class Console:
         self._running: dict[str, float] = {}
         self._stdout_error: OSError | None = None
         self._has_answered = False
+        self._waiting: list[str] = []
+        """Lines of progress that came in bulk, and are about to be printed together."""
+
+    @property
+    def has_board(self) -> bool:
+        return self._live is not None
 
     def say(self, text: str) -> None:
         self._write(sys.stdout, self._clean(text))
@@ -62,6 +70,7 @@ class Console:
         return InfrastructureError(f"cannot write to standard output: {explain(error)}")
 
     def note(self, text: str, style: str | None = None) -> None:
+        self._print_waiting_lines()
         if live := self._live:
             with contextlib.suppress(OSError):
                 clean = self._clean(text)
@@ -84,7 +93,10 @@ class Console:
         self._title, self._total, self._done = title, total, []
         if not self._interactive:
             self.note(f"== {title}" + (f": {total} cases" if total > 1 else ""))
-            yield
+            try:
+                yield
+            finally:
+                self._print_waiting_lines()
             return
         import rich.console  # slow to import, and CI has no use for it
         import rich.live
@@ -119,7 +131,8 @@ class Console:
         finally:
             self._running.pop(name, None)
 
-    def finished(self, case: Case) -> None:
+    def finished(self, case: Case, *, may_wait: bool = False) -> None:
+        """With `may_wait`, its line is printed a moment later, together with the next ones."""
         self._done.append(case)
         if self._live and not (case.outcome.bad or remarks(case)):
             return
@@ -127,7 +140,21 @@ class Console:
         if self._total > 1:
             count = min(len(self._done), self._total)
             line = f"[{count:>{len(str(self._total))}}/{self._total}] {line}"
-        self.note(line, style="red" if case.outcome.bad else "yellow")
+        if not may_wait or self._live:
+            self.note(line, style="red" if case.outcome.bad else "yellow")
+            return
+        with self._lock:
+            self._waiting.append(line)
+            if len(self._waiting) == 1:
+                timer = threading.Timer(_LONGEST_WAIT, self._print_waiting_lines)
+                timer.daemon = True
+                timer.start()
+
+    def _print_waiting_lines(self) -> None:
+        with self._lock:
+            lines, self._waiting = self._waiting, []
+            if lines:
+                self._write(sys.stderr, self._clean("\n".join(lines)))
 
     def _board(self) -> "Group":
         import rich.console

@@ -55,6 +55,16 @@ def suite_of(record: Record) -> str:
     return record.suite if isinstance(record.suite, str) else record.suite.name
 
 
+def extend(last: Record, new: Record) -> bool:
+    """Add the cases of `new` to `last` and return True, if they come right after its own."""
+    if type(last) is not PutCases or type(new) is not PutCases or len(last.cases) >= _BATCH:
+        return False
+    if last.suite != new.suite or last.start + len(last.cases) != new.start:
+        return False
+    last.cases += new.cases
+    return True
+
+
 class Contents:
     """A report in memory, in the form that records change."""
 

@@ -192,7 +192,9 @@ class ResultStore:
     def record(self, *records: Record, may_wait: bool = False) -> None:
         """Store changes. With `may_wait`, a moment later and together with the next ones."""
         with self._lock:
-            self._waiting += records
+            for record in records:
+                if not (self._waiting and journal.extend(self._waiting[-1], record)):
+                    self._waiting.append(record)
             if not may_wait:
                 self.flush()
             elif not self._timer:

@@ -194,7 +194,7 @@ class Recorder:
             try:
                 self._run.out.record(PutCases(self.suite.name, place, [case]), may_wait=may_wait)
             finally:
-                self._run.console.finished(case)
+                self._run.console.finished(case, may_wait=may_wait)
         return case
 
     def add_converted(self, cases: Iterable[Case]) -> None:
@@ -323,6 +323,8 @@ class Recorder:
 
     def _excused(self, case: Case) -> Case:
         settings, cell = self._run.settings, self.suite.properties
+        if not (settings.known_failures or settings.limits):
+            return case
         if self.suite.kind != TESTS or is_whole(case) or case.infrastructure:
             return case
         case = held_to_limits(case, settings, cell)
@@ -338,9 +340,11 @@ class Recorder:
 
     def _masked(self, case: Case) -> Case:
         def clean(item: Masked, *names: str) -> Masked:
-            return replace(item, **{n: self._mask(getattr(item, n)) for n in names})
+            texts = {name: self._mask(text) for name in names if (text := getattr(item, name))}
+            return replace(item, **texts)
 
         case = clean(case, "reason", "reproduce", "known_failure")
         case.name = self._mask_name(case.name)
-        case.outputs = [clean(one, "command", "excerpt", "backtrace") for one in case.outputs]
+        if any([one.command or one.excerpt or one.backtrace for one in case.outputs]):  # noqa: C419
+            case.outputs = [clean(one, "command", "excerpt", "backtrace") for one in case.outputs]
         return case

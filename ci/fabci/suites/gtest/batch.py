@@ -41,7 +41,7 @@ class Batch:
         """`record` takes each case, and says whether to go on."""
         self._run, self._program, self._log, self._record = run, program, log, record
         self._host, self._names = host, names
-        self._log_in_report = str(log.relative_to(run.out.path))
+        self._role, self._log_name = host.label("test"), str(log.relative_to(run.out.path))
         self._waiting = dict.fromkeys(names)
         self._starts: dict[str, float] = {}
         self._since = time.monotonic()
@@ -107,8 +107,9 @@ class Batch:
             return False
         del self._waiting[name]
         self._starts[name], self._since = time.time(), time.monotonic()
-        self._board.close()
-        self._board.enter_context(self._run.console.running(name))
+        if self._run.console.has_board:
+            self._board.close()
+            self._board.enter_context(self._run.console.running(name))
         return True
 
     def _output(self, process: Running) -> Iterator[bytes]:
@@ -139,17 +140,17 @@ class Batch:
         host.check()
 
     def _report(self, case: Case, status: str = "") -> bool:
-        text = next((one.excerpt for one in case.outputs if one.role != REPORT), "")
         self._any_failed |= case.outcome is Outcome.FAILED
         seen = self._starts.pop(case.name, time.time())
         case.started = max(self._previous_end, min(seen, time.time() - case.duration))
         self._previous_end = case.started + case.duration
-        output = Output(self._host.label("test"), status=status, log=self._log_in_report)
+        output = Output(self._role, status=status, log=self._log_name)
         if case.outcome is not Outcome.PASSED:
+            text = next((one.excerpt for one in case.outputs if one.role != REPORT), "")
             output.excerpt, output.backtrace = text, self._stack if status else ""
         if case.outcome.bad and case.name in self._names:
             output.command = str(self._program.running([case.name]))
-        case.outputs = [output, *(one for one in case.outputs if one.role == REPORT)]
+        case.outputs = [output, *[one for one in case.outputs if one.role == REPORT]]
         return self._record(case)
 
     def _settle(self, output: GtestOutput, unsettled: list[Case], ended: Exit) -> None:
