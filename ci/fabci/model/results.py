@@ -223,7 +223,7 @@ class PlannedSuite(Struct, omit_defaults=True):
     kept: list[Case] = []
     """While it is unfinished: the cases of earlier runs, which stay unless they are run again."""
     recorded: int = 0
-    """While it is unfinished: how many of its cases in results.json are this run's own."""
+    """How many cases it has. While it is unfinished, results.json shows more after those."""
 
 
 class Plan(Struct):

@@ -51,6 +51,11 @@ _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Record).decode
 
 
+def finished(suite: Suite, task: str = "", tests: Iterable[str] = ()) -> PlannedSuite:
+    """The plan's entry for a suite that has ended."""
+    return PlannedSuite(task, True, list(tests), recorded=len(suite.cases))
+
+
 def suite_of(record: Record) -> str:
     return record.suite if isinstance(record.suite, str) else record.suite.name
 
@@ -97,7 +102,7 @@ class Contents:
             self.suites[name] = replace(record.suite, cases=self.suites[name].cases)
             planned[name].tests = planned[name].tests + record.more_tests
             if record.finished:
-                planned[name] = PlannedSuite(planned[name].task, True, planned[name].tests)
+                planned[name] = finished(self.suites[name], planned[name].task, planned[name].tests)
 
 
 class Journal:

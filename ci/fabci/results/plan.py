@@ -108,11 +108,12 @@ def is_derived(suite: Suite) -> bool:
 
 
 def _with_gaps(suite: Suite, planned: PlannedSuite | None) -> Suite:
-    if not planned or (planned.finished and (not planned.tests or tally(suite.cases).bad)):
+    if not planned or (planned.finished and len(suite.cases) >= planned.recorded):
         return suite
     missing = missing_tests(suite.cases, planned.tests)
     if planned.finished:
-        return replace(suite, cases=[*suite.cases, *missing]) if missing else suite
+        lost = f"{planned.recorded - len(suite.cases)} of its results are missing"
+        return replace(suite, cases=[*suite.cases, *(missing or [no_result(WHOLE_SUITE, lost)])])
     cases = list(suite.cases)
     replaced = {case.name for case in cases if replaces_failure(case)} if planned.kept else ()
     cases += [case for case in planned.kept if case.name not in replaced]

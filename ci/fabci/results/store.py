@@ -206,11 +206,9 @@ class ResultStore:
         self, *suites: Suite, in_place_of: Collection[str] = (), may_wait: bool = False
     ) -> None:
         """Store suites that have ended, in the place of any of the same name, in one step."""
-        planned = PlannedSuite(next(iter(self._running), ""), finished=True)
-        changes: list[Record] = [
-            *map(RemoveSuite, in_place_of),
-            *(PutSuite(one, planned) for one in suites),
-        ]
+        changes: list[Record] = list(map(RemoveSuite, in_place_of))
+        task = next(iter(self._running), "")
+        changes += [PutSuite(suite, journal.finished(suite, task)) for suite in suites]
         self.record(*changes, may_wait=may_wait)
 
     def remove(self, names: Collection[str]) -> None:

@@ -47,7 +47,7 @@ from fabci.results.attempts import (
 )
 from fabci.results.disk_ballast import is_full
 from fabci.results.file_format import CaseFile
-from fabci.results.journal import PutCases, PutSuite, Record, RemoveSuite, UpdateSuite
+from fabci.results.journal import PutCases, PutSuite, Record, RemoveSuite, UpdateSuite, finished
 from fabci.results.known_failures import accepted_diagnostics, excuse, has_expired, known_failure
 from fabci.results.limits import held_to_limits
 from fabci.results.plan import missing_tests
@@ -302,7 +302,7 @@ class Recorder:
             suite.cases = self._converted.plus(self._attempts.cases)
         if self._kept or self._converted is not None:
             stored = replace(suite, cases=self._with_kept_cases())
-            end: Record = PutSuite(stored, PlannedSuite(run.task.task.id, True, planned))
+            end: Record = PutSuite(stored, finished(stored, run.task.task.id, planned))
         else:
             end = UpdateSuite(replace(suite, cases=[]), finished=True)
         run.out.record(end, may_wait=self._is_one_of_many)
