@@ -8,7 +8,7 @@ from pathlib import Path
 from fabci.logs import junit
 from fabci.logs.attribution import LogDiagnostics, remark, suite_cases
 from fabci.logs.content import DETECTED, FORMATS, Content
-from fabci.logs.cursor import Cursor, untagged_lines
+from fabci.logs.cursor import Cursor
 from fabci.logs.decoding import BLOCK
 from fabci.logs.leftovers import Leftovers
 from fabci.logs.names import UniqueNames
@@ -97,7 +97,7 @@ class LogReading:
         diagnostics = LogDiagnostics(
             self.accepted, has_ended_well=has_ended_well, test_name=self.test_name
         )
-        for block in untagged_lines(self._blocks()):
+        for block in self._blocks():
             diagnostics.add(block)
         return diagnostics
 

@@ -37,7 +37,8 @@ _MOST_LINES = 400
 _MOST_OTHER_LINES = 12
 """Lines in a row that are not known to belong to a report, after which it counts as ended."""
 _XML_TEXT = re.compile(r".*(?:<(?:system-out|system-err|failure|error)\b[^>]*>|<!\[CDATA\[)")
-_NOT_CAPITALS = bytes(set(range(256)) - set(b"ABCDEFGHIJKLMNOPQRSTUVWXYZ!#%*=@_"))
+_RANK_TAG = re.compile(r"\[[\w.@-]{1,90},\d+\](?:\[[\w.-]{1,80}:\d+\])?<std(?:out|err|diag)>:")
+_ONLY_LETTERS = bytes(byte if chr(byte).isalpha() else ord(" ") for byte in range(256))
 
 
 class Kind(enum.Enum):
@@ -112,9 +113,9 @@ class Family(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
 class AfterTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Patterns for the lines that may follow a benchmark's table."""
 
-    next_step: list[str]
-    harmless: list[str]
-    routine: list[str]
+    next_step: tuple[str, ...]
+    harmless: tuple[str, ...]
+    routine: tuple[str, ...]
     alarming: str
 
 
@@ -205,6 +206,8 @@ class Scanner:
 
     def add(self, piece: str) -> None:
         text, at = self._partial_line + piece, 0
+        if "<" in text:  # mpirun --tag-output may put a tag in the middle of a line
+            text = _RANK_TAG.sub("", text)
         end = text.rfind("\n") + 1
         self._partial_line = text[end:][-_LONGEST_LINE:]
         for start in _lines_with_hints(text, end, self._kinds):
@@ -356,16 +359,7 @@ def text_of(log: Path, secrets: Secrets | None = None) -> Iterator[str]:
         yield from clean_text(iter(lambda: file.read(BLOCK), b""), secrets or Secrets())
 
 
-def without_prefix(line: str) -> Iterator[str]:
-    """The line, and then what is left of it after each prefix that it may have."""
-    yield line.strip()
-    for gap in re.finditer(r"\s+|(?<=>:)", line[:200]):
-        if _is_prefix(line[: gap.end()]):
-            yield line[gap.end() :].strip()
-
-
 def _is_prefix(text: str) -> bool:
-    text = text.replace("<stderr>", "<stdout>")
     return not text.strip() or any(_prefix().fullmatch(one) for one in (text, f"{text.rstrip()} "))
 
 
@@ -381,23 +375,23 @@ def _families(kinds: frozenset[Kind]) -> list[Family]:
 
 @functools.cache
 def _hints(kinds: frozenset[Kind]) -> list[tuple[str, bytes]]:
+    """Each hint, with its longest word."""
     hints = {hint for family in _families(kinds) for hint in family.hints}
-    return [(hint, _capitals(hint)) for hint in sorted(hints)]
+    return [(hint, max(_words(hint), key=len, default=b"")) for hint in sorted(hints)]
 
 
-def _capitals(text: str) -> bytes:
-    return text.encode("ascii", "ignore").translate(None, _NOT_CAPITALS)
+def _words(text: str) -> list[bytes]:
+    return text.encode("ascii", "ignore").translate(_ONLY_LETTERS).split()
 
 
 def _lines_with_hints(text: str, end: int, kinds: frozenset[Kind]) -> list[int]:
     """Where those lines start.
 
-    Capital letters and rare signs are a small part of a log. Searching them alone first rules out
-    most hints at a fraction of the cost.
+    A log has few different words. Searching those first rules out most hints at little cost.
     """
-    starts, capitals = set(), _capitals(text)
-    for hint, its_capitals in _hints(kinds):
-        at = text.find(hint, 0, end) if its_capitals in capitals else -1
+    starts, vocabulary = set(), b" ".join(set(_words(text)))
+    for hint, word in _hints(kinds):
+        at = text.find(hint, 0, end) if word in vocabulary else -1
         while at >= 0:
             starts.add(text.rfind("\n", 0, at) + 1)
             at = text.find(hint, text.index("\n", at), end)

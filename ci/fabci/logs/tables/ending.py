@@ -12,7 +12,6 @@ from fabci.logs.diagnostics import (
     Kind,
     patterns,
     scan_text,
-    without_prefix,
 )
 from fabci.logs.quoting import traced_command
 from fabci.model.results import Case, Outcome, Output
@@ -39,28 +38,31 @@ class OtherOutput:
         self._unknown, self._is_next_step, self._is_in_warning = [], False, False
 
     def add(self, line: str, lines_since_row: int) -> None:
-        readings = list(without_prefix(line))
-        self._is_next_step |= _matches("next_step", readings) or bool(traced_command(line))
-        if self._is_next_step:
+        if (
+            self._is_next_step
+            or _matches(patterns().after_table.next_step, line.strip())
+            or traced_command(line)
+        ):
+            self._is_next_step = True
             return
         self._text.add_line(line)
-        if not self._is_harmless(readings):
+        if not self._is_harmless(line.strip()):
             if lines_since_row <= CLOSE:
                 self._last_words.add_line(line)
             if len(self._unknown) < _MOST_UNKNOWN_LINES:
                 self._unknown.append(line.strip())
 
-    def _is_harmless(self, readings: Sequence[str]) -> bool:
+    def _is_harmless(self, line: str) -> bool:
         """Open MPI puts a warning of many lines between two rules."""
-        follows_rule, self._follows_rule = self._follows_rule, bool(_BOX.match(readings[-1]))
+        follows_rule, self._follows_rule = self._follows_rule, bool(_BOX.match(line))
         if self._follows_rule:
             self._is_in_warning = False
-        elif follows_rule and any(one.upper().startswith("WARNING") for one in readings):
+        elif follows_rule and line.upper().startswith("WARNING"):
             self._is_in_warning = True
-        if self._is_in_warning or _matches("harmless", readings):
+        known = patterns().after_table
+        if self._is_in_warning or _matches(known.harmless, line):
             return True
-        is_alarming = re.search(patterns().after_table.alarming, readings[0])
-        return not is_alarming and _matches("routine", readings)
+        return _matches(known.routine, line) and not re.search(known.alarming, line)
 
     def judge(self, case: Case, diagnostics: LogDiagnostics, *, has_last_line: bool) -> None:
         """Fail the table's case if this output shows that it died, or leaves its end in doubt."""
@@ -108,10 +110,10 @@ def _is_total(line: str, diagnostic: Diagnostic) -> bool:
     return is_heading or any(re.search(total, line) for total in family.totals)
 
 
-def _matches(name: str, readings: Sequence[str]) -> bool:
-    return any(pattern.match(one) for pattern in _compiled(name) for one in readings)
+def _matches(alternatives: tuple[str, ...], line: str) -> bool:
+    return bool(_any_of(alternatives).match(line))
 
 
 @functools.cache
-def _compiled(name: str) -> list[re.Pattern[str]]:
-    return [re.compile(pattern) for pattern in getattr(patterns().after_table, name)]
+def _any_of(alternatives: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(f"(?:{one})" for one in alternatives))
