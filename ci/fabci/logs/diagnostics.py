@@ -38,7 +38,7 @@ _MOST_OTHER_LINES = 12
 """Lines in a row that are not known to belong to a report, after which it counts as ended."""
 _XML_TEXT = re.compile(r".*(?:<(?:system-out|system-err|failure|error)\b[^>]*>|<!\[CDATA\[)")
 _RANK_TAG = re.compile(r"\[[\w.@-]{1,90},\d+\](?:\[[\w.-]{1,80}:\d+\])?<std(?:out|err|diag)>:")
-_ONLY_LETTERS = bytes(byte if chr(byte).isalpha() else ord(" ") for byte in range(256))
+_FIGURES_AND_SPACES = b"0123456789. \t"
 
 
 class Kind(enum.Enum):
@@ -375,23 +375,24 @@ def _families(kinds: frozenset[Kind]) -> list[Family]:
 
 @functools.cache
 def _hints(kinds: frozenset[Kind]) -> list[tuple[str, bytes]]:
-    """Each hint, with its longest word."""
+    """Each hint, with its wording."""
     hints = {hint for family in _families(kinds) for hint in family.hints}
-    return [(hint, max(_words(hint), key=len, default=b"")) for hint in sorted(hints)]
+    return [(hint, _wording(hint)) for hint in sorted(hints)]
 
 
-def _words(text: str) -> list[bytes]:
-    return text.encode("ascii", "ignore").translate(_ONLY_LETTERS).split()
+def _wording(text: str) -> bytes:
+    return text.encode("ascii", "ignore").translate(None, _FIGURES_AND_SPACES)
 
 
 def _lines_with_hints(text: str, end: int, kinds: frozenset[Kind]) -> list[int]:
     """Where those lines start.
 
-    A log has few different words. Searching those first rules out most hints at little cost.
+    Without their figures, most lines of a log are repeats. Searching the different ones first
+    rules out most hints at little cost.
     """
-    starts, vocabulary = set(), b" ".join(set(_words(text)))
-    for hint, word in _hints(kinds):
-        at = text.find(hint, 0, end) if word in vocabulary else -1
+    starts, different_lines = set(), b"\n".join(set(_wording(text).split(b"\n")))
+    for hint, wording in _hints(kinds):
+        at = text.find(hint, 0, end) if wording in different_lines else -1
         while at >= 0:
             starts.add(text.rfind("\n", 0, at) + 1)
             at = text.find(hint, text.index("\n", at), end)
