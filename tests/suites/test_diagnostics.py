@@ -135,3 +135,9 @@ END
     assert cases["A.b"]["outcome"] == "skipped" and "division by zero" in cases["A.b"]["reason"]
     whole = [case["reason"] for name, case in cases.items() if name.startswith("(suite)")]
     assert [reason in one for one in whole] == [True] * bool(reason)
+
+
+def test_a_retry_does_not_excuse_a_leak(ws):
+    ws.write("program", f"#!/bin/sh\n[ -e ran ] || echo '{LEAK}'; touch ran\n", 0o755)
+    case = app(ws, "./program", "--retries", "1", code=1)
+    assert "LeakSanitizer" in case["reason"] and "earlier" not in case

@@ -23,7 +23,7 @@ def retry(run: Run, body: Callable[[], None]) -> None:
             for suite in run.suites
             if suite.kind == TESTS
             for case in suite.cases
-            if really_failed(case) and not is_whole(case) and not case.flaky
+            if really_failed(case) and not is_whole(case) and not case.flaky and not case.leaked
         }
         due = {key for key in failed if tries[key] < run.settings.retries}
         is_hopeless = run.settings.fail_fast and due != failed
