@@ -77,7 +77,7 @@ ifndef IN_PARALLEL
 endif
 
 packages-%:
-	@PYTHONPATH=ci $(PYTHON) -B -m fabci.machine.packages $*
+	@PYTHONPATH=ci $(PYTHON) -B -m fabci.execution.machine.packages $*
 
 $(BIN)/pip: | packages-venv
 	$(PYTHON) -m venv $(VENV)

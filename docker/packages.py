@@ -1,6 +1,6 @@
 """Prints the image's Debian packages: all that fabci knows of, less those of its own tests."""
 
-from fabci.machine.packages import NEEDS
+from fabci.execution.machine.packages import NEEDS
 
 LEFT_OUT = {
     *("chromium", "chromium-driver", "fonts-dejavu-core"),

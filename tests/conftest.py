@@ -18,7 +18,7 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 _BUILD_TOOLS = ("autoreconf", "automake", "libtoolize", "apt-get")
-_BUILD_CODE = ("ci/fabci/builds", "ci/fabci/machine/toolchain.py")
+_BUILD_CODE = ("ci/fabci/builds", "ci/fabci/execution/machine/toolchain.py")
 """The code that makes a build. Recipes and compilers are in fabci's own key for it."""
 
 

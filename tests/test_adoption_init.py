@@ -6,8 +6,8 @@ import textwrap
 import pytest
 from jsonschema import validate
 
-from fabci.readers.settings import tomllib
-from fabci.steps.scaffold.checkout import find_checkout
+from fabci.config.loading import tomllib
+from fabci.scaffold.checkout import find_checkout
 from tests.lab.commits import Libfabric
 from tests.lab.projects import HELLO, commit, git, quick_project, stand_in_libfabric
 from tests.lab.workspace import require

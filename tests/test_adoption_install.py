@@ -69,7 +69,7 @@ def test_the_wheel_holds_every_file_of_the_package(repository, wheel):
     tracked = {name.removeprefix("ci/") for name in git(repository, "ls-files", "ci").splitlines()}
     held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     assert held == tracked
-    assert {"fabci/model/programs/ring/Makefile", "fabci/execution/ssh/remote.sh"} <= held
+    assert {"fabci/config/programs/ring/Makefile", "fabci/execution/ssh/remote.sh"} <= held
 
 
 def test_the_installed_copy_runs_a_job_a_pipeline_and_init(ws, package):

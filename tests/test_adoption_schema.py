@@ -7,11 +7,11 @@ from jsonschema import Draft7Validator
 from msgspec import convert
 from msgspec.inspect import type_info
 
+from fabci.config.json_schema import SHIPPED, settings_schema
+from fabci.config.loading import setting_types, tomllib
+from fabci.config.schema import Origin
+from fabci.config.settings import Settings
 from fabci.model.errors import UsageError
-from fabci.model.json_schema import SHIPPED, settings_schema
-from fabci.model.schema import Origin
-from fabci.model.settings import Settings
-from fabci.readers.settings import setting_types, tomllib
 from tests.lab.workspace import ROOT
 
 SCHEMA = settings_schema()

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 import yaml
 
-from fabci.machine.packages import NEEDS
+from fabci.execution.machine.packages import NEEDS
 from tests.lab.checkers import from_conda_forge, schema_checker
 from tests.lab.containers import Image, checked
 from tests.lab.projects import autotools_project
@@ -111,7 +111,7 @@ def test_a_user_builds_and_tests_in_the_image(ws, image):
     for compiler in ("gcc", "clang"):
         prefix = inside("fabci", "build", "--compiler", compiler).splitlines()[-1]
         inside("fabci", "run-loopback-app", "--command", f"{prefix}/bin/hello", "--name", compiler)
-    shutil.copy(ROOT / "ci/fabci/model/programs/ring/ring.c", ws.path)
+    shutil.copy(ROOT / "ci/fabci/config/programs/ring/ring.c", ws.path)
     for mpi, flags in (("openmpi", "--oversubscribe"), ("mpich", "")):
         inside(f"mpicc.{mpi}", "-o", mpi, "ring.c")
         ring = f"mpiexec.{mpi} {flags} -n 2 /work/{mpi}"

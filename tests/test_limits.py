@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from fabci.execution.floods import FloodWatch
+from fabci.execution.log_size_limit import LogSizeLimit
 from fabci.model.secrets import Secrets
 from tests.lab.pipelines import job, toml
 from tests.lab.workspace import peer
@@ -40,7 +40,7 @@ def test_a_cut_leaves_no_part_of_a_secret(tmp_path, offset):
     secrets, log = Secrets(), tmp_path / "log"
     secrets.learn({"API_TOKEN": "z" * 12})
     log.write_bytes((b"." * offset + b"z" * 12).ljust(10_000, b"."))
-    FloodWatch(1024).cut(log, secrets)
+    LogSizeLimit(1024).cut(log, secrets)
     assert b"z" not in log.read_bytes() and b"*" in log.read_bytes()
 
 

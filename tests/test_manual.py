@@ -9,8 +9,8 @@ from urllib.parse import unquote, urlsplit
 import msgspec
 import pytest
 
+from fabci.config.loading import load_settings, setting_types
 from fabci.model import results
-from fabci.readers.settings import load_settings, setting_types
 from tests.manual import settings
 from tests.manual.commands import commands, words
 from tests.manual.pages import DOCS, PAGES, README, ROOT, anchors, blocks, code_spans, links, tables

@@ -15,7 +15,7 @@ from invoke.program import Program
 
 from fabci.model.errors import EXIT_INFRASTRUCTURE, EXIT_USAGE, UsageError, explain, nearest
 from fabci.tasks import namespace
-from fabci.tasks._core_flags import TIME_LIMITS
+from fabci.tasks.core_flags import TIME_LIMITS
 
 _NO_EFFECT = "Has no effect on fabci's tasks."
 _CORE_HELP = {
@@ -63,7 +63,7 @@ class _Program(Program):
 
 def _refusal(reason: str) -> Exit:
     """In a CI build, a command line that cannot be parsed is an error in the report too."""
-    from fabci.tasks._execute import record_refusal
+    from fabci.runtime.execute import record_refusal
 
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for option in ("--out", "--config"):

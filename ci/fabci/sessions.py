@@ -16,13 +16,13 @@ import nox
 from msgspec.structs import replace
 from nox.command import CommandFailed
 
+from fabci.config.loading import FILE_NAME, load_settings
+from fabci.config.matrix import cells, ec2_cells, ucx_cells
+from fabci.config.settings import Settings
 from fabci.model.errors import EXIT_USAGE, UsageError
 from fabci.model.results import Report, ShardScope, TaskState, bad_cases, tally_all
-from fabci.model.settings import Settings
 from fabci.nox_selection import NoxRun
-from fabci.plan.jobs import expand
-from fabci.plan.matrix import cells, ec2_cells, ucx_cells
-from fabci.readers.settings import FILE_NAME, load_settings
+from fabci.pipelines.jobs import expand
 
 __all__ = ["register"]
 
@@ -118,9 +118,9 @@ def _run(
     """
     from fabci.model.secrets import Secrets
     from fabci.reports.directory import OutputDirectory
+    from fabci.runtime.execute import TaskGroup, cell_of, execute, record_refusal
+    from fabci.runtime.task_settings import settings_of
     from fabci.tasks import namespace
-    from fabci.tasks._execute import TaskGroup, cell_of, execute, record_refusal
-    from fabci.tasks._settings import settings_of
 
     if nox_run.is_worker:
         threading.Thread(target=_end_with, args=(nox_run.pid,), daemon=True).start()

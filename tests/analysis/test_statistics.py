@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fabci.analysis.statistics import Samples, shifts
 from fabci.analysis.student import critical
-from fabci.model.performance import Performance
+from fabci.config.performance import Performance
 from tests.lab.noise import Noise, alarms
 
 STEADY = [10.0, 10.1, 9.9, 10.2, 9.8, 10.05, 9.95, 10.0]

@@ -5,10 +5,10 @@ import subprocess
 import sys
 import time
 
-from fabci.history.recording import record
+from fabci.analysis.history.recording import record
 from fabci.model.results import Case, Outcome, Suite
-from fabci.tasks._execute import execute
-from fabci.tasks._flags import fabci_task
+from fabci.runtime.execute import execute
+from fabci.tasks.definition import fabci_task
 from tests.benchmarks.measure import Figure
 from tests.lab.workspace import BIN, ROOT
 
@@ -27,16 +27,16 @@ def suite_of(count):
 def prepare(call):
     """Record the baseline's runs, print the CPU seconds of each, and report one failure."""
     suite = suite_of(int(sys.argv[1]))
-    call.run.suites.append(suite)
+    call.context.report.suites.append(suite)
     start = time.process_time()
     for _ in range(RUNS):
         suite.started = time.time()
-        record(call.run)
+        record(call.context)
     print((time.process_time() - start) / RUNS)
-    call.run.suites.clear()
+    call.context.report.suites.clear()
     suite.started, suite.cases[0] = time.time(), Case(suite.cases[0].name, Outcome.FAILED, "why")
-    call.run.out.reset()
-    call.run.out.save(suite)
+    call.context.report.out.reset()
+    call.context.report.out.save(suite)
 
 
 def run(ws):

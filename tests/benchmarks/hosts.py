@@ -9,13 +9,13 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from fabci.config.settings import Ssh
 from fabci.execution.host import LocalHost
 from fabci.execution.hosts import Hosts
 from fabci.execution.signals import Signals
 from fabci.execution.supervisor import Supervisor
 from fabci.model.commands import Command
 from fabci.model.secrets import Secrets
-from fabci.model.settings import Ssh
 from tests.benchmarks.fabtests import HUGE_PAGES, verdicts_of
 from tests.benchmarks.measure import Figure, timed
 from tests.lab.hosts import lab

@@ -3,7 +3,7 @@
 import shutil
 from statistics import median
 
-from fabci.readers.settings import load_settings
+from fabci.config.loading import load_settings
 from tests.benchmarks.measure import Figure, timed
 from tests.lab.projects import commit, git
 from tests.lab.workspace import BIN, ROOT, peer

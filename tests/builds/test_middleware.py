@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fabci.readers.testlist import Expect, judge, read_testlists
+from fabci.suites.middleware.testlist import Expect, judge, read_testlists
 from tests.lab.projects import stand_in_mpi, with_task_that_makes_programs
 from tests.lab.workspace import require
 

@@ -11,14 +11,15 @@ from tests.lab.installer import Site, toml
 from tests.lab.workspace import eventually, require
 
 EQUIP = """import json
-from fabci.cloud.install.equipping import equip
+from fabci.cloud.install.provisioning import equip
 from fabci.tasks import namespace
-from fabci.tasks._flags import HOSTS, OUT, fabci_task
+from fabci.tasks.flags import HOSTS, OUT
+from fabci.tasks.definition import fabci_task
 
 @fabci_task(HOSTS, OUT)
 def layer(call):
     "Print the settings that an installation leads to."
-    call.answer = json.dumps(equip(call.run))
+    call.answer = json.dumps(equip(call.context))
 
 namespace.add_task(layer)
 """

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from fabci.cloud import install
 from fabci.cloud.install.script import efa_script, installs_fabtests, whole_script
-from fabci.readers.settings import load_settings
+from fabci.config.loading import load_settings
 from tests.lab.installer import Site, toml, write
 from tests.lab.projects import git
 from tests.lab.workspace import require

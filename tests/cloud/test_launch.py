@@ -12,14 +12,14 @@ import subprocess
 import pytest
 
 from fabci.cloud import removal
-from fabci.cloud.api import Patience
+from fabci.cloud.api import AwsTimeouts
 from fabci.cloud.fleet import VERSION, Fleet
 from fabci.cloud.launch import Launcher, addresses
-from fabci.cloud.request import Request, Wish
+from fabci.cloud.request import InstanceSpec, Request
 from fabci.cloud.userdata import user_data
-from fabci.model.ec2 import Ec2
+from fabci.config.ec2 import Ec2
+from fabci.config.settings import Settings
 from fabci.model.errors import FabciError, InfrastructureError, Interrupted, UsageError
-from fabci.model.settings import Settings
 from tests.lab.aws import ARM, X86, Fault
 from tests.lab.workspace import ROOT, eventually, require
 
@@ -40,7 +40,7 @@ class Attempt:
         )
 
     def launch(self):
-        self.request = Request.of(Wish.of(self.settings), self.aws)
+        self.request = Request.of(InstanceSpec.of(self.settings), self.aws)
         if self.settings.ec2.placement_group:
             self.launcher.create_group(self.settings.ec2)
         self.subnet = self.launcher.create_instances(self.request)
@@ -119,7 +119,7 @@ def test_a_reservation_is_a_target_in_its_own_zone(aws):
 
 def test_efa_in_a_closed_security_group_gets_a_warning(aws):
     attempt = Attempt(aws, "efa", security_group=aws.server.closed_group)
-    assert "all traffic" in Request.of(Wish.of(attempt.settings), attempt.aws).warnings[0]
+    assert "all traffic" in Request.of(InstanceSpec.of(attempt.settings), attempt.aws).warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,10 @@ def test_a_type_of_another_architecture_is_refused_before_any_call(aws, kind, ar
     with pytest.raises(UsageError, match=f"{kind} is for .*--arch is {arch}"):
         Attempt(aws, instance_type=kind, arch=arch).launch()
     assert not aws.calls
-    assert Wish.of(Attempt(aws, instance_type="g4dn.metal").settings).instance_type == "g4dn.metal"
+    assert (
+        InstanceSpec.of(Attempt(aws, instance_type="g4dn.metal").settings).instance_type
+        == "g4dn.metal"
+    )
 
 
 def test_no_room_that_shows_after_the_launch_moves_to_the_next_subnet(aws):
@@ -298,7 +301,7 @@ def test_a_group_is_deleted_once_it_is_no_longer_in_use(aws):
 
 def test_what_never_goes_is_named(aws):
     attempt = Attempt(aws, placement_group=True).launch()
-    aws.shutdown, attempt.aws.patience = 900, Patience(300, 0, 60)
+    aws.shutdown, attempt.aws.patience = 900, AwsTimeouts(300, 0, 60)
     with pytest.raises(InfrastructureError, match="still shutting-down after 60 s"):
         attempt.remove()
     with pytest.raises(InfrastructureError, match=f"{attempt.fleet.group} is still in use"):

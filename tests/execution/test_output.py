@@ -9,14 +9,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from fabci.execution.family import autogroup_of, process_info
 from fabci.execution.ledger import Lease, Session
+from fabci.execution.process_tree import autogroup_of, process_info
 from fabci.execution.signals import Signals
 from fabci.execution.supervisor import Supervisor
 from fabci.model.commands import Command
 from fabci.model.errors import InfrastructureError
 from fabci.model.secrets import Secrets
-from fabci.schedulers.script import Part, write_script
+from fabci.pipelines.schedulers.script import Part, write_script
 from tests.lab.workspace import eventually
 
 REOPENS = "echo 1; echo 2 >/dev/stderr; echo 3 >/dev/stdout; echo 4 | tee /dev/stderr; echo 5"

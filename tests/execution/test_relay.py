@@ -11,7 +11,7 @@ import pytest
 
 from fabci.execution.host import LocalHost
 from fabci.execution.hosts import Hosts
-from fabci.execution.relay import Terms, relay
+from fabci.execution.relay import RelayOptions, relay
 from fabci.execution.signals import Signals
 from fabci.execution.supervisor import Supervisor
 from fabci.model.secrets import Secrets
@@ -27,7 +27,7 @@ def relayed(tmp_path, monkeypatch):
         local = LocalHost(supervisor, "here", [0])
 
         def open_relay(**terms):
-            terms = Terms(aliases={"alias": local}, **terms)
+            terms = RelayOptions(aliases={"alias": local}, **terms)
             return relay(supervisor, Hosts(supervisor, local), local, tmp_path / "ssh", terms)
 
         yield open_relay

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from urllib.parse import parse_qsl
 from xml.sax.saxutils import escape
 
-from fabci.cloud.api import Aws, Clock, Patience
+from fabci.cloud.api import Aws, AwsTimeouts, Clock
 from tests.lab import boto_models
 
 REGION, ZONES = "us-west-2", "abcd"
@@ -146,7 +146,7 @@ class Account:
     def connect(self):
         """For tests in this process, whose waits then take no time."""
         self.clock = FakeClock()
-        return Aws(REGION, Patience(300, 200, 3600), self.clock)
+        return Aws(REGION, AwsTimeouts(300, 200, 3600), self.clock)
 
     def sent(self, action):
         return [call for call in self.calls if call.action == action]

@@ -82,12 +82,12 @@ def benchmark(small=100, large=1000, noise=1):
 
 _UNPACK = '''from pathlib import Path
 from fabci.builds.sources import find_source
-from fabci.tasks._flags import fabci_task
+from fabci.tasks.definition import fabci_task
 
 @fabci_task()
 def unpack(call):
     """Unpack libfabric's release."""
-    find_source(call.run, "libfabric").unpack(Path("libfabric").absolute())
+    find_source(call.context, "libfabric").unpack(Path("libfabric").absolute())
 '''
 _UNWANTED = "udp,shm,sockets,sm2,lnx,rxm,rxd,mrail,perf,trace,profile,hook_debug,hook_hmem"
 _PROGRESS, _MESSAGES = "prov/tcp/src/xnet_progress.c", "prov/tcp/src/xnet_msg.c"

@@ -9,9 +9,10 @@ import pytest
 
 from fabci.model.results import Case, Outcome, Suite
 from fabci.results.migration import with_not_run_reason
+from fabci.runtime.execute import execute
 from fabci.tasks import namespace
-from fabci.tasks._execute import execute
-from fabci.tasks._flags import OUT, fabci_task
+from fabci.tasks.definition import fabci_task
+from fabci.tasks.flags import OUT
 
 _TICKS = itertools.count()
 
@@ -40,9 +41,9 @@ class Desk:
 
         @fabci_task(OUT)
         def produce(call):
-            call.run.out.reset()
-            call.run.out.save(*suites)
-            call.run.suites += suites
+            call.context.report.out.reset()
+            call.context.report.out.save(*suites)
+            call.context.report.suites += suites
 
         env |= {"FABCI_HISTORY_BRANCH": branch} if branch else {}
         return self._call(produce, {"out": out}, env)[1]

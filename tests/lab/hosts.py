@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from fabci.machine.packages import find_program
+from fabci.execution.machine.packages import find_program
 from tests.lab.workspace import Workspace, lacking, require
 
 _SLURM = ("munged", "slurmctld", "slurmd", "sinfo")

@@ -9,7 +9,7 @@ import os
 import subprocess
 import tarfile
 
-from fabci.readers.settings import load_settings
+from fabci.config.loading import load_settings
 from tests.lab.projects import commit, git
 
 # It has the real one's refusal on SLES, and notes its flags.

@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass
 
 from fabci.analysis.statistics import Samples, shifts
-from fabci.model.performance import Performance
+from fabci.config.performance import Performance
 
 
 @dataclass(frozen=True)

@@ -108,8 +108,8 @@ from fabci.tasks.builds import BUILD_FLAGS, OUT, fabci_task
 @fabci_task(*BUILD_FLAGS, OUT)
 def programs(call):
     """Make programs."""
-    run = call.run
-    build, logs = build_project(run, run.settings.project), run.out.path / "logs"
+    run = call.context
+    build, logs = build_project(run, run.settings.project), run.report.out.path / "logs"
     call.answer = json.dumps(make_programs(run, build, os.environ["PROGRAMS"].split(), logs))
 ''',
     )

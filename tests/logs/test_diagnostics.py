@@ -5,9 +5,9 @@ from xml.sax.saxutils import escape
 
 import pytest
 
+from fabci.config.settings import AcceptedDiagnostic, KnownFailure
 from fabci.logs.content import FORMATS
 from fabci.logs.diagnostics import MOST_REPORTS, Scanner, patterns, scan_file, scan_text
-from fabci.model.settings import AcceptedDiagnostic, KnownFailure
 from fabci.results.known_failures import excuse
 from tests.lab.logs import DISGUISES, problem, read, verdicts
 from tests.lab.samples import (

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from fabci.machine.cpus import usable_cpus
-from fabci.machine.devices import missing_device
-from fabci.machine.packages import NEEDS
-from fabci.machine.view import Machine
+from fabci.execution.machine.cpus import usable_cpus
+from fabci.execution.machine.devices import missing_device
+from fabci.execution.machine.packages import NEEDS
+from fabci.execution.machine.view import Machine
 from tests.lab.workspace import ROOT
 
 
@@ -61,7 +61,7 @@ def bootstrap(ws):
     def run(**env):
         env |= {"PATH": str(ws.path / "bin"), "PYTHONPATH": str(ROOT / "ci")}
         # -S leaves site-packages out, as before there is a virtual environment.
-        argv = [sys.executable, "-S", "-m", "fabci.machine.packages", "run"]
+        argv = [sys.executable, "-S", "-m", "fabci.execution.machine.packages", "run"]
         return subprocess.run(argv, cwd=ws.path, env=env, capture_output=True, text=True)
 
     return run

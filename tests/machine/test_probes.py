@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 
-from fabci.machine.abilities import may_ptrace, version_in
-from fabci.machine.cpus import executor_cpus, usable_cpus
-from fabci.machine.cuda import find_cuda
-from fabci.machine.network import Network
-from fabci.machine.view import Machine
+from fabci.execution.machine.abilities import may_ptrace, version_in
+from fabci.execution.machine.cpus import executor_cpus, usable_cpus
+from fabci.execution.machine.cuda import find_cuda
+from fabci.execution.machine.network import Network
+from fabci.execution.machine.view import Machine
 from tests.lab.hardware import cluster_node, write_all
 from tests.lab.netns import ADDRESS, INTERFACE, own_network
 from tests.lab.workspace import BIN, lacking, require

@@ -9,9 +9,9 @@ import json
 import msgspec
 from msgspec import inspect as types
 
-from fabci.model.schema import unwrap
-from fabci.model.settings import Settings
-from fabci.readers import settings as reader
+from fabci.config import loading as reader
+from fabci.config.schema import unwrap
+from fabci.config.settings import Settings
 from tests.manual.pages import DOCS, NOTICE, anchor, prose, quoted, table
 from tests.manual.tasks import TASKS
 

@@ -3,8 +3,9 @@
 import textwrap
 from collections import Counter, defaultdict
 
+from fabci.runtime.definition import CONFIG
 from fabci.tasks import namespace
-from fabci.tasks._flags import CONFIG, DRY_RUN, OUT, TAP
+from fabci.tasks.flags import DRY_RUN, OUT, TAP
 from tests.manual.pages import NOTICE, anchor, prose, quoted, table
 
 

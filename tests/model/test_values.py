@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fabci.config.providers import parse_provider
 from fabci.model import values
 from fabci.model.commands import Command, Ready, fill
-from fabci.model.providers import parse_provider
 from fabci.model.secrets import Secrets
 
 

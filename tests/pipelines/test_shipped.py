@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
+from fabci.config.loading import Override, load_settings
 from fabci.pipelines.planning import plan
-from fabci.readers.settings import Override, load_settings
 from fabci.tasks import namespace
 
 MODES = ("reg", "dbg", "dl")

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from fabci.model.errors import UsageError
-from fabci.plan import templates
+from fabci.pipelines import templates
 from tests.lab.easyconfigs import easyconfig, program, use_easybuild
 from tests.lab.hosts import lab
 from tests.lab.projects import commit, git, quick_project

@@ -1,8 +1,8 @@
 import pytest
 
-from fabci.model.steps import ChangeRules
-from fabci.plan.changes import PathRules
-from fabci.readers.autoconf import declared_package
+from fabci.config.steps import ChangeRules
+from fabci.pipelines.steps.autoconf import declared_package
+from fabci.pipelines.steps.changed_paths import PathRules
 
 LIBFABRIC = PathRules.of(ChangeRules(), "libfabric")
 

@@ -1,7 +1,7 @@
 import pytest
 
+from fabci.config.settings import Limit
 from fabci.model.results import Case, Measurement, Outcome, Suite
-from fabci.model.settings import Limit
 from fabci.results.limits import mistyped
 
 FIGURE = Measurement("latency", 8, 1.0, "us", "lower")

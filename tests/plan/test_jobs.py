@@ -1,9 +1,9 @@
 import pytest
 
+from fabci.config.loading import load_settings
 from fabci.model.errors import UsageError
-from fabci.plan.graph import selected
-from fabci.plan.jobs import expand
-from fabci.readers.settings import load_settings
+from fabci.pipelines.graph import selected
+from fabci.pipelines.jobs import expand
 from tests.lab.pipelines import job, toml
 
 MODES = {"mode": ["reg", "dbg"]}

@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fabci.config.matrix import cells
+from fabci.config.settings import Settings
 from fabci.model.errors import UsageError
-from fabci.model.settings import Settings
-from fabci.plan.matrix import cells
-from fabci.plan.shards import Shard
+from fabci.suites.shards import Shard
 
 
 def expand(**matrix):

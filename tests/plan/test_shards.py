@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fabci.plan.batches import plan_batches
-from fabci.plan.shards import Shard
+from fabci.suites.gtest.batching import plan_batches
+from fabci.suites.shards import Shard
 
 SECONDS = st.lists(st.none() | st.floats(0, 1000), max_size=60)
 

@@ -6,11 +6,11 @@ import subprocess
 import msgspec
 import pytest
 
+from fabci.config.loading import load_settings
+from fabci.config.pipeline import JobSpec, Pipeline
 from fabci.model.errors import UsageError
-from fabci.model.pipeline import JobSpec, Pipeline
-from fabci.plan import jobs, templates
-from fabci.plan.pipefail import portable
-from fabci.readers.settings import load_settings
+from fabci.pipelines import jobs, templates
+from fabci.pipelines.pipefail import portable
 
 SHELLS = [["dash"], ["bash", "--posix"], ["busybox", "sh"], ["mksh"]]
 VALUES = [

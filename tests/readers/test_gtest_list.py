@@ -2,8 +2,8 @@
 
 import pytest
 
-from fabci.readers import gtest_list
-from fabci.readers.gtest_list import UnreadableListing, listed_tests
+from fabci.logs import gtest_list
+from fabci.logs.gtest_list import UnreadableListing, listed_tests
 
 LISTING = "A.\n  a\n  b/0  # GetParam() = 1.\nB/0.  # TypeParam = int\n  a\n  c\nC.\n  a\n"
 NAMES = ["A.a", "A.b/0", "B/0.a", "B/0.c", "C.a"]

@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
+from fabci.config.hosts import read_hosts
 from fabci.model.errors import UsageError
-from fabci.readers.hosts import read_hosts
 from tests.lab.workspace import require
 
 

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from fabci.model.errors import UsageError
-from fabci.readers.testlist import Expect, ListedTest, judge, read_testlists
+from fabci.suites.middleware.testlist import Expect, ListedTest, judge, read_testlists
 
 
 @pytest.fixture

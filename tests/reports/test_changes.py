@@ -12,7 +12,7 @@ from fabci.model.secrets import Secrets
 from fabci.reports.console import Console
 from fabci.reports.junit import LARGEST_FILE, render_junit
 from fabci.reports.markdown import render_markdown
-from fabci.reports.shifts import describe
+from fabci.reports.metric_changes import describe
 from fabci.reports.summary import problems, summary
 from fabci.reports.tap import render_tap
 from fabci.results.verdict import judge

@@ -7,16 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from fabci.model.results import (
-    BUILD,
-    Case,
-    Measurement,
-    Outcome,
-    Output,
-    StoredCases,
-    Suite,
-    Tally,
-)
+from fabci.model.results import BUILD, Case, Measurement, Outcome, Output, StoredCases, Suite, Tally
 from fabci.reports.html import render_html
 from fabci.results.verdict import judge
 from tests.lab.browser import Browser

@@ -4,7 +4,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from fabci.model.results import Case, Outcome, Output, Suite
-from fabci.readers.text import excerpt
+from fabci.model.text import excerpt
 from fabci.reports.junit import render_junit
 from fabci.results.verdict import judge
 

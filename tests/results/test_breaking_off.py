@@ -5,11 +5,11 @@ import signal
 
 import pytest
 
+from fabci.context.task_record import TaskRecord, planned_task
 from fabci.model.invocation import Invocation
 from fabci.model.results import Case, Outcome, Suite
 from fabci.reports.directory import OutputDirectory
 from fabci.results import store
-from fabci.run.task_record import TaskRecord, planned_task
 from tests.lab.projects import stand_in_libfabric
 from tests.lab.workspace import eventually
 

@@ -8,18 +8,18 @@ import tempfile
 import psutil
 import pytest
 
+from fabci.config.pipeline import Job
 from fabci.execution.host import LocalHost
 from fabci.execution.signals import Signals
 from fabci.execution.supervisor import Supervisor
 from fabci.lab.slurm import has_pbs_clients
 from fabci.model.commands import Command
 from fabci.model.errors import FabciError
-from fabci.model.pipeline import Job
 from fabci.model.secrets import Secrets
-from fabci.schedulers.local import LocalScheduler
-from fabci.schedulers.protocol import State, Status, Submission
-from fabci.schedulers.recovery import batch_scheduler, cancel_all
-from fabci.schedulers.script import Part, write_script
+from fabci.pipelines.schedulers.local import LocalScheduler
+from fabci.pipelines.schedulers.protocol import State, Status, Submission
+from fabci.pipelines.schedulers.recovery import batch_scheduler, cancel_all
+from fabci.pipelines.schedulers.script import Part, write_script
 from tests.lab.hosts import lab
 from tests.lab.workspace import eventually, lacking
 

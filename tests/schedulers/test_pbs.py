@@ -7,13 +7,13 @@ import subprocess
 
 import pytest
 
+from fabci.config.pipeline import Job, Pbs
 from fabci.model.commands import Command
 from fabci.model.errors import InfrastructureError, UsageError
-from fabci.model.pipeline import Job, Pbs
-from fabci.schedulers.pbs import PbsScheduler
-from fabci.schedulers.pbs_request import mark_of
-from fabci.schedulers.protocol import State, Status, Submission
-from fabci.schedulers.recovery import cancel_all
+from fabci.pipelines.schedulers.pbs import PbsScheduler
+from fabci.pipelines.schedulers.pbs_request import mark_of
+from fabci.pipelines.schedulers.protocol import State, Status, Submission
+from fabci.pipelines.schedulers.recovery import cancel_all
 
 PRO, TORQUE = Pbs("pro"), Pbs("torque")
 INVALID_JSON = '{"Jobs":{"9.srv":{"job_state":"F","Variable_List":{"BUILD":042},"Exit_status":2}}}'

@@ -5,8 +5,8 @@ import pytest
 
 from fabci.model.results import Case, Outcome, Suite
 from fabci.reports.directory import OutputDirectory
+from fabci.runtime.execute import execute
 from fabci.tasks import namespace
-from fabci.tasks._execute import execute
 from tests.lab.changes import project
 
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from fabci.readers.settings import load_settings
+from fabci.config.loading import load_settings
 from tests.lab.changes import change_to, project, put
 from tests.lab.projects import git
 

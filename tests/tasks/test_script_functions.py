@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
-from fabci.machine.abilities import may_ptrace
-from fabci.machine.view import Machine
+from fabci.execution.machine.abilities import may_ptrace
+from fabci.execution.machine.view import Machine
 from tests.lab.hardware import cluster_node, write_all
 from tests.lab.workspace import BIN, require
 
@@ -176,7 +176,7 @@ def test_a_program_that_ends_well_fails_by_what_it_prints(ws, ucx):
 
 ON_THE_NODE = """
 import functools, pathlib
-from fabci.machine import view
+from fabci.execution.machine import view
 view.Machine = functools.partial(view.Machine, pathlib.Path("node").absolute())
 from fabci.tasks import namespace
 """

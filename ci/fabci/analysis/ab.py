@@ -13,10 +13,11 @@ from fabci.analysis.revisions import Repository, Revision
 from fabci.analysis.statistics import Samples, may_be_worse, shifts
 from fabci.analysis.trial_task import Flags, TrialTask
 from fabci.analysis.trials import Key, Trial, Trials, is_skip, require_tests
+from fabci.context.context import Context
+from fabci.context.recorder import Recorder, open_suite
 from fabci.model.errors import FabciError, UsageError
 from fabci.model.results import COMPARISON, WHOLE_SUITE, Case, Change, Outcome, Output, Shift
-from fabci.reports.shifts import describe
-from fabci.run import Recorder, Run
+from fabci.reports.metric_changes import describe
 
 _WORDS: dict[Change, str] = {
     "worse": "worse",
@@ -60,34 +61,38 @@ class _Test:
             yield Samples(one.name, one.size, one.unit, one.better, before, after, self.name)
 
 
-def compare(run: Run, repository: Repository, task: TrialTask, request: Request) -> None:
+def compare(context: Context, repository: Repository, task: TrialTask, request: Request) -> None:
     base = repository.resolve(request.base)
     head = repository.resolve(request.head) if request.head else repository.working_tree()
-    if run.dry_run or not base or not head:
-        run.console.say(
+    if context.dry_run or not base or not head:
+        context.console.say(
             f"# a warm-up, then {request.rounds} rounds of each test, in the order ABBA"
         )
         for revision, ref in ((base, request.base), (head, request.head)):
             named = revision or Revision(repository.location, ref or "")
-            run.console.say(task.command(run, named, request.narrowing(task)))
+            context.console.say(task.command(context, named, request.narrowing(task)))
         return
     properties = {"before": base.short, "after": head.short, "task": task.name}
     name = f"ab({task.label(request.filter.pattern if request.filter else request.test)})"
-    with run.suite(name, properties | {"rounds": str(request.rounds)}, kind=COMPARISON) as recorder:
+    with open_suite(
+        context, name, properties | {"rounds": str(request.rounds)}, kind=COMPARISON
+    ) as recorder:
         recorder.note_hosts()
-        _Comparison(run, recorder, Trials(run, task, recorder.logs), request, (base, head)).play()
+        _Comparison(
+            context, recorder, Trials(context, task, recorder.logs), request, (base, head)
+        ).play()
 
 
 class _Comparison:
     def __init__(
         self,
-        run: Run,
+        context: Context,
         recorder: Recorder,
         trials: Trials,
         request: Request,
         sides: Sequence[Revision],
     ) -> None:
-        self._run, self._recorder, self._trials = run, recorder, trials
+        self._context, self._recorder, self._trials = context, recorder, trials
         self._request, self._sides = request, sides
         self._tests: dict[Key, _Test] = {}
         self._started = time.time()
@@ -188,7 +193,7 @@ class _Comparison:
         tests = self._tests.values()
         samples = [[] if test.error else list(test.samples()) for test in tests]
         everything = [one for own in samples for one in own]
-        options = self._run.settings.performance
+        options = self._context.settings.performance
         judged = iter(shifts(everything, options, paired=True))
         cases = []
         for ((name, _), test), own in zip(self._tests.items(), samples, strict=True):
@@ -199,12 +204,12 @@ class _Comparison:
             case.reproduce = self._reproduce(test=name, filter=None) if case.outcome.bad else ""
             cases.append(self._recorder.add(case))
             if case.outcome is Outcome.PASSED:  # a pass has no place in the summary
-                self._run.console.say(f"{case.name}: {case.reason}")
+                self._context.console.say(f"{case.name}: {case.reason}")
         return cases
 
     def _reproduce(self, **changes: object) -> str:
         base, head = self._sides
-        return self._run.reproduce(base=base.sha, head=head.sha or None, **changes)
+        return self._context.reproduce(base=base.sha, head=head.sha or None, **changes)
 
 
 def _is_new(key: Key, base: Trial, head: Trial) -> bool:

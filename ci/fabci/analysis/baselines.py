@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from fabci.history import entries
-from fabci.history.entries import Entry, entry_of
+from fabci.analysis.history import entries
+from fabci.analysis.history.entries import Entry, entry_of
+from fabci.config.settings import Settings
 from fabci.model.errors import UsageError, explain
 from fabci.model.results import COMPARISON, TESTS, Suite
-from fabci.model.settings import Settings
 from fabci.results.attempts import is_open
 from fabci.results.identity import is_pipeline, is_waived
 from fabci.results.store import RESULTS, load_report

@@ -5,16 +5,17 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from fabci.analysis.bisect_criteria import TestJudge, ThresholdJudge
 from fabci.analysis.figures import Wanted
-from fabci.analysis.judges import TestJudge, ThresholdJudge
 from fabci.analysis.revisions import Range, Repository, Revision
 from fabci.analysis.search import NoDifference, Search
 from fabci.analysis.trial_task import TrialTask
 from fabci.analysis.trials import Trials
+from fabci.context.context import Context
+from fabci.context.recorder import Recorder, open_suite
 from fabci.model.errors import FabciError
 from fabci.model.results import COMPARISON, Case, Outcome
 from fabci.reports.details import short_path
-from fabci.run import Recorder, Run
 
 VERDICT = "first bad commit"
 _MOST_NAMED = 50
@@ -31,27 +32,31 @@ class Request:
     wanted: Wanted
 
 
-def bisect(run: Run, repository: Repository, task: TrialTask, request: Request) -> str | None:
+def bisect(
+    context: Context, repository: Repository, task: TrialTask, request: Request
+) -> str | None:
     """The hash of the first bad commit, if that comes down to one."""
     good, bad = repository.resolve(request.good), repository.resolve(request.bad)
     if not good or not bad:
-        run.console.say(f"# fetch the history of {repository}, and run {task.name} in it")
+        context.console.say(f"# fetch the history of {repository}, and run {task.name} in it")
         return None
     span = repository.between(good, bad, first_parent=request.first_parent)
-    if run.dry_run:
-        _preview(run, task, request, span, good, bad)
+    if context.dry_run:
+        _preview(context, task, request, span, good, bad)
         return None
     properties = {"before": good.short, "after": bad.short, "task": task.name}
-    with run.suite(f"bisect({task.label(request.test)})", properties, kind=COMPARISON) as recorder:
+    with open_suite(
+        context, f"bisect({task.label(request.test)})", properties, kind=COMPARISON
+    ) as recorder:
         recorder.note_hosts()
-        run.console.note(f"   {_size_of(span)}")
-        trials = Trials(run, task, recorder.logs)
+        context.console.note(f"   {_size_of(span)}")
+        trials = Trials(context, task, recorder.logs)
         judge = TestJudge(trials, request.test, good, bad)
         if request.threshold is not None:
             judge = ThresholdJudge(
                 trials, request.test, good, bad, request.threshold, request.wanted
             )
-        return _Bisection(run, recorder, repository, span, judge, request).find()
+        return _Bisection(context, recorder, repository, span, judge, request).find()
 
 
 def _size_of(span: Range) -> str:
@@ -60,23 +65,25 @@ def _size_of(span: Range) -> str:
 
 
 def _preview(
-    run: Run, task: TrialTask, request: Request, span: Range, good: Revision, bad: Revision
+    context: Context, task: TrialTask, request: Request, span: Range, good: Revision, bad: Revision
 ) -> None:
-    run.console.say(f"# good: {good}\n# bad: {bad}\n# {_size_of(span)}, and at each:")
-    run.console.say(task.command(run, Revision(good.location, "COMMIT"), task.only(request.test)))
+    context.console.say(f"# good: {good}\n# bad: {bad}\n# {_size_of(span)}, and at each:")
+    context.console.say(
+        task.command(context, Revision(good.location, "COMMIT"), task.only(request.test))
+    )
 
 
 class _Bisection:
     def __init__(
         self,
-        run: Run,
+        context: Context,
         recorder: Recorder,
         repository: Repository,
         span: Range,
         judge: TestJudge,
         request: Request,
     ) -> None:
-        self._run, self._recorder, self._span, self._judge = run, recorder, span, judge
+        self._context, self._recorder, self._span, self._judge = context, recorder, span, judge
         self._revision = repository.revision
         self._search = Search(
             span,
@@ -109,8 +116,8 @@ class _Bisection:
         lines += [self._judge.account(culprit), *self._caveats()]
         self._add(f"{VERDICT}: {culprit}", Outcome.PASSED, "\n".join(lines))
         self._recorder.suite.properties["culprit"] = culprit.sha
-        where = f"Report: {short_path(self._run.out.path)}/"
-        self._run.console.say("\n".join(["The first bad commit is", *lines, where]))
+        where = f"Report: {short_path(self._context.report.out.path)}/"
+        self._context.console.say("\n".join(["The first bad commit is", *lines, where]))
         return culprit.sha
 
     def _add_commits(self) -> None:

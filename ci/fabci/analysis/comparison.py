@@ -7,11 +7,14 @@ from pathlib import Path
 from fabci.analysis import baselines
 from fabci.analysis.baselines import Pair
 from fabci.analysis.findings import Finding, Kind, listing
+from fabci.analysis.history.database import Unusable, opened
+from fabci.analysis.history.entries import Entry
+from fabci.analysis.history.listing import day
 from fabci.analysis.measured import measured, no_longer_measured
 from fabci.analysis.outcomes import Outcomes
-from fabci.history.database import Unusable, opened
-from fabci.history.entries import Entry
-from fabci.history.listing import day
+from fabci.config.steps import target_branch
+from fabci.context.context import Context
+from fabci.context.recorder import open_suite
 from fabci.logs.names import UniqueNames
 from fabci.logs.section import plural
 from fabci.model.errors import UsageError
@@ -29,8 +32,6 @@ from fabci.reports.ci_systems import branch_of
 from fabci.reports.details import short_path
 from fabci.results.identity import is_waived
 from fabci.results.verdict import judge
-from fabci.run import Run
-from fabci.steps.repository import target_branch
 
 
 @dataclass(frozen=True)
@@ -52,25 +53,29 @@ class _Result:
     latest: Entry | None
 
 
-def compare(run: Run, request: Request) -> int:
+def compare(context: Context, request: Request) -> int:
     """Returns the exit code, which a dry run has too."""
-    settings, suites = run.settings, run.out.read().suites
+    settings, suites = context.settings, context.report.out.read().suites
     now, branch = baselines.comparable(settings, suites), branch_of(target_branch(settings.change))
     before = ", ".join(map(short_path, request.files)) or branch
     if not now and any(map(is_waived, suites)):
-        return _not_compared(run, before, "the change needed no run", is_allowed=True)
+        return _not_compared(context, before, "the change needed no run", is_allowed=True)
     if not now:
-        raise UsageError(f"{short_path(run.out.path)} has no results of this build to compare")
+        raise UsageError(
+            f"{short_path(context.report.out.path)} has no results of this build to compare"
+        )
     if request.files:
         pairs = baselines.from_files(settings, now, request.files, partial=request.partial)
-        result = _judge(run, request, pairs)
+        result = _judge(context, request, pairs)
         lack = f"{before} has none of this run's tests"
     else:
         try:
             with opened(settings) as db:
-                result = _judge(run, request, baselines.from_history(db, settings, now, branch))
+                result = _judge(context, request, baselines.from_history(db, settings, now, branch))
         except Unusable as trouble:
-            return _not_compared(run, before, f"cannot use the history: {trouble}", is_allowed=True)
+            return _not_compared(
+                context, before, f"cannot use the history: {trouble}", is_allowed=True
+            )
         lack = (
             f"the history has no other run of these tests on {branch} within history.keep. "
             "Only a clean checkout of it counts, or a run with history.branch set"
@@ -80,26 +85,26 @@ def compare(run: Run, request: Request) -> int:
     if not result.has_baseline:
         is_allowed = request.allow_no_baseline
         hint = "" if is_allowed else ". --allow-no-baseline accepts that"
-        return _not_compared(run, before, f"no baseline: {lack}{hint}", is_allowed=is_allowed)
-    run.console.say(f"Compared {plural(result.compared, 'test')} with {before}")
+        return _not_compared(context, before, f"no baseline: {lack}{hint}", is_allowed=is_allowed)
+    context.console.say(f"Compared {plural(result.compared, 'test')} with {before}")
     for line in listing(result.findings, verbose=request.verbose):
-        run.console.say(line)
+        context.console.say(line)
     if any(one.kind is Kind.LOST for one in result.findings):
-        run.console.say("\nIf a loss is intended, name it with --accept or in history.accept.")
+        context.console.say("\nIf a loss is intended, name it with --accept or in history.accept.")
     if doubtful := sum(one.kind is Kind.DOUBTFUL for one in result.findings):
-        run.console.warn(f"{plural(doubtful, 'test')} may have got worse. `fabci ab` can tell")
+        context.console.warn(f"{plural(doubtful, 'test')} may have got worse. `fabci ab` can tell")
     names = UniqueNames()
-    return _save(run, before, [one.as_case(names.of(one.name)) for one in result.findings])
+    return _save(context, before, [one.as_case(names.of(one.name)) for one in result.findings])
 
 
-def _judge(run: Run, request: Request, pairs: Sequence[Pair]) -> _Result:
-    options = run.settings.history
+def _judge(context: Context, request: Request, pairs: Sequence[Pair]) -> _Result:
+    options = context.settings.history
     accept, partial = [*options.accept, *request.accept], request.partial or not request.files
     has_tests = any(pair.first.kind == TESTS for pair in pairs)
     findings: list[Finding] = []
     compared, is_covered, used = 0, False, []
     for pair in pairs:
-        run.signals.check()
+        context.signals.check()
         if not pair.before:
             findings += _without_baseline(pair, request)
             continue
@@ -110,7 +115,7 @@ def _judge(run: Run, request: Request, pairs: Sequence[Pair]) -> _Result:
             compared += outcomes.compared
             is_covered |= bool(pair.now) and outcomes.expected.covers_suite
             used.append(pair.before[0])
-    findings += measured(run.settings, pairs, accept)
+    findings += measured(context.settings, pairs, accept)
     may_have_losses = any(one.kind in (Kind.LOST, Kind.CUT_BASELINE) for one in findings)
     has_baseline = bool(compared) or is_covered or may_have_losses
     latest = max(used, key=lambda one: one.started, default=None)
@@ -129,22 +134,26 @@ def _without_baseline(pair: Pair, request: Request) -> Iterable[Finding]:
         yield Finding(Kind.NOT_COMPARED, pair.name, "", why)
 
 
-def _not_compared(run: Run, before: str, why: str, *, is_allowed: bool) -> int:
-    run.console.warn(reason := f"nothing was compared: {why}")
-    earlier = [suite for suite in run.out.read().suites if suite.name == COMPARE]
+def _not_compared(context: Context, before: str, why: str, *, is_allowed: bool) -> int:
+    context.console.warn(reason := f"nothing was compared: {why}")
+    earlier = [suite for suite in context.report.out.read().suites if suite.name == COMPARE]
     if is_allowed and any(not case.infrastructure for _, case in bad_cases(earlier)):
-        run.console.note("The findings of the last `compare` stand")
+        context.console.note("The findings of the last `compare` stand")
         return judge(earlier).exit_code
     outcome = Outcome.SKIPPED if is_allowed else Outcome.ERROR
-    return _save(run, before, [Case(WHOLE_SUITE, outcome, reason, infrastructure=not is_allowed)])
+    return _save(
+        context, before, [Case(WHOLE_SUITE, outcome, reason, infrastructure=not is_allowed)]
+    )
 
 
-def _save(run: Run, before: str, cases: Sequence[Case]) -> int:
+def _save(context: Context, before: str, cases: Sequence[Case]) -> int:
     """Its findings may all be skips, such as failures that are not new."""
-    if run.dry_run:
+    if context.dry_run:
         return judge([Suite(COMPARE, "", 0, cases, kind=COMPARISON, may_be_empty=True)]).exit_code
-    secrets = run.supervisor.secrets
-    with run.suite(COMPARE, {"before": before, "after": "this run"}, kind=COMPARISON) as recorder:
+    secrets = context.supervisor.secrets
+    with open_suite(
+        context, COMPARE, {"before": before, "after": "this run"}, kind=COMPARISON
+    ) as recorder:
         for case in cases:
             case.name, case.reason = secrets.mask_name(case.name), secrets.mask_all(case.reason)
         recorder.add_converted(cases)

@@ -7,13 +7,13 @@ from statistics import median
 from fabci.analysis.baselines import Pair
 from fabci.analysis.figures import Figure
 from fabci.analysis.findings import Finding, Kind, is_accepted
+from fabci.analysis.history.entries import Entry
 from fabci.analysis.outcomes import Expected, recent
 from fabci.analysis.statistics import Samples, may_be_worse, shifts
-from fabci.history.entries import Entry
+from fabci.config.settings import Settings
 from fabci.logs.section import plural
 from fabci.model.results import Better, Case, Outcome, Point, Shift
-from fabci.model.settings import Settings
-from fabci.reports.shifts import describe
+from fabci.reports.metric_changes import describe
 
 _Figure = tuple[str, int | None, str, Better]
 _Trends = dict[tuple[str, _Figure], list[Point]]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from fabci.analysis.baselines import Pair
 from fabci.analysis.findings import Finding, Kind, is_accepted
-from fabci.history.entries import Entry
-from fabci.history.limits import Limit
+from fabci.analysis.history.entries import Entry
+from fabci.analysis.history.limits import Limit
 from fabci.logs.section import plural
 from fabci.model.results import TESTS, Case, Outcome
 from fabci.results.attempts import is_whole, lost_its_turn

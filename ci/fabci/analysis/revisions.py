@@ -6,9 +6,9 @@ from urllib.parse import unquote, urlsplit
 
 from fabci.builds import git
 from fabci.builds.fetching import split_credentials
+from fabci.config.schema import is_url
+from fabci.context.context import Context
 from fabci.model.errors import UsageError
-from fabci.model.schema import is_url
-from fabci.run import Run
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,12 @@ class Range:
 
 
 class Repository:
-    def __init__(self, run: Run, source: str | None) -> None:
+    def __init__(self, context: Context, source: str | None) -> None:
         if source and source.startswith("file://"):
             source = unquote(urlsplit(source).path)
         if source and not is_url(source) and not Path(source).exists():
             raise UsageError(f"the source {source} does not exist")
-        self._run, self.location = run, source or git.top_of(Path.cwd())
+        self._context, self.location = context, source or git.top_of(Path.cwd())
         self._commits: dict[str, git.Commit] = {}
         self._revisions: dict[str, Revision] = {}
         self._history = Path()
@@ -61,7 +61,7 @@ class Repository:
 
     def resolve(self, ref: str) -> Revision | None:
         """None when a dry run would have to fetch it."""
-        if not (commit := git.find_commit(self._run, self.location, ref)):
+        if not (commit := git.find_commit(self._context, self.location, ref)):
             return None
         self._commits[commit.sha] = commit
         return self.revision(commit.sha)
@@ -85,7 +85,7 @@ class Repository:
             raise UsageError(f"--good and --bad are the same commit, {good}")
         ends = [self._commits[good.sha], self._commits[bad.sha]]
         self._history = (
-            ends[0].repository if self._run.dry_run else git.with_history(self._run, ends)
+            ends[0].repository if self._context.dry_run else git.with_history(self._context, ends)
         )
         span = f"{good.sha}..{bad.sha}"
         after_good = frozenset(self._list("--ancestry-path", span))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from fabci.analysis.estimates import Column, Curve, Estimate
-from fabci.model.performance import Performance
+from fabci.config.performance import Performance
 from fabci.model.results import Better, Change, Shift
 
 _BAND = 3

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from fabci.analysis.revisions import Revision
+from fabci.context.context import Context
 from fabci.execution.files import short_digest
+from fabci.logs.gtest_list import filter_for
 from fabci.model.values import exactly
-from fabci.readers.gtest_list import filter_for
-from fabci.run import Run
 
 Flags = Mapping[str, Any]
 PREFIX, TREE = "{prefix}", "{tree}"
@@ -48,14 +48,14 @@ class TrialTask:
             [tests or self.name, *([short_digest(str([self.name, own]))] if own else [])]
         )
 
-    def command(self, run: Run, revision: Revision, narrowing: Flags) -> str:
+    def command(self, context: Context, revision: Revision, narrowing: Flags) -> str:
         """What a trial comes to, for a dry run."""
         call = dataclasses.replace(
-            run.invocation, task=self.name, flags={**self.flags, **narrowing}
+            context.invocation, task=self.name, flags={**self.flags, **narrowing}
         )
         if not self.mentions():
             return call.command(**revision.flags)
-        return f"# build {revision.short} of {run.settings.project}\n{call.command()}"
+        return f"# build {revision.short} of {context.settings.project}\n{call.command()}"
 
     def filled(self, places: Mapping[str, object]) -> dict[str, Any]:
         def fill(name: str, value: Any) -> Any:

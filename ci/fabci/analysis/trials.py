@@ -13,7 +13,9 @@ from fabci.analysis.figures import in_logs
 from fabci.analysis.revisions import Revision
 from fabci.analysis.trial_task import PREFIX, TREE, Flags, TrialTask
 from fabci.builds.delivery import build_for_hosts
+from fabci.context.context import Context
 from fabci.execution.probes import ask
+from fabci.logs.gtest_list import UnreadableListing, listed_tests
 from fabci.model.errors import (
     EXIT_INFRASTRUCTURE,
     EXIT_USAGE,
@@ -23,7 +25,6 @@ from fabci.model.errors import (
     nearest,
 )
 from fabci.model.results import BUILD, TESTS, Case, Outcome, Output, Suite, bad_cases
-from fabci.readers.gtest_list import UnreadableListing, listed_tests
 from fabci.reports.console import Console
 from fabci.reports.details import short_path
 from fabci.reports.directory import OutputDirectory
@@ -31,7 +32,6 @@ from fabci.reports.summary import first_line, seconds
 from fabci.results.attempts import is_whole
 from fabci.results.merging import adopt
 from fabci.results.store import RESULTS, load_report
-from fabci.run import Run
 
 Key = tuple[str, str]
 """A test's name, and the suite and cell that it ran in, which are the same at every commit."""
@@ -78,36 +78,40 @@ class Trial:
 class Trials:
     """Trouble with the machine raises InfrastructureError: it says nothing about a commit."""
 
-    def __init__(self, run: Run, task: TrialTask, logs: Path) -> None:
-        self._run, self.task, self._logs = run, task, logs
+    def __init__(self, context: Context, task: TrialTask, logs: Path) -> None:
+        self._context, self.task, self._logs = context, task, logs
         self._numbers = itertools.count(1)
         self._places: dict[Revision, Mapping[str, object]] = {}
         self._prefixes: dict[Revision, set[str]] = {}
         self._tried: set[Revision] = set()
 
     def run(self, revision: Revision, narrowing: Flags) -> Trial:
-        run = self._run
-        run.signals.check()
+        context = self._context
+        context.signals.check()
         directory = self._logs / f"{next(self._numbers):03}-{revision.sha[:12] or 'tree'}"
         trial, clock = Trial(revision, directory, time.time()), time.monotonic()
         OutputDirectory(directory).create()
         is_new = revision not in self._tried
         self._tried.add(revision)
-        with run.console.running(f"{'building' if is_new else 'at'} {revision}", announce=is_new):
+        with context.console.running(
+            f"{'building' if is_new else 'at'} {revision}", announce=is_new
+        ):
             try:
                 code, complaint = self._play(revision, narrowing, directory), ""
             except FabciError as error:
                 code, complaint = error.exit_code, str(error)
         if code > 128:  # the task had the signal's handler at the time
-            run.signals.received = run.signals.received or code - 128
-        run.signals.check()
+            context.signals.received = context.signals.received or code - 128
+        context.signals.check()
         trial.duration = round(time.monotonic() - clock, 3)
         self._read(trial, code, complaint)
         return trial
 
     def tell(self, trial: Trial, what: str) -> None:
         number, took = trial.directory.name.partition("-")[0], seconds(trial.duration)
-        self._run.console.note(f"   {number} {trial.revision.short} {took:>6}  {first_line(what)}")
+        self._context.console.note(
+            f"   {number} {trial.revision.short} {took:>6}  {first_line(what)}"
+        )
 
     def no_such_test(self, trial: Trial, name: str) -> UsageError:
         problem = f'{self.task.name} has no test "{name}" at {trial.revision.short}.'
@@ -139,20 +143,22 @@ class Trials:
 
     def _build(self, revision: Revision, directory: Path) -> Mapping[str, object]:
         """For a task that is handed a build. It stays on the hosts for all of its trials."""
-        run = self._run.with_settings(**revision.flags, sha256=None)
-        console = Console(run.supervisor.secrets, directory / _TRANSCRIPT)
-        run = dataclasses.replace(run, out=OutputDirectory(directory), suites=[], console=console)
-        build = build_for_hosts(run, run.settings.project)
+        context = self._context.with_settings(**revision.flags, sha256=None)
+        console = Console(context.supervisor.secrets, directory / _TRANSCRIPT)
+        context = dataclasses.replace(context, console=console).writing_to(directory)
+        build = build_for_hosts(context, context.settings.project)
         assert build.entry and build.configuration
         places = {PREFIX: build.prefix, TREE: build.configuration.tree(build.entry)}
-        if not run.hosts.names:
+        if not context.hosts.names:
             return places
         if self.task.mentions(TREE):
-            run.hosts.provide(places[TREE])
-        return {name: run.hosts.remote[0].places.get(path, path) for name, path in places.items()}
+            context.hosts.provide(places[TREE])
+        return {
+            name: context.hosts.remote[0].places.get(path, path) for name, path in places.items()
+        }
 
     def _read(self, trial: Trial, code: int, complaint: str) -> None:
-        out, transcript = self._run.out, trial.directory / _TRANSCRIPT
+        out, transcript = self._context.report.out, trial.directory / _TRANSCRIPT
         if (trial.directory / RESULTS).exists():
             trial.suites = adopt(out, load_report(trial.directory), trial.directory, "")
         complaint = complaint or _complaint_in(transcript)
@@ -182,7 +188,9 @@ class Trials:
                 trial.remark = trial.remark or case.reason
                 continue
             if self.task.is_command and case.outcome is Outcome.PASSED:
-                case.measurements = case.measurements or in_logs(self._run.out.path, case)
+                case.measurements = case.measurements or in_logs(
+                    self._context.report.out.path, case
+                )
             trial.cases[case.name, cell] = case
 
     def _check_build(self, trial: Trial) -> None:

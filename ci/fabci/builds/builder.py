@@ -8,14 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fabci.builds.attempt import Attempt
+from fabci.builds.build_hosts import BuildHost
 from fabci.builds.cache import BUILDS, Cache, Entry
 from fabci.builds.providers import choose_providers
 from fabci.builds.sources import Source, find_source
 from fabci.builds.steps import Configuration, Step, deferred_steps
-from fabci.builds.workshops import Workshop
+from fabci.config.compilers import compiler_label
+from fabci.context.context import Context
+from fabci.context.recorder import Reported, open_suite
 from fabci.execution.files import file_name
-from fabci.machine.cpus import usable_cpus
-from fabci.model.compilers import compiler_label
+from fabci.execution.machine.cpus import usable_cpus
 from fabci.model.errors import (
     EXIT_FAILED,
     InfrastructureError,
@@ -25,7 +27,6 @@ from fabci.model.errors import (
 )
 from fabci.model.results import BUILD, Case, Outcome
 from fabci.results.verdict import judge
-from fabci.run import Reported, Run
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,11 @@ class Build:
     """The prefixes that stand in for this one on the run's hosts."""
 
 
-def build_at(run: Run, prefix: Path) -> Build:
+def build_at(context: Context, prefix: Path) -> Build:
     """A prefix that the user names. If it is in the cache, it is kept from being pruned."""
-    cache = Cache(Path(run.settings.cache))
-    if prefix.parent.parent == cache.root / BUILDS and not run.dry_run:
-        cache.use(run, prefix.parent)
+    cache = Cache(Path(context.settings.cache))
+    if prefix.parent.parent == cache.root / BUILDS and not context.dry_run:
+        cache.use(context, prefix.parent)
     return read_build(prefix)
 
 
@@ -55,18 +56,18 @@ def read_build(prefix: Path) -> Build:
 
 
 def build_project(
-    run: Run,
+    context: Context,
     project: str,
-    workshop: Workshop | None = None,
+    workshop: BuildHost | None = None,
     given: Mapping[str, Build] | None = None,
 ) -> Build:
     """Build `project` and what it needs, unless the cache has them or they are `given`.
 
     Raises Reported on failure.
     """
-    workshop = workshop or Workshop(run)
-    settings, recipe = run.settings, run.settings.recipes[project]
-    label, properties = _identify(run, project, workshop)
+    workshop = workshop or BuildHost(context)
+    settings, recipe = context.settings, context.settings.recipes[project]
+    label, properties = _identify(context, project, workshop)
     name, mode = f"build({label})", properties["mode"]
     if recipe.system == "autotools" and (bad := re.search(r"[^\w/.+@,=-]", settings.cache)):
         raise UsageError(
@@ -74,15 +75,15 @@ def build_project(
             "Set FABCI_CACHE to a plainer path"
         )
     try:
-        configuration = _configure(run, project, mode, workshop, given or {})
-        source = find_source(run, project)
+        configuration = _configure(context, project, mode, workshop, given or {})
+        source = find_source(context, project)
     except (InfrastructureError, Interrupted, OSError):
-        if run.dry_run:
+        if context.dry_run:
             raise
-        with run.suite(name, properties, kind=BUILD):
+        with open_suite(context, name, properties, kind=BUILD):
             raise
 
-    cache, entry = Cache(Path(settings.cache)), _entry(run, label, configuration, source)
+    cache, entry = Cache(Path(settings.cache)), _entry(context, label, configuration, source)
     properties |= {
         "source": source.description,
         **source.properties,
@@ -94,70 +95,74 @@ def build_project(
     jobs = settings.build.jobs or len(workshop.facts.cpus)
     ccache = settings.build.ccache and workshop.can_use_ccache
     steps = configuration.steps(entry, jobs, ccache=ccache)
-    if run.dry_run:
-        _show(run, name, entry, source, steps)
+    if context.dry_run:
+        _show(context, name, entry, source, steps)
         return Build(entry.prefix, properties, entry, configuration)
 
-    with cache.filling(run, entry.path, name) as lock:
+    with cache.filling(context, entry.path, name) as lock:
         if entry.is_usable():
-            _record_reuse(run, name, properties)
+            _record_reuse(context, name, properties)
         else:
-            with run.suite(name, properties, kind=BUILD) as recorder:
-                attempt = Attempt(run, recorder, entry, lock.fd, workshop)
+            with open_suite(context, name, properties, kind=BUILD) as recorder:
+                attempt = Attempt(context, recorder, entry, lock.fd, workshop)
                 case = recorder.add(attempt.build(source, configuration, steps, properties))
             if case.outcome is not Outcome.PASSED:
                 raise Reported(f"not run: {name} failed", EXIT_FAILED)
     return Build(entry.prefix, properties, entry, configuration)
 
 
-def locate_project(run: Run, project: str, needs: Mapping[str, Build]) -> Build:
+def locate_project(context: Context, project: str, needs: Mapping[str, Build]) -> Build:
     """Where `project` is or would be built, given all that it needs. It fetches the source."""
-    workshop = Workshop(run)
-    label, properties = _identify(run, project, workshop)
-    configuration = _configure(run, project, properties["mode"], workshop, needs)
-    entry = _entry(run, label, configuration, find_source(run, project))
+    workshop = BuildHost(context)
+    label, properties = _identify(context, project, workshop)
+    configuration = _configure(context, project, properties["mode"], workshop, needs)
+    entry = _entry(context, label, configuration, find_source(context, project))
     return Build(entry.prefix, properties, entry, configuration)
 
 
-def build_deferred(run: Run, build: Build, directory: str, arguments: Sequence[str] = ()) -> None:
+def build_deferred(
+    context: Context, build: Build, directory: str, arguments: Sequence[str] = ()
+) -> None:
     """Make a directory that the recipe left out, once. Raises Reported on failure."""
-    entry, configuration, options = build.entry, build.configuration, run.settings.build
-    recipe = run.settings.recipes.get(build.properties.get("project", ""))
+    entry, configuration, options = build.entry, build.configuration, context.settings.build
+    recipe = context.settings.recipes.get(build.properties.get("project", ""))
     if not entry or not recipe or directory not in recipe.deferred:
         return
-    if (platform := build.properties.get("platform")) != run.hosts.local.facts.platform:
+    if (platform := build.properties.get("platform")) != context.hosts.local.facts.platform:
         raise MissingPart(f"{directory} is made on demand, which cannot be done for {platform}")
     jobs = options.jobs or len(usable_cpus())
     env = configuration.environment(entry, jobs, ccache=options.ccache) if configuration else {}
     steps = deferred_steps(entry.tree / directory, jobs, arguments, env)
     done = entry.path / f"made-{file_name(directory)}"
     name = f"build({label_of(entry.path)} {directory})"
-    if run.dry_run:
-        _show_steps(run, steps)
+    if context.dry_run:
+        _show_steps(context, steps)
         return
     # Under a lock of its own, so that tests of the rest of the build need not wait for it.
-    with Cache(Path(run.settings.cache)).filling(run, entry.path, name, done.name) as lock:
+    with Cache(Path(context.settings.cache)).filling(context, entry.path, name, done.name) as lock:
         if done.exists():
             return
-        with run.suite(name, build.properties, kind=BUILD) as recorder:
-            case = recorder.add(Attempt(run, recorder, entry, lock.fd, Workshop(run)).resume(steps))
+        with open_suite(context, name, build.properties, kind=BUILD) as recorder:
+            case = recorder.add(
+                Attempt(context, recorder, entry, lock.fd, BuildHost(context)).resume(steps)
+            )
         if case.outcome is not Outcome.PASSED:
             raise Reported(f"not run: {name} failed", EXIT_FAILED)
         done.touch()
 
 
-def _identify(run: Run, project: str, workshop: Workshop) -> tuple[str, dict[str, str]]:
+def _identify(context: Context, project: str, workshop: BuildHost) -> tuple[str, dict[str, str]]:
     """A build's label, and the properties that it is made of."""
-    settings, modes = run.settings, run.settings.recipes[project].modes
+    settings, modes = context.settings, context.settings.recipes[project].modes
     mode = settings.mode if settings.mode in modes else next(iter(modes), "reg")
     compiler = compiler_label(settings.compiler)
     properties = {"project": project, "compiler": compiler, "mode": mode}
     return f"{project}-{compiler}-{mode}{workshop.label}", properties
 
 
-def _entry(run: Run, label: str, configuration: Configuration, source: Source) -> Entry:
+def _entry(context: Context, label: str, configuration: Configuration, source: Source) -> Entry:
     key = configuration.key(source.digest)
-    return Entry(Path(run.settings.cache, BUILDS, f"{file_name(label)}-{key}"))
+    return Entry(Path(context.settings.cache, BUILDS, f"{file_name(label)}-{key}"))
 
 
 def label_of(entry_path: Path) -> str:
@@ -166,13 +171,13 @@ def label_of(entry_path: Path) -> str:
 
 
 def _configure(
-    run: Run, project: str, mode: str, workshop: Workshop, given: Mapping[str, Build]
+    context: Context, project: str, mode: str, workshop: BuildHost, given: Mapping[str, Build]
 ) -> Configuration:
     def prefix_of(need: str) -> Path:
-        build = given.get(need) or build_project(run, need, workshop, given)
+        build = given.get(need) or build_project(context, need, workshop, given)
         return build.by_platform.get(workshop.facts.platform, build.prefix)
 
-    settings, recipe = run.settings, run.settings.recipes[project]
+    settings, recipe = context.settings, context.settings.recipes[project]
     asked = project == settings.project
     flags = settings.build.configure_flags if asked else []
     return Configuration(
@@ -187,27 +192,27 @@ def _configure(
     )
 
 
-def _show(run: Run, name: str, entry: Entry, source: Source, steps: Iterator[Step]) -> None:
+def _show(context: Context, name: str, entry: Entry, source: Source, steps: Iterator[Step]) -> None:
     if entry.is_usable():
-        run.console.say(f"# {name} is in the cache. It was built like this:")
-    run.console.say(f"# {name}: copy {source.description} to {entry.source}")
-    _show_steps(run, steps)
+        context.console.say(f"# {name} is in the cache. It was built like this:")
+    context.console.say(f"# {name}: copy {source.description} to {entry.source}")
+    _show_steps(context, steps)
 
 
-def _show_steps(run: Run, steps: Iterator[Step]) -> None:
+def _show_steps(context: Context, steps: Iterator[Step]) -> None:
     for step in steps:
-        run.console.say(f"cd {shlex.quote(str(step.command.cwd))} && {step.command}")
+        context.console.say(f"cd {shlex.quote(str(step.command.cwd))} && {step.command}")
 
 
-def _record_reuse(run: Run, name: str, properties: dict[str, str]) -> None:
+def _record_reuse(context: Context, name: str, properties: dict[str, str]) -> None:
     """Add a case, unless the report has the one, with logs, from when this entry was built."""
-    for suite in run.out.read().suites:
+    for suite in context.report.out.read().suites:
         same = suite.name == name and properties.items() <= suite.properties.items()
         if same and judge([suite]).exit_code == 0:
-            run.console.note(f"== {name}: {properties['source']}, from the cache")
-            if suite not in run.suites:
-                run.suites.append(suite)
+            context.console.note(f"== {name}: {properties['source']}, from the cache")
+            if suite not in context.report.suites:
+                context.report.suites.append(suite)
             return
-    with run.suite(name, properties, kind=BUILD) as recorder:
-        run.console.note(f"   {properties['source']}, from the cache")
+    with open_suite(context, name, properties, kind=BUILD) as recorder:
+        context.console.note(f"   {properties['source']}, from the cache")
         recorder.add(Case("build", Outcome.PASSED, "from the cache", time.time()))

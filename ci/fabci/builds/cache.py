@@ -10,10 +10,10 @@ from pathlib import Path
 
 import msgspec
 
+from fabci.context.context import Context
 from fabci.execution.files import remove_tree, replace_atomically, short_digest
 from fabci.execution.locks import FileLock
 from fabci.model.secrets import MASK
-from fabci.run import Run
 
 BUILDS, DOWNLOADS, REPOSITORIES = "builds", "downloads", "git"
 CACHE_TAG = "CACHEDIR.TAG"
@@ -95,24 +95,26 @@ class Item:
 class Cache:
     root: Path
 
-    def use(self, run: Run, path: Path) -> None:
+    def use(self, context: Context, path: Path) -> None:
         """Keep `path` from being pruned until the task ends."""
         path.parent.mkdir(parents=True, exist_ok=True)
         if not (tag := self.root / path.parent.name / CACHE_TAG).exists():
             tag.write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
-        lock = run.held.enter_context(self._lock(path, "use"))
-        run.signals.wait_for(lambda: lock.acquire(shared=True, wait=False))
+        lock = context.held.enter_context(self._lock(path, "use"))
+        context.signals.wait_for(lambda: lock.acquire(shared=True, wait=False))
         with contextlib.suppress(OSError):
             os.utime(path)
 
     @contextlib.contextmanager
-    def filling(self, run: Run, path: Path, what: str, part: str = "fill") -> Iterator[FileLock]:
+    def filling(
+        self, context: Context, path: Path, what: str, part: str = "fill"
+    ) -> Iterator[FileLock]:
         """Be the only one who checks and creates `path`, or a part of it: it is made once."""
-        self.use(run, path)
+        self.use(context, path)
         with self._lock(path, part) as lock:
-            if not run.signals.wait_for(lambda: lock.acquire(wait=False), timeout=1):
-                run.console.note(f"waiting for another fabci that is working on {what}")
-                run.signals.wait_for(lambda: lock.acquire(wait=False))
+            if not context.signals.wait_for(lambda: lock.acquire(wait=False), timeout=1):
+                context.console.note(f"waiting for another fabci that is working on {what}")
+                context.signals.wait_for(lambda: lock.acquire(wait=False))
             yield lock
 
     def items(self) -> list[Item]:

@@ -4,49 +4,57 @@ import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
+from fabci.builds.build_hosts import BuildHost, RemoteWorkshop
 from fabci.builds.builder import Build, build_at, build_project
-from fabci.builds.workshops import RemoteWorkshop, Workshop
+from fabci.context.context import Context
 from fabci.model.errors import MissingInput
-from fabci.run import Run
 
 
 def build_for_hosts(
-    run: Run, project: str, given: Mapping[str, Build] | None = None, *, on_hosts: bool = False
+    context: Context,
+    project: str,
+    given: Mapping[str, Build] | None = None,
+    *,
+    on_hosts: bool = False,
 ) -> Build:
     """One build per platform. Commands name the first one's prefix, and each host gets its own.
 
     `given` stands in for projects that this one needs. `on_hosts` is for a compiler that only
     they have.
     """
-    hosts, here = run.hosts, run.hosts.local.facts.platform
-    if run.dry_run or not hosts.names:
-        return build_project(run, project, given=given)
+    hosts, here = context.hosts, context.hosts.local.facts.platform
+    if context.dry_run or not hosts.names:
+        return build_project(context, project, given=given)
     builds = {}
     for platform, host in {host.facts.platform: host for host in hosts.remote}.items():
-        workshop = Workshop(run) if platform == here and not on_hosts else RemoteWorkshop(run, host)
-        builds[platform] = build_project(run, project, workshop, given)
+        workshop = (
+            BuildHost(context)
+            if platform == here and not on_hosts
+            else RemoteWorkshop(context, host)
+        )
+        builds[platform] = build_project(context, project, workshop, given)
     prefixes = {platform: build.prefix for platform, build in builds.items()}
     first = builds.get(here) or next(iter(builds.values()))
     hosts.provide(first.prefix, builds=prefixes)
     return dataclasses.replace(first, by_platform=prefixes)
 
 
-def prefix_for_hosts(run: Run, prefix: Path, *, exact: bool = True) -> Build:
+def prefix_for_hosts(context: Context, prefix: Path, *, exact: bool = True) -> Build:
     """An installation that the user names. If only the hosts have it, it is read from the first."""
-    hosts = run.hosts
+    hosts = context.hosts
     if prefix.is_dir():
-        if not run.dry_run:
+        if not context.dry_run:
             hosts.provide(prefix, exact=exact)
-        return build_at(run, prefix)
-    if run.dry_run or not hosts.names:
+        return build_at(context, prefix)
+    if context.dry_run or not hosts.names:
         raise MissingInput(f"the prefix {prefix} is not a directory")
     from fabci.execution.ssh import copies
 
     for host in hosts.remote:
         if host.ask("test", "-d", prefix) is None:
             raise MissingInput(f"the prefix {prefix} is not a directory, here or on {host.name}")
-    mirror = run.held.enter_context(run.supervisor.scratch()) / prefix.name
-    copies.fetch(run.supervisor, hosts.remote[0], prefix, ["."], mirror)
+    mirror = context.held.enter_context(context.supervisor.scratch()) / prefix.name
+    copies.fetch(context.supervisor, hosts.remote[0], prefix, ["."], mirror)
     for host in hosts.remote:
         host.places[mirror] = prefix
     return Build(mirror, {"prefix": str(prefix)})

@@ -6,37 +6,37 @@ from pathlib import Path
 
 from fabci.builds.cache import DOWNLOADS, Cache
 from fabci.builds.fetching import run_tool, split_credentials
+from fabci.config.settings import DebianSource
+from fabci.context.context import Context
 from fabci.execution.files import sha256_of
 from fabci.execution.probes import ask
 from fabci.model.commands import Command
 from fabci.model.errors import InfrastructureError, explain
-from fabci.model.settings import DebianSource
-from fabci.run import Run
 
 APT_HELPER = Path("/usr/lib/apt/apt-helper")
 _SILENCE = 60
 """Seconds without a byte after which a download has failed."""
 
 
-def download(run: Run, url: str, sha256: str | None) -> tuple[Path, str]:
+def download(context: Context, url: str, sha256: str | None) -> tuple[Path, str]:
     """The file and its checksum. Without a checksum to go by, it is downloaded every time."""
     if sha256:
-        return _cached(run, sha256, url, lambda draft: _fetch(run, url, draft)), sha256
-    draft = run.held.enter_context(run.supervisor.scratch()) / "archive"
-    _fetch(run, url, draft)
+        return _cached(context, sha256, url, lambda draft: _fetch(context, url, draft)), sha256
+    draft = context.held.enter_context(context.supervisor.scratch()) / "archive"
+    _fetch(context, url, draft)
     sha256 = sha256_of(draft)
-    run.console.warn(f"{url} is not verified. To pin and cache it: --sha256 {sha256}")
+    context.console.warn(f"{url} is not verified. To pin and cache it: --sha256 {sha256}")
     return draft, sha256
 
 
-def download_from_debian(run: Run, source: DebianSource) -> Path:
+def download_from_debian(context: Context, source: DebianSource) -> Path:
     """Download through apt, which knows the machine's mirror, proxy and credentials."""
 
     def fetch(draft: Path) -> None:
         problem = InfrastructureError("apt has no Debian mirror")
         for mirror in debian_mirrors():
             url = f"{mirror.rstrip('/')}/{source.path}"
-            run.console.note(f"downloading {url}")
+            context.console.note(f"downloading {url}")
             try:
                 argv = [
                     str(APT_HELPER),
@@ -45,12 +45,12 @@ def download_from_debian(run: Run, source: DebianSource) -> Path:
                     str(draft),
                     f"SHA256:{source.sha256}",
                 ]
-                return run_tool(run, f"download {url}", Command(argv))
+                return run_tool(context, f"download {url}", Command(argv))
             except InfrastructureError as error:
                 problem = error
         raise problem
 
-    return _cached(run, source.sha256, Path(source.path).name, fetch)
+    return _cached(context, source.sha256, Path(source.path).name, fetch)
 
 
 def debian_mirrors() -> list[str]:
@@ -62,11 +62,11 @@ def debian_mirrors() -> list[str]:
     return list(dict.fromkeys(labelled.split() or named))
 
 
-def _cached(run: Run, sha256: str, what: str, fetch: Callable[[Path], None]) -> Path:
-    cache = Cache(Path(run.settings.cache))
+def _cached(context: Context, sha256: str, what: str, fetch: Callable[[Path], None]) -> Path:
+    cache = Cache(Path(context.settings.cache))
     directory = cache.root / DOWNLOADS / sha256[:32]
     archive, draft = directory / "archive", directory / "partial"
-    with cache.filling(run, directory, what):
+    with cache.filling(context, directory, what):
         if archive.exists() and sha256_of(archive) == sha256:
             return archive
         directory.mkdir(exist_ok=True)
@@ -81,18 +81,18 @@ def _cached(run: Run, sha256: str, what: str, fetch: Callable[[Path], None]) -> 
                 shutil.rmtree(directory)
 
 
-def _fetch(run: Run, url: str, destination: Path) -> None:
+def _fetch(context: Context, url: str, destination: Path) -> None:
     import http.client  # slow to import, and a warm cache needs neither
     import urllib.request
 
     address, authorization = split_credentials(url)
-    run.console.note(f"downloading {address}")
+    context.console.note(f"downloading {address}")
     try:
         request = urllib.request.Request(address, headers={"User-Agent": "fabci"})
         if authorization:
             request.add_unredirected_header("Authorization", authorization)
         with (
-            run.signals.interruptible(),
+            context.signals.interruptible(),
             urllib.request.urlopen(request, timeout=_SILENCE) as response,
             destination.open("wb") as file,
         ):

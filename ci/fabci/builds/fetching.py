@@ -4,10 +4,10 @@ import base64
 import re
 from urllib.parse import unquote, urlsplit
 
+from fabci.context.context import Context
 from fabci.model.commands import Command
 from fabci.model.errors import InfrastructureError, UsageError
-from fabci.readers.text import excerpt
-from fabci.run import Run
+from fabci.model.text import excerpt
 
 _HOST_AND_PORT = re.compile(r"(\[.*\]|[^:]*)(:\d*)?")
 
@@ -26,11 +26,11 @@ def split_credentials(url: str) -> tuple[str, str | None]:
     return parts._replace(netloc=host).geturl(), f"Basic {token}"
 
 
-def run_tool(run: Run, purpose: str, command: Command) -> None:
+def run_tool(context: Context, purpose: str, command: Command) -> None:
     """Run a slow helper, such as tar or git fetch, under supervision."""
-    with run.supervisor.scratch() as scratch:
+    with context.supervisor.scratch() as scratch:
         log = scratch / "output"
-        ended = run.supervisor.run(command, log, run.settings.build.timeout)
+        ended = context.supervisor.run(command, log, context.settings.build.timeout)
         if ended.stopped or ended.status:
             cause = "timed out" if ended.stopped else excerpt(log) or str(ended)
             raise InfrastructureError(f"cannot {purpose}: {cause}")

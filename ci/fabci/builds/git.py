@@ -9,12 +9,12 @@ from pathlib import Path
 
 from fabci.builds.cache import REPOSITORIES, Cache
 from fabci.builds.fetching import run_tool, split_credentials
+from fabci.config.schema import is_url
+from fabci.context.context import Context
 from fabci.execution.files import short_digest
 from fabci.execution.probes import ask
 from fabci.model.commands import Command
 from fabci.model.errors import InfrastructureError, UsageError
-from fabci.model.schema import is_url
-from fabci.run import Run
 
 # Set by git for its hooks, these would point every command here at the user's repository.
 GIT_ENV: dict[str, str | None] = {
@@ -35,7 +35,9 @@ class Commit:
     """What relative submodule URLs are relative to."""
 
 
-def find_commit(run: Run, location: str, ref: str, *, immutable: bool = False) -> Commit | None:
+def find_commit(
+    context: Context, location: str, ref: str, *, immutable: bool = False
+) -> Commit | None:
     """Resolve a ref, fetching what is needed. None when a dry run would have to fetch."""
     if not shutil.which("git"):
         raise InfrastructureError("git is not installed, and a git ref as source needs it")
@@ -53,15 +55,15 @@ def find_commit(run: Run, location: str, ref: str, *, immutable: bool = False) -
         if not origin:
             raise UsageError(f'{location} has no ref "{ref}", and no origin to fetch it from')
         location = origin if is_url(origin) else os.path.normpath(Path(location, origin))
-    return _from_remote(run, location, ref, immutable or bool(_HASH.fullmatch(ref)))
+    return _from_remote(context, location, ref, immutable or bool(_HASH.fullmatch(ref)))
 
 
-def check_out(run: Run, commit: Commit, destination: Path) -> None:
+def check_out(context: Context, commit: Commit, destination: Path) -> None:
     url, env = without_credentials(commit.origin)
 
     def git(*arguments: str) -> None:
         command = Command(["git", *arguments], env, destination)
-        run_tool(run, f"check out {commit.sha[:12]}", command)
+        run_tool(context, f"check out {commit.sha[:12]}", command)
 
     destination.mkdir()
     git("init", "--quiet")
@@ -72,17 +74,17 @@ def check_out(run: Run, commit: Commit, destination: Path) -> None:
         git("submodule", "update", "--init", "--recursive")
 
 
-def with_history(run: Run, commits: Sequence[Commit]) -> Path:
+def with_history(context: Context, commits: Sequence[Commit]) -> Path:
     """A repository that has all these commits, with as much history as can be had."""
-    cache = Cache(Path(run.settings.cache))
+    cache = Cache(Path(context.settings.cache))
     fetched = [one for one in commits if one.repository.parent == cache.root / REPOSITORIES]
     if not fetched:
         return commits[0].repository
     mirror, location = fetched[0].repository, fetched[0].origin
     url, _ = without_credentials(location)
-    with cache.filling(run, mirror, url):
-        run.console.note(f"fetching the history of {url}")
-        _fetch_branches(_mirror_git(run, mirror, location, "the history"), mirror, url)
+    with cache.filling(context, mirror, url):
+        context.console.note(f"fetching the history of {url}")
+        _fetch_branches(_mirror_git(context, mirror, location, "the history"), mirror, url)
     for commit in (one for one in commits if not _resolve(mirror, one.sha, location)):
         raise UsageError(
             f"{commit.sha[:12]} is only in {commit.repository}, and {fetched[0].sha[:12]} is only "
@@ -101,7 +103,7 @@ def top_of(directory: Path) -> str:
     return _ask(directory, "rev-parse", "--show-toplevel")
 
 
-def _mirror_git(run: Run, mirror: Path, location: str, what: str) -> Callable[..., None]:
+def _mirror_git(context: Context, mirror: Path, location: str, what: str) -> Callable[..., None]:
     """For whoever holds the mirror's lock."""
     url, env = without_credentials(location)
     for stale in mirror.rglob("*.lock"):  # left by a fetch that was killed
@@ -109,7 +111,7 @@ def _mirror_git(run: Run, mirror: Path, location: str, what: str) -> Callable[..
 
     def git(*arguments: str) -> None:
         command = Command(["git", f"--git-dir={mirror}", "-c", "gc.auto=0", *arguments], env)
-        run_tool(run, f"fetch {what} from {url}", command)
+        run_tool(context, f"fetch {what} from {url}", command)
 
     return git
 
@@ -119,9 +121,9 @@ def _fetch_branches(git: Callable[..., None], mirror: Path, url: str) -> None:
     git("fetch", "--quiet", *whole, "--", url, "+refs/heads/*:refs/heads/*")
 
 
-def _from_remote(run: Run, location: str, ref: str, immutable: bool) -> Commit | None:
+def _from_remote(context: Context, location: str, ref: str, immutable: bool) -> Commit | None:
     url, _ = without_credentials(location)
-    cache = Cache(Path(run.settings.cache))
+    cache = Cache(Path(context.settings.cache))
     mirror = cache.root / REPOSITORIES / short_digest(url, 32)
     local_ref = f"refs/fabci/{short_digest(ref, 32)}"
 
@@ -130,13 +132,13 @@ def _from_remote(run: Run, location: str, ref: str, immutable: bool) -> Commit |
         is_whole = _HASH.fullmatch(ref) and ask_git(mirror, "rev-list", "-1", "--objects", ref)
         return _resolve(mirror, ref if is_whole else local_ref, location) if immutable else None
 
-    if run.dry_run:
+    if context.dry_run:
         return known()
-    with cache.filling(run, mirror, url):
+    with cache.filling(context, mirror, url):
         if commit := known():
             return commit
-        run.console.note(f"fetching {ref} from {url}")
-        git = _mirror_git(run, mirror, location, ref)
+        context.console.note(f"fetching {ref} from {url}")
+        git = _mirror_git(context, mirror, location, ref)
         git("init", "--quiet", "--bare")
         try:
             git("fetch", "--quiet", "--no-tags", "--depth=1", "--", url, f"+{ref}:{local_ref}")

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from fabci.execution.machine.toolchain import Toolchain
 from fabci.execution.probes import ask
-from fabci.machine.toolchain import Toolchain
 from fabci.model.errors import UsageError
 
 _CXX = {"mpicc": "mpicxx", "mpigcc": "mpigxx", "mpiicc": "mpiicpc", "mpiicx": "mpiicpx"}

@@ -7,21 +7,23 @@ from pathlib import Path, PurePosixPath
 
 from fabci.builds.builder import Build
 from fabci.builds.cache import Cache
+from fabci.context.context import Context
 from fabci.execution.files import file_name
-from fabci.machine.cpus import usable_cpus
+from fabci.execution.machine.cpus import usable_cpus
+from fabci.logs.build_log import first_error
 from fabci.model.commands import Command
 from fabci.model.errors import InfrastructureError, MissingPart, UsageError
-from fabci.readers.build_log import first_error
-from fabci.readers.text import excerpt
-from fabci.run import Run
+from fabci.model.text import excerpt
 
 
-def make_programs(run: Run, build: Build, programs: Iterable[str], logs: Path) -> dict[str, str]:
+def make_programs(
+    context: Context, build: Build, programs: Iterable[str], logs: Path
+) -> dict[str, str]:
     """Make the programs, given as paths below the build tree, that are not there yet.
 
     Returns the error of each one that does not compile. The others are made all the same.
     """
-    entry, configuration, options = build.entry, build.configuration, run.settings.build
+    entry, configuration, options = build.entry, build.configuration, context.settings.build
     if not entry or not configuration:
         raise UsageError(f"cannot make programs in {build.prefix}, which this run did not build")
     if not configuration.toolchain.is_local:
@@ -29,25 +31,27 @@ def make_programs(run: Run, build: Build, programs: Iterable[str], logs: Path) -
     tree, jobs = configuration.tree(entry), options.jobs or len(usable_cpus())
     env = configuration.environment(entry, jobs, ccache=options.ccache)
     wanted = _missing(tree, programs)
-    if run.dry_run:
+    if context.dry_run:
         for directory, names in wanted.items():
             command = Command(["make", "-k", f"-j{jobs}", *names], env)
-            run.console.say(f"cd {tree / directory} && {command}")
-    if run.dry_run or not wanted:
+            context.console.say(f"cd {tree / directory} && {command}")
+    if context.dry_run or not wanted:
         return {}
 
     logs.mkdir(parents=True, exist_ok=True)
     errors = {}
-    cache = Cache(Path(run.settings.cache))
-    with cache.filling(run, entry.path, f"the programs of {entry.path.name}", "programs") as lock:
+    cache = Cache(Path(context.settings.cache))
+    with cache.filling(
+        context, entry.path, f"the programs of {entry.path.name}", "programs"
+    ) as lock:
         deadline = time.monotonic() + options.timeout
 
         def make(directory: PurePosixPath, names: list[str], label: PurePosixPath) -> Path:
             log = logs / f"make-{file_name(str(label))}.log"
             command = Command(["make", "-k", f"-j{jobs}", *names], env, tree / directory)
-            with run.console.running(f"make {label}"):
+            with context.console.running(f"make {label}"):
                 left = deadline - time.monotonic()
-                ended = run.supervisor.run(command, log, left, keep_fds=[lock.fd])
+                ended = context.supervisor.run(command, log, left, keep_fds=[lock.fd])
             if ended.stopped:
                 raise InfrastructureError(f"make {label} timed out after {options.timeout:g} s")
             if ended.status and "No space left on device" in excerpt(log):

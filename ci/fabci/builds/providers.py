@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fabci.config.providers import HARDWARE, configure_name
+from fabci.config.references import selected_provider
+from fabci.config.settings import Settings
 from fabci.model.errors import UsageError
-from fabci.model.providers import HARDWARE, configure_name
-from fabci.model.references import selected_provider
-from fabci.model.settings import Settings
 
 _ALWAYS = ("tcp", "udp", "shm", "sockets", "rxm", "rxd")
 _TESTED_BY_FABTESTS_ITSELF = ("efa", "lpp")

@@ -12,13 +12,13 @@ from packaging.version import InvalidVersion, Version
 from fabci.builds import git, snapshot
 from fabci.builds.downloads import APT_HELPER, download, download_from_debian
 from fabci.builds.fetching import run_tool, split_credentials
+from fabci.config.loading import FILE_NAME
+from fabci.config.schema import is_url
+from fabci.config.settings import DebianSource, Recipe
+from fabci.context.context import Context
 from fabci.execution.files import remove_tree, sha256_of
 from fabci.model.commands import Command
 from fabci.model.errors import FabciError, InfrastructureError, UsageError
-from fabci.model.schema import is_url
-from fabci.model.settings import DebianSource, Recipe
-from fabci.readers.settings import FILE_NAME
-from fabci.run import Run
 
 _NOT_FETCHED = "not fetched in a dry run"
 _MAKEFILES = ("Makefile", "makefile", "GNUmakefile")
@@ -40,8 +40,8 @@ class Source:
     """For reports: its commit and whether it has uncommitted changes, or its checksum."""
 
 
-def find_source(run: Run, project: str) -> Source:
-    whole, subdirectory = _find(run, project), run.settings.recipes[project].subdirectory
+def find_source(context: Context, project: str) -> Source:
+    whole, subdirectory = _find(context, project), context.settings.recipes[project].subdirectory
     if not subdirectory:
         return whole
 
@@ -55,28 +55,28 @@ def find_source(run: Run, project: str) -> Source:
     return dataclasses.replace(whole, unpack=unpack)
 
 
-def _find(run: Run, project: str) -> Source:
+def _find(context: Context, project: str) -> Source:
     """The source that was asked for, else this checkout, else Debian's, else the recipe's."""
-    settings, recipe = run.settings, run.settings.recipes[project]
+    settings, recipe = context.settings, context.settings.recipes[project]
     asked = project == settings.project
     location, ref, sha256 = (
         (settings.source, settings.ref, settings.sha256) if asked else (None, None, None)
     )
     if location := location or checkout_around(project, any_name=asked and not recipe.source):
-        return _source_at(run, recipe, location, ref, sha256)
+        return _source_at(context, recipe, location, ref, sha256)
     if recipe.debian and not ref and APT_HELPER.exists():
         try:
-            return _debian(run, recipe.debian)
+            return _debian(context, recipe.debian)
         except InfrastructureError as error:
             if not recipe.source:
                 raise
-            run.console.warn(f"{error}\nTaking the source from {recipe.source} instead.")
+            context.console.warn(f"{error}\nTaking the source from {recipe.source} instead.")
     if not recipe.source:
         raise UsageError(f"no source for {project}: pass --source, or set recipes.{project}.source")
     # A recipe's version tag names a release, which does not move.
     release = not ref and _is_release_tag(recipe.ref or "")
     ref, sha256 = ref or recipe.ref, sha256 or recipe.sha256
-    return _source_at(run, recipe, recipe.source, ref, sha256, release)
+    return _source_at(context, recipe, recipe.source, ref, sha256, release)
 
 
 def _is_release_tag(ref: str) -> bool:
@@ -104,7 +104,7 @@ def checkout_around(project: str, *, any_name: bool) -> str | None:
 
 
 def _source_at(
-    run: Run,
+    context: Context,
     recipe: Recipe,
     location: str,
     ref: str | None,
@@ -121,39 +121,39 @@ def _source_at(
     if sha256 and (ref or repository or (not remote and Path(location).is_dir())):
         raise UsageError(f"a checksum verifies a tarball, and {location} is not used as one")
     if ref or repository:
-        return _git(run, location, ref or "HEAD", immutable)
+        return _git(context, location, ref or "HEAD", immutable)
     if remote:
         address, _ = split_credentials(location)
-        if run.dry_run:
-            return _tarball(run, address, Path(), sha256 or _NOT_FETCHED)
-        return _tarball(run, address, *download(run, location, sha256))
+        if context.dry_run:
+            return _tarball(context, address, Path(), sha256 or _NOT_FETCHED)
+        return _tarball(context, address, *download(context, location, sha256))
     if Path(location).is_dir():
-        return _directory(run, recipe, Path(location).resolve())
+        return _directory(context, recipe, Path(location).resolve())
     actual = sha256_of(Path(location))
     if sha256 and actual != sha256:
         raise UsageError(f"{location} has the checksum {actual}, not {sha256}")
-    return _tarball(run, location, Path(location), actual)
+    return _tarball(context, location, Path(location), actual)
 
 
-def _directory(run: Run, recipe: Recipe, root: Path) -> Source:
+def _directory(context: Context, recipe: Recipe, root: Path) -> Source:
     signs = _MAKEFILES if recipe.system == "make" else ("configure", *_DECLARATIONS)
     places = (root, root / (recipe.subdirectory or ""))
     if not any((place / name).exists() for place in places for name in signs):
         raise UsageError(f"the source {root} has no {', '.join(signs[:-1])} or {signs[-1]}")
-    settings = run.settings
+    settings = context.settings
     # What fabci.toml says about a build is in the key already. The rest is no cause to rebuild.
     ours = [Path(settings.out), Path(settings.cache), Path(settings.state), root / FILE_NAME]
     files = snapshot.source_files(root, [*ours, *_adoption_files(root)])
-    with run.signals.interruptible():
+    with context.signals.interruptible():
         digest = snapshot.digest_of(root, files)
 
     def unpack(destination: Path) -> None:
-        with run.signals.interruptible():
+        with context.signals.interruptible():
             snapshot.copy_files(root, files, destination)
             if snapshot.digest_of(destination, files) != digest:
                 raise FabciError(f"{root} changed while it was being copied. Run the build again")
 
-    checkout = run.checkouts.around(root)
+    checkout = context.report.checkouts.around(root)
     return Source(str(root), digest, unpack, checkout.properties if checkout else {})
 
 
@@ -164,18 +164,18 @@ def _adoption_files(root: Path) -> list[Path]:
     return [*ours, root / "fabci.schema.json"]
 
 
-def _debian(run: Run, debian: DebianSource) -> Source:
-    archive = Path() if run.dry_run else download_from_debian(run, debian)
-    return _tarball(run, f"Debian's {Path(debian.path).name}", archive, debian.sha256)
+def _debian(context: Context, debian: DebianSource) -> Source:
+    archive = Path() if context.dry_run else download_from_debian(context, debian)
+    return _tarball(context, f"Debian's {Path(debian.path).name}", archive, debian.sha256)
 
 
-def _tarball(run: Run, description: str, archive: Path, sha256: str) -> Source:
+def _tarball(context: Context, description: str, archive: Path, sha256: str) -> Source:
     def unpack(destination: Path) -> None:
         staging = destination.with_name("unpacking")
         staging.mkdir()
         tar = Command(["tar", "--no-same-owner", "-xf", str(archive)], {"LC_ALL": "C"}, staging)
         try:
-            run_tool(run, f"unpack {description}", tar)
+            run_tool(context, f"unpack {description}", tar)
         except InfrastructureError as error:
             if "not look like a tar archive" in str(error):
                 raise UsageError(f"the source {description} is not a tar archive") from None
@@ -190,14 +190,14 @@ def _tarball(run: Run, description: str, archive: Path, sha256: str) -> Source:
     return Source(description, sha256, unpack, {"source_sha256": sha256})
 
 
-def _git(run: Run, location: str, ref: str, immutable: bool) -> Source:
+def _git(context: Context, location: str, ref: str, immutable: bool) -> Source:
     description = f"{split_credentials(location)[0]} at {ref}"
-    commit = git.find_commit(run, location, ref, immutable=immutable)
+    commit = git.find_commit(context, location, ref, immutable=immutable)
     if commit is None:
         return Source(description, _NOT_FETCHED, lambda _: None)
     return Source(
         f"{description} ({commit.sha[:12]})",
         commit.tree,
-        lambda destination: git.check_out(run, commit, destination),
+        lambda destination: git.check_out(context, commit, destination),
         {"commit": commit.sha, "uncommitted_changes": "no"},
     )

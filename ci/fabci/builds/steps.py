@@ -12,11 +12,11 @@ from fabci.builds import mpi_wrappers
 from fabci.builds.cache import Entry
 from fabci.builds.providers import ProviderChoice
 from fabci.builds.systems import IDLE_MAKEFILE, SYSTEMS, Work
+from fabci.config.settings import Part, Recipe
 from fabci.execution.files import short_digest
-from fabci.machine.toolchain import Toolchain, describe_platform
+from fabci.execution.machine.toolchain import Toolchain, describe_platform
 from fabci.model.commands import Command
 from fabci.model.errors import UsageError
-from fabci.model.settings import Part, Recipe
 
 _KEY_VERSION = 1
 _KEYED_IF_SET = ("subdirectory", "remove", "make", "copy")

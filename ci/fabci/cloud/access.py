@@ -3,23 +3,25 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from fabci.cloud.api import Aws, Clock, Patience
+from fabci.cloud.api import Aws, AwsTimeouts, Clock
 from fabci.cloud.fleet import Fleet
-from fabci.run import Run
+from fabci.context.context import Context
 
 
-def connect(run: Run, clock: Clock, fleet: Fleet | None = None, ids: Collection[str] = ()) -> Aws:
+def connect(
+    context: Context, clock: Clock, fleet: Fleet | None = None, ids: Collection[str] = ()
+) -> Aws:
     """Where the fleet is, unless `ids` are not its own. Otherwise where the settings say."""
-    options = run.settings.ec2
+    options = context.settings.ec2
     if fleet and set(ids) <= set(fleet.instances):
         return fleet.connect(clock)
-    patience = Patience(options.outage, options.consistency, options.shutdown_timeout)
+    patience = AwsTimeouts(options.outage, options.consistency, options.shutdown_timeout)
     return Aws(options.region, patience, clock)
 
 
-def calm_clock(run: Run) -> Clock:
+def calm_clock(context: Context) -> Clock:
     """For removing things, which only a second signal ends."""
-    signals = run.signals
+    signals = context.signals
     return Clock(lambda: signals.check() if signals.repeated else None)
 
 

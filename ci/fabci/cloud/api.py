@@ -29,7 +29,7 @@ _OUR_MISTAKE = (
 )
 
 
-class Patience(Struct, frozen=True):
+class AwsTimeouts(Struct, frozen=True):
     """The seconds of `Ec2`'s settings of the same names."""
 
     outage: float
@@ -76,7 +76,7 @@ class AwsError(InfrastructureError):
 
 class Aws:
     def __init__(
-        self, region: str | None, patience: Patience, clock: Clock, endpoint: str | None = None
+        self, region: str | None, patience: AwsTimeouts, clock: Clock, endpoint: str | None = None
     ) -> None:
         """Makes no call. Raises AwsError without credentials."""
         import boto3  # slow to import

@@ -4,27 +4,30 @@ import socket
 import time
 from collections.abc import Callable
 
+from fabci.config.matrix import Ec2Cell
+from fabci.context.context import Context
 from fabci.model.errors import EXIT_USAGE
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Suite, tally_all
-from fabci.plan.matrix import Ec2Cell
 from fabci.reports.directory import OutputDirectory
 from fabci.results.merging import adopt
 from fabci.results.store import RESULTS, load_report
-from fabci.run import Run
 
 
-def run_cell(run: Run, use: str, pipeline: Callable[[str], int]) -> int:
+def run_cell(context: Context, use: str, pipeline: Callable[[str], int]) -> int:
     """`pipeline` takes an output directory, and returns its exit code."""
-    out, options = run.out, run.settings.ec2
-    parts = [Ec2Cell(options.label, options.arch, run.settings.provider).id, *["gdr"] * options.gdr]
+    out, options = context.report.out, context.settings.ec2
+    parts = [
+        Ec2Cell(options.label, options.arch, context.settings.provider).id,
+        *["gdr"] * options.gdr,
+    ]
     wanted = f"ec2({'-'.join(parts + ['single'] * (use == 'aws-single-node'))})"
-    if run.dry_run:
+    if context.dry_run:
         return pipeline(str(out.logs_of(wanted)))
     with out.claim(wanted) as name:
         earlier = [s.name for s in out.read().suites if s.name.startswith(f"{name}/")]
         out.remove([name, *earlier])
         directory = out.logs_of(name)
-        if run.settings.rerun and (directory / RESULTS).exists():
+        if context.settings.rerun and (directory / RESULTS).exists():
             OutputDirectory(directory).carry_over()
         code = pipeline(str(directory))
         ran = code != EXIT_USAGE and (directory / RESULTS).exists()
@@ -34,7 +37,7 @@ def run_cell(run: Run, use: str, pipeline: Callable[[str], int]) -> int:
             case = Case(WHOLE_SUITE, Outcome.ERROR, f"its pipeline ended with exit {code}", now)
             suites.append(Suite(name, socket.gethostname(), now, [case]))
         for suite in suites:
-            suite.invocation = run.stored_invocation
+            suite.invocation = context.stored_invocation
         out.save(*suites)
-        run.suites += suites
+        context.report.suites += suites
     return code

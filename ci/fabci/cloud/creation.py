@@ -14,84 +14,87 @@ from fabci.cloud.access import calm_clock, connect, known_hosts_of
 from fabci.cloud.api import Clock
 from fabci.cloud.fleet import Fleet
 from fabci.cloud.launch import Launcher, addresses
-from fabci.cloud.request import Request, Wish
+from fabci.cloud.request import InstanceSpec, Request
 from fabci.cloud.teardown import STOPPED, TEARDOWN
+from fabci.config.references import selected_provider
+from fabci.context.context import Context
+from fabci.context.recorder import open_suite
 from fabci.execution.cleanup import local_time
 from fabci.execution.ssh.destination import in_config
 from fabci.model.errors import FabciError, Interrupted, UsageError, explain
-from fabci.model.references import selected_provider
 from fabci.model.results import BUILD, Case, Outcome
-from fabci.run import Run
 
 _KEY_FILES = ("{}", "{}.pem", ".ssh/{}", ".ssh/{}.pem")
 
 
-def create_instances(run: Run, *, is_kept: bool) -> list[str]:
+def create_instances(context: Context, *, is_kept: bool) -> list[str]:
     """Returns their ids. Unless `is_kept`, they are a leak once this process has ended."""
-    options, wish = run.settings.ec2, Wish.of(run.settings)
-    identity = _identity(run)
-    if run.dry_run:
+    options, wish = context.settings.ec2, InstanceSpec.of(context.settings)
+    identity = _identity(context)
+    if context.dry_run:
         where = ", ".join(options.subnets) or f"a subnet of {options.security_group}'s VPC"
         group = ", in a new cluster placement group" * options.placement_group
-        run.console.say(f"# launch {wish} in {where}{group}, for {options.lifetime:g} s")
+        context.console.say(f"# launch {wish} in {where}{group}, for {options.lifetime:g} s")
         return []
     properties = {"instance_type": wish.instance_type, "label": options.label, "arch": options.arch}
-    with _editing(run, "instances") as earlier:
-        run.out.remove((TEARDOWN, STOPPED))
-        with run.suite("ec2", properties, kind=BUILD) as recorder:
+    with _editing(context, "instances") as earlier:
+        context.report.out.remove((TEARDOWN, STOPPED))
+        with open_suite(context, "ec2", properties, kind=BUILD) as recorder:
             began = time.time()
-            with _making(run, earlier, is_kept=is_kept) as launcher:
+            with _making(context, earlier, is_kept=is_kept) as launcher:
                 fleet, request = launcher.fleet, Request.of(wish, launcher.aws)
                 for warning in request.warnings:
-                    run.console.warn(warning)
-                fleet.settings = _for_suites(run, fleet, identity)
+                    context.console.warn(warning)
+                fleet.settings = _for_suites(context, fleet, identity)
                 if options.placement_group and not fleet.group:
                     launcher.create_group(options)
-                with run.console.running(f"launching {wish}", announce=True):
+                with context.console.running(f"launching {wish}", announce=True):
                     subnet = launcher.create_instances(request)
                 recorder.suite.properties |= {"ami": request.image, "subnet": subnet}
                 for name, address in fleet.instances.items():
                     took = round(time.time() - began, 3)
                     recorder.add(Case(name, Outcome.PASSED, address, began, took))
     if is_kept:
-        run.console.note(
+        context.console.note(
             f"They run until `on-exit` or `terminate-instances`, or {local_time(fleet.expires)}"
         )
     return list(fleet.instances)
 
 
-def create_group(run: Run, *, is_kept: bool) -> str:
+def create_group(context: Context, *, is_kept: bool) -> str:
     """The directory's next instances are launched into it."""
-    if run.dry_run:
-        run.console.say("# create a cluster placement group")
+    if context.dry_run:
+        context.console.say("# create a cluster placement group")
         return ""
-    with _editing(run, "a placement group") as earlier:
+    with _editing(context, "a placement group") as earlier:
         if earlier and earlier.group:
             return earlier.group
-        with _making(run, None, is_kept=is_kept) as launcher:
-            launcher.create_group(run.settings.ec2)
+        with _making(context, None, is_kept=is_kept) as launcher:
+            launcher.create_group(context.settings.ec2)
     return launcher.fleet.group
 
 
-def instance_addresses(run: Run, ids: Sequence[str]) -> list[str]:
-    fleet = fleets.load(fleets.fleet_file(run.settings))
+def instance_addresses(context: Context, ids: Sequence[str]) -> list[str]:
+    fleet = fleets.load(fleets.fleet_file(context.settings))
     if not (ids := list(dict.fromkeys(ids or (fleet.instances if fleet else ())))):
-        raise UsageError(f"{run.out.path} has no instances: give --ids, or another --out")
-    aws = connect(run, Clock(run.signals.check), fleet, ids)
+        raise UsageError(
+            f"{context.report.out.path} has no instances: give --ids, or another --out"
+        )
+    aws = connect(context, Clock(context.signals.check), fleet, ids)
     return list(addresses(aws, ids).values())
 
 
 @contextlib.contextmanager
-def _editing(run: Run, what: str) -> Iterator[Fleet | None]:
+def _editing(context: Context, what: str) -> Iterator[Fleet | None]:
     """Yields a fleet that is only a placement group so far, if there is one."""
-    path, clock = fleets.fleet_file(run.settings), Clock(run.signals.check)
-    run.out.create()
+    path, clock = fleets.fleet_file(context.settings), Clock(context.signals.check)
+    context.report.out.create()
     path.parent.mkdir(parents=True, exist_ok=True)
     with fleets.locked(path, clock):
         fleet = fleets.load(path)
-        if fleet and _is_spent(run, path, fleet, clock):
+        if fleet and _is_spent(context, path, fleet, clock):
             removal.remove_all(fleet.connect(clock), fleet)
-            recovery.strike_out(Path(run.settings.state), fleet)
+            recovery.strike_out(Path(context.settings.state), fleet)
         if fleet and (fleet.instances or fleet.is_unsure):
             raise UsageError(
                 f"{path.parents[1]} has instances already. Run `on-exit` before asking for {what}, "
@@ -100,42 +103,45 @@ def _editing(run: Run, what: str) -> Iterator[Fleet | None]:
         yield fleet if fleet and fleet.group else None
 
 
-def _is_spent(run: Run, path: Path, fleet: Fleet, clock: Clock) -> bool:
+def _is_spent(context: Context, path: Path, fleet: Fleet, clock: Clock) -> bool:
     if fleet.expires <= clock.now() or (fleet.group and not fleet.is_group_made):
         return True
     # It was removed while its file could not be written.
-    is_owed = any(recovery.in_ledgers(Path(run.settings.state), path.absolute()))
+    is_owed = any(recovery.in_ledgers(Path(context.settings.state), path.absolute()))
     is_doubtful = fleet.is_ready and bool(fleet.instances) and not is_owed
     return is_doubtful and not removal.running(fleet.connect(clock), fleet.instances)
 
 
 @contextlib.contextmanager
-def _making(run: Run, earlier: Fleet | None, *, is_kept: bool) -> Iterator[Launcher]:
+def _making(context: Context, earlier: Fleet | None, *, is_kept: bool) -> Iterator[Launcher]:
     """What the block makes is in the run's ledger from before, and goes unless the block ends."""
-    options, state = run.settings.ec2, Path(run.settings.state)
-    path, aws = fleets.fleet_file(run.settings), connect(run, Clock(run.signals.check), earlier)
+    options, state = context.settings.ec2, Path(context.settings.state)
+    path, aws = (
+        fleets.fleet_file(context.settings),
+        connect(context, Clock(context.signals.check), earlier),
+    )
     now = aws.clock.now()
     fleet = earlier or Fleet(
-        fleets.VERSION, run.supervisor.run_id, aws.region, aws.endpoint, aws.patience, now
+        fleets.VERSION, context.supervisor.run_id, aws.region, aws.endpoint, aws.patience, now
     )
     fleet.began, fleet.expires = now, now + options.lifetime
     fleet.security_group = options.security_group or ""
     at_worst = replace(fleet, group=f"fabci-{fleet.id}", is_unsure=True, asked=now)
-    undo, ledger = recovery.undo_for(path, at_worst), run.supervisor.ledger
+    undo, ledger = recovery.undo_for(path, at_worst), context.supervisor.ledger
     fleets.save(path, fleet)
-    run.supervisor.guard()
+    context.supervisor.guard()
     ledger.add(undo)
     recovery.strike_out(state, fleet)
     try:
-        yield Launcher(aws, fleet, lambda: fleets.save(path, fleet), run.console.note)
-        run.signals.check()
+        yield Launcher(aws, fleet, lambda: fleets.save(path, fleet), context.console.note)
+        context.signals.check()
         recovery.enter(state, path, fleet, is_kept=is_kept)
     except BaseException:
-        aws.clock = calm_clock(run)
+        aws.clock = calm_clock(context)
         try:
             removal.remove_all(aws, fleet)
         except (FabciError, Interrupted) as problem:
-            run.console.warn(f"{explain(problem)}. `cleanup` will remove what is left")
+            context.console.warn(f"{explain(problem)}. `cleanup` will remove what is left")
         with contextlib.suppress(OSError):
             fleets.save(path, fleet)
         recovery.enter(state, path, fleet, is_kept=False)
@@ -144,8 +150,8 @@ def _making(run: Run, earlier: Fleet | None, *, is_kept: bool) -> Iterator[Launc
     ledger.remove(undo)
 
 
-def _identity(run: Run) -> str | None:
-    settings = run.settings
+def _identity(context: Context) -> str | None:
+    settings = context.settings
     if given := settings.ssh.identity:
         if not Path(given).is_file():
             raise UsageError(f"ssh's file {given} does not exist")
@@ -153,13 +159,13 @@ def _identity(run: Run) -> str | None:
     places = [Path.home() / name.format(settings.ec2.keypair) for name in _KEY_FILES]
     if found := next((str(path) for path in places if path.is_file()), None):
         return found
-    run.console.warn(f"{places[0]} does not exist, so ssh's agent or config must have that key")
+    context.console.warn(f"{places[0]} does not exist, so ssh's agent or config must have that key")
     return None
 
 
-def _for_suites(run: Run, fleet: Fleet, identity: str | None) -> dict[str, Any]:
+def _for_suites(context: Context, fleet: Fleet, identity: str | None) -> dict[str, Any]:
     """Host keys are the fleet's alone, as other machines have had these addresses before."""
-    settings, path = run.settings, fleets.fleet_file(run.settings)
+    settings, path = context.settings, fleets.fleet_file(context.settings)
     image = settings.ec2.known_images.get(settings.ec2.label)
     known_hosts = f"UserKnownHostsFile={in_config(known_hosts_of(path, fleet).absolute())}"
     ssh = {

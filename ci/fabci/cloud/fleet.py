@@ -9,15 +9,15 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from fabci.cloud.api import Aws, Clock, Patience
+from fabci.cloud.api import Aws, AwsTimeouts, Clock
+from fabci.config.settings import Settings
+from fabci.context.context import Context
 from fabci.execution.cleanup import local_time
 from fabci.execution.files import replace_atomically
 from fabci.execution.locks import FileLock
 from fabci.execution.signals import POLL
 from fabci.model.errors import HostError, UsageError
-from fabci.model.settings import Settings
 from fabci.reports.directory import FLEET
-from fabci.run import Run
 
 VERSION = 1
 
@@ -30,7 +30,7 @@ class Fleet(Struct, omit_defaults=True):
     """The value of the run tag."""
     region: str
     endpoint: str
-    patience: Patience
+    patience: AwsTimeouts
     expires: float
     began: float = 0.0
     """When the last task that made something of it did so."""
@@ -123,10 +123,10 @@ def host_settings(
     return addresses, fleet.settings
 
 
-def note_settings(run: Run, layer: Mapping[str, Any]) -> None:
+def note_settings(context: Context, layer: Mapping[str, Any]) -> None:
     """Leave settings for later tasks, if this one's hosts are the instances."""
-    path = fleet_file(run.settings)
-    with locked(path, Clock(run.signals.check)):
-        if (fleet := load(path)) and set(run.hosts.names) <= set(fleet.instances.values()):
+    path = fleet_file(context.settings)
+    with locked(path, Clock(context.signals.check)):
+        if (fleet := load(path)) and set(context.hosts.names) <= set(fleet.instances.values()):
             fleet.settings |= layer
             save(path, fleet)

@@ -9,7 +9,7 @@ from fabci.cloud import removal, tags
 from fabci.cloud.api import Aws, AwsError
 from fabci.cloud.fleet import Fleet
 from fabci.cloud.request import Request
-from fabci.model.ec2 import Ec2
+from fabci.config.ec2 import Ec2
 from fabci.model.errors import InfrastructureError
 
 _NO_ROOM = {

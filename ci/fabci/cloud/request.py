@@ -11,10 +11,10 @@ from fabci.cloud import tags
 from fabci.cloud.api import Aws
 from fabci.cloud.fleet import Fleet
 from fabci.cloud.userdata import user_data
-from fabci.model.ec2 import Ec2
+from fabci.config.ec2 import Ec2
+from fabci.config.references import selected_provider
+from fabci.config.settings import Settings
 from fabci.model.errors import UsageError, unknown
-from fabci.model.references import selected_provider
-from fabci.model.settings import Settings
 
 _ROOM_FOR_CUDA = 64
 """GiB of the root volume on x86_64."""
@@ -24,13 +24,13 @@ _TYPES_OF = {"aarch64": r"a1\.|[a-z]+\d+g", "x86_64": r"[a-z]+\d+[ai]|[cmrt][3-5
 
 
 @dataclass(frozen=True)
-class Wish:
+class InstanceSpec:
     options: Ec2
     instance_type: str
     has_efa: bool
 
     @classmethod
-    def of(cls, settings: Settings) -> "Wish":
+    def of(cls, settings: Settings) -> "InstanceSpec":
         options, core = settings.ec2, selected_provider(settings).core
         for flag, variable, value in (
             ("--security-group", "slave_security_group", options.security_group),
@@ -83,7 +83,7 @@ class Wish:
 class Request:
     """A wish, with all that EC2 has to be asked about."""
 
-    wish: Wish
+    wish: InstanceSpec
     image: str
     volumes: list[dict[str, Any]]
     cards: int
@@ -91,7 +91,7 @@ class Request:
     warnings: list[str]
 
     @classmethod
-    def of(cls, wish: Wish, aws: Aws) -> "Request":
+    def of(cls, wish: InstanceSpec, aws: Aws) -> "Request":
         options = wish.options
         image = options.ami or _stored_image(wish, aws)
         volumes, cards = _volumes(options, image, aws), _cards(wish, aws)
@@ -142,7 +142,7 @@ class Request:
         }
 
 
-def _stored_image(wish: Wish, aws: Aws) -> str:
+def _stored_image(wish: InstanceSpec, aws: Aws) -> str:
     found = aws.call("get_parameters", "ssm", Names=[wish.parameter])["Parameters"]
     if not found:  # a name that does not exist is no error to SSM
         raise UsageError(
@@ -173,7 +173,7 @@ def _volumes(options: Ec2, ami: str, aws: Aws) -> list[dict[str, Any]]:
     ]
 
 
-def _cards(wish: Wish, aws: Aws) -> int:
+def _cards(wish: InstanceSpec, aws: Aws) -> int:
     if not wish.has_efa:
         return 1
     name = wish.instance_type

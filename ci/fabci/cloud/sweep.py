@@ -10,25 +10,25 @@ from fabci.cloud import removal, tags
 from fabci.cloud.access import connect
 from fabci.cloud.api import Aws, Clock
 from fabci.cloud.recovery import seen_to
+from fabci.context.context import Context
 from fabci.execution.cleanup import Step, local_time
 from fabci.model.errors import FabciError, explain
-from fabci.run import Run
 
 _TO_ANSWER = 15.0
 """Seconds. What has expired is in no hurry, and the next `cleanup` looks again."""
 _NOT_GONE = ["pending", "running", "stopping", "stopped", "shutting-down"]
 
 
-def sweep_settings(run: Run) -> Iterator[Step]:
+def sweep_settings(context: Context) -> Iterator[Step]:
     """In the region, and for the owner, that the settings name."""
     try:
-        aws = connect(run, Clock(run.signals.check))
+        aws = connect(context, Clock(context.signals.check))
     except FabciError as error:
         yield _step("what has expired in EC2", explain(error))
         return
-    listed = seen_to(Path(run.settings.state), aws.clock.now())
+    listed = seen_to(Path(context.settings.state), aws.clock.now())
     aws.patience = replace(aws.patience, outage=min(aws.patience.outage, _TO_ANSWER))
-    yield from sweep(aws, tags.owner(run.settings.ec2), listed, dry_run=run.dry_run)
+    yield from sweep(aws, tags.owner(context.settings.ec2), listed, dry_run=context.dry_run)
 
 
 def sweep(aws: Aws, owner: str, in_ledgers: Collection[str], *, dry_run: bool) -> Iterator[Step]:
@@ -37,8 +37,8 @@ def sweep(aws: Aws, owner: str, in_ledgers: Collection[str], *, dry_run: bool) -
     def due(kind: str, found: Mapping[str, Any], names: list[str]) -> Iterator[Step]:
         for name, resource in sorted(found.items()):
             marks = tags.of(resource)
-            expiry, run = tags.expiry(marks), marks.get(tags.RUN)
-            if marks.get(tags.OWNER) != owner or not run or run in in_ledgers:
+            expiry, context = tags.expiry(marks), marks.get(tags.RUN)
+            if marks.get(tags.OWNER) != owner or not context or context in in_ledgers:
                 continue
             if expiry is None:
                 yield Step(f"{kind} {name}: left alone, its tag {tags.EXPIRES} is no time")

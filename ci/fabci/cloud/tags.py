@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from datetime import datetime, timezone
 from typing import Any
 
-from fabci.model.ec2 import Ec2
+from fabci.config.ec2 import Ec2
 from fabci.model.errors import UsageError
 
 OWNER, RUN, EXPIRES = "fabci:owner", "fabci:run", "fabci:expires"

@@ -12,6 +12,8 @@ from fabci.cloud import recovery, removal
 from fabci.cloud.access import calm_clock, connect, known_hosts_of
 from fabci.cloud.api import Aws
 from fabci.cloud.fleet import Fleet
+from fabci.context.context import Context
+from fabci.context.recorder import open_suite
 from fabci.execution.files import blot_out
 from fabci.model.errors import (
     EXIT_INFRASTRUCTURE,
@@ -22,70 +24,71 @@ from fabci.model.errors import (
     explain,
 )
 from fabci.model.results import BUILD, WHOLE_SUITE, Case, Outcome, Output
-from fabci.run import Run
 
 TEARDOWN, STOPPED = "ec2-teardown", "stopped-early"
 
 
-def terminate_instances(run: Run, ids: Sequence[str]) -> None:
+def terminate_instances(context: Context, ids: Sequence[str]) -> None:
     """Those of the output directory, unless `ids` names some."""
-    _refuse_if_held(run, ids)
-    with _taking_over(run, only_a_part=bool(ids)) as fleet:
+    _refuse_if_held(context, ids)
+    with _taking_over(context, only_a_part=bool(ids)) as fleet:
         names = list(dict.fromkeys(ids or (fleet.instances if fleet else ())))
-        if run.dry_run:
-            run.console.say(f"# terminate {', '.join(names) or 'no instance'}")
+        if context.dry_run:
+            context.console.say(f"# terminate {', '.join(names) or 'no instance'}")
         elif ids:
-            _terminate_named(run, fleet, names)
+            _terminate_named(context, fleet, names)
         elif fleet and (names or fleet.is_unsure):
-            removal.remove_instances(fleet.connect(calm_clock(run)), fleet)
-            run.console.say(f"terminated {', '.join(names) or 'what was launched'}")
+            removal.remove_instances(fleet.connect(calm_clock(context)), fleet)
+            context.console.say(f"terminated {', '.join(names) or 'what was launched'}")
         else:
-            run.console.say(f"{run.out.path} has no instances")
+            context.console.say(f"{context.report.out.path} has no instances")
 
 
-def delete_group(run: Run, name: str | None) -> None:
+def delete_group(context: Context, name: str | None) -> None:
     """That of the output directory, unless it is named."""
-    with _taking_over(run, only_a_part=True) as fleet:
+    with _taking_over(context, only_a_part=True) as fleet:
         own = fleet.group if fleet else ""
         if not (name := name or own):
-            run.console.say(f"{run.out.path} has no placement group")
+            context.console.say(f"{context.report.out.path} has no placement group")
             return
-        _refuse_if_held(run, [name])
-        if run.dry_run:
-            run.console.say(f"# delete the placement group {name}")
+        _refuse_if_held(context, [name])
+        if context.dry_run:
+            context.console.say(f"# delete the placement group {name}")
             return
         if fleet and name == own:
-            aws = fleet.connect(calm_clock(run))
+            aws = fleet.connect(calm_clock(context))
             if running := removal.running(aws, fleet.instances):
                 raise UsageError(
                     f"{name} holds {', '.join(running)}: run `terminate-instances` first"
                 )
             removal.remove_all(aws, fleet)
         else:
-            removal.delete_group(connect(run, calm_clock(run)), name)
-        run.console.say(f"the placement group {name} is gone")
+            removal.delete_group(connect(context, calm_clock(context)), name)
+        context.console.say(f"the placement group {name} is gone")
 
 
-def on_exit(run: Run, status: int, since: float, convert_logs: Callable[[], object]) -> int:
+def on_exit(context: Context, status: int, since: float, convert_logs: Callable[[], object]) -> int:
     """No step depends on another, nor on the report. Returns the run's exit code.
 
     Instances from before `since` are another run's, as is the report then.
     """
     with contextlib.suppress(FabciError, OSError):
-        other = fleets.load(fleets.fleet_file(run.settings))
+        other = fleets.load(fleets.fleet_file(context.settings))
         if other and not other.is_empty and other.began < since:
-            run.console.note("on-exit: the instances here are not this run's, and are left alone")
+            context.console.note(
+                "on-exit: the instances here are not this run's, and are left alone"
+            )
             return status
-    _refuse_if_held(run)
-    if run.dry_run:
-        terminate_instances(run, ())
-        delete_group(run, None)
+    _refuse_if_held(context)
+    if context.dry_run:
+        terminate_instances(context, ())
+        delete_group(context, None)
         return status
-    steps = _Steps(run)
-    with steps.attempt("instances", only_if_failed=True), _taking_over(run) as fleet:
+    steps = _Steps(context)
+    with steps.attempt("instances", only_if_failed=True), _taking_over(context) as fleet:
         aws, asked = None, set()
         with steps.attempt("credentials", only_if_failed=True):
-            aws = fleet.connect(calm_clock(run)) if fleet and not fleet.is_empty else None
+            aws = fleet.connect(calm_clock(context)) if fleet and not fleet.is_empty else None
         if aws and fleet and fleet.instances:
             steps.keep_consoles(aws, fleet, status)
             # They shut down during the next step.
@@ -93,7 +96,7 @@ def on_exit(run: Run, status: int, since: float, convert_logs: Callable[[], obje
         with steps.attempt("logs", only_if_failed=True):
             convert_logs()
         if aws and fleet and (fleet.instances or fleet.is_unsure):
-            with steps.attempt("instances"), run.console.running("terminating", announce=True):
+            with steps.attempt("instances"), context.console.running("terminating", announce=True):
                 removal.remove_instances(aws, fleet, asked)
         if aws and fleet and fleet.group:
             with steps.attempt("placement group"):
@@ -102,8 +105,8 @@ def on_exit(run: Run, status: int, since: float, convert_logs: Callable[[], obje
 
 
 class _Steps:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._cases: list[Case] = []
         self._consoles: dict[str, str] = {}
 
@@ -114,7 +117,7 @@ class _Steps:
             yield
         except (Exception, Interrupted) as problem:  # whatever it is, the instances have to go
             case.outcome, case.reason, case.infrastructure = Outcome.ERROR, explain(problem), True
-            case.reproduce = self._run.invocation.command(status=None)
+            case.reproduce = self._context.invocation.command(status=None)
         case.duration = round(time.time() - case.started, 3)
         if case.outcome.bad or not only_if_failed:
             self._cases.append(case)
@@ -122,50 +125,52 @@ class _Steps:
     def keep_consoles(self, aws: Aws, fleet: Fleet, status: int) -> None:
         """After a failure, they may be all that tells why a host went down."""
         with contextlib.suppress(FabciError, OSError, Interrupted):
-            if status or self._run.out.verdict().exit_code:
+            if status or self._context.report.out.verdict().exit_code:
                 for name in fleet.instances:
                     said = aws.call("get_console_output", once=True, InstanceId=name)
                     self._consoles[name] = said.get("Output", "")
 
     def report(self, status: int) -> int:
-        run, verdict = self._run, EXIT_INFRASTRUCTURE
+        context, verdict = self._context, EXIT_INFRASTRUCTURE
         try:
-            if status and not run.out.verdict().exit_code:
+            if status and not context.report.out.verdict().exit_code:
                 self._record_stop(status)
             if self._cases:
                 self._record_steps()
-            whole = run.out.verdict()
-            if whole.suites and not run.task.is_started:
-                run.out.publish(tap=run.settings.tap)
+            whole = context.report.out.verdict()
+            if whole.suites and not context.report.task.is_started:
+                context.report.out.publish(tap=context.settings.tap)
             verdict = whole.exit_code if whole.suites else 0
         except (FabciError, OSError) as problem:
             for case in (case for case in self._cases if case.outcome.bad):
-                run.console.warn(f"{case.name}: {case.reason}")
-            run.console.warn(f"the report is not complete: {explain(problem)}")
+                context.console.warn(f"{case.name}: {case.reason}")
+            context.console.warn(f"the report is not complete: {explain(problem)}")
         return status or verdict
 
     def _record_stop(self, status: int) -> None:
         reason = f"the run ended with exit {status}, and nothing else in the report says why"
         case = Case(WHOLE_SUITE, Outcome.ERROR, reason, time.time())
         case.infrastructure = status == EXIT_INFRASTRUCTURE
-        with self._run.suite(STOPPED, {}, kind=BUILD) as recorder:
+        with open_suite(self._context, STOPPED, {}, kind=BUILD) as recorder:
             recorder.add(case)
 
     def _record_steps(self) -> None:
-        run = self._run
-        with run.suite(TEARDOWN, {}, len(self._cases), kind=BUILD) as recorder:
+        context = self._context
+        with open_suite(context, TEARDOWN, {}, len(self._cases), kind=BUILD) as recorder:
             for name, text in self._consoles.items():
                 log = recorder.logs / f"{name}.console.log"
                 log.parent.mkdir(parents=True, exist_ok=True)
                 log.write_text(text, errors="replace")
-                blot_out(log, run.supervisor.secrets)
-                output = Output(f"console of {name}", log=str(log.relative_to(run.out.path)))
+                blot_out(log, context.supervisor.secrets)
+                output = Output(
+                    f"console of {name}", log=str(log.relative_to(context.report.out.path))
+                )
                 self._cases[0].outputs.append(output)
             for case in self._cases:
                 recorder.add(case)
 
 
-def _refuse_if_held(run: Run, names: Sequence[str] = ()) -> None:
+def _refuse_if_held(context: Context, names: Sequence[str] = ()) -> None:
     """A chain or a pipeline that is still at work removes its instances itself.
 
     `names` are instances and groups of any output directory. Without them, all of this one's.
@@ -173,34 +178,34 @@ def _refuse_if_held(run: Run, names: Sequence[str] = ()) -> None:
     import psutil
 
     ours = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
-    path = None if names else fleets.fleet_file(run.settings)
-    for fleet, holder in recovery.in_ledgers(Path(run.settings.state), path):
+    path = None if names else fleets.fleet_file(context.settings)
+    for fleet, holder in recovery.in_ledgers(Path(context.settings.state), path):
         is_meant = not names or {*fleet.instances, fleet.group} & set(names)
         if is_meant and holder and holder not in ours:
             raise UsageError(f"a run that is still going (pid {holder}) has these instances")
 
 
-def _find(run: Run, path: Path) -> Fleet | None:
+def _find(context: Context, path: Path) -> Fleet | None:
     """The ledger has a copy, for when the file is gone or damaged."""
     try:
         if fleet := fleets.load(path):
             return fleet
     except (FabciError, OSError) as problem:
-        run.console.warn(explain(problem))
-    copies = [copy for copy, _ in recovery.in_ledgers(Path(run.settings.state), path)]
+        context.console.warn(explain(problem))
+    copies = [copy for copy, _ in recovery.in_ledgers(Path(context.settings.state), path)]
     return max(copies, key=lambda copy: copy.began, default=None)
 
 
 @contextlib.contextmanager
-def _taking_over(run: Run, *, only_a_part: bool = False) -> Iterator[Fleet | None]:
+def _taking_over(context: Context, *, only_a_part: bool = False) -> Iterator[Fleet | None]:
     """What the block fails to remove is `cleanup`'s at once.
 
     If it is to remove `only_a_part`, the rest stays whose it was: kept, a live run's or a leak.
     A full disk must not keep anything from being removed.
     """
-    path, state = fleets.fleet_file(run.settings), Path(run.settings.state)
-    with fleets.locked(path, calm_clock(run)):
-        if not (fleet := _find(run, path)) or run.dry_run:
+    path, state = fleets.fleet_file(context.settings), Path(context.settings.state)
+    with fleets.locked(path, calm_clock(context)):
+        if not (fleet := _find(context, path)) or context.dry_run:
             yield fleet
             return
 
@@ -222,13 +227,13 @@ def _taking_over(run: Run, *, only_a_part: bool = False) -> Iterator[Fleet | Non
             note_in_ledger(fleet)
 
 
-def _terminate_named(run: Run, fleet: Fleet | None, ids: Sequence[str]) -> None:
+def _terminate_named(context: Context, fleet: Fleet | None, ids: Sequence[str]) -> None:
     valid = [name for name in ids if re.fullmatch(r"i-[0-9a-f]+", name)]
     own = [name for name in valid if fleet and name in fleet.instances]
-    aws = connect(run, calm_clock(run), fleet if own else None)
+    aws = connect(context, calm_clock(context), fleet if own else None)
     results = dict.fromkeys(ids, removal.NEVER_SEEN) | removal.terminate(aws, valid)
     for name in (name for name in ids if results[name] == removal.GONE):
-        run.console.say(f"terminated {name}")
+        context.console.say(f"terminated {name}")
         if fleet and name in own:
             fleet.is_ready = False
             del fleet.instances[name]

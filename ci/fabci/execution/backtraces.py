@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from fabci.execution.supervisor import Process, Supervisor
 from fabci.model.commands import Command
-from fabci.readers.text import excerpt
+from fabci.model.text import excerpt
 
 if TYPE_CHECKING:
-    from fabci.readers.core_file import CoreFile
+    from fabci.execution.core_file import CoreFile
 
 _GDB_TIMEOUT = 60.0
 _GDB_CHATTER = re.compile(
@@ -81,7 +81,7 @@ def _cores_of(pid: int, cwd: Path, since: float) -> list["CoreFile"]:
     pattern = core_pattern()
     if pattern.startswith(("|", "@")) or not (files := _fresh_files(pattern, cwd, since)):
         return []
-    from fabci.readers.core_file import read_core_file  # slow to import, seldom needed
+    from fabci.execution.core_file import read_core_file  # slow to import, seldom needed
 
     return [core for path in files if (core := read_core_file(path)) and core.session == pid]
 

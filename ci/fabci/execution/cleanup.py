@@ -9,7 +9,6 @@ from pathlib import Path
 
 import msgspec
 
-from fabci.execution.family import is_alive
 from fabci.execution.files import discard_drafts
 from fabci.execution.ledger import (
     VERSION,
@@ -22,6 +21,7 @@ from fabci.execution.ledger import (
     save_record,
 )
 from fabci.execution.locks import claim
+from fabci.execution.process_tree import is_alive
 from fabci.execution.signals import POLL
 from fabci.model.errors import FabciError, InfrastructureError, explain
 

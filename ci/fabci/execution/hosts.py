@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fabci.config.settings import Ssh
 from fabci.execution.host import Host, on_each
 from fabci.execution.supervisor import Supervisor
 from fabci.model.errors import HostError, MissingPart, UsageError
-from fabci.model.settings import Ssh
 
 if TYPE_CHECKING:
     from fabci.execution.ssh.host import SshHost

@@ -14,13 +14,15 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from fabci.execution.family import Family, is_alive, process_info
 from fabci.execution.files import remove_tree, replace_atomically
+from fabci.execution.process_tree import ProcessTree, is_alive, process_info
 from fabci.model.errors import InfrastructureError
 
 VERSION = 2
 _WORTH_TRYING = 7 * 86400
 """Seconds for which `cleanup` keeps trying a host that it cannot reach."""
+_MOVED = {"fabci.schedulers.recovery": "fabci.pipelines.schedulers.recovery"}
+"""Where the modules are whose names are part of the ledger's format."""
 
 
 class Lease(Struct, frozen=True):
@@ -48,7 +50,7 @@ class Processes(Struct, frozen=True, tag="processes"):
     marker: str
 
     def release(self, lease: Lease) -> None:
-        _end(Family(self.marker, lease.started), lease)
+        _end(ProcessTree(self.marker, lease.started), lease)
 
     def __str__(self) -> str:
         return f"processes marked {self.marker.rstrip('=')}"
@@ -66,7 +68,9 @@ class Session(Struct, frozen=True, tag="session"):
     def release(self, lease: Lease) -> None:
         # Without one of these proofs, the session's number may be someone else's by now.
         session = self.pid if self.autogroup or is_alive(self.pid, self.started) else None
-        _end(Family(self.marker, self.started, session, self.autogroup, self.output_pipe), lease)
+        _end(
+            ProcessTree(self.marker, self.started, session, self.autogroup, self.output_pipe), lease
+        )
 
     def __str__(self) -> str:
         return f"process group {self.pid}"
@@ -142,7 +146,7 @@ class Undo(Struct, frozen=True, tag="undo"):
         if not self.module.startswith("fabci."):
             raise InfrastructureError(f"{self.module} is no part of fabci")
         done = subprocess.run(
-            [sys.executable, "-m", self.module, *self.arguments],
+            [sys.executable, "-m", _MOVED.get(self.module, self.module), *self.arguments],
             env={**os.environ, **self.env},
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -225,6 +229,6 @@ def save_record(path: Path, record: Record) -> None:
         path.unlink(missing_ok=True)
 
 
-def _end(family: Family, lease: Lease) -> None:
+def _end(family: ProcessTree, lease: Lease) -> None:
     if lease.boot == Lease.of_this_process().boot and (survivors := family.end()):
         raise InfrastructureError(f"processes {survivors} survived SIGKILL")

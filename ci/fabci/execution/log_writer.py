@@ -17,7 +17,7 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from fabci.execution.family import process_info
+from fabci.execution.process_tree import process_info
 
 _STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 _CATCH_UP_SECONDS = 1.0

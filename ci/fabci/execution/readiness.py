@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fabci.execution.host import Host, Running
 from fabci.model.commands import Ready
-from fabci.readers.text import printable
+from fabci.model.text import printable
 
 _CHUNK = 1 << 20
 _LONGEST_LINE = 1 << 16

@@ -61,7 +61,7 @@ _ANSWER = 'read -r status && cat >"$1/output" && echo "$status" 1<>"$1/status"'
 
 
 @dataclass(frozen=True)
-class Terms:
+class RelayOptions:
     """How the commands are run."""
 
     env: Mapping[str, str | None] = field(default_factory=dict)
@@ -73,7 +73,11 @@ class Terms:
 
 @contextlib.contextmanager
 def relay(
-    supervisor: Supervisor, hosts: Hosts, caller: Host, logs: Path, terms: Terms | None = None
+    supervisor: Supervisor,
+    hosts: Hosts,
+    caller: Host,
+    logs: Path,
+    terms: RelayOptions | None = None,
 ) -> Iterator[Path]:
     """Gives the program to call in place of ssh. The commands' logs are named after `logs`."""
     with caller.scratch() as directory, supervisor.scratch() as local:
@@ -86,7 +90,9 @@ def relay(
         listen = Command(["sh", "-c", _LISTEN], cwd=directory)
         with caller.start(listen, local / "calls") as listener:
             listener.await_start()
-            switchboard = _Switchboard(supervisor, hosts, caller, directory, logs, terms or Terms())
+            switchboard = _Switchboard(
+                supervisor, hosts, caller, directory, logs, terms or RelayOptions()
+            )
             operator = threading.Thread(target=switchboard.serve, args=(listener.log,))
             operator.start()
             try:
@@ -105,7 +111,7 @@ class _Switchboard:
     caller: Host
     directory: Path
     logs: Path
-    terms: Terms
+    terms: RelayOptions
     problem: BaseException | None = None
     _closing: threading.Event = field(default_factory=threading.Event)
     _gone: set[str] = field(default_factory=set)

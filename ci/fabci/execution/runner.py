@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from fabci.config.settings import AcceptedDiagnostic
 from fabci.execution.files import file_name
 from fabci.execution.host import Host, Running
 from fabci.execution.hosts import Hosts
@@ -32,8 +33,7 @@ from fabci.model.commands import (
 )
 from fabci.model.errors import HostError, Interrupted
 from fabci.model.results import Case, Outcome, Output
-from fabci.model.settings import AcceptedDiagnostic
-from fabci.readers.text import excerpt
+from fabci.model.text import excerpt
 
 _TO_AGREE = 2.0
 """Seconds that the other sides get to find, like the first, that the test is not supported."""

@@ -18,17 +18,17 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
-from fabci.execution.family import Family, autogroup_of, is_alive, process_info
+from fabci.config.settings import MAX_LOG
 from fabci.execution.files import blot_out
-from fabci.execution.floods import FloodWatch
 from fabci.execution.ledger import Directory, Ledger, Processes, Session
+from fabci.execution.log_size_limit import LogSizeLimit
 from fabci.execution.log_writer import LogWriter
+from fabci.execution.process_tree import ProcessTree, autogroup_of, is_alive, process_info
 from fabci.execution.signals import POLL, Signals
 from fabci.model import values
 from fabci.model.commands import TOO_MUCH_OUTPUT, Command, Exit
 from fabci.model.errors import FabciError, InfrastructureError, explain
 from fabci.model.secrets import Secrets
-from fabci.model.settings import MAX_LOG
 
 # The watchdog is a shell that waits on a pipe from fabci. A line means all is well. End of file
 # means that fabci was killed, and only then does it pay for starting Python.
@@ -55,7 +55,9 @@ class Process:
         self.exit: Exit | None = None
         info = process_info(child.pid)  # not reaped yet, so the pid is still ours
         started = info.started if info else 0
-        self.family = Family(marker, started, child.pid, autogroup_of(child.pid), writer.pipe_name)
+        self.family = ProcessTree(
+            marker, started, child.pid, autogroup_of(child.pid), writer.pipe_name
+        )
         self._writer, self._supervisor = writer, supervisor
         self._stopping = self._is_flooding = False
         self._reaper = threading.Thread(target=self._reap, args=(child,), daemon=True)
@@ -112,7 +114,7 @@ class Supervisor:
         self.secrets = known_secrets
         self.ledger = Ledger(state, self.run_id)
         self.changed = threading.Condition()
-        self.floods = FloodWatch(values.size(max_log))
+        self.floods = LogSizeLimit(values.size(max_log))
         # The id is in the variable's name, so that a fabci run by fabci adds to the marks
         # of its processes instead of replacing them.
         self._variable = f"FABCI_RUN_{self.run_id}"

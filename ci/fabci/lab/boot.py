@@ -6,29 +6,29 @@ import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from fabci.execution.family import process_info
+from fabci.context.context import Context
 from fabci.execution.ports import reserve_port
+from fabci.execution.process_tree import process_info
 from fabci.lab import loopback, namespaces, slurm, ssh
 from fabci.lab.layout import Lab
 from fabci.lab.plans import Step
 from fabci.model import values
 from fabci.model.errors import InfrastructureError
-from fabci.run import Run
 
 _START_LIMIT = 60
 _LOG_LINES = 5
 
 
 @contextlib.contextmanager
-def booted(run: Run, lab: Lab) -> Iterator[None]:
+def booted(context: Context, lab: Lab) -> Iterator[None]:
     """Fill in `lab` and start it. It stays only if the block ends well."""
     with contextlib.ExitStack() as held:
-        ports = values.port_range(run.settings.ports)
+        ports = values.port_range(context.settings.ports)
 
         def free_port() -> int:
             return held.enter_context(reserve_port(ports))
 
-        command = _prepare(run, lab, free_port)
+        command = _prepare(context, lab, free_port)
         with lab.path("init.log").open("ab") as log:
             init = subprocess.Popen(
                 [*command, repr(lab.expires)],
@@ -51,7 +51,7 @@ def booted(run: Run, lab: Lab) -> Iterator[None]:
             slurm.write_clients(lab, enter)
 
         def wait_for(what: str, condition: Callable[[], bool]) -> None:
-            if not run.signals.wait_for(lambda: _check(lab, init) or condition(), _START_LIMIT):
+            if not context.signals.wait_for(lambda: _check(lab, init) or condition(), _START_LIMIT):
                 raise InfrastructureError(f"{what} did not start within {_START_LIMIT} s")
 
         for host in lab.hosts:
@@ -62,7 +62,7 @@ def booted(run: Run, lab: Lab) -> Iterator[None]:
         init.stdin.write(b"\n")
 
 
-def _prepare(run: Run, lab: Lab, free_port: Callable[[], int]) -> list[str]:
+def _prepare(context: Context, lab: Lab, free_port: Callable[[], int]) -> list[str]:
     shape = lab.shape
     if shape.loopback:
         lab.hosts = loopback.hosts([free_port() for _ in range(shape.count)])
@@ -81,7 +81,7 @@ def _prepare(run: Run, lab: Lab, free_port: Callable[[], int]) -> list[str]:
         command = host_command(lab, host, [sshd, slurm.node(lab, host)] if shape.slurm else [sshd])
         daemons.append(Step(command, log=str(lab.path(host.name, "init.log"))))
     if shape.loopback:
-        return loopback.lab_command(lab, daemons, run.console.note)
+        return loopback.lab_command(lab, daemons, context.console.note)
     return namespaces.lab_command(lab, daemons)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from fabci.context.context import Context
 from fabci.execution import cleanup
 from fabci.execution.files import remove_tree, short_digest
 from fabci.execution.ledger import Directory, Ledger, Processes
@@ -18,38 +19,37 @@ from fabci.lab import loopback, namespaces, slurm, ssh
 from fabci.lab.boot import booted
 from fabci.lab.layout import Lab, Shape
 from fabci.model.errors import InfrastructureError, UsageError
-from fabci.run import Run
 
 
-def up(run: Run, name: str, shape: Shape, lifetime: float) -> Lab:
+def up(context: Context, name: str, shape: Shape, lifetime: float) -> Lab:
     """The running lab of this name and shape, started first if there is none."""
-    directory = _directory(run, name)
-    shape = _possible(run, shape, directory)
-    with _turn(run, directory):
+    directory = _directory(context, name)
+    shape = _possible(context, shape, directory)
+    with _turn(context, directory):
         if not (lab := Lab.running_in(directory)):
-            _remove(run, name)
+            _remove(context, name)
             lab = Lab(str(directory), secrets.token_hex(8), shape, time.time() + lifetime, [])
-            _start(run, name, lab)
+            _start(context, name, lab)
         elif lab.shape != shape:
             raise UsageError(
                 f'lab "{name}" is already up, with {shlex.join(lab.shape.flags())}. '
                 "Run lab.down first, or choose another --name"
             )
     place = "on loopback" if shape.loopback else "in namespaces"
-    run.console.note(f'lab "{name}" is up {place} until {cleanup.local_time(lab.expires)}')
+    context.console.note(f'lab "{name}" is up {place} until {cleanup.local_time(lab.expires)}')
     return lab
 
 
-def down(run: Run, name: str) -> None:
-    directory = _directory(run, name)
-    with _turn(run, directory):
+def down(context: Context, name: str) -> None:
+    directory = _directory(context, name)
+    with _turn(context, directory):
         existed = directory.exists()
-        _remove(run, name)
-    run.console.note(f'removed lab "{name}"' if existed else f'there is no lab "{name}"')
+        _remove(context, name)
+    context.console.note(f'removed lab "{name}"' if existed else f'there is no lab "{name}"')
 
 
-def set_link(run: Run, name: str, host: str, *, connected: bool) -> None:
-    if not (lab := Lab.running_in(_directory(run, name))):
+def set_link(context: Context, name: str, host: str, *, connected: bool) -> None:
+    if not (lab := Lab.running_in(_directory(context, name))):
         raise UsageError(f'lab "{name}" is not up. Start it with lab.up')
     change = loopback.set_link if lab.shape.loopback else namespaces.set_link
     change(lab, lab.host(host), connected=connected)
@@ -68,7 +68,7 @@ def exports(lab: Lab) -> list[str]:
     return lines
 
 
-def _possible(run: Run, shape: Shape, directory: Path) -> Shape:
+def _possible(context: Context, shape: Shape, directory: Path) -> Shape:
     """The shape that this machine can give. Raises if that would not do."""
     if found := re.search(r'["\\%$:\x00-\x1f]', str(directory)):
         raise UsageError(
@@ -85,48 +85,48 @@ def _possible(run: Run, shape: Shape, directory: Path) -> Shape:
     if shape.slurm:
         slurm.check()
     if obstacle:
-        run.console.note(f"{obstacle}, so the hosts are on loopback")
+        context.console.note(f"{obstacle}, so the hosts are on loopback")
     return msgspec.structs.replace(shape, loopback=shape.loopback or bool(obstacle))
 
 
-def _start(run: Run, name: str, lab: Lab) -> None:
+def _start(context: Context, name: str, lab: Lab) -> None:
     # The ledger is leased to this process until the lab is whole, so `cleanup` takes half a lab
     # for the remains of a dead run.
-    ledger = _ledger(run, name)
+    ledger = _ledger(context, name)
     try:
         ledger.add(Directory(lab.directory))
         if lab.shape.slurm:
             ledger.add(Directory(str(lab.shortcut)))
         ledger.add(Processes(f"{lab.variable}="))
         lab.path().mkdir(mode=0o700, parents=True)
-        with booted(run, lab):
-            run.signals.check()
+        with booted(context, lab):
+            context.signals.check()
         ledger.keep(lab.expires)
         lab.save()
     except BaseException:
-        _remove(run, name)
+        _remove(context, name)
         raise
 
 
-def _remove(run: Run, name: str) -> None:
-    for step in list(cleanup.release(_ledger(run, name).path)):
+def _remove(context: Context, name: str) -> None:
+    for step in list(cleanup.release(_ledger(context, name).path)):
         if step.failed:
             raise InfrastructureError(step.text)
-    remove_tree(_directory(run, name))
+    remove_tree(_directory(context, name))
 
 
-def _ledger(run: Run, name: str) -> Ledger:
-    return Ledger(Path(run.settings.state), f"lab-{name}")
+def _ledger(context: Context, name: str) -> Ledger:
+    return Ledger(Path(context.settings.state), f"lab-{name}")
 
 
-def _directory(run: Run, name: str) -> Path:
-    return Path(run.settings.state).resolve() / "labs" / name
+def _directory(context: Context, name: str) -> Path:
+    return Path(context.settings.state).resolve() / "labs" / name
 
 
 @contextlib.contextmanager
-def _turn(run: Run, directory: Path) -> Iterator[None]:
+def _turn(context: Context, directory: Path) -> Iterator[None]:
     """Keep other fabci processes off a lab. A lock file would outlast it."""
     name = f"lab/{short_digest(str(directory), 32)}"
     with contextlib.ExitStack() as held:
-        run.signals.wait_for(lambda: (holder := claim(name)) and held.enter_context(holder))
+        context.signals.wait_for(lambda: (holder := claim(name)) and held.enter_context(holder))
         yield

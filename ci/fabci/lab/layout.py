@@ -8,9 +8,9 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from fabci.execution.family import is_alive
 from fabci.execution.files import replace_atomically
-from fabci.machine.packages import NEEDS, find_program, install_hint
+from fabci.execution.machine.packages import NEEDS, find_program, install_hint
+from fabci.execution.process_tree import is_alive
 from fabci.model import values
 from fabci.model.errors import InfrastructureError, MissingPart, UsageError, unknown
 

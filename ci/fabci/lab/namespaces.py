@@ -5,11 +5,11 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from fabci.execution.machine.packages import find_program
 from fabci.execution.probes import ask
 from fabci.lab import ssh
 from fabci.lab.layout import Host, Lab, program
 from fabci.lab.plans import KEEP_LAB, Step, init_command, shell
-from fabci.machine.packages import find_program
 from fabci.model.errors import InfrastructureError
 
 GATEWAY = "198.18.0.254"

@@ -6,10 +6,10 @@ import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from fabci.execution.machine.packages import find_program
 from fabci.execution.probes import ask
 from fabci.lab.layout import Host, Lab, program, user
 from fabci.lab.plans import Step
-from fabci.machine.packages import find_program
 
 _CLIENTS = (
     *("sacct", "salloc", "sattach", "sbatch", "sbcast", "scancel", "scontrol", "sdiag"),

@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
+from fabci.config.settings import AcceptedDiagnostic
 from fabci.logs.diagnostics import (
     IN_A_LOG,
     IN_ANY_TEST,
@@ -19,7 +20,6 @@ from fabci.logs.diagnostics import (
     scan_text,
 )
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
-from fabci.model.settings import AcceptedDiagnostic
 
 REPORT = "report"
 """The role of an output that shows a report which the case's other excerpts lack."""

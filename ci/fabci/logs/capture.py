@@ -1,6 +1,6 @@
 """Collects the output of one case."""
 
-from fabci.readers.text import head_and_tail
+from fabci.model.text import head_and_tail
 
 _KEPT = 256 << 10
 

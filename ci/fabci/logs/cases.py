@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fabci.config.settings import AcceptedDiagnostic
 from fabci.logs import junit
 from fabci.logs.attribution import LogDiagnostics, remark, suite_cases
 from fabci.logs.content import DETECTED, FORMATS, Content
@@ -17,8 +18,7 @@ from fabci.logs.section import NothingRan, broken
 from fabci.logs.tap import TAP
 from fabci.logs.trace import TRACE
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
-from fabci.model.settings import AcceptedDiagnostic
-from fabci.readers.text import excerpt
+from fabci.model.text import excerpt
 
 __all__ = ["FORMATS", "MPI_MARKER", "Expectations", "LogReading"]
 

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from fabci.logs.attribution import LogDiagnostics
 from fabci.logs.ranks import Untagger
-from fabci.readers.text import head_and_tail
+from fabci.model.text import head_and_tail
 
 _HALF_LINE = 8 << 10
 """A longer line than twice this loses its middle."""

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from fabci.model.errors import FabciError
 from fabci.model.secrets import Secrets
-from fabci.readers.text import encoding_of, without_terminal_codes
+from fabci.model.text import encoding_of, without_terminal_codes
 
 BLOCK = 256 << 10
 _HELD_BACK = 64 << 10

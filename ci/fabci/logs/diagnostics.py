@@ -16,12 +16,12 @@ from pathlib import Path
 
 import msgspec
 
+from fabci.config.settings import AcceptedDiagnostic
 from fabci.logs import prefixes
 from fabci.logs.decoding import BLOCK, clean_text
 from fabci.logs.quoting import opens_a_quotation, traced_command
 from fabci.model.secrets import Secrets
-from fabci.model.settings import AcceptedDiagnostic
-from fabci.readers.text import head_and_tail
+from fabci.model.text import head_and_tail
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -12,7 +12,7 @@ from fabci.logs.cursor import Cursor, line_starting
 from fabci.logs.section import Elsewhere, Format, broken, plural
 from fabci.logs.tables.fabtests import measurements_in
 from fabci.model.results import Case, Measurement, Outcome, Output
-from fabci.readers.text import head_and_tail
+from fabci.model.text import head_and_tail
 
 _RESULT = r"(?:Pass|Fail|Notrun|Excluded)(?: \[\d*/\d*\])?"
 _OUTCOMES = {

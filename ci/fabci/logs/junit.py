@@ -12,7 +12,7 @@ from fabci.logs import prefixes
 from fabci.logs.capture import Capture
 from fabci.logs.section import broken, plural
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
-from fabci.readers.text import printable
+from fabci.model.text import printable
 
 TAG = "<testsuite"
 START = r"<\?xml .{0,200}<testsuites?[\s>/]|\s{0,8}<testsuites?(?:[\s>/]|$)"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from fabci.readers.text import printable
+from fabci.model.text import printable
 
 _LONGEST = 1000
 _MOST_REMEMBERED = 300_000

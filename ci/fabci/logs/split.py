@@ -7,7 +7,7 @@ from pathlib import Path
 from fabci.logs import prefixes
 from fabci.logs.decoding import BLOCK
 from fabci.logs.fabtests import FABTESTS
-from fabci.readers.text import encoding_of, without_terminal_codes
+from fabci.model.text import encoding_of, without_terminal_codes
 
 _START = re.compile(rf"{prefixes.PREFIX}(?:{FABTESTS.start})")
 _HINT = re.compile("|".join(map(re.escape, FABTESTS.hints)))

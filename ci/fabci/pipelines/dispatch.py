@@ -7,34 +7,34 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from fabci.config.pipeline import Job
+from fabci.context.context import Context
 from fabci.execution.files import file_name, remove_tree, short_digest
 from fabci.model.commands import Command
 from fabci.model.errors import HostError
-from fabci.model.pipeline import Job
-from fabci.pipelines.sites import Visit, site_command
+from fabci.pipelines.pipefail import portable
+from fabci.pipelines.schedulers.local import LocalScheduler
+from fabci.pipelines.schedulers.protocol import Scheduler, Submission
+from fabci.pipelines.schedulers.recovery import IDS, batch_scheduler
+from fabci.pipelines.schedulers.script import Part, write_script
+from fabci.pipelines.sites import RemoteSite, site_command
 from fabci.pipelines.state import Attempt, PipelineState, Progress
-from fabci.plan.pipefail import portable
 from fabci.reports.directory import OutputDirectory
 from fabci.results.store import RESULTS
-from fabci.run import Run
-from fabci.schedulers.local import LocalScheduler
-from fabci.schedulers.protocol import Scheduler, Submission
-from fabci.schedulers.recovery import IDS, batch_scheduler
-from fabci.schedulers.script import Part, write_script
 
 _MANY = 1 << 16
 
 
 class Dispatcher:
-    def __init__(self, run: Run, state: PipelineState) -> None:
-        self._run, self._state = run, state
+    def __init__(self, context: Context, state: PipelineState) -> None:
+        self._context, self._state = context, state
         self._scripts, self._logs = Path(state.scripts), Path(state.logs)
-        self._here, self._reports = Path(state.directory), reports_of(run, state)
-        self._visits: dict[str, Visit | HostError] = {}
+        self._here, self._reports = Path(state.directory), reports_of(context, state)
+        self._visits: dict[str, RemoteSite | HostError] = {}
         self.schedulers: dict[str, Scheduler] = {
-            "": LocalScheduler(run.hosts.local, run.settings.pipeline.jobs)
+            "": LocalScheduler(context.hosts.local, context.settings.pipeline.jobs)
             if state.scheduler == "local"
-            else batch_scheduler(state.scheduler, run.settings)
+            else batch_scheduler(state.scheduler, context.settings)
         }
         self._serial = itertools.count(len(list(self._scripts.glob("*.sh"))) + 1)
 
@@ -45,7 +45,7 @@ class Dispatcher:
     def scheduler_of(self, job: Job) -> Scheduler:
         """Connects to the job's site, the first time. Raises HostError."""
         if job.site not in self.schedulers:
-            queues = self._run.settings.sites[job.site].scheduler != "local"
+            queues = self._context.settings.sites[job.site].scheduler != "local"
             self.schedulers[job.site] = LocalScheduler(self._visit(job.site).host, _MANY * queues)
         return self.schedulers[job.site]
 
@@ -84,7 +84,7 @@ class Dispatcher:
             )
             for index, (one, report) in enumerate(zip(group, reports, strict=True))
         ]
-        mask, max_log = self._run.supervisor.secrets.mask, self._run.supervisor.floods.limit
+        mask, max_log = self._context.supervisor.secrets.mask, self._context.supervisor.floods.limit
         needed = [Path(parent.result) for parent in parents]
         script = write_script(
             self._scripts / f"{number}.sh", parts, needed, lambda t: mask(t) != t, max_log
@@ -105,7 +105,7 @@ class Dispatcher:
         """The report that the job wrote, if any, below this one's. Raises HostError."""
         report = self._report_of(job)
         if job.site:
-            self._visit(job.site).bring_back(self._run, attempt.report, report)
+            self._visit(job.site).bring_back(self._context, attempt.report, report)
         return report if (report / RESULTS).exists() else None
 
     def _report_of(self, job: Job) -> Path:
@@ -118,7 +118,7 @@ class Dispatcher:
             if (report / RESULTS).exists():
                 OutputDirectory(report).carry_over()
             return
-        if one.earlier or self._run.again:
+        if one.earlier or self._context.report.again:
             remove_tree(report)
             for other in report.parent.glob(f".{report.name}.{'?' * len(digest_of(job))}"):
                 other.unlink()
@@ -129,20 +129,22 @@ class Dispatcher:
     def _command(self, job: Job, report: Path) -> Command:
         env = {**self._state.env, **job.env, "FABCI_OUT": str(report)}
         goes_on = job.is_task and not job.site and (report / RESULTS).exists()
-        if goes_on or self._run.settings.rerun:
+        if goes_on or self._context.settings.rerun:
             env["FABCI_RERUN"] = str(goes_on).lower()
         if job.site:
             visit = self._visits.get(job.site)
-            work = visit.work if isinstance(visit, Visit) else None
-            return site_command(job, self._run.settings.sites[job.site], env, self._here, work)
+            work = visit.work if isinstance(visit, RemoteSite) else None
+            return site_command(job, self._context.settings.sites[job.site], env, self._here, work)
         argv = [sys.executable, "-m", "fabci", *job.argv] if job.is_task else portable(job.argv)
         return Command(argv, env, Path(job.directory) if job.directory else self._here)
 
-    def _visit(self, name: str) -> Visit:
+    def _visit(self, name: str) -> RemoteSite:
         """A site that is down is tried once, and not once for each of its jobs."""
         if name not in self._visits:
             try:
-                self._visits[name] = Visit.to(self._run, name, self._state.env.get("FABCI_CONFIG"))
+                self._visits[name] = RemoteSite.to(
+                    self._context, name, self._state.env.get("FABCI_CONFIG")
+                )
             except HostError as problem:
                 self._visits[name] = problem
         if isinstance(visit := self._visits[name], HostError):
@@ -150,9 +152,9 @@ class Dispatcher:
         return visit
 
 
-def reports_of(run: Run, state: PipelineState) -> Path:
+def reports_of(context: Context, state: PipelineState) -> Path:
     """Holds the output directory of each job's own fabci, by the job's name."""
-    return run.out.logs_of(state.title).absolute()
+    return context.report.out.logs_of(state.title).absolute()
 
 
 def digest_of(job: Job) -> str:

@@ -7,17 +7,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from fabci.context.context import Context
 from fabci.execution.signals import POLL
 from fabci.model.errors import EXIT_INFRASTRUCTURE, FabciError, exit_code_for, explain
 from fabci.model.results import NotRunReason, Outcome
 from fabci.pipelines.dispatch import Dispatcher
 from fabci.pipelines.recording import held_back_by, lets_others_run
+from fabci.pipelines.schedulers.local import LocalScheduler
+from fabci.pipelines.schedulers.tools import Unanswered
 from fabci.pipelines.state import Attempt, PipelineState, Progress
 from fabci.pipelines.verdicts import Ending
 from fabci.pipelines.watch import Watch
-from fabci.run import Run
-from fabci.schedulers.local import LocalScheduler
-from fabci.schedulers.tools import Unanswered
 
 _FAIL_FAST = Ending(Outcome.SKIPPED, "not run: --fail-fast", not_run=NotRunReason.FAIL_FAST)
 Conclude = Callable[[Progress, Attempt | None, Ending], None]
@@ -29,7 +29,7 @@ class Engine:
 
     def __init__(
         self,
-        run: Run,
+        context: Context,
         state: PipelineState,
         dispatcher: Dispatcher,
         conclude: Conclude,
@@ -37,9 +37,9 @@ class Engine:
     ) -> None:
         """`write_down` is called between a submission and its release."""
         self._write_down = write_down
-        self._run, self._dispatcher, self._conclude = run, dispatcher, conclude
-        self._options, self._jobs = run.settings.pipeline, state.jobs
-        self.watch = Watch(run)
+        self._context, self._dispatcher, self._conclude = context, dispatcher, conclude
+        self._options, self._jobs = context.settings.pipeline, state.jobs
+        self.watch = Watch(context)
         self._numbers = {one.job.name: number for number, one in enumerate(state.jobs)}
         self._dependents: defaultdict[str, list[Progress]] = defaultdict(list)
         for one in state.jobs:
@@ -58,7 +58,7 @@ class Engine:
             self.submit_all()
             if not self._active:
                 return
-            self._run.supervisor.wait(self._has_news, POLL)
+            self._context.supervisor.wait(self._has_news, POLL)
             self.settle()
 
     def settle(self) -> None:
@@ -72,7 +72,7 @@ class Engine:
         full: set[str] = set()
         postponed = []
         while self._candidates and len(full) < self._places:
-            self._run.signals.check()
+            self._context.signals.check()
             one = self._jobs[number := heapq.heappop(self._candidates)]
             if (parents := self._parents(one)) is None:
                 continue
@@ -118,7 +118,9 @@ class Engine:
             except Unanswered:
                 if time.monotonic() > deadline:
                     raise
-            self._run.signals.wait_for(lambda: False, pause := min(2 * pause, self._options.poll))
+            self._context.signals.wait_for(
+                lambda: False, pause := min(2 * pause, self._options.poll)
+            )
 
     def _has_news(self) -> bool:
         schedulers = self._dispatcher.schedulers.values()
@@ -202,7 +204,7 @@ class Engine:
             if one.case:
                 self._conclude(other, None, held_back_by(one.job.name))
         self._reconsider([one])
-        if one.case and self._run.settings.fail_fast:
+        if one.case and self._context.settings.fail_fast:
             self._skip_the_waiting()
 
     def _waits_for_others(self, one: Progress) -> bool:

@@ -11,17 +11,21 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from fabci.config.pipeline import Job
+from fabci.context.context import Context
+from fabci.context.recorder import Recorder, open_suite
 from fabci.execution import cleanup
 from fabci.execution.files import remove_tree
 from fabci.execution.ledger import Ledger, Undo
 from fabci.execution.locks import FileLock
 from fabci.model.errors import FabciError, InfrastructureError, Interrupted, UsageError
-from fabci.model.pipeline import Job
 from fabci.model.results import WHOLE_SUITE, Case, Suite
 from fabci.pipelines import resuming
 from fabci.pipelines.dispatch import Dispatcher
 from fabci.pipelines.engine import Engine
 from fabci.pipelines.recording import JobRecorder, forget_suites
+from fabci.pipelines.schedulers.recovery import batch_scheduler
+from fabci.pipelines.schedulers.slurm import KEPT_VARIABLES
 from fabci.pipelines.state import (
     VERSION,
     Attempt,
@@ -34,9 +38,6 @@ from fabci.pipelines.state import (
 from fabci.pipelines.verdicts import Ending
 from fabci.results.plan import no_result
 from fabci.results.store import LOCKS
-from fabci.run import Recorder, Run
-from fabci.schedulers.recovery import batch_scheduler
-from fabci.schedulers.slurm import KEPT_VARIABLES
 
 _NO_PAGE_OF_THEIR_OWN = {"GITHUB_STEP_SUMMARY": ""} if "GITHUB_STEP_SUMMARY" in os.environ else {}
 _RECOVERY = "fabci.schedulers.recovery"
@@ -44,7 +45,7 @@ _TO_REACH_THE_SCHEDULER = ("PATH", "PBS_CONF_FILE", "PBS_DEFAULT", "PBS_SERVER",
 
 
 def run_jobs(
-    run: Run,
+    context: Context,
     jobs: Sequence[Job],
     title: str,
     *,
@@ -57,42 +58,44 @@ def run_jobs(
 
     `logs` takes their output in place of the report's own directory, and may exist already.
     """
-    scheduler = run.settings.pipeline.scheduler
+    scheduler = context.settings.pipeline.scheduler
     state = PipelineState(
         VERSION,
         title,
         scheduler,
-        scripts=str((run.out.path / LOCKS / f"jobs-{run.supervisor.run_id}").absolute()),
-        logs=str((logs or run.out.logs_of(title)).absolute()),
+        scripts=str(
+            (context.report.out.path / LOCKS / f"jobs-{context.supervisor.run_id}").absolute()
+        ),
+        logs=str((logs or context.report.out.logs_of(title)).absolute()),
         jobs=[Progress(job) for job in jobs],
         directory=str(Path.cwd()),
-        slurm=run.settings.slurm,
-        pbs=run.settings.pbs,
-        invocation=run.stored_invocation,
+        slurm=context.settings.slurm,
+        pbs=context.settings.pbs,
+        invocation=context.stored_invocation,
         env={**_NO_PAGE_OF_THEIR_OWN, "FABCI_HISTORY_RECORD": "false", **(env or {})},
-        properties={"scheduler": scheduler, **run.provenance(), **(properties or {})},
+        properties={"scheduler": scheduler, **context.provenance(), **(properties or {})},
     )
     for job in jobs:
-        run.supervisor.secrets.learn(job.env)
-        run.supervisor.secrets.learn_from_words(job.argv)
+        context.supervisor.secrets.learn(job.env)
+        context.supervisor.secrets.learn_from_words(job.argv)
     if detach:
-        _check_detachable(run, jobs)
-    if run.dry_run:
-        _show(run, state)
+        _check_detachable(context, jobs)
+    if context.dry_run:
+        _show(context, state)
     elif detach:
-        _submit_and_leave(run, state)
+        _submit_and_leave(context, state)
     else:
-        journal = resuming.read_journal(run, state) if run.again else None
-        with run.suite(title, state.properties, len(jobs)) as recorder:
+        journal = resuming.read_journal(context, state) if context.report.again else None
+        with open_suite(context, title, state.properties, len(jobs)) as recorder:
             _plan_jobs(recorder, state)
-            if run.again:
+            if context.report.again:
                 state.logs = str(logs or recorder.logs.absolute())
-                resuming.restore(run, state, recorder)
-                forget_suites(run, state)
-            with _leased(run, state, journal) as write_down:
-                dispatcher = Dispatcher(run, state)
-                conclude = JobRecorder(run, recorder, dispatcher).conclude
-                _play(Engine(run, state, dispatcher, conclude, write_down))
+                resuming.restore(context, state, recorder)
+                forget_suites(context, state)
+            with _leased(context, state, journal) as write_down:
+                dispatcher = Dispatcher(context, state)
+                conclude = JobRecorder(context, recorder, dispatcher).conclude
+                _play(Engine(context, state, dispatcher, conclude, write_down))
     return [one.case for one in state.jobs if one.case]
 
 
@@ -101,70 +104,77 @@ def _plan_jobs(recorder: Recorder, state: PipelineState) -> None:
     recorder.plan(one.job.name for one in state.jobs)
 
 
-def is_detached(run: Run) -> bool:
-    return state_file(run.out.path).exists()
+def is_detached(context: Context) -> bool:
+    return state_file(context.report.out.path).exists()
 
 
-def kept_ledger(run: Run, run_id: str) -> Ledger:
+def kept_ledger(context: Context, run_id: str) -> Ledger:
     """It has the jobs of that run, if the run has detached."""
-    return Ledger(Path(run.settings.state), f"pipeline-{run_id}")
+    return Ledger(Path(context.settings.state), f"pipeline-{run_id}")
 
 
-def refuse_if_detached(run: Run) -> None:
+def refuse_if_detached(context: Context) -> None:
     """A fresh report would take the logs from under jobs that may still be running."""
-    if is_detached(run):
-        if Path(load_state(run.out.path).ledger).exists():
+    if is_detached(context):
+        if Path(load_state(context.report.out.path).ledger).exists():
             raise UsageError(
-                f"{run.out.path} has a detached pipeline: run pipeline.wait or pipeline.cancel, "
-                "or choose another --out"
+                f"{context.report.out.path} has a detached pipeline: run pipeline.wait or "
+                "pipeline.cancel, or choose another --out"
             )
-        state_file(run.out.path).unlink()
+        state_file(context.report.out.path).unlink()
 
 
-def wait(run: Run, *, cancel: bool = False) -> None:
+def wait(context: Context, *, cancel: bool = False) -> None:
     """For a detached pipeline. A signal ends the wait, and leaves the jobs to run."""
-    out = run.out.path
-    if not run.out.exists:
+    out = context.report.out.path
+    if not context.report.out.exists:
         load_state(out)
     if cancel and state_file(out).exists():
         _release(load_state(out))  # another fabci that is waiting then completes the report
-    with alone(run, patient=cancel):
+    with alone(context, patient=cancel):
         if not state_file(out).exists():
-            run.console.note(f"no job is left to wait for in {out}")
-            run.suites += run.out.verdict().suites
+            context.console.note(f"no job is left to wait for in {out}")
+            context.report.suites += context.report.out.verdict().suites
             return
         state = load_state(out)
         for one in state.jobs if cancel else ():
             one.job = replace(one.job, retries=0)
-        _collect(dataclasses.replace(run, invocation=state.invocation, can_rerun=True), state)
+        context.report.can_rerun = True
+        _collect(dataclasses.replace(context, invocation=state.invocation), state)
 
 
-def _collect(run: Run, state: PipelineState) -> None:
-    run = run.with_settings(slurm=state.slurm, pbs=state.pbs)
-    write_down = functools.partial(save_state, run.out.path, state)
-    with run.suite(state.title, state.properties, len(state.jobs), resume=True) as recorder:
+def _collect(context: Context, state: PipelineState) -> None:
+    context = context.with_settings(slurm=state.slurm, pbs=state.pbs)
+    write_down = functools.partial(save_state, context.report.out.path, state)
+    with open_suite(
+        context, state.title, state.properties, len(state.jobs), resume=True
+    ) as recorder:
         _plan_jobs(recorder, state)
         for one in state.jobs:
             for case in [one.case] if one.case else one.earlier:
                 recorder.add(case, one_of_many=True, may_excuse=False)
                 if not one.case:
                     recorder.expect_again(case.name)
-        dispatcher = Dispatcher(run, state)
+        dispatcher = Dispatcher(context, state)
         try:
             Engine(
-                run, state, dispatcher, JobRecorder(run, recorder, dispatcher).conclude, write_down
+                context,
+                state,
+                dispatcher,
+                JobRecorder(context, recorder, dispatcher).conclude,
+                write_down,
             ).play()
         finally:
             write_down()
         _release(state)
-        state_file(run.out.path).unlink()
+        state_file(context.report.out.path).unlink()
         remove_tree(Path(state.scripts))
 
 
-def status(run: Run) -> Iterator[str]:
-    state = load_state(run.out.path)
+def status(context: Context) -> Iterator[str]:
+    state = load_state(context.report.out.path)
     ids = [one.attempt.id for one in state.jobs if one.attempt]
-    if (statuses := batch_scheduler(state.scheduler, run.settings).poll(ids)) is None:
+    if (statuses := batch_scheduler(state.scheduler, context.settings).poll(ids)) is None:
         raise InfrastructureError(f"{state.scheduler} does not answer")
     width = max(len(one.job.name) for one in state.jobs)
     for one in state.jobs:
@@ -195,7 +205,7 @@ def _undo(state: PipelineState, scripts: str) -> Undo:
 
 @contextlib.contextmanager
 def _leased(
-    run: Run, state: PipelineState, earlier: resuming.Journal | None
+    context: Context, state: PipelineState, earlier: resuming.Journal | None
 ) -> Iterator[Callable[[], None]]:
     """At the end of the block, the scheduler has none of the run's jobs, nor of the `earlier`.
 
@@ -204,9 +214,9 @@ def _leased(
     if state.scheduler == "local":
         yield lambda: None
         return
-    batch_scheduler(state.scheduler, run.settings).poll([])  # raises if it is not installed
-    run.supervisor.guard()
-    ledger, directories = run.supervisor.ledger, [state.scripts]
+    batch_scheduler(state.scheduler, context.settings).poll([])  # raises if it is not installed
+    context.supervisor.guard()
+    ledger, directories = context.supervisor.ledger, [state.scripts]
     directories += earlier.scripts if earlier else []
     undos = [_undo(state, scripts) for scripts in directories]
     for undo in undos:
@@ -214,8 +224,8 @@ def _leased(
     try:
         Path(state.scripts).mkdir(parents=True)
         if earlier:
-            resuming.take_over(run, state, earlier)
-        write_down = functools.partial(resuming.write_journal, run, state, directories)
+            resuming.take_over(context, state, earlier)
+        write_down = functools.partial(resuming.write_journal, context, state, directories)
         write_down()
         yield write_down
     finally:
@@ -223,11 +233,11 @@ def _leased(
             undo.release(ledger.lease)  # if this fails, `cleanup` needs the scripts' directory
             ledger.remove(undo)
             remove_tree(Path(scripts))
-        resuming.journal_file(run, state).unlink(missing_ok=True)
+        resuming.journal_file(context, state).unlink(missing_ok=True)
 
 
-def _check_detachable(run: Run, jobs: Sequence[Job]) -> None:
-    options = run.settings.pipeline
+def _check_detachable(context: Context, jobs: Sequence[Job]) -> None:
+    options = context.settings.pipeline
     if options.scheduler == "local":
         raise UsageError("--detach needs --scheduler slurm or pbs")
     if options.jobs and options.jobs < len(jobs):
@@ -236,37 +246,37 @@ def _check_detachable(run: Run, jobs: Sequence[Job]) -> None:
         if job.site:
             raise UsageError(f'--detach cannot leave "{job.name}" to run on the site {job.site}')
         if any(
-            run.supervisor.secrets.mask(text) != text for text in (*job.argv, *job.env.values())
+            context.supervisor.secrets.mask(text) != text for text in (*job.argv, *job.env.values())
         ):
             raise UsageError(f'--detach would store a secret of "{job.name}". Export it instead')
 
 
-def _submit_and_leave(run: Run, state: PipelineState) -> None:
+def _submit_and_leave(context: Context, state: PipelineState) -> None:
     def refuse(one: Progress, _: Attempt | None, ending: Ending) -> None:
         raise InfrastructureError(f"{one.job.name}: {ending.reason}")
 
-    refuse_if_detached(run)
+    refuse_if_detached(context)
     reason = "detached: `pipeline.wait` collects the results"
     unfinished = no_result(WHOLE_SUITE, reason, time.time())
-    remove_tree(run.out.logs_of(state.title))
-    run.out.save(Suite(state.title, socket.gethostname(), time.time(), [unfinished]))
-    undo, leased = _undo(state, state.scripts), run.supervisor.ledger
-    run.supervisor.guard()
+    remove_tree(context.report.out.logs_of(state.title))
+    context.report.out.save(Suite(state.title, socket.gethostname(), time.time(), [unfinished]))
+    undo, leased = _undo(state, state.scripts), context.supervisor.ledger
+    context.supervisor.guard()
     leased.add(undo)
     try:
         Path(state.scripts).mkdir(parents=True)
-        Engine(run, state, Dispatcher(run, state), refuse).submit_all(pack=False)
-        kept = kept_ledger(run, run.supervisor.run_id)
+        Engine(context, state, Dispatcher(context, state), refuse).submit_all(pack=False)
+        kept = kept_ledger(context, context.supervisor.run_id)
         kept.add(undo)
-        kept.keep(time.time() + run.settings.pipeline.keep)
+        kept.keep(time.time() + context.settings.pipeline.keep)
         state.ledger = str(kept.path)
-        save_state(run.out.path, state)
+        save_state(context.report.out.path, state)
     except BaseException:
         undo.release(leased.lease)
         leased.remove(undo)
         raise
     leased.remove(undo)
-    run.console.say(f"Submitted {len(state.jobs)} jobs. See pipeline.status, .wait and .cancel")
+    context.console.say(f"Submitted {len(state.jobs)} jobs. See pipeline.status, .wait and .cancel")
 
 
 def _release(state: PipelineState) -> None:
@@ -276,18 +286,18 @@ def _release(state: PipelineState) -> None:
 
 
 @contextlib.contextmanager
-def alone(run: Run, *, patient: bool) -> Iterator[None]:
+def alone(context: Context, *, patient: bool) -> Iterator[None]:
     """Be the only one that runs, or waits for, the pipeline of this output directory."""
-    run.out.create()
-    with FileLock(run.out.path / LOCKS / "pipeline") as lock:
-        if not run.signals.wait_for(lambda: lock.acquire(wait=False), None if patient else 0):
-            raise UsageError(f"another fabci is running a pipeline in {run.out.path}")
+    context.report.out.create()
+    with FileLock(context.report.out.path / LOCKS / "pipeline") as lock:
+        if not context.signals.wait_for(lambda: lock.acquire(wait=False), None if patient else 0):
+            raise UsageError(f"another fabci is running a pipeline in {context.report.out.path}")
         yield
 
 
-def _show(run: Run, state: PipelineState) -> None:
-    dispatcher, lines = Dispatcher(run, state), []
+def _show(context: Context, state: PipelineState) -> None:
+    dispatcher, lines = Dispatcher(context, state), []
     for job in (one.job for one in state.jobs):
         lines.append(f"# {job.name}" + (f" needs {', '.join(job.needs)}" if job.needs else ""))
         lines += dispatcher.describe(job)
-    run.console.say("\n".join(lines))
+    context.console.say("\n".join(lines))

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from fabci.builds.providers import needs_enabling
-from fabci.machine.devices import missing_device
-from fabci.model.compilers import compiler_for, compiler_label
-from fabci.model.pipeline import Job, JobSpec
-from fabci.model.settings import Settings
-from fabci.plan.jobs import expand
-from fabci.plan.matrix import Cell, UcxCell, cells, ucx_cells
+from fabci.config.compilers import compiler_for, compiler_label
+from fabci.config.matrix import Cell, UcxCell, cells, ucx_cells
+from fabci.config.pipeline import Job, JobSpec
+from fabci.config.settings import Settings
+from fabci.execution.machine.devices import missing_device
+from fabci.pipelines.jobs import expand
 
 
 def plan(settings: Settings, origin: str) -> list[Job]:

@@ -6,28 +6,29 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from fabci.config.pipeline import Job
+from fabci.context.context import Context
+from fabci.context.recorder import Recorder
 from fabci.execution.files import blot_out
 from fabci.model.errors import FabciError, Interrupted, explain
-from fabci.model.pipeline import Job
 from fabci.model.results import BUILD, Case, NotRunReason, Outcome, Output, ShardScope, Suite, tally
+from fabci.model.text import excerpt
 from fabci.pipelines.dispatch import Dispatcher
 from fabci.pipelines.state import Attempt, PipelineState, Progress
 from fabci.pipelines.verdicts import Ending
-from fabci.readers.text import excerpt
 from fabci.results.attempts import REBUILT
 from fabci.results.merging import adopt
 from fabci.results.store import load_report
 from fabci.results.verdict import Status, Verdict, judge
-from fabci.run import Recorder, Run
 
 
 class JobRecorder:
-    def __init__(self, run: Run, recorder: Recorder, dispatcher: Dispatcher) -> None:
-        self._run, self._recorder, self._dispatcher = run, recorder, dispatcher
-        self._out = run.out.path.absolute()
+    def __init__(self, context: Context, recorder: Recorder, dispatcher: Dispatcher) -> None:
+        self._context, self._recorder, self._dispatcher = context, recorder, dispatcher
+        self._out = context.report.out.path.absolute()
         self._builds: set[str] = set()
         # A pipeline that is one worker's, or runs only some of its jobs, lacks the other shards.
-        is_partial = "selected" in recorder.suite.properties or run.settings.nworkers > 1
+        is_partial = "selected" in recorder.suite.properties or context.settings.nworkers > 1
         self._shards = ShardScope.SELECTED if is_partial else ShardScope.ALL
 
     def conclude(self, one: Progress, attempt: Attempt | None, ending: Ending) -> None:
@@ -54,7 +55,7 @@ class JobRecorder:
         if is_retried:
             one.earlier.append(case)
             self._recorder.expect_again(job.name)
-            self._run.console.warn(f"{job.name}: {case.reason}. Trying again")
+            self._context.console.warn(f"{job.name}: {case.reason}. Trying again")
         else:
             one.case = stored
 
@@ -74,7 +75,7 @@ class JobRecorder:
         # Whether the shards add up is for the pipeline's whole report to show.
         own = [replace(suite, shard_scope=ShardScope.SELECTED) for suite in report.suites]
         verdict = judge(own, as_one_cell=True)
-        suites = adopt(self._run.out, report, directory, job.name, shards=self._shards)
+        suites = adopt(self._context.report.out, report, directory, job.name, shards=self._shards)
         return suites, _in_the_light_of(verdict, ending)
 
     def _charge_diagnostics(self, case: Case, job: Job, log: Path, suites: list[Suite]) -> None:
@@ -83,7 +84,7 @@ class JobRecorder:
             return
         from fabci.logs import attribution, diagnostics  # most pipelines' start can do without
 
-        secrets = self._run.supervisor.secrets
+        secrets = self._context.supervisor.secrets
         # A fabci within the job has judged its own tests, and prints those that it excused.
         kinds = diagnostics.IN_ANY_TEST if suites else diagnostics.IN_A_LOG
         found = diagnostics.scan_file(log, self._recorder.accepted_diagnostics, kinds, secrets)
@@ -93,7 +94,7 @@ class JobRecorder:
             f"{one.reason} {' '.join(o.excerpt for o in one.outputs)}" for one in judged
         )
         if attribution.charge(case, [one for one in found if one.text[:40] not in said]):
-            case.reproduce = self._run.reproduce(**self._run.invocation.only_job(job.name))
+            case.reproduce = self._context.reproduce(**self._context.invocation.only_job(job.name))
 
     def _case(self, job: Job, attempt: Attempt | None, ending: Ending) -> Case:
         now = time.time()
@@ -102,7 +103,7 @@ class JobRecorder:
         )
         case.not_run = ending.not_run
         if ending.outcome.bad:
-            case.reproduce = self._run.reproduce(**self._run.invocation.only_job(job.name))
+            case.reproduce = self._context.reproduce(**self._context.invocation.only_job(job.name))
         if not attempt:
             return case
         log = Path(attempt.log).absolute()
@@ -115,8 +116,8 @@ class JobRecorder:
         if log.exists():
             if attempt.result:
                 if ending.outcome.bad:
-                    self._run.supervisor.floods.cut(log, self._run.supervisor.secrets)
-                blot_out(log, self._run.supervisor.secrets)
+                    self._context.supervisor.floods.cut(log, self._context.supervisor.secrets)
+                blot_out(log, self._context.supervisor.secrets)
             output.log = os.path.relpath(log, self._out)
             output.excerpt = excerpt(log) if ending.outcome.bad else ""
         case.outputs = [output]
@@ -128,10 +129,10 @@ class JobRecorder:
             if suite.kind == BUILD and suite.name in self._builds:
                 if not tally(suite.cases).bad:
                     continue
-                suite.name = f"{suite.name} #{len(self._run.suites)}"
+                suite.name = f"{suite.name} #{len(self._context.report.suites)}"
             self._builds.add(suite.name)
-            self._run.out.save(suite, may_wait=True)  # until the job's own case is saved
-            self._run.suites.append(suite)
+            self._context.report.out.save(suite, may_wait=True)  # until the job's own case is saved
+            self._context.report.suites.append(suite)
 
 
 def lets_others_run(case: Case) -> bool:
@@ -144,12 +145,12 @@ def held_back_by(job: str) -> Ending:
     return Ending(Outcome.SKIPPED, reason, not_run=NotRunReason.PREREQUISITE)
 
 
-def forget_suites(run: Run, state: PipelineState) -> None:
+def forget_suites(context: Context, state: PipelineState) -> None:
     """Those of the jobs that are about to run again. The others still count."""
     due = {one.job.name: not one.case for one in state.jobs}
-    theirs = [suite for suite in run.out.read().suites if suite.job in due]
-    run.out.remove({suite.name for suite in theirs if due[suite.job]})
-    run.suites += [suite for suite in theirs if not due[suite.job]]
+    theirs = [suite for suite in context.report.out.read().suites if suite.job in due]
+    context.report.out.remove({suite.name for suite in theirs if due[suite.job]})
+    context.report.suites += [suite for suite in theirs if not due[suite.job]]
 
 
 def _in_the_light_of(verdict: Verdict, ending: Ending) -> Ending:

@@ -10,6 +10,8 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from fabci.config.loading import variables_in_effect
+from fabci.context.context import Context
 from fabci.execution.locks import FileLock
 from fabci.execution.signals import POLL
 from fabci.model.commands import Command, describe
@@ -18,119 +20,130 @@ from fabci.model.invocation import Invocation
 from fabci.model.results import COMPARISON, TESTS, Suite, TaskState, tally_all
 from fabci.model.secrets import MASK
 from fabci.pipelines.lifecycle import refuse_if_detached
-from fabci.readers.settings import variables_in_effect
 from fabci.results.attempts import is_open, is_whole
 from fabci.results.plan import NOT_STARTED
 from fabci.results.store import LOCKS
 from fabci.results.verdict import judge
-from fabci.run import Run
 
 _SET_PARENT_DEATH_SIGNAL = 1
 Flags = Mapping[str, Mapping[str, object]]
 """More flags for the tasks, by their names."""
 
 
-def rerun_failed(run: Run, given: Flags) -> int:
+def rerun_failed(context: Context, given: Flags) -> int:
     """Return the exit code for the whole report."""
-    if not run.out.exists:
-        raise UsageError(f"there is no report in {run.out.path}")
-    with _alone(run):
-        report = run.out.read(of_any_build=True)
+    if not context.report.out.exists:
+        raise UsageError(f"there is no report in {context.report.out.path}")
+    with _alone(context):
+        report = context.report.out.read(of_any_build=True)
         failed = [suite for suite in report.suites if any(map(is_open, suite.cases))]
         failed = [suite for suite in failed if suite.name != NOT_STARTED]
-        _refuse_if_running(run, failed)
+        _refuse_if_running(context, failed)
         waiting = [task for task in report.plan.tasks if task.state is TaskState.WAITING]
-        first = [_command(run, task.call, given, goes_on=False) for task in waiting if task.call]
-        due = _due(run, failed, is_more_waiting=bool(first))
-        again = _repeats(run, due, given)
+        first = [
+            _command(context, task.call, given, goes_on=False) for task in waiting if task.call
+        ]
+        due = _due(context, failed, is_more_waiting=bool(first))
+        again = _repeats(context, due, given)
         outdated = [one for one in report.suites if one.kind == COMPARISON and (due or first)]
-        last = _repeats(run, outdated, given)
-        if run.dry_run:
-            _show(run, due, [*again, *first, *last])
+        last = _repeats(context, outdated, given)
+        if context.dry_run:
+            _show(context, due, [*again, *first, *last])
             return 0
         if not failed and not first:
-            run.console.note(f"nothing has failed in {run.out.path}")
-        run.out.carry_over()
-        code = max((_follow(run, command) for command in again), default=0)
+            context.console.note(f"nothing has failed in {context.report.out.path}")
+        context.report.out.carry_over()
+        code = max((_follow(context, command) for command in again), default=0)
         # As in a chain, they get their turn only when all before them has passed.
-        while first and not (code := code or _verdict_so_far(run)):
-            code = _follow(run, first.pop(0))
-        code = max([code, *(_follow(run, command) for command in last)])
+        while first and not (code := code or _verdict_so_far(context)):
+            code = _follow(context, first.pop(0))
+        code = max([code, *(_follow(context, command) for command in last)])
         if first:
-            run.console.note(f"{len(first)} tasks or cells that never started are still waiting")
-        run.out.publish(tap=run.settings.tap)
-        return run.out.verdict().exit_code or code
+            context.console.note(
+                f"{len(first)} tasks or cells that never started are still waiting"
+            )
+        context.report.out.publish(tap=context.settings.tap)
+        return context.report.out.verdict().exit_code or code
 
 
-def _verdict_so_far(run: Run) -> int:
+def _verdict_so_far(context: Context) -> int:
     """Whether anything has failed, apart from what only says that tests are still waiting."""
-    suites = [s for s in run.out.read().suites if s.kind != COMPARISON and s.name != NOT_STARTED]
+    suites = [
+        s
+        for s in context.report.out.read().suites
+        if s.kind != COMPARISON and s.name != NOT_STARTED
+    ]
     return judge(suites).exit_code if tally_all(suites).bad else 0
 
 
-def _repeats(run: Run, suites: Sequence[Suite], given: Flags) -> list[Command]:
+def _repeats(context: Context, suites: Sequence[Suite], given: Flags) -> list[Command]:
     calls: dict[str, Invocation] = {}
     for suite in suites:
         # A failure that was kept from an earlier run of the suite has a call of its own.
         own = [case.invocation or suite.invocation for case in suite.cases if is_open(case)]
         calls |= {str(call): call for call in own or [suite.invocation] if call}
-    return [_command(run, call, given, goes_on=True) for call in calls.values()]
+    return [_command(context, call, given, goes_on=True) for call in calls.values()]
 
 
-def _due(run: Run, failed: Sequence[Suite], *, is_more_waiting: bool) -> list[Suite]:
+def _due(context: Context, failed: Sequence[Suite], *, is_more_waiting: bool) -> list[Suite]:
     """A build that failed has no call of its own: the task that needed it tries again."""
     due = [one for one in failed if one.kind != COMPARISON and not re.search(r" #\d+$", one.name)]
     due = [suite for suite in due if suite.invocation or suite.job]
     for suite in (one for one in failed if one not in due):
         if suite.kind == COMPARISON:
             if not due and not is_more_waiting:
-                run.console.warn(f"{suite.name}: what it found takes a fresh run to clear")
+                context.console.warn(f"{suite.name}: what it found takes a fresh run to clear")
         elif suite.kind == TESTS or not due:
-            run.console.warn(f"{suite.name} cannot be run again from the report")
+            context.console.warn(f"{suite.name} cannot be run again from the report")
     return due
 
 
 @contextlib.contextmanager
-def _alone(run: Run) -> Iterator[None]:
-    with FileLock(run.out.path / LOCKS / "rerun") as lock:
+def _alone(context: Context) -> Iterator[None]:
+    with FileLock(context.report.out.path / LOCKS / "rerun") as lock:
         if not lock.acquire(wait=False):
-            raise UsageError(f"another `rerun-failed` is at work in {run.out.path}")
+            raise UsageError(f"another `rerun-failed` is at work in {context.report.out.path}")
         yield
 
 
-def _refuse_if_running(run: Run, suites: Sequence[Suite]) -> None:
-    refuse_if_detached(run)
+def _refuse_if_running(context: Context, suites: Sequence[Suite]) -> None:
+    refuse_if_detached(context)
     for suite in suites:
-        if run.out.is_running(suite.name):
+        if context.report.out.is_running(suite.name):
             raise UsageError(f"{suite.name} is still running")
-    run.out.refuse_if_in_use()
+    context.report.out.refuse_if_in_use()
 
 
-def _command(run: Run, call: Invocation, given: Flags, *, goes_on: bool) -> Command:
+def _command(context: Context, call: Invocation, given: Flags, *, goes_on: bool) -> Command:
     """Today's variables are left out, as they could make it another cell."""
     if MASK in str([call.flags, call.variables]):
         raise UsageError(f"this held a secret, which was not stored: {call.command()}")
     if not Path(call.directory).is_dir():
         raise UsageError(f"`{call.task}` ran in {call.directory}, which does not exist")
-    places = {"FABCI_CACHE": run.settings.cache, "FABCI_STATE": run.settings.state}
+    places = {"FABCI_CACHE": context.settings.cache, "FABCI_STATE": context.settings.state}
     env: dict[str, str | None] = dict.fromkeys(variables_in_effect(on_ec2=True))
     env |= {**call.variables, **places, "FABCI_RERUN": str(goes_on).lower()}
-    changes = {"out": run.out.path.absolute(), "detach": None, "resume": None, "supersede": None}
+    changes = {
+        "out": context.report.out.path.absolute(),
+        "detach": None,
+        "resume": None,
+        "supersede": None,
+    }
     words = call.words(**changes, **given.get(call.task, {}))
     return Command([sys.executable, "-m", "fabci", *words], env, Path(call.directory))
 
 
-def _show(run: Run, suites: Sequence[Suite], commands: Sequence[Command]) -> None:
+def _show(context: Context, suites: Sequence[Suite], commands: Sequence[Command]) -> None:
     for suite in suites:
         names = [case.name for case in suite.cases if is_open(case) and not is_whole(case)]
-        run.console.say(f"# {suite.name}: {', '.join(names) or 'what has not passed'}")
+        context.console.say(f"# {suite.name}: {', '.join(names) or 'what has not passed'}")
     for command in commands:
-        run.console.say(f"cd {Command([str(command.cwd)])} && {command}")
+        context.console.say(f"cd {Command([str(command.cwd)])} && {command}")
 
 
-def _follow(run: Run, command: Command) -> int:
+def _follow(context: Context, command: Command) -> int:
     """It tidies up after itself, which can take long. So it is told to end, and never killed."""
-    signals, told, prctl = run.signals, 0, ctypes.CDLL(None).prctl
+    signals, told, prctl = context.signals, 0, ctypes.CDLL(None).prctl
     signals.check()
     env = {**os.environ, **command.env, "GITHUB_STEP_SUMMARY": None}
     with subprocess.Popen(

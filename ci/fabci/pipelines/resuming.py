@@ -8,6 +8,8 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from fabci.context.context import Context
+from fabci.context.recorder import Recorder
 from fabci.execution import cleanup
 from fabci.execution.files import file_name, remove_tree, replace_atomically
 from fabci.execution.ledger import ledger_directory
@@ -15,11 +17,10 @@ from fabci.model.errors import FabciError, InfrastructureError, UsageError
 from fabci.model.results import Case
 from fabci.pipelines.dispatch import digest_of, reports_of
 from fabci.pipelines.recording import held_back_by, lets_others_run
+from fabci.pipelines.schedulers.protocol import State
+from fabci.pipelines.schedulers.recovery import IDS, batch_scheduler
 from fabci.pipelines.state import Attempt, PipelineState, Progress
 from fabci.results.store import LOCKS
-from fabci.run import Recorder, Run
-from fabci.schedulers.protocol import State
-from fabci.schedulers.recovery import IDS, batch_scheduler
 
 VERSION = 1
 
@@ -35,19 +36,19 @@ class Journal(Struct):
     attempts: dict[str, Attempt]
 
 
-def journal_file(run: Run, state: PipelineState) -> Path:
-    return run.out.path / LOCKS / f"submitted-{file_name(state.title)}.json"
+def journal_file(context: Context, state: PipelineState) -> Path:
+    return context.report.out.path / LOCKS / f"submitted-{file_name(state.title)}.json"
 
 
-def write_journal(run: Run, state: PipelineState, scripts: Sequence[str]) -> None:
+def write_journal(context: Context, state: PipelineState, scripts: Sequence[str]) -> None:
     attempts = {p.job.name: p.attempt for p in state.jobs if p.attempt and p.attempt.result}
-    journal = Journal(VERSION, run.supervisor.run_id, state.scheduler, list(scripts), attempts)
-    replace_atomically(journal_file(run, state), msgspec.json.encode(journal))
+    journal = Journal(VERSION, context.supervisor.run_id, state.scheduler, list(scripts), attempts)
+    replace_atomically(journal_file(context, state), msgspec.json.encode(journal))
 
 
-def read_journal(run: Run, state: PipelineState) -> Journal | None:
+def read_journal(context: Context, state: PipelineState) -> Journal | None:
     """That of a run of this pipeline which did not get to tidy up."""
-    path = journal_file(run, state)
+    path = journal_file(context, state)
     try:
         journal = msgspec.json.decode(path.read_bytes(), type=Journal)
     except FileNotFoundError:
@@ -61,20 +62,23 @@ def read_journal(run: Run, state: PipelineState) -> Journal | None:
     return journal
 
 
-def restore(run: Run, state: PipelineState, recorder: Recorder) -> None:
+def restore(context: Context, state: PipelineState, recorder: Recorder) -> None:
     """Give the jobs that are not to run again their cases.
 
     One whose command has changed starts over, and so do all that depend on it.
     """
-    cases, mask = {case.name: case for case in recorder.suite.cases}, run.supervisor.secrets.mask
+    cases, mask = (
+        {case.name: case for case in recorder.suite.cases},
+        context.supervisor.secrets.mask,
+    )
     by_name, changed = {one.job.name: one for one in state.jobs}, set[str]()
     for one in state.jobs:
-        case, job = cases.get(run.supervisor.secrets.mask_name(one.job.name)), one.job
+        case, job = cases.get(context.supervisor.secrets.mask_name(one.job.name)), one.job
         commands = {output.command for output in case.outputs} if case else set()
         if commands - {mask(job.command_line)} or changed.intersection(job.needs):
             changed.add(job.name)
             recorder.forget(job.name)
-            remove_tree(reports_of(run, state) / file_name(job.name))
+            remove_tree(reports_of(context, state) / file_name(job.name))
         elif case and not recorder.wants(job.name):
             one.case = case
             continue
@@ -85,11 +89,11 @@ def restore(run: Run, state: PipelineState, recorder: Recorder) -> None:
             recorder.add(one.case, may_excuse=False)
 
 
-def take_over(run: Run, state: PipelineState, journal: Journal) -> None:
+def take_over(context: Context, state: PipelineState, journal: Journal) -> None:
     """Follow the jobs that are queued or have a result. The others of that run are cancelled."""
-    ledger = ledger_directory(Path(run.settings.state)) / f"{journal.run}.json"
-    cleanup.withdraw(ledger, journal.scripts, run.signals.check)
-    scheduler = batch_scheduler(state.scheduler, run.settings)
+    ledger = ledger_directory(Path(context.settings.state)) / f"{journal.run}.json"
+    cleanup.withdraw(ledger, journal.scripts, context.signals.check)
+    scheduler = batch_scheduler(state.scheduler, context.settings)
     statuses = scheduler.poll(list({attempt.id for attempt in journal.attempts.values()}))
     if statuses is None:
         raise InfrastructureError(f"{scheduler.name} does not answer")
@@ -116,4 +120,4 @@ def take_over(run: Run, state: PipelineState, journal: Journal) -> None:
         with contextlib.suppress(FabciError):  # most have been released, and PBS objects to that
             scheduler.release([name])
     if followed:
-        run.console.note(f"following {len(followed)} jobs that were submitted before")
+        context.console.note(f"following {len(followed)} jobs that were submitted before")

@@ -10,23 +10,24 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from fabci.cloud.fleet import fleet_file
+from fabci.config.compilers import compiler_label
+from fabci.config.loading import settings_file
+from fabci.config.pipeline import Job, Step
+from fabci.context.context import Context
+from fabci.context.recorder import Reported, open_suite
 from fabci.execution.files import short_digest
 from fabci.model import values
-from fabci.model.compilers import compiler_label
 from fabci.model.errors import EXIT_USAGE, Interrupted, UsageError, unknown
 from fabci.model.invocation import Invocation
-from fabci.model.pipeline import Job, Step
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, tally_all
 from fabci.pipelines import lifecycle
+from fabci.pipelines.graph import selected
+from fabci.pipelines.pipefail import shell_command
 from fabci.pipelines.planning import plan
+from fabci.pipelines.steps.change import Change, examine, remember_release
 from fabci.pipelines.superseding import superseding
-from fabci.plan.graph import selected
-from fabci.plan.pipefail import shell_command
-from fabci.readers.settings import settings_file
 from fabci.reports.ci_systems import ci_change
 from fabci.results.attempts import RetryPlan, has_no_verdict
-from fabci.run import Reported, Run
-from fabci.steps.change import Change, examine, remember_release
 
 TITLE = "pipeline"
 _WHICH_JOBS = ("job", "tag", "use", "weekly", "config")
@@ -46,12 +47,18 @@ class Tasks(Protocol):
 
 
 def run_pipeline(
-    run: Run, config: str | None, tasks: Tasks, *, detach: bool, is_fresh: bool, resume: bool
+    context: Context,
+    config: str | None,
+    tasks: Tasks,
+    *,
+    detach: bool,
+    is_fresh: bool,
+    resume: bool,
 ) -> None:
-    options, file = run.settings.pipeline, settings_file(config)
-    jobs = _checked_plan(run, str(file or options.use or "the settings"), tasks)
+    options, file = context.settings.pipeline, settings_file(config)
+    jobs = _checked_plan(context, str(file or options.use or "the settings"), tasks)
     env = {"FABCI_CONFIG": str(file.absolute())} if file else {}
-    env |= {"WEEKLY": "true"} if run.settings.middleware.weekly else {}
+    env |= {"WEEKLY": "true"} if context.settings.middleware.weekly else {}
     env |= {"FABCI_PIPELINE_USE": options.use} if options.use else {}
     chosen = ",".join([*options.select, *options.tags])
     title = TITLE if is_fresh or not chosen else f"{TITLE}({chosen})"
@@ -59,64 +66,66 @@ def run_pipeline(
         raise UsageError("--resume does not go with --detach")
     if detach and options.before:
         raise UsageError("--detach does not go with pipeline.before, as nothing would undo that")
-    if run.dry_run:
+    if context.dry_run:
         for step in options.before:
-            run.console.say(f"# first, {step.when}: fabci {step.task}")
-        lifecycle.run_jobs(run, jobs, title, detach=detach, env=env)
+            context.console.say(f"# first, {step.when}: fabci {step.task}")
+        lifecycle.run_jobs(context, jobs, title, detach=detach, env=env)
         for step in options.after:
-            run.console.say(f"# afterwards, {step.when}: fabci {step.task}")
+            context.console.say(f"# afterwards, {step.when}: fabci {step.task}")
         return
-    if resume and lifecycle.is_detached(run):
-        lifecycle.wait(run)
+    if resume and lifecycle.is_detached(context):
+        lifecycle.wait(context)
         return
     with contextlib.ExitStack() as held:
         if key := ci_change(os.environ) if options.supersede == "auto" else options.supersede:
-            held.enter_context(superseding(run, key))
+            held.enter_context(superseding(context, key))
         if is_fresh:
-            held.enter_context(lifecycle.alone(run, patient=bool(key)))
-        lifecycle.refuse_if_detached(run)
+            held.enter_context(lifecycle.alone(context, patient=bool(key)))
+        lifecycle.refuse_if_detached(context)
         if resume:
-            _go_on(run, title, chosen)
-        if is_fresh and not run.again:
-            run.out.reset()
-        run.task.start()
-        change = examine(run) if options.examine_change else None
+            _go_on(context, title, chosen)
+        if is_fresh and not context.report.again:
+            context.report.out.reset()
+        context.report.task.start()
+        change = examine(context) if options.examine_change else None
         if not detach:
-            held.push(functools.partial(_finalize, run, tasks, change))
+            held.push(functools.partial(_finalize, context, tasks, change))
         if change and change.skip:
-            with run.suite(title, {}) as recorder:
+            with open_suite(context, title, {}) as recorder:
                 recorder.suite.may_be_empty = True
                 recorder.add(Case(WHOLE_SUITE, Outcome.SKIPPED, change.skip, time.time()))
             return
         if change:
-            remember_release(run, change)
+            remember_release(context, change)
             env |= {"RELEASE": str(change.is_release).lower(), "RELEASE_NUM": change.version}
-        _prepare(run, tasks, change, title)
+        _prepare(context, tasks, change, title)
         # Without instances, the jobs of an AWS pipeline fail, where they would test this machine.
-        if (fleet := fleet_file(run.settings)).exists() or (options.use or "").startswith("aws-"):
+        if (fleet := fleet_file(context.settings)).exists() or (options.use or "").startswith(
+            "aws-"
+        ):
             env["FABCI_EC2_FLEET"] = str(fleet.parents[1])
         properties = {"release": change.version} if change and change.is_release else {}
         properties |= {"selected": chosen} if chosen else {}
-        lifecycle.run_jobs(run, jobs, title, detach=detach, env=env, properties=properties)
+        lifecycle.run_jobs(context, jobs, title, detach=detach, env=env, properties=properties)
 
 
-def _go_on(run: Run, title: str, chosen: str) -> None:
+def _go_on(context: Context, title: str, chosen: str) -> None:
     """A job that has ended keeps its case, whether it passed or not."""
-    found = {suite.name: suite for suite in run.out.read(of_any_build=True).suites}
+    found = {suite.name: suite for suite in context.report.out.read(of_any_build=True).suites}
     if title not in found:
-        raise UsageError(f"--resume: {run.out.path} has no run of this pipeline")
-    first, now = found[title].invocation, run.stored_invocation
+        raise UsageError(f"--resume: {context.report.out.path} has no run of this pipeline")
+    first, now = found[title].invocation, context.stored_invocation
     differ = [n for n in _WHICH_JOBS if first and first.flags.get(n) != now.flags.get(n)]
     if first and (differ or found[title].properties.get("selected", chosen) != chosen):
         raise UsageError(f"--resume: that run had other jobs. It was: {first.command(resume=None)}")
-    run.out.carry_over()
-    run.again = RetryPlan(found, lambda _, case: has_no_verdict(case))
+    context.report.out.carry_over()
+    context.report.again = RetryPlan(found, lambda _, case: has_no_verdict(case))
 
 
-def _checked_plan(run: Run, origin: str, tasks: Tasks) -> list[Job]:
+def _checked_plan(context: Context, origin: str, tasks: Tasks) -> list[Job]:
     """A mistake is refused now, and not hours later on a node."""
-    options = run.settings.pipeline
-    jobs = selected(plan(run.settings, origin), options.select, options.tags)
+    options = context.settings.pipeline
+    jobs = selected(plan(context.settings, origin), options.select, options.tags)
     if not jobs:
         raise UsageError(f"{origin}: no job is part of this run")
     calls = [(f'job "{job.name}"', job.argv) for job in jobs if job.is_task]
@@ -133,55 +142,55 @@ def _checked_plan(run: Run, origin: str, tasks: Tasks) -> list[Job]:
     ]
 
 
-def _prepare(run: Run, tasks: Tasks, change: Change | None, title: str) -> None:
+def _prepare(context: Context, tasks: Tasks, change: Change | None, title: str) -> None:
     """The first step that fails ends the pipeline."""
-    for words in _due(run, run.settings.pipeline.before, change):
+    for words in _due(context, context.settings.pipeline.before, change):
         if code := tasks.call(words):
             problem = f"not run: `{words[0]}` ended with exit {code}"
-            with run.suite(title, {}):
+            with open_suite(context, title, {}):
                 if code > 128:
                     raise Interrupted(code - 128, "; no job was run")
                 raise UsageError(problem) if code == EXIT_USAGE else Reported(problem, code)
 
 
 def _finalize(
-    run: Run, tasks: Tasks, change: Change | None, _: object, error: object, __: object
+    context: Context, tasks: Tasks, change: Change | None, _: object, error: object, __: object
 ) -> None:
     """Run the `after` steps. One that fails does not stop the next."""
-    steps = _due(run, run.settings.pipeline.after, change)
+    steps = _due(context, context.settings.pipeline.after, change)
     try:
-        if steps and (not error or tally_all(run.suites).bad):
+        if steps and (not error or tally_all(context.report.suites).bad):
             # They archive and mail the report, in which the pipeline has to have ended.
-            run.task.plan_steps(list(filter(None, map(tasks.planned, steps))))
-            run.task.finish()
+            context.report.task.plan_steps(list(filter(None, map(tasks.planned, steps))))
+            context.report.task.finish()
     finally:
         for words in steps:
             tasks.call(words)
 
 
-def _due(run: Run, steps: Sequence[Step], change: Change | None) -> list[list[str]]:
+def _due(context: Context, steps: Sequence[Step], change: Change | None) -> list[list[str]]:
     occasions = {
         "always": True,
-        "weekly": run.settings.middleware.weekly,
+        "weekly": context.settings.middleware.weekly,
         "release": change and change.is_release and not change.skip,
     }
     return [values.words(step.task) for step in steps if occasions[step.when]]
 
 
 def slurm_batch(
-    run: Run, command: str, name: str | None, nodes: int, cores: int, *, detach: bool
+    context: Context, command: str, name: str | None, nodes: int, cores: int, *, detach: bool
 ) -> None:
     name = name or f"batch-{short_digest(command)}"
-    argv = shell_command(command, pipefail=run.settings.pipeline.pipefail)
+    argv = shell_command(command, pipefail=context.settings.pipeline.pipefail)
     job = Job(name, argv, nodes=nodes, cores=cores)
-    _on_slurm(run, [job], f"slurm({name})", detach=detach)
+    _on_slurm(context, [job], f"slurm({name})", detach=detach)
 
 
 def slurm_build(
-    run: Run, modes: Sequence[str], flags: Mapping[str, object], *, detach: bool
+    context: Context, modes: Sequence[str], flags: Mapping[str, object], *, detach: bool
 ) -> None:
     """`flags` are those of `build`."""
-    settings, jobs = run.settings, []
+    settings, jobs = context.settings, []
     known = settings.recipes[settings.project].modes
     usual = settings.matrix.modes if settings.project == "libfabric" else known
     label = "-".join(
@@ -192,11 +201,11 @@ def slurm_build(
             raise UsageError(f"--modes: {unknown('mode', mode, known)}")
         words = Invocation("", "build", flags, {}).words(mode=mode)
         jobs.append(Job(f"{label}-{mode}", words, is_task=True, has_report=True))
-    _on_slurm(run, jobs, f"slurm-build({label})", detach=detach)
+    _on_slurm(context, jobs, f"slurm-build({label})", detach=detach)
 
 
-def _on_slurm(run: Run, jobs: Sequence[Job], title: str, *, detach: bool) -> None:
-    options = replace(run.settings.pipeline, scheduler="slurm")
+def _on_slurm(context: Context, jobs: Sequence[Job], title: str, *, detach: bool) -> None:
+    options = replace(context.settings.pipeline, scheduler="slurm")
     limits = {name: getattr(options, name) for name in ("timeout", "silence", "retries")}
     jobs = [replace(job, **limits) for job in jobs]
-    lifecycle.run_jobs(run.with_settings(pipeline=options), jobs, title, detach=detach)
+    lifecycle.run_jobs(context.with_settings(pipeline=options), jobs, title, detach=detach)

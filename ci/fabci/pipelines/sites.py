@@ -8,17 +8,17 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from fabci.builds import snapshot
+from fabci.config.loading import variables_in_effect
+from fabci.config.pipeline import Job, Site
+from fabci.context.context import Context
 from fabci.execution.probes import ask
 from fabci.execution.ssh import copies
 from fabci.execution.ssh.host import SshHost
 from fabci.model.commands import Command
 from fabci.model.errors import HostError, UsageError
-from fabci.model.pipeline import Job, Site
-from fabci.plan.pipefail import portable
-from fabci.readers.settings import variables_in_effect
+from fabci.pipelines.pipefail import portable
+from fabci.pipelines.steps.trust import TRUSTED_COPY
 from fabci.results.store import RESULTS
-from fabci.run import Run
-from fabci.steps.trust import TRUSTED_COPY
 
 _OF_THIS_MACHINE = tuple(
     f"FABCI_{name}" for name in ("CACHE", "STATE", "HOSTS", "SSH_", "SLURM_", "PBS_", "PIPELINE_")
@@ -26,14 +26,14 @@ _OF_THIS_MACHINE = tuple(
 
 
 @dataclass(frozen=True)
-class Visit:
+class RemoteSite:
     host: SshHost
     work: Path
 
     @classmethod
-    def to(cls, run: Run, name: str, config: str | None) -> "Visit":
+    def to(cls, context: Context, name: str, config: str | None) -> "RemoteSite":
         """Connect, and bring the checkout and the settings. All of it goes when the run ends."""
-        site, usual = run.settings.sites[name], run.settings.ssh
+        site, usual = context.settings.sites[name], context.settings.ssh
         if not (address := site.host or os.environ.get(f"{name.upper()}_ADDR")):
             raise HostError(f"the site {name} has no host. Set sites.{name}.host")
         if site.scheduler != "local" and not site.directory:
@@ -44,15 +44,15 @@ class Visit:
         options = replace(
             usual, identity=identity, scratch=site.directory or usual.scratch, through="ssh"
         )
-        hosts = run.held.enter_context(run.hosts.others([address], options))
+        hosts = context.held.enter_context(context.hosts.others([address], options))
         (host,) = hosts.remote
         here, work, files = Path.cwd(), host.new_path() / "checkout", []
         if ask("git", "rev-parse", "--git-dir") is not None or (here / "configure.ac").exists():
-            ours = (run.settings.out, run.settings.cache, run.settings.state)
+            ours = (context.settings.out, context.settings.cache, context.settings.state)
             files = snapshot.source_files(here, list(map(Path, ours)))
-            with run.supervisor.scratch() as scratch:
+            with context.supervisor.scratch() as scratch:
                 snapshot.copy_files(here, files, scratch / work.name)
-                copies.send(run.supervisor, host, scratch / work.name, work.parent)
+                copies.send(context.supervisor, host, scratch / work.name, work.parent)
         if config and not site.config:
             # From within the copy, its relative paths lead to the copy too.
             if (inside := Path(os.path.relpath(config, here))) in files:
@@ -61,9 +61,9 @@ class Visit:
                 hosts.provide(Path(config))
         return cls(host, work)
 
-    def bring_back(self, run: Run, report: str, to: Path) -> None:
+    def bring_back(self, context: Context, report: str, to: Path) -> None:
         if self.host.ask("test", "-e", f"{report}/{RESULTS}") is not None:
-            copies.fetch(run.supervisor, self.host, Path(report), ["."], to)
+            copies.fetch(context.supervisor, self.host, Path(report), ["."], to)
 
 
 def site_command(

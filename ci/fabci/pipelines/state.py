@@ -5,10 +5,10 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from fabci.config.pipeline import Job, Pbs, Slurm
 from fabci.execution.files import replace_atomically
 from fabci.model.errors import UsageError
 from fabci.model.invocation import Invocation
-from fabci.model.pipeline import Job, Pbs, Slurm
 from fabci.model.results import Case
 from fabci.reports.directory import DETACHED
 from fabci.results.migration import with_not_run_reason

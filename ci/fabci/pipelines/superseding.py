@@ -8,13 +8,13 @@ from pathlib import Path
 
 import msgspec
 
+from fabci.context.context import Context
 from fabci.execution import cleanup
-from fabci.execution.family import is_alive
 from fabci.execution.files import file_name, replace_atomically
 from fabci.execution.ledger import Lease
 from fabci.execution.locks import locked
+from fabci.execution.process_tree import is_alive
 from fabci.pipelines.lifecycle import kept_ledger
-from fabci.run import Run
 
 
 class _Holder(msgspec.Struct):
@@ -24,16 +24,16 @@ class _Holder(msgspec.Struct):
 
 
 @contextlib.contextmanager
-def superseding(run: Run, key: str) -> Iterator[None]:
+def superseding(context: Context, key: str) -> Iterator[None]:
     """The block begins when the last run with this key, and its jobs, are gone."""
-    path = Path(run.settings.state, "pipelines", f"{file_name(key)}.json")
-    mine = _Holder(1, run.supervisor.run_id, run.supervisor.ledger.lease)
-    kept = kept_ledger(run, mine.run).path
+    path = Path(context.settings.state, "pipelines", f"{file_name(key)}.json")
+    mine = _Holder(1, context.supervisor.run_id, context.supervisor.ledger.lease)
+    kept = kept_ledger(context, mine.run).path
     with locked(path.with_name(".lock")):
         older = _read(path)
         replace_atomically(path, msgspec.json.encode(mine))
     if older:
-        _end(run, older, mine.lease, key)
+        _end(context, older, mine.lease, key)
     try:
         yield
     finally:
@@ -49,16 +49,16 @@ def _read(path: Path) -> _Holder | None:
         return None
 
 
-def _end(run: Run, older: _Holder, here: Lease, key: str) -> None:
+def _end(context: Context, older: _Holder, here: Lease, key: str) -> None:
     lease = older.lease
     if lease.host != here.host:
-        run.console.warn(f'the last run of "{key}" was on {lease.host}, and is left alone')
+        context.console.warn(f'the last run of "{key}" was on {lease.host}, and is left alone')
         return
     is_visible = (lease.boot, lease.pid_namespace) == (here.boot, here.pid_namespace)
     if is_visible and lease.pid != here.pid and is_alive(lease.pid, lease.started):
-        run.console.note(f'superseding the run of "{key}" (pid {lease.pid})')
+        context.console.note(f'superseding the run of "{key}" (pid {lease.pid})')
         with contextlib.suppress(ProcessLookupError):
             os.kill(lease.pid, signal.SIGTERM)
-        run.signals.wait_for(lambda: not is_alive(lease.pid, lease.started))
-    for step in cleanup.release(kept_ledger(run, older.run).path):
-        (run.console.warn if step.failed else run.console.note)(step.text)
+        context.signals.wait_for(lambda: not is_alive(lease.pid, lease.started))
+    for step in cleanup.release(kept_ledger(context, older.run).path):
+        (context.console.warn if step.failed else context.console.note)(step.text)

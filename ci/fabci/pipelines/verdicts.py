@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from fabci.config.pipeline import Job
 from fabci.model.commands import describe
 from fabci.model.errors import EXIT_INFRASTRUCTURE
-from fabci.model.pipeline import Job
 from fabci.model.results import NotRunReason, Outcome
-from fabci.schedulers.protocol import State, Status
-from fabci.schedulers.script import TIMED_OUT
+from fabci.pipelines.schedulers.protocol import State, Status
+from fabci.pipelines.schedulers.script import TIMED_OUT
 
 _OF_ITS_OWN_MAKING = (State.TIMEOUT, State.OUT_OF_MEMORY)
 

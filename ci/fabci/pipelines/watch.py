@@ -9,14 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fabci.context.context import Context
 from fabci.model.errors import InfrastructureError, explain
 from fabci.pipelines import verdicts
+from fabci.pipelines.schedulers.protocol import Scheduler, State, Status
+from fabci.pipelines.schedulers.script import start_of
 from fabci.pipelines.state import Attempt, Progress
 from fabci.pipelines.verdicts import Ending
 from fabci.reports.details import short_path
-from fabci.run import Run
-from fabci.schedulers.protocol import Scheduler, State, Status
-from fabci.schedulers.script import start_of
 
 _SOONEST_QUERY = 0.25
 _LOOK = 0.2
@@ -39,8 +39,8 @@ class _Log:
 
 
 class Watch:
-    def __init__(self, run: Run) -> None:
-        self._run, self._options = run, run.settings.pipeline
+    def __init__(self, context: Context) -> None:
+        self._context, self._options = context, context.settings.pipeline
         self.statuses: dict[str, Status] = {}
         """By id, what the batch scheduler last said."""
         self._logs: defaultdict[str, _Log] = defaultdict(_Log)
@@ -153,7 +153,7 @@ class Watch:
             return None
         if attempt.is_packed:  # its script keeps its time, and to cancel would hit the others
             return None
-        if job.site and self._run.settings.sites[job.site].scheduler != "local":
+        if job.site and self._context.settings.sites[job.site].scheduler != "local":
             return None  # the fabci there knows when it leaves the queue
         margin = _TO_LEAVE if attempt.result else 0  # a script keeps its own time
         if job.timeout and now - attempt.started > job.timeout + margin:
@@ -190,8 +190,10 @@ class Watch:
             self._show(one, lines)
 
     def _show(self, one: Progress, lines: Sequence[str]) -> None:
-        text = self._run.supervisor.secrets.mask_log("\n".join(lines))
-        self._run.console.note("\n".join(f"{one.job.name} | {line}" for line in text.split("\n")))
+        text = self._context.supervisor.secrets.mask_log("\n".join(lines))
+        self._context.console.note(
+            "\n".join(f"{one.job.name} | {line}" for line in text.split("\n"))
+        )
 
 
 def _time_of(path: Path) -> float:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, TextIO
 from fabci.model.errors import InfrastructureError, explain
 from fabci.model.results import Case, tally
 from fabci.model.secrets import Secrets
-from fabci.readers.text import printable
+from fabci.model.text import printable
 from fabci.reports.ci_systems import Level, annotations, without_commands
 from fabci.reports.details import remarks
 from fabci.reports.summary import case_line, seconds, totals

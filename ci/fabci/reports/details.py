@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from fabci.model.results import Case, Outcome
-from fabci.readers.text import prefix_lines
-from fabci.reports.shifts import changes
+from fabci.model.text import prefix_lines
+from fabci.reports.metric_changes import changes
 
 NOW_PASSES = "passed, but is listed as a known failure"
 

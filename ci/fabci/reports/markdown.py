@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 
 from fabci.model.results import Case, Suite, bad_cases, tally
-from fabci.readers.text import head_and_tail, printable
+from fabci.model.text import head_and_tail, printable
 from fabci.reports.details import case_details
-from fabci.reports.shifts import other_changes, undecided
+from fabci.reports.metric_changes import other_changes, undecided
 from fabci.reports.summary import (
     LABELS,
     elapsed,

@@ -4,18 +4,11 @@ import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from fabci.model.results import (
-    Case,
-    Outcome,
-    Suite,
-    Tally,
-    bad_cases,
-    tally,
-)
-from fabci.readers.text import prefix_lines
+from fabci.model.results import Case, Outcome, Suite, Tally, bad_cases, tally
+from fabci.model.text import prefix_lines
 from fabci.reports.ci_systems import MOST_ANNOTATIONS, Level
 from fabci.reports.details import NOW_PASSES, case_details, remarks, short_path
-from fabci.reports.shifts import other_changes, undecided
+from fabci.reports.metric_changes import other_changes, undecided
 from fabci.results.verdict import Status, Verdict
 
 LABELS = {

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 
 from fabci.model.results import Outcome, tally_all
-from fabci.readers.text import prefix_lines, printable
+from fabci.model.text import prefix_lines, printable
 from fabci.reports.details import NOW_PASSES, case_details, remarks
-from fabci.reports.shifts import changes
+from fabci.reports.metric_changes import changes
 from fabci.results.verdict import Status, Verdict
 
 

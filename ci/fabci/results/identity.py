@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from fabci.logs.gtest_list import matches
 from fabci.model.results import Case, Outcome, Suite
-from fabci.readers.gtest_list import matches
 from fabci.results.attempts import is_whole, lost_its_turn
 
 _SHARD = re.compile(r"-?worker(\d+)of(\d+)(?=\)$)")

@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 
 from msgspec.structs import replace
 
+from fabci.config.matrix import rule_matches
+from fabci.config.settings import AcceptedDiagnostic, KnownFailure, Limit, Settings
 from fabci.model.results import Case, Outcome
-from fabci.model.settings import AcceptedDiagnostic, KnownFailure, Limit, Settings
-from fabci.plan.matrix import rule_matches
 
 
 def applies(

@@ -5,9 +5,9 @@ from fnmatch import fnmatchcase
 
 from msgspec.structs import replace
 
+from fabci.config.settings import Limit, Settings
 from fabci.model.errors import nearest
 from fabci.model.results import TESTS, Case, Outcome, Suite
-from fabci.model.settings import Limit, Settings
 from fabci.results.known_failures import applies
 
 

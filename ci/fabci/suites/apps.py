@@ -6,12 +6,13 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from fabci.context.context import Context
+from fabci.context.recorder import open_suite
 from fabci.execution.backtraces import sparing_files
 from fabci.execution.files import short_digest
 from fabci.execution.host import Host
 from fabci.model.commands import PORT, Command, Expect, Ready, Side, Test
 from fabci.model.errors import UsageError
-from fabci.run import Run
 from fabci.suites.items import hosts_needed
 from fabci.suites.naming import name_suite
 from fabci.suites.preview import preview
@@ -45,25 +46,25 @@ def default_name(sides: Sequence[Side]) -> str:
     return f"{Path(sides[0].command.argv[0]).name}-{short_digest(commands)}"
 
 
-def run_app(run: Run, kind: str, test: Test, *, pin: bool = False) -> None:
+def run_app(context: Context, kind: str, test: Test, *, pin: bool = False) -> None:
     if PORT in test.ready.ports and not _is_told_its_port(test.sides[0].command):
         raise UsageError(
             f"--ready port waits for {PORT}, which the server is not given. Use port:N"
         )
     for side in test.sides:
-        run.supervisor.secrets.learn(side.command.env)
-    if not run.hosts.names:
-        test = _pinned(test, [run.hosts.local], pin=pin)
-    if run.dry_run:
-        run.console.say(preview(test, run.hosts.names))
+        context.supervisor.secrets.learn(side.command.env)
+    if not context.hosts.names:
+        test = _pinned(test, [context.hosts.local], pin=pin)
+    if context.dry_run:
+        context.console.say(preview(test, context.hosts.names))
         return
-    with run.hosts.only_first(hosts_needed([test])):
+    with context.hosts.only_first(hosts_needed([test])):
         program = [_identity(side.command) for side in test.sides]
-        name = name_suite(run, kind, [test.name, *run.hosts.name_parts], program)
-        with run.suite(name.text, name.properties) as recorder:
-            if run.hosts.names:
-                test = _provide_programs(run, _pinned(test, list(run.hosts), pin=pin))
-            recorder.run_tests([test], lambda _: run.reproduce(), jobs=1)
+        name = name_suite(context, kind, [test.name, *context.hosts.name_parts], program)
+        with open_suite(context, name.text, name.properties) as recorder:
+            if context.hosts.names:
+                test = _provide_programs(context, _pinned(test, list(context.hosts), pin=pin))
+            recorder.run_tests([test], lambda _: context.reproduce(), jobs=1)
 
 
 def _identity(command: Command) -> list[object]:
@@ -95,7 +96,7 @@ def _pinned(test: Test, hosts: Sequence[Host], *, pin: bool) -> Test:
     return dataclasses.replace(test, sides=sides)
 
 
-def _provide_programs(run: Run, test: Test) -> Test:
+def _provide_programs(context: Context, test: Test) -> Test:
     """A program that is named by its path is copied to the hosts that lack it.
 
     A host that lacks the working directory gets a scratch one.
@@ -104,10 +105,10 @@ def _provide_programs(run: Run, test: Test) -> Test:
     for side in test.sides:
         program, *arguments = side.command.argv
         if "/" in program and (path := Path(os.path.abspath(program))).is_file():  # noqa: PTH100
-            run.hosts.provide(path, exact=not Path(program).is_absolute())
+            context.hosts.provide(path, exact=not Path(program).is_absolute())
             command = dataclasses.replace(side.command, argv=[str(path), *arguments])
             side = dataclasses.replace(side, command=command)
-        if run.hosts[side.host or 0].ask("test", "-d", Path.cwd()) is None:
+        if context.hosts[side.host or 0].ask("test", "-d", Path.cwd()) is None:
             side = dataclasses.replace(side, command=dataclasses.replace(side.command, cwd=None))
         sides.append(side)
     return dataclasses.replace(test, sides=sides)

@@ -9,11 +9,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
+from fabci.context.context import Context
+from fabci.context.recorder import Recorder, open_suite
 from fabci.execution.files import file_name
 from fabci.logs.cases import MPI_MARKER, Expectations, LogReading
 from fabci.logs.decoding import DamagedLog, clean_text, unpacked
 from fabci.model.errors import MissingInput, UsageError, explain
-from fabci.run import Recorder, Run
 from fabci.suites import aws_logs
 
 STDIN = "-"
@@ -21,19 +22,21 @@ _PROVENANCE = ("commit", "uncommitted_changes", "ci_url")
 _SUFFIXES = re.compile(r"(?:\.(?:txt|log|out|xml|tap|ya?ml|csv))?(?:\.(?:gz|xz|bz2))?$")
 
 
-def convert_logs(run: Run, logs: Sequence[str], expect: Expectations, name: str | None) -> None:
+def convert_logs(
+    context: Context, logs: Sequence[str], expect: Expectations, name: str | None
+) -> None:
     if name and len(logs) > 1:
         raise UsageError("--name needs a single log")
-    paths = [_checked(run, log) for log in dict.fromkeys(logs)]
-    taken = {suite.name: suite.properties.get("log") for suite in run.out.read().suites}
+    paths = [_checked(context, log) for log in dict.fromkeys(logs)]
+    taken = {suite.name: suite.properties.get("log") for suite in context.report.out.read().suites}
     for path in paths:
-        source = run.supervisor.secrets.mask_name(str(path.resolve()) if path else STDIN)
+        source = context.supervisor.secrets.mask_name(str(path.resolve()) if path else STDIN)
         suite_name = name or _suite_name(path, source, taken)
         taken[suite_name] = source
-        _convert(run, path, suite_name, source, expect)
+        _convert(context, path, suite_name, source, expect)
 
 
-def convert_directory(run: Run, directory: Path, expect: Expectations) -> None:
+def convert_directory(context: Context, directory: Path, expect: Expectations) -> None:
     if not directory.is_dir():
         raise MissingInput(f"{directory} is not a directory")
     names = [path.name for path in directory.iterdir() if path.is_file()]
@@ -42,30 +45,30 @@ def convert_directory(run: Run, directory: Path, expect: Expectations) -> None:
         for name in sorted(names, key=_natural_order)
         if re.search(r"^[^.].*\.(?:txt|log|tap)(?:\.(?:gz|xz|bz2))?$", name)
         and not aws_logs.has_been_split(name, names)
-        and directory / name != run.out.path / "results.tap"
+        and directory / name != context.report.out.path / "results.tap"
     ]
     if not logs:
-        with run.suite(f"log({directory.resolve().name})", {}):
+        with open_suite(context, f"log({directory.resolve().name})", {}):
             raise DamagedLog(f"{directory} holds no .txt, .log or .tap file")
-    convert_logs(run, [str(directory / name) for name in logs], expect, None)
+    convert_logs(context, [str(directory / name) for name in logs], expect, None)
 
 
-def keep_copy(run: Run, file: IO[bytes], copy: Path) -> str:
+def keep_copy(context: Context, file: IO[bytes], copy: Path) -> str:
     """Write a log as clean text without its secrets. Returns what kept it from reading it all."""
     copy.parent.mkdir(parents=True, exist_ok=True)
-    room = run.supervisor.floods.limit
+    room = context.supervisor.floods.limit
     with copy.open("w", encoding="utf-8", errors="replace") as clean:
         try:
-            for text in clean_text(unpacked(file), run.supervisor.secrets):
+            for text in clean_text(unpacked(file), context.supervisor.secrets):
                 if (room := room - clean.write(text)) < 0:
-                    return _too_large(run, "the log")
+                    return _too_large(context, "the log")
         except DamagedLog as damage:
             return str(damage)
     return ""
 
 
-def _too_large(run: Run, log: object) -> str:
-    return f"{log} is larger than {run.settings.max_log}, which is the setting max_log"
+def _too_large(context: Context, log: object) -> str:
+    return f"{log} is larger than {context.settings.max_log}, which is the setting max_log"
 
 
 def _describe(recorder: Recorder, reading: LogReading) -> None:
@@ -80,32 +83,36 @@ def _describe(recorder: Recorder, reading: LogReading) -> None:
     suite.may_be_empty = reading.expect.allow_empty
 
 
-def _convert(run: Run, path: Path | None, name: str, source: str, expect: Expectations) -> None:
+def _convert(
+    context: Context, path: Path | None, name: str, source: str, expect: Expectations
+) -> None:
     if path and expect.marker is None and aws_logs.is_mpi_log(path.name):
         expect = dataclasses.replace(expect, marker=MPI_MARKER)
     # Opened first, since the log may be this suite's own copy, which is about to be replaced.
-    with _opened(run, path) as file, run.suite(name, {"log": source}) as recorder:
-        copy = recorder.logs / f"{file_name(run.supervisor.secrets.mask_all(_stem(path)))}.log"
-        reading = LogReading(copy, str(copy.relative_to(run.out.path)), expect)
+    with _opened(context, path) as file, open_suite(context, name, {"log": source}) as recorder:
+        copy = recorder.logs / f"{file_name(context.supervisor.secrets.mask_all(_stem(path)))}.log"
+        reading = LogReading(copy, str(copy.relative_to(context.report.out.path)), expect)
         reading.accepted = recorder.accepted_diagnostics
         if path:
             reading.trouble = aws_logs.missing_sequel(path)
             recorder.suite.host = aws_logs.host_of(path.name) or recorder.suite.host
-        with run.signals.interruptible():
-            reading.trouble = keep_copy(run, file, copy) or reading.trouble
+        with context.signals.interruptible():
+            reading.trouble = keep_copy(context, file, copy) or reading.trouble
             recorder.add_converted(reading.cases())
         _describe(recorder, reading)
         if reading.formats == ["trace"] and expect.status is None and not reading.marker:
-            run.console.note("note: a trace shows no exit codes. --status gives the script's own")
+            context.console.note(
+                "note: a trace shows no exit codes. --status gives the script's own"
+            )
 
 
 @contextlib.contextmanager
-def _opened(run: Run, path: Path | None) -> Iterator[IO[bytes]]:
+def _opened(context: Context, path: Path | None) -> Iterator[IO[bytes]]:
     if not path:
         yield sys.stdin.buffer
         return
     try:
-        with run.signals.interruptible():  # opening a named pipe waits for its writer
+        with context.signals.interruptible():  # opening a named pipe waits for its writer
             file = path.open("rb")
     except OSError as error:
         raise MissingInput(f"cannot read {explain(error)}") from None
@@ -113,7 +120,7 @@ def _opened(run: Run, path: Path | None) -> Iterator[IO[bytes]]:
         yield file
 
 
-def _checked(run: Run, log: str) -> Path | None:
+def _checked(context: Context, log: str) -> Path | None:
     if log == STDIN:
         if sys.stdin is None or sys.stdin.isatty():
             raise UsageError("--log - reads standard input, but nothing is piped in")
@@ -123,9 +130,9 @@ def _checked(run: Run, log: str) -> Path | None:
         raise UsageError(f"{path} is a directory: use parse-txt-junit-xml --dir")
     if not path.exists():
         raise MissingInput(f"cannot read {path}: No such file or directory")
-    if path.stat().st_size > run.supervisor.floods.limit:
-        raise UsageError(_too_large(run, path))
-    if path.resolve() == (run.out.path / "junit.xml").resolve():
+    if path.stat().st_size > context.supervisor.floods.limit:
+        raise UsageError(_too_large(context, path))
+    if path.resolve() == (context.report.out.path / "junit.xml").resolve():
         raise UsageError(f"{path} is where this report is written: choose another --out")
     return path
 

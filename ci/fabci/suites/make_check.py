@@ -8,18 +8,19 @@ from pathlib import Path
 
 from fabci.builds.builder import build_project, label_of
 from fabci.builds.cache import Cache
+from fabci.config.settings import AcceptedDiagnostic
+from fabci.context.context import Context
+from fabci.context.recorder import open_suite
 from fabci.execution.files import blot_out, file_name
+from fabci.execution.machine.cpus import usable_cpus
 from fabci.logs.attribution import LogDiagnostics, charge, suite_cases
 from fabci.logs.capture import Capture
 from fabci.logs.diagnostics import IN_A_PROGRAM, IN_ANY_TEST, Diagnostic, Kind, scan_file, text_of
 from fabci.logs.leftovers import Leftovers
 from fabci.logs.names import UniqueNames
-from fabci.machine.cpus import usable_cpus
 from fabci.model.commands import Command, Side, Test, Verdict
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
-from fabci.model.settings import AcceptedDiagnostic
-from fabci.readers.text import excerpt, printable
-from fabci.run import Run
+from fabci.model.text import excerpt, printable
 from fabci.suites.naming import build_choices, name_suite
 from fabci.suites.preview import preview
 
@@ -37,13 +38,15 @@ _NOT_TO_ITS_END = "make check did not run to its end, so some tests may have no 
 _NONE_PASSED = "Automake reports no test that passed. --allow-empty goes by make's exit code alone"
 
 
-def run_make_check(run: Run, *, allow_empty: bool) -> None:
-    options, build = run.settings.build, build_project(run, run.settings.project)
+def run_make_check(context: Context, *, allow_empty: bool) -> None:
+    options, build = context.settings.build, build_project(context, context.settings.project)
     entry, configuration = build.entry, build.configuration
     assert entry and configuration
     tree, jobs = configuration.tree(entry), options.jobs or len(usable_cpus())
     env = configuration.environment(entry, jobs, ccache=options.ccache)
-    named = name_suite(run, "make-check", [label_of(entry.path)], build_choices(run.settings))
+    named = name_suite(
+        context, "make-check", [label_of(entry.path)], build_choices(context.settings)
+    )
     name = named.text
     make_logs: list[Path] = []  # empty unless make has ended by itself
 
@@ -58,25 +61,28 @@ def run_make_check(run: Run, *, allow_empty: bool) -> None:
 
     make = Side("make", Command(["make", "-k", f"-j{jobs}", "check"], env, tree))
     test = Test("make check", [make], options.timeout, review=review, scan_output=False)
-    if run.dry_run:
-        run.console.say(f"{preview(test)}  # in {tree}")
+    if context.dry_run:
+        context.console.say(f"{preview(test)}  # in {tree}")
         return
     with (
-        Cache(Path(run.settings.cache)).filling(run, entry.path, name, "check"),
-        run.suite(name, {**build.properties, **named.properties}) as recorder,
+        Cache(Path(context.settings.cache)).filling(context, entry.path, name, "check"),
+        open_suite(context, name, {**build.properties, **named.properties}) as recorder,
     ):
         for earlier in list(tree.rglob("*.trs")):
             earlier.unlink()
         try:
-            recorder.run_tests([test], lambda _: run.reproduce(), jobs=1)
+            recorder.run_tests([test], lambda _: context.reproduce(), jobs=1)
         finally:
             names, accepted = UniqueNames(), recorder.accepted_diagnostics
             in_own_logs: set[int] = set()
-            cases = list(_parallel_cases(run, tree, recorder.logs, accepted, in_own_logs))
+            cases = list(_parallel_cases(context, tree, recorder.logs, accepted, in_own_logs))
             for log in make_logs:
                 cases += _from_make(log, cases, accepted, in_own_logs)
             for case in cases:
-                case.name, case.reproduce = names.of(case.name), run.reproduce() * case.outcome.bad
+                case.name, case.reproduce = (
+                    names.of(case.name),
+                    context.reproduce() * case.outcome.bad,
+                )
                 recorder.add(case, one_of_many=True)
         if not make_logs and recorder.wants(test.name):
             recorder.add(Case(WHOLE_SUITE, Outcome.ERROR, _NOT_TO_ITS_END, time.time()))
@@ -87,7 +93,7 @@ def _results_in(record: Path) -> list[str]:
 
 
 def _parallel_cases(
-    run: Run, tree: Path, logs: Path, accepted: Sequence[AcceptedDiagnostic], seen: set[int]
+    context: Context, tree: Path, logs: Path, accepted: Sequence[AcceptedDiagnostic], seen: set[int]
 ) -> Iterator[Case]:
     """The usual harness leaves a .trs and a .log for each test. One of TAP has several results.
 
@@ -97,7 +103,7 @@ def _parallel_cases(
         name, log = str(record.relative_to(tree).with_suffix("")), record.with_suffix(".log")
         results, kept = _results_in(record), logs / f"{file_name(name)}.log"
         if log.is_file():
-            blot_out(Path(shutil.copyfile(log, kept)), run.supervisor.secrets)
+            blot_out(Path(shutil.copyfile(log, kept)), context.supervisor.secrets)
         found = scan_file(kept, accepted) if kept.exists() else []
         seen.update(one.identity for one in found)
         for number, word in enumerate(results, 1):
@@ -105,7 +111,9 @@ def _parallel_cases(
             counted = _counted(found, word) if len(results) == 1 else []
             if kept.exists():
                 shown = excerpt(kept) if case.outcome.bad or counted else ""
-                case.outputs = [Output("test", "", "", str(kept.relative_to(run.out.path)), shown)]
+                case.outputs = [
+                    Output("test", "", "", str(kept.relative_to(context.report.out.path)), shown)
+                ]
             charge(case, counted)
             yield case
         if len(results) != 1:  # the log does not tell which of the results a report belongs to

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fabci.builds.sources import checkout_around
+from fabci.config.settings import Settings
+from fabci.context.context import Context
 from fabci.execution.files import short_digest
-from fabci.model.settings import Settings
-from fabci.plan.shards import Shard
 from fabci.results.identity import identify
-from fabci.run import Run
+from fabci.suites.shards import Shard
 
 PROGRAM = "program"
 """The property of a suite that holds the digest."""
@@ -35,7 +35,7 @@ def digest_of(program: object) -> str:
 
 
 def name_suite(
-    run: Run,
+    context: Context,
     kind: str,
     parts: Sequence[str],
     program: object,
@@ -49,18 +49,18 @@ def name_suite(
     digest = digest_of(program)
 
     def spelt(*more: str) -> str:
-        return str(run.supervisor.secrets.mask_all(f"{kind}({'-'.join([*parts, *more])})"))
+        return str(context.supervisor.secrets.mask_all(f"{kind}({'-'.join([*parts, *more])})"))
 
     plain, longer = spelt(*shard.name_parts), spelt(digest, *shard.name_parts)
-    if run.dry_run:
+    if context.dry_run:
         return SuiteName(plain, digest)
     # All shards of one program must get the same name, whichever of them runs first.
-    suites = run.out.read().suites
+    suites = context.report.out.read().suites
     owners = {(identify(s.name, {}).name, s.properties.get(PROGRAM, digest)) for s in suites}
     plain_owners = {owner for name, owner in owners if name == identify(plain, {}).name}
     is_taken = bool(plain_owners) and digest not in plain_owners
     has_longer = (identify(longer, {}).name, digest) in owners
-    if run.again and plain in run.again.suites and not has_longer:
+    if context.report.again and plain in context.report.again.suites and not has_longer:
         is_taken = False  # the settings may have changed since the run that is being repeated
     return SuiteName(longer if is_taken or has_longer else plain, digest)
 

@@ -12,13 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from fabci.context.context import Context
+from fabci.context.recorder import Recorder, open_suite
 from fabci.execution.files import blot_out, replace_atomically
 from fabci.logs.decoding import BLOCK, DamagedLog, unpacked
 from fabci.logs.split import host_and_start_of_tests
 from fabci.model.errors import FabciError, MissingInput, UsageError
 from fabci.model.results import BUILD, Case, Outcome
 from fabci.reports.directory import SPLIT
-from fabci.run import Recorder, Run
 from fabci.suites import aws_logs
 from fabci.suites.aws_logs import FABTESTS, INSTALLATION, RAW_FABTESTS, RAW_PREFIX
 
@@ -33,21 +34,24 @@ class Splitting:
     strict: bool
 
 
-def split_files(run: Run, how: Splitting) -> None:
+def split_files(context: Context, how: Splitting) -> None:
     sources = _sources(how, os.environ)
     how.target.mkdir(parents=True, exist_ok=True)
-    with run.suite("split-files", {}, kind=BUILD) as recorder, run.supervisor.scratch() as scratch:
+    with (
+        open_suite(context, "split-files", {}, kind=BUILD) as recorder,
+        context.supervisor.scratch() as scratch,
+    ):
         if not any(path is None or path.exists() for path in sources.values()):
             missing = sources[RAW_FABTESTS]
             raise FabciError(f"there is nothing to split: {missing} does not exist")
         host, sequence, written = how.host, how.first, set()
         for name, path in sources.items():
             if path and not path.exists():
-                _report_missing(run, recorder, path, strict=how.strict)
+                _report_missing(context, recorder, path, strict=how.strict)
                 sequence += 1  # the others keep their numbers
                 continue
             whole, began = scratch / "log", time.time()
-            damage = _unpack(run, path, whole)
+            damage = _unpack(context, path, whole)
             found_host, cut = host_and_start_of_tests(whole)
             host = host or found_host or socket.gethostname().replace("_", "-")
             for part, start, end in _parts(name, cut, whole.stat().st_size):
@@ -59,9 +63,11 @@ def split_files(run: Run, how: Splitting) -> None:
                 recorder.add(Case(target.name, outcome, damage, began))
             if name == RAW_FABTESTS and cut is None:
                 problem = "holds no fabtests results: the installation may have failed"
-                _report_missing(run, recorder, path or Path("stdin"), problem, strict=how.strict)
+                _report_missing(
+                    context, recorder, path or Path("stdin"), problem, strict=how.strict
+                )
         if (
-            how.target == run.out.path / SPLIT
+            how.target == context.report.out.path / SPLIT
         ):  # parts of an earlier run would be read as this one's
             for stale in how.target.iterdir():
                 if aws_logs.name_of(stale.name) and stale.name not in written:
@@ -104,24 +110,29 @@ def _parts(name: str, cut: int | None, size: int) -> list[tuple[str, int, int]]:
 
 
 def _report_missing(
-    run: Run, recorder: Recorder, path: Path, problem: str = "does not exist", *, strict: bool
+    context: Context,
+    recorder: Recorder,
+    path: Path,
+    problem: str = "does not exist",
+    *,
+    strict: bool,
 ) -> None:
-    run.console.warn(f"{path} {problem}")
+    context.console.warn(f"{path} {problem}")
     recorder.add(
         Case(path.name, Outcome.ERROR if strict else Outcome.SKIPPED, problem, time.time())
     )
 
 
-def _unpack(run: Run, path: Path | None, copy: Path) -> str:
+def _unpack(context: Context, path: Path | None, copy: Path) -> str:
     """Returns what kept it from reading all of the log."""
     damage = ""
-    with run.signals.interruptible(), contextlib.ExitStack() as files:
+    with context.signals.interruptible(), contextlib.ExitStack() as files:
         source: IO[bytes] = files.enter_context(path.open("rb")) if path else sys.stdin.buffer
         try:
             files.enter_context(copy.open("wb")).writelines(unpacked(source))
         except DamagedLog as error:
             damage = str(error)
-    blot_out(copy, run.supervisor.secrets)
+    blot_out(copy, context.supervisor.secrets)
     return damage
 
 

@@ -5,6 +5,7 @@ Tasks import what they use when they run, which keeps `inv --list` fast.
 
 from invoke.collection import Collection
 
+from fabci.runtime.definition import TASKS
 from fabci.tasks import (
     ec2,
     history,
@@ -17,10 +18,10 @@ from fabci.tasks import (
     trials,
     ucx,
 )
-from fabci.tasks._flags import collection
 from fabci.tasks.adoption import init, make_check, schema
 from fabci.tasks.apps import run_client_server_app, run_loopback_app
 from fabci.tasks.builds import build, cache_list, cache_prune
+from fabci.tasks.definition import collection
 from fabci.tasks.ec2 import create_instance, on_exit, terminate_instances
 from fabci.tasks.fabtests import run_fabtests
 from fabci.tasks.hosts import run_multinode, test_ssh
@@ -76,6 +77,8 @@ namespace = Collection(
     shard.tasks,
     ucx.tasks,
 )
+
+TASKS.update({name: namespace[name] for name in namespace.task_names})
 
 __all__ = [
     "build",

@@ -5,25 +5,27 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import DRY_RUN, OUT, TAP, Flag, fabci_task
+from fabci.runtime.definition import Flag
 from fabci.tasks.builds import BUILD_FLAGS
+from fabci.tasks.definition import fabci_task
+from fabci.tasks.flags import DRY_RUN, OUT, TAP
 
 if TYPE_CHECKING:
-    from fabci.tasks._call import Call
+    from fabci.runtime.call import Call
 
 
 @fabci_task(DRY_RUN)
 def init(call: Call) -> None:
     """Write fabci.toml, tasks.py and noxfile.py for this checkout. Nothing is overwritten."""
-    from fabci.steps.scaffold import scaffold
+    from fabci.scaffold import scaffold
 
-    call.say(scaffold(Path.cwd(), call.run.settings.recipes, dry_run=call.run.dry_run))
+    call.say(scaffold(Path.cwd(), call.context.settings.recipes, dry_run=call.context.dry_run))
 
 
 @fabci_task()
 def schema(call: Call) -> None:
     """Print the JSON Schema of fabci.toml."""
-    from fabci.model.json_schema import schema_text
+    from fabci.config.json_schema import schema_text
 
     call.tell([schema_text()])
 
@@ -46,4 +48,4 @@ def make_check(call: Call) -> None:
     """Build a project through the cache and run its `make check`, with a case for each test."""
     from fabci.suites.make_check import run_make_check
 
-    run_make_check(call.run, allow_empty=bool(call.flags.get("allow_empty")))
+    run_make_check(call.context, allow_empty=bool(call.flags.get("allow_empty")))

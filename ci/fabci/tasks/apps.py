@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import DRY_RUN, HOST_FLAGS, KEEP_CORES, OUT, RETRIES, TAP, Flag, fabci_task
+from fabci.runtime.definition import Flag
+from fabci.tasks.definition import fabci_task
+from fabci.tasks.flags import DRY_RUN, HOST_FLAGS, KEEP_CORES, OUT, RETRIES, TAP
 
 if TYPE_CHECKING:
     from fabci.model.commands import Side
-    from fabci.tasks._call import Call
+    from fabci.runtime.call import Call
 
 _ENDINGS = "exit codes and signals such as 0,3,SIGKILL, or any. Default: 0."
 _SHARED_FLAGS = (
@@ -61,7 +63,7 @@ def run_client_server_app(call: Call) -> None:
         judge_stop=bool(call.flags.get("stop_server")) and "expect_server" in call.flags,
         linger=call.value("linger", values.duration, "10"),
     )
-    apps.run_app(call.run, "client-server", test, pin=bool(call.flags.get("pin")))
+    apps.run_app(call.context, "client-server", test, pin=bool(call.flags.get("pin")))
 
 
 @fabci_task(
@@ -79,7 +81,7 @@ def run_loopback_app(call: Call) -> None:
     side = _side(call, "app", 0, "command", "expect", "cpus")
     name = call.flags.get("name") or apps.default_name([side])
     test = Test(name, [side], call.value("timeout", values.duration, "120"))
-    apps.run_app(call.run, "loopback", test, pin=bool(call.flags.get("pin")))
+    apps.run_app(call.context, "loopback", test, pin=bool(call.flags.get("pin")))
 
 
 def _side(call: Call, role: str, position: int, command: str, expect: str, cpus: str) -> Side:

@@ -5,16 +5,18 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import DRY_RUN, OUT, Flag, fabci_task
+from fabci.runtime.definition import Flag
+from fabci.tasks.definition import fabci_task
+from fabci.tasks.flags import DRY_RUN, OUT
 
 if TYPE_CHECKING:
-    from fabci.tasks._call import Call
+    from fabci.runtime.call import Call
 
 LAST_BUILD = "build"
 """The state that holds the flags of the last libfabric build in an output directory."""
 _USUAL_PROJECT = ("project", "libfabric")
 
-BUILD_FLAGS = (
+_BUILD_FLAGS = (
     Flag("project", "Recipe to build. Default: libfabric.", "project"),
     Flag(
         "source",
@@ -35,6 +37,7 @@ BUILD_FLAGS = (
     Flag("hardware", "Hardware class. Builds for different classes are kept apart.", "hardware"),
     Flag("no_ccache", "Do not use ccache even if it is installed.", "build.ccache", bool, True),
 )
+BUILD_FLAGS = tuple(flag._replace(chooses_build=True) for flag in _BUILD_FLAGS)
 PREFIX = Flag(
     "prefix",
     "Test this installation. Default: build libfabric through the cache.",
@@ -48,7 +51,7 @@ def refuse_build_flags(call: Call) -> None:
     """Where an installation is named, they would do nothing."""
     from fabci.model.errors import UsageError
 
-    if prefix := call.run.settings.fabtests.prefix:
+    if prefix := call.context.settings.fabtests.prefix:
         given = {name for name, value in call.flags.items() if (name, value) != _USUAL_PROJECT}
         for flag in (flag for flag in BUILD_FLAGS if flag.name in given):
             raise UsageError(f"{flag.option} asks for a build, but the prefix {prefix} is set too")
@@ -69,20 +72,20 @@ def build(call: Call) -> None:
     """Build a project through the cache. The last line printed is its install prefix."""
     from fabci.builds.builder import build_project
 
-    run = call.run
-    project = _needed(call) if "needed_by" in call.flags else run.settings.project
+    context = call.context
+    project = _needed(call) if "needed_by" in call.flags else context.settings.project
     try:
-        call.answer = str(build_project(run, project).prefix)
+        call.answer = str(build_project(context, project).prefix)
     finally:
         # After a failed build too: the tests that follow must not fall back to an older one.
-        if run.suites and run.settings.recipes[run.settings.project].providers:
+        if context.report.suites and context.settings.recipes[context.settings.project].providers:
             call.remember(LAST_BUILD, BUILD_FLAGS)
 
 
 def _needed(call: Call) -> str:
     from fabci.model.errors import UsageError
 
-    settings, project = call.run.settings, call.value("project", str)
+    settings, project = call.context.settings, call.value("project", str)
     needs = list(settings.recipes[settings.project].needs)
     for need in needs:
         needs += [more for more in settings.recipes[need].needs if more not in needs]
@@ -95,9 +98,9 @@ def _needed(call: Call) -> str:
 def cache_list(call: Call) -> None:
     """List the builds, downloads and git repositories in the cache."""
     from fabci.builds.cache import Cache
-    from fabci.builds.upkeep import list_cache
+    from fabci.builds.prune import list_cache
 
-    call.say(list_cache(Cache(Path(call.run.settings.cache))))
+    call.say(list_cache(Cache(Path(call.context.settings.cache))))
 
 
 @fabci_task(
@@ -110,10 +113,10 @@ def cache_list(call: Call) -> None:
 def cache_prune(call: Call) -> None:
     """Remove unfinished and old items from the cache. Items in use stay."""
     from fabci.builds.cache import Cache
-    from fabci.builds.upkeep import prune_cache
+    from fabci.builds.prune import prune_cache
     from fabci.model import values
 
     max_idle = 0.0 if call.flags.get("all") else call.value("older_than", values.duration, "30d")
     max_size = min(call.values("max_size", values.size), default=None)
-    cache = Cache(Path(call.run.settings.cache))
-    call.say(prune_cache(cache, max_idle, max_size, dry_run=call.run.dry_run))
+    cache = Cache(Path(call.context.settings.cache))
+    call.say(prune_cache(cache, max_idle, max_size, dry_run=call.context.dry_run))

@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import DRY_RUN, FAIL_FAST, OUT, TAP, Flag, fabci_task, table_flag
+from fabci.runtime.definition import Flag
+from fabci.tasks.definition import fabci_task
+from fabci.tasks.flags import DRY_RUN, FAIL_FAST, OUT, TAP, table_flag
 from fabci.tasks.install import INSTALL_FLAGS, TARGET_FLAGS
 
 if TYPE_CHECKING:
-    from fabci.tasks._call import Call
+    from fabci.runtime.call import Call
 
 
 _option = functools.partial(table_flag, "ec2")
@@ -43,9 +45,9 @@ _LAUNCH_FLAGS = (
 def create_instance(call: Call) -> None:
     """Launch EC2 instances, which become the hosts of later tasks. Prints their ids."""
     from fabci.cloud.creation import create_instances
-    from fabci.tasks._standby import is_standing_by
+    from fabci.runtime.teardown_guard import is_standing_by
 
-    call.answer = " ".join(create_instances(call.run, is_kept=not is_standing_by())) or None
+    call.answer = " ".join(create_instances(call.context, is_kept=not is_standing_by())) or None
     _note_fleet(call)
 
 
@@ -53,9 +55,9 @@ def create_instance(call: Call) -> None:
 def create_pg(call: Call) -> None:
     """Create a cluster placement group for the next `create-instance`. Prints its name."""
     from fabci.cloud.creation import create_group
-    from fabci.tasks._standby import is_standing_by
+    from fabci.runtime.teardown_guard import is_standing_by
 
-    call.answer = create_group(call.run, is_kept=not is_standing_by()) or None
+    call.answer = create_group(call.context, is_kept=not is_standing_by()) or None
     _note_fleet(call)
 
 
@@ -64,7 +66,7 @@ def get_instance_ip(call: Call) -> None:
     """Print the instances' private addresses, one per line, in the order of their launch."""
     from fabci.cloud.creation import instance_addresses
 
-    call.tell(instance_addresses(call.run, _ids(call)))
+    call.tell(instance_addresses(call.context, _ids(call)))
 
 
 @fabci_task(_IDS, REGION, OUT, DRY_RUN)
@@ -72,7 +74,7 @@ def terminate_instances(call: Call) -> None:
     """Terminate instances, and wait until they are gone."""
     from fabci.cloud import teardown
 
-    teardown.terminate_instances(call.run, _ids(call))
+    teardown.terminate_instances(call.context, _ids(call))
 
 
 @fabci_task(Flag("name", "Placement group. Default: that of --out."), REGION, OUT, DRY_RUN)
@@ -80,7 +82,7 @@ def delete_pg(call: Call) -> None:
     """Delete a placement group, once its instances have let go of it."""
     from fabci.cloud import teardown
 
-    teardown.delete_group(call.run, call.flags.get("name"))
+    teardown.delete_group(call.context, call.flags.get("name"))
 
 
 @fabci_task(
@@ -95,12 +97,12 @@ def on_exit(call: Call) -> None:
     from fabci.cloud import teardown
     from fabci.model import values
 
-    run, status = call.run, call.value("status", values.whole_number, "0")
+    context, status = call.context, call.value("status", values.whole_number, "0")
     since = call.value("made_after", values.decimal, "0")
-    call.exit_code = teardown.on_exit(run, min(status, 255), since, lambda: _convert_logs(call))
-    run.suites.clear()  # the whole report has decided, and not this task's part of it
-    if not run.dry_run and run.out.exists:
-        call.summarize(run.out.verdict())
+    call.exit_code = teardown.on_exit(context, min(status, 255), since, lambda: _convert_logs(call))
+    context.report.suites.clear()  # the whole report has decided, and not this task's part of it
+    if not context.dry_run and context.report.out.exists:
+        call.summarize(context.report.out.verdict())
 
 
 def _convert_logs(call: Call) -> None:
@@ -108,17 +110,22 @@ def _convert_logs(call: Call) -> None:
     import contextlib
     from pathlib import Path
 
+    from fabci.context.recorder import Reported
     from fabci.logs.cases import Expectations
     from fabci.reports.directory import SPLIT
-    from fabci.run import Reported
     from fabci.suites import aws_logs, logs, splitting
 
-    run = call.run
-    directory, parts = call.value("dir", Path, str(run.out.path)), run.out.path / SPLIT
+    context = call.context
+    directory, parts = (
+        call.value("dir", Path, str(context.report.out.path)),
+        context.report.out.path / SPLIT,
+    )
     if "dir" in call.flags or any(directory.glob(f"{aws_logs.RAW_PREFIX}*")):
         with contextlib.suppress(Reported):
-            splitting.split_files(run, splitting.Splitting(None, directory, parts, None, 2, False))
-            logs.convert_directory(run, parts, Expectations())
+            splitting.split_files(
+                context, splitting.Splitting(None, directory, parts, None, 2, False)
+            )
+            logs.convert_directory(context, parts, Expectations())
 
 
 @fabci_task(
@@ -132,8 +139,8 @@ def _convert_logs(call: Call) -> None:
 def run_tests(call: Call) -> None:
     """Run an AWS pipeline for one OS, architecture and provider, and add it to the report."""
     from fabci.cloud.cells import run_cell
-    from fabci.readers.settings import Override
-    from fabci.tasks._execute import execute
+    from fabci.config.loading import Override
+    from fabci.runtime.execute import execute
     from fabci.tasks.pipeline import run_pipeline
 
     use = call.flags.get("use", "aws-multi-node")
@@ -144,12 +151,12 @@ def run_tests(call: Call) -> None:
         flags = {**shared, "out": out, "use": None if use == "none" else use}
         return execute(run_pipeline, flags, under=under).code
 
-    call.exit_code = run_cell(call.run, use, pipeline)
+    call.exit_code = run_cell(call.context, use, pipeline)
 
 
 def _note_fleet(call: Call) -> None:
-    settings = call.run.settings
-    call.fleet = None if call.run.dry_run else settings.ec2.fleet or settings.out
+    settings = call.context.settings
+    call.fleet = None if call.context.dry_run else settings.ec2.fleet or settings.out
 
 
 def _ids(call: Call) -> list[str]:

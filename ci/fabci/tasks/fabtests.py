@@ -5,7 +5,10 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import (
+from fabci.runtime.definition import Flag
+from fabci.tasks.builds import BUILD_FLAGS, LAST_BUILD, PREFIX, PROVIDER, UTIL, refuse_build_flags
+from fabci.tasks.definition import fabci_task
+from fabci.tasks.flags import (
     DRY_RUN,
     FAIL_FAST,
     HOST_FLAGS,
@@ -14,14 +17,11 @@ from fabci.tasks._flags import (
     RETRIES,
     SHARD_FLAGS,
     TAP,
-    Flag,
-    fabci_task,
     table_flag,
 )
-from fabci.tasks.builds import BUILD_FLAGS, LAST_BUILD, PREFIX, PROVIDER, UTIL, refuse_build_flags
 
 if TYPE_CHECKING:
-    from fabci.tasks._call import Call
+    from fabci.runtime.call import Call
 
 
 _option = functools.partial(table_flag, "fabtests")
@@ -80,4 +80,4 @@ def run_fabtests(call: Call) -> None:
 
     refuse_build_flags(call)
     missing = call.value("missing", values.one_of("error", "skip"), "error")
-    suite.run_fabtests(call.run, call.flags.get("variant"), skip_if_missing=missing == "skip")
+    suite.run_fabtests(call.context, call.flags.get("variant"), skip_if_missing=missing == "skip")

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import DRY_RUN, OUT, TAP, FabciTask, Flag, fabci_task
+from fabci.runtime.definition import Flag
+from fabci.tasks.definition import FabciTask, fabci_task
+from fabci.tasks.flags import DRY_RUN, OUT, TAP
 
 if TYPE_CHECKING:
-    from fabci.history.listing import Query
-    from fabci.model.settings import Settings
-    from fabci.tasks._call import Call
+    from fabci.analysis.history.listing import Query
+    from fabci.config.settings import Settings
+    from fabci.runtime.call import Call
 
 _QUERY = (
     Flag("limit", "List this many tests. Default: 20."),
@@ -24,7 +26,7 @@ _QUERY = (
 @fabci_task(*_QUERY)
 def flaky(call: Call) -> None:
     """List the tests that pass on a retry, or both pass and fail on one build."""
-    from fabci.history.listing import flakiest
+    from fabci.analysis.history.listing import flakiest
 
     _list(call, flakiest)
 
@@ -32,7 +34,7 @@ def flaky(call: Call) -> None:
 @fabci_task(*_QUERY)
 def slowest(call: Call) -> None:
     """List the tests that take longest, by the median of their passes."""
-    from fabci.history import listing
+    from fabci.analysis.history import listing
 
     _list(call, listing.slowest)
 
@@ -44,14 +46,14 @@ def slowest(call: Call) -> None:
 )
 def prune(call: Call) -> None:
     """Remove old runs from the history, and give their space back."""
-    from fabci.history import upkeep
+    from fabci.analysis.history import prune
     from fabci.model.errors import UsageError
 
     if call.flags.get("all") and "older_than" in call.flags:
         raise UsageError("--all does not go with --older-than")
-    run = call.run
-    age = None if call.flags.get("all") else run.settings.history.keep
-    _say(call, lambda: [upkeep.prune(run.settings, age, dry_run=run.dry_run)])
+    context = call.context
+    age = None if call.flags.get("all") else context.settings.history.keep
+    _say(call, lambda: [prune.prune(context.settings, age, dry_run=context.dry_run)])
 
 
 @fabci_task(
@@ -81,13 +83,13 @@ def compare(call: Call) -> None:
         raise UsageError("--branch does not go with --baseline")
     switches = {n: bool(call.flags.get(n)) for n in ("partial", "allow_no_baseline", "verbose")}
     request = comparison.Request(files, call.values("accept", str), **switches)
-    call.exit_code = comparison.compare(call.run, request)
+    call.exit_code = comparison.compare(call.context, request)
 
 
 def _query(call: Call) -> Query:
-    from fabci.history.listing import Query
+    from fabci.analysis.history.listing import Query
     from fabci.model import values
-    from fabci.readers.text import printable
+    from fabci.model.text import printable
     from fabci.reports.ci_systems import branch_of
 
     return Query(
@@ -100,24 +102,24 @@ def _query(call: Call) -> Query:
 
 def _list(call: Call, table: Callable[[Settings, Query], list[str]]) -> None:
     """Print a table of the history, and warn if a limit has cut the runs that it is made from."""
-    from fabci.history.listing import cuts
+    from fabci.analysis.history.listing import cuts
 
     def lines() -> list[str]:
-        settings, query = call.run.settings, _query(call)
+        settings, query = call.context.settings, _query(call)
         for warning in cuts(settings, query):
-            call.run.console.warn(warning)
+            call.context.console.warn(warning)
         return table(settings, query)
 
     _say(call, lines)
 
 
 def _say(call: Call, lines: Callable[[], list[str]]) -> None:
-    from fabci.history.database import Unusable
+    from fabci.analysis.history.database import Unusable
 
     try:
         call.say(lines())
     except Unusable as trouble:
-        call.run.console.warn(f"cannot use the history: {trouble}")
+        call.context.console.warn(f"cannot use the history: {trouble}")
 
 
 TASKS: tuple[FabciTask, ...] = (flaky, slowest, prune)

@@ -4,21 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import (
-    DRY_RUN,
-    HOSTS,
-    INTERFACE,
-    KEEP_CORES,
-    OUT,
-    RETRIES,
-    TAP,
-    Flag,
-    fabci_task,
-)
+from fabci.runtime.definition import Flag
 from fabci.tasks.builds import BUILD_FLAGS, LAST_BUILD, PREFIX, PROVIDER, UTIL, refuse_build_flags
+from fabci.tasks.definition import fabci_task
+from fabci.tasks.flags import DRY_RUN, HOSTS, INTERFACE, KEEP_CORES, OUT, RETRIES, TAP
 
 if TYPE_CHECKING:
-    from fabci.tasks._call import Call
+    from fabci.runtime.call import Call
 
 
 @fabci_task(
@@ -37,7 +29,7 @@ def test_ssh(call: Call) -> None:
     from fabci.model import values
     from fabci.suites.reachability import wait_for_hosts
 
-    wait_for_hosts(call.run, call.value("timeout", values.duration, "10m"))
+    wait_for_hosts(call.context, call.value("timeout", values.duration, "10m"))
 
 
 def _option(name: str, help: str, short: str = "", kind: type = str) -> Flag:
@@ -65,10 +57,10 @@ def run_multinode(call: Call) -> None:
     if call.flags.get("cleanup"):
         from fabci.tasks.housekeeping import cleanup
 
-        call.run.task.withdraw()  # or it would make up for a run that was killed
+        call.context.report.task.withdraw()  # or it would make up for a run that was killed
         cleanup.body(call)
         return
     from fabci.suites import multinode
 
     refuse_build_flags(call)
-    multinode.run_multinode(call.run, call.flags.get("ci") or None, call.flags.get("variant"))
+    multinode.run_multinode(call.context, call.flags.get("ci") or None, call.flags.get("variant"))

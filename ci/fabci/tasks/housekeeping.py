@@ -6,19 +6,21 @@ import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import DRY_RUN, OUT, Flag, fabci_task
+from fabci.runtime.definition import Flag
+from fabci.tasks.definition import fabci_task
 from fabci.tasks.ec2 import OWNER, REGION
+from fabci.tasks.flags import DRY_RUN, OUT
 
 if TYPE_CHECKING:
-    from fabci.tasks._call import Call
+    from fabci.runtime.call import Call
 
 
 @fabci_task(Flag("all", "Also show the tools that only fabci's own tests need.", kind=bool))
 def doctor(call: Call) -> None:
     """Show what this machine can run, and what each missing part needs."""
-    from fabci.machine.doctor import examine
+    from fabci.execution.machine.doctor import examine
 
-    call.say(examine(call.run.settings, with_test_tools=bool(call.flags.get("all"))))
+    call.say(examine(call.context.settings, with_test_tools=bool(call.flags.get("all"))))
 
 
 @fabci_task(
@@ -32,14 +34,14 @@ def cleanup(call: Call) -> None:
     from fabci.execution.cleanup import clean_up
     from fabci.model.errors import EXIT_INFRASTRUCTURE
 
-    run = call.run
-    steps = clean_up(Path(run.settings.state), dry_run=run.dry_run)
-    if run.settings.ec2.region or run.settings.ec2.security_group:
+    context = call.context
+    steps = clean_up(Path(context.settings.state), dry_run=context.dry_run)
+    if context.settings.ec2.region or context.settings.ec2.security_group:
         from fabci.cloud.sweep import sweep_settings
 
-        steps = itertools.chain(steps, sweep_settings(run))
+        steps = itertools.chain(steps, sweep_settings(context))
     step = None
-    with run.signals.interruptible():  # what it has not seen gone stays in its ledger
+    with context.signals.interruptible():  # what it has not seen gone stays in its ledger
         for step in steps:
             call.say([step.text])
             call.exit_code = call.exit_code or EXIT_INFRASTRUCTURE * step.failed

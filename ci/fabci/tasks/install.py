@@ -6,11 +6,13 @@ import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import DRY_RUN, HOSTS, OUT, FabciTask, Flag, fabci_task, table_flag
+from fabci.runtime.definition import Flag
+from fabci.tasks.definition import FabciTask, fabci_task
+from fabci.tasks.flags import DRY_RUN, HOSTS, OUT, table_flag
 
 if TYPE_CHECKING:
     from fabci.cloud.install.script import Script
-    from fabci.tasks._call import Call
+    from fabci.runtime.call import Call
 
 _option = functools.partial(table_flag, "install")
 
@@ -42,7 +44,7 @@ def script_builder(call: Call) -> None:
     """Print the script that installs the EFA software, libfabric, fabtests, NCCL and Intel MPI."""
     from fabci.cloud.install.script import whole_script
 
-    _deliver(call, whole_script(call.run.settings))
+    _deliver(call, whole_script(call.context.settings))
 
 
 @fabci_task(*TARGET_FLAGS, *_INSTALLER_FLAGS, _OUTPUT)
@@ -50,7 +52,7 @@ def efa_software_components(call: Call) -> None:
     """Print a script that only downloads and runs the EFA installer."""
     from fabci.cloud.install.script import efa_script
 
-    _deliver(call, efa_script(call.run.settings))
+    _deliver(call, efa_script(call.context.settings))
 
 
 @fabci_task(
@@ -60,10 +62,10 @@ def efa_software_components(call: Call) -> None:
 def install(call: Call) -> None:
     """Install the software on all hosts at once, and give them a key for reaching each other."""
     from fabci.cloud.fleet import note_settings
-    from fabci.cloud.install.equipping import equip
+    from fabci.cloud.install.provisioning import equip
 
-    if layer := equip(call.run):
-        note_settings(call.run, layer)
+    if layer := equip(call.context):
+        note_settings(call.context, layer)
 
 
 def _deliver(call: Call, script: Script) -> None:
@@ -72,7 +74,7 @@ def _deliver(call: Call, script: Script) -> None:
     if "output" in call.flags:
         printing.save(script, call.value("output", Path))
     else:
-        printing.show(call.run, script)
+        printing.show(call.context, script)
 
 
 TASKS: tuple[FabciTask, ...] = (script_builder, efa_software_components, install)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import Flag, collection, fabci_task
+from fabci.runtime.definition import Flag
+from fabci.tasks.definition import collection, fabci_task
 
 if TYPE_CHECKING:
-    from fabci.tasks._call import Call
+    from fabci.runtime.call import Call
 
 _NAME = Flag("name", 'Name of the lab. Default: "default".')
 _HOST = Flag("host", "One of the lab's hosts, such as h2.", positional=True)
@@ -41,7 +42,9 @@ def up(call: Call) -> None:
         private=sorted(set(call.values("private", namespaces.private_directory))),
         sshd_options=call.values("sshd_option", ssh.sshd_option),
     )
-    lab = control.up(call.run, _name(call), shape, call.value("lifetime", values.duration, "8h"))
+    lab = control.up(
+        call.context, _name(call), shape, call.value("lifetime", values.duration, "8h")
+    )
     call.tell(control.exports(lab))
 
 
@@ -50,7 +53,7 @@ def down(call: Call) -> None:
     """Remove a lab, with all that was started on its hosts."""
     from fabci.lab import control
 
-    control.down(call.run, _name(call))
+    control.down(call.context, _name(call))
 
 
 @fabci_task(_HOST, _NAME)
@@ -58,7 +61,7 @@ def cut(call: Call) -> None:
     """Make a host of the lab fall silent, as if its cable were pulled."""
     from fabci.lab import control
 
-    control.set_link(call.run, _name(call), call.value("host", str), connected=False)
+    control.set_link(call.context, _name(call), call.value("host", str), connected=False)
 
 
 @fabci_task(_HOST, _NAME)
@@ -66,7 +69,7 @@ def mend(call: Call) -> None:
     """Undo lab.cut."""
     from fabci.lab import control
 
-    control.set_link(call.run, _name(call), call.value("host", str), connected=True)
+    control.set_link(call.context, _name(call), call.value("host", str), connected=True)
 
 
 tasks = collection("lab", up, down, cut, mend)

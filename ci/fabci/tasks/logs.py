@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import OUT, TAP, Flag, fabci_task
+from fabci.runtime.definition import Flag
+from fabci.tasks.definition import fabci_task
+from fabci.tasks.flags import OUT, TAP
 
 if TYPE_CHECKING:
     from fabci.logs.cases import Expectations
-    from fabci.tasks._call import Call
+    from fabci.runtime.call import Call
 
 _LOG = Flag("log", "The log, or - for standard input. Can be repeated.", kind=list)
 _NAME = Flag("name", "Name of the suite. Default: log(NAME OF THE FILE).")
@@ -47,9 +49,9 @@ def parse_txt_junit_xml(call: Call) -> None:
     from fabci.reports.directory import SPLIT
     from fabci.suites.logs import convert_directory
 
-    parts = call.run.out.path / SPLIT
+    parts = call.context.report.out.path / SPLIT
     directory = call.value("dir", Path, str(parts) if parts.is_dir() else None)
-    convert_directory(call.run, directory, _expectations(call))
+    convert_directory(call.context, directory, _expectations(call))
 
 
 @fabci_task(
@@ -72,12 +74,12 @@ def split_files(call: Call) -> None:
     how = splitting.Splitting(
         log=next(iter(call.values("log", str)), None),
         directory=next(iter(call.values("dir", Path)), None),
-        target=call.value("to", Path, str(call.run.out.path / SPLIT)),
+        target=call.value("to", Path, str(call.context.report.out.path / SPLIT)),
         host=next(iter(call.values("host", values.host_name)), None),
         first=call.value("first", values.whole_number, "2"),
         strict=bool(call.flags.get("strict")),
     )
-    splitting.split_files(call.run, how)
+    splitting.split_files(call.context, how)
 
 
 def _convert(call: Call, expect: Expectations) -> None:
@@ -86,7 +88,7 @@ def _convert(call: Call, expect: Expectations) -> None:
 
     if not (logs := call.values("log", str)):
         raise UsageError("--log is required")
-    convert_logs(call.run, logs, expect, call.flags.get("name"))
+    convert_logs(call.context, logs, expect, call.flags.get("name"))
 
 
 def _expectations(call: Call, form: str | None = None) -> Expectations:

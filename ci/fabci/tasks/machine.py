@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import Flag, collection, fabci_task
+from fabci.runtime.definition import Flag
+from fabci.tasks.definition import collection, fabci_task
 
 if TYPE_CHECKING:
-    from fabci.machine.network import Network
-    from fabci.tasks._call import Call
+    from fabci.execution.machine.network import Network
+    from fabci.runtime.call import Call
 
 _MODULE = Flag("module", "Name of the module.", positional=True)
 
 
 def _network() -> Network:
-    from fabci.machine.network import Network
+    from fabci.execution.machine.network import Network
 
     return Network()
 
@@ -22,7 +23,7 @@ def _network() -> Network:
 @fabci_task(Flag("state", "PORT_ACTIVE, PORT_INIT, PORT_ARMED or PORT_DOWN.", positional=True))
 def get_ib_devices(call: Call) -> None:
     """Print the InfiniBand ports that are in a state, as DEVICE:PORT."""
-    from fabci.machine.network import PORT_STATES
+    from fabci.execution.machine.network import PORT_STATES
     from fabci.model import values
 
     known = values.one_of(*PORT_STATES)
@@ -83,7 +84,7 @@ def slice_affinity(call: Call) -> None:
     """Print one of the CPUs that this Jenkins executor, or else this process, may use."""
     import os
 
-    from fabci.machine.cpus import executor_cpus
+    from fabci.execution.machine.cpus import executor_cpus
     from fabci.model import values
 
     cpus = executor_cpus(os.environ) or sorted(os.sched_getaffinity(0))
@@ -93,16 +94,16 @@ def slice_affinity(call: Call) -> None:
 @fabci_task()
 def parallel_jobs(call: Call) -> None:
     """Print how many jobs a build uses, within the affinity mask and the cgroup's quota."""
-    from fabci.machine.cpus import usable_cpus
+    from fabci.execution.machine.cpus import usable_cpus
 
-    call.tell([call.run.settings.build.jobs or len(usable_cpus())])
+    call.tell([call.context.settings.build.jobs or len(usable_cpus())])
 
 
 @fabci_task()
 def have_ptrace(call: Call) -> None:
     """Print yes and exit 0 if this process may use ptrace. Otherwise print no and exit 1."""
-    from fabci.machine.abilities import may_ptrace
-    from fabci.machine.view import Machine
+    from fabci.execution.machine.abilities import may_ptrace
+    from fabci.execution.machine.view import Machine
 
     may = may_ptrace(Machine())
     call.tell(["yes" if may else "no"])
@@ -112,7 +113,7 @@ def have_ptrace(call: Call) -> None:
 @fabci_task(_MODULE)
 def module_load(call: Call) -> None:
     """Print the shell code that loads a module, for eval. Exit 65 if it cannot be loaded."""
-    from fabci.machine import modules
+    from fabci.execution.machine import modules
 
     call.tell(modules.as_shell(modules.load(call.value("module", str))))
 
@@ -120,7 +121,7 @@ def module_load(call: Call) -> None:
 @fabci_task(_MODULE)
 def module_unload(call: Call) -> None:
     """Print the shell code that unloads a module, for eval."""
-    from fabci.machine import modules
+    from fabci.execution.machine import modules
 
     call.tell(modules.as_shell(modules.unload(call.value("module", str))))
 
@@ -128,11 +129,11 @@ def module_unload(call: Call) -> None:
 @fabci_task()
 def try_load_cuda_env(call: Call) -> None:
     """Print the shell code that loads CUDA and gdrcopy and says what there is, for eval."""
-    from fabci.machine import modules
-    from fabci.machine.cuda import find_cuda
-    from fabci.machine.view import Machine
+    from fabci.execution.machine import modules
+    from fabci.execution.machine.cuda import find_cuda
+    from fabci.execution.machine.view import Machine
 
-    options = call.run.settings.ucx
+    options = call.context.settings.ucx
     cuda = find_cuda(options.cuda_module, options.gdrcopy_module, Machine())
     found = {
         "cuda": not cuda.missing,
@@ -147,9 +148,9 @@ def try_load_cuda_env(call: Call) -> None:
 @fabci_task()
 def unload_cuda_env(call: Call) -> None:
     """Print the shell code that unloads CUDA and gdrcopy, for eval."""
-    from fabci.machine import modules
+    from fabci.execution.machine import modules
 
-    options = call.run.settings.ucx
+    options = call.context.settings.ucx
     changes = modules.unload(options.cuda_module, modules.unload(options.gdrcopy_module))
     call.tell(modules.as_shell(changes))
 

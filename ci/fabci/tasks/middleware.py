@@ -5,8 +5,11 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
+from fabci.runtime.definition import Flag
 from fabci.tasks import ucx
-from fabci.tasks._flags import (
+from fabci.tasks.builds import BUILD_FLAGS, LAST_BUILD, PREFIX, PROVIDER, UTIL, refuse_build_flags
+from fabci.tasks.definition import Switch, fabci_task
+from fabci.tasks.flags import (
     DRY_RUN,
     FAIL_FAST,
     HOST_FLAGS,
@@ -14,15 +17,11 @@ from fabci.tasks._flags import (
     RETRIES,
     SHARD_FLAGS,
     TAP,
-    Flag,
-    Switch,
-    fabci_task,
     table_flag,
 )
-from fabci.tasks.builds import BUILD_FLAGS, LAST_BUILD, PREFIX, PROVIDER, UTIL, refuse_build_flags
 
 if TYPE_CHECKING:
-    from fabci.tasks._call import Call
+    from fabci.runtime.call import Call
 
 
 _option = functools.partial(table_flag, "middleware")
@@ -69,7 +68,7 @@ def run_middleware(call: Call) -> None:
     from fabci.suites.middleware import driver
 
     refuse_build_flags(call)
-    driver.run_middleware(call.run, call.flags.get("variant"))
+    driver.run_middleware(call.context, call.flags.get("variant"))
 
 
 @fabci_task(
@@ -81,10 +80,10 @@ def run_middleware(call: Call) -> None:
 def _over_libfabric(call: Call) -> None:
     from msgspec.structs import replace
 
-    settings = call.run.settings
+    settings = call.context.settings
     if "test" not in call.flags:
         chosen = replace(settings.middleware, test=["ring", "osu-short"])
-        call.run.settings = replace(settings, middleware=chosen)
+        call.context = call.context.with_settings(middleware=chosen)
     run_middleware.body(call)
 
 

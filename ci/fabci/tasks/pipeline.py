@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import DRY_RUN, FAIL_FAST, OUT, TAP, Flag, fabci_task, table_flag
+from fabci.runtime.definition import Flag
 from fabci.tasks.builds import BUILD_FLAGS
+from fabci.tasks.definition import fabci_task
+from fabci.tasks.flags import DRY_RUN, FAIL_FAST, OUT, TAP, table_flag
 
 if TYPE_CHECKING:
-    from fabci.tasks._call import Call
+    from fabci.runtime.call import Call
 
 
 _option = functools.partial(table_flag, "pipeline")
@@ -46,10 +48,10 @@ SCHEDULING_FLAGS = (
 def run_pipeline(call: Call) -> None:
     """Run the settings' jobs as a graph, and merge what they report into a fresh report."""
     from fabci.pipelines import running
-    from fabci.tasks._inner import InnerTasks
+    from fabci.runtime.inner_tasks import InnerTasks
 
     running.run_pipeline(
-        call.run,
+        call.context,
         call.flags.get("config"),
         InnerTasks(call),
         detach=_detaches(call),
@@ -96,7 +98,7 @@ def slurm_batch(call: Call) -> None:
 
     command, name = call.value("command", str), call.flags.get("name")
     running.slurm_batch(
-        call.run, command, name, count("nodes"), count("cores"), detach=_detaches(call)
+        call.context, command, name, count("nodes"), count("cores"), detach=_detaches(call)
     )
 
 
@@ -114,7 +116,7 @@ def slurm_build(call: Call) -> None:
     modes = [mode for given in call.values("modes", values.comma_list) for mode in given]
     flags = {f.name: call.flags[f.name] for f in _FOR_EACH_BUILD if f.name in call.flags}
     config = call.flags.get("config")
-    running.slurm_build(call.run, modes, {**flags, "config": config}, detach=_detaches(call))
+    running.slurm_build(call.context, modes, {**flags, "config": config}, detach=_detaches(call))
 
 
 @fabci_task(OUT)
@@ -122,7 +124,7 @@ def status(call: Call) -> None:
     """Show the state of each job of a detached pipeline."""
     from fabci.pipelines import lifecycle
 
-    call.say(lifecycle.status(call.run))
+    call.say(lifecycle.status(call.context))
 
 
 @fabci_task(_NO_STREAM, TAP, OUT)
@@ -130,7 +132,7 @@ def wait(call: Call) -> None:
     """Wait for a detached pipeline, and report it. A signal leaves its jobs running."""
     from fabci.pipelines import lifecycle
 
-    lifecycle.wait(call.run)
+    lifecycle.wait(call.context)
 
 
 @fabci_task(TAP, OUT)
@@ -138,7 +140,7 @@ def cancel(call: Call) -> None:
     """Cancel what is left of a detached pipeline, and report it."""
     from fabci.pipelines import lifecycle
 
-    lifecycle.wait(call.run, cancel=True)
+    lifecycle.wait(call.context, cancel=True)
 
 
 TASKS = (slurm_build, status, wait, cancel)

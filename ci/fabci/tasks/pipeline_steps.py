@@ -5,12 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import DRY_RUN, OUT, TAP, Flag, fabci_task
+from fabci.runtime.definition import Flag
+from fabci.tasks.definition import fabci_task
+from fabci.tasks.flags import DRY_RUN, OUT, TAP
 from fabci.tasks.reports import RELEASE, VERBOSE
 
 if TYPE_CHECKING:
-    from fabci.steps.digest import Digest
-    from fabci.tasks._call import Call
+    from fabci.pipelines.steps.digest import Digest
+    from fabci.runtime.call import Call
 
 REPO = Flag("repo", "Checkout of the change. Default: the one around here.", "change.repo")
 TARGET = Flag("target", "Branch that it is for. Default: CHANGE_TARGET, or main.", "change.target")
@@ -29,42 +31,45 @@ _CI_RESOURCES = Flag(
 @fabci_task(UPSTREAM, TARGET, WORKSPACE, DRY_RUN)
 def checkout_upstream(call: Call) -> None:
     """Clone the target branch to upstream/PROJECT in the workspace, and print that path."""
-    from fabci.steps import checkouts
+    from fabci.pipelines.steps import checkouts
 
-    call.tell([checkouts.check_out(call.run, checkouts.upstream(call.run.settings))])
+    call.tell([checkouts.check_out(call.context, checkouts.upstream(call.context.settings))])
 
 
 @fabci_task(_CI_RESOURCES, WORKSPACE, DRY_RUN)
 def checkout_ci_resources(call: Call) -> None:
     """Clone the site's own repository to ci_resources in the workspace, and print that path."""
-    from fabci.steps import checkouts
+    from fabci.pipelines.steps import checkouts
 
-    call.tell([checkouts.check_out(call.run, checkouts.ci_resources(call.run.settings))])
+    call.tell([checkouts.check_out(call.context, checkouts.ci_resources(call.context.settings))])
 
 
 @fabci_task(_CI_RESOURCES, UPSTREAM, TARGET, WORKSPACE, DRY_RUN)
 def checkout_external_resources(call: Call) -> None:
     """Do checkout-ci-resources and checkout-upstream."""
-    from fabci.steps import checkouts
+    from fabci.pipelines.steps import checkouts
 
-    clones = [checkouts.ci_resources(call.run.settings), checkouts.upstream(call.run.settings)]
-    call.tell(checkouts.check_out(call.run, clone) for clone in clones)
+    clones = [
+        checkouts.ci_resources(call.context.settings),
+        checkouts.upstream(call.context.settings),
+    ]
+    call.tell(checkouts.check_out(call.context, clone) for clone in clones)
 
 
 @fabci_task(TARGET)
 def check_target(call: Call) -> None:
     """Print the branch that the change is for."""
-    from fabci.steps.repository import target_branch
+    from fabci.config.steps import target_branch
 
-    call.answer = target_branch(call.run.settings.change)
+    call.answer = target_branch(call.context.settings.change)
 
 
 @fabci_task(*CHANGE_FLAGS, Flag("to", "Also write them to commit_id in this directory."), DRY_RUN)
 def generate_diff(call: Call) -> None:
     """Print the files that have changed since the merge base with the target branch."""
-    from fabci.steps.change import list_changes
+    from fabci.pipelines.steps.change import list_changes
 
-    call.say(list_changes(call.run, _to(call)))
+    call.say(list_changes(call.context, _to(call)))
 
 
 @fabci_task(
@@ -74,9 +79,9 @@ def generate_diff(call: Call) -> None:
 )
 def generate_release_num(call: Call) -> None:
     """Print the version that configure.ac declares."""
-    from fabci.steps.change import release_number
+    from fabci.pipelines.steps.change import release_number
 
-    call.answer = release_number(call.run, _to(call))
+    call.answer = release_number(call.context, _to(call))
 
 
 @fabci_task(
@@ -87,10 +92,10 @@ def generate_release_num(call: Call) -> None:
 )
 def release(call: Call) -> None:
     """Print true if the change is a release, else false, and note that for the summaries."""
-    from fabci.steps.change import examine, remember_release
+    from fabci.pipelines.steps.change import examine, remember_release
 
-    change = examine(call.run)
-    remember_release(call.run, change)
+    change = examine(call.context)
+    remember_release(call.context, change)
     call.answer = "true" if change.is_release else "false"
 
 
@@ -101,20 +106,20 @@ def release(call: Call) -> None:
 )
 def skip(call: Call) -> None:
     """Print skip if the change needs no testing, else run."""
-    from fabci.steps.change import examine
+    from fabci.pipelines.steps.change import examine
 
-    if reason := examine(call.run).skip:
-        call.run.console.note(reason)
+    if reason := examine(call.context).skip:
+        call.context.console.note(reason)
     call.answer = "skip" if reason else "run"
 
 
 @fabci_task(*CHANGE_FLAGS, OUT, DRY_RUN)
 def trusted_settings(call: Call) -> None:
     """Write the target branch's settings file for an untrusted change, and print its path."""
-    from fabci.steps import trust
+    from fabci.pipelines.steps import trust
 
-    path = trust.trusted_settings(call.run)
-    call.answer = None if call.run.dry_run else str(path)
+    path = trust.trusted_settings(call.context)
+    call.answer = None if call.context.dry_run else str(path)
 
 
 trusted_settings.reads_settings_file = False
@@ -131,9 +136,9 @@ trusted_settings.reads_settings_file = False
 )
 def send_summary(call: Call) -> None:
     """Send the summary of the report by mail."""
-    from fabci.steps import mail
+    from fabci.pipelines.steps import mail
 
-    mail.send_summary(call.run, _digest(call))
+    mail.send_summary(call.context, _digest(call))
 
 
 @fabci_task(
@@ -143,9 +148,9 @@ def send_summary(call: Call) -> None:
 )
 def save_summary(call: Call) -> None:
     """Commit the summary to a git repository, and print its path there."""
-    from fabci.steps import archive
+    from fabci.pipelines.steps import archive
 
-    call.answer = str(archive.save_summary(call.run, _digest(call)))
+    call.answer = str(archive.save_summary(call.context, _digest(call)))
 
 
 @fabci_task(
@@ -156,11 +161,11 @@ def save_summary(call: Call) -> None:
 def gather_logs(call: Call) -> None:
     """Merge the reports of other clusters into this one. Missing results become errors in it."""
     from fabci.model.errors import UsageError
-    from fabci.steps.gathering import Site, gather
+    from fabci.pipelines.steps.gathering import Site, gather
 
     if not (sites := call.values("site", Site.parse)):
         raise UsageError("--site is required")
-    gather(call.run, sites)
+    gather(call.context, sites)
 
 
 @fabci_task(
@@ -172,9 +177,9 @@ def gather_logs(call: Call) -> None:
 )
 def clean_workspace(call: Call) -> None:
     """Remove the workspace, except for the report. Nothing outside it is touched."""
-    from fabci.steps import workspace
+    from fabci.pipelines.steps import workspace
 
-    workspace.clean_workspace(call.run)
+    workspace.clean_workspace(call.context)
 
 
 def _to(call: Call) -> Path | None:
@@ -182,10 +187,10 @@ def _to(call: Call) -> Path | None:
 
 
 def _digest(call: Call) -> Digest:
-    from fabci.steps.digest import digest_of
+    from fabci.pipelines.steps.digest import digest_of
 
     release, verbose = (bool(call.flags.get(name)) for name in ("release", "verbose"))
-    return digest_of(call.run, release=release, verbose=verbose)
+    return digest_of(call.context, release=release, verbose=verbose)
 
 
 STEPS = (

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import DRY_RUN, OUT, RETRIES, TAP, FabciTask, Flag, fabci_task
+from fabci.runtime.definition import TASKS, Flag
+from fabci.tasks.definition import fabci_task
+from fabci.tasks.flags import DRY_RUN, OUT, RETRIES, TAP
 
 if TYPE_CHECKING:
-    from fabci.tasks._call import Call
+    from fabci.runtime.call import Call
 
 VERBOSE = Flag("verbose", "List every case.", kind=bool)
 RELEASE = Flag("release", "Call it a release, whatever pipeline.release found.", kind=bool)
@@ -16,8 +18,8 @@ RELEASE = Flag("release", "Call it a release, whatever pipeline.release found.",
 @fabci_task(OUT)
 def new_report(call: Call) -> None:
     """Start a fresh report, so that earlier results in the directory no longer count."""
-    call.run.out.reset()
-    call.run.out.write_junit()
+    call.context.report.out.reset()
+    call.context.report.out.write_junit()
 
 
 @fabci_task(
@@ -32,18 +34,18 @@ def new_report(call: Call) -> None:
 def summarize(call: Call) -> None:
     """Print the failures and totals of everything in the report, and render its files again."""
     from fabci.model import values
+    from fabci.pipelines.steps.digest import digest_of, release_of
     from fabci.reports.markdown import render_markdown
     from fabci.reports.tap import render_tap
-    from fabci.steps.digest import digest_of, release_of
 
     form = call.value("format", values.one_of("text", "markdown", "tap"), "text")
-    out = call.run.out
+    out = call.context.report.out
     report = out.read()
     forced, verbose = (bool(call.flags.get(name)) for name in ("release", "verbose"))
-    verdict, release = out.verdict(), release_of(call.run, report, forced=forced)
+    verdict, release = out.verdict(), release_of(call.context, report, forced=forced)
     if not out.exists:
-        call.run.console.warn(f"there is no report in {out.path}")
-    elif not call.run.dry_run:
+        call.context.console.warn(f"there is no report in {out.path}")
+    elif not call.context.dry_run:
         _render(call)
     if form == "text":
         call.say(filter(None, [release]))
@@ -52,16 +54,16 @@ def summarize(call: Call) -> None:
         pieces = render_tap(verdict) if form == "tap" else [render_markdown(verdict, release)]
         call.say(piece.removesuffix("\n") for piece in pieces)
     if call.flags.get("send_mail"):
-        from fabci.steps.mail import send_summary
+        from fabci.pipelines.steps.mail import send_summary
 
-        send_summary(call.run, digest_of(call.run, release=forced, verbose=verbose))
+        send_summary(call.context, digest_of(call.context, release=forced, verbose=verbose))
 
 
 def _render(call: Call, *, to_ci: bool = True) -> None:
     try:
-        call.run.out.publish(tap=call.run.settings.tap, to_ci=to_ci)
+        call.context.report.out.publish(tap=call.context.settings.tap, to_ci=to_ci)
     except PermissionError as error:  # a report that one may only read
-        call.run.console.warn(f"the report's files are left as they are: {error.strerror}")
+        call.context.console.warn(f"the report's files are left as they are: {error.strerror}")
 
 
 @fabci_task(RETRIES._replace(setting=None), TAP, OUT, DRY_RUN)
@@ -69,20 +71,15 @@ def rerun_failed(call: Call) -> None:
     """Run the report's failed cases again, each in its own cell, and update the report."""
     from fabci.model import values
     from fabci.pipelines import rerunning
-    from fabci.tasks import namespace
 
-    run = call.run
+    context = call.context
     given: dict[str, object] = {}
     if "retries" in call.flags:
         given["retries"] = call.value("retries", values.whole_number)
-    takes_retries = {name for name in namespace.task_names if _takes_retries(namespace[name])}
-    call.exit_code = rerunning.rerun_failed(run, dict.fromkeys(takes_retries, given))
-    if not run.dry_run:
-        call.summarize(run.out.verdict())
-
-
-def _takes_retries(task: object) -> bool:
-    return isinstance(task, FabciTask) and "retries" in task.flags
+    takes_retries = {name for name, task in TASKS.items() if "retries" in task.flags}
+    call.exit_code = rerunning.rerun_failed(context, dict.fromkeys(takes_retries, given))
+    if not context.dry_run:
+        call.summarize(context.report.out.verdict())
 
 
 @fabci_task(OUT)
@@ -92,14 +89,14 @@ def exit_status(call: Call) -> None:
     from fabci.results.limits import mistyped
     from fabci.results.plan import is_derived
 
-    run, out = call.run, call.run.out
+    context, out = call.context, call.context.report.out
     verdict = out.verdict()
-    for warning in mistyped(run.settings.limits, verdict.suites):
-        run.console.warn(warning)
+    for warning in mistyped(context.settings.limits, verdict.suites):
+        context.console.warn(warning)
     if out.is_left_from_an_earlier_build or out.has_journal:  # no task has rendered these results
         _render(call, to_ci=False)
     elif out.is_of_another_build:
-        run.console.warn(f"another build has taken over {out.path}. Give each its own --out")
+        context.console.warn(f"another build has taken over {out.path}. Give each its own --out")
     call.exit_code = verdict.exit_code
     for suite in filter(is_derived, verdict.suites):
         call.say(f"{suite.name}: {case.name}: {case.reason}" for case in suite.cases)

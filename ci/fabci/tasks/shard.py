@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import DRY_RUN, OUT, SHARD_FLAGS, TAP, Flag, collection, fabci_task
+from fabci.runtime.definition import Flag
+from fabci.tasks.definition import collection, fabci_task
+from fabci.tasks.flags import DRY_RUN, OUT, SHARD_FLAGS, TAP
 
 if TYPE_CHECKING:
-    from fabci.tasks._call import Call
+    from fabci.runtime.call import Call
 
 _WHICH = (
     Flag("task", "Number of the task, counting from 0.", positional=True),
@@ -23,7 +25,7 @@ def _is_mine(call: Call) -> bool:
     task, count = (call.value(name, values.whole_number) for name in ("task", "ntasks"))
     if task >= count:
         raise UsageError(f"tasks count from 0, so among {count} there is no task {task}")
-    return task % call.run.settings.nworkers == call.run.settings.worker
+    return task % call.context.settings.nworkers == call.context.settings.worker
 
 
 @fabci_task(*_WHICH)
@@ -51,21 +53,21 @@ def do_distributed_task(call: Call) -> None:
         call.value("timeout", values.duration, "4h"),
     )
     if not _is_mine(call):
-        call.run.console.note(f"task {call.flags['task']} falls to another worker")
+        call.context.console.note(f"task {call.flags['task']} falls to another worker")
         return
     sides = [apps.app_side("task", command, Expect(), {}, ())]
     apps.run_app(
-        call.run, "task", Test(f"{call.flags['task']}-{apps.default_name(sides)}", sides, limit)
+        call.context, "task", Test(f"{call.flags['task']}-{apps.default_name(sides)}", sides, limit)
     )
 
 
 @fabci_task(Flag("tasks", "Names, separated by spaces or commas.", positional=True), *SHARD_FLAGS)
 def get_my_tasks(call: Call) -> None:
     """Print those of some names that are this worker's."""
-    from fabci.plan.shards import Shard
+    from fabci.suites.shards import Shard
 
     names = call.value("tasks", lambda text: text.replace(",", " ").split())
-    call.tell(Shard.of(call.run.settings).take(names, str))
+    call.tell(Shard.of(call.context.settings).take(names, str))
 
 
 @fabci_task(
@@ -77,9 +79,9 @@ def write_durations(call: Call) -> None:
     """Write how long each test took, for --durations."""
     from pathlib import Path
 
-    from fabci.reports.durations import write_durations
+    from fabci.suites.durations import write_durations
 
-    reports = call.values("report", Path) or [call.run.out.path]
+    reports = call.values("report", Path) or [call.context.report.out.path]
     count = write_durations(call.value("file", Path), reports)
     call.say([f"wrote the durations of {count} tests"])
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import fabci_task, table_flag
 from fabci.tasks.builds import build
+from fabci.tasks.definition import fabci_task
+from fabci.tasks.flags import table_flag
 from fabci.tasks.pipeline import SCHEDULER, SCHEDULING_FLAGS
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from fabci.model.settings import Settings
-    from fabci.tasks._call import Call
+    from fabci.config.settings import Settings
+    from fabci.runtime.call import Call
 
 
 _option = partial(table_flag, "submit")
@@ -49,7 +50,7 @@ def resolve_dependencies(call: Call) -> None:
     """List what submit-jobs would build, in order."""
     from fabci.pipelines.submitting import jobs
 
-    call.tell(jobs.listing(call.run, partial(_build_settings, call)))
+    call.tell(jobs.listing(call.context, partial(_build_settings, call)))
 
 
 @fabci_task(
@@ -61,7 +62,7 @@ def build_easyconfigs_in_parallel(call: Call) -> None:
     """As submit-jobs, but each job runs your own command template."""
     from fabci.model.errors import UsageError
 
-    if not (template := call.run.settings.submit.template):
+    if not (template := call.context.settings.submit.template):
         raise UsageError("--template is required. submit-jobs has one of its own")
     _submit(call, template)
 
@@ -70,12 +71,12 @@ def _submit(call: Call, template: str | None) -> None:
     from fabci.pipelines.submitting import jobs
 
     detach = bool(call.flags.get("detach"))
-    jobs.submit(call.run, partial(_build_settings, call), template, detach=detach)
+    jobs.submit(call.context, partial(_build_settings, call), template, detach=detach)
 
 
 def _build_settings(call: Call, project: str, options: Sequence[str]) -> Settings:
     from fabci.model.errors import UsageError
-    from fabci.tasks._settings import settings_of
+    from fabci.runtime.task_settings import settings_of
 
     try:
         given = build.parse(options)

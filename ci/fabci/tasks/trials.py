@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import DRY_RUN, HOST_FLAGS, OUT, TAP, Flag, fabci_task, table_flag
+from fabci.runtime.definition import Flag
 from fabci.tasks.builds import BUILD_FLAGS
+from fabci.tasks.definition import fabci_task
+from fabci.tasks.flags import DRY_RUN, HOST_FLAGS, OUT, TAP, table_flag
 
 if TYPE_CHECKING:
     from fabci.analysis.figures import Wanted
-    from fabci.tasks._call import Call
+    from fabci.runtime.call import Call
 
 _SHARED_FLAGS = (
     Flag(
@@ -39,7 +41,7 @@ def bisect(call: Call) -> None:
     from fabci.analysis import bisection
     from fabci.model import values
     from fabci.model.errors import UsageError
-    from fabci.tasks._trial import prepare
+    from fabci.tasks.trial_tasks import prepare
 
     request = bisection.Request(
         good=call.value("good", str),
@@ -55,7 +57,7 @@ def bisect(call: Call) -> None:
     repository, task = prepare(call)
     if task.has_many_tests and not request.test:
         raise UsageError("--test is required")
-    call.answer = bisection.bisect(call.run, repository, task, request)
+    call.answer = bisection.bisect(call.context, repository, task, request)
 
 
 @fabci_task(
@@ -73,7 +75,7 @@ def ab(call: Call) -> None:
     from fabci.analysis.ab import Request, compare
     from fabci.model import values
     from fabci.model.errors import UsageError
-    from fabci.tasks._trial import prepare
+    from fabci.tasks.trial_tasks import prepare
 
     request = Request(
         base=call.value("base", str),
@@ -85,9 +87,9 @@ def ab(call: Call) -> None:
     )
     if request.test and request.filter:
         raise UsageError("--test and --filter do not go together")
-    if not request.head and call.run.settings.source and (ref := call.run.settings.ref):
+    if not request.head and call.context.settings.source and (ref := call.context.settings.ref):
         raise UsageError(f"--head is required: the settings build {ref}, not the working tree")
-    compare(call.run, *prepare(call, one_at_a_time=True), request)
+    compare(call.context, *prepare(call, one_at_a_time=True), request)
 
 
 def _wanted(call: Call) -> Wanted:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.tasks._flags import (
+from fabci.runtime.definition import Flag
+from fabci.tasks.builds import BUILD_FLAGS
+from fabci.tasks.definition import FabciTask, collection, fabci_task
+from fabci.tasks.flags import (
     DRY_RUN,
     FAIL_FAST,
     HOST_FLAGS,
@@ -13,16 +16,11 @@ from fabci.tasks._flags import (
     RETRIES,
     SHARD_FLAGS,
     TAP,
-    FabciTask,
-    Flag,
-    collection,
-    fabci_task,
 )
-from fabci.tasks.builds import BUILD_FLAGS
 
 if TYPE_CHECKING:
+    from fabci.runtime.call import Call
     from fabci.suites.ucx.catalogue import Suite
-    from fabci.tasks._call import Call
 
 _BUILD = [flag for flag in BUILD_FLAGS if flag.name not in ("project", "mode", "enable", "disable")]
 _MODE = Flag(
@@ -91,7 +89,7 @@ def _run(call: Call, *suites: Suite) -> None:
 
     _spread_flags(call)
     variant, mode = call.flags.get("variant"), call.flags.get("mode")
-    Driver(call.run, variant, mode, allow_empty=_allows_empty(call)).run_all(suites)
+    Driver(call.context, variant, mode, allow_empty=_allows_empty(call)).run_all(suites)
 
 
 def _allows_empty(call: Call) -> bool:
@@ -105,7 +103,7 @@ def _spread_flags(call: Call) -> None:
     from fabci.model import values
     from fabci.model.errors import UsageError
 
-    settings, env = call.run.settings, dict(call.values("env", values.assignment))
+    settings, env = call.context.settings, dict(call.values("env", values.assignment))
     for flag in (flag for flag in _BUILD if flag.name in call.flags and flag.name != "compiler"):
         if settings.ucx.prefix:
             raise UsageError(f"{flag.option} asks for a build, but a prefix is set too")
@@ -113,7 +111,7 @@ def _spread_flags(call: Call) -> None:
     ucx = replace(settings.ucx, env={**settings.ucx.env, **env})
     for limit in call.values("timeout", values.duration):
         gtest, ucx = replace(gtest, timeout=limit), replace(ucx, timeout=limit)
-    call.run.settings = replace(settings, gtest=gtest, ucx=ucx)
+    call.context = call.context.with_settings(gtest=gtest, ucx=ucx)
 
 
 def _plain(name: str, description: str) -> FabciTask:
@@ -137,7 +135,7 @@ def run_tests(call: Call) -> None:
     family = next(iter(call.values("mode", values.one_of("devel", "release"))), None)
     _spread_flags(call)
     driver.run_tests(
-        call.run,
+        call.context,
         family,
         call.flags.get("variant"),
         allow_empty=_allows_empty(call),
@@ -177,10 +175,10 @@ def run_client_server(call: Call) -> None:
     from fabci.model.commands import SERVER
     from fabci.suites.ucx import examples
     from fabci.suites.ucx.catalogue import Suite
-    from fabci.suites.ucx.kit import LOOPBACK_ADDRESS
+    from fabci.suites.ucx.test_builder import LOOPBACK_ADDRESS
 
     address = label = call.value("address", values.host_name, "127.0.0.1")
-    if call.run.hosts.names and "address" not in call.flags:
+    if call.context.hosts.names and "address" not in call.flags:
         address, label = SERVER, "server"
     hosts = 1 if LOOPBACK_ADDRESS.fullmatch(address) else 2
     _run(
@@ -242,7 +240,7 @@ def prepare(call: Call) -> None:
     """Build UCX as most suites need it. The last line printed is its install prefix."""
     from fabci.suites.ucx import upkeep
 
-    call.answer = str(upkeep.prepare(call.run, call.flags.get("mode")))
+    call.answer = str(upkeep.prepare(call.context, call.flags.get("mode")))
 
 
 @fabci_task(Flag("mode", "Remove only the builds of this mode.", "mode"), DRY_RUN, project="ucx")
@@ -250,7 +248,7 @@ def make_clean(call: Call) -> None:
     """Remove UCX's builds from the cache."""
     from fabci.suites.ucx import upkeep
 
-    call.say(upkeep.make_clean(call.run, call.flags.get("mode")))
+    call.say(upkeep.make_clean(call.context, call.flags.get("mode")))
 
 
 @fabci_task(*_BUILD, _ALLOW_EMPTY, *SHARD_FLAGS, TAP, OUT, DRY_RUN, project="ucx")
@@ -258,7 +256,7 @@ def check_make_distcheck(call: Call) -> None:
     """Run `make distcheck` on the release configuration, with gtest."""
     from fabci.suites.ucx import upkeep
 
-    upkeep.distcheck(call.run, allow_empty=_allows_empty(call))
+    upkeep.distcheck(call.context, allow_empty=_allows_empty(call))
 
 
 @fabci_task(
@@ -279,7 +277,7 @@ def check_make_distcheck(call: Call) -> None:
 )
 def run_gtest(call: Call) -> None:
     """Run a googletest program's tests in parallel batches."""
-    options = call.run.settings.gtest
+    options = call.context.settings.gtest
     if options.binary:
         from fabci.model.errors import UsageError
         from fabci.suites.gtest.suite import run_binary
@@ -288,7 +286,7 @@ def run_gtest(call: Call) -> None:
             if flag in (_MODE, *_BUILD) or (flag.setting or "").startswith("ucx."):
                 raise UsageError(f"{flag.option} is for UCX's gtest, but a binary is given")
         _spread_flags(call)
-        run_binary(call.run, call.flags.get("variant"), allow_empty=_allows_empty(call))
+        run_binary(call.context, call.flags.get("variant"), allow_empty=_allows_empty(call))
     else:
         from fabci.suites.ucx import catalogue
 

@@ -6,13 +6,13 @@ import pytest
 from msgspec.structs import replace
 
 from fabci.builds.builder import Build
+from fabci.config.settings import Settings
 from fabci.model.results import Outcome
-from fabci.model.settings import Settings
 from fabci.suites.items import NotRun
 from fabci.suites.ucx import checks, examples, mpi, perftest, unit_tests
 from fabci.suites.ucx.installation import Installation
 from fabci.suites.ucx.job import Job
-from fabci.suites.ucx.kit import Kit
+from fabci.suites.ucx.test_builder import UcxTestBuilder
 from tests.lab.hardware import cluster_node, write_all
 
 CONFIG = {
@@ -41,7 +41,9 @@ def kit(tmp_path, monkeypatch):
     def make(seed=7, **environ):
         settings = Settings(cache="c", state="s", out="o", worker=2, nworkers=3)
         job = Job(settings, seed, environ, tmp_path / "node")
-        return Kit(Installation(ucx, ucx, ucx, Build(ucx, {})), job, Path("work"), Path("scratch"))
+        return UcxTestBuilder(
+            Installation(ucx, ucx, ucx, Build(ucx, {})), job, Path("work"), Path("scratch")
+        )
 
     return make
 

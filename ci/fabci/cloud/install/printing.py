@@ -4,15 +4,15 @@ import os
 from pathlib import Path
 
 from fabci.cloud.install.script import Script
+from fabci.context.context import Context
 from fabci.model.errors import UsageError, explain
-from fabci.run import Run
 
 
-def show(run: Run, script: Script) -> None:
+def show(context: Context, script: Script) -> None:
     """Standard output is a log, so secrets stay out."""
-    secrets = run.supervisor.secrets
+    secrets = context.supervisor.secrets
     script.tell_secrets(secrets)
-    run.console.answer(script.text(lambda value: secrets.mask(value) != value).rstrip("\n"))
+    context.console.answer(script.text(lambda value: secrets.mask(value) != value).rstrip("\n"))
 
 
 def save(script: Script, path: Path) -> None:

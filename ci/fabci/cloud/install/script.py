@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fabci.config.install import Install
+from fabci.config.references import selected_provider
+from fabci.config.settings import Settings
 from fabci.model.errors import UsageError
-from fabci.model.install import Install
-from fabci.model.references import selected_provider
 from fabci.model.secrets import Secrets
-from fabci.model.settings import Settings
 
 _INSTALLER = "https://efa-installer.amazonaws.com/aws-efa-installer-{}.tar.gz"
 _IMPI_URL = (

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from fabci.model.settings import Ssh
+from fabci.config.settings import Ssh
 
 _KEEP_ALIVES = 3
 # The first value of an option wins, so these hold whatever the user's config says.

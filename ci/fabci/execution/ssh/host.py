@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from fabci.config.settings import Ssh
 from fabci.execution.host import Facts, Host, Running
 from fabci.execution.ledger import Remote
 from fabci.execution.ssh import shell
@@ -26,7 +27,6 @@ from fabci.execution.supervisor import Supervisor
 from fabci.model import values
 from fabci.model.commands import Command
 from fabci.model.errors import HostError
-from fabci.model.settings import Ssh
 
 _BEATS = 4
 """Signs of life that fabci sends within the time after which a host counts as lost."""
@@ -183,9 +183,9 @@ class SshHost(Host):
     ) -> Reply:
         """Run a tool such as tar on exact bytes, apart from what the login itself prints."""
         entering = self._entering(command.cwd, None) if command.cwd else ":"
-        run = f"{entering} && {self._exports(command.env)} exec {self._words(command.argv)}"
+        context = f"{entering} && {self._exports(command.env)} exec {self._words(command.argv)}"
         stdin = "" if source else "</dev/null"
-        body = f"printf '\\n%s\\n' \"$_token\"; _say started; ({run}) {stdin}; _say status $?"
+        body = f"printf '\\n%s\\n' \"$_token\"; _say started; ({context}) {stdin}; _say status $?"
         with (
             tempfile.TemporaryFile() as output,
             self.link.session(self._shell, shell.script(body), output) as session,

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Collection
 from pathlib import Path
 
-from fabci.execution.family import GRACE
+from fabci.execution.process_tree import GRACE
 from fabci.execution.ssh.link import Link
 from fabci.execution.ssh.session import Session
 from fabci.execution.supervisor import CannotStart, Supervisor

@@ -6,13 +6,7 @@ from collections.abc import Sequence
 
 from fabci.logs.attribution import LogDiagnostics, remark
 from fabci.logs.capture import Capture
-from fabci.logs.diagnostics import (
-    IN_A_PROGRAM,
-    Diagnostic,
-    Kind,
-    patterns,
-    scan_text,
-)
+from fabci.logs.diagnostics import IN_A_PROGRAM, Diagnostic, Kind, patterns, scan_text
 from fabci.logs.quoting import traced_command
 from fabci.model.results import Case, Outcome, Output
 

@@ -4,14 +4,7 @@ import re
 from collections.abc import Iterator
 
 from fabci.logs.cursor import Cursor
-from fabci.logs.tables.table import (
-    Column,
-    Table,
-    TableReader,
-    figure,
-    is_number,
-    table_format,
-)
+from fabci.logs.tables.table import Column, Table, TableReader, figure, is_number, table_format
 from fabci.model.results import Case
 
 _BANNER = r"\| (Test|Message size): (.*)"

@@ -11,29 +11,29 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from fabci.config.submitting import Submit
+from fabci.context.context import Context
 from fabci.execution.files import short_digest
 from fabci.model.commands import Command
 from fabci.model.errors import InfrastructureError, UsageError
-from fabci.model.submitting import Submit
+from fabci.model.text import excerpt
 from fabci.pipelines.submitting.packages import Package, Resolution, unused_name
 from fabci.pipelines.submitting.questions import Answer, Option, Question
-from fabci.plan.templates import always_quoted, literal
-from fabci.readers.text import excerpt
+from fabci.pipelines.templates import always_quoted, literal
 from fabci.results.store import LOCKS
-from fabci.run import Run
 
 # These chose the jobs. In a job, they would submit more, or change a dependency.
 _NOT_FOR_JOBS = re.compile(r"--(enable-|disable-)?(job|robot|try)(-.*)?|--hidden|--easystack")
 _BAD_OPTION = 2
 
 
-def resolve(run: Run, specs: Sequence[str], *, prepare: bool, for_jobs: bool) -> Resolution:
-    answer = _ask(run, specs, prepare=prepare)
-    submit = _with_job_options(run.settings.submit, answer)
+def resolve(context: Context, specs: Sequence[str], *, prepare: bool, for_jobs: bool) -> Resolution:
+    answer = _ask(context, specs, prepare=prepare)
+    submit = _with_job_options(context.settings.submit, answer)
     made = {Path(one.path).name: one.text for one in answer.easyconfigs if one.text}
-    kept = run.out.path.absolute() / LOCKS / f"easyconfigs-{short_digest(str(made), 12)}"
+    kept = context.report.out.path.absolute() / LOCKS / f"easyconfigs-{short_digest(str(made), 12)}"
     if made and for_jobs:
-        with run.out.claim(kept.name):
+        with context.report.out.claim(kept.name):
             kept.mkdir(exist_ok=True)
             for name, text in made.items():
                 (kept / name).write_text(text, "utf-8")
@@ -56,7 +56,7 @@ def resolve(run: Run, specs: Sequence[str], *, prepare: bool, for_jobs: bool) ->
     return Resolution(
         list(packages.values()),
         answer.installed,
-        replace(run.settings, submit=submit),
+        replace(context.settings, submit=submit),
         options,
         template,
         env,
@@ -64,8 +64,8 @@ def resolve(run: Run, specs: Sequence[str], *, prepare: bool, for_jobs: bool) ->
     )
 
 
-def _ask(run: Run, specs: Sequence[str], *, prepare: bool) -> Answer:
-    submit, limit = run.settings.submit, run.settings.build.timeout
+def _ask(context: Context, specs: Sequence[str], *, prepare: bool) -> Answer:
+    submit, limit = context.settings.submit, context.settings.build.timeout
     for path in (path for path in submit.robot if not Path(path).is_dir()):
         raise UsageError(f"--robot: {path} is not a directory")
     question = Question(
@@ -77,12 +77,12 @@ def _ask(run: Run, specs: Sequence[str], *, prepare: bool) -> Answer:
         prepare,
         submit.pre_create_installdir,
     )
-    with run.supervisor.scratch() as scratch:
+    with context.supervisor.scratch() as scratch:
         asked, answered, log = (scratch.resolve() / name for name in ("question", "answer", "log"))
         asked.write_bytes(msgspec.json.encode(question))
         argv = [sys.executable, "-m", f"{__package__}.consult", str(asked), str(answered)]
         env = {"TMPDIR": str(asked.parent), "FANCYLOGGER_IGNORE_MPI4PY": "1"}
-        ended = run.supervisor.run(Command(argv, env, Path.cwd()), log, limit)
+        ended = context.supervisor.run(Command(argv, env, Path.cwd()), log, limit)
         if ended.stopped:
             raise InfrastructureError(f"EasyBuild took over {limit:g} s. Raise build.timeout")
         if not answered.exists():

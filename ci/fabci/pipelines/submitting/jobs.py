@@ -5,59 +5,64 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from fabci.config.pipeline import Job
+from fabci.context.context import Context
+from fabci.context.recorder import open_suite
 from fabci.execution.files import file_name
 from fabci.model.errors import InfrastructureError, Interrupted, UsageError, explain, unknown
-from fabci.model.pipeline import Job
 from fabci.model.results import Case, Outcome
-from fabci.pipelines import lifecycle
+from fabci.pipelines import lifecycle, templates
+from fabci.pipelines.pipefail import shell_command
 from fabci.pipelines.submitting import easyconfigs, recipes
 from fabci.pipelines.submitting.packages import Package, Resolution
 from fabci.pipelines.submitting.recipes import BuildSettings
-from fabci.plan import templates
-from fabci.plan.pipefail import shell_command
-from fabci.run import Run
 
 TITLE = "builds"
 
 
-def listing(run: Run, build_settings: BuildSettings) -> Iterator[str]:
+def listing(context: Context, build_settings: BuildSettings) -> Iterator[str]:
     """A line for each job, in order."""
-    found = _resolve(run, build_settings, for_jobs=False)
+    found = _resolve(context, build_settings, for_jobs=False)
     for one in found.packages:
         needs = ["needs", ",".join(one.needs)] if one.needs else []
         yield " ".join([one.name, shlex.join([one.spec, *one.add_opts]), *needs])
 
 
-def submit(run: Run, build_settings: BuildSettings, template: str | None, *, detach: bool) -> None:
+def submit(
+    context: Context, build_settings: BuildSettings, template: str | None, *, detach: bool
+) -> None:
     """Without a template, each job runs `build` or `eb`."""
     if template:
         templates.check(template)
-    if not run.dry_run:
-        lifecycle.refuse_if_detached(run)
+    if not context.dry_run:
+        lifecycle.refuse_if_detached(context)
     try:
-        found = _resolve(run, build_settings, for_jobs=not run.dry_run)
+        found = _resolve(context, build_settings, for_jobs=not context.dry_run)
     except (InfrastructureError, Interrupted, OSError):
-        if run.dry_run:
+        if context.dry_run:
             raise
-        with run.suite(TITLE, {}):  # so that the report does not keep an earlier pass
+        with open_suite(context, TITLE, {}):  # so that the report does not keep an earlier pass
             raise
     if not found.packages:
-        _record_installed(run, found)
+        _record_installed(context, found)
         return
     chosen = found.settings.submit.output_dir
     logs = Path(chosen).absolute() if chosen else None
-    jobs = [_job(found, one, template, logs or run.out.logs_of(TITLE)) for one in found.packages]
-    if run.dry_run:
-        run.console.say(f"# template: {template or found.template}")
+    jobs = [
+        _job(found, one, template, logs or context.report.out.logs_of(TITLE))
+        for one in found.packages
+    ]
+    if context.dry_run:
+        context.console.say(f"# template: {template or found.template}")
     elif logs:
         _create(logs)
-    cases = lifecycle.run_jobs(run, jobs, TITLE, detach=detach, logs=logs, env=found.env)
+    cases = lifecycle.run_jobs(context, jobs, TITLE, detach=detach, logs=logs, env=found.env)
     if failed := [case.name for case in cases if case.outcome.bad]:
-        run.console.note(f"fabci: {len(failed)} jobs failed: {', '.join(failed)}")
+        context.console.note(f"fabci: {len(failed)} jobs failed: {', '.join(failed)}")
 
 
-def _resolve(run: Run, build_settings: BuildSettings, *, for_jobs: bool) -> Resolution:
-    settings = run.settings
+def _resolve(context: Context, build_settings: BuildSettings, *, for_jobs: bool) -> Resolution:
+    settings = context.settings
     specs = list(dict.fromkeys(settings.submit.specs or [settings.project]))
     files = [spec for spec in specs if spec not in settings.recipes]
     for spec in (one for one in files if not one.endswith(".eb") and not Path(one).is_dir()):
@@ -65,15 +70,15 @@ def _resolve(run: Run, build_settings: BuildSettings, *, for_jobs: bool) -> Reso
         raise UsageError(f"--spec: {problem} The name of an easyconfig ends with .eb")
     prepare = for_jobs and settings.submit.prepare
     if not files:
-        found = recipes.resolve(run, specs, build_settings, prepare=prepare)
+        found = recipes.resolve(context, specs, build_settings, prepare=prepare)
     elif files == specs:
-        found = easyconfigs.resolve(run, specs, prepare=prepare, for_jobs=for_jobs)
+        found = easyconfigs.resolve(context, specs, prepare=prepare, for_jobs=for_jobs)
     else:
         raise UsageError(
             "--spec: recipes and easyconfigs take different options. Submit them apart"
         )
     for name in found.installed:
-        run.console.note(f"{name} is installed already")
+        context.console.note(f"{name} is installed already")
     return found
 
 
@@ -108,10 +113,10 @@ def _create(directory: Path) -> None:
         raise UsageError(f"--output-dir: cannot create {explain(problem)}") from None
 
 
-def _record_installed(run: Run, found: Resolution) -> None:
-    if run.dry_run:
-        run.console.say("# nothing is left to build")
+def _record_installed(context: Context, found: Resolution) -> None:
+    if context.dry_run:
+        context.console.say("# nothing is left to build")
         return
-    with run.suite(TITLE, {}, len(found.installed)) as recorder:
+    with open_suite(context, TITLE, {}, len(found.installed)) as recorder:
         for name in found.installed:
             recorder.add(Case(name, Outcome.PASSED, "installed already", time.time()))

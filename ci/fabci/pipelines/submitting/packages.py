@@ -3,7 +3,7 @@
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from fabci.model.settings import Settings
+from fabci.config.settings import Settings
 
 
 @dataclass(frozen=True)

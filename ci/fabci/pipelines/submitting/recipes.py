@@ -8,45 +8,47 @@ from pathlib import Path
 
 from fabci.builds.builder import Build, locate_project
 from fabci.builds.cache import Cache
-from fabci.model.settings import Settings
+from fabci.config.loading import settings_file
+from fabci.config.settings import Settings
+from fabci.context.context import Context
 from fabci.pipelines.submitting.packages import Package, Resolution, unused_name
-from fabci.plan.templates import literal
-from fabci.readers.settings import settings_file
-from fabci.run import Run
+from fabci.pipelines.templates import literal
 
 BuildSettings = Callable[[str, Sequence[str]], Settings]
 """The settings that `build` would have, for a project and more flags. Raises UsageError."""
 
 
 def resolve(
-    run: Run, specs: Sequence[str], build_settings: BuildSettings, *, prepare: bool
+    context: Context, specs: Sequence[str], build_settings: BuildSettings, *, prepare: bool
 ) -> Resolution:
     """Unless it is to `prepare`, it fetches nothing: a source that is not here is not built."""
-    submit = run.settings.submit
+    submit = context.settings.submit
     options = ["--jobs", str(submit.cores)] if submit.cores else []
     options = [*submit.options, *options * (not _names_jobs(submit.options))]
     graph, installed = _Graph(options, retain_all=submit.retain_all_deps), []
     runs = {
-        spec: dataclasses.replace(run, settings=build_settings(spec, options), dry_run=not prepare)
+        spec: dataclasses.replace(
+            context, settings=build_settings(spec, options), dry_run=not prepare
+        )
         for spec in specs
     }
     located = {spec: _locate(one, spec, {}) for spec, one in runs.items()}
     if submit.force:
         graph.forced = {builds[spec].prefix for spec, builds in located.items()}
     for spec, builds in located.items():
-        graph.add(run.settings, spec, spec, builds)
+        graph.add(context.settings, spec, spec, builds)
         if builds[spec].prefix not in graph.packages:
             installed.append(_label(builds[spec]))
     if prepare and submit.pre_create_installdir:
         for prefix in graph.packages:
-            Cache(Path(run.settings.cache)).use(run, prefix.parent)
-    config = settings_file(str(run.invocation.flags.get("config", "")))
+            Cache(Path(context.settings.cache)).use(context, prefix.parent)
+    config = settings_file(str(context.invocation.flags.get("config", "")))
     command = submit.command or shlex.join([sys.executable, "-m", "fabci", "build"])
     after = ["--project %(spec)s", literal(shlex.join(options)), "%(add_opts)s"]
     return Resolution(
         list(graph.packages.values()),
         installed,
-        run.settings,
+        context.settings,
         shlex.join(options),
         template=" ".join(filter(None, [literal(command), *after])),
         env={"FABCI_CONFIG": str(config.absolute())} if config else {},
@@ -57,12 +59,12 @@ def _names_jobs(options: Sequence[str]) -> bool:
     return any(word.partition("=")[0] == "--jobs" for word in options)
 
 
-def _locate(run: Run, project: str, builds: dict[str, Build]) -> dict[str, Build]:
+def _locate(context: Context, project: str, builds: dict[str, Build]) -> dict[str, Build]:
     """Adds the project, and all that it needs, to `builds`."""
     if project not in builds:
-        for need in run.settings.recipes[project].needs:
-            _locate(run, need, builds)
-        builds[project] = locate_project(run, project, builds)
+        for need in context.settings.recipes[project].needs:
+            _locate(context, need, builds)
+        builds[project] = locate_project(context, project, builds)
     return builds
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from fabci.model.results import Case, Output
 from fabci.reports.html.budget import Budget
 from fabci.reports.html.encoding import script_json
-from fabci.reports.html.shifts import shifts_json
+from fabci.reports.html.metric_changes import shifts_json
 
 _LONGEST_LABEL = 4_000
 _LONGEST_TEXT = 40_000

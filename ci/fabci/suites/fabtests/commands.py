@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fabci.config.providers import SOFTWARE, Provider
+from fabci.config.settings import Fabtests
 from fabci.logs.tables.fabtests import measurements_of_log
 from fabci.model.commands import (
     CLIENT,
@@ -21,11 +23,9 @@ from fabci.model.commands import (
     Side,
     Test,
 )
-from fabci.model.providers import SOFTWARE, Provider
-from fabci.model.settings import Fabtests
-from fabci.readers.runfabtests import NEGATIVE
-from fabci.readers.ubertest import review_ubertest
 from fabci.suites.fabtests.installation import Installation
+from fabci.suites.fabtests.runfabtests import NEGATIVE
+from fabci.suites.fabtests.ubertest import review_ubertest
 from fabci.suites.ranks import ranks_test
 
 _NOT_SUPPORTED = {errno.ENODATA: "ENODATA", errno.ENOSYS: "ENOSYS"}

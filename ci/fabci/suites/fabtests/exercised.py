@@ -8,10 +8,11 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from fabci.model.providers import HARDWARE
-from fabci.model.references import selected_provider
+from fabci.config.providers import HARDWARE
+from fabci.config.references import selected_provider
+from fabci.context.context import Context
+from fabci.context.recorder import Recorder
 from fabci.model.results import Case, Outcome
-from fabci.run import Recorder, Run
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,14 @@ class Selected:
         return set(self.pairs) or set(self.tests) - set(self.negative) or set(self.tests)
 
 
-def require_a_pass(run: Run, recorder: Recorder, selected: Selected) -> None:
+def require_a_pass(context: Context, recorder: Recorder, selected: Selected) -> None:
     """Add a failure to a suite in which none of the decisive tests passed."""
-    options, suite, decisive = run.settings.fabtests, recorder.suite, selected.decisive
+    options, suite, decisive = context.settings.fabtests, recorder.suite, selected.decisive
     if options.allow_empty:
         suite.may_be_empty = True
         return
     cases = [case for case in suite.cases if case.name in decisive]
-    is_a_shard = len(cases) < len(decisive) and run.settings.nworkers > 1
+    is_a_shard = len(cases) < len(decisive) and context.settings.nworkers > 1
     if any(c.outcome.bad for c in suite.cases) or any(c.outcome is Outcome.PASSED for c in cases):
         return
     if is_a_shard and not cases:
@@ -45,11 +46,11 @@ def require_a_pass(run: Run, recorder: Recorder, selected: Selected) -> None:
         cause = f'no test matches "{options.filter}"' if options.filter else "no test is selected"
     elif selected.pairs:
         cause = f"every client/server test was skipped ({_commonest_reason(cases)})"
-        cause += "".join(f". {guess}" for guess in _likely_causes(run, cases))
+        cause += "".join(f". {guess}" for guess in _likely_causes(context, cases))
     else:
         aside = ", negative tests aside" if len(decisive) < len(selected.tests) else ""
         cause = f"every test was skipped{aside} ({_commonest_reason(cases)})"
-    recorder.nothing_passed(cause, run.reproduce(), is_a_shard=is_a_shard)
+    recorder.nothing_passed(cause, context.reproduce(), is_a_shard=is_a_shard)
 
 
 def _commonest_reason(skips: Sequence[Case]) -> str:
@@ -58,19 +59,19 @@ def _commonest_reason(skips: Sequence[Case]) -> str:
     return f"{count} of {len(skips)}: {reason}"
 
 
-def _likely_causes(run: Run, skips: Sequence[Case]) -> list[str]:
+def _likely_causes(context: Context, skips: Sequence[Case]) -> list[str]:
     """Return the mistakes in the settings that make fabtests call every pair unsupported."""
     if all(case.known_failure for case in skips):
         return []
-    settings, causes = run.settings, []
-    if device := _device_memory(run):
+    settings, causes = context.settings, []
+    if device := _device_memory(context):
         causes.append(
             f"The tests ask for {device} memory, and libfabric or fabtests is probably built "
             f"without {device.upper()}: configure both with --with-{device}"
         )
     provider = selected_provider(settings)
     has_address = settings.fabtests.server_interface or (
-        run.hosts.names and (settings.ssh.interface or settings.ssh.addresses)
+        context.hosts.names and (settings.ssh.interface or settings.ssh.addresses)
     )
     if provider.core in HARDWARE and not has_address:
         causes.append(
@@ -80,9 +81,9 @@ def _likely_causes(run: Run, skips: Sequence[Case]) -> list[str]:
     return causes
 
 
-def _device_memory(run: Run) -> str | None:
+def _device_memory(context: Context) -> str | None:
     """Return the kind of device memory that --memory, a test set or fabtests' own -D asks for."""
-    options = run.settings.fabtests
+    options = context.settings.fabtests
     if options.memory != "host":
         return options.device
     for name in options.suite:

@@ -4,10 +4,10 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from fabci.config.providers import Provider
 from fabci.model.errors import UsageError
-from fabci.model.providers import Provider
-from fabci.readers.runfabtests import TestLists, read_test_lists
-from fabci.readers.text import read_text
+from fabci.model.text import read_text
+from fabci.suites.fabtests.runfabtests import TestLists, read_test_lists
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fabci.config.providers import Provider
+from fabci.config.settings import Fabtests, Settings
 from fabci.model.commands import Command
 from fabci.model.errors import MissingPart, UsageError, unknown
-from fabci.model.providers import Provider
-from fabci.model.settings import Fabtests, Settings
 from fabci.suites.fabtests import pytest_plugin
 from fabci.suites.fabtests.commands import TestMaker
 from fabci.suites.fabtests.scripts import check_addresses

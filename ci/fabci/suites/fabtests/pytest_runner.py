@@ -10,19 +10,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fabci.execution.family import GRACE
-from fabci.execution.relay import Terms, relay
+from fabci.config.providers import Provider
+from fabci.context.context import Context
+from fabci.context.recorder import Recorder
+from fabci.execution.process_tree import GRACE
+from fabci.execution.relay import RelayOptions, relay
 from fabci.execution.supervisor import Process
 from fabci.logs.attribution import suite_cases
 from fabci.logs.cases import Expectations, LogReading
 from fabci.logs.diagnostics import IN_A_PROGRAM, scan_file
 from fabci.model.commands import CLIENT, SERVER, Command, Exit
 from fabci.model.errors import FabciError, HostError, Interrupted, UsageError
-from fabci.model.providers import Provider
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
-from fabci.plan.shards import Shard
-from fabci.readers.text import excerpt
-from fabci.run import Recorder, Run
+from fabci.model.text import excerpt
 from fabci.suites.fabtests.commands import SHARED_MEMORY, TestMaker, regions
 from fabci.suites.fabtests.exercised import Selected
 from fabci.suites.fabtests.installation import Installation
@@ -31,6 +31,7 @@ from fabci.suites.fabtests.pytest_plugin import FOUND, PROGRESS, WANTED
 from fabci.suites.fabtests.scripts import in_turn
 from fabci.suites.fabtests.selection import excludes_for
 from fabci.suites.logs import keep_copy
+from fabci.suites.shards import Shard
 
 _NAME = "runfabtests.py"
 _TO_COLLECT = 300.0
@@ -51,7 +52,7 @@ def _only_on_the_console(
 
 @dataclass
 class PytestSuite:
-    run: Run
+    context: Context
     installation: Installation
     provider: Provider
     share: Shard
@@ -62,32 +63,32 @@ class PytestSuite:
     """Tests after whose failure every host still answered."""
 
     def __post_init__(self) -> None:
-        run, options = self.run, self.run.settings.fabtests
-        names = run.hosts.names
+        context, options = self.context, self.context.settings.fabtests
+        names = context.hosts.names
         self._is_spread = len(set(names[:2])) > 1 and self.provider.core not in SHARED_MEMORY
         maker = TestMaker(self.installation, self.provider, options, None)
         # pytest would also stop at a failure that is known.
-        stops = run.settings.fail_fast and not run.settings.known_failures
+        stops = context.settings.fail_fast and not context.settings.known_failures
         self._command = PytestCommand(maker, self._ends(), stops)
         if not self._command.script.is_file():
             raise UsageError(
                 f"this fabtests has no pytest suite: {self._command.script} does not exist"
             )
         self._excludes = excludes_for(self.installation, self.provider, options)
-        run.supervisor.secrets.learn(options.env)
-        run.supervisor.secrets.learn(self._command.env_on_hosts)
+        context.supervisor.secrets.learn(options.env)
+        context.supervisor.secrets.learn(self._command.env_on_hosts)
 
     def preview(self) -> None:
         carried = Command([], self._command.env_on_hosts)
         command = self._command.running(Path("SCRATCH"), "RELAY:PATH")
         for line in (f"# on the hosts: {str(carried).strip()}", str(command)):
-            self.run.console.say(self.run.supervisor.secrets.mask(line))
+            self.context.console.say(self.context.supervisor.secrets.mask(line))
 
     def play(self, recorder: Recorder, reproduce: Callable[[str], str]) -> None:
         recorder.note_hosts()
-        with self.run.supervisor.scratch() as scratch:
+        with self.context.supervisor.scratch() as scratch:
             mine = self._select(scratch, recorder.logs / "collection.log")
-            recorder.plan(mine, self.share)
+            recorder.plan(mine, self.share.properties)
             if not (wanted := list(filter(recorder.wants, mine))):
                 return
             (scratch / WANTED).write_text(json.dumps(wanted))
@@ -107,8 +108,8 @@ class PytestSuite:
         self._record(recorder, cases, wanted, reproduce)
 
     def _ends(self) -> Ends:
-        options, hosts = self.run.settings.fabtests, self.run.hosts
-        unknown = self.run.dry_run and hosts.names
+        options, hosts = self.context.settings.fabtests, self.context.hosts
+        unknown = self.context.dry_run and hosts.names
         server = options.server_interface or (SERVER if unknown else hosts[0].address)
         if not self._is_spread:
             return Ends(server, server, options.client_interface or server)
@@ -121,8 +122,8 @@ class PytestSuite:
             yield f"{'(?:)' if text[0].isspace() or text[0] == '#' else ''}{text}(?:)\n"
 
     def _select(self, scratch: Path, log: Path) -> list[str]:
-        options = self.run.settings.fabtests
-        ended = self.run.supervisor.run(self._command.collecting(scratch), log, _TO_COLLECT)
+        options = self.context.settings.fabtests
+        ended = self.context.supervisor.run(self._command.collecting(scratch), log, _TO_COLLECT)
         nothing_collected = 5
         if ended.status not in (0, nothing_collected) or not (scratch / FOUND).exists():
             raise FabciError(f"{_NAME} could not collect its tests ({ended})\n{excerpt(log)}")
@@ -141,37 +142,37 @@ class PytestSuite:
         maker, ends = self._command.maker, self._command.ends
         named = regions({ends.server, ends.client_address})
         try:
-            return in_turn(self.run, _NAME, maker, work, self._is_spread, named)
+            return in_turn(self.context, _NAME, maker, work, self._is_spread, named)
         except (FabciError, Interrupted) as problem:
             self._trouble = problem
             return None
 
     def _execute(self, scratch: Path, log: Path) -> Exit:
-        run, ends, hosts = self.run, self._command.ends, self.run.hosts
+        context, ends, hosts = self.context, self._command.ends, self.context.hosts
         aliases = {ends.client: hosts[self._is_spread], ends.server: hosts[0]}
-        terms = Terms(self._command.env_on_hosts, aliases, daemons=False)
-        with relay(run.supervisor, hosts, hosts.local, log.with_name("ssh"), terms) as agent:
+        terms = RelayOptions(self._command.env_on_hosts, aliases, daemons=False)
+        with relay(context.supervisor, hosts, hosts.local, log.with_name("ssh"), terms) as agent:
             path = f"{agent.parent}:{os.environ.get('PATH', os.defpath)}"
             (scratch / PROGRESS).touch()
-            with run.supervisor.start(self._command.running(scratch, path), log) as process:
+            with context.supervisor.start(self._command.running(scratch, path), log) as process:
                 try:
                     return self._follow(process, scratch / PROGRESS)
                 finally:
                     self._ask_for_report(process, scratch)
 
     def _follow(self, process: Process, progress: Path) -> Exit:
-        run = self.run
-        limit = _ATTEMPTS * max(run.settings.fabtests.timeout, _LONGEST_OWN_LIMIT)
+        context = self.context
+        limit = _ATTEMPTS * max(context.settings.fabtests.timeout, _LONGEST_OWN_LIMIT)
         with progress.open("rb") as file:
 
             def has_news() -> object:
-                run.hosts.check()
+                context.hosts.check()
                 return process.exit or progress.stat().st_size > file.tell()
 
-            while run.supervisor.wait(has_news, limit):
+            while context.supervisor.wait(has_news, limit):
                 ended = process.exit
                 if failed := set(filter(None, file.read().decode().splitlines())):
-                    run.hosts.ping()  # a test often notices the loss of a host before ssh does
+                    context.hosts.ping()  # a test often notices the loss of a host before ssh does
                     self._confirmed |= failed
                 if ended:
                     return ended
@@ -185,9 +186,9 @@ class PytestSuite:
                 return (scratch / f"{REPORT}.parallel").read_bytes().endswith(b"</testsuites>")
             return False
 
-        in_serial_part, signals = is_written(), self.run.signals
+        in_serial_part, signals = is_written(), self.context.signals
         process.send(signal.SIGINT)
-        self.run.supervisor.wait_calmly(
+        self.context.supervisor.wait_calmly(
             lambda: process.exit or signals.repeated or (is_written() and not in_serial_part), GRACE
         )
 
@@ -195,9 +196,9 @@ class PytestSuite:
         copy = recorder.logs / report.name
         status = ended.shell_status if ended else None
         expect = Expectations("junit", marker="", status=status, allow_empty=True)
-        reading = LogReading(copy, str(copy.relative_to(self.run.out.path)), expect)
+        reading = LogReading(copy, str(copy.relative_to(self.context.report.out.path)), expect)
         with report.open("rb") as raw:
-            reading.trouble = keep_copy(self.run, raw, copy)
+            reading.trouble = keep_copy(self.context, raw, copy)
         reading.accepted = recorder.accepted_diagnostics
         return reading
 
@@ -224,7 +225,7 @@ class PytestSuite:
             recorder.add(case, one_of_many=True)
         if trouble:
             raise trouble
-        if waiting and not (self.run.settings.fail_fast and any(c.outcome.bad for c in cases)):
+        if waiting and not (self.context.settings.fail_fast and any(c.outcome.bad for c in cases)):
             raise FabciError(
                 f"{_NAME} gave no result for {len(waiting)} of its {len(wanted)} tests, "
                 f"such as {next(iter(waiting))}"

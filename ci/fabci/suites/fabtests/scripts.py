@@ -3,17 +3,12 @@
 import re
 from collections.abc import Callable, Sequence
 
+from fabci.config.settings import Fabtests
+from fabci.context.context import Context
 from fabci.execution.ports import take_turn_at
 from fabci.model.commands import Command, Exit, Side, Test
 from fabci.model.errors import UsageError
-from fabci.model.settings import Fabtests
-from fabci.run import Run
-from fabci.suites.fabtests.commands import (
-    BUILT_IN_OOB_PORT,
-    DEFAULT_PORT,
-    UBERTEST_PORT,
-    TestMaker,
-)
+from fabci.suites.fabtests.commands import BUILT_IN_OOB_PORT, DEFAULT_PORT, UBERTEST_PORT, TestMaker
 from fabci.suites.ranks import MULTINODE_PORT
 
 
@@ -24,7 +19,7 @@ def check_addresses(script: str, options: Fabtests) -> None:
 
 
 def in_turn(
-    run: Run,
+    context: Context,
     script: str,
     maker: TestMaker,
     work: Callable[[], Exit],
@@ -36,8 +31,8 @@ def in_turn(
 
     def play(_test: Test, _cpus: Sequence[int]) -> bool:
         with (
-            take_turn_at(BUILT_IN_OOB_PORT, run.signals, run.hosts[0].port_scope),
-            run.console.running(script, announce=True),
+            take_turn_at(BUILT_IN_OOB_PORT, context.signals, context.hosts[0].port_scope),
+            context.console.running(script, announce=True),
         ):
             exits.append(work())
         return True
@@ -49,6 +44,6 @@ def in_turn(
         exclusive=[DEFAULT_PORT, UBERTEST_PORT, MULTINODE_PORT, *exclusive],
         cores_per_side=maker.cores_per_side,
     )
-    if run.pool(maker.options.jobs).run([whole], play):  # only a signal keeps it from starting
-        run.signals.check()
+    if context.pool(maker.options.jobs).run([whole], play):  # only a signal keeps it from starting
+        context.signals.check()
     return exits[0]

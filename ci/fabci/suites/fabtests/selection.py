@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fabci.config.providers import Provider
+from fabci.config.settings import Fabtests, Settings
 from fabci.model.commands import Test
 from fabci.model.errors import UsageError
-from fabci.model.providers import Provider
-from fabci.model.settings import Fabtests, Settings
-from fabci.plan.shards import Shard
-from fabci.readers.excludes import Exclude, parse_excludes, read_exclude_file
-from fabci.readers.runfabtests import NEGATIVE
 from fabci.suites.fabtests.commands import SINGLE_SETS, TestMaker
+from fabci.suites.fabtests.excludes import Exclude, parse_excludes, read_exclude_file
 from fabci.suites.fabtests.exercised import Selected
 from fabci.suites.fabtests.installation import Installation
+from fabci.suites.fabtests.runfabtests import NEGATIVE
 from fabci.suites.items import NotRun
+from fabci.suites.shards import Shard
 
 
 @dataclass(frozen=True)

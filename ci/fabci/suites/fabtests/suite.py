@@ -6,95 +6,103 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fabci.builds.builder import Build
+from fabci.config.providers import Provider
+from fabci.config.references import selected_provider
+from fabci.config.settings import Fabtests
+from fabci.context.context import Context
+from fabci.context.recorder import open_suite
 from fabci.execution.files import short_digest
 from fabci.model.errors import UsageError, nearest, unknown
-from fabci.model.providers import Provider
-from fabci.model.references import selected_provider
 from fabci.model.results import WHOLE_SUITE
-from fabci.model.settings import Fabtests
 from fabci.model.values import exactly
-from fabci.plan.shards import Shard
-from fabci.readers.runfabtests import NEGATIVE, USUAL_SETS
-from fabci.run import Run
-from fabci.suites import subject
+from fabci.suites import library_under_test
 from fabci.suites.fabtests import pytest_command
 from fabci.suites.fabtests.commands import MULTINODE_RANKS, SHARED_MEMORY, SINGLE_SETS
 from fabci.suites.fabtests.exercised import require_a_pass
 from fabci.suites.fabtests.installation import Installation
+from fabci.suites.fabtests.runfabtests import NEGATIVE, USUAL_SETS
 from fabci.suites.fabtests.selection import Selection, own_excludes, select_tests
 from fabci.suites.items import hosts_needed
 from fabci.suites.naming import build_choices, name_suite
 from fabci.suites.preview import preview
+from fabci.suites.shards import Shard
 
 if TYPE_CHECKING:
     from fabci.suites.fabtests.upstream import Script
 
 
-def run_fabtests(run: Run, variant: str | None, *, skip_if_missing: bool) -> None:
-    settings, options = run.settings, run.settings.fabtests
+def run_fabtests(context: Context, variant: str | None, *, skip_if_missing: bool) -> None:
+    settings, options = context.settings, context.settings.fabtests
     provider = selected_provider(settings)
-    _check_usage(run, provider)
-    cell, share = subject.cell_of(settings, provider), Shard.of(settings)
-    parts = [*subject.cell_parts(settings, cell), *_variant(options, variant)]
+    _check_usage(context, provider)
+    cell, share = library_under_test.cell_of(settings, provider), Shard.of(settings)
+    parts = [*library_under_test.cell_parts(settings, cell), *_variant(options, variant)]
     program = [_differences(options), build_choices(settings)]
-    with run.hosts.only_first(_hosts_for_sets(options, provider)):
-        name = name_suite(run, "fabtests", [*parts, *run.hosts.name_parts], program, share)
+    with context.hosts.only_first(_hosts_for_sets(options, provider)):
+        name = name_suite(context, "fabtests", [*parts, *context.hosts.name_parts], program, share)
     suite_name = name.text
     try:
-        with subject.preparing(run, suite_name, cell | name.properties, may_skip=skip_if_missing):
+        with library_under_test.preparing(
+            context, suite_name, cell | name.properties, may_skip=skip_if_missing
+        ):
             device = [] if options.memory == "host" else [options.device]
-            subject.require_devices(run, [provider.core, *device])
-            if options.runner == "pytest" and not run.dry_run:
+            library_under_test.require_devices(context, [provider.core, *device])
+            if options.runner == "pytest" and not context.dry_run:
                 pytest_command.require_packages(options)
-            build = subject.libfabric(run)
-            if options.complex_config and not run.dry_run:
-                run.hosts.provide(Path(options.complex_config))
-    except subject.CannotRun:
+            build = library_under_test.libfabric(context)
+            if options.complex_config and not context.dry_run:
+                context.hosts.provide(Path(options.complex_config))
+    except library_under_test.CannotRun:
         return
 
     installation = Installation(build.prefix)
-    if run.dry_run and not options.prefix and not installation.script.exists():
-        run.console.say(f"# {suite_name}: its tests are known once {installation.script} is built")
+    if context.dry_run and not options.prefix and not installation.script.exists():
+        context.console.say(
+            f"# {suite_name}: its tests are known once {installation.script} is built"
+        )
         return
-    properties = subject.properties_of(build, cell) | name.properties
+    properties = library_under_test.properties_of(build, cell) | name.properties
     if named := "-".join(_variant(options, variant)):
         properties["variant"] = named
     properties |= {"matching": options.filter} if options.filter else {}
     left_out = [*options.exclude, *options.exclude_files, *[NEGATIVE] * (not options.negative)]
     properties |= {"excluding": " ".join(left_out)} if left_out else {}
     if options.runner == "pytest":
-        _run_pytest(run, suite_name, properties, build, share)
+        _run_pytest(context, suite_name, properties, build, share)
         return
-    selection = select_tests(installation, provider, settings, share, run.hosts.names)
+    selection = select_tests(installation, provider, settings, share, context.hosts.names)
     script = _script(selection) if options.runner == "upstream" else None
-    if run.dry_run:
+    if context.dry_run:
         for skip in selection.skipped:
-            run.console.say(preview(skip))
+            context.console.say(preview(skip))
         for test in selection.tests:
-            run.console.say(f"# {test.name}" if script else preview(test, run.hosts.names))
+            context.console.say(f"# {test.name}" if script else preview(test, context.hosts.names))
         if script and selection.tests:
-            run.console.say(str(script.command(Path("EXCLUDES"), selection.maker.complex_config)))
+            context.console.say(
+                str(script.command(Path("EXCLUDES"), selection.maker.complex_config))
+            )
         return
 
-    with run.suite(
-        suite_name, properties, len(selection.tests) + len(selection.skipped)
+    with open_suite(
+        context, suite_name, properties, len(selection.tests) + len(selection.skipped)
     ) as recorder:
         recorder.plan(
-            [t.name for t in selection.tests] + [t.name for t in selection.skipped], share
+            [t.name for t in selection.tests] + [t.name for t in selection.skipped],
+            share.properties,
         )
-        subject.check_provider(run, recorder, build, provider, options.env)
+        library_under_test.check_provider(context, recorder, build, provider, options.env)
         for skip in selection.skipped:
             recorder.add(skip.case())
         if script:
             due = [test for test in selection.tests if recorder.wants(test.name)]
             script = _script(dataclasses.replace(selection, tests=due))
-            script.run(run, recorder, lambda name: _reproduce(run, share, name))
+            script.run(context, recorder, lambda name: _reproduce(context, share, name))
         else:
-            with run.hosts.only_first(hosts_needed(selection.tests)):
+            with context.hosts.only_first(hosts_needed(selection.tests)):
                 recorder.run_tests(
-                    selection.tests, lambda t: _reproduce(run, share, t.name), options.jobs
+                    selection.tests, lambda t: _reproduce(context, share, t.name), options.jobs
                 )
-        require_a_pass(run, recorder, selection.of_all_workers)
+        require_a_pass(context, recorder, selection.of_all_workers)
 
 
 def _hosts_for_sets(options: Fabtests, provider: Provider) -> int:
@@ -106,20 +114,22 @@ def _hosts_for_sets(options: Fabtests, provider: Provider) -> int:
 
 
 def _run_pytest(
-    run: Run, name: str, properties: Mapping[str, str], build: Build, share: Shard
+    context: Context, name: str, properties: Mapping[str, str], build: Build, share: Shard
 ) -> None:
     from fabci.suites.fabtests.pytest_runner import PytestSuite  # brings in every log reader
 
-    provider = selected_provider(run.settings)
-    tests = PytestSuite(run, Installation(build.prefix), provider, share)
-    if run.dry_run:
+    provider = selected_provider(context.settings)
+    tests = PytestSuite(context, Installation(build.prefix), provider, share)
+    if context.dry_run:
         tests.preview()
         return
-    with run.suite(name, properties) as recorder:
-        subject.check_provider(run, recorder, build, provider, run.settings.fabtests.env)
-        with run.hosts.only_first(_hosts_for_sets(run.settings.fabtests, provider)):
-            tests.play(recorder, lambda test: _reproduce(run, share, test))
-        require_a_pass(run, recorder, tests.of_all_workers)
+    with open_suite(context, name, properties) as recorder:
+        library_under_test.check_provider(
+            context, recorder, build, provider, context.settings.fabtests.env
+        )
+        with context.hosts.only_first(_hosts_for_sets(context.settings.fabtests, provider)):
+            tests.play(recorder, lambda test: _reproduce(context, share, test))
+        require_a_pass(context, recorder, tests.of_all_workers)
 
 
 def _script(selection: Selection) -> "Script":
@@ -128,22 +138,22 @@ def _script(selection: Selection) -> "Script":
     return Script(selection)
 
 
-def _check_usage(run: Run, provider: Provider) -> None:
+def _check_usage(context: Context, provider: Provider) -> None:
     """What can be refused before the build."""
-    options = run.settings.fabtests
+    options = context.settings.fabtests
     own_excludes(options)
     if options.runner == "upstream":
         from fabci.suites.fabtests.upstream import check_usage
 
-        check_usage(run)
+        check_usage(context)
     if options.runner == "pytest":
-        pytest_command.check_usage(run.settings, provider)
+        pytest_command.check_usage(context.settings, provider)
     for name in options.suite:  # a newer fabtests may have sets that are not listed here
         if name not in USUAL_SETS and nearest(name, USUAL_SETS, cutoff=0.8):
             raise UsageError(unknown("test set", name, USUAL_SETS))
     if options.complex_config and not Path(options.complex_config).is_file():
         raise UsageError(f"the ubertest configuration {options.complex_config} does not exist")
-    subject.check_usage(run, provider)
+    library_under_test.check_usage(context, provider)
 
 
 def _variant(options: Fabtests, given: str | None) -> list[str]:
@@ -162,7 +172,7 @@ def _differences(options: Fabtests) -> list[str]:
     return parts
 
 
-def _reproduce(run: Run, share: Shard, name: str) -> str:
+def _reproduce(context: Context, share: Shard, name: str) -> str:
     if name.startswith(WHOLE_SUITE):
-        return run.reproduce()
-    return run.reproduce(filter=exactly(name), **share.flags_for_all)
+        return context.reproduce()
+    return context.reproduce(filter=exactly(name), **share.flags_for_all)

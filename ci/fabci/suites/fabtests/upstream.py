@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fabci.context.context import Context
+from fabci.context.recorder import Recorder
 from fabci.execution.probes import ask
 from fabci.logs.cases import Expectations, LogReading
 from fabci.model.commands import Command, Exit
 from fabci.model.errors import FabciError, Interrupted, UsageError
 from fabci.model.results import WHOLE_SUITE, Case
-from fabci.readers.runfabtests import NEGATIVE
-from fabci.run import Recorder, Run
 from fabci.suites.fabtests.commands import MULTINODE_RANKS, TestMaker
+from fabci.suites.fabtests.runfabtests import NEGATIVE
 from fabci.suites.fabtests.scripts import check_addresses, in_turn
 from fabci.suites.fabtests.selection import Selection
 from fabci.suites.logs import keep_copy
@@ -27,9 +28,9 @@ _SLEEPS = 5
 """Seconds that the script may add to a test."""
 
 
-def check_usage(run: Run) -> None:
-    settings, options = run.settings, run.settings.fabtests
-    if run.hosts.names:
+def check_usage(context: Context) -> None:
+    settings, options = context.settings, context.settings.fabtests
+    if context.hosts.names:
         raise UsageError(f"{_KILLS}, so fabci does not send it to --hosts. Use --runner native")
     if settings.fail_fast or (options.jobs or 1) > 1:
         raise UsageError(
@@ -78,20 +79,20 @@ class Script:
         path = f"{self.maker.installation.script.parent}:{os.environ.get('PATH', os.defpath)}"
         return Command([*argv, str(self.maker.provider)], {"PATH": path, **self.maker.env()})
 
-    def run(self, run: Run, recorder: Recorder, reproduce: Callable[[str], str]) -> None:
+    def run(self, context: Context, recorder: Recorder, reproduce: Callable[[str], str]) -> None:
         if not self.selection.tests:
             return
         log = recorder.logs / "runfabtests.log"
-        with run.supervisor.scratch() as scratch:
-            ended = self._execute(run, self._prepared(run, scratch), log)
+        with context.supervisor.scratch() as scratch:
+            ended = self._execute(context, self._prepared(context, scratch), log)
         if not log.exists():
-            run.signals.check()
+            context.signals.check()
         with log.open("rb") as raw:
             log.unlink()
-            keep_copy(run, raw, log)
+            keep_copy(context, raw, log)
         status = ended.shell_status if ended and not ended.stopped else None
         expect = Expectations("fabtests", status=status, allow_empty=True)
-        reading = LogReading(log, str(log.relative_to(run.out.path)), expect)
+        reading = LogReading(log, str(log.relative_to(context.report.out.path)), expect)
         our_names = {self._printed(test.name): test.name for test in self.selection.tests}
         reading.accepted = recorder.accepted_diagnostics
         reading.test_name = lambda printed: our_names.get(printed, printed)
@@ -99,7 +100,7 @@ class Script:
         for case in cases:
             case.reproduce = reproduce(case.name) if case.outcome.bad else ""
             recorder.add(case)
-        run.signals.check()
+        context.signals.check()
         if ended and ended.stopped:
             raise FabciError(f"{_NAME} ran out of time")
         self._check_complete(cases)
@@ -119,7 +120,7 @@ class Script:
     def _sets(self) -> list[str]:
         return list(dict.fromkeys(self.selection.sets[test.name] for test in self.selection.tests))
 
-    def _prepared(self, run: Run, scratch: Path) -> Command:
+    def _prepared(self, context: Context, scratch: Path) -> Command:
         """The filter, the shard and the excludes all become one file of excludes."""
         wanted = {test.name for test in self.selection.tests}
         lists = self.maker.installation.test_lists().sets.values()
@@ -131,16 +132,20 @@ class Script:
             (scratch / config).symlink_to(self.maker.complex_config.resolve())
         command = self.command(Path("excludes"), config)
         if confined := _confinement():
-            run.console.warn(f"{_KILLS}. It runs in a PID namespace, where it sees only its own")
+            context.console.warn(
+                f"{_KILLS}. It runs in a PID namespace, where it sees only its own"
+            )
         else:
-            run.console.warn(f"{_KILLS}, other runs' too. No PID namespace is to be had here")
+            context.console.warn(f"{_KILLS}, other runs' too. No PID namespace is to be had here")
         return Command([*confined, *command.argv], command.env, scratch)
 
-    def _execute(self, run: Run, command: Command, log: Path) -> Exit | None:
+    def _execute(self, context: Context, command: Command, log: Path) -> Exit | None:
         """None if a signal came."""
         limit = (self.maker.options.timeout + _SLEEPS) * (len(self.selection.tests) + 1)
         try:
-            return in_turn(run, _NAME, self.maker, lambda: run.supervisor.run(command, log, limit))
+            return in_turn(
+                context, _NAME, self.maker, lambda: context.supervisor.run(command, log, limit)
+            )
         except Interrupted:
             return None
 

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from fabci.config.settings import AcceptedDiagnostic
+from fabci.context.context import Context
 from fabci.execution.backtraces import discard_cores, sparing_files
 from fabci.execution.host import Host, Running
 from fabci.execution.signals import POLL
@@ -18,9 +20,7 @@ from fabci.logs.gtest import GtestOutput
 from fabci.model.commands import Exit
 from fabci.model.errors import HostError
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
-from fabci.model.settings import AcceptedDiagnostic
-from fabci.readers.text import excerpt
-from fabci.run import Run
+from fabci.model.text import excerpt
 from fabci.suites.gtest.program import Program
 
 _TO_DUMP = 30.0
@@ -30,7 +30,7 @@ _TO_DUMP = 30.0
 class Batch:
     def __init__(
         self,
-        run: Run,
+        context: Context,
         host: Host,
         program: Program,
         names: Sequence[str],
@@ -39,9 +39,12 @@ class Batch:
         accepted: Sequence[AcceptedDiagnostic] = (),
     ) -> None:
         """`record` takes each case, and says whether to go on."""
-        self._run, self._program, self._log, self._record = run, program, log, record
+        self._context, self._program, self._log, self._record = context, program, log, record
         self._host, self._names = host, names
-        self._role, self._log_name = host.label("test"), str(log.relative_to(run.out.path))
+        self._role, self._log_name = (
+            host.label("test"),
+            str(log.relative_to(context.report.out.path)),
+        )
         self._waiting = dict.fromkeys(names)
         self._starts: dict[str, float] = {}
         self._since = time.monotonic()
@@ -63,18 +66,18 @@ class Batch:
         return list(self._waiting)
 
     def _play(self) -> None:
-        run, host, began = self._run, self._host, time.time()
+        context, host, began = self._context, self._host, time.time()
         with contextlib.ExitStack() as held:
             command = self._program.running(self._names)
             cwd = command.cwd
             if not cwd or (host.name and host.ask("test", "-d", cwd) is None):
                 cwd = held.enter_context(host.scratch())
             command = sparing_files(dataclasses.replace(command, cwd=cwd))
-            script = f"#!/bin/sh\n{run.supervisor.secrets.mask(str(command))}\n"
+            script = f"#!/bin/sh\n{context.supervisor.secrets.mask(str(command))}\n"
             self._log.with_suffix(".sh").write_text(script, errors="surrogateescape")
             with self._board, host.start(command, self._log) as process:
                 process.await_start()
-                text = clean_text(self._output(process), run.supervisor.secrets)
+                text = clean_text(self._output(process), context.supervisor.secrets)
                 text = self._diagnostics.watch(text)
                 output = GtestOutput(Cursor(text, diagnostics=self._diagnostics), self._begins)
                 unsettled = self._follow(output, text)
@@ -83,7 +86,7 @@ class Batch:
                 if process.exit.status:
                     host.ping()  # one that is going down kills its processes first
                 if process.exit.status < 0 and not self._stack:
-                    keep = run.settings.keep_cores
+                    keep = context.settings.keep_cores
                     self._stack = host.backtrace(process, cwd, began, keep_core=keep)
                 self._settle(output, unsettled, process.exit)
             discard_cores(process.pid, cwd, began)
@@ -107,9 +110,9 @@ class Batch:
             return False
         del self._waiting[name]
         self._starts[name], self._since = time.time(), time.monotonic()
-        if self._run.console.has_board:
+        if self._context.console.has_board:
             self._board.close()
-            self._board.enter_context(self._run.console.running(name))
+            self._board.enter_context(self._context.console.running(name))
         return True
 
     def _output(self, process: Running) -> Iterator[bytes]:
@@ -119,7 +122,7 @@ class Batch:
             while not process.exit:
                 left = self._since + self._program.timeout - time.monotonic()
                 if block := log.read(BLOCK):
-                    self._run.signals.check()
+                    self._context.signals.check()
                     yield block
                 elif left > 0:
                     self._host.wait(lambda: process.exit, min(POLL, left))

@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 
 from fabci.execution.host import Host
+from fabci.logs.gtest_list import UnreadableListing, listed_tests, tests_in_json
 from fabci.model.errors import FabciError
-from fabci.readers.gtest_list import UnreadableListing, listed_tests, tests_in_json
-from fabci.readers.text import excerpt, printable
+from fabci.model.text import excerpt, printable
 from fabci.suites.gtest.program import Program
 
 _SHORTEST_LIMIT = 60.0

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fabci.logs.gtest_list import filter_for
 from fabci.model.commands import Command
 from fabci.model.errors import UsageError
-from fabci.readers.gtest_list import filter_for
 
 VALGRIND = (
     *("valgrind", "--tool=memcheck", "--leak-check=full", "--track-origins=yes"),

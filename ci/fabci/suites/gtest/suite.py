@@ -9,22 +9,23 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fabci.config.settings import Settings
+from fabci.context.context import Context
+from fabci.context.recorder import Recorder, open_suite
 from fabci.execution.files import last_change, short_digest
 from fabci.execution.host import Host
 from fabci.execution.pool import Pool
+from fabci.logs.gtest_list import filter_for, is_disabled, matches
 from fabci.model.commands import Command, Side, Test
 from fabci.model.errors import HostError, MissingInput, MissingPart
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, tally
-from fabci.model.settings import Settings
-from fabci.plan.batches import plan_batches
-from fabci.plan.shards import Shard
-from fabci.readers.gtest_list import filter_for, is_disabled, matches
-from fabci.reports.durations import History
-from fabci.run import Recorder, Run
+from fabci.suites.durations import History
 from fabci.suites.gtest.batch import Batch
+from fabci.suites.gtest.batching import plan_batches
 from fabci.suites.gtest.listing import list_tests
 from fabci.suites.gtest.program import VALGRIND, Program
 from fabci.suites.naming import name_suite
+from fabci.suites.shards import Shard
 
 _VALGRIND_START_UP = 20
 """Roughly how many times slower a process starts under it."""
@@ -56,16 +57,18 @@ def chosen_seed(settings: Settings) -> int:
     return settings.seed or random.randint(1, 99999)
 
 
-def run_binary(run: Run, variant: str | None, *, allow_empty: bool) -> None:
-    settings, options = run.settings, run.settings.gtest
+def run_binary(context: Context, variant: str | None, *, allow_empty: bool) -> None:
+    settings, options = context.settings, context.settings.gtest
     assert options.binary
     # A name without a slash is a file here if there is one, as other flags take it.
     found = options.binary if Path(options.binary).exists() else shutil.which(options.binary)
     binary, share = Path(found or options.binary).absolute(), Shard.of(settings)
-    is_the_hosts = not found and run.hosts.names and Path(options.binary).is_absolute()
+    is_the_hosts = not found and context.hosts.names and Path(options.binary).is_absolute()
     if not is_the_hosts and not (found and binary.is_file() and os.access(binary, os.X_OK)):
         raise MissingInput(f"--binary: {options.binary} is not an executable file")
-    if options.valgrind and not (run.dry_run or run.hosts.names or shutil.which(VALGRIND[0])):
+    if options.valgrind and not (
+        context.dry_run or context.hosts.names or shutil.which(VALGRIND[0])
+    ):
         raise MissingPart("valgrind is not installed")
     program = Program(
         Command([str(binary), *options.args], options.env, Path.cwd()),
@@ -77,13 +80,13 @@ def run_binary(run: Run, variant: str | None, *, allow_empty: bool) -> None:
 
     def reproduce(tests: str | None) -> str:
         chosen = {"filter": tests, **share.flags_for_all} if tests else {}
-        return run.reproduce(**chosen, seed=program.seed)
+        return context.reproduce(**chosen, seed=program.seed)
 
     # Runs that differ in more than their filter must not replace each other's results.
     command = [binary, options.args, sorted(options.env.items())]
     parts = [binary.name, variant or short_digest(str(command))]
     parts += ["valgrind"] if options.valgrind else []
-    name = name_suite(run, "gtest", [*parts, *run.hosts.name_parts], command, share)
+    name = name_suite(context, "gtest", [*parts, *context.hosts.name_parts], command, share)
     # Unlike the name's digest, this one is the same wherever the binary lies.
     how = [*options.args, *sorted(options.env.items())]
     named = variant or (short_digest(str(how)) if how else "")
@@ -102,24 +105,24 @@ def run_binary(run: Run, variant: str | None, *, allow_empty: bool) -> None:
         files=[binary] if found else [],
         may_be_empty=allow_empty,
     )
-    run_gtest(run, suite)
+    run_gtest(context, suite)
 
 
-def run_gtest(run: Run, suite: GtestSuite) -> bool:
+def run_gtest(context: Context, suite: GtestSuite) -> bool:
     """Return whether a test passed or failed, or may have on another worker."""
     program = suite.program
-    run.supervisor.secrets.learn(program.command.env)
-    if run.dry_run:
-        run.console.say(f"# {suite.name}\n{program.listing()}\n{program.running(['TESTS'])}")
+    context.supervisor.secrets.learn(program.command.env)
+    if context.dry_run:
+        context.console.say(f"# {suite.name}\n{program.listing()}\n{program.running(['TESTS'])}")
         return True
     properties = dict(suite.properties)
     properties |= {"seed": str(program.seed)} if program.seed else {}
     properties |= {"filter": program.filter} if program.filter else {}
-    with run.suite(suite.name, properties) as recorder:
+    with open_suite(context, suite.name, properties) as recorder:
         recorder.note_hosts()
-        _equip_hosts(run, suite)
+        _equip_hosts(context, suite)
         clock = time.monotonic()
-        listed = list_tests(run.hosts[0], program, recorder.logs / "list.log")
+        listed = list_tests(context.hosts[0], program, recorder.logs / "list.log")
         start_up = time.monotonic() - clock
         left_out = {n: why for one, why in suite.skips.items() for n in listed if matches(n, one)}
         if not program.runs_disabled_tests:
@@ -127,14 +130,14 @@ def run_gtest(run: Run, suite: GtestSuite) -> bool:
         # Sorted, because a program may list its tests in another order on another worker.
         enabled = sorted(name for name in listed if name not in left_out)
         mine, skipped = suite.share.take(enabled, str), suite.share.take(sorted(left_out), str)
-        recorder.plan([*mine, *skipped], suite.share)
+        recorder.plan([*mine, *skipped], suite.share.properties)
         due = list(filter(recorder.wants, mine))
-        run.console.expect(len(due) + sum(map(recorder.wants, skipped)))
+        context.console.expect(len(due) + sum(map(recorder.wants, skipped)))
         if program.seed:
-            run.console.note(f"   shuffled with --seed {program.seed}")
+            context.console.note(f"   shuffled with --seed {program.seed}")
         for name in skipped:
             recorder.add(Case(name, Outcome.SKIPPED, left_out[name], time.time()), one_of_many=True)
-        _Execution(run, suite, recorder).run(due, start_up)
+        _Execution(context, suite, recorder).run(due, start_up)
         counts = tally(recorder.suite.cases)
         recorder.suite.may_be_empty = suite.may_be_empty or (suite.may_all_skip and bool(enabled))
         if not (counts.passed or counts.bad or recorder.suite.may_be_empty):
@@ -145,17 +148,19 @@ def run_gtest(run: Run, suite: GtestSuite) -> bool:
         return bool(counts.passed or counts.bad) or len(mine) < len(enabled)
 
 
-def _equip_hosts(run: Run, suite: GtestSuite) -> None:
+def _equip_hosts(context: Context, suite: GtestSuite) -> None:
     for path in suite.files:
-        run.hosts.provide(path)
-    for host in run.hosts.remote if run.hosts.names and suite.program.is_under_valgrind else ():
+        context.hosts.provide(path)
+    for host in (
+        context.hosts.remote if context.hosts.names and suite.program.is_under_valgrind else ()
+    ):
         if host.ask(VALGRIND[0], "--version") is None:
             raise MissingPart(f"valgrind is not installed on {host.name}")
 
 
 class _Execution:
-    def __init__(self, run: Run, suite: GtestSuite, recorder: Recorder) -> None:
-        self._run, self._suite, self._recorder = run, suite, recorder
+    def __init__(self, context: Context, suite: GtestSuite, recorder: Recorder) -> None:
+        self._context, self._suite, self._recorder = context, suite, recorder
         self._serial = itertools.count(1)
         self._seconds: dict[str, float] = {}
         self._reported: set[str] = set()
@@ -163,13 +168,13 @@ class _Execution:
         self._stopped = False
 
     def run(self, names: Sequence[str], start_up: float) -> None:
-        settings, suite = self._run.settings, self._suite
+        settings, suite = self._context.settings, self._suite
         history = History(Path(settings.state), suite.history)
         # A seed that is given asks for the same batches as before, which history would change.
         remembered = {} if settings.seed else history.read()
         durations = {**remembered, **suite.share.durations} if suite.share.durations else remembered
-        jobs, all_cores = settings.gtest.jobs, len(self._run.hosts[0].facts.cpus)
-        pool = self._run.pool(jobs, suite.cpus)
+        jobs, all_cores = settings.gtest.jobs, len(self._context.hosts[0].facts.cpus)
+        pool = self._context.pool(jobs, suite.cpus)
         filters = [*suite.alone, *settings.gtest.alone]
         is_alone = {name for one in filters for name in names if matches(name, one)}
         alone, together = sorted(is_alone), [name for name in names if name not in is_alone]
@@ -179,14 +184,14 @@ class _Execution:
         try:
             batches = plan_batches(together, durations, pool.width, start_up)
             self._play(pool, batches, 1, spread=True)
-            one_by_one = self._run.pool(jobs and 1, suite.cpus)
+            one_by_one = self._context.pool(jobs and 1, suite.cpus)
             self._play(one_by_one, [[name] for name in alone], all_cores, spread=False)
         except HostError as lost:
             left = len(set(names) - self._reported)
             raise HostError(f"{lost}; {left} never started" if left else str(lost)) from None
         finally:
             history.update(self._seconds)
-            if (hosts := self._run.hosts.names) and len(self._reported) == len(names):
+            if (hosts := self._context.hosts.names) and len(self._reported) == len(names):
                 used = [host for host in hosts if host in self._hosts_used] or hosts[:1]
                 self._recorder.suite.properties["hosts"] = ",".join(used)
         self._recorder.account_for([name for name in names if name not in self._reported])
@@ -194,14 +199,14 @@ class _Execution:
     def _play(
         self, pool: Pool, batches: Sequence[Sequence[str]], cores: int, *, spread: bool
     ) -> None:
-        run, program = self._run, self._suite.program
+        context, program = self._context, self._suite.program
         side = Side("test", program.command)
         tests = [
             Test(str(n), [side], program.timeout, cores_per_side=cores) for n in range(len(batches))
         ]
 
         def play(test: Test, _: Sequence[int]) -> bool:
-            left, host = batches[int(test.name)], run.hosts[test.sides[0].host or 0]
+            left, host = batches[int(test.name)], context.hosts[test.sides[0].host or 0]
             self._hosts_used.add(host.name)
             while left and not self._stopped:
                 left = self._run_batch(host, left)
@@ -233,7 +238,7 @@ class _Execution:
 
         log = self._recorder.logs / f"batch-{next(self._serial)}.log"
         left = Batch(
-            self._run,
+            self._context,
             host,
             self._suite.program,
             names,
@@ -251,5 +256,5 @@ class _Execution:
         if case.outcome.bad:
             case.reproduce = self._suite.reproduce(filter_for([case.name]) if is_a_test else None)
         case = self._recorder.add(case, one_of_many=True)
-        self._stopped |= case.outcome.bad and self._run.settings.fail_fast and not case.flaky
+        self._stopped |= case.outcome.bad and self._context.settings.fail_fast and not case.flaky
         return not self._stopped

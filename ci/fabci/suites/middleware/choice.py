@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fabci.model.middleware import Middleware
+from fabci.config.middleware import Middleware
 from fabci.suites.middleware.selection import Cell
 
 

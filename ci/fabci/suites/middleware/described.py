@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from fabci.config.middleware import SuiteTest
 from fabci.model import values
 from fabci.model.commands import Command, Side, Test
-from fabci.model.middleware import SuiteTest
 from fabci.model.results import Outcome
 from fabci.suites.items import Item, NotRun
 from fabci.suites.middleware.choice import Choice
@@ -49,7 +49,7 @@ def described_tests(stage: Stage, choice: Choice) -> list[Item]:
         test = variant.test
         if reason := choice.excludes(variant.name) or _obstacle(stage, test):
             items.append(NotRun(variant.name, reason))
-        elif program in absent and not stage.run.dry_run:
+        elif program in absent and not stage.context.dry_run:
             items.append(NotRun(variant.name, f"{program} does not exist", Outcome.ERROR))
         else:
             items.append(_test(stage, variant))
@@ -57,7 +57,7 @@ def described_tests(stage: Stage, choice: Choice) -> list[Item]:
 
 
 def _variants(stage: Stage) -> Iterator[_Variant]:
-    suite, options = stage.cell.suite, stage.run.settings.middleware
+    suite, options = stage.cell.suite, stage.context.settings.middleware
     cadences = ("always", "weekly" if options.weekly else "change")
     for name, test in suite.tests.items():
         if test.cadence in cadences and (not options.group or {*options.group} & {*test.groups}):
@@ -72,8 +72,8 @@ def _files(stage: Stage, variant: _Variant) -> list[_Variant]:
     """A directory without programs stays one test, whose program does not exist."""
     if not variant.test.files:
         return [variant]
-    directory, run = stage.fill(variant.test.files, variant.values), stage.run
-    host = run.hosts.local if run.dry_run else run.hosts[0]
+    directory, context = stage.fill(variant.test.files, variant.values), stage.context
+    host = context.hosts.local if context.dry_run else context.hosts[0]
     found = sorted((host.ask("sh", "-c", _PROGRAMS, "sh", directory) or "").splitlines())
     return [
         _Variant(
@@ -92,7 +92,7 @@ def _obstacle(stage: Stage, test: SuiteTest) -> str | None:
 
 
 def _test(stage: Stage, variant: _Variant) -> Test:
-    suite, test, options = stage.cell.suite, variant.test, stage.run.settings.middleware
+    suite, test, options = stage.cell.suite, variant.test, stage.context.settings.middleware
     env = {name: stage.fill(value, variant.values) for name, value in test.env.items()}
 
     def command(text: str | None) -> Command:

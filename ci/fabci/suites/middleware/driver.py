@@ -8,17 +8,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from fabci.config.middleware import Middleware, SuiteDefinition
+from fabci.context.context import Context
+from fabci.context.recorder import Recorder, Reported, open_suite
 from fabci.execution.files import short_digest
 from fabci.execution.host import on_each
 from fabci.model import values
 from fabci.model.commands import SSH, Command, Test
 from fabci.model.errors import FabciError
-from fabci.model.middleware import Middleware, SuiteDefinition
 from fabci.model.results import bad_cases, tally
-from fabci.plan.shards import Shard
-from fabci.readers.text import excerpt
-from fabci.run import Recorder, Reported, Run
-from fabci.suites import multinode, subject
+from fabci.model.text import excerpt
+from fabci.suites import library_under_test, multinode
 from fabci.suites.items import Item, NotRun
 from fabci.suites.middleware.choice import Choice
 from fabci.suites.middleware.described import described_tests
@@ -27,23 +27,24 @@ from fabci.suites.middleware.selection import Cell, cells
 from fabci.suites.middleware.stage import Stage
 from fabci.suites.naming import build_choices, name_suite
 from fabci.suites.preview import preview
+from fabci.suites.shards import Shard
 
 
-def run_middleware(run: Run, variant: str | None) -> None:
+def run_middleware(context: Context, variant: str | None) -> None:
     """Goes on after a failure, so that one missing MPI does not hide the others' results."""
-    chosen, share = cells(run.settings), Shard.of(run.settings)
-    hosts, is_srun = run.hosts, run.settings.middleware.launcher == "srun"
+    chosen, share = cells(context.settings), Shard.of(context.settings)
+    hosts, is_srun = context.hosts, context.settings.middleware.launcher == "srun"
     if is_srun:
-        run = dataclasses.replace(run, hosts=run.hosts.only_local())
+        context = dataclasses.replace(context, hosts=context.hosts.only_local())
     for cell in chosen:
-        subject.check_usage(run, cell.provider)
+        library_under_test.check_usage(context, cell.provider)
     for cell in chosen:
-        if run.settings.fail_fast and any(bad_cases(run.suites)):
+        if context.settings.fail_fast and any(bad_cases(context.report.suites)):
             break
-        own = run.with_settings(provider=cell.provider.label, util=None)
+        own = context.with_settings(provider=cell.provider.label, util=None)
         with (
-            contextlib.suppress(Reported, subject.CannotRun),
-            hosts.only_first(hosts_for_suite(cell.suite, run.settings.middleware, hosts.names)),
+            contextlib.suppress(Reported, library_under_test.CannotRun),
+            hosts.only_first(hosts_for_suite(cell.suite, context.settings.middleware, hosts.names)),
         ):
             nodes = list(dict.fromkeys(hosts.names)) if is_srun else []
             _Suite(own, cell, share, nodes, [*_variant(own, variant), *hosts.name_parts]).run()
@@ -66,9 +67,9 @@ def hosts_for_suite(
     return max(needs)
 
 
-def _variant(run: Run, given: str | None) -> list[str]:
+def _variant(context: Context, given: str | None) -> list[str]:
     """What differs from the usual, so that such runs do not replace each other's results."""
-    options = run.settings.middleware
+    options = context.settings.middleware
     parts = [f"group{'+'.join(options.group)}"] if options.group else []
     parts += [word for word in ("weekly",) if options.weekly]
     parts += [options.launcher] if options.launcher != "native" else []
@@ -82,73 +83,79 @@ def _variant(run: Run, given: str | None) -> list[str]:
 
 class _Suite:
     def __init__(
-        self, run: Run, cell: Cell, share: Shard, nodes: Sequence[str], parts: Sequence[str]
+        self, context: Context, cell: Cell, share: Shard, nodes: Sequence[str], parts: Sequence[str]
     ) -> None:
-        self._run, self._cell, self._share, self._nodes = (
-            run,
+        self._context, self._cell, self._share, self._nodes = (
+            context,
             cell,
             share.for_another_suite(),
             nodes,
         )
-        axes = subject.cell_of(run.settings, cell.provider)
+        axes = library_under_test.cell_of(context.settings, cell.provider)
         self._axes = axes | ({"mpi": cell.mpi} if cell.mpi else {})
-        program = [_variant(run, None), build_choices(run.settings)]
-        named = [*subject.cell_parts(run.settings, self._axes), *parts]
-        name = name_suite(run, cell.name, named, program, share)
+        program = [_variant(context, None), build_choices(context.settings)]
+        named = [*library_under_test.cell_parts(context.settings, self._axes), *parts]
+        name = name_suite(context, cell.name, named, program, share)
         self._name, self._properties = name.text, self._axes | name.properties
 
     def run(self) -> None:
-        run, may_skip = self._run, self._run.settings.middleware.missing == "skip"
+        context, may_skip = self._context, self._context.settings.middleware.missing == "skip"
         with contextlib.ExitStack() as held:
-            with subject.preparing(
-                run, self._name, self._properties, may_skip=may_skip, one_of_many=True
+            with library_under_test.preparing(
+                context, self._name, self._properties, may_skip=may_skip, one_of_many=True
             ):
-                stage = Stage.set_up(run, self._cell, self._nodes)
-                if not run.dry_run:
-                    stage.work = held.enter_context(run.hosts[0].scratch())
-                    on_each(set(run.hosts), lambda host: host.ask("true", cwd=stage.work))
-                logs = held.enter_context(run.supervisor.scratch()) if not run.dry_run else Path()
+                stage = Stage.set_up(context, self._cell, self._nodes)
+                if not context.dry_run:
+                    stage.work = held.enter_context(context.hosts[0].scratch())
+                    on_each(set(context.hosts), lambda host: host.ask("true", cwd=stage.work))
+                logs = (
+                    held.enter_context(context.supervisor.scratch())
+                    if not context.dry_run
+                    else Path()
+                )
                 items = self._items(stage, logs)
-            if run.dry_run:
+            if context.dry_run:
                 self._show(stage, items)
                 return
-            properties = subject.properties_of(stage.libfabric, self._properties)
+            properties = library_under_test.properties_of(stage.libfabric, self._properties)
             properties |= {"mpi_version": stage.mpi.version} if stage.mpi else {}
-            if only := run.settings.middleware.filter:
+            if only := context.settings.middleware.filter:
                 properties["matching"] = only
-            if left_out := run.settings.middleware.exclude:
+            if left_out := context.settings.middleware.exclude:
                 properties["excluding"] = " ".join(left_out)
-            with run.suite(self._name, properties, len(items)) as recorder:
+            with open_suite(context, self._name, properties, len(items)) as recorder:
                 self._record(recorder, stage, items)
 
     def _items(self, stage: Stage, logs: Path) -> list[Item]:
-        run, suite = self._run, self._cell.suite
-        options = run.settings.middleware
+        context, suite = self._context, self._cell.suite
+        options = context.settings.middleware
         choice = Choice.of(self._cell, options)
         if suite.runner == "testlist":
             return listed_tests(stage, choice, self._share, logs)
         if suite.runner != "multinode":
             return self._share.take(described_tests(stage, choice), lambda item: item.name)
         given = replace(
-            run.settings.multinode,
+            context.settings.multinode,
             processes_per_node=options.ppn or suite.ppn,
-            pattern=run.settings.multinode.pattern or "full_mesh",
-            env={**run.settings.multinode.env, **suite.env, **options.env},
+            pattern=context.settings.multinode.pattern or "full_mesh",
+            env={**context.settings.multinode.env, **suite.env, **options.env},
             timeout=options.timeout or suite.timeout,
         )
         program = multinode.program_of(stage.libfabric)
         test = multinode.multinode_test(
-            run.with_settings(multinode=given), program, self._cell.provider
+            context.with_settings(multinode=given), program, self._cell.provider
         )
         item = NotRun(test.name, why) if (why := choice.excludes(test.name)) else test
         return self._share.take([item] if choice.takes(item.name) else [], lambda one: one.name)
 
     def _record(self, recorder: Recorder, stage: Stage, items: Sequence[Item]) -> None:
-        run, options = self._run, self._run.settings.middleware
+        context, options = self._context, self._context.settings.middleware
         tests = [item for item in items if isinstance(item, Test)]
-        recorder.plan((item.name for item in items), self._share)
+        recorder.plan((item.name for item in items), self._share.properties)
         if tests and options.launcher != "srun":
-            subject.check_provider(run, recorder, stage.libfabric, self._cell.provider, options.env)
+            library_under_test.check_provider(
+                context, recorder, stage.libfabric, self._cell.provider, options.env
+            )
             self._prepare(recorder, stage)
         for item in (item for item in items if isinstance(item, NotRun)):
             recorder.add(item.case(), one_of_many=True)
@@ -161,7 +168,7 @@ class _Suite:
     def _prepare(self, recorder: Recorder, stage: Stage) -> None:
         log = recorder.logs / "prepare.log"
         for command in _preparations(stage):
-            for host in dict.fromkeys(self._run.hosts):
+            for host in dict.fromkeys(self._context.hosts):
                 ended = host.run(command, log, self._cell.suite.timeout)
                 if ended.status or ended.stopped:
                     problem = f"{host.label(str(command))} ended with {ended}"
@@ -170,12 +177,12 @@ class _Suite:
     def _reproduce(self, **more: object) -> str:
         cell = self._cell
         one = {"test": cell.name, "mpi": cell.mpi, "provider": cell.provider.label}
-        return self._run.reproduce(
+        return self._context.reproduce(
             **one, providers=None, util=None, **more, **self._share.flags_for_all
         )
 
     def _show(self, stage: Stage, items: Sequence[Item]) -> None:
-        say, hosts = self._run.console.say, self._run.hosts.names
+        say, hosts = self._context.console.say, self._context.hosts.names
         say(f"# {self._name}")
         for command in _preparations(stage):
             say(f"{command}  # on each host")

@@ -9,20 +9,20 @@ from fabci.builds.delivery import prefix_for_hosts
 from fabci.builds.programs import make_programs
 from fabci.model.commands import FAILING_CODES, Command, Expect, Side, Test
 from fabci.model.results import Outcome
-from fabci.plan.shards import Shard
-from fabci.readers import testlist
-from fabci.readers.testlist import ListedTest
 from fabci.suites.items import Item, NotRun
+from fabci.suites.middleware import testlist
 from fabci.suites.middleware.choice import Choice
 from fabci.suites.middleware.review import Review
 from fabci.suites.middleware.stage import Stage
+from fabci.suites.middleware.testlist import ListedTest
 from fabci.suites.mpi.kinds import CHATTER
+from fabci.suites.shards import Shard
 
 
 def listed_tests(stage: Stage, choice: Choice, share: Shard, logs: Path) -> list[Item]:
-    run, suite, options = stage.run, stage.cell.suite, stage.run.settings.middleware
+    context, suite, options = stage.context, stage.cell.suite, stage.context.settings.middleware
     roots = _roots(stage)
-    if run.dry_run and not (roots[0] / "testlist").exists():
+    if context.dry_run and not (roots[0] / "testlist").exists():
         return [NotRun(stage.cell.name, f"its tests are known once {roots[0]} is built")]
     lists = (suite.weekly_lists if options.weekly else []) or suite.lists or testlist.PLAIN_LISTS
     every = [test for test in testlist.read_testlists(roots, lists) if choice.takes(test.name)]
@@ -32,16 +32,16 @@ def listed_tests(stage: Stage, choice: Choice, share: Shard, logs: Path) -> list
     reasons = {t.name: choice.excludes(t.name) or t.reason_to_skip(strict=strict) for t in every}
     mine = share.take(every, lambda test: test.name)
     programs = [test.program for test in mine if not reasons[test.name]]
-    errors = make_programs(run, stage.build, programs, logs) if stage.build else {}
-    if stage.build and not run.dry_run:
-        run.hosts.provide(roots[0])
+    errors = make_programs(context, stage.build, programs, logs) if stage.build else {}
+    if stage.build and not context.dry_run:
+        context.hosts.provide(roots[0])
     items: list[Item] = []
     for test in mine:
         if reason := reasons[test.name]:
             items.append(NotRun(test.name, reason))
         elif error := errors.get(test.program):
             items.append(NotRun(test.name, f"it does not compile: {error}", Outcome.ERROR))
-        elif not run.dry_run and not (roots[0] / test.program).exists():
+        elif not context.dry_run and not (roots[0] / test.program).exists():
             items.append(NotRun(test.name, f"{test.program} has not been made", Outcome.ERROR))
         else:
             items.append(_test(stage, roots[0], test))
@@ -54,11 +54,11 @@ def _roots(stage: Stage) -> Sequence[Path]:
     if stage.build and (entry := stage.build.entry):
         return [entry.tree, entry.source]
     home = Path(stage.values["home"])
-    return [home if stage.run.dry_run else prefix_for_hosts(stage.run, home).prefix]
+    return [home if stage.context.dry_run else prefix_for_hosts(stage.context, home).prefix]
 
 
 def _test(stage: Stage, root: Path, test: ListedTest) -> Test:
-    options, program = stage.run.settings.middleware, root / test.program
+    options, program = stage.context.settings.middleware, root / test.program
     limit, env = options.timeout or test.time_limit, dict(test.env)
     if test.program == testlist.TEST_OF_THE_TIME_LIMIT:
         env["MPIEXEC_TIMEOUT"] = str(math.ceil(min(limit / 2, test.time_limit)))

@@ -11,7 +11,7 @@ from fabci.logs.tables.own import figures_of, tables_of
 from fabci.model.commands import Verdict
 from fabci.model.errors import HostError
 from fabci.model.results import Case, Measurement, Outcome
-from fabci.readers.text import printable
+from fabci.model.text import printable
 from fabci.suites.mpi.proof import TESTIMONY, Proof
 
 

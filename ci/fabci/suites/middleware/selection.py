@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from fabci.machine.devices import MEMORY_DEVICES
+from fabci.config.middleware import ANY_PROVIDER, SuiteDefinition, SuiteTest
+from fabci.config.providers import Provider, parse_provider
+from fabci.config.references import selected_provider
+from fabci.config.settings import Settings
+from fabci.execution.machine.devices import MEMORY_DEVICES
 from fabci.model.commands import PLACEHOLDERS
 from fabci.model.errors import UsageError, unknown
-from fabci.model.middleware import ANY_PROVIDER, SuiteDefinition, SuiteTest
-from fabci.model.providers import Provider, parse_provider
-from fabci.model.references import selected_provider
-from fabci.model.settings import Settings
 from fabci.suites.mpi.kinds import KINDS
 
 PLACEHOLDER = re.compile(r"(?<!\$)\{([a-z][a-z0-9_-]*)\}")

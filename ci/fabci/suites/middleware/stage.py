@@ -12,11 +12,11 @@ from msgspec.structs import replace
 
 from fabci.builds.builder import Build
 from fabci.builds.delivery import build_for_hosts
-from fabci.machine.view import Env
+from fabci.context.context import Context
+from fabci.execution.machine.view import Env
 from fabci.model.commands import Command
 from fabci.model.errors import MissingPart
-from fabci.run import Run
-from fabci.suites import subject
+from fabci.suites import library_under_test
 from fabci.suites.fabtests.installation import Installation
 from fabci.suites.middleware.selection import PLACEHOLDER, Cell
 from fabci.suites.mpi.installation import MpiInstallation, find_mpi
@@ -28,7 +28,7 @@ _TAKE_AN_INTERFACE = ("tcp", "udp", "sockets", "verbs")
 
 @dataclass
 class Stage:
-    run: Run
+    context: Context
     cell: Cell
     nodes: Sequence[str]
     """Slurm's, where srun starts the ranks and SSH has no part."""
@@ -40,19 +40,19 @@ class Stage:
     work: Path = Path("SCRATCH")
 
     @classmethod
-    def set_up(cls, run: Run, cell: Cell, nodes: Sequence[str]) -> "Stage":
+    def set_up(cls, context: Context, cell: Cell, nodes: Sequence[str]) -> "Stage":
         """All but the suite's own programs, which depend on the tests that are chosen."""
-        if run.settings.middleware.launcher != "srun":  # a login node has no devices
-            subject.require_devices(run, [cell.provider.core, *cell.suite.devices])
-        libfabric = subject.libfabric(run)
-        mpi = find_mpi(run, cell.mpi, libfabric) if cell.mpi else None
-        stage = cls(run, cell, nodes, libfabric, mpi)
+        if context.settings.middleware.launcher != "srun":  # a login node has no devices
+            library_under_test.require_devices(context, [cell.provider.core, *cell.suite.devices])
+        libfabric = library_under_test.libfabric(context)
+        mpi = find_mpi(context, cell.mpi, libfabric) if cell.mpi else None
+        stage = cls(context, cell, nodes, libfabric, mpi)
         stage._name_things()
         return stage
 
     @property
     def host_count(self) -> int:
-        return len(self.nodes or self.run.hosts.names) or 1
+        return len(self.nodes or self.context.hosts.names) or 1
 
     def fill(self, text: str, more: Mapping[str, str] | None = None) -> str:
         values = {**self.values, **(more or {})}
@@ -68,7 +68,7 @@ class Stage:
     def find_home(self, programs: Sequence[str]) -> None:
         """The one that is given, else the MPI's if it has `programs`, else the recipe's build."""
         suite = self.cell.suite
-        if given := self.run.settings.middleware.home or suite.home:
+        if given := self.context.settings.middleware.home or suite.home:
             self.values["home"] = self._provided(Path(given))
         elif suite.bundled and self.mpi and not self.absent(programs, {"home": str(self.mpi.home)}):
             self.values["home"] = str(self.mpi.home)
@@ -80,16 +80,16 @@ class Stage:
 
     def absent(self, programs: Sequence[str], more: Mapping[str, str] | None = None) -> set[str]:
         """Those of the programs that the first host lacks. A dry run asks no host."""
-        if self.run.dry_run and self.run.hosts.names:
+        if self.context.dry_run and self.context.hosts.names:
             return set()
         script = 'for one; do if [ -x "$one" ]; then echo yes; else echo no; fi; done'
         paths = [self.fill(program, more) for program in programs]
-        said = (self.run.hosts[0].ask("sh", "-c", script, "sh", *paths) or "").split()
+        said = (self.context.hosts[0].ask("sh", "-c", script, "sh", *paths) or "").split()
         return {one for one, word in zip(programs, said, strict=False) if word == "no"}
 
     def plain(self, command: Command, own: Env) -> Command:
         """With the suite's environment and directory. The user's variables have the last word."""
-        suite, options = self.cell.suite, self.run.settings.middleware
+        suite, options = self.cell.suite, self.context.settings.middleware
         by_provider = [suite.provider_env.get(key, {}) for key in self.cell.provider_keys]
         layers: list[Env] = [*self._mpi_env(), suite.env, *by_provider, own]
         filled = {k: v and self.fill(v) for layer in layers for k, v in layer.items()}
@@ -110,19 +110,19 @@ class Stage:
     ) -> Command:
         """Ranks are bound to cores only if they are `alone` and there are cores for all."""
         assert self.mpi
-        run, options = self.run, self.run.settings.middleware
-        is_srun, is_real = options.launcher == "srun", not run.dry_run
-        hosts = [h.address for h in run.hosts.remote] if is_real and run.hosts.names else []
+        context, options = self.context, self.context.settings.middleware
+        is_srun, is_real = options.launcher == "srun", not context.dry_run
+        hosts = [h.address for h in context.hosts.remote] if is_real and context.hosts.names else []
         job = Job(
             command.argv,
             ranks,
             ppn,
             command.env,
-            self.nodes or hosts or run.hosts.names,
+            self.nodes or hosts or context.hosts.names,
             bind=alone and (is_srun or self._has_cores_for(ranks)),
             time_limit=limit,
             scratch=self.work,
-            is_root=(run.hosts[0] if is_real else run.hosts.local).facts.is_root,
+            is_root=(context.hosts[0] if is_real else context.hosts.local).facts.is_root,
             arguments=[*([] if is_srun else self.mpi.options.args), *options.launcher_args, *more],
         )
         launcher = LAUNCHERS["srun" if is_srun else self.mpi.kind.style]
@@ -140,8 +140,8 @@ class Stage:
         )
 
     def _name_things(self) -> None:
-        run, suite, prefix = self.run, self.cell.suite, self.libfabric.prefix
-        hosts = self.nodes or run.hosts.names or [run.hosts.local.facts.hostname]
+        context, suite, prefix = self.context, self.cell.suite, self.libfabric.prefix
+        hosts = self.nodes or context.hosts.names or [context.hosts.local.facts.hostname]
         hosts = [host.rpartition("@")[2] for host in hosts]
         libraries = [*prefix.glob("lib*/libfabric.so.1"), *prefix.glob("lib/*/libfabric.so.1")]
         self.values |= {
@@ -154,7 +154,7 @@ class Stage:
             **({"mpi": str(self.mpi.home)} if self.mpi else {}),
         }
         usual = {name: os.environ.get(f"{name.upper()}_ROOT") for name in suite.site_paths}
-        for name, path in {**usual, **suite.paths, **run.settings.middleware.paths}.items():
+        for name, path in {**usual, **suite.paths, **context.settings.middleware.paths}.items():
             if path:
                 self.values[name] = self._provided(Path(path).expanduser().absolute())
         if reason := self.unset_path([*suite.env.values(), *suite.build_env.values()]):
@@ -164,32 +164,32 @@ class Stage:
         self._provided(WITNESS)
 
     def _provided(self, path: Path) -> str:
-        if self.run.dry_run:
+        if self.context.dry_run:
             return str(path)
         if path.exists():
-            self.run.hosts.provide(path)
-        elif not self.run.hosts.names or self.run.hosts[0].ask("test", "-e", path) is None:
+            self.context.hosts.provide(path)
+        elif not self.context.hosts.names or self.context.hosts[0].ask("test", "-e", path) is None:
             raise MissingPart(f"{path} does not exist")
         return str(path)
 
     def _built(self, recipe: str, *, with_wrapper: bool) -> Build:
-        run, given = self.run, {"libfabric": self.libfabric}
-        recipes = dict(run.settings.recipes)
+        context, given = self.context, {"libfabric": self.libfabric}
+        recipes = dict(context.settings.recipes)
         if recipe == self.cell.suite.recipe:
             env = {name: self.fill(value) for name, value in self.cell.suite.build_env.items()}
             recipes[recipe] = replace(recipes[recipe], env={**env, **recipes[recipe].env})
-        run = run.with_settings(recipes=recipes)
+        context = context.with_settings(recipes=recipes)
         if not (with_wrapper and self.mpi):
-            return build_for_hosts(run, recipe, given)
-        here = self.mpi.compiler(run.hosts.local)
-        if not here and run.dry_run:
+            return build_for_hosts(context, recipe, given)
+        here = self.mpi.compiler(context.hosts.local)
+        if not here and context.dry_run:
             return Build(Path(recipe.upper()), {})
-        if not (compiler := here or self.mpi.compiler(run.hosts[0])):
+        if not (compiler := here or self.mpi.compiler(context.hosts[0])):
             wanted = self.mpi.home / "bin" / self.mpi.kind.compilers[-1]
             raise MissingPart(f"{recipe} is built with {wanted}, which does not exist")
-        compilers = {**run.settings.compilers, self.mpi.name: compiler}
-        run = run.with_settings(compiler=self.mpi.name, compilers=compilers)
-        return build_for_hosts(run, recipe, given, on_hosts=not here)
+        compilers = {**context.settings.compilers, self.mpi.name: compiler}
+        context = context.with_settings(compiler=self.mpi.name, compilers=compilers)
+        return build_for_hosts(context, recipe, given, on_hosts=not here)
 
     def _mpi_env(self) -> list[Env]:
         if not (mpi := self.mpi):
@@ -217,13 +217,13 @@ class Stage:
             "FI_PROVIDER": str(self.cell.provider),
             "FABCI_WITNESS_DIR": str(self.work),
         }
-        if (interface := self.run.settings.ssh.interface) and core in _TAKE_AN_INTERFACE:
+        if (interface := self.context.settings.ssh.interface) and core in _TAKE_AN_INTERFACE:
             env[f"FI_{core.upper()}_IFACE"] = interface
         return env
 
     def _has_cores_for(self, ranks: int) -> bool:
         """Hosts that share a kernel would each bind their first rank to the same core."""
-        hosts = [self.run.hosts.local] if self.run.dry_run else list(self.run.hosts)
+        hosts = [self.context.hosts.local] if self.context.dry_run else list(self.context.hosts)
         is_shared = max(Counter(host.facts.boot for host in hosts).values()) > 1
         each = math.ceil(ranks / self.host_count)
         return not is_shared and all(len(host.facts.cpus) >= each for host in hosts)

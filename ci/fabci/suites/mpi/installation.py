@@ -9,14 +9,14 @@ from pathlib import Path
 
 from fabci.builds.builder import Build
 from fabci.builds.delivery import build_for_hosts
+from fabci.config.middleware import Mpi
+from fabci.config.settings import Compiler
+from fabci.context.context import Context
 from fabci.execution.host import Host
-from fabci.machine import modules
-from fabci.machine.abilities import version_in
-from fabci.machine.view import Env
+from fabci.execution.machine import modules
+from fabci.execution.machine.abilities import version_in
+from fabci.execution.machine.view import Env
 from fabci.model.errors import MissingPart
-from fabci.model.middleware import Mpi
-from fabci.model.settings import Compiler
-from fabci.run import Run
 from fabci.suites.mpi.kinds import KINDS, Kind
 
 _FIND = 'for name; do command -v "$name"; done; true'
@@ -58,27 +58,31 @@ class MpiInstallation:
         return Compiler(str(cc), env=known) if cc else None
 
 
-def find_mpi(run: Run, name: str, libfabric: Build) -> MpiInstallation:
+def find_mpi(context: Context, name: str, libfabric: Build) -> MpiInstallation:
     """The home that is given, else the module's, else the recipe's, else the one on PATH."""
-    options = run.settings.mpis[name]
+    options = context.settings.mpis[name]
     kind = KINDS[options.kind or name]
     env = modules.load(options.module) if options.module else {}
-    given = run.settings.middleware.mpi_home or options.home
+    given = context.settings.middleware.mpi_home or options.home
     home = Path(given) if given else None
     if not home and not options.module and options.recipe:
-        home = build_for_hosts(run, options.recipe, {"libfabric": libfabric}).prefix
-        if run.dry_run and not home.exists():
+        home = build_for_hosts(context, options.recipe, {"libfabric": libfabric}).prefix
+        if context.dry_run and not home.exists():
             unbuilt = str(home / "bin/mpiexec.hydra")
             return MpiInstallation(name, kind, home, unbuilt, "", options, env)
-    hosts = [run.hosts.local] if run.dry_run else dict.fromkeys([run.hosts[0], run.hosts.local])
+    hosts = (
+        [context.hosts.local]
+        if context.dry_run
+        else dict.fromkeys([context.hosts[0], context.hosts.local])
+    )
     for host in hosts:
         for launcher in _candidates(host, kind, home, env):
             root = {"I_MPI_ROOT": str(launcher.parents[1])}
             version = host.ask(launcher, "--version", env={**root, **env}) or ""
             if re.search(kind.sign, version):
                 home = home or launcher.parents[1]
-                if home.is_dir() and not run.dry_run:
-                    run.hosts.provide(home, exact=False)
+                if home.is_dir() and not context.dry_run:
+                    context.hosts.provide(home, exact=False)
                 return MpiInstallation(
                     name, kind, home, str(launcher), _title(version), options, env
                 )

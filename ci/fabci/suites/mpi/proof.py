@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fabci.model.providers import Provider
+from fabci.config.providers import Provider
 
 WITNESS = Path(__file__).with_name("witness.sh")
 TESTIMONY = re.compile(r"fabci: a rank on (\S+) used (.*)\n?")

@@ -3,30 +3,31 @@
 import contextlib
 from collections.abc import Iterator
 
-from fabci.run import Reported, Run
+from fabci.context.context import Context
+from fabci.context.recorder import Reported
 from fabci.suites.ucx.catalogue import Configuration
 from fabci.suites.ucx.installation import Installation, build_ucx, check_given, given_installation
 
 
 class Builds:
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        check_given(run)
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        check_given(context)
         self._made: dict[str, Installation] = {}
         self._with_gtest: set[str] = set()
         self._failed: dict[str, Reported] = {}
 
     def get(self, wanted: Configuration, *, with_gtest: bool) -> Installation:
-        prefix = self._run.settings.ucx.prefix
+        prefix = self._context.settings.ucx.prefix
         mode = "given" if prefix else wanted.mode
         if prefix and mode not in self._made:
-            self._made[mode] = given_installation(self._run, prefix)
+            self._made[mode] = given_installation(self._context, prefix)
         if mode not in self._made:
             with self._once(mode):
-                self._made[mode] = build_ucx(self._run, mode, wanted.env, wanted.compiler)
+                self._made[mode] = build_ucx(self._context, mode, wanted.env, wanted.compiler)
         if with_gtest and mode not in self._with_gtest:
             with self._once(f"{mode} gtest"):
-                self._made[mode].make_gtest(self._run)
+                self._made[mode].make_gtest(self._context)
             self._with_gtest.add(mode)
         return self._made[mode]
 

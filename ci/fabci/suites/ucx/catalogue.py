@@ -5,12 +5,12 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from fabci.machine.view import Env
+from fabci.execution.machine.view import Env
 from fabci.model.errors import MissingPart
 from fabci.suites.items import Item
 from fabci.suites.ucx import checks, examples, mpi, perftest, unit_tests
 from fabci.suites.ucx.job import Job
-from fabci.suites.ucx.kit import Kit
+from fabci.suites.ucx.test_builder import UcxTestBuilder
 from fabci.suites.ucx.unit_tests import GtestRun
 
 DEVEL, RELEASE = "devel", "release"
@@ -65,7 +65,7 @@ def _cuda(job: Job) -> Env:
 @dataclass(frozen=True)
 class Suite:
     name: str
-    tests: Callable[[Kit], Iterable[Item]] | GtestRun
+    tests: Callable[[UcxTestBuilder], Iterable[Item]] | GtestRun
     family: str = DEVEL
     """Which of the two Nox modes runs it."""
     build: Callable[[Job], Configuration] | None = None

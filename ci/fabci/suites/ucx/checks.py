@@ -7,13 +7,13 @@ import signal
 from collections.abc import Iterator
 from pathlib import Path
 
-from fabci.machine.abilities import may_ptrace
-from fabci.machine.view import Env
+from fabci.execution.machine.abilities import may_ptrace
+from fabci.execution.machine.view import Env
 from fabci.model.commands import FAILING_CODES, Expect, Test
 from fabci.model.results import Outcome
 from fabci.suites.items import Item, NotRun
 from fabci.suites.ucx.expectations import expecting, never_shows, shows
-from fabci.suites.ucx.kit import Kit
+from fabci.suites.ucx.test_builder import UcxTestBuilder
 
 _INFO = "bin/ucx_info"
 _NO_IB = never_shows(r"(?i)component:\s*ib\s*$", "the IB module was loaded though it is disabled")
@@ -23,12 +23,12 @@ _SHARED_MEMORY_PER_THREAD = 5000 << 10
 _INIT_MT_RUNS, _INIT_MT_LIMIT = 10, 300.0
 
 
-def ucx_info(kit: Kit) -> Iterator[Item]:
+def ucx_info(kit: UcxTestBuilder) -> Iterator[Item]:
     everything = "-s -f -c -v -y -d -b -p -w -e -uart -m 20M -T -M"
     yield kit.single("ucx_info", kit.installed(_INFO), *everything.split())
 
 
-def tl_check(kit: Kit) -> Iterator[Item]:
+def tl_check(kit: UcxTestBuilder) -> Iterator[Item]:
     name, script = "transport selection", kit.source("test/apps/test_ucx_tls.py")
     machine = kit.job.machine
     if not kit.job.network.ib_ports():  # the script would pass without having checked anything
@@ -43,19 +43,19 @@ def tl_check(kit: Kit) -> Iterator[Item]:
     yield kit.single("many lanes", kit.installed(_INFO), "-u", "t", "-e", env=lanes)
 
 
-def profiling_example(kit: Kit) -> str:
+def profiling_example(kit: UcxTestBuilder) -> str:
     source = kit.source("test/apps/profiling/ucx_profiling.c")
     return kit.compiled("ucx_profiling", source, "-lm", "-lucs")
 
 
-def build_profiling(kit: Kit) -> Iterator[Item]:
+def build_profiling(kit: UcxTestBuilder) -> Iterator[Item]:
     program = profiling_example(kit)
     yield (
         kit.preparations.pop() if kit.has(program) else kit.single("compile ucx_profiling", program)
     )
 
 
-def profiling(kit: Kit) -> Iterator[Item]:
+def profiling(kit: UcxTestBuilder) -> Iterator[Item]:
     profile = kit.output("ucx_profiling.prof")
     env = {"UCX_PROFILE_MODE": "log", "UCX_PROFILE_FILE": profile}
     kit.prepare(kit.single("record a profile", profiling_example(kit), env=env), profile)
@@ -65,7 +65,7 @@ def profiling(kit: Kit) -> Iterator[Item]:
     )
 
 
-def ucs_load(kit: Kit) -> Iterator[Item]:
+def ucs_load(kit: UcxTestBuilder) -> Iterator[Item]:
     name = "loading libucs opens no socket"
     if not may_ptrace(kit.job.machine):
         yield NotRun(name, "this process may not use ptrace")
@@ -76,12 +76,12 @@ def ucs_load(kit: Kit) -> Iterator[Item]:
         yield kit.single(name, "strace", profiling_example(kit), review=review)
 
 
-def ucs_dlopen(kit: Kit) -> Iterator[Item]:
+def ucs_dlopen(kit: UcxTestBuilder) -> Iterator[Item]:
     for name in ("test_ucs_dlopen", "test_dlopen_cfg_print"):
         yield kit.single(name, kit.in_place(f"test/apps/{name}"))
 
 
-def ucp_dlopen(kit: Kit) -> Iterator[Item]:
+def ucp_dlopen(kit: UcxTestBuilder) -> Iterator[Item]:
     name, prefix = "dlopen of UCP loads CMA", kit.ucx.prefix
     modules = itertools.chain(
         prefix.glob("lib*/ucx/libuct_cma.so.0"), prefix.glob("lib/*/ucx/*_cma.*")
@@ -96,7 +96,7 @@ def ucp_dlopen(kit: Kit) -> Iterator[Item]:
     yield kit.single("modules by ucp_config_modify", *config, review=_NO_IB)
 
 
-def init_mt(kit: Kit) -> Iterator[Item]:
+def init_mt(kit: UcxTestBuilder) -> Iterator[Item]:
     blocks, size = (kit.job.machine.ask("stat", "-fc", "%a %S", "/dev/shm") or "0 0").split()
     room = int(blocks) * int(size) // _SHARED_MEMORY_PER_THREAD
     threads = max(1, min(room, len(kit.job.cpus)))
@@ -108,7 +108,7 @@ def init_mt(kit: Kit) -> Iterator[Item]:
         )
 
 
-def memtrack_limit(kit: Kit) -> Iterator[Item]:
+def memtrack_limit(kit: UcxTestBuilder) -> Iterator[Item]:
     def limited(limit: str, sign: str) -> Test:
         env = {
             "UCX_MEMTRACK_DEST": "stdout",
@@ -122,13 +122,13 @@ def memtrack_limit(kit: Kit) -> Iterator[Item]:
     yield expecting(limited("412MB", "reached"), test=_ANY_FAILURE)
 
 
-def unused_env_var(kit: Kit) -> Iterator[Item]:
+def unused_env_var(kit: UcxTestBuilder) -> Iterator[Item]:
     """The warning comes when a worker is created."""
     argv, env = [kit.installed(_INFO), "-epw", "-u", "t"], {"UCX_IB_PORTS": "mlx5_0:1"}
     yield kit.single("unused variable", *argv, env=env, review=shows("unused.*UCX_IB_PORTS"))
 
 
-def env_var_aliases(kit: Kit) -> Iterator[Item]:
+def env_var_aliases(kit: UcxTestBuilder) -> Iterator[Item]:
     info = kit.installed(_INFO)
     if not kit.ucx.prefix.exists():
         yield NotRun("aliases", "their commands are known once UCX is built")
@@ -154,7 +154,7 @@ def env_var_aliases(kit: Kit) -> Iterator[Item]:
             yield kit.single(name, info, "-c", env={alias: value}, review=review)
 
 
-def malloc_hook(kit: Kit) -> Iterator[Item]:
+def malloc_hook(kit: UcxTestBuilder) -> Iterator[Item]:
     if kit.has(tcmalloc := kit.built("test/apps/test_tcmalloc")):
         yield kit.single("test_tcmalloc", tcmalloc)
     else:

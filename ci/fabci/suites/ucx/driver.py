@@ -7,53 +7,54 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from fabci.machine.cpus import executor_number
-from fabci.machine.toolchain import find_toolchain
-from fabci.machine.view import Env
+from fabci.context.context import Context
+from fabci.context.recorder import Recorder, Reported, open_suite
+from fabci.execution.machine.cpus import executor_number
+from fabci.execution.machine.toolchain import find_toolchain
+from fabci.execution.machine.view import Env
 from fabci.model.commands import Test
 from fabci.model.errors import HostError, MissingPart
 from fabci.model.results import BUILD, WHOLE_SUITE, Case, NotRunReason, Outcome, bad_cases, tally
 from fabci.model.values import exactly
-from fabci.plan.shards import Shard
-from fabci.reports.durations import ITEM
 from fabci.results.attempts import not_run
-from fabci.run import Recorder, Reported, Run
+from fabci.suites.durations import ITEM
 from fabci.suites.gtest.suite import GtestSuite, chosen_seed, run_gtest
 from fabci.suites.items import Item, NotRun, hosts_needed
 from fabci.suites.preview import preview
+from fabci.suites.shards import Shard
 from fabci.suites.ucx import catalogue, unit_tests
 from fabci.suites.ucx.builds import Builds
 from fabci.suites.ucx.catalogue import Suite
 from fabci.suites.ucx.installation import Installation
 from fabci.suites.ucx.job import Job
-from fabci.suites.ucx.kit import Kit
 from fabci.suites.ucx.naming import Naming
 from fabci.suites.ucx.perftest_batch import BatchTest, batch_cases
+from fabci.suites.ucx.test_builder import UcxTestBuilder
 
 _MOST_REASONS = 3
 
 
 def run_tests(
-    run: Run, family: str | None, variant: str | None, *, allow_empty: bool, may_skip: bool
+    context: Context, family: str | None, variant: str | None, *, allow_empty: bool, may_skip: bool
 ) -> None:
     """Everything. Each suite goes to one worker, but for the big gtest runs, which all share.
 
     `may_skip` makes the whole task a skip where its compiler is missing, as in a matrix.
     """
     driver, whole_task = (
-        Driver(run, variant, allow_empty=allow_empty),
+        Driver(context, variant, allow_empty=allow_empty),
         Suite("run-tests", lambda _: ()),
     )
     if reason := driver.job.why_no_tests:
-        run.console.warn(f"no test is run: {reason}")
+        context.console.warn(f"no test is run: {reason}")
         driver.skip_all(whole_task, reason)
         return
-    if may_skip and (reason := _missing_compiler(run)):
+    if may_skip and (reason := _missing_compiler(context)):
         driver.skip(whole_task, reason)
-        run.skipped = reason
+        context.report.skipped = reason
         return
-    if not run.dry_run:
-        _check_machine(run, driver.job)
+    if not context.dry_run:
+        _check_machine(context, driver.job)
     suites = [one for task in catalogue.IN_RUN_TESTS.values() for one in task]
     suites = [suite for suite in suites if family in (None, suite.family)]
     share = driver.share
@@ -61,18 +62,18 @@ def run_tests(
     driver.run_all([one for one in suites if one.is_shared or one in mine], whole=mine)
 
 
-def _missing_compiler(run: Run) -> str:
-    if not (run.settings.ucx.prefix or run.hosts.names or run.dry_run):
+def _missing_compiler(context: Context) -> str:
+    if not (context.settings.ucx.prefix or context.hosts.names or context.dry_run):
         try:
-            find_toolchain(run.settings.compiler, run.settings)
+            find_toolchain(context.settings.compiler, context.settings)
         except MissingPart as problem:
             return str(problem)
     return ""
 
 
-def _check_machine(run: Run, job: Job) -> None:
-    with run.suite("check-machine", {}, kind=BUILD) as recorder:
-        with run.hosts.only_first(1):
+def _check_machine(context: Context, job: Job) -> None:
+    with open_suite(context, "check-machine", {}, kind=BUILD) as recorder:
+        with context.hosts.only_first(1):
             recorder.note_hosts()
         job.network.check()
         recorder.add(Case("no InfiniBand port is stuck in INIT", Outcome.PASSED, "", time.time()))
@@ -87,19 +88,22 @@ class Driver:
 
     def __init__(
         self,
-        run: Run,
+        context: Context,
         variant: str | None = None,
         mode: str | None = None,
         *,
         allow_empty: bool = False,
     ) -> None:
         """`mode` overrides the build that each suite usually runs on."""
-        self._run, self._mode, self._allow_empty = run, mode, allow_empty
-        hosts = run.hosts if run.hosts.names and not run.dry_run else None
-        self.job = Job(run.settings, chosen_seed(run.settings), hosts=hosts)
+        self._context, self._mode, self._allow_empty = context, mode, allow_empty
+        hosts = context.hosts if context.hosts.names and not context.dry_run else None
+        self.job = Job(context.settings, chosen_seed(context.settings), hosts=hosts)
         executor_number(self.job.environ)  # a bad one is refused before any build
-        self.share = Shard.of(run.settings)
-        self._builds, self._naming = Builds(run), Naming(run, self.job, self.share, variant, mode)
+        self.share = Shard.of(context.settings)
+        self._builds, self._naming = (
+            Builds(context),
+            Naming(context, self.job, self.share, variant, mode),
+        )
         self._needs_a_verdict = not allow_empty
         """No test has passed or failed so far, and none has gone to another worker."""
         self._is_last_suite = False
@@ -111,9 +115,11 @@ class Driver:
         `whole` is given where the suites have been dealt to the workers, and holds those that are
         not to be divided further.
         """
-        run, only = self._run, self._run.settings.ucx.only
-        if run.dry_run and run.hosts.names:
-            run.console.say("# A dry run asks no host: these are the commands for this machine.")
+        context, only = self._context, self._context.settings.ucx.only
+        if context.dry_run and context.hosts.names:
+            context.console.say(
+                "# A dry run asks no host: these are the commands for this machine."
+            )
         if whole is not None and self.share.nworkers > 1:
             self._needs_a_verdict = False
         chosen = [one for one in suites if not one.needs_gtest or re.search(only or "", one.name)]
@@ -123,9 +129,9 @@ class Driver:
             self._is_last_suite = suite is chosen[-1]
             share = Shard(durations=self.share.durations) if suite in (whole or ()) else self.share
             share = share.for_another_suite()
-            if any(bad_cases(run.suites)):
+            if any(bad_cases(context.report.suites)):
                 self._needs_a_verdict = False
-                if run.settings.fail_fast:
+                if context.settings.fail_fast:
                     self.skip(suite, "not run: --fail-fast", why=NotRunReason.FAIL_FAST)
                     continue
             with contextlib.suppress(Reported), self._blaming_hosts(suite, share):
@@ -144,14 +150,17 @@ class Driver:
         is_missing: bool = False,
         why: NotRunReason = NotRunReason.MISSING_PART,
     ) -> None:
-        run, name = self._run, self._naming.name(suite, self.share if suite.is_shared else Shard())
-        if run.dry_run:
-            run.console.say(f"# {name} cannot run here: {reason}")
+        context, name = (
+            self._context,
+            self._naming.name(suite, self.share if suite.is_shared else Shard()),
+        )
+        if context.dry_run:
+            context.console.say(f"# {name} cannot run here: {reason}")
             return
         self._skip_reasons.append(reason)
-        with run.suite(name, self._naming.properties(suite)) as recorder:
+        with open_suite(context, name, self._naming.properties(suite)) as recorder:
             recorder.suite.may_be_empty = True
-            if is_missing and run.settings.ucx.missing == "error":
+            if is_missing and context.settings.ucx.missing == "error":
                 raise MissingPart(reason)
             if not self._fail_if_nothing_ran(recorder):
                 recorder.add(Case(WHOLE_SUITE, Outcome.SKIPPED, reason, time.time(), not_run=why))
@@ -159,12 +168,12 @@ class Driver:
     def _fail_if_nothing_ran(self, recorder: Recorder) -> bool:
         if not (self._is_last_suite and self._needs_a_verdict):
             return False
-        only, reasons = self._run.settings.ucx.only, list(dict.fromkeys(self._skip_reasons))
+        only, reasons = self._context.settings.ucx.only, list(dict.fromkeys(self._skip_reasons))
         cause = f'no test that can run here matches "{only}"' if only else "no test can run here"
         if reasons:
             cause += f" ({'; '.join(reasons[:_MOST_REASONS])})"
         recorder.suite.may_be_empty = False
-        recorder.nothing_passed(cause, self._run.reproduce())
+        recorder.nothing_passed(cause, self._context.reproduce())
         return True
 
     @contextlib.contextmanager
@@ -173,11 +182,13 @@ class Driver:
         try:
             yield
         except HostError:
-            with self._run.suite(self._naming.name(suite, share), self._naming.properties(suite)):
+            with open_suite(
+                self._context, self._naming.name(suite, share), self._naming.properties(suite)
+            ):
                 raise
 
     def _run_one(self, suite: Suite, share: Shard) -> None:
-        run = self._run
+        context = self._context
         try:
             configuration = suite.configuration(self.job, self._mode)
             env = {**configuration.env, **(suite.needs(self.job) if suite.needs else {})}
@@ -186,7 +197,9 @@ class Driver:
             self.skip(suite, str(problem), is_missing=not isinstance(problem, unit_tests.TurnedOff))
             return
         except Reported:
-            with run.suite(self._naming.name(suite, share), self._naming.properties(suite)):
+            with open_suite(
+                context, self._naming.name(suite, share), self._naming.properties(suite)
+            ):
                 raise
         properties = {
             **ucx.properties,
@@ -196,26 +209,33 @@ class Driver:
         properties |= {} if suite.is_shared or share.nworkers > 1 else {ITEM: f"ucx.{suite.name}"}
         if isinstance(suite.tests, unit_tests.GtestRun):
             self._run_gtest(
-                suite, suite.tests, Kit(ucx, self.job, Path(), Path(), env), share, properties
+                suite,
+                suite.tests,
+                UcxTestBuilder(ucx, self.job, Path(), Path(), env),
+                share,
+                properties,
             )
-        elif run.dry_run:
+        elif context.dry_run:
             self._show(suite, share, ucx, env)
         else:
             name, properties = self._naming.name(suite, share), dict(properties)
-            if run.settings.ucx.only and not suite.needs_gtest:
-                properties["matching"] = run.settings.ucx.only
-            with run.suite(name, properties) as recorder, run.hosts[0].scratch() as scratch:
-                kit = Kit(ucx, self.job, recorder.logs.absolute(), scratch, env)
+            if context.settings.ucx.only and not suite.needs_gtest:
+                properties["matching"] = context.settings.ucx.only
+            with (
+                open_suite(context, name, properties) as recorder,
+                context.hosts[0].scratch() as scratch,
+            ):
+                kit = UcxTestBuilder(ucx, self.job, recorder.logs.absolute(), scratch, env)
                 items, is_divided = self._chosen(suite, kit, share)
-                recorder.plan((item.name for item in items), share)
+                recorder.plan((item.name for item in items), share.properties)
                 tests = [item for item in items if isinstance(item, Test)]
-                with run.hosts.only_first(hosts_needed([*kit.preparations, *tests])):
+                with context.hosts.only_first(hosts_needed([*kit.preparations, *tests])):
                     recorder.note_hosts()
                     self._record(recorder, suite, kit, items)
                 self._conclude(recorder, kit, items, is_divided=is_divided)
 
     def _conclude(
-        self, recorder: Recorder, kit: Kit, items: Sequence[Item], *, is_divided: bool
+        self, recorder: Recorder, kit: UcxTestBuilder, items: Sequence[Item], *, is_divided: bool
     ) -> None:
         """Note whether the suite tested anything. Compiling its programs does not count."""
         suite, names = recorder.suite, {item.name for item in items}
@@ -228,10 +248,10 @@ class Driver:
             self._needs_a_verdict = False
         self._fail_if_nothing_ran(recorder)
 
-    def _chosen(self, suite: Suite, kit: Kit, share: Shard) -> tuple[list[Item], bool]:
+    def _chosen(self, suite: Suite, kit: UcxTestBuilder, share: Shard) -> tuple[list[Item], bool]:
         """Return this worker's items, and whether other workers have tests of the suite."""
         assert callable(suite.tests)
-        only = "" if suite.needs_gtest else self._run.settings.ucx.only or ""
+        only = "" if suite.needs_gtest else self._context.settings.ucx.only or ""
         items = [
             kit.runnable(item)
             for item in suite.tests(kit)
@@ -239,14 +259,20 @@ class Driver:
         ]
         tests = [item for item in items if isinstance(item, Test)]
         rest = [item for item in items if isinstance(item, NotRun)]
-        if not tests and self._run.settings.ucx.missing == "error" and not self._run.dry_run:
+        if (
+            not tests
+            and self._context.settings.ucx.missing == "error"
+            and not self._context.dry_run
+        ):
             for item in (item for item in rest if item.outcome is Outcome.SKIPPED):
                 raise MissingPart(item.reason)
         mine = share.take(tests, lambda one: one.name)
         return [*mine, *share.take(rest, lambda one: one.name)], len(mine) < len(tests)
 
-    def _record(self, recorder: Recorder, suite: Suite, kit: Kit, items: Sequence[Item]) -> None:
-        run, tests = self._run, [item for item in items if isinstance(item, Test)]
+    def _record(
+        self, recorder: Recorder, suite: Suite, kit: UcxTestBuilder, items: Sequence[Item]
+    ) -> None:
+        context, tests = self._context, [item for item in items if isinstance(item, Test)]
         batches = [
             test
             for test in tests
@@ -256,11 +282,11 @@ class Driver:
             recorder.expect_again(batch.name)  # a test of a batch is retried by running all of it
         is_due = any(recorder.wants(one.name) for one in (*kit.preparations, *tests))
         preparations = kit.preparations if tests and is_due else []
-        run.console.expect(len(items) + len(preparations))
+        context.console.expect(len(items) + len(preparations))
         kit.work.mkdir(parents=True, exist_ok=True)
         for path, text in kit.files.items():
             path.write_text(text)
-            run.hosts.provide(path)
+            context.hosts.provide(path)
         for item in (item for item in items if isinstance(item, NotRun)):
             recorder.add(item.case())
         for step in preparations:
@@ -286,10 +312,10 @@ class Driver:
                 (batch, case)
                 for batch in batches
                 if batch.name in ran
-                for case in batch_cases(batch, ran[batch.name], run.out.path)
+                for case in batch_cases(batch, ran[batch.name], context.report.out.path)
             ]
             if parts:
-                run.console.expect(len(items) + len(preparations) + len(parts))
+                context.console.expect(len(items) + len(preparations) + len(parts))
             for batch, case in parts:
                 case.reproduce = reproduce(batch) if case.outcome.bad else ""
                 recorder.add(case, one_of_many=True)
@@ -298,7 +324,7 @@ class Driver:
         self,
         suite: Suite,
         how: unit_tests.GtestRun,
-        kit: Kit,
+        kit: UcxTestBuilder,
         share: Shard,
         properties: Mapping[str, str],
     ) -> None:
@@ -307,7 +333,7 @@ class Driver:
             if lack.outcome is Outcome.SKIPPED:
                 self.skip(suite, lack.reason, is_missing=True)
                 return
-            with self._run.suite(self._naming.name(suite, share), properties) as recorder:
+            with open_suite(self._context, self._naming.name(suite, share), properties) as recorder:
                 recorder.add(lack.case())
             return
 
@@ -327,13 +353,15 @@ class Driver:
             may_be_empty=self._allow_empty,
             may_all_skip=how != unit_tests.EVERYTHING and not is_last_chance,
         )
-        with self._run.hosts.only_first(suite.hosts):
-            if run_gtest(self._run, gtest):
+        with self._context.hosts.only_first(suite.hosts):
+            if run_gtest(self._context, gtest):
                 self._needs_a_verdict = False
 
     def _show(self, suite: Suite, share: Shard, ucx: Installation, env: Env) -> None:
-        say, name = self._run.console.say, self._naming.name(suite, share)
-        kit = Kit(ucx, self.job, self._run.out.logs_of(name).absolute(), Path("SCRATCH"), env)
+        say, name = self._context.console.say, self._naming.name(suite, share)
+        kit = UcxTestBuilder(
+            ucx, self.job, self._context.report.out.logs_of(name).absolute(), Path("SCRATCH"), env
+        )
         items, _ = self._chosen(suite, kit, share)
         say(f"# {name}")
         for item in (*kit.preparations, *items):

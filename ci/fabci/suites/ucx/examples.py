@@ -5,11 +5,11 @@ import itertools
 import signal
 from collections.abc import Iterator, Sequence
 
-from fabci.machine.view import Env
+from fabci.execution.machine.view import Env
 from fabci.model.commands import ANY_EXIT, PORT, SERVER, Expect, Ready, Test
 from fabci.suites.items import Item, NotRun
 from fabci.suites.ucx.expectations import expecting
-from fabci.suites.ucx.kit import LOCALHOST, Kit
+from fabci.suites.ucx.test_builder import LOCALHOST, UcxTestBuilder
 
 _TRANSPORTS = ("all", "tcp,cuda", "shm,cuda")
 _MODES = ("-w", "-f", "-b", "-erecv", "-esend", "-ekeepalive")
@@ -31,7 +31,7 @@ _RDMACM_START_UP = 15.0
 
 
 def hello(
-    kit: Kit, api: str, arguments: Sequence[str], env: Env | None = None, label: str = ""
+    kit: UcxTestBuilder, api: str, arguments: Sequence[str], env: Env | None = None, label: str = ""
 ) -> Test:
     """In error emulation, one side kills itself and the other has to notice and leave."""
     text = " ".join(arguments)
@@ -48,7 +48,7 @@ def hello(
     return expecting(test, **{"server": ANY_EXIT, "client": ANY_EXIT, dies: _KILLED})
 
 
-def ucp_hello(kit: Kit) -> Iterator[Item]:
+def ucp_hello(kit: UcxTestBuilder) -> Iterator[Item]:
     said = kit.says(kit.installed("bin/ucx_info"), "-e", "-u", "twe")
     if error := next((line for line in said.splitlines() if "ERROR" in line), None):
         yield NotRun("ucp_hello", f"UCP cannot create an endpoint here: {error}")
@@ -60,7 +60,7 @@ def ucp_hello(kit: Kit) -> Iterator[Item]:
     yield from no_cuda
 
 
-def uct_hello(kit: Kit) -> Iterator[Item]:
+def uct_hello(kit: UcxTestBuilder) -> Iterator[Item]:
     network, cuda = kit.job.network, kit.job.cuda
     memories, no_cuda = _memories(kit, "uct_hello")
     if not no_cuda and not cuda.has_peer_memory:
@@ -77,7 +77,7 @@ def uct_hello(kit: Kit) -> Iterator[Item]:
     yield from no_cuda
 
 
-def client_server(kit: Kit, address: str, label: str | None = None) -> Iterator[Test]:
+def client_server(kit: UcxTestBuilder, address: str, label: str | None = None) -> Iterator[Test]:
     for memory in _memories(kit, "")[0]:
         name = f"ucp_client_server[{label or address} {memory}]"
         test = kit.pair(name, [kit.example("ucp_client_server"), "-m", memory], ["-a", address])
@@ -85,14 +85,14 @@ def client_server(kit: Kit, address: str, label: str | None = None) -> Iterator[
         yield dataclasses.replace(test, ready=ready, stop_server=True)
 
 
-def ucp_client_server(kit: Kit) -> Iterator[Item]:
+def ucp_client_server(kit: UcxTestBuilder) -> Iterator[Item]:
     addresses, absent = _addresses(kit, "ucp_client_server")
     for label, address in addresses.items():
         yield from client_server(kit, address, label)
     yield from (*absent, *_memories(kit, "ucp_client_server")[1])
 
 
-def io_demo(kit: Kit, arguments: Sequence[str] = ()) -> Iterator[Item]:
+def io_demo(kit: UcxTestBuilder, arguments: Sequence[str] = ()) -> Iterator[Item]:
     addresses, absent = _addresses(kit, "io_demo")
     memories, no_cuda = _memories(kit, "io_demo")
     program = (
@@ -107,13 +107,13 @@ def io_demo(kit: Kit, arguments: Sequence[str] = ()) -> Iterator[Item]:
     yield from (*absent, *no_cuda)
 
 
-def _memories(kit: Kit, name: str) -> tuple[list[str], list[NotRun]]:
+def _memories(kit: UcxTestBuilder, name: str) -> tuple[list[str], list[NotRun]]:
     if missing := kit.job.cuda.missing:
         return ["host"], [NotRun(f"{name}[cuda]", missing)]
     return ["host", *_DEVICE_MEMORY], []
 
 
-def _addresses(kit: Kit, name: str) -> tuple[dict[str, str], list[NotRun]]:
+def _addresses(kit: UcxTestBuilder, name: str) -> tuple[dict[str, str], list[NotRun]]:
     """By their kind, which names a case the same on every machine."""
     network = kit.job.network
     found = {"rdma": network.rdma_address(), "ethernet": network.non_rdma_address()}

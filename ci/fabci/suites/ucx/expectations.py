@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fabci.model.commands import Expect, Side, Test, Verdict
 from fabci.model.results import Outcome
-from fabci.readers.text import printable
+from fabci.model.text import printable
 
 Review = Callable[[Path, Verdict], Verdict]
 

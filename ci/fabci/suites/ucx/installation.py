@@ -11,11 +11,11 @@ from packaging.version import Version
 
 from fabci.builds.builder import Build, build_deferred
 from fabci.builds.delivery import build_for_hosts, prefix_for_hosts
+from fabci.config.compilers import compiler_for
+from fabci.context.context import Context
 from fabci.execution.hosts import Hosts
-from fabci.machine.view import Env
-from fabci.model.compilers import compiler_for
+from fabci.execution.machine.view import Env
 from fabci.model.errors import MissingInput, MissingPart, UsageError
-from fabci.run import Run
 
 PROJECT = "ucx"
 GTEST = "test/gtest"
@@ -68,21 +68,21 @@ class Installation:
         hosts.provide(path, builds=builds)
         return any(path in host.places for host in hosts.remote)
 
-    def make_gtest(self, run: Run) -> None:
-        if others := sorted(set(self.build.by_platform) - {run.hosts.local.facts.platform}):
+    def make_gtest(self, context: Context) -> None:
+        if others := sorted(set(self.build.by_platform) - {context.hosts.local.facts.platform}):
             raise MissingPart(
                 f"gtest is made on demand, which cannot be done for {others[0]}. "
                 "Run fabci on such a machine"
             )
         # Older releases' tests trip over warnings that their compilers did not have yet.
         is_old = self.version and self.version < _CLEAN_WITH_GCC_12
-        build_deferred(run, self.build, GTEST, ["CXXFLAGS=-Wno-error"] if is_old else [])
+        build_deferred(context, self.build, GTEST, ["CXXFLAGS=-Wno-error"] if is_old else [])
 
 
-def check_given(run: Run) -> None:
+def check_given(context: Context) -> None:
     """What can be refused without asking a host, which may be alone in having the prefix."""
-    options = run.settings.ucx
-    here = None if run.hosts.names else options.prefix
+    options = context.settings.ucx
+    here = None if context.hosts.names else options.prefix
     for flag, path in (("prefix", here), ("tree", options.tree)):
         if path and not Path(path).is_dir():
             raise MissingInput(f"the {flag} {path} is not a directory")
@@ -97,8 +97,8 @@ def _require_ucx(prefix: Path, name: str) -> None:
         raise MissingInput(f"{name} has no UCX: bin/ucx_info does not exist")
 
 
-def given_installation(run: Run, prefix: str) -> Installation:
-    options, build = run.settings.ucx, prefix_for_hosts(run, Path(prefix))
+def given_installation(context: Context, prefix: str) -> Installation:
+    options, build = context.settings.ucx, prefix_for_hosts(context, Path(prefix))
     _require_ucx(build.prefix, prefix)
     if not options.tree:
         return _of(build)
@@ -112,29 +112,29 @@ def _configured(tree: Path, name: str) -> str:
     return found[1].strip() if (found := re.search(rf"^{name} = (.*)", text, re.MULTILINE)) else ""
 
 
-def build_ucx(run: Run, mode: str, env: Env, compiler: str | None = None) -> Installation:
+def build_ucx(context: Context, mode: str, env: Env, compiler: str | None = None) -> Installation:
     """`env` holds what modules have changed. It is part of the build's identity."""
-    settings = run.settings
+    settings = context.settings
     changed = {name: value for name, value in env.items() if value is not None}
     name = compiler or settings.compiler
     compilers = dict(settings.compilers)
     if changed:
         known = compiler_for(name, compilers)
         compilers[name] = replace(known, env={**changed, **known.env})
-    chosen = with_workspace(run).with_settings(mode=mode, compiler=name, compilers=compilers)
+    chosen = with_workspace(context).with_settings(mode=mode, compiler=name, compilers=compilers)
     return _of(build_for_hosts(chosen, PROJECT))
 
 
-def with_workspace(run: Run) -> Run:
+def with_workspace(context: Context) -> Context:
     """Jenkins checks UCX out in WORKSPACE."""
     workspace = os.environ.get("WORKSPACE")
     if (
         workspace
-        and not run.settings.source
+        and not context.settings.source
         and Path(workspace, "contrib/configure-devel").exists()
     ):
-        return run.with_settings(source=workspace)
-    return run
+        return context.with_settings(source=workspace)
+    return context
 
 
 def _of(build: Build) -> Installation:

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fabci.config.settings import Settings
 from fabci.execution.hosts import Hosts
-from fabci.machine.cpus import executor_cpus, executor_number, usable_cpus
-from fabci.machine.cuda import Cuda, find_cuda
-from fabci.machine.network import Network
-from fabci.machine.view import Machine
+from fabci.execution.machine.cpus import executor_cpus, executor_number, usable_cpus
+from fabci.execution.machine.cuda import Cuda, find_cuda
+from fabci.execution.machine.network import Network
+from fabci.execution.machine.view import Machine
 from fabci.model.errors import MissingPart
-from fabci.model.settings import Settings
 
 _SIGNALS = "SIGILL,SIGSEGV,SIGBUS,SIGFPE,SIGPIPE,SIGABRT"
 _VARIABLES = (

@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from fabci.machine.view import Env
+from fabci.execution.machine.view import Env
 from fabci.model.commands import CLIENT, SERVER, SSH, Test
 from fabci.model.errors import MissingPart
 from fabci.suites.items import Item, NotRun
 from fabci.suites.ucx import perftest
 from fabci.suites.ucx.job import Job
-from fabci.suites.ucx.kit import Kit
+from fabci.suites.ucx.test_builder import UcxTestBuilder
 
 # MPI itself keeps off UCX and off the fabric, so that only the program under test uses them.
 _MPIRUN = (
@@ -39,7 +39,7 @@ def open_mpi(job: Job) -> Env:
     return env
 
 
-def mpi_tests(kit: Kit) -> Iterator[Item]:
+def mpi_tests(kit: UcxTestBuilder) -> Iterator[Item]:
     if kit.ucx.tree and kit.built("Makefile") in kit.copied:
         yield NotRun("installcheck", "make needs the build tree, which the hosts do not share")
     elif kit.ucx.tree:
@@ -51,7 +51,7 @@ def mpi_tests(kit: Kit) -> Iterator[Item]:
     yield from malloc_hooks(kit)
 
 
-def _perftest(kit: Kit) -> Iterator[Item]:
+def _perftest(kit: UcxTestBuilder) -> Iterator[Item]:
     ucp = perftest.ucp_command(kit)
     usage = kit.says(ucp[0], "-h")
     if "Usage" in usage and "MPI mode" not in usage:  # each rank would become a server
@@ -64,7 +64,7 @@ def _perftest(kit: Kit) -> Iterator[Item]:
         yield perftest.measured(kit, _launch(kit, f"{name} loopback]", 1, [*ucp, "-l"], device.env))
 
 
-def _place(kit: Kit, device: perftest.Device) -> Sequence[str]:
+def _place(kit: UcxTestBuilder, device: perftest.Device) -> Sequence[str]:
     """Where two ranks run. One on another host inherits nothing of mpirun's environment."""
     if not kit.job.can_cross(device.env["UCX_TLS"], device.name):
         return _ON_ONE_HOST
@@ -72,7 +72,7 @@ def _place(kit: Kit, device: perftest.Device) -> Sequence[str]:
     return [*_ON_TWO_HOSTS, *(word for name in names for word in ("-x", name))]
 
 
-def malloc_hooks(kit: Kit) -> Iterator[Item]:
+def malloc_hooks(kit: UcxTestBuilder) -> Iterator[Item]:
     program = kit.in_place("test/mpi/test_memhooks")
     preload = {"LD_PRELOAD": kit.built("src/ucm/.libs/libucm.so")}
     for mode in ("reloc", "bistro"):
@@ -86,7 +86,7 @@ def malloc_hooks(kit: Kit) -> Iterator[Item]:
 
 
 def _launch(
-    kit: Kit,
+    kit: UcxTestBuilder,
     name: str,
     ranks: int,
     argv: Sequence[str],

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fabci.execution.machine.view import Env
 from fabci.logs.tables.own import tables_of
 from fabci.logs.tables.perftest import PERFTEST
-from fabci.machine.view import Env
 from fabci.model.commands import SERVER, Test, Verdict
 from fabci.model.results import Measurement, Outcome
 from fabci.suites.items import Item, NotRun
-from fabci.suites.ucx.kit import Kit
 from fabci.suites.ucx.perftest_batch import BatchTest, error_outside_tests, steps_of
+from fabci.suites.ucx.test_builder import UcxTestBuilder
 
 _CONFIG, _IN_SOURCE = "share/ucx/perftest", "contrib/ucx_perftest_config"
 _WITHOUT_CONFIG = {
@@ -35,7 +35,7 @@ class Device:
     env: Env
 
 
-def devices(kit: Kit) -> Iterator[Device]:
+def devices(kit: UcxTestBuilder) -> Iterator[Device]:
     def device(name: str, transports: Sequence[str], tls: str, net: str | None = None) -> Device:
         return Device(name, transports, {"UCX_NET_DEVICES": net or name, "UCX_TLS": tls})
 
@@ -51,12 +51,12 @@ def devices(kit: Kit) -> Iterator[Device]:
         yield device(interface, ["-x", "tcp"], "tcp")
 
 
-def ucp_command(kit: Kit) -> list[str]:
+def ucp_command(kit: UcxTestBuilder) -> list[str]:
     types = _types(kit, "ucp", ["ucp", "ucp_rma"], cuda=False)
     return _command(kit, types, _sizes(kit, "sizes", "-n 100"))
 
 
-def perftest(kit: Kit) -> Iterator[Item]:
+def perftest(kit: UcxTestBuilder) -> Iterator[Item]:
     ucp = ucp_command(kit)
     uct = _command(kit, _types(kit, "uct", ["uct"], cuda=False), _sizes(kit, "sizes", "-n 100"))
     for one in devices(kit):
@@ -78,7 +78,7 @@ def perftest(kit: Kit) -> Iterator[Item]:
         yield from _with_cuda(kit)
 
 
-def _with_cuda(kit: Kit) -> Iterator[Test]:
+def _with_cuda(kit: UcxTestBuilder) -> Iterator[Test]:
     def pair(argv: Sequence[str], **env: str) -> Test:
         label = " ".join(f"{name.removeprefix('UCX_')}={value}" for name, value in env.items())
         return _pair(kit, f"cuda {label}", argv, {**kit.job.gpus(2), **env})
@@ -96,7 +96,7 @@ def _with_cuda(kit: Kit) -> Iterator[Test]:
     yield pair(_command(kit, with_rma, sizes), UCX_PROTO_ENABLE="y")
 
 
-def measured(kit: Kit, test: Test) -> BatchTest:
+def measured(kit: UcxTestBuilder, test: Test) -> BatchTest:
     """Return a test named `ucx_perftest[LABEL]` with its measurements and its batch's tests."""
     files = [file for flag, file in itertools.pairwise(test.sides[-1].command.argv) if flag == "-b"]
     lines = [kit.files.get(Path(file), "").splitlines() or kit.lines_of(file) for file in files]
@@ -105,25 +105,29 @@ def measured(kit: Kit, test: Test) -> BatchTest:
     return dataclasses.replace(batch, review=_review, measure=_measurements)
 
 
-def _pair(kit: Kit, label: str, argv: Sequence[str], env: Env, device: str | None = None) -> Test:
+def _pair(
+    kit: UcxTestBuilder, label: str, argv: Sequence[str], env: Env, device: str | None = None
+) -> Test:
     return measured(kit, kit.pair(f"ucx_perftest[{label}]", argv, [SERVER], env, device))
 
 
-def _command(kit: Kit, types: str, sizes: str) -> list[str]:
+def _command(kit: UcxTestBuilder, types: str, sizes: str) -> list[str]:
     return [kit.installed("bin/ucx_perftest"), "-b", types, "-b", sizes, "-w", "1"]
 
 
-def _types(kit: Kit, name: str, files: Sequence[str], *, cuda: bool) -> str:
+def _types(kit: UcxTestBuilder, name: str, files: Sequence[str], *, cuda: bool) -> str:
     sources = [f"test_types_{file}" for file in files]
     return _batch(kit, name, sources, lambda line: line if ("cuda" in line) == cuda else "")
 
 
-def _sizes(kit: Kit, name: str, iterations: str) -> str:
+def _sizes(kit: UcxTestBuilder, name: str, iterations: str) -> str:
     """No flag overrides the iterations that a batch file sets."""
     return _batch(kit, name, ["msg_pow2"], lambda line: re.sub(r"-n +\d+", iterations, line))
 
 
-def _batch(kit: Kit, name: str, sources: Sequence[str], edit: Callable[[str], str]) -> str:
+def _batch(
+    kit: UcxTestBuilder, name: str, sources: Sequence[str], edit: Callable[[str], str]
+) -> str:
     if not kit.ucx.tree and not (kit.ucx.prefix / _CONFIG).is_dir():
         own = [edit(line) for source in sources for line in _WITHOUT_CONFIG[source]]
         if any(own):
@@ -133,7 +137,7 @@ def _batch(kit: Kit, name: str, sources: Sequence[str], edit: Callable[[str], st
     return kit.shuffled_file(f"{name}.batch", filter(None, lines), *files)
 
 
-def _config(kit: Kit, name: str) -> str:
+def _config(kit: UcxTestBuilder, name: str) -> str:
     """UCX 1.13 forgets to install the RMA tests, which its source has."""
     installed, in_source = kit.installed(f"{_CONFIG}/{name}"), kit.source(f"{_IN_SOURCE}/{name}")
     return in_source if kit.has(in_source) and not kit.has(installed) else installed

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from fabci.model.commands import Test
 from fabci.model.results import Case, NotRunReason, Outcome, Output
-from fabci.readers.text import head_and_tail, printable
+from fabci.model.text import head_and_tail, printable
 
 _HEADING = re.compile(r"\+([^-+\s][^+\s]*?)-*(?:\+-+)*\+$")
 _ROW = re.compile(r"(Final:|\[thread \d+\])?\s*\d[\d,]*\s+(?:\d[\d,]*\.\d+|inf|-?nan)\s")

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from packaging.version import Version
 
-from fabci.machine.abilities import version_in
-from fabci.machine.view import Env
+from fabci.execution.machine.abilities import version_in
+from fabci.execution.machine.view import Env
 from fabci.model.commands import FAILING_CODES, Expect
 from fabci.model.errors import MissingPart
 from fabci.suites.gtest.program import VALGRIND, Program
@@ -16,7 +16,7 @@ from fabci.suites.items import Item
 from fabci.suites.ucx.expectations import expecting, shows
 from fabci.suites.ucx.installation import GTEST
 from fabci.suites.ucx.job import Job
-from fabci.suites.ucx.kit import IN_A_COPY, Kit
+from fabci.suites.ucx.test_builder import IN_A_COPY, UcxTestBuilder
 
 BINARY = f"{GTEST}/gtest"
 TIMED = "*perf*"
@@ -49,7 +49,7 @@ class GtestRun:
     def checks_performance(self, job: Job) -> bool:
         return job.checks_performance and self.filter is None and not self.valgrind
 
-    def program(self, kit: Kit) -> Program:
+    def program(self, kit: UcxTestBuilder) -> Program:
         job, options = kit.job, kit.job.settings.gtest
         retries = (
             ["-p", "10", "-i", "2.0"] if job.checks_performance and self.filter is None else []
@@ -85,14 +85,14 @@ MALLOPT = GtestRun(
 MMAP_PTRS = GtestRun("malloc_hook_cplusplus.mmap_ptrs", {"MALLOC_MMAP_THRESHOLD_": "16384"})
 
 
-def _tree_libraries(kit: Kit) -> list[str]:
+def _tree_libraries(kit: UcxTestBuilder) -> list[str]:
     """They go before the installed ones, which would not find gtest's own module."""
     if not kit.ucx.tree or kit.built(BINARY) in kit.copied:
         return []
     return [str(kit.ucx.tree / f"src/{name}/.libs") for name in ("ucs", "ucm", "uct", "ucp")]
 
 
-def skips(kit: Kit) -> dict[str, str]:
+def skips(kit: UcxTestBuilder) -> dict[str, str]:
     return {_IN_PLACE: f"it {IN_A_COPY}"} if kit.built(BINARY) in kit.copied else {}
 
 
@@ -100,7 +100,7 @@ def cuda_hooks(mode: str) -> GtestRun:
     return GtestRun("cuda_hooks.*", {"UCX_MEM_CUDA_HOOK_MODE": mode, "UCX_MEM_LOG_LEVEL": "diag"})
 
 
-def watchdog(kit: Kit, times: Sequence[int] = (5, 60, 300)) -> Iterator[Item]:
+def watchdog(kit: UcxTestBuilder, times: Sequence[int] = (5, 60, 300)) -> Iterator[Item]:
     """A test that sleeps must be ended by gtest's own watchdog, and in time."""
     limit, sleep, expected = times
     env = {"WATCHDOG_GTEST_TIMEOUT_": str(limit), "WATCHDOG_GTEST_SLEEP_TIME_": str(sleep)}

@@ -8,16 +8,17 @@ from packaging.version import Version
 from fabci.builds.builder import label_of
 from fabci.builds.cache import BUILDS, Cache
 from fabci.builds.sources import find_source
-from fabci.machine.abilities import version_in
-from fabci.machine.cpus import usable_cpus
-from fabci.machine.toolchain import find_toolchain
+from fabci.config.compilers import compiler_label
+from fabci.context.context import Context
+from fabci.context.recorder import open_suite
+from fabci.execution.machine.abilities import version_in
+from fabci.execution.machine.cpus import usable_cpus
+from fabci.execution.machine.toolchain import find_toolchain
 from fabci.model.commands import Command, Side, Test
-from fabci.model.compilers import compiler_label
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, tally
-from fabci.plan.shards import Shard
-from fabci.run import Run
 from fabci.suites.naming import build_choices, name_suite
 from fabci.suites.preview import preview
+from fabci.suites.shards import Shard
 from fabci.suites.ucx import catalogue
 from fabci.suites.ucx.installation import PROJECT, build_ucx, with_workspace
 from fabci.suites.ucx.job import Job
@@ -26,61 +27,65 @@ _OLDEST_GCC = Version("4.8.5")
 """Older ones miscompile gtest."""
 
 
-def prepare(run: Run, mode: str | None) -> Path:
-    chosen = catalogue.GTEST.configuration(Job(run.settings, seed=1), mode)
-    return build_ucx(run, chosen.mode, chosen.env, chosen.compiler).prefix
+def prepare(context: Context, mode: str | None) -> Path:
+    chosen = catalogue.GTEST.configuration(Job(context.settings, seed=1), mode)
+    return build_ucx(context, chosen.mode, chosen.env, chosen.compiler).prefix
 
 
-def make_clean(run: Run, mode: str | None) -> list[str]:
-    cache, said = Cache(Path(run.settings.cache)), []
+def make_clean(context: Context, mode: str | None) -> list[str]:
+    cache, said = Cache(Path(context.settings.cache)), []
     for item in cache.items():
         label = label_of(item.path)
         is_ours = item.path.parent.name == BUILDS and label.startswith(f"{PROJECT}-")
         if is_ours and label.endswith(f"-{mode}" if mode else ""):
-            gone = cache.remove(item, dry_run=run.dry_run)
-            done = "would remove" if run.dry_run else "removed"
+            gone = cache.remove(item, dry_run=context.dry_run)
+            done = "would remove" if context.dry_run else "removed"
             said.append(f"{done} {item.path}" if gone else f"kept {item.path}: it is in use")
     return said or ["the cache has no such build of UCX"]
 
 
-def distcheck(run: Run, *, allow_empty: bool) -> None:
-    settings = run.settings
+def distcheck(context: Context, *, allow_empty: bool) -> None:
+    settings = context.settings
     toolchain = find_toolchain(settings.compiler, settings)
-    source = find_source(with_workspace(run), PROJECT)
+    source = find_source(with_workspace(context), PROJECT)
     label = compiler_label(settings.compiler)
-    named = name_suite(run, "ucx.distcheck", [label], build_choices(with_workspace(run).settings))
+    named = name_suite(
+        context, "ucx.distcheck", [label], build_choices(with_workspace(context).settings)
+    )
     name = named.text
     version = version_in(toolchain.version)
     if not Shard.of(settings).take([f"ucx.distcheck({label})"], str):
-        run.console.note(f"{name} falls to another worker")
+        context.console.note(f"{name} falls to another worker")
         return
     env = {**toolchain.env, **settings.build.env, "CC": toolchain.cc, "CXX": toolchain.cxx}
-    if run.dry_run:
-        for step in _steps(run, Path("SOURCE"), env):
-            run.console.say(preview(step))
+    if context.dry_run:
+        for step in _steps(context, Path("SOURCE"), env):
+            context.console.say(preview(step))
         return
-    with run.suite(name, {"source": source.description, **named.properties}, total=3) as recorder:
+    with open_suite(
+        context, name, {"source": source.description, **named.properties}, total=3
+    ) as recorder:
         if "gcc" in label and version and version < _OLDEST_GCC:
-            run.console.warn(reason := f"gcc {version} is older than {_OLDEST_GCC}")
+            context.console.warn(reason := f"gcc {version} is older than {_OLDEST_GCC}")
             if allow_empty:
                 recorder.add(Case(WHOLE_SUITE, Outcome.SKIPPED, reason, time.time()))
             else:
-                recorder.nothing_passed(reason, run.reproduce())
+                recorder.nothing_passed(reason, context.reproduce())
             recorder.suite.may_be_empty = allow_empty
             return
-        if not any(recorder.wants(step.name) for step in _steps(run, Path(), env)):
+        if not any(recorder.wants(step.name) for step in _steps(context, Path(), env)):
             return
-        with run.supervisor.scratch() as scratch:
+        with context.supervisor.scratch() as scratch:
             source.unpack(scratch / "ucx")
             (scratch / "ucx/build-test").mkdir(exist_ok=True)
-            for step in _steps(run, scratch / "ucx", env):
-                passed = recorder.run_tests([step], lambda _: run.reproduce(), 1, as_steps=True)
+            for step in _steps(context, scratch / "ucx", env):
+                passed = recorder.run_tests([step], lambda _: context.reproduce(), 1, as_steps=True)
                 if not passed and tally(recorder.suite.cases).bad:  # a known failure goes on
                     break
 
 
-def _steps(run: Run, source: Path, env: dict[str, str | None]) -> list[Test]:
-    options, tree = run.settings.build, source / "build-test"
+def _steps(context: Context, source: Path, env: dict[str, str | None]) -> list[Test]:
+    options, tree = context.settings.build, source / "build-test"
     flags = ["--without-java", *options.configure_flags]
     jobs = options.jobs or len(usable_cpus())
     again = " ".join(["--enable-gtest", *flags])

@@ -1,0 +1,115 @@
+"""The flakiest and the slowest tests."""
+
+import heapq
+import re
+import sqlite3
+import statistics
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from fabci.analysis.history.database import opened
+from fabci.analysis.history.limits import CUT_BY, decode_properties
+from fabci.config.settings import Settings
+from fabci.model.results import TESTS, WHOLE_SUITE
+from fabci.reports.summary import seconds
+
+_NOTHING = "the history has no such results"
+_SUITES = """
+WHERE kind = :tests AND started >= :since AND wanted(key, suites.name)
+    AND (:branch IS NULL OR branch = :branch AND standing != 'request')
+    AND project = coalesce(:project, project)
+"""
+_RUNS = f"""
+FROM suites JOIN cases ON suite = id {_SUITES}
+    AND NOT infrastructure AND instr(cases.name, :whole) != 1
+"""
+# A pass after earlier attempts that is not flaky came of a rebuild, or of a machine that recovered.
+_FLAKY = f"""
+SELECT key, name, sum(retried), sum(flips), sum(runs), max(last) FROM (
+    SELECT key, cases.name, count(*) AS runs, sum(flaky) AS retried,
+        CASE WHEN build = '' THEN 0 ELSE min(
+            sum(outcome = 'passed' AND attempts = 1), sum(outcome != 'passed' AND NOT flaky)
+        ) END AS flips,
+        max(CASE WHEN flaky OR outcome != 'passed' THEN started END) AS last
+    {_RUNS} AND (outcome != 'skipped' OR known_failure != '')
+    GROUP BY key, cases.name, job, hardware, build
+) GROUP BY key, name HAVING sum(retried + flips)
+ORDER BY 1.0 * sum(retried + flips) / sum(runs) DESC, sum(runs) DESC, key, name LIMIT :limit
+"""
+_DURATIONS = f"""
+SELECT key, cases.name, group_concat(duration)
+{_RUNS} AND outcome = 'passed' AND duration > 0 AND instr(properties, '"scheduler":') = 0
+GROUP BY key, cases.name
+"""
+
+
+@dataclass(frozen=True)
+class Query:
+    limit: int
+    window: float
+    branch: str | None
+    suite: re.Pattern[str] | None
+
+
+def flakiest(settings: Settings, query: Query) -> list[str]:
+    with opened(settings) as db:
+        found = _ask(db, _FLAKY, settings, query).fetchall()
+        (count,) = _ask(db, f"SELECT count(*) {_RUNS}", settings, query).fetchone()
+    rows = [
+        (f"{(retried + flips) / runs:.0%}", retried, flips, runs, day(last), f"{key}: {name}")
+        for key, name, retried, flips, runs, last in found
+    ]
+    if not rows:
+        return [f"no flaky test among {count} results" if count else _NOTHING]
+    return list(_table(("RATE", "ON RETRY", "FLIPS", "RUNS", "LAST FAILED", "TEST"), rows))
+
+
+def slowest(settings: Settings, query: Query) -> list[str]:
+    """Of passes only: a failure's time is often just the limit."""
+
+    def figures(key: str, name: str, listed: str) -> tuple[float, float, int, str]:
+        durations = list(map(float, listed.split(",")))
+        return statistics.median(durations), max(durations), len(durations), f"{key}: {name}"
+
+    with opened(settings) as db:
+        every = (figures(*row) for row in _ask(db, _DURATIONS, settings, query))
+        found = heapq.nlargest(query.limit, every)
+    rows = [(seconds(median), seconds(most), runs, test) for median, most, runs, test in found]
+    return list(_table(("MEDIAN", "LONGEST", "RUNS", "TEST"), rows)) if rows else [_NOTHING]
+
+
+def cuts(settings: Settings, query: Query) -> list[str]:
+    """Return a warning for each limit that has cut the cases of runs which the query takes."""
+    with opened(settings) as db:
+        rows = _ask(db, f"SELECT properties FROM suites {_SUITES} AND NOT whole", settings, query)
+        limits = Counter(decode_properties(properties).get(CUT_BY) for (properties,) in rows)
+    return [
+        f"{limit} has left out cases of {count} of these runs"
+        for limit, count in limits.items()
+        if limit
+    ]
+
+
+def day(moment: float) -> str:
+    return time.strftime("%Y-%m-%d", time.localtime(moment))
+
+
+def _ask(db: sqlite3.Connection, text: str, settings: Settings, query: Query) -> sqlite3.Cursor:
+    def wanted(*names: str) -> bool:
+        return not query.suite or any(map(query.suite.search, names))
+
+    db.create_function("wanted", 2, wanted, deterministic=True)
+    values = {"tests": TESTS, "whole": WHOLE_SUITE, "project": settings.history.project}
+    since = time.time() - query.window
+    return db.execute(
+        text, {**values, "since": since, "branch": query.branch, "limit": query.limit}
+    )
+
+
+def _table(head: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
+    texts = [list(map(str, row)) for row in (head, *rows)]
+    widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
+    for *figures, name in texts:
+        yield "  ".join([*map(str.rjust, figures, widths), name])

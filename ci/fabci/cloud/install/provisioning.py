@@ -1,0 +1,172 @@
+"""`ec2.install`: runs the script on every host, and says where later suites find what it left."""
+
+import io
+import os
+import re
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fabci.cloud.install import printing
+from fabci.cloud.install.keys import KeyPair
+from fabci.cloud.install.script import installs_fabtests, installs_impi, whole_script
+from fabci.config.references import selected_provider
+from fabci.config.settings import Settings
+from fabci.context.context import Context
+from fabci.context.recorder import Recorder, Reported, open_suite
+from fabci.execution.files import file_name
+from fabci.execution.host import on_each
+from fabci.execution.ssh.host import SshHost
+from fabci.execution.supervisor import CannotStart
+from fabci.logs.build_log import first_error
+from fabci.model.commands import Command, Exit
+from fabci.model.errors import EXIT_INFRASTRUCTURE, HostError, InfrastructureError, UsageError
+from fabci.model.results import BUILD, Case, NotRunReason, Outcome, Output
+from fabci.model.text import excerpt
+from fabci.results.attempts import not_run
+from fabci.results.verdict import judge
+
+Facts = Mapping[str, str]
+_FACT = re.compile(r"fabci: (now|failed|[\w-]+(?= is )):? (?:is )?(.*)")
+"""As `step`, `fact` and `give_up` in common.sh write them."""
+_PROGRESS = ("now", "installation")
+_TO_SEND = 60.0
+
+
+def equip(context: Context) -> dict[str, Any]:
+    """Returns a layer of settings, in the shape of fabci.toml. Raises Reported if a host failed.
+
+    It connects the hosts itself, so that each one that cannot be reached gets its case.
+    """
+    settings, names = context.settings, list(dict.fromkeys(context.hosts.names))
+    if not settings.hosts:  # without them, the names may be those of a Slurm allocation
+        raise UsageError("--hosts is required: nothing is installed on this machine")
+    script = whole_script(settings)
+    script.tell_secrets(context.supervisor.secrets)
+    if context.dry_run:
+        context.console.say(
+            f"# on {', '.join(names)}: a key for reaching each other, and this script"
+        )
+        printing.show(context, script)
+        return {}
+    ec2, provider = settings.ec2, selected_provider(settings).label
+    cell = {"label": ec2.label, "arch": ec2.arch, "provider": provider}
+    name = f"install({'-'.join([*cell.values(), *(['gdr'] if ec2.gdr else [])])})"
+    with open_suite(context, name, cell, len(names), kind=BUILD) as recorder:
+        recorder.note_hosts()
+        facts: Facts = {}
+        if hosts := _connect(context, recorder):
+            job = _Job(context, recorder, script.text(), KeyPair.make(context.supervisor), hosts)
+            found = on_each(hosts, job.equip)
+            if all(found):
+                facts = _agreed(dict(zip(names, found, strict=True)))
+        recorder.suite.properties |= {k: v for k, v in facts.items() if k not in _PROGRESS}
+    if code := judge([recorder.suite]).exit_code:
+        raise Reported(f"not run: {name} failed", code)
+    return _layer(settings, facts["directory"])
+
+
+def _connect(context: Context, recorder: Recorder) -> list[SshHost]:
+    """All of them or none: the rest would be equipped for nothing."""
+    problems = context.hosts.wait_for_all(0)
+    if not (lost := [name for name, problem in problems.items() if problem]):
+        return context.hosts.remote
+    for name, problem in problems.items():
+        why = f"{lost[0]} cannot be reached"
+        case = not_run(name, Outcome.SKIPPED, NotRunReason.PREREQUISITE, why, time.time())
+        if problem:
+            case.outcome, case.reason, case.infrastructure = Outcome.ERROR, str(problem), True
+            case.reproduce = context.reproduce()
+        recorder.add(case)
+    return []
+
+
+class _Job:
+    def __init__(
+        self,
+        context: Context,
+        recorder: Recorder,
+        script: str,
+        key: KeyPair,
+        hosts: Sequence[SshHost],
+    ) -> None:
+        self._context, self._recorder, self._key, self._hosts = context, recorder, key, hosts
+        self._script = os.fsencode(script)
+
+    def equip(self, host: SshHost) -> Facts:
+        """Records the host's case. Returns what its script found, or nothing if it failed."""
+        context, log = self._context, self._recorder.logs / f"{file_name(host.name)}.log"
+        log.parent.mkdir(parents=True, exist_ok=True)
+        log.touch()
+        output = Output(host.label("install"), log=str(log.relative_to(context.report.out.path)))
+        case, clock = (
+            Case(host.name, Outcome.PASSED, "", time.time(), 0, [output]),
+            time.monotonic(),
+        )
+        facts: Facts = {}
+        try:
+            with context.console.running(host.name):
+                self._key.install(host, self._hosts)
+                ended = self._run_script(host, log)
+            facts, output.status = _facts(log), str(ended)
+            if reason := self._problem(ended, facts, log):
+                case.infrastructure = ended.status == EXIT_INFRASTRUCTURE and not ended.stopped
+                case.outcome = Outcome.ERROR if case.infrastructure else Outcome.FAILED
+                case.reason = reason
+        except (InfrastructureError, CannotStart) as problem:
+            case.outcome, case.reason, case.infrastructure = Outcome.ERROR, str(problem), True
+        case.duration = round(time.monotonic() - clock, 3)
+        if case.outcome.bad:
+            output.excerpt, case.reproduce = excerpt(log), context.reproduce()
+        return {} if self._recorder.add(case).outcome.bad else facts
+
+    def _run_script(self, host: SshHost, log: Path) -> Exit:
+        """It may hold credentials, so it travels over standard input."""
+        with host.scratch() as scratch:
+            save = Command(["sh", "-c", "cat > install.sh"], cwd=scratch)
+            if (reply := host.pipe(save, io.BytesIO(self._script), io.BytesIO(), _TO_SEND)).status:
+                raise HostError(f"cannot copy the script to {host.name}: {reply.complaint}")
+            command = Command(["bash", "install.sh"], cwd=scratch, may_dump_core=False)
+            return host.run(command, log, self._context.settings.install.timeout)
+
+    def _problem(self, ended: Exit, facts: Facts, log: Path) -> str | None:
+        step, reason = facts.get("now", "starting"), facts.get("failed")
+        if ended.stopped:
+            return f"timed out after {self._context.settings.install.timeout:g} s while {step}"
+        if not ended.status and "installation" in facts:
+            return None
+        reason = reason or f"the script ended early, with {ended}, while {step}"
+        error = first_error(log) if step.startswith("building") else None
+        return f"{reason}: {error.line}" if error else reason
+
+
+def _facts(log: Path) -> dict[str, str]:
+    with log.open(encoding="utf-8", errors="replace") as lines:
+        return {found[1]: found[2] for line in lines if (found := _FACT.match(line))}
+
+
+def _agreed(by_host: Mapping[str, Facts]) -> Facts:
+    """A branch can move between two hosts' fetches, and users have different homes."""
+    (first, facts), *others = by_host.items()
+    for host, own in others:
+        for name in (name for name in facts if own.get(name) != facts[name]):
+            raise InfrastructureError(
+                f"the hosts must be alike, but {name} is {facts[name]} on {first} "
+                f"and {own.get(name)} on {host}"
+            )
+    return facts
+
+
+def _layer(settings: Settings, root: str) -> dict[str, Any]:
+    options = settings.install
+    prefix = f"{root}/libfabric" if installs_fabtests(settings) else options.efa_path
+    # Preloading beats any search path to the installer's libfabric that is linked into its MPI.
+    mpis = {"ompi": {"home": options.ompi_path, "preload": installs_fabtests(settings)}}
+    if installs_impi(settings):
+        mpis["impi"] = {"home": f"{root}/intel/oneapi/mpi/latest"}
+    layer: dict[str, Any] = {"fabtests": {"prefix": prefix}, "mpis": mpis}
+    if settings.ec2.gdr:
+        libraries = [f"{root}/nccl/lib", f"{options.cuda_path}/lib64"]
+        layer["suites"] = {"nccl": {"home": f"{root}/nccl", "needs": [], "libraries": libraries}}
+    return layer

@@ -1,0 +1,281 @@
+"""Builds the settings from their layers: flag, FABCI_* variable, legacy variable, file, default."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import platformdirs
+from msgspec import inspect as types
+
+from fabci.config.references import check_references
+from fabci.config.schema import Key, Origin, unwrap
+from fabci.config.settings import Settings
+from fabci.model.errors import UsageError, nearest, unknown
+from fabci.model.text import read_text
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+FILE_NAME = "fabci.toml"
+DEFAULT_OUT = "fabci-out"
+_SCHEMA = types.type_info(Settings)
+_LEGACY_VARIABLES = {
+    "PROVIDER": "provider",
+    "worker": "worker",
+    "nworkers": "nworkers",
+    "WEEKLY": "middleware.weekly",
+}
+# These steer only a pipeline's own steps, so no command that reproduces a failure needs them.
+_STEP_VARIABLES = {
+    "GITHUB_BASE_REF": "change.target",
+    "CI_MERGE_REQUEST_TARGET_BRANCH_NAME": "change.target",
+    "SYSTEM_PULLREQUEST_TARGETBRANCH": "change.target",
+    "CHANGE_TARGET": "change.target",
+    "UPSTREAM": "change.upstream",
+    "CI_RESOURCES": "workspace.ci_resources",
+    "WORKSPACE": "workspace.root",
+    "slave_security_group": "ec2.security_group",
+}
+# Only for tasks on EC2: elsewhere, names such as NODES and label mean other things.
+_AWS_VARIABLES = {
+    "NODES": "ec2.nodes",
+    "label": "ec2.label",
+    "ami_arch": "ec2.arch",
+    "slave_keypair": "ec2.keypair",
+    "BUILD_SUBNET_ID": "ec2.subnets",
+    "BUILD_GDR": "ec2.gdr",
+    "ENABLE_PLACEMENT_GROUP": "ec2.placement_group",
+    "USER_DATA_FILE": "ec2.user_data",
+    "CapacityReservationId": "ec2.capacity_reservation",
+    "TEST_SKIP_KMOD": "install.skip_kmod",
+    "TARGET_BRANCH": "install.target_branch",
+    "EFA_INSTALLER_URL": "install.installer_url",
+    "LIBFABRIC_INSTALL_PATH": "install.libfabric_path",
+    "RUN_IMPI_TESTS": "install.impi",
+    "PULL_REQUEST_ID": "install.pull_request_id",
+    "PULL_REQUEST_REF": "install.pull_request_ref",
+}
+_OTHER_VARIABLES = ("FABCI_CONFIG", "FABCI_NO_INSTALL")
+
+# Keys that describe the value of another key. When a stronger layer changes that one, they go:
+# the file's checksum must not be applied to a tarball named on the command line.
+_DESCRIBED_BY = {
+    "project": ("source", "ref", "sha256"),
+    "source": ("ref", "sha256", "debian"),
+    "ref": ("debian",),
+    "provider": ("util",),
+}
+
+
+@dataclass(frozen=True)
+class Override:
+    """A value for one dotted key, given by a flag or a variable."""
+
+    key: str
+    value: object
+    given_by: str
+
+
+def load_settings(
+    config: str | None = None,
+    flags: Iterable[Override] = (),
+    project: str = "",
+    *,
+    suites: bool = False,
+    on_ec2: bool = False,
+    left: Mapping[Path, dict[str, Any]] | None = None,
+    environ: Mapping[str, str] = os.environ,
+) -> Settings:
+    """With `project`, a source that names no project is that one's, and another's is dropped.
+
+    The shipped `suites` are left out unless asked for, as reading them slows every start.
+    `left` are the settings that earlier tasks stored in these files. They beat the user's file.
+    """
+    here, file, flags = Path.cwd(), settings_file(config), list(flags)
+    shipped = Path(__file__).parent
+
+    def load(pipeline: str | None) -> Settings:
+        layers = _Layers(
+            cache=str(platformdirs.user_cache_path("fabci")),
+            state=str(platformdirs.user_state_path("fabci")),
+            out=str(here / DEFAULT_OUT),
+            project=project or "libfabric",
+        )
+        files = [shipped / "recipes.toml", *[shipped / "middleware.toml"] * suites]
+        for path in filter(None, [*files, *_shipped_pipeline(pipeline), file]):
+            layers.add_table(path, read_toml(path))
+        for path, table in (left or {}).items():
+            layers.add_table(path, table)
+        layers.add_overrides(_legacy_variables(environ), here)
+        layers.add_overrides(_named(_STEP_VARIABLES, environ), here)
+        if on_ec2 or (pipeline or "").startswith("aws-"):
+            layers.add_overrides(_named(_AWS_VARIABLES, environ), here)
+        layers.add_overrides(_variables(environ), here)
+        if project:
+            layers.add_overrides([Override("project", project, "the task")], here)
+        layers.add_overrides(flags, here)
+        settings = msgspec.convert(layers.merged, Settings)
+        check_references(settings, layers.blame)
+        return settings
+
+    settings = load(None)
+    return load(settings.pipeline.use) if settings.pipeline.use else settings
+
+
+def _shipped_pipeline(name: str | None) -> list[Path]:
+    """Its file, after that of the one it builds on."""
+    if not name:
+        return []
+    shipped = {path.stem: path for path in Path(__file__).parents[1].glob("pipelines/*.toml")}
+    if name not in shipped:
+        raise UsageError(unknown("pipeline", name, shipped))
+    base = re.search(r'(?m)^use = "(.+)"', shipped[name].read_text())
+    return [*_shipped_pipeline(base and base[1]), shipped[name]]
+
+
+def settings_file(config: str | None = None) -> Path | None:
+    """The named file, else the nearest fabci.toml from here up to the top of the repository."""
+    if named := config or os.environ.get("FABCI_CONFIG"):
+        return Path(named)
+    here = Path.cwd()
+    lineage = [here, *here.parents]
+    top = next((i for i, directory in enumerate(lineage) if (directory / ".git").exists()), 0)
+    for directory in lineage[: top + 1]:
+        if (directory / FILE_NAME).exists():
+            return Path(os.path.relpath(directory / FILE_NAME))
+    return None
+
+
+def salvage_state(config: str | None) -> list[Override]:
+    """Find the setting `state` among broken settings. Only its own line need be valid."""
+    if state := os.environ.get("FABCI_STATE"):
+        return [Override("state", state, "FABCI_STATE")]
+    if not (file := settings_file(config)):
+        return []
+    with contextlib.suppress(UsageError, tomllib.TOMLDecodeError):
+        before_tables = re.split(r"""(?m)^[ \t]*\[+[\w."' -]+\]""", read_text(file))[0]
+        line = re.search(r"""(?m)^[ \t]*(["']?)state\1[ \t]*=[^\r\n]*""", before_tables)
+        if line and isinstance(state := tomllib.loads(line[0])["state"], str):
+            path = file.parent / os.path.expanduser(state)  # noqa: PTH111
+            return [Override("state", str(path), str(file))]
+    return []
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path}: not valid TOML: {error}") from None
+    except RecursionError:
+        raise UsageError(f"{path}: its lists or tables are nested too deeply") from None
+
+
+def setting_types() -> dict[str, types.Type]:
+    """Every dotted key that a flag or a variable can set."""
+    return dict(_plain_keys(_SCHEMA, ""))
+
+
+def variables_in_effect(*, on_ec2: bool = False) -> dict[str, str]:
+    """The environment variables that change a setting."""
+    known = {variable_for(key) for key in setting_types()}
+    names = [override.given_by for override in _legacy_variables(os.environ)]
+    names += [*(name for name in os.environ if name in known), "FABCI_CONFIG"]
+    names += [*_AWS_VARIABLES, "slave_security_group"] if on_ec2 else []
+    return {name: os.environ[name] for name in names if os.environ.get(name)}
+
+
+def variable_for(key: str) -> str:
+    return "FABCI_" + key.upper().replace(".", "_")
+
+
+class _Layers:
+    def __init__(self, **defaults: str) -> None:
+        self.merged: dict[str, Any] = {"provider": "tcp", **defaults}
+        self._origins: dict[Key, Origin] = {}
+
+    def add_table(self, path: Path, raw: dict[str, Any]) -> None:
+        origin = Origin(str(path), path.absolute().parent, is_file=True)
+        self._merge(self.merged, origin.check(raw, _SCHEMA), (), lambda _: origin)
+
+    def add_overrides(self, overrides: Iterable[Override], directory: Path) -> None:
+        known = setting_types()
+        layer: dict[str, Any] = {}
+        origins: dict[Key, Origin] = {}
+        for override in overrides:
+            section, _, name = override.key.rpartition(".")
+            origin = origins[tuple(override.key.split("."))] = Origin(override.given_by, directory)
+            table = layer.setdefault(section, {}) if section else layer
+            table[name] = origin.check(override.value, known[override.key])
+        self._merge(self.merged, layer, (), origins.get)
+
+    def blame(self, key: Key, problem: object) -> UsageError:
+        """An error that names the file, variable or flag that set `key`."""
+        for length in range(len(key), 0, -1):
+            if origin := self._origins.get(key[:length]):
+                return origin.error(key, problem)
+        return Origin("defaults", Path(), is_file=True).error(key, problem)
+
+    def _merge(
+        self,
+        base: dict[str, Any],
+        layer: Mapping[str, Any],
+        key: Key,
+        origin_of: Callable[[Key], Origin | None],
+    ) -> None:
+        if not key or (key[0] == "recipes" and len(key) == 2):
+            for name, described in _DESCRIBED_BY.items():
+                if name in layer and layer[name] != base.get(name):
+                    for stale in described:
+                        base.pop(stale, None)
+        for name, value in layer.items():
+            inner = (*key, name)
+            if isinstance(value, dict):
+                self._merge(base.setdefault(name, {}), value, inner, origin_of)
+            elif inner == ("job",):  # a site's jobs are added to those of a shipped pipeline
+                base[name] = [*base.get(name, []), *value]
+            else:
+                base[name] = value
+            if origin := origin_of(inner):
+                self._origins[inner] = origin
+
+
+def _plain_keys(table: types.Type, prefix: str) -> Iterator[tuple[str, types.Type]]:
+    assert isinstance(table, types.StructType)
+    for field in table.fields:
+        inner, _ = unwrap(field.type)
+        element = getattr(inner, "item_type", None) or getattr(inner, "value_type", None)
+        if isinstance(inner, types.StructType):
+            yield from _plain_keys(inner, f"{prefix}{field.name}.")
+        elif not isinstance(element, types.StructType):
+            yield prefix + field.name, field.type
+
+
+def _legacy_variables(environ: Mapping[str, str]) -> Iterator[Override]:
+    names = {name for name in _LEGACY_VARIABLES if environ.get(name)}
+    if not {"worker", "nworkers"} <= names:  # UCX's jobs shard only when both are set
+        names -= {"worker", "nworkers"}
+    return (Override(_LEGACY_VARIABLES[name], environ[name], name) for name in sorted(names))
+
+
+def _named(keys: Mapping[str, str], environ: Mapping[str, str]) -> Iterator[Override]:
+    given = ((name, key) for name, key in keys.items() if environ.get(name, "").strip())
+    return (Override(key, environ[name], name) for name, key in given)
+
+
+def _variables(environ: Mapping[str, str]) -> Iterator[Override]:
+    keys = {variable_for(key): key for key in setting_types()}
+    for name, value in environ.items():
+        if not value or not name.startswith("FABCI_") or name in _OTHER_VARIABLES:
+            continue
+        if name in keys:
+            yield Override(keys[name], value, name)
+        elif guess := nearest(name, [*keys, *_OTHER_VARIABLES], cutoff=0.92):
+            raise UsageError(f'unknown variable "{name}". Did you mean "{guess}"?')

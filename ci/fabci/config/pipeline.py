@@ -1,0 +1,157 @@
+"""The part of the settings that describes pipelines and schedulers, and the jobs they come to."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from fabci.config.notations import (
+    CommandLine,
+    Count,
+    Duration,
+    Environment,
+    FilePath,
+    Names,
+    Pairs,
+    Text,
+    Words,
+)
+from fabci.model.commands import Command
+
+Plain = Annotated[str, Meta(pattern=r"^\w[\w.+-]*$")]
+SchedulerName = Literal["local", "slurm", "pbs"]
+PbsFlavour = Literal["pro", "torque", "slurm"]
+"""`pro` is also OpenPBS. `slurm` is the PBS commands that come with Slurm."""
+
+
+class JobSpec(Struct, frozen=True):
+    """One `[[job]]`. What it leaves out comes from its hardware class, then from `[pipeline]`."""
+
+    name: Plain
+    run: Text | None = None
+    pipefail: bool | None = None
+    """A failure anywhere in a pipeline of `run` fails that pipeline."""
+    task: Text | None = None
+    needs: list[Text] = []
+    matrix: dict[str, list[Text]] = {}
+    exclude: list[dict[str, Text]] = []
+    env: Environment = {}
+    cell_env: dict[str, Environment] = {}
+    """By the value of an axis."""
+    tags: Names = []
+    cadence: Literal["always", "change", "weekly"] = "always"
+    unless: list[Pairs] = []
+    """It is no part of a run in which all the settings of one of these have those values."""
+    directory: FilePath | None = None
+    hardware: Text | None = None
+    partition: Text | None = None
+    nodes: Count | None = None
+    cores: Count | None = None
+    timeout: Duration | None = None
+    silence: Duration | None = None
+    options: Words = []
+    site: Text | None = None
+    retries: Annotated[int, Meta(ge=0)] | None = None
+    short: bool = False
+    """It may share an allocation with others of its kind."""
+
+
+class HardwareClass(Struct, frozen=True):
+    partition: Text | None = None
+    nodes: Count | None = None
+    cores: Count | None = None
+    options: Words = []
+    site: Text | None = None
+    env: Environment = {}
+
+
+class Site(Struct, frozen=True):
+    """Another cluster, reached through its login node."""
+
+    host: Text | None = None
+    identity: FilePath | None = None
+    directory: Annotated[str, Meta(pattern=r"^/[\w/.+@-]*$")] | None = None
+    config: Text | None = None
+    fabci: Text = "fabci"
+    scheduler: Literal["local", "slurm"] = "local"
+
+
+class Step(Struct, frozen=True):
+    """A task that the controller runs itself, with the pipeline's settings and report."""
+
+    task: CommandLine
+    when: Literal["always", "weekly", "release"] = "always"
+
+
+class Pipeline(Struct, frozen=True):
+    use: Plain | None = None
+    scheduler: SchedulerName = "local"
+    select: list[Text] = []
+    tags: Names = []
+    jobs: Count | None = None
+    retries: Annotated[int, Meta(ge=0)] = 0
+    timeout: Duration | None = None
+    weekly_timeout: Duration | None = None
+    silence: Duration | None = None
+    queue_timeout: Duration = 86400.0
+    outage: Duration = 900.0
+    poll: Duration = 10.0
+    pack: Count = 20
+    stream: bool = True
+    pipefail: bool = True
+    examine_change: bool = False
+    supersede: Text | None = None
+    keep: Duration = 7 * 86400.0
+    partitions: dict[str, Text] = {}
+    """A site's own names for the partitions that a pipeline names."""
+    before: list[Step] = []
+    after: list[Step] = []
+
+
+class Slurm(Struct, frozen=True):
+    partition: Text | None = None
+    account: Text | None = None
+    options: Words = []
+
+
+class Pbs(Struct, frozen=True):
+    flavour: PbsFlavour | None = None
+    """By default, as `qstat --version` says."""
+    queue: Text | None = None
+    account: Text | None = None
+    node_cores: Count | None = None
+    """For a job that takes whole nodes. PBS has no word for all the cores of a node."""
+    options: Words = []
+
+
+class Job(Struct, frozen=True, omit_defaults=True):
+    """A node of the job graph."""
+
+    name: str
+    argv: list[str]
+    needs: list[str] = []
+    env: dict[str, str] = {}
+    directory: str = ""
+    """Empty means where fabci was started."""
+    is_task: bool = False
+    """`argv` follows the name of fabci's own program."""
+    has_report: bool = False
+    """Its task always writes a report, so the job cannot pass without one."""
+    tags: list[str] = []
+    partition: str = ""
+    nodes: int = 1
+    cores: int = 0
+    """On each node. 0 means one for a command, and a whole node for a task."""
+    timeout: float | None = None
+    silence: float | None = None
+    options: list[str] = []
+    site: str = ""
+    retries: int = 0
+    short: bool = False
+
+    @property
+    def command_line(self) -> str:
+        return str(Command(["fabci", *self.argv] if self.is_task else self.argv, self.env))
+
+    @property
+    def takes_whole_nodes(self) -> bool:
+        return self.is_task and not self.cores

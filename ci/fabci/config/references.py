@@ -1,0 +1,139 @@
+"""Checks that the providers, modes, compilers and projects that settings name exist."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+from fabci.config.compilers import compiler_for
+from fabci.config.providers import Provider, configure_name, parse_provider, utility_name
+from fabci.config.schema import Key
+from fabci.config.settings import (
+    AcceptedDiagnostic,
+    Exclusion,
+    Inclusion,
+    KnownFailure,
+    Limit,
+    Settings,
+)
+from fabci.model.errors import UsageError, unknown
+
+_Check = tuple[Key, Callable[[], object]]
+
+
+def check_references(settings: Settings, blame: Callable[[Key, object], UsageError]) -> None:
+    for key, check in (*_recipes(settings), *_selection(settings), *_matrix(settings)):
+        try:
+            check()
+        except ValueError as problem:
+            raise blame(key, problem) from None
+
+
+def selected_provider(settings: Settings) -> Provider:
+    provider = parse_provider(settings.provider, settings.extra_providers)
+    return Provider(provider.core, utility_name(settings.util)) if settings.util else provider
+
+
+def _recipes(settings: Settings) -> Iterator[_Check]:
+    for name, recipe in settings.recipes.items():
+        yield ("recipes", name), partial(_plain_name, name)
+        yield ("recipes", name, "needs"), partial(_follow_needs, settings, [name])
+        for mode in recipe.modes:
+            yield ("recipes", name, "modes"), partial(_plain_name, mode)
+        for mode in recipe.configure:
+            yield ("recipes", name, "configure"), partial(_one_of, "mode", mode, recipe.modes)
+        for index, part in enumerate(recipe.then):
+            for mode in part.modes:
+                key = ("recipes", name, "then", index, "modes")
+                yield key, partial(_one_of, "mode", mode, recipe.modes)
+
+
+def _selection(settings: Settings) -> Iterator[_Check]:
+    extra = settings.extra_providers
+    yield ("project",), partial(_one_of, "project", settings.project, settings.recipes)
+    # The default stands for the first mode of a recipe that names its modes otherwise.
+    if (recipe := settings.recipes.get(settings.project)) and settings.mode != "reg":
+        yield ("mode",), partial(_one_of, "mode", settings.mode, recipe.modes)
+    yield ("compiler",), partial(compiler_for, settings.compiler, settings.compilers)
+    yield ("provider",), partial(parse_provider, settings.provider, extra)
+    yield ("util",), partial(selected_provider, settings)
+    yield ("worker",), partial(_worker_exists, settings)
+    for switch in ("enable", "disable"):
+        for name in getattr(settings.build, switch):
+            yield ("build", switch), partial(configure_name, name, extra)
+
+
+def _matrix(settings: Settings) -> Iterator[_Check]:
+    matrix = settings.matrix
+    modes = settings.recipes["libfabric"].modes
+    axes: dict[str, Callable[[str], object]] = {
+        "compiler": lambda name: compiler_for(name, settings.compilers),
+        "mode": lambda name: _one_of("mode", name, modes),
+        "provider": lambda name: parse_provider(name, settings.extra_providers),
+    }
+    rules: dict[
+        Key, Iterable[Exclusion | Inclusion | KnownFailure | AcceptedDiagnostic | Limit]
+    ] = {
+        ("matrix", "exclude"): matrix.exclude,
+        ("matrix", "include"): matrix.include,
+        ("known_failures",): settings.known_failures,
+        ("accepted_diagnostics",): settings.accepted_diagnostics,
+        ("limits",): settings.limits,
+    }
+    for axis, check in axes.items():
+        for value in getattr(matrix, f"{axis}s"):
+            yield ("matrix", f"{axis}s"), partial(check, value)
+        for key, entries in rules.items():
+            for index, rule in enumerate(entries):
+                if value := getattr(rule, axis):
+                    yield (*key, index, axis), partial(check, value)
+    for index, limit in enumerate(settings.limits):
+        yield ("limits", index), partial(_has_bound, limit)
+    for mode in matrix.ucx_modes:
+        yield ("matrix", "ucx_modes"), partial(_one_of, "mode", mode, ("devel", "release"))
+    for index, exclusion in enumerate(matrix.exclude):
+        yield ("matrix", "exclude", index), partial(_names_an_axis, exclusion)
+    for index, inclusion in enumerate(matrix.include):
+        yield ("matrix", "include", index), partial(_has_variant, inclusion)
+
+
+def _one_of(what: str, name: str, choices: Iterable[str]) -> None:
+    if name not in choices:
+        raise ValueError(unknown(what, name, choices))
+
+
+def _plain_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.+-]*", name):
+        raise ValueError(f'"{name}" names a directory, so it takes only letters, digits and _.+-')
+
+
+def _follow_needs(settings: Settings, chain: list[str]) -> None:
+    for need in settings.recipes[chain[-1]].needs:
+        _one_of("project", need, settings.recipes)
+        if need in chain:
+            raise ValueError(f"projects need each other: {' -> '.join([*chain, need])}")
+        _follow_needs(settings, [*chain, need])
+
+
+def _worker_exists(settings: Settings) -> None:
+    if settings.worker >= settings.nworkers:
+        raise ValueError(
+            f"workers count from 0, so with nworkers = {settings.nworkers} "
+            f"there is no worker {settings.worker}"
+        )
+
+
+def _names_an_axis(rule: Exclusion) -> None:
+    if rule == Exclusion():
+        raise ValueError("names no compiler, mode or provider, so it would exclude every cell")
+
+
+def _has_bound(limit: Limit) -> None:
+    if limit.min is None and limit.max is None:
+        raise ValueError("needs `min` or `max`")
+    if limit.min is not None and limit.max is not None and limit.min > limit.max:
+        raise ValueError("has its `min` above its `max`")
+
+
+def _has_variant(rule: Inclusion) -> None:
+    if (rule.env or rule.args) and not rule.variant:
+        raise ValueError('a cell with its own env or args needs a name: add variant = "..."')

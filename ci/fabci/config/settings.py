@@ -1,0 +1,341 @@
+"""The settings schema. `fabci.config.loading` fills it from flags, variables and TOML."""
+
+from datetime import date
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from fabci.config.ec2 import Ec2, Ec2Matrix
+from fabci.config.history import History
+from fabci.config.install import Install
+from fabci.config.middleware import Middleware, Mpi, SuiteDefinition
+from fabci.config.notations import (
+    Count,
+    Duration,
+    Environment,
+    FilePath,
+    HostList,
+    Location,
+    Names,
+    PortRange,
+    Program,
+    Regex,
+    Sha256,
+    Size,
+    Text,
+    Words,
+)
+from fabci.config.performance import Performance
+from fabci.config.pipeline import HardwareClass, JobSpec, Pbs, Pipeline, Site, Slurm
+from fabci.config.steps import ChangeRules, Mail, Summaries, Workspace
+from fabci.config.submitting import Submit
+
+MAX_LOG = "2G"
+Missing = Literal["skip", "error"]
+_FORWARDED = (
+    "FI_*",
+    "UCX_*",
+    "PSM3_*",
+    "I_MPI_*",
+    "MPIR_*",
+    "OMPI_*",
+    "CCL_*",
+    "NCCL_*",
+    "GTEST_*",
+)
+
+
+class Compiler(Struct, frozen=True):
+    cc: Program
+    cxx: Program | None = None
+    env: Environment = {}
+
+
+Inside = Annotated[str, Meta(pattern=r"^(?!/)(?!(.*/)?\.\.(/|$)).")]
+"""A path that is relative and has no `..`."""
+
+
+class Part(Struct, frozen=True):
+    """One configure-make-install of a recipe. Parts share the prefix and run in order."""
+
+    directory: str = "."
+    flags: Words = []
+    modes: dict[str, Words] = {}
+
+
+class DebianSource(Struct, frozen=True):
+    path: Text
+    """Below the root of a Debian mirror."""
+    sha256: Sha256
+
+
+class Recipe(Struct, frozen=True):
+    """How to build a project. Its own `flags` and `modes` make the first part."""
+
+    system: Literal["autotools", "cmake", "make"] = "autotools"
+    source: Location | None = None
+    ref: Text | None = None
+    sha256: Sha256 | None = None
+    debian: DebianSource | None = None
+    subdirectory: Inside | None = None
+    """Where the source has this directory, it is the project, and the rest is dropped."""
+    remove: list[Inside] = []
+    """Paths to delete from the copy of the source, so that the build cannot fall back on them."""
+    needs: Names = []
+    flags: Words = []
+    modes: dict[str, Words] = field(default_factory=lambda: {"reg": []})
+    configure: dict[str, str] = {}
+    """By mode, a script in the source to run in place of `configure`."""
+    make: list[Words] = []
+    """The arguments of each run of make, in place of `make` and `make install`."""
+    copy: dict[Inside, list[str]] = {}
+    """By directory below the prefix, patterns for the files of the build tree to put there."""
+    deferred: list[str] = []
+    """Directories that `make` leaves out until a suite needs them."""
+    then: list[Part] = []
+    env: Environment = {}
+    creates: list[str] = []
+    mpi: bool = False
+    """The compiler must be an MPI compiler wrapper."""
+    providers: bool = False
+    """The project is libfabric or a fork: providers can be turned on and off."""
+
+
+class Build(Struct, frozen=True):
+    enable: Names = []
+    disable: Names = []
+    configure_flags: Words = []
+    env: Environment = {}
+    jobs: Count | None = None
+    timeout: Duration = 7200.0
+    ccache: bool = True
+
+
+class Ssh(Struct, frozen=True):
+    config: FilePath | None = None
+    user: Annotated[str, Meta(pattern=r"^\w[\w.@\\-]*$")] | None = None
+    identity: FilePath | None = None
+    options: list[Annotated[str, Meta(pattern=r"^[A-Za-z]\w*[= ].")]] = []
+    trust_new: bool = False
+    disposable: bool = False
+    """The hosts go when their work is done, so `cleanup` is never to call on them."""
+    through: Literal["auto", "ssh", "srun"] = "auto"
+    timeout: Duration = 30.0
+    interface: Text | None = None
+    addresses: dict[str, Text] = {}
+    scratch: Annotated[str, Meta(pattern=r"^/[\w/.+@-]*$")] = "/tmp"
+    forward: Names = field(default_factory=lambda: list(_FORWARDED))
+
+
+class Fabtests(Struct, frozen=True):
+    prefix: FilePath | None = None
+    suite: Names = field(default_factory=lambda: ["quick"])
+    runner: Literal["native", "upstream", "pytest"] = "native"
+    filter: Regex | None = None
+    exclude: list[str] = []
+    exclude_files: list[FilePath] = []
+    default_excludes: bool = True
+    negative: bool = True
+    strict: bool = False
+    oob: bool = False
+    server_interface: Text | None = None
+    client_interface: Text | None = None
+    good_address: Text | None = None
+    server_args: Words = []
+    client_args: Words = []
+    complex_config: FilePath | None = None
+    fork: bool = False
+    memory: Literal["host", "h2d", "d2d", "xd2d"] = "host"
+    device: Literal["cuda", "ze", "neuron", "synapseai", "rocr"] = "cuda"
+    env: Environment = {}
+    timeout: Duration = 120.0
+    jobs: Count | None = None
+    cores_per_side: Count | None = None
+    pin: bool = True
+    huge_pages: bool = True
+    allow_empty: bool = False
+
+
+class Multinode(Struct, frozen=True):
+    processes_per_node: Count = 1
+    capability: Literal["msg", "rma"] = "msg"
+    iterations: Count = 1
+    pattern: Literal["full_mesh", "ring", "gather", "broadcast"] | None = None
+    env: Environment = {}
+    timeout: Duration = 1800.0
+
+
+class Gtest(Struct, frozen=True):
+    binary: Program | None = None
+    filter: Text | None = None
+    alone: list[Text] = []
+    args: Words = []
+    env: Environment = {}
+    timeout: Duration = 900.0
+    jobs: Count | None = None
+    shuffle: bool = False
+    valgrind: bool = False
+    valgrind_args: Words = []
+
+
+class Ucx(Struct, frozen=True):
+    prefix: FilePath | None = None
+    tree: FilePath | None = None
+    only: Regex | None = None
+    env: Environment = {}
+    timeout: Duration = 1800.0
+    missing: Missing = "skip"
+    freeze: bool = False
+    valgrind: bool = True
+    cuda_module: str = "dev/cuda11.4"
+    gdrcopy_module: str = "dev/gdrcopy2.3_cuda11.4"
+    mpi_module: str = "hpcx-gcc"
+    java_modules: Names = field(default_factory=lambda: ["dev/jdk", "dev/mvn"])
+    armclang_module: str = "arm-compiler/arm-hpc-compiler"
+    valgrind_module: str = "tools/valgrind-3.12.0"
+
+
+class Exclusion(Struct, frozen=True):
+    """Removes the cells that match every axis it names."""
+
+    compiler: Text | None = None
+    mode: Text | None = None
+    provider: Text | None = None
+
+
+class Inclusion(Struct, frozen=True):
+    """Adds cells. An axis it leaves out takes every value that the matrix has for it."""
+
+    compiler: Program | None = None
+    mode: Text | None = None
+    provider: Text | None = None
+    variant: Annotated[str, Meta(pattern=r"^\w[\w.-]*$")] | None = None
+    env: Environment = {}
+    args: Words = []
+    tags: Names = []
+
+
+class Matrix(Struct, frozen=True):
+    compilers: Names = field(default_factory=lambda: ["gcc", "clang"])
+    modes: Names = field(default_factory=lambda: ["reg", "dbg", "dl"])
+    providers: Names = field(default_factory=lambda: ["tcp", "udp", "shm"])
+    exclude: list[Exclusion] = []
+    include: list[Inclusion] = []
+    missing: Missing = "skip"
+    ucx_modes: Names = field(default_factory=lambda: ["devel", "release"])
+    ucx_shards: Annotated[int, Meta(ge=1, le=1000)] = 2
+
+
+class KnownFailure(Struct, frozen=True):
+    test: Text
+    reason: Text
+    compiler: Text | None = None
+    mode: Text | None = None
+    provider: Text | None = None
+    timeout: Duration | None = None
+    """A shorter time limit, so that a known hang does not cost the full one."""
+    expires: date | None = None
+    """The last day on which it is excused."""
+
+
+class AcceptedDiagnostic(Struct, frozen=True):
+    """A report of a sanitizer, valgrind, a launcher or another tool that fails nothing."""
+
+    pattern: Regex
+    """Searched for in each line of the report, stack frames included."""
+    reason: Text
+    test: Text | None = None
+    """The name of a case, or a glob. Without it, reports outside any test are accepted too."""
+    compiler: Text | None = None
+    mode: Text | None = None
+    provider: Text | None = None
+    expires: date | None = None
+    """The last day on which it is accepted."""
+
+
+class Limit(Struct, frozen=True):
+    """In the measurement's own unit."""
+
+    test: Text
+    measurement: Text
+    size: Annotated[int, Meta(ge=0)] | None = None
+    min: float | None = None
+    max: float | None = None
+    compiler: Text | None = None
+    mode: Text | None = None
+    provider: Text | None = None
+
+
+class Settings(Struct, frozen=True):
+    cache: FilePath
+    state: FilePath
+    out: FilePath
+    project: Text = "libfabric"
+    source: Location | None = None
+    ref: Text | None = None
+    sha256: Sha256 | None = None
+    compiler: Program = "gcc"
+    mode: Text = "reg"
+    provider: Text = "tcp"
+    util: Text | None = None
+    hardware: str = ""
+    hosts: list[HostList] = []
+    worker: Annotated[int, Meta(ge=0)] = 0
+    nworkers: Count = 1
+    durations: FilePath | None = None
+    seed: Annotated[int, Meta(ge=1, le=99999)] | None = None
+    fail_fast: bool = False
+    retries: Annotated[int, Meta(ge=0)] = 0
+    flaky: Literal["pass", "fail"] = "pass"
+    rerun: bool = False
+    """A task keeps what its report has passed, and runs the rest."""
+    ports: PortRange = "20000-29999"
+    keep_cores: bool = False
+    max_log: Size = MAX_LOG
+    """A command that prints more is ended, and a larger log is not converted."""
+    tap: bool = False
+    extra_providers: Names = []
+    build: Build = Build()
+    ssh: Ssh = Ssh()
+    fabtests: Fabtests = Fabtests()
+    multinode: Multinode = Multinode()
+    middleware: Middleware = Middleware()
+    gtest: Gtest = Gtest()
+    ucx: Ucx = Ucx()
+    ec2: Ec2 = Ec2()
+    ec2_matrix: Ec2Matrix = Ec2Matrix()
+    install: Install = Install()
+    history: History = History()
+    performance: Performance = Performance()
+    submit: Submit = Submit()
+    change: ChangeRules = ChangeRules()
+    mail: Mail = Mail()
+    summaries: Summaries = Summaries()
+    workspace: Workspace = Workspace()
+    matrix: Matrix = Matrix()
+    pipeline: Pipeline = Pipeline()
+    slurm: Slurm = Slurm()
+    pbs: Pbs = Pbs()
+    job: list[JobSpec] = []
+    classes: dict[str, HardwareClass] = {}
+    sites: dict[str, Site] = {}
+    known_failures: list[KnownFailure] = []
+    accepted_diagnostics: list[AcceptedDiagnostic] = []
+    limits: list[Limit] = []
+    compilers: dict[str, Compiler] = {}
+    recipes: dict[str, Recipe] = {}
+    mpis: dict[str, Mpi] = {}
+    suites: dict[str, SuiteDefinition] = {}
+
+    def environments(self) -> list[dict[str, str]]:
+        """Every table of variables, any of which may hold a secret."""
+        owners: list[Compiler | Recipe] = [*self.compilers.values(), *self.recipes.values()]
+        tests = [mpi.env for mpi in self.mpis.values()]
+        tests += [
+            self.middleware.env,
+            self.fabtests.env,
+            self.multinode.env,
+            self.gtest.env,
+            self.ucx.env,
+        ]
+        return [self.build.env, *tests, *(owner.env for owner in owners)]

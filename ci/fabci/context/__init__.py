@@ -1,0 +1,1 @@
+"""What a running task works with, and how it records its suites."""

@@ -1,0 +1,51 @@
+"""Finds a compiler and describes the platform, both of which decide what a build contains."""
+
+import os
+import platform
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fabci.config.compilers import compiler_for
+from fabci.config.settings import Settings
+from fabci.execution.probes import ask
+from fabci.model.errors import MissingPart
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    cc: str
+    cxx: str | None
+    env: Mapping[str, str]
+    identity: list[str]
+    """The real path and the version text of each compiler."""
+    is_local: bool = True
+
+    @property
+    def version(self) -> str:
+        return self.identity[1].strip().partition("\n")[0]
+
+
+def find_toolchain(name: str, settings: Settings) -> Toolchain:
+    compiler = compiler_for(name, settings.compilers)
+    search = compiler.env.get("PATH")
+    cc = shutil.which(compiler.cc, path=search)
+    cxx = shutil.which(compiler.cxx, path=search) if compiler.cxx else None
+    if not cc:
+        raise MissingPart(f"the compiler {compiler.cc} is not installed")
+    identity = []
+    for program in filter(None, (cc, cxx)):
+        real = os.path.realpath(program)
+        version = ask(program, "--version", env=compiler.env)
+        # A compiler without --version is told from its successor by its file.
+        identity += [real, version or f"{real} of {os.path.getmtime(real)}"]  # noqa: PTH204
+    return Toolchain(cc, cxx, compiler.env, identity)
+
+
+def describe_platform() -> str:
+    try:
+        release = platform.freedesktop_os_release()
+    except OSError:
+        release = {}
+    system = [release.get("ID", platform.system()), release.get("VERSION_ID", "")]
+    return " ".join(filter(None, [platform.machine(), *system, *platform.libc_ver()]))

@@ -1,0 +1,59 @@
+"""The files and tools of a machine, as probes see them: this one's, or a host's."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from fabci.execution import probes
+from fabci.execution.host import Host
+from fabci.execution.machine import modules
+from fabci.model.errors import MissingPart
+
+Env = Mapping[str, str | None]
+_GLOB = 'IFS=; for path in "$1"/$2; do [ ! -e "$path" ] || echo "$path"; done'
+_ADMINISTRATIVE = 'PATH=$PATH:/usr/sbin:/sbin; exec "$@"'
+"""An ssh command's PATH often lacks the directory of `ip`."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    root: Path = Path("/")
+    host: Host | None = None
+    """None is where fabci runs."""
+
+    def ask(self, *argv: str, env: Env | None = None) -> str | None:
+        if self.host:
+            return self.host.ask("sh", "-c", _ADMINISTRATIVE, "sh", *argv, env=env)
+        return probes.ask(*argv, env=env)
+
+    def has_program(self, name: str, env: Env | None = None) -> bool:
+        if self.host:
+            return self.host.ask("sh", "-c", 'command -v "$1"', "sh", name, env=env) is not None
+        return bool(shutil.which(name, path=(env or {}).get("PATH")))
+
+    def glob(self, pattern: str) -> list[Path]:
+        if self.host:
+            found = self.host.ask("sh", "-c", _GLOB, "sh", self.root, pattern) or ""
+            return sorted(map(Path, found.splitlines()))
+        return sorted(self.root.glob(pattern))
+
+    def read(self, path: str | Path) -> str:
+        """Empty if it cannot be read."""
+        if self.host:
+            return (self.host.ask("cat", self.root / path) or "").strip()
+        try:
+            return (self.root / path).read_text().strip()
+        except OSError:
+            return ""
+
+    @property
+    def is_root(self) -> bool:
+        return self.host.facts.is_root if self.host else os.geteuid() == 0
+
+    def load(self, module: str, earlier: Env | None = None) -> modules.Changes:
+        """What a module changes here would name paths that a host may not have."""
+        if self.host:
+            raise MissingPart(f"fabci does not load the module {module} on {self.host.name}")
+        return modules.load(module, earlier)

@@ -1,0 +1,202 @@
+"""Expands the `[[job]]` tables into one job for each cell of their matrices."""
+
+import itertools
+import math
+import operator
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from fabci.config.pipeline import HardwareClass, Job, JobSpec
+from fabci.config.settings import Settings
+from fabci.model import values
+from fabci.model.errors import UsageError, nearest, unknown
+from fabci.pipelines import templates
+from fabci.pipelines.graph import no_such_need, ordered
+from fabci.pipelines.pipefail import shell_command
+from fabci.pipelines.shell_syntax import SLOT
+
+_PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w-]*)\}")
+_Axes = Mapping[str, str]
+_MOST_JOBS, _MOST_NEEDS = 100_000, 1_000_000
+
+
+@dataclass(frozen=True)
+class _Cell:
+    spec: JobSpec
+    axes: _Axes
+    name: str
+
+    def fill_code(self, code: str) -> str:
+        """Fill the values into shell code, quoted so that they stay text."""
+        used = [axis for axis in _PLACEHOLDER.findall(code) if axis in self.axes]
+        return templates.fill_slots(
+            self.fill(code, dict.fromkeys(self.axes, SLOT)),
+            [templates.Value(f"{{{axis}}}", self.axes[axis]) for axis in used],
+        )
+
+    def fill(self, text: str, axes: _Axes | None = None) -> str:
+        def value(found: re.Match[str]) -> str:
+            if found[1] in self.axes:
+                return (axes or self.axes)[found[1]]
+            if nearest(found[1], self.axes, cutoff=0.75):
+                raise ValueError(unknown("axis", found[1], self.axes))
+            return found[0]
+
+        return _PLACEHOLDER.sub(value, text) if self.axes else text
+
+
+def expand(settings: Settings, origin: str) -> list[Job]:
+    """The jobs of this cadence, in order. `origin` names their file in errors."""
+    count = sum(math.prod(map(len, spec.matrix.values())) for spec in settings.job)
+    if count > _MOST_JOBS:
+        raise UsageError(f"{origin}: its matrices make more than {_MOST_JOBS:,} jobs")
+    cells = [cell for spec in settings.job for cell in _cells(spec, origin)]
+    finder = _Needs(cells, origin)
+    jobs = []
+    for cell in cells:
+        try:
+            jobs.append(_job(cell, finder.of(cell), settings))
+        except ValueError as problem:
+            raise UsageError(f'{origin}: job "{cell.name}": {problem}') from None
+    absent = {id(spec) for spec in settings.job if not _takes_part(spec, settings, origin)}
+    left_out = {cell.name for cell in cells if id(cell.spec) in absent}
+    jobs = [job for job in ordered(jobs, origin) if job.name not in left_out]
+    for job in jobs if left_out else ():
+        for need in left_out.intersection(job.needs):
+            raise UsageError(
+                f'{origin}: job "{job.name}" needs "{need}", '
+                f"which is no part of a {_cadence(settings)} run with these settings"
+            )
+    return jobs
+
+
+def _cadence(settings: Settings) -> str:
+    return "weekly" if settings.middleware.weekly else "change"
+
+
+def _takes_part(spec: JobSpec, settings: Settings, origin: str) -> bool:
+    def holds(key: str, wanted: str) -> bool:
+        try:
+            value = operator.attrgetter(key)(settings)
+            return value == values.boolean(wanted) if type(value) is bool else str(value) == wanted
+        except AttributeError:
+            problem = f'there is no setting "{key}"'
+        except ValueError as error:
+            problem = f"{key}: {error}"
+        raise UsageError(f'{origin}: job "{spec.name}": unless: {problem}')
+
+    verdicts = [[holds(*condition) for condition in rule.items()] for rule in spec.unless]
+    return spec.cadence in ("always", _cadence(settings)) and not any(map(all, verdicts))
+
+
+def _cells(spec: JobSpec, origin: str) -> list[_Cell]:
+    for problem in _problems(spec):
+        raise UsageError(f'{origin}: job "{spec.name}" {problem}')
+    cells = []
+    for chosen in itertools.product(*spec.matrix.values()):
+        axes = dict(zip(spec.matrix, chosen, strict=True))
+        if not any(rule.items() <= axes.items() for rule in spec.exclude):
+            name = f"{spec.name}({'-'.join(chosen)})" if chosen else spec.name
+            cells.append(_Cell(spec, axes, name))
+    if not cells:
+        raise UsageError(f'{origin}: job "{spec.name}" excludes all of its cells')
+    return cells
+
+
+def _problems(spec: JobSpec) -> Iterator[str]:
+    if (spec.run is None) == (spec.task is None):
+        yield "needs either `run`, a shell command, or `task`, one of fabci's"
+    for axis, choices in spec.matrix.items():
+        if not _PLACEHOLDER.fullmatch(f"{{{axis}}}"):
+            yield f'has the axis "{axis}", whose name is not letters, digits, _ and -'
+        if not choices:
+            yield f'has no value for its axis "{axis}"'
+    for rule in spec.exclude:
+        for axis, value in rule.items():
+            if axis not in spec.matrix:
+                yield f"excludes an {unknown('axis', axis, spec.matrix)}"
+            elif value not in spec.matrix[axis]:
+                yield f"excludes an {unknown(axis, value, spec.matrix[axis])}"
+    for value in spec.cell_env:
+        if value not in (every := [one for choices in spec.matrix.values() for one in choices]):
+            yield f"has `cell_env` for an {unknown('value', value, every)}"
+
+
+class _Needs:
+    """A need names a job. Of one with a matrix, it means the cells that agree on shared axes."""
+
+    def __init__(self, cells: Sequence[_Cell], origin: str) -> None:
+        self._origin, self._count = origin, 0
+        self._names = {cell.name for cell in cells}
+        self._families: defaultdict[str, list[_Cell]] = defaultdict(list)
+        self._indexes: dict[tuple[str, ...], dict[tuple[str | None, ...], list[str]]] = {}
+        for cell in cells:
+            self._families[cell.spec.name].append(cell)
+
+    def of(self, cell: _Cell) -> list[str]:
+        found = (name for need in cell.spec.needs for name in self._named(cell, cell.fill(need)))
+        needs = list(dict.fromkeys(found))
+        self._count += len(needs)
+        if self._count > _MOST_NEEDS:
+            raise ValueError(
+                f"the jobs need each other more than {_MOST_NEEDS:,} times. "
+                "Put a single job between two matrices that share no axis"
+            )
+        return needs
+
+    def _named(self, cell: _Cell, need: str) -> list[str]:
+        if need in self._names:
+            return [need]
+        if need not in self._families:
+            raise no_such_need(self._origin, cell.name, need, [*self._families, *self._names])
+        family = self._families[need]
+        shared = [axis for axis in family[0].axes if axis in cell.axes]
+        if (key := (need, *shared)) not in self._indexes:
+            index = self._indexes[key] = {}
+            for other in family:
+                index.setdefault(tuple(map(other.axes.get, shared)), []).append(other.name)
+        if found := self._indexes[key].get(tuple(map(cell.axes.get, shared))):
+            return found
+        wanted = " and ".join(f"{axis} = {cell.axes[axis]}" for axis in shared)
+        raise ValueError(f'it needs "{need}", which has no cell with {wanted}')
+
+
+def _job(cell: _Cell, needs: list[str], settings: Settings) -> Job:
+    spec, options = cell.spec, settings.pipeline
+    kind, env = HardwareClass(), {}
+    if hardware := spec.hardware and cell.fill(spec.hardware):
+        if hardware not in settings.classes:
+            raise ValueError(unknown("hardware class", hardware, settings.classes))
+        kind, env = settings.classes[hardware], {"FABCI_HARDWARE": hardware}
+    if (site := spec.site or kind.site or "") and site not in settings.sites:
+        raise ValueError(unknown("site", site, settings.sites))
+    env |= {**kind.env, **{name: cell.fill(value) for name, value in spec.env.items()}}
+    for value in cell.axes.values():
+        env |= spec.cell_env.get(value, {})
+    if spec.task:
+        argv = [cell.fill(word) for word in values.words(spec.task)]
+    else:
+        pipefail = options.pipefail if spec.pipefail is None else spec.pipefail
+        argv = shell_command(cell.fill_code(spec.run or ""), pipefail=pipefail)
+    named = values.comma_list(cell.fill(spec.partition or kind.partition or ""))
+    usual_limit = settings.middleware.weekly and options.weekly_timeout
+    return Job(
+        name=cell.name,
+        argv=argv,
+        needs=needs,
+        env=env,
+        directory=spec.directory or "",
+        is_task=bool(spec.task),
+        tags=list(dict.fromkeys(filter(None, [*spec.tags, *cell.axes.values(), hardware]))),
+        partition=",".join(dict.fromkeys(options.partitions.get(one, one) for one in named)),
+        nodes=spec.nodes or kind.nodes or 1,
+        cores=spec.cores or kind.cores or 0,
+        timeout=spec.timeout or usual_limit or options.timeout,
+        silence=spec.silence or options.silence,
+        options=[*kind.options, *spec.options],
+        site=site,
+        retries=options.retries if spec.retries is None else spec.retries,
+        short=spec.short,
+    )

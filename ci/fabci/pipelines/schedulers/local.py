@@ -1,0 +1,80 @@
+"""Runs jobs as processes of a host, as many at once as it has cores."""
+
+import contextlib
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from fabci.config.pipeline import Job
+from fabci.execution.files import file_name
+from fabci.execution.host import Host, Running
+from fabci.model.errors import HostError
+from fabci.pipelines.schedulers.protocol import JobHandle, State, Status, Submission
+
+
+@dataclass
+class _Started:
+    process: Running
+    cores: int
+    held: contextlib.ExitStack
+
+
+class LocalScheduler:
+    name, is_batch = "local", False
+
+    def __init__(self, host: Host, jobs: int | None = None) -> None:
+        """With `jobs`, exactly that many run at once, whatever cores they ask for."""
+        self.host, self._jobs = host, jobs
+        self._started: dict[str, _Started] = {}
+        self._serial = itertools.count(1)
+
+    def describe(self, submission: Submission) -> str:
+        return str(submission.command)
+
+    def has_room(self, job: Job) -> bool:
+        if self._jobs:
+            return len(self._started) < self._jobs
+        taken = sum(one.cores for one in self._started.values())
+        return taken + self._cores(job) <= len(self.host.facts.cpus)
+
+    def has_news(self) -> bool:
+        return any(one.process.exit for one in self._started.values())
+
+    def submit(self, submission: Submission) -> JobHandle:
+        log = submission.directory / f"{file_name(submission.job.name)}.out"
+        log.unlink(missing_ok=True)
+        with contextlib.ExitStack() as held:
+            process = held.enter_context(self.host.start(submission.command, log))
+            process.await_start()
+            started = _Started(process, self._cores(submission.job), held.pop_all())
+        self._started[ticket := str(next(self._serial))] = started
+        return JobHandle(ticket, log)
+
+    def release(self, ids: Sequence[str]) -> None:
+        """Nothing is held."""
+
+    def poll(self, ids: Sequence[str]) -> Mapping[str, Status]:
+        return {one: self._status(one) for one in ids}
+
+    def cancel(self, ids: Sequence[str]) -> None:
+        with contextlib.ExitStack() as all_held:
+            for started in (self._started.pop(one) for one in ids if one in self._started):
+                started.process.begin_stop()
+                all_held.push(started.held)
+
+    def _status(self, ticket: str) -> Status:
+        if not (started := self._started.get(ticket)):
+            return Status(State.CANCELLED)
+        try:
+            self.host.check()
+        except HostError as lost:
+            self.cancel([ticket])
+            return Status(State.NODE_FAIL, None, str(lost))
+        if not (ended := started.process.exit):
+            return Status(State.RUNNING)
+        self.cancel([ticket])  # ends what it has left running
+        return Status(State.ENDED, ended.status)
+
+    def _cores(self, job: Job) -> int:
+        """A task counts as one: fabci's tests share out the cores among themselves."""
+        return min((job.cores or 1) * job.nodes, len(self.host.facts.cpus))

@@ -1,0 +1,178 @@
+"""Slurm, through sbatch, scontrol, squeue and scancel. sacct is used if it works."""
+
+import math
+import os
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from fabci.config.pipeline import Job, Slurm
+from fabci.execution.files import file_name
+from fabci.model.errors import InfrastructureError, UsageError
+from fabci.pipelines.schedulers.protocol import JobHandle, State, Status, Submission
+from fabci.pipelines.schedulers.tools import Answer, call, chunks, refusal, require
+
+_ID = re.compile(
+    r"^(?:(\d+)(?:;(\S+))?|Submitted batch job (\d+)(?: on cluster (\S+))?)\s*$", re.MULTILINE
+)
+_STATES = {
+    **dict.fromkeys(("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD"), State.PENDING),
+    **dict.fromkeys(("REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"), State.PENDING),
+    **dict.fromkeys(("COMPLETED", "FAILED"), State.ENDED),
+    **dict.fromkeys(("TIMEOUT", "DEADLINE"), State.TIMEOUT),
+    **dict.fromkeys(("NODE_FAIL", "BOOT_FAIL"), State.NODE_FAIL),
+    **dict.fromkeys(("CANCELLED", "REVOKED"), State.CANCELLED),
+    "OUT_OF_MEMORY": State.OUT_OF_MEMORY,
+    "PREEMPTED": State.PREEMPTED,
+}
+_HOPELESS = ("DependencyNeverSatisfied",)
+# Inherited, these would filter the queue, or bind a job as the one around fabci is bound.
+_SCRUBBED = ("SLURM_", "SQUEUE_", "SCANCEL_", "SACCT_", "SBATCH_WAIT", "SBATCH_ARRAY")
+KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+_GONE = r"already finished|Invalid job id"
+
+
+def scrubbed_variables() -> dict[str, None]:
+    scrubbed = (name for name in os.environ if name.startswith(_SCRUBBED))
+    return {name: None for name in scrubbed if name not in KEPT_VARIABLES}
+
+
+class SlurmScheduler:
+    """An id is Slurm's number, with `;CLUSTER` where sbatch named one."""
+
+    name, is_batch = "slurm", True
+
+    def __init__(self, options: Slurm) -> None:
+        self._options = options
+        self._env = scrubbed_variables()
+
+    def describe(self, submission: Submission) -> str:
+        return shlex.join(self._sbatch(submission))
+
+    def has_room(self, job: Job) -> bool:
+        return True
+
+    def submit(self, submission: Submission) -> JobHandle:
+        answer = call(self._sbatch(submission), {**self._env, **submission.command.env})
+        if not (found := _ID.findall(answer.out)):
+            cause = answer.complaint if answer.status else f"no job id in {answer.out.strip()!r}"
+            raise refusal(f"sbatch did not take it: {cause}")
+        number, cluster = found[-1][0] or found[-1][2], found[-1][1] or found[-1][3]
+        log = submission.directory / f"{file_name(submission.job.name)}-{number}.out"
+        return JobHandle(f"{number};{cluster}" if cluster else number, log)
+
+    def release(self, ids: Sequence[str]) -> None:
+        for cluster, numbers in _by_cluster(ids).items():
+            for some in chunks(numbers):
+                answer = self._call("scontrol", cluster, "release", ",".join(some))
+                # A job that someone has cancelled meanwhile is reported by the next poll.
+                if failure := answer.failure_apart_from(_GONE):
+                    raise refusal(f"scontrol release failed: {failure}")
+
+    def poll(self, ids: Sequence[str]) -> Mapping[str, Status] | None:
+        require("squeue")
+        statuses = {}
+        for cluster, numbers in _by_cluster(ids).items():
+            if (rows := self._queue(cluster, "JobID:|,State:|,exit_code:|,Reason:|")) is None:
+                return None
+            known = {row[0]: _status(row[1], _wait_status(row[2]), row[3]) for row in rows}
+            if forgotten := [number for number in numbers if number not in known]:
+                known |= self._accounted(cluster, forgotten)
+            for number in numbers:
+                one = known.get(number, Status(State.VANISHED))
+                statuses[f"{number};{cluster}" if cluster else number] = one
+        return statuses
+
+    def cancel(self, ids: Sequence[str]) -> None:
+        for cluster, numbers in _by_cluster(ids).items():
+            for some in chunks(numbers):
+                self._call("scancel", cluster, *some)
+
+    def unfinished_below(self, directory: Path, ids: Sequence[str]) -> list[str] | None:
+        """Jobs whose script is in `directory`. That finds one whose id was never written down,
+        and spares one that has since been given an id of ours."""
+        found = []
+        for cluster in {"", *_by_cluster(ids)}:
+            if (rows := self._queue(cluster, "JobID:|,State:|,Reason:|,Command:|")) is None:
+                return None
+            found += [
+                f"{row[0]};{cluster}" if cluster else row[0]
+                for row in rows
+                if row[1] not in _STATES or not _STATES[row[1]].is_over
+                if "|".join(row[3:]).startswith(f"{directory}/")
+            ]
+        return found
+
+    def _sbatch(self, submission: Submission) -> list[str]:
+        job, options = submission.job, self._options
+        output = submission.directory.absolute() / file_name(job.name)
+        if "\\" in str(output):  # sbatch would drop it, and leave %j as it is
+            raise UsageError(f"Slurm cannot write to {output.parent}, because of the backslash")
+        chosen = {
+            "job-name": job.name,
+            "nodes": job.nodes,
+            "ntasks": job.nodes * (job.cores or 1),
+            "ntasks-per-node": job.nodes > 1 and (job.cores or 1),
+            "time": job.timeout and math.ceil(job.timeout / 60),
+            "output": f"{str(output).replace('%', '%%')}-%j.out",
+            "partition": job.partition or options.partition,
+            "account": options.account,
+            "dependency": submission.after
+            and ":".join(["afterok", *(one.partition(";")[0] for one in submission.after)]),
+        }
+        argv = ["sbatch", "--parsable", "--hold", "--no-requeue", "--export=ALL"]
+        argv += [f"--{name}={value}" for name, value in chosen.items() if value]
+        argv += ["--exclusive"] if job.takes_whole_nodes else []
+        return [*argv, *options.options, *job.options, *submission.command.argv]
+
+    def _queue(self, cluster: str, fields: str) -> list[list[str]] | None:
+        """By user and not by id: squeue refuses a list with one id that it has forgotten."""
+        query = ["--noheader", "--all", "--states=all", f"--user={os.getuid()}"]
+        answer = self._call("squeue", cluster, *query, f"--Format={fields}")
+        rows = ([word.strip() for word in line.split("|")] for line in answer.out.splitlines())
+        return None if answer.status else [row for row in rows if len(row) >= 4]
+
+    def _accounted(self, cluster: str, numbers: Sequence[str]) -> dict[str, Status]:
+        query = ["-X", "--noheader", "--parsable2", "--format=JobID,State,ExitCode"]
+        answer = self._call("sacct", cluster, *query, f"--jobs={','.join(numbers)}", optional=True)
+        rows = re.findall(r"^(\d+)\|([A-Z_]+)([^|]*)\|(\d+):(\d+)", answer.out, re.MULTILINE)
+        found = {
+            number: _status(state, -int(signal) or int(code), (state + more) * bool(more))
+            for number, state, more, code, signal in rows
+        }
+        return {number: status for number, status in found.items() if status.state.is_over}
+
+    def _call(self, tool: str, cluster: str, *words: str, optional: bool = False) -> Answer:
+        try:
+            return call([tool, *(["-M", cluster] if cluster else []), *words], self._env)
+        except InfrastructureError as problem:
+            if not optional:
+                raise
+            return Answer(1, "", str(problem))
+
+
+def _status(word: str, code: int | None, reason: str) -> Status:
+    state, reason = _STATES.get(word, State.RUNNING), "" if reason == "None" else reason
+    if state is State.PENDING and reason in _HOPELESS:
+        return Status(State.NEVER, None, reason)
+    if state is State.ENDED:  # Slurm has reported FAILED with an exit code of 0
+        return Status(state, code or int(word == "FAILED"), word)
+    if state.is_over:
+        return Status(state, None, reason if reason.startswith(word) else word)
+    return Status(state, None, reason)
+
+
+def _wait_status(text: str) -> int | None:
+    """squeue gives wait(2)'s own number, or `CODE:SIGNAL` in later versions."""
+    if found := re.fullmatch(r"(\d+):(\d+)", text):
+        return -int(found[2]) or int(found[1])
+    return (-(int(text) & 0x7F) or int(text) >> 8) if text.isdecimal() else None
+
+
+def _by_cluster(ids: Iterable[str]) -> dict[str, list[str]]:
+    grouped = defaultdict(list)
+    for number, _, cluster in (one.partition(";") for one in ids):
+        grouped[cluster].append(number)
+    return grouped

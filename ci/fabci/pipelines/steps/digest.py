@@ -1,0 +1,38 @@
+"""The report as it is passed on to people, by mail or in a repository."""
+
+import os
+from dataclasses import dataclass
+
+from fabci.context.context import Context
+from fabci.model.results import Report
+from fabci.pipelines.steps.change import package_of
+from fabci.reports.release import noted_version, release_title, title_for
+from fabci.reports.summary import summary
+from fabci.results.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class Digest:
+    report: Report
+    verdict: Verdict
+    job: str
+    release: str
+    """Such as `Release 2.1.0`, or nothing."""
+    text: str
+
+
+def release_of(context: Context, report: Report, *, forced: bool) -> str:
+    """`forced` calls it a release whatever an earlier step found."""
+    if forced:
+        return title_for(noted_version(report) or package_of(context).version)
+    return release_title(report)
+
+
+def digest_of(context: Context, *, release: bool = False, verbose: bool = False) -> Digest:
+    report, mask = context.report.out.read(), context.supervisor.secrets.mask_all
+    verdict = context.report.out.verdict()
+    job = mask(os.environ.get("JOB_NAME") or context.settings.project)
+    title = release_of(context, report, forced=release)
+    heading = "\n".join(filter(None, [job, title, report.ci_build]))
+    lines = [heading, *summary(verdict, context.report.out.path, verbose=verbose)]
+    return Digest(report, verdict, job, title, mask("\n".join(lines) + "\n"))

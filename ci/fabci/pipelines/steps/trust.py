@@ -1,0 +1,132 @@
+"""Settings from the target branch, for a change whose own must not be obeyed."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+from fabci.builds import git
+from fabci.config.loading import FILE_NAME, Override, load_settings
+from fabci.config.schema import is_url
+from fabci.config.settings import Settings
+from fabci.config.steps import ChangeRules, plain_ref, target_branch
+from fabci.context.context import Context
+from fabci.execution.files import remove_tree, replace_atomically
+from fabci.execution.locks import locked
+from fabci.model.errors import InfrastructureError, UsageError
+from fabci.pipelines.steps.relocation import relocated
+from fabci.pipelines.steps.repository import (
+    REMOTES,
+    Repository,
+    source_directory,
+    tracking_refs,
+)
+from fabci.reports.directory import OutputDirectory
+from fabci.results.store import LOCKS
+
+_TRUSTED, TRUSTED_COPY = "trusted", "fabci-trusted.toml"
+_FLAGS = {"out": "out", **{n: f"change.{n}" for n in ("repo", "base", "target", "upstream")}}
+
+
+def trusted_settings(context: Context) -> Path:
+    """Write the target branch's settings file below the output directory, and return its path.
+
+    Nothing here is taken from `run.settings`, which the change's own file may have shaped.
+    A dry run writes it too, to a directory that lasts until the task ends.
+    """
+    settings = _without_file(context)
+    context = dataclasses.replace(context, settings=settings).writing_to(Path(settings.out))
+    directory = source_directory(settings.change)
+    if not (checkout := Repository.around(directory)):
+        raise UsageError(f"{directory} is not a git checkout, so it has no target branch")
+    home = context.report.out.path / LOCKS / _TRUSTED
+    names = _candidates(checkout, directory)
+    if named := context.invocation.flags.get("config") or os.environ.get("FABCI_CONFIG"):
+        file = Path(os.path.abspath(str(named)))  # noqa: PTH100
+        inside = _within(checkout, file)
+        if not inside or (file.name == TRUSTED_COPY and file.is_relative_to(home)):
+            return file
+        names = [inside]
+    if context.dry_run:
+        home = context.held.enter_context(context.supervisor.scratch())
+        context = dataclasses.replace(
+            context.with_settings(cache=str(home / "cache")), dry_run=False
+        )
+    else:
+        _make_home(context.report.out, checkout, home)
+    commit = _target_commit(context, checkout, settings.change)
+    tree = home / commit.sha
+    with locked(home / "lock"):
+        _check_out_once(context, commit, tree)
+        name = next((name for name in names if (tree / name).is_file()), None)
+        if named and not name:
+            raise UsageError(f"the target branch has no {names[0]}")
+        text = relocated(tree, name, checkout.path) if name else ""
+        copy = (tree / (name or FILE_NAME)).with_name(TRUSTED_COPY)
+        replace_atomically(copy, text.encode())
+    source = f"{name} of" if name else f"the defaults, as there is no {FILE_NAME} in"
+    context.console.note(f"settings: {source} the target branch, at {commit.sha[:12]}")
+    return copy
+
+
+def _without_file(context: Context) -> Settings:
+    given = context.invocation.flags
+    flags = [Override(key, given[n], f"--{n}") for n, key in _FLAGS.items() if n in given]
+    return load_settings(os.devnull, flags)
+
+
+def _candidates(checkout: Repository, directory: Path) -> list[Path]:
+    """Where the nearest settings file could be. The target's tree decides, not the change's."""
+    here = (_within(checkout, directory / FILE_NAME) or Path(FILE_NAME)).parent
+    return [place / FILE_NAME for place in (here, *here.parents)]
+
+
+def _within(checkout: Repository, file: Path) -> Path | None:
+    """Its name in the checkout. Links in there are the change's, so they are not followed."""
+    for parent in reversed(file.parents):
+        if parent.resolve().is_relative_to(checkout.path):
+            return parent.resolve().relative_to(checkout.path) / file.relative_to(parent)
+    real = file.resolve()
+    return real.relative_to(checkout.path) if real.is_relative_to(checkout.path) else None
+
+
+def _make_home(out: OutputDirectory, checkout: Repository, home: Path) -> None:
+    """A change could bring its own copy, or a link that leads the real one astray."""
+    if inside := _within(checkout, home):
+        ways = {str(path) for path in (inside, *inside.parents)}
+        for path in checkout.read("ls-files", "-z").split("\0"):
+            if path in ways or path.startswith(f"{inside}/"):
+                raise UsageError(f"the change holds {path}, where the trusted settings go")
+    out.create()
+    home.mkdir(exist_ok=True)
+
+
+def _target_commit(context: Context, checkout: Repository, rules: ChangeRules) -> git.Commit:
+    """Never a local branch unless `base` names it: a fork's change may be called `main` too."""
+    branch = target_branch(rules)
+    location, ref = rules.upstream, f"refs/heads/{branch}"
+    if rules.base:
+        location, ref = str(checkout.path), checkout.commit(plain_ref(rules.base))
+        if not ref:
+            raise UsageError(f'{checkout.path} has no ref "{rules.base}" to take settings from')
+    elif not location and (known := checkout.commit(*tracking_refs(branch))):
+        location, ref = str(checkout.path), known
+    elif not location:
+        urls = (checkout.ask("remote", "get-url", remote) for remote in REMOTES)
+        if not (url := next(filter(None, urls), None)):
+            raise UsageError(
+                f"{checkout.path} has no remote to take {branch}'s settings from: "
+                "pass --upstream or --base"
+            )
+        location = url if is_url(url) else str(checkout.path / url)
+    if not (commit := git.find_commit(context, location, ref)):
+        raise InfrastructureError(f"cannot find the target branch {branch}")
+    return commit
+
+
+def _check_out_once(context: Context, commit: git.Commit, tree: Path) -> None:
+    """Jobs may be reading the tree of an earlier call."""
+    if not tree.exists():
+        draft = tree.with_name("draft")
+        remove_tree(draft)
+        git.check_out(context, commit, draft)
+        draft.rename(tree)

@@ -1,0 +1,149 @@
+"""Removes the workspace, and nothing outside it."""
+
+import contextlib
+import errno
+import os
+import pwd
+import re
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fabci.context.context import Context
+from fabci.model.errors import InfrastructureError, UsageError
+
+_SYSTEM = (
+    *("/bin", "/boot", "/dev", "/dev/shm", "/etc", "/home", "/lib", "/lib64", "/media", "/mnt"),
+    *("/opt", "/proc", "/root", "/run", "/sbin", "/srv", "/sys", "/tmp", "/usr/bin", "/usr/lib"),
+    *("/usr/local", "/usr/share", "/var/lib", "/var/log", "/var/tmp"),
+)
+_HANDLE = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+def clean_workspace(context: Context) -> None:
+    """It starts no process and heeds no signal, so it also works after an abort."""
+    settings = context.settings
+    root = _root(settings.workspace.root)
+    targets = [_part(root, part) for part in settings.workspace.parts] or [root]
+    kept = {path: "a mount point" for path in _mount_points() if root in path.parents}
+    own = {settings.state: "fabci's ledgers"}
+    own |= {settings.out: "the report"} if settings.workspace.keep_report else {}
+    for name, why in own.items():
+        kept |= {path: why for path in _ways_to(Path(name)) if path.is_relative_to(root)}
+    remover = _Remover(kept, Path.cwd())
+    for target in targets:
+        if not os.path.lexists(target):
+            context.console.say(f"{target} is gone already")
+        elif holder := next((path for path in kept if target.is_relative_to(path)), None):
+            context.console.say(f"keeping {target}: {kept[holder]}")
+        else:
+            context.console.say(f"{'would remove' if context.dry_run else 'removing'} {target}")
+            for path in (path for path in kept if target in path.parents and path.exists()):
+                context.console.say(f"keeping {path}: {kept[path]}")
+            if not context.dry_run:
+                remover.remove(target)
+    if problems := remover.problems:
+        more = f", and {len(problems) - 1} more" if len(problems) > 1 else ""
+        raise InfrastructureError(f"cannot remove {problems[0]}{more}")
+
+
+def _root(named: str | None) -> Path:
+    if not named:
+        raise UsageError("no workspace to clean: pass --workspace, or set WORKSPACE")
+    root = Path(os.path.realpath(named))
+    if Path(named).is_symlink():
+        raise UsageError(f"the workspace {named} is a symbolic link. If you mean {root}, name that")
+    for precious in (*_homes(), *_SYSTEM):
+        if Path(os.path.realpath(precious)).is_relative_to(root):
+            raise UsageError(f"{root} cannot be a workspace: cleaning it would remove {precious}")
+    if root.exists() and not root.is_dir():
+        raise UsageError(f"the workspace {root} is not a directory")
+    return root
+
+
+def _homes() -> Iterator[str]:
+    yield from filter(None, [os.environ.get("HOME")])
+    with contextlib.suppress(KeyError):  # a container's user may have no entry
+        yield pwd.getpwuid(os.getuid()).pw_dir
+
+
+def _part(root: Path, part: str) -> Path:
+    path = root / part
+    if os.path.realpath(path.parent) != str(path.parent):
+        raise UsageError(f"the part {part} lies behind a symbolic link")
+    return path
+
+
+def _ways_to(path: Path) -> Iterator[Path]:
+    """The directory itself, and each link on the way there."""
+    yield Path(os.path.realpath(path))
+    for link in (one for one in (path, *path.parents) if one.is_symlink()):
+        yield Path(os.path.realpath(link.parent), link.name)
+
+
+def _mount_points() -> Iterator[Path]:
+    """Comparing devices would miss a directory that is bound from the same file system."""
+    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+        name = re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), line.split(b" ")[4])
+        yield Path(os.fsdecode(name))
+
+
+@dataclass
+class _Remover:
+    """Goes from handle to handle, so a directory that turns into a link leads nowhere."""
+
+    kept: dict[Path, str]
+    cwd: Path
+    """It is emptied but stays, for the tasks that follow."""
+    problems: list[str] = field(default_factory=list)
+
+    def remove(self, path: Path) -> None:
+        with self._noting(path), contextlib.ExitStack() as stack:
+            parent = stack.enter_context(_entered("/", None))
+            for name in path.parent.parts[1:]:
+                parent = stack.enter_context(_entered(name, parent))
+            self._remove(path, parent)
+
+    def _remove(self, path: Path, parent: int) -> None:
+        if path in self.kept:
+            return
+        if not stat.S_ISDIR(os.lstat(path.name, dir_fd=parent).st_mode):
+            os.unlink(path.name, dir_fd=parent)
+            return
+        before = len(self.problems)
+        with _entered(path.name, parent) as directory:
+            handle = Path(f"/proc/self/fd/{directory}")
+            if not os.access(handle, os.R_OK | os.W_OK | os.X_OK):
+                handle.chmod(stat.S_IRWXU)
+            for child in [path / entry.name for entry in handle.iterdir()]:
+                with self._noting(child):
+                    self._remove(child, directory)
+        needed = any(one.is_relative_to(path) and one.exists() for one in (*self.kept, self.cwd))
+        if needed or len(self.problems) > before:
+            return
+        try:
+            os.rmdir(path.name, dir_fd=parent)
+        except OSError as error:
+            if error.errno != errno.EBUSY:  # the workspace itself is a mount point
+                raise
+
+    @contextlib.contextmanager
+    def _noting(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            self.problems.append(f"{path}: {error.strerror}")
+        except RecursionError:
+            self.problems.append(f"{path}: it is nested too deeply")
+
+
+@contextlib.contextmanager
+def _entered(name: str, parent: int | None) -> Iterator[int]:
+    handle = os.open(name, _HANDLE, dir_fd=parent)
+    try:
+        yield handle
+    finally:
+        os.close(handle)

@@ -1,1 +1,0 @@
-"""Which work exists and who does it: the matrix and shards."""

@@ -1,1 +1,0 @@
-"""Text in, facts out. Readers start no process."""

@@ -1,0 +1,1 @@
+"""One task's life: its settings, its chain, retries, and its end."""

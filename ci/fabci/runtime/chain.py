@@ -1,0 +1,94 @@
+"""What the tasks of one `inv` call have to know of each other.
+
+Invoke tells a task nothing of those after it, and drops them when it fails. So they are read from
+the command line.
+"""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from fabci.config.loading import Override
+from fabci.context.task_record import new_id
+from fabci.model.errors import UsageError
+from fabci.runtime.definition import TASKS, TaskDefinition
+from fabci.runtime.teardown_guard import COST_MONEY, ON_EXIT, TeardownGuard
+
+_INHERITED = ("out", "config")
+Planned = tuple[TaskDefinition, dict[str, Any]]
+
+
+class Chain:
+    def __init__(self, argv: Sequence[str], *, is_dry: bool = False) -> None:
+        self.id, self._is_dry = new_id(), is_dry
+        self._ahead = list(_calls(argv[1:]))
+        self._inherited: dict[str, str] = {}
+        self._launches = any(task.typed_name in COST_MONEY for task, _ in self._ahead)
+        self._began = time.time()
+        self._fleet: str | None = None
+        """The directory of the instances that it has made."""
+        self._standby: TeardownGuard | None = None
+
+    @property
+    def later(self) -> list[Planned]:
+        """Those that would add to the same report."""
+        planned = []
+        for task, flags in self._ahead:
+            if flags.get("out", self._inherited.get("out")) != self._inherited.get("out"):
+                break
+            planned.append((task, {**self._shared_with(task), **flags}))
+        return planned
+
+    def begin(self, task: TaskDefinition, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the flags, with those that it inherits."""
+        names = [other.typed_name for other, _ in self._ahead]  # `inv` has copies of the tasks
+        if task.typed_name in names:
+            del self._ahead[: names.index(task.typed_name) + 1]
+        self._inherited |= {name: str(given[name]) for name in _INHERITED if name in given}
+        if task.typed_name != ON_EXIT:
+            self._stand_by()
+        return {**self._shared_with(task), **given}
+
+    def settings_for(self, task: TaskDefinition) -> list[Override]:
+        """Its instances stay the hosts, even where a later task has another --out."""
+        makes_more = task.typed_name in COST_MONEY and not self._standby
+        return [Override("ec2.fleet", self._fleet, "")] if self._fleet and not makes_more else []
+
+    def end(self, task: TaskDefinition, code: int, fleet: str | None) -> None:
+        """`fleet` is the directory in which the task has made something in EC2."""
+        self._fleet = None if task.typed_name == ON_EXIT else fleet or self._fleet
+        if task.typed_name == ON_EXIT and self._standby:
+            self._standby.dismiss()
+            self._standby = None
+        elif fleet:
+            self._stand_by()
+        if self._standby and code:
+            self._standby.status = code
+
+    def _shared_with(self, task: TaskDefinition) -> dict[str, Any]:
+        shared: dict[str, Any] = {k: v for k, v in self._inherited.items() if k in task.flags}
+        if task.typed_name == ON_EXIT and self._launches and self._standby:
+            shared["made_after"] = repr(self._began)
+        return shared
+
+    def _stand_by(self) -> None:
+        own = next((flags for task, flags in self._ahead if task.typed_name == ON_EXIT), None)
+        if own is None or self._is_dry:
+            return
+        made_after = repr(self._began) if self._launches else None
+        flags = {**self._inherited, "fleet": self._fleet, "made_after": made_after, **own}
+        if not (earlier := self._standby) or earlier.flags != flags:
+            self._standby = TeardownGuard(flags)
+            if earlier:
+                earlier.dismiss()
+
+
+def _calls(argv: Sequence[str]) -> Iterator[Planned]:
+    """Those of fabci's own tasks."""
+    words = deque(argv)
+    while words:
+        if task := TASKS.get(words.popleft().replace("_", "-")):
+            with contextlib.suppress(UsageError):  # a word of the user's own task
+                yield task, task.take(words)

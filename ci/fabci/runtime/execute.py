@@ -1,0 +1,261 @@
+"""One call of a task: flags become settings, and errors become messages and exit codes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import operator
+import os
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
+
+from fabci.config.hosts import allocated_nodes, read_hosts
+from fabci.config.loading import Override, variables_in_effect
+from fabci.config.settings import Settings
+from fabci.context.context import Context, OpenReport
+from fabci.context.recorder import Reported
+from fabci.context.task_record import TaskRecord, planned_task
+from fabci.execution.files import file_name
+from fabci.execution.host import LocalHost
+from fabci.execution.hosts import Hosts
+from fabci.execution.machine.cpus import usable_cpus
+from fabci.execution.machine.toolchain import describe_platform
+from fabci.execution.signals import Signals
+from fabci.execution.supervisor import Supervisor
+from fabci.model import errors
+from fabci.model.errors import FabciError, Interrupted
+from fabci.model.invocation import Invocation
+from fabci.model.secrets import Secrets
+from fabci.reports.ci_systems import ci_build
+from fabci.reports.console import Console
+from fabci.reports.details import short_path
+from fabci.reports.directory import OutputDirectory
+from fabci.results.verdict import judge
+from fabci.runtime.call import Call
+from fabci.runtime.chain import Chain, Planned
+from fabci.runtime.conclusion import complain, conclude, keep_resumable_report
+from fabci.runtime.retries import go_on_from_report, retry
+from fabci.runtime.task_settings import given_flags, overrides_of, usable_settings, usual_out
+
+if TYPE_CHECKING:
+    from fabci.runtime.definition import TaskDefinition
+
+_AXES = ("compiler", "mode", "label", "arch", "provider", "util", "worker")
+_MAY_BE_SIGNED = ("installer_url", "impi_url")
+_NOT_OF_THE_CALL = ("FABCI_OUT", "FABCI_RERUN", "FABCI_HISTORY_RECORD")
+
+
+class Ending(NamedTuple):
+    code: int
+    skipped: str | None = None
+    """Why the task was skipped as a whole."""
+    fleet: str | None = None
+
+
+class TaskGroup(NamedTuple):
+    """A chain of tasks, or a Nox run."""
+
+    id: str = ""
+    later: Sequence[Planned] = ()
+    """Its other tasks that are still to run, which go into the stored plan."""
+    records_refusals: bool = False
+    """Bad usage is an error in the report, as it always is in a CI build."""
+
+
+def execute_in_chain(task: TaskDefinition, chain: Chain, flags: Mapping[str, Any]) -> Ending:
+    given = chain.begin(task, given_flags(flags))
+    group = TaskGroup(chain.id, chain.later)
+    ending = execute(task, given, under=chain.settings_for(task), group=group)
+    chain.end(task, ending.code, ending.fleet)
+    return ending
+
+
+def execute(
+    task: TaskDefinition,
+    flags: Mapping[str, Any],
+    *,
+    inherit: bool = True,
+    under: Sequence[Override] = (),
+    group: TaskGroup | None = None,
+    transcript: Path | None = None,
+) -> Ending:
+    """Run a task.
+
+    `under` are the settings of a task that calls this one, which only its own flags beat.
+    With a `transcript` it prints to that file, and tells the CI system nothing.
+    """
+    secrets = Secrets()
+    secrets.learn(os.environ)
+    console = Console(secrets, transcript)
+    call, code, named, group = None, 0, task, group or TaskGroup()
+    problem: BaseException | None = None
+    with Signals() as signals, contextlib.ExitStack() as until_the_end:
+        try:
+            with contextlib.ExitStack() as held:
+                task = task.chosen_by(given_flags(flags))
+                settings, given = usable_settings(task, given_flags(flags), inherit, under, console)
+                for env in settings.environments():
+                    secrets.learn(env)
+                supervisor = held.enter_context(
+                    Supervisor(Path(settings.state), signals, secrets, settings.max_log)
+                )
+                variables = _variables(task, settings)
+                invocation = Invocation(_program(), task.typed_name, given, variables, os.getcwd())  # noqa: PTH109
+                out = OutputDirectory(Path(settings.out))
+                dry_run = bool(given.get("dry_run"))
+                hosts = held.enter_context(_hosts(task, settings, supervisor))
+                record = _record(named.typed_name, flags, invocation, group, out, secrets)
+                record.task.cell, record.task.can_rerun = cell_of(task, settings), task.adds_results
+                until_the_end.callback(record.leave)
+                report = OpenReport(out, record)
+                context = Context(
+                    settings, invocation, supervisor, console, hosts, dry_run, held, report
+                )
+                call = Call(context, given, [*under, *overrides_of(task, given)])
+                signals.check()
+                _perform(task, call)
+            signals.check()
+        except Reported as error:
+            # The report's verdict decides, in which a real failure outranks infrastructure.
+            code = (
+                judge(call.context.report.suites).exit_code
+                if call and call.context.report.suites
+                else 0
+            )
+            code, problem = code or error.exit_code, error
+        except (FabciError, Interrupted, OSError) as error:
+            code, problem = complain(console, error), error
+        if call:
+            code = conclude(call, code, problem, records_refusals=group.records_refusals)
+        elif problem and not flags.get("dry_run"):
+            record_refusal(named.typed_name, given_flags(flags), problem, group, secrets)
+        if lost := console.lost_output(has_report=bool(call and call.context.report.suites)):
+            code = max(code, complain(console, lost))
+        if signals.received:
+            code = Interrupted(signals.received).exit_code
+    return Ending(code, call.context.report.skipped, call.fleet) if call else Ending(code)
+
+
+def record_refusal(
+    name: str,
+    flags: Mapping[str, Any],
+    problem: BaseException,
+    group: TaskGroup | None = None,
+    secrets: Secrets | None = None,
+    *,
+    cell: str = "",
+    is_parsed: bool = True,
+) -> None:
+    """Put a task that was refused before it had its settings into the report, where that is due.
+
+    Unless it `is_parsed`, `flags` are only some of those given, and no later call is the same.
+    """
+    group, secrets = group or TaskGroup(), secrets or Secrets()
+    is_in_ci = bool(ci_build(os.environ))
+    if not (is_in_ci or group.records_refusals):
+        return
+    secrets.learn(os.environ)
+    with contextlib.suppress(FabciError, OSError):  # the refusal itself has been printed
+        out = OutputDirectory(Path(flags.get("out") or usual_out(flags.get("config"))))
+        invocation = Invocation(_program(), name, flags, {}, os.getcwd())  # noqa: PTH109
+        record = _record(name, flags, invocation, group, out, secrets)
+        record.task.cell = cell or ("" if is_in_ci else name)
+        try:
+            keep_resumable_report(out, invocation)
+            if not is_parsed and is_in_ci:
+                record.task.call = record.as_typed = None
+                record.task.cell = cell or name
+            record.break_off(secrets.mask_all(errors.explain(problem)), any_flags=not is_in_ci)
+            out.publish()
+        finally:
+            record.leave()
+
+
+def _record(
+    name: str,
+    flags: Mapping[str, Any],
+    invocation: Invocation,
+    group: TaskGroup,
+    out: OutputDirectory,
+    secrets: Secrets,
+) -> TaskRecord:
+    """The task's entry in the plan. This also learns the secrets in its flags, and later tasks'."""
+
+    def call_of(name: str, flags: Mapping[str, Any]) -> Invocation:
+        kept = {flag: value for flag, value in given_flags(flags).items() if flag != "out"}
+        return dataclasses.replace(invocation, task=name, flags=kept)
+
+    due = [(task, its) for task, its in group.later if task.adds_results and not its.get("dry_run")]
+    later = [call_of(task.typed_name, its) for task, its in due]
+    for stored in (invocation, *later):
+        secrets.learn_from_words(stored.words())
+        for key, value in {**stored.variables, **stored.flags}.items():
+            if key.lower().endswith(_MAY_BE_SIGNED):
+                secrets.learn_from_download(str(value))
+    return TaskRecord(
+        out,
+        planned_task(invocation.masked(secrets), group.id, can_rerun=False),
+        call_of(name, flags).masked(secrets),
+        [planned_task(call.masked(secrets), group.id, can_rerun=True) for call in later],
+    )
+
+
+def _perform(task: TaskDefinition, call: Call) -> None:
+    context, retries = call.context, task.flags.get("retries")
+    context.report.can_rerun = task.can_rerun
+    if allowance := task.flags.get("allow_empty"):
+        setting = allowance.setting and operator.attrgetter(allowance.setting)(context.settings)
+        context.report.allow_empty = bool(setting or call.flags.get("allow_empty"))
+    if not context.dry_run and task.adds_results and not task.stores_plan_itself:
+        context.report.task.start()
+    elif not context.dry_run:
+        with contextlib.suppress(FabciError, OSError):  # this task may have no use for the report
+            if context.report.out.is_left_from_an_earlier_build:
+                context.report.out.unpublish()
+    if not retries or context.dry_run:
+        task.body(call)
+        return
+    if context.settings.rerun:
+        go_on_from_report(call)
+    task.body(call)
+    if retries.setting == "retries" and context.settings.retries:  # a pipeline retries its jobs
+        retry(call, task.body)
+
+
+def cell_of(task: TaskDefinition, settings: Settings) -> str:
+    """The task, and what tells its cells apart."""
+    keys = (task.flags[name].setting for name in _AXES if name in task.flags)
+    axes = (operator.attrgetter(key)(settings) for key in keys if key)
+    return file_name("-".join([task.typed_name, *(str(axis) for axis in axes if axis)]))
+
+
+def _hosts(task: TaskDefinition, settings: Settings, supervisor: Supervisor) -> Hosts:
+    local = LocalHost(supervisor, describe_platform(), usable_cpus())
+    names, options = [], settings.ssh
+    if "hosts" in task.flags:
+        nodes = allocated_nodes(os.environ)
+        is_elsewhere = len(nodes) > 1 or not os.environ.get("SLURMD_NODENAME")
+        names = read_hosts(settings.hosts) if settings.hosts else nodes * is_elsewhere
+        if options.through == "auto" and names and set(names) <= set(nodes):
+            options = msgspec.structs.replace(options, through="srun")
+    return Hosts(supervisor, local, names, options, Path(settings.out, "known_hosts"))
+
+
+def _variables(task: TaskDefinition, settings: Settings) -> dict[str, str]:
+    variables = variables_in_effect(on_ec2=task.is_on_ec2)
+    variables |= {"FABCI_EC2_FLEET": settings.ec2.fleet} if settings.ec2.fleet else {}
+    return {name: value for name, value in variables.items() if name not in _NOT_OF_THE_CALL}
+
+
+def _program() -> str:
+    """How the user can type this fabci: under `make`, its virtual environment is not active."""
+    beside_python = Path(sys.executable).with_name("fabci")
+    on_path = shutil.which("fabci")
+    if beside_python.exists() and (not on_path or not beside_python.samefile(on_path)):
+        return short_path(beside_python)
+    return "fabci"

@@ -1,0 +1,189 @@
+"""The `testlist` files of MPICH's test suite, and what they expect of each test's output."""
+
+import dataclasses
+import enum
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fabci.model.errors import UsageError, unknown
+from fabci.model.text import read_text
+
+PLAIN_LISTS = ("testlist",)
+
+_NO_ERRORS = re.compile(r"No [Ee]rrors")
+_RANK_LABEL = re.compile(r"^\[\d+(?:,\d+)?\](?:<std(?:out|err)>:)? ?")
+_HARMLESS = re.compile(
+    r"""Test\ Passed$ | .*FORTRAN\ STOP | .*(?:requesting\ checkpoint|checkpoint\ completed)$
+    | srun:\ error:\ .*:\ signal:\ Communication\ connection\ failure
+    | Warning:\ Permanently\ added\ .*\ known\ hosts
+    | MPI\ startup\(\):                                     # Intel MPI, I_MPI_DEBUG
+    | \[[^]\s]+:\d+\]\ \S*[bm]tl_ofi_component\.c:\d+:      # Open MPI, opal_common_ofi_verbose
+    | Required\ minimum\ FI_VERSION: | provider:\ \S+,\ score\ =    # MPICH's summary
+    """,
+    re.VERBOSE,
+)
+# The rest of MPICH's summary is `name: value` lines below headings, down to a rule.
+_SUMMARY_HEADING = re.compile(r"==== \w.* ====")
+_SUMMARY_RULE = re.compile(r"={10,}")
+_SUMMARY_LINE = re.compile(r"[\w ()]+: [^:]*|libfabric provider: .*")
+_NOT_STARTED = re.compile(
+    r"execvp error on file|unable to launch the specified application"
+    r"|error while loading shared libraries"
+)
+_TIMED_OUT = re.compile(r"APPLICATION TIMED OUT")
+TEST_OF_THE_TIME_LIMIT = "init/timeout"
+_MOST_MEMORY = 20
+
+
+class Expect(enum.Enum):
+    """The values are those of `resultTest=`."""
+
+    NO_ERRORS = ""
+    FAILURE_STATUS = "TestStatus"
+    FATAL_ERROR = "TestErrFatal"
+    NO_ERRORS_AND_FAILURE_STATUS = "TestStatusNoErrors"
+
+
+@dataclass(frozen=True)
+class ListedTest:
+    name: str
+    """Unique: the program, ranks, arguments and variables, as in `pt2pt/sendrecv3 2 -isendrecv`."""
+    program: str
+    """A path below the root of the suite."""
+    ranks: int = 2
+    arguments: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    launcher_arguments: tuple[str, ...] = ()
+    time_limit: float = 180
+    expect: Expect = Expect.NO_ERRORS
+    xfail: str = ""
+    """Why MPICH is known to fail it."""
+    standard: bool = True
+    """False if it relies on more than the MPI standard."""
+    memory: float = 0
+    """Gigabytes."""
+    lock: str = ""
+    """Tests that name the same lock must not run at the same time."""
+
+    def reason_to_skip(self, *, strict: bool = False) -> str | None:
+        """`strict` tests the standard alone, where MPICH's known failures are no excuse."""
+        if strict and not self.standard:
+            return "relies on more than the MPI standard"
+        if self.xfail and not strict:
+            return f"known to fail: {self.xfail}"
+        if self.memory > _MOST_MEMORY:
+            return f"needs {self.memory:g} GB of memory"
+        return None
+
+
+def read_testlists(roots: Sequence[Path], lists: Sequence[str] = PLAIN_LISTS) -> list[ListedTest]:
+    """Every test, in order. `roots` is the build tree, then the source: each has some lists."""
+    tests, seen = [], Counter[str]()
+    for test in _read_directory(roots, lists, ListedTest("", "."), ()):
+        seen[test.name] += 1
+        suffix = f" #{seen[test.name]}" if seen[test.name] > 1 else ""
+        tests.append(dataclasses.replace(test, name=test.name + suffix))
+    return tests
+
+
+def judge(test: ListedTest, output: str) -> str | None:
+    """What is wrong with the output of a run whose exit status was as expected."""
+    # runtests would take this for the failure that a test expects.
+    if _TIMED_OUT.search(output) and test.program != TEST_OF_THE_TIME_LIMIT:
+        return "the launcher's time limit ended it"
+    if test.expect in (Expect.NO_ERRORS, Expect.NO_ERRORS_AND_FAILURE_STATUS):
+        lines = list(_own_lines(output))
+        verdict = next((i for i, line in enumerate(lines) if _NO_ERRORS.fullmatch(line)), None)
+        if others := [line for index, line in enumerate(lines) if index != verdict]:
+            return f"unexpected output: {others[0][:200]}"
+        if verdict is None:
+            return 'it did not print "No Errors"'
+    return "the program did not start" if _NOT_STARTED.search(output) else None
+
+
+def _own_lines(output: str) -> Iterator[str]:
+    in_summary = False
+    for raw in output.splitlines():
+        line = _RANK_LABEL.sub("", raw).strip()
+        if _SUMMARY_HEADING.fullmatch(line):
+            in_summary = True
+        elif in_summary and _SUMMARY_RULE.fullmatch(line):
+            in_summary = False
+        elif line and not (_HARMLESS.match(line) or (in_summary and _SUMMARY_LINE.fullmatch(line))):
+            yield line
+
+
+def _read_directory(
+    roots: Sequence[Path], lists: Sequence[str], listed: ListedTest, above: tuple[str, ...]
+) -> Iterator[ListedTest]:
+    """`listed` is the line that named the directory. What skips it, skips all that is in it."""
+    directory = listed.program
+    if directory in above:
+        raise UsageError(f"the test list of {roots[0] / above[-1]} leads back to {directory}")
+    queue, required = list(dict.fromkeys(lists)), {"testlist"}
+    for name in queue:
+        files = [path for root in roots if (path := root / directory / name).is_file()]
+        if not files and name in required:
+            raise UsageError(f"{roots[0] / directory} has no {name}")
+        for number, text in enumerate(read_text(files[0]).splitlines() if files else (), 1):
+            words = text.partition("#")[0].split()
+            # `!directory:target` asks for a library, which make builds with the program.
+            if not words or words[0].startswith("!"):
+                continue
+            if words[0] == "include" and len(words) == 2:
+                required.add(words[1])
+                if words[1] not in queue:
+                    queue.append(words[1])
+                continue
+            try:
+                test = _parse(words, listed)
+            except ValueError as problem:
+                raise UsageError(f"{files[0]}:{number}: {problem}") from None
+            if any((root / test.program).is_dir() for root in roots):
+                yield from _read_directory(roots, lists, test, (*above, directory))
+            else:
+                yield test
+
+
+def _parse(words: list[str], parent: ListedTest) -> ListedTest:
+    program = posixpath.normpath(posixpath.join(parent.program, words[0]))
+    if program.partition("/")[0] in ("", ".."):
+        raise ValueError(f"{words[0]} is outside the suite")
+    ranks = words[1] if len(words) > 1 and "=" not in words[1] else "2"
+    if not ranks.isdecimal() or not int(ranks):
+        raise ValueError(f'"{ranks}" is not a number of ranks')
+    options: dict[str, list[str]] = {}
+    for key, equals, value in (word.partition("=") for word in words[1:]):
+        if equals:  # runtests ignores other words and keys too, and the shipped lists have some
+            options.setdefault(key, []).append(value)
+    last = {key: values[-1] for key, values in options.items()}
+    arguments, variables = options.get("arg", []), options.get("env", [])
+    if bad := [variable for variable in variables if "=" not in variable[1:]]:
+        raise ValueError(f"env={bad[0]} is not env=NAME=VALUE")
+    if (result := last.get("resultTest", "")) not in (kinds := [kind.value for kind in Expect]):
+        raise ValueError(unknown("resultTest", result, filter(None, kinds)))
+    extension = last.get("strict", "").lower() == "false" or last.get("mpix", "").lower() == "true"
+    return ListedTest(
+        name=" ".join([program, ranks, *arguments, *variables]),
+        program=program,
+        ranks=int(ranks),
+        arguments=tuple(arguments),
+        env={name: value for name, _, value in (text.partition("=") for text in variables)},
+        launcher_arguments=tuple(options.get("mpiexecarg", [])),
+        time_limit=_number(last, "timeLimit") or ListedTest.time_limit,
+        expect=Expect(result),
+        xfail=", ".join(options.get("xfail", [])) or parent.xfail,
+        standard=parent.standard and not extension,
+        memory=_number(last, "mem"),
+        lock=last.get("lock", ""),
+    )
+
+
+def _number(options: Mapping[str, str], key: str) -> float:
+    if not re.fullmatch(r"\d+(\.\d*)?", text := options.get(key, "0")):
+        raise ValueError(f"{key}={text} is not a number")
+    return float(text)

@@ -1,0 +1,171 @@
+"""What a suite describes its tests with."""
+
+import dataclasses
+import random
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fabci.config.compilers import compiler_for
+from fabci.execution.machine.view import Env
+from fabci.model.commands import PORT, SERVER, Command, Ready, Side, Test
+from fabci.model.results import Outcome
+from fabci.suites.items import Item, NotRun
+from fabci.suites.ucx.expectations import Review
+from fabci.suites.ucx.installation import Installation
+from fabci.suites.ucx.job import Job
+
+LOCALHOST = "127.0.0.1"
+IN_A_COPY = "has paths of the build compiled in, and the hosts do not share its tree"
+LOOPBACK_ADDRESS = re.compile(r"127(\.\d+){3}|localhost|::1")
+_EXAMPLES = ("share/ucx/examples", "share/doc/libucx-dev/examples")
+
+
+@dataclass
+class UcxTestBuilder:
+    ucx: Installation
+    job: Job
+    work: Path
+    """A directory of the controller for the suite's files. It stays, beside the logs."""
+    scratch: Path
+    """One of the hosts, which goes when the suite ends."""
+    env: Env = field(default_factory=dict)
+    """What the suite's modules change."""
+    preparations: list[Test] = field(default_factory=list)
+    """Run first and in order, by each worker that has any of the suite's tests."""
+    files: dict[Path, str] = field(default_factory=dict)
+    """Written before that."""
+    copied: set[str] = field(default_factory=set)
+    """The files of the tree and the source of which some host has only a copy."""
+    _provided: set[str] = field(default_factory=set)
+    _absent: dict[str, tuple[str, Outcome]] = field(default_factory=dict)
+
+    def installed(self, name: str) -> str:
+        return self._located(self.ucx.prefix, name)
+
+    def built(self, name: str) -> str:
+        return self._located(self.ucx.tree, name)
+
+    def in_place(self, name: str) -> str:
+        """A file of the tree that works only where it was built."""
+        if (path := self.built(name)) in self.copied:
+            self._absent[path] = f"{name} {IN_A_COPY}", Outcome.SKIPPED
+        return path
+
+    def output(self, name: str) -> str:
+        """A file that one test writes and another reads."""
+        return str((self.scratch if self.job.hosts else self.work) / name)
+
+    def source(self, name: str) -> str:
+        return self._located(self.ucx.source, name)
+
+    def has(self, path: str) -> bool:
+        return path not in self._absent
+
+    def example(self, name: str) -> str:
+        """From the build tree. An installation has only their sources."""
+        places = [self.ucx.prefix / place / f"{name}.c" for place in _EXAMPLES]
+        source = next(filter(Path.exists, places), None)
+        if self.has(built := self.built(f"examples/{name}")) or not source:
+            return built
+        return self.compiled(name, str(source), "-lucp", "-luct", "-lucs", for_pairs=True)
+
+    def compiled(self, name: str, source: str, *libraries: str, for_pairs: bool = False) -> str:
+        prefix, program = self.ucx.prefix, str(self.scratch / name)
+        settings = self.job.settings
+        compiler = compiler_for(settings.compiler, settings.compilers)
+        places = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath={prefix}/lib"]
+        argv = [compiler.cc, "-o", program, source, *libraries, *places]
+        command = dataclasses.replace(self.command(*argv, env=compiler.env), cwd=self.scratch)
+        steps = [f"compile {name}"]
+        if for_pairs and self.job.hosts and len(self.job.hosts) > 1:
+            steps.append(f"compile {name} for the client")
+        for host, step in enumerate(steps):
+            side = Side("test", command, host=host)
+            self.prepare(Test(step, [side], settings.ucx.timeout), program)
+        return program
+
+    def prepare(self, test: Test, product: str) -> None:
+        """A step that makes `product`. If it cannot run, neither can the tests that use that."""
+        if lack := self._lack(test):
+            self._absent[product] = lack
+        elif all(test.name != other.name for other in self.preparations):
+            self.preparations.append(test)
+
+    def lines_of(self, file: str) -> list[str]:
+        path = Path(file)
+        lines = path.read_text(errors="replace").splitlines() if path.is_file() else []
+        return [line for line in lines if line.strip() and not line.lstrip().startswith("#")]
+
+    def shuffled_file(self, name: str, lines: Iterable[str], *made_from: str) -> str:
+        """A file whose order the job's seed decides. It is absent if what it is made from is."""
+        path, ordered = self.work / name, list(lines)
+        random.Random(f"{self.job.seed} {name}").shuffle(ordered)
+        self.files[path] = "".join(f"{line}\n" for line in ordered)
+        for source in made_from:
+            if lack := self._absent.get(source):
+                self._absent[str(path)] = lack
+        return str(path)
+
+    def command(self, *argv: str, env: Env | None = None) -> Command:
+        common = {**self.job.env, **self.env}
+        libraries = self.ucx.library_path(common, on_hosts=bool(self.job.hosts))
+        own = {**common, **libraries, **(env or {})}
+        return Command(argv, {**own, **self.job.settings.ucx.env}, cpus=self.job.affinity)
+
+    def says(self, *argv: str) -> str:
+        """What a quick command prints on either stream, whatever its exit code."""
+        return self.ask("sh", "-c", '"$@" 2>&1 || true', "sh", *argv) or ""
+
+    def ask(self, *argv: str) -> str | None:
+        return self.job.machine.ask(*argv, env=self.command().env)
+
+    def single(
+        self, name: str, *argv: str, env: Env | None = None, review: Review | None = None
+    ) -> Test:
+        side = Side("test", self.command(*argv, env=env))
+        return Test(name, [side], self.job.settings.ucx.timeout, review=review)
+
+    def pair(
+        self,
+        name: str,
+        argv: Sequence[str],
+        to_server: Sequence[str],
+        env: Env | None = None,
+        device: str | None = None,
+    ) -> Test:
+        """The client is on the second host, if its address, transports and device allow that."""
+        server = self.command(*argv, "-p", PORT, env=env)
+        is_loopback = any(map(LOOPBACK_ADDRESS.fullmatch, to_server))
+        crosses = not is_loopback and self.job.can_cross(server.env.get("UCX_TLS"), device)
+        if not crosses:
+            to_server = [word.replace(SERVER, LOCALHOST) for word in to_server]
+        client = self.command(*argv, *to_server, "-p", PORT, env=env)
+        sides = [Side("server", server), Side("client", client, host=int(crosses))]
+        return Test(name, sides, self.job.settings.ucx.timeout, Ready([PORT]), pin=True)
+
+    def runnable(self, item: Item) -> Item:
+        if isinstance(item, Test) and (lack := self._lack(item)):
+            return NotRun(item.name, *lack)
+        return item
+
+    def _lack(self, test: Test) -> tuple[str, Outcome] | None:
+        return next((self._absent[text] for text in test.texts() if text in self._absent), None)
+
+    def _located(self, directory: Path | None, name: str) -> str:
+        path = str(directory / name) if directory else name
+        if not directory:
+            self._absent[path] = f"needs {name} of a build tree: give --tree", Outcome.SKIPPED
+        elif self.ucx.prefix.exists() and not Path(path).exists():  # a dry run may have no build
+            ucx = f"UCX {self.ucx.version or ''}".strip()
+            if self.ucx.tree:
+                reason = f"{ucx} has no {name}: it may have been renamed or dropped"
+                self._absent[path] = reason, Outcome.ERROR
+            else:
+                self._absent[path] = f"this installation of {ucx} has no {name}", Outcome.SKIPPED
+        elif self.job.hosts and directory != self.ucx.prefix and path not in self._provided:
+            self._provided.add(path)
+            if self.ucx.provide(self.job.hosts, Path(path)):
+                self.copied.add(path)
+        return path

@@ -1,0 +1,128 @@
+"""Makes an Invoke task of a task's definition."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from invoke.collection import Collection
+from invoke.context import Context as InvokeContext
+from invoke.exceptions import Exit
+from invoke.parser.argument import Argument
+from invoke.tasks import Task
+
+from fabci.model.errors import UsageError, unknown
+from fabci.runtime.definition import Flag, TaskDefinition
+from fabci.tasks.core_flags import with_core_flags
+
+if TYPE_CHECKING:
+    from fabci.runtime.call import Call
+    from fabci.runtime.chain import Chain
+
+
+Body = Callable[["Call"], None]
+
+
+class _Argument(Argument):
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Argument:
+        """Invoke copies every flag of every task, whichever is called. Only lists can change."""
+        twin = object.__new__(_Argument)
+        twin.__dict__ = {k: v.copy() if type(v) is list else v for k, v in vars(self).items()}
+        return twin
+
+
+class FabciTask(TaskDefinition, Task[Any]):
+    """Takes its flags as keyword arguments, and raises `invoke.Exit` unless it succeeds."""
+
+    def __init__(
+        self, body: Body, flags: Sequence[Flag], name: str | None, inherits: str, project: str
+    ) -> None:
+        Task.__init__(self, body, name=name, positional=(), auto_shortflags=False)
+        TaskDefinition.__init__(self, flags, self.name, inherits, project)
+        self.may_be_called = True
+        """False spares the parser this task's flags."""
+
+    def __eq__(self, other: object) -> bool:
+        """Invoke would take tasks that a loop makes from one function for the same."""
+        return self is other and not self.must_run
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
+        # Invoke would take --help for the value of a positional flag.
+        asks_for_help = bool({"--help", "-h"} & set(sys.argv))
+        return [
+            _Argument(
+                names=list(filter(None, [flag.option[2:], flag.short])),
+                attr_name=flag.name if "_" in flag.name else None,
+                kind=flag.kind,
+                default=[] if flag.kind is list else None,
+                help=flag.help,
+                positional=flag.positional and not asks_for_help,
+            )
+            for flag in (self.flags.values() if self.may_be_called else ())
+        ]
+
+    def __call__(self, *args: Any, **flags: Any) -> None:
+        if len(args) != 1 or not isinstance(args[0], InvokeContext):
+            raise TypeError(f"{self.name} takes an Invoke context, then keyword arguments")
+        if stray := sorted(flags.keys() - self.flags.keys()):
+            raise TypeError(f"{self.name} has no flag {stray[0]}")
+        _call(self, args[0], with_core_flags(self, args[0], flags))
+        self.times_called += 1
+
+
+class Switch(FabciTask):
+    """One name for several tasks, of which a flag picks one. It takes the flags of all."""
+
+    def __init__(self, description: str, flag: Flag, tasks: Mapping[str, FabciTask]) -> None:
+        every = {one.name: one for task in [*tasks.values()][::-1] for one in task.flags.values()}
+        first = next(iter(tasks.values()))
+        super().__init__(first.body, [*every.values(), flag], first.name, "", "")
+        self.__doc__ = description
+        self._flag, self._tasks = flag, tasks
+
+    def chosen_by(self, given: Mapping[str, Any]) -> FabciTask:
+        option, choice = self._flag.option, given.get(self._flag.name)
+        if choice is None:
+            raise UsageError(f"{option} is required: {' or '.join(self._tasks)}")
+        if not (task := self._tasks.get(choice)):
+            raise UsageError(f"{option}: {unknown('value', choice, self._tasks)}")
+        for name in given.keys() - task.flags.keys():
+            raise UsageError(f"{self.flags[name].option} does not go with {option} {choice}")
+        return task
+
+
+def _call(task: FabciTask, invoke_context: InvokeContext, flags: Mapping[str, Any]) -> None:
+    from fabci.runtime.chain import Chain
+    from fabci.runtime.execute import execute_in_chain
+
+    # The tasks of one command line share their context's configuration.
+    config = invoke_context.config
+    if not (chain := _chains.get(id(config))):
+        chain = _chains[id(config)] = Chain(sys.argv, is_dry=bool(config.run.dry))
+        weakref.finalize(config, _chains.pop, id(config))
+    if code := execute_in_chain(task, chain, flags).code:
+        raise Exit(code=code)
+
+
+_chains: dict[int, Chain] = {}
+
+
+def fabci_task(
+    *flags: Flag, name: str | None = None, inherits: str = "", project: str = ""
+) -> Callable[[Body], FabciTask]:
+    """`inherits` names the state in the output directory that supplies flags left out.
+
+    `project` is the one that the task is about, whichever the settings name.
+    """
+    return lambda body: FabciTask(body, flags, name, inherits, project)
+
+
+def collection(name: str, *tasks: FabciTask) -> Collection:
+    for task in tasks:
+        task.collection = name
+    return Collection(name, *tasks)

@@ -1,0 +1,34 @@
+"""The flags that many tasks share."""
+
+from fabci.runtime.definition import Flag
+
+OUT = Flag("out", "Directory of the report. Default: an earlier task's, else fabci-out.", "out")
+
+
+def table_flag(table: str, name: str, help: str, kind: type = str, key: str = "") -> Flag:
+    """For a key of a table of settings: `key`, or else its own name less any `no_`."""
+    setting = f"{table}.{key or name.removeprefix('no_')}"
+    return Flag(name, help, setting, kind, turns_off=name.startswith("no_"))
+
+
+DRY_RUN = Flag("dry_run", "Print what would be done, and do nothing.", kind=bool)
+TAP = Flag("tap", "Also write the report as results.tap.", "tap", bool)
+KEEP_CORES = Flag("keep_cores", "Keep core files beside the logs.", "keep_cores", bool)
+
+FAIL_FAST = Flag("fail_fast", "Start no more tests after a failure.", "fail_fast", bool)
+RETRIES = Flag("retries", "How often a test that fails is tried again. Default: 0.", "retries")
+SHARD_FLAGS = (
+    Flag("worker", "Take this worker's share, counting from 0.", "worker"),
+    Flag("nworkers", "Number of workers that share the work.", "nworkers"),
+    Flag("durations", "File of durations, the same on all workers, to balance by.", "durations"),
+)
+HOSTS = Flag(
+    "hosts",
+    "Run on these SSH hosts: a,b or node[01-04] or a host file. Default: this machine.",
+    "hosts",
+    list,
+)
+INTERFACE = Flag(
+    "interface", "Interface whose address tests use on each host, such as ib0.", "ssh.interface"
+)
+HOST_FLAGS = (HOSTS, INTERFACE)
