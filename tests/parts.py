@@ -15,7 +15,7 @@ _CAMPAIGN = "campaign/test_campaign.py::test_a_run_with_a_fault"
 PARTS = {
     "fabtests": ("suites/test_fabtests_real.py", "suites/test_multinode.py"),
     "runners": ("suites/test_pytest_runner.py", "suites/test_upstream_runner.py"),
-    "schedulers": ("schedulers/", "pipelines/"),
+    "schedulers": ("pipelines/",),
     "cloud": ("cloud/",),
     "ab": ("analysis/test_ab.py",),
     "bisect": ("analysis/test_bisect.py",),

@@ -7,7 +7,7 @@ import pytest
 from jsonschema import validate
 
 from fabci.config.loading import tomllib
-from fabci.scaffold.checkout import find_checkout
+from fabci.scaffold import find_checkout
 from tests.lab.commits import Libfabric
 from tests.lab.projects import HELLO, commit, git, quick_project, stand_in_libfabric
 from tests.lab.workspace import require

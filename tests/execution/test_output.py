@@ -16,7 +16,7 @@ from fabci.execution.supervisor import Supervisor
 from fabci.model.commands import Command
 from fabci.model.errors import InfrastructureError
 from fabci.model.secrets import Secrets
-from fabci.pipelines.schedulers.script import Part, write_script
+from fabci.pipelines.schedulers.script import ScriptJob, write_script
 from tests.lab.workspace import eventually
 
 REOPENS = "echo 1; echo 2 >/dev/stderr; echo 3 >/dev/stdout; echo 4 | tee /dev/stderr; echo 5"
@@ -72,7 +72,7 @@ def test_an_orphan_is_found_by_its_output(supervisor, tmp_path):
 def test_a_batch_script_keeps_the_log_and_the_status(tmp_path, interpreter, is_packed):
     log, result = tmp_path / "log", tmp_path / "result"
     command = shell(f"sleep 600 & {REOPENS}; exit 3", tmp_path)
-    part = Part(command, result, log if is_packed else None)
+    part = ScriptJob(command, result, log if is_packed else None)
     script = write_script(tmp_path / "job.sh", [part], [], lambda _: False, 1 << 20)
     with (tmp_path / "other" if is_packed else log).open("wb") as output:
         status = subprocess.call([*interpreter, *script.argv], stdout=output, stderr=output)

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from fabci.model.errors import UsageError
-from fabci.pipelines import templates
+from fabci.pipelines import shell_code
 from tests.lab.easyconfigs import easyconfig, program, use_easybuild
 from tests.lab.hosts import lab
 from tests.lab.projects import commit, git, quick_project
@@ -374,12 +374,12 @@ def test_bad_usage_exits_2_before_anything_starts(ws, arguments, message):
     ],
 )
 def test_a_value_stays_text_wherever_its_placeholder_is(tmp_path, place):
-    script = templates.fill(f"printf %s {place}", {"spec": AWKWARD})
+    script = shell_code.fill(f"printf %s {place}", {"spec": AWKWARD})
     assert subprocess.check_output(["sh", "-c", script], cwd=tmp_path, text=True) == AWKWARD
 
 
 def test_a_malformed_placeholder_is_refused():
     with pytest.raises(UsageError, match=r"write %\(spec\)s"):
-        templates.check("eb %(spec) -f")
+        shell_code.check("eb %(spec) -f")
     with pytest.raises(UsageError, match="backslash"):
-        templates.fill("eb \\%(spec)s", {"spec": "a b"})
+        shell_code.fill("eb \\%(spec)s", {"spec": "a b"})

@@ -12,12 +12,11 @@ from fabci.execution.signals import POLL
 from fabci.model.errors import EXIT_INFRASTRUCTURE, FabciError, exit_code_for, explain
 from fabci.model.results import NotRunReason, Outcome
 from fabci.pipelines.dispatch import Dispatcher
+from fabci.pipelines.monitor import Ending, JobMonitor
 from fabci.pipelines.recording import held_back_by, lets_others_run
 from fabci.pipelines.schedulers.local import LocalScheduler
-from fabci.pipelines.schedulers.tools import Unanswered
+from fabci.pipelines.schedulers.tools import SchedulerUnavailable
 from fabci.pipelines.state import Attempt, PipelineState, Progress
-from fabci.pipelines.verdicts import Ending
-from fabci.pipelines.watch import Watch
 
 _FAIL_FAST = Ending(Outcome.SKIPPED, "not run: --fail-fast", not_run=NotRunReason.FAIL_FAST)
 Conclude = Callable[[Progress, Attempt | None, Ending], None]
@@ -39,7 +38,7 @@ class Engine:
         self._write_down = write_down
         self._context, self._dispatcher, self._conclude = context, dispatcher, conclude
         self._options, self._jobs = context.settings.pipeline, state.jobs
-        self.watch = Watch(context)
+        self.watch = JobMonitor(context)
         self._numbers = {one.job.name: number for number, one in enumerate(state.jobs)}
         self._dependents: defaultdict[str, list[Progress]] = defaultdict(list)
         for one in state.jobs:
@@ -83,7 +82,7 @@ class Engine:
                     continue
                 group = self._group(one) if pack and not parents else [one]
                 self._submit(group, parents)
-            except Unanswered:
+            except SchedulerUnavailable:
                 raise
             except FabciError as problem:
                 is_ours = exit_code_for(problem) == EXIT_INFRASTRUCTURE
@@ -115,7 +114,7 @@ class Engine:
         while True:
             try:
                 return request()
-            except Unanswered:
+            except SchedulerUnavailable:
                 if time.monotonic() > deadline:
                     raise
             self._context.signals.wait_for(

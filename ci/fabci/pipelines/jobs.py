@@ -1,5 +1,8 @@
 """Expands the `[[job]]` tables into one job for each cell of their matrices."""
 
+import fnmatch
+import graphlib
+import heapq
 import itertools
 import math
 import operator
@@ -12,9 +15,8 @@ from fabci.config.pipeline import HardwareClass, Job, JobSpec
 from fabci.config.settings import Settings
 from fabci.model import values
 from fabci.model.errors import UsageError, nearest, unknown
-from fabci.pipelines import templates
-from fabci.pipelines.graph import no_such_need, ordered
-from fabci.pipelines.pipefail import shell_command
+from fabci.pipelines import shell_code
+from fabci.pipelines.shell_code import shell_command
 from fabci.pipelines.shell_syntax import SLOT
 
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w-]*)\}")
@@ -23,7 +25,7 @@ _MOST_JOBS, _MOST_NEEDS = 100_000, 1_000_000
 
 
 @dataclass(frozen=True)
-class _Cell:
+class _JobCell:
     spec: JobSpec
     axes: _Axes
     name: str
@@ -31,9 +33,9 @@ class _Cell:
     def fill_code(self, code: str) -> str:
         """Fill the values into shell code, quoted so that they stay text."""
         used = [axis for axis in _PLACEHOLDER.findall(code) if axis in self.axes]
-        return templates.fill_slots(
+        return shell_code.fill_slots(
             self.fill(code, dict.fromkeys(self.axes, SLOT)),
-            [templates.Value(f"{{{axis}}}", self.axes[axis]) for axis in used],
+            [shell_code.FillValue(f"{{{axis}}}", self.axes[axis]) for axis in used],
         )
 
     def fill(self, text: str, axes: _Axes | None = None) -> str:
@@ -53,7 +55,7 @@ def expand(settings: Settings, origin: str) -> list[Job]:
     if count > _MOST_JOBS:
         raise UsageError(f"{origin}: its matrices make more than {_MOST_JOBS:,} jobs")
     cells = [cell for spec in settings.job for cell in _cells(spec, origin)]
-    finder = _Needs(cells, origin)
+    finder = _NeedResolver(cells, origin)
     jobs = []
     for cell in cells:
         try:
@@ -91,7 +93,7 @@ def _takes_part(spec: JobSpec, settings: Settings, origin: str) -> bool:
     return spec.cadence in ("always", _cadence(settings)) and not any(map(all, verdicts))
 
 
-def _cells(spec: JobSpec, origin: str) -> list[_Cell]:
+def _cells(spec: JobSpec, origin: str) -> list[_JobCell]:
     for problem in _problems(spec):
         raise UsageError(f'{origin}: job "{spec.name}" {problem}')
     cells = []
@@ -99,7 +101,7 @@ def _cells(spec: JobSpec, origin: str) -> list[_Cell]:
         axes = dict(zip(spec.matrix, chosen, strict=True))
         if not any(rule.items() <= axes.items() for rule in spec.exclude):
             name = f"{spec.name}({'-'.join(chosen)})" if chosen else spec.name
-            cells.append(_Cell(spec, axes, name))
+            cells.append(_JobCell(spec, axes, name))
     if not cells:
         raise UsageError(f'{origin}: job "{spec.name}" excludes all of its cells')
     return cells
@@ -124,18 +126,18 @@ def _problems(spec: JobSpec) -> Iterator[str]:
             yield f"has `cell_env` for an {unknown('value', value, every)}"
 
 
-class _Needs:
+class _NeedResolver:
     """A need names a job. Of one with a matrix, it means the cells that agree on shared axes."""
 
-    def __init__(self, cells: Sequence[_Cell], origin: str) -> None:
+    def __init__(self, cells: Sequence[_JobCell], origin: str) -> None:
         self._origin, self._count = origin, 0
         self._names = {cell.name for cell in cells}
-        self._families: defaultdict[str, list[_Cell]] = defaultdict(list)
+        self._families: defaultdict[str, list[_JobCell]] = defaultdict(list)
         self._indexes: dict[tuple[str, ...], dict[tuple[str | None, ...], list[str]]] = {}
         for cell in cells:
             self._families[cell.spec.name].append(cell)
 
-    def of(self, cell: _Cell) -> list[str]:
+    def of(self, cell: _JobCell) -> list[str]:
         found = (name for need in cell.spec.needs for name in self._named(cell, cell.fill(need)))
         needs = list(dict.fromkeys(found))
         self._count += len(needs)
@@ -146,7 +148,7 @@ class _Needs:
             )
         return needs
 
-    def _named(self, cell: _Cell, need: str) -> list[str]:
+    def _named(self, cell: _JobCell, need: str) -> list[str]:
         if need in self._names:
             return [need]
         if need not in self._families:
@@ -163,7 +165,7 @@ class _Needs:
         raise ValueError(f'it needs "{need}", which has no cell with {wanted}')
 
 
-def _job(cell: _Cell, needs: list[str], settings: Settings) -> Job:
+def _job(cell: _JobCell, needs: list[str], settings: Settings) -> Job:
     spec, options = cell.spec, settings.pipeline
     kind, env = HardwareClass(), {}
     if hardware := spec.hardware and cell.fill(spec.hardware):
@@ -200,3 +202,58 @@ def _job(cell: _Cell, needs: list[str], settings: Settings) -> Job:
         retries=options.retries if spec.retries is None else spec.retries,
         short=spec.short,
     )
+
+
+def ordered(jobs: Sequence[Job], origin: str) -> list[Job]:
+    """Each after those that it needs, and otherwise as they were. Refuses a broken graph."""
+    numbers: dict[str, int] = {}
+    for number, job in enumerate(jobs):
+        if numbers.setdefault(job.name, number) != number:
+            raise UsageError(f'{origin}: two jobs are named "{job.name}"')
+    for job in jobs:
+        for need in (need for need in job.needs if need not in numbers):
+            raise no_such_need(origin, job.name, need, list(numbers))
+    sorter = graphlib.TopologicalSorter({job.name: job.needs for job in jobs})
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        circle = " -> ".join(reversed(error.args[1]))
+        raise UsageError(f"{origin}: jobs need each other: {circle}") from None
+    ready: list[int] = []
+    result = []
+    while sorter.is_active():
+        for name in sorter.get_ready():
+            heapq.heappush(ready, numbers[name])
+        result.append(jobs[heapq.heappop(ready)])
+        sorter.done(result[-1].name)
+    return result
+
+
+def no_such_need(origin: str, job: str, need: str, names: Sequence[str]) -> UsageError:
+    guess = nearest(need, names)
+    hint = f' Did you mean "{guess}"?' if guess else ""
+    return UsageError(f'{origin}: job "{job}" needs "{need}", which does not exist.{hint}')
+
+
+def selected(jobs: Sequence[Job], names: Sequence[str], tags: Sequence[str]) -> list[Job]:
+    """Those with any of the names or tags, and all that they need. `jobs` is in order."""
+    if not names and not tags:
+        return list(jobs)
+    wanted: set[str] = set()
+    for name in names:
+        found = {job.name for job in jobs if _is_called(job, name)}
+        if not found:
+            raise UsageError(f"--job: {unknown('job', name, (job.name for job in jobs))}")
+        wanted |= found
+    for tag in tags:
+        if not (found := {job.name for job in jobs if tag in job.tags}):
+            raise UsageError(f"--tag: {unknown('tag', tag, (t for j in jobs for t in j.tags))}")
+        wanted |= found
+    for job in reversed(jobs):
+        if job.name in wanted:
+            wanted.update(job.needs)
+    return [job for job in jobs if job.name in wanted]
+
+
+def _is_called(job: Job, name: str) -> bool:
+    return name in (job.name, job.name.partition("(")[0]) or fnmatch.fnmatchcase(job.name, name)

@@ -23,6 +23,7 @@ from fabci.model.results import WHOLE_SUITE, Case, Suite
 from fabci.pipelines import resuming
 from fabci.pipelines.dispatch import Dispatcher
 from fabci.pipelines.engine import Engine
+from fabci.pipelines.monitor import Ending
 from fabci.pipelines.recording import JobRecorder, forget_suites
 from fabci.pipelines.schedulers.recovery import batch_scheduler
 from fabci.pipelines.schedulers.slurm import KEPT_VARIABLES
@@ -35,7 +36,6 @@ from fabci.pipelines.state import (
     save_state,
     state_file,
 )
-from fabci.pipelines.verdicts import Ending
 from fabci.results.plan import no_result
 from fabci.results.store import LOCKS
 

@@ -14,8 +14,8 @@ from fabci.model.errors import FabciError, Interrupted, explain
 from fabci.model.results import BUILD, Case, NotRunReason, Outcome, Output, ShardScope, Suite, tally
 from fabci.model.text import excerpt
 from fabci.pipelines.dispatch import Dispatcher
+from fabci.pipelines.monitor import Ending
 from fabci.pipelines.state import Attempt, PipelineState, Progress
-from fabci.pipelines.verdicts import Ending
 from fabci.results.attempts import REBUILT
 from fabci.results.merging import adopt
 from fabci.results.store import load_report

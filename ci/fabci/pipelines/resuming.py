@@ -17,7 +17,7 @@ from fabci.model.errors import FabciError, InfrastructureError, UsageError
 from fabci.model.results import Case
 from fabci.pipelines.dispatch import digest_of, reports_of
 from fabci.pipelines.recording import held_back_by, lets_others_run
-from fabci.pipelines.schedulers.protocol import State
+from fabci.pipelines.schedulers.api import JobState
 from fabci.pipelines.schedulers.recovery import IDS, batch_scheduler
 from fabci.pipelines.state import Attempt, PipelineState, Progress
 from fabci.results.store import LOCKS
@@ -110,7 +110,7 @@ def take_over(context: Context, state: PipelineState, journal: Journal) -> None:
         is_alive = Path(attempt.result).exists() or not now.is_over
         if is_alive and all(is_on_its_way(by_name[need]) for need in one.job.needs):
             one.attempt = attempt
-            waiting |= {attempt.id} if now is State.PENDING else set()
+            waiting |= {attempt.id} if now is JobState.PENDING else set()
     followed = {one.attempt.id for one in state.jobs if one.attempt}
     for scripts in map(Path, journal.scripts):
         ids = (scripts / IDS).read_text().split() if (scripts / IDS).exists() else []

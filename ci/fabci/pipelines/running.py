@@ -21,9 +21,9 @@ from fabci.model.errors import EXIT_USAGE, Interrupted, UsageError, unknown
 from fabci.model.invocation import Invocation
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, tally_all
 from fabci.pipelines import lifecycle
-from fabci.pipelines.graph import selected
-from fabci.pipelines.pipefail import shell_command
+from fabci.pipelines.jobs import selected
 from fabci.pipelines.planning import plan
+from fabci.pipelines.shell_code import shell_command
 from fabci.pipelines.steps.change import Change, examine, remember_release
 from fabci.pipelines.superseding import superseding
 from fabci.reports.ci_systems import ci_change

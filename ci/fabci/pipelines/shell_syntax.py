@@ -64,11 +64,11 @@ class Syntax:
 
 @functools.lru_cache(maxsize=256)
 def read(code: str) -> Syntax:
-    _Reader(code, syntax := Syntax()).commands()
+    _ShellReader(code, syntax := Syntax()).commands()
     return syntax
 
 
-class _Case(enum.Enum):
+class _CasePart(enum.Enum):
     """The part of a `case` command that is being read."""
 
     SUBJECT = enum.auto()
@@ -78,7 +78,7 @@ class _Case(enum.Enum):
 
 
 @dataclass
-class _Reader:
+class _ShellReader:
     """Each method reads one construct, from just after its opening up to just after its end."""
 
     text: str
@@ -91,10 +91,10 @@ class _Reader:
     """Here-documents whose text begins on the next line."""
 
     def commands(self, *, until_parenthesis: bool = False) -> None:
-        cases: list[_Case] = []
+        cases: list[_CasePart] = []
         depth, is_command = 0, True
         while self._skip_to_token():
-            in_pattern = cases[-1:] == [_Case.PATTERN]
+            in_pattern = cases[-1:] == [_CasePart.PATTERN]
             if not in_pattern and self._arithmetic("(("):
                 continue
             if not (found := _OPERATOR.match(self.text, self.at)):
@@ -106,31 +106,31 @@ class _Reader:
             elif operator in ("<<", "<<-"):
                 self._announce(strips_tabs=operator == "<<-")
             elif in_pattern:
-                cases[-1] = _Case.BODY if operator == ")" else _Case.PATTERN
+                cases[-1] = _CasePart.BODY if operator == ")" else _CasePart.PATTERN
             elif cases and operator.startswith((";;", ";&")):
-                cases[-1] = _Case.PATTERN
+                cases[-1] = _CasePart.PATTERN
             elif operator == "|":
                 self.syntax.may_pipe = True
             elif operator == ")" and until_parenthesis and not depth:
                 return
             else:
                 depth += (operator == "(") - (operator == ")")
-            if cases[-1:] == [_Case.PATTERN] and operator in "(|":
+            if cases[-1:] == [_CasePart.PATTERN] and operator in "(|":
                 is_command = False
 
-    def _note_word(self, word: str, cases: list[_Case], *, is_command: bool) -> bool:
+    def _note_word(self, word: str, cases: list[_CasePart], *, is_command: bool) -> bool:
         """Follow the `case` commands. Return whether the next word may be a reserved one."""
-        part = cases[-1] if cases else _Case.BODY
-        if part in (_Case.SUBJECT, _Case.IN):
-            cases[-1] = _Case.IN if part is _Case.SUBJECT else _Case.PATTERN
+        part = cases[-1] if cases else _CasePart.BODY
+        if part in (_CasePart.SUBJECT, _CasePart.IN):
+            cases[-1] = _CasePart.IN if part is _CasePart.SUBJECT else _CasePart.PATTERN
             return True
         if is_command and cases and word == "esac":
             cases.pop()
             return True
-        if not is_command or part is _Case.PATTERN:
+        if not is_command or part is _CasePart.PATTERN:
             return False
         if word == "case":
-            cases.append(_Case.SUBJECT)
+            cases.append(_CasePart.SUBJECT)
         self.syntax.may_pipe |= word in _RUN_MORE_CODE or (word == "trap" and "|" in self.text)
         return word in _BEFORE_A_COMMAND
 
@@ -245,9 +245,9 @@ class _Reader:
         self.at += 1
         return line
 
-    def _inner(self, text: str, *documents: HereDocument) -> "_Reader":
+    def _inner(self, text: str, *documents: HereDocument) -> "_ShellReader":
         within = (*self.documents, *documents)
-        return _Reader(text, self.syntax, self.nesting + 1, within, self.obstacle)
+        return _ShellReader(text, self.syntax, self.nesting + 1, within, self.obstacle)
 
     def _note(self, quoting: Quoting, obstacle: str = "") -> None:
         slot = Slot(quoting, self.nesting > 0, self.documents, obstacle or self.obstacle)

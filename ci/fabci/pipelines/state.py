@@ -63,7 +63,7 @@ class PipelineState(Struct):
     """The kept ledger of a detached one."""
 
 
-class _Versioned(Struct):
+class _StateVersion(Struct):
     version: int
 
 
@@ -79,7 +79,7 @@ def load_state(out: Path) -> PipelineState:
     path = state_file(out)
     try:
         data = path.read_bytes()
-        if (version := msgspec.json.decode(data, type=_Versioned).version) > VERSION:
+        if (version := msgspec.json.decode(data, type=_StateVersion).version) > VERSION:
             raise UsageError(f"{path} has format version {version}: upgrade fabci")
         state = msgspec.json.decode(data, type=PipelineState)
         for case in (case for one in state.jobs for case in (one.case, *one.earlier) if case):

@@ -17,7 +17,7 @@ from fabci.execution.process_tree import is_alive
 from fabci.pipelines.lifecycle import kept_ledger
 
 
-class _Holder(msgspec.Struct):
+class _LatestRun(msgspec.Struct):
     version: int
     run: str
     lease: Lease
@@ -27,7 +27,7 @@ class _Holder(msgspec.Struct):
 def superseding(context: Context, key: str) -> Iterator[None]:
     """The block begins when the last run with this key, and its jobs, are gone."""
     path = Path(context.settings.state, "pipelines", f"{file_name(key)}.json")
-    mine = _Holder(1, context.supervisor.run_id, context.supervisor.ledger.lease)
+    mine = _LatestRun(1, context.supervisor.run_id, context.supervisor.ledger.lease)
     kept = kept_ledger(context, mine.run).path
     with locked(path.with_name(".lock")):
         older = _read(path)
@@ -42,14 +42,14 @@ def superseding(context: Context, key: str) -> Iterator[None]:
                 path.unlink()
 
 
-def _read(path: Path) -> _Holder | None:
+def _read(path: Path) -> _LatestRun | None:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=_Holder)
+        return msgspec.json.decode(path.read_bytes(), type=_LatestRun)
     except (OSError, msgspec.DecodeError):
         return None
 
 
-def _end(context: Context, older: _Holder, here: Lease, key: str) -> None:
+def _end(context: Context, older: _LatestRun, here: Lease, key: str) -> None:
     lease = older.lease
     if lease.host != here.host:
         context.console.warn(f'the last run of "{key}" was on {lease.host}, and is left alone')

@@ -11,7 +11,7 @@ from fabci.tasks.flags import DRY_RUN, OUT, TAP
 from fabci.tasks.reports import RELEASE, VERBOSE
 
 if TYPE_CHECKING:
-    from fabci.pipelines.steps.digest import Digest
+    from fabci.pipelines.steps.summary import ReportSummary
     from fabci.runtime.call import Call
 
 REPO = Flag("repo", "Checkout of the change. Default: the one around here.", "change.repo")
@@ -31,29 +31,29 @@ _CI_RESOURCES = Flag(
 @fabci_task(UPSTREAM, TARGET, WORKSPACE, DRY_RUN)
 def checkout_upstream(call: Call) -> None:
     """Clone the target branch to upstream/PROJECT in the workspace, and print that path."""
-    from fabci.pipelines.steps import checkouts
+    from fabci.pipelines.steps import workspace
 
-    call.tell([checkouts.check_out(call.context, checkouts.upstream(call.context.settings))])
+    call.tell([workspace.check_out(call.context, workspace.upstream(call.context.settings))])
 
 
 @fabci_task(_CI_RESOURCES, WORKSPACE, DRY_RUN)
 def checkout_ci_resources(call: Call) -> None:
     """Clone the site's own repository to ci_resources in the workspace, and print that path."""
-    from fabci.pipelines.steps import checkouts
+    from fabci.pipelines.steps import workspace
 
-    call.tell([checkouts.check_out(call.context, checkouts.ci_resources(call.context.settings))])
+    call.tell([workspace.check_out(call.context, workspace.ci_resources(call.context.settings))])
 
 
 @fabci_task(_CI_RESOURCES, UPSTREAM, TARGET, WORKSPACE, DRY_RUN)
 def checkout_external_resources(call: Call) -> None:
     """Do checkout-ci-resources and checkout-upstream."""
-    from fabci.pipelines.steps import checkouts
+    from fabci.pipelines.steps import workspace
 
     clones = [
-        checkouts.ci_resources(call.context.settings),
-        checkouts.upstream(call.context.settings),
+        workspace.ci_resources(call.context.settings),
+        workspace.upstream(call.context.settings),
     ]
-    call.tell(checkouts.check_out(call.context, clone) for clone in clones)
+    call.tell(workspace.check_out(call.context, clone) for clone in clones)
 
 
 @fabci_task(TARGET)
@@ -138,7 +138,7 @@ def send_summary(call: Call) -> None:
     """Send the summary of the report by mail."""
     from fabci.pipelines.steps import mail
 
-    mail.send_summary(call.context, _digest(call))
+    mail.send_summary(call.context, _summary(call))
 
 
 @fabci_task(
@@ -150,7 +150,7 @@ def save_summary(call: Call) -> None:
     """Commit the summary to a git repository, and print its path there."""
     from fabci.pipelines.steps import archive
 
-    call.answer = str(archive.save_summary(call.context, _digest(call)))
+    call.answer = str(archive.save_summary(call.context, _summary(call)))
 
 
 @fabci_task(
@@ -161,9 +161,9 @@ def save_summary(call: Call) -> None:
 def gather_logs(call: Call) -> None:
     """Merge the reports of other clusters into this one. Missing results become errors in it."""
     from fabci.model.errors import UsageError
-    from fabci.pipelines.steps.gathering import Site, gather
+    from fabci.pipelines.steps.gathering import ReportSource, gather
 
-    if not (sites := call.values("site", Site.parse)):
+    if not (sites := call.values("site", ReportSource.parse)):
         raise UsageError("--site is required")
     gather(call.context, sites)
 
@@ -186,11 +186,11 @@ def _to(call: Call) -> Path | None:
     return next(iter(call.values("to", Path)), None)
 
 
-def _digest(call: Call) -> Digest:
-    from fabci.pipelines.steps.digest import digest_of
+def _summary(call: Call) -> ReportSummary:
+    from fabci.pipelines.steps.summary import summarize_report
 
     release, verbose = (bool(call.flags.get(name)) for name in ("release", "verbose"))
-    return digest_of(call.context, release=release, verbose=verbose)
+    return summarize_report(call.context, release=release, verbose=verbose)
 
 
 STEPS = (

@@ -34,7 +34,7 @@ def new_report(call: Call) -> None:
 def summarize(call: Call) -> None:
     """Print the failures and totals of everything in the report, and render its files again."""
     from fabci.model import values
-    from fabci.pipelines.steps.digest import digest_of, release_of
+    from fabci.pipelines.steps.summary import release_of, summarize_report
     from fabci.reports.markdown import render_markdown
     from fabci.reports.tap import render_tap
 
@@ -56,7 +56,7 @@ def summarize(call: Call) -> None:
     if call.flags.get("send_mail"):
         from fabci.pipelines.steps.mail import send_summary
 
-        send_summary(call.context, digest_of(call.context, release=forced, verbose=verbose))
+        send_summary(call.context, summarize_report(call.context, release=forced, verbose=verbose))
 
 
 def _render(call: Call, *, to_ci: bool = True) -> None:

@@ -9,11 +9,11 @@ from fabci.config.pipeline import Job
 from fabci.execution.files import file_name
 from fabci.execution.host import Host, Running
 from fabci.model.errors import HostError
-from fabci.pipelines.schedulers.protocol import JobHandle, State, Status, Submission
+from fabci.pipelines.schedulers.api import JobHandle, JobState, JobStatus, Submission
 
 
 @dataclass
-class _Started:
+class _LocalJob:
     process: Running
     cores: int
     held: contextlib.ExitStack
@@ -25,7 +25,7 @@ class LocalScheduler:
     def __init__(self, host: Host, jobs: int | None = None) -> None:
         """With `jobs`, exactly that many run at once, whatever cores they ask for."""
         self.host, self._jobs = host, jobs
-        self._started: dict[str, _Started] = {}
+        self._started: dict[str, _LocalJob] = {}
         self._serial = itertools.count(1)
 
     def describe(self, submission: Submission) -> str:
@@ -46,14 +46,14 @@ class LocalScheduler:
         with contextlib.ExitStack() as held:
             process = held.enter_context(self.host.start(submission.command, log))
             process.await_start()
-            started = _Started(process, self._cores(submission.job), held.pop_all())
+            started = _LocalJob(process, self._cores(submission.job), held.pop_all())
         self._started[ticket := str(next(self._serial))] = started
         return JobHandle(ticket, log)
 
     def release(self, ids: Sequence[str]) -> None:
         """Nothing is held."""
 
-    def poll(self, ids: Sequence[str]) -> Mapping[str, Status]:
+    def poll(self, ids: Sequence[str]) -> Mapping[str, JobStatus]:
         return {one: self._status(one) for one in ids}
 
     def cancel(self, ids: Sequence[str]) -> None:
@@ -62,18 +62,18 @@ class LocalScheduler:
                 started.process.begin_stop()
                 all_held.push(started.held)
 
-    def _status(self, ticket: str) -> Status:
+    def _status(self, ticket: str) -> JobStatus:
         if not (started := self._started.get(ticket)):
-            return Status(State.CANCELLED)
+            return JobStatus(JobState.CANCELLED)
         try:
             self.host.check()
         except HostError as lost:
             self.cancel([ticket])
-            return Status(State.NODE_FAIL, None, str(lost))
+            return JobStatus(JobState.NODE_FAIL, None, str(lost))
         if not (ended := started.process.exit):
-            return Status(State.RUNNING)
+            return JobStatus(JobState.RUNNING)
         self.cancel([ticket])  # ends what it has left running
-        return Status(State.ENDED, ended.status)
+        return JobStatus(JobState.ENDED, ended.status)
 
     def _cores(self, job: Job) -> int:
         """A task counts as one: fabci's tests share out the cores among themselves."""

@@ -9,8 +9,8 @@ from typing import Protocol
 from fabci.config.pipeline import Pbs, Slurm
 from fabci.config.settings import Settings
 from fabci.model.errors import FabciError, InfrastructureError
+from fabci.pipelines.schedulers.api import Scheduler
 from fabci.pipelines.schedulers.pbs import PbsScheduler
-from fabci.pipelines.schedulers.protocol import Scheduler
 from fabci.pipelines.schedulers.slurm import SlurmScheduler
 
 IDS = "ids"

@@ -48,7 +48,7 @@ finish() {
 
 
 @dataclass(frozen=True)
-class Part:
+class ScriptJob:
     command: Command
     result: Path
     """Takes its exit code."""
@@ -64,7 +64,7 @@ def start_of(result: Path) -> Path:
 
 def write_script(
     path: Path,
-    parts: Sequence[Part],
+    parts: Sequence[ScriptJob],
     needed: Sequence[Path],
     is_secret: Callable[[str], bool],
     max_log: int,

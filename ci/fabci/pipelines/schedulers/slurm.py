@@ -11,21 +11,21 @@ from pathlib import Path
 from fabci.config.pipeline import Job, Slurm
 from fabci.execution.files import file_name
 from fabci.model.errors import InfrastructureError, UsageError
-from fabci.pipelines.schedulers.protocol import JobHandle, State, Status, Submission
+from fabci.pipelines.schedulers.api import JobHandle, JobState, JobStatus, Submission
 from fabci.pipelines.schedulers.tools import Answer, call, chunks, refusal, require
 
 _ID = re.compile(
     r"^(?:(\d+)(?:;(\S+))?|Submitted batch job (\d+)(?: on cluster (\S+))?)\s*$", re.MULTILINE
 )
 _STATES = {
-    **dict.fromkeys(("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD"), State.PENDING),
-    **dict.fromkeys(("REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"), State.PENDING),
-    **dict.fromkeys(("COMPLETED", "FAILED"), State.ENDED),
-    **dict.fromkeys(("TIMEOUT", "DEADLINE"), State.TIMEOUT),
-    **dict.fromkeys(("NODE_FAIL", "BOOT_FAIL"), State.NODE_FAIL),
-    **dict.fromkeys(("CANCELLED", "REVOKED"), State.CANCELLED),
-    "OUT_OF_MEMORY": State.OUT_OF_MEMORY,
-    "PREEMPTED": State.PREEMPTED,
+    **dict.fromkeys(("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD"), JobState.PENDING),
+    **dict.fromkeys(("REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"), JobState.PENDING),
+    **dict.fromkeys(("COMPLETED", "FAILED"), JobState.ENDED),
+    **dict.fromkeys(("TIMEOUT", "DEADLINE"), JobState.TIMEOUT),
+    **dict.fromkeys(("NODE_FAIL", "BOOT_FAIL"), JobState.NODE_FAIL),
+    **dict.fromkeys(("CANCELLED", "REVOKED"), JobState.CANCELLED),
+    "OUT_OF_MEMORY": JobState.OUT_OF_MEMORY,
+    "PREEMPTED": JobState.PREEMPTED,
 }
 _HOPELESS = ("DependencyNeverSatisfied",)
 # Inherited, these would filter the queue, or bind a job as the one around fabci is bound.
@@ -71,7 +71,7 @@ class SlurmScheduler:
                 if failure := answer.failure_apart_from(_GONE):
                     raise refusal(f"scontrol release failed: {failure}")
 
-    def poll(self, ids: Sequence[str]) -> Mapping[str, Status] | None:
+    def poll(self, ids: Sequence[str]) -> Mapping[str, JobStatus] | None:
         require("squeue")
         statuses = {}
         for cluster, numbers in _by_cluster(ids).items():
@@ -81,7 +81,7 @@ class SlurmScheduler:
             if forgotten := [number for number in numbers if number not in known]:
                 known |= self._accounted(cluster, forgotten)
             for number in numbers:
-                one = known.get(number, Status(State.VANISHED))
+                one = known.get(number, JobStatus(JobState.VANISHED))
                 statuses[f"{number};{cluster}" if cluster else number] = one
         return statuses
 
@@ -134,7 +134,7 @@ class SlurmScheduler:
         rows = ([word.strip() for word in line.split("|")] for line in answer.out.splitlines())
         return None if answer.status else [row for row in rows if len(row) >= 4]
 
-    def _accounted(self, cluster: str, numbers: Sequence[str]) -> dict[str, Status]:
+    def _accounted(self, cluster: str, numbers: Sequence[str]) -> dict[str, JobStatus]:
         query = ["-X", "--noheader", "--parsable2", "--format=JobID,State,ExitCode"]
         answer = self._call("sacct", cluster, *query, f"--jobs={','.join(numbers)}", optional=True)
         rows = re.findall(r"^(\d+)\|([A-Z_]+)([^|]*)\|(\d+):(\d+)", answer.out, re.MULTILINE)
@@ -153,15 +153,15 @@ class SlurmScheduler:
             return Answer(1, "", str(problem))
 
 
-def _status(word: str, code: int | None, reason: str) -> Status:
-    state, reason = _STATES.get(word, State.RUNNING), "" if reason == "None" else reason
-    if state is State.PENDING and reason in _HOPELESS:
-        return Status(State.NEVER, None, reason)
-    if state is State.ENDED:  # Slurm has reported FAILED with an exit code of 0
-        return Status(state, code or int(word == "FAILED"), word)
+def _status(word: str, code: int | None, reason: str) -> JobStatus:
+    state, reason = _STATES.get(word, JobState.RUNNING), "" if reason == "None" else reason
+    if state is JobState.PENDING and reason in _HOPELESS:
+        return JobStatus(JobState.NEVER, None, reason)
+    if state is JobState.ENDED:  # Slurm has reported FAILED with an exit code of 0
+        return JobStatus(state, code or int(word == "FAILED"), word)
     if state.is_over:
-        return Status(state, None, reason if reason.startswith(word) else word)
-    return Status(state, None, reason)
+        return JobStatus(state, None, reason if reason.startswith(word) else word)
+    return JobStatus(state, None, reason)
 
 
 def _wait_status(text: str) -> int | None:

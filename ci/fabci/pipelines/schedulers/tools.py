@@ -18,12 +18,14 @@ _OUTAGE = re.compile(
 )
 
 
-class Unanswered(InfrastructureError):
+class SchedulerUnavailable(InfrastructureError):
     """The scheduler is down for now. To ask again is safe: a job that it did take stays held."""
 
 
 def refusal(message: str) -> InfrastructureError:
-    return Unanswered(message) if _OUTAGE.search(message) else InfrastructureError(message)
+    return (
+        SchedulerUnavailable(message) if _OUTAGE.search(message) else InfrastructureError(message)
+    )
 
 
 @dataclass(frozen=True)

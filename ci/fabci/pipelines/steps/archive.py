@@ -14,8 +14,8 @@ from fabci.context.context import Context
 from fabci.execution.files import file_name, replace_atomically, short_digest
 from fabci.model.errors import InfrastructureError, UsageError
 from fabci.model.text import printable
-from fabci.pipelines.steps.digest import Digest
 from fabci.pipelines.steps.repository import Repository, git
+from fabci.pipelines.steps.summary import ReportSummary
 from fabci.reports.summary import verdict_line
 
 TOKEN = "PAT"
@@ -27,7 +27,7 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _LONGEST_PAUSE = 5.0
 
 
-def save_summary(context: Context, digest: Digest) -> Path:
+def save_summary(context: Context, digest: ReportSummary) -> Path:
     """Returns the summary's path in the repository."""
     summaries = context.settings.summaries
     url, env = without_credentials(_with_token(_location(summaries)))
@@ -82,7 +82,7 @@ def _authorization(env: Mapping[str, str | None]) -> str | None:
     return next((header.split()[-1] for header in headers if header), None)
 
 
-def _file_name(digest: Digest) -> str:
+def _file_name(digest: ReportSummary) -> str:
     """The same for the same report, so that saving it again adds no second file."""
     started = min((suite.started for suite in digest.report.suites if suite.started), default=0)
     when = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(started))
@@ -93,7 +93,7 @@ def _file_name(digest: Digest) -> str:
     return f"summary_{'_'.join(map(file_name, parts))}.log"
 
 
-def _commit(context: Context, clone: Path, path: Path, digest: Digest) -> bool:
+def _commit(context: Context, clone: Path, path: Path, digest: ReportSummary) -> bool:
     """False if the repository has this very summary already."""
     directory = clone.resolve() / path.parent
     if directory.resolve() != directory or ".git" in path.parts:

@@ -2,22 +2,46 @@
 
 import json
 import os
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from fabci.config.steps import target_branch
+from fabci.builds.git import without_credentials
+from fabci.config.steps import ChangeRules, plain_ref, target_branch
 from fabci.context.context import Context
 from fabci.execution.files import replace_atomically
 from fabci.model.errors import InfrastructureError, UsageError
 from fabci.model.text import read_text
-from fabci.pipelines.steps.autoconf import Package, declared_package
-from fabci.pipelines.steps.changed_paths import PathRules
-from fabci.pipelines.steps.diff import find_diff
-from fabci.pipelines.steps.repository import Repository, source_directory
+from fabci.pipelines.steps.repository import (
+    Repository,
+    git,
+    source_directory,
+    tracking_refs,
+)
 from fabci.reports.release import RELEASE
 
 _CHANGED_FILES, _VERSION_FILE = "commit_id", "release_num.txt"
 _BUILD_FILES = ("Makefile.am", "configure.ac")
+
+# A rename is then a removal and an addition, and no setting of the user's hides a path.
+_EVERY_PATH = ("-z", "--no-renames", "--ignore-submodules=untracked")
+
+_LIBFABRIC_SKIP = ("fabtests/pytest", "man", "prov/efa", "prov/opx")
+_LIBFABRIC_RELEASE = ("**/Makefile.am", "**/configure.ac")
+_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+
+_COMMENT = re.compile(r"(?:\bdnl\b|#).*")
+_INIT = re.compile(r"^\s*AC_INIT\(([^,)]*)(?:,([^,)]*))?", re.MULTILINE)
+_DEFINITION = re.compile(r"\b(?:m4_)?define\(\s*\[?(\w+)\]?\s*,\s*\[?([\w.+~-]*)\]?\s*\)")
+_VERSION = re.compile(r"v?\d[\w.+~-]{0,63}", re.ASCII)
+
+
+class AutoconfPackage(NamedTuple):
+    name: str = ""
+    version: str = ""
+    """Empty if it takes more than plain m4 definitions to work out."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +74,9 @@ def remember_release(context: Context, change: Change) -> None:
         )
 
 
-def package_of(context: Context) -> Package:
+def package_of(context: Context) -> AutoconfPackage:
     path = _configure_ac(context)
-    return declared_package(read_text(path)) if path.is_file() else Package()
+    return declared_package(read_text(path)) if path.is_file() else AutoconfPackage()
 
 
 def list_changes(context: Context, to: Path | None) -> list[str]:
@@ -102,3 +126,109 @@ def _write(context: Context, directory: Path | None, name: str, text: str) -> No
     elif directory:
         directory.mkdir(parents=True, exist_ok=True)
         replace_atomically(directory / name, os.fsencode(text))
+
+
+@dataclass(frozen=True)
+class Diff:
+    checkout: Repository
+    base: str
+    """The merge base, which the checkout has, being an ancestor of its HEAD."""
+
+    def paths(self) -> list[str]:
+        """From the repository's root. Edits to tracked files count before they are committed."""
+        read = self.checkout.read
+        committed = read("diff-tree", "-r", "--name-only", *_EVERY_PATH, self.base, "HEAD")
+        status = read("status", "--porcelain", "--untracked-files=no", *_EVERY_PATH)
+        edited = (entry[len("XY ") :] for entry in status.split("\0"))
+        return sorted({*committed.split("\0"), *edited} - {""})
+
+    def patch(self, path: str) -> str:
+        return self.checkout.read("diff-index", "-p", self.base, "--", path)
+
+
+def find_diff(context: Context) -> Diff:
+    """Raises InfrastructureError, with the cause, if there is nothing sure to compare with."""
+    rules = context.settings.change
+    directory, branch = source_directory(rules), target_branch(rules)
+    base = rules.base and plain_ref(rules.base)
+    if not (checkout := Repository.around(directory)):
+        raise InfrastructureError(f"{directory} is not a git checkout that git will read")
+    if checkout.ask("rev-parse", "--is-shallow-repository") == "true":
+        raise InfrastructureError(
+            f"{checkout.path} is a shallow clone (`git fetch --unshallow` completes it)"
+        )
+    if not (head := checkout.commit("HEAD")):
+        raise InfrastructureError(f"{checkout.path} has no commit")
+    if rules.upstream and not base:
+        merge_base = _merge_base_with(context, checkout, head, rules.upstream, branch)
+    else:
+        refs = [base] if base else [*tracking_refs(branch), f"refs/heads/{branch}"]
+        if not (tip := checkout.commit(*refs)):
+            raise InfrastructureError(f'{checkout.path} has no ref "{base or branch}"')
+        merge_base = checkout.ask("merge-base", tip, head)
+    if not merge_base:
+        raise InfrastructureError(f"{checkout.path} shares no history with {base or branch}")
+    return Diff(checkout, merge_base)
+
+
+def _merge_base_with(
+    context: Context, checkout: Repository, head: str, upstream: str, branch: str
+) -> str:
+    """Fetches into a repository that borrows the checkout's objects, so only news travels."""
+    url, env = without_credentials(upstream)
+    purpose = f"fetch {branch} from {url}"
+    objects = checkout.path / checkout.ask("rev-parse", "--git-path", "objects")
+    with context.supervisor.scratch() as scratch:
+        git(context, purpose, scratch, "init", "--quiet", "--bare")
+        Path(scratch, "objects/info/alternates").write_bytes(bytes(objects) + b"\n")
+        refspec = f"refs/heads/{branch}:refs/heads/target"
+        fetch = ("--git-dir=.", "fetch", "--quiet", "--no-tags", "--", url, refspec)
+        git(context, purpose, scratch, *fetch, env=env)
+        return Repository(scratch).ask("--git-dir=.", "merge-base", "refs/heads/target", head)
+
+
+@dataclass(frozen=True)
+class PathRules:
+    skip: Sequence[str]
+    release: Sequence[str]
+
+    @classmethod
+    def of(cls, rules: ChangeRules, project: str) -> "PathRules":
+        is_libfabric = project.lower() == "libfabric"
+        skip, release = (_LIBFABRIC_SKIP, _LIBFABRIC_RELEASE) if is_libfabric else ((), ())
+        return cls(
+            skip if rules.skip is None else rules.skip,
+            release if rules.release is None else rules.release,
+        )
+
+    def reason_to_skip(self, paths: Sequence[str]) -> str:
+        """Empty if any path needs testing."""
+        if not paths:
+            return "nothing has changed"
+        if all(map(_any_of(self.skip).fullmatch, paths)):
+            return f"every changed file is within {', '.join(self.skip)}"
+        return ""
+
+    def is_release(self, paths: Sequence[str]) -> bool:
+        return any(map(_any_of(self.release).fullmatch, paths))
+
+
+def _any_of(globs: Sequence[str]) -> re.Pattern[str]:
+    """A glob starts at the repository's root. One that matches a directory takes all below it."""
+    either = "|".join(map(_translated, globs)) or "(?!)"
+    return re.compile(f"(?:{either})(?:/.*)?", re.DOTALL)
+
+
+def _translated(glob: str) -> str:
+    pieces = re.split(r"(\*\*/?|[*?])", glob.removeprefix("./").strip("/"))
+    return "".join(_WILDCARDS.get(piece) or re.escape(piece) for piece in pieces)
+
+
+def declared_package(configure_ac: str) -> AutoconfPackage:
+    text = _COMMENT.sub("", configure_ac)
+    if not (found := _INIT.search(text)):
+        return AutoconfPackage()
+    name, version = (re.sub(r"[][]", "", part or "").strip() for part in found.group(1, 2))
+    macros = dict(_DEFINITION.findall(text))
+    version = re.sub(r"\w+", lambda word: macros.get(word[0], word[0]), version)
+    return AutoconfPackage(name, version if _VERSION.fullmatch(version) else "")

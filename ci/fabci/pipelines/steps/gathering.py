@@ -29,14 +29,14 @@ _FROM = "site"
 
 
 @dataclass(frozen=True)
-class Site:
+class ReportSource:
     name: str
     host: str
     directory: Path
     """Its output directory. A relative one starts where a login does."""
 
     @classmethod
-    def parse(cls, text: str) -> "Site":
+    def parse(cls, text: str) -> "ReportSource":
         if not (found := _SITE.fullmatch(text)):
             raise ValueError(f'"{text}" is not of the form NAME=[USER@]HOST:DIR')
         if not is_host_name(host := re.sub(r"[][]", "", found["host"])):
@@ -44,7 +44,7 @@ class Site:
         return cls(found["name"], host, Path(found["path"].removeprefix("~/")))
 
 
-def gather(context: Context, sites: Sequence[Site]) -> None:
+def gather(context: Context, sites: Sequence[ReportSource]) -> None:
     """A site that yields no results is a warning here, and an error in the report."""
     names = [site.name for site in sites]
     for name in (name for name in names if names.count(name) > 1):
@@ -57,7 +57,7 @@ def gather(context: Context, sites: Sequence[Site]) -> None:
     with context.hosts.others([site.host for site in sites], context.settings.ssh) as hosts:
         down = hosts.wait_for_all(0)
 
-        def fetch(site: Site) -> str:
+        def fetch(site: ReportSource) -> str:
             """Why it failed, if it did."""
             if problem := down[site.host]:
                 return str(problem)
@@ -75,11 +75,11 @@ def gather(context: Context, sites: Sequence[Site]) -> None:
             _merge(context, site)
 
 
-def _copy_of(context: Context, site: Site) -> Path:
+def _copy_of(context: Context, site: ReportSource) -> Path:
     return context.report.out.path / LOGS / _SITES / site.name
 
 
-def _fetch(context: Context, host: SshHost, site: Site) -> None:
+def _fetch(context: Context, host: SshHost, site: ReportSource) -> None:
     """An earlier copy stays until the new one is known to be good."""
     copy, there = _copy_of(context, site), f"{site.host}:{site.directory}"
     draft = copy.with_name(f"fabci-{context.supervisor.run_id}-{site.name}")
@@ -109,7 +109,7 @@ def _fetch(context: Context, host: SshHost, site: Site) -> None:
         draft.rename(copy)
 
 
-def _merge(context: Context, site: Site) -> None:
+def _merge(context: Context, site: ReportSource) -> None:
     copy = _copy_of(context, site)
     report = load_report(copy)
     suites = adopt(context.report.out, report, copy, site.name)
@@ -128,13 +128,13 @@ def _merge(context: Context, site: Site) -> None:
     context.console.say(f"{site.name}: {totals(tally_all(suites))}")
 
 
-def _record_missing(context: Context, site: Site, problem: str) -> None:
+def _record_missing(context: Context, site: ReportSource, problem: str) -> None:
     reason = context.supervisor.secrets.mask_all(f"no results from {site.name}: {problem}")
     context.console.warn(reason)
     context.report.out.save(_error(site, reason, infrastructure=True))
 
 
-def _error(site: Site, reason: str, *, infrastructure: bool) -> Suite:
+def _error(site: ReportSource, reason: str, *, infrastructure: bool) -> Suite:
     now, name = time.time(), f"gather-logs({site.name})"
     case = Case(WHOLE_SUITE, Outcome.ERROR, reason, now, infrastructure=infrastructure)
     return Suite(name, socket.gethostname(), now, [case], {_FROM: site.name})

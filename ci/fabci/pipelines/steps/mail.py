@@ -17,7 +17,7 @@ from fabci.context.context import Context
 from fabci.model.errors import InfrastructureError, UsageError, explain
 from fabci.model.results import tally
 from fabci.model.text import head_and_tail, printable
-from fabci.pipelines.steps.digest import Digest
+from fabci.pipelines.steps.summary import ReportSummary
 from fabci.reports.html import render_html
 from fabci.reports.html.headline import headline
 from fabci.reports.rendered import HTML
@@ -30,7 +30,7 @@ _HALF_THE_TEXT, _LARGEST_ATTACHMENT = 200_000, 4 << 20
 _ADDRESS = re.compile(r"[\w.!#$%&'*+/=?^`{|}~-]+@[\w.-]+", re.ASCII)
 
 
-def send_summary(context: Context, digest: Digest) -> None:
+def send_summary(context: Context, digest: ReportSummary) -> None:
     mail = context.settings.mail
     host, port = _server(mail)
     message = _message(mail, digest)
@@ -79,7 +79,7 @@ def _tls(mail: Mail) -> ssl.SSLContext | None:
         raise UsageError(f"mail.ca_file: cannot use {mail.ca_file}: {explain(error)}") from None
 
 
-def _message(mail: Mail, digest: Digest) -> EmailMessage:
+def _message(mail: Mail, digest: ReportSummary) -> EmailMessage:
     if not mail.to:
         raise UsageError("no one to send the summary to: set mail.to, or FABCI_MAIL_TO")
     verdict, here = digest.verdict, socket.gethostname()
@@ -101,7 +101,7 @@ def _message(mail: Mail, digest: Digest) -> EmailMessage:
     return message
 
 
-def _html(digest: Digest, text: str) -> str:
+def _html(digest: ReportSummary, text: str) -> str:
     """The parts of report.html that need no script, since no mail reader runs one."""
     report = digest.report
     tallies = [tally(suite.cases) for suite in digest.verdict.suites]

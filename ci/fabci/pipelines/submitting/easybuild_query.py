@@ -11,14 +11,53 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from fabci.model.errors import FabciError, InfrastructureError, UsageError
-from fabci.pipelines.submitting.questions import Answer, Easyconfig, Option, Question
+
+EasybuildOption = tuple[str, str | None]
+"""A long option, and its value if it has one."""
 
 _BUILD_NOTHING = ("dry_run", "dry_run_short", "extended_dry_run", "missing_modules", "fetch")
 
 
-def consult(question: Question, scratch: Path) -> Answer:
+class EasybuildRequest(Struct, frozen=True):
+    specs: list[str]
+    options: list[str]
+    robot: list[str]
+    force: bool
+    retain_all_deps: bool
+    prepare: bool
+    pre_create_installdir: bool
+
+
+class Easyconfig(Struct, frozen=True):
+    name: str
+    path: str
+    module: str
+    needs: list[str]
+    """Modules, less the external ones."""
+    hidden: bool
+    text: str | None
+    """Of a file that EasyBuild has just made, which goes when the process does."""
+
+
+class EasybuildReply(Struct):
+    easyconfigs: list[Easyconfig] = []
+    installed: list[str] = []
+    options: list[EasybuildOption] = []
+    robot: list[str] = []
+    has_log_directory: bool = False
+    cores: int | None = None
+    hours: int | None = None
+    command: str | None = None
+    output_dir: str | None = None
+    problem: str = ""
+    is_usage: bool = True
+    """The problem is with what was asked, and not with the machine."""
+
+
+def consult(question: EasybuildRequest, scratch: Path) -> EasybuildReply:
     from easybuild.framework.easyconfig.tools import skip_available
     from easybuild.tools.config import DEFAULT_JOB_EB_CMD
     from easybuild.tools.modules import modules_tool
@@ -47,7 +86,7 @@ def consult(question: Question, scratch: Path) -> Answer:
     kept = {one["full_mod_name"] for one in wanted}
     installed = [_job_name(one) for one in asked if one["full_mod_name"] not in kept]
     ordered = resolve_dependencies(wanted, modules, retain_all_deps=question.retain_all_deps)
-    answer = Answer(
+    answer = EasybuildReply(
         [_describe(one, scratch) for one in ordered],
         installed,
         list(_long_options(question.options, parsed.parser)),
@@ -109,7 +148,7 @@ def _fetch(one: Any) -> None:
     Path(block.logfile).unlink(missing_ok=True)
 
 
-def _long_options(words: Sequence[str], parser: Any) -> Iterator[Option]:
+def _long_options(words: Sequence[str], parser: Any) -> Iterator[EasybuildOption]:
     """Words that the parser has accepted, in full. EasyBuild's own listing misquotes `'`."""
     rest = list(words)
     while rest:
@@ -131,21 +170,21 @@ def _long_options(words: Sequence[str], parser: Any) -> Iterator[Option]:
         yield name, value
 
 
-def _answer(question: Question, scratch: Path) -> Answer:
+def _answer(question: EasybuildRequest, scratch: Path) -> EasybuildReply:
     try:
         from easybuild.tools.build_log import EasyBuildError
     except ImportError:
         install = f"{sys.executable} -m pip install 'fabci[easybuild]'"
-        return Answer(problem=f"easyconfigs need EasyBuild. Run: {install}", is_usage=False)
+        return EasybuildReply(problem=f"easyconfigs need EasyBuild. Run: {install}", is_usage=False)
     try:
         return consult(question, scratch)
     except EasyBuildError as problem:
-        return Answer(problem=f"EasyBuild: {problem.msg}")
+        return EasybuildReply(problem=f"EasyBuild: {problem.msg}")
     except FabciError as problem:
-        return Answer(problem=str(problem), is_usage=isinstance(problem, UsageError))
+        return EasybuildReply(problem=str(problem), is_usage=isinstance(problem, UsageError))
 
 
 if __name__ == "__main__":
     _asked, _answered = map(Path, sys.argv[1:])
-    _question = msgspec.json.decode(_asked.read_bytes(), type=Question)
+    _question = msgspec.json.decode(_asked.read_bytes(), type=EasybuildRequest)
     _answered.write_bytes(msgspec.json.encode(_answer(_question, _asked.parent)))

@@ -17,9 +17,13 @@ from fabci.execution.files import short_digest
 from fabci.model.commands import Command
 from fabci.model.errors import InfrastructureError, UsageError
 from fabci.model.text import excerpt
-from fabci.pipelines.submitting.packages import Package, Resolution, unused_name
-from fabci.pipelines.submitting.questions import Answer, Option, Question
-from fabci.pipelines.templates import always_quoted, literal
+from fabci.pipelines.shell_code import always_quoted, literal
+from fabci.pipelines.submitting.easybuild_query import (
+    EasybuildOption,
+    EasybuildReply,
+    EasybuildRequest,
+)
+from fabci.pipelines.submitting.packages import PackageBuild, Resolution, unused_name
 from fabci.results.store import LOCKS
 
 # These chose the jobs. In a job, they would submit more, or change a dependency.
@@ -37,9 +41,9 @@ def resolve(context: Context, specs: Sequence[str], *, prepare: bool, for_jobs: 
             kept.mkdir(exist_ok=True)
             for name, text in made.items():
                 (kept / name).write_text(text, "utf-8")
-    packages: dict[str, Package] = {}
+    packages: dict[str, PackageBuild] = {}
     for one in answer.easyconfigs:
-        packages[one.module] = Package(
+        packages[one.module] = PackageBuild(
             unused_name(one.name, [other.name for other in packages.values()]),
             str(kept / Path(one.path).name) if one.text else one.path,
             [packages[need].name for need in dict.fromkeys(one.needs) if need in packages],
@@ -64,11 +68,11 @@ def resolve(context: Context, specs: Sequence[str], *, prepare: bool, for_jobs: 
     )
 
 
-def _ask(context: Context, specs: Sequence[str], *, prepare: bool) -> Answer:
+def _ask(context: Context, specs: Sequence[str], *, prepare: bool) -> EasybuildReply:
     submit, limit = context.settings.submit, context.settings.build.timeout
     for path in (path for path in submit.robot if not Path(path).is_dir()):
         raise UsageError(f"--robot: {path} is not a directory")
-    question = Question(
+    question = EasybuildRequest(
         list(specs),
         submit.options,
         submit.robot,
@@ -80,7 +84,7 @@ def _ask(context: Context, specs: Sequence[str], *, prepare: bool) -> Answer:
     with context.supervisor.scratch() as scratch:
         asked, answered, log = (scratch.resolve() / name for name in ("question", "answer", "log"))
         asked.write_bytes(msgspec.json.encode(question))
-        argv = [sys.executable, "-m", f"{__package__}.consult", str(asked), str(answered)]
+        argv = [sys.executable, "-m", f"{__package__}.easybuild_query", str(asked), str(answered)]
         env = {"TMPDIR": str(asked.parent), "FANCYLOGGER_IGNORE_MPI4PY": "1"}
         ended = context.supervisor.run(Command(argv, env, Path.cwd()), log, limit)
         if ended.stopped:
@@ -90,13 +94,13 @@ def _ask(context: Context, specs: Sequence[str], *, prepare: bool) -> Answer:
             if ended.status == _BAD_OPTION:
                 raise UsageError(f"--options: EasyBuild: {said.rpartition('error: ')[2]}")
             raise InfrastructureError(f"EasyBuild ended with {ended} and no answer:\n{said}")
-        answer = msgspec.json.decode(answered.read_bytes(), type=Answer)
+        answer = msgspec.json.decode(answered.read_bytes(), type=EasybuildReply)
     if answer.problem:
         raise (UsageError if answer.is_usage else InfrastructureError)(answer.problem)
     return answer
 
 
-def _with_job_options(submit: Submit, answer: Answer) -> Submit:
+def _with_job_options(submit: Submit, answer: EasybuildReply) -> Submit:
     """A site's EasyBuild configuration may say what fabci's settings do not."""
     return replace(
         submit,
@@ -107,7 +111,7 @@ def _with_job_options(submit: Submit, answer: Answer) -> Submit:
     )
 
 
-def _forwarded(options: Sequence[Option], submit: Submit) -> Iterator[str]:
+def _forwarded(options: Sequence[EasybuildOption], submit: Submit) -> Iterator[str]:
     for name, value in options:
         if not _NOT_FOR_JOBS.fullmatch(name):
             yield name if value is None else f"{name}={always_quoted(value)}"

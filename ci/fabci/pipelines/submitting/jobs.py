@@ -11,10 +11,10 @@ from fabci.context.recorder import open_suite
 from fabci.execution.files import file_name
 from fabci.model.errors import InfrastructureError, Interrupted, UsageError, explain, unknown
 from fabci.model.results import Case, Outcome
-from fabci.pipelines import lifecycle, templates
-from fabci.pipelines.pipefail import shell_command
+from fabci.pipelines import lifecycle, shell_code
+from fabci.pipelines.shell_code import shell_command
 from fabci.pipelines.submitting import easyconfigs, recipes
-from fabci.pipelines.submitting.packages import Package, Resolution
+from fabci.pipelines.submitting.packages import PackageBuild, Resolution
 from fabci.pipelines.submitting.recipes import BuildSettings
 
 TITLE = "builds"
@@ -33,7 +33,7 @@ def submit(
 ) -> None:
     """Without a template, each job runs `build` or `eb`."""
     if template:
-        templates.check(template)
+        shell_code.check(template)
     if not context.dry_run:
         lifecycle.refuse_if_detached(context)
     try:
@@ -82,7 +82,7 @@ def _resolve(context: Context, build_settings: BuildSettings, *, for_jobs: bool)
     return found
 
 
-def _job(found: Resolution, package: Package, template: str | None, logs: Path) -> Job:
+def _job(found: Resolution, package: PackageBuild, template: str | None, logs: Path) -> Job:
     submit, pipeline = found.settings.submit, found.settings.pipeline
     output_dir = str(logs.absolute() / file_name(package.name))
     values = {
@@ -92,7 +92,7 @@ def _job(found: Resolution, package: Package, template: str | None, logs: Path) 
         "output_dir": output_dir,
     }
     is_task = bool(package.task) and not template and not submit.command
-    script = templates.fill(template or found.template, values)
+    script = shell_code.fill(template or found.template, values)
     return Job(
         package.name,
         list(package.task) if is_task else shell_command(script, pipefail=pipeline.pipefail),

@@ -7,7 +7,7 @@ from fabci.config.settings import Settings
 
 
 @dataclass(frozen=True)
-class Package:
+class PackageBuild:
     name: str
     """Of its job."""
     spec: str
@@ -22,7 +22,7 @@ class Package:
 
 @dataclass(frozen=True)
 class Resolution:
-    packages: Sequence[Package]
+    packages: Sequence[PackageBuild]
     installed: Sequence[str]
     """Names of those that were asked for, and are left out."""
     settings: Settings

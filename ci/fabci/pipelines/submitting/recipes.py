@@ -11,8 +11,8 @@ from fabci.builds.cache import Cache
 from fabci.config.loading import settings_file
 from fabci.config.settings import Settings
 from fabci.context.context import Context
-from fabci.pipelines.submitting.packages import Package, Resolution, unused_name
-from fabci.pipelines.templates import literal
+from fabci.pipelines.shell_code import literal
+from fabci.pipelines.submitting.packages import PackageBuild, Resolution, unused_name
 
 BuildSettings = Callable[[str, Sequence[str]], Settings]
 """The settings that `build` would have, for a project and more flags. Raises UsageError."""
@@ -25,7 +25,7 @@ def resolve(
     submit = context.settings.submit
     options = ["--jobs", str(submit.cores)] if submit.cores else []
     options = [*submit.options, *options * (not _names_jobs(submit.options))]
-    graph, installed = _Graph(options, retain_all=submit.retain_all_deps), []
+    graph, installed = _BuildGraph(options, retain_all=submit.retain_all_deps), []
     runs = {
         spec: dataclasses.replace(
             context, settings=build_settings(spec, options), dry_run=not prepare
@@ -72,11 +72,11 @@ def _label(build: Build) -> str:
     return "-".join(build.properties[name] for name in ("project", "compiler", "mode"))
 
 
-class _Graph:
+class _BuildGraph:
     def __init__(self, options: Sequence[str], *, retain_all: bool) -> None:
         self._options, self._retain_all = options, retain_all
         self.forced: set[Path] = set()
-        self.packages: dict[Path, Package] = {}
+        self.packages: dict[Path, PackageBuild] = {}
         """By prefix, as one project can be needed in several configurations."""
         self._waits: dict[Path, list[str]] = {}
 
@@ -92,7 +92,7 @@ class _Graph:
             job = unused_name(_label(build), [one.name for one in self.packages.values()])
             own = [] if name == spec else ["--needed-by", spec]
             task = ["build", "--project", name, *self._options, *own]
-            self.packages[build.prefix] = Package(job, name, waits, own, task)
+            self.packages[build.prefix] = PackageBuild(job, name, waits, own, task)
             waits = [job]
         self._waits[build.prefix] = waits
         return waits

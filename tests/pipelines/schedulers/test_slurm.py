@@ -8,7 +8,7 @@ import pytest
 from fabci.config.pipeline import Job, Slurm
 from fabci.model.commands import Command
 from fabci.model.errors import InfrastructureError, UsageError
-from fabci.pipelines.schedulers.protocol import State, Status, Submission
+from fabci.pipelines.schedulers.api import JobState, JobStatus, Submission
 from fabci.pipelines.schedulers.recovery import cancel_all
 from fabci.pipelines.schedulers.slurm import SlurmScheduler
 from tests.lab.workspace import eventually
@@ -160,7 +160,7 @@ def test_a_poll_takes_two_queries_however_many_jobs_there_are(tools, count):
     tools.define("squeue", tools.reply("".join(f"{one}|RUNNING|0|None|\n" for one in ids[::2])))
     tools.define("sacct", tools.reply("".join(f"{one}|FAILED|0:9\n" for one in ids[1::2])))
     answer = SlurmScheduler(Slurm()).poll(ids)
-    pair = [Status(State.RUNNING), Status(State.ENDED, -9, "FAILED")]
+    pair = [JobStatus(JobState.RUNNING), JobStatus(JobState.ENDED, -9, "FAILED")]
     assert [answer[one] for one in ids] == pair * (count // 2)
     assert [argv[0] for argv in tools.calls()] == ["squeue", "sacct"]
 
@@ -168,15 +168,15 @@ def test_a_poll_takes_two_queries_however_many_jobs_there_are(tools, count):
 @pytest.mark.parametrize(
     ("row", "status"),
     [
-        ("FAILED|768|NonZeroExitCode", Status(State.ENDED, 3, "FAILED")),
-        ("FAILED|3:0|NonZeroExitCode", Status(State.ENDED, 3, "FAILED")),
-        ("COMPLETING|0|None", Status(State.RUNNING)),
-        ("SPECIAL_EXIT|0|JobHeldUser", Status(State.PENDING, None, "JobHeldUser")),
-        ("PREEMPTED|0|None", Status(State.PREEMPTED, None, "PREEMPTED")),
-        ("DEADLINE|0|DeadLine", Status(State.TIMEOUT, None, "DEADLINE")),
-        ("OUT_OF_MEMORY|253|OutOfMemory", Status(State.OUT_OF_MEMORY, None, "OUT_OF_MEMORY")),
-        ("NODE_FAIL|0|NodeDown", Status(State.NODE_FAIL, None, "NODE_FAIL")),
-        ("BOOT_FAIL|0|None", Status(State.NODE_FAIL, None, "BOOT_FAIL")),
+        ("FAILED|768|NonZeroExitCode", JobStatus(JobState.ENDED, 3, "FAILED")),
+        ("FAILED|3:0|NonZeroExitCode", JobStatus(JobState.ENDED, 3, "FAILED")),
+        ("COMPLETING|0|None", JobStatus(JobState.RUNNING)),
+        ("SPECIAL_EXIT|0|JobHeldUser", JobStatus(JobState.PENDING, None, "JobHeldUser")),
+        ("PREEMPTED|0|None", JobStatus(JobState.PREEMPTED, None, "PREEMPTED")),
+        ("DEADLINE|0|DeadLine", JobStatus(JobState.TIMEOUT, None, "DEADLINE")),
+        ("OUT_OF_MEMORY|253|OutOfMemory", JobStatus(JobState.OUT_OF_MEMORY, None, "OUT_OF_MEMORY")),
+        ("NODE_FAIL|0|NodeDown", JobStatus(JobState.NODE_FAIL, None, "NODE_FAIL")),
+        ("BOOT_FAIL|0|None", JobStatus(JobState.NODE_FAIL, None, "BOOT_FAIL")),
     ],
 )
 def test_states(tools, row, status):

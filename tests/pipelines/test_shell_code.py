@@ -9,8 +9,8 @@ import pytest
 from fabci.config.loading import load_settings
 from fabci.config.pipeline import JobSpec, Pipeline
 from fabci.model.errors import UsageError
-from fabci.pipelines import jobs, templates
-from fabci.pipelines.pipefail import portable
+from fabci.pipelines import jobs, shell_code
+from fabci.pipelines.shell_code import portable
 
 SHELLS = [["dash"], ["bash", "--posix"], ["busybox", "sh"], ["mksh"]]
 VALUES = [
@@ -104,7 +104,7 @@ def test_a_plain_value_is_written_as_it_is():
 
 
 def test_options_of_a_template_stay_words_in_backticks(tmp_path):
-    code = templates.fill(
+    code = shell_code.fill(
         "# eb's\nx=`printf '<%%s>' %(options)s`; echo $x", {"options": "-a 'b `c'"}
     )
     assert run(["sh", "-ec", code], tmp_path).stdout == "<-a><b `c>\n"

@@ -16,10 +16,10 @@ from fabci.lab.slurm import has_pbs_clients
 from fabci.model.commands import Command
 from fabci.model.errors import FabciError
 from fabci.model.secrets import Secrets
+from fabci.pipelines.schedulers.api import JobState, JobStatus, Submission
 from fabci.pipelines.schedulers.local import LocalScheduler
-from fabci.pipelines.schedulers.protocol import State, Status, Submission
 from fabci.pipelines.schedulers.recovery import batch_scheduler, cancel_all
-from fabci.pipelines.schedulers.script import Part, write_script
+from fabci.pipelines.schedulers.script import ScriptJob, write_script
 from tests.lab.hosts import lab
 from tests.lab.workspace import eventually, lacking
 
@@ -45,7 +45,7 @@ class Bench:
         command = Command(job.argv, env or {}, self.path)
         if self.scheduler.is_batch:
             script = self.scripts / f"{next(self._serial)}.sh"
-            part = Part(command, script.with_suffix(".result"))
+            part = ScriptJob(command, script.with_suffix(".result"))
             command = write_script(script, [part], [], lambda text: text == SECRET, 1 << 20)
         return Submission(job, command, self.logs, [ticket.id for ticket in after])
 
@@ -111,7 +111,7 @@ def test_jobs_get_their_environment_and_end_with_their_own_code_and_log(bench, m
     bench.release(good, bad)
     endings = [(status.state, status.code) for status in bench.endings(good, bad)]
     codes = (0, 3) if bench.tells_codes else (None, None)
-    assert endings == [(State.ENDED, code) for code in codes]
+    assert endings == [(JobState.ENDED, code) for code in codes]
     assert (good.log.read_text(), bad.log.read_text()) == ("from fabci\n", "complaint\n")
     assert (bench.path / "given").read_bytes() == SECRET.encode()
     files = [path for path in bench.path.rglob("*") if path.is_file()]
@@ -123,10 +123,14 @@ def test_jobs_get_their_environment_and_end_with_their_own_code_and_log(bench, m
 def test_output_shows_while_a_job_runs_and_cancelling_ends_it(bench):
     ticket = bench.start("echo begun; exec sleep 600")
     prints(ticket, "begun\n")
-    assert bench.status(ticket).state is State.RUNNING
+    assert bench.status(ticket).state is JobState.RUNNING
     bench.scheduler.cancel([ticket.id])
     (ending,) = bench.endings(ticket)
-    assert ending.state is State.CANCELLED if bench.tells_codes else ending == Status(State.ENDED)
+    assert (
+        ending.state is JobState.CANCELLED
+        if bench.tells_codes
+        else ending == JobStatus(JobState.ENDED)
+    )
     bench.scheduler.cancel([ticket.id])
     assert bench.status(ticket).state.is_over
 
@@ -140,8 +144,8 @@ def test_a_job_waits_for_its_release_and_for_its_parents_to_succeed(bench):
     bench.release(child, orphan, parent, failing)
     bench.endings(child, failing)
     assert child.log.read_text() == "made\n"
-    assert bench.status(held).state is State.PENDING
-    stuck = State.NEVER if bench.tells_codes else State.PENDING
+    assert bench.status(held).state is JobState.PENDING
+    stuck = JobState.NEVER if bench.tells_codes else JobState.PENDING
     eventually(lambda: bench.status(orphan).state is stuck)
     assert not (bench.path / "held").exists() and not (bench.path / "orphan").exists()
 
@@ -160,8 +164,8 @@ def test_jobs_that_are_gone_trouble_no_other(bench):
     bench.scheduler.release([cancelled.id, "999999"])
     answer = bench.scheduler.poll([cancelled.id, "999999", kept.id])
     assert answer[cancelled.id].state.is_over and answer[cancelled.id].code != 0
-    assert (answer["999999"].state, answer[kept.id].state) == (State.VANISHED, State.PENDING)
-    assert bench.scheduler.poll(["999999"]) == {"999999": Status(State.VANISHED)}
+    assert (answer["999999"].state, answer[kept.id].state) == (JobState.VANISHED, JobState.PENDING)
+    assert bench.scheduler.poll(["999999"]) == {"999999": JobStatus(JobState.VANISHED)}
 
 
 @pytest.mark.slow
@@ -179,7 +183,7 @@ def test_recovery_cancels_the_jobs_of_one_run(bench, tmp_path):
     bench.ids.append(theirs.id)
     (bench.scripts / "ids").write_text(f"{ours.id}\n999999\n")
     cancel_all(batch_scheduler(bench.scheduler.name), bench.scripts)
-    assert bench.status(ours).state.is_over and bench.status(theirs).state is State.PENDING
+    assert bench.status(ours).state.is_over and bench.status(theirs).state is JobState.PENDING
 
 
 @EVERY
@@ -201,7 +205,7 @@ def test_a_controller_that_hangs_gives_no_answer_until_it_is_back(bench, cluster
         assert bench.scheduler.poll([ticket.id]) is None
     finally:
         controller.resume()
-    assert bench.status(ticket).state is State.PENDING
+    assert bench.status(ticket).state is JobState.PENDING
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from fabci.config.pipeline import Job
 from fabci.model.commands import Command
 
 
-class State(enum.Enum):
+class JobState(enum.Enum):
     """The values of those after ENDED say what went wrong."""
 
     PENDING = "pending"
@@ -27,12 +27,12 @@ class State(enum.Enum):
 
     @property
     def is_over(self) -> bool:
-        return self not in (State.PENDING, State.RUNNING)
+        return self not in (JobState.PENDING, JobState.RUNNING)
 
 
 @dataclass(frozen=True)
-class Status:
-    state: State
+class JobStatus:
+    state: JobState
     code: int | None = None
     """As `Exit.status`, where the scheduler knows it."""
     detail: str = ""
@@ -74,7 +74,7 @@ class Scheduler(Protocol):
 
     def release(self, ids: Sequence[str]) -> None: ...
 
-    def poll(self, ids: Sequence[str]) -> Mapping[str, Status] | None:
+    def poll(self, ids: Sequence[str]) -> Mapping[str, JobStatus] | None:
         """In a number of queries that does not grow with `ids`. None if there is no answer now.
 
         A job that the scheduler has forgotten is VANISHED.

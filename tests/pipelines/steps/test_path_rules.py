@@ -1,8 +1,7 @@
 import pytest
 
 from fabci.config.steps import ChangeRules
-from fabci.pipelines.steps.autoconf import declared_package
-from fabci.pipelines.steps.changed_paths import PathRules
+from fabci.pipelines.steps.change import PathRules, declared_package
 
 LIBFABRIC = PathRules.of(ChangeRules(), "libfabric")
 

@@ -9,14 +9,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fabci.config.pipeline import Job
 from fabci.context.context import Context
-from fabci.model.errors import InfrastructureError, explain
-from fabci.pipelines import verdicts
-from fabci.pipelines.schedulers.protocol import Scheduler, State, Status
-from fabci.pipelines.schedulers.script import start_of
+from fabci.model.commands import describe
+from fabci.model.errors import EXIT_INFRASTRUCTURE, InfrastructureError, explain
+from fabci.model.results import NotRunReason, Outcome
+from fabci.pipelines.schedulers.api import JobState, JobStatus, Scheduler
+from fabci.pipelines.schedulers.script import TIMED_OUT, start_of
 from fabci.pipelines.state import Attempt, Progress
-from fabci.pipelines.verdicts import Ending
 from fabci.reports.details import short_path
+
+_OF_ITS_OWN_MAKING = (JobState.TIMEOUT, JobState.OUT_OF_MEMORY)
 
 _SOONEST_QUERY = 0.25
 _LOOK = 0.2
@@ -28,8 +31,68 @@ _LONGEST_LINE = 1 << 16
 _MOST_AT_ONCE = 1 << 20
 
 
+@dataclass(frozen=True)
+class Ending:
+    outcome: Outcome
+    reason: str = ""
+    infrastructure: bool = False
+    is_final: bool = False
+    """Someone wants it ended, so it is not tried again."""
+    not_run: NotRunReason | None = None
+
+
+def of_exit(job: Job, status: int) -> Ending:
+    if not status:
+        return Ending(Outcome.PASSED)
+    if job.is_task and status == EXIT_INFRASTRUCTURE:
+        return Ending(Outcome.ERROR, f"ended with {describe(status)}", infrastructure=True)
+    return Ending(Outcome.FAILED, f"ended with {describe(status)}")
+
+
+def of_result(job: Job, result: str) -> Ending:
+    return over_time(job) if result == TIMED_OUT else of_exit(job, int(result))
+
+
+def of_batch_job(job: Job, result: str, status: JobStatus) -> Ending:
+    """It passes only if it wrote 0, and the scheduler does not contradict that."""
+    if status.state is JobState.VANISHED and result:
+        return of_result(job, result)
+    if status.state is not JobState.ENDED:
+        return of_state(status)
+    if not result:
+        said = "" if status.code is None else f", with {describe(status.code)},"
+        return Ending(Outcome.ERROR, f"it ended{said} but wrote no result", infrastructure=True)
+    if result == "0" and status.code:
+        reason = f"it wrote exit 0, but the scheduler says {describe(status.code)}"
+        return Ending(Outcome.ERROR, reason, infrastructure=True)
+    return of_result(job, result)
+
+
+def of_state(status: JobStatus) -> Ending:
+    reason = status.state.value + (f" ({status.detail})" if status.detail else "")
+    return Ending(
+        Outcome.ERROR,
+        reason,
+        status.state not in _OF_ITS_OWN_MAKING,
+        status.state is JobState.CANCELLED,
+    )
+
+
+def over_time(job: Job) -> Ending:
+    return Ending(Outcome.ERROR, f"timed out after {job.timeout:g} s")
+
+
+def silent(job: Job) -> Ending:
+    return Ending(Outcome.ERROR, f"timed out: it printed nothing for {job.silence:g} s")
+
+
+def too_long_queued(limit: float, status: JobStatus | None) -> Ending:
+    why = f" ({status.detail})" if status and status.detail else ""
+    return Ending(Outcome.ERROR, f"still in the queue after {limit:g} s{why}", infrastructure=True)
+
+
 @dataclass
-class _Log:
+class _LogTail:
     offset: int = 0
     changed: float = field(default_factory=time.time)
     rest: str = ""
@@ -38,12 +101,12 @@ class _Log:
     )
 
 
-class Watch:
+class JobMonitor:
     def __init__(self, context: Context) -> None:
         self._context, self._options = context, context.settings.pipeline
-        self.statuses: dict[str, Status] = {}
+        self.statuses: dict[str, JobStatus] = {}
         """By id, what the batch scheduler last said."""
-        self._logs: defaultdict[str, _Log] = defaultdict(_Log)
+        self._logs: defaultdict[str, _LogTail] = defaultdict(_LogTail)
         self._over_since: dict[str, float] = {}
         self._leaving: dict[str, tuple[float, Ending | None]] = {}
         """Jobs that are done or cancelled: until when the scheduler gets to say so, and why."""
@@ -103,19 +166,19 @@ class Watch:
     def _own_ending(self, one: Progress, attempt: Attempt, scheduler: Scheduler) -> Ending | None:
         status = (scheduler.poll([attempt.id]) or {})[attempt.id]
         if status.code is not None:
-            return verdicts.of_exit(one.job, status.code)
-        return verdicts.of_state(status) if status.state.is_over else None
+            return of_exit(one.job, status.code)
+        return of_state(status) if status.state.is_over else None
 
     def _batch_ending(self, one: Progress, attempt: Attempt) -> tuple[bool, Ending | None]:
         status, result = self.statuses.get(attempt.id), ""
         # One that waits for other jobs cannot have written anything, and there may be thousands.
-        if attempt.queued or (status and status.state is not State.PENDING):
+        if attempt.queued or (status and status.state is not JobState.PENDING):
             with contextlib.suppress(OSError):
                 path = Path(attempt.result)
                 attempt.started = attempt.started or _time_of(start_of(path))
                 result, attempt.ended = path.read_text().strip(), _time_of(path)
         if result and attempt.is_packed:
-            return True, verdicts.of_result(one.job, result)
+            return True, of_result(one.job, result)
         if result and attempt.result not in self._leaving:
             self._await_departure(attempt, None)
         deadline, decided = self._leaving.get(attempt.result, (math.inf, None))
@@ -123,18 +186,18 @@ class Watch:
         if decided and (is_gone or time.monotonic() > deadline):
             return True, decided
         if result and not is_gone and time.monotonic() > deadline:  # as when stuck in an epilog
-            return True, verdicts.of_result(one.job, result)
+            return True, of_result(one.job, result)
         if not status or not is_gone:
             self._over_since.pop(attempt.result, None)
             return False, None
         since = self._over_since.setdefault(attempt.result, time.monotonic())
-        may_yet_show = not result and status.state in (State.ENDED, State.VANISHED)
+        may_yet_show = not result and status.state in (JobState.ENDED, JobState.VANISHED)
         if may_yet_show and time.monotonic() - since < _FOR_THE_RESULT:
             self.stir()
             return False, None
-        if attempt.is_packed and not attempt.started and status.state is State.TIMEOUT:
+        if attempt.is_packed and not attempt.started and status.state is JobState.TIMEOUT:
             return True, None
-        return True, verdicts.of_batch_job(one.job, result, status)
+        return True, of_batch_job(one.job, result, status)
 
     def _await_departure(self, attempt: Attempt, ending: Ending | None) -> None:
         """A retry must not run beside the attempt before it."""
@@ -147,9 +210,9 @@ class Watch:
             return None
         if not attempt.started:
             limit = self._options.queue_timeout
-            is_waiting = attempt.queued and status and status.state is State.PENDING
+            is_waiting = attempt.queued and status and status.state is JobState.PENDING
             if is_waiting and now - attempt.queued > limit:
-                return verdicts.too_long_queued(limit, status)
+                return too_long_queued(limit, status)
             return None
         if attempt.is_packed:  # its script keeps its time, and to cancel would hit the others
             return None
@@ -157,9 +220,9 @@ class Watch:
             return None  # the fabci there knows when it leaves the queue
         margin = _TO_LEAVE if attempt.result else 0  # a script keeps its own time
         if job.timeout and now - attempt.started > job.timeout + margin:
-            return verdicts.over_time(job)
+            return over_time(job)
         is_silent = job.silence and now - self._logs[attempt.log].changed > job.silence
-        return verdicts.silent(job) if is_silent else None
+        return silent(job) if is_silent else None
 
     def _follow(self, one: Progress, attempt: Attempt, *, to_the_end: bool) -> None:
         log, path = self._logs[attempt.log], Path(attempt.log)

@@ -2,8 +2,7 @@ import pytest
 
 from fabci.config.loading import load_settings
 from fabci.model.errors import UsageError
-from fabci.pipelines.graph import selected
-from fabci.pipelines.jobs import expand
+from fabci.pipelines.jobs import expand, selected
 from tests.lab.pipelines import job, toml
 
 MODES = {"mode": ["reg", "dbg"]}

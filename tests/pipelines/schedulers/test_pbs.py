@@ -10,9 +10,8 @@ import pytest
 from fabci.config.pipeline import Job, Pbs
 from fabci.model.commands import Command
 from fabci.model.errors import InfrastructureError, UsageError
-from fabci.pipelines.schedulers.pbs import PbsScheduler
-from fabci.pipelines.schedulers.pbs_request import mark_of
-from fabci.pipelines.schedulers.protocol import State, Status, Submission
+from fabci.pipelines.schedulers.api import JobState, JobStatus, Submission
+from fabci.pipelines.schedulers.pbs import PbsScheduler, mark_of
 from fabci.pipelines.schedulers.recovery import cancel_all
 
 PRO, TORQUE = Pbs("pro"), Pbs("torque")
@@ -181,36 +180,40 @@ WAITS = "Not Running: Insufficient amount of resource: ncpus (R: 128 A: 12 T: 25
 LATE = {"resources_used": {"walltime": "01:00:07"}, "Resource_List": {"walltime": "01:00:00"}}
 EARLY = {**LATE, "resources_used": {"walltime": "00:59:59"}}
 PRO_JOBS = [
-    ({"job_state": "Q", "comment": WAITS}, State.PENDING, None),
-    ({"job_state": "H"}, State.PENDING, None),
-    ({"job_state": "Q", "comment": "Can Never Run: Insufficient amount"}, State.NEVER, None),
-    ({"job_state": "H", "comment": "job held, too many failed attempts to run"}, State.NEVER, None),
-    ({"job_state": "S"}, State.RUNNING, None),
-    ({"job_state": "E", "Exit_status": 0}, State.RUNNING, None),
-    ({"job_state": "M", "substate": 42}, State.PENDING, None),
-    ({"job_state": "M", "substate": 92}, State.ENDED, None),
-    ({"job_state": "F", "Exit_status": 0, **LATE}, State.ENDED, 0),
-    ({"job_state": "F", "Exit_status": 143, "substate": 93}, State.ENDED, 143),
-    ({"job_state": "F", "Exit_status": 267}, State.ENDED, -11),
-    ({"job_state": "F", "Exit_status": 143, "substate": 91}, State.CANCELLED, None),
-    ({"job_state": "F", "Exit_status": 271, **EARLY}, State.CANCELLED, None),
-    ({"job_state": "F"}, State.CANCELLED, None),
-    ({"job_state": "F", "Exit_status": 271, **LATE}, State.TIMEOUT, None),
-    ({"job_state": "F", "Exit_status": -29}, State.TIMEOUT, None),
-    ({"job_state": "F", "Exit_status": -27}, State.OUT_OF_MEMORY, None),
-    ({"job_state": "F", "Exit_status": -11}, State.NODE_FAIL, None),
+    ({"job_state": "Q", "comment": WAITS}, JobState.PENDING, None),
+    ({"job_state": "H"}, JobState.PENDING, None),
+    ({"job_state": "Q", "comment": "Can Never Run: Insufficient amount"}, JobState.NEVER, None),
+    (
+        {"job_state": "H", "comment": "job held, too many failed attempts to run"},
+        JobState.NEVER,
+        None,
+    ),
+    ({"job_state": "S"}, JobState.RUNNING, None),
+    ({"job_state": "E", "Exit_status": 0}, JobState.RUNNING, None),
+    ({"job_state": "M", "substate": 42}, JobState.PENDING, None),
+    ({"job_state": "M", "substate": 92}, JobState.ENDED, None),
+    ({"job_state": "F", "Exit_status": 0, **LATE}, JobState.ENDED, 0),
+    ({"job_state": "F", "Exit_status": 143, "substate": 93}, JobState.ENDED, 143),
+    ({"job_state": "F", "Exit_status": 267}, JobState.ENDED, -11),
+    ({"job_state": "F", "Exit_status": 143, "substate": 91}, JobState.CANCELLED, None),
+    ({"job_state": "F", "Exit_status": 271, **EARLY}, JobState.CANCELLED, None),
+    ({"job_state": "F"}, JobState.CANCELLED, None),
+    ({"job_state": "F", "Exit_status": 271, **LATE}, JobState.TIMEOUT, None),
+    ({"job_state": "F", "Exit_status": -29}, JobState.TIMEOUT, None),
+    ({"job_state": "F", "Exit_status": -27}, JobState.OUT_OF_MEMORY, None),
+    ({"job_state": "F", "Exit_status": -11}, JobState.NODE_FAIL, None),
 ]
 TORQUE_JOBS = [
-    ({"job_state": "Q", "comment": WAITS}, State.PENDING, None),
-    ({"job_state": "R"}, State.RUNNING, None),
-    ({"job_state": "C", "exit_status": 0}, State.ENDED, 0),
-    ({"job_state": "C", "exit_status": 2}, State.ENDED, 2),
-    ({"job_state": "C"}, State.CANCELLED, None),
-    ({"job_state": "C", "exit_status": 271}, State.CANCELLED, None),
-    ({"job_state": "C", "exit_status": 265, **LATE}, State.TIMEOUT, None),
-    ({"job_state": "C", "exit_status": -11}, State.TIMEOUT, None),
-    ({"job_state": "C", "exit_status": -10}, State.OUT_OF_MEMORY, None),
-    ({"job_state": "C", "exit_status": -2}, State.NODE_FAIL, None),
+    ({"job_state": "Q", "comment": WAITS}, JobState.PENDING, None),
+    ({"job_state": "R"}, JobState.RUNNING, None),
+    ({"job_state": "C", "exit_status": 0}, JobState.ENDED, 0),
+    ({"job_state": "C", "exit_status": 2}, JobState.ENDED, 2),
+    ({"job_state": "C"}, JobState.CANCELLED, None),
+    ({"job_state": "C", "exit_status": 271}, JobState.CANCELLED, None),
+    ({"job_state": "C", "exit_status": 265, **LATE}, JobState.TIMEOUT, None),
+    ({"job_state": "C", "exit_status": -11}, JobState.TIMEOUT, None),
+    ({"job_state": "C", "exit_status": -10}, JobState.OUT_OF_MEMORY, None),
+    ({"job_state": "C", "exit_status": -2}, JobState.NODE_FAIL, None),
 ]
 
 
@@ -235,7 +238,7 @@ def test_states(tools, options, table, queries):
     ids = [f"{number}.srv" for number in (*range(len(table)), 99)]
     answer = PbsScheduler(options).poll(ids)
     found = [(answer[one].state, answer[one].code) for one in ids]
-    assert found == [*(row[1:] for row in table), (State.VANISHED, None)]
+    assert found == [*(row[1:] for row in table), (JobState.VANISHED, None)]
     assert answer["0.srv"].detail == WAITS
     assert tools.calls() == [["qstat", *query.split(), *ids] for query in queries]
 
@@ -248,7 +251,7 @@ def test_json_that_is_invalid_or_lacks_a_job_is_given_up_for_text(tools, reply):
     qstat(tools, {"-x -f -F json": tools.reply(reply), "-x -f": tools.reply(text)})
     pbs = PbsScheduler(PRO)
     for _ in range(2):
-        assert pbs.poll(["9.srv"]) == {"9.srv": Status(State.ENDED, 2, "exit status 2")}
+        assert pbs.poll(["9.srv"]) == {"9.srv": JobStatus(JobState.ENDED, 2, "exit status 2")}
     assert ["json" in argv for argv in tools.calls()] == [True, False, False]
 
 
@@ -277,7 +280,10 @@ def test_a_server_without_history_is_asked_without_x_until_it_has_one(tools):
     pbs = PbsScheduler(PRO)
     for _ in range(2):
         answer = pbs.poll(["8.srv", "9.srv"])
-        assert answer == {"8.srv": Status(State.VANISHED), "9.srv": Status(State.RUNNING)}
+        assert answer == {
+            "8.srv": JobStatus(JobState.VANISHED),
+            "9.srv": JobStatus(JobState.RUNNING),
+        }
     assert ["-x" in argv for argv in tools.calls()] == [True, False, False]
 
     hint = "qstat: 9.srv Job has finished, use -x or -H to obtain historical job information\n"

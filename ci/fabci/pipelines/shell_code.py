@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from fabci.model.errors import UsageError, unknown
+from fabci.model.errors import EXIT_INFRASTRUCTURE, UsageError, unknown
 from fabci.pipelines import shell_syntax
 from fabci.pipelines.shell_syntax import SLOT, Quoting, Slot
 
@@ -15,8 +15,19 @@ _TOKEN = re.compile(r"%\((?P<name>[^()]*)\)(?P<kind>\w?)|%%")
 _ENDS_IN_VARIABLE = re.compile(r"\$\w+\Z")
 _REFERENCES = {Quoting.BARE: '"${%s}"', Quoting.SINGLE: "'\"${%s}\"'", Quoting.DOUBLE: "${%s}"}
 
+_WITH_PIPEFAIL = ["sh", "-o", "pipefail"]
+# With these options bash keeps dash's ways: it reads no BASH_ENV, expands no braces, knows escapes
+# in echo, and keeps -e in $(...). `--posix` will not do, as its echo then prints a -n.
+_BASH_LIKE_DASH = "bash -p +B -O xpg_echo -O expand_aliases -O inherit_errexit"
+_CHOOSE_SHELL = (
+    '(set -o pipefail) 2>/dev/null && exec sh -o pipefail "$@"; '
+    f'command -v bash >/dev/null && exec {_BASH_LIKE_DASH} -o pipefail "$@" sh; '
+    'echo "fabci: sh has no pipefail here. Install bash, or set pipefail = false" >&2; '
+    f"exit {EXIT_INFRASTRUCTURE}"
+)
 
-class Value(NamedTuple):
+
+class FillValue(NamedTuple):
     placeholder: str
     """As the user wrote it."""
     text: str
@@ -39,12 +50,12 @@ def check(template: str) -> None:
 
 def fill(template: str, values: Mapping[str, str]) -> str:
     """Turn a template into shell code."""
-    found: list[Value] = []
+    found: list[FillValue] = []
 
     def slot(token: re.Match[str]) -> str:
         if (name := token["name"]) is None:
             return "%"
-        found.append(Value(token[0], values[name], name in _SHELL_TEXT))
+        found.append(FillValue(token[0], values[name], name in _SHELL_TEXT))
         return SLOT
 
     try:
@@ -53,7 +64,7 @@ def fill(template: str, values: Mapping[str, str]) -> str:
         raise UsageError(f"--template: {problem}") from None
 
 
-def fill_slots(code: str, values: Sequence[Value]) -> str:
+def fill_slots(code: str, values: Sequence[FillValue]) -> str:
     """Put a value in the place of each `SLOT`. Raises ValueError where it would not stay text.
 
     Where quoting is not the same in every shell, the value goes into a variable that is set at
@@ -77,7 +88,7 @@ def always_quoted(text: str) -> str:
     return "'" + text.replace("'", "'\\''") + "'"
 
 
-def _written(value: Value, slot: Slot, before: str, variables: dict[str, str]) -> str:
+def _written(value: FillValue, slot: Slot, before: str, variables: dict[str, str]) -> str:
     """Return the code for a value. `variables` gets the names of those that it refers to."""
     text, quoting = value.text, slot.quoting
     if shlex.quote(text) == text:  # no shell gives any of its characters a meaning
@@ -102,7 +113,7 @@ def _written(value: Value, slot: Slot, before: str, variables: dict[str, str]) -
     return text if are_words else shlex.quote(text)
 
 
-def _check_documents(value: Value, slot: Slot, code: str, start: int, end: int) -> None:
+def _check_documents(value: FillValue, slot: Slot, code: str, start: int, end: int) -> None:
     """Refuse a value that would end a here-document, or lose its tabs in one."""
     if not slot.documents:
         return
@@ -114,8 +125,21 @@ def _check_documents(value: Value, slot: Slot, code: str, start: int, end: int) 
             raise _refusal(value, "would lose a tab in a here-document that begins with <<-")
 
 
-def _refusal(value: Value, problem: str) -> ValueError:
+def _refusal(value: FillValue, problem: str) -> ValueError:
     return ValueError(
         f"the value {value.text!r} of {value.placeholder} {problem}. "
         f"Set a variable first, as in value={value.placeholder}, and use that"
     )
+
+
+def shell_command(code: str, *, pipefail: bool) -> list[str]:
+    """Return the arguments of a job that runs this code. `portable` makes them fit to run."""
+    needs_it = pipefail and shell_syntax.read(code).may_pipe
+    return [*(_WITH_PIPEFAIL if needs_it else ["sh"]), "-ec", code]
+
+
+def portable(argv: Sequence[str]) -> list[str]:
+    """Have the job's own host choose the shell: Debian 12's sh, for one, has no pipefail."""
+    if list(argv[: len(_WITH_PIPEFAIL)]) != _WITH_PIPEFAIL:
+        return list(argv)
+    return ["sh", "-c", _CHOOSE_SHELL, "sh", *argv[len(_WITH_PIPEFAIL) :]]

@@ -12,7 +12,7 @@ from fabci.results.verdict import Verdict
 
 
 @dataclass(frozen=True)
-class Digest:
+class ReportSummary:
     report: Report
     verdict: Verdict
     job: str
@@ -28,11 +28,13 @@ def release_of(context: Context, report: Report, *, forced: bool) -> str:
     return release_title(report)
 
 
-def digest_of(context: Context, *, release: bool = False, verbose: bool = False) -> Digest:
+def summarize_report(
+    context: Context, *, release: bool = False, verbose: bool = False
+) -> ReportSummary:
     report, mask = context.report.out.read(), context.supervisor.secrets.mask_all
     verdict = context.report.out.verdict()
     job = mask(os.environ.get("JOB_NAME") or context.settings.project)
     title = release_of(context, report, forced=release)
     heading = "\n".join(filter(None, [job, title, report.ci_build]))
     lines = [heading, *summary(verdict, context.report.out.path, verbose=verbose)]
-    return Digest(report, verdict, job, title, mask("\n".join(lines) + "\n"))
+    return ReportSummary(report, verdict, job, title, mask("\n".join(lines) + "\n"))
