@@ -8,8 +8,8 @@ import re
 import tempfile
 from pathlib import Path
 
-from fabci.logs.cases import Expectations, LogReading
 from fabci.logs.decoding import DamagedLog, clean_text, unpacked
+from fabci.logs.reading import Expectations, LogReading
 from fabci.model.secrets import Secrets
 
 NOISE = """\

@@ -16,7 +16,7 @@ from fabci.config.steps import target_branch
 from fabci.context.context import Context
 from fabci.context.recorder import open_suite
 from fabci.logs.names import UniqueNames
-from fabci.logs.section import plural
+from fabci.logs.registry import plural
 from fabci.model.errors import UsageError
 from fabci.model.results import (
     COMPARE,

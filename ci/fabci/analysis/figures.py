@@ -59,7 +59,7 @@ class Wanted:
 def in_logs(out: Path, case: Case) -> list[Measurement]:
     """From the tables of any benchmark that fabci knows. The last side that has any counts."""
     from fabci.logs.content import FORMATS  # brings in every log reader
-    from fabci.logs.tables.own import figures_of, tables_of
+    from fabci.logs.sections import figures_of, tables_of
 
     for output in (output for output in reversed(case.outputs) if output.log):
         for format_ in (one for one in FORMATS.values() if one.is_table):

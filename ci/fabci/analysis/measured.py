@@ -11,7 +11,7 @@ from fabci.analysis.history.entries import Entry
 from fabci.analysis.outcomes import Expected, recent
 from fabci.analysis.statistics import Samples, may_be_worse, shifts
 from fabci.config.settings import Settings
-from fabci.logs.section import plural
+from fabci.logs.registry import plural
 from fabci.model.results import Better, Case, Outcome, Point, Shift
 from fabci.reports.metric_changes import describe
 

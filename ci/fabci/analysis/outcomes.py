@@ -8,7 +8,7 @@ from fabci.analysis.baselines import Pair
 from fabci.analysis.findings import Finding, Kind, is_accepted
 from fabci.analysis.history.entries import Entry
 from fabci.analysis.history.limits import Limit
-from fabci.logs.section import plural
+from fabci.logs.registry import plural
 from fabci.model.results import TESTS, Case, Outcome
 from fabci.results.attempts import is_whole, lost_its_turn
 from fabci.results.identity import Selection

@@ -1,34 +1,85 @@
-"""Reads all that a log holds: each source's sections of text, its XML, and what lies between."""
+"""Reads all that a log holds: each source's sections of text, its XML, and the text in between."""
 
 import functools
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 
-from fabci.logs import junit
-from fabci.logs.attribution import LogDiagnostics, suite_cases
-from fabci.logs.cursor import Cursor, untagged_lines
+from fabci.logs.attribution import Leftovers, LogDiagnostics, suite_cases
+from fabci.logs.cursor import Cursor
 from fabci.logs.decoding import BLOCK
 from fabci.logs.diagnostics import IN_A_PROGRAM, IN_ANY_TEST
-from fabci.logs.fabtests import FABTESTS
-from fabci.logs.fabtests_unit import FABTESTS_UNIT
-from fabci.logs.gtest import GTEST
-from fabci.logs.leftovers import Leftovers
+from fabci.logs.formats import automake, ctest, junit, meson, pytest
+from fabci.logs.formats.fabtests import FABTESTS
+from fabci.logs.formats.fabtests_programs import FABTESTS_TABLE, FABTESTS_UNIT, MULTINODE
+from fabci.logs.formats.gtest import GTEST
+from fabci.logs.formats.ib_perftest import IB_PERFTEST
+from fabci.logs.formats.mpi_benchmarks import IMB, OSU
+from fabci.logs.formats.nccl import NCCL
+from fabci.logs.formats.tap import TAP
+from fabci.logs.formats.trace import TRACE, Ending
+from fabci.logs.formats.ucx_perftest import PERFTEST
 from fabci.logs.names import UniqueNames
-from fabci.logs.runners import automake, ctest, meson, pytest
-from fabci.logs.section import Format, broken
+from fabci.logs.prefixes import is_quoted
+from fabci.logs.registry import Format, broken
 from fabci.logs.sections import Sections
-from fabci.logs.streams import Blocks, separated
-from fabci.logs.tables.fabtests import FABTESTS_TABLE
-from fabci.logs.tables.ib_perftest import IB_PERFTEST
-from fabci.logs.tables.imb import IMB
-from fabci.logs.tables.multinode import MULTINODE
-from fabci.logs.tables.nccl import NCCL
-from fabci.logs.tables.osu import OSU
-from fabci.logs.tables.perftest import PERFTEST
-from fabci.logs.tap import TAP
-from fabci.logs.trace import TRACE
-from fabci.logs.unread import Unread
+from fabci.logs.streams import Blocks, separated, untagged_lines
 from fabci.model.results import Case
+
+_NAMED_AGAIN = re.compile(r"\[  FAILED  \] [\w/]+\.\w")
+# A line that a format's `sign` or `failure` matches holds one of these.
+_HINTS = ("[ RUN ", "[=====", "FAILED", "Fail", "not ok", " UCX ")
+_HINT = re.compile("|".join(map(re.escape, _HINTS)))
+_LONG = 300
+"""From this size on, a search for each hint is quicker than one for all."""
+
+
+class Unread:
+    def __init__(self, formats: Sequence[Format]) -> None:
+        signs = "|".join(one.sign for one in formats if one.sign)
+        self._sign = re.compile(signs or "(?!)")
+        self._reads_gtest = GTEST in formats
+        self._failures: set[str] = set()
+        self.ending = Ending()
+        self.result = ""
+        """A line that is unmistakably part of some tool's results."""
+        self.failed_test = ""
+        """A line that names a failed test, which may be one that a reader has taken."""
+        self.error = ""
+        """A line with an error of a tool whose results came before it."""
+
+    def follow(self, found: Format) -> None:
+        """The text from here on comes after results in this format."""
+        if found.failure:
+            self._failures.add(found.failure)
+
+    def add(self, piece: str) -> None:
+        """Takes whole lines, each after a newline."""
+        self.ending.add(piece)
+        if len(piece) > _LONG and not any(hint in piece for hint in _HINTS):
+            return
+        end = 0
+        while found := _HINT.search(piece, end):
+            if (end := piece.find("\n", found.end())) < 0:
+                end = len(piece)
+            self._check(piece[piece.rfind("\n", 0, found.start()) + 1 : end])
+
+    def _check(self, line: str) -> None:
+        if not self.result and _says(self._sign.search(line)):
+            self.result = _short(line)
+        if not self.failed_test and self._reads_gtest and _says(_NAMED_AGAIN.search(line)):
+            self.failed_test = _short(line)
+        if not self.error and any(_says(re.search(one, line)) for one in self._failures):
+            self.error = _short(line)
+
+
+def _says(found: re.Match[str] | None) -> bool:
+    return bool(found and not is_quoted(found))
+
+
+def _short(line: str) -> str:
+    return " ".join(line.split())[:300]
+
 
 # Its lines may be of any length, so it is read from the log again and not through the cursor.
 _XML = Format("junit", (junit.TAG,), junit.START, lambda *_: iter(()))

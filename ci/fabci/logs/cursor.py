@@ -1,4 +1,4 @@
-"""Moves through a log from one interesting line to the next, a block at a time."""
+"""Moves through a log from one relevant line to the next, and collects the text in between."""
 
 import re
 from collections import deque
@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from fabci.logs.attribution import LogDiagnostics
-from fabci.logs.ranks import Untagger
+from fabci.logs.streams import LONGEST_LINE, untagged_lines
 from fabci.model.text import head_and_tail
 
-_HALF_LINE = 8 << 10
-"""A longer line than twice this loses its middle."""
 _MOST_PREFIXES = 4
 _ANY_LINE = re.compile(r"\n(.*)")
 
@@ -132,42 +130,45 @@ class Cursor:
         if self._indent:
             block = self._dedented(block)
         # The line found last stays, unless a search has left it far behind.
-        last = self._last if self._at - self._last <= 8 * _HALF_LINE else self._at
+        last = self._last if self._at - self._last <= 4 * LONGEST_LINE else self._at
         self._drop(last)
         self._text = self._text[last:-1] + block
         self._at, self._last = self._at - last, 0
         return True
 
 
-def _whole_lines(blocks: Iterator[str]) -> Iterator[str]:
-    rest, left_out = "", 0
-    for block in blocks:
-        lines, newline, rest = (rest + block).rpartition("\n")
-        if newline:
-            yield _shortened(lines, left_out)
-            left_out = 0
-        if len(rest) > 2 * _HALF_LINE + 1:
-            left_out += len(rest) - 2 * _HALF_LINE - 1
-            rest = rest[: _HALF_LINE + 1] + rest[-_HALF_LINE:]
-    if rest:
-        yield _shortened(rest, left_out)
+_KEPT = 256 << 10
 
 
-def _shortened(lines: str, left_out: int) -> str:
-    """`left_out` is what the first line has lost already."""
-    probes = range(0, len(lines) - _HALF_LINE + 1, _HALF_LINE)
-    if all(lines.find("\n", at, at + _HALF_LINE) >= 0 for at in probes):
-        return lines + "\n"
-    return "".join(
-        head_and_tail(line, 0 if number else left_out, _HALF_LINE, _HALF_LINE).replace("\n", " ")
-        + "\n"
-        for number, line in enumerate(lines.split("\n"))
-    )
+class Capture:
+    """Keeps the start and the end of any amount of text. Each piece starts with a newline."""
 
+    __slots__ = ("_pieces", "_size", "left_out")
 
-def untagged_lines(blocks: Iterator[str], *, name_ranks: bool = False) -> Iterator[str]:
-    """Blocks of whole lines, none of them long."""
-    untagger = Untagger(name_ranks)
-    yield from map(untagger.untag, _whole_lines(blocks))
-    if rest := untagger.rest():
-        yield rest
+    def __init__(self, first: str = "") -> None:
+        self._pieces = [first]
+        self._size = len(first)
+        self.left_out = 0
+
+    def add(self, piece: str) -> None:
+        self._pieces.append(piece)
+        self._size += len(piece)
+        if self._size > 4 * _KEPT:
+            text = "".join(self._pieces)
+            self._pieces = [text[:_KEPT], text[-_KEPT:]]
+            self.left_out += self._size - 2 * _KEPT
+            self._size = 2 * _KEPT
+
+    def add_line(self, line: str) -> None:
+        self.add("\n" + line)
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    def excerpt(self) -> str:
+        return head_and_tail(self.text.lstrip("\n").rstrip(), self.left_out)
+
+    def keep(self, size: int) -> None:
+        """Forget all but the start of `text`."""
+        self._pieces, self._size = [self.text[:size]], size

@@ -19,7 +19,7 @@ import msgspec
 from fabci.config.settings import AcceptedDiagnostic
 from fabci.logs import prefixes
 from fabci.logs.decoding import BLOCK, clean_text
-from fabci.logs.quoting import opens_a_quotation, traced_command
+from fabci.logs.prefixes import opens_a_quotation, traced_command
 from fabci.model.secrets import Secrets
 from fabci.model.text import head_and_tail
 

@@ -1,14 +1,17 @@
-"""Finds the sections of a log, and hands each to the reader of its format."""
+"""Finds the sections of a log, and hands each one to the reader of its format."""
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from fabci.logs import prefixes
 from fabci.logs.cursor import Cursor, Sink, less_indented
-from fabci.logs.section import Format
-from fabci.model.results import Case
+from fabci.logs.decoding import clean_text, unpacked
+from fabci.logs.registry import Format
+from fabci.model.results import Case, Measurement
+from fabci.model.secrets import Secrets
 
 _NEIGHBOURS = 2000
 """How far to look for a line that shares a prefix."""
@@ -133,3 +136,26 @@ class Sections:
         if not before and after == "\n":
             return True
         return bool(prefix.match(after) or prefix.match(f"\n{before}\n"))
+
+
+def tables_of(log: Path, format_: Format, noise: re.Pattern[str] | None = None) -> list[Case]:
+    """`noise` is taken out first, as a launcher may put it in the middle of a row."""
+    with log.open("rb") as file:
+        text = clean_text(unpacked(file), Secrets())
+        cursor = Cursor(iter([noise.sub("", "".join(text))]) if noise else text)
+        return [table for _, tables in Sections(cursor, [format_]) for table in tables]
+
+
+def figures_of(tables: Iterable[Case], program: str) -> list[Measurement]:
+    """Each named after its table, less the name of the program."""
+    return [
+        Measurement(
+            f"{table.name.removeprefix(program)} {m.name}".strip(),
+            m.size,
+            m.value,
+            m.unit,
+            m.better,
+        )
+        for table in tables
+        for m in table.measurements
+    ]

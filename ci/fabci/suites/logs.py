@@ -12,8 +12,8 @@ from typing import IO
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder, open_suite
 from fabci.execution.files import file_name
-from fabci.logs.cases import MPI_MARKER, Expectations, LogReading
 from fabci.logs.decoding import DamagedLog, clean_text, unpacked
+from fabci.logs.reading import MPI_MARKER, Expectations, LogReading
 from fabci.model.errors import MissingInput, UsageError, explain
 from fabci.suites import aws_logs
 

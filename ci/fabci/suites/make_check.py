@@ -13,10 +13,9 @@ from fabci.context.context import Context
 from fabci.context.recorder import open_suite
 from fabci.execution.files import blot_out, file_name
 from fabci.execution.machine.cpus import usable_cpus
-from fabci.logs.attribution import LogDiagnostics, charge, suite_cases
-from fabci.logs.capture import Capture
+from fabci.logs.attribution import Leftovers, LogDiagnostics, charge, suite_cases
+from fabci.logs.cursor import Capture
 from fabci.logs.diagnostics import IN_A_PROGRAM, IN_ANY_TEST, Diagnostic, Kind, scan_file, text_of
-from fabci.logs.leftovers import Leftovers
 from fabci.logs.names import UniqueNames
 from fabci.model.commands import Command, Side, Test, Verdict
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output

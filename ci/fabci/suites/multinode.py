@@ -14,8 +14,8 @@ from fabci.config.references import selected_provider
 from fabci.context.context import Context
 from fabci.context.recorder import open_suite
 from fabci.execution.files import short_digest
-from fabci.logs.tables.multinode import MULTINODE
-from fabci.logs.tables.own import figures_of, tables_of
+from fabci.logs.formats.fabtests_programs import MULTINODE
+from fabci.logs.sections import figures_of, tables_of
 from fabci.model import values
 from fabci.model.commands import SERVER, Command, Test, Verdict
 from fabci.model.errors import FabciError, UsageError

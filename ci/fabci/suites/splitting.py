@@ -16,7 +16,7 @@ from fabci.context.context import Context
 from fabci.context.recorder import Recorder, open_suite
 from fabci.execution.files import blot_out, replace_atomically
 from fabci.logs.decoding import BLOCK, DamagedLog, unpacked
-from fabci.logs.split import host_and_start_of_tests
+from fabci.logs.formats.fabtests import host_and_start_of_tests
 from fabci.model.errors import FabciError, MissingInput, UsageError
 from fabci.model.results import BUILD, Case, Outcome
 from fabci.reports.directory import SPLIT

@@ -111,7 +111,7 @@ def _convert_logs(call: Call) -> None:
     from pathlib import Path
 
     from fabci.context.recorder import Reported
-    from fabci.logs.cases import Expectations
+    from fabci.logs.reading import Expectations
     from fabci.reports.directory import SPLIT
     from fabci.suites import aws_logs, logs, splitting
 

@@ -9,7 +9,7 @@ from fabci.tasks.definition import fabci_task
 from fabci.tasks.flags import OUT, TAP
 
 if TYPE_CHECKING:
-    from fabci.logs.cases import Expectations
+    from fabci.logs.reading import Expectations
     from fabci.runtime.call import Call
 
 _LOG = Flag("log", "The log, or - for standard input. Can be repeated.", kind=list)
@@ -92,7 +92,7 @@ def _convert(call: Call, expect: Expectations) -> None:
 
 
 def _expectations(call: Call, form: str | None = None) -> Expectations:
-    from fabci.logs.cases import FORMATS, Expectations
+    from fabci.logs.reading import FORMATS, Expectations
     from fabci.model import values
 
     return Expectations(

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fabci.config.providers import SOFTWARE, Provider
 from fabci.config.settings import Fabtests
-from fabci.logs.tables.fabtests import measurements_of_log
+from fabci.logs.formats.fabtests_programs import measurements_of_log
 from fabci.model.commands import (
     CLIENT,
     LOOPBACK,

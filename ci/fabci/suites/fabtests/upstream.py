@@ -11,7 +11,7 @@ from pathlib import Path
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder
 from fabci.execution.probes import ask
-from fabci.logs.cases import Expectations, LogReading
+from fabci.logs.reading import Expectations, LogReading
 from fabci.model.commands import Command, Exit
 from fabci.model.errors import FabciError, Interrupted, UsageError
 from fabci.model.results import WHOLE_SUITE, Case

@@ -16,7 +16,7 @@ from fabci.logs.attribution import REPORT, LogDiagnostics, suite_cases
 from fabci.logs.cursor import Cursor
 from fabci.logs.decoding import BLOCK, clean_text
 from fabci.logs.diagnostics import IN_A_PROGRAM, Diagnostic
-from fabci.logs.gtest import GtestOutput
+from fabci.logs.formats.gtest import GtestOutput
 from fabci.model.commands import Exit
 from fabci.model.errors import HostError
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output

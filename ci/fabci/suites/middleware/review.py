@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fabci.logs.cases import FORMATS
 from fabci.logs.diagnostics import Kind, scan_text
-from fabci.logs.tables.own import figures_of, tables_of
+from fabci.logs.reading import FORMATS
+from fabci.logs.sections import figures_of, tables_of
 from fabci.model.commands import Verdict
 from fabci.model.errors import HostError
 from fabci.model.results import Case, Measurement, Outcome

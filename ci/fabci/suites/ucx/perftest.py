@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fabci.execution.machine.view import Env
-from fabci.logs.tables.own import tables_of
-from fabci.logs.tables.perftest import PERFTEST
+from fabci.logs.formats.ucx_perftest import PERFTEST
+from fabci.logs.sections import tables_of
 from fabci.model.commands import SERVER, Test, Verdict
 from fabci.model.results import Measurement, Outcome
 from fabci.suites.items import Item, NotRun

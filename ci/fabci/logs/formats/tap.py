@@ -3,9 +3,8 @@
 import re
 from collections.abc import Callable, Iterator
 
-from fabci.logs.capture import Capture
-from fabci.logs.cursor import Cursor
-from fabci.logs.section import Elsewhere, Format, broken, plural
+from fabci.logs.cursor import Capture, Cursor
+from fabci.logs.registry import Elsewhere, Format, broken, plural
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 
 _VERSION = re.compile(r"TAP version \d+ *$")
@@ -21,7 +20,7 @@ _FAR, _MANY = 64 << 10, 1000
 _HIGHEST = 50_000_000
 
 
-class _Document:
+class _TapDocument:
     def __init__(self, cursor: Cursor) -> None:
         self._cursor = cursor
         self._plan: int | None = None
@@ -191,7 +190,7 @@ def _noise(line: str, ahead: Callable[[int], str]) -> int:
 
 
 def _read(cursor: Cursor, elsewhere: Elsewhere) -> Iterator[Case]:
-    return _Document(cursor).cases(elsewhere)
+    return _TapDocument(cursor).cases(elsewhere)
 
 
 TAP = Format(

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from fabci.logs.diagnostics import IN_A_LOG, IN_ANY_TEST, Kind
-from fabci.logs.runners.base import FullOutput, ReadNested, RunnerReader
-from fabci.logs.section import Format, NothingRan, broken, plural
+from fabci.logs.registry import Format, NothingRan, broken, plural
+from fabci.logs.runners import FullOutput, ReadNested, RunnerReader
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 
 _PROJECT = r"(?:Test|Memory check) project (?:/|[A-Z]:)"
@@ -27,7 +27,7 @@ _DEFECTS = r" *\d+/\d+ MemCheck: +#\d+: (.+?) \.{2,} *Defects: ([1-9]\d*)"
 
 
 @dataclass
-class _Attempt:
+class _CtestAttempt:
     """One run of one test. With --repeat a test has several."""
 
     name: str
@@ -36,9 +36,9 @@ class _Attempt:
     """Its output comes as it runs, with its number before each line."""
 
 
-class _Reader(RunnerReader):
+class _CtestReader(RunnerReader):
     def cases(self) -> Iterator[Case]:
-        self._running: dict[str, _Attempt] = {}
+        self._running: dict[str, _CtestAttempt] = {}
         self._results: dict[str, Case] = {}
         self._failed_output: dict[str, FullOutput] = {}
         """Read last, since a test that failed may be run again."""
@@ -58,7 +58,7 @@ class _Reader(RunnerReader):
             elif found and kind == "output":
                 self._take_output(found[2], line[found.end() :], line)
             elif kind == "start" and (start := re.match(_START, line)):
-                attempt = self._running[start[1]] = _Attempt(start[2].strip())
+                attempt = self._running[start[1]] = _CtestAttempt(start[2].strip())
                 self._sink, self._follows_a_failure = attempt.output, False
             elif kind == "result" and (result := re.match(_RESULT, line)):
                 yield from self._take_result(*result.groups())
@@ -82,7 +82,7 @@ class _Reader(RunnerReader):
         self, planned: str | None, number: str, name: str, status: str
     ) -> Iterator[Case]:
         self._planned = max(self._planned, int(planned or 0))
-        attempt = self._running.pop(number, None) or _Attempt(name)
+        attempt = self._running.pop(number, None) or _CtestAttempt(name)
         case = _case(name, status, attempt.output)
         if before := self._results.get(number):
             if output := self._failed_output.pop(number, None):
@@ -183,7 +183,7 @@ def log_format(read_nested: ReadNested) -> Format:
         "ctest",
         (" project ", " Start ", "Test #", "Test  ", "% tests passed", _NO_TESTS),
         _OPENING,
-        lambda cursor, elsewhere: _Reader(cursor, elsewhere, read_nested).cases(),
+        lambda cursor, elsewhere: _CtestReader(cursor, elsewhere, read_nested).cases(),
         _noise,
     )
 

@@ -5,11 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from fabci.logs.capture import Capture
-from fabci.logs.cursor import Cursor
+from fabci.logs.cursor import Capture, Cursor
 from fabci.logs.diagnostics import Kind, scan_text
-from fabci.logs.quoting import is_quoted
-from fabci.logs.section import Elsewhere, Format, broken, plural
+from fabci.logs.prefixes import is_quoted
+from fabci.logs.registry import Elsewhere, Format, broken, plural
 from fabci.model.results import Case, Outcome, Output
 
 _OUTCOMES = {"       OK ": Outcome.PASSED, "  FAILED  ": Outcome.FAILED}
@@ -38,7 +37,7 @@ _FAR, _NEAR = 256 << 10, 8 << 10
 
 
 @dataclass
-class _Test:
+class _GtestTest:
     name: str
     output: Capture = field(default_factory=Capture)
     outcome: Outcome | None = None
@@ -67,7 +66,7 @@ class GtestOutput:
         """Failed checks in a set-up or tear-down that googletest's summary does not name."""
         self._failed_checks: dict[str, str] = {}
         """The first of each phase of the global environment. "" stands for any test suite's."""
-        self._test: _Test | None = None
+        self._test: _GtestTest | None = None
         self._between = Capture()
         """What was printed since the last result."""
         self._planned: int | None = None
@@ -90,14 +89,14 @@ class GtestOutput:
                 self._sink.add_line(found[0])
             elif mark == " RUN      ":
                 yield from self._end()
-                self._test, self._started = _Test(_name(rest)), self._started + 1
+                self._test, self._started = _GtestTest(_name(rest)), self._started + 1
             elif mark == " DISABLED ":
                 yield from self._end()
                 yield Case(_name(rest), Outcome.SKIPPED, "disabled")
             elif mark in ("  FAILED  ", "  SKIPPED ") and _TIME.search(rest):  # --gtest_brief
                 output, self._between = self._between, Capture()
                 yield from self._end()
-                self._test = _Test(_name(rest), output, owns_output=False)
+                self._test = _GtestTest(_name(rest), output, owns_output=False)
                 self._result(self._test, mark, rest)
             elif ran := mark[0] == "=" and _RAN.match(rest):
                 yield from self._end()
@@ -114,7 +113,7 @@ class GtestOutput:
     def _sink(self) -> Capture:
         return self._test.output if self._test and not self._test.outcome else self._between
 
-    def _result(self, test: _Test, mark: str, rest: str) -> None:
+    def _result(self, test: _GtestTest, mark: str, rest: str) -> None:
         """The last one counts, as a test may have printed the earlier ones."""
         if test.outcome:
             test.output.add(self._between.text)

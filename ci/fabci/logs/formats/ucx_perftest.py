@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from fabci.logs.cursor import Cursor
-from fabci.logs.tables.table import Column, Table, TableReader, figure, is_number, table_format
+from fabci.logs.tables import Column, Table, TableReader, figure, is_number, table_format
 from fabci.model.results import Case
 
 _BANNER = r"\| (Test|Message size): (.*)"
@@ -22,7 +22,7 @@ _QUANTITIES = {
 _TYPICAL = re.compile(r"typical|50(?:\.0)?(?:%ile|_percentile)")
 
 
-class _Reader(TableReader):
+class _UcxPerftestReader(TableReader):
     has_last_line = False
 
     def __init__(self, cursor: Cursor) -> None:
@@ -150,6 +150,6 @@ PERFTEST = table_format(
     "ucx-perftest",
     ("| Test: ", "| Message size: ", "(usec)", "iterations"),
     f"{_BANNER}|{_GROUPS}|{_HEADER}|{_CSV_HEADER}",
-    _Reader,
+    _UcxPerftestReader,
     _ERROR.pattern,
 )

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from fabci.logs.cursor import Cursor
-from fabci.logs.runners.base import FullOutput, ReadNested, RunnerReader, listed
-from fabci.logs.section import Elsewhere, Format, broken, plural
+from fabci.logs.registry import Elsewhere, Format, broken, plural
+from fabci.logs.runners import FullOutput, ReadNested, RunnerReader, listed
 from fabci.model.results import Case, Outcome
 
 _VERDICTS = {
@@ -51,13 +51,13 @@ class _Doubt(enum.IntEnum):
     PROSE = 3
 
 
-class _Result(NamedTuple):
+class _ResultLine(NamedTuple):
     word: str
     case: Case
     doubt: _Doubt
 
 
-class _Reader(RunnerReader):
+class _AutomakeReader(RunnerReader):
     """Goes on from one directory to the next, until another tool's results begin."""
 
     def __init__(
@@ -66,7 +66,7 @@ class _Reader(RunnerReader):
         super().__init__(cursor, elsewhere, read_nested)
         self._is_nested = is_nested
         self._top = self._subdirectory = self._directory = ""
-        self._results: list[_Result] = []
+        self._results: list[_ResultLine] = []
         self._output = FullOutput()
         self._is_running = False
         """The tests of a directory have begun, and their summary is still to come."""
@@ -137,7 +137,7 @@ class _Reader(RunnerReader):
         elif whole_script := re.match(r"(\S+) - (.*)", text):
             name, reason = whole_script.groups()
         case = Case(posixpath.join(self._directory, name), outcome, reason)
-        self._results.append(_Result(word, case, doubt := _doubt(before, word, text)))
+        self._results.append(_ResultLine(word, case, doubt := _doubt(before, word, text)))
         if doubt and not before[-1:].strip():
             self._output.add_line(result.string)
             return
@@ -275,6 +275,8 @@ def log_format(read_nested: ReadNested, *, is_nested: bool) -> Format:
             *(" test passed", " tests passed", " test failed", " tests failed", " as expected"),
         ),
         f"{_RESULT}|{_SUBDIRECTORY}|{_BEGIN}|{_SUMMARY}|{_SERIAL_SUMMARY}",
-        lambda cursor, elsewhere: _Reader(cursor, elsewhere, read_nested, is_nested).cases(),
+        lambda cursor, elsewhere: _AutomakeReader(
+            cursor, elsewhere, read_nested, is_nested
+        ).cases(),
         functools.partial(_noise, is_nested=is_nested),
     )

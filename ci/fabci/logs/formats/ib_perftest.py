@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from fabci.logs.cursor import Cursor
-from fabci.logs.tables.table import SIZE, Column, Table, TableReader, figure, table_format
+from fabci.logs.tables import SIZE, Column, Table, TableReader, figure, table_format
 from fabci.model.results import Case, Outcome
 
 _BANNER = (
@@ -33,7 +33,7 @@ _LINES_AFTER = 8
 """How many lines after the table may still be perftest's. Its limits are checked last."""
 
 
-class _Reader(TableReader):
+class _PerftestReader(TableReader):
     def __init__(self, cursor: Cursor) -> None:
         super().__init__(cursor)
         self._title = "perftest"
@@ -126,5 +126,5 @@ IB_PERFTEST = table_format(
     "perftest",
     ("BW ", "Latency ", "#iterations", "Unable to ", "Parser function", "get context for"),
     f"{_BANNER}|{_HEADER}|{_CANNOT_START}",
-    _Reader,
+    _PerftestReader,
 )

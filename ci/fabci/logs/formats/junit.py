@@ -9,8 +9,8 @@ from datetime import datetime, timezone
 from xml.parsers import expat
 
 from fabci.logs import prefixes
-from fabci.logs.capture import Capture
-from fabci.logs.section import broken, plural
+from fabci.logs.cursor import Capture
+from fabci.logs.registry import broken, plural
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 from fabci.model.text import printable
 
@@ -51,12 +51,12 @@ class Origin:
 
 
 @dataclass
-class _Test:
+class _XmlTest:
     attributes: dict[str, str]
     messages: dict[str, str] = field(default_factory=dict)
     texts: dict[str, Capture] = field(default_factory=dict)
     infrastructure: bool = False
-    attempts: "list[_Test]" = field(default_factory=list)
+    attempts: "list[_XmlTest]" = field(default_factory=list)
 
     def open(self, tag: str, attributes: dict[str, str]) -> Capture:
         """Takes one of `_TEXTS`, and returns where its text goes."""
@@ -69,7 +69,7 @@ class _Test:
 
 
 @dataclass
-class _Suite:
+class _XmlSuite:
     attributes: dict[str, str]
     bad_before: int
     held: int = 0
@@ -77,7 +77,7 @@ class _Suite:
     counts_cases: bool = True
 
 
-class _Document:
+class _XmlDocument:
     def __init__(self, origin: Origin, log: str) -> None:
         self.parser = expat.ParserCreate()
         self.parser.buffer_text = True
@@ -90,10 +90,10 @@ class _Document:
         """Characters fed since the parser last had something to tell."""
         self._origin, self._log = origin, log
         self._open: list[str] = []
-        self._suites: list[_Suite] = []
+        self._suites: list[_XmlSuite] = []
         self._properties: dict[str, str] = {}
         self._bad = 0
-        self._test: _Test | None = None
+        self._test: _XmlTest | None = None
         self._sink: Capture | None = None
 
     def _start(self, tag: str, attributes: dict[str, str]) -> None:
@@ -103,17 +103,19 @@ class _Document:
         if len(self._open) > 200:
             raise expat.ExpatError("its elements are nested too deeply")
         if tag in ("testsuite", "testsuites"):
-            self._suites.append(_Suite(attributes, self._bad, 0, _counts_cases(attributes)))
+            self._suites.append(_XmlSuite(attributes, self._bad, 0, _counts_cases(attributes)))
         elif tag == "testcase":
-            self._test = _Test(attributes)
+            self._test = _XmlTest(attributes)
         elif tag in ("error", "failure") and parent in ("testsuite", "testsuites"):
-            self._test = _Test({"name": WHOLE_SUITE}, {tag: attributes.get("message", "").strip()})
+            self._test = _XmlTest(
+                {"name": WHOLE_SUITE}, {tag: attributes.get("message", "").strip()}
+            )
             self._sink = self._test.texts[tag] = Capture()
         elif test and parent == "testcase" and tag in _TEXTS:
             self._sink = test.open(tag, attributes)
         elif test and parent == "testcase" and tag in _ATTEMPTS:
             named = {k: v for k, v in test.attributes.items() if k in ("name", "classname")}
-            test.attempts = [*test.attempts, _Test(named)][-_MOST_ATTEMPTS:]
+            test.attempts = [*test.attempts, _XmlTest(named)][-_MOST_ATTEMPTS:]
             self._sink = test.attempts[-1].open(_ATTEMPTS[tag], attributes)
         elif test and test.attempts and parent in _ATTEMPTS:  # its output, or its stackTrace
             self._sink = test.attempts[-1].open(tag if tag in _TEXTS else _ATTEMPTS[parent], {})
@@ -141,7 +143,7 @@ class _Document:
             self._end_suite(tag, self._suites.pop())
         self.done = not self._open
 
-    def _end_suite(self, tag: str, suite: _Suite) -> None:
+    def _end_suite(self, tag: str, suite: _XmlSuite) -> None:
         attributes = suite.attributes
 
         def declared(*keys: str) -> int:
@@ -197,7 +199,7 @@ def read_junit(
         if not document and not _ROOT.match(piece):
             outside(piece)
             continue
-        document = document or _Document(origin, log)
+        document = document or _XmlDocument(origin, log)
         document.undigested += len(piece)
         try:
             if document.undigested > _LARGEST_TAG:
@@ -242,7 +244,7 @@ def _allowed_reference(found: re.Match[str]) -> str:
     return found[0] if code in (9, 10, 13) else "\ufffd"
 
 
-def _case(test: _Test, suite: dict[str, str], log: str) -> Case:
+def _case(test: _XmlTest, suite: dict[str, str], log: str) -> Case:
     attributes, name = test.attributes, test.attributes.get("name") or "(no name)"
     class_name = (attributes.get("classname") or suite.get("name", ""))[:500]
     texts = {role: text for role, capture in test.texts.items() if (text := capture.excerpt())}
@@ -275,7 +277,7 @@ def _case(test: _Test, suite: dict[str, str], log: str) -> Case:
     )
 
 
-def _why_it_has_no_result(test: _Test, status: set[str]) -> str:
+def _why_it_has_no_result(test: _XmlTest, status: set[str]) -> str:
     """Some producers write a test that they could not run, or finish, as passed or skipped."""
     name, class_name = test.attributes.get("name"), test.attributes.get("classname")
     if not name and not class_name:  # pytest's element for the test that was running

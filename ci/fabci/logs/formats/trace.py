@@ -3,11 +3,10 @@
 import re
 from collections.abc import Callable, Iterator
 
-from fabci.logs.capture import Capture
-from fabci.logs.cursor import Cursor, line_starting
+from fabci.logs.cursor import Capture, Cursor, line_starting
 from fabci.logs.diagnostics import IN_A_PROGRAM, Kind, scan_text
-from fabci.logs.quoting import COMMAND, TRACED, traced_command
-from fabci.logs.section import Elsewhere, Format
+from fabci.logs.prefixes import COMMAND, TRACED, traced_command
+from fabci.logs.registry import Elsewhere, Format
 from fabci.model.results import Case, Outcome, Output
 
 _COMMAND = line_starting(rf"{COMMAND}(.*)")

@@ -1,18 +1,21 @@
-"""What runfabtests.sh prints: a line per test, or with -v something that resembles YAML."""
+"""The output of runfabtests.sh: a line for each test or, with -v, text that resembles YAML."""
 
 import calendar
+import codecs
 import functools
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from msgspec import Struct
 
-from fabci.logs.capture import Capture
-from fabci.logs.cursor import Cursor, line_starting
-from fabci.logs.section import Elsewhere, Format, broken, plural
-from fabci.logs.tables.fabtests import measurements_in
+from fabci.logs import prefixes
+from fabci.logs.cursor import Capture, Cursor, line_starting
+from fabci.logs.decoding import BLOCK
+from fabci.logs.formats.fabtests_programs import measurements_in
+from fabci.logs.registry import Elsewhere, Format, broken, plural
 from fabci.model.results import Case, Measurement, Outcome, Output
-from fabci.model.text import head_and_tail
+from fabci.model.text import encoding_of, head_and_tail, without_terminal_codes
 
 _RESULT = r"(?:Pass|Fail|Notrun|Excluded)(?: \[\d*/\d*\])?"
 _OUTCOMES = {
@@ -53,7 +56,7 @@ _PADDED = 70
 """A line of results is at least this long."""
 
 
-class _Test(Struct, gc=False):
+class _FabtestsTest(Struct, gc=False):
     name: str
     stamp: str | None = None
     result: str | None = None
@@ -64,12 +67,12 @@ class _Test(Struct, gc=False):
     outputs: dict[str, Capture] = {}
 
 
-class _Run:
+class _FabtestsRun:
     """One provider's tests, up to their totals."""
 
     def __init__(self, cursor: Cursor) -> None:
         self._cursor = cursor
-        self._test: _Test | None = None
+        self._test: _FabtestsTest | None = None
         self._sink: Capture | None = None
         self._seen = dict.fromkeys(_OUTCOMES, 0)
         self._exits = ""
@@ -146,7 +149,7 @@ class _Run:
         self, name: str, stamp: str | None, result: str | None, time: str | None
     ) -> list[Case]:
         ended = self._end()
-        self._test = _Test(name.strip(), stamp, result, time, self._exits)
+        self._test = _FabtestsTest(name.strip(), stamp, result, time, self._exits)
         self._exits = ""
         if self._cursor.diagnostics.has_reports:
             self._test.shell_messages, self._shell_messages = self._shell_messages.text, Capture()
@@ -271,7 +274,7 @@ def _midnight(day: str) -> int:
 
 
 def _read(cursor: Cursor, _: Elsewhere) -> Iterator[Case]:
-    return _Run(cursor).cases()
+    return _FabtestsRun(cursor).cases()
 
 
 FABTESTS = Format(
@@ -282,3 +285,34 @@ FABTESTS = Format(
     sign=r"# Total Fail +\d+ *$|(?<!\S)fi_\w.{0,300}: +Fail(?: \[\d*/\d*\])? *$",
     charges_diagnostics=True,
 )
+
+
+_HOST = re.compile(r"(?<!\S)\[?(\d+(?:\.\d+){3}|[A-Za-z][A-Za-z0-9.-]*)\]?:?\s+(?:\| )?$")
+_TRACED_BY = re.compile(r"(\d+(?:\.\d+){3} )\+")
+
+
+def host_and_start_of_tests(log: Path) -> tuple[str | None, int | None]:
+    """The host that the log's lines name, and where the first line of the results starts."""
+    with log.open("rb") as file:
+        start = file.read(4096)
+    # An encoding that maps back to the same bytes, so that positions can be counted.
+    encoding = encoding_of(start).replace("utf-8-sig", "utf-8")
+    if encoding in ("utf-16", "utf-32"):
+        encoding += "-le" if start.startswith(codecs.BOM_UTF16_LE) else "-be"
+    errors = "surrogateescape" if encoding == "utf-8" else "replace"
+    opening = re.compile(rf"{prefixes.PREFIX}(?:{FABTESTS.start})")
+    hint = re.compile("|".join(map(re.escape, FABTESTS.hints)))
+    at, prefix = 0, ""
+    with log.open(encoding=encoding, errors=errors, newline="") as lines:
+        while line := lines.readline(BLOCK):
+            clean = without_terminal_codes(line.replace("\0", "")).lstrip("\ufeff")
+            if hint.search(clean) and (found := opening.match(clean)):
+                return _host(found["prefix"]), at
+            if not prefix and (traced := _TRACED_BY.match(clean)):
+                prefix = traced[1]
+            at += len(line.encode(encoding, errors))
+    return _host(prefix), None
+
+
+def _host(prefix: str) -> str | None:
+    return found[1] if (found := _HOST.search(prefix)) else None

@@ -6,10 +6,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import IO
 
-from fabci.logs.capture import Capture
-from fabci.logs.cursor import Cursor
+from fabci.logs.cursor import Capture, Cursor
 from fabci.logs.decoding import BLOCK
-from fabci.logs.section import Elsewhere
+from fabci.logs.registry import Elsewhere
 from fabci.logs.streams import Blocks
 from fabci.model.results import Case, Outcome, Output
 

@@ -4,8 +4,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from fabci.logs.runners.base import MOST_UNNAMED, FullOutput, ReadNested, RunnerReader, listed
-from fabci.logs.section import Format, NothingRan, broken, plural
+from fabci.logs.registry import Format, NothingRan, broken, plural
+from fabci.logs.runners import MOST_UNNAMED, FullOutput, ReadNested, RunnerReader, listed
 from fabci.model.results import WHOLE_SUITE, Case, Outcome
 
 # Results are counted under the words that the totals use.
@@ -56,7 +56,7 @@ _SUMMARY_LINE = rf"(?:SUB(?=FAILED))?({_WORD})(?:[(\[].*?[)\]])? ({_NODE}|[^\s\[
 _OWN_FAILURE = r"INTERNALERROR> |FAIL Required test coverage|ERROR: Coverage failure"
 
 
-class _Reader(RunnerReader):
+class _PytestReader(RunnerReader):
     """Tests that the log does not name get a case each all the same, from pytest's totals."""
 
     def cases(self) -> Iterator[Case]:
@@ -260,5 +260,5 @@ def log_format(read_nested: ReadNested) -> Format:
         rf"{_HEADER}|=+ (?:ERRORS|FAILURES|short test summary info) =+ *$|{_STOPPED}"
         rf"|(?:\S+\.py )?{_LETTER}+ +\[ *\d+%\] *$|{_NODE} (?:{_WORD})\b.*\[ *\d+%\] *$"
         rf"|(?:=+ )?(?:{_COUNTS}){_DURATION}(?: =+)? *$",
-        lambda cursor, elsewhere: _Reader(cursor, elsewhere, read_nested).cases(),
+        lambda cursor, elsewhere: _PytestReader(cursor, elsewhere, read_nested).cases(),
     )

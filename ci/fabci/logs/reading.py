@@ -6,17 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fabci.config.settings import AcceptedDiagnostic
-from fabci.logs import junit
-from fabci.logs.attribution import LogDiagnostics, remark, suite_cases
+from fabci.logs.attribution import Leftovers, LogDiagnostics, remark, suite_cases
 from fabci.logs.content import DETECTED, FORMATS, Content
 from fabci.logs.cursor import Cursor
 from fabci.logs.decoding import BLOCK
-from fabci.logs.leftovers import Leftovers
+from fabci.logs.formats import junit
+from fabci.logs.formats.tap import TAP
+from fabci.logs.formats.trace import TRACE
 from fabci.logs.names import UniqueNames
-from fabci.logs.quoting import TRACED
-from fabci.logs.section import NothingRan, broken
-from fabci.logs.tap import TAP
-from fabci.logs.trace import TRACE
+from fabci.logs.prefixes import TRACED
+from fabci.logs.registry import NothingRan, broken
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 from fabci.model.text import excerpt
 

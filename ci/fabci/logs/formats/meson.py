@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from fabci.logs.runners.base import MOST_UNNAMED, FullOutput, ReadNested, RunnerReader, listed
-from fabci.logs.section import Format, NothingRan, broken, plural
+from fabci.logs.registry import Format, NothingRan, broken, plural
+from fabci.logs.runners import MOST_UNNAMED, FullOutput, ReadNested, RunnerReader, listed
 from fabci.model.results import Case, Outcome
 
 _STATUSES = {
@@ -34,16 +34,16 @@ _OUTPUT_ENDS = {"―": r"―{20,} *$", "-": r"-{20,} *$", "old": r"-{7} *$"}
 
 
 @dataclass
-class _Test:
+class _MesonTest:
     name: str
     status: str = ""
     case: Case | None = None
     output: FullOutput = field(default_factory=FullOutput)
 
 
-class _Reader(RunnerReader):
+class _MesonReader(RunnerReader):
     def cases(self) -> Iterator[Case]:
-        self._tests: dict[str, _Test] = {}
+        self._tests: dict[str, _MesonTest] = {}
         self._planned = 0
         totals: dict[str, int] = {}
         other, latest, repeats = FullOutput(), None, False
@@ -82,13 +82,13 @@ class _Reader(RunnerReader):
         yield from self._nested(other)
         yield from self._check(totals)
 
-    def _take(self, found: re.Match[str], repeats: bool) -> _Test | None:
+    def _take(self, found: re.Match[str], repeats: bool) -> _MesonTest | None:
         """Return None if the line cannot belong to this run."""
         number, planned, name, status, seconds, detail = found.groups()
         if self._planned not in (0, int(planned)):
             return None
         self._planned = int(planned)
-        test = self._tests.setdefault(number, _Test(name))
+        test = self._tests.setdefault(number, _MesonTest(name))
         if test.case:
             return test if repeats and test.status == status else None
         if status:
@@ -97,13 +97,13 @@ class _Reader(RunnerReader):
             test.status, test.case = status, Case(name, outcome, reason, 0, float(seconds))
         return test
 
-    def _take_output(self, test: _Test, style: str) -> None:
+    def _take_output(self, test: _MesonTest, style: str) -> None:
         for line in self._lines():
             if re.match(_OUTPUT_ENDS[style], line):
                 return
             test.output.add_line(line)
 
-    def _read_output(self, test: _Test) -> Iterator[Case]:
+    def _read_output(self, test: _MesonTest) -> Iterator[Case]:
         """A test's output comes before its result or after it, depending on the options."""
         if test.case:
             output, test.output = test.output, FullOutput()
@@ -146,6 +146,6 @@ def log_format(read_nested: ReadNested) -> Format:
         "meson",
         (*(f" {status} " for status in _STATUSES), " RUNNING", "Ok:  ", "OK:  ", "tests defined."),
         f"{_TEST}|{_FIRST_TOTAL}|{_NO_TESTS}",
-        lambda cursor, elsewhere: _Reader(cursor, elsewhere, read_nested).cases(),
+        lambda cursor, elsewhere: _MesonReader(cursor, elsewhere, read_nested).cases(),
         _noise,
     )

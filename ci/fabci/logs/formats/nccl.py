@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from fabci.logs.cursor import Cursor
-from fabci.logs.tables.table import (
+from fabci.logs.tables import (
     SIZE,
     Column,
     Table,
@@ -32,7 +32,7 @@ _PLACES = ("out-of-place", "in-place")
 _USUAL = ("float", "sum", "none")
 
 
-class _Reader(TableReader):
+class _NcclReader(TableReader):
     def __init__(self, cursor: Cursor) -> None:
         super().__init__(cursor)
         self._awaits_footer = False
@@ -127,5 +127,5 @@ def _columns(above: str, header: str, units: Sequence[str] = ()) -> list[Column]
 
 
 NCCL = table_format(
-    "nccl", ("algbw", "# nThread", "Collective test"), f"{_BANNER}|{_HEADER}", _Reader
+    "nccl", ("algbw", "# nThread", "Collective test"), f"{_BANNER}|{_HEADER}", _NcclReader
 )

@@ -1,1 +1,0 @@
-"""Readers for test runners, whose tests may print results in any other format."""

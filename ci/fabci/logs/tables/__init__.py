@@ -1,1 +1,0 @@
-"""Benchmark tables, one module per tool."""
