@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from fabci.execution.log_size_limit import LogSizeLimit
+from fabci.execution.log_files import LogSizeLimit
 from fabci.model.secrets import Secrets
 from tests.lab.pipelines import job, toml
 from tests.lab.workspace import peer

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fabci.execution.ports import reserve_port
+from fabci.execution.locks import reserve_port
 from fabci.model.errors import InfrastructureError
 from tests.lab.workspace import lacking, peer, require
 

@@ -102,7 +102,7 @@ def with_task_that_makes_programs(ws):
         "tasks.py",
         '''import json, os
 from fabci.builds.builder import build_project
-from fabci.builds.programs import make_programs
+from fabci.builds.builder import make_programs
 from fabci.tasks.builds import BUILD_FLAGS, OUT, fabci_task
 
 @fabci_task(*BUILD_FLAGS, OUT)

@@ -6,11 +6,9 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 
-from fabci.execution.machine.abilities import may_ptrace, version_in
 from fabci.execution.machine.cpus import executor_cpus, usable_cpus
-from fabci.execution.machine.cuda import find_cuda
-from fabci.execution.machine.network import Network
-from fabci.execution.machine.view import Machine
+from fabci.execution.machine.devices import Network, find_cuda
+from fabci.execution.machine.view import Machine, may_ptrace, version_in
 from tests.lab.hardware import cluster_node, write_all
 from tests.lab.netns import ADDRESS, INTERFACE, own_network
 from tests.lab.workspace import BIN, lacking, require

@@ -6,8 +6,7 @@ from collections import Counter
 
 import pytest
 
-from fabci.execution.machine.abilities import may_ptrace
-from fabci.execution.machine.view import Machine
+from fabci.execution.machine.view import Machine, may_ptrace
 from tests.lab.hardware import cluster_node, write_all
 from tests.lab.workspace import BIN, require
 

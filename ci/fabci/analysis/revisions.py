@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from fabci.builds import git
-from fabci.builds.fetching import split_credentials
+from fabci.builds import git_refs
+from fabci.builds.downloads import split_credentials
 from fabci.config.schema import is_url
 from fabci.context.context import Context
 from fabci.model.errors import UsageError
@@ -49,8 +49,8 @@ class Repository:
             source = unquote(urlsplit(source).path)
         if source and not is_url(source) and not Path(source).exists():
             raise UsageError(f"the source {source} does not exist")
-        self._context, self.location = context, source or git.top_of(Path.cwd())
-        self._commits: dict[str, git.Commit] = {}
+        self._context, self.location = context, source or git_refs.top_of(Path.cwd())
+        self._commits: dict[str, git_refs.Commit] = {}
         self._revisions: dict[str, Revision] = {}
         self._history = Path()
         if not self.location:
@@ -61,7 +61,7 @@ class Repository:
 
     def resolve(self, ref: str) -> Revision | None:
         """None when a dry run would have to fetch it."""
-        if not (commit := git.find_commit(self._context, self.location, ref)):
+        if not (commit := git_refs.find_commit(self._context, self.location, ref)):
             return None
         self._commits[commit.sha] = commit
         return self.revision(commit.sha)
@@ -70,13 +70,13 @@ class Repository:
         """One that has been resolved, or is in or next to the range."""
         if sha not in self._revisions:
             where = self._commits[sha].repository if sha in self._commits else self._history
-            shown = git.ask_git(where, "rev-list", "-1", "--format=%an <%ae>%n%s", sha, "--")
+            shown = git_refs.ask_git(where, "rev-list", "-1", "--format=%an <%ae>%n%s", sha, "--")
             _, author, subject = [*shown.split("\n"), "", ""][:3]
             self._revisions[sha] = Revision(self.location, sha, author, subject)
         return self._revisions[sha]
 
     def working_tree(self) -> Revision:
-        if is_url(self.location) or not git.top_of(Path(self.location)):
+        if is_url(self.location) or not git_refs.top_of(Path(self.location)):
             raise UsageError(f"--head is required: {self} has no working tree")
         return Revision(self.location)
 
@@ -85,7 +85,9 @@ class Repository:
             raise UsageError(f"--good and --bad are the same commit, {good}")
         ends = [self._commits[good.sha], self._commits[bad.sha]]
         self._history = (
-            ends[0].repository if self._context.dry_run else git.with_history(self._context, ends)
+            ends[0].repository
+            if self._context.dry_run
+            else git_refs.with_history(self._context, ends)
         )
         span = f"{good.sha}..{bad.sha}"
         after_good = frozenset(self._list("--ancestry-path", span))
@@ -105,11 +107,11 @@ class Repository:
 
     def _list(self, *arguments: str, first_parent: bool = False) -> list[str]:
         only = ["--first-parent"] * first_parent
-        return git.ask_git(self._history, "rev-list", *only, *arguments, "--").splitlines()
+        return git_refs.ask_git(self._history, "rev-list", *only, *arguments, "--").splitlines()
 
     def _no_ancestor(self, good: Revision, bad: Revision) -> str:
         problem = f"--good {good.short} is not an ancestor of --bad {bad.short}"
-        base = git.ask_git(self._history, "merge-base", good.sha, bad.sha)
+        base = git_refs.ask_git(self._history, "merge-base", good.sha, bad.sha)
         if base == bad.sha:
             return f"{problem}, but comes after it. Are they swapped?"
         return f"{problem}. They part at {base[:12]}: try that as --good" if base else problem

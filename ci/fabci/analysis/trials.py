@@ -14,7 +14,7 @@ from fabci.analysis.revisions import Revision
 from fabci.analysis.trial_task import PREFIX, TREE, Flags, TrialTask
 from fabci.builds.delivery import build_for_hosts
 from fabci.context.context import Context
-from fabci.execution.probes import ask
+from fabci.execution.short_commands import ask
 from fabci.logs.gtest_list import UnreadableListing, listed_tests
 from fabci.model.errors import (
     EXIT_INFRASTRUCTURE,

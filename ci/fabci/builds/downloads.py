@@ -1,21 +1,25 @@
 """Downloads, kept in the cache under their checksums."""
 
+import base64
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from fabci.builds.cache import DOWNLOADS, Cache
-from fabci.builds.fetching import run_tool, split_credentials
 from fabci.config.settings import DebianSource
 from fabci.context.context import Context
 from fabci.execution.files import sha256_of
-from fabci.execution.probes import ask
+from fabci.execution.short_commands import ask
 from fabci.model.commands import Command
-from fabci.model.errors import InfrastructureError, explain
+from fabci.model.errors import InfrastructureError, UsageError, explain
+from fabci.model.text import excerpt
 
 APT_HELPER = Path("/usr/lib/apt/apt-helper")
 _SILENCE = 60
 """Seconds without a byte after which a download has failed."""
+_HOST_AND_PORT = re.compile(r"(\[.*\]|[^:]*)(:\d*)?")
 
 
 def download(context: Context, url: str, sha256: str | None) -> tuple[Path, str]:
@@ -99,3 +103,27 @@ def _fetch(context: Context, url: str, destination: Path) -> None:
             shutil.copyfileobj(response, file)
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise InfrastructureError(f"cannot download {address}: {explain(error)}") from None
+
+
+def split_credentials(url: str) -> tuple[str, str | None]:
+    """The URL without its user and password, and those as an Authorization header's value."""
+    parts = urlsplit(url)
+    credentials, at, host = parts.netloc.rpartition("@")
+    is_http = parts.scheme in ("http", "https")
+    if is_http and not at and "@" in url and not _HOST_AND_PORT.fullmatch(host):
+        raise UsageError("in a URL's password, write / as %2F, ? as %3F and # as %23")
+    if not at or not is_http:
+        return url, None
+    user, _, password = credentials.partition(":")
+    token = base64.b64encode(f"{unquote(user)}:{unquote(password)}".encode()).decode()
+    return parts._replace(netloc=host).geturl(), f"Basic {token}"
+
+
+def run_tool(context: Context, purpose: str, command: Command) -> None:
+    """Run a slow helper, such as tar or git fetch, under supervision."""
+    with context.supervisor.scratch() as scratch:
+        log = scratch / "output"
+        ended = context.supervisor.run(command, log, context.settings.build.timeout)
+        if ended.stopped or ended.status:
+            cause = "timed out" if ended.stopped else excerpt(log) or str(ended)
+            raise InfrastructureError(f"cannot {purpose}: {cause}")

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fabci.builds.cache import CACHE_TAG
-from fabci.builds.git import GIT_ENV
+from fabci.builds.git_refs import GIT_ENV
 from fabci.execution.files import sha256_of
-from fabci.execution.probes import ask
+from fabci.execution.short_commands import ask
 from fabci.reports.directory import own_files
 from fabci.results.store import LOCKS
 

@@ -9,9 +9,14 @@ from urllib.parse import unquote, urlsplit
 
 from packaging.version import InvalidVersion, Version
 
-from fabci.builds import git, snapshot
-from fabci.builds.downloads import APT_HELPER, download, download_from_debian
-from fabci.builds.fetching import run_tool, split_credentials
+from fabci.builds import git_refs, snapshot
+from fabci.builds.downloads import (
+    APT_HELPER,
+    download,
+    download_from_debian,
+    run_tool,
+    split_credentials,
+)
 from fabci.config.loading import FILE_NAME
 from fabci.config.schema import is_url
 from fabci.config.settings import DebianSource, Recipe
@@ -192,12 +197,12 @@ def _tarball(context: Context, description: str, archive: Path, sha256: str) -> 
 
 def _git(context: Context, location: str, ref: str, immutable: bool) -> Source:
     description = f"{split_credentials(location)[0]} at {ref}"
-    commit = git.find_commit(context, location, ref, immutable=immutable)
+    commit = git_refs.find_commit(context, location, ref, immutable=immutable)
     if commit is None:
         return Source(description, _NOT_FETCHED, lambda _: None)
     return Source(
         f"{description} ({commit.sha[:12]})",
         commit.tree,
-        lambda destination: git.check_out(context, commit, destination),
+        lambda destination: git_refs.check_out(context, commit, destination),
         {"commit": commit.sha, "uncommitted_changes": "no"},
     )

@@ -8,13 +8,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fabci.builds import mpi_wrappers
 from fabci.builds.cache import Entry
 from fabci.builds.providers import ProviderChoice
-from fabci.builds.systems import IDLE_MAKEFILE, SYSTEMS, Work
 from fabci.config.settings import Part, Recipe
 from fabci.execution.files import short_digest
 from fabci.execution.machine.toolchain import Toolchain, describe_platform
+from fabci.execution.short_commands import ask
 from fabci.model.commands import Command
 from fabci.model.errors import UsageError
 
@@ -36,6 +35,13 @@ _FOR_FABTESTS_TOO = (
     *(f"--with-{memory}" for memory in ("cuda", "ze", "rocr", "neuron", "synapseai")),
     *(f"--enable-{tool}" for tool in ("asan", "lsan", "tsan", "ubsan")),
 )
+IDLE_MAKEFILE = "GNUmakefile"
+"""GNU make reads this in place of a Makefile beside it."""
+
+_Commands = Iterator[tuple[str, list[str], Path]]
+"""The name, arguments and directory of each step."""
+_MPI_CXX = {"mpicc": "mpicxx", "mpigcc": "mpigxx", "mpiicc": "mpiicpc", "mpiicx": "mpiicpx"}
+_MPI_CC = re.compile("|".join(_MPI_CXX))
 
 
 @dataclass(frozen=True)
@@ -79,7 +85,7 @@ class Configuration:
             self.hardware,
             *filter(None, [self.recipe.configure.get(self.mode), self.recipe.deferred]),
             *((name, value) for name in _KEYED_IF_SET if (value := getattr(self.recipe, name))),
-            *(mpi_wrappers.identity(self.toolchain) if self.recipe.mpi else ()),
+            *(_mpi_identity(self.toolchain) if self.recipe.mpi else ()),
         ]
         return short_digest(json.dumps(inputs, sort_keys=True), 16)
 
@@ -87,7 +93,7 @@ class Configuration:
         """Lazy, because whether a part needs autogen shows only once the source is there."""
         recipe, env = self.recipe, self.environment(entry, jobs, ccache=ccache)
         if recipe.mpi:
-            mpi_wrappers.require(self.toolchain, env)
+            _require_mpi_wrapper(self.toolchain, env)
         if recipe.remove:
             yield Step("remove", Command(["rm", "-rf", "--", *recipe.remove], env, entry.source))
         for index, part in enumerate(self.parts):
@@ -151,7 +157,7 @@ class Configuration:
             elif program:
                 env[name] = " ".join([*launcher, program])
         if self.recipe.mpi:
-            env |= mpi_wrappers.environment(self.toolchain)
+            env |= _mpi_environment(self.toolchain)
         if launcher:  # lets entries, which differ in their paths, share objects
             env |= {"CCACHE_BASEDIR": str(entry.path), "CCACHE_NOHASHDIR": "1"}
         env |= {"AUTOMAKE_JOBS": str(jobs)}
@@ -169,3 +175,96 @@ def deferred_steps(
     env = {**dict.fromkeys(_NEVER_INHERITED), **env}
     yield Step("resume", Command(["rm", "-f", IDLE_MAKEFILE], env, directory))
     yield Step("make", Command(["make", f"-j{jobs}", *arguments], env, directory))
+
+
+@dataclass
+class Work:
+    source: Path
+    tree: Path
+    prefix: Path
+    flags: list[str]
+    jobs: int
+    script: str = "configure"
+    deferred: Sequence[str] = ()
+    runs: Sequence[list[str]] = ()
+    """The arguments of each run of make, in place of `make` and `make install`."""
+
+
+def _autotools(work: Work) -> _Commands:
+    source, tree, prefix = work.source, work.tree, work.prefix
+    if not (source / "configure").exists():
+        own = source / "autogen.sh"
+        if not source.exists() or os.access(own, os.X_OK):  # a dry run has no source yet
+            autogen = ["./autogen.sh"]
+        else:
+            autogen = ["sh", "autogen.sh"] if own.exists() else ["autoreconf", "--install"]
+        yield "autogen", ["env", "NOCONFIGURE=1", *autogen], source
+    # A relative path keeps the entry's name out of the objects, so ccache can reuse them.
+    configure = os.path.relpath(source / work.script, tree)
+    places = [f"--prefix={prefix}", f"--libdir={prefix}/lib"]
+    yield "configure", [configure, *places, *work.flags], tree
+    if work.deferred:
+        idle = f'for d; do mkdir -p "$d" && echo "%: ; @:" > "$d/{IDLE_MAKEFILE}" || exit; done'
+        yield "defer", ["sh", "-c", idle, "sh", *work.deferred], tree
+    yield from _make_and_install(work)
+
+
+def _cmake(work: Work) -> _Commands:
+    places = [f"-DCMAKE_INSTALL_PREFIX={work.prefix}", "-DCMAKE_INSTALL_LIBDIR=lib"]
+    yield "configure", ["cmake", "-S", str(work.source), "-B", ".", *places, *work.flags], work.tree
+    if work.runs:
+        yield from _make_and_install(work)
+    else:
+        yield "make", ["cmake", "--build", ".", "--parallel", str(work.jobs)], work.tree
+        yield "install", ["cmake", "--install", "."], work.tree
+
+
+def _make(work: Work) -> _Commands:
+    return _make_and_install(work, [f"PREFIX={work.prefix}", f"prefix={work.prefix}", *work.flags])
+
+
+def _make_and_install(work: Work, variables: Sequence[str] = ()) -> _Commands:
+    parallel = ["make", f"-j{work.jobs}"]
+    for run in work.runs:
+        yield " ".join(["make", *run]), [*parallel, *run, *variables], work.tree
+    if not work.runs:
+        yield "make", [*parallel, *variables], work.tree
+        yield "install", ["make", "install", *variables], work.tree
+
+
+SYSTEMS: dict[str, Callable[[Work], _Commands]] = {
+    "autotools": _autotools,
+    "cmake": _cmake,
+    "make": _make,
+}
+
+
+def _mpi_environment(toolchain: Toolchain) -> dict[str, str]:
+    """Keeps a project's configure or Makefile from taking another MPI off PATH."""
+    cc = Path(toolchain.cc)
+    env = {"MPICC": str(cc)}
+    sibling = cc.with_name(_MPI_CC.sub(lambda name: _MPI_CXX[name[0]], cc.name))
+    if cxx := toolchain.cxx or (sibling != cc and sibling.exists() and str(sibling)):
+        env |= {"CXX": cxx, "MPICXX": cxx}
+    # Intel's wrappers find their own installation only through this variable.
+    if cc.resolve().with_name("mpigcc").exists():
+        root = cc.resolve().parents[1]
+        env["I_MPI_ROOT"] = str(root.parent if root.name == "intel64" else root)
+    return env
+
+
+def _mpi_identity(toolchain: Toolchain) -> list[int]:
+    """Changes when the MPI is upgraded in place. `--version` shows only the compiler behind it."""
+    if not toolchain.is_local:
+        return []
+    status = Path(toolchain.cc).stat()
+    return [status.st_size, int(status.st_mtime)]
+
+
+def _require_mpi_wrapper(toolchain: Toolchain, env: Mapping[str, str | None]) -> None:
+    probe = [toolchain.cc, "-E", "-include", "mpi.h", "-x", "c", os.devnull]
+    if toolchain.is_local and ask(*probe, env=env) is None:
+        raise UsageError(
+            f"this project is built with an MPI compiler wrapper, and {toolchain.cc} cannot "
+            "include mpi.h. Install the MPI's development package, or pass --compiler PATH/mpicc"
+        )

@@ -20,7 +20,7 @@ from fabci.config.references import selected_provider
 from fabci.context.context import Context
 from fabci.context.recorder import open_suite
 from fabci.execution.cleanup import local_time
-from fabci.execution.ssh.destination import in_config
+from fabci.execution.ssh.shell import in_config
 from fabci.model.errors import FabciError, Interrupted, UsageError, explain
 from fabci.model.results import BUILD, Case, Outcome
 

@@ -2,18 +2,16 @@
 
 import dataclasses
 import glob
+import os
 import re
 import shutil
 import signal
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fabci.execution.supervisor import Process, Supervisor
 from fabci.model.commands import Command
 from fabci.model.text import excerpt
-
-if TYPE_CHECKING:
-    from fabci.execution.core_file import CoreFile
 
 _GDB_TIMEOUT = 60.0
 _GDB_CHATTER = re.compile(
@@ -22,6 +20,34 @@ _GDB_CHATTER = re.compile(
 _DUMPING = {"SEGV", "ABRT", "BUS", "FPE", "ILL", "QUIT", "TRAP", "SYS", "XCPU"}
 GDB = ("gdb", "-batch", "-nx", "-ex", "thread apply all bt 60")
 DUMP_STATUSES = {-signal.Signals[f"SIG{name}"] for name in _DUMPING}
+
+
+@dataclass(frozen=True)
+class CoreFile:
+    path: Path
+    session: int
+    program: str
+
+
+def _read_core_file(path: Path) -> CoreFile | None:
+    """None for a file that is not a core, or is cut short before its notes."""
+    # Slow to import, and needed only after a crash.
+    from elftools.common.exceptions import ELFError
+    from elftools.elf.elffile import ELFFile
+    from elftools.elf.segments import NoteSegment
+
+    session, program = None, ""
+    try:
+        with path.open("rb") as file:
+            for segment in ELFFile(file).iter_segments():
+                for note in segment.iter_notes() if isinstance(segment, NoteSegment) else ():
+                    if note["n_type"] == "NT_PRPSINFO":
+                        session = note["n_desc"]["pr_sid"]
+                    elif note["n_type"] == "NT_FILE":
+                        program = os.fsdecode(note["n_desc"]["filename"][0])
+    except (OSError, ELFError):
+        return None
+    return None if session is None else CoreFile(path, session, program)
 
 
 def core_pattern() -> str:
@@ -77,13 +103,11 @@ def without_chatter(text: str) -> str:
     return _GDB_CHATTER.sub("", text)
 
 
-def _cores_of(pid: int, cwd: Path, since: float) -> list["CoreFile"]:
+def _cores_of(pid: int, cwd: Path, since: float) -> list[CoreFile]:
     pattern = core_pattern()
     if pattern.startswith(("|", "@")) or not (files := _fresh_files(pattern, cwd, since)):
         return []
-    from fabci.execution.core_file import read_core_file  # slow to import, seldom needed
-
-    return [core for path in files if (core := read_core_file(path)) and core.session == pid]
+    return [core for path in files if (core := _read_core_file(path)) and core.session == pid]
 
 
 def _ask_gdb(supervisor: Supervisor, log: Path, *target: str) -> tuple[str, bool]:

@@ -12,10 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from fabci.execution import backtraces, ports, probes
+from fabci.execution import backtraces, locks, short_commands
 from fabci.execution.ledger import Files
 from fabci.execution.signals import join
-from fabci.execution.sockets import listens
 from fabci.execution.supervisor import Process, Supervisor
 from fabci.model.commands import Command, Exit
 
@@ -159,7 +158,7 @@ class LocalHost(Host):
         env: Mapping[str, str | None] | None = None,
         data: bytes = b"",
     ) -> str | None:
-        return probes.ask(*argv, cwd=cwd, env=env, data=data)
+        return short_commands.ask(*argv, cwd=cwd, env=env, data=data)
 
     def scratch(self) -> AbstractContextManager[Path]:
         return self._supervisor.scratch()
@@ -168,7 +167,7 @@ class LocalHost(Host):
         return self._supervisor.ledger.holding(Files(pattern))
 
     def port_is_free(self, port: int) -> bool:
-        return ports.is_free(port)
+        return locks.is_free(port)
 
     def file_state(self, path: Path) -> object:
         with contextlib.suppress(OSError):
@@ -178,7 +177,7 @@ class LocalHost(Host):
 
     def listens(self, process: Running, ports: Collection[int] | None) -> bool:
         assert isinstance(process, Process)
-        return listens(process, ports)
+        return _listens(process, ports)
 
     def backtrace(self, process: Running, cwd: Path, since: float, *, keep_core: bool) -> str:
         assert isinstance(process, Process)
@@ -205,3 +204,24 @@ def _boot() -> str:
 @functools.cache
 def _network() -> str:
     return str(Path("/proc/self/ns/net").readlink())
+
+
+def _listens(server: Process, ports: Collection[int] | None) -> bool:
+    """A socket of the server's own listens (TCP) or is bound (UDP). None means on any port."""
+    return _has_socket(server.pid, ports) or any(
+        _has_socket(member.pid, ports)
+        for member in server.family.members()
+        if member.pid != server.pid
+    )
+
+
+def _has_socket(pid: int, ports: Collection[int] | None) -> bool:
+    import psutil  # slow to import, and only tests with a server need it
+
+    with contextlib.suppress(psutil.Error, OSError):
+        for own in psutil.Process(pid).net_connections("inet"):
+            bound = own.type == socket.SOCK_DGRAM and own.laddr and not own.raddr
+            open_ = bound or own.status == psutil.CONN_LISTEN
+            if open_ and (ports is None or own.laddr.port in ports):
+                return True
+    return False

@@ -185,10 +185,9 @@ class Hosts:
         return self._sockets
 
     def _new_host(self, name: str, number: int) -> "SshHost":
-        from fabci.execution.ssh.destination import ssh_options
+        from fabci.execution.ssh.connection import Link, StepLink
         from fabci.execution.ssh.host import SshHost
-        from fabci.execution.ssh.link import Link
-        from fabci.execution.ssh.steps import StepLink
+        from fabci.execution.ssh.shell import ssh_options
 
         if self._options.through == "srun":
             return SshHost(

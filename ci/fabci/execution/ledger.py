@@ -122,7 +122,7 @@ class Remote(Struct, frozen=True, tag="remote"):
         return {"marker": self.marker, "directory": self.directory, "number": self.number}
 
     def release(self, lease: Lease) -> None:
-        from fabci.execution.ssh.sweep import sweep
+        from fabci.execution.ssh.shell import sweep
 
         try:
             sweep(self.options, self.destination, **self.variables)

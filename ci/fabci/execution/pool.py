@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from fabci.execution.lock_holders import describe_holders
-from fabci.execution.locks import claim
+from fabci.execution.locks import claim, describe_holders
 from fabci.execution.signals import POLL, Signals, join
 from fabci.model.commands import Side, Test
 

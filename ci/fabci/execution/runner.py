@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,8 +14,7 @@ from fabci.config.settings import AcceptedDiagnostic
 from fabci.execution.files import file_name
 from fabci.execution.host import Host, Running
 from fabci.execution.hosts import Hosts
-from fabci.execution.ports import loopback_for, reserve_port, take_turn_at
-from fabci.execution.readiness import ReadinessWatch
+from fabci.execution.locks import loopback_for, reserve_port, take_turn_at
 from fabci.execution.relay import relay
 from fabci.execution.supervisor import CannotStart, Supervisor
 from fabci.execution.verdicts import Ending, as_expected, charge_side, judge
@@ -26,6 +26,7 @@ from fabci.model.commands import (
     SERVER,
     SPARE_PORT,
     SSH,
+    Ready,
     Side,
     Test,
     Verdict,
@@ -33,10 +34,55 @@ from fabci.model.commands import (
 )
 from fabci.model.errors import HostError, Interrupted
 from fabci.model.results import Case, Outcome, Output
-from fabci.model.text import excerpt
+from fabci.model.text import excerpt, printable
 
+_CHUNK = 1 << 20
+_LONGEST_LINE = 1 << 16
 _TO_AGREE = 2.0
 """Seconds that the other sides get to find, like the first, that the test is not supported."""
+
+
+class ReadinessWatch:
+    """Create it before the server starts, so that a file left by an earlier run does not count."""
+
+    def __init__(self, ready: Ready, host: Host, cwd: Path) -> None:
+        self._ready, self._host = ready, host
+        self._ports = None if ready.any_socket else {int(port) for port in ready.ports}
+        self._file = cwd / ready.file if ready.file else None
+        self._file_before = self._file_state()
+        self._pattern = re.compile(ready.log, re.MULTILINE) if ready.log else None
+        self._log_offset = 0
+        self._open_line = b""
+        self._created = time.monotonic()
+
+    def is_ready(self, server: Running) -> bool:
+        if server.exit:
+            server.catch_up()
+        if self._logged(server.log) or self._file_state() not in (None, self._file_before):
+            return True
+        if server.exit:
+            return False
+        if self._ports != set() and self._host.listens(server, self._ports):
+            return True
+        delay = self._ready.delay
+        return delay is not None and time.monotonic() - self._created >= delay
+
+    def _logged(self, log: Path) -> bool:
+        if not self._pattern:
+            return False
+        with log.open("rb") as file:
+            end = log.stat().st_size
+            file.seek(self._log_offset)
+            while self._log_offset < end and (fresh := file.read(_CHUNK)):
+                self._log_offset += len(fresh)
+                data = self._open_line + fresh
+                self._open_line = data.rpartition(b"\n")[2][-_LONGEST_LINE:]
+                if self._pattern.search(printable(data.decode("utf-8", "replace"))):
+                    return True
+        return False
+
+    def _file_state(self) -> object:
+        return self._host.file_state(self._file) if self._file else None
 
 
 @dataclass(frozen=True)

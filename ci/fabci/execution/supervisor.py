@@ -21,8 +21,7 @@ from typing import IO
 from fabci.config.settings import MAX_LOG
 from fabci.execution.files import blot_out
 from fabci.execution.ledger import Directory, Ledger, Processes, Session
-from fabci.execution.log_size_limit import LogSizeLimit
-from fabci.execution.log_writer import LogWriter
+from fabci.execution.log_files import LogSizeLimit, LogWriter
 from fabci.execution.process_tree import ProcessTree, autogroup_of, is_alive, process_info
 from fabci.execution.signals import POLL, Signals
 from fabci.model import values

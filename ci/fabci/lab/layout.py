@@ -1,9 +1,13 @@
 """What a lab is made of, and where its files are."""
 
+import json
 import os
 import pwd
 import re
+import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -15,6 +19,10 @@ from fabci.model import values
 from fabci.model.errors import InfrastructureError, MissingPart, UsageError, unknown
 
 MOST_HOSTS = 64
+# Mounts may hide the lab's directory. It is then brought back from the working directory.
+KEEP_LAB = """
+    [ "$lab" -ef . ] || { mkdir -p "$lab"; mount --no-canonicalize --bind . "$lab"; }
+"""
 
 
 class Shape(Struct, frozen=True):
@@ -113,3 +121,33 @@ def program(name: str) -> str:
     needs = [need for need in NEEDS if need.sign == name]
     advice = f". Run: {install_hint(needs)}" if needs else ""
     raise MissingPart(f"the lab needs {name}, which is not installed{advice}")
+
+
+class Step(NamedTuple):
+    argv: Sequence[str]
+    """The program is given by its absolute path."""
+    log: str | None = None
+    """Makes it a daemon, whose end leaves a file `*.ended` beside this log.
+
+    Any other command must succeed before the next step.
+    """
+    until: str | None = None
+    """A file that must exist before the next step."""
+
+
+def script(name: str) -> list[str]:
+    """The command that runs a module of this package on its own."""
+    return [sys.executable, "-SI", str(Path(__file__).with_name(name))]
+
+
+def init_command(directory: Path, steps: Sequence[Step]) -> list[str]:
+    """Write a plan into a directory, and return the command that carries it out."""
+    plan = directory / "plan.json"
+    plan.write_text(json.dumps([step._asdict() for step in steps], indent=1))
+    return [*script("init.py"), str(plan)]
+
+
+def shell(code: str, *arguments: str | Path) -> Step:
+    """Fixed shell code, which takes all that varies as arguments."""
+    with_path = f"PATH=$PATH:/usr/sbin:/usr/bin:/sbin:/bin\n{code}"
+    return Step(["/bin/sh", "-ec", with_path, "sh", *map(str, arguments)])

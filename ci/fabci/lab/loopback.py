@@ -6,11 +6,10 @@ from pathlib import Path
 
 import psutil
 
-from fabci.execution.ports import loopback_for
-from fabci.execution.probes import ask
+from fabci.execution.locks import loopback_for
+from fabci.execution.short_commands import ask
 from fabci.lab import ssh
-from fabci.lab.layout import Host, Lab, program
-from fabci.lab.plans import KEEP_LAB, Step, init_command, shell
+from fabci.lab.layout import KEEP_LAB, Host, Lab, Step, init_command, program, shell
 from fabci.model.errors import InfrastructureError
 
 _SSHD_JAIL = Path("/run/sshd")

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fabci.execution.machine.packages import find_program
-from fabci.execution.probes import ask
+from fabci.execution.short_commands import ask
 from fabci.lab import ssh
-from fabci.lab.layout import Host, Lab, program
-from fabci.lab.plans import KEEP_LAB, Step, init_command, shell
+from fabci.lab.layout import KEEP_LAB, Host, Lab, Step, init_command, program, shell
 from fabci.model.errors import InfrastructureError
 
 GATEWAY = "198.18.0.254"

@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fabci.execution.machine.packages import find_program
-from fabci.execution.probes import ask
-from fabci.lab.layout import Host, Lab, program, user
-from fabci.lab.plans import Step
+from fabci.execution.short_commands import ask
+from fabci.lab.layout import Host, Lab, Step, program, user
 
 _CLIENTS = (
     *("sacct", "salloc", "sattach", "sbatch", "sbcast", "scancel", "scontrol", "sdiag"),

@@ -7,9 +7,8 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fabci.execution.probes import ask
-from fabci.lab.layout import Host, Lab, program, user
-from fabci.lab.plans import Step, script
+from fabci.execution.short_commands import ask
+from fabci.lab.layout import Host, Lab, Step, program, script, user
 from fabci.model.errors import InfrastructureError, UsageError
 
 CONFIG = "ssh_config"

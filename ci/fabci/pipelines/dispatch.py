@@ -15,7 +15,7 @@ from fabci.config.loading import variables_in_effect
 from fabci.config.pipeline import Job, Site
 from fabci.context.context import Context
 from fabci.execution.files import file_name, remove_tree, short_digest
-from fabci.execution.probes import ask
+from fabci.execution.short_commands import ask
 from fabci.execution.ssh import copies
 from fabci.execution.ssh.host import SshHost
 from fabci.model.commands import Command

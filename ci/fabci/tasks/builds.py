@@ -97,8 +97,7 @@ def _needed(call: Call) -> str:
 @fabci_task(name="list")
 def cache_list(call: Call) -> None:
     """List the builds, downloads and git repositories in the cache."""
-    from fabci.builds.cache import Cache
-    from fabci.builds.prune import list_cache
+    from fabci.builds.cache import Cache, list_cache
 
     call.say(list_cache(Cache(Path(call.context.settings.cache))))
 
@@ -112,8 +111,7 @@ def cache_list(call: Call) -> None:
 )
 def cache_prune(call: Call) -> None:
     """Remove unfinished and old items from the cache. Items in use stay."""
-    from fabci.builds.cache import Cache
-    from fabci.builds.prune import prune_cache
+    from fabci.builds.cache import Cache, prune_cache
     from fabci.model import values
 
     max_idle = 0.0 if call.flags.get("all") else call.value("older_than", values.duration, "30d")

@@ -8,14 +8,14 @@ from fabci.runtime.definition import Flag
 from fabci.tasks.definition import collection, fabci_task
 
 if TYPE_CHECKING:
-    from fabci.execution.machine.network import Network
+    from fabci.execution.machine.devices import Network
     from fabci.runtime.call import Call
 
 _MODULE = Flag("module", "Name of the module.", positional=True)
 
 
 def _network() -> Network:
-    from fabci.execution.machine.network import Network
+    from fabci.execution.machine.devices import Network
 
     return Network()
 
@@ -23,7 +23,7 @@ def _network() -> Network:
 @fabci_task(Flag("state", "PORT_ACTIVE, PORT_INIT, PORT_ARMED or PORT_DOWN.", positional=True))
 def get_ib_devices(call: Call) -> None:
     """Print the InfiniBand ports that are in a state, as DEVICE:PORT."""
-    from fabci.execution.machine.network import PORT_STATES
+    from fabci.execution.machine.devices import PORT_STATES
     from fabci.model import values
 
     known = values.one_of(*PORT_STATES)
@@ -102,8 +102,7 @@ def parallel_jobs(call: Call) -> None:
 @fabci_task()
 def have_ptrace(call: Call) -> None:
     """Print yes and exit 0 if this process may use ptrace. Otherwise print no and exit 1."""
-    from fabci.execution.machine.abilities import may_ptrace
-    from fabci.execution.machine.view import Machine
+    from fabci.execution.machine.view import Machine, may_ptrace
 
     may = may_ptrace(Machine())
     call.tell(["yes" if may else "no"])
@@ -130,7 +129,7 @@ def module_unload(call: Call) -> None:
 def try_load_cuda_env(call: Call) -> None:
     """Print the shell code that loads CUDA and gdrcopy and says what there is, for eval."""
     from fabci.execution.machine import modules
-    from fabci.execution.machine.cuda import find_cuda
+    from fabci.execution.machine.devices import find_cuda
     from fabci.execution.machine.view import Machine
 
     options = call.context.settings.ucx

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fabci.cloud.install.script import shell_file
-from fabci.execution.probes import ask
+from fabci.execution.short_commands import ask
 from fabci.execution.ssh.host import SshHost
 from fabci.execution.supervisor import Supervisor
 from fabci.model.commands import Command

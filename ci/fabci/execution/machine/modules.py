@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from fabci.execution.probes import ask
+from fabci.execution.short_commands import ask
 from fabci.model.errors import MissingPart
 
 Changes = dict[str, str | None]

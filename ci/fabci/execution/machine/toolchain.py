@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fabci.config.compilers import compiler_for
 from fabci.config.settings import Settings
-from fabci.execution.probes import ask
+from fabci.execution.short_commands import ask
 from fabci.model.errors import MissingPart
 
 

@@ -1,12 +1,15 @@
 """The files and tools of a machine, as probes see them: this one's, or a host's."""
 
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from fabci.execution import probes
+from packaging.version import Version
+
+from fabci.execution import short_commands
 from fabci.execution.host import Host
 from fabci.execution.machine import modules
 from fabci.model.errors import MissingPart
@@ -15,6 +18,7 @@ Env = Mapping[str, str | None]
 _GLOB = 'IFS=; for path in "$1"/$2; do [ ! -e "$path" ] || echo "$path"; done'
 _ADMINISTRATIVE = 'PATH=$PATH:/usr/sbin:/sbin; exec "$@"'
 """An ssh command's PATH often lacks the directory of `ip`."""
+_CAP_SYS_PTRACE = 19
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class Machine:
     def ask(self, *argv: str, env: Env | None = None) -> str | None:
         if self.host:
             return self.host.ask("sh", "-c", _ADMINISTRATIVE, "sh", *argv, env=env)
-        return probes.ask(*argv, env=env)
+        return short_commands.ask(*argv, env=env)
 
     def has_program(self, name: str, env: Env | None = None) -> bool:
         if self.host:
@@ -57,3 +61,15 @@ class Machine:
         if self.host:
             raise MissingPart(f"fabci does not load the module {module} on {self.host.name}")
         return modules.load(module, earlier)
+
+
+def may_ptrace(machine: Machine) -> bool:
+    """Whether the capability is in the bounding set. Containers drop it."""
+    bounding = re.search(r"^CapBnd:\s*(\w+)", machine.read("proc/self/status"), re.MULTILINE)
+    return bool(bounding and int(bounding[1], 16) >> _CAP_SYS_PTRACE & 1)
+
+
+def version_in(text: str) -> Version | None:
+    """From the first line of `--version`, less a distribution's remark in brackets."""
+    line = re.sub(r"\([^)]*\)", "", text.strip().partition("\n")[0])
+    return Version(found[0]) if (found := re.search(r"\d+(?:\.\d+)+", line)) else None

@@ -16,13 +16,12 @@ from pathlib import Path
 from typing import IO
 
 from fabci.config.settings import Ssh
+from fabci.execution.backtraces import DUMP_STATUSES, GDB, without_chatter
 from fabci.execution.host import Facts, Host, Running
 from fabci.execution.ledger import Remote
 from fabci.execution.ssh import shell
-from fabci.execution.ssh.backtraces import CORE_GUARD, backtrace, stack_of_hung
-from fabci.execution.ssh.link import Link
+from fabci.execution.ssh.connection import Link, Session
 from fabci.execution.ssh.process import RemoteProcess
-from fabci.execution.ssh.session import Session
 from fabci.execution.supervisor import Supervisor
 from fabci.model import values
 from fabci.model.commands import Command
@@ -33,6 +32,13 @@ _BEATS = 4
 _ANSWER = b"\n" + shell.TOKEN.encode() + b"\n"
 _TO_ANSWER = 60.0
 _serial = itertools.count(1)
+_CORE_GUARD = 'if [ -e core ]; then ulimit -c 0; else ulimit -c "$(ulimit -Hc)"; fi'
+"""Before a command: it may dump core, unless that would overwrite a file."""
+_QUIETLY = ("sh", "-c", 'DEBUGINFOD_URLS= "$@" 2>&1', "sh")
+# Only an ELF file can be the core. Whether it is this process's, gdb's answer tells.
+_FIND_CORE = """for name in "core.$1" core; do
+    [ -f "$name" ] && [ "$(head -c 4 "$name" | tail -c 3)" = ELF ] && echo "$name" && exit
+done"""
 
 
 @dataclass(frozen=True)
@@ -105,7 +111,7 @@ class SshHost(Host):
         mark = f"{next(_serial)}."
         cpus = command.cpus if self.facts.can_pin else ()
         argv = dataclasses.replace(command, cpus=cpus, may_dump_core=True).launch_argv
-        cores = CORE_GUARD if command.may_dump_core else "ulimit -c 0"
+        cores = _CORE_GUARD if command.may_dump_core else "ulimit -c 0"
         with self.scratch() as spare:
             lines = [
                 f"_prepare() {{ {self._entering(command.cwd, spare)}; {cores}; }}",
@@ -161,10 +167,10 @@ class SshHost(Host):
 
     def backtrace(self, process: Running, cwd: Path, since: float, *, keep_core: bool) -> str:
         assert isinstance(process, RemoteProcess)
-        return self._masked(backtrace(self, process, cwd, keep_core=keep_core))
+        return self._masked(_backtrace(self, process, cwd, keep_core=keep_core))
 
     def stack_of_hung(self, process: Running) -> str:
-        return self._masked(stack_of_hung(self, process.pid))
+        return self._masked(_stack_of_hung(self, process.pid))
 
     def ask(
         self,
@@ -272,3 +278,31 @@ def _feed(session: Session, source: IO[bytes] | None) -> None:
     if source:
         session.stream(source)
     session.end_input()
+
+
+def _backtrace(host: SshHost, process: RemoteProcess, cwd: Path, *, keep_core: bool) -> str:
+    if not process.exit or process.exit.status not in DUMP_STATUSES:
+        return ""
+    core = (host.ask("sh", "-c", _FIND_CORE, "sh", str(process.pid), cwd=cwd) or "").strip()
+    if not core:
+        return f"No backtrace: no core file on {host.name}."
+    # A launcher, or libtool's script, has given way to another program.
+    vector = host.ask("gdb", "-batch", "-nx", "-ex", "info auxv", "-c", core, cwd=cwd) or ""
+    program = re.search(r'AT_EXECFN .*? "([^"\\]+)"$', vector, re.MULTILINE)
+    text = host.ask(*_QUIETLY, *GDB, program[1] if program else process.program, core, cwd=cwd)
+    if text and f"LWP {process.pid}" not in text:
+        return f"No backtrace: a core file would have overwritten {core} on {host.name}."
+    note = ""
+    if keep_core or not text:
+        kept = process.log.with_suffix(".core")
+        with kept.open("wb") as copy:
+            host.pipe(Command(["cat", core], cwd=cwd), None, copy)
+        note = f"\nThe core file is {kept}"
+    if text or host.directory in cwd.parents:
+        host.ask("rm", "-f", core, cwd=cwd)
+    return (without_chatter(text) if text else f"No backtrace: gdb failed on {host.name}.") + note
+
+
+def _stack_of_hung(host: SshHost, pid: int) -> str:
+    text = host.ask(*_QUIETLY, *GDB, "-p", str(pid)) or ""
+    return without_chatter(text) if "#0 " in text else ""

@@ -8,8 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from fabci.execution.process_tree import GRACE
-from fabci.execution.ssh.link import Link
-from fabci.execution.ssh.session import Session
+from fabci.execution.ssh.connection import Link, Session
 from fabci.execution.supervisor import CannotStart, Supervisor
 from fabci.model.commands import TOO_MUCH_OUTPUT, Exit
 from fabci.model.errors import FabciError, InfrastructureError, Interrupted

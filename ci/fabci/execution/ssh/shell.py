@@ -1,14 +1,27 @@
 """The one place where text is quoted for a remote shell."""
 
 import functools
+import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+import subprocess
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+
+from fabci.config.settings import Ssh
+from fabci.model.errors import InfrastructureError
 
 TOKEN = "fabci-ssh:"
 """Starts each line that the remote side writes to fabci."""
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_KEEP_ALIVES = 3
+# The first value of an option wins, so these hold whatever the user's config says.
+_FIXED = (
+    *("BatchMode=yes", "RequestTTY=no", "RemoteCommand=none", "EscapeChar=none"),
+    *("ClearAllForwardings=yes", "PermitLocalCommand=no", "ControlPersist=no", "LogLevel=INFO"),
+)
+UNSHARED = ("-o", "ControlPath=none")
+_SWEEP_TIMEOUT = 120.0
 
 
 def quote(word: object) -> str:
@@ -41,3 +54,45 @@ def functions() -> str:
     """Those of remote.sh. Batch scripts use them too."""
     lines = Path(__file__).with_name("remote.sh").read_text().splitlines()
     return "\n".join(line for line in lines if line and not line.startswith("#"))
+
+
+def ssh_options(options: Ssh, known_hosts: Path) -> list[str]:
+    """`known_hosts` takes the keys of new hosts, if those are trusted."""
+    chosen = [
+        *_FIXED,
+        f"ConnectTimeout={math.ceil(options.timeout)}",
+        f"ServerAliveInterval={max(1, round(options.timeout / (_KEEP_ALIVES + 1)))}",
+        f"ServerAliveCountMax={_KEEP_ALIVES}",
+        *options.options,
+    ]
+    if options.trust_new:
+        files = f"{in_config(known_hosts.absolute())} ~/.ssh/known_hosts"
+        chosen += ["StrictHostKeyChecking=accept-new", f"UserKnownHostsFile={files}"]
+    flags = {"-F": options.config, "-i": options.identity}
+    given = [word for flag, value in flags.items() if value for word in (flag, value)]
+    return [*given, *(word for option in chosen for word in ("-o", option))]
+
+
+def ssh_argv(options: Sequence[str], destination: str, *command: str) -> list[str]:
+    return ["ssh", *options, "--", destination, *command]
+
+
+def in_config(path: Path) -> str:
+    escaped = os.fspath(path).replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%")
+    return f'"{escaped}"'
+
+
+def sweep(options: Sequence[str], destination: str, **variables: object) -> None:
+    try:
+        done = subprocess.run(
+            ssh_argv([*UNSHARED, *options], destination, "exec sh"),
+            input=script("_sweep", **variables),
+            capture_output=True,
+            timeout=_SWEEP_TIMEOUT,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        raise InfrastructureError(f"no answer in {_SWEEP_TIMEOUT:g} s") from None
+    said = done.stderr.decode(errors="replace").strip()
+    if f"{TOKEN} clean" not in said:
+        raise InfrastructureError(said.rpartition("\n")[2] or "processes survived SIGKILL")

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
-from fabci.builds.git import without_credentials
+from fabci.builds.git_refs import without_credentials
 from fabci.config.steps import Summaries, plain_ref
 from fabci.context.context import Context
 from fabci.execution.files import file_name, replace_atomically, short_digest

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from fabci.builds.git import without_credentials
+from fabci.builds.git_refs import without_credentials
 from fabci.config.steps import ChangeRules, plain_ref, target_branch
 from fabci.context.context import Context
 from fabci.execution.files import replace_atomically

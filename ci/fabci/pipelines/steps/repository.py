@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from fabci.builds.fetching import run_tool
-from fabci.builds.git import GIT_ENV
+from fabci.builds.downloads import run_tool
+from fabci.builds.git_refs import GIT_ENV
 from fabci.config.steps import ChangeRules
 from fabci.context.context import Context
-from fabci.execution.probes import ask
+from fabci.execution.short_commands import ask
 from fabci.model.commands import Command
 from fabci.model.errors import InfrastructureError, MissingPart, UsageError
 

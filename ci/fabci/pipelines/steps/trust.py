@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import inspect as types
 
-from fabci.builds import git
+from fabci.builds import git_refs
 from fabci.config.loading import FILE_NAME, Override, load_settings, read_toml
 from fabci.config.schema import is_url, unwrap
 from fabci.config.settings import Settings
@@ -109,7 +109,7 @@ def _make_home(out: OutputDirectory, checkout: Repository, home: Path) -> None:
     home.mkdir(exist_ok=True)
 
 
-def _target_commit(context: Context, checkout: Repository, rules: ChangeRules) -> git.Commit:
+def _target_commit(context: Context, checkout: Repository, rules: ChangeRules) -> git_refs.Commit:
     """Never a local branch unless `base` names it: a fork's change may be called `main` too."""
     branch = target_branch(rules)
     location, ref = rules.upstream, f"refs/heads/{branch}"
@@ -127,17 +127,17 @@ def _target_commit(context: Context, checkout: Repository, rules: ChangeRules) -
                 "pass --upstream or --base"
             )
         location = url if is_url(url) else str(checkout.path / url)
-    if not (commit := git.find_commit(context, location, ref)):
+    if not (commit := git_refs.find_commit(context, location, ref)):
         raise InfrastructureError(f"cannot find the target branch {branch}")
     return commit
 
 
-def _check_out_once(context: Context, commit: git.Commit, tree: Path) -> None:
+def _check_out_once(context: Context, commit: git_refs.Commit, tree: Path) -> None:
     """Jobs may be reading the tree of an earlier call."""
     if not tree.exists():
         draft = tree.with_name("draft")
         remove_tree(draft)
-        git.check_out(context, commit, draft)
+        git_refs.check_out(context, commit, draft)
         draft.rename(tree)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fabci.builds.git import without_credentials
+from fabci.builds.git_refs import without_credentials
 from fabci.config.settings import Settings
 from fabci.config.steps import target_branch
 from fabci.context.context import Context

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from fabci.config.settings import Fabtests
 from fabci.context.context import Context
-from fabci.execution.ports import take_turn_at
+from fabci.execution.locks import take_turn_at
 from fabci.model.commands import Command, Exit, Side, Test
 from fabci.model.errors import UsageError
 from fabci.suites.fabtests.commands import BUILT_IN_OOB_PORT, DEFAULT_PORT, UBERTEST_PORT, TestMaker

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder
-from fabci.execution.probes import ask
+from fabci.execution.short_commands import ask
 from fabci.logs.reading import Expectations, LogReading
 from fabci.model.commands import Command, Exit
 from fabci.model.errors import FabciError, Interrupted, UsageError

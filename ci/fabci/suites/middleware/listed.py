@@ -5,8 +5,8 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+from fabci.builds.builder import make_programs
 from fabci.builds.delivery import prefix_for_hosts
-from fabci.builds.programs import make_programs
 from fabci.model.commands import FAILING_CODES, Command, Expect, Side, Test
 from fabci.model.results import Outcome
 from fabci.suites.items import Item, NotRun

@@ -14,8 +14,7 @@ from fabci.config.settings import Compiler
 from fabci.context.context import Context
 from fabci.execution.host import Host
 from fabci.execution.machine import modules
-from fabci.execution.machine.abilities import version_in
-from fabci.execution.machine.view import Env
+from fabci.execution.machine.view import Env, version_in
 from fabci.model.errors import MissingPart
 from fabci.suites.mpi.kinds import KINDS, Kind
 

@@ -7,8 +7,7 @@ import signal
 from collections.abc import Iterator
 from pathlib import Path
 
-from fabci.execution.machine.abilities import may_ptrace
-from fabci.execution.machine.view import Env
+from fabci.execution.machine.view import Env, may_ptrace
 from fabci.model.commands import FAILING_CODES, Expect, Test
 from fabci.model.results import Outcome
 from fabci.suites.items import Item, NotRun

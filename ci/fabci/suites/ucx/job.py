@@ -11,8 +11,7 @@ from pathlib import Path
 from fabci.config.settings import Settings
 from fabci.execution.hosts import Hosts
 from fabci.execution.machine.cpus import executor_cpus, executor_number, usable_cpus
-from fabci.execution.machine.cuda import Cuda, find_cuda
-from fabci.execution.machine.network import Network
+from fabci.execution.machine.devices import Cuda, Network, find_cuda
 from fabci.execution.machine.view import Machine
 from fabci.model.errors import MissingPart
 

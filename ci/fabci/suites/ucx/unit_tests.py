@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 
 from packaging.version import Version
 
-from fabci.execution.machine.abilities import version_in
-from fabci.execution.machine.view import Env
+from fabci.execution.machine.view import Env, version_in
 from fabci.model.commands import FAILING_CODES, Expect
 from fabci.model.errors import MissingPart
 from fabci.suites.gtest.program import VALGRIND, Program

@@ -11,9 +11,9 @@ from fabci.builds.sources import find_source
 from fabci.config.compilers import compiler_label
 from fabci.context.context import Context
 from fabci.context.recorder import open_suite
-from fabci.execution.machine.abilities import version_in
 from fabci.execution.machine.cpus import usable_cpus
 from fabci.execution.machine.toolchain import find_toolchain
+from fabci.execution.machine.view import version_in
 from fabci.model.commands import Command, Side, Test
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, tally
 from fabci.suites.naming import build_choices, name_suite

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fabci.builds.cache import REPOSITORIES, Cache
-from fabci.builds.fetching import run_tool, split_credentials
+from fabci.builds.downloads import run_tool, split_credentials
 from fabci.config.schema import is_url
 from fabci.context.context import Context
 from fabci.execution.files import short_digest
-from fabci.execution.probes import ask
+from fabci.execution.short_commands import ask
 from fabci.model.commands import Command
 from fabci.model.errors import InfrastructureError, UsageError
 
