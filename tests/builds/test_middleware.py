@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fabci.suites.middleware.testlist import Expect, judge, read_testlists
+from fabci.suites.middleware.testlist import ExpectedResult, judge, read_testlists
 from tests.lab.projects import stand_in_mpi, with_task_that_makes_programs
 from tests.lab.workspace import require
 
@@ -96,7 +96,7 @@ def test_mpichs_own_tests_pass_on_mpich_over_the_libfabric_under_test(real):
         done = subprocess.run(
             [*isolated, *launch], env=real.env | env, capture_output=True, text=True, check=False
         )
-        assert (done.returncode == 0) == (test.expect is Expect.NO_ERRORS)
+        assert (done.returncode == 0) == (test.expect is ExpectedResult.NO_ERRORS)
         assert judge(test, done.stdout + done.stderr) is None
         assert "libfabric provider: tcp" in done.stdout
         assert "current version: 20001" in done.stdout

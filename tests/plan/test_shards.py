@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fabci.suites.gtest.batching import plan_batches
+from fabci.suites.gtest.suite import plan_batches
 from fabci.suites.shards import Shard
 
 SECONDS = st.lists(st.none() | st.floats(0, 1000), max_size=60)

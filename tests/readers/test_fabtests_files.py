@@ -5,9 +5,9 @@ import pytest
 from fabci.model.commands import Verdict
 from fabci.model.errors import UsageError
 from fabci.model.results import Outcome
-from fabci.suites.fabtests.excludes import parse_excludes, read_exclude_file
-from fabci.suites.fabtests.runfabtests import read_test_lists
-from fabci.suites.fabtests.ubertest import review_ubertest
+from fabci.suites.fabtests.commands import review_ubertest
+from fabci.suites.fabtests.installation import read_test_lists
+from fabci.suites.fabtests.selection import parse_excludes, read_exclude_file
 
 SCRIPT = """
 neg_unit_tests=(

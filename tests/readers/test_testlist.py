@@ -3,7 +3,7 @@ import re
 import pytest
 
 from fabci.model.errors import UsageError
-from fabci.suites.middleware.testlist import Expect, ListedTest, judge, read_testlists
+from fabci.suites.middleware.testlist import ExpectedResult, ListedTest, judge, read_testlists
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_a_line_with_every_option(read):
             env={"A": "b=c"},
             launcher_arguments=("-l",),
             time_limit=600,
-            expect=Expect.FAILURE_STATUS,
+            expect=ExpectedResult.FAILURE_STATUS,
             xfail="one, two",
             standard=False,
             memory=2.5,
@@ -144,12 +144,12 @@ PASS = " No Errors\n"
     ],
 )
 def test_output_is_judged_as_the_list_asks(kind, output, problem):
-    assert judge(ListedTest("a 2", "a", expect=Expect(kind)), output) == problem
+    assert judge(ListedTest("a 2", "a", expect=ExpectedResult(kind)), output) == problem
 
 
 def test_a_hang_is_not_the_expected_failure_except_in_the_test_of_the_time_limit():
     def problem(program):
-        test = ListedTest(program, program, expect=Expect.FATAL_ERROR)
+        test = ListedTest(program, program, expect=ExpectedResult.FATAL_ERROR)
         return judge(test, "[mpiexec@n1] APPLICATION TIMED OUT, TIMEOUT = 10s")
 
     assert problem("errhan/errfatal") == "the launcher's time limit ended it"

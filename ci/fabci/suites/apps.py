@@ -13,9 +13,8 @@ from fabci.execution.files import short_digest
 from fabci.execution.host import Host
 from fabci.model.commands import PORT, Command, Expect, Ready, Side, Test
 from fabci.model.errors import UsageError
-from fabci.suites.items import hosts_needed
 from fabci.suites.naming import name_suite
-from fabci.suites.preview import preview
+from fabci.suites.plan import hosts_needed, preview
 
 
 def app_side(

@@ -1,8 +1,26 @@
 """The names that libfabric's AWS jobs give their logs: SEQUENCE_HOST_NAME.txt."""
 
+import contextlib
+import itertools
+import os
 import re
-from collections.abc import Collection
+import socket
+import sys
+import time
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
+
+from fabci.context.context import Context
+from fabci.context.recorder import Recorder, open_suite
+from fabci.execution.files import blot_out, replace_atomically
+from fabci.logs.decoding import BLOCK, DamagedLog, unpacked
+from fabci.logs.formats.fabtests import host_and_start_of_tests
+from fabci.model.errors import FabciError, MissingInput, UsageError
+from fabci.model.results import BUILD, Case, Outcome
+from fabci.reports.directory import SPLIT
+from fabci.suites import aws_logs
 
 RAW_PREFIX = "temp_execute_"
 RAW_FABTESTS = "runfabtests"
@@ -46,3 +64,122 @@ def missing_sequel(path: Path) -> str:
     if any(f"_{host_of(path.name)}_" in name for name in sequels):
         return ""
     return "fabtests never ran: the installation's log has no fabtests log beside it"
+
+
+@dataclass(frozen=True)
+class SplitOptions:
+    log: str | None
+    directory: Path | None
+    target: Path
+    host: str | None
+    first: int
+    strict: bool
+
+
+def split_files(context: Context, how: SplitOptions) -> None:
+    sources = _sources(how, os.environ)
+    how.target.mkdir(parents=True, exist_ok=True)
+    with (
+        open_suite(context, "split-files", {}, kind=BUILD) as recorder,
+        context.supervisor.scratch() as scratch,
+    ):
+        if not any(path is None or path.exists() for path in sources.values()):
+            missing = sources[RAW_FABTESTS]
+            raise FabciError(f"there is nothing to split: {missing} does not exist")
+        host, sequence, written = how.host, how.first, set()
+        for name, path in sources.items():
+            if path and not path.exists():
+                _report_missing(context, recorder, path, strict=how.strict)
+                sequence += 1  # the others keep their numbers
+                continue
+            whole, began = scratch / "log", time.time()
+            damage = _unpack(context, path, whole)
+            found_host, cut = host_and_start_of_tests(whole)
+            host = host or found_host or socket.gethostname().replace("_", "-")
+            for part, start, end in _parts(name, cut, whole.stat().st_size):
+                target = how.target / aws_logs.numbered_name(sequence, host, part)
+                replace_atomically(target, _stretch(whole, start, end))
+                written.add(target.name)
+                sequence += 1
+                outcome = Outcome.ERROR if damage else Outcome.PASSED
+                recorder.add(Case(target.name, outcome, damage, began))
+            if name == RAW_FABTESTS and cut is None:
+                problem = "holds no fabtests results: the installation may have failed"
+                _report_missing(
+                    context, recorder, path or Path("stdin"), problem, strict=how.strict
+                )
+        if (
+            how.target == context.report.out.path / SPLIT
+        ):  # parts of an earlier run would be read as this one's
+            for stale in how.target.iterdir():
+                if aws_logs.name_of(stale.name) and stale.name not in written:
+                    stale.unlink()
+
+
+def _sources(how: SplitOptions, environ: Mapping[str, str]) -> dict[str, Path | None]:
+    """By name, in the order of their numbers. None is standard input."""
+    log = Path(how.log) if how.log and how.log != "-" else None
+    if log and log.is_dir():
+        raise UsageError(f"--log: {log} is a directory: use --dir")
+    if how.directory and not how.directory.is_dir():
+        raise MissingInput(f"--dir: {how.directory} is not a directory")
+    if how.log and not how.directory and not (log and log.name.startswith(RAW_PREFIX)):
+        return {RAW_FABTESTS: log}
+    directory = how.directory or (log.parent if log else Path())
+    found = {
+        re.sub(r"\.txt(\.\w+)?$", "", path.name.removeprefix(RAW_PREFIX)): path
+        for path in sorted(directory.glob(f"{RAW_PREFIX}*.txt*"), reverse=True)
+        if re.search(r"\.txt(\.(gz|xz|bz2))?$", path.name)
+    }
+    expected = [RAW_FABTESTS, "ring_c_ompi", "osu_ompi"]
+    expected += ["ring_c_impi", "osu_impi"] if environ.get("RUN_IMPI_TESTS", "1") != "0" else []
+    expected += ["nccl_tests"] if environ.get("BUILD_GDR") == "1" else []
+    sources: dict[str, Path | None] = {
+        name: found.get(name, directory / aws_logs.raw_name(name))
+        for name in (*expected, *sorted(found))
+    }
+    if how.log and log not in found.values():
+        sources[RAW_FABTESTS] = log
+    return sources
+
+
+def _parts(name: str, cut: int | None, size: int) -> list[tuple[str, int, int]]:
+    if name != RAW_FABTESTS:
+        return [(name, 0, size)]
+    if cut is None:
+        return [(INSTALLATION, 0, size)]
+    return [(INSTALLATION, 0, cut), (FABTESTS, cut, size)]
+
+
+def _report_missing(
+    context: Context,
+    recorder: Recorder,
+    path: Path,
+    problem: str = "does not exist",
+    *,
+    strict: bool,
+) -> None:
+    context.console.warn(f"{path} {problem}")
+    recorder.add(
+        Case(path.name, Outcome.ERROR if strict else Outcome.SKIPPED, problem, time.time())
+    )
+
+
+def _unpack(context: Context, path: Path | None, copy: Path) -> str:
+    """Returns what kept it from reading all of the log."""
+    damage = ""
+    with context.signals.interruptible(), contextlib.ExitStack() as files:
+        source: IO[bytes] = files.enter_context(path.open("rb")) if path else sys.stdin.buffer
+        try:
+            files.enter_context(copy.open("wb")).writelines(unpacked(source))
+        except DamagedLog as error:
+            damage = str(error)
+    blot_out(copy, context.supervisor.secrets)
+    return damage
+
+
+def _stretch(path: Path, start: int, end: int) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        file.seek(start)
+        for at in itertools.takewhile(lambda at: at < end, itertools.count(start, BLOCK)):
+            yield file.read(min(BLOCK, end - at))

@@ -27,7 +27,7 @@ from fabci.model.errors import (
 )
 from fabci.model.results import WHOLE_SUITE, Case, NotRunReason, Outcome
 from fabci.model.text import excerpt
-from fabci.suites.fabtests.installation import Installation
+from fabci.suites.fabtests.installation import FabtestsInstallation
 
 
 class CannotRun(Exception):
@@ -126,7 +126,7 @@ def check_provider(
     if not fi_info.exists():
         return
     command = Command(
-        [str(fi_info), "-p", str(provider)], {**Installation(build.prefix).env(), **env}
+        [str(fi_info), "-p", str(provider)], {**FabtestsInstallation(build.prefix).env(), **env}
     )
     for host in dict.fromkeys(context.hosts):
         log = recorder.logs / ".".join(filter(None, ["fi_info", host.name, "log"]))

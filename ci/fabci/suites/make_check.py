@@ -21,7 +21,7 @@ from fabci.model.commands import Command, Side, Test, Verdict
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 from fabci.model.text import excerpt, printable
 from fabci.suites.naming import build_choices, name_suite
-from fabci.suites.preview import preview
+from fabci.suites.plan import preview
 
 _VERDICTS = {
     "PASS": Verdict(Outcome.PASSED),

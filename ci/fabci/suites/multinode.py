@@ -21,16 +21,16 @@ from fabci.model.commands import SERVER, Command, Test, Verdict
 from fabci.model.errors import FabciError, UsageError
 from fabci.model.results import Measurement, Outcome
 from fabci.suites import library_under_test
-from fabci.suites.fabtests.installation import Installation
+from fabci.suites.fabtests.commands import ranks_test
+from fabci.suites.fabtests.installation import FabtestsInstallation
 from fabci.suites.naming import build_choices, name_suite
-from fabci.suites.preview import preview
-from fabci.suites.ranks import ranks_test
+from fabci.suites.plan import preview
 
 PROGRAM = "fi_multinode"
 
 
 @dataclass(frozen=True)
-class Program:
+class MultinodeProgram:
     argv: Sequence[str]
     env: Mapping[str, str | None]
 
@@ -94,12 +94,12 @@ def run_multinode(context: Context, ci: str | None, variant: str | None) -> None
                 _keep_under_original_name(context, recorder.logs)
 
 
-def program_of(build: Build) -> Program:
-    installation = Installation(build.prefix)
-    return Program([installation.program(PROGRAM)], installation.env())
+def program_of(build: Build) -> MultinodeProgram:
+    installation = FabtestsInstallation(build.prefix)
+    return MultinodeProgram([installation.program(PROGRAM)], installation.env())
 
 
-def multinode_test(context: Context, program: Program, provider: Provider) -> Test:
+def multinode_test(context: Context, program: MultinodeProgram, provider: Provider) -> Test:
     options = context.settings.multinode
     hosts = _hosts_of_ranks(context)
     argv = [*program.argv, "-n", str(len(hosts)), "-s", SERVER, "-p", str(provider)]
@@ -118,7 +118,7 @@ def _hosts_of_ranks(context: Context) -> list[int]:
     return [host for host in range(len(context.hosts)) for _ in range(each)]
 
 
-def _named(before: str) -> Program:
+def _named(before: str) -> MultinodeProgram:
     try:
         command = values.command(f"{before}{PROGRAM}")
     except ValueError as problem:
@@ -127,7 +127,7 @@ def _named(before: str) -> Program:
     if not program.endswith(f"/{PROGRAM}") and program != PROGRAM:  # a directory without its slash
         program = f"{program.removesuffix(PROGRAM)}/{PROGRAM}"
     program = str(Path(program).absolute()) if "/" in program else program
-    return Program([*launcher, program], command.env)
+    return MultinodeProgram([*launcher, program], command.env)
 
 
 def _review(log: Path, verdict: Verdict) -> Verdict:

@@ -113,7 +113,7 @@ def _convert_logs(call: Call) -> None:
     from fabci.context.recorder import Reported
     from fabci.logs.reading import Expectations
     from fabci.reports.directory import SPLIT
-    from fabci.suites import aws_logs, logs, splitting
+    from fabci.suites import aws_logs, logs
 
     context = call.context
     directory, parts = (
@@ -122,8 +122,8 @@ def _convert_logs(call: Call) -> None:
     )
     if "dir" in call.flags or any(directory.glob(f"{aws_logs.RAW_PREFIX}*")):
         with contextlib.suppress(Reported):
-            splitting.split_files(
-                context, splitting.Splitting(None, directory, parts, None, 2, False)
+            aws_logs.split_files(
+                context, aws_logs.SplitOptions(None, directory, parts, None, 2, False)
             )
             logs.convert_directory(context, parts, Expectations())
 

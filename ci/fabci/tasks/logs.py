@@ -69,9 +69,9 @@ def split_files(call: Call) -> None:
 
     from fabci.model import values
     from fabci.reports.directory import SPLIT
-    from fabci.suites import splitting
+    from fabci.suites import aws_logs
 
-    how = splitting.Splitting(
+    how = aws_logs.SplitOptions(
         log=next(iter(call.values("log", str)), None),
         directory=next(iter(call.values("dir", Path)), None),
         target=call.value("to", Path, str(call.context.report.out.path / SPLIT)),
@@ -79,7 +79,7 @@ def split_files(call: Call) -> None:
         first=call.value("first", values.whole_number, "2"),
         strict=bool(call.flags.get("strict")),
     )
-    splitting.split_files(call.context, how)
+    aws_logs.split_files(call.context, how)
 
 
 def _convert(call: Call, expect: Expectations) -> None:

@@ -79,7 +79,7 @@ def write_durations(call: Call) -> None:
     """Write how long each test took, for --durations."""
     from pathlib import Path
 
-    from fabci.suites.durations import write_durations
+    from fabci.suites.shards import write_durations
 
     reports = call.values("report", Path) or [call.context.report.out.path]
     count = write_durations(call.value("file", Path), reports)

@@ -20,7 +20,7 @@ from fabci.tasks.flags import (
 
 if TYPE_CHECKING:
     from fabci.runtime.call import Call
-    from fabci.suites.ucx.catalogue import Suite
+    from fabci.suites.ucx.catalogue import UcxSuite
 
 _BUILD = [flag for flag in BUILD_FLAGS if flag.name not in ("project", "mode", "enable", "disable")]
 _MODE = Flag(
@@ -84,12 +84,12 @@ _PLAIN = {
 }
 
 
-def _run(call: Call, *suites: Suite) -> None:
-    from fabci.suites.ucx.driver import Driver
+def _run(call: Call, *suites: UcxSuite) -> None:
+    from fabci.suites.ucx.driver import UcxDriver
 
     _spread_flags(call)
     variant, mode = call.flags.get("variant"), call.flags.get("mode")
-    Driver(call.context, variant, mode, allow_empty=_allows_empty(call)).run_all(suites)
+    UcxDriver(call.context, variant, mode, allow_empty=_allows_empty(call)).run_all(suites)
 
 
 def _allows_empty(call: Call) -> bool:
@@ -153,14 +153,19 @@ def run_hello(call: Call) -> None:
     """Run one hello world example as a server and a client."""
     from fabci.model import values
     from fabci.suites.ucx import examples
-    from fabci.suites.ucx.catalogue import Suite
+    from fabci.suites.ucx.catalogue import UcxSuite
 
     api, words = (
         call.value("api", values.one_of("ucp", "uct"), "ucp"),
         call.value("args", values.words, ""),
     )
     name = "".join([f"hello-{api}", *words])
-    _run(call, Suite(name, lambda kit: [examples.hello(kit, api, words)], hosts=2, arguments=words))
+    _run(
+        call,
+        UcxSuite(
+            name, lambda builder: [examples.hello(builder, api, words)], hosts=2, arguments=words
+        ),
+    )
 
 
 @fabci_task(
@@ -174,8 +179,8 @@ def run_client_server(call: Call) -> None:
     from fabci.model import values
     from fabci.model.commands import SERVER
     from fabci.suites.ucx import examples
-    from fabci.suites.ucx.catalogue import Suite
-    from fabci.suites.ucx.test_builder import LOOPBACK_ADDRESS
+    from fabci.suites.ucx.builder import LOOPBACK_ADDRESS
+    from fabci.suites.ucx.catalogue import UcxSuite
 
     address = label = call.value("address", values.host_name, "127.0.0.1")
     if call.context.hosts.names and "address" not in call.flags:
@@ -183,9 +188,9 @@ def run_client_server(call: Call) -> None:
     hosts = 1 if LOOPBACK_ADDRESS.fullmatch(address) else 2
     _run(
         call,
-        Suite(
+        UcxSuite(
             f"client-server-{label}",
-            lambda kit: examples.client_server(kit, address, label),
+            lambda builder: examples.client_server(builder, address, label),
             hosts=hosts,
         ),
     )
@@ -203,7 +208,9 @@ def run_io_demo(call: Call) -> None:
     _run(
         call,
         dataclasses.replace(
-            catalogue.IO_DEMO, tests=lambda kit: examples.io_demo(kit, words), arguments=words
+            catalogue.IO_DEMO,
+            tests=lambda builder: examples.io_demo(builder, words),
+            arguments=words,
         ),
     )
 
@@ -229,7 +236,7 @@ def run_gtest_watchdog_test(call: Call) -> None:
         call,
         dataclasses.replace(
             catalogue.WATCHDOG,
-            tests=lambda kit: unit_tests.watchdog(kit, times),
+            tests=lambda builder: unit_tests.watchdog(builder, times),
             arguments=times if defaults.keys() & call.flags.keys() else (),
         ),
     )
@@ -238,25 +245,25 @@ def run_gtest_watchdog_test(call: Call) -> None:
 @fabci_task(_MODE, *_BUILD, OUT, DRY_RUN, project="ucx")
 def prepare(call: Call) -> None:
     """Build UCX as most suites need it. The last line printed is its install prefix."""
-    from fabci.suites.ucx import upkeep
+    from fabci.suites.ucx import build_tasks
 
-    call.answer = str(upkeep.prepare(call.context, call.flags.get("mode")))
+    call.answer = str(build_tasks.prepare(call.context, call.flags.get("mode")))
 
 
 @fabci_task(Flag("mode", "Remove only the builds of this mode.", "mode"), DRY_RUN, project="ucx")
 def make_clean(call: Call) -> None:
     """Remove UCX's builds from the cache."""
-    from fabci.suites.ucx import upkeep
+    from fabci.suites.ucx import build_tasks
 
-    call.say(upkeep.make_clean(call.context, call.flags.get("mode")))
+    call.say(build_tasks.make_clean(call.context, call.flags.get("mode")))
 
 
 @fabci_task(*_BUILD, _ALLOW_EMPTY, *SHARD_FLAGS, TAP, OUT, DRY_RUN, project="ucx")
 def check_make_distcheck(call: Call) -> None:
     """Run `make distcheck` on the release configuration, with gtest."""
-    from fabci.suites.ucx import upkeep
+    from fabci.suites.ucx import build_tasks
 
-    upkeep.distcheck(call.context, allow_empty=_allows_empty(call))
+    build_tasks.distcheck(call.context, allow_empty=_allows_empty(call))
 
 
 @fabci_task(

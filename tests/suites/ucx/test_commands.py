@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from fabci.builds.builder import Build
 from fabci.config.settings import Settings
 from fabci.model.results import Outcome
-from fabci.suites.items import NotRun
+from fabci.suites.plan import NotRun
 from fabci.suites.ucx import checks, examples, mpi, perftest, unit_tests
-from fabci.suites.ucx.installation import Installation
-from fabci.suites.ucx.job import Job
-from fabci.suites.ucx.test_builder import UcxTestBuilder
+from fabci.suites.ucx.builder import UcxTestBuilder
+from fabci.suites.ucx.installation import UcxInstallation
+from fabci.suites.ucx.job import UcxJob
 from tests.lab.hardware import cluster_node, write_all
 
 CONFIG = {
@@ -40,9 +40,9 @@ def kit(tmp_path, monkeypatch):
 
     def make(seed=7, **environ):
         settings = Settings(cache="c", state="s", out="o", worker=2, nworkers=3)
-        job = Job(settings, seed, environ, tmp_path / "node")
+        job = UcxJob(settings, seed, environ, tmp_path / "node")
         return UcxTestBuilder(
-            Installation(ucx, ucx, ucx, Build(ucx, {})), job, Path("work"), Path("scratch")
+            UcxInstallation(ucx, ucx, ucx, Build(ucx, {})), job, Path("work"), Path("scratch")
         )
 
     return make
@@ -137,7 +137,7 @@ def test_mpi(kit):
 
 
 def test_mpi_ranks_cross_where_a_pair_would(kit, monkeypatch):
-    monkeypatch.setattr(Job, "can_cross", lambda _, tls, device: tls != "shm")
+    monkeypatch.setattr(UcxJob, "can_cross", lambda _, tls, device: tls != "shm")
     tests = planned(mpi.mpi_tests, kit())
     line = words(tests["ucx_perftest[eno1 ucp mpi]"])
     assert "--host {server},{client}" in line and "plm_rsh_agent {ssh}" in line
@@ -182,5 +182,5 @@ def test_a_program_that_is_gone_is_an_error_that_says_so(kit):
 
 def test_freeze_is_on_request(kit):
     settings = kit().job.settings
-    frozen = Job(replace(settings, ucx=replace(settings.ucx, freeze=True)), 1, {})
+    frozen = UcxJob(replace(settings, ucx=replace(settings.ucx, freeze=True)), 1, {})
     assert frozen.env["UCX_HANDLE_ERRORS"] == "freeze,bt"

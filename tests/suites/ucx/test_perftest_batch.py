@@ -3,7 +3,7 @@
 import pytest
 
 from fabci.model.results import Case, Outcome, Output
-from fabci.suites.ucx.perftest_batch import BatchTest, batch_cases, error_outside_tests, steps_of
+from fabci.suites.ucx.perftest import BatchTest, batch_cases, error_outside_tests, steps_of
 
 ROW = "Final:          100      0.022     0.031     0.031      246.15     246.15    32586    32586"
 OLD_ROW = ROW.removeprefix("Final:")

@@ -3,13 +3,16 @@
 import dataclasses
 import errno
 import os
+import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from fabci.config.providers import SOFTWARE, Provider
 from fabci.config.settings import Fabtests
+from fabci.context.context import Context
+from fabci.execution.locks import take_turn_at
 from fabci.logs.formats.fabtests_programs import measurements_of_log
 from fabci.model.commands import (
     CLIENT,
@@ -18,15 +21,17 @@ from fabci.model.commands import (
     SERVER,
     SPARE_PORT,
     Command,
+    Exit,
     Expect,
     Ready,
     Side,
     Test,
+    Verdict,
 )
-from fabci.suites.fabtests.installation import Installation
-from fabci.suites.fabtests.runfabtests import NEGATIVE
-from fabci.suites.fabtests.ubertest import review_ubertest
-from fabci.suites.ranks import ranks_test
+from fabci.model.errors import UsageError
+from fabci.model.results import Outcome
+from fabci.model.text import excerpt
+from fabci.suites.fabtests.installation import NEGATIVE, FabtestsInstallation
 
 _NOT_SUPPORTED = {errno.ENODATA: "ENODATA", errno.ENOSYS: "ENOSYS"}
 _LOCALHOST = "127.0.0.1"
@@ -47,6 +52,10 @@ _MEMORY_ARGS = {
     "xd2d": ("-D {device} -i 1", "-D {device}"),
 }
 
+MULTINODE_PORT = "multinode"
+"""The name of a port that no flag moves, so that one test on a machine uses it at a time."""
+_TOTAL = re.compile(r"^(Success|ENODATA|ENOSYS|EIO|ERROR) *: (\d+)$", re.MULTILINE)
+
 
 def regions(addresses: Iterable[str]) -> list[str]:
     """Names of the shared memory that one test on a machine uses at a time."""
@@ -54,8 +63,8 @@ def regions(addresses: Iterable[str]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class TestMaker:
-    installation: Installation
+class FabtestsTestBuilder:
+    installation: FabtestsInstallation
     provider: Provider
     options: Fabtests
     complex_config: Path | None
@@ -196,3 +205,73 @@ class TestMaker:
             cores_per_side=self.cores_per_side,
             pin=self.options.pin and len(test.sides) > 1,
         )
+
+
+def ranks_test(name: str, command: Command, hosts: Sequence[int], timeout: float) -> Test:
+    """One rank for each of `hosts`. Rank 0 starts first, and the others once it listens."""
+    return Test(
+        name,
+        [Side(f"rank{rank}", command, host=host) for rank, host in enumerate(hosts)],
+        timeout,
+        Ready(any_socket=True),
+        last_words=0.0,  # the others would only wait for the one that has failed
+        exclusive=[MULTINODE_PORT],
+    )
+
+
+def review_ubertest(client_log: Path, verdict: Verdict) -> Verdict:
+    totals = {name: int(count) for name, count in _TOTAL.findall(excerpt(client_log))}
+    if "Success" not in totals:
+        if verdict.outcome is Outcome.PASSED:
+            return Verdict(Outcome.ERROR, "the client printed no totals")
+        return verdict
+    counts = ", ".join(f"{name} {count}" for name, count in totals.items() if count)
+    broken = totals.get("ERROR", 0) + totals.get("EIO", 0)
+    unsupported = totals.get("ENOSYS", 0) + totals.get("ENODATA", 0)
+    # A configuration lists what the provider supports, so losing a part of it is a failure.
+    if broken or (unsupported and totals["Success"]):
+        return Verdict(Outcome.FAILED, f"not all of its tests succeeded: {counts}")
+    if verdict.outcome is not Outcome.PASSED:
+        return verdict
+    if not totals["Success"]:
+        return Verdict(Outcome.SKIPPED, "none of its tests ran")
+    return Verdict(Outcome.PASSED, counts)
+
+
+def check_addresses(script: str, options: Fabtests) -> None:
+    for address in (options.server_interface, options.client_interface, options.good_address):
+        if address and not re.fullmatch(r"\w[\w.:%-]*|::[\w.:]*", address):
+            raise UsageError(f'{script} would take "{address}" for shell code')
+
+
+def in_turn(
+    context: Context,
+    script: str,
+    builder: FabtestsTestBuilder,
+    work: Callable[[], Exit],
+    client_host: int = 0,
+    exclusive: Sequence[str] = (),
+) -> Exit:
+    """Call `work` with the cores and the fixed ports that the script's tests use."""
+    exits = []
+
+    def play(_test: Test, _cpus: Sequence[int]) -> bool:
+        with (
+            take_turn_at(BUILT_IN_OOB_PORT, context.signals, context.hosts[0].port_scope),
+            context.console.running(script, announce=True),
+        ):
+            exits.append(work())
+        return True
+
+    whole = Test(
+        script,
+        [Side("server", Command([])), Side("client", Command([]), host=client_host)],
+        builder.options.timeout,
+        exclusive=[DEFAULT_PORT, UBERTEST_PORT, MULTINODE_PORT, *exclusive],
+        cores_per_side=builder.cores_per_side,
+    )
+    if context.pool(builder.options.jobs).run(
+        [whole], play
+    ):  # only a signal keeps it from starting
+        context.signals.check()
+    return exits[0]

@@ -15,8 +15,7 @@ from fabci.config.settings import Fabtests, Settings
 from fabci.model.commands import Command
 from fabci.model.errors import MissingPart, UsageError, unknown
 from fabci.suites.fabtests import pytest_plugin
-from fabci.suites.fabtests.commands import TestMaker
-from fabci.suites.fabtests.scripts import check_addresses
+from fabci.suites.fabtests.commands import FabtestsTestBuilder, check_addresses
 
 DEVICE_SETS = ("cuda_memory", "neuron_memory")
 """Also the marks of the tests that choose device memory for themselves."""
@@ -77,7 +76,7 @@ def _workers(options: Fabtests) -> int:
 
 
 @dataclass(frozen=True)
-class Ends:
+class Endpoints:
     """What runfabtests.py is told of the hosts."""
 
     server: str
@@ -94,17 +93,17 @@ class PytestCommand:
     So paths and the values of variables travel in the environment, and it gets only their names.
     """
 
-    maker: TestMaker
-    ends: Ends
+    builder: FabtestsTestBuilder
+    ends: Endpoints
     fail_fast: bool
 
     @property
     def script(self) -> Path:
-        return self.maker.installation.prefix / "bin" / "runfabtests.py"
+        return self.builder.installation.prefix / "bin" / "runfabtests.py"
 
     @property
     def env_on_hosts(self) -> dict[str, str | None]:
-        unset = {name: value for name, value in self.maker.env().items() if value is None}
+        unset = {name: value for name, value in self.builder.env().items() if value is None}
         return {**unset, **self._carried}
 
     def collecting(self, directory: Path) -> Command:
@@ -112,7 +111,7 @@ class PytestCommand:
 
     def running(self, directory: Path, path: str) -> Command:
         """`path` leads to the program to call as ssh."""
-        workers = _workers(self.maker.options)
+        workers = _workers(self.builder.options)
         flags = ["-p", "xdist.plugin"] if workers > 1 else []
         flags += ["-o", "junit_logging=out-err"]  # a test that passes may print a diagnostic too
         flags += ["--exitfirst"] if self.fail_fast else []
@@ -136,12 +135,12 @@ class PytestCommand:
         }
         argv = [sys.executable, str(self.script), "-v", "-t", self._sets, f"--nworkers={workers}"]
         argv += [f"--junit-xml={directory / REPORT}", f"--exclusion-file={directory / EXCLUDES}"]
-        where = [shlex.quote(str(self.maker.provider)), self.ends.server, self.ends.client]
+        where = [shlex.quote(str(self.builder.provider)), self.ends.server, self.ends.client]
         return Command([*argv, *self._shared_options(), *where], env, directory)
 
     def _shared_options(self) -> list[str]:
-        options = self.maker.options
-        server_args, client_args = map(shlex.join, self.maker.side_args())
+        options = self.builder.options
+        server_args, client_args = map(shlex.join, self.builder.side_args())
         assignments = [f"{name}={_reference(f'FABTESTS_ENV_{name}')}" for name in self._test_env]
         valued = {
             "binpath": _reference("FABTESTS_BIN"),
@@ -163,19 +162,19 @@ class PytestCommand:
 
     @property
     def _sets(self) -> str:
-        return ",".join(_SETS[name] for name in self.maker.options.suite)
+        return ",".join(_SETS[name] for name in self.builder.options.suite)
 
     @property
     def _config(self) -> Path | None:
-        maker = self.maker
-        if maker.options.complex_config:
-            return Path(maker.options.complex_config).absolute()
-        depth = next(filter(None, map(_UBERTEST_DEPTH.get, maker.options.suite)), None)
-        return maker.installation.complex_config(maker.provider, depth) if depth else None
+        builder = self.builder
+        if builder.options.complex_config:
+            return Path(builder.options.complex_config).absolute()
+        depth = next(filter(None, map(_UBERTEST_DEPTH.get, builder.options.suite)), None)
+        return builder.installation.complex_config(builder.provider, depth) if depth else None
 
     @property
     def _test_env(self) -> dict[str, str]:
-        return {name: value for name, value in self.maker.env().items() if value is not None}
+        return {name: value for name, value in self.builder.env().items() if value is not None}
 
     @property
     def _carried(self) -> dict[str, str]:

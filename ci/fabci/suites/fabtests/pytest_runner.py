@@ -23,13 +23,17 @@ from fabci.model.commands import CLIENT, SERVER, Command, Exit
 from fabci.model.errors import FabciError, HostError, Interrupted, UsageError
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 from fabci.model.text import excerpt
-from fabci.suites.fabtests.commands import SHARED_MEMORY, TestMaker, regions
-from fabci.suites.fabtests.exercised import Selected
-from fabci.suites.fabtests.installation import Installation
-from fabci.suites.fabtests.pytest_command import DEVICE_SETS, EXCLUDES, REPORT, Ends, PytestCommand
+from fabci.suites.fabtests.commands import SHARED_MEMORY, FabtestsTestBuilder, in_turn, regions
+from fabci.suites.fabtests.installation import FabtestsInstallation
+from fabci.suites.fabtests.pytest_command import (
+    DEVICE_SETS,
+    EXCLUDES,
+    REPORT,
+    Endpoints,
+    PytestCommand,
+)
 from fabci.suites.fabtests.pytest_plugin import FOUND, PROGRESS, WANTED
-from fabci.suites.fabtests.scripts import in_turn
-from fabci.suites.fabtests.selection import excludes_for
+from fabci.suites.fabtests.selection import SelectedNames, excludes_for
 from fabci.suites.logs import keep_copy
 from fabci.suites.shards import Shard
 
@@ -51,12 +55,12 @@ def _only_on_the_console(
 
 
 @dataclass
-class PytestSuite:
+class PytestRunner:
     context: Context
-    installation: Installation
+    installation: FabtestsInstallation
     provider: Provider
-    share: Shard
-    of_all_workers: Selected = field(default_factory=lambda: Selected([], []))
+    shard: Shard
+    of_all_workers: SelectedNames = field(default_factory=lambda: SelectedNames([], []))
     _trouble: BaseException | None = None
     """What ended runfabtests.py before its time."""
     _confirmed: set[str] = field(default_factory=set)
@@ -66,10 +70,10 @@ class PytestSuite:
         context, options = self.context, self.context.settings.fabtests
         names = context.hosts.names
         self._is_spread = len(set(names[:2])) > 1 and self.provider.core not in SHARED_MEMORY
-        maker = TestMaker(self.installation, self.provider, options, None)
+        builder = FabtestsTestBuilder(self.installation, self.provider, options, None)
         # pytest would also stop at a failure that is known.
         stops = context.settings.fail_fast and not context.settings.known_failures
-        self._command = PytestCommand(maker, self._ends(), stops)
+        self._command = PytestCommand(builder, self._ends(), stops)
         if not self._command.script.is_file():
             raise UsageError(
                 f"this fabtests has no pytest suite: {self._command.script} does not exist"
@@ -88,7 +92,7 @@ class PytestSuite:
         recorder.note_hosts()
         with self.context.supervisor.scratch() as scratch:
             mine = self._select(scratch, recorder.logs / "collection.log")
-            recorder.plan(mine, self.share.properties)
+            recorder.plan(mine, self.shard.properties)
             if not (wanted := list(filter(recorder.wants, mine))):
                 return
             (scratch / WANTED).write_text(json.dumps(wanted))
@@ -107,14 +111,14 @@ class PytestSuite:
         cases += _only_on_the_console(log, readings, recorder)
         self._record(recorder, cases, wanted, reproduce)
 
-    def _ends(self) -> Ends:
+    def _ends(self) -> Endpoints:
         options, hosts = self.context.settings.fabtests, self.context.hosts
         unknown = self.context.dry_run and hosts.names
         server = options.server_interface or (SERVER if unknown else hosts[0].address)
         if not self._is_spread:
-            return Ends(server, server, options.client_interface or server)
+            return Endpoints(server, server, options.client_interface or server)
         address = options.client_interface or (CLIENT if unknown else hosts[1].address)
-        return Ends(server, "fabci-client", address)
+        return Endpoints(server, "fabci-client", address)
 
     def _exclude_lines(self) -> Iterator[str]:
         """It strips each line, and takes one that starts with # for a comment."""
@@ -134,15 +138,15 @@ class PytestSuite:
             if re.search(options.filter or "", name)
             and (options.memory == "host" or set(marks).isdisjoint(DEVICE_SETS))
         }
-        self.of_all_workers = Selected(names, [n for n in names if "unit" not in names[n]])
-        return self.share.take(list(names), str)
+        self.of_all_workers = SelectedNames(names, [n for n in names if "unit" not in names[n]])
+        return self.shard.take(list(names), str)
 
     def _in_turn(self, work: Callable[[], Exit]) -> Exit | None:
         """None if it was cut short."""
-        maker, ends = self._command.maker, self._command.ends
+        builder, ends = self._command.builder, self._command.ends
         named = regions({ends.server, ends.client_address})
         try:
-            return in_turn(self.context, _NAME, maker, work, self._is_spread, named)
+            return in_turn(self.context, _NAME, builder, work, self._is_spread, named)
         except (FabciError, Interrupted) as problem:
             self._trouble = problem
             return None

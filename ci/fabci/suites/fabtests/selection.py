@@ -1,31 +1,164 @@
 """Which of fabtests' tests a run takes: sets, filter, excludes and shard."""
 
 import re
-from collections.abc import Mapping, Sequence
+import warnings
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fabci.config.providers import Provider
+from fabci.config.providers import HARDWARE, Provider
+from fabci.config.references import selected_provider
 from fabci.config.settings import Fabtests, Settings
+from fabci.context.context import Context
+from fabci.context.recorder import Recorder
 from fabci.model.commands import Test
 from fabci.model.errors import UsageError
-from fabci.suites.fabtests.commands import SINGLE_SETS, TestMaker
-from fabci.suites.fabtests.excludes import Exclude, parse_excludes, read_exclude_file
-from fabci.suites.fabtests.exercised import Selected
-from fabci.suites.fabtests.installation import Installation
-from fabci.suites.fabtests.runfabtests import NEGATIVE
-from fabci.suites.items import NotRun
+from fabci.model.results import Case, Outcome
+from fabci.model.text import read_text
+from fabci.suites.fabtests.commands import SINGLE_SETS, FabtestsTestBuilder
+from fabci.suites.fabtests.installation import NEGATIVE, FabtestsInstallation
+from fabci.suites.plan import NotRun
 from fabci.suites.shards import Shard
+
+# Bash matches POSIX extended expressions. These are the parts that Python spells differently.
+_POSIX = {
+    "[:alpha:]": "a-zA-Z",
+    "[:alnum:]": "a-zA-Z0-9",
+    "[:digit:]": "0-9",
+    "[:xdigit:]": "0-9a-fA-F",
+    "[:lower:]": "a-z",
+    "[:upper:]": "A-Z",
+    "[:space:]": r"\s",
+    "[:blank:]": r" \t",
+    "[:punct:]": r"!-/:-@\[-`{-~",
+    "[:graph:]": "!-~",
+    "[:print:]": " -~",
+    r"\<": r"\b(?=\w)",
+    r"\>": r"\b(?<=\w)",
+}
 
 
 @dataclass(frozen=True)
-class Selection:
+class Exclude:
+    """An unanchored pattern, matched against a test's command line before `-p` is added."""
+
+    text: str
+    origin: str
+    pattern: re.Pattern[str]
+
+
+def parse_excludes(text: str, origin: str) -> Iterator[Exclude]:
+    """Commas separate patterns, and spaces around them count."""
+    for piece in filter(str.strip, text.split(",")):
+        translated = piece
+        for posix, python in _POSIX.items():
+            translated = translated.replace(posix, python)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", FutureWarning)
+                pattern = re.compile(translated)
+        except (re.error, OverflowError) as error:
+            raise UsageError(f'{origin}: "{piece}" is not a valid pattern: {error}') from None
+        yield Exclude(piece, origin, pattern)
+
+
+def read_exclude_file(path: Path) -> Iterator[Exclude]:
+    """A line with a `#` anywhere in it is a comment as a whole."""
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        if "#" not in line:
+            yield from parse_excludes(line.strip(), f"{path.name}:{number}")
+
+
+@dataclass(frozen=True)
+class SelectedNames:
+    """The names of the tests that a run selected, before they were dealt to the workers."""
+
+    tests: Collection[str]
+    pairs: Collection[str]
+    """Those of more than one process, less the ones that the user excluded."""
+    negative: Collection[str] = ()
+
+    @property
+    def decisive(self) -> set[str]:
+        """The tests of which one must pass: the pairs, else the unit tests, else any."""
+        return set(self.pairs) or set(self.tests) - set(self.negative) or set(self.tests)
+
+
+def require_a_pass(context: Context, recorder: Recorder, selected: SelectedNames) -> None:
+    """Add a failure to a suite in which none of the decisive tests passed."""
+    options, suite, decisive = context.settings.fabtests, recorder.suite, selected.decisive
+    if options.allow_empty:
+        suite.may_be_empty = True
+        return
+    cases = [case for case in suite.cases if case.name in decisive]
+    is_a_shard = len(cases) < len(decisive) and context.settings.nworkers > 1
+    if any(c.outcome.bad for c in suite.cases) or any(c.outcome is Outcome.PASSED for c in cases):
+        return
+    if is_a_shard and not cases:
+        cause = "no test that moves data fell to this worker"
+    elif not cases:
+        cause = f'no test matches "{options.filter}"' if options.filter else "no test is selected"
+    elif selected.pairs:
+        cause = f"every client/server test was skipped ({_commonest_reason(cases)})"
+        cause += "".join(f". {guess}" for guess in _likely_causes(context, cases))
+    else:
+        aside = ", negative tests aside" if len(decisive) < len(selected.tests) else ""
+        cause = f"every test was skipped{aside} ({_commonest_reason(cases)})"
+    recorder.nothing_passed(cause, context.reproduce(), is_a_shard=is_a_shard)
+
+
+def _commonest_reason(skips: Sequence[Case]) -> str:
+    reasons = ("a known failure" if c.known_failure else c.reason.partition("\n")[0] for c in skips)
+    ((reason, count),) = Counter(reasons).most_common(1)
+    return f"{count} of {len(skips)}: {reason}"
+
+
+def _likely_causes(context: Context, skips: Sequence[Case]) -> list[str]:
+    """Return the mistakes in the settings that make fabtests call every pair unsupported."""
+    if all(case.known_failure for case in skips):
+        return []
+    settings, causes = context.settings, []
+    if device := _device_memory(context):
+        causes.append(
+            f"The tests ask for {device} memory, and libfabric or fabtests is probably built "
+            f"without {device.upper()}: configure both with --with-{device}"
+        )
+    provider = selected_provider(settings)
+    has_address = settings.fabtests.server_interface or (
+        context.hosts.names and (settings.ssh.interface or settings.ssh.addresses)
+    )
+    if provider.core in HARDWARE and not has_address:
+        causes.append(
+            f"The address in use is probably not on the {provider.core} device: name the fabric's "
+            "interface with --interface on --hosts, or give its address as --server-interface"
+        )
+    return causes
+
+
+def _device_memory(context: Context) -> str | None:
+    """Return the kind of device memory that --memory, a test set or fabtests' own -D asks for."""
+    options = context.settings.fabtests
+    if options.memory != "host":
+        return options.device
+    for name in options.suite:
+        if name.endswith("_memory"):
+            return name.removesuffix("_memory")
+    words = iter([*options.server_args, *options.client_args])
+    for word in words:
+        if word.startswith("-D"):
+            return word[2:].strip() or next(words, None)
+    return None
+
+
+@dataclass(frozen=True)
+class FabtestsSelection:
     tests: Sequence[Test]
     skipped: Sequence[NotRun]
     sets: Mapping[str, str]
     """The set that each test is from, by name."""
-    maker: TestMaker
-    of_all_workers: Selected
+    builder: FabtestsTestBuilder
+    of_all_workers: SelectedNames
 
 
 def own_excludes(options: Fabtests) -> list[Exclude]:
@@ -37,12 +170,12 @@ def own_excludes(options: Fabtests) -> list[Exclude]:
 
 
 def select_tests(
-    installation: Installation,
+    installation: FabtestsInstallation,
     provider: Provider,
     settings: Settings,
-    share: Shard,
+    shard: Shard,
     hosts: Sequence[str],
-) -> Selection:
+) -> FabtestsSelection:
     options = settings.fabtests
     lists = installation.test_lists()
     try:
@@ -58,7 +191,9 @@ def select_tests(
     }
     excludes = excludes_for(installation, provider, options)
     config = _complex_config(installation, provider, options)
-    maker = TestMaker(installation, provider, options, config, len(hosts) or 1, bool(hosts))
+    builder = FabtestsTestBuilder(
+        installation, provider, options, config, len(hosts) or 1, bool(hosts)
+    )
     tests, skipped = [], []
     for line, name in lines.items():
         if hit := next((one for one in excludes if one.pattern.search(line)), None):
@@ -66,7 +201,7 @@ def select_tests(
         elif name == "complex" and not config:
             skipped.append(NotRun(line, f"fabtests has no such configuration for {provider}"))
         else:
-            tests.append(maker.make(name, line))
+            tests.append(builder.make(name, line))
     unwanted = own_excludes(options)
     pairs = [
         line
@@ -74,17 +209,17 @@ def select_tests(
         if name not in SINGLE_SETS and not any(one.pattern.search(line) for one in unwanted)
     ]
     negative = [line for line, name in lines.items() if name == NEGATIVE]
-    return Selection(
-        tests=share.take(tests, lambda test: test.name),
-        skipped=share.take(skipped, lambda skip: skip.name),
+    return FabtestsSelection(
+        tests=shard.take(tests, lambda test: test.name),
+        skipped=shard.take(skipped, lambda skip: skip.name),
         sets=lines,
-        maker=maker,
-        of_all_workers=Selected(lines, pairs, negative),
+        builder=builder,
+        of_all_workers=SelectedNames(lines, pairs, negative),
     )
 
 
 def excludes_for(
-    installation: Installation, provider: Provider, options: Fabtests
+    installation: FabtestsInstallation, provider: Provider, options: Fabtests
 ) -> list[Exclude]:
     """As upstream, any exclude of the user's replaces the provider's own file."""
     if options.exclude or options.exclude_files or not options.default_excludes:
@@ -95,7 +230,7 @@ def excludes_for(
 
 
 def _complex_config(
-    installation: Installation, provider: Provider, options: Fabtests
+    installation: FabtestsInstallation, provider: Provider, options: Fabtests
 ) -> Path | None:
     if options.complex_config:
         return Path(options.complex_config)

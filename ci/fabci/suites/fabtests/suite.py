@@ -18,28 +18,30 @@ from fabci.model.values import exactly
 from fabci.suites import library_under_test
 from fabci.suites.fabtests import pytest_command
 from fabci.suites.fabtests.commands import MULTINODE_RANKS, SHARED_MEMORY, SINGLE_SETS
-from fabci.suites.fabtests.exercised import require_a_pass
-from fabci.suites.fabtests.installation import Installation
-from fabci.suites.fabtests.runfabtests import NEGATIVE, USUAL_SETS
-from fabci.suites.fabtests.selection import Selection, own_excludes, select_tests
-from fabci.suites.items import hosts_needed
+from fabci.suites.fabtests.installation import NEGATIVE, USUAL_SETS, FabtestsInstallation
+from fabci.suites.fabtests.selection import (
+    FabtestsSelection,
+    own_excludes,
+    require_a_pass,
+    select_tests,
+)
 from fabci.suites.naming import build_choices, name_suite
-from fabci.suites.preview import preview
+from fabci.suites.plan import hosts_needed, preview
 from fabci.suites.shards import Shard
 
 if TYPE_CHECKING:
-    from fabci.suites.fabtests.upstream import Script
+    from fabci.suites.fabtests.upstream import UpstreamRunner
 
 
 def run_fabtests(context: Context, variant: str | None, *, skip_if_missing: bool) -> None:
     settings, options = context.settings, context.settings.fabtests
     provider = selected_provider(settings)
     _check_usage(context, provider)
-    cell, share = library_under_test.cell_of(settings, provider), Shard.of(settings)
+    cell, shard = library_under_test.cell_of(settings, provider), Shard.of(settings)
     parts = [*library_under_test.cell_parts(settings, cell), *_variant(options, variant)]
     program = [_differences(options), build_choices(settings)]
     with context.hosts.only_first(_hosts_for_sets(options, provider)):
-        name = name_suite(context, "fabtests", [*parts, *context.hosts.name_parts], program, share)
+        name = name_suite(context, "fabtests", [*parts, *context.hosts.name_parts], program, shard)
     suite_name = name.text
     try:
         with library_under_test.preparing(
@@ -55,7 +57,7 @@ def run_fabtests(context: Context, variant: str | None, *, skip_if_missing: bool
     except library_under_test.CannotRun:
         return
 
-    installation = Installation(build.prefix)
+    installation = FabtestsInstallation(build.prefix)
     if context.dry_run and not options.prefix and not installation.script.exists():
         context.console.say(
             f"# {suite_name}: its tests are known once {installation.script} is built"
@@ -68,9 +70,9 @@ def run_fabtests(context: Context, variant: str | None, *, skip_if_missing: bool
     left_out = [*options.exclude, *options.exclude_files, *[NEGATIVE] * (not options.negative)]
     properties |= {"excluding": " ".join(left_out)} if left_out else {}
     if options.runner == "pytest":
-        _run_pytest(context, suite_name, properties, build, share)
+        _run_pytest(context, suite_name, properties, build, shard)
         return
-    selection = select_tests(installation, provider, settings, share, context.hosts.names)
+    selection = select_tests(installation, provider, settings, shard, context.hosts.names)
     script = _script(selection) if options.runner == "upstream" else None
     if context.dry_run:
         for skip in selection.skipped:
@@ -79,7 +81,7 @@ def run_fabtests(context: Context, variant: str | None, *, skip_if_missing: bool
             context.console.say(f"# {test.name}" if script else preview(test, context.hosts.names))
         if script and selection.tests:
             context.console.say(
-                str(script.command(Path("EXCLUDES"), selection.maker.complex_config))
+                str(script.command(Path("EXCLUDES"), selection.builder.complex_config))
             )
         return
 
@@ -88,7 +90,7 @@ def run_fabtests(context: Context, variant: str | None, *, skip_if_missing: bool
     ) as recorder:
         recorder.plan(
             [t.name for t in selection.tests] + [t.name for t in selection.skipped],
-            share.properties,
+            shard.properties,
         )
         library_under_test.check_provider(context, recorder, build, provider, options.env)
         for skip in selection.skipped:
@@ -96,11 +98,11 @@ def run_fabtests(context: Context, variant: str | None, *, skip_if_missing: bool
         if script:
             due = [test for test in selection.tests if recorder.wants(test.name)]
             script = _script(dataclasses.replace(selection, tests=due))
-            script.run(context, recorder, lambda name: _reproduce(context, share, name))
+            script.run(context, recorder, lambda name: _reproduce(context, shard, name))
         else:
             with context.hosts.only_first(hosts_needed(selection.tests)):
                 recorder.run_tests(
-                    selection.tests, lambda t: _reproduce(context, share, t.name), options.jobs
+                    selection.tests, lambda t: _reproduce(context, shard, t.name), options.jobs
                 )
         require_a_pass(context, recorder, selection.of_all_workers)
 
@@ -114,12 +116,12 @@ def _hosts_for_sets(options: Fabtests, provider: Provider) -> int:
 
 
 def _run_pytest(
-    context: Context, name: str, properties: Mapping[str, str], build: Build, share: Shard
+    context: Context, name: str, properties: Mapping[str, str], build: Build, shard: Shard
 ) -> None:
-    from fabci.suites.fabtests.pytest_runner import PytestSuite  # brings in every log reader
+    from fabci.suites.fabtests.pytest_runner import PytestRunner  # brings in every log reader
 
     provider = selected_provider(context.settings)
-    tests = PytestSuite(context, Installation(build.prefix), provider, share)
+    tests = PytestRunner(context, FabtestsInstallation(build.prefix), provider, shard)
     if context.dry_run:
         tests.preview()
         return
@@ -128,14 +130,14 @@ def _run_pytest(
             context, recorder, build, provider, context.settings.fabtests.env
         )
         with context.hosts.only_first(_hosts_for_sets(context.settings.fabtests, provider)):
-            tests.play(recorder, lambda test: _reproduce(context, share, test))
+            tests.play(recorder, lambda test: _reproduce(context, shard, test))
         require_a_pass(context, recorder, tests.of_all_workers)
 
 
-def _script(selection: Selection) -> "Script":
-    from fabci.suites.fabtests.upstream import Script  # brings in every log reader
+def _script(selection: FabtestsSelection) -> "UpstreamRunner":
+    from fabci.suites.fabtests.upstream import UpstreamRunner  # brings in every log reader
 
-    return Script(selection)
+    return UpstreamRunner(selection)
 
 
 def _check_usage(context: Context, provider: Provider) -> None:
@@ -172,7 +174,7 @@ def _differences(options: Fabtests) -> list[str]:
     return parts
 
 
-def _reproduce(context: Context, share: Shard, name: str) -> str:
+def _reproduce(context: Context, shard: Shard, name: str) -> str:
     if name.startswith(WHOLE_SUITE):
         return context.reproduce()
-    return context.reproduce(filter=exactly(name), **share.flags_for_all)
+    return context.reproduce(filter=exactly(name), **shard.flags_for_all)

@@ -15,10 +15,14 @@ from fabci.logs.reading import Expectations, LogReading
 from fabci.model.commands import Command, Exit
 from fabci.model.errors import FabciError, Interrupted, UsageError
 from fabci.model.results import WHOLE_SUITE, Case
-from fabci.suites.fabtests.commands import MULTINODE_RANKS, TestMaker
-from fabci.suites.fabtests.runfabtests import NEGATIVE
-from fabci.suites.fabtests.scripts import check_addresses, in_turn
-from fabci.suites.fabtests.selection import Selection
+from fabci.suites.fabtests.commands import (
+    MULTINODE_RANKS,
+    FabtestsTestBuilder,
+    check_addresses,
+    in_turn,
+)
+from fabci.suites.fabtests.installation import NEGATIVE
+from fabci.suites.fabtests.selection import FabtestsSelection
 from fabci.suites.logs import keep_copy
 
 _NAME = "runfabtests.sh"
@@ -40,20 +44,20 @@ def check_usage(context: Context) -> None:
 
 
 @dataclass(frozen=True)
-class Script:
-    selection: Selection
+class UpstreamRunner:
+    selection: FabtestsSelection
 
     @property
-    def maker(self) -> TestMaker:
-        return self.selection.maker
+    def builder(self) -> FabtestsTestBuilder:
+        return self.selection.builder
 
     def command(self, excludes: Path, config: Path | None) -> Command:
-        options, sets = self.maker.options, self._sets
+        options, sets = self.builder.options, self._sets
         general = [name for name in sets if name != NEGATIVE and not name.startswith("prov_")]
         # It has no set of the negative tests alone, and runs `quick` unless it is given a set.
         if "unit" not in general and (NEGATIVE in sets or not general):
             general.insert(0, "unit")
-        server_args, client_args = map(shlex.join, self.maker.side_args())
+        server_args, client_args = map(shlex.join, self.builder.side_args())
         valued = {
             "-t": ",".join(general),
             "-T": str(math.ceil(options.timeout)),
@@ -72,12 +76,12 @@ class Script:
             "-b": options.oob,
             "-k": options.fork,
         }
-        argv = ["bash", str(self.maker.installation.script), "-vvv"]
+        argv = ["bash", str(self.builder.installation.script), "-vvv"]
         argv += [word for flag, value in valued.items() if value for word in (flag, value)]
         argv += [flag for flag, given in switches.items() if given]
         # Its -p goes through eval, so a path with a space in it has to come by way of PATH.
-        path = f"{self.maker.installation.script.parent}:{os.environ.get('PATH', os.defpath)}"
-        return Command([*argv, str(self.maker.provider)], {"PATH": path, **self.maker.env()})
+        path = f"{self.builder.installation.script.parent}:{os.environ.get('PATH', os.defpath)}"
+        return Command([*argv, str(self.builder.provider)], {"PATH": path, **self.builder.env()})
 
     def run(self, context: Context, recorder: Recorder, reproduce: Callable[[str], str]) -> None:
         if not self.selection.tests:
@@ -123,13 +127,13 @@ class Script:
     def _prepared(self, context: Context, scratch: Path) -> Command:
         """The filter, the shard and the excludes all become one file of excludes."""
         wanted = {test.name for test in self.selection.tests}
-        lists = self.maker.installation.test_lists().sets.values()
+        lists = self.builder.installation.test_lists().sets.values()
         unwanted = {line for lines in lists for line in lines} - wanted
         patterns = sorted(f"^{re.sub(r'[^A-Za-z0-9 _-]', '.', line)}$" for line in unwanted)
         (scratch / "excludes").write_text("".join(f"{one}\n" for one in ["^$", *patterns]))
-        config = self.maker.complex_config and Path("complex.test")
-        if config and self.maker.complex_config:
-            (scratch / config).symlink_to(self.maker.complex_config.resolve())
+        config = self.builder.complex_config and Path("complex.test")
+        if config and self.builder.complex_config:
+            (scratch / config).symlink_to(self.builder.complex_config.resolve())
         command = self.command(Path("excludes"), config)
         if confined := _confinement():
             context.console.warn(
@@ -141,10 +145,10 @@ class Script:
 
     def _execute(self, context: Context, command: Command, log: Path) -> Exit | None:
         """None if a signal came."""
-        limit = (self.maker.options.timeout + _SLEEPS) * (len(self.selection.tests) + 1)
+        limit = (self.builder.options.timeout + _SLEEPS) * (len(self.selection.tests) + 1)
         try:
             return in_turn(
-                context, _NAME, self.maker, lambda: context.supervisor.run(command, log, limit)
+                context, _NAME, self.builder, lambda: context.supervisor.run(command, log, limit)
             )
         except Interrupted:
             return None
@@ -165,10 +169,10 @@ class Script:
         test_set = self.selection.sets[line]
         if test_set == "complex":
             return line
-        for placeholder, address in self.maker.addresses().items():
+        for placeholder, address in self.builder.addresses().items():
             line = line.replace(placeholder, address)
         ranks = f" -n {MULTINODE_RANKS}" if test_set == "multinode" else ""
-        return f'{line}{ranks} -p "{self.maker.provider}"'
+        return f'{line}{ranks} -p "{self.builder.provider}"'
 
 
 def _confinement() -> list[str]:

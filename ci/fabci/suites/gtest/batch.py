@@ -21,18 +21,18 @@ from fabci.model.commands import Exit
 from fabci.model.errors import HostError
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 from fabci.model.text import excerpt
-from fabci.suites.gtest.program import Program
+from fabci.suites.gtest.program import GtestProgram
 
 _TO_DUMP = 30.0
 """Seconds that a hung process gets to write its core file."""
 
 
-class Batch:
+class GtestBatch:
     def __init__(
         self,
         context: Context,
         host: Host,
-        program: Program,
+        program: GtestProgram,
         names: Sequence[str],
         log: Path,
         record: Callable[[Case], bool],

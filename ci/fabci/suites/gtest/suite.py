@@ -5,7 +5,7 @@ import os
 import random
 import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,27 +19,34 @@ from fabci.logs.gtest_list import filter_for, is_disabled, matches
 from fabci.model.commands import Command, Side, Test
 from fabci.model.errors import HostError, MissingInput, MissingPart
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, tally
-from fabci.suites.durations import History
-from fabci.suites.gtest.batch import Batch
-from fabci.suites.gtest.batching import plan_batches
-from fabci.suites.gtest.listing import list_tests
-from fabci.suites.gtest.program import VALGRIND, Program
+from fabci.suites.gtest.batch import GtestBatch
+from fabci.suites.gtest.program import VALGRIND, GtestProgram, list_tests
 from fabci.suites.naming import name_suite
-from fabci.suites.shards import Shard
+from fabci.suites.shards import DurationHistory, Shard, balance, estimates
 
 _VALGRIND_START_UP = 20
 """Roughly how many times slower a process starts under it."""
+
+_MOST_TESTS = 500
+"""googletest tries each name in a filter against each of its tests."""
+_MOST_BYTES = 100_000
+"""Linux takes 128 KiB in one argument."""
+_GUESS = 0.05
+_WORTH_A_ROUND = 30
+"""A worker's share is not divided further once it is less than this many start-ups."""
+_ROUNDS_IN_THE_DARK = 3
+_SLOW_START_UP = 2.0
 
 
 @dataclass(frozen=True)
 class GtestSuite:
     name: str
-    program: Program
+    program: GtestProgram
     history: str
     """The key under which this machine remembers how long its tests took."""
     reproduce: Callable[[str | None], str]
     """The command for a filter, or for the whole suite."""
-    share: Shard = field(default_factory=Shard)
+    shard: Shard = field(default_factory=Shard)
     properties: Mapping[str, str] = field(default_factory=dict)
     cpus: Sequence[int] = ()
     alone: Sequence[str] = ()
@@ -62,7 +69,7 @@ def run_binary(context: Context, variant: str | None, *, allow_empty: bool) -> N
     assert options.binary
     # A name without a slash is a file here if there is one, as other flags take it.
     found = options.binary if Path(options.binary).exists() else shutil.which(options.binary)
-    binary, share = Path(found or options.binary).absolute(), Shard.of(settings)
+    binary, shard = Path(found or options.binary).absolute(), Shard.of(settings)
     is_the_hosts = not found and context.hosts.names and Path(options.binary).is_absolute()
     if not is_the_hosts and not (found and binary.is_file() and os.access(binary, os.X_OK)):
         raise MissingInput(f"--binary: {options.binary} is not an executable file")
@@ -70,7 +77,7 @@ def run_binary(context: Context, variant: str | None, *, allow_empty: bool) -> N
         context.dry_run or context.hosts.names or shutil.which(VALGRIND[0])
     ):
         raise MissingPart("valgrind is not installed")
-    program = Program(
+    program = GtestProgram(
         Command([str(binary), *options.args], options.env, Path.cwd()),
         options.timeout,
         options.filter or {**os.environ, **options.env}.get("GTEST_FILTER"),
@@ -79,14 +86,14 @@ def run_binary(context: Context, variant: str | None, *, allow_empty: bool) -> N
     )
 
     def reproduce(tests: str | None) -> str:
-        chosen = {"filter": tests, **share.flags_for_all} if tests else {}
+        chosen = {"filter": tests, **shard.flags_for_all} if tests else {}
         return context.reproduce(**chosen, seed=program.seed)
 
     # Runs that differ in more than their filter must not replace each other's results.
     command = [binary, options.args, sorted(options.env.items())]
     parts = [binary.name, variant or short_digest(str(command))]
     parts += ["valgrind"] if options.valgrind else []
-    name = name_suite(context, "gtest", [*parts, *context.hosts.name_parts], command, share)
+    name = name_suite(context, "gtest", [*parts, *context.hosts.name_parts], command, shard)
     # Unlike the name's digest, this one is the same wherever the binary lies.
     how = [*options.args, *sorted(options.env.items())]
     named = variant or (short_digest(str(how)) if how else "")
@@ -100,7 +107,7 @@ def run_binary(context: Context, variant: str | None, *, allow_empty: bool) -> N
         program=program,
         history=f"{binary.name}{'-valgrind' * options.valgrind}-{short_digest(str(binary))}",
         reproduce=reproduce,
-        share=share,
+        shard=shard,
         properties={key: value for key, value in facts.items() if value} | name.properties,
         files=[binary] if found else [],
         may_be_empty=allow_empty,
@@ -129,15 +136,15 @@ def run_gtest(context: Context, suite: GtestSuite) -> bool:
             left_out |= dict.fromkeys(filter(is_disabled, listed), "disabled")
         # Sorted, because a program may list its tests in another order on another worker.
         enabled = sorted(name for name in listed if name not in left_out)
-        mine, skipped = suite.share.take(enabled, str), suite.share.take(sorted(left_out), str)
-        recorder.plan([*mine, *skipped], suite.share.properties)
+        mine, skipped = suite.shard.take(enabled, str), suite.shard.take(sorted(left_out), str)
+        recorder.plan([*mine, *skipped], suite.shard.properties)
         due = list(filter(recorder.wants, mine))
         context.console.expect(len(due) + sum(map(recorder.wants, skipped)))
         if program.seed:
             context.console.note(f"   shuffled with --seed {program.seed}")
         for name in skipped:
             recorder.add(Case(name, Outcome.SKIPPED, left_out[name], time.time()), one_of_many=True)
-        _Execution(context, suite, recorder).run(due, start_up)
+        _BatchRunner(context, suite, recorder).run(due, start_up)
         counts = tally(recorder.suite.cases)
         recorder.suite.may_be_empty = suite.may_be_empty or (suite.may_all_skip and bool(enabled))
         if not (counts.passed or counts.bad or recorder.suite.may_be_empty):
@@ -158,7 +165,7 @@ def _equip_hosts(context: Context, suite: GtestSuite) -> None:
             raise MissingPart(f"valgrind is not installed on {host.name}")
 
 
-class _Execution:
+class _BatchRunner:
     def __init__(self, context: Context, suite: GtestSuite, recorder: Recorder) -> None:
         self._context, self._suite, self._recorder = context, suite, recorder
         self._serial = itertools.count(1)
@@ -169,10 +176,10 @@ class _Execution:
 
     def run(self, names: Sequence[str], start_up: float) -> None:
         settings, suite = self._context.settings, self._suite
-        history = History(Path(settings.state), suite.history)
+        history = DurationHistory(Path(settings.state), suite.history)
         # A seed that is given asks for the same batches as before, which history would change.
         remembered = {} if settings.seed else history.read()
-        durations = {**remembered, **suite.share.durations} if suite.share.durations else remembered
+        durations = {**remembered, **suite.shard.durations} if suite.shard.durations else remembered
         jobs, all_cores = settings.gtest.jobs, len(self._context.hosts[0].facts.cpus)
         pool = self._context.pool(jobs, suite.cpus)
         filters = [*suite.alone, *settings.gtest.alone]
@@ -237,7 +244,7 @@ class _Execution:
             return self._record(case)
 
         log = self._recorder.logs / f"batch-{next(self._serial)}.log"
-        left = Batch(
+        left = GtestBatch(
             self._context,
             host,
             self._suite.program,
@@ -258,3 +265,48 @@ class _Execution:
         case = self._recorder.add(case, one_of_many=True)
         self._stopped |= case.outcome.bad and self._context.settings.fail_fast and not case.flaky
         return not self._stopped
+
+
+def plan_batches(
+    names: Sequence[str], durations: Mapping[str, float], workers: int, start_up: float
+) -> list[list[str]]:
+    """Batches in the order in which free workers should take them.
+
+    Each round deals the longer half of the remaining time to the workers. The short batches of
+    the last rounds make up for estimates that were wrong.
+    """
+    weighed = zip(estimates(names, durations, max(_GUESS, start_up / 4)), names, strict=True)
+    left = sorted(weighed, key=lambda test: -test[0])
+    mostly_unknown = sum(name in durations for name in names) < 0.9 * len(names)
+    is_cheap = start_up < _SLOW_START_UP
+    extra_rounds = _ROUNDS_IN_THE_DARK if mostly_unknown and is_cheap else 0
+    batches: list[list[str]] = []
+    while left:
+        total = sum(seconds for seconds, _ in left)
+        is_long = total / workers > _WORTH_A_ROUND * max(start_up, _GUESS)
+        count = len(left)
+        if workers > 1 and (is_long or (extra_rounds > 0 and count > 2 * workers)):
+            count = max(workers, _making_up(left, total / 2))
+        now, left, extra_rounds = left[:count], left[count:], extra_rounds - 1
+        for indexes in balance([seconds for seconds, _ in now], workers):
+            batches += _within_limits([now[index][1] for index in indexes])
+    return batches
+
+
+def _making_up(tests: Sequence[tuple[float, str]], wanted: float) -> int:
+    for count, (seconds, _) in enumerate(tests, 1):
+        if (wanted := wanted - seconds) <= 0:
+            return count
+    return len(tests)
+
+
+def _within_limits(names: Sequence[str]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    size = 0
+    for name in names:
+        size += (length := len(name.encode()) + 1)
+        if batch and (len(batch) == _MOST_TESTS or size > _MOST_BYTES):
+            yield batch
+            batch, size = [], length
+        batch.append(name)
+    yield batch

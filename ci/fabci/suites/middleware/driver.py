@@ -19,20 +19,18 @@ from fabci.model.errors import FabciError
 from fabci.model.results import bad_cases, tally
 from fabci.model.text import excerpt
 from fabci.suites import library_under_test, multinode
-from fabci.suites.items import Item, NotRun
-from fabci.suites.middleware.choice import Choice
+from fabci.suites.middleware.deployment import Deployment
 from fabci.suites.middleware.described import described_tests
-from fabci.suites.middleware.listed import listed_tests
-from fabci.suites.middleware.selection import Cell, cells
-from fabci.suites.middleware.stage import Stage
+from fabci.suites.middleware.selection import MiddlewareCell, NameFilter, cells
+from fabci.suites.middleware.testlist import listed_tests
 from fabci.suites.naming import build_choices, name_suite
-from fabci.suites.preview import preview
+from fabci.suites.plan import Item, NotRun, preview
 from fabci.suites.shards import Shard
 
 
 def run_middleware(context: Context, variant: str | None) -> None:
     """Goes on after a failure, so that one missing MPI does not hide the others' results."""
-    chosen, share = cells(context.settings), Shard.of(context.settings)
+    chosen, shard = cells(context.settings), Shard.of(context.settings)
     hosts, is_srun = context.hosts, context.settings.middleware.launcher == "srun"
     if is_srun:
         context = dataclasses.replace(context, hosts=context.hosts.only_local())
@@ -47,7 +45,7 @@ def run_middleware(context: Context, variant: str | None) -> None:
             hosts.only_first(hosts_for_suite(cell.suite, context.settings.middleware, hosts.names)),
         ):
             nodes = list(dict.fromkeys(hosts.names)) if is_srun else []
-            _Suite(own, cell, share, nodes, [*_variant(own, variant), *hosts.name_parts]).run()
+            _CellRunner(own, cell, shard, nodes, [*_variant(own, variant), *hosts.name_parts]).run()
 
 
 def hosts_for_suite(
@@ -81,21 +79,26 @@ def _variant(context: Context, given: str | None) -> list[str]:
     return [*parts, short_digest(str(rest))] if any(rest) else parts
 
 
-class _Suite:
+class _CellRunner:
     def __init__(
-        self, context: Context, cell: Cell, share: Shard, nodes: Sequence[str], parts: Sequence[str]
+        self,
+        context: Context,
+        cell: MiddlewareCell,
+        shard: Shard,
+        nodes: Sequence[str],
+        parts: Sequence[str],
     ) -> None:
         self._context, self._cell, self._share, self._nodes = (
             context,
             cell,
-            share.for_another_suite(),
+            shard.for_another_suite(),
             nodes,
         )
         axes = library_under_test.cell_of(context.settings, cell.provider)
         self._axes = axes | ({"mpi": cell.mpi} if cell.mpi else {})
         program = [_variant(context, None), build_choices(context.settings)]
         named = [*library_under_test.cell_parts(context.settings, self._axes), *parts]
-        name = name_suite(context, cell.name, named, program, share)
+        name = name_suite(context, cell.name, named, program, shard)
         self._name, self._properties = name.text, self._axes | name.properties
 
     def run(self) -> None:
@@ -104,36 +107,38 @@ class _Suite:
             with library_under_test.preparing(
                 context, self._name, self._properties, may_skip=may_skip, one_of_many=True
             ):
-                stage = Stage.set_up(context, self._cell, self._nodes)
+                deployment = Deployment.set_up(context, self._cell, self._nodes)
                 if not context.dry_run:
-                    stage.work = held.enter_context(context.hosts[0].scratch())
-                    on_each(set(context.hosts), lambda host: host.ask("true", cwd=stage.work))
+                    deployment.work = held.enter_context(context.hosts[0].scratch())
+                    on_each(set(context.hosts), lambda host: host.ask("true", cwd=deployment.work))
                 logs = (
                     held.enter_context(context.supervisor.scratch())
                     if not context.dry_run
                     else Path()
                 )
-                items = self._items(stage, logs)
+                items = self._items(deployment, logs)
             if context.dry_run:
-                self._show(stage, items)
+                self._show(deployment, items)
                 return
-            properties = library_under_test.properties_of(stage.libfabric, self._properties)
-            properties |= {"mpi_version": stage.mpi.version} if stage.mpi else {}
+            properties = library_under_test.properties_of(deployment.libfabric, self._properties)
+            properties |= {"mpi_version": deployment.mpi.version} if deployment.mpi else {}
             if only := context.settings.middleware.filter:
                 properties["matching"] = only
             if left_out := context.settings.middleware.exclude:
                 properties["excluding"] = " ".join(left_out)
             with open_suite(context, self._name, properties, len(items)) as recorder:
-                self._record(recorder, stage, items)
+                self._record(recorder, deployment, items)
 
-    def _items(self, stage: Stage, logs: Path) -> list[Item]:
+    def _items(self, deployment: Deployment, logs: Path) -> list[Item]:
         context, suite = self._context, self._cell.suite
         options = context.settings.middleware
-        choice = Choice.of(self._cell, options)
+        name_filter = NameFilter.of(self._cell, options)
         if suite.runner == "testlist":
-            return listed_tests(stage, choice, self._share, logs)
+            return listed_tests(deployment, name_filter, self._share, logs)
         if suite.runner != "multinode":
-            return self._share.take(described_tests(stage, choice), lambda item: item.name)
+            return self._share.take(
+                described_tests(deployment, name_filter), lambda item: item.name
+            )
         given = replace(
             context.settings.multinode,
             processes_per_node=options.ppn or suite.ppn,
@@ -141,22 +146,24 @@ class _Suite:
             env={**context.settings.multinode.env, **suite.env, **options.env},
             timeout=options.timeout or suite.timeout,
         )
-        program = multinode.program_of(stage.libfabric)
+        program = multinode.program_of(deployment.libfabric)
         test = multinode.multinode_test(
             context.with_settings(multinode=given), program, self._cell.provider
         )
-        item = NotRun(test.name, why) if (why := choice.excludes(test.name)) else test
-        return self._share.take([item] if choice.takes(item.name) else [], lambda one: one.name)
+        item = NotRun(test.name, why) if (why := name_filter.excludes(test.name)) else test
+        return self._share.take(
+            [item] if name_filter.takes(item.name) else [], lambda one: one.name
+        )
 
-    def _record(self, recorder: Recorder, stage: Stage, items: Sequence[Item]) -> None:
+    def _record(self, recorder: Recorder, deployment: Deployment, items: Sequence[Item]) -> None:
         context, options = self._context, self._context.settings.middleware
         tests = [item for item in items if isinstance(item, Test)]
         recorder.plan((item.name for item in items), self._share.properties)
         if tests and options.launcher != "srun":
             library_under_test.check_provider(
-                context, recorder, stage.libfabric, self._cell.provider, options.env
+                context, recorder, deployment.libfabric, self._cell.provider, options.env
             )
-            self._prepare(recorder, stage)
+            self._prepare(recorder, deployment)
         for item in (item for item in items if isinstance(item, NotRun)):
             recorder.add(item.case(), one_of_many=True)
         recorder.run_tests(tests, lambda test: self._reproduce(filter=values.exactly(test.name)))
@@ -165,9 +172,9 @@ class _Suite:
             cause = "every test was skipped" if items else "no test is selected"
             recorder.nothing_passed(cause, self._reproduce(), is_a_shard=self._share.nworkers > 1)
 
-    def _prepare(self, recorder: Recorder, stage: Stage) -> None:
+    def _prepare(self, recorder: Recorder, deployment: Deployment) -> None:
         log = recorder.logs / "prepare.log"
-        for command in _preparations(stage):
+        for command in _preparations(deployment):
             for host in dict.fromkeys(self._context.hosts):
                 ended = host.run(command, log, self._cell.suite.timeout)
                 if ended.status or ended.stopped:
@@ -181,15 +188,15 @@ class _Suite:
             **one, providers=None, util=None, **more, **self._share.flags_for_all
         )
 
-    def _show(self, stage: Stage, items: Sequence[Item]) -> None:
+    def _show(self, deployment: Deployment, items: Sequence[Item]) -> None:
         say, hosts = self._context.console.say, self._context.hosts.names
         say(f"# {self._name}")
-        for command in _preparations(stage):
+        for command in _preparations(deployment):
             say(f"{command}  # on each host")
         for item in items:
             say(preview(item, hosts))
 
 
-def _preparations(stage: Stage) -> list[Command]:
-    commands = map(values.command, stage.cell.suite.prepare)
-    return [Command(list(map(stage.fill, one.argv)), one.env) for one in commands]
+def _preparations(deployment: Deployment) -> list[Command]:
+    commands = map(values.command, deployment.cell.suite.prepare)
+    return [Command(list(map(deployment.fill, one.argv)), one.env) for one in commands]

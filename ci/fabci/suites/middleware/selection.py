@@ -2,17 +2,17 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from fabci.config.middleware import ANY_PROVIDER, SuiteDefinition, SuiteTest
+from fabci.config.middleware import ANY_PROVIDER, Middleware, SuiteDefinition, SuiteTest
 from fabci.config.providers import Provider, parse_provider
 from fabci.config.references import selected_provider
 from fabci.config.settings import Settings
 from fabci.execution.machine.devices import MEMORY_DEVICES
 from fabci.model.commands import PLACEHOLDERS
 from fabci.model.errors import UsageError, unknown
-from fabci.suites.mpi.kinds import KINDS
+from fabci.suites.middleware.mpi import KINDS
 
 PLACEHOLDER = re.compile(r"(?<!\$)\{([a-z][a-z0-9_-]*)\}")
 _ALWAYS = ("home", "libfabric", "library", "provider", "core", "first_host", "second_host")
@@ -20,7 +20,7 @@ _USUAL_MPI = "ompi"
 
 
 @dataclass(frozen=True)
-class Cell:
+class MiddlewareCell:
     """One suite on one provider under one MPI."""
 
     name: str
@@ -34,7 +34,7 @@ class Cell:
         return list(dict.fromkeys([ANY_PROVIDER, self.provider.core, self.provider.label]))
 
 
-def cells(settings: Settings) -> list[Cell]:
+def cells(settings: Settings) -> list[MiddlewareCell]:
     options = settings.middleware
     if not options.test:
         raise UsageError(f"--test is required. Choose from: {', '.join(sorted(settings.suites))}")
@@ -49,12 +49,12 @@ def cells(settings: Settings) -> list[Cell]:
             dict.fromkeys(providers) or [selected_provider(settings)],
             dict.fromkeys(mpis) if suite.uses_mpi else [None],
         )
-        chosen += [Cell(name, suite, provider, mpi) for provider, mpi in combinations]
+        chosen += [MiddlewareCell(name, suite, provider, mpi) for provider, mpi in combinations]
     _check_options(settings, chosen)
     return chosen
 
 
-def _check_options(settings: Settings, chosen: list[Cell]) -> None:
+def _check_options(settings: Settings, chosen: list[MiddlewareCell]) -> None:
     options, suites = settings.middleware, [cell.suite for cell in chosen]
     groups = {group for suite in suites for test in suite.tests.values() for group in test.groups}
     for group in options.group:
@@ -135,3 +135,24 @@ def _known(what: str, name: str, choices: Iterable[str]) -> str:
         if candidate in valid:
             return candidate
     raise UsageError(unknown(what, name, valid))
+
+
+@dataclass(frozen=True)
+class NameFilter:
+    filter: str
+    patterns: Sequence[str]
+
+    @classmethod
+    def of(cls, cell: MiddlewareCell, options: Middleware) -> "NameFilter":
+        keys = cell.provider_keys if options.default_excludes else []
+        usual = [pattern for key in keys for pattern in cell.suite.exclude.get(key, [])]
+        return cls(options.filter or "", [*options.exclude, *usual])
+
+    def takes(self, name: str) -> bool:
+        """The others are left out of the report."""
+        return bool(re.search(self.filter, name))
+
+    def excludes(self, name: str) -> str | None:
+        """The reason for a skip."""
+        hit = next((pattern for pattern in self.patterns if re.search(pattern, name)), None)
+        return None if hit is None else f'excluded by "{hit}"'

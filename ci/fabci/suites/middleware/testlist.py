@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 import posixpath
 import re
 from collections import Counter
@@ -9,8 +10,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fabci.builds.builder import make_programs
+from fabci.builds.delivery import prefix_for_hosts
+from fabci.model.commands import FAILING_CODES, Command, Expect, Side, Test
 from fabci.model.errors import UsageError, unknown
+from fabci.model.results import Outcome
 from fabci.model.text import read_text
+from fabci.suites.middleware import testlist
+from fabci.suites.middleware.deployment import Deployment
+from fabci.suites.middleware.mpi import CHATTER
+from fabci.suites.middleware.review import OutputCheck
+from fabci.suites.middleware.selection import NameFilter
+from fabci.suites.plan import Item, NotRun
+from fabci.suites.shards import Shard
 
 PLAIN_LISTS = ("testlist",)
 
@@ -39,7 +51,7 @@ TEST_OF_THE_TIME_LIMIT = "init/timeout"
 _MOST_MEMORY = 20
 
 
-class Expect(enum.Enum):
+class ExpectedResult(enum.Enum):
     """The values are those of `resultTest=`."""
 
     NO_ERRORS = ""
@@ -59,7 +71,7 @@ class ListedTest:
     env: Mapping[str, str] = field(default_factory=dict)
     launcher_arguments: tuple[str, ...] = ()
     time_limit: float = 180
-    expect: Expect = Expect.NO_ERRORS
+    expect: ExpectedResult = ExpectedResult.NO_ERRORS
     xfail: str = ""
     """Why MPICH is known to fail it."""
     standard: bool = True
@@ -95,7 +107,7 @@ def judge(test: ListedTest, output: str) -> str | None:
     # runtests would take this for the failure that a test expects.
     if _TIMED_OUT.search(output) and test.program != TEST_OF_THE_TIME_LIMIT:
         return "the launcher's time limit ended it"
-    if test.expect in (Expect.NO_ERRORS, Expect.NO_ERRORS_AND_FAILURE_STATUS):
+    if test.expect in (ExpectedResult.NO_ERRORS, ExpectedResult.NO_ERRORS_AND_FAILURE_STATUS):
         lines = list(_own_lines(output))
         verdict = next((i for i, line in enumerate(lines) if _NO_ERRORS.fullmatch(line)), None)
         if others := [line for index, line in enumerate(lines) if index != verdict]:
@@ -164,7 +176,9 @@ def _parse(words: list[str], parent: ListedTest) -> ListedTest:
     arguments, variables = options.get("arg", []), options.get("env", [])
     if bad := [variable for variable in variables if "=" not in variable[1:]]:
         raise ValueError(f"env={bad[0]} is not env=NAME=VALUE")
-    if (result := last.get("resultTest", "")) not in (kinds := [kind.value for kind in Expect]):
+    if (result := last.get("resultTest", "")) not in (
+        kinds := [kind.value for kind in ExpectedResult]
+    ):
         raise ValueError(unknown("resultTest", result, filter(None, kinds)))
     extension = last.get("strict", "").lower() == "false" or last.get("mpix", "").lower() == "true"
     return ListedTest(
@@ -175,7 +189,7 @@ def _parse(words: list[str], parent: ListedTest) -> ListedTest:
         env={name: value for name, _, value in (text.partition("=") for text in variables)},
         launcher_arguments=tuple(options.get("mpiexecarg", [])),
         time_limit=_number(last, "timeLimit") or ListedTest.time_limit,
-        expect=Expect(result),
+        expect=ExpectedResult(result),
         xfail=", ".join(options.get("xfail", [])) or parent.xfail,
         standard=parent.standard and not extension,
         memory=_number(last, "mem"),
@@ -187,3 +201,84 @@ def _number(options: Mapping[str, str], key: str) -> float:
     if not re.fullmatch(r"\d+(\.\d*)?", text := options.get(key, "0")):
         raise ValueError(f"{key}={text} is not a number")
     return float(text)
+
+
+def listed_tests(
+    deployment: Deployment, name_filter: NameFilter, shard: Shard, logs: Path
+) -> list[Item]:
+    context, suite, options = (
+        deployment.context,
+        deployment.cell.suite,
+        deployment.context.settings.middleware,
+    )
+    roots = _roots(deployment)
+    if context.dry_run and not (roots[0] / "testlist").exists():
+        return [NotRun(deployment.cell.name, f"its tests are known once {roots[0]} is built")]
+    lists = (suite.weekly_lists if options.weekly else []) or suite.lists or testlist.PLAIN_LISTS
+    every = [test for test in testlist.read_testlists(roots, lists) if name_filter.takes(test.name)]
+    assert deployment.mpi
+    # Another MPI is held to the standard alone, and has no part in MPICH's known failures.
+    strict = deployment.mpi.kind.style != "hydra"
+    reasons = {
+        t.name: name_filter.excludes(t.name) or t.reason_to_skip(strict=strict) for t in every
+    }
+    mine = shard.take(every, lambda test: test.name)
+    programs = [test.program for test in mine if not reasons[test.name]]
+    errors = make_programs(context, deployment.build, programs, logs) if deployment.build else {}
+    if deployment.build and not context.dry_run:
+        context.hosts.provide(roots[0])
+    items: list[Item] = []
+    for test in mine:
+        if reason := reasons[test.name]:
+            items.append(NotRun(test.name, reason))
+        elif error := errors.get(test.program):
+            items.append(NotRun(test.name, f"it does not compile: {error}", Outcome.ERROR))
+        elif not context.dry_run and not (roots[0] / test.program).exists():
+            items.append(NotRun(test.name, f"{test.program} has not been made", Outcome.ERROR))
+        else:
+            items.append(_test(deployment, roots[0], test))
+    return items
+
+
+def _roots(deployment: Deployment) -> Sequence[Path]:
+    """A home that the user gives is a tree in which the suite has been built."""
+    deployment.find_home(["{home}"])
+    if deployment.build and (entry := deployment.build.entry):
+        return [entry.tree, entry.source]
+    home = Path(deployment.values["home"])
+    return [
+        home if deployment.context.dry_run else prefix_for_hosts(deployment.context, home).prefix
+    ]
+
+
+def _test(deployment: Deployment, root: Path, test: ListedTest) -> Test:
+    options, program = deployment.context.settings.middleware, root / test.program
+    limit, env = options.timeout or test.time_limit, dict(test.env)
+    if test.program == testlist.TEST_OF_THE_TIME_LIMIT:
+        env["MPIEXEC_TIMEOUT"] = str(math.ceil(min(limit / 2, test.time_limit)))
+    own = Command([str(program), *test.arguments, *options.args], env, program.parent)
+    ppn = options.ppn or deployment.cell.suite.ppn
+    command = deployment.launched(
+        deployment.plain(own, {}), test.ranks, ppn, limit, alone=False, more=test.launcher_arguments
+    )
+    must_fail = test.expect is not testlist.ExpectedResult.NO_ERRORS
+    review = OutputCheck(
+        deployment.proof(test.ranks),
+        check=lambda output: testlist.judge(test, output),
+        is_cut_short=must_fail,
+    )
+    side = Side("launcher", command)
+    return Test(
+        test.name,
+        [dataclasses.replace(side, expect=Expect(FAILING_CODES)) if must_fail else side],
+        limit,
+        review=review.verdict,
+        noise=CHATTER,
+        cores_per_side=test.ranks,
+        # Tests of I/O and of names share files in their directory.
+        exclusive=[f"mpich {name}" for name in (test.lock, _shared_files(test)) if name],
+    )
+
+
+def _shared_files(test: ListedTest) -> str:
+    return "files" if {"io", "spawn"} & set(Path(test.program).parts) else ""

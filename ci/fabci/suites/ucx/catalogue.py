@@ -7,81 +7,74 @@ from dataclasses import dataclass
 
 from fabci.execution.machine.view import Env
 from fabci.model.errors import MissingPart
-from fabci.suites.items import Item
+from fabci.suites.plan import Item
 from fabci.suites.ucx import checks, examples, mpi, perftest, unit_tests
-from fabci.suites.ucx.job import Job
-from fabci.suites.ucx.test_builder import UcxTestBuilder
+from fabci.suites.ucx.builder import UcxTestBuilder
+from fabci.suites.ucx.installation import UcxBuildConfig
+from fabci.suites.ucx.job import UcxJob
 from fabci.suites.ucx.unit_tests import GtestRun
 
 DEVEL, RELEASE = "devel", "release"
 
 
-@dataclass(frozen=True)
-class Configuration:
-    mode: str
-    """One of the recipe's."""
-    env: Env
-    compiler: str | None = None
-
-
-def _devel(job: Job) -> Configuration:
+def _devel(job: UcxJob) -> UcxBuildConfig:
     """With the Java bindings, where the site has modules for them."""
     env = job.cuda.env
     with contextlib.suppress(MissingPart):
         for name in job.settings.ucx.java_modules:
             env = job.machine.load(name, env)
         if job.settings.ucx.java_modules:
-            return Configuration("java", {**env, "maven_repo": job.maven_repository})
-    return Configuration(DEVEL, job.cuda.env)
+            return UcxBuildConfig("java", {**env, "maven_repo": job.maven_repository})
+    return UcxBuildConfig(DEVEL, job.cuda.env)
 
 
-def _io_demo(job: Job) -> Configuration:
-    return _devel(job) if job.cuda.missing else Configuration("cuda", job.cuda.env)
+def _io_demo(job: UcxJob) -> UcxBuildConfig:
+    return _devel(job) if job.cuda.missing else UcxBuildConfig("cuda", job.cuda.env)
 
 
-def _release(job: Job) -> Configuration:
-    return Configuration(RELEASE, job.cuda.env)
+def _release(job: UcxJob) -> UcxBuildConfig:
+    return UcxBuildConfig(RELEASE, job.cuda.env)
 
 
-def _with_mpi(job: Job) -> Configuration:
-    return Configuration("mpi", {**job.cuda.env, **mpi.open_mpi(job)})
+def _with_mpi(job: UcxJob) -> UcxBuildConfig:
+    return UcxBuildConfig("mpi", {**job.cuda.env, **mpi.open_mpi(job)})
 
 
-def _armclang(job: Job) -> Configuration:
+def _armclang(job: UcxJob) -> UcxBuildConfig:
     env, module = job.cuda.env, job.settings.ucx.armclang_module
     with contextlib.suppress(MissingPart):
         env = job.machine.load(module, env)
     if job.machine.ask("armclang", "--version", env=env) is None:
         raise job.lacks("armclang", module)
-    return Configuration("armclang", env, "armclang")
+    return UcxBuildConfig("armclang", env, "armclang")
 
 
-def _cuda(job: Job) -> Env:
+def _cuda(job: UcxJob) -> Env:
     if job.cuda.missing:
         raise MissingPart(job.cuda.missing)
     return {}
 
 
 @dataclass(frozen=True)
-class Suite:
+class UcxSuite:
     name: str
     tests: Callable[[UcxTestBuilder], Iterable[Item]] | GtestRun
     family: str = DEVEL
     """Which of the two Nox modes runs it."""
-    build: Callable[[Job], Configuration] | None = None
+    build: Callable[[UcxJob], UcxBuildConfig] | None = None
     """In place of its family's. Like `needs`, it may raise MissingPart."""
-    needs: Callable[[Job], Env] | None = None
+    needs: Callable[[UcxJob], Env] | None = None
     is_one_gtest: bool = False
     hosts: int | None = 1
     """How many of the run's hosts its tests can use. None means all."""
     arguments: Sequence[object] = ()
     """What the user has changed about its commands."""
 
-    def configuration(self, job: Job, mode: str | None = None) -> Configuration:
+    def configuration(self, job: UcxJob, mode: str | None = None) -> UcxBuildConfig:
         """`mode` is one that the user asks for in place of its own."""
         if mode:
             special = {"mpi": _with_mpi, "armclang": _armclang}.get(mode)
-            return special(job) if special else Configuration(mode, job.cuda.env)
+            return special(job) if special else UcxBuildConfig(mode, job.cuda.env)
         return (self.build or (_devel if self.family == DEVEL else _release))(job)
 
     @property
@@ -94,52 +87,54 @@ class Suite:
         return isinstance(self.tests, GtestRun) and self.tests.filter is None
 
 
-WATCHDOG = Suite("watchdog", unit_tests.watchdog, is_one_gtest=True)
-GTEST = Suite("gtest", unit_tests.EVERYTHING, hosts=None)
-VALGRIND = Suite("gtest-valgrind", unit_tests.UNDER_VALGRIND, needs=unit_tests.valgrind, hosts=None)
-IO_DEMO = Suite("io-demo", examples.io_demo, build=_io_demo, hosts=2)
+WATCHDOG = UcxSuite("watchdog", unit_tests.watchdog, is_one_gtest=True)
+GTEST = UcxSuite("gtest", unit_tests.EVERYTHING, hosts=None)
+VALGRIND = UcxSuite(
+    "gtest-valgrind", unit_tests.UNDER_VALGRIND, needs=unit_tests.valgrind, hosts=None
+)
+IO_DEMO = UcxSuite("io-demo", examples.io_demo, build=_io_demo, hosts=2)
 _GTEST_RUNS = (
     WATCHDOG,
     GTEST,
-    Suite("gtest-mallopt", unit_tests.MALLOPT),
-    Suite("gtest-mmap-ptrs", unit_tests.MMAP_PTRS),
+    UcxSuite("gtest-mallopt", unit_tests.MALLOPT),
+    UcxSuite("gtest-mmap-ptrs", unit_tests.MMAP_PTRS),
     VALGRIND,
 )
 # By task, in the order in which `run-tests` takes them.
 IN_RUN_TESTS = {
-    "run-mpi-tests": [Suite("mpi", mpi.mpi_tests, RELEASE, _with_mpi, hosts=2)],
-    "run-ucx-info": [Suite("ucx-info", checks.ucx_info)],
-    "run-ucx-tl-check": [Suite("tl-check", checks.tl_check)],
-    "run-ucp-hello": [Suite("ucp-hello", examples.ucp_hello, hosts=2)],
-    "run-uct-hello": [Suite("uct-hello", examples.uct_hello, hosts=2)],
-    "run-ucp-client-server": [Suite("client-server", examples.ucp_client_server, hosts=2)],
-    "run-ucx-perftest": [Suite("perftest", perftest.perftest, hosts=2)],
+    "run-mpi-tests": [UcxSuite("mpi", mpi.mpi_tests, RELEASE, _with_mpi, hosts=2)],
+    "run-ucx-info": [UcxSuite("ucx-info", checks.ucx_info)],
+    "run-ucx-tl-check": [UcxSuite("tl-check", checks.tl_check)],
+    "run-ucp-hello": [UcxSuite("ucp-hello", examples.ucp_hello, hosts=2)],
+    "run-uct-hello": [UcxSuite("uct-hello", examples.uct_hello, hosts=2)],
+    "run-ucp-client-server": [UcxSuite("client-server", examples.ucp_client_server, hosts=2)],
+    "run-ucx-perftest": [UcxSuite("perftest", perftest.perftest, hosts=2)],
     "run-io-demo": [IO_DEMO],
-    "test-profiling": [Suite("profiling", checks.profiling, RELEASE)],
-    "test-ucs-dlopen": [Suite("ucs-dlopen", checks.ucs_dlopen)],
-    "test-ucs-load": [Suite("ucs-load", checks.ucs_load, RELEASE)],
-    "test-memtrack": [Suite("memtrack", unit_tests.MEMTRACK)],
-    "test-memtrack-limit": [Suite("memtrack-limit", checks.memtrack_limit)],
-    "test-unused-env-var": [Suite("unused-env-var", checks.unused_env_var)],
-    "test-env-var-aliases": [Suite("env-var-aliases", checks.env_var_aliases)],
+    "test-profiling": [UcxSuite("profiling", checks.profiling, RELEASE)],
+    "test-ucs-dlopen": [UcxSuite("ucs-dlopen", checks.ucs_dlopen)],
+    "test-ucs-load": [UcxSuite("ucs-load", checks.ucs_load, RELEASE)],
+    "test-memtrack": [UcxSuite("memtrack", unit_tests.MEMTRACK)],
+    "test-memtrack-limit": [UcxSuite("memtrack-limit", checks.memtrack_limit)],
+    "test-unused-env-var": [UcxSuite("unused-env-var", checks.unused_env_var)],
+    "test-env-var-aliases": [UcxSuite("env-var-aliases", checks.env_var_aliases)],
     "test-malloc-hook": [
-        Suite("malloc-hook", checks.malloc_hook),
+        UcxSuite("malloc-hook", checks.malloc_hook),
         *(
-            Suite(f"cuda-hooks-{m}", unit_tests.cuda_hooks(m), needs=_cuda)
+            UcxSuite(f"cuda-hooks-{m}", unit_tests.cuda_hooks(m), needs=_cuda)
             for m in ("reloc", "bistro")
         ),
     ],
-    "test-ucp-dlopen": [Suite("ucp-dlopen", checks.ucp_dlopen, RELEASE)],
-    "test-init-mt": [Suite("init-mt", checks.init_mt)],
+    "test-ucp-dlopen": [UcxSuite("ucp-dlopen", checks.ucp_dlopen, RELEASE)],
+    "test-init-mt": [UcxSuite("init-mt", checks.init_mt)],
     "run-gtest-default": list(_GTEST_RUNS),
     "run-gtest-armclang": [
         dataclasses.replace(one, name=f"armclang-{one.name}", build=_armclang)
         for one in _GTEST_RUNS
     ],
-    "run-gtest-release": [Suite("gtest-release", unit_tests.RELEASE, RELEASE, hosts=None)],
+    "run-gtest-release": [UcxSuite("gtest-release", unit_tests.RELEASE, RELEASE, hosts=None)],
 }
 BY_TASK = {
     **IN_RUN_TESTS,
-    "test-malloc-hooks-mpi": [Suite("memhooks", mpi.malloc_hooks, RELEASE, _with_mpi)],
-    "build-ucx-profiling": [Suite("profiling-example", checks.build_profiling, RELEASE)],
+    "test-malloc-hooks-mpi": [UcxSuite("memhooks", mpi.malloc_hooks, RELEASE, _with_mpi)],
+    "build-ucx-profiling": [UcxSuite("profiling-example", checks.build_profiling, RELEASE)],
 }

@@ -10,9 +10,8 @@ from pathlib import Path
 from fabci.execution.machine.view import Env, may_ptrace
 from fabci.model.commands import FAILING_CODES, Expect, Test
 from fabci.model.results import Outcome
-from fabci.suites.items import Item, NotRun
-from fabci.suites.ucx.expectations import expecting, never_shows, shows
-from fabci.suites.ucx.test_builder import UcxTestBuilder
+from fabci.suites.plan import Item, NotRun
+from fabci.suites.ucx.builder import UcxTestBuilder, expecting, never_shows, shows
 
 _INFO = "bin/ucx_info"
 _NO_IB = never_shows(r"(?i)component:\s*ib\s*$", "the IB module was loaded though it is disabled")
@@ -22,123 +21,131 @@ _SHARED_MEMORY_PER_THREAD = 5000 << 10
 _INIT_MT_RUNS, _INIT_MT_LIMIT = 10, 300.0
 
 
-def ucx_info(kit: UcxTestBuilder) -> Iterator[Item]:
+def ucx_info(builder: UcxTestBuilder) -> Iterator[Item]:
     everything = "-s -f -c -v -y -d -b -p -w -e -uart -m 20M -T -M"
-    yield kit.single("ucx_info", kit.installed(_INFO), *everything.split())
+    yield builder.single("ucx_info", builder.installed(_INFO), *everything.split())
 
 
-def tl_check(kit: UcxTestBuilder) -> Iterator[Item]:
-    name, script = "transport selection", kit.source("test/apps/test_ucx_tls.py")
-    machine = kit.job.machine
-    if not kit.job.network.ib_ports():  # the script would pass without having checked anything
+def tl_check(builder: UcxTestBuilder) -> Iterator[Item]:
+    name, script = "transport selection", builder.source("test/apps/test_ucx_tls.py")
+    machine = builder.job.machine
+    if not builder.job.network.ib_ports():  # the script would pass without having checked anything
         yield NotRun(name, "no InfiniBand port is active")
     elif Path(script).is_file() and not machine.has_program(
         interpreter := _interpreter(Path(script))
     ):
         yield NotRun(name, f"{Path(script).name} needs {interpreter}")
     else:
-        yield kit.single(name, script, "-p", str(kit.ucx.prefix))
+        yield builder.single(name, script, "-p", str(builder.ucx.prefix))
     lanes = {"UCX_IB_NUM_PATHS": "8", "UCX_MAX_EAGER_LANES": "4", "UCX_MAX_RNDV_LANES": "4"}
-    yield kit.single("many lanes", kit.installed(_INFO), "-u", "t", "-e", env=lanes)
+    yield builder.single("many lanes", builder.installed(_INFO), "-u", "t", "-e", env=lanes)
 
 
-def profiling_example(kit: UcxTestBuilder) -> str:
-    source = kit.source("test/apps/profiling/ucx_profiling.c")
-    return kit.compiled("ucx_profiling", source, "-lm", "-lucs")
+def profiling_example(builder: UcxTestBuilder) -> str:
+    source = builder.source("test/apps/profiling/ucx_profiling.c")
+    return builder.compiled("ucx_profiling", source, "-lm", "-lucs")
 
 
-def build_profiling(kit: UcxTestBuilder) -> Iterator[Item]:
-    program = profiling_example(kit)
+def build_profiling(builder: UcxTestBuilder) -> Iterator[Item]:
+    program = profiling_example(builder)
     yield (
-        kit.preparations.pop() if kit.has(program) else kit.single("compile ucx_profiling", program)
+        builder.preparations.pop()
+        if builder.has(program)
+        else builder.single("compile ucx_profiling", program)
     )
 
 
-def profiling(kit: UcxTestBuilder) -> Iterator[Item]:
-    profile = kit.output("ucx_profiling.prof")
+def profiling(builder: UcxTestBuilder) -> Iterator[Item]:
+    profile = builder.output("ucx_profiling.prof")
     env = {"UCX_PROFILE_MODE": "log", "UCX_PROFILE_FILE": profile}
-    kit.prepare(kit.single("record a profile", profiling_example(kit), env=env), profile)
-    reader = kit.installed("bin/ucx_read_profile")
-    yield kit.single(
+    builder.prepare(
+        builder.single("record a profile", profiling_example(builder), env=env), profile
+    )
+    reader = builder.installed("bin/ucx_read_profile")
+    yield builder.single(
         "read it", reader, "-r", profile, review=shows("printf", "calc_pi", "print_pi")
     )
 
 
-def ucs_load(kit: UcxTestBuilder) -> Iterator[Item]:
+def ucs_load(builder: UcxTestBuilder) -> Iterator[Item]:
     name = "loading libucs opens no socket"
-    if not may_ptrace(kit.job.machine):
+    if not may_ptrace(builder.job.machine):
         yield NotRun(name, "this process may not use ptrace")
-    elif not kit.job.machine.has_program("strace"):
+    elif not builder.job.machine.has_program("strace"):
         yield NotRun(name, "strace is not installed")
     else:
         review = never_shows("^socket", "it made a socket")
-        yield kit.single(name, "strace", profiling_example(kit), review=review)
+        yield builder.single(name, "strace", profiling_example(builder), review=review)
 
 
-def ucs_dlopen(kit: UcxTestBuilder) -> Iterator[Item]:
+def ucs_dlopen(builder: UcxTestBuilder) -> Iterator[Item]:
     for name in ("test_ucs_dlopen", "test_dlopen_cfg_print"):
-        yield kit.single(name, kit.in_place(f"test/apps/{name}"))
+        yield builder.single(name, builder.in_place(f"test/apps/{name}"))
 
 
-def ucp_dlopen(kit: UcxTestBuilder) -> Iterator[Item]:
-    name, prefix = "dlopen of UCP loads CMA", kit.ucx.prefix
+def ucp_dlopen(builder: UcxTestBuilder) -> Iterator[Item]:
+    name, prefix = "dlopen of UCP loads CMA", builder.ucx.prefix
     modules = itertools.chain(
         prefix.glob("lib*/ucx/libuct_cma.so.0"), prefix.glob("lib/*/ucx/*_cma.*")
     )
     if any(modules) or not prefix.exists():
-        yield kit.single(name, kit.in_place("test/apps/test_ucp_dlopen"), review=shows("cma"))
+        yield builder.single(
+            name, builder.in_place("test/apps/test_ucp_dlopen"), review=shows("cma")
+        )
     else:
         yield NotRun(name, "this UCX has no CMA module")
     env = {"UCX_MODULES": _WITHOUT_IB}
-    yield kit.single("modules by variable", kit.installed(_INFO), "-d", env=env, review=_NO_IB)
-    config = [kit.built("test/apps/test_ucp_config"), "-c", f"UCX_MODULES={_WITHOUT_IB}"]
-    yield kit.single("modules by ucp_config_modify", *config, review=_NO_IB)
+    yield builder.single(
+        "modules by variable", builder.installed(_INFO), "-d", env=env, review=_NO_IB
+    )
+    config = [builder.built("test/apps/test_ucp_config"), "-c", f"UCX_MODULES={_WITHOUT_IB}"]
+    yield builder.single("modules by ucp_config_modify", *config, review=_NO_IB)
 
 
-def init_mt(kit: UcxTestBuilder) -> Iterator[Item]:
-    blocks, size = (kit.job.machine.ask("stat", "-fc", "%a %S", "/dev/shm") or "0 0").split()
+def init_mt(builder: UcxTestBuilder) -> Iterator[Item]:
+    blocks, size = (builder.job.machine.ask("stat", "-fc", "%a %S", "/dev/shm") or "0 0").split()
     room = int(blocks) * int(size) // _SHARED_MEMORY_PER_THREAD
-    threads = max(1, min(room, len(kit.job.cpus)))
-    program, env = kit.built("test/apps/test_init_mt"), {"OMP_NUM_THREADS": str(threads)}
+    threads = max(1, min(room, len(builder.job.cpus)))
+    program, env = builder.built("test/apps/test_init_mt"), {"OMP_NUM_THREADS": str(threads)}
     for number in range(1, _INIT_MT_RUNS + 1):
-        test = kit.single(f"test_init_mt[{number}]", program, env=env)
+        test = builder.single(f"test_init_mt[{number}]", program, env=env)
         yield dataclasses.replace(
             test, timeout=min(test.timeout, _INIT_MT_LIMIT), cores_per_side=threads
         )
 
 
-def memtrack_limit(kit: UcxTestBuilder) -> Iterator[Item]:
+def memtrack_limit(builder: UcxTestBuilder) -> Iterator[Item]:
     def limited(limit: str, sign: str) -> Test:
         env = {
             "UCX_MEMTRACK_DEST": "stdout",
             "UCX_HANDLE_ERRORS": "none",
             "UCX_MEMTRACK_LIMIT": limit,
         }
-        program = kit.built("test/apps/test_memtrack_limit")
-        return kit.single(f"test_memtrack_limit[{limit}]", program, env=env, review=shows(sign))
+        program = builder.built("test/apps/test_memtrack_limit")
+        return builder.single(f"test_memtrack_limit[{limit}]", program, env=env, review=shows(sign))
 
     yield limited("512MB", "SUCCESS")
     yield expecting(limited("412MB", "reached"), test=_ANY_FAILURE)
 
 
-def unused_env_var(kit: UcxTestBuilder) -> Iterator[Item]:
+def unused_env_var(builder: UcxTestBuilder) -> Iterator[Item]:
     """The warning comes when a worker is created."""
-    argv, env = [kit.installed(_INFO), "-epw", "-u", "t"], {"UCX_IB_PORTS": "mlx5_0:1"}
-    yield kit.single("unused variable", *argv, env=env, review=shows("unused.*UCX_IB_PORTS"))
+    argv, env = [builder.installed(_INFO), "-epw", "-u", "t"], {"UCX_IB_PORTS": "mlx5_0:1"}
+    yield builder.single("unused variable", *argv, env=env, review=shows("unused.*UCX_IB_PORTS"))
 
 
-def env_var_aliases(kit: UcxTestBuilder) -> Iterator[Item]:
-    info = kit.installed(_INFO)
-    if not kit.ucx.prefix.exists():
+def env_var_aliases(builder: UcxTestBuilder) -> Iterator[Item]:
+    info = builder.installed(_INFO)
+    if not builder.ucx.prefix.exists():
         yield NotRun("aliases", "their commands are known once UCX is built")
         return
-    if (built := kit.ask(info, "-b")) is None:
+    if (built := builder.ask(info, "-b")) is None:
         yield NotRun("aliases", "ucx_info -b failed", Outcome.ERROR)
         return
     if not re.search(r"HW_TM *1$", built, re.MULTILINE):
         yield NotRun("aliases", "this UCX is built without hardware tag matching")
         return
-    config = kit.ask(info, "-c") or ""
+    config = builder.ask(info, "-c") or ""
     for key, transport in itertools.product(
         ("TM_ENABLE", "TM_LIST_SIZE", "TX_MAX_BB"), ("RC_MLX5", "DC_MLX5")
     ):
@@ -150,31 +157,31 @@ def env_var_aliases(kit: UcxTestBuilder) -> Iterator[Item]:
         for alias in (f"UCX_RC_{key}", variable):
             review = shows(f"^{variable}={re.escape(value)}$")
             name = f"{variable} through {alias}"
-            yield kit.single(name, info, "-c", env={alias: value}, review=review)
+            yield builder.single(name, info, "-c", env={alias: value}, review=review)
 
 
-def malloc_hook(kit: UcxTestBuilder) -> Iterator[Item]:
-    if kit.has(tcmalloc := kit.built("test/apps/test_tcmalloc")):
-        yield kit.single("test_tcmalloc", tcmalloc)
+def malloc_hook(builder: UcxTestBuilder) -> Iterator[Item]:
+    if builder.has(tcmalloc := builder.built("test/apps/test_tcmalloc")):
+        yield builder.single("test_tcmalloc", tcmalloc)
     else:
         yield NotRun("test_tcmalloc", "UCX was built without tcmalloc")
-    if missing := kit.job.cuda.missing:
+    if missing := builder.job.cuda.missing:
         yield NotRun("cuda_hook", missing)
         return
     dynamic, static = (
-        kit.built(f"test/apps/test_cuda_hook_{link}") for link in ("dynamic", "static")
+        builder.built(f"test/apps/test_cuda_hook_{link}") for link in ("dynamic", "static")
     )
-    if not kit.has(static):
+    if not builder.has(static):
         yield NotRun("cuda_hook[static]", "UCX was built without libcudart_static.a")
     for mode in ("reloc", "bistro"):
         env: Env = {"UCX_MEM_CUDA_HOOK_MODE": mode}
-        yield kit.single(f"cuda_hook[dynamic {mode}]", dynamic, env=env)
-        yield kit.single(f"cuda_hook[dynamic {mode} driver]", dynamic, "-d", env=env)
-        if kit.has(static):
-            test = kit.single(f"cuda_hook[static {mode}]", static, env=env)
+        yield builder.single(f"cuda_hook[dynamic {mode}]", dynamic, env=env)
+        yield builder.single(f"cuda_hook[dynamic {mode} driver]", dynamic, "-d", env=env)
+        if builder.has(static):
+            test = builder.single(f"cuda_hook[static {mode}]", static, env=env)
             # Relocation cannot reach into a runtime that is linked statically.
             yield test if mode == "bistro" else expecting(test, test=_ANY_FAILURE)
-            yield kit.single(f"cuda_hook[static {mode} driver]", static, "-d", env=env)
+            yield builder.single(f"cuda_hook[static {mode} driver]", static, "-d", env=env)
 
 
 def _other_than(value: str) -> str:

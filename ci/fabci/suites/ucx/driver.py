@@ -5,10 +5,13 @@ import dataclasses
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from fabci.config.compilers import compiler_label
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder, Reported, open_suite
+from fabci.execution.files import short_digest
 from fabci.execution.machine.cpus import executor_number
 from fabci.execution.machine.toolchain import find_toolchain
 from fabci.execution.machine.view import Env
@@ -17,21 +20,64 @@ from fabci.model.errors import HostError, MissingPart
 from fabci.model.results import BUILD, WHOLE_SUITE, Case, NotRunReason, Outcome, bad_cases, tally
 from fabci.model.values import exactly
 from fabci.results.attempts import not_run
-from fabci.suites.durations import ITEM
 from fabci.suites.gtest.suite import GtestSuite, chosen_seed, run_gtest
-from fabci.suites.items import Item, NotRun, hosts_needed
-from fabci.suites.preview import preview
-from fabci.suites.shards import Shard
+from fabci.suites.naming import PROGRAM, build_choices, digest_of, name_suite
+from fabci.suites.plan import Item, NotRun, hosts_needed, preview
+from fabci.suites.shards import ITEM, Shard
 from fabci.suites.ucx import catalogue, unit_tests
-from fabci.suites.ucx.builds import Builds
-from fabci.suites.ucx.catalogue import Suite
-from fabci.suites.ucx.installation import Installation
-from fabci.suites.ucx.job import Job
-from fabci.suites.ucx.naming import Naming
-from fabci.suites.ucx.perftest_batch import BatchTest, batch_cases
-from fabci.suites.ucx.test_builder import UcxTestBuilder
+from fabci.suites.ucx.builder import UcxTestBuilder
+from fabci.suites.ucx.catalogue import IN_RUN_TESTS, UcxSuite
+from fabci.suites.ucx.installation import UcxBuilds, UcxInstallation, with_workspace
+from fabci.suites.ucx.job import UcxJob
+from fabci.suites.ucx.perftest import BatchTest, batch_cases
 
 _MOST_REASONS = 3
+
+
+@dataclass(frozen=True)
+class UcxNaming:
+    context: Context
+    job: UcxJob
+    shard: Shard
+    variant: str | None
+    mode: str | None
+
+    def cell(self, suite: UcxSuite) -> dict[str, str]:
+        compiler = compiler_label(self.context.settings.compiler)
+        return {"compiler": compiler, "mode": self.mode or suite.family, "suite": suite.name}
+
+    def properties(self, suite: UcxSuite) -> dict[str, str]:
+        return self.cell(suite) | {PROGRAM: digest_of(self._program(suite))}
+
+    def name(self, suite: UcxSuite, shard: Shard) -> str:
+        options, parts = self.context.settings.ucx, [self.cell(suite)["compiler"], self.mode]
+        if options.prefix:
+            parts = [Path(options.prefix).name, short_digest(options.prefix)]
+        parts += [self.variant, *(f"{name}={value}" for name, value in sorted(options.env.items()))]
+        with self.context.hosts.only_first(suite.hosts):
+            named = [*filter(None, parts), *self.context.hosts.name_parts]
+        return name_suite(
+            self.context, f"ucx.{suite.name}", named, self._program(suite), shard
+        ).text
+
+    def _program(self, suite: UcxSuite) -> list[object]:
+        settings = with_workspace(self.context).settings
+        gtest = [settings.gtest.args, sorted(settings.gtest.env.items())] * suite.needs_gtest
+        built = settings.ucx.tree if settings.ucx.prefix else build_choices(settings)
+        return [built, list(suite.arguments), gtest]
+
+    def reproduce(self, suite: UcxSuite, **changes: object) -> str:
+        """A failure in `run-tests` is reproduced by its own suite's task."""
+        context, invocation = self.context, self.context.invocation
+        changes |= {"seed": self.job.seed, **self.shard.flags_for_all}
+        task = invocation.task
+        if task == "ucx.run-tests":
+            task = next(name for name, suites in IN_RUN_TESTS.items() if suite in suites)
+            changes |= {"mode": None, "project": "ucx" if task == "run-mpi-tests" else None}
+            task = task if changes["project"] else f"ucx.{task}"
+        variables = {**self.job.variables, **invocation.variables}
+        invocation = dataclasses.replace(invocation, task=task, variables=variables)
+        return dataclasses.replace(context, invocation=invocation).reproduce(**changes)
 
 
 def run_tests(
@@ -42,8 +88,8 @@ def run_tests(
     `may_skip` makes the whole task a skip where its compiler is missing, as in a matrix.
     """
     driver, whole_task = (
-        Driver(context, variant, allow_empty=allow_empty),
-        Suite("run-tests", lambda _: ()),
+        UcxDriver(context, variant, allow_empty=allow_empty),
+        UcxSuite("run-tests", lambda _: ()),
     )
     if reason := driver.job.why_no_tests:
         context.console.warn(f"no test is run: {reason}")
@@ -57,8 +103,8 @@ def run_tests(
         _check_machine(context, driver.job)
     suites = [one for task in catalogue.IN_RUN_TESTS.values() for one in task]
     suites = [suite for suite in suites if family in (None, suite.family)]
-    share = driver.share
-    mine = share.take([one for one in suites if not one.is_shared], lambda one: f"ucx.{one.name}")
+    shard = driver.shard
+    mine = shard.take([one for one in suites if not one.is_shared], lambda one: f"ucx.{one.name}")
     driver.run_all([one for one in suites if one.is_shared or one in mine], whole=mine)
 
 
@@ -71,7 +117,7 @@ def _missing_compiler(context: Context) -> str:
     return ""
 
 
-def _check_machine(context: Context, job: Job) -> None:
+def _check_machine(context: Context, job: UcxJob) -> None:
     with open_suite(context, "check-machine", {}, kind=BUILD) as recorder:
         with context.hosts.only_first(1):
             recorder.note_hosts()
@@ -79,7 +125,7 @@ def _check_machine(context: Context, job: Job) -> None:
         recorder.add(Case("no InfiniBand port is stuck in INIT", Outcome.PASSED, "", time.time()))
 
 
-class Driver:
+class UcxDriver:
     """Runs the suites of one task.
 
     Any of them may be skipped, but not all: if the last one ends and no test has passed or failed,
@@ -97,19 +143,19 @@ class Driver:
         """`mode` overrides the build that each suite usually runs on."""
         self._context, self._mode, self._allow_empty = context, mode, allow_empty
         hosts = context.hosts if context.hosts.names and not context.dry_run else None
-        self.job = Job(context.settings, chosen_seed(context.settings), hosts=hosts)
+        self.job = UcxJob(context.settings, chosen_seed(context.settings), hosts=hosts)
         executor_number(self.job.environ)  # a bad one is refused before any build
-        self.share = Shard.of(context.settings)
+        self.shard = Shard.of(context.settings)
         self._builds, self._naming = (
-            Builds(context),
-            Naming(context, self.job, self.share, variant, mode),
+            UcxBuilds(context),
+            UcxNaming(context, self.job, self.shard, variant, mode),
         )
         self._needs_a_verdict = not allow_empty
         """No test has passed or failed so far, and none has gone to another worker."""
         self._is_last_suite = False
         self._skip_reasons: list[str] = []
 
-    def run_all(self, suites: Sequence[Suite], whole: Sequence[Suite] | None = None) -> None:
+    def run_all(self, suites: Sequence[UcxSuite], whole: Sequence[UcxSuite] | None = None) -> None:
         """Goes on after a failure.
 
         `whole` is given where the suites have been dealt to the workers, and holds those that are
@@ -120,31 +166,31 @@ class Driver:
             context.console.say(
                 "# A dry run asks no host: these are the commands for this machine."
             )
-        if whole is not None and self.share.nworkers > 1:
+        if whole is not None and self.shard.nworkers > 1:
             self._needs_a_verdict = False
         chosen = [one for one in suites if not one.needs_gtest or re.search(only or "", one.name)]
         if suites and not chosen and self._needs_a_verdict:
             self.skip_all(suites[-1], f'no suite matches "{only}"')
         for suite in chosen:
             self._is_last_suite = suite is chosen[-1]
-            share = Shard(durations=self.share.durations) if suite in (whole or ()) else self.share
-            share = share.for_another_suite()
+            shard = Shard(durations=self.shard.durations) if suite in (whole or ()) else self.shard
+            shard = shard.for_another_suite()
             if any(bad_cases(context.report.suites)):
                 self._needs_a_verdict = False
                 if context.settings.fail_fast:
                     self.skip(suite, "not run: --fail-fast", why=NotRunReason.FAIL_FAST)
                     continue
-            with contextlib.suppress(Reported), self._blaming_hosts(suite, share):
-                self._run_one(suite, share)
+            with contextlib.suppress(Reported), self._blaming_hosts(suite, shard):
+                self._run_one(suite, shard)
 
-    def skip_all(self, suite: Suite, reason: str) -> None:
+    def skip_all(self, suite: UcxSuite, reason: str) -> None:
         """Record that the task has nothing to run."""
         self._is_last_suite = True
         self.skip(suite, reason)
 
     def skip(
         self,
-        suite: Suite,
+        suite: UcxSuite,
         reason: str,
         *,
         is_missing: bool = False,
@@ -152,7 +198,7 @@ class Driver:
     ) -> None:
         context, name = (
             self._context,
-            self._naming.name(suite, self.share if suite.is_shared else Shard()),
+            self._naming.name(suite, self.shard if suite.is_shared else Shard()),
         )
         if context.dry_run:
             context.console.say(f"# {name} cannot run here: {reason}")
@@ -177,17 +223,17 @@ class Driver:
         return True
 
     @contextlib.contextmanager
-    def _blaming_hosts(self, suite: Suite, share: Shard) -> Iterator[None]:
+    def _blaming_hosts(self, suite: UcxSuite, shard: Shard) -> Iterator[None]:
         """A host that fails before the suite has begun is that suite's case."""
         try:
             yield
         except HostError:
             with open_suite(
-                self._context, self._naming.name(suite, share), self._naming.properties(suite)
+                self._context, self._naming.name(suite, shard), self._naming.properties(suite)
             ):
                 raise
 
-    def _run_one(self, suite: Suite, share: Shard) -> None:
+    def _run_one(self, suite: UcxSuite, shard: Shard) -> None:
         context = self._context
         try:
             configuration = suite.configuration(self.job, self._mode)
@@ -198,7 +244,7 @@ class Driver:
             return
         except Reported:
             with open_suite(
-                context, self._naming.name(suite, share), self._naming.properties(suite)
+                context, self._naming.name(suite, shard), self._naming.properties(suite)
             ):
                 raise
         properties = {
@@ -206,41 +252,46 @@ class Driver:
             **self._naming.properties(suite),
             "seed": str(self.job.seed),
         }
-        properties |= {} if suite.is_shared or share.nworkers > 1 else {ITEM: f"ucx.{suite.name}"}
+        properties |= {} if suite.is_shared or shard.nworkers > 1 else {ITEM: f"ucx.{suite.name}"}
         if isinstance(suite.tests, unit_tests.GtestRun):
             self._run_gtest(
                 suite,
                 suite.tests,
                 UcxTestBuilder(ucx, self.job, Path(), Path(), env),
-                share,
+                shard,
                 properties,
             )
         elif context.dry_run:
-            self._show(suite, share, ucx, env)
+            self._show(suite, shard, ucx, env)
         else:
-            name, properties = self._naming.name(suite, share), dict(properties)
+            name, properties = self._naming.name(suite, shard), dict(properties)
             if context.settings.ucx.only and not suite.needs_gtest:
                 properties["matching"] = context.settings.ucx.only
             with (
                 open_suite(context, name, properties) as recorder,
                 context.hosts[0].scratch() as scratch,
             ):
-                kit = UcxTestBuilder(ucx, self.job, recorder.logs.absolute(), scratch, env)
-                items, is_divided = self._chosen(suite, kit, share)
-                recorder.plan((item.name for item in items), share.properties)
+                builder = UcxTestBuilder(ucx, self.job, recorder.logs.absolute(), scratch, env)
+                items, is_divided = self._chosen(suite, builder, shard)
+                recorder.plan((item.name for item in items), shard.properties)
                 tests = [item for item in items if isinstance(item, Test)]
-                with context.hosts.only_first(hosts_needed([*kit.preparations, *tests])):
+                with context.hosts.only_first(hosts_needed([*builder.preparations, *tests])):
                     recorder.note_hosts()
-                    self._record(recorder, suite, kit, items)
-                self._conclude(recorder, kit, items, is_divided=is_divided)
+                    self._record(recorder, suite, builder, items)
+                self._conclude(recorder, builder, items, is_divided=is_divided)
 
     def _conclude(
-        self, recorder: Recorder, kit: UcxTestBuilder, items: Sequence[Item], *, is_divided: bool
+        self,
+        recorder: Recorder,
+        builder: UcxTestBuilder,
+        items: Sequence[Item],
+        *,
+        is_divided: bool,
     ) -> None:
         """Note whether the suite tested anything. Compiling its programs does not count."""
         suite, names = recorder.suite, {item.name for item in items}
         own = [case for case in suite.cases if case.name in names]
-        suite.build_steps = [step.name for step in kit.preparations]
+        suite.build_steps = [step.name for step in builder.preparations]
         has_passed = any(case.outcome is Outcome.PASSED for case in own)
         suite.may_be_empty = not has_passed
         self._skip_reasons += [case.reason for case in own if case.outcome is Outcome.SKIPPED]
@@ -248,13 +299,15 @@ class Driver:
             self._needs_a_verdict = False
         self._fail_if_nothing_ran(recorder)
 
-    def _chosen(self, suite: Suite, kit: UcxTestBuilder, share: Shard) -> tuple[list[Item], bool]:
+    def _chosen(
+        self, suite: UcxSuite, builder: UcxTestBuilder, shard: Shard
+    ) -> tuple[list[Item], bool]:
         """Return this worker's items, and whether other workers have tests of the suite."""
         assert callable(suite.tests)
         only = "" if suite.needs_gtest else self._context.settings.ucx.only or ""
         items = [
-            kit.runnable(item)
-            for item in suite.tests(kit)
+            builder.runnable(item)
+            for item in suite.tests(builder)
             if any(re.search(only, name) for name in _case_names(item))
         ]
         tests = [item for item in items if isinstance(item, Test)]
@@ -266,11 +319,11 @@ class Driver:
         ):
             for item in (item for item in rest if item.outcome is Outcome.SKIPPED):
                 raise MissingPart(item.reason)
-        mine = share.take(tests, lambda one: one.name)
-        return [*mine, *share.take(rest, lambda one: one.name)], len(mine) < len(tests)
+        mine = shard.take(tests, lambda one: one.name)
+        return [*mine, *shard.take(rest, lambda one: one.name)], len(mine) < len(tests)
 
     def _record(
-        self, recorder: Recorder, suite: Suite, kit: UcxTestBuilder, items: Sequence[Item]
+        self, recorder: Recorder, suite: UcxSuite, builder: UcxTestBuilder, items: Sequence[Item]
     ) -> None:
         context, tests = self._context, [item for item in items if isinstance(item, Test)]
         batches = [
@@ -280,11 +333,11 @@ class Driver:
         ]
         for batch in (batch for batch in batches if not recorder.wants(batch.name)):
             recorder.expect_again(batch.name)  # a test of a batch is retried by running all of it
-        is_due = any(recorder.wants(one.name) for one in (*kit.preparations, *tests))
-        preparations = kit.preparations if tests and is_due else []
+        is_due = any(recorder.wants(one.name) for one in (*builder.preparations, *tests))
+        preparations = builder.preparations if tests and is_due else []
         context.console.expect(len(items) + len(preparations))
-        kit.work.mkdir(parents=True, exist_ok=True)
-        for path, text in kit.files.items():
+        builder.work.mkdir(parents=True, exist_ok=True)
+        for path, text in builder.files.items():
             path.write_text(text)
             context.hosts.provide(path)
         for item in (item for item in items if isinstance(item, NotRun)):
@@ -322,18 +375,20 @@ class Driver:
 
     def _run_gtest(
         self,
-        suite: Suite,
+        suite: UcxSuite,
         how: unit_tests.GtestRun,
-        kit: UcxTestBuilder,
-        share: Shard,
+        builder: UcxTestBuilder,
+        shard: Shard,
         properties: Mapping[str, str],
     ) -> None:
-        program = how.program(kit)
-        if isinstance(lack := kit.runnable(kit.single(WHOLE_SUITE, *program.command.argv)), NotRun):
+        program = how.program(builder)
+        if isinstance(
+            lack := builder.runnable(builder.single(WHOLE_SUITE, *program.command.argv)), NotRun
+        ):
             if lack.outcome is Outcome.SKIPPED:
                 self.skip(suite, lack.reason, is_missing=True)
                 return
-            with open_suite(self._context, self._naming.name(suite, share), properties) as recorder:
+            with open_suite(self._context, self._naming.name(suite, shard), properties) as recorder:
                 recorder.add(lack.case())
             return
 
@@ -342,9 +397,9 @@ class Driver:
             return self._naming.reproduce(suite, only=exactly(suite.name), **chosen)
 
         history = f"ucx-{properties['mode']}{'-valgrind' * how.valgrind}"
-        name = self._naming.name(suite, share)
-        gtest = GtestSuite(name, program, history, reproduce, share, properties, self.job.cpus)
-        gtest = dataclasses.replace(gtest, skips=unit_tests.skips(kit))
+        name = self._naming.name(suite, shard)
+        gtest = GtestSuite(name, program, history, reproduce, shard, properties, self.job.cpus)
+        gtest = dataclasses.replace(gtest, skips=unit_tests.skips(builder))
         alone = [unit_tests.TIMED] if how.checks_performance(self.job) else []
         is_last_chance = self._is_last_suite and self._needs_a_verdict
         gtest = dataclasses.replace(
@@ -357,14 +412,14 @@ class Driver:
             if run_gtest(self._context, gtest):
                 self._needs_a_verdict = False
 
-    def _show(self, suite: Suite, share: Shard, ucx: Installation, env: Env) -> None:
-        say, name = self._context.console.say, self._naming.name(suite, share)
-        kit = UcxTestBuilder(
+    def _show(self, suite: UcxSuite, shard: Shard, ucx: UcxInstallation, env: Env) -> None:
+        say, name = self._context.console.say, self._naming.name(suite, shard)
+        builder = UcxTestBuilder(
             ucx, self.job, self._context.report.out.logs_of(name).absolute(), Path("SCRATCH"), env
         )
-        items, _ = self._chosen(suite, kit, share)
+        items, _ = self._chosen(suite, builder, shard)
         say(f"# {name}")
-        for item in (*kit.preparations, *items):
+        for item in (*builder.preparations, *items):
             say(preview(item))
 
 

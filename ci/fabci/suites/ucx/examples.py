@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from fabci.execution.machine.view import Env
 from fabci.model.commands import ANY_EXIT, PORT, SERVER, Expect, Ready, Test
-from fabci.suites.items import Item, NotRun
-from fabci.suites.ucx.expectations import expecting
-from fabci.suites.ucx.test_builder import LOCALHOST, UcxTestBuilder
+from fabci.suites.plan import Item, NotRun
+from fabci.suites.ucx.builder import LOCALHOST, UcxTestBuilder, expecting
 
 _TRANSPORTS = ("all", "tcp,cuda", "shm,cuda")
 _MODES = ("-w", "-f", "-b", "-erecv", "-esend", "-ekeepalive")
@@ -31,45 +30,49 @@ _RDMACM_START_UP = 15.0
 
 
 def hello(
-    kit: UcxTestBuilder, api: str, arguments: Sequence[str], env: Env | None = None, label: str = ""
+    builder: UcxTestBuilder,
+    api: str,
+    arguments: Sequence[str],
+    env: Env | None = None,
+    label: str = "",
 ) -> Test:
     """In error emulation, one side kills itself and the other has to notice and leave."""
     text = " ".join(arguments)
     dies = next(
         (role for mode, role in _WHO_DIES.items() if f"-e{mode}" in text.replace("-e ", "-e")), None
     )
-    argv = [kit.example(f"{api}_hello_world"), *arguments]
+    argv = [builder.example(f"{api}_hello_world"), *arguments]
     env = {**(env or {}), **(_QUICK_TO_GIVE_UP if dies else {})}
     device = next((name for flag, name in itertools.pairwise(arguments) if flag == "-d"), None)
-    test = kit.pair(f"{api}_hello[{label or text}]", argv, ["-n", SERVER], env, device)
+    test = builder.pair(f"{api}_hello[{label or text}]", argv, ["-n", SERVER], env, device)
     test = dataclasses.replace(test, timeout=min(test.timeout, _HELLO_LIMIT))
     if not dies:
         return test
     return expecting(test, **{"server": ANY_EXIT, "client": ANY_EXIT, dies: _KILLED})
 
 
-def ucp_hello(kit: UcxTestBuilder) -> Iterator[Item]:
-    said = kit.says(kit.installed("bin/ucx_info"), "-e", "-u", "twe")
+def ucp_hello(builder: UcxTestBuilder) -> Iterator[Item]:
+    said = builder.says(builder.installed("bin/ucx_info"), "-e", "-u", "twe")
     if error := next((line for line in said.splitlines() if "ERROR" in line), None):
         yield NotRun("ucp_hello", f"UCP cannot create an endpoint here: {error}")
         return
-    memories, no_cuda = _memories(kit, "ucp_hello")
+    memories, no_cuda = _memories(builder, "ucp_hello")
     for tls, mode, memory in itertools.product(_TRANSPORTS, _MODES, memories):
         env = {**_UCP_HELLO, "UCX_TLS": tls}
-        yield hello(kit, "ucp", [mode, "-m", memory], env, f"{tls} {mode} {memory}")
+        yield hello(builder, "ucp", [mode, "-m", memory], env, f"{tls} {mode} {memory}")
     yield from no_cuda
 
 
-def uct_hello(kit: UcxTestBuilder) -> Iterator[Item]:
-    network, cuda = kit.job.network, kit.job.cuda
-    memories, no_cuda = _memories(kit, "uct_hello")
+def uct_hello(builder: UcxTestBuilder) -> Iterator[Item]:
+    network, cuda = builder.job.network, builder.job.cuda
+    memories, no_cuda = _memories(builder, "uct_hello")
     if not no_cuda and not cuda.has_peer_memory:
         memories, no_cuda = ["host"], [NotRun("uct_hello[cuda]", "no peer memory module is loaded")]
     for send in _SEND_FUNCTIONS:
         for port, memory in itertools.product(network.ib_ports(), memories):
-            yield hello(kit, "uct", ["-d", port, "-t", "rc_verbs", send, "-m", memory])
+            yield hello(builder, "uct", ["-d", port, "-t", "rc_verbs", send, "-m", memory])
         for interface in network.active_interfaces():
-            yield hello(kit, "uct", ["-d", interface, "-t", "tcp", send])
+            yield hello(builder, "uct", ["-d", interface, "-t", "tcp", send])
     if not network.ib_ports():
         yield NotRun("uct_hello[rc_verbs]", "no InfiniBand port is active")
     if not network.active_interfaces():
@@ -77,45 +80,51 @@ def uct_hello(kit: UcxTestBuilder) -> Iterator[Item]:
     yield from no_cuda
 
 
-def client_server(kit: UcxTestBuilder, address: str, label: str | None = None) -> Iterator[Test]:
-    for memory in _memories(kit, "")[0]:
+def client_server(
+    builder: UcxTestBuilder, address: str, label: str | None = None
+) -> Iterator[Test]:
+    for memory in _memories(builder, "")[0]:
         name = f"ucp_client_server[{label or address} {memory}]"
-        test = kit.pair(name, [kit.example("ucp_client_server"), "-m", memory], ["-a", address])
+        test = builder.pair(
+            name, [builder.example("ucp_client_server"), "-m", memory], ["-a", address]
+        )
         ready = Ready([PORT], log="server is listening on")
         yield dataclasses.replace(test, ready=ready, stop_server=True)
 
 
-def ucp_client_server(kit: UcxTestBuilder) -> Iterator[Item]:
-    addresses, absent = _addresses(kit, "ucp_client_server")
+def ucp_client_server(builder: UcxTestBuilder) -> Iterator[Item]:
+    addresses, absent = _addresses(builder, "ucp_client_server")
     for label, address in addresses.items():
-        yield from client_server(kit, address, label)
-    yield from (*absent, *_memories(kit, "ucp_client_server")[1])
+        yield from client_server(builder, address, label)
+    yield from (*absent, *_memories(builder, "ucp_client_server")[1])
 
 
-def io_demo(kit: UcxTestBuilder, arguments: Sequence[str] = ()) -> Iterator[Item]:
-    addresses, absent = _addresses(kit, "io_demo")
-    memories, no_cuda = _memories(kit, "io_demo")
+def io_demo(builder: UcxTestBuilder, arguments: Sequence[str] = ()) -> Iterator[Item]:
+    addresses, absent = _addresses(builder, "io_demo")
+    memories, no_cuda = _memories(builder, "io_demo")
     program = (
-        kit.built("test/apps/iodemo/io_demo") if kit.ucx.tree else kit.installed("bin/io_demo")
+        builder.built("test/apps/iodemo/io_demo")
+        if builder.ucx.tree
+        else builder.installed("bin/io_demo")
     )
     for memory, (label, address) in itertools.product(memories, addresses.items()):
         if memory == "host" or address != LOCALHOST:
             argv = [program, *arguments, *_IO_DEMO, "-m", memory, "-q"]
-            test = kit.pair(f"io_demo[{label} {memory}]", argv, [address])
+            test = builder.pair(f"io_demo[{label} {memory}]", argv, [address])
             ready = Ready([PORT], delay=_RDMACM_START_UP if label == "rdma" else None)
             yield dataclasses.replace(test, ready=ready, stop_server=True)
     yield from (*absent, *no_cuda)
 
 
-def _memories(kit: UcxTestBuilder, name: str) -> tuple[list[str], list[NotRun]]:
-    if missing := kit.job.cuda.missing:
+def _memories(builder: UcxTestBuilder, name: str) -> tuple[list[str], list[NotRun]]:
+    if missing := builder.job.cuda.missing:
         return ["host"], [NotRun(f"{name}[cuda]", missing)]
     return ["host", *_DEVICE_MEMORY], []
 
 
-def _addresses(kit: UcxTestBuilder, name: str) -> tuple[dict[str, str], list[NotRun]]:
+def _addresses(builder: UcxTestBuilder, name: str) -> tuple[dict[str, str], list[NotRun]]:
     """By their kind, which names a case the same on every machine."""
-    network = kit.job.network
+    network = builder.job.network
     found = {"rdma": network.rdma_address(), "ethernet": network.non_rdma_address()}
     reasons = {
         "rdma": "no RDMA device has an IP address",

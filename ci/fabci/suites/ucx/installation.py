@@ -1,8 +1,9 @@
 """A UCX to test: one from the cache, or a prefix and a build tree that the user names."""
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from fabci.builds.builder import Build, build_deferred
 from fabci.builds.delivery import build_for_hosts, prefix_for_hosts
 from fabci.config.compilers import compiler_for
 from fabci.context.context import Context
+from fabci.context.recorder import Reported
 from fabci.execution.hosts import Hosts
 from fabci.execution.machine.view import Env
 from fabci.model.errors import MissingInput, MissingPart, UsageError
@@ -23,7 +25,7 @@ _CLEAN_WITH_GCC_12 = Version("1.14")
 
 
 @dataclass(frozen=True)
-class Installation:
+class UcxInstallation:
     prefix: Path
     tree: Path | None
     source: Path | None
@@ -97,13 +99,15 @@ def _require_ucx(prefix: Path, name: str) -> None:
         raise MissingInput(f"{name} has no UCX: bin/ucx_info does not exist")
 
 
-def given_installation(context: Context, prefix: str) -> Installation:
+def given_installation(context: Context, prefix: str) -> UcxInstallation:
     options, build = context.settings.ucx, prefix_for_hosts(context, Path(prefix))
     _require_ucx(build.prefix, prefix)
     if not options.tree:
         return _of(build)
     source = _configured(Path(options.tree), "abs_top_srcdir")
-    return Installation(build.prefix, Path(options.tree), Path(source) if source else None, build)
+    return UcxInstallation(
+        build.prefix, Path(options.tree), Path(source) if source else None, build
+    )
 
 
 def _configured(tree: Path, name: str) -> str:
@@ -112,7 +116,9 @@ def _configured(tree: Path, name: str) -> str:
     return found[1].strip() if (found := re.search(rf"^{name} = (.*)", text, re.MULTILINE)) else ""
 
 
-def build_ucx(context: Context, mode: str, env: Env, compiler: str | None = None) -> Installation:
+def build_ucx(
+    context: Context, mode: str, env: Env, compiler: str | None = None
+) -> UcxInstallation:
     """`env` holds what modules have changed. It is part of the build's identity."""
     settings = context.settings
     changed = {name: value for name, value in env.items() if value is not None}
@@ -137,7 +143,48 @@ def with_workspace(context: Context) -> Context:
     return context
 
 
-def _of(build: Build) -> Installation:
+def _of(build: Build) -> UcxInstallation:
     if entry := build.entry:
-        return Installation(build.prefix, entry.tree, entry.source, build)
-    return Installation(build.prefix, None, None, build)
+        return UcxInstallation(build.prefix, entry.tree, entry.source, build)
+    return UcxInstallation(build.prefix, None, None, build)
+
+
+@dataclass(frozen=True)
+class UcxBuildConfig:
+    mode: str
+    """One of the recipe's."""
+    env: Env
+    compiler: str | None = None
+
+
+class UcxBuilds:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        check_given(context)
+        self._made: dict[str, UcxInstallation] = {}
+        self._with_gtest: set[str] = set()
+        self._failed: dict[str, Reported] = {}
+
+    def get(self, wanted: UcxBuildConfig, *, with_gtest: bool) -> UcxInstallation:
+        prefix = self._context.settings.ucx.prefix
+        mode = "given" if prefix else wanted.mode
+        if prefix and mode not in self._made:
+            self._made[mode] = given_installation(self._context, prefix)
+        if mode not in self._made:
+            with self._once(mode):
+                self._made[mode] = build_ucx(self._context, mode, wanted.env, wanted.compiler)
+        if with_gtest and mode not in self._with_gtest:
+            with self._once(f"{mode} gtest"):
+                self._made[mode].make_gtest(self._context)
+            self._with_gtest.add(mode)
+        return self._made[mode]
+
+    @contextlib.contextmanager
+    def _once(self, what: str) -> Iterator[None]:
+        if what in self._failed:
+            raise self._failed[what]
+        try:
+            yield
+        except Reported as failure:
+            self._failed[what] = failure
+            raise

@@ -28,7 +28,7 @@ _FIRST_PORT, _PORTS, _PORTS_APART = 33000, 1000, 100
 
 
 @dataclass(frozen=True)
-class Job:
+class UcxJob:
     settings: Settings
     seed: int
     environ: Mapping[str, str] = field(default_factory=lambda: os.environ)

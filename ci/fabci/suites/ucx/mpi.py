@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from fabci.execution.machine.view import Env
 from fabci.model.commands import CLIENT, SERVER, SSH, Test
 from fabci.model.errors import MissingPart
-from fabci.suites.items import Item, NotRun
+from fabci.suites.plan import Item, NotRun
 from fabci.suites.ucx import perftest
-from fabci.suites.ucx.job import Job
-from fabci.suites.ucx.test_builder import UcxTestBuilder
+from fabci.suites.ucx.builder import UcxTestBuilder
+from fabci.suites.ucx.job import UcxJob
 
 # MPI itself keeps off UCX and off the fabric, so that only the program under test uses them.
 _MPIRUN = (
@@ -27,7 +27,7 @@ _ON_TWO_HOSTS = (
 _HOOK_TESTS = ("malloc_hooks", "malloc_hooks_unmapped", "external_events", "flag_no_install")
 
 
-def open_mpi(job: Job) -> Env:
+def open_mpi(job: UcxJob) -> Env:
     """The module's, or else the one on PATH."""
     env: Env = {}
     with contextlib.suppress(MissingPart):
@@ -39,54 +39,58 @@ def open_mpi(job: Job) -> Env:
     return env
 
 
-def mpi_tests(kit: UcxTestBuilder) -> Iterator[Item]:
-    if kit.ucx.tree and kit.built("Makefile") in kit.copied:
+def mpi_tests(builder: UcxTestBuilder) -> Iterator[Item]:
+    if builder.ucx.tree and builder.built("Makefile") in builder.copied:
         yield NotRun("installcheck", "make needs the build tree, which the hosts do not share")
-    elif kit.ucx.tree:
-        check = kit.single("installcheck", "make", "-C", str(kit.ucx.tree), "installcheck")
+    elif builder.ucx.tree:
+        check = builder.single("installcheck", "make", "-C", str(builder.ucx.tree), "installcheck")
         yield dataclasses.replace(check, exclusive=["ucx installcheck"])
     else:
         yield NotRun("installcheck", "needs a build tree: give --tree")
-    yield from _perftest(kit)
-    yield from malloc_hooks(kit)
+    yield from _perftest(builder)
+    yield from malloc_hooks(builder)
 
 
-def _perftest(kit: UcxTestBuilder) -> Iterator[Item]:
-    ucp = perftest.ucp_command(kit)
-    usage = kit.says(ucp[0], "-h")
+def _perftest(builder: UcxTestBuilder) -> Iterator[Item]:
+    ucp = perftest.ucp_command(builder)
+    usage = builder.says(ucp[0], "-h")
     if "Usage" in usage and "MPI mode" not in usage:  # each rank would become a server
         yield NotRun("ucx_perftest[mpi]", "this ucx_perftest is built without MPI")
         return
-    for device in perftest.devices(kit):
+    for device in perftest.devices(builder):
         name = f"ucx_perftest[{device.name} ucp mpi"
-        place = _place(kit, device)
-        yield perftest.measured(kit, _launch(kit, f"{name}]", 2, ucp, device.env, place))
-        yield perftest.measured(kit, _launch(kit, f"{name} loopback]", 1, [*ucp, "-l"], device.env))
+        place = _place(builder, device)
+        yield perftest.measured(builder, _launch(builder, f"{name}]", 2, ucp, device.env, place))
+        yield perftest.measured(
+            builder, _launch(builder, f"{name} loopback]", 1, [*ucp, "-l"], device.env)
+        )
 
 
-def _place(kit: UcxTestBuilder, device: perftest.Device) -> Sequence[str]:
+def _place(builder: UcxTestBuilder, device: perftest.PerftestDevice) -> Sequence[str]:
     """Where two ranks run. One on another host inherits nothing of mpirun's environment."""
-    if not kit.job.can_cross(device.env["UCX_TLS"], device.name):
+    if not builder.job.can_cross(device.env["UCX_TLS"], device.name):
         return _ON_ONE_HOST
-    names = [name for name, value in kit.command().env.items() if value is not None]
+    names = [name for name, value in builder.command().env.items() if value is not None]
     return [*_ON_TWO_HOSTS, *(word for name in names for word in ("-x", name))]
 
 
-def malloc_hooks(kit: UcxTestBuilder) -> Iterator[Item]:
-    program = kit.in_place("test/mpi/test_memhooks")
-    preload = {"LD_PRELOAD": kit.built("src/ucm/.libs/libucm.so")}
+def malloc_hooks(builder: UcxTestBuilder) -> Iterator[Item]:
+    program = builder.in_place("test/mpi/test_memhooks")
+    preload = {"LD_PRELOAD": builder.built("src/ucm/.libs/libucm.so")}
     for mode in ("reloc", "bistro"):
         for name in _HOOK_TESTS:
-            yield _launch(kit, f"memhooks[{name} {mode}]", 1, [program, "-t", name, "-m", mode], {})
+            yield _launch(
+                builder, f"memhooks[{name} {mode}]", 1, [program, "-t", name, "-m", mode], {}
+            )
         name = f"memhooks[malloc_hooks {mode} LD_PRELOAD]"
-        if kit.has(preload["LD_PRELOAD"]):
-            yield _launch(kit, name, 1, [program, "-t", "malloc_hooks", "-m", mode], preload)
+        if builder.has(preload["LD_PRELOAD"]):
+            yield _launch(builder, name, 1, [program, "-t", "malloc_hooks", "-m", mode], preload)
         else:  # the loader would only warn of it
-            yield kit.single(name, preload["LD_PRELOAD"])
+            yield builder.single(name, preload["LD_PRELOAD"])
 
 
 def _launch(
-    kit: UcxTestBuilder,
+    builder: UcxTestBuilder,
     name: str,
     ranks: int,
     argv: Sequence[str],
@@ -94,6 +98,6 @@ def _launch(
     place: Sequence[str] = _ON_ONE_HOST,
 ) -> Test:
     exports = [word for key, value in exported.items() for word in ("-x", f"{key}={value}")]
-    as_root = ["--allow-run-as-root"] if kit.job.machine.is_root else []
+    as_root = ["--allow-run-as-root"] if builder.job.machine.is_root else []
     launcher = [*_MPIRUN, *place, *as_root, "--oversubscribe", "-np", str(ranks), *exports]
-    return dataclasses.replace(kit.single(name, *launcher, *argv), cores_per_side=ranks)
+    return dataclasses.replace(builder.single(name, *launcher, *argv), cores_per_side=ranks)

@@ -3,18 +3,31 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fabci.execution.machine.view import Env
 from fabci.logs.formats.ucx_perftest import PERFTEST
 from fabci.logs.sections import tables_of
 from fabci.model.commands import SERVER, Test, Verdict
-from fabci.model.results import Measurement, Outcome
-from fabci.suites.items import Item, NotRun
-from fabci.suites.ucx.perftest_batch import BatchTest, error_outside_tests, steps_of
-from fabci.suites.ucx.test_builder import UcxTestBuilder
+from fabci.model.results import Case, Measurement, NotRunReason, Outcome, Output
+from fabci.model.text import head_and_tail, printable
+from fabci.suites.plan import Item, NotRun
+from fabci.suites.ucx.builder import UcxTestBuilder
+
+_HEADING = re.compile(r"\+([^-+\s][^+\s]*?)-*(?:\+-+)*\+$")
+_ROW = re.compile(r"(Final:|\[thread \d+\])?\s*\d[\d,]*\s+(?:\d[\d,]*\.\d+|inf|-?nan)\s")
+_ERROR = re.compile(r" UCX +(?:ERROR|FATAL) +(.*)")
+_UNSUPPORTED = re.compile(
+    r"(?:does not|doesn't|do not) support |is not supported as |Unsupported memory type"
+    r"|is (?:larger|smaller) than (?:max|min) supported|Wrong number of IOV entries"
+    r"|AM header size .*larger than|Atomic size should be|without OpenMP"
+    r"|^Cannot use |^\S+ \S+ was not found"
+)
+"""What libperf.c says when it finds, before it starts, that a transport cannot run a test."""
 
 _CONFIG, _IN_SOURCE = "share/ucx/perftest", "contrib/ucx_perftest_config"
 _WITHOUT_CONFIG = {
@@ -28,119 +41,256 @@ _KEPT = ("overall latency", "overall overhead", "overall bandwidth")
 
 
 @dataclass(frozen=True)
-class Device:
+class BatchTest(Test):
+    """One start of ucx_perftest. Its own case tells how it ended, and holds the measurements."""
+
+    steps: Sequence[tuple[str, str]] = ()
+    """In the order in which they run: the heading that it prints for each, and the case's name."""
+
+    @property
+    def case_names(self) -> list[str]:
+        return list(dict.fromkeys(name for _, name in self.steps))
+
+
+def steps_of(label: str, batch_files: Sequence[Sequence[str]]) -> list[tuple[str, str]]:
+    """Return `BatchTest.steps`, given the lines of each batch file.
+
+    The second file has the message sizes, and all sizes of a test make one case.
+    """
+    names = [[line.split()[0] for line in lines] for lines in batch_files]
+    return [
+        ("/".join(step), f"{' '.join([step[0], *step[2:]])}[{label}]")
+        for step in itertools.product(*names)
+    ]
+
+
+@dataclass
+class _BatchStep:
+    """What ucx_perftest printed for one test at one size."""
+
+    lines: list[str] = field(default_factory=list)
+    has_result: bool = False
+    errors: list[str] = field(default_factory=list)
+    unsupported: str = ""
+
+
+def error_outside_tests(client_log: Path, server_log: Path) -> str | None:
+    """Return an error that no test of the batch is charged with, if there is one.
+
+    The server does not print which test it runs, so its errors count where the client had none.
+    """
+    lines = _lines(client_log)
+    before_tests = _errors(itertools.takewhile(lambda line: not _HEADING.match(line), lines))
+    on_server = [] if _errors(lines) else _errors(_lines(server_log))
+    return next(iter([*before_tests, *(f"on the server: {one}" for one in on_server)]), None)
+
+
+def _errors(lines: Iterable[str]) -> list[str]:
+    said = (found[1] for found in map(_ERROR.search, lines) if found)
+    return [message for message in said if not _UNSUPPORTED.search(message)]
+
+
+def batch_cases(test: BatchTest, whole: Case, out: Path) -> Iterator[Case]:
+    """Yield a case for each test of the batch. `whole` is the stored case of its processes."""
+    if not whole.outputs:  # it never started
+        return
+    output = whole.outputs[-1]
+    printed, occurrences = _read_steps(_lines(out / output.log)), Counter[str]()
+    by_case: dict[str, list[tuple[str, _BatchStep | None]]] = defaultdict(list)
+    stopped_in = None
+    for heading, name in test.steps:
+        step = printed.get((heading, occurrences[heading]))
+        occurrences[heading] += 1
+        by_case[name].append((heading, step))
+        if step and (step.has_result or step.errors or step.unsupported):
+            stopped_in = None
+        else:
+            stopped_in = stopped_in or name
+    for name, steps in by_case.items():
+        case = _judge(name, steps, whole, is_last_started=name == stopped_in)
+        shown = "\n".join(line for _, step in steps if step for line in step.lines)
+        excerpt = head_and_tail(shown) if case.outcome.bad else ""
+        case.outputs = [Output(output.role, log=output.log, excerpt=excerpt)]
+        yield case
+
+
+def _judge(
+    name: str, steps: Sequence[tuple[str, _BatchStep | None]], whole: Case, *, is_last_started: bool
+) -> Case:
+    def case(outcome: Outcome, reason: str = "") -> Case:
+        return Case(name, outcome, reason, time.time())
+
+    for heading, step in steps:
+        if step and step.errors:
+            return case(Outcome.FAILED, f"{heading}: {step.errors[0]}")
+    done = [step for _, step in steps if step and (step.has_result or step.unsupported)]
+    silent = [heading for heading, s in steps if not (s and (s.has_result or s.unsupported))]
+    if silent and whole.outcome is Outcome.PASSED:
+        return case(Outcome.FAILED, f"{silent[0]} printed no result")
+    if silent and not whole.outcome.bad:  # a hang or a crash that is a known failure
+        return case(Outcome.SKIPPED, f"{whole.name} ended before it had a result")
+    if silent and is_last_started and whole.outcome is Outcome.FAILED:
+        return case(Outcome.FAILED, f"{silent[0]} printed no result: {whole.reason}")
+    if silent:
+        lost = case(Outcome.ERROR, f"not run: {whole.name} ended before it had a result")
+        lost.infrastructure, lost.not_run = whole.infrastructure, NotRunReason.PREREQUISITE
+        return lost
+    if any(step.has_result for step in done):
+        return case(Outcome.PASSED)
+    return case(Outcome.SKIPPED, f"not supported: {done[0].unsupported}")
+
+
+def _read_steps(lines: Iterable[str]) -> Mapping[tuple[str, int], _BatchStep]:
+    """Return the steps by their heading, and by how many with that heading came before."""
+    steps: dict[tuple[str, int], _BatchStep] = {}
+    occurrences, step = Counter[str](), _BatchStep()
+    for line in lines:
+        if heading := _HEADING.match(line):
+            step = steps[heading[1], occurrences[heading[1]]] = _BatchStep()
+            occurrences[heading[1]] += 1
+        elif error := _ERROR.search(line):
+            if _UNSUPPORTED.search(error[1]):
+                step.unsupported = error[1]
+            else:
+                step.errors.append(error[1])
+        elif row := _ROW.match(line):  # early versions do not label their last row
+            step.has_result |= row[1] in (None, "Final:")
+        step.lines.append(line)
+    return steps
+
+
+def _lines(log: Path) -> list[str]:
+    text = log.read_text("utf-8", "replace") if log.exists() else ""
+    return printable(text).splitlines()
+
+
+@dataclass(frozen=True)
+class PerftestDevice:
     name: str
     transports: Sequence[str]
     """How UCT's tests choose theirs."""
     env: Env
 
 
-def devices(kit: UcxTestBuilder) -> Iterator[Device]:
-    def device(name: str, transports: Sequence[str], tls: str, net: str | None = None) -> Device:
-        return Device(name, transports, {"UCX_NET_DEVICES": net or name, "UCX_TLS": tls})
+def devices(builder: UcxTestBuilder) -> Iterator[PerftestDevice]:
+    def device(
+        name: str, transports: Sequence[str], tls: str, net: str | None = None
+    ) -> PerftestDevice:
+        return PerftestDevice(name, transports, {"UCX_NET_DEVICES": net or name, "UCX_TLS": tls})
 
     yield device("memory", ["-x", "posix"], "shm", "all")
-    for port in kit.job.network.ib_ports():
+    for port in builder.job.network.ib_ports():
         if "mlx5" in port:
-            listed = (line.split() for line in kit.lines_of(_config(kit, "transports")))
+            listed = (line.split() for line in builder.lines_of(_config(builder, "transports")))
             tls = ",".join(words[2] for words in listed if len(words) > 2).replace("mlx5", "x")
-            yield device(port, ["-b", _config(kit, "transports")], tls)
+            yield device(port, ["-b", _config(builder, "transports")], tls)
         else:
             yield device(port, ["-x", "rc_verbs"], "rc_v")
-    for interface in kit.job.network.active_interfaces():
+    for interface in builder.job.network.active_interfaces():
         yield device(interface, ["-x", "tcp"], "tcp")
 
 
-def ucp_command(kit: UcxTestBuilder) -> list[str]:
-    types = _types(kit, "ucp", ["ucp", "ucp_rma"], cuda=False)
-    return _command(kit, types, _sizes(kit, "sizes", "-n 100"))
+def ucp_command(builder: UcxTestBuilder) -> list[str]:
+    types = _types(builder, "ucp", ["ucp", "ucp_rma"], cuda=False)
+    return _command(builder, types, _sizes(builder, "sizes", "-n 100"))
 
 
-def perftest(kit: UcxTestBuilder) -> Iterator[Item]:
-    ucp = ucp_command(kit)
-    uct = _command(kit, _types(kit, "uct", ["uct"], cuda=False), _sizes(kit, "sizes", "-n 100"))
-    for one in devices(kit):
+def perftest(builder: UcxTestBuilder) -> Iterator[Item]:
+    ucp = ucp_command(builder)
+    uct = _command(
+        builder, _types(builder, "uct", ["uct"], cuda=False), _sizes(builder, "sizes", "-n 100")
+    )
+    for one in devices(builder):
         yield _pair(
-            kit, f"{one.name} uct", [*uct, "-d", one.name, *one.transports], one.env, one.name
+            builder, f"{one.name} uct", [*uct, "-d", one.name, *one.transports], one.env, one.name
         )
-        yield _pair(kit, f"{one.name} ucp", ucp, one.env, one.name)
-        threaded = _pair(kit, f"{one.name} ucp 2 threads", [*ucp, "-T", "2"], one.env, one.name)
+        yield _pair(builder, f"{one.name} ucp", ucp, one.env, one.name)
+        threaded = _pair(builder, f"{one.name} ucp 2 threads", [*ucp, "-T", "2"], one.env, one.name)
         # Unpinned, two threads that talk to each other may share a core and spin away their turns.
-        yield dataclasses.replace(threaded, cores_per_side=2 if len(kit.job.cpus) >= 4 else 1)
+        yield dataclasses.replace(threaded, cores_per_side=2 if len(builder.job.cpus) >= 4 else 1)
         yield measured(
-            kit, kit.single(f"ucx_perftest[{one.name} ucp loopback]", *ucp, "-l", env=one.env)
+            builder,
+            builder.single(f"ucx_perftest[{one.name} ucp loopback]", *ucp, "-l", env=one.env),
         )
-    if not kit.job.network.ib_ports():
+    if not builder.job.network.ib_ports():
         yield NotRun("ucx_perftest[infiniband]", "no InfiniBand port is active")
-    if missing := kit.job.cuda.missing:
+    if missing := builder.job.cuda.missing:
         yield NotRun("ucx_perftest[cuda]", missing)
     else:
-        yield from _with_cuda(kit)
+        yield from _with_cuda(builder)
 
 
-def _with_cuda(kit: UcxTestBuilder) -> Iterator[Test]:
+def _with_cuda(builder: UcxTestBuilder) -> Iterator[Test]:
     def pair(argv: Sequence[str], **env: str) -> Test:
         label = " ".join(f"{name.removeprefix('UCX_')}={value}" for name, value in env.items())
-        return _pair(kit, f"cuda {label}", argv, {**kit.job.gpus(2), **env})
+        return _pair(builder, f"cuda {label}", argv, {**builder.job.gpus(2), **env})
 
-    types, sizes = _types(kit, "cuda", ["ucp"], cuda=True), _sizes(kit, "cuda-sizes", "-n 10 -w 1")
-    usual = _command(kit, types, sizes)
+    types, sizes = (
+        _types(builder, "cuda", ["ucp"], cuda=True),
+        _sizes(builder, "cuda-sizes", "-n 10 -w 1"),
+    )
+    usual = _command(builder, types, sizes)
     for cache in "yn":
-        for direct in "ny" if kit.job.cuda.has_peer_memory else "n":
+        for direct in "ny" if builder.job.cuda.has_peer_memory else "n":
             yield pair(usual, UCX_MEMTYPE_CACHE=cache, UCX_IB_GPU_DIRECT_RDMA=direct)
     yield pair(usual, UCX_TLS="self,shm,cma,cuda_copy")
-    large = _command(kit, types, _config(kit, "msg_pow2_large"))
+    large = _command(builder, types, _config(builder, "msg_pow2_large"))
     for cache in "yn":
         yield pair(large, UCX_TLS="self,sm,cuda_copy,cuda_ipc", UCX_CUDA_IPC_CACHE=cache)
-    with_rma = _types(kit, "cuda-rma", ["ucp", "ucp_rma"], cuda=True)
-    yield pair(_command(kit, with_rma, sizes), UCX_PROTO_ENABLE="y")
+    with_rma = _types(builder, "cuda-rma", ["ucp", "ucp_rma"], cuda=True)
+    yield pair(_command(builder, with_rma, sizes), UCX_PROTO_ENABLE="y")
 
 
-def measured(kit: UcxTestBuilder, test: Test) -> BatchTest:
+def measured(builder: UcxTestBuilder, test: Test) -> BatchTest:
     """Return a test named `ucx_perftest[LABEL]` with its measurements and its batch's tests."""
     files = [file for flag, file in itertools.pairwise(test.sides[-1].command.argv) if flag == "-b"]
-    lines = [kit.files.get(Path(file), "").splitlines() or kit.lines_of(file) for file in files]
+    lines = [
+        builder.files.get(Path(file), "").splitlines() or builder.lines_of(file) for file in files
+    ]
     steps = steps_of(test.name.partition("[")[2].removesuffix("]"), lines)
     batch = BatchTest(**vars(test), steps=steps)
     return dataclasses.replace(batch, review=_review, measure=_measurements)
 
 
 def _pair(
-    kit: UcxTestBuilder, label: str, argv: Sequence[str], env: Env, device: str | None = None
+    builder: UcxTestBuilder, label: str, argv: Sequence[str], env: Env, device: str | None = None
 ) -> Test:
-    return measured(kit, kit.pair(f"ucx_perftest[{label}]", argv, [SERVER], env, device))
+    return measured(builder, builder.pair(f"ucx_perftest[{label}]", argv, [SERVER], env, device))
 
 
-def _command(kit: UcxTestBuilder, types: str, sizes: str) -> list[str]:
-    return [kit.installed("bin/ucx_perftest"), "-b", types, "-b", sizes, "-w", "1"]
+def _command(builder: UcxTestBuilder, types: str, sizes: str) -> list[str]:
+    return [builder.installed("bin/ucx_perftest"), "-b", types, "-b", sizes, "-w", "1"]
 
 
-def _types(kit: UcxTestBuilder, name: str, files: Sequence[str], *, cuda: bool) -> str:
+def _types(builder: UcxTestBuilder, name: str, files: Sequence[str], *, cuda: bool) -> str:
     sources = [f"test_types_{file}" for file in files]
-    return _batch(kit, name, sources, lambda line: line if ("cuda" in line) == cuda else "")
+    return _batch(builder, name, sources, lambda line: line if ("cuda" in line) == cuda else "")
 
 
-def _sizes(kit: UcxTestBuilder, name: str, iterations: str) -> str:
+def _sizes(builder: UcxTestBuilder, name: str, iterations: str) -> str:
     """No flag overrides the iterations that a batch file sets."""
-    return _batch(kit, name, ["msg_pow2"], lambda line: re.sub(r"-n +\d+", iterations, line))
+    return _batch(builder, name, ["msg_pow2"], lambda line: re.sub(r"-n +\d+", iterations, line))
 
 
 def _batch(
-    kit: UcxTestBuilder, name: str, sources: Sequence[str], edit: Callable[[str], str]
+    builder: UcxTestBuilder, name: str, sources: Sequence[str], edit: Callable[[str], str]
 ) -> str:
-    if not kit.ucx.tree and not (kit.ucx.prefix / _CONFIG).is_dir():
+    if not builder.ucx.tree and not (builder.ucx.prefix / _CONFIG).is_dir():
         own = [edit(line) for source in sources for line in _WITHOUT_CONFIG[source]]
         if any(own):
-            return kit.shuffled_file(f"{name}.batch", filter(None, own))
-    files = [_config(kit, source) for source in sources]
-    lines = [edit(line) for file in files for line in kit.lines_of(file)]
-    return kit.shuffled_file(f"{name}.batch", filter(None, lines), *files)
+            return builder.shuffled_file(f"{name}.batch", filter(None, own))
+    files = [_config(builder, source) for source in sources]
+    lines = [edit(line) for file in files for line in builder.lines_of(file)]
+    return builder.shuffled_file(f"{name}.batch", filter(None, lines), *files)
 
 
-def _config(kit: UcxTestBuilder, name: str) -> str:
+def _config(builder: UcxTestBuilder, name: str) -> str:
     """UCX 1.13 forgets to install the RMA tests, which its source has."""
-    installed, in_source = kit.installed(f"{_CONFIG}/{name}"), kit.source(f"{_IN_SOURCE}/{name}")
-    return in_source if kit.has(in_source) and not kit.has(installed) else installed
+    installed, in_source = (
+        builder.installed(f"{_CONFIG}/{name}"),
+        builder.source(f"{_IN_SOURCE}/{name}"),
+    )
+    return in_source if builder.has(in_source) and not builder.has(installed) else installed
 
 
 def _review(log: Path, verdict: Verdict) -> Verdict:

@@ -10,12 +10,11 @@ from packaging.version import Version
 from fabci.execution.machine.view import Env, version_in
 from fabci.model.commands import FAILING_CODES, Expect
 from fabci.model.errors import MissingPart
-from fabci.suites.gtest.program import VALGRIND, Program
-from fabci.suites.items import Item
-from fabci.suites.ucx.expectations import expecting, shows
+from fabci.suites.gtest.program import VALGRIND, GtestProgram
+from fabci.suites.plan import Item
+from fabci.suites.ucx.builder import IN_A_COPY, UcxTestBuilder, expecting, shows
 from fabci.suites.ucx.installation import GTEST
-from fabci.suites.ucx.job import Job
-from fabci.suites.ucx.test_builder import IN_A_COPY, UcxTestBuilder
+from fabci.suites.ucx.job import UcxJob
 
 BINARY = f"{GTEST}/gtest"
 TIMED = "*perf*"
@@ -45,28 +44,30 @@ class GtestRun:
     env: Env = field(default_factory=dict)
     valgrind: bool = False
 
-    def checks_performance(self, job: Job) -> bool:
+    def checks_performance(self, job: UcxJob) -> bool:
         return job.checks_performance and self.filter is None and not self.valgrind
 
-    def program(self, kit: UcxTestBuilder) -> Program:
-        job, options = kit.job, kit.job.settings.gtest
+    def program(self, builder: UcxTestBuilder) -> GtestProgram:
+        job, options = builder.job, builder.job.settings.gtest
         retries = (
             ["-p", "10", "-i", "2.0"] if job.checks_performance and self.filter is None else []
         )
         env = {**_USUAL, **job.gpus(1), **self.env, **options.env}
         launcher = ["stdbuf", "-e0", "-o0"]
-        searched = _tree_libraries(kit)
+        searched = _tree_libraries(builder)
         if self.valgrind:
-            suppressions = kit.source("contrib/valgrind.supp")
-            launcher += [*VALGRIND, *[f"--suppressions={suppressions}"] * kit.has(suppressions)]
+            suppressions = builder.source("contrib/valgrind.supp")
+            launcher += [*VALGRIND, *[f"--suppressions={suppressions}"] * builder.has(suppressions)]
             launcher += options.valgrind_args
-            if libraries := kit.ucx.configured("VALGRIND_LIBPATH"):  # verbs, built for valgrind
+            if libraries := builder.ucx.configured("VALGRIND_LIBPATH"):  # verbs, built for valgrind
                 searched.insert(0, libraries)
         if searched:
-            usual = kit.command().env.get("LD_LIBRARY_PATH", job.environ.get("LD_LIBRARY_PATH"))
+            usual = builder.command().env.get("LD_LIBRARY_PATH", job.environ.get("LD_LIBRARY_PATH"))
             env["LD_LIBRARY_PATH"] = ":".join(filter(None, [*searched, usual]))
-        return Program(
-            kit.command(kit.built(BINARY), "-s", str(job.seed), *retries, *options.args, env=env),
+        return GtestProgram(
+            builder.command(
+                builder.built(BINARY), "-s", str(job.seed), *retries, *options.args, env=env
+            ),
             options.timeout,
             self.filter or options.filter or job.environ.get("GTEST_FILTER"),
             launcher,
@@ -84,33 +85,33 @@ MALLOPT = GtestRun(
 MMAP_PTRS = GtestRun("malloc_hook_cplusplus.mmap_ptrs", {"MALLOC_MMAP_THRESHOLD_": "16384"})
 
 
-def _tree_libraries(kit: UcxTestBuilder) -> list[str]:
+def _tree_libraries(builder: UcxTestBuilder) -> list[str]:
     """They go before the installed ones, which would not find gtest's own module."""
-    if not kit.ucx.tree or kit.built(BINARY) in kit.copied:
+    if not builder.ucx.tree or builder.built(BINARY) in builder.copied:
         return []
-    return [str(kit.ucx.tree / f"src/{name}/.libs") for name in ("ucs", "ucm", "uct", "ucp")]
+    return [str(builder.ucx.tree / f"src/{name}/.libs") for name in ("ucs", "ucm", "uct", "ucp")]
 
 
-def skips(kit: UcxTestBuilder) -> dict[str, str]:
-    return {_IN_PLACE: f"it {IN_A_COPY}"} if kit.built(BINARY) in kit.copied else {}
+def skips(builder: UcxTestBuilder) -> dict[str, str]:
+    return {_IN_PLACE: f"it {IN_A_COPY}"} if builder.built(BINARY) in builder.copied else {}
 
 
 def cuda_hooks(mode: str) -> GtestRun:
     return GtestRun("cuda_hooks.*", {"UCX_MEM_CUDA_HOOK_MODE": mode, "UCX_MEM_LOG_LEVEL": "diag"})
 
 
-def watchdog(kit: UcxTestBuilder, times: Sequence[int] = (5, 60, 300)) -> Iterator[Item]:
+def watchdog(builder: UcxTestBuilder, times: Sequence[int] = (5, 60, 300)) -> Iterator[Item]:
     """A test that sleeps must be ended by gtest's own watchdog, and in time."""
     limit, sleep, expected = times
     env = {"WATCHDOG_GTEST_TIMEOUT_": str(limit), "WATCHDOG_GTEST_SLEEP_TIME_": str(sleep)}
     name = "test_watchdog.watchdog_timeout"
-    command = dataclasses.replace(GtestRun(name, env).program(kit), seed=None).running([name])
-    test = kit.single("watchdog", *command.argv, env=command.env, review=shows(_WATCHDOG_SAYS))
+    command = dataclasses.replace(GtestRun(name, env).program(builder), seed=None).running([name])
+    test = builder.single("watchdog", *command.argv, env=command.env, review=shows(_WATCHDOG_SAYS))
     aborted = Expect(FAILING_CODES | {-signal.SIGABRT, -signal.SIGTERM})
     yield expecting(dataclasses.replace(test, timeout=expected), test=aborted)
 
 
-def valgrind(job: Job) -> Env:
+def valgrind(job: UcxJob) -> Env:
     if reason := job.why_no_valgrind:
         raise TurnedOff(f"valgrind: {reason}")
     found = version_in(job.machine.ask("valgrind", "--version") or "")

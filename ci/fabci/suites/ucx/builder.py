@@ -3,18 +3,20 @@
 import dataclasses
 import random
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fabci.config.compilers import compiler_for
 from fabci.execution.machine.view import Env
-from fabci.model.commands import PORT, SERVER, Command, Ready, Side, Test
+from fabci.model.commands import PORT, SERVER, Command, Expect, Ready, Side, Test, Verdict
 from fabci.model.results import Outcome
-from fabci.suites.items import Item, NotRun
-from fabci.suites.ucx.expectations import Review
-from fabci.suites.ucx.installation import Installation
-from fabci.suites.ucx.job import Job
+from fabci.model.text import printable
+from fabci.suites.plan import Item, NotRun
+from fabci.suites.ucx.installation import UcxInstallation
+from fabci.suites.ucx.job import UcxJob
+
+Review = Callable[[Path, Verdict], Verdict]
 
 LOCALHOST = "127.0.0.1"
 IN_A_COPY = "has paths of the build compiled in, and the hosts do not share its tree"
@@ -22,10 +24,49 @@ LOOPBACK_ADDRESS = re.compile(r"127(\.\d+){3}|localhost|::1")
 _EXAMPLES = ("share/ucx/examples", "share/doc/libucx-dev/examples")
 
 
+def expecting(test: Test, /, **by_role: Expect) -> Test:
+    """A side that may be ended by a signal leaves no core."""
+
+    def expect(side: Side) -> Side:
+        command = dataclasses.replace(side.command, may_dump_core=False)
+        return dataclasses.replace(side, command=command, expect=by_role[side.role])
+
+    sides = [expect(side) if side.role in by_role else side for side in test.sides]
+    return dataclasses.replace(test, sides=sides)
+
+
+def shows(*patterns: str) -> Review:
+    """The output must have a line for each of these."""
+
+    def review(log: Path, verdict: Verdict) -> Verdict:
+        lacking = [pattern for pattern in patterns if _line_matching(log, pattern) is None]
+        if verdict.outcome is Outcome.PASSED and lacking:
+            return Verdict(Outcome.FAILED, f'no line of the output matches "{lacking[0]}"')
+        return verdict
+
+    return review
+
+
+def never_shows(pattern: str, meaning: str) -> Review:
+    def review(log: Path, verdict: Verdict) -> Verdict:
+        if verdict.outcome is Outcome.PASSED and (line := _line_matching(log, pattern)):
+            return Verdict(Outcome.FAILED, f"{meaning}: {line}")
+        return verdict
+
+    return review
+
+
+def _line_matching(log: Path, pattern: str) -> str | None:
+    with log.open(encoding="utf-8", errors="replace") as lines:
+        return next(
+            (line.strip() for line in map(printable, lines) if re.search(pattern, line)), None
+        )
+
+
 @dataclass
 class UcxTestBuilder:
-    ucx: Installation
-    job: Job
+    ucx: UcxInstallation
+    job: UcxJob
     work: Path
     """A directory of the controller for the suite's files. It stays, beside the logs."""
     scratch: Path

@@ -1,9 +1,32 @@
-"""A test's commands, for `--dry-run`."""
+"""What a suite's plan is made of: tests, and tests that will not run."""
 
+import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from fabci.model.commands import CLIENT, SERVER, Side
-from fabci.suites.items import Item, NotRun
+from fabci.model.commands import CLIENT, SERVER, SSH, Side, Test
+from fabci.model.results import Case, Outcome
+
+
+@dataclass(frozen=True)
+class NotRun:
+    name: str
+    reason: str
+    outcome: Outcome = Outcome.SKIPPED
+
+    def case(self) -> Case:
+        return Case(self.name, self.outcome, self.reason, time.time())
+
+
+Item = Test | NotRun
+
+
+def hosts_needed(tests: Sequence[Test]) -> int | None:
+    """Return how many of the run's hosts the tests use. None means that a launcher may use all."""
+    if any(test.uses(SSH) for test in tests):
+        return None
+    last = max((side.host or 0 for test in tests for side in test.sides), default=0)
+    return max(last + 1, 2 if any(test.uses(CLIENT) for test in tests) else 1)
 
 
 def preview(test: Item, hosts: Sequence[str] = ()) -> str:

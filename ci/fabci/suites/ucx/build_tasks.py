@@ -17,18 +17,18 @@ from fabci.execution.machine.view import version_in
 from fabci.model.commands import Command, Side, Test
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, tally
 from fabci.suites.naming import build_choices, name_suite
-from fabci.suites.preview import preview
+from fabci.suites.plan import preview
 from fabci.suites.shards import Shard
 from fabci.suites.ucx import catalogue
 from fabci.suites.ucx.installation import PROJECT, build_ucx, with_workspace
-from fabci.suites.ucx.job import Job
+from fabci.suites.ucx.job import UcxJob
 
 _OLDEST_GCC = Version("4.8.5")
 """Older ones miscompile gtest."""
 
 
 def prepare(context: Context, mode: str | None) -> Path:
-    chosen = catalogue.GTEST.configuration(Job(context.settings, seed=1), mode)
+    chosen = catalogue.GTEST.configuration(UcxJob(context.settings, seed=1), mode)
     return build_ucx(context, chosen.mode, chosen.env, chosen.compiler).prefix
 
 

@@ -17,19 +17,18 @@ from fabci.execution.machine.view import Env
 from fabci.model.commands import Command
 from fabci.model.errors import MissingPart
 from fabci.suites import library_under_test
-from fabci.suites.fabtests.installation import Installation
-from fabci.suites.middleware.selection import PLACEHOLDER, Cell
-from fabci.suites.mpi.installation import MpiInstallation, find_mpi
-from fabci.suites.mpi.launchers import LAUNCHERS, Job
-from fabci.suites.mpi.proof import WITNESS, Proof, witnessed
+from fabci.suites.fabtests.installation import FabtestsInstallation
+from fabci.suites.middleware.mpi import LAUNCHERS, MpiInstallation, MpiJob, find_mpi
+from fabci.suites.middleware.review import WITNESS, LibfabricProof, witnessed
+from fabci.suites.middleware.selection import PLACEHOLDER, MiddlewareCell
 
 _TAKE_AN_INTERFACE = ("tcp", "udp", "sockets", "verbs")
 
 
 @dataclass
-class Stage:
+class Deployment:
     context: Context
-    cell: Cell
+    cell: MiddlewareCell
     nodes: Sequence[str]
     """Slurm's, where srun starts the ranks and SSH has no part."""
     libfabric: Build
@@ -40,15 +39,15 @@ class Stage:
     work: Path = Path("SCRATCH")
 
     @classmethod
-    def set_up(cls, context: Context, cell: Cell, nodes: Sequence[str]) -> "Stage":
+    def set_up(cls, context: Context, cell: MiddlewareCell, nodes: Sequence[str]) -> "Deployment":
         """All but the suite's own programs, which depend on the tests that are chosen."""
         if context.settings.middleware.launcher != "srun":  # a login node has no devices
             library_under_test.require_devices(context, [cell.provider.core, *cell.suite.devices])
         libfabric = library_under_test.libfabric(context)
         mpi = find_mpi(context, cell.mpi, libfabric) if cell.mpi else None
-        stage = cls(context, cell, nodes, libfabric, mpi)
-        stage._name_things()
-        return stage
+        deployment = cls(context, cell, nodes, libfabric, mpi)
+        deployment._name_things()
+        return deployment
 
     @property
     def host_count(self) -> int:
@@ -113,7 +112,7 @@ class Stage:
         context, options = self.context, self.context.settings.middleware
         is_srun, is_real = options.launcher == "srun", not context.dry_run
         hosts = [h.address for h in context.hosts.remote] if is_real and context.hosts.names else []
-        job = Job(
+        job = MpiJob(
             command.argv,
             ranks,
             ppn,
@@ -128,14 +127,14 @@ class Stage:
         launcher = LAUNCHERS["srun" if is_srun else self.mpi.kind.style]
         return dataclasses.replace(launcher(self.mpi, job), cwd=command.cwd)
 
-    def proof(self, ranks: int) -> Proof | None:
+    def proof(self, ranks: int) -> LibfabricProof | None:
         suite, provider = self.cell.suite, self.cell.provider
         if not suite.witness:
             return None
         if suite.provider_line or not self.mpi:
-            return Proof(provider, suite.provider_line, ranks)
+            return LibfabricProof(provider, suite.provider_line, ranks)
         is_one_job = suite.runner == "mpi"  # MPICH's tests spawn more
-        return Proof(
+        return LibfabricProof(
             provider, self.mpi.kind.provider_line, ranks, self.mpi.kind.says_it_once and is_one_job
         )
 
@@ -201,7 +200,7 @@ class Stage:
 
     def _fabric_env(self) -> dict[str, str | None]:
         suite, core = self.cell.suite, self.cell.provider.core
-        env = Installation(self.libfabric.prefix).env()
+        env = FabtestsInstallation(self.libfabric.prefix).env()
         first, _, inherited = (env["LD_LIBRARY_PATH"] or "").partition(":")
         search = [
             first,

@@ -1,1 +1,0 @@
-"""MPI and OpenSHMEM over the libfabric under test: finding, launching and proving."""
