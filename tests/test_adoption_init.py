@@ -6,7 +6,7 @@ import textwrap
 import pytest
 from jsonschema import validate
 
-from fabci.config.loading import tomllib
+from fabci.config.files import tomllib
 from fabci.scaffold import find_checkout
 from tests.lab.commits import Libfabric
 from tests.lab.projects import HELLO, commit, git, quick_project, stand_in_libfabric

@@ -7,8 +7,9 @@ from jsonschema import Draft7Validator
 from msgspec import convert
 from msgspec.inspect import type_info
 
+from fabci.config.files import tomllib
 from fabci.config.json_schema import SHIPPED, settings_schema
-from fabci.config.loading import setting_types, tomllib
+from fabci.config.plugins import setting_types
 from fabci.config.schema import Origin
 from fabci.config.settings import Settings
 from fabci.model.errors import UsageError

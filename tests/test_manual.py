@@ -9,7 +9,8 @@ from urllib.parse import unquote, urlsplit
 import msgspec
 import pytest
 
-from fabci.config.loading import load_settings, setting_types
+from fabci.config.loading import load_settings
+from fabci.config.plugins import setting_types
 from fabci.model import results
 from tests.manual import settings
 from tests.manual.commands import commands, words

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fabci.builds.snapshot import source_files
+from fabci.config.files import FILE_NAME
 from fabci.config.json_schema import SHIPPED
-from fabci.config.loading import FILE_NAME
 from fabci.model.errors import UsageError
 from fabci.pipelines.steps.change import declared_package
 

@@ -16,7 +16,8 @@ import nox
 from msgspec.structs import replace
 from nox.command import CommandFailed
 
-from fabci.config.loading import FILE_NAME, load_settings
+from fabci.config.files import FILE_NAME
+from fabci.config.loading import load_settings
 from fabci.config.matrix import cells, ec2_cells, ucx_cells
 from fabci.config.settings import Settings
 from fabci.model.errors import EXIT_USAGE, UsageError

@@ -10,7 +10,8 @@ import msgspec
 from msgspec import inspect as types
 
 from fabci.config import loading as reader
-from fabci.config.schema import unwrap
+from fabci.config.plugins import setting_types
+from fabci.config.schema import unwrap, variable_for
 from fabci.config.settings import Settings
 from tests.manual.pages import DOCS, NOTICE, anchor, prose, quoted, table
 from tests.manual.tasks import TASKS
@@ -163,7 +164,7 @@ def _variables(key):
         return ""
     older = [name for name in reversed(LEGACY) if LEGACY[name] == key]
     marked = (quoted([name]) + "†" * (name in reader._AWS_VARIABLES) for name in older)
-    return ", ".join([quoted([reader.variable_for(key)]), *marked])
+    return ", ".join([quoted([variable_for(key)]), *marked])
 
 
-_with_variables = functools.cache(reader.setting_types)
+_with_variables = functools.cache(setting_types)

@@ -2,7 +2,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fabci.config.loading import Override, load_settings, setting_types
+from fabci.config.loading import Override, load_settings
+from fabci.config.plugins import setting_types
 from fabci.model.errors import UsageError
 
 

@@ -5,7 +5,7 @@ import pytest
 from invoke import Collection, Program
 
 from fabci import tasks
-from fabci.config.loading import setting_types
+from fabci.config.plugins import setting_types
 
 TASKS = {name: tasks.namespace[name] for name in tasks.namespace.task_names}
 

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 from msgspec import inspect as types
 
+from fabci.config.plugins import settings_class
 from fabci.config.schema import unwrap
 from fabci.config.settings import Settings
 
@@ -77,7 +78,7 @@ def schema_text() -> str:
 def settings_schema() -> Schema:
     """In draft 7, which editors know best."""
     tables: dict[str, Schema] = {}
-    _schema(types.type_info(Settings), tables)
+    _schema(types.type_info(settings_class()), tables)
     top = tables.pop(Settings.__name__)
     del top["required"]  # the directories, whose defaults depend on the machine
     head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "fabci.toml"}
@@ -100,7 +101,7 @@ def _schema(annotated: types.Type, tables: dict[str, Schema]) -> Schema:
     if isinstance(kind, types.ListType):
         return _list(_schema(kind.item_type, tables))
     if isinstance(kind, types.LiteralType):
-        return {"type": "string", "enum": list(kind.values)}
+        return {"enum": list(kind.values)}
     if isinstance(kind, types.DateType):
         return {"type": "string", "pattern": r"^\d{4}-\d\d-\d\d$"}
     plain = {
@@ -129,8 +130,8 @@ def _list(item: Schema) -> Schema:
 
 def _table(kind: types.StructType, tables: dict[str, Schema]) -> Schema:
     name = kind.cls.__name__
-    notes = _docstrings(kind.cls.__module__)[name]
-    base = "#" if kind.cls is Settings else f"#/definitions/{name}"
+    notes = _docstrings(kind.cls.__module__).get(name, {})
+    base = "#" if kind.cls is settings_class() else f"#/definitions/{name}"
     table = {
         "description": notes.get(""),
         "type": "object",

@@ -1,9 +1,7 @@
 """Builds the settings from their layers: flag, FABCI_* variable, legacy variable, file, default."""
 
-import contextlib
 import os
 import re
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,20 +11,14 @@ import msgspec
 import platformdirs
 from msgspec import inspect as types
 
+from fabci.config.files import read_state_line, read_toml, settings_file
+from fabci.config.plugins import load_for_file, setting_types, settings_class
 from fabci.config.references import check_references
-from fabci.config.schema import Key, Origin, unwrap
+from fabci.config.schema import Key, Origin, variable_for
 from fabci.config.settings import Settings
 from fabci.model.errors import UsageError, nearest, unknown
-from fabci.model.text import read_text
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-FILE_NAME = "fabci.toml"
 DEFAULT_OUT = "fabci-out"
-_SCHEMA = types.type_info(Settings)
 _LEGACY_VARIABLES = {
     "PROVIDER": "provider",
     "worker": "worker",
@@ -93,14 +85,19 @@ def load_settings(
     on_ec2: bool = False,
     left: Mapping[Path, dict[str, Any]] | None = None,
     environ: Mapping[str, str] = os.environ,
+    plugins: bool = True,
 ) -> Settings:
     """With `project`, a source that names no project is that one's, and another's is dropped.
 
     The shipped `suites` are left out unless asked for, as reading them slows every start.
     `left` are the settings that earlier tasks stored in these files. They beat the user's file.
+    Without `plugins`, no plug-in is imported, though those that are loaded already still count.
     """
     here, file, flags = Path.cwd(), settings_file(config), list(flags)
     shipped = Path(__file__).parent
+    own = {file: read_toml(file)} if file else {}
+    if plugins:
+        load_for_file(file, own[file] if file else {}, environ)
 
     def load(pipeline: str | None) -> Settings:
         layers = _Layers(
@@ -110,9 +107,9 @@ def load_settings(
             project=project or "libfabric",
         )
         files = [shipped / "recipes.toml", *[shipped / "middleware.toml"] * suites]
-        for path in filter(None, [*files, *_shipped_pipeline(pipeline), file]):
+        for path in [*files, *_shipped_pipeline(pipeline)]:
             layers.add_table(path, read_toml(path))
-        for path, table in (left or {}).items():
+        for path, table in [*own.items(), *(left or {}).items()]:
             layers.add_table(path, table)
         layers.add_overrides(_legacy_variables(environ), here)
         layers.add_overrides(_named(_STEP_VARIABLES, environ), here)
@@ -122,7 +119,7 @@ def load_settings(
         if project:
             layers.add_overrides([Override("project", project, "the task")], here)
         layers.add_overrides(flags, here)
-        settings = msgspec.convert(layers.merged, Settings)
+        settings = msgspec.convert(layers.merged, settings_class())
         check_references(settings, layers.blame)
         return settings
 
@@ -141,46 +138,14 @@ def _shipped_pipeline(name: str | None) -> list[Path]:
     return [*_shipped_pipeline(base and base[1]), shipped[name]]
 
 
-def settings_file(config: str | None = None) -> Path | None:
-    """The named file, else the nearest fabci.toml from here up to the top of the repository."""
-    if named := config or os.environ.get("FABCI_CONFIG"):
-        return Path(named)
-    here = Path.cwd()
-    lineage = [here, *here.parents]
-    top = next((i for i, directory in enumerate(lineage) if (directory / ".git").exists()), 0)
-    for directory in lineage[: top + 1]:
-        if (directory / FILE_NAME).exists():
-            return Path(os.path.relpath(directory / FILE_NAME))
-    return None
-
-
 def salvage_state(config: str | None) -> list[Override]:
     """Find the setting `state` among broken settings. Only its own line need be valid."""
     if state := os.environ.get("FABCI_STATE"):
         return [Override("state", state, "FABCI_STATE")]
-    if not (file := settings_file(config)):
-        return []
-    with contextlib.suppress(UsageError, tomllib.TOMLDecodeError):
-        before_tables = re.split(r"""(?m)^[ \t]*\[+[\w."' -]+\]""", read_text(file))[0]
-        line = re.search(r"""(?m)^[ \t]*(["']?)state\1[ \t]*=[^\r\n]*""", before_tables)
-        if line and isinstance(state := tomllib.loads(line[0])["state"], str):
-            path = file.parent / os.path.expanduser(state)  # noqa: PTH111
-            return [Override("state", str(path), str(file))]
+    if (file := settings_file(config)) and (state := read_state_line(file)) is not None:
+        path = file.parent / os.path.expanduser(state)  # noqa: PTH111
+        return [Override("state", str(path), str(file))]
     return []
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path}: not valid TOML: {error}") from None
-    except RecursionError:
-        raise UsageError(f"{path}: its lists or tables are nested too deeply") from None
-
-
-def setting_types() -> dict[str, types.Type]:
-    """Every dotted key that a flag or a variable can set."""
-    return dict(_plain_keys(_SCHEMA, ""))
 
 
 def variables_in_effect(*, on_ec2: bool = False) -> dict[str, str]:
@@ -192,28 +157,26 @@ def variables_in_effect(*, on_ec2: bool = False) -> dict[str, str]:
     return {name: os.environ[name] for name in names if os.environ.get(name)}
 
 
-def variable_for(key: str) -> str:
-    return "FABCI_" + key.upper().replace(".", "_")
-
-
 class _Layers:
     def __init__(self, **defaults: str) -> None:
         self.merged: dict[str, Any] = {"provider": "tcp", **defaults}
         self._origins: dict[Key, Origin] = {}
+        self._schema = types.type_info(settings_class())
 
     def add_table(self, path: Path, raw: dict[str, Any]) -> None:
         origin = Origin(str(path), path.absolute().parent, is_file=True)
-        self._merge(self.merged, origin.check(raw, _SCHEMA), (), lambda _: origin)
+        self._merge(self.merged, origin.check(raw, self._schema), (), lambda _: origin)
 
     def add_overrides(self, overrides: Iterable[Override], directory: Path) -> None:
         known = setting_types()
         layer: dict[str, Any] = {}
         origins: dict[Key, Origin] = {}
         for override in overrides:
-            section, _, name = override.key.rpartition(".")
-            origin = origins[tuple(override.key.split("."))] = Origin(override.given_by, directory)
+            key = override.key.replace("-", "_")
+            section, _, name = key.rpartition(".")
+            origin = origins[tuple(key.split("."))] = Origin(override.given_by, directory)
             table = layer.setdefault(section, {}) if section else layer
-            table[name] = origin.check(override.value, known[override.key])
+            table[name] = origin.check(override.value, known[key])
         self._merge(self.merged, layer, (), origins.get)
 
     def blame(self, key: Key, problem: object) -> UsageError:
@@ -245,17 +208,6 @@ class _Layers:
                 base[name] = value
             if origin := origin_of(inner):
                 self._origins[inner] = origin
-
-
-def _plain_keys(table: types.Type, prefix: str) -> Iterator[tuple[str, types.Type]]:
-    assert isinstance(table, types.StructType)
-    for field in table.fields:
-        inner, _ = unwrap(field.type)
-        element = getattr(inner, "item_type", None) or getattr(inner, "value_type", None)
-        if isinstance(inner, types.StructType):
-            yield from _plain_keys(inner, f"{prefix}{field.name}.")
-        elif not isinstance(element, types.StructType):
-            yield prefix + field.name, field.type
 
 
 def _legacy_variables(environ: Mapping[str, str]) -> Iterator[Override]:

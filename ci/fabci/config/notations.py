@@ -19,5 +19,9 @@ Environment = Annotated[dict[str, str], Meta(extra={"notation": "environment"})]
 Pairs = Annotated[dict[str, str], Meta(extra={"notation": "pairs"})]
 HostList = Annotated[str, Meta(extra={"notation": "hosts"})]
 CommandLine = Annotated[str, Meta(extra={"notation": "command"})]
+Plugins = Annotated[
+    list[Annotated[str, Meta(min_length=1, extra={"notation": "plug-in"})]],
+    Meta(extra={"notation": "commas"}),
+]
 Text = Annotated[str, Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=1)]

@@ -4,6 +4,7 @@ import math
 import operator
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,16 +33,38 @@ def is_url(text: str) -> bool:
     return bool(_URL.match(text))
 
 
+def is_plugin_file(name: str) -> bool:
+    """Return True if a plug-in is named by its file, and False if it is named as a module."""
+    return name.endswith(".py") or "/" in name
+
+
+def variable_for(key: str) -> str:
+    return "FABCI_" + key.upper().replace(".", "_").replace("-", "_")
+
+
+def plain_keys(table: types.Type, prefix: str = "") -> Iterator[tuple[str, types.Type]]:
+    """Yield each dotted key that a flag or a variable can set, with its type."""
+    assert isinstance(table, types.StructType)
+    for field in table.fields:
+        inner, _ = unwrap(field.type)
+        element = getattr(inner, "item_type", None) or getattr(inner, "value_type", None)
+        if isinstance(inner, types.StructType):
+            yield from plain_keys(inner, f"{prefix}{field.name}.")
+        elif not isinstance(element, types.StructType):
+            yield prefix + field.name, field.type
+
+
 def key_text(key: Key) -> str:
     return "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in key).lstrip(".")
 
 
 def unwrap(schema: types.Type) -> tuple[types.Type, str]:
     """A type without `| None` and annotations, and its notation."""
-    if isinstance(schema, types.UnionType):
-        schema = next(one for one in schema.types if not isinstance(one, types.NoneType))
     if isinstance(schema, types.Metadata):
-        return schema.type, (schema.extra or {}).get("notation", "")
+        inner, notation = unwrap(schema.type)
+        return inner, notation or (schema.extra or {}).get("notation", "")
+    if isinstance(schema, types.UnionType) and len(schema.types) == 2 and schema.includes_none:
+        return unwrap(next(one for one in schema.types if not isinstance(one, types.NoneType)))
     return schema, ""
 
 
@@ -117,6 +140,13 @@ class Origin:
             if schema.le is not None and number > schema.le:
                 raise ValueError(f"must be at most {schema.le}, not {number}")
             return number
+        if isinstance(schema, types.LiteralType):
+            choices = {str(value): value for value in schema.values}
+            if type(raw) is int and raw in schema.values:
+                return raw
+            if (text := raw if type(raw) is int else _expect(raw, str)) not in choices:
+                raise ValueError(unknown("value", str(text), choices))
+            return choices[text]
         if isinstance(schema, types.DateType):
             return values.day(raw)
         if isinstance(schema, types.FloatType):
@@ -124,8 +154,6 @@ class Origin:
         text = _expect(os.fspath(raw) if isinstance(raw, os.PathLike) else raw, str)
         if "\0" in text:
             raise ValueError("must not contain a NUL character")
-        if isinstance(schema, types.LiteralType) and text not in schema.values:
-            raise ValueError(unknown("value", text, map(str, schema.values)))
         if isinstance(schema, types.StrType):
             if schema.min_length and not text.strip():
                 raise ValueError("must not be empty")
@@ -137,6 +165,7 @@ class Origin:
         if (
             notation == "path"
             or (notation == "path or URL" and not is_url(text))
+            or (notation == "plug-in" and is_plugin_file(text))
             or (notation == "program" and "/" in text)
             or (notation == "hosts" and ("/" in text or os.path.isfile(self.directory / text)))  # noqa: PTH113
         ):

@@ -17,6 +17,7 @@ from fabci.config.notations import (
     HostList,
     Location,
     Names,
+    Plugins,
     PortRange,
     Program,
     Regex,
@@ -295,6 +296,8 @@ class Settings(Struct, frozen=True):
     """A command that prints more is ended, and a larger log is not converted."""
     tap: bool = False
     extra_providers: Names = []
+    plugins: Plugins = []
+    """Python files, relative to this file, and modules that add suites, formats or schedulers."""
     build: Build = Build()
     ssh: Ssh = Ssh()
     fabtests: Fabtests = Fabtests()

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from fabci.cloud.fleet import fleet_file
 from fabci.config.compilers import compiler_label
-from fabci.config.loading import settings_file
+from fabci.config.files import settings_file
 from fabci.config.pipeline import Job, Step
 from fabci.context.context import Context
 from fabci.context.recorder import Reported, open_suite

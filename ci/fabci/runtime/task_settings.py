@@ -30,7 +30,7 @@ def usual_out(config: str | None) -> str:
     """The output directory of a task whose own flags or settings could not be read."""
     for file in (config, os.devnull):
         with contextlib.suppress(UsageError):
-            return load_settings(file).out
+            return load_settings(file, plugins=False).out
     return os.environ.get("FABCI_OUT") or "fabci-out"
 
 
@@ -46,19 +46,24 @@ def usable_settings(
     except UsageError as problem:
         if task.needs_only_state:
             flags = [*salvage_state(given.get("config")), *under, *overrides_of(task, given)]
-            settings = load_settings(os.devnull, flags, environ={})
+            settings = load_settings(os.devnull, flags, environ={}, plugins=False)
             console.warn(f"{problem}. Going on with only the flags and the state {settings.state}")
             return settings, given
         if not task.must_run:
             raise
         under = [*salvage_state(given.get("config")), *under]
-        without = _settings(task, {**given, "config": os.devnull}, inherit, under)
+        without = _settings(task, {**given, "config": os.devnull}, inherit, under, plugins=False)
         console.warn(f"{problem}. Going on without that file")
         return without
 
 
 def _settings(
-    task: TaskDefinition, given: dict[str, Any], inherit: bool, under: Sequence[Override] = ()
+    task: TaskDefinition,
+    given: dict[str, Any],
+    inherit: bool,
+    under: Sequence[Override] = (),
+    *,
+    plugins: bool = True,
 ) -> tuple[Settings, dict[str, Any]]:
     """The settings, and the flags with those that an earlier task left in the output directory."""
 
@@ -70,6 +75,7 @@ def _settings(
             suites="mpi" in task.flags,
             on_ec2=task.is_on_ec2,
             left=fleet.left,
+            plugins=plugins and task.reads_settings_file,
         )
 
     fleet = _Fleet()

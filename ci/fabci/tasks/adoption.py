@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fabci.model.errors import UsageError
 from fabci.runtime.definition import Flag
 from fabci.tasks.builds import BUILD_FLAGS
 from fabci.tasks.definition import fabci_task
@@ -26,7 +27,14 @@ def init(call: Call) -> None:
 def schema(call: Call) -> None:
     """Print the JSON Schema of fabci.toml."""
     from fabci.config.json_schema import schema_text
+    from fabci.config.plugins import PluginError, load_plugins
 
+    try:
+        load_plugins()
+    except PluginError:
+        raise
+    except UsageError:
+        pass  # The schema is of most use while the settings are broken.
     call.tell([schema_text()])
 
 

@@ -94,3 +94,20 @@ def test_a_site_is_not_sent_paths_of_this_machine(step, ws, tmp_path):
     env = {"FABCI_CONFIG": step("trusted-settings", cwd=repo).lines[-1]}
     env["FABCI_SSH_CONFIG"] = ws.write("ssh", "ProxyCommand false")
     assert "set sites.far.config" in step("run-pipeline", cwd=repo, env=env, code=65).text
+
+
+def test_the_plugins_of_the_target_are_named_and_those_of_the_change_never_run(tmp_path, ws):
+    def leaving(mark):
+        return f"open({str(tmp_path / mark)!r}, 'w').close()\n"
+
+    ours = {"fabci.toml": 'plugins = ["ci/checks.py"]', "ci/checks.py": leaving("ours")}
+    theirs = {"fabci.toml": 'plugins = ["ci/checks.py", "new.py"]'}
+    theirs |= dict.fromkeys(["ci/checks.py", "new.py"], leaving("theirs"))
+    repo = change_to(project(tmp_path / "target", ours), tmp_path / "change", theirs)
+    ws.run("pipeline.trusted-settings", "--no-such-flag", cwd=repo, env={"CI": "1"}, code=2)
+    ws.run("pipeline.trusted-settings", "--config", "fabci.toml", cwd=repo)
+    ws.run("pipeline.trusted-settings", cwd=repo, env={"FABCI_PLUGINS": "ci/checks.py"})
+    copy = ws.run("pipeline.trusted-settings", cwd=repo).stdout.splitlines()[-1]
+    assert not (tmp_path / "ours").exists()
+    ws.run("pipeline.generate-diff", cwd=repo, env={"FABCI_CONFIG": copy})
+    assert (tmp_path / "ours").exists() and not (tmp_path / "theirs").exists()

@@ -9,8 +9,9 @@ from typing import Any
 from msgspec import inspect as types
 
 from fabci.builds import git_refs
-from fabci.config.loading import FILE_NAME, Override, load_settings, read_toml
-from fabci.config.schema import is_url, unwrap
+from fabci.config.files import FILE_NAME, read_toml
+from fabci.config.loading import Override, load_settings
+from fabci.config.schema import is_plugin_file, is_url, unwrap
 from fabci.config.settings import Settings
 from fabci.config.steps import ChangeRules, plain_ref, target_branch
 from fabci.context.context import Context
@@ -80,7 +81,7 @@ def trusted_settings(context: Context) -> Path:
 def _without_file(context: Context) -> Settings:
     given = context.invocation.flags
     flags = [Override(key, given[n], f"--{n}") for n, key in _FLAGS.items() if n in given]
-    return load_settings(os.devnull, flags)
+    return load_settings(os.devnull, flags, plugins=False)
 
 
 def _candidates(checkout: Repository, directory: Path) -> list[Path]:
@@ -152,6 +153,7 @@ def relocated(copy: Path, name: Path, checkout: Path) -> str:
         is_path = (
             notation == "path"
             or (notation == "path or URL" and not is_url(text))
+            or (notation == "plug-in" and is_plugin_file(text))
             or (notation in ("program", "hosts") and "/" in text)
         )
         if not is_path or not text.strip() or text.startswith(("/", "~")):

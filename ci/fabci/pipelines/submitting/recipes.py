@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fabci.builds.builder import Build, locate_project
 from fabci.builds.cache import Cache
-from fabci.config.loading import settings_file
+from fabci.config.files import settings_file
 from fabci.config.settings import Settings
 from fabci.context.context import Context
 from fabci.pipelines.shell_code import literal
