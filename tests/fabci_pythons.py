@@ -7,7 +7,8 @@ import nox
 SUPPORTED = nox.project.python_versions(nox.project.load_toml("pyproject.toml"))
 ENDS = [SUPPORTED[0], SUPPORTED[-1]]
 QUICK = """
-    tests/model tests/plan tests/readers tests/tasks tests/history tests/builds/test_cache.py
+    tests/model tests/plan tests/readers tests/tasks tests/analysis/history
+    tests/builds/test_cache.py
     tests/execution/test_pairs.py tests/execution/test_supervision.py tests/pipelines/test_local.py
     tests/reports/test_junit.py tests/reports/test_store.py tests/analysis/test_compare.py
     tests/test_adoption_init.py tests/test_adoption_install.py tests/test_adoption_schema.py

@@ -69,8 +69,8 @@ SLOW = {
         "test_remote_processes_end_and_their_namesake_survives[timeout]",
     ),
     "execution/test_pairs.py": ("test_separate_runs_never_share_a_port",),
-    "history/test_origin.py": ("test_another_ref_is_not_the_branch_that_is_checked_out",),
-    "history/test_recording.py": (
+    "analysis/history/test_origin.py": ("test_another_ref_is_not_the_branch_that_is_checked_out",),
+    "analysis/history/test_recording.py": (
         "test_a_history_that_cannot_be_written_or_grow_is_a_warning",
         "test_concurrent_writers_lose_nothing",
         "test_it_stays_within_its_age_and_size_and_keeps_the_baseline",

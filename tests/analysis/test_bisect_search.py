@@ -8,19 +8,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fabci.analysis.revisions import Range
-from fabci.analysis.search import NoDifference, Search, Untestable
-from fabci.analysis.suspects import OF_MEASUREMENTS, OF_TESTS
+from fabci.analysis.bisect_search import (
+    MEASUREMENT_NOISE,
+    TEST_NOISE,
+    BisectSearch,
+    NoDifference,
+    Untestable,
+)
+from fabci.analysis.revisions import CommitRange
 
 
 def line(count):
     parents = {str(n): [str(n - 1)] for n in range(1, count + 1)}
-    return Range("0", str(count), parents, frozenset(parents))
+    return CommitRange("0", str(count), parents, frozenset(parents))
 
 
-def search(span, fails, noise=OF_TESTS, **options):
-    made = Search(span, noise, fails, runs_good=noise is OF_TESTS, **options)
-    return list(made.run()), made.suspects.runs
+def search(span, fails, noise=TEST_NOISE, **options):
+    made = BisectSearch(span, noise, fails, runs_good=noise is TEST_NOISE, **options)
+    return list(made.run()), made.candidates.runs
 
 
 @given(st.data())
@@ -43,7 +48,7 @@ def test_any_graph_gives_the_culprit_or_a_list_that_holds_it(data):
     def verdicts(suspect):
         return [suspect in ancestors[n] for n in ancestors if n not in broken]
 
-    found, _ = search(Range("0", str(count), parents, frozenset(parents)), fails)
+    found, _ = search(CommitRange("0", str(count), parents, frozenset(parents)), fails)
     assert found == [sha for sha in parents if verdicts(int(sha)) == verdicts(culprit)]
 
 
@@ -68,7 +73,12 @@ def test_a_long_stretch_that_does_not_build_is_not_walked_through():
 
 @pytest.mark.parametrize(
     ("bad", "good", "noise"),
-    [(0.5, 0, OF_TESTS), (0.25, 0, OF_TESTS), (1, 0.2, OF_TESTS), (0.8, 0.15, OF_MEASUREMENTS)],
+    [
+        (0.5, 0, TEST_NOISE),
+        (0.25, 0, TEST_NOISE),
+        (1, 0.2, TEST_NOISE),
+        (0.8, 0.15, MEASUREMENT_NOISE),
+    ],
 )
 def test_runs_that_mislead_do_not_lead_to_the_wrong_commit(bad, good, noise):
     right = 0

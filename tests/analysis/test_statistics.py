@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fabci.analysis.statistics import Samples, shifts
-from fabci.analysis.student import critical
+from fabci.analysis.statistics import Samples, critical_t, metric_changes
 from fabci.config.performance import Performance
 from tests.lab.noise import Noise, alarms
 
@@ -16,7 +15,7 @@ STEADY = [10.0, 10.1, 9.9, 10.2, 9.8, 10.05, 9.95, 10.0]
 
 def judge(before, after, better="lower", paired=False, **options):
     samples = [Samples("t", None, "us", better, before, after)]
-    return shifts(samples, Performance(**options), paired=paired)[0]
+    return metric_changes(samples, Performance(**options), paired=paired)[0]
 
 
 def curve(factors, seed=0, spread=0.02, **more):
@@ -32,7 +31,7 @@ def curve(factors, seed=0, spread=0.02, **more):
 
 
 def verdicts(samples):
-    return [shift.verdict for shift in shifts(samples, Performance())]
+    return [shift.verdict for shift in metric_changes(samples, Performance())]
 
 
 @pytest.mark.parametrize(
@@ -44,7 +43,7 @@ def verdicts(samples):
     ],
 )
 def test_critical_values_match_the_tables(risk, freedom, published):
-    assert critical(risk, freedom) == pytest.approx(published, abs=0.0006)
+    assert critical_t(risk, freedom) == pytest.approx(published, abs=0.0006)
 
 
 def test_one_measurement_gets_the_textbook_intervals():
@@ -130,7 +129,7 @@ def test_a_spike_in_the_history_hides_nothing_and_a_new_one_raises_no_alarm():
 def test_only_the_sizes_that_moved_are_worse_in_the_order_given():
     samples = curve([1.2] * 4 + [1] * 8)
     random.Random(1).shuffle(samples)
-    found = shifts(samples, Performance())
+    found = metric_changes(samples, Performance())
     assert [shift.size for shift in found] == [one.size for one in samples]
     assert sorted(shift.size for shift in found if shift.verdict == "worse") == [1, 2, 4, 8]
 
@@ -138,7 +137,9 @@ def test_only_the_sizes_that_moved_are_worse_in_the_order_given():
 def test_benchmarks_with_the_same_names_stay_apart_and_widen_each_others_intervals():
     slower = curve([1.2] * 6)
     noisy = [one for seed in range(20) for one in curve([1] * 6, seed, spread=0.3)]
-    alone, among = (shifts(samples, Performance())[:6] for samples in (slower, slower + noisy))
+    alone, among = (
+        metric_changes(samples, Performance())[:6] for samples in (slower, slower + noisy)
+    )
     assert [shift.verdict for shift in among] == ["worse"] * 6
     assert all(a.change == b.change and a.high < b.high for a, b in zip(alone, among, strict=True))
 
@@ -150,7 +151,7 @@ SIDE = st.lists(st.floats(-1e12, 1e12) | st.sampled_from([0, 1, math.nan, math.i
 @given(st.lists(st.tuples(SIDE, SIDE), max_size=5), st.booleans())
 def test_any_values_give_finite_intervals_around_the_change(sides, paired):
     samples = [Samples("t", n, "us", "lower", *pair) for n, pair in enumerate(sides)]
-    for shift in shifts(samples, Performance(), paired=paired):
+    for shift in metric_changes(samples, Performance(), paired=paired):
         if shift.low is not None:
             assert -math.inf < shift.low <= shift.change <= shift.high < math.inf
 

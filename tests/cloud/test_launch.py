@@ -15,8 +15,7 @@ from fabci.cloud import removal
 from fabci.cloud.api import AwsTimeouts
 from fabci.cloud.fleet import VERSION, Fleet
 from fabci.cloud.launch import Launcher, addresses
-from fabci.cloud.request import InstanceSpec, Request
-from fabci.cloud.userdata import user_data
+from fabci.cloud.request import InstanceSpec, LaunchRequest, user_data
 from fabci.config.ec2 import Ec2
 from fabci.config.settings import Settings
 from fabci.model.errors import FabciError, InfrastructureError, Interrupted, UsageError
@@ -32,7 +31,7 @@ class Attempt:
         self.settings = Settings("c", "s", "o", provider=provider, ec2=Ec2(**options))
         self.aws = aws = account.connect()
         self.fleet = Fleet(
-            VERSION, os.urandom(8).hex(), aws.region, aws.endpoint, aws.patience, 4e9
+            VERSION, os.urandom(8).hex(), aws.region, aws.endpoint, aws.timeouts, 4e9
         )
         self.written = []
         self.launcher = Launcher(
@@ -40,7 +39,7 @@ class Attempt:
         )
 
     def launch(self):
-        self.request = Request.of(InstanceSpec.of(self.settings), self.aws)
+        self.request = LaunchRequest.of(InstanceSpec.of(self.settings), self.aws)
         if self.settings.ec2.placement_group:
             self.launcher.create_group(self.settings.ec2)
         self.subnet = self.launcher.create_instances(self.request)
@@ -119,7 +118,10 @@ def test_a_reservation_is_a_target_in_its_own_zone(aws):
 
 def test_efa_in_a_closed_security_group_gets_a_warning(aws):
     attempt = Attempt(aws, "efa", security_group=aws.server.closed_group)
-    assert "all traffic" in Request.of(InstanceSpec.of(attempt.settings), attempt.aws).warnings[0]
+    assert (
+        "all traffic"
+        in LaunchRequest.of(InstanceSpec.of(attempt.settings), attempt.aws).warnings[0]
+    )
 
 
 @pytest.mark.parametrize(
@@ -301,7 +303,7 @@ def test_a_group_is_deleted_once_it_is_no_longer_in_use(aws):
 
 def test_what_never_goes_is_named(aws):
     attempt = Attempt(aws, placement_group=True).launch()
-    aws.shutdown, attempt.aws.patience = 900, AwsTimeouts(300, 0, 60)
+    aws.shutdown, attempt.aws.timeouts = 900, AwsTimeouts(300, 0, 60)
     with pytest.raises(InfrastructureError, match="still shutting-down after 60 s"):
         attempt.remove()
     with pytest.raises(InfrastructureError, match=f"{attempt.fleet.group} is still in use"):

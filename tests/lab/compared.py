@@ -1,6 +1,6 @@
 """Suites with flaky cases and with comparisons, for the tests of every report."""
 
-from fabci.analysis.statistics import Samples, shifts
+from fabci.analysis.statistics import Samples, metric_changes
 from fabci.config.performance import Performance
 from fabci.model.results import COMPARISON, Case, Outcome, Output, Point, Suite
 
@@ -35,7 +35,7 @@ def benchmark(name, factors, runs=8):
         Samples("latency", size, "us", "lower", values, [values[0] * factor])
         for size, values, factor in zip(SIZES, before, factors, strict=True)
     ]
-    found = shifts(samples, Performance())
+    found = metric_changes(samples, Performance())
     for shift in found:
         shift.trend = [
             Point(START + 86400 * n, f"{n + 1}" * 40, value) for n, value in enumerate(shift.before)

@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import dataclass
 
-from fabci.analysis.statistics import Samples, shifts
+from fabci.analysis.statistics import Samples, metric_changes
 from fabci.config.performance import Performance
 
 
@@ -71,7 +71,7 @@ def alarms(trials, runs, paired, slowdown=0.0, where="all", noise=None, others=0
     for _ in range(trials):
         samples = comparison(rng, noise, runs, paired, slowdown, where)
         rest = [one for _ in range(others) for one in comparison(rng, noise, runs, paired)]
-        found = shifts(samples + rest, Performance(), paired=paired)
+        found = metric_changes(samples + rest, Performance(), paired=paired)
         found = found[: len(samples)] if slowdown else found
         raised += any(shift.verdict == "worse" for shift in found)
     return raised / trials

@@ -12,8 +12,7 @@ from fabci.model.secrets import Secrets
 from fabci.reports.console import Console
 from fabci.reports.junit import LARGEST_FILE, render_junit
 from fabci.reports.markdown import render_markdown
-from fabci.reports.metric_changes import describe
-from fabci.reports.summary import problems, summary
+from fabci.reports.summary import describe_change, problems, summary
 from fabci.reports.tap import render_tap
 from fabci.results.verdict import judge
 from tests.lab.compared import attempt, comparison, flaky, retried
@@ -159,7 +158,7 @@ def test_many_long_attempts_still_fit_a_junit_file():
     ],
 )
 def test_a_shift_in_one_line(shift, line):
-    assert describe(shift) == line
+    assert describe_change(shift) == line
 
 
 @pytest.mark.parametrize(
@@ -180,7 +179,7 @@ def test_what_is_worse_or_better_is_listed(render):
 def test_a_shift_that_the_reason_tells_is_not_told_again():
     suite = comparison()
     case = suite.cases[0]
-    case.reason = describe(case.shifts[0])
+    case.reason = describe_change(case.shifts[0])
     assert terminal(suite).count(case.reason) == 1
 
 

@@ -8,16 +8,23 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from fabci.analysis.figures import DURATION, Figure, Wanted
-from fabci.analysis.revisions import Repository, Revision
-from fabci.analysis.statistics import Samples, may_be_worse, shifts
-from fabci.analysis.trial_task import Flags, TrialTask
-from fabci.analysis.trials import Key, Trial, Trials, is_skip, require_tests
+from fabci.analysis.metrics import DURATION, MetricFilter, MetricKey
+from fabci.analysis.revisions import Revision, TrialRepository
+from fabci.analysis.statistics import Samples, may_be_worse, metric_changes
+from fabci.analysis.trials import (
+    Flags,
+    TestKey,
+    Trial,
+    TrialRunner,
+    TrialTask,
+    is_skip,
+    require_tests,
+)
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder, open_suite
 from fabci.model.errors import FabciError, UsageError
 from fabci.model.results import COMPARISON, WHOLE_SUITE, Case, Change, Outcome, Output, Shift
-from fabci.reports.metric_changes import describe
+from fabci.reports.summary import describe_change
 
 _WORDS: dict[Change, str] = {
     "worse": "worse",
@@ -29,13 +36,13 @@ _OPTIONS = ("--base", "--head")
 
 
 @dataclass(frozen=True)
-class Request:
+class AbRequest:
     base: str
     head: str | None
     test: str | None
     filter: re.Pattern[str] | None
     rounds: int
-    wanted: Wanted
+    metric_filter: MetricFilter
 
     def narrowing(self, task: TrialTask) -> Flags:
         return task.matching(self.filter.pattern) if self.filter else task.only(self.test)
@@ -49,7 +56,7 @@ class _Test:
     name: str
     outputs: list[Output] = field(default_factory=list)
     duration: float = 0.0
-    rounds: list[list[dict[Figure, float]]] = field(default_factory=list)
+    rounds: list[list[dict[MetricKey, float]]] = field(default_factory=list)
     """The figures of the base and of the head in each."""
     error: str = ""
     skip: str = ""
@@ -61,7 +68,9 @@ class _Test:
             yield Samples(one.name, one.size, one.unit, one.better, before, after, self.name)
 
 
-def compare(context: Context, repository: Repository, task: TrialTask, request: Request) -> None:
+def compare(
+    context: Context, repository: TrialRepository, task: TrialTask, request: AbRequest
+) -> None:
     base = repository.resolve(request.base)
     head = repository.resolve(request.head) if request.head else repository.working_tree()
     if context.dry_run or not base or not head:
@@ -79,7 +88,7 @@ def compare(context: Context, repository: Repository, task: TrialTask, request: 
     ) as recorder:
         recorder.note_hosts()
         _Comparison(
-            context, recorder, Trials(context, task, recorder.logs), request, (base, head)
+            context, recorder, TrialRunner(context, task, recorder.logs), request, (base, head)
         ).play()
 
 
@@ -88,13 +97,13 @@ class _Comparison:
         self,
         context: Context,
         recorder: Recorder,
-        trials: Trials,
-        request: Request,
+        trials: TrialRunner,
+        request: AbRequest,
         sides: Sequence[Revision],
     ) -> None:
         self._context, self._recorder, self._trials = context, recorder, trials
         self._request, self._sides = request, sides
-        self._tests: dict[Key, _Test] = {}
+        self._tests: dict[TestKey, _Test] = {}
         self._started = time.time()
 
     def play(self) -> None:
@@ -130,7 +139,9 @@ class _Comparison:
         )
         if not keys:
             raise self._nothing_in(pair[0])
-        request.wanted.check(one.cases[key] for one in pair for key in keys if key in one.cases)
+        request.metric_filter.check(
+            one.cases[key] for one in pair for key in keys if key in one.cases
+        )
         cells = Counter(name for name, _ in keys)
         for key in keys:
             test = _Test(key[0] if cells[key[0]] == 1 else f"{key[0]} ({key[1]})")
@@ -141,7 +152,7 @@ class _Comparison:
                 test.skip = "only the head runs it"
             else:
                 self._figures(test, key, pair)
-            is_benchmark = any(request.wanted.of(c) or c.outcome.bad for c in cases)
+            is_benchmark = any(request.metric_filter.of(c) or c.outcome.bad for c in cases)
             if request.test or request.filter or is_benchmark or len(keys) == 1:
                 self._tests[key] = test
         if not self._tests:
@@ -174,12 +185,14 @@ class _Comparison:
             if figures := self._figures(test, key, [made[0], made[1]]):
                 test.rounds.append(figures)
 
-    def _figures(self, test: _Test, key: Key, pair: Sequence[Trial]) -> list[dict[Figure, float]]:
+    def _figures(
+        self, test: _Test, key: TestKey, pair: Sequence[Trial]
+    ) -> list[dict[MetricKey, float]]:
         """Nothing, if that is the end of the test."""
         found, test.outputs = [], []
         for trial, option in zip(pair, _OPTIONS, strict=True):
             side, problem = option[2:], trial.problem_of(key)
-            found.append({} if problem else self._request.wanted.of(trial.cases[key]))
+            found.append({} if problem else self._request.metric_filter.of(trial.cases[key]))
             test.duration += trial.cases[key].duration if key in trial.cases else 0
             test.outputs += [replace(o, role=f"{side} {o.role}") for o in trial.outputs_of(key)]
             if not found[-1]:
@@ -194,7 +207,7 @@ class _Comparison:
         samples = [[] if test.error else list(test.samples()) for test in tests]
         everything = [one for own in samples for one in own]
         options = self._context.settings.performance
-        judged = iter(shifts(everything, options, paired=True))
+        judged = iter(metric_changes(everything, options, paired=True))
         cases = []
         for ((name, _), test), own in zip(self._tests.items(), samples, strict=True):
             found = [next(judged) for _ in own]
@@ -212,7 +225,7 @@ class _Comparison:
         return self._context.reproduce(base=base.sha, head=head.sha or None, **changes)
 
 
-def _is_new(key: Key, base: Trial, head: Trial) -> bool:
+def _is_new(key: TestKey, base: Trial, head: Trial) -> bool:
     is_absent = is_skip(base.cases[key]) if key in base.cases else not base.is_halted
     return is_absent and not head.problem_of(key)
 
@@ -231,4 +244,4 @@ def _verdict(test: _Test, found: Sequence[Shift], tolerance: float) -> tuple[Out
         shown, chosen = "unknown", doubtful
     largest = max(chosen, key=lambda s: abs(s.change or 0))
     outcome = {"worse": Outcome.FAILED, "unknown": Outcome.SKIPPED}.get(shown, Outcome.PASSED)
-    return outcome, f"{describe(largest)}; of {len(found)} measurements, {totals}"
+    return outcome, f"{describe_change(largest)}; of {len(found)} measurements, {totals}"

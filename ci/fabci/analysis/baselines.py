@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from fabci.analysis.history import entries
-from fabci.analysis.history.entries import Entry, entry_of
+from fabci.analysis.history import database
+from fabci.analysis.history.database import SuiteRun, entry_of
 from fabci.config.settings import Settings
 from fabci.model.errors import UsageError, explain
 from fabci.model.results import COMPARISON, TESTS, Suite
@@ -19,16 +19,16 @@ Item = TypeVar("Item")
 
 
 @dataclass(eq=False)
-class Pair:
+class SuiteBaseline:
     """One suite. Either side may be empty."""
 
-    now: list[Entry]
+    now: list[SuiteRun]
     """Its shards."""
-    before: list[Entry] = field(default_factory=list)
+    before: list[SuiteRun] = field(default_factory=list)
     """The latest first."""
 
     @property
-    def first(self) -> Entry:
+    def first(self) -> SuiteRun:
         return (self.now or self.before)[0]
 
     @property
@@ -36,14 +36,14 @@ class Pair:
         return self.first.identity.name
 
 
-def comparable(settings: Settings, suites: Iterable[Suite], file: str = "") -> list[Entry]:
+def comparable(settings: Settings, suites: Iterable[Suite], file: str = "") -> list[SuiteRun]:
     kept = (one for one in suites if one.kind != COMPARISON and not is_waived(one))
     return [entry_of(settings, suite, file) for suite in kept]
 
 
 def from_files(
-    settings: Settings, now: Sequence[Entry], paths: Sequence[Path], *, partial: bool
-) -> list[Pair]:
+    settings: Settings, now: Sequence[SuiteRun], paths: Sequence[Path], *, partial: bool
+) -> list[SuiteBaseline]:
     """Unless this run is `partial`, it was to have every suite of the files."""
     every = [one for path in paths for one in comparable(settings, _read(path), str(path))]
     own = {one.stamp for one in now}
@@ -59,13 +59,13 @@ def from_files(
 
 
 def from_history(
-    db: sqlite3.Connection, settings: Settings, now: Sequence[Entry], branch: str
-) -> list[Pair]:
+    db: sqlite3.Connection, settings: Settings, now: Sequence[SuiteRun], branch: str
+) -> list[SuiteBaseline]:
     """A branch has the suites of many jobs. This run was to have only those of its own."""
     own = {one.stamp for one in now}
 
-    def earlier(like: Entry) -> list[Entry]:
-        found = entries.of_branch(db, branch, like.identity.key, _project(settings, like))
+    def earlier(like: SuiteRun) -> list[SuiteRun]:
+        found = database.of_branch(db, branch, like.identity.key, _project(settings, like))
         if not (itself := [one for one in found if one.stamp in own]):
             return found
         # On the branch itself: not what came later, nor an earlier attempt of this CI build.
@@ -82,7 +82,7 @@ def from_history(
             if not jobs:
                 break
             had = {case.name: case for case in latest.cases() if case.name in jobs}
-            then = entries.of_run(db, branch, latest.run) if had else []
+            then = database.of_run(db, branch, latest.run) if had else []
             missing += [one for one in then if one.identity.job in had]
             # A job that never came to its tests does not tell which it has. An earlier run may.
             tested = {one.identity.job for one in then if one.kind == TESTS}
@@ -100,22 +100,26 @@ def _read(path: Path) -> list[Suite]:
         raise UsageError(f"--baseline: {str(error).partition('. Move it')[0]}") from None
 
 
-def _project(settings: Settings, entry: Entry) -> str | None:
+def _project(settings: Settings, entry: SuiteRun) -> str | None:
     """None for a cell that was skipped before it came to its build, and so does not say."""
     named = settings.history.project or entry.properties.get("project")
     is_cell = "provider" in entry.properties or "compiler" in entry.properties
     return named or (None if is_cell else settings.project)
 
 
-def _pair_up(now: Sequence[Entry], with_key_of: Callable[[Entry], list[Entry]]) -> list[Pair]:
-    pairs = [Pair(shards) for shards in _grouped(now, lambda one: one.identity.name).values()]
+def _pair_up(
+    now: Sequence[SuiteRun], with_key_of: Callable[[SuiteRun], list[SuiteRun]]
+) -> list[SuiteBaseline]:
+    pairs = [
+        SuiteBaseline(shards) for shards in _grouped(now, lambda one: one.identity.name).values()
+    ]
     for alike in _grouped(pairs, lambda pair: pair.first.identity.key).values():
         alike.sort(key=lambda pair: -pair.first.started)
         _share_out(alike, with_key_of(alike[0].first), _TRAITS)
     return pairs
 
 
-_Trait = Callable[[Entry], str]
+_Trait = Callable[[SuiteRun], str]
 _TRAITS: tuple[_Trait, ...] = (
     lambda one: one.identity.job,
     lambda one: one.hardware,
@@ -123,7 +127,9 @@ _TRAITS: tuple[_Trait, ...] = (
 )
 
 
-def _share_out(pairs: Sequence[Pair], runs: list[Entry], traits: Sequence[_Trait]) -> None:
+def _share_out(
+    pairs: Sequence[SuiteBaseline], runs: list[SuiteRun], traits: Sequence[_Trait]
+) -> None:
     """Suites with one key take the runs that are most like them. The rest pair up in order."""
     if not traits:
         names = _grouped(runs, lambda one: one.run).values()
@@ -142,12 +148,15 @@ def _share_out(pairs: Sequence[Pair], runs: list[Entry], traits: Sequence[_Trait
             some[0].before = found
 
 
-def _gone(runs: Iterable[Entry]) -> list[Pair]:
+def _gone(runs: Iterable[SuiteRun]) -> list[SuiteBaseline]:
     tests = _latest_first(one for one in runs if one.kind == TESTS)
-    return [Pair([], found) for found in _grouped(tests, lambda one: one.identity.name).values()]
+    return [
+        SuiteBaseline([], found)
+        for found in _grouped(tests, lambda one: one.identity.name).values()
+    ]
 
 
-def _latest_first(runs: Iterable[Entry]) -> list[Entry]:
+def _latest_first(runs: Iterable[SuiteRun]) -> list[SuiteRun]:
     return sorted(runs, key=lambda one: -one.started)
 
 

@@ -5,12 +5,11 @@ import time
 from dataclasses import dataclass, field
 from statistics import median
 
-from fabci.analysis import suspects
-from fabci.analysis.figures import DURATION, Figure, Wanted
+from fabci.analysis.bisect_search import MEASUREMENT_NOISE, TEST_NOISE, Untestable
+from fabci.analysis.metrics import DURATION, MetricFilter, MetricKey
 from fabci.analysis.revisions import Revision
-from fabci.analysis.search import Untestable
 from fabci.analysis.statistics import last_digit
-from fabci.analysis.trials import Key, Trial, Trials, is_skip, require_tests
+from fabci.analysis.trials import TestKey, Trial, TrialRunner, is_skip, require_tests
 from fabci.model.errors import FabciError, UsageError
 from fabci.model.results import Outcome, Output
 from fabci.reports.summary import first_line
@@ -21,7 +20,7 @@ _TO_CHOOSE = 5
 
 
 @dataclass
-class Evidence:
+class CommitEvidence:
     """What the runs at one commit showed."""
 
     started: float = field(default_factory=time.time)
@@ -34,16 +33,18 @@ class Evidence:
     """Of the first run that passed, and of the first that did not."""
 
 
-class TestJudge:
-    noise = suspects.OF_TESTS
+class OutcomeCriterion:
+    noise = TEST_NOISE
 
-    def __init__(self, trials: Trials, test: str | None, good: Revision, bad: Revision) -> None:
+    def __init__(
+        self, trials: TrialRunner, test: str | None, good: Revision, bad: Revision
+    ) -> None:
         self._trials, self._test, self._good, self._bad = trials, test, good, bad
-        self._keys: list[Key] = []
+        self._keys: list[TestKey] = []
         """The test, in each cell in which it passes at the good commit."""
         self._is_gone_at_bad = False
         """Then the search is for the commit that lost the test. Otherwise such a one is skipped."""
-        self.evidence: dict[Revision, Evidence] = {}
+        self.evidence: dict[Revision, CommitEvidence] = {}
 
     def begin(self) -> list[Trial]:
         """The runs that it took to see the test pass at the good commit."""
@@ -86,7 +87,7 @@ class TestJudge:
             f"bad {first_line(self.account(self._bad))}"
         )
 
-    def _named(self, trial: Trial) -> list[Key]:
+    def _named(self, trial: Trial) -> list[TestKey]:
         keys = [key for key in trial.cases if self._test in (None, key[0])]
         if not keys and trial.is_halted:
             self.evidence[self._good].outputs[False] = trial.outputs
@@ -98,7 +99,7 @@ class TestJudge:
         return keys
 
     def _run(self, revision: Revision) -> Trial:
-        known = self.evidence.setdefault(revision, Evidence())
+        known = self.evidence.setdefault(revision, CommitEvidence())
         trial = self._trials.run(revision, self._trials.task.only(self._test))
         known.duration += trial.duration
         if trial.untestable:
@@ -116,7 +117,7 @@ class TestJudge:
             require_tests(trial, "--good" if trial.revision == self._good else "--bad")
         return Untestable()
 
-    def _note(self, trial: Trial, keys: list[Key]) -> str:
+    def _note(self, trial: Trial, keys: list[TestKey]) -> str:
         problem = next(filter(None, map(trial.problem_of, keys)), "")
         known = self.evidence[trial.revision]
         known.runs += 1
@@ -125,28 +126,28 @@ class TestJudge:
         return problem
 
 
-class ThresholdJudge(TestJudge):
+class ThresholdCriterion(OutcomeCriterion):
     """Each run is paired with one of the good commit, so that a machine may drift."""
 
-    noise = suspects.OF_MEASUREMENTS
+    noise = MEASUREMENT_NOISE
 
     def __init__(
         self,
-        trials: Trials,
+        trials: TrialRunner,
         test: str | None,
         good: Revision,
         bad: Revision,
         threshold: float,
-        wanted: Wanted,
+        metric_filter: MetricFilter,
     ) -> None:
         super().__init__(trials, test, good, bad)
-        self._threshold, self._wanted = threshold, wanted
-        self._followed: tuple[Key, Figure] | None = None
+        self._threshold, self._metric_filter = threshold, metric_filter
+        self._followed: tuple[TestKey, MetricKey] | None = None
 
     def begin(self) -> list[Trial]:
         """Of many figures, it follows the one that is most surely worse at the bad commit."""
         first = super().begin()[-1]
-        self._wanted.check(first.cases[key] for key in self._keys)
+        self._metric_filter.check(first.cases[key] for key in self._keys)
         if not (figures := self._figures(first)):
             raise UsageError(
                 f"--threshold: the test measures nothing. --measurement {DURATION} takes its time"
@@ -155,7 +156,7 @@ class ThresholdJudge(TestJudge):
         if len(rounding) > 1:
             pairs = [self._pair(self._bad, turn) for turn in range(_TO_CHOOSE)]
 
-            def surely(one: tuple[Key, Figure]) -> float:
+            def surely(one: tuple[TestKey, MetricKey]) -> float:
                 shared = [(old[one], new[one]) for old, new in pairs if one in old and one in new]
                 worse = sorted(_worse(one[1], _change(*pair)) for pair in shared)
                 return worse[1] - rounding[one] if len(worse) == len(pairs) else -math.inf
@@ -167,7 +168,7 @@ class ThresholdJudge(TestJudge):
 
     def fails(self, revision: Revision) -> bool:
         assert self._followed
-        known = self.evidence.setdefault(revision, Evidence())
+        known = self.evidence.setdefault(revision, CommitEvidence())
         old, new = self._pair(revision, len(known.changes))
         known.changes.append(change := _change(old[self._followed], new[self._followed]))
         return self._is_past(change)
@@ -186,10 +187,10 @@ class ThresholdJudge(TestJudge):
         return f"--bad {self._bad.short} is not clearly bad: {self.account(self._bad)}"
 
     def _fine_enough(
-        self, figures: dict[tuple[Key, Figure], float]
-    ) -> dict[tuple[Key, Figure], float]:
+        self, figures: dict[tuple[TestKey, MetricKey], float]
+    ) -> dict[tuple[TestKey, MetricKey], float]:
         """Those that rounding alone cannot take past the threshold, and by how much it can."""
-        if self._wanted.name == DURATION:
+        if self._metric_filter.name == DURATION:
             return dict.fromkeys(figures, 0.0)
         found = {}
         for one, value in figures.items():
@@ -208,13 +209,13 @@ class ThresholdJudge(TestJudge):
         assert self._followed
         return _worse(self._followed[1], change) > self._threshold
 
-    def _pair(self, revision: Revision, turn: int) -> list[dict[tuple[Key, Figure], float]]:
+    def _pair(self, revision: Revision, turn: int) -> list[dict[tuple[TestKey, MetricKey], float]]:
         """The good commit's figures and this one's, which goes first when it has to be built."""
         order = (self._good, revision) if turn % 2 else (revision, self._good)
         measured = {one: self._measure(one) for one in order}
         return [measured[self._good], measured[revision]]
 
-    def _measure(self, revision: Revision) -> dict[tuple[Key, Figure], float]:
+    def _measure(self, revision: Revision) -> dict[tuple[TestKey, MetricKey], float]:
         for _ in range(_TRIES):
             trial = self._run(revision)
             problem, figures = self._note(trial, self._keys), self._figures(trial)
@@ -229,9 +230,9 @@ class ThresholdJudge(TestJudge):
             self._trials.tell(trial, problem)
         raise self._give_up(trial, f"cannot be measured: {problem}")
 
-    def _figures(self, trial: Trial) -> dict[tuple[Key, Figure], float]:
+    def _figures(self, trial: Trial) -> dict[tuple[TestKey, MetricKey], float]:
         cases = ((key, trial.cases[key]) for key in self._keys if key in trial.cases)
-        return {(key, f): v for key, case in cases for f, v in self._wanted.of(case).items()}
+        return {(key, f): v for key, case in cases for f, v in self._metric_filter.of(case).items()}
 
 
 def _change(old: float, new: float) -> float:
@@ -240,5 +241,5 @@ def _change(old: float, new: float) -> float:
     return (new - old) / abs(old)
 
 
-def _worse(figure: Figure, change: float) -> float:
+def _worse(figure: MetricKey, change: float) -> float:
     return change if figure.better == "lower" else -change

@@ -5,35 +5,34 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fabci.analysis.bisect_criteria import TestJudge, ThresholdJudge
-from fabci.analysis.figures import Wanted
-from fabci.analysis.revisions import Range, Repository, Revision
-from fabci.analysis.search import NoDifference, Search
-from fabci.analysis.trial_task import TrialTask
-from fabci.analysis.trials import Trials
+from fabci.analysis.bisect_criteria import OutcomeCriterion, ThresholdCriterion
+from fabci.analysis.bisect_search import BisectSearch, NoDifference
+from fabci.analysis.metrics import MetricFilter
+from fabci.analysis.revisions import CommitRange, Revision, TrialRepository
+from fabci.analysis.trials import TrialRunner, TrialTask
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder, open_suite
 from fabci.model.errors import FabciError
 from fabci.model.results import COMPARISON, Case, Outcome
-from fabci.reports.details import short_path
+from fabci.reports.summary import short_path
 
 VERDICT = "first bad commit"
 _MOST_NAMED = 50
 
 
 @dataclass(frozen=True)
-class Request:
+class BisectRequest:
     good: str
     bad: str
     test: str | None
     repeat: int
     first_parent: bool
     threshold: float | None
-    wanted: Wanted
+    metric_filter: MetricFilter
 
 
 def bisect(
-    context: Context, repository: Repository, task: TrialTask, request: Request
+    context: Context, repository: TrialRepository, task: TrialTask, request: BisectRequest
 ) -> str | None:
     """The hash of the first bad commit, if that comes down to one."""
     good, bad = repository.resolve(request.good), repository.resolve(request.bad)
@@ -50,22 +49,27 @@ def bisect(
     ) as recorder:
         recorder.note_hosts()
         context.console.note(f"   {_size_of(span)}")
-        trials = Trials(context, task, recorder.logs)
-        judge = TestJudge(trials, request.test, good, bad)
+        trials = TrialRunner(context, task, recorder.logs)
+        judge = OutcomeCriterion(trials, request.test, good, bad)
         if request.threshold is not None:
-            judge = ThresholdJudge(
-                trials, request.test, good, bad, request.threshold, request.wanted
+            judge = ThresholdCriterion(
+                trials, request.test, good, bad, request.threshold, request.metric_filter
             )
         return _Bisection(context, recorder, repository, span, judge, request).find()
 
 
-def _size_of(span: Range) -> str:
+def _size_of(span: CommitRange) -> str:
     count = len(span.parents)
     return f"{count} commit{'s' * (count > 1)}, about {2 + math.ceil(math.log2(count))} builds"
 
 
 def _preview(
-    context: Context, task: TrialTask, request: Request, span: Range, good: Revision, bad: Revision
+    context: Context,
+    task: TrialTask,
+    request: BisectRequest,
+    span: CommitRange,
+    good: Revision,
+    bad: Revision,
 ) -> None:
     context.console.say(f"# good: {good}\n# bad: {bad}\n# {_size_of(span)}, and at each:")
     context.console.say(
@@ -78,14 +82,14 @@ class _Bisection:
         self,
         context: Context,
         recorder: Recorder,
-        repository: Repository,
-        span: Range,
-        judge: TestJudge,
-        request: Request,
+        repository: TrialRepository,
+        span: CommitRange,
+        judge: OutcomeCriterion,
+        request: BisectRequest,
     ) -> None:
         self._context, self._recorder, self._span, self._judge = context, recorder, span, judge
         self._revision = repository.revision
-        self._search = Search(
+        self._search = BisectSearch(
             span,
             judge.noise,
             lambda sha: judge.fails(self._revision(sha)),
@@ -94,11 +98,11 @@ class _Bisection:
         )
 
     def find(self) -> str | None:
-        suspects = self._search.suspects
+        candidates = self._search.candidates
         try:
             first_runs = self._judge.begin()
             for trial in first_runs:
-                suspects.record(self._span.good, failed=trial is not first_runs[-1])
+                candidates.record(self._span.good, failed=trial is not first_runs[-1])
             found = self._search.run()
         except NoDifference:
             self._add_commits()
@@ -136,36 +140,36 @@ class _Bisection:
             )
 
     def _label(self, sha: str) -> str:
-        search, suspects = self._search, self._search.suspects
-        if not self._has_begun or not suspects.is_counted(sha):
-            is_root = suspects.count(sha) and sha not in (*self._span.parents, *search.dropped)
+        search, candidates = self._search, self._search.candidates
+        if not self._has_begun or not candidates.is_counted(sha):
+            is_root = candidates.count(sha) and sha not in (*self._span.parents, *search.dropped)
             return "good" if is_root and self._has_begun else "undecided"
-        chance = suspects.badness(sha)
+        chance = candidates.badness(sha)
         return "bad" if chance > 0.95 else "good" if chance < 0.05 else "undecided"
 
     @property
     def _has_begun(self) -> bool:
-        return self._search.suspects.nobody < 0.03
+        return self._search.candidates.nobody < 0.03
 
     def _keep_progress(self) -> None:
         if self._has_begun:
-            found = self._search.suspects.remaining()
+            found = self._search.candidates.remaining()
             self._add(VERDICT, Outcome.SKIPPED, f"so far, {self._listed(found)}")
 
     def _ambiguity(self, found: Mapping[str, float]) -> str:
-        is_skip = found.keys() & self._search.suspects.skipped
+        is_skip = found.keys() & self._search.candidates.skipped
         cause = "some commits cannot be tested" if is_skip else "more runs did not tell them apart"
         return "\n".join([f"{cause}, so {self._listed(found)}", *self._caveats()])
 
     def _listed(self, found: Mapping[str, float]) -> str:
-        skipped, named = self._search.suspects.skipped, list(found)[:_MOST_NAMED]
+        skipped, named = self._search.candidates.skipped, list(found)[:_MOST_NAMED]
         lines = [f"{self._revision(sha)}{' (skipped)' * (sha in skipped)}" for sha in named]
         lines += [f"and {len(found) - len(named)} more"] * (len(found) > len(named))
         return "\n".join([f"it is one of these {len(found)}:", *lines])
 
     def _caveats(self) -> list[str]:
-        suspects = self._search.suspects
-        good = [runs for sha, runs in suspects.runs.items() if self._label(sha) == "good"]
+        candidates = self._search.candidates
+        good = [runs for sha, runs in candidates.runs.items() if self._label(sha) == "good"]
         failed, total = sum(runs.failed for runs in good), sum(runs.total for runs in good)
         lines = [f"{failed} of {total} runs at good commits were bad too."] if failed else []
         return lines + [

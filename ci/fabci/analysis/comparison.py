@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fabci.analysis import baselines
-from fabci.analysis.baselines import Pair
-from fabci.analysis.findings import Finding, Kind, listing
-from fabci.analysis.history.database import Unusable, opened
-from fabci.analysis.history.entries import Entry
+from fabci.analysis.baselines import SuiteBaseline
+from fabci.analysis.findings import ComparisonFinding, FindingKind, OutcomeComparison, listing
+from fabci.analysis.history.database import HistoryUnusable, SuiteRun, opened
 from fabci.analysis.history.listing import day
-from fabci.analysis.measured import measured, no_longer_measured
-from fabci.analysis.outcomes import Outcomes
+from fabci.analysis.metric_findings import measured, no_longer_measured
 from fabci.config.steps import target_branch
 from fabci.context.context import Context
 from fabci.context.recorder import open_suite
@@ -29,13 +27,13 @@ from fabci.model.results import (
     bad_cases,
 )
 from fabci.reports.ci_systems import branch_of
-from fabci.reports.details import short_path
+from fabci.reports.summary import short_path
 from fabci.results.identity import is_waived
 from fabci.results.verdict import judge
 
 
 @dataclass(frozen=True)
-class Request:
+class CompareRequest:
     files: Sequence[Path]
     """Without any, the baseline is the target branch in the history."""
     accept: Sequence[str]
@@ -46,14 +44,14 @@ class Request:
 
 @dataclass(frozen=True)
 class _Result:
-    findings: list[Finding]
+    findings: list[ComparisonFinding]
     compared: int
     """Tests on which both sides have a word."""
     has_baseline: bool
-    latest: Entry | None
+    latest: SuiteRun | None
 
 
-def compare(context: Context, request: Request) -> int:
+def compare(context: Context, request: CompareRequest) -> int:
     """Returns the exit code, which a dry run has too."""
     settings, suites = context.settings, context.report.out.read().suites
     now, branch = baselines.comparable(settings, suites), branch_of(target_branch(settings.change))
@@ -72,7 +70,7 @@ def compare(context: Context, request: Request) -> int:
         try:
             with opened(settings) as db:
                 result = _judge(context, request, baselines.from_history(db, settings, now, branch))
-        except Unusable as trouble:
+        except HistoryUnusable as trouble:
             return _not_compared(
                 context, before, f"cannot use the history: {trouble}", is_allowed=True
             )
@@ -89,26 +87,26 @@ def compare(context: Context, request: Request) -> int:
     context.console.say(f"Compared {plural(result.compared, 'test')} with {before}")
     for line in listing(result.findings, verbose=request.verbose):
         context.console.say(line)
-    if any(one.kind is Kind.LOST for one in result.findings):
+    if any(one.kind is FindingKind.LOST for one in result.findings):
         context.console.say("\nIf a loss is intended, name it with --accept or in history.accept.")
-    if doubtful := sum(one.kind is Kind.DOUBTFUL for one in result.findings):
+    if doubtful := sum(one.kind is FindingKind.DOUBTFUL for one in result.findings):
         context.console.warn(f"{plural(doubtful, 'test')} may have got worse. `fabci ab` can tell")
     names = UniqueNames()
     return _save(context, before, [one.as_case(names.of(one.name)) for one in result.findings])
 
 
-def _judge(context: Context, request: Request, pairs: Sequence[Pair]) -> _Result:
+def _judge(context: Context, request: CompareRequest, pairs: Sequence[SuiteBaseline]) -> _Result:
     options = context.settings.history
     accept, partial = [*options.accept, *request.accept], request.partial or not request.files
     has_tests = any(pair.first.kind == TESTS for pair in pairs)
-    findings: list[Finding] = []
+    findings: list[ComparisonFinding] = []
     compared, is_covered, used = 0, False, []
     for pair in pairs:
         context.signals.check()
         if not pair.before:
             findings += _without_baseline(pair, request)
             continue
-        outcomes = Outcomes(pair, accept, options.runs, partial=partial)
+        outcomes = OutcomeComparison(pair, accept, options.runs, partial=partial)
         findings += outcomes.findings()
         findings += no_longer_measured(pair, outcomes.expected, options.runs, accept)
         if pair.first.kind == TESTS or not has_tests:  # a build alone is no baseline for tests
@@ -116,22 +114,24 @@ def _judge(context: Context, request: Request, pairs: Sequence[Pair]) -> _Result
             is_covered |= bool(pair.now) and outcomes.expected.covers_suite
             used.append(pair.before[0])
     findings += measured(context.settings, pairs, accept)
-    may_have_losses = any(one.kind in (Kind.LOST, Kind.CUT_BASELINE) for one in findings)
+    may_have_losses = any(
+        one.kind in (FindingKind.LOST, FindingKind.CUT_BASELINE) for one in findings
+    )
     has_baseline = bool(compared) or is_covered or may_have_losses
     latest = max(used, key=lambda one: one.started, default=None)
     return _Result(findings, compared, has_baseline, latest)
 
 
-def _without_baseline(pair: Pair, request: Request) -> Iterable[Finding]:
+def _without_baseline(pair: SuiteBaseline, request: CompareRequest) -> Iterable[ComparisonFinding]:
     for case in (case for shard in pair.now for case in shard.cases() if case.outcome.bad):
-        yield Finding(
-            Kind.BROKEN, pair.name, case.name, f"(not in the baseline) {case.reason}", case
+        yield ComparisonFinding(
+            FindingKind.BROKEN, pair.name, case.name, f"(not in the baseline) {case.reason}", case
         )
     if pair.first.kind == TESTS:
         why = "the baseline has no other run of it" + (
             "" if request.files else " within history.keep"
         )
-        yield Finding(Kind.NOT_COMPARED, pair.name, "", why)
+        yield ComparisonFinding(FindingKind.NOT_COMPARED, pair.name, "", why)
 
 
 def _not_compared(context: Context, before: str, why: str, *, is_allowed: bool) -> int:

@@ -1,18 +1,23 @@
 """What a comparison can find, and how it is told."""
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from fabci.analysis.baselines import Pair
-from fabci.model.results import Case, Outcome, Shift
+from fabci.analysis.baselines import SuiteBaseline
+from fabci.analysis.history.database import HistoryLimit, SuiteRun
+from fabci.logs.registry import plural
+from fabci.model.results import TESTS, Case, Outcome, Shift
 from fabci.reports.summary import first_line
+from fabci.results.attempts import is_whole, lost_its_turn
+from fabci.results.identity import Selection
 
 _MOST_LISTED = 20
 
 
-class Kind(enum.Enum):
+class FindingKind(enum.Enum):
     """Its heading, the start of its case's reason, and that case's outcome."""
 
     BROKEN = "NEW FAILURES", "new failure", Outcome.FAILED
@@ -33,8 +38,8 @@ class Kind(enum.Enum):
 
 
 @dataclass(slots=True)
-class Finding:
-    kind: Kind
+class ComparisonFinding:
+    kind: FindingKind
     suite: str
     test: str
     """Empty for the suite as a whole."""
@@ -50,7 +55,7 @@ class Finding:
     def as_case(self, name: str) -> Case:
         _, label, outcome = self.kind.value
         case = Case(name, outcome, f"{label}: {self.detail}", shifts=self.shifts)
-        case.infrastructure = self.kind is Kind.CUT_BASELINE
+        case.infrastructure = self.kind is FindingKind.CUT_BASELINE
         if self.cause and outcome.bad:
             case.outputs, case.reproduce = self.cause.outputs, self.cause.reproduce
             if self.cause.infrastructure:
@@ -58,7 +63,7 @@ class Finding:
         return case
 
 
-def is_accepted(patterns: Sequence[str], pair: Pair, test: str) -> bool:
+def is_accepted(patterns: Sequence[str], pair: SuiteBaseline, test: str) -> bool:
     if not patterns:
         return False
     suites = {pair.name, pair.first.identity.key}
@@ -66,8 +71,8 @@ def is_accepted(patterns: Sequence[str], pair: Pair, test: str) -> bool:
     return any(name == one or fnmatchcase(name, one) for one in patterns for name in names)
 
 
-def listing(findings: Sequence[Finding], *, verbose: bool) -> Iterator[str]:
-    for kind in Kind:
+def listing(findings: Sequence[ComparisonFinding], *, verbose: bool) -> Iterator[str]:
+    for kind in FindingKind:
         heading, found = kind.value[0], [one for one in findings if one.kind is kind]
         if not (heading and found):
             continue
@@ -76,3 +81,235 @@ def listing(findings: Sequence[Finding], *, verbose: bool) -> Iterator[str]:
         yield from (f"  {one.name}: {first_line(one.detail, 240)}" for one in shown)
         if more := len(found) - len(shown):
             yield f"  ... and {more} more. --verbose lists them all."
+
+
+_PASSED, _FAILED, _SKIPPED = Outcome.PASSED, Outcome.FAILED, Outcome.SKIPPED
+_EXAMPLES = 3
+
+
+@dataclass
+class BaselineOutcomes:
+    """The latest word of the baseline on each test."""
+
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    """A known failure is a failure here."""
+    excused: set[str] = field(default_factory=set)
+    benchmarks: set[str] = field(default_factory=set)
+    """Those that measured something."""
+    troubles: set[str] = field(default_factory=set)
+    """Why the suite as a whole failed."""
+    used: list[SuiteRun] = field(default_factory=list)
+    covers_suite: bool = False
+    """It has all of the suite, or of one of its shards."""
+
+
+def expected_of(pair: SuiteBaseline) -> BaselineOutcomes:
+    """Goes back to a run that has the whole suite. A filtered or cut one only adds its news."""
+    expected, seen = BaselineOutcomes(), set[tuple[int, int]]()
+    for entry in pair.before:
+        shard = entry.identity.worker, entry.identity.nworkers
+        if shard in seen:
+            continue
+        is_narrower = entry.selection.excluding not in ("", pair.first.selection.excluding)
+        for case in entry.cases():
+            if is_narrower and case.reason.startswith("excluded by"):
+                continue
+            if is_whole(case):
+                if case.outcome.bad and not expected.used:
+                    expected.troubles.add(_gist(case))
+            elif not (case.name in expected.outcomes or _says_nothing(case)):
+                expected.outcomes[case.name] = _FAILED if _is_excused(case) else case.outcome
+                if _is_excused(case):
+                    expected.excused.add(case.name)
+                if case.measurements:
+                    expected.benchmarks.add(case.name)
+        expected.used.append(entry)
+        if entry.selection in (Selection(), pair.first.selection) and entry.is_complete():
+            seen.add(shard)
+            expected.covers_suite = True
+            if _has_every_shard(seen):
+                break
+    return expected
+
+
+class OutcomeComparison:
+    def __init__(
+        self, pair: SuiteBaseline, accept: Sequence[str], runs: int, *, partial: bool
+    ) -> None:
+        """A `partial` run may lack shards that its baseline has."""
+        self._pair, self._accept, self._runs, self._partial = pair, accept, runs, partial
+        self.expected = expected_of(pair)
+        self.compared = 0
+        """Tests on which the baseline has a word."""
+
+    def findings(self) -> list[ComparisonFinding]:
+        left, found, same = dict(self.expected.outcomes), [], 0
+        stopped: Case | None = None
+        for case in (case for shard in self._pair.now for case in shard.cases()):
+            if lost_its_turn(case) or (is_whole(case) and case.outcome is not _PASSED):
+                stopped = case if not stopped or stopped.infrastructure else stopped
+                if case.outcome.bad:
+                    is_old = _gist(case) in self.expected.troubles
+                    kind = FindingKind.STILL_FAILING if is_old else FindingKind.BROKEN
+                    found.append(self._finding(kind, case.name, case.reason, case))
+                continue
+            left.pop(case.name, None)
+            before = self.expected.outcomes.get(case.name)
+            self.compared += before is not None
+            if change := self._change(before, case):
+                found.append(self._finding(change[0], case.name, change[1], case))
+            else:
+                same += before is not None
+        self._tell_past(found)
+        if self._pair.first.kind == TESTS:
+            found += self._absent(left, stopped)
+        if truncation_warnings := list(self._cuts()):
+            found += truncation_warnings
+        elif self._pair.now and not self.expected.covers_suite:
+            detail = "the tests that its baseline left out, being filtered or cut short"
+            found.append(self._finding(FindingKind.NOT_COMPARED, "", detail))
+        elif self._pair.now and not (found or same):
+            found.append(self._finding(FindingKind.NOT_COMPARED, "", "no test ran on both sides"))
+        if same:
+            found.append(
+                self._finding(FindingKind.SAME, "", f"{plural(same, 'test')} as in the baseline")
+            )
+        return found
+
+    def _cuts(self) -> Iterator[ComparisonFinding]:
+        """A test that is lost cannot be seen if a limit has kept it out of the baseline."""
+        runs = self.expected.used if self._pair.first.kind == TESTS else []
+        limits = {run.cut_by() for run in runs}
+        kind = (
+            FindingKind.ACCEPTED
+            if is_accepted(self._accept, self._pair, "")
+            else FindingKind.CUT_BASELINE
+        )
+        for limit in (limit for limit in HistoryLimit if limit in limits):
+            detail = (
+                f"{limit.value} has left tests out of the baseline, so their loss would not show. "
+                "Raise it and run the baseline's branch again, or give --baseline"
+            )
+            yield self._finding(kind, "", detail)
+
+    def _change(self, before: Outcome | None, case: Case) -> tuple[FindingKind, str] | None:
+        failed = before is not None and before.bad
+        if case.outcome is _PASSED:
+            if failed:
+                return (
+                    FindingKind.FIXED,
+                    "passed only on a retry" if case.flaky else "it passes now",
+                )
+            if before is _SKIPPED:
+                return FindingKind.NEW, "it was skipped, and passes now"
+            is_new = before is None and self.expected.covers_suite
+            return (FindingKind.NEW, "the baseline does not have it") if is_new else None
+        if case.outcome.bad:
+            if before is _PASSED or failed:
+                return FindingKind.STILL_FAILING if failed else FindingKind.BROKEN, case.reason
+            return (
+                FindingKind.BROKEN,
+                f"({'was skipped' if before else 'not in the baseline'}) {case.reason}",
+            )
+        if _is_excused(case):
+            return (
+                None if case.name in self.expected.excused else (FindingKind.EXCUSED, case.reason)
+            )
+        if before is _PASSED:
+            return self._loss(case.name), f"it passed, and is now skipped: {case.reason}"
+        return (FindingKind.DROPPED, f"now skipped: {case.reason}") if failed else None
+
+    def _absent(
+        self, left: dict[str, Outcome], stopped: Case | None
+    ) -> Iterator[ComparisonFinding]:
+        ran = [name for name, outcome in left.items() if outcome is not _SKIPPED]
+        due = self._asked_for(ran)
+        if len(due) < len(ran):
+            detail = f"{plural(len(ran) - len(due), 'test')} outside '{self._pair.first.selection}'"
+            yield self._finding(FindingKind.NOT_COMPARED, "", detail)
+        if self._pair.now and not stopped and due and self._may_be_in_other_shards():
+            detail = f"{plural(len(due), 'test')} that may be in shards which this report lacks"
+            yield self._finding(FindingKind.NOT_COMPARED, "", detail)
+            return
+        self.compared += len(due) if self._pair.now else 0
+        if self._pair.now and not stopped:
+            for name in due:
+                if left[name] is _PASSED:
+                    yield self._finding(self._loss(name), name, "it passed, and is now gone")
+                else:
+                    yield self._finding(FindingKind.DROPPED, name, "it is gone")
+            return
+        kinds = {name: self._loss(name) for name in due if left[name] is _PASSED}
+        for kind in (FindingKind.LOST, FindingKind.ACCEPTED):
+            if names := [name for name, its in kinds.items() if its is kind]:
+                why = stopped.reason if stopped else "the suite is gone"
+                some = ", ".join(names[:_EXAMPLES]) + (", ..." if names[_EXAMPLES:] else "")
+                detail = (
+                    f"{plural(len(names), 'test')} that passed did not run: {why}\nThey are: {some}"
+                )
+                yield self._finding(kind, "", detail, stopped)
+
+    def _asked_for(self, names: list[str]) -> list[str]:
+        """What ran under the same selection before is asked for now too."""
+        selection = self._pair.first.selection
+        if not self._pair.now or not any(selection):
+            return names
+        alike = (one for one in self.expected.used if one.selection == selection)
+        known = {case.name for one in alike for case in one.cases()}
+        return [name for name in names if name in known or selection.takes(name)]
+
+    def _may_be_in_other_shards(self) -> bool:
+        now, before = _shards(self._pair.now), _shards(self.expected.used)
+        is_short = _has_every_shard(before) or before > now
+        return not _has_every_shard(now) and (self._partial or not is_short)
+
+    def _tell_past(self, found: Sequence[ComparisonFinding]) -> None:
+        """A new failure of a test that has failed before may be a flake."""
+        broken = {one.test: one for one in found if one.kind is FindingKind.BROKEN}
+        ran, failed = Counter[str](), Counter[str]()
+        for entry in recent(self._pair, self._runs) if broken else ():
+            for case in entry.cases_named(broken):
+                if not (_says_nothing(case) or is_whole(case)):
+                    ran[case.name] += 1
+                    failed[case.name] += case.outcome.bad or case.flaky
+        for name, count in (+failed).items():
+            past = f"(also failed in {count} of {plural(ran[name], 'baseline run')})"
+            broken[name].detail = f"{past} {broken[name].detail}"
+
+    def _loss(self, test: str) -> FindingKind:
+        return (
+            FindingKind.ACCEPTED
+            if is_accepted(self._accept, self._pair, test)
+            else FindingKind.LOST
+        )
+
+    def _finding(
+        self, kind: FindingKind, test: str, detail: str, cause: Case | None = None
+    ) -> ComparisonFinding:
+        return ComparisonFinding(kind, self._pair.name, test, detail, cause)
+
+
+def recent(pair: SuiteBaseline, runs: int) -> list[SuiteRun]:
+    """Enough entries to hold each test that many times."""
+    return pair.before[: runs * max((one.identity.nworkers for one in pair.before), default=1)]
+
+
+def _shards(entries: Iterable[SuiteRun]) -> set[tuple[int, int]]:
+    return {(one.identity.worker, one.identity.nworkers) for one in entries}
+
+
+def _has_every_shard(shards: set[tuple[int, int]]) -> bool:
+    return any(count >= of for of, count in Counter(of for _, of in shards).items())
+
+
+def _is_excused(case: Case) -> bool:
+    return bool(case.known_failure) and case.outcome is _SKIPPED
+
+
+def _says_nothing(case: Case) -> bool:
+    return case.infrastructure or lost_its_turn(case)
+
+
+def _gist(case: Case) -> str:
+    """No more than the history keeps of a reason."""
+    return case.reason[:100].partition("\n")[0]

@@ -32,7 +32,7 @@ class Revision:
 
 
 @dataclass(frozen=True)
-class Range:
+class CommitRange:
     """What `bad` has and `good` lacks."""
 
     good: str
@@ -43,7 +43,7 @@ class Range:
     """Those that descend from `good`. The others are on branches that began before it."""
 
 
-class Repository:
+class TrialRepository:
     def __init__(self, context: Context, source: str | None) -> None:
         if source and source.startswith("file://"):
             source = unquote(urlsplit(source).path)
@@ -80,7 +80,7 @@ class Repository:
             raise UsageError(f"--head is required: {self} has no working tree")
         return Revision(self.location)
 
-    def between(self, good: Revision, bad: Revision, *, first_parent: bool) -> Range:
+    def between(self, good: Revision, bad: Revision, *, first_parent: bool) -> CommitRange:
         if good.sha == bad.sha:
             raise UsageError(f"--good and --bad are the same commit, {good}")
         ends = [self._commits[good.sha], self._commits[bad.sha]]
@@ -103,7 +103,7 @@ class Repository:
             )
         if not after_good:
             raise UsageError(self._no_ancestor(good, bad))
-        return Range(good.sha, bad.sha, parents, after_good)
+        return CommitRange(good.sha, bad.sha, parents, after_good)
 
     def _list(self, *arguments: str, first_parent: bool = False) -> list[str]:
         only = ["--first-parent"] * first_parent

@@ -1,14 +1,154 @@
 """Whether measurements have changed. docs/statistics.md gives the method and its limits."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from statistics import median
+from itertools import pairwise
+from statistics import NormalDist, fmean, median
 
-from fabci.analysis.estimates import Column, Curve, Estimate
 from fabci.config.performance import Performance
 from fabci.model.results import Better, Change, Shift
+
+_EXACT_UP_TO = 200
+"""Degrees of freedom. Beyond, a series in their inverse is as good."""
+
+
+def _beyond(t: float, freedom: int) -> float:
+    """The chance of a value further from 0 than t, from the finite series for whole degrees."""
+    angle = math.atan2(t, math.sqrt(freedom))
+    cosine, odd = math.cos(angle), freedom % 2
+    term, total = cosine if odd else 1.0, 0.0
+    for power in range(odd, freedom - 1, 2):
+        total += term
+        term *= cosine * cosine * (power + 1) / (power + 2)
+    total *= math.sin(angle)
+    return 1 - ((angle + total) * 2 / math.pi if odd else total)
+
+
+@functools.lru_cache(maxsize=4096)
+def critical_t(risk: float, freedom: int) -> float:
+    """The t that is exceeded, in one direction or the other, with the chance `risk`."""
+    low = high = z = -NormalDist().inv_cdf(min(risk, 1.0) / 2)
+    if freedom > _EXACT_UP_TO:
+        return z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
+    while high < 1e15 and _beyond(high, freedom) > risk:
+        low, high = high, 2 * high + 1
+    for _ in range(40):
+        middle = (low + high) / 2
+        low, high = (middle, high) if _beyond(middle, freedom) > risk else (low, middle)
+    return high
+
+
+_NEIGHBOURS = 2
+"""On each side. Their noise tells of a size's own."""
+_OUTLIER = 4.0
+"""In standard deviations."""
+_STEPS_TO_JUDGE_OUTLIERS = 12
+_MEDIAN_STEP = 0.954
+"""The median distance between two draws from a standard normal distribution."""
+
+
+@dataclass(frozen=True)
+class ScaledValues:
+    """One measurement on a scale where changes add up."""
+
+    sides: Sequence[Sequence[float]]
+    """Before and after, or only the differences within pairs."""
+    step: float
+    """What rounding can hide."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    error: float
+    freedom: int
+    step: float
+
+    def margin(self, risk: float) -> float:
+        return math.hypot(critical_t(risk, self.freedom) * self.error, self.step)
+
+
+class _Fit:
+    """The mean of each side, less its outliers, and the scatter that is left."""
+
+    def __init__(self, column: ScaledValues, limit: float) -> None:
+        self.step = column.step
+        self.means: list[float] = []
+        self.residuals: list[float] = []
+        self.weight = self.unpooled = self.spike = 0.0
+        self.freedom = 0
+        for side in column.sides:
+            centre = median(side)
+            distances = sorted(abs(value - centre) for value in side)
+            reach = max(limit, distances[-1 - len(side) // 4])
+            kept = [value for value in side if abs(value - centre) <= reach]
+            mean = fmean(kept)
+            left = [value - mean if abs(value - centre) <= reach else 0.0 for value in side]
+            self.means.append(mean)
+            self.residuals += left
+            self.weight += 1 / len(kept)
+            self.freedom += len(kept) - 1
+            self.unpooled += _dot(left, left) / max(len(kept) - 1, 1) / len(kept)
+            self.spike = max(self.spike, distances[-1])
+        self.variance = _dot(self.residuals, self.residuals) / self.freedom
+
+    def estimate(self, variance: float, freedom: int) -> Estimate:
+        variance = max(variance, self.variance, self.step**2 / 12)
+        error = math.sqrt(max(variance * self.weight, self.unpooled))
+        return Estimate(self.means[-1] - sum(self.means[:-1]), error, freedom, self.step)
+
+
+def _dot(left: Sequence[float], right: Sequence[float]) -> float:
+    return sum(map(float.__mul__, left, right))
+
+
+def _around(at: int) -> slice:
+    return slice(max(at - _NEIGHBOURS, 0), at + _NEIGHBOURS + 1)
+
+
+def _outlier_limit(columns: Sequence[ScaledValues]) -> float:
+    steps = [abs(a - b) for column in columns for side in column.sides for a, b in pairwise(side)]
+    if len(steps) < _STEPS_TO_JUDGE_OUTLIERS:
+        return math.inf
+    return _OUTLIER * max(median(steps) / _MEDIAN_STEP, *(column.step for column in columns))
+
+
+class Curve:
+    """The sizes of one benchmark in order, all measured in the same runs."""
+
+    def __init__(self, columns: Sequence[ScaledValues]) -> None:
+        self._columns = columns
+        self._limits = [_outlier_limit(columns[_around(at)]) for at in range(len(columns))]
+        self._fits = [_Fit(*pair) for pair in zip(columns, self._limits, strict=True)]
+        self.spike = max(fit.spike for fit in self._fits)
+        """The furthest that any value lies from the median of its side."""
+
+    def size(self, at: int) -> Estimate:
+        """One size, taken to be at least as noisy as its neighbours."""
+        near = self._fits[_around(at)]
+        # Satterthwaite: sizes that move together, or one far noisier than the rest, count as one.
+        total = sum(_dot(fit.residuals, fit.residuals) for fit in near)
+        overlap = sum(_dot(a.residuals, b.residuals) ** 2 for a in near for b in near)
+        independent = max(total**2 / overlap, 1.0) if overlap else 1.0
+        fit = self._fits[at]
+        return fit.estimate(fmean(one.variance for one in near), int(fit.freedom * independent))
+
+    def band(self, sizes: range) -> Estimate:
+        """Each run counts once, with its median over the sizes, so spikes at a few drop out."""
+        columns = [self._columns[at] for at in sizes]
+        paired = len(columns[0].sides) == 1
+        origins = [0.0 if paired else self._fits[at].means[0] for at in sizes]
+        sides = [
+            [median(map(float.__sub__, run, origins)) for run in zip(*side, strict=True)]
+            for side in zip(*(column.sides for column in columns), strict=True)
+        ]
+        step = median(column.step for column in columns)
+        fit = _Fit(ScaledValues(sides, step), median(self._limits[at] for at in sizes))
+        return fit.estimate(0.0, fit.freedom)
+
 
 _BAND = 3
 """The fewest sizes whose median outvotes a spike."""
@@ -43,7 +183,7 @@ class _Measured:
         self.shift = Shift(
             samples.name, samples.size, samples.unit, samples.better, "unknown", before, after
         )
-        self.column: Column | None = None
+        self.column: ScaledValues | None = None
         self.logarithmic, self.base = False, 0.0
         if not before or not after:
             return
@@ -61,7 +201,7 @@ class _Measured:
             return
         if paired:
             sides = [[new - old for old, new in zip(*sides, strict=True)]]
-        self.column = Column(sides, step / scale)
+        self.column = ScaledValues(sides, step / scale)
 
     def share(self, value: float) -> float:
         return math.expm1(min(value, 50.0)) if self.logarithmic else value
@@ -164,7 +304,7 @@ def _judge_curve(sizes: Sequence[_Measured], risk: float, options: Performance) 
             _judge(one, own, own.margin(left), doubt, moved[at], options)
 
 
-def shifts(
+def metric_changes(
     samples: Sequence[Samples], options: Performance, *, paired: bool = False
 ) -> list[Shift]:
     """A verdict for each, in the same order. They share one chance of a false alarm.

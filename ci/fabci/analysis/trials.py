@@ -4,18 +4,20 @@ import contextlib
 import dataclasses
 import itertools
 import re
+import shlex
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from fabci.analysis.figures import in_logs
+from fabci.analysis.metrics import in_logs
 from fabci.analysis.revisions import Revision
-from fabci.analysis.trial_task import PREFIX, TREE, Flags, TrialTask
 from fabci.builds.delivery import build_for_hosts
 from fabci.context.context import Context
+from fabci.execution.files import short_digest
 from fabci.execution.short_commands import ask
-from fabci.logs.gtest_list import UnreadableListing, listed_tests
+from fabci.logs.gtest_list import UnreadableListing, filter_for, listed_tests
 from fabci.model.errors import (
     EXIT_INFRASTRUCTURE,
     EXIT_USAGE,
@@ -25,15 +27,100 @@ from fabci.model.errors import (
     nearest,
 )
 from fabci.model.results import BUILD, TESTS, Case, Outcome, Output, Suite, bad_cases
+from fabci.model.values import exactly
 from fabci.reports.console import Console
-from fabci.reports.details import short_path
 from fabci.reports.directory import OutputDirectory
-from fabci.reports.summary import first_line, seconds
+from fabci.reports.summary import first_line, format_duration, short_path
 from fabci.results.attempts import is_whole
 from fabci.results.merging import adopt
 from fabci.results.store import RESULTS, load_report
 
-Key = tuple[str, str]
+Flags = Mapping[str, Any]
+PREFIX, TREE = "{prefix}", "{tree}"
+_COMMANDS = ("server", "client", "command")
+_GTEST_NAME = re.compile(r"[\w/]+\.[^\s\[\]]+")
+
+
+@dataclass(frozen=True)
+class TrialTask:
+    name: str
+    flags: Flags
+    takes: Collection[str]
+    """The names of all the flags that it has."""
+    call: Callable[[Flags, Path], int]
+    """Runs it with these flags, printing to this file, and returns its exit code."""
+
+    def has_placeholder(self, *placeholders: str) -> bool:
+        return has_placeholder(self.flags, *placeholders)
+
+    @property
+    def is_command(self) -> bool:
+        """It runs the user's own programs as one case, and reads no figures from them."""
+        return any(name in self.takes for name in _COMMANDS)
+
+    @property
+    def has_many_tests(self) -> bool:
+        return "filter" in self.takes
+
+    def label(self, tests: str | None) -> str:
+        """For a suite's name, so that runs of different things do not replace each other."""
+        own = {name: value for name, value in self.flags.items() if name not in ("config", "jobs")}
+        return "-".join(
+            [tests or self.name, *([short_digest(str([self.name, own]))] if own else [])]
+        )
+
+    def command(self, context: Context, revision: Revision, narrowing: Flags) -> str:
+        """What a trial comes to, for a dry run."""
+        call = dataclasses.replace(
+            context.invocation, task=self.name, flags={**self.flags, **narrowing}
+        )
+        if not self.has_placeholder():
+            return call.command(**revision.flags)
+        return f"# build {revision.short} of {context.settings.project}\n{call.command()}"
+
+    def filled(self, places: Mapping[str, object]) -> dict[str, Any]:
+        def fill(name: str, value: Any) -> Any:
+            if isinstance(value, list):
+                return [fill(name, item) for item in value]
+            for placeholder, place in places.items() if isinstance(value, str) else ():
+                text = shlex.quote(str(place)) if name in _COMMANDS else str(place)
+                value = value.replace(placeholder, text)
+            return value
+
+        return {name: fill(name, value) for name, value in self.flags.items()}
+
+    def only(self, test: str | None) -> Flags:
+        """The flags that leave out other tests, as far as the task can."""
+        if self.is_command:  # its usual name would change with the prefix
+            return {"name": test or self.flags.get("name") or "command"}
+        if test is None:
+            return {}
+        if "only" in self.takes and (self.flags.get("binary") or _GTEST_NAME.fullmatch(test)):
+            return {"filter": filter_for([test]), **self._gtest_suites()}
+        return self.matching(exactly(test))
+
+    def matching(self, regex: str) -> Flags:
+        if self.is_command or self.flags.get("binary"):
+            return self.only(None)
+        flag = "only" if "only" in self.takes else "filter"
+        return {flag: regex} if flag in self.takes else {}
+
+    def _gtest_suites(self) -> Flags:
+        """UCX's other suites know nothing of a googletest filter, and would all run."""
+        from fabci.suites.ucx.catalogue import BY_TASK
+
+        if self.flags.get("binary") or "only" in self.flags:
+            return {}
+        names = (one.name for task in BY_TASK.values() for one in task if one.needs_gtest)
+        return {"only": "|".join(map(exactly, names))}
+
+
+def has_placeholder(flags: Flags, *placeholders: str) -> bool:
+    """Without arguments, any placeholder. Such a task is handed a build instead of making it."""
+    return any(one in str(flags) for one in placeholders or (PREFIX, TREE))
+
+
+TestKey = tuple[str, str]
 """A test's name, and the suite and cell that it ran in, which are the same at every commit."""
 _TRANSCRIPT = "console.log"
 _AXES = ("provider", "mpi", "mode")
@@ -46,7 +133,7 @@ class Trial:
     directory: Path
     started: float
     duration: float = 0.0
-    cases: dict[Key, Case] = field(default_factory=dict)
+    cases: dict[TestKey, Case] = field(default_factory=dict)
     suites: Sequence[Suite] = ()
     untestable: str = ""
     """Why the commit did not get as far as its tests."""
@@ -62,7 +149,7 @@ class Trial:
         """A suite gave up for some other reason than that none of its tests was chosen."""
         return bool(self.remark) and not _NONE_CHOSEN.search(self.remark)
 
-    def problem_of(self, key: Key) -> str:
+    def problem_of(self, key: TestKey) -> str:
         """Empty if the test passed. A skip is no pass, and neither is a known failure."""
         if not (case := self.cases.get(key)):
             return self.untestable or f"gone: {self.remark or 'the task did not run it'}"
@@ -70,12 +157,12 @@ class Trial:
             return ""
         return f"{'skipped: ' * is_skip(case)}{case.reason}"
 
-    def outputs_of(self, *keys: Key) -> list[Output]:
+    def outputs_of(self, *keys: TestKey) -> list[Output]:
         own = [one for key in keys if key in self.cases for one in self.cases[key].outputs]
         return [*own, *self.outputs]
 
 
-class Trials:
+class TrialRunner:
     """Trouble with the machine raises InfrastructureError: it says nothing about a commit."""
 
     def __init__(self, context: Context, task: TrialTask, logs: Path) -> None:
@@ -108,7 +195,7 @@ class Trials:
         return trial
 
     def tell(self, trial: Trial, what: str) -> None:
-        number, took = trial.directory.name.partition("-")[0], seconds(trial.duration)
+        number, took = trial.directory.name.partition("-")[0], format_duration(trial.duration)
         self._context.console.note(
             f"   {number} {trial.revision.short} {took:>6}  {first_line(what)}"
         )
@@ -131,13 +218,13 @@ class Trials:
             yield found[1]
 
     def _play(self, revision: Revision, narrowing: Flags, directory: Path) -> int:
-        if self.task.mentions() and revision not in self._places:
+        if self.task.has_placeholder() and revision not in self._places:
             self._places[revision] = self._build(revision, directory)
         flags = {**self._flags(revision, directory), **narrowing}
         return self.task.call(flags, directory / _TRANSCRIPT)
 
     def _flags(self, revision: Revision, directory: Path) -> Flags:
-        if self.task.mentions():
+        if self.task.has_placeholder():
             return {**self.task.filled(self._places[revision]), "out": str(directory)}
         return {**self.task.flags, **revision.flags, "out": str(directory)}
 
@@ -151,7 +238,7 @@ class Trials:
         places = {PREFIX: build.prefix, TREE: build.configuration.tree(build.entry)}
         if not context.hosts.names:
             return places
-        if self.task.mentions(TREE):
+        if self.task.has_placeholder(TREE):
             context.hosts.provide(places[TREE])
         return {
             name: context.hosts.remote[0].places.get(path, path) for name, path in places.items()
@@ -175,7 +262,7 @@ class Trials:
         elif code == EXIT_USAGE or not trial.suites:
             trial.untestable = complaint or f"{self.task.name} reported nothing"
             trial.is_misuse = code == EXIT_USAGE
-        elif not self.task.mentions():
+        elif not self.task.has_placeholder():
             self._check_build(trial)
         log = str(transcript.relative_to(out.path))
         trial.outputs = [*trial.outputs, Output(self.task.name, status=f"exit {code}", log=log)]

@@ -76,13 +76,13 @@ class AwsError(InfrastructureError):
 
 class Aws:
     def __init__(
-        self, region: str | None, patience: AwsTimeouts, clock: Clock, endpoint: str | None = None
+        self, region: str | None, timeouts: AwsTimeouts, clock: Clock, endpoint: str | None = None
     ) -> None:
         """Makes no call. Raises AwsError without credentials."""
         import boto3  # slow to import
         from botocore.exceptions import BotoCoreError
 
-        self.patience, self.clock = patience, clock
+        self.timeouts, self.clock = timeouts, clock
         try:
             self._session = boto3.Session(region_name=region)
             self.region: str = self._session.region_name or USUAL_REGION
@@ -106,7 +106,7 @@ class Aws:
         self._clients[service] = client
         action = f"{service}:{client.meta.method_to_api_mapping[operation]}"
         is_unsure, code, said = False, "", ""
-        for _ in self.clock.tries(0 if once else self.patience.outage, longest=20.0):
+        for _ in self.clock.tries(0 if once else self.timeouts.outage, longest=20.0):
             try:
                 return getattr(client, operation)(**parameters)
             except exceptions.ClientError as problem:
@@ -131,7 +131,7 @@ class Aws:
             except exceptions.BotoCoreError as problem:
                 raise AwsError(f"{action}: {problem}", may_have_acted=is_unsure) from None
         last = ": ".join(filter(None, [code, said]))
-        message = f"{action} did not get through in {self.patience.outage:g} s: {last}"
+        message = f"{action} did not get through in {self.timeouts.outage:g} s: {last}"
         raise AwsError(message, code, may_have_acted=is_unsure)
 
     def find(self, operation: str, key: str, filters: dict[str, list[str]]) -> list[Any]:

@@ -56,7 +56,7 @@ class Fleet(Struct, omit_defaults=True):
         return Aws(self.region, self.patience, clock, self.endpoint)
 
 
-class _Versioned(Struct):
+class _FleetVersion(Struct):
     version: int
 
 
@@ -67,7 +67,7 @@ def fleet_file(settings: Settings) -> Path:
 def load(path: Path) -> Fleet | None:
     try:
         data = path.read_bytes()
-        if (version := msgspec.json.decode(data, type=_Versioned).version) > VERSION:
+        if (version := msgspec.json.decode(data, type=_FleetVersion).version) > VERSION:
             raise UsageError(f"{path} has format version {version}: upgrade fabci")
         return msgspec.json.decode(data, type=Fleet)
     except (FileNotFoundError, NotADirectoryError):
@@ -123,10 +123,31 @@ def host_settings(
     return addresses, fleet.settings
 
 
-def note_settings(context: Context, layer: Mapping[str, Any]) -> None:
+def add_host_settings(context: Context, layer: Mapping[str, Any]) -> None:
     """Leave settings for later tasks, if this one's hosts are the instances."""
     path = fleet_file(context.settings)
     with locked(path, Clock(context.signals.check)):
         if (fleet := load(path)) and set(context.hosts.names) <= set(fleet.instances.values()):
             fleet.settings |= layer
             save(path, fleet)
+
+
+def connect(
+    context: Context, clock: Clock, fleet: Fleet | None = None, ids: Collection[str] = ()
+) -> Aws:
+    """Where the fleet is, unless `ids` are not its own. Otherwise where the settings say."""
+    options = context.settings.ec2
+    if fleet and set(ids) <= set(fleet.instances):
+        return fleet.connect(clock)
+    patience = AwsTimeouts(options.outage, options.consistency, options.shutdown_timeout)
+    return Aws(options.region, patience, clock)
+
+
+def calm_clock(context: Context) -> Clock:
+    """For removing things, which only a second signal ends."""
+    signals = context.signals
+    return Clock(lambda: signals.check() if signals.repeated else None)
+
+
+def known_hosts_of(path: Path, fleet: Fleet) -> Path:
+    return path.with_name(f"known_hosts-{fleet.id}")

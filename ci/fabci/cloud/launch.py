@@ -1,16 +1,29 @@
 """Makes a fleet's placement group and instances, and waits for their addresses."""
 
+import contextlib
 import secrets
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from fabci.cloud import removal, tags
-from fabci.cloud.api import Aws, AwsError
-from fabci.cloud.fleet import Fleet
-from fabci.cloud.request import Request
+from msgspec.structs import replace
+
+from fabci.cloud import fleet as fleets
+from fabci.cloud import recovery, removal, tags
+from fabci.cloud.api import Aws, AwsError, Clock
+from fabci.cloud.fleet import Fleet, calm_clock, connect, known_hosts_of
+from fabci.cloud.request import InstanceSpec, LaunchRequest
+from fabci.cloud.teardown import STOPPED, TEARDOWN
 from fabci.config.ec2 import Ec2
-from fabci.model.errors import InfrastructureError
+from fabci.config.references import selected_provider
+from fabci.context.context import Context
+from fabci.context.recorder import open_suite
+from fabci.execution.cleanup import local_time
+from fabci.execution.ssh.shell import in_config
+from fabci.model.errors import FabciError, InfrastructureError, Interrupted, UsageError, explain
+from fabci.model.results import BUILD, Case, Outcome
 
 _NO_ROOM = {
     *("InsufficientInstanceCapacity", "InsufficientFreeAddressesInSubnet", "Unsupported"),
@@ -55,7 +68,7 @@ class Launcher:
         fleet.is_group_made = True
         self.write_down()
 
-    def create_instances(self, request: Request) -> str:
+    def create_instances(self, request: LaunchRequest) -> str:
         """All nodes or none. Returns their subnet, once they run."""
         limit, refusals = request.wish.options.capacity_timeout, {}
         for _ in self.aws.clock.tries(limit, first=5.0, longest=60.0):
@@ -84,7 +97,7 @@ class Launcher:
         """`call` repeats the same token, so a lost reply brings back the same instances."""
         fleet, aws = self.fleet, self.aws
         token = _new_token(fleet)
-        for _ in aws.clock.tries(aws.patience.consistency):
+        for _ in aws.clock.tries(aws.timeouts.consistency):
             aws.clock.check()
             was_unsure, fleet.is_unsure, fleet.asked = fleet.is_unsure, True, aws.clock.now()
             self.write_down()
@@ -113,7 +126,7 @@ def _new_token(fleet: Fleet) -> str:
 def addresses(aws: Aws, ids: Sequence[str], *, running: bool = False) -> dict[str, str]:
     """The private ones, in the order of `ids`, whichever order EC2 answers in."""
     began, found = aws.clock.now(), {}
-    for _ in aws.clock.tries(aws.patience.consistency + _TO_START * running):
+    for _ in aws.clock.tries(aws.timeouts.consistency + _TO_START * running):
         try:
             found = aws.instances({"instance-id": list(ids)})
         except AwsError as error:
@@ -124,7 +137,7 @@ def addresses(aws: Aws, ids: Sequence[str], *, running: bool = False) -> dict[st
             reason = found[name].get("StateReason", {})
             why = reason.get("Message") or "EC2 gives no reason"
             raise _Ended(f"the instance {name} is {states[name]}: {why}", reason.get("Code", ""))
-        if len(found) < len(ids) and aws.clock.now() - began >= aws.patience.consistency:
+        if len(found) < len(ids) and aws.clock.now() - began >= aws.timeouts.consistency:
             break
         ready = [name for name in found if states[name] == "running" or not running]
         known = {name: found[name].get("PrivateIpAddress") for name in ready}
@@ -135,3 +148,158 @@ def addresses(aws: Aws, ids: Sequence[str], *, running: bool = False) -> dict[st
         raise InfrastructureError(f"{waited}, EC2 knows no {', '.join(missing)} in {aws.region}")
     late = ", ".join(name for name in ids if not known.get(name))
     raise InfrastructureError(f"{waited}, {late} is still pending, or has no private address")
+
+
+_KEY_FILES = ("{}", "{}.pem", ".ssh/{}", ".ssh/{}.pem")
+
+
+def create_instances(context: Context, *, is_kept: bool) -> list[str]:
+    """Returns their ids. Unless `is_kept`, they are a leak once this process has ended."""
+    options, wish = context.settings.ec2, InstanceSpec.of(context.settings)
+    identity = _identity(context)
+    if context.dry_run:
+        where = ", ".join(options.subnets) or f"a subnet of {options.security_group}'s VPC"
+        group = ", in a new cluster placement group" * options.placement_group
+        context.console.say(f"# launch {wish} in {where}{group}, for {options.lifetime:g} s")
+        return []
+    properties = {"instance_type": wish.instance_type, "label": options.label, "arch": options.arch}
+    with _editing(context, "instances") as earlier:
+        context.report.out.remove((TEARDOWN, STOPPED))
+        with open_suite(context, "ec2", properties, kind=BUILD) as recorder:
+            began = time.time()
+            with _making(context, earlier, is_kept=is_kept) as launcher:
+                fleet, request = launcher.fleet, LaunchRequest.of(wish, launcher.aws)
+                for warning in request.warnings:
+                    context.console.warn(warning)
+                fleet.settings = _for_suites(context, fleet, identity)
+                if options.placement_group and not fleet.group:
+                    launcher.create_group(options)
+                with context.console.running(f"launching {wish}", announce=True):
+                    subnet = launcher.create_instances(request)
+                recorder.suite.properties |= {"ami": request.image, "subnet": subnet}
+                for name, address in fleet.instances.items():
+                    took = round(time.time() - began, 3)
+                    recorder.add(Case(name, Outcome.PASSED, address, began, took))
+    if is_kept:
+        context.console.note(
+            f"They run until `on-exit` or `terminate-instances`, or {local_time(fleet.expires)}"
+        )
+    return list(fleet.instances)
+
+
+def create_group(context: Context, *, is_kept: bool) -> str:
+    """The directory's next instances are launched into it."""
+    if context.dry_run:
+        context.console.say("# create a cluster placement group")
+        return ""
+    with _editing(context, "a placement group") as earlier:
+        if earlier and earlier.group:
+            return earlier.group
+        with _making(context, None, is_kept=is_kept) as launcher:
+            launcher.create_group(context.settings.ec2)
+    return launcher.fleet.group
+
+
+def instance_addresses(context: Context, ids: Sequence[str]) -> list[str]:
+    fleet = fleets.load(fleets.fleet_file(context.settings))
+    if not (ids := list(dict.fromkeys(ids or (fleet.instances if fleet else ())))):
+        raise UsageError(
+            f"{context.report.out.path} has no instances: give --ids, or another --out"
+        )
+    aws = connect(context, Clock(context.signals.check), fleet, ids)
+    return list(addresses(aws, ids).values())
+
+
+@contextlib.contextmanager
+def _editing(context: Context, what: str) -> Iterator[Fleet | None]:
+    """Yields a fleet that is only a placement group so far, if there is one."""
+    path, clock = fleets.fleet_file(context.settings), Clock(context.signals.check)
+    context.report.out.create()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with fleets.locked(path, clock):
+        fleet = fleets.load(path)
+        if fleet and _is_spent(context, path, fleet, clock):
+            removal.remove_all(fleet.connect(clock), fleet)
+            recovery.strike_out(Path(context.settings.state), fleet)
+        if fleet and (fleet.instances or fleet.is_unsure):
+            raise UsageError(
+                f"{path.parents[1]} has instances already. Run `on-exit` before asking for {what}, "
+                "or choose another --out"
+            )
+        yield fleet if fleet and fleet.group else None
+
+
+def _is_spent(context: Context, path: Path, fleet: Fleet, clock: Clock) -> bool:
+    if fleet.expires <= clock.now() or (fleet.group and not fleet.is_group_made):
+        return True
+    # It was removed while its file could not be written.
+    is_owed = any(recovery.in_ledgers(Path(context.settings.state), path.absolute()))
+    is_doubtful = fleet.is_ready and bool(fleet.instances) and not is_owed
+    return is_doubtful and not removal.running(fleet.connect(clock), fleet.instances)
+
+
+@contextlib.contextmanager
+def _making(context: Context, earlier: Fleet | None, *, is_kept: bool) -> Iterator[Launcher]:
+    """What the block makes is in the run's ledger from before, and goes unless the block ends."""
+    options, state = context.settings.ec2, Path(context.settings.state)
+    path, aws = (
+        fleets.fleet_file(context.settings),
+        connect(context, Clock(context.signals.check), earlier),
+    )
+    now = aws.clock.now()
+    fleet = earlier or Fleet(
+        fleets.VERSION, context.supervisor.run_id, aws.region, aws.endpoint, aws.timeouts, now
+    )
+    fleet.began, fleet.expires = now, now + options.lifetime
+    fleet.security_group = options.security_group or ""
+    at_worst = replace(fleet, group=f"fabci-{fleet.id}", is_unsure=True, asked=now)
+    undo, ledger = recovery.undo_for(path, at_worst), context.supervisor.ledger
+    fleets.save(path, fleet)
+    context.supervisor.guard()
+    ledger.add(undo)
+    recovery.strike_out(state, fleet)
+    try:
+        yield Launcher(aws, fleet, lambda: fleets.save(path, fleet), context.console.note)
+        context.signals.check()
+        recovery.enter(state, path, fleet, is_kept=is_kept)
+    except BaseException:
+        aws.clock = calm_clock(context)
+        try:
+            removal.remove_all(aws, fleet)
+        except (FabciError, Interrupted) as problem:
+            context.console.warn(f"{explain(problem)}. `cleanup` will remove what is left")
+        with contextlib.suppress(OSError):
+            fleets.save(path, fleet)
+        recovery.enter(state, path, fleet, is_kept=False)
+        ledger.remove(undo)
+        raise
+    ledger.remove(undo)
+
+
+def _identity(context: Context) -> str | None:
+    settings = context.settings
+    if given := settings.ssh.identity:
+        if not Path(given).is_file():
+            raise UsageError(f"ssh's file {given} does not exist")
+        return given
+    places = [Path.home() / name.format(settings.ec2.keypair) for name in _KEY_FILES]
+    if found := next((str(path) for path in places if path.is_file()), None):
+        return found
+    context.console.warn(f"{places[0]} does not exist, so ssh's agent or config must have that key")
+    return None
+
+
+def _for_suites(context: Context, fleet: Fleet, identity: str | None) -> dict[str, Any]:
+    """Host keys are the fleet's alone, as other machines have had these addresses before."""
+    settings, path = context.settings, fleets.fleet_file(context.settings)
+    image = settings.ec2.known_images.get(settings.ec2.label)
+    known_hosts = f"UserKnownHostsFile={in_config(known_hosts_of(path, fleet).absolute())}"
+    ssh = {
+        "user": settings.ssh.user or (image.user if image else "ec2-user"),
+        "options": [*settings.ssh.options, known_hosts],
+        "trust_new": True,
+        "disposable": True,
+        **({"identity": identity} if identity else {}),
+    }
+    target = {name: getattr(settings.ec2, name) for name in ("label", "arch", "gdr")}
+    return {"provider": selected_provider(settings).label, "ssh": ssh, "ec2": target}

@@ -33,7 +33,7 @@ def terminate(
 
     EC2 has accepted a request for those that are `asked`.
     """
-    clock, limit = aws.clock, aws.patience.shutdown_timeout
+    clock, limit = aws.clock, aws.timeouts.shutdown_timeout
     began, results, accepted = clock.now(), dict.fromkeys(ids, GONE), set(asked)
     left = dict.fromkeys(results, _UNKNOWN)
     for _ in clock.tries(max(limit, patience), longest=_SLOWEST_POLL) if left else ():
@@ -64,7 +64,7 @@ def terminate(
 
 def delete_group(aws: Aws, name: str, *, patience: float = 0.0, wait: bool = True) -> bool:
     """Waits for its instances to go. False if it is unknown, even after `patience` seconds."""
-    began, limit = aws.clock.now(), aws.patience.shutdown_timeout * wait
+    began, limit = aws.clock.now(), aws.timeouts.shutdown_timeout * wait
     for _ in aws.clock.tries(max(limit, patience), longest=_SLOWEST_POLL):
         try:
             aws.call("delete_placement_group", GroupName=name)
@@ -138,7 +138,7 @@ def running(aws: Aws, ids: Collection[str]) -> list[str]:
 
 
 def _still_new(aws: Aws, fleet: Fleet) -> float:
-    return max(0.0, fleet.asked + aws.patience.consistency - aws.clock.now())
+    return max(0.0, fleet.asked + aws.timeouts.consistency - aws.clock.now())
 
 
 def _states(aws: Aws, ids: Collection[str]) -> dict[str, str]:

@@ -4,16 +4,20 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
 
 from fabci.cloud import fleet as fleets
-from fabci.cloud import recovery, removal
-from fabci.cloud.access import calm_clock, connect, known_hosts_of
-from fabci.cloud.api import Aws
-from fabci.cloud.fleet import Fleet
+from fabci.cloud import recovery, removal, tags
+from fabci.cloud.api import Aws, Clock
+from fabci.cloud.fleet import Fleet, calm_clock, connect, known_hosts_of
+from fabci.cloud.recovery import seen_to
 from fabci.context.context import Context
 from fabci.context.recorder import open_suite
+from fabci.execution.cleanup import Step, local_time
 from fabci.execution.files import blot_out
 from fabci.model.errors import (
     EXIT_INFRASTRUCTURE,
@@ -240,3 +244,65 @@ def _terminate_named(context: Context, fleet: Fleet | None, ids: Sequence[str]) 
     if problems := {name: result for name, result in results.items() if result != removal.GONE}:
         kind = UsageError if set(problems.values()) == {removal.NEVER_SEEN} else InfrastructureError
         raise kind("; ".join(f"{name}: {problem}" for name, problem in problems.items()))
+
+
+_TO_ANSWER = 15.0
+"""Seconds. What has expired is in no hurry, and the next `cleanup` looks again."""
+_NOT_GONE = ["pending", "running", "stopping", "stopped", "shutting-down"]
+
+
+def remove_expired(context: Context) -> Iterator[Step]:
+    """In the region, and for the owner, that the settings name."""
+    try:
+        aws = connect(context, Clock(context.signals.check))
+    except FabciError as error:
+        yield _step("what has expired in EC2", explain(error))
+        return
+    listed = seen_to(Path(context.settings.state), aws.clock.now())
+    aws.timeouts = replace(aws.timeouts, outage=min(aws.timeouts.outage, _TO_ANSWER))
+    yield from sweep(aws, tags.owner(context.settings.ec2), listed, dry_run=context.dry_run)
+
+
+def sweep(aws: Aws, owner: str, in_ledgers: Collection[str], *, dry_run: bool) -> Iterator[Step]:
+    """`in_ledgers` are the run tags that ledgers still list. Those are for them to decide."""
+
+    def due(kind: str, found: Mapping[str, Any], names: list[str]) -> Iterator[Step]:
+        for name, resource in sorted(found.items()):
+            marks = tags.of(resource)
+            expiry, context = tags.expiry(marks), marks.get(tags.RUN)
+            if marks.get(tags.OWNER) != owner or not context or context in in_ledgers:
+                continue
+            if expiry is None:
+                yield Step(f"{kind} {name}: left alone, its tag {tags.EXPIRES} is no time")
+            elif aws.clock.now() < expiry:
+                yield Step(f"{kind} {name}: left alone, it expires at {local_time(expiry)}")
+            elif dry_run:
+                yield Step(f"would remove {kind} {name}, which expired at {local_time(expiry)}")
+            else:
+                names.append(name)
+
+    ours = {f"tag:{tags.OWNER}": [owner]}
+    instances: list[str] = []
+    groups: list[str] = []
+    try:
+        found = aws.instances({**ours, "instance-state-name": _NOT_GONE})
+        yield from due("instance", found, instances)
+        for name, problem in removal.terminate(aws, instances).items():
+            yield _step(f"instance {name}", "" if problem == removal.NEVER_SEEN else problem)
+    except FabciError as error:
+        yield _step("expired instances", explain(error))
+    try:
+        yield from due("placement group", removal.groups(aws, ours), groups)
+    except FabciError as error:
+        yield _step("expired placement groups", explain(error))
+    for name in groups:
+        try:
+            removal.delete_group(aws, name)
+        except FabciError as error:
+            yield _step(f"placement group {name}", explain(error))
+        else:
+            yield _step(f"placement group {name}", "")
+
+
+def _step(what: str, problem: str) -> Step:
+    return Step(f"cannot remove {what}: {problem}", True) if problem else Step(f"removed {what}")

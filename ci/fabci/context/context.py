@@ -19,8 +19,8 @@ from fabci.model.invocation import Invocation
 from fabci.model.results import Suite
 from fabci.reports.ci_systems import ci_url
 from fabci.reports.console import Console
-from fabci.reports.details import short_path
 from fabci.reports.directory import OutputDirectory
+from fabci.reports.summary import short_path
 from fabci.results.attempts import RetryPlan
 from fabci.results.provenance import Checkouts
 

@@ -17,7 +17,7 @@ from fabci.model.results import NotRunReason, Outcome
 from fabci.pipelines.schedulers.api import JobState, JobStatus, Scheduler
 from fabci.pipelines.schedulers.script import TIMED_OUT, start_of
 from fabci.pipelines.state import Attempt, Progress
-from fabci.reports.details import short_path
+from fabci.reports.summary import short_path
 
 _OF_ITS_OWN_MAKING = (JobState.TIMEOUT, JobState.OUT_OF_MEMORY)
 

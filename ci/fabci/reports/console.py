@@ -15,8 +15,7 @@ from fabci.model.results import Case, tally
 from fabci.model.secrets import Secrets
 from fabci.model.text import printable
 from fabci.reports.ci_systems import Level, annotations, without_commands
-from fabci.reports.details import remarks
-from fabci.reports.summary import case_line, seconds, totals
+from fabci.reports.summary import case_line, format_duration, remarks, totals
 
 if TYPE_CHECKING:
     from rich.console import Group
@@ -46,7 +45,7 @@ class Console:
         """Lines of progress that came in bulk, and are about to be printed together."""
 
     @property
-    def has_board(self) -> bool:
+    def has_live_display(self) -> bool:
         return self._live is not None
 
     def say(self, text: str) -> None:
@@ -166,7 +165,9 @@ class Console:
 
         done, now = list(self._done), time.monotonic()
         active = self._running.copy().items()
-        rows = [row(f"  {seconds(now - since):>6}  {name}", "cyan") for name, since in active]
+        rows = [
+            row(f"  {format_duration(now - since):>6}  {name}", "cyan") for name, since in active
+        ]
         if self._total <= 1:
             return rich.console.Group(row(self._title, "bold"), *rows)
         return rich.console.Group(

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Suite, Tally
 from fabci.model.text import head_and_tail, printable
-from fabci.reports.details import case_details, remarks
+from fabci.reports.summary import case_details, remarks
 from fabci.results.shards import own_shard
 from fabci.results.verdict import Status, Verdict
 

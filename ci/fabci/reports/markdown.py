@@ -6,15 +6,16 @@ from collections.abc import Iterator, Sequence
 
 from fabci.model.results import Case, Suite, bad_cases, tally
 from fabci.model.text import head_and_tail, printable
-from fabci.reports.details import case_details
-from fabci.reports.metric_changes import other_changes, undecided
 from fabci.reports.summary import (
     LABELS,
+    case_details,
+    changes_without_failure,
     elapsed,
     first_line,
     flaky_cases,
+    format_duration,
     known_failures,
-    seconds,
+    undecided_notes,
     verdict_line,
 )
 from fabci.results.verdict import Verdict
@@ -33,8 +34,8 @@ def render_markdown(verdict: Verdict, release: str = "") -> str:
         lines += ["", f"{more} more cases failed. `report.html` shows them."]
     lines += _list("Flaky", flaky_cases(suites))
     lines += _list("Known failures", known_failures(suites))
-    lines += _list("Measurements that changed", other_changes(suites))
-    for suite, note in itertools.islice(undecided(suites), _MOST_FAILURES):
+    lines += _list("Measurements that changed", changes_without_failure(suites))
+    for suite, note in itertools.islice(undecided_notes(suites), _MOST_FAILURES):
         lines += ["", f"{_code(suite.name)}: {note}."]
     return "\n".join(lines) + "\n"
 
@@ -57,7 +58,7 @@ def _table(suites: Sequence[Suite]) -> Iterator[str]:
         counts = tally(suite.cases)
         bad = [f"**{count}**" if count else "0" for count in (counts.failed, counts.errors)]
         name = _code(suite.name.replace("|", "\N{BROKEN BAR}"))  # a bar ends a cell even in code
-        cells = [name, counts.passed, *bad, counts.skipped, seconds(elapsed(suite))]
+        cells = [name, counts.passed, *bad, counts.skipped, format_duration(elapsed(suite))]
         yield f"| {' | '.join(map(str, cells))} |"
     if len(suites) > _MOST_SUITES:
         yield f"\n{len(suites) - _MOST_SUITES} more suites are in `report.html`."

@@ -7,7 +7,7 @@ from fabci.execution.files import discard_drafts, replace_atomically
 from fabci.model.results import Report
 from fabci.reports.junit import DECLARATION, render_junit
 from fabci.reports.markdown import render_markdown
-from fabci.reports.release import release_title
+from fabci.reports.summary import release_title
 from fabci.reports.tap import render_tap
 from fabci.results.verdict import Verdict
 

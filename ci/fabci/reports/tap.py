@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 from fabci.model.results import Outcome, tally_all
 from fabci.model.text import prefix_lines, printable
-from fabci.reports.details import NOW_PASSES, case_details, remarks
-from fabci.reports.metric_changes import changes
+from fabci.reports.summary import NOW_PASSES, case_details, change_lines, remarks
 from fabci.results.verdict import Status, Verdict
 
 
@@ -25,7 +24,7 @@ def render_tap(verdict: Verdict) -> Iterator[str]:
             if case.flaky:
                 yield _comment(f"{remarks(case)[0]}\n{case_details(case)}".rstrip())
             elif case.shifts:
-                yield _comment("\n".join(changes(case)))
+                yield _comment("\n".join(change_lines(case)))
         elif case.outcome is Outcome.SKIPPED:
             yield f"{line} # SKIP {_escaped(case.reason)}\n"
         else:

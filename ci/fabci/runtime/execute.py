@@ -33,8 +33,8 @@ from fabci.model.invocation import Invocation
 from fabci.model.secrets import Secrets
 from fabci.reports.ci_systems import ci_build
 from fabci.reports.console import Console
-from fabci.reports.details import short_path
 from fabci.reports.directory import OutputDirectory
+from fabci.reports.summary import short_path
 from fabci.results.verdict import judge
 from fabci.runtime.call import Call
 from fabci.runtime.chain import Chain, Planned

@@ -44,7 +44,7 @@ _LAUNCH_FLAGS = (
 @fabci_task(*_LAUNCH_FLAGS, OUT, DRY_RUN)
 def create_instance(call: Call) -> None:
     """Launch EC2 instances, which become the hosts of later tasks. Prints their ids."""
-    from fabci.cloud.creation import create_instances
+    from fabci.cloud.launch import create_instances
     from fabci.runtime.teardown_guard import is_standing_by
 
     call.answer = " ".join(create_instances(call.context, is_kept=not is_standing_by())) or None
@@ -54,7 +54,7 @@ def create_instance(call: Call) -> None:
 @fabci_task(_LIFETIME, OWNER, REGION, OUT, DRY_RUN)
 def create_pg(call: Call) -> None:
     """Create a cluster placement group for the next `create-instance`. Prints its name."""
-    from fabci.cloud.creation import create_group
+    from fabci.cloud.launch import create_group
     from fabci.runtime.teardown_guard import is_standing_by
 
     call.answer = create_group(call.context, is_kept=not is_standing_by()) or None
@@ -64,7 +64,7 @@ def create_pg(call: Call) -> None:
 @fabci_task(_IDS, REGION, OUT)
 def get_instance_ip(call: Call) -> None:
     """Print the instances' private addresses, one per line, in the order of their launch."""
-    from fabci.cloud.creation import instance_addresses
+    from fabci.cloud.launch import instance_addresses
 
     call.tell(instance_addresses(call.context, _ids(call)))
 

@@ -11,7 +11,7 @@ from fabci.tasks.definition import FabciTask, fabci_task
 from fabci.tasks.flags import DRY_RUN, OUT, TAP
 
 if TYPE_CHECKING:
-    from fabci.analysis.history.listing import Query
+    from fabci.analysis.history.listing import HistoryQuery
     from fabci.config.settings import Settings
     from fabci.runtime.call import Call
 
@@ -82,17 +82,17 @@ def compare(call: Call) -> None:
     if files and "branch" in call.flags:
         raise UsageError("--branch does not go with --baseline")
     switches = {n: bool(call.flags.get(n)) for n in ("partial", "allow_no_baseline", "verbose")}
-    request = comparison.Request(files, call.values("accept", str), **switches)
+    request = comparison.CompareRequest(files, call.values("accept", str), **switches)
     call.exit_code = comparison.compare(call.context, request)
 
 
-def _query(call: Call) -> Query:
-    from fabci.analysis.history.listing import Query
+def _query(call: Call) -> HistoryQuery:
+    from fabci.analysis.history.listing import HistoryQuery
     from fabci.model import values
     from fabci.model.text import printable
     from fabci.reports.ci_systems import branch_of
 
-    return Query(
+    return HistoryQuery(
         call.value("limit", values.positive_number, "20"),
         call.value("since", values.duration, "30d"),
         next(map(branch_of, call.values("branch", printable)), None),
@@ -100,13 +100,13 @@ def _query(call: Call) -> Query:
     )
 
 
-def _list(call: Call, table: Callable[[Settings, Query], list[str]]) -> None:
+def _list(call: Call, table: Callable[[Settings, HistoryQuery], list[str]]) -> None:
     """Print a table of the history, and warn if a limit has cut the runs that it is made from."""
-    from fabci.analysis.history.listing import cuts
+    from fabci.analysis.history.listing import truncation_warnings
 
     def lines() -> list[str]:
         settings, query = call.context.settings, _query(call)
-        for warning in cuts(settings, query):
+        for warning in truncation_warnings(settings, query):
             call.context.console.warn(warning)
         return table(settings, query)
 
@@ -114,11 +114,11 @@ def _list(call: Call, table: Callable[[Settings, Query], list[str]]) -> None:
 
 
 def _say(call: Call, lines: Callable[[], list[str]]) -> None:
-    from fabci.analysis.history.database import Unusable
+    from fabci.analysis.history.database import HistoryUnusable
 
     try:
         call.say(lines())
-    except Unusable as trouble:
+    except HistoryUnusable as trouble:
         call.context.console.warn(f"cannot use the history: {trouble}")
 
 

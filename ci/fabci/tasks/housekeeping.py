@@ -37,9 +37,9 @@ def cleanup(call: Call) -> None:
     context = call.context
     steps = clean_up(Path(context.settings.state), dry_run=context.dry_run)
     if context.settings.ec2.region or context.settings.ec2.security_group:
-        from fabci.cloud.sweep import sweep_settings
+        from fabci.cloud.teardown import remove_expired
 
-        steps = itertools.chain(steps, sweep_settings(context))
+        steps = itertools.chain(steps, remove_expired(context))
     step = None
     with context.signals.interruptible():  # what it has not seen gone stays in its ledger
         for step in steps:

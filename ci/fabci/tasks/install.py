@@ -11,7 +11,7 @@ from fabci.tasks.definition import FabciTask, fabci_task
 from fabci.tasks.flags import DRY_RUN, HOSTS, OUT, table_flag
 
 if TYPE_CHECKING:
-    from fabci.cloud.install.script import Script
+    from fabci.cloud.install.script import InstallScript
     from fabci.runtime.call import Call
 
 _option = functools.partial(table_flag, "install")
@@ -61,20 +61,20 @@ def efa_software_components(call: Call) -> None:
 )
 def install(call: Call) -> None:
     """Install the software on all hosts at once, and give them a key for reaching each other."""
-    from fabci.cloud.fleet import note_settings
-    from fabci.cloud.install.provisioning import equip
+    from fabci.cloud.fleet import add_host_settings
+    from fabci.cloud.install.provisioning import provision
 
-    if layer := equip(call.context):
-        note_settings(call.context, layer)
+    if layer := provision(call.context):
+        add_host_settings(call.context, layer)
 
 
-def _deliver(call: Call, script: Script) -> None:
-    from fabci.cloud.install import printing
+def _deliver(call: Call, script: InstallScript) -> None:
+    from fabci.cloud.install.script import print_script, save_script
 
     if "output" in call.flags:
-        printing.save(script, call.value("output", Path))
+        save_script(script, call.value("output", Path))
     else:
-        printing.show(call.context, script)
+        print_script(call.context, script)
 
 
 TASKS: tuple[FabciTask, ...] = (script_builder, efa_software_components, install)

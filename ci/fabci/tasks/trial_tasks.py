@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from fabci.analysis.revisions import Repository
-from fabci.analysis.trial_task import PREFIX, Flags, TrialTask, mentions
+from fabci.analysis.revisions import TrialRepository
+from fabci.analysis.trials import PREFIX, Flags, TrialTask, has_placeholder
 from fabci.config.loading import Override
 from fabci.model import values
 from fabci.model.errors import UsageError, unknown
@@ -27,13 +27,13 @@ _OF_A_TRIAL = {
 }
 
 
-def prepare(call: Call, *, one_at_a_time: bool = False) -> tuple[Repository, TrialTask]:
+def prepare(call: Call, *, one_at_a_time: bool = False) -> tuple[TrialRepository, TrialTask]:
     name, *words = call.value("task", values.words, "run-fabtests") or [""]
     try:
         task, flags = _parse(call, name, words)
     except UsageError as problem:
         raise UsageError(f"--task: {problem}") from None
-    is_handed_a_build = mentions(flags)
+    is_handed_a_build = has_placeholder(flags)
     flags = {**_passed_on(call, task, builds=not is_handed_a_build), **flags}
     if one_at_a_time and "jobs" in task.flags:
         flags["jobs"] = "1"
@@ -47,7 +47,7 @@ def prepare(call: Call, *, one_at_a_time: bool = False) -> tuple[Repository, Tri
     settings = call.context.settings if is_handed_a_build else settings_of(task, flags)
     if not is_handed_a_build and ("source" not in task.flags or "binary" in flags):
         raise UsageError(f"--task: {name} would not use the build. Put {PREFIX} in its command")
-    repository = Repository(
+    repository = TrialRepository(
         call.context, call.context.settings.source if "source" in call.flags else settings.source
     )
     return repository, TrialTask(name, flags, task.flags, run)
@@ -67,7 +67,7 @@ def _parse(call: Call, name: str, words: list[str]) -> tuple[TaskDefinition, dic
             raise UsageError(f"give {flag.option} to {call.context.invocation.task} itself")
         if flag.name == "retries":
             raise UsageError("--retries would hide the failures that a trial is there to count")
-        if flag.name in _NEVER or (flag.name in ("prefix", "ci") and not mentions(flags)):
+        if flag.name in _NEVER or (flag.name in ("prefix", "ci") and not has_placeholder(flags)):
             raise UsageError(f"with {flag.option} it would not test each commit")
     project = {"project": call.flags["project"]} if "project" in call.flags else {}
     return task.chosen_by({**project, **flags}), flags

@@ -10,7 +10,7 @@ from fabci.tasks.definition import fabci_task
 from fabci.tasks.flags import DRY_RUN, HOST_FLAGS, OUT, TAP, table_flag
 
 if TYPE_CHECKING:
-    from fabci.analysis.figures import Wanted
+    from fabci.analysis.metrics import MetricFilter
     from fabci.runtime.call import Call
 
 _SHARED_FLAGS = (
@@ -43,14 +43,14 @@ def bisect(call: Call) -> None:
     from fabci.model.errors import UsageError
     from fabci.tasks.trial_tasks import prepare
 
-    request = bisection.Request(
+    request = bisection.BisectRequest(
         good=call.value("good", str),
         bad=call.value("bad", str),
         test=call.flags.get("test"),
         repeat=call.value("repeat", values.positive_number, "1"),
         first_parent=bool(call.flags.get("first_parent")),
         threshold=min(call.values("threshold", _threshold), default=None),
-        wanted=_wanted(call),
+        metric_filter=_metric_filter(call),
     )
     if request.threshold is None and call.flags.keys() & {"measurement", "size"}:
         raise UsageError("--measurement and --size need --threshold")
@@ -72,18 +72,18 @@ def bisect(call: Call) -> None:
 )
 def ab(call: Call) -> None:
     """Build two refs, run their benchmarks in turn, and fail if the head is slower."""
-    from fabci.analysis.ab import Request, compare
+    from fabci.analysis.ab import AbRequest, compare
     from fabci.model import values
     from fabci.model.errors import UsageError
     from fabci.tasks.trial_tasks import prepare
 
-    request = Request(
+    request = AbRequest(
         base=call.value("base", str),
         head=call.flags.get("head"),
         test=call.flags.get("test"),
         filter=next(iter(call.values("filter", values.regex)), None),
         rounds=call.value("rounds", values.positive_number, "10"),
-        wanted=_wanted(call),
+        metric_filter=_metric_filter(call),
     )
     if request.test and request.filter:
         raise UsageError("--test and --filter do not go together")
@@ -92,11 +92,11 @@ def ab(call: Call) -> None:
     compare(call.context, *prepare(call, one_at_a_time=True), request)
 
 
-def _wanted(call: Call) -> Wanted:
-    from fabci.analysis.figures import Wanted
+def _metric_filter(call: Call) -> MetricFilter:
+    from fabci.analysis.metrics import MetricFilter
     from fabci.model import values
 
-    return Wanted(
+    return MetricFilter(
         call.flags.get("measurement"), min(call.values("size", values.size), default=None)
     )
 

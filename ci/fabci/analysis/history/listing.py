@@ -9,11 +9,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from fabci.analysis.history.database import opened
-from fabci.analysis.history.limits import CUT_BY, decode_properties
+from fabci.analysis.history.database import CUT_BY, decode_properties, opened
 from fabci.config.settings import Settings
 from fabci.model.results import TESTS, WHOLE_SUITE
-from fabci.reports.summary import seconds
+from fabci.reports.summary import format_duration
 
 _NOTHING = "the history has no such results"
 _SUITES = """
@@ -46,14 +45,14 @@ GROUP BY key, cases.name
 
 
 @dataclass(frozen=True)
-class Query:
+class HistoryQuery:
     limit: int
     window: float
     branch: str | None
     suite: re.Pattern[str] | None
 
 
-def flakiest(settings: Settings, query: Query) -> list[str]:
+def flakiest(settings: Settings, query: HistoryQuery) -> list[str]:
     with opened(settings) as db:
         found = _ask(db, _FLAKY, settings, query).fetchall()
         (count,) = _ask(db, f"SELECT count(*) {_RUNS}", settings, query).fetchone()
@@ -66,7 +65,7 @@ def flakiest(settings: Settings, query: Query) -> list[str]:
     return list(_table(("RATE", "ON RETRY", "FLIPS", "RUNS", "LAST FAILED", "TEST"), rows))
 
 
-def slowest(settings: Settings, query: Query) -> list[str]:
+def slowest(settings: Settings, query: HistoryQuery) -> list[str]:
     """Of passes only: a failure's time is often just the limit."""
 
     def figures(key: str, name: str, listed: str) -> tuple[float, float, int, str]:
@@ -76,11 +75,14 @@ def slowest(settings: Settings, query: Query) -> list[str]:
     with opened(settings) as db:
         every = (figures(*row) for row in _ask(db, _DURATIONS, settings, query))
         found = heapq.nlargest(query.limit, every)
-    rows = [(seconds(median), seconds(most), runs, test) for median, most, runs, test in found]
+    rows = [
+        (format_duration(median), format_duration(most), runs, test)
+        for median, most, runs, test in found
+    ]
     return list(_table(("MEDIAN", "LONGEST", "RUNS", "TEST"), rows)) if rows else [_NOTHING]
 
 
-def cuts(settings: Settings, query: Query) -> list[str]:
+def truncation_warnings(settings: Settings, query: HistoryQuery) -> list[str]:
     """Return a warning for each limit that has cut the cases of runs which the query takes."""
     with opened(settings) as db:
         rows = _ask(db, f"SELECT properties FROM suites {_SUITES} AND NOT whole", settings, query)
@@ -96,7 +98,9 @@ def day(moment: float) -> str:
     return time.strftime("%Y-%m-%d", time.localtime(moment))
 
 
-def _ask(db: sqlite3.Connection, text: str, settings: Settings, query: Query) -> sqlite3.Cursor:
+def _ask(
+    db: sqlite3.Connection, text: str, settings: Settings, query: HistoryQuery
+) -> sqlite3.Cursor:
     def wanted(*names: str) -> bool:
         return not query.suite or any(map(query.suite.search, names))
 

@@ -6,9 +6,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fabci.analysis.history.database import Damaged, history_file, opened, writing
-from fabci.analysis.history.limits import Limit, decode_properties, encode_properties
-from fabci.analysis.history.origin import CLEAN
+from fabci.analysis.history.database import (
+    CLEAN,
+    HistoryDamaged,
+    HistoryLimit,
+    decode_properties,
+    encode_properties,
+    history_file,
+    opened,
+    writing,
+)
 from fabci.config.history import History
 from fabci.config.settings import Settings
 from fabci.results.identity import Selection, identify
@@ -35,7 +42,7 @@ def trim(db: sqlite3.Connection, options: History) -> list[str]:
     expired = _baselines_older_than(db, oldest)
     db.execute("DELETE FROM suites WHERE started < ?", [oldest])
     emptied = _shrink(db, most_bytes * _ROOM) if _used(db) > most_bytes else []
-    losses = {"history.keep": expired, Limit.MEGABYTES.value: emptied}
+    losses = {"history.keep": expired, HistoryLimit.MEGABYTES.value: emptied}
     return [_warning(setting, runs) for setting, runs in losses.items() if runs]
 
 
@@ -59,7 +66,7 @@ def _shrink(db: sqlite3.Connection, most_bytes: float) -> list[_StoredRun]:
         if not run.is_baseline:
             db.execute("DELETE FROM suites WHERE id = ?", [run.id])
         elif db.execute("DELETE FROM cases WHERE suite = ?", [run.id]).rowcount:
-            marked = encode_properties(run.properties, Limit.MEGABYTES)
+            marked = encode_properties(run.properties, HistoryLimit.MEGABYTES)
             db.execute("UPDATE suites SET whole = 0, properties = ? WHERE id = ?", [marked, run.id])
             emptied.append(run)
     return emptied
@@ -100,14 +107,14 @@ def prune(settings: Settings, older_than: float | None, *, dry_run: bool) -> str
     try:
         with opened(settings) as db:
             if older_than is None and (found := _flaw(db)):
-                raise Damaged(path, found)
+                raise HistoryDamaged(path, found)
             count = "SELECT count(*), total(started < ?) FROM suites"
             total, old = db.execute(count, before).fetchone()
             if not dry_run:
                 with writing(db):
                     db.execute("DELETE FROM suites WHERE started < ?", before)
                 db.execute("VACUUM")
-    except Damaged:
+    except HistoryDamaged:
         if older_than is not None:
             raise
         for one in () if dry_run else (Path(f"{path}-journal"), path):

@@ -5,19 +5,104 @@ import os
 import re
 import sqlite3
 from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from fabci.analysis.history import prune
-from fabci.analysis.history.database import Unusable, opened, writing
-from fabci.analysis.history.limits import Limit, encode_properties
-from fabci.analysis.history.origin import CLEAN, Origin, Origins, hardware_of, project_of
+from fabci.analysis.history.database import (
+    CLEAN,
+    DIRTY,
+    REQUEST,
+    HistoryLimit,
+    HistoryUnusable,
+    encode_properties,
+    hardware_of,
+    opened,
+    writing,
+)
+from fabci.config.settings import Settings
 from fabci.context.context import Context
 from fabci.model.errors import FabciError, explain
 from fabci.model.results import COMPARISON, Suite
 from fabci.model.text import printable
-from fabci.reports.ci_systems import ci_build
+from fabci.reports.ci_systems import branch_of, ci_build, ci_trigger, names_a_request
 from fabci.results.identity import cuts_short, identify, is_waived
+from fabci.results.provenance import Checkout, Checkouts, top_of
+
+_GIT_SOURCE = re.compile(r"(.*) at (\S+) \(([0-9a-f]{12})\)", re.DOTALL)
+
+
+class SuiteOrigin(NamedTuple):
+    branch: str = ""
+    commit: str = ""
+    standing: str = CLEAN
+    """Only what is clean is a baseline."""
+
+
+def project_of(settings: Settings, suite: Suite) -> str:
+    return settings.history.project or suite.properties.get("project") or settings.project
+
+
+class OriginFinder:
+    """Asks git about each checkout once."""
+
+    def __init__(self, context: Context) -> None:
+        self._settings, self._ci = context.settings, ci_trigger(os.environ)
+        self._checkouts = Checkouts()  # afresh, as a checkout may have changed during the run
+        self._here = top_of(Path(context.settings.change.repo or Path.cwd()))
+        given = {*context.invocation.flags, *context.invocation.variables}
+        self._source_is_given = bool(given & {"source", "FABCI_SOURCE"})
+
+    def of(self, suite: Suite) -> SuiteOrigin:
+        found, options = self._find(suite), self._settings.history
+        found = found._replace(commit=options.commit or found.commit)
+        if options.branch:
+            standing = REQUEST if found.standing == REQUEST else CLEAN
+            found = SuiteOrigin(branch_of(options.branch), found.commit, standing)
+        return found._replace(standing=REQUEST) if self._ci and self._ci.is_request else found
+
+    def _find(self, suite: Suite) -> SuiteOrigin:
+        source = suite.properties.get("source", "")
+        recipe = self._settings.recipes.get(suite.properties.get("project", ""))
+        if found := _GIT_SOURCE.fullmatch(source):
+            location, ref, commit = found.groups()
+            if not (recipe and (location, ref) == (recipe.source, recipe.ref)):
+                return self._of_ref(location, ref, commit)
+        elif source.startswith("/") and not Path(source).is_file():
+            return self._of_checkout(top_of(Path(source)), suite.started)
+        elif source and self._source_is_given and not self._ci:
+            return SuiteOrigin()
+        # No source, or a release that the settings pin: what can change is the checkout here.
+        return self._of_checkout(self._here, suite.started)
+
+    def _of_ref(self, location: str, ref: str, commit: str) -> SuiteOrigin:
+        if names_a_request(ref):
+            return SuiteOrigin(ref, commit, REQUEST)
+        is_unnamed = ref == "HEAD" or commit.startswith(ref[:12])
+        if is_unnamed and self._ci and self._ci.commit.startswith(commit):
+            return SuiteOrigin(self._ci.branch, commit)
+        if ref == "HEAD" and location.startswith("/"):
+            checkout = None if self._ci else self._checkout(top_of(Path(location)))
+            is_there = checkout and checkout.commit.startswith(commit)
+            return SuiteOrigin(checkout.branch if checkout and is_there else "", commit)
+        return SuiteOrigin(branch_of(ref), commit)
+
+    def _of_checkout(self, top: Path | None, started: float) -> SuiteOrigin:
+        ci, checkout = self._ci, self._checkout(top)
+        if not checkout:
+            return SuiteOrigin(ci.branch, ci.commit[:12]) if ci else SuiteOrigin()
+        is_dirty = checkout.is_modified or checkout.moved > started
+        origin = SuiteOrigin(checkout.branch, checkout.commit[:12], DIRTY if is_dirty else CLEAN)
+        if ci and (ci.commit.startswith(origin.commit) or (not ci.commit and top == self._here)):
+            return origin._replace(branch=ci.branch)
+        # A job that checks out other code may give it any name, such as a fork's `main`.
+        return origin._replace(branch="") if ci and top == self._here else origin
+
+    def _checkout(self, top: Path | None) -> Checkout | None:
+        return self._checkouts.around(top) if top else None
+
 
 _LONGEST_REASON = 200
 
@@ -28,24 +113,24 @@ def record(context: Context) -> None:
     if not suites:
         return
     try:
-        origins = list(map(Origins(context).of, suites))
+        origins = list(map(OriginFinder(context).of, suites))
         with opened(context.settings, create=True) as db, writing(db):
             for suite, origin in zip(suites, origins, strict=True):
                 _add(db, context, suite, origin)
             losses = prune.trim(db, context.settings.history)
         for loss in losses:
             context.console.warn(loss)
-    except (Unusable, FabciError, OSError) as trouble:
+    except (HistoryUnusable, FabciError, OSError) as trouble:
         context.console.warn(f"this run is not in the history: {explain(trouble)}")
 
 
-def _add(db: sqlite3.Connection, context: Context, suite: Suite, origin: Origin) -> None:
+def _add(db: sqlite3.Connection, context: Context, suite: Suite, origin: SuiteOrigin) -> None:
     def clean(text: str) -> str:
         return printable(context.supervisor.secrets.mask_name(text))
 
     settings, identity = context.settings, identify(suite.name, suite.properties)
-    origin, most = Origin(*map(clean, origin)), settings.history.most_cases
-    cut_by = Limit.MOST_CASES if len(suite.cases) > most else None
+    origin, most = SuiteOrigin(*map(clean, origin)), settings.history.most_cases
+    cut_by = HistoryLimit.MOST_CASES if len(suite.cases) > most else None
     row = {
         "started": suite.started,
         "name": suite.name,
@@ -69,7 +154,7 @@ def _add(db: sqlite3.Connection, context: Context, suite: Suite, origin: Origin)
         " WHERE started = :started AND name = :name AND host = :host",
         row,
     ).fetchone()
-    if known and Origin(*known[1:]) != origin:
+    if known and SuiteOrigin(*known[1:]) != origin:
         return  # tried again on other code, which says nothing about the code that it ran on
     if known:
         number = known[0]
@@ -104,7 +189,7 @@ def _add(db: sqlite3.Connection, context: Context, suite: Suite, origin: Origin)
     )
 
 
-def _build(suite: Suite, origin: Origin) -> str:
+def _build(suite: Suite, origin: SuiteOrigin) -> str:
     """The same for two runs of the same code. Empty where that cannot be told."""
     prefix = suite.properties.get("prefix", "")
     if prefix and "source" in suite.properties:

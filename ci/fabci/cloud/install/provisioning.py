@@ -5,27 +5,69 @@ import os
 import re
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fabci.cloud.install import printing
-from fabci.cloud.install.keys import KeyPair
-from fabci.cloud.install.script import installs_fabtests, installs_impi, whole_script
+from fabci.cloud.install.script import (
+    installs_fabtests,
+    installs_impi,
+    print_script,
+    shell_file,
+    whole_script,
+)
 from fabci.config.references import selected_provider
 from fabci.config.settings import Settings
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder, Reported, open_suite
 from fabci.execution.files import file_name
 from fabci.execution.host import on_each
+from fabci.execution.short_commands import ask
 from fabci.execution.ssh.host import SshHost
-from fabci.execution.supervisor import CannotStart
+from fabci.execution.supervisor import CannotStart, Supervisor
 from fabci.logs.build_log import first_error
 from fabci.model.commands import Command, Exit
-from fabci.model.errors import EXIT_INFRASTRUCTURE, HostError, InfrastructureError, UsageError
+from fabci.model.errors import (
+    EXIT_INFRASTRUCTURE,
+    HostError,
+    InfrastructureError,
+    MissingPart,
+    UsageError,
+)
 from fabci.model.results import BUILD, Case, NotRunReason, Outcome, Output
 from fabci.model.text import excerpt
 from fabci.results.attempts import not_run
 from fabci.results.verdict import judge
+
+_COMMENT = "fabci-hosts-of-a-run"
+"""By this, a later run knows the line of authorized_keys to replace."""
+_TO_INSTALL = 60.0
+
+
+@dataclass(frozen=True)
+class KeyPair:
+    public: str
+    private: bytes = field(repr=False)
+
+    @classmethod
+    def make(cls, supervisor: Supervisor) -> "KeyPair":
+        with supervisor.scratch() as scratch:
+            path = scratch / "key"
+            if (
+                ask("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", _COMMENT, "-f", path)
+                is None
+            ):
+                raise MissingPart("ssh-keygen is not installed, or cannot make an Ed25519 key")
+            return cls(path.with_suffix(".pub").read_text().strip(), path.read_bytes())
+
+    def install(self, host: SshHost, peers: Sequence[SshHost]) -> None:
+        known_as = [(one.address, one.facts.hostname, one.name.rpartition("@")[2]) for one in peers]
+        names = {name for some in known_as for name in some if re.fullmatch(r"[\w.:-]+", name)}
+        command = Command(["sh", "-c", shell_file("keys"), "sh", self.public, *sorted(names)])
+        reply = host.pipe(command, io.BytesIO(self.private), io.BytesIO(), _TO_INSTALL)
+        if reply.status:
+            raise HostError(f"cannot install the run's key on {host.name}: {reply.complaint}")
+
 
 Facts = Mapping[str, str]
 _FACT = re.compile(r"fabci: (now|failed|[\w-]+(?= is )):? (?:is )?(.*)")
@@ -34,7 +76,7 @@ _PROGRESS = ("now", "installation")
 _TO_SEND = 60.0
 
 
-def equip(context: Context) -> dict[str, Any]:
+def provision(context: Context) -> dict[str, Any]:
     """Returns a layer of settings, in the shape of fabci.toml. Raises Reported if a host failed.
 
     It connects the hosts itself, so that each one that cannot be reached gets its case.
@@ -48,7 +90,7 @@ def equip(context: Context) -> dict[str, Any]:
         context.console.say(
             f"# on {', '.join(names)}: a key for reaching each other, and this script"
         )
-        printing.show(context, script)
+        print_script(context, script)
         return {}
     ec2, provider = settings.ec2, selected_provider(settings).label
     cell = {"label": ec2.label, "arch": ec2.arch, "provider": provider}
@@ -58,7 +100,7 @@ def equip(context: Context) -> dict[str, Any]:
         facts: Facts = {}
         if hosts := _connect(context, recorder):
             job = _Job(context, recorder, script.text(), KeyPair.make(context.supervisor), hosts)
-            found = on_each(hosts, job.equip)
+            found = on_each(hosts, job.provision)
             if all(found):
                 facts = _agreed(dict(zip(names, found, strict=True)))
         recorder.suite.properties |= {k: v for k, v in facts.items() if k not in _PROGRESS}
@@ -94,7 +136,7 @@ class _Job:
         self._context, self._recorder, self._key, self._hosts = context, recorder, key, hosts
         self._script = os.fsencode(script)
 
-    def equip(self, host: SshHost) -> Facts:
+    def provision(self, host: SshHost) -> Facts:
         """Records the host's case. Returns what its script found, or nothing if it failed."""
         context, log = self._context, self._recorder.logs / f"{file_name(host.name)}.log"
         log.parent.mkdir(parents=True, exist_ok=True)

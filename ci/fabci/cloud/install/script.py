@@ -1,5 +1,6 @@
 """Puts a host's script together: the settings as variables, the .sh files, and calls of those."""
 
+import os
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,8 @@ from pathlib import Path
 from fabci.config.install import Install
 from fabci.config.references import selected_provider
 from fabci.config.settings import Settings
-from fabci.model.errors import UsageError
+from fabci.context.context import Context
+from fabci.model.errors import UsageError, explain
 from fabci.model.secrets import Secrets
 
 _INSTALLER = "https://efa-installer.amazonaws.com/aws-efa-installer-{}.tar.gz"
@@ -27,20 +29,20 @@ _LITERAL = "# shellcheck disable=SC1003,SC1111,SC1112,SC2016,SC2026,SC2088,SC208
 
 
 @dataclass(frozen=True)
-class Step:
+class ShellCall:
     file: str
     call: Sequence[str]
 
 
 @dataclass(frozen=True)
-class Script:
-    steps: Sequence[Step]
+class InstallScript:
+    steps: Sequence[ShellCall]
     variables: Mapping[str, str]
     """The script gets those that its files use."""
 
     def text(self, is_secret: Callable[[str], bool] = lambda _: False) -> str:
         """The script takes a value that `is_secret` from its environment."""
-        steps = [Step("common", ["begin"]), *self.steps, Step("common", ["finish"])]
+        steps = [ShellCall("common", ["begin"]), *self.steps, ShellCall("common", ["finish"])]
         functions = "\n".join(map(shell_file, dict.fromkeys(step.file for step in steps)))
         used = set(re.findall(r"\b[A-Z][A-Z_\d]+\b", functions))
         assignments = [
@@ -77,50 +79,50 @@ def installs_impi(settings: Settings) -> bool:
     return settings.install.impi and settings.ec2.arch == "x86_64"
 
 
-def efa_script(settings: Settings) -> Script:
-    return Script(_efa_steps(settings), _variables(settings))
+def efa_script(settings: Settings) -> InstallScript:
+    return InstallScript(_efa_steps(settings), _variables(settings))
 
 
-def whole_script(settings: Settings) -> Script:
-    steps = [*_efa_steps(settings), Step("sources", ["install_build_tools"])]
+def whole_script(settings: Settings) -> InstallScript:
+    steps = [*_efa_steps(settings), ShellCall("sources", ["install_build_tools"])]
     if installs_fabtests(settings):
         steps += _libfabric_steps(settings)
     if settings.ec2.gdr:
         libfabric = "libfabric" if installs_fabtests(settings) else settings.install.efa_path
-        steps.append(Step("nccl", ["build_nccl_stack", libfabric]))
+        steps.append(ShellCall("nccl", ["build_nccl_stack", libfabric]))
     if installs_impi(settings):
-        steps.append(Step("impi", ["install_intel_mpi"]))
-    return Script(steps, _variables(settings))
+        steps.append(ShellCall("impi", ["install_intel_mpi"]))
+    return InstallScript(steps, _variables(settings))
 
 
-def _efa_steps(settings: Settings) -> list[Step]:
+def _efa_steps(settings: Settings) -> list[ShellCall]:
     skip_kmod = settings.install.skip_kmod
     flags = ["-k"] if skip_kmod else ["-g"] if settings.ec2.gdr else []
     return [
-        Step("efa", ["fetch_efa_installer"]),
-        *([] if skip_kmod else [Step("sles", ["allow_unsupported_modules"])]),
-        Step("efa", ["run_efa_installer", "-y", *flags]),
+        ShellCall("efa", ["fetch_efa_installer"]),
+        *([] if skip_kmod else [ShellCall("sles", ["allow_unsupported_modules"])]),
+        ShellCall("efa", ["run_efa_installer", "-y", *flags]),
     ]
 
 
-def _libfabric_steps(settings: Settings) -> list[Step]:
+def _libfabric_steps(settings: Settings) -> list[ShellCall]:
     options, steps = settings.install, []
     image = settings.ec2.known_images.get(settings.ec2.label)
     is_ubuntu = (image.os if image else settings.ec2.label).startswith("ubuntu")
     if is_ubuntu and options.target_branch in ("v1.8.x", "v1.9.x"):
-        steps.append(Step("ptrace", ["allow_ptrace"]))
+        steps.append(ShellCall("ptrace", ["allow_ptrace"]))
     cuda = [f"--with-cuda={options.cuda_path}"] if settings.ec2.gdr else []
     if options.libfabric_path:
-        steps.append(Step("preinstalled", ["copy_libfabric"]))
-        steps.append(Step("preinstalled", ["fetch_matching_fabtests"]))
+        steps.append(ShellCall("preinstalled", ["copy_libfabric"]))
+        steps.append(ShellCall("preinstalled", ["fetch_matching_fabtests"]))
     else:
         tested = selected_provider(settings).parts
         flags = ["--enable-debug", "--enable-mrail", "--enable-tcp", "--enable-rxm"]
         flags += [f"--disable-{name}" for name in ("rxd", "verbs") if name not in tested]
         flags += [] if options.target_branch == "v1.8.x" else ["--enable-efa"]
         flags += [*cuda, "--enable-cuda-dlopen"] if cuda else []
-        steps.append(Step("libfabric", ["build_libfabric", *flags, *options.configure_flags]))
-    return [*steps, Step("fabtests", ["build_fabtests", "--enable-debug", *cuda])]
+        steps.append(ShellCall("libfabric", ["build_libfabric", *flags, *options.configure_flags]))
+    return [*steps, ShellCall("fabtests", ["build_fabtests", "--enable-debug", *cuda])]
 
 
 def _variables(settings: Settings) -> dict[str, str]:
@@ -175,3 +177,22 @@ def _quoted(value: str) -> str:
     """Always in quotes: shellcheck takes a bare `test` or `a-1` for a command or for a sum."""
     quoted = shlex.quote(value)
     return f"'{value}'" if quoted == value else quoted
+
+
+def print_script(context: Context, script: InstallScript) -> None:
+    """Standard output is a log, so secrets stay out."""
+    secrets = context.supervisor.secrets
+    script.tell_secrets(secrets)
+    context.console.answer(script.text(lambda value: secrets.mask(value) != value).rstrip("\n"))
+
+
+def save_script(script: InstallScript, path: Path) -> None:
+    """With its secrets, for its owner alone."""
+    text = os.fsencode(script.text())
+    try:
+        with path.open("wb") as file:
+            if path.is_file():
+                path.chmod(0o700)
+            file.write(text)
+    except OSError as error:
+        raise UsageError(f"--output: cannot write {explain(error)}") from None

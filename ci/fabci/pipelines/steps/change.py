@@ -14,13 +14,8 @@ from fabci.context.context import Context
 from fabci.execution.files import replace_atomically
 from fabci.model.errors import InfrastructureError, UsageError
 from fabci.model.text import read_text
-from fabci.pipelines.steps.repository import (
-    Repository,
-    git,
-    source_directory,
-    tracking_refs,
-)
-from fabci.reports.release import RELEASE
+from fabci.pipelines.steps.repository import Repository, git, source_directory, tracking_refs
+from fabci.reports.summary import RELEASE
 
 _CHANGED_FILES, _VERSION_FILE = "commit_id", "release_num.txt"
 _BUILD_FILES = ("Makefile.am", "configure.ac")

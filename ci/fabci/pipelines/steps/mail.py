@@ -19,7 +19,7 @@ from fabci.model.results import tally
 from fabci.model.text import head_and_tail, printable
 from fabci.pipelines.steps.summary import ReportSummary
 from fabci.reports.html import render_html
-from fabci.reports.html.headline import headline
+from fabci.reports.html.page import headline
 from fabci.reports.rendered import HTML
 from fabci.reports.summary import verdict_line
 

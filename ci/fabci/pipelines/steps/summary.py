@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from fabci.context.context import Context
 from fabci.model.results import Report
 from fabci.pipelines.steps.change import package_of
-from fabci.reports.release import noted_version, release_title, title_for
-from fabci.reports.summary import summary
+from fabci.reports.summary import noted_version, release_title, summary, title_for
 from fabci.results.verdict import Verdict
 
 

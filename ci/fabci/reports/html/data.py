@@ -1,12 +1,45 @@
 """Chooses the cases that the page embeds, and streams them as one JSON object."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import median
 
-from fabci.model.results import Case, Outcome, Suite, Tally
-from fabci.reports.html.budget import Budget
-from fabci.reports.html.encoding import script_json
-from fabci.reports.html.rows import case_row
+import msgspec
+from msgspec.structs import replace
+
+from fabci.model.results import Case, Outcome, Output, Shift, Suite, Tally
+
+
+@dataclass
+class Budget:
+    """Each kind of content has its own limit, so that long logs cannot crowd out names.
+
+    The limits in bytes keep the file under 30 MB.
+    """
+
+    cases: int = 50_000
+    briefs: int = 9_000_000
+    """Bytes of names, reasons and times."""
+    details: int = 16_000_000
+    """Bytes of commands, links and log text."""
+    text: int = 11_000_000
+    """Characters of log text. It runs out before `details`, which leaves room for links."""
+    measurements: int = 3_000_000
+    """Bytes of measurements and their comparisons."""
+
+    def take_share(self, takers: int) -> "Budget":
+        """Remove an equal share for one of `takers`, rounded up."""
+        share = {name: -(-left // takers) for name, left in vars(self).items()}
+        for name, amount in share.items():
+            setattr(self, name, getattr(self, name) - amount)
+        return Budget(**share)
+
+    def give_back(self, unused: "Budget") -> None:
+        for name, amount in vars(unused).items():
+            setattr(self, name, getattr(self, name) + amount)
+
 
 _ROWS_PER_CHUNK = 200
 _BAD = (Outcome.FAILED, Outcome.ERROR)
@@ -69,3 +102,167 @@ def _rows(suites: Sequence[Suite], tallies: Sequence[Tally]) -> Iterator[bytes]:
                     break
                 yield row
             budget.give_back(share)
+
+
+_LONGEST_LABEL = 4_000
+_LONGEST_TEXT = 40_000
+_NOTHING, _LEFT_OUT = b"[]", b"null"
+_FRAME = len(b"[,null,null,null],")
+
+
+def case_row(suite_index: int, case: Case, budget: Budget) -> bytes | None:
+    """Charges `budget`. None when even the name and reason do not fit."""
+    brief = script_json(
+        (
+            suite_index,
+            case.outcome,
+            _clip(case.name, _LONGEST_LABEL),
+            _clip(case.reason, _LONGEST_LABEL),
+            case.started,
+            case.duration,
+            int(case.infrastructure),
+            _clip(case.known_failure, _LONGEST_LABEL),
+            *((int(case.flaky), len(case.earlier) + 1) if case.flaky or case.earlier else ()),
+        )
+    )
+    cost = len(brief) + _FRAME
+    if cost > budget.briefs:
+        return None
+    budget.briefs -= cost
+    budget.cases -= 1
+    details = _details(case, budget) if case.outputs or case.reproduce or case.earlier else _NOTHING
+    measurements = _measurements(case, budget) if case.measurements else _NOTHING
+    if case.shifts:
+        shifts = shifts_json(case.shifts, budget) or _LEFT_OUT
+        return b"[%b,%b,%b,%b]" % (brief, details, measurements, shifts)
+    return b"[%b,%b,%b]" % (brief, details, measurements)
+
+
+def _details(case: Case, budget: Budget) -> bytes:
+    """[reproduce, outputs, whether log text was left out, each earlier attempt...]"""
+
+    def encoded(outputs: list[list[Output]], left_out: int) -> bytes:
+        earlier = [
+            (one.outcome, _clip(one.reason, _LONGEST_LABEL), one.duration, its)
+            for one, its in zip(case.earlier, outputs[1:], strict=True)
+        ]
+        return script_json((case.reproduce, outputs[0], left_out, *earlier))
+
+    outputs = [attempt.outputs for attempt in (case, *case.earlier)]
+    text = sum(map(_text_length, outputs))
+    if text > _LONGEST_TEXT:
+        outputs = [[_with_text(output, _LONGEST_TEXT) for output in its] for its in outputs]
+        text = sum(map(_text_length, outputs))
+    if text <= budget.text:
+        data = encoded(outputs, 0)
+        if len(data) <= budget.details:
+            budget.details -= len(data)
+            budget.text -= text
+            return data
+    if text:
+        bare = [[replace(output, excerpt="", backtrace="") for output in its] for its in outputs]
+        data = encoded(bare, 1)
+        if len(data) <= budget.details:
+            budget.details -= len(data)
+            return data
+    return _LEFT_OUT
+
+
+def _measurements(case: Case, budget: Budget) -> bytes:
+    """[[name, unit, better, [[size, value], ...]], ...]"""
+    if len(case.measurements) * len(b"[0,0.0]") > budget.measurements:
+        return _LEFT_OUT
+    series: dict[tuple[str, str, str], list[tuple[int | None, float]]] = {}
+    for one in case.measurements:
+        if math.isfinite(one.value):
+            series.setdefault((one.name, one.unit, one.better), []).append((one.size, one.value))
+    data = script_json([(*key, points) for key, points in series.items()])
+    if len(data) > budget.measurements:
+        budget.measurements //= 2  # or every later case would be encoded in vain too
+        return _LEFT_OUT
+    budget.measurements -= len(data)
+    return data
+
+
+def _text_length(outputs: list[Output]) -> int:
+    return sum([len(output.excerpt) + len(output.backtrace) for output in outputs])
+
+
+def _with_text(output: Output, limit: int) -> Output:
+    return replace(
+        output, excerpt=_clip(output.excerpt, limit), backtrace=_clip(output.backtrace, limit)
+    )
+
+
+def _clip(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    gap = f"[... {len(text) - 2 * half:,} characters left out; see results.json ...]"
+    return f"{text[:half]} {gap} {text[-half:]}"
+
+
+_MOST_RUNS = 60
+_LEAST_BYTES = len(b'[0,"same",[],[],0.0,0.0,0.0,[]]')
+
+
+def shifts_json(shifts: Sequence[Shift], budget: Budget) -> bytes | None:
+    """Charges `budget`. Trends go first when room is short. None when nothing fits."""
+    if len(shifts) * _LEAST_BYTES > budget.measurements:
+        return None
+    for trends in (True, False):
+        data = _encoded(shifts, trends)
+        if len(data) <= budget.measurements:
+            budget.measurements -= len(data)
+            return data
+    budget.measurements //= 2  # or every later case would be encoded in vain too
+    return None
+
+
+def _encoded(shifts: Sequence[Shift], trends: bool) -> bytes:
+    """[[[name, unit, better, rows], ...], [[started, commit], ...], whether trends are left out]"""
+    runs: dict[tuple[float, str], int] = {}
+    series: dict[tuple[str, str, str], list[object]] = {}
+    for one in shifts:
+        trend = [
+            (runs.setdefault((point.started, point.commit), len(runs)), _short(point.value))
+            for point in (one.trend[-_MOST_RUNS:] if trends else ())
+            if math.isfinite(point.value)
+        ]
+        sides = _spread(one.before), _spread(one.after)
+        row = one.size, one.verdict, *sides, *map(_short, (one.change, one.low, one.high)), trend
+        series.setdefault((one.name, one.unit, one.better), []).append(row)
+    left_out = not trends and any(one.trend for one in shifts)
+    return script_json(([(*key, rows) for key, rows in series.items()], list(runs), int(left_out)))
+
+
+def _spread(values: Sequence[float]) -> list[float | None]:
+    """[median, least, most, how many]"""
+    found = [value for value in values if math.isfinite(value)]
+    return [*map(_short, (median(found), min(found), max(found))), len(found)] if found else []
+
+
+def _short(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.6g}")
+
+
+_encode = msgspec.json.Encoder().encode
+
+
+def script_json(value: object) -> bytes:
+    """Without a `<`, text can neither close the element nor open a comment in it."""
+    try:
+        data = _encode(value)
+    except UnicodeEncodeError:  # a lone surrogate, as from a file name that is not UTF-8
+        data = _encode(_encodable(msgspec.to_builtins(value)))
+    return data.replace(b"<", b"\\u003c")
+
+
+def _encodable(value: object) -> object:
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()
+    if isinstance(value, dict):
+        return {_encodable(key): _encodable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_encodable(item) for item in value]
+    return value

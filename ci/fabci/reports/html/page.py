@@ -3,13 +3,14 @@
 import base64
 import hashlib
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
+from html import escape
 from pathlib import Path
 
-from fabci.model.results import tally
+from fabci.model.results import Suite, Tally, tally
 from fabci.reports.html.data import render_data
-from fabci.reports.html.headline import headline
-from fabci.results.verdict import Verdict
+from fabci.results.verdict import Status, Verdict
 
 _ASSETS = Path(__file__).parent / "assets"
 _STYLES = ("theme", "page", "cases", "charts")
@@ -62,3 +63,98 @@ def _source(inline: str) -> str:
 
 def _fill(template: str, fields: dict[str, str]) -> bytes:
     return re.sub(r"\{\{(\w+)\}\}", lambda name: fields[name[1]], template).encode(errors="replace")
+
+
+_MOST_NAMED = 3
+"""Of hosts, commits or builds. Beyond that they are counted, and each suite names its own."""
+
+
+def headline(
+    verdict: Verdict, tallies: Sequence[Tally], ci_build: str, release: str = ""
+) -> dict[str, str]:
+    """Fields of the skeleton."""
+    counts = sum(tallies, Tally())
+    tone, words, explanation = _in_words(verdict.status, counts)
+    facts = [escape(fact) for fact in (release, *_facts(verdict.suites, ci_build))]
+    facts += map(_link, _values(verdict.suites, "ci_url")[:_MOST_NAMED])
+    return {
+        "tone": tone,
+        "verdict": words,
+        "explanation": explanation,
+        "totals": "\n".join(_totals(counts)),
+        "facts": "\n".join(f"<li>{fact}</li>" for fact in facts if fact),
+    }
+
+
+def _in_words(status: Status, counts: Tally) -> tuple[str, str, str]:
+    cases = _counted(counts.total, "case")
+    if status is Status.INFRASTRUCTURE_ERROR:
+        blame = "The machine is to blame, not the code under test."
+        return "error", "Infrastructure error", f"{counts.bad:,} of {cases} went wrong. {blame}"
+    if status is Status.FAILED:
+        how = "failed or could not be judged" if counts.errors else "failed"
+        return "failed", "Failed", f"{counts.bad:,} of {cases} {how}."
+    if status is Status.NO_TEST_PASSED:
+        return "failed", "No test passed", "Nothing failed, but a run must pass at least one test."
+    if status is Status.NOTHING_TO_RUN:
+        return "skipped", "Nothing to run", "No test ran, which is allowed, as in an empty shard."
+    rest = f"{counts.flaky:,} of them only after failing" if counts.flaky else "and none failed"
+    return "passed", "Passed", f"{counts.passed:,} of {cases} passed, {rest}."
+
+
+def _totals(counts: Tally) -> list[str]:
+    known = _counted(counts.known_failures, "known failure") if counts.known_failures else ""
+    machine = f"{counts.infrastructure:,} from infrastructure" if counts.infrastructure else ""
+    flaky = f"{counts.flaky:,} flaky" if counts.flaky else ""
+    figures = (
+        ("failed", "Failed", counts.failed),
+        ("error", "Errors", counts.errors),
+        ("passed", "Passed", counts.passed),
+        ("skipped", "Skipped", counts.skipped),
+    )
+    remark = ", ".join(filter(None, (machine, flaky, known)))
+    return [
+        "<dl>",
+        *(
+            f'<div class="{tone if count else "none"}"><dt>{label}</dt><dd>{count:,}</dd></div>'
+            for tone, label, count in figures
+        ),
+        "</dl>",
+        f'<p class="quiet">{remark}</p>' if remark else "",
+    ]
+
+
+def _facts(suites: Sequence[Suite], ci_build: str) -> list[str]:
+    used = (suite.properties.get("hosts") or suite.host for suite in suites)
+    hosts = sorted({host for names in used for host in names.split(",") if host})
+    started = min((suite.started for suite in suites if suite.started > 0), default=0)
+    has_changes = "yes" in _values(suites, "uncommitted_changes")
+    return [
+        _counted(len(suites), "suite"),
+        _named(hosts, "host", ""),
+        time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(started)) if started else "",
+        _named([commit[:12] for commit in _values(suites, "commit")], "commit", "commit "),
+        "with uncommitted changes" * has_changes,
+        _named(_values(suites, "build_key"), "build", "build "),
+        ci_build,
+    ]
+
+
+def _values(suites: Sequence[Suite], name: str) -> list[str]:
+    return list(dict.fromkeys(filter(None, (suite.properties.get(name) for suite in suites))))
+
+
+def _named(names: Sequence[str], noun: str, label: str) -> str:
+    if len(names) > _MOST_NAMED:
+        return _counted(len(names), noun)
+    return label + ", ".join(names) if names else ""
+
+
+def _link(url: str) -> str:
+    """A converted JUnit file may supply the address, so only a web page's becomes a link."""
+    is_a_page = url.startswith(("https://", "http://"))
+    return f'<a href="{escape(url)}">CI build</a>' if is_a_page else escape(url)
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

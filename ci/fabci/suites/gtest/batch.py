@@ -110,7 +110,7 @@ class GtestBatch:
             return False
         del self._waiting[name]
         self._starts[name], self._since = time.time(), time.monotonic()
-        if self._context.console.has_board:
+        if self._context.console.has_live_display:
             self._board.close()
             self._board.enter_context(self._context.console.running(name))
         return True

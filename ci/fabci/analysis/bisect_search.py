@@ -1,14 +1,10 @@
-"""Which commit is to blame, given runs that can mislead, and which to try next.
-
-Each commit is a hypothesis: it and its descendants fail at one rate, and all others at a lower
-one. Neither rate is known, so each is averaged over. One more says that no commit is to blame.
-"""
+"""The order in which a bisection tries commits. It knows nothing of builds or tests."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from fabci.analysis.revisions import Range
+from fabci.analysis.revisions import CommitRange
 
 RISK = 0.001
 """The chance of being wrong about a commit that is accepted."""
@@ -20,7 +16,7 @@ Rates = Sequence[tuple[float, float, float]]
 
 
 @dataclass(frozen=True)
-class Noise:
+class NoiseModel:
     with_culprit: Rates
     without: Rates
 
@@ -31,18 +27,18 @@ def _pairs(bad: Mapping[float, float], good: Mapping[float, float]) -> Rates:
 
 _FAILING = {1: 50, 0.9: 8, 0.75: 8, 0.6: 7, 0.45: 7, 0.3: 7, 0.2: 6, 0.1: 4, 0.05: 3}
 _FLAKING = {0: 85, 0.02: 4, 0.05: 4, 0.1: 3, 0.2: 2, 0.35: 1, 0.5: 1}
-OF_TESTS = Noise(
+TEST_NOISE = NoiseModel(
     [pair for pair in _pairs(_FAILING, _FLAKING) if pair[0] >= 2 * pair[1]],
     [(rate, rate, 1) for rate in {*_FAILING, *_FLAKING}],
 )
 # A commit is past a threshold when most of its runs are.
 _MOSTLY = {1: 30, 0.95: 25, 0.85: 20, 0.75: 15, 0.62: 10}
 _SELDOM = {1 - rate: weight for rate, weight in _MOSTLY.items()}
-OF_MEASUREMENTS = Noise(_pairs(_MOSTLY, _SELDOM), _pairs(_SELDOM, _SELDOM))
+MEASUREMENT_NOISE = NoiseModel(_pairs(_MOSTLY, _SELDOM), _pairs(_SELDOM, _SELDOM))
 
 
 @dataclass
-class Runs:
+class RunCounts:
     failed: int = 0
     passed: int = 0
 
@@ -51,10 +47,10 @@ class Runs:
         return self.failed + self.passed
 
 
-class Suspects:
+class Candidates:
     """Sets of commits are bit masks, which keeps a range of thousands quick."""
 
-    def __init__(self, span: Range, noise: Noise) -> None:
+    def __init__(self, span: CommitRange, noise: NoiseModel) -> None:
         self._span, self._noise = span, noise
         self._bit = {sha: 1 << index for index, sha in enumerate(span.parents)}
         self._ancestry: dict[str, int] = {}
@@ -63,7 +59,7 @@ class Suspects:
             for parent in parents:
                 self._ancestry[sha] |= self._ancestry.get(parent, 0)
         self._open = self._ancestry[span.bad]
-        self.runs: dict[str, Runs] = {}
+        self.runs: dict[str, RunCounts] = {}
         self.skipped: set[str] = set()
         self._groups: list[tuple[int, float]] = []
         """Suspects that no run tells apart, and the chance of each."""
@@ -72,7 +68,7 @@ class Suspects:
         self._weigh()
 
     def record(self, sha: str, *, failed: bool) -> None:
-        runs = self.runs.setdefault(sha, Runs())
+        runs = self.runs.setdefault(sha, RunCounts())
         runs.failed += failed
         runs.passed += not failed
         self._weigh()
@@ -158,7 +154,7 @@ class Suspects:
 
     def _fit(self, rates: Rates, bad: set[str], counted: Iterable[str]) -> float:
         """The logarithm of the chance of these commits' runs, if just those in `bad` are bad."""
-        of_bad, of_good = Runs(), Runs()
+        of_bad, of_good = RunCounts(), RunCounts()
         for sha in counted:
             side = of_bad if sha in bad else of_good
             side.failed += self.runs[sha].failed
@@ -169,7 +165,7 @@ class Suspects:
         return _log_sum(terms) - math.log(sum(weight for _, _, weight in rates))
 
 
-def _log_chance(runs: Runs, rate: float) -> float:
+def _log_chance(runs: RunCounts, rate: float) -> float:
     rate = min(max(rate, 1e-9), 1 - 1e-9)
     return runs.failed * math.log(rate) + runs.passed * math.log1p(-rate)
 
@@ -177,3 +173,100 @@ def _log_chance(runs: Runs, rate: float) -> float:
 def _log_sum(terms: Sequence[float]) -> float:
     top = max(terms)
     return top + math.log(sum(math.exp(term - top) for term in terms))
+
+
+_TO_FAIL = 20
+"""Runs in which the bad commit has to fail at least once."""
+_MOST_RUNS = 100
+_TO_BEGIN = 0.02
+"""The chance that no commit is to blame, below which the builds of a search are worth it."""
+
+
+class Untestable(Exception):
+    """A commit does not get as far as a verdict."""
+
+
+class NoDifference(Exception):
+    """The bad commit is no worse than the good one."""
+
+
+@dataclass
+class BisectSearch:
+    span: CommitRange
+    noise: NoiseModel
+    fails: Callable[[str], bool]
+    """Makes one run at a commit. Raises Untestable, but not for the ends of the range."""
+    repeat: int = 1
+    """The fewest runs at each commit."""
+    runs_good: bool = True
+    """False where every run is measured against one of the good commit."""
+    dropped: list[str] = field(default_factory=list)
+    """Commits from before the range where the test does not pass, or cannot run."""
+
+    def __post_init__(self) -> None:
+        self.candidates = Candidates(self.span, self.noise)
+        self._most = max(_MOST_RUNS, self.repeat)
+        self._last_failed = False
+
+    def run(self) -> dict[str, float]:
+        """The first bad commit, or the candidates for it, each with its chance."""
+        if self.runs_good and self.candidates.count(self.span.good) < self.repeat:
+            self._try(self.span.good)
+        while True:
+            if self.candidates.nobody > _TO_BEGIN or not self.candidates.count(self.span.bad):
+                self._compare_ends()
+            elif sha := self.candidates.choose(self._most):
+                self._try(sha)
+            elif self._drop_a_branch():
+                continue
+            elif (
+                self.candidates.nobody > RISK and self.candidates.count(self.span.bad) < self._most
+            ):
+                self._compare_ends()
+            elif self.runs_good and self._last_failed:
+                self._check_machine()
+            else:
+                return self.candidates.remaining()
+
+    def _compare_ends(self) -> None:
+        candidates, good, bad = self.candidates, self.span.good, self.span.bad
+        count = candidates.count(bad)
+        never_failed = count >= max(_TO_FAIL, self.repeat) and not candidates.runs[bad].failed
+        if never_failed or count >= self._most or candidates.nobody > 1 - 10 * RISK:
+            raise NoDifference
+        # Until bad has failed, there is nothing to compare.
+        compares = self.runs_good and count and candidates.runs[bad].failed
+        self._try(good if compares and candidates.count(good) < count else bad)
+
+    def _check_machine(self) -> None:
+        """A run can leave the machine so that all later ones fail, at any commit."""
+        if self.candidates.count(self.span.good) > self._most:
+            raise NoDifference
+        self._try(self.span.good)
+
+    def _try(self, sha: str) -> None:
+        try:
+            for _ in range(max(1, self.repeat - self.candidates.count(sha))):
+                self._last_failed = self.fails(sha)
+                self.candidates.record(sha, failed=self._last_failed)
+        except Untestable:
+            self.candidates.skipped.add(sha)
+
+    def _drop_a_branch(self) -> bool:
+        """Commits before the good one count as good, but may lack the test or a fix for it."""
+        span, candidates = self.span, self.candidates
+        for sha in (sha for sha in candidates.remaining() if sha not in span.after_good):
+            roots = (one for one in span.parents[sha] if one not in span.parents)
+            for root in (root for root in roots if not self._passes(root)):
+                candidates.drop_branch(root)
+                self.dropped.append(root)
+                return True
+        return False
+
+    def _passes(self, root: str) -> bool:
+        candidates = self.candidates
+        while root not in candidates.skipped and candidates.count(root) < self._most:
+            if candidates.count(root) and not RISK < (bad := candidates.seems_bad(root)) < 1 - RISK:
+                return bad < RISK
+            self._try(root)
+        return False

@@ -12,7 +12,7 @@ from fabci.model.results import Better, Case, Measurement
 DURATION = "duration"
 
 
-class Figure(NamedTuple):
+class MetricKey(NamedTuple):
     name: str
     size: int | None
     unit: str
@@ -25,18 +25,18 @@ class Figure(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Wanted:
+class MetricFilter:
     name: str | None = None
     size: int | None = None
 
-    def of(self, case: Case) -> dict[Figure, float]:
+    def of(self, case: Case) -> dict[MetricKey, float]:
         timed = [Measurement(DURATION, None, case.duration, "s", "lower")]
         seen: Counter[object] = Counter()
         found = {}
         for one in timed if self.name == DURATION else case.measurements:
             if self.name in (None, one.name) and self.size in (None, one.size):
                 heading = one.name, one.size, one.unit, one.better
-                found[Figure(*heading, seen[heading])] = one.value
+                found[MetricKey(*heading, seen[heading])] = one.value
                 seen[heading] += 1
         return found
 

@@ -4,26 +4,33 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from statistics import median
 
-from fabci.analysis.baselines import Pair
-from fabci.analysis.figures import Figure
-from fabci.analysis.findings import Finding, Kind, is_accepted
-from fabci.analysis.history.entries import Entry
-from fabci.analysis.outcomes import Expected, recent
-from fabci.analysis.statistics import Samples, may_be_worse, shifts
+from fabci.analysis.baselines import SuiteBaseline
+from fabci.analysis.findings import (
+    BaselineOutcomes,
+    ComparisonFinding,
+    FindingKind,
+    is_accepted,
+    recent,
+)
+from fabci.analysis.history.database import SuiteRun
+from fabci.analysis.metrics import MetricKey
+from fabci.analysis.statistics import Samples, may_be_worse, metric_changes
 from fabci.config.settings import Settings
 from fabci.logs.registry import plural
 from fabci.model.results import Better, Case, Outcome, Point, Shift
-from fabci.reports.metric_changes import describe
+from fabci.reports.summary import describe_change
 
-_Figure = tuple[str, int | None, str, Better]
-_Trends = dict[tuple[str, _Figure], list[Point]]
+_MetricId = tuple[str, int | None, str, Better]
+_Trends = dict[tuple[str, _MetricId], list[Point]]
 
 
-def measured(settings: Settings, pairs: Sequence[Pair], accept: Sequence[str]) -> list[Finding]:
+def measured(
+    settings: Settings, pairs: Sequence[SuiteBaseline], accept: Sequence[str]
+) -> list[ComparisonFinding]:
     """All are judged together, since many comparisons give many chances of a false alarm."""
     runs = settings.history.runs
     samples: list[Samples] = []
-    owners: list[tuple[Pair, Case, list[list[Point]]]] = []
+    owners: list[tuple[SuiteBaseline, Case, list[list[Point]]]] = []
     for pair in (pair for pair in pairs if pair.before):
         cases = [case for shard in pair.now for case in shard.cases() if _has_figures(case)]
         trends = _trends(pair, {case.name for case in cases}, runs) if cases else {}
@@ -33,7 +40,7 @@ def measured(settings: Settings, pairs: Sequence[Pair], accept: Sequence[str]) -
                 its.append(trend := trends.get((case.name, figure), [])[::-1])
                 before = [point.value for point in trend]
                 samples.append(Samples(*figure, before, [value], f"{pair.name}: {case.name}"))
-    judged = iter(shifts(samples, settings.performance) if samples else ())
+    judged = iter(metric_changes(samples, settings.performance) if samples else ())
     has_older_runs = {pair for pair in pairs if len(recent(pair, runs)) < len(pair.before)}
     findings = []
     for pair, case, its in owners:
@@ -41,40 +48,44 @@ def measured(settings: Settings, pairs: Sequence[Pair], accept: Sequence[str]) -
         for shift, trend in zip(found, its, strict=True):
             shift.trend = trend
         kind, detail = _verdict(found, settings.performance.tolerance)
-        if kind in (Kind.UNKNOWN, Kind.DOUBTFUL) and pair in has_older_runs:
+        if kind in (FindingKind.UNKNOWN, FindingKind.DOUBTFUL) and pair in has_older_runs:
             detail += f" (history.runs takes only the last {plural(runs, 'run')})"
-        if kind in (Kind.WORSE, Kind.DOUBTFUL) and is_accepted(accept, pair, case.name):
-            kind = Kind.ACCEPTED
-        findings.append(Finding(kind, pair.name, case.name, detail, case, found))
+        if kind in (FindingKind.WORSE, FindingKind.DOUBTFUL) and is_accepted(
+            accept, pair, case.name
+        ):
+            kind = FindingKind.ACCEPTED
+        findings.append(ComparisonFinding(kind, pair.name, case.name, detail, case, found))
     return findings
 
 
 def no_longer_measured(
-    pair: Pair, expected: Expected, runs: int, accept: Sequence[str]
-) -> Iterator[Finding]:
+    pair: SuiteBaseline, expected: BaselineOutcomes, runs: int, accept: Sequence[str]
+) -> Iterator[ComparisonFinding]:
     """The passes that lack a figure which each of their passes in the baseline has."""
 
-    def passes(entry: Entry) -> Iterator[Case]:
+    def passes(entry: SuiteRun) -> Iterator[Case]:
         cases = entry.cases_named(expected.benchmarks) if expected.benchmarks else ()
         return (one for one in cases if one.outcome is Outcome.PASSED)
 
     # Filtered runs can fill all of `history.runs`, so the runs that gave the outcomes count too.
     used = [entry for entry in expected.used if entry.hardware == pair.first.hardware]
     entries = dict.fromkeys([*_on_same_hardware(pair, runs), *used])
-    usual: dict[str, list[_Figure]] = {}
+    usual: dict[str, list[_MetricId]] = {}
     for case in (case for entry in entries for case in passes(entry)):
         had = _figures(case)
         usual[case.name] = [figure for figure in usual.get(case.name, had) if figure in had]
     for case in (case for shard in pair.now for case in passes(shard)):
         has = _figures(case)
         if lost := [figure for figure in usual.get(case.name, ()) if figure not in has]:
-            kind = Kind.ACCEPTED if is_accepted(accept, pair, case.name) else Kind.LOST
+            kind = (
+                FindingKind.ACCEPTED if is_accepted(accept, pair, case.name) else FindingKind.LOST
+            )
             more = f" and {len(lost) - 1} more" * (len(lost) > 1)
-            detail = f"it passes, but no longer measures {Figure(*lost[0], 0)}{more}"
-            yield Finding(kind, pair.name, case.name, detail, case)
+            detail = f"it passes, but no longer measures {MetricKey(*lost[0], 0)}{more}"
+            yield ComparisonFinding(kind, pair.name, case.name, detail, case)
 
 
-def _on_same_hardware(pair: Pair, runs: int) -> list[Entry]:
+def _on_same_hardware(pair: SuiteBaseline, runs: int) -> list[SuiteRun]:
     return [one for one in recent(pair, runs) if one.hardware == pair.first.hardware]
 
 
@@ -82,15 +93,15 @@ def _has_figures(case: Case) -> bool:
     return bool(case.measurements) and case.outcome is Outcome.PASSED and bool(_figures(case))
 
 
-def _figures(case: Case) -> dict[_Figure, float]:
+def _figures(case: Case) -> dict[_MetricId, float]:
     """One value for each: repeats within a run do not show how runs differ."""
-    values: dict[_Figure, list[float]] = {}
+    values: dict[_MetricId, list[float]] = {}
     for one in (one for one in case.measurements if math.isfinite(one.value)):
         values.setdefault((one.name, one.size, one.unit, one.better), []).append(one.value)
     return {figure: median(all_of_it) for figure, all_of_it in values.items()}
 
 
-def _trends(pair: Pair, names: Collection[str], runs: int) -> _Trends:
+def _trends(pair: SuiteBaseline, names: Collection[str], runs: int) -> _Trends:
     """The latest first."""
     trends: _Trends = {}
     for entry in _on_same_hardware(pair, runs):
@@ -101,19 +112,28 @@ def _trends(pair: Pair, names: Collection[str], runs: int) -> _Trends:
     return trends
 
 
-def _verdict(found: Sequence[Shift], tolerance: float) -> tuple[Kind, str]:
+def _verdict(found: Sequence[Shift], tolerance: float) -> tuple[FindingKind, str]:
     def those(verdict: str) -> list[Shift]:
         chosen = (one for one in found if one.verdict == verdict)
         return sorted(chosen, key=lambda one: -abs(one.change or 0))
 
     every = plural(len(found), "measurement")
     if worse := those("worse"):
-        return Kind.WORSE, f"{len(worse)} of {every}, most of all {describe(worse[0])}"
+        return (
+            FindingKind.WORSE,
+            f"{len(worse)} of {every}, most of all {describe_change(worse[0])}",
+        )
     if doubtful := [one for one in those("unknown") if may_be_worse(one, tolerance)]:
-        return Kind.DOUBTFUL, f"{len(doubtful)} of {every}, most of all {describe(doubtful[0])}"
+        return (
+            FindingKind.DOUBTFUL,
+            f"{len(doubtful)} of {every}, most of all {describe_change(doubtful[0])}",
+        )
     if unknown := those("unknown"):
         runs = plural(min(len(one.trend) for one in unknown), "run")
-        return Kind.UNKNOWN, f"{len(unknown)} of {every}, with {runs} in the baseline"
+        return FindingKind.UNKNOWN, f"{len(unknown)} of {every}, with {runs} in the baseline"
     if better := those("better"):
-        return Kind.BETTER, f"{len(better)} of {every}, most of all {describe(better[0])}"
-    return Kind.SAME, every
+        return (
+            FindingKind.BETTER,
+            f"{len(better)} of {every}, most of all {describe_change(better[0])}",
+        )
+    return FindingKind.SAME, every
