@@ -5,10 +5,10 @@ import functools
 import itertools
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
+from fabci.execution.short_commands import NO_TIMEOUT, run_command
 from fabci.model.errors import UsageError
 
 _WORKER = "--parallel-worker"
@@ -46,7 +46,7 @@ class NoxRun:
         command += ["--keywords", given.keywords] if given.keywords else []
         command += ["--sessions", *given.sessions] if given.sessions else []
         command += ["--tags", *given.tags] if given.tags else []
-        listing = subprocess.run(command, cwd=directory, capture_output=True, text=True)
+        listing = run_command(command, cwd=Path(directory), timeout=NO_TIMEOUT)
         try:
             # The list is the last line: a noxfile may print something when it is imported.
             sessions = json.loads(listing.stdout.strip().rpartition("\n")[2])

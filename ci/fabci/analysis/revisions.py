@@ -8,6 +8,7 @@ from fabci.builds import git_refs
 from fabci.builds.downloads import split_credentials
 from fabci.config.schema import is_url
 from fabci.context.context import Context
+from fabci.execution.git import GitRepository
 from fabci.model.errors import UsageError
 
 
@@ -49,7 +50,8 @@ class TrialRepository:
             source = unquote(urlsplit(source).path)
         if source and not is_url(source) and not Path(source).exists():
             raise UsageError(f"the source {source} does not exist")
-        self._context, self.location = context, source or git_refs.top_of(Path.cwd())
+        checkout = None if source else GitRepository.around(Path.cwd())
+        self._context, self.location = context, source or (str(checkout.path) if checkout else "")
         self._commits: dict[str, git_refs.Commit] = {}
         self._revisions: dict[str, Revision] = {}
         self._history = Path()
@@ -70,13 +72,15 @@ class TrialRepository:
         """One that has been resolved, or is in or next to the range."""
         if sha not in self._revisions:
             where = self._commits[sha].repository if sha in self._commits else self._history
-            shown = git_refs.ask_git(where, "rev-list", "-1", "--format=%an <%ae>%n%s", sha, "--")
+            shown = GitRepository(where, is_git_dir=True).query(
+                "rev-list", "-1", "--format=%an <%ae>%n%s", sha, "--"
+            )
             _, author, subject = [*shown.split("\n"), "", ""][:3]
             self._revisions[sha] = Revision(self.location, sha, author, subject)
         return self._revisions[sha]
 
     def working_tree(self) -> Revision:
-        if is_url(self.location) or not git_refs.top_of(Path(self.location)):
+        if is_url(self.location) or not GitRepository.around(Path(self.location)):
             raise UsageError(f"--head is required: {self} has no working tree")
         return Revision(self.location)
 
@@ -107,11 +111,15 @@ class TrialRepository:
 
     def _list(self, *arguments: str, first_parent: bool = False) -> list[str]:
         only = ["--first-parent"] * first_parent
-        return git_refs.ask_git(self._history, "rev-list", *only, *arguments, "--").splitlines()
+        return (
+            GitRepository(self._history, is_git_dir=True)
+            .query("rev-list", *only, *arguments, "--")
+            .splitlines()
+        )
 
     def _no_ancestor(self, good: Revision, bad: Revision) -> str:
         problem = f"--good {good.short} is not an ancestor of --bad {bad.short}"
-        base = git_refs.ask_git(self._history, "merge-base", good.sha, bad.sha)
+        base = GitRepository(self._history, is_git_dir=True).query("merge-base", good.sha, bad.sha)
         if base == bad.sha:
             return f"{problem}, but comes after it. Are they swapped?"
         return f"{problem}. They part at {base[:12]}: try that as --good" if base else problem

@@ -16,7 +16,7 @@ from fabci.analysis.revisions import Revision
 from fabci.builds.delivery import build_for_hosts
 from fabci.context.context import Context
 from fabci.execution.files import short_digest
-from fabci.execution.short_commands import ask
+from fabci.execution.short_commands import check_output
 from fabci.logs.gtest_list import UnreadableListing, filter_for, listed_tests
 from fabci.model.errors import (
     EXIT_INFRASTRUCTURE,
@@ -211,7 +211,9 @@ class TrialRunner:
         """From listings, because running them all could take hours."""
         for binary in filter(None, (suite.properties.get("binary") for suite in trial.suites)):
             with contextlib.suppress(UnreadableListing):
-                yield from listed_tests((ask(binary, "--gtest_list_tests") or "").splitlines(True))
+                yield from listed_tests(
+                    (check_output(binary, "--gtest_list_tests") or "").splitlines(True)
+                )
         listing = trial.directory / "tests.log"
         self.task.call({**self._flags(trial.revision, trial.directory), "dry_run": True}, listing)
         for found in re.finditer(r"^# (.+?)(?:: .*)?$", listing.read_text("utf-8"), re.MULTILINE):

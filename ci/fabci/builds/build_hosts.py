@@ -67,7 +67,7 @@ class RemoteWorkshop(BuildHost):
     def toolchain(self) -> Toolchain:
         compiler = compiler_for(self._context.settings.compiler, self._context.settings.compilers)
         cc, cxx = (
-            name and self._host.ask(name, "--version", env=compiler.env)
+            name and self._host.check_output(name, "--version", env=compiler.env)
             for name in (compiler.cc, compiler.cxx)
         )
         if cc is None:
@@ -103,7 +103,7 @@ class RemoteWorkshop(BuildHost):
         assert cwd
         wanted = ["config.log"] if ended.status else ["config.h"] if step.check else []
         for name in wanted:
-            if (text := self._host.ask("cat", cwd / name)) is not None:
+            if (text := self._host.check_output("cat", cwd / name)) is not None:
                 cwd.mkdir(parents=True, exist_ok=True)
                 (cwd / name).write_bytes(os.fsencode(text))
         return ended

@@ -51,7 +51,7 @@ def prefix_for_hosts(context: Context, prefix: Path, *, exact: bool = True) -> B
     from fabci.execution.ssh import copies
 
     for host in hosts.remote:
-        if host.ask("test", "-d", prefix) is None:
+        if host.check_output("test", "-d", prefix) is None:
             raise MissingInput(f"the prefix {prefix} is not a directory, here or on {host.name}")
     mirror = context.held.enter_context(context.supervisor.scratch()) / prefix.name
     copies.fetch(context.supervisor, hosts.remote[0], prefix, ["."], mirror)

@@ -11,10 +11,9 @@ from fabci.builds.cache import DOWNLOADS, Cache
 from fabci.config.settings import DebianSource
 from fabci.context.context import Context
 from fabci.execution.files import sha256_of
-from fabci.execution.short_commands import ask
+from fabci.execution.short_commands import check_output
 from fabci.model.commands import Command
 from fabci.model.errors import InfrastructureError, UsageError, explain
-from fabci.model.text import excerpt
 
 APT_HELPER = Path("/usr/lib/apt/apt-helper")
 _SILENCE = 60
@@ -49,7 +48,9 @@ def download_from_debian(context: Context, source: DebianSource) -> Path:
                     str(draft),
                     f"SHA256:{source.sha256}",
                 ]
-                return run_tool(context, f"download {url}", Command(argv))
+                return context.supervisor.check_call(
+                    Command(argv), f"download {url}", context.settings.build.timeout
+                )
             except InfrastructureError as error:
                 problem = error
         raise problem
@@ -59,10 +60,15 @@ def download_from_debian(context: Context, source: DebianSource) -> Path:
 
 def debian_mirrors() -> list[str]:
     """The main archive in apt's settings. Security and third-party archives lack the sources."""
-    listed = ask("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)") or ""
+    listed = (
+        check_output("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)")
+        or ""
+    )
     named = [uri for uri in listed.split() if uri.rstrip("/").endswith(("/debian", "/debian.list"))]
     # A mirror at another path is known by its label, once apt has fetched its lists.
-    labelled = ask("apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian") or ""
+    labelled = (
+        check_output("apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian") or ""
+    )
     return list(dict.fromkeys(labelled.split() or named))
 
 
@@ -117,13 +123,3 @@ def split_credentials(url: str) -> tuple[str, str | None]:
     user, _, password = credentials.partition(":")
     token = base64.b64encode(f"{unquote(user)}:{unquote(password)}".encode()).decode()
     return parts._replace(netloc=host).geturl(), f"Basic {token}"
-
-
-def run_tool(context: Context, purpose: str, command: Command) -> None:
-    """Run a slow helper, such as tar or git fetch, under supervision."""
-    with context.supervisor.scratch() as scratch:
-        log = scratch / "output"
-        ended = context.supervisor.run(command, log, context.settings.build.timeout)
-        if ended.stopped or ended.status:
-            cause = "timed out" if ended.stopped else excerpt(log) or str(ended)
-            raise InfrastructureError(f"cannot {purpose}: {cause}")

@@ -3,25 +3,18 @@
 import os
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from fabci.builds.cache import REPOSITORIES, Cache
-from fabci.builds.downloads import run_tool, split_credentials
+from fabci.builds.downloads import split_credentials
 from fabci.config.schema import is_url
 from fabci.context.context import Context
 from fabci.execution.files import short_digest
-from fabci.execution.short_commands import ask
-from fabci.model.commands import Command
-from fabci.model.errors import InfrastructureError, UsageError
+from fabci.execution.git import GIT_ENV, GitRepository, git_command
+from fabci.model.errors import InfrastructureError, MissingPart, UsageError
 
-# Set by git for its hooks, these would point every command here at the user's repository.
-GIT_ENV: dict[str, str | None] = {
-    **dict.fromkeys(("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")),
-    "GIT_TERMINAL_PROMPT": "0",
-    "LC_ALL": "C",
-}
 _HASH = re.compile("[0-9a-f]{40}")
 _REQUEST = re.compile(r"(?:(?P<github>#|pr[/-]|pull/)|!|mr[/-])(?P<number>\d+)", re.IGNORECASE)
 
@@ -46,10 +39,10 @@ def find_commit(
     if request := _REQUEST.fullmatch(ref):
         ref = f"refs/{'pull' if request['github'] else 'merge-requests'}/{request['number']}/head"
     if not is_url(location):
-        top = _ask(Path(location), "rev-parse", "--absolute-git-dir")
+        top = GitRepository(Path(location)).query("rev-parse", "--absolute-git-dir")
         if not top:
             raise UsageError(f"{location} is not a git repository, so it has no ref {ref}")
-        origin = _ask(Path(top), "remote", "get-url", "origin")
+        origin = GitRepository(Path(top)).query("remote", "get-url", "origin")
         if commit := _resolve(Path(top), ref, origin or location):
             return commit
         if not origin:
@@ -62,8 +55,7 @@ def check_out(context: Context, commit: Commit, destination: Path) -> None:
     url, env = without_credentials(commit.origin)
 
     def git(*arguments: str) -> None:
-        command = Command(["git", *arguments], env, destination)
-        run_tool(context, f"check out {commit.sha[:12]}", command)
+        run_git(context, f"check out {commit.sha[:12]}", destination, *arguments, env=env)
 
     destination.mkdir()
     git("init", "--quiet")
@@ -93,14 +85,18 @@ def with_history(context: Context, commits: Sequence[Commit]) -> Path:
     return mirror
 
 
-def ask_git(repository: Path, *arguments: str) -> str:
-    """Empty if the command fails."""
-    return _ask(Path("/"), f"--git-dir={repository}", *arguments)
-
-
-def top_of(directory: Path) -> str:
-    """The checkout that a directory is part of, if any."""
-    return _ask(directory, "rev-parse", "--show-toplevel")
+def run_git(
+    context: Context,
+    purpose: str,
+    cwd: Path | None,
+    *arguments: str,
+    env: Mapping[str, str | None] = GIT_ENV,
+) -> None:
+    """Run a git command that writes, under supervision. Its error starts "cannot `purpose`"."""
+    if not shutil.which("git"):
+        raise MissingPart(f"cannot {purpose}: git is not installed")
+    command = git_command(cwd, *arguments, env=env)
+    context.supervisor.check_call(command, purpose, context.settings.build.timeout)
 
 
 def _mirror_git(context: Context, mirror: Path, location: str, what: str) -> Callable[..., None]:
@@ -110,8 +106,9 @@ def _mirror_git(context: Context, mirror: Path, location: str, what: str) -> Cal
         stale.unlink()
 
     def git(*arguments: str) -> None:
-        command = Command(["git", f"--git-dir={mirror}", "-c", "gc.auto=0", *arguments], env)
-        run_tool(context, f"fetch {what} from {url}", command)
+        run_git(
+            context, f"fetch {what} from {url}", None, f"--git-dir={mirror}", *arguments, env=env
+        )
 
     return git
 
@@ -129,7 +126,9 @@ def _from_remote(context: Context, location: str, ref: str, immutable: bool) -> 
 
     def known() -> Commit | None:
         """A hash may have come with another ref, and then all of its files have to be there."""
-        is_whole = _HASH.fullmatch(ref) and ask_git(mirror, "rev-list", "-1", "--objects", ref)
+        is_whole = _HASH.fullmatch(ref) and GitRepository(mirror, is_git_dir=True).query(
+            "rev-list", "-1", "--objects", ref
+        )
         return _resolve(mirror, ref if is_whole else local_ref, location) if immutable else None
 
     if context.dry_run:
@@ -170,11 +169,8 @@ def without_credentials(location: str) -> tuple[str, dict[str, str | None]]:
     }
 
 
-def _resolve(repository: Path, ref: str, origin: str) -> Commit | None:
-    sha = ask_git(repository, "rev-parse", "--verify", "--quiet", f"{ref}^{{commit}}")
-    tree = sha and ask_git(repository, "rev-parse", f"{sha}^{{tree}}")
-    return Commit(repository, sha, tree, origin) if sha and tree else None
-
-
-def _ask(directory: Path, *arguments: str) -> str:
-    return (ask("git", "-C", directory, *arguments, env=GIT_ENV) or "").strip()
+def _resolve(git_dir: Path, ref: str, origin: str) -> Commit | None:
+    repository = GitRepository(git_dir, is_git_dir=True)
+    sha = repository.commit(ref)
+    tree = sha and repository.query("rev-parse", f"{sha}^{{tree}}")
+    return Commit(git_dir, sha, tree, origin) if sha and tree else None

@@ -8,9 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fabci.builds.cache import CACHE_TAG
-from fabci.builds.git_refs import GIT_ENV
 from fabci.execution.files import sha256_of
-from fabci.execution.short_commands import ask
+from fabci.execution.git import GitRepository
 from fabci.reports.directory import own_files
 from fabci.results.store import LOCKS
 
@@ -102,9 +101,10 @@ def _files(directory: Path, skipped: set[Path], configured: bool) -> Iterator[Pa
 
 
 def _git_files(directory: Path, skipped: set[Path]) -> list[Path] | None:
-    tracked = ask("git", "ls-files", "-z", cwd=directory, env=GIT_ENV)
+    repository = GitRepository(directory)
+    tracked = repository.check_output("ls-files", "-z")
     others = ["ls-files", "-z", "--others", "--exclude-standard"]
-    if tracked is None or (untracked := ask("git", *others, cwd=directory, env=GIT_ENV)) is None:
+    if tracked is None or (untracked := repository.check_output(*others)) is None:
         return None
     names = set(tracked.split("\0")[:-1])
     new = [Path(name) for name in untracked.split("\0")[:-1]]

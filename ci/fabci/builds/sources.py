@@ -14,7 +14,6 @@ from fabci.builds.downloads import (
     APT_HELPER,
     download,
     download_from_debian,
-    run_tool,
     split_credentials,
 )
 from fabci.config.files import FILE_NAME
@@ -180,7 +179,9 @@ def _tarball(context: Context, description: str, archive: Path, sha256: str) -> 
         staging.mkdir()
         tar = Command(["tar", "--no-same-owner", "-xf", str(archive)], {"LC_ALL": "C"}, staging)
         try:
-            run_tool(context, f"unpack {description}", tar)
+            context.supervisor.check_call(
+                tar, f"unpack {description}", context.settings.build.timeout
+            )
         except InfrastructureError as error:
             if "not look like a tar archive" in str(error):
                 raise UsageError(f"the source {description} is not a tar archive") from None

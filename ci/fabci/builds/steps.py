@@ -13,7 +13,7 @@ from fabci.builds.providers import ProviderChoice
 from fabci.config.settings import Part, Recipe
 from fabci.execution.files import short_digest
 from fabci.execution.machine.toolchain import Toolchain, describe_platform
-from fabci.execution.short_commands import ask
+from fabci.execution.short_commands import check_output
 from fabci.model.commands import Command
 from fabci.model.errors import UsageError
 
@@ -263,7 +263,7 @@ def _mpi_identity(toolchain: Toolchain) -> list[int]:
 
 def _require_mpi_wrapper(toolchain: Toolchain, env: Mapping[str, str | None]) -> None:
     probe = [toolchain.cc, "-E", "-include", "mpi.h", "-x", "c", os.devnull]
-    if toolchain.is_local and ask(*probe, env=env) is None:
+    if toolchain.is_local and check_output(*probe, env=env) is None:
         raise UsageError(
             f"this project is built with an MPI compiler wrapper, and {toolchain.cc} cannot "
             "include mpi.h. Install the MPI's development package, or pass --compiler PATH/mpicc"

@@ -68,7 +68,7 @@ class Host(abc.ABC):
         """Run a command for the length of the block, with its output going to `log`."""
 
     @abc.abstractmethod
-    def ask(
+    def check_output(
         self,
         *argv: str | Path,
         cwd: Path | None = None,
@@ -151,14 +151,14 @@ class LocalHost(Host):
     def start(self, command: Command, log: Path) -> AbstractContextManager[Running]:
         return self._supervisor.start(command, log)
 
-    def ask(
+    def check_output(
         self,
         *argv: str | Path,
         cwd: Path | None = None,
         env: Mapping[str, str | None] | None = None,
         data: bytes = b"",
     ) -> str | None:
-        return short_commands.ask(*argv, cwd=cwd, env=env, data=data)
+        return short_commands.check_output(*argv, cwd=cwd, env=env, data=data)
 
     def scratch(self) -> AbstractContextManager[Path]:
         return self._supervisor.scratch()

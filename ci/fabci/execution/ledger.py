@@ -4,7 +4,6 @@ import contextlib
 import glob
 import os
 import socket
-import subprocess
 import sys
 import threading
 import time
@@ -16,6 +15,7 @@ from msgspec import Struct
 
 from fabci.execution.files import remove_tree, replace_atomically
 from fabci.execution.process_tree import ProcessTree, is_alive, process_info
+from fabci.execution.short_commands import NO_TIMEOUT, run_command
 from fabci.model.errors import InfrastructureError
 
 VERSION = 2
@@ -145,16 +145,9 @@ class Undo(Struct, frozen=True, tag="undo"):
     def release(self, lease: Lease) -> None:
         if not self.module.startswith("fabci."):
             raise InfrastructureError(f"{self.module} is no part of fabci")
-        done = subprocess.run(
-            [sys.executable, "-m", _MOVED.get(self.module, self.module), *self.arguments],
-            env={**os.environ, **self.env},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            start_new_session=True,
-            check=False,
-        )
-        if done.returncode:
-            said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        argv = [sys.executable, "-m", _MOVED.get(self.module, self.module), *self.arguments]
+        if (result := run_command(argv, env=self.env, timeout=NO_TIMEOUT)).status:
+            said = result.stderr.strip().rpartition("\n")[2]
             raise InfrastructureError(f"{self.what} may be left: {said}")
 
     def __str__(self) -> str:

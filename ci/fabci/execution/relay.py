@@ -81,7 +81,7 @@ def relay(
 ) -> Iterator[Path]:
     """Gives the program to call in place of ssh. The commands' logs are named after `logs`."""
     with caller.scratch() as directory, supervisor.scratch() as local:
-        if caller.ask("sh", "-c", _INSTALL, cwd=directory, data=_AGENT.encode()) is None:
+        if caller.check_output("sh", "-c", _INSTALL, cwd=directory, data=_AGENT.encode()) is None:
             where = f"{directory.parent.parent} on {caller.name or 'this machine'}"
             setting = "ssh.scratch" if caller.name else "TMPDIR"
             raise InfrastructureError(
@@ -180,4 +180,4 @@ class _Switchboard:
     def _answer(self, call: str, status: int, output: bytes) -> None:
         if not self._is_over(call):
             data = b"%d\n" % status + self.supervisor.secrets.blot(output)
-            self.caller.ask("sh", "-c", _ANSWER, "sh", call, cwd=self.directory, data=data)
+            self.caller.check_output("sh", "-c", _ANSWER, "sh", call, cwd=self.directory, data=data)

@@ -23,11 +23,13 @@ from fabci.execution.files import blot_out
 from fabci.execution.ledger import Directory, Ledger, Processes, Session
 from fabci.execution.log_files import LogSizeLimit, LogWriter
 from fabci.execution.process_tree import ProcessTree, autogroup_of, is_alive, process_info
+from fabci.execution.short_commands import environment_with
 from fabci.execution.signals import POLL, Signals
 from fabci.model import values
 from fabci.model.commands import TOO_MUCH_OUTPUT, Command, Exit
 from fabci.model.errors import FabciError, InfrastructureError, explain
 from fabci.model.secrets import Secrets
+from fabci.model.text import excerpt
 
 # The watchdog is a shell that waits on a pipe from fabci. A line means all is well. End of file
 # means that fabci was killed, and only then does it pay for starting Python.
@@ -145,8 +147,7 @@ class Supervisor:
         self.guard()
         self.secrets.learn(command.env)
         serial = next(self._serial)
-        changed = {**os.environ, **command.env, self._variable: str(serial)}
-        env = {name: value for name, value in changed.items() if value is not None}
+        env = environment_with({**command.env, self._variable: str(serial)})
         log.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
             cwd = command.cwd or stack.enter_context(self.scratch())
@@ -219,6 +220,15 @@ class Supervisor:
         with self.start(command, log, keep_fds=keep_fds) as process:
             self.wait(lambda: process.exit, timeout)
             return process.exit or process.stop()
+
+    def check_call(self, command: Command, purpose: str, timeout: float) -> None:
+        """Run a slow tool, such as tar or git fetch. Its error starts "cannot `purpose`"."""
+        with self.scratch() as scratch:
+            output = scratch / "output"
+            ended = self.run(command, output, timeout)
+            if ended.stopped or ended.status:
+                cause = "timed out" if ended.stopped else excerpt(output) or str(ended)
+                raise InfrastructureError(f"cannot {purpose}: {cause}")
 
     def guard(self) -> None:
         """Before the first process: the ledger, the watchdog, and leave to dump core."""

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 from fabci.execution.locks import loopback_for
-from fabci.execution.short_commands import ask
+from fabci.execution.short_commands import check_output
 from fabci.lab import ssh
 from fabci.lab.layout import KEEP_LAB, Host, Lab, Step, init_command, program, shell
 from fabci.model.errors import InfrastructureError
@@ -33,7 +33,7 @@ def host_command(lab: Lab, host: Host, daemons: Sequence[Step]) -> list[str]:
 def lab_command(lab: Lab, daemons: Sequence[Step], note: Callable[[str], None]) -> list[str]:
     if psutil.Process().uids().effective == 0 and not _SSHD_JAIL.is_dir():
         set_up = shell(_OWN_JAIL, lab.directory)
-        if ask("unshare", "--mount", *set_up.argv) is not None:
+        if check_output("unshare", "--mount", *set_up.argv) is not None:
             return [program("unshare"), "--mount", *init_command(lab.path(), [set_up, *daemons])]
         note(f"creating {_SSHD_JAIL}, which sshd needs when root runs it")
         _SSHD_JAIL.mkdir(mode=0o755, exist_ok=True)

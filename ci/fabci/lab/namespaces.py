@@ -1,12 +1,11 @@
 """Hosts in namespaces of their own, joined by a bridge that is in the lab's."""
 
 import os
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
 from fabci.execution.machine.packages import find_program
-from fabci.execution.short_commands import ask
+from fabci.execution.short_commands import check_output, run_command
 from fabci.lab import ssh
 from fabci.lab.layout import KEEP_LAB, Host, Lab, Step, init_command, program, shell
 from fabci.model.errors import InfrastructureError
@@ -57,8 +56,8 @@ def obstacle() -> str | None:
     if missing := [name for name in ("unshare", "nsenter", "ip") if not find_program(name)]:
         return f"namespaces need {' and '.join(missing)}"
     trial = [program("unshare"), "--net", "--uts", "--ipc", *_UNSHARE, *shell(_TRIAL).argv]
-    result = subprocess.run(trial, capture_output=True, text=True, errors="replace")
-    return f"namespaces cannot be made ({result.stderr.strip()})" if result.returncode else None
+    result = run_command(trial)
+    return f"namespaces cannot be made ({result.stderr.strip()})" if result.status else None
 
 
 def private_directory(text: str) -> str:
@@ -104,7 +103,7 @@ def enter(lab: Lab) -> list[str]:
 def set_link(lab: Lab, host: Host, *, connected: bool) -> None:
     # Off the bridge, the link keeps its carrier, so neither side is told.
     change = ["master", "lab"] if connected else ["nomaster"]
-    if ask(*enter(lab), program("ip"), "link", "set", "dev", host.name, *change) is None:
+    if check_output(*enter(lab), program("ip"), "link", "set", "dev", host.name, *change) is None:
         raise InfrastructureError(f"ip could not change the link of {host.name}")
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fabci.execution.machine.packages import find_program
-from fabci.execution.short_commands import ask
+from fabci.execution.short_commands import check_output
 from fabci.lab.layout import Host, Lab, Step, program, user
 
 _CLIENTS = (
@@ -126,4 +126,4 @@ def is_ready(lab: Lab, enter: Sequence[str]) -> bool:
     if not all(lab.path(host.name, "slurmd.pid").exists() for host in lab.hosts):
         return False
     sinfo = [*enter, _installed("sinfo") or "sinfo", "--all", "--noheader", "--format=%T"]
-    return set((ask(*sinfo, env=environment(lab)) or "").split()) == {"idle"}
+    return set((check_output(*sinfo, env=environment(lab)) or "").split()) == {"idle"}

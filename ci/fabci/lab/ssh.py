@@ -3,11 +3,10 @@
 import os
 import re
 import shlex
-import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fabci.execution.short_commands import ask
+from fabci.execution.short_commands import check_output, run_command
 from fabci.lab.layout import Host, Lab, Step, program, script, user
 from fabci.model.errors import InfrastructureError, UsageError
 
@@ -33,7 +32,7 @@ def check(options: Sequence[str]) -> None:
     for option in options:
         # sshd also fails here for want of keys, so only its words tell.
         trial = [sshd, "-t", "-f", os.devnull, "-h", os.devnull, "-o", option]
-        said = subprocess.run(trial, capture_output=True, text=True, errors="replace").stderr
+        said = run_command(trial).stderr
         if found := re.search(r"^command-line:? line 0: (.*)|^(.* command-line option)", said):
             raise UsageError(f'--sshd-option: sshd refuses "{option}": {found[1] or found[2]}')
 
@@ -41,7 +40,7 @@ def check(options: Sequence[str]) -> None:
 def make_keys(lab: Lab) -> None:
     for name in ("host_key", "user_key"):
         keygen = [program("ssh-keygen"), "-q", "-t", "ed25519", "-N", "", "-C", "fabci-lab"]
-        if ask(*keygen, "-f", lab.path(name)) is None:
+        if check_output(*keygen, "-f", lab.path(name)) is None:
             raise InfrastructureError(f"ssh-keygen could not write {lab.path(name)}")
     names = ",".join(host.name for host in lab.hosts)
     lab.path("known_hosts").write_text(f"{names} {lab.path('host_key.pub').read_text()}")

@@ -15,7 +15,7 @@ from fabci.config.loading import variables_in_effect
 from fabci.config.pipeline import Job, Site
 from fabci.context.context import Context
 from fabci.execution.files import file_name, remove_tree, short_digest
-from fabci.execution.short_commands import ask
+from fabci.execution.git import GitRepository
 from fabci.execution.ssh import copies
 from fabci.execution.ssh.host import SshHost
 from fabci.model.commands import Command
@@ -59,7 +59,10 @@ class RemoteSite:
         hosts = context.held.enter_context(context.hosts.others([address], options))
         (host,) = hosts.remote
         here, work, files = Path.cwd(), host.new_path() / "checkout", []
-        if ask("git", "rev-parse", "--git-dir") is not None or (here / "configure.ac").exists():
+        if (
+            GitRepository(Path.cwd()).check_output("rev-parse", "--git-dir") is not None
+            or (here / "configure.ac").exists()
+        ):
             ours = (context.settings.out, context.settings.cache, context.settings.state)
             files = snapshot.source_files(here, list(map(Path, ours)))
             with context.supervisor.scratch() as scratch:
@@ -74,7 +77,7 @@ class RemoteSite:
         return cls(host, work)
 
     def bring_back(self, context: Context, report: str, to: Path) -> None:
-        if self.host.ask("test", "-e", f"{report}/{RESULTS}") is not None:
+        if self.host.check_output("test", "-e", f"{report}/{RESULTS}") is not None:
             copies.fetch(context.supervisor, self.host, Path(report), ["."], to)
 
 

@@ -3,11 +3,10 @@
 import contextlib
 import os
 import re
-import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-_OF_A_HOOK = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")
+from fabci.execution.git import GitRepository
 
 
 class Checkout(NamedTuple):
@@ -47,21 +46,10 @@ def top_of(directory: Path) -> Path | None:
 
 
 def _examine(top: Path) -> Checkout | None:
-    """This does not use `probes.ask`, whose import would slow down the start of every task."""
-    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-unormal"]
-    env = {name: value for name, value in os.environ.items() if name not in _OF_A_HOOK}
-    try:
-        output = subprocess.run(
-            [*command, "--no-ahead-behind"],
-            cwd=top,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=30,
-            check=True,
-        ).stdout.decode(errors="replace")
-    except (OSError, subprocess.SubprocessError):
+    status = ("status", "--porcelain=v2", "--branch", "-unormal", "--no-ahead-behind")
+    if (printed := GitRepository(top).check_output(*status, low_overhead=True)) is None:
         return None
+    output = os.fsencode(printed).decode(errors="replace")  # a branch's name goes into JSON
     said = dict(re.findall(r"(?m)^# branch\.(oid|head) (.*)$", output))
     if said.get("oid", "(initial)") == "(initial)":
         return None

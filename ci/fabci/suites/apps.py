@@ -107,7 +107,7 @@ def _provide_programs(context: Context, test: Test) -> Test:
             context.hosts.provide(path, exact=not Path(program).is_absolute())
             command = dataclasses.replace(side.command, argv=[str(path), *arguments])
             side = dataclasses.replace(side, command=command)
-        if context.hosts[side.host or 0].ask("test", "-d", Path.cwd()) is None:
+        if context.hosts[side.host or 0].check_output("test", "-d", Path.cwd()) is None:
             side = dataclasses.replace(side, command=dataclasses.replace(side.command, cwd=None))
         sides.append(side)
     return dataclasses.replace(test, sides=sides)

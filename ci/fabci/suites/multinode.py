@@ -39,7 +39,7 @@ class MultinodeProgram:
         if context.dry_run and (context.hosts.names or not Path(self.argv[-1]).exists()):
             return "-x"
         say_all = ["sh", "-c", '"$@" -h 2>&1 </dev/null; true', "sh"]
-        usage = context.hosts[0].ask(*say_all, *self.argv, env=self.env) or ""
+        usage = context.hosts[0].check_output(*say_all, *self.argv, env=self.env) or ""
         if "usage" not in usage.lower():
             where = context.hosts[0].label(" ".join(self.argv))
             raise FabciError(f"cannot run {where}: {usage.strip() or 'it prints no usage'}")

@@ -22,7 +22,7 @@ from fabci.context.context import Context
 from fabci.context.recorder import Recorder, Reported, open_suite
 from fabci.execution.files import file_name
 from fabci.execution.host import on_each
-from fabci.execution.short_commands import ask
+from fabci.execution.short_commands import check_output
 from fabci.execution.ssh.host import SshHost
 from fabci.execution.supervisor import CannotStart, Supervisor
 from fabci.logs.build_log import first_error
@@ -54,7 +54,9 @@ class KeyPair:
         with supervisor.scratch() as scratch:
             path = scratch / "key"
             if (
-                ask("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", _COMMENT, "-f", path)
+                check_output(
+                    "ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", _COMMENT, "-f", path
+                )
                 is None
             ):
                 raise MissingPart("ssh-keygen is not installed, or cannot make an Ed25519 key")

@@ -74,7 +74,7 @@ def find_cuda(cuda_module: str, gdrcopy_module: str, machine: Machine) -> Cuda:
     with contextlib.suppress(MissingPart):
         env, has_gdrcopy = machine.load(gdrcopy_module, env), True
     # With MIG, each GPU is followed by indented lines for its parts.
-    listed = (machine.ask("nvidia-smi", "-L", env=env) or "").splitlines()
+    listed = (machine.check_output("nvidia-smi", "-L", env=env) or "").splitlines()
     gpus = sum(line.startswith("GPU ") for line in listed)
     has_peer_memory = any(map(machine.glob, _PEER_MEMORY))
     return Cuda(
@@ -125,7 +125,7 @@ class Network:
     def non_rdma_address(self) -> str | None:
         """The address of the first default route's interface that is neither IPoIB nor RoCE."""
         rdma = {interface for _, interface, _ in self._rdma_interfaces}
-        if (routes := self.machine.ask("ip", "route", "show")) is not None:
+        if (routes := self.machine.check_output("ip", "route", "show")) is not None:
             defaults = re.findall(r"^default .*?\bdev (\S+)", routes, re.MULTILINE)
         else:
             defaults = re.findall(
@@ -136,7 +136,7 @@ class Network:
 
     @functools.cached_property
     def _port_states(self) -> dict[str, str]:
-        if (listing := self.machine.ask("ibv_devinfo", "-l")) is None:
+        if (listing := self.machine.check_output("ibv_devinfo", "-l")) is None:
             files = self.machine.glob(f"{_DEVICES}/*/ports/*/state")
             return {
                 f"{f.parts[-4]}:{f.parts[-2]}": self.machine.read(f).rpartition(" ")[2]
@@ -144,17 +144,19 @@ class Network:
             }
         states = {}
         for device in " ".join(listing.splitlines()[1:]).split():
-            summary = self.machine.ask("ibv_devinfo", "-d", device) or ""
+            summary = self.machine.check_output("ibv_devinfo", "-d", device) or ""
             count = re.search(r"phys_port_cnt:\s*(\d+)", summary)
             for port in range(1, int(count[1]) + 1 if count else 1):
-                described = self.machine.ask("ibv_devinfo", "-d", device, "-i", str(port)) or ""
+                described = (
+                    self.machine.check_output("ibv_devinfo", "-d", device, "-i", str(port)) or ""
+                )
                 if state := re.search(r"\bPORT_(\w+)", described):
                     states[f"{device}:{port}"] = state[1]
         return states
 
     @functools.cached_property
     def _interfaces(self) -> dict[str, tuple[bool, list[str]]]:
-        if (text := self.machine.ask("ip", "addr")) is None:
+        if (text := self.machine.check_output("ip", "addr")) is None:
             if host := self.machine.host:
                 raise InfrastructureError(
                     f"cannot list the interfaces of {host.name}: it has no ip"
@@ -177,7 +179,7 @@ class Network:
     @functools.cached_property
     def _rdma_interfaces(self) -> list[tuple[str, str, bool]]:
         """Each RDMA device with its IP interface, and whether that is up."""
-        if (text := self.machine.ask("ibdev2netdev")) is None:
+        if (text := self.machine.check_output("ibdev2netdev")) is None:
             found = self.machine.glob(f"{_DEVICES}/*/device/net/*")
             return [
                 (p.parts[-4], p.name, self.machine.read(p / "operstate") == "up") for p in found

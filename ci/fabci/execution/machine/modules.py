@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from fabci.execution.short_commands import ask
+from fabci.execution.short_commands import check_output, environment_with
 from fabci.model.errors import MissingPart
 
 Changes = dict[str, str | None]
@@ -21,9 +21,9 @@ def load(name: str, earlier: Mapping[str, str | None] | None = None) -> Changes:
 
     Exit codes and `avail` differ from version to version. The list of loaded modules does not.
     """
-    before = _merged(earlier or {})
+    before = environment_with(earlier or {})
     changes = {**(earlier or {}), **_apply("load", name, before)}
-    after = _merged(changes)
+    after = environment_with(changes)
     added = set(_loaded(after)) - set(_loaded(before))
     # Lmod takes the start of a name for the name, and that is no alias.
     may_be_alias = added and not any(module.startswith(name) for module in added)
@@ -35,7 +35,7 @@ def load(name: str, earlier: Mapping[str, str | None] | None = None) -> Changes:
 
 def unload(name: str, earlier: Mapping[str, str | None] | None = None) -> Changes:
     """Harmless if the module is not loaded, or there are no modules."""
-    before = _merged(earlier or {})
+    before = environment_with(earlier or {})
     return {**(earlier or {}), **(_apply("unload", name, before) if _loaded(before) else {})}
 
 
@@ -51,7 +51,7 @@ def _apply(action: str, name: str, environ: Mapping[str, str]) -> Changes:
     if not name or name.startswith("-"):
         raise MissingPart(f'"{name}" is not the name of a module')
     argv = [_command(environ), "sh", action, name]
-    listings = ask("sh", "-c", _APPLY, "sh", *argv, env=_exactly(environ)) or "\0\0"
+    listings = check_output("sh", "-c", _APPLY, "sh", *argv, env=_exactly(environ)) or "\0\0"
     before, after = (
         dict(entry.partition("=")[::2] for entry in listing.split("\0") if entry)
         for listing in listings.partition("\0\0")[::2]
@@ -64,7 +64,7 @@ def _is_alias(name: str, environ: Mapping[str, str]) -> bool:
     """Loading a module that fails may still load those that it needs. One that works says so."""
     script = 'code=$("$@" 2>/dev/null) && eval "$code" >/dev/null 2>&1'
     argv = [_command(environ), "sh", "load", name]
-    return ask("sh", "-c", script, "sh", *argv, env=_exactly(environ)) is not None
+    return check_output("sh", "-c", script, "sh", *argv, env=_exactly(environ)) is not None
 
 
 def _command(environ: Mapping[str, str]) -> str:
@@ -73,10 +73,6 @@ def _command(environ: Mapping[str, str]) -> str:
     if program := next((one for one in found if one and Path(one).is_file()), None):
         return program
     raise MissingPart("neither Environment Modules nor Lmod is installed")
-
-
-def _merged(changes: Mapping[str, str | None]) -> dict[str, str]:
-    return {name: value for name, value in {**os.environ, **changes}.items() if value is not None}
 
 
 def _exactly(environ: Mapping[str, str]) -> Changes:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fabci.config.compilers import compiler_for
 from fabci.config.settings import Settings
-from fabci.execution.short_commands import ask
+from fabci.execution.short_commands import check_output
 from fabci.model.errors import MissingPart
 
 
@@ -36,7 +36,7 @@ def find_toolchain(name: str, settings: Settings) -> Toolchain:
     identity = []
     for program in filter(None, (cc, cxx)):
         real = os.path.realpath(program)
-        version = ask(program, "--version", env=compiler.env)
+        version = check_output(program, "--version", env=compiler.env)
         # A compiler without --version is told from its successor by its file.
         identity += [real, version or f"{real} of {os.path.getmtime(real)}"]  # noqa: PTH204
     return Toolchain(cc, cxx, compiler.env, identity)

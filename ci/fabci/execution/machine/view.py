@@ -27,26 +27,29 @@ class Machine:
     host: Host | None = None
     """None is where fabci runs."""
 
-    def ask(self, *argv: str, env: Env | None = None) -> str | None:
+    def check_output(self, *argv: str, env: Env | None = None) -> str | None:
         if self.host:
-            return self.host.ask("sh", "-c", _ADMINISTRATIVE, "sh", *argv, env=env)
-        return short_commands.ask(*argv, env=env)
+            return self.host.check_output("sh", "-c", _ADMINISTRATIVE, "sh", *argv, env=env)
+        return short_commands.check_output(*argv, env=env)
 
     def has_program(self, name: str, env: Env | None = None) -> bool:
         if self.host:
-            return self.host.ask("sh", "-c", 'command -v "$1"', "sh", name, env=env) is not None
+            return (
+                self.host.check_output("sh", "-c", 'command -v "$1"', "sh", name, env=env)
+                is not None
+            )
         return bool(shutil.which(name, path=(env or {}).get("PATH")))
 
     def glob(self, pattern: str) -> list[Path]:
         if self.host:
-            found = self.host.ask("sh", "-c", _GLOB, "sh", self.root, pattern) or ""
+            found = self.host.check_output("sh", "-c", _GLOB, "sh", self.root, pattern) or ""
             return sorted(map(Path, found.splitlines()))
         return sorted(self.root.glob(pattern))
 
     def read(self, path: str | Path) -> str:
         """Empty if it cannot be read."""
         if self.host:
-            return (self.host.ask("cat", self.root / path) or "").strip()
+            return (self.host.check_output("cat", self.root / path) or "").strip()
         try:
             return (self.root / path).read_text().strip()
         except OSError:

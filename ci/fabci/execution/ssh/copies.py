@@ -40,7 +40,7 @@ def provide(
 
     def has(host: SshHost) -> bool:
         sample = {} if host in trusted else samples[sources[host]]
-        said = host.ask("sh", "-c", _STAT, "sh", sources[host], *sample)
+        said = host.check_output("sh", "-c", _STAT, "sh", sources[host], *sample)
         return said is not None and said.splitlines() == list(sample.values())
 
     lacking = [host for host, found in zip(hosts, on_each(hosts, has), strict=True) if not found]

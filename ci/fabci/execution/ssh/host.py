@@ -172,7 +172,7 @@ class SshHost(Host):
     def stack_of_hung(self, process: Running) -> str:
         return self._masked(_stack_of_hung(self, process.pid))
 
-    def ask(
+    def check_output(
         self,
         *argv: str | Path,
         cwd: Path | None = None,
@@ -258,7 +258,9 @@ class SshHost(Host):
         if not options.interface:
             return reached_at.removeprefix("::ffff:") or self.facts.hostname
         ip = ["sh", "-c", 'PATH=$PATH:/usr/sbin:/sbin; ip -o addr show dev "$1"', "sh"]
-        if found := re.search(r"\binet6? ([^\s/]+)", self.ask(*ip, options.interface) or ""):
+        if found := re.search(
+            r"\binet6? ([^\s/]+)", self.check_output(*ip, options.interface) or ""
+        ):
             return found[1]
         raise HostError(f"the host {self.name} has no address on {options.interface}")
 
@@ -283,13 +285,19 @@ def _feed(session: Session, source: IO[bytes] | None) -> None:
 def _backtrace(host: SshHost, process: RemoteProcess, cwd: Path, *, keep_core: bool) -> str:
     if not process.exit or process.exit.status not in DUMP_STATUSES:
         return ""
-    core = (host.ask("sh", "-c", _FIND_CORE, "sh", str(process.pid), cwd=cwd) or "").strip()
+    core = (
+        host.check_output("sh", "-c", _FIND_CORE, "sh", str(process.pid), cwd=cwd) or ""
+    ).strip()
     if not core:
         return f"No backtrace: no core file on {host.name}."
     # A launcher, or libtool's script, has given way to another program.
-    vector = host.ask("gdb", "-batch", "-nx", "-ex", "info auxv", "-c", core, cwd=cwd) or ""
+    vector = (
+        host.check_output("gdb", "-batch", "-nx", "-ex", "info auxv", "-c", core, cwd=cwd) or ""
+    )
     program = re.search(r'AT_EXECFN .*? "([^"\\]+)"$', vector, re.MULTILINE)
-    text = host.ask(*_QUIETLY, *GDB, program[1] if program else process.program, core, cwd=cwd)
+    text = host.check_output(
+        *_QUIETLY, *GDB, program[1] if program else process.program, core, cwd=cwd
+    )
     if text and f"LWP {process.pid}" not in text:
         return f"No backtrace: a core file would have overwritten {core} on {host.name}."
     note = ""
@@ -299,10 +307,10 @@ def _backtrace(host: SshHost, process: RemoteProcess, cwd: Path, *, keep_core: b
             host.pipe(Command(["cat", core], cwd=cwd), None, copy)
         note = f"\nThe core file is {kept}"
     if text or host.directory in cwd.parents:
-        host.ask("rm", "-f", core, cwd=cwd)
+        host.check_output("rm", "-f", core, cwd=cwd)
     return (without_chatter(text) if text else f"No backtrace: gdb failed on {host.name}.") + note
 
 
 def _stack_of_hung(host: SshHost, pid: int) -> str:
-    text = host.ask(*_QUIETLY, *GDB, "-p", str(pid)) or ""
+    text = host.check_output(*_QUIETLY, *GDB, "-p", str(pid)) or ""
     return without_chatter(text) if "#0 " in text else ""

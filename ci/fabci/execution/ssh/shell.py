@@ -4,11 +4,11 @@ import functools
 import math
 import os
 import re
-import subprocess
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from fabci.config.settings import Ssh
+from fabci.execution.short_commands import run_command
 from fabci.model.errors import InfrastructureError
 
 TOKEN = "fabci-ssh:"
@@ -83,16 +83,10 @@ def in_config(path: Path) -> str:
 
 
 def sweep(options: Sequence[str], destination: str, **variables: object) -> None:
-    try:
-        done = subprocess.run(
-            ssh_argv([*UNSHARED, *options], destination, "exec sh"),
-            input=script("_sweep", **variables),
-            capture_output=True,
-            timeout=_SWEEP_TIMEOUT,
-            check=False,
-        )
-    except subprocess.TimeoutExpired:
-        raise InfrastructureError(f"no answer in {_SWEEP_TIMEOUT:g} s") from None
-    said = done.stderr.decode(errors="replace").strip()
+    argv = ssh_argv([*UNSHARED, *options], destination, "exec sh")
+    result = run_command(argv, data=script("_sweep", **variables), timeout=_SWEEP_TIMEOUT)
+    if result.timed_out:
+        raise InfrastructureError(f"no answer in {_SWEEP_TIMEOUT:g} s")
+    said = result.stderr.strip()
     if f"{TOKEN} clean" not in said:
         raise InfrastructureError(said.rpartition("\n")[2] or "processes survived SIGKILL")

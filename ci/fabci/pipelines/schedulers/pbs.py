@@ -78,7 +78,9 @@ class PbsScheduler:
     def submit(self, submission: Submission) -> JobHandle:
         submission = self._without_ended_parents(submission)
         argv = qsub_arguments(submission, self._options, self.flavour)
-        answer = call(argv, self._env, cwd=submission.directory, text=wrapper(submission))
+        answer = call(
+            argv, self._env, cwd=submission.directory, text=wrapper(submission), is_submission=True
+        )
         if found := _ID.findall(answer.out):
             self._held.add(found[-1])
             return JobHandle(found[-1], log_of(submission, number_of(found[-1])))

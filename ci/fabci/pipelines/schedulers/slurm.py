@@ -55,7 +55,9 @@ class SlurmScheduler:
         return True
 
     def submit(self, submission: Submission) -> JobHandle:
-        answer = call(self._sbatch(submission), {**self._env, **submission.command.env})
+        answer = call(
+            self._sbatch(submission), {**self._env, **submission.command.env}, is_submission=True
+        )
         if not (found := _ID.findall(answer.out)):
             cause = answer.complaint if answer.status else f"no job id in {answer.out.strip()!r}"
             raise refusal(f"sbatch did not take it: {cause}")

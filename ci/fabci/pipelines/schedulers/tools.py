@@ -1,14 +1,14 @@
 """Calls a scheduler's commands, with their two streams apart."""
 
+import logging
 import os
 import re
 import shutil
-import subprocess
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fabci.execution.short_commands import run_command
 from fabci.model.errors import InfrastructureError, MissingPart
 
 _LIMIT = 120.0
@@ -64,29 +64,24 @@ def call(
     *,
     cwd: Path | None = None,
     text: str = "",
+    is_submission: bool = False,
 ) -> Answer:
     """In a session of its own: Ctrl-C must not come between a submission and its id.
 
     `text` is its standard input: a regular file, as qsub wants, that has no name.
     """
-    changed = {**os.environ, **env}
-    with tempfile.TemporaryFile() as source:
-        source.write(os.fsencode(text))
-        source.seek(0)
-        try:
-            done = subprocess.run(
-                [require(argv[0]), *argv[1:]],
-                cwd=cwd,
-                env={name: value for name, value in changed.items() if value is not None},
-                stdin=source,
-                capture_output=True,
-                timeout=limit,
-                start_new_session=True,
-                check=False,
-            )
-        except subprocess.TimeoutExpired:
-            return Answer(1, "", f"{argv[0]} timed out after {limit:g} s")
-    return Answer(done.returncode, os.fsdecode(done.stdout), os.fsdecode(done.stderr))
+    result = run_command(
+        [require(argv[0]), *argv[1:]],
+        cwd=cwd,
+        env=env,
+        data=os.fsencode(text),
+        timeout=limit,
+        low_overhead=is_submission,
+        log_level=logging.INFO,
+    )
+    if result.timed_out:
+        return Answer(1, "", f"{argv[0]} timed out after {limit:g} s")
+    return Answer(result.status, result.stdout, result.stderr)
 
 
 def chunks(ids: Sequence[str]) -> Iterator[Sequence[str]]:

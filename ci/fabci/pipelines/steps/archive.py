@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
-from fabci.builds.git_refs import without_credentials
+from fabci.builds.git_refs import run_git, without_credentials
 from fabci.config.steps import Summaries, plain_ref
 from fabci.context.context import Context
 from fabci.execution.files import file_name, replace_atomically, short_digest
+from fabci.execution.git import GitRepository
 from fabci.model.errors import InfrastructureError, UsageError
 from fabci.model.text import printable
-from fabci.pipelines.steps.repository import Repository, git
 from fabci.pipelines.steps.summary import ReportSummary
 from fabci.reports.summary import verdict_line
 
@@ -46,7 +46,7 @@ def save_summary(context: Context, digest: ReportSummary) -> Path:
             context.supervisor.wait(lambda: False, pause)
         with context.supervisor.scratch() as clone:
             arguments = ("clone", "--quiet", "--depth=1", "--no-local", "--origin=origin", *branch)
-            git(context, f"clone {url}", clone, *arguments, "--", url, ".", env=env)
+            run_git(context, f"clone {url}", clone, *arguments, "--", url, ".", env=env)
             if not _commit(context, clone, path, digest) or _push(context, clone, url, env):
                 return path
     raise InfrastructureError(
@@ -100,22 +100,22 @@ def _commit(context: Context, clone: Path, path: Path, digest: ReportSummary) ->
         raise UsageError(f"summaries.directory: {path.parent} is a link, or is git's own")
     directory.mkdir(parents=True, exist_ok=True)
     replace_atomically(clone / path, printable(digest.text).encode())
-    git(context, f"add {path}", clone, "--literal-pathspecs", "add", "--force", "--", str(path))
-    repository = Repository(clone)
+    run_git(context, f"add {path}", clone, "--literal-pathspecs", "add", "--force", "--", str(path))
+    repository = GitRepository(clone)
     if not repository.read("status", "--porcelain"):
         return False
-    known = repository.ask("config", "user.name") and repository.ask("config", "user.email")
+    known = repository.query("config", "user.name") and repository.query("config", "user.email")
     identity = [] if known else ["-c", "user.name=fabci", "-c", "user.email=fabci@localhost"]
     body = "\n".join(filter(None, [digest.release, verdict_line(digest.verdict)]))
     message = f"--message=Add the summary of {printable(digest.job)}\n\n{body}"
-    git(context, f"commit {path}", clone, *identity, "commit", "--quiet", message)
+    run_git(context, f"commit {path}", clone, *identity, "commit", "--quiet", message)
     return True
 
 
 def _push(context: Context, clone: Path, url: str, env: Mapping[str, str | None]) -> bool:
     """False if the branch has moved since the clone."""
     try:
-        git(context, f"push to {url}", clone, "push", "--quiet", "origin", "HEAD", env=env)
+        run_git(context, f"push to {url}", clone, "push", "--quiet", "origin", "HEAD", env=env)
     except InfrastructureError as error:
         if _LOST_THE_RACE.search(str(error)):
             return False

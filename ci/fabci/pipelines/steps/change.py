@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from fabci.builds.git_refs import without_credentials
+from fabci.builds.git_refs import run_git, without_credentials
 from fabci.config.steps import ChangeRules, plain_ref, target_branch
 from fabci.context.context import Context
 from fabci.execution.files import replace_atomically
+from fabci.execution.git import GitRepository
 from fabci.model.errors import InfrastructureError, UsageError
 from fabci.model.text import read_text
-from fabci.pipelines.steps.repository import Repository, git, source_directory, tracking_refs
+from fabci.pipelines.steps.repository import source_directory, tracking_refs
 from fabci.reports.summary import RELEASE
 
 _CHANGED_FILES, _VERSION_FILE = "commit_id", "release_num.txt"
@@ -104,7 +105,7 @@ def release_number(context: Context, to: Path | None) -> str:
 
 def _configure_ac(context: Context) -> Path:
     directory = source_directory(context.settings.change)
-    checkout = Repository.around(directory)
+    checkout = GitRepository.around(directory)
     return (checkout.path if checkout else directory) / "configure.ac"
 
 
@@ -125,7 +126,7 @@ def _write(context: Context, directory: Path | None, name: str, text: str) -> No
 
 @dataclass(frozen=True)
 class Diff:
-    checkout: Repository
+    checkout: GitRepository
     base: str
     """The merge base, which the checkout has, being an ancestor of its HEAD."""
 
@@ -146,9 +147,9 @@ def find_diff(context: Context) -> Diff:
     rules = context.settings.change
     directory, branch = source_directory(rules), target_branch(rules)
     base = rules.base and plain_ref(rules.base)
-    if not (checkout := Repository.around(directory)):
+    if not (checkout := GitRepository.around(directory)):
         raise InfrastructureError(f"{directory} is not a git checkout that git will read")
-    if checkout.ask("rev-parse", "--is-shallow-repository") == "true":
+    if checkout.query("rev-parse", "--is-shallow-repository") == "true":
         raise InfrastructureError(
             f"{checkout.path} is a shallow clone (`git fetch --unshallow` completes it)"
         )
@@ -160,26 +161,26 @@ def find_diff(context: Context) -> Diff:
         refs = [base] if base else [*tracking_refs(branch), f"refs/heads/{branch}"]
         if not (tip := checkout.commit(*refs)):
             raise InfrastructureError(f'{checkout.path} has no ref "{base or branch}"')
-        merge_base = checkout.ask("merge-base", tip, head)
+        merge_base = checkout.query("merge-base", tip, head)
     if not merge_base:
         raise InfrastructureError(f"{checkout.path} shares no history with {base or branch}")
     return Diff(checkout, merge_base)
 
 
 def _merge_base_with(
-    context: Context, checkout: Repository, head: str, upstream: str, branch: str
+    context: Context, checkout: GitRepository, head: str, upstream: str, branch: str
 ) -> str:
     """Fetches into a repository that borrows the checkout's objects, so only news travels."""
     url, env = without_credentials(upstream)
     purpose = f"fetch {branch} from {url}"
-    objects = checkout.path / checkout.ask("rev-parse", "--git-path", "objects")
+    objects = checkout.path / checkout.query("rev-parse", "--git-path", "objects")
     with context.supervisor.scratch() as scratch:
-        git(context, purpose, scratch, "init", "--quiet", "--bare")
+        run_git(context, purpose, scratch, "init", "--quiet", "--bare")
         Path(scratch, "objects/info/alternates").write_bytes(bytes(objects) + b"\n")
         refspec = f"refs/heads/{branch}:refs/heads/target"
         fetch = ("--git-dir=.", "fetch", "--quiet", "--no-tags", "--", url, refspec)
-        git(context, purpose, scratch, *fetch, env=env)
-        return Repository(scratch).ask("--git-dir=.", "merge-base", "refs/heads/target", head)
+        run_git(context, purpose, scratch, *fetch, env=env)
+        return GitRepository(scratch).query("--git-dir=.", "merge-base", "refs/heads/target", head)
 
 
 @dataclass(frozen=True)

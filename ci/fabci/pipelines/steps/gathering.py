@@ -83,7 +83,7 @@ def _fetch(context: Context, host: SshHost, site: ReportSource) -> None:
     """An earlier copy stays until the new one is known to be good."""
     copy, there = _copy_of(context, site), f"{site.host}:{site.directory}"
     draft = copy.with_name(f"fabci-{context.supervisor.run_id}-{site.name}")
-    if host.ask("test", "-f", site.directory / RESULTS) is None:
+    if host.check_output("test", "-f", site.directory / RESULTS) is None:
         raise InfrastructureError(f"{there} has no {RESULTS}")
     with context.supervisor.ledger.holding(Directory(str(draft))):
         copies.fetch(context.supervisor, host, site.directory, [RESULTS, LOGS], draft)

@@ -16,14 +16,10 @@ from fabci.config.settings import Settings
 from fabci.config.steps import ChangeRules, plain_ref, target_branch
 from fabci.context.context import Context
 from fabci.execution.files import remove_tree, replace_atomically
+from fabci.execution.git import GitRepository
 from fabci.execution.locks import locked
 from fabci.model.errors import InfrastructureError, UsageError
-from fabci.pipelines.steps.repository import (
-    REMOTES,
-    Repository,
-    source_directory,
-    tracking_refs,
-)
+from fabci.pipelines.steps.repository import REMOTES, source_directory, tracking_refs
 from fabci.reports.directory import OutputDirectory
 from fabci.results.store import LOCKS
 
@@ -46,7 +42,7 @@ def trusted_settings(context: Context) -> Path:
     settings = _without_file(context)
     context = dataclasses.replace(context, settings=settings).writing_to(Path(settings.out))
     directory = source_directory(settings.change)
-    if not (checkout := Repository.around(directory)):
+    if not (checkout := GitRepository.around(directory)):
         raise UsageError(f"{directory} is not a git checkout, so it has no target branch")
     home = context.report.out.path / LOCKS / _TRUSTED
     names = _candidates(checkout, directory)
@@ -84,13 +80,13 @@ def _without_file(context: Context) -> Settings:
     return load_settings(os.devnull, flags, plugins=False)
 
 
-def _candidates(checkout: Repository, directory: Path) -> list[Path]:
+def _candidates(checkout: GitRepository, directory: Path) -> list[Path]:
     """Where the nearest settings file could be. The target's tree decides, not the change's."""
     here = (_within(checkout, directory / FILE_NAME) or Path(FILE_NAME)).parent
     return [place / FILE_NAME for place in (here, *here.parents)]
 
 
-def _within(checkout: Repository, file: Path) -> Path | None:
+def _within(checkout: GitRepository, file: Path) -> Path | None:
     """Its name in the checkout. Links in there are the change's, so they are not followed."""
     for parent in reversed(file.parents):
         if parent.resolve().is_relative_to(checkout.path):
@@ -99,7 +95,7 @@ def _within(checkout: Repository, file: Path) -> Path | None:
     return real.relative_to(checkout.path) if real.is_relative_to(checkout.path) else None
 
 
-def _make_home(out: OutputDirectory, checkout: Repository, home: Path) -> None:
+def _make_home(out: OutputDirectory, checkout: GitRepository, home: Path) -> None:
     """A change could bring its own copy, or a link that leads the real one astray."""
     if inside := _within(checkout, home):
         ways = {str(path) for path in (inside, *inside.parents)}
@@ -110,7 +106,9 @@ def _make_home(out: OutputDirectory, checkout: Repository, home: Path) -> None:
     home.mkdir(exist_ok=True)
 
 
-def _target_commit(context: Context, checkout: Repository, rules: ChangeRules) -> git_refs.Commit:
+def _target_commit(
+    context: Context, checkout: GitRepository, rules: ChangeRules
+) -> git_refs.Commit:
     """Never a local branch unless `base` names it: a fork's change may be called `main` too."""
     branch = target_branch(rules)
     location, ref = rules.upstream, f"refs/heads/{branch}"
@@ -121,7 +119,7 @@ def _target_commit(context: Context, checkout: Repository, rules: ChangeRules) -
     elif not location and (known := checkout.commit(*tracking_refs(branch))):
         location, ref = str(checkout.path), known
     elif not location:
-        urls = (checkout.ask("remote", "get-url", remote) for remote in REMOTES)
+        urls = (checkout.query("remote", "get-url", remote) for remote in REMOTES)
         if not (url := next(filter(None, urls), None)):
             raise UsageError(
                 f"{checkout.path} has no remote to take {branch}'s settings from: "

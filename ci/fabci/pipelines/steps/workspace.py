@@ -10,14 +10,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fabci.builds.git_refs import without_credentials
+from fabci.builds.git_refs import run_git, without_credentials
 from fabci.config.settings import Settings
 from fabci.config.steps import target_branch
 from fabci.context.context import Context
 from fabci.execution.files import remove_tree
 from fabci.execution.ledger import Directory
 from fabci.model.errors import InfrastructureError, UsageError
-from fabci.pipelines.steps.repository import git
 
 _OURS = ".git/fabci-clone"
 
@@ -61,7 +60,7 @@ def check_out(context: Context, clone: Clone) -> Path:
     branch = [f"--branch={clone.branch}"] if clone.branch else []
     with context.supervisor.ledger.holding(Directory(str(draft))):
         arguments = ("clone", "--quiet", *branch, "--", url, str(draft))
-        git(context, f"clone {what}", destination.parent, *arguments, env=env)
+        run_git(context, f"clone {what}", destination.parent, *arguments, env=env)
         (draft / _OURS).touch()
         remove_tree(destination)
         draft.rename(destination)

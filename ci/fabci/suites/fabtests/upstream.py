@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder
-from fabci.execution.short_commands import ask
+from fabci.execution.short_commands import check_output
 from fabci.logs.reading import Expectations, LogReading
 from fabci.model.commands import Command, Exit
 from fabci.model.errors import FabciError, Interrupted, UsageError
@@ -178,6 +178,6 @@ class UpstreamRunner:
 def _confinement() -> list[str]:
     for as_user in ([], ["--map-current-user"]):
         command = ["unshare", *as_user, *_OWN_PIDS]
-        if ask(*command, "true") is not None:
+        if check_output(*command, "true") is not None:
             return command
     return []

@@ -70,7 +70,7 @@ class GtestBatch:
         with contextlib.ExitStack() as held:
             command = self._program.running(self._names)
             cwd = command.cwd
-            if not cwd or (host.name and host.ask("test", "-d", cwd) is None):
+            if not cwd or (host.name and host.check_output("test", "-d", cwd) is None):
                 cwd = held.enter_context(host.scratch())
             command = sparing_files(dataclasses.replace(command, cwd=cwd))
             script = f"#!/bin/sh\n{context.supervisor.secrets.mask(str(command))}\n"

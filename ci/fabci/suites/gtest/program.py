@@ -130,5 +130,5 @@ def _content(host: Host, file: Path) -> bytes | None:
     """Return None if the host has no such file."""
     if not host.name:
         return file.read_bytes() if file.exists() else None
-    text = host.ask("cat", file)
+    text = host.check_output("cat", file)
     return None if text is None else os.fsencode(text)

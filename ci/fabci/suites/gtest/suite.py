@@ -161,7 +161,7 @@ def _equip_hosts(context: Context, suite: GtestSuite) -> None:
     for host in (
         context.hosts.remote if context.hosts.names and suite.program.is_under_valgrind else ()
     ):
-        if host.ask(VALGRIND[0], "--version") is None:
+        if host.check_output(VALGRIND[0], "--version") is None:
             raise MissingPart(f"valgrind is not installed on {host.name}")
 
 

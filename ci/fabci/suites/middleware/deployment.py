@@ -83,7 +83,7 @@ class Deployment:
             return set()
         script = 'for one; do if [ -x "$one" ]; then echo yes; else echo no; fi; done'
         paths = [self.fill(program, more) for program in programs]
-        said = (self.context.hosts[0].ask("sh", "-c", script, "sh", *paths) or "").split()
+        said = (self.context.hosts[0].check_output("sh", "-c", script, "sh", *paths) or "").split()
         return {one for one, word in zip(programs, said, strict=False) if word == "no"}
 
     def plain(self, command: Command, own: Env) -> Command:
@@ -167,7 +167,10 @@ class Deployment:
             return str(path)
         if path.exists():
             self.context.hosts.provide(path)
-        elif not self.context.hosts.names or self.context.hosts[0].ask("test", "-e", path) is None:
+        elif (
+            not self.context.hosts.names
+            or self.context.hosts[0].check_output("test", "-e", path) is None
+        ):
             raise MissingPart(f"{path} does not exist")
         return str(path)
 

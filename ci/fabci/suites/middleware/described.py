@@ -81,7 +81,7 @@ def _files(deployment: Deployment, variant: _Variant) -> list[_Variant]:
         return [variant]
     directory, context = deployment.fill(variant.test.files, variant.values), deployment.context
     host = context.hosts.local if context.dry_run else context.hosts[0]
-    found = sorted((host.ask("sh", "-c", _PROGRAMS, "sh", directory) or "").splitlines())
+    found = sorted((host.check_output("sh", "-c", _PROGRAMS, "sh", directory) or "").splitlines())
     return [
         _Variant(
             f"{variant.name} {Path(name).name}".strip(),

@@ -110,7 +110,10 @@ class _CellRunner:
                 deployment = Deployment.set_up(context, self._cell, self._nodes)
                 if not context.dry_run:
                     deployment.work = held.enter_context(context.hosts[0].scratch())
-                    on_each(set(context.hosts), lambda host: host.ask("true", cwd=deployment.work))
+                    on_each(
+                        set(context.hosts),
+                        lambda host: host.check_output("true", cwd=deployment.work),
+                    )
                 logs = (
                     held.enter_context(context.supervisor.scratch())
                     if not context.dry_run

@@ -151,7 +151,7 @@ class MpiInstallation:
     def compiler(self, host: Host) -> Compiler | None:
         """Its wrapper, if `host` has it."""
         paths = [self.home / "bin" / name for name in self.kind.compilers]
-        found = (path for path in paths if host.ask("test", "-x", path) is not None)
+        found = (path for path in paths if host.check_output("test", "-x", path) is not None)
         env = {**self.env, **self.options.env}
         cc = next(found, None)
         known = {name: value for name, value in env.items() if value is not None}
@@ -178,7 +178,7 @@ def find_mpi(context: Context, name: str, libfabric: Build) -> MpiInstallation:
     for host in hosts:
         for launcher in _candidates(host, kind, home, env):
             root = {"I_MPI_ROOT": str(launcher.parents[1])}
-            version = host.ask(launcher, "--version", env={**root, **env}) or ""
+            version = host.check_output(launcher, "--version", env={**root, **env}) or ""
             if re.search(kind.sign, version):
                 home = home or launcher.parents[1]
                 if home.is_dir() and not context.dry_run:
@@ -196,7 +196,7 @@ def _candidates(host: Host, kind: MpiKind, home: Path | None, env: Env) -> Itera
         homes = [env.get("I_MPI_ROOT") or os.environ.get("I_MPI_ROOT"), sys.prefix]
     yield from (Path(one, "bin", name) for one in homes if one for name in kind.launchers)
     if not home or "oshcc" in kind.compilers:  # Sandia OpenSHMEM brings no launcher
-        found = host.ask("sh", "-c", _FIND, "sh", *kind.launchers, env=env) or ""
+        found = host.check_output("sh", "-c", _FIND, "sh", *kind.launchers, env=env) or ""
         yield from (Path(line) for line in found.splitlines() if line.count("/") > 1)
 
 

@@ -157,10 +157,10 @@ class UcxTestBuilder:
 
     def says(self, *argv: str) -> str:
         """What a quick command prints on either stream, whatever its exit code."""
-        return self.ask("sh", "-c", '"$@" 2>&1 || true', "sh", *argv) or ""
+        return self.check_output("sh", "-c", '"$@" 2>&1 || true', "sh", *argv) or ""
 
-    def ask(self, *argv: str) -> str | None:
-        return self.job.machine.ask(*argv, env=self.command().env)
+    def check_output(self, *argv: str) -> str | None:
+        return self.job.machine.check_output(*argv, env=self.command().env)
 
     def single(
         self, name: str, *argv: str, env: Env | None = None, review: Review | None = None

@@ -44,7 +44,7 @@ def _armclang(job: UcxJob) -> UcxBuildConfig:
     env, module = job.cuda.env, job.settings.ucx.armclang_module
     with contextlib.suppress(MissingPart):
         env = job.machine.load(module, env)
-    if job.machine.ask("armclang", "--version", env=env) is None:
+    if job.machine.check_output("armclang", "--version", env=env) is None:
         raise job.lacks("armclang", module)
     return UcxBuildConfig("armclang", env, "armclang")
 

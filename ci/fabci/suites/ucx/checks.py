@@ -103,7 +103,9 @@ def ucp_dlopen(builder: UcxTestBuilder) -> Iterator[Item]:
 
 
 def init_mt(builder: UcxTestBuilder) -> Iterator[Item]:
-    blocks, size = (builder.job.machine.ask("stat", "-fc", "%a %S", "/dev/shm") or "0 0").split()
+    blocks, size = (
+        builder.job.machine.check_output("stat", "-fc", "%a %S", "/dev/shm") or "0 0"
+    ).split()
     room = int(blocks) * int(size) // _SHARED_MEMORY_PER_THREAD
     threads = max(1, min(room, len(builder.job.cpus)))
     program, env = builder.built("test/apps/test_init_mt"), {"OMP_NUM_THREADS": str(threads)}
@@ -139,13 +141,13 @@ def env_var_aliases(builder: UcxTestBuilder) -> Iterator[Item]:
     if not builder.ucx.prefix.exists():
         yield NotRun("aliases", "their commands are known once UCX is built")
         return
-    if (built := builder.ask(info, "-b")) is None:
+    if (built := builder.check_output(info, "-b")) is None:
         yield NotRun("aliases", "ucx_info -b failed", Outcome.ERROR)
         return
     if not re.search(r"HW_TM *1$", built, re.MULTILINE):
         yield NotRun("aliases", "this UCX is built without hardware tag matching")
         return
-    config = builder.ask(info, "-c") or ""
+    config = builder.check_output(info, "-c") or ""
     for key, transport in itertools.product(
         ("TM_ENABLE", "TM_LIST_SIZE", "TX_MAX_BB"), ("RC_MLX5", "DC_MLX5")
     ):

@@ -32,7 +32,7 @@ def open_mpi(job: UcxJob) -> Env:
     env: Env = {}
     with contextlib.suppress(MissingPart):
         env = job.machine.load(job.settings.ucx.mpi_module, job.cuda.env)
-    version = job.machine.ask("mpirun", "--version", env=env) or ""
+    version = job.machine.check_output("mpirun", "--version", env=env) or ""
     has_compiler = job.machine.has_program("mpicc", env)
     if not has_compiler or not any(name in version for name in ("Open MPI", "OpenRTE")):
         raise job.lacks("Open MPI's mpirun and mpicc", job.settings.ucx.mpi_module)

@@ -114,7 +114,7 @@ def watchdog(builder: UcxTestBuilder, times: Sequence[int] = (5, 60, 300)) -> It
 def valgrind(job: UcxJob) -> Env:
     if reason := job.why_no_valgrind:
         raise TurnedOff(f"valgrind: {reason}")
-    found = version_in(job.machine.ask("valgrind", "--version") or "")
+    found = version_in(job.machine.check_output("valgrind", "--version") or "")
     if found and found >= _OLDEST_VALGRIND:
         return {}
     try:
