@@ -7,14 +7,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fabci.context.context import Context
-from fabci.context.recorder import open_suite
 from fabci.execution.backtraces import sparing_files
 from fabci.execution.files import short_digest
 from fabci.execution.host import Host
 from fabci.model.commands import PORT, Command, Expect, Ready, Side, Test
 from fabci.model.errors import UsageError
 from fabci.suites.naming import name_suite
-from fabci.suites.plan import hosts_needed, preview
+from fabci.suites.plan import (
+    SuitePlan,
+    hosts_needed,
+    leave_to_verdict,
+    run_plan,
+)
 
 
 def app_side(
@@ -54,16 +58,25 @@ def run_app(context: Context, kind: str, test: Test, *, pin: bool = False) -> No
         context.supervisor.secrets.learn(side.command.env)
     if not context.hosts.names:
         test = _pinned(test, [context.hosts.local], pin=pin)
-    if context.dry_run:
-        context.console.say(preview(test, context.hosts.names))
-        return
+
+    def on_hosts(plan: SuitePlan, _logs: Path) -> SuitePlan:
+        if context.dry_run or not context.hosts.names:
+            return plan
+        pinned = _pinned(test, list(context.hosts), pin=pin)
+        return dataclasses.replace(plan, items=[_provide_programs(context, pinned)])
+
     with context.hosts.only_first(hosts_needed([test])):
         program = [_identity(side.command) for side in test.sides]
         name = name_suite(context, kind, [test.name, *context.hosts.name_parts], program)
-        with open_suite(context, name.text, name.properties) as recorder:
-            if context.hosts.names:
-                test = _provide_programs(context, _pinned(test, list(context.hosts), pin=pin))
-            recorder.run_tests([test], lambda _: context.reproduce(), jobs=1)
+        plan = SuitePlan(
+            name.text,
+            [test],
+            name.properties,
+            jobs=1,
+            complete=on_hosts,
+            require_pass=leave_to_verdict,
+        )
+        run_plan(context, plan)
 
 
 def _identity(command: Command) -> list[object]:

@@ -1,5 +1,6 @@
 """A project's own `make check`, with a case for each result of Automake's test harness."""
 
+import contextlib
 import re
 import shutil
 import time
@@ -10,7 +11,7 @@ from fabci.builds.builder import build_project, label_of
 from fabci.builds.cache import Cache
 from fabci.config.settings import AcceptedDiagnostic
 from fabci.context.context import Context
-from fabci.context.recorder import open_suite
+from fabci.context.recorder import Recorder
 from fabci.execution.files import blot_out, file_name
 from fabci.execution.machine.cpus import usable_cpus
 from fabci.logs.attribution import Leftovers, LogDiagnostics, charge, suite_cases
@@ -21,7 +22,7 @@ from fabci.model.commands import Command, Side, Test, Verdict
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 from fabci.model.text import excerpt, printable
 from fabci.suites.naming import build_choices, name_suite
-from fabci.suites.plan import preview
+from fabci.suites.plan import SuitePlan, preview, run_plan
 
 _VERDICTS = {
     "PASS": Verdict(Outcome.PASSED),
@@ -58,33 +59,42 @@ def run_make_check(context: Context, *, allow_empty: bool) -> None:
             return Verdict(Outcome.ERROR, _NONE_PASSED)
         return verdict
 
-    make = Side("make", Command(["make", "-k", f"-j{jobs}", "check"], env, tree))
-    test = Test("make check", [make], options.timeout, review=review, scan_output=False)
-    if context.dry_run:
-        context.console.say(f"{preview(test)}  # in {tree}")
-        return
-    with (
-        Cache(Path(context.settings.cache)).filling(context, entry.path, name, "check"),
-        open_suite(context, name, {**build.properties, **named.properties}) as recorder,
-    ):
+    def remove_earlier_results(_: Recorder) -> None:
         for earlier in list(tree.rglob("*.trs")):
             earlier.unlink()
-        try:
-            recorder.run_tests([test], lambda _: context.reproduce(), jobs=1)
-        finally:
-            names, accepted = UniqueNames(), recorder.accepted_diagnostics
-            in_own_logs: set[int] = set()
-            cases = list(_parallel_cases(context, tree, recorder.logs, accepted, in_own_logs))
-            for log in make_logs:
-                cases += _from_make(log, cases, accepted, in_own_logs)
-            for case in cases:
-                case.name, case.reproduce = (
-                    names.of(case.name),
-                    context.reproduce() * case.outcome.bad,
-                )
-                recorder.add(case, one_of_many=True)
+
+    def collect(recorder: Recorder) -> None:
+        names, accepted = UniqueNames(), recorder.accepted_diagnostics
+        in_own_logs: set[int] = set()
+        cases = list(_parallel_cases(context, tree, recorder.logs, accepted, in_own_logs))
+        for log in make_logs:
+            cases += _from_make(log, cases, accepted, in_own_logs)
+        for case in cases:
+            case.name = names.of(case.name)
+            case.reproduce = context.reproduce() if case.outcome.bad else ""
+            recorder.add(case, one_of_many=True)
+
+    def require_end_of_make(recorder: Recorder) -> None:
         if not make_logs and recorder.wants(test.name):
             recorder.add(Case(WHOLE_SUITE, Outcome.ERROR, _NOT_TO_ITS_END, time.time()))
+
+    make = Side("make", Command(["make", "-k", f"-j{jobs}", "check"], env, tree))
+    test = Test("make check", [make], options.timeout, review=review, scan_output=False)
+    plan = SuitePlan(
+        name,
+        [test],
+        {**build.properties, **named.properties},
+        jobs=1,
+        preview=lambda _: [f"{preview(test)}  # in {tree}"],
+        set_up=remove_earlier_results,
+        collect=collect,
+        require_pass=require_end_of_make,
+    )
+    with contextlib.ExitStack() as held:
+        if not context.dry_run:
+            cache = Cache(Path(context.settings.cache))
+            held.enter_context(cache.filling(context, entry.path, name, "check"))
+        run_plan(context, plan)
 
 
 def _results_in(record: Path) -> list[str]:

@@ -12,7 +12,6 @@ from fabci.builds.builder import Build
 from fabci.config.providers import Provider
 from fabci.config.references import selected_provider
 from fabci.context.context import Context
-from fabci.context.recorder import open_suite
 from fabci.execution.files import short_digest
 from fabci.logs.formats.fabtests_programs import MULTINODE
 from fabci.logs.sections import figures_of, tables_of
@@ -24,7 +23,7 @@ from fabci.suites import library_under_test
 from fabci.suites.fabtests.commands import ranks_test
 from fabci.suites.fabtests.installation import FabtestsInstallation
 from fabci.suites.naming import build_choices, name_suite
-from fabci.suites.plan import preview
+from fabci.suites.plan import SuitePlan, leave_to_verdict, run_plan
 
 PROGRAM = "fi_multinode"
 
@@ -80,18 +79,19 @@ def run_multinode(context: Context, ci: str | None, variant: str | None) -> None
             library_under_test.require_devices(context, [provider.core])
             build = library_under_test.libfabric(context) if ci is None else None
         program = program_of(build) if build else _named(ci or "")
-        if context.dry_run:
-            context.console.say(
-                preview(multinode_test(context, program, provider), context.hosts.names)
-            )
-            return
         properties = library_under_test.properties_of(build, cell) if build else cell
-        with open_suite(context, name, properties | named.properties) as recorder:
-            test = multinode_test(context, program, provider)
-            try:
-                recorder.run_tests([test], lambda _: context.reproduce())
-            finally:
-                _keep_under_original_name(context, recorder.logs)
+        plan = SuitePlan(
+            name,
+            properties=properties | named.properties,
+            uses_all_hosts=True,
+            # Making the test asks a host for the program's usage, which may fail.
+            complete=lambda plan, _: dataclasses.replace(
+                plan, items=[multinode_test(context, program, provider)]
+            ),
+            collect=lambda recorder: _keep_under_original_name(context, recorder.logs),
+            require_pass=leave_to_verdict,
+        )
+        run_plan(context, plan)
 
 
 def program_of(build: Build) -> MultinodeProgram:

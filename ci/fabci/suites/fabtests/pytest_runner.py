@@ -82,13 +82,12 @@ class PytestRunner:
         context.supervisor.secrets.learn(options.env)
         context.supervisor.secrets.learn(self._command.env_on_hosts)
 
-    def preview(self) -> None:
+    def preview(self) -> list[str]:
         carried = Command([], self._command.env_on_hosts)
         command = self._command.running(Path("SCRATCH"), "RELAY:PATH")
-        for line in (f"# on the hosts: {str(carried).strip()}", str(command)):
-            self.context.console.say(self.context.supervisor.secrets.mask(line))
+        return [f"# on the hosts: {str(carried).strip()}", str(command)]
 
-    def play(self, recorder: Recorder, reproduce: Callable[[str], str]) -> None:
+    def run(self, recorder: Recorder, reproduce: Callable[[str], str]) -> None:
         recorder.note_hosts()
         with self.context.supervisor.scratch() as scratch:
             mine = self._select(scratch, recorder.logs / "collection.log")

@@ -1,16 +1,14 @@
 """Runs fabtests against a build or a prefix."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from fabci.builds.builder import Build
 from fabci.config.providers import Provider
 from fabci.config.references import selected_provider
 from fabci.config.settings import Fabtests
 from fabci.context.context import Context
-from fabci.context.recorder import open_suite
+from fabci.context.recorder import Recorder
 from fabci.execution.files import short_digest
 from fabci.model.errors import UsageError, nearest, unknown
 from fabci.model.results import WHOLE_SUITE
@@ -20,17 +18,16 @@ from fabci.suites.fabtests import pytest_command
 from fabci.suites.fabtests.commands import MULTINODE_RANKS, SHARED_MEMORY, SINGLE_SETS
 from fabci.suites.fabtests.installation import NEGATIVE, USUAL_SETS, FabtestsInstallation
 from fabci.suites.fabtests.selection import (
-    FabtestsSelection,
     own_excludes,
     require_a_pass,
     select_tests,
 )
 from fabci.suites.naming import build_choices, name_suite
-from fabci.suites.plan import hosts_needed, preview
+from fabci.suites.plan import (
+    SuitePlan,
+    run_plan,
+)
 from fabci.suites.shards import Shard
-
-if TYPE_CHECKING:
-    from fabci.suites.fabtests.upstream import UpstreamRunner
 
 
 def run_fabtests(context: Context, variant: str | None, *, skip_if_missing: bool) -> None:
@@ -69,42 +66,65 @@ def run_fabtests(context: Context, variant: str | None, *, skip_if_missing: bool
     properties |= {"matching": options.filter} if options.filter else {}
     left_out = [*options.exclude, *options.exclude_files, *[NEGATIVE] * (not options.negative)]
     properties |= {"excluding": " ".join(left_out)} if left_out else {}
-    if options.runner == "pytest":
-        _run_pytest(context, suite_name, properties, build, shard)
-        return
-    selection = select_tests(installation, provider, settings, shard, context.hosts.names)
-    script = _script(selection) if options.runner == "upstream" else None
-    if context.dry_run:
-        for skip in selection.skipped:
-            context.console.say(preview(skip))
-        for test in selection.tests:
-            context.console.say(f"# {test.name}" if script else preview(test, context.hosts.names))
-        if script and selection.tests:
-            context.console.say(
-                str(script.command(Path("EXCLUDES"), selection.builder.complex_config))
-            )
-        return
+    plan = SuitePlan(
+        suite_name,
+        properties=properties,
+        jobs=options.jobs,
+        reproduce=functools.partial(_reproduce, context, shard),
+        set_up=lambda recorder: library_under_test.check_provider(
+            context, recorder, build, provider, options.env
+        ),
+    )
+    with_tests = _with_pytest_suite if options.runner == "pytest" else _with_listed_tests
+    run_plan(context, with_tests(context, plan, installation, shard))
 
-    with open_suite(
-        context, suite_name, properties, len(selection.tests) + len(selection.skipped)
-    ) as recorder:
-        recorder.plan(
-            [t.name for t in selection.tests] + [t.name for t in selection.skipped],
-            shard.properties,
-        )
-        library_under_test.check_provider(context, recorder, build, provider, options.env)
-        for skip in selection.skipped:
-            recorder.add(skip.case())
-        if script:
-            due = [test for test in selection.tests if recorder.wants(test.name)]
-            script = _script(dataclasses.replace(selection, tests=due))
-            script.run(context, recorder, lambda name: _reproduce(context, shard, name))
-        else:
-            with context.hosts.only_first(hosts_needed(selection.tests)):
-                recorder.run_tests(
-                    selection.tests, lambda t: _reproduce(context, shard, t.name), options.jobs
-                )
-        require_a_pass(context, recorder, selection.of_all_workers)
+
+def _with_listed_tests(
+    context: Context, plan: SuitePlan, installation: FabtestsInstallation, shard: Shard
+) -> SuitePlan:
+    """Add the tests of runfabtests.sh's lists to a plan, for fabci or that script to run."""
+    settings, provider = context.settings, selected_provider(context.settings)
+    selection = select_tests(installation, provider, settings, shard, context.hosts.names)
+    plan = dataclasses.replace(
+        plan,
+        items=[*selection.skipped, *selection.tests],
+        shard_properties=shard.properties,
+        require_pass=lambda recorder: require_a_pass(context, recorder, selection.of_all_workers),
+    )
+    if settings.fabtests.runner != "upstream":
+        return plan
+    from fabci.suites.fabtests.upstream import UpstreamRunner  # imports every log reader
+
+    def execute(recorder: Recorder) -> None:
+        due = [test for test in selection.tests if recorder.wants(test.name)]
+        runner = UpstreamRunner(dataclasses.replace(selection, tests=due))
+        runner.run(context, recorder, functools.partial(_reproduce, context, shard))
+
+    return dataclasses.replace(
+        plan, preview=lambda _: UpstreamRunner(selection).preview(), execute=execute
+    )
+
+
+def _with_pytest_suite(
+    context: Context, plan: SuitePlan, installation: FabtestsInstallation, shard: Shard
+) -> SuitePlan:
+    """Make a plan run runfabtests.py, whose tests are known only once pytest has collected them."""
+    from fabci.suites.fabtests.pytest_runner import PytestRunner  # imports every log reader
+
+    provider = selected_provider(context.settings)
+    runner = PytestRunner(context, installation, provider, shard)
+
+    def execute(recorder: Recorder) -> None:
+        with context.hosts.only_first(_hosts_for_sets(context.settings.fabtests, provider)):
+            runner.run(recorder, functools.partial(_reproduce, context, shard))
+
+    return dataclasses.replace(
+        plan,
+        uses_all_hosts=True,
+        preview=lambda _: runner.preview(),
+        execute=execute,
+        require_pass=lambda recorder: require_a_pass(context, recorder, runner.of_all_workers),
+    )
 
 
 def _hosts_for_sets(options: Fabtests, provider: Provider) -> int:
@@ -113,31 +133,6 @@ def _hosts_for_sets(options: Fabtests, provider: Provider) -> int:
         return 1
     has_ranks = options.runner == "native" and not {"all", "multinode"}.isdisjoint(options.suite)
     return MULTINODE_RANKS if has_ranks else 2
-
-
-def _run_pytest(
-    context: Context, name: str, properties: Mapping[str, str], build: Build, shard: Shard
-) -> None:
-    from fabci.suites.fabtests.pytest_runner import PytestRunner  # brings in every log reader
-
-    provider = selected_provider(context.settings)
-    tests = PytestRunner(context, FabtestsInstallation(build.prefix), provider, shard)
-    if context.dry_run:
-        tests.preview()
-        return
-    with open_suite(context, name, properties) as recorder:
-        library_under_test.check_provider(
-            context, recorder, build, provider, context.settings.fabtests.env
-        )
-        with context.hosts.only_first(_hosts_for_sets(context.settings.fabtests, provider)):
-            tests.play(recorder, lambda test: _reproduce(context, shard, test))
-        require_a_pass(context, recorder, tests.of_all_workers)
-
-
-def _script(selection: FabtestsSelection) -> "UpstreamRunner":
-    from fabci.suites.fabtests.upstream import UpstreamRunner  # brings in every log reader
-
-    return UpstreamRunner(selection)
 
 
 def _check_usage(context: Context, provider: Provider) -> None:
@@ -174,7 +169,7 @@ def _differences(options: Fabtests) -> list[str]:
     return parts
 
 
-def _reproduce(context: Context, shard: Shard, name: str) -> str:
-    if name.startswith(WHOLE_SUITE):
+def _reproduce(context: Context, shard: Shard, name: str | None) -> str:
+    if name is None or name.startswith(WHOLE_SUITE):
         return context.reproduce()
     return context.reproduce(filter=exactly(name), **shard.flags_for_all)

@@ -24,6 +24,7 @@ from fabci.suites.fabtests.commands import (
 from fabci.suites.fabtests.installation import NEGATIVE
 from fabci.suites.fabtests.selection import FabtestsSelection
 from fabci.suites.logs import keep_copy
+from fabci.suites.plan import preview
 
 _NAME = "runfabtests.sh"
 _OWN_PIDS = ("--pid", "--fork", "--kill-child", "--mount-proc")
@@ -50,6 +51,12 @@ class UpstreamRunner:
     @property
     def builder(self) -> FabtestsTestBuilder:
         return self.selection.builder
+
+    def preview(self) -> Iterator[str]:
+        yield from map(preview, self.selection.skipped)
+        yield from (f"# {test.name}" for test in self.selection.tests)
+        if self.selection.tests:
+            yield str(self.command(Path("EXCLUDES"), self.builder.complex_config))
 
     def command(self, excludes: Path, config: Path | None) -> Command:
         options, sets = self.builder.options, self._sets

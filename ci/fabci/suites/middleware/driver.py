@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,13 +11,13 @@ from msgspec.structs import replace
 
 from fabci.config.middleware import Middleware, SuiteDefinition
 from fabci.context.context import Context
-from fabci.context.recorder import Recorder, Reported, open_suite
+from fabci.context.recorder import Recorder, Reported
 from fabci.execution.files import short_digest
 from fabci.execution.host import on_each
 from fabci.model import values
-from fabci.model.commands import SSH, Command, Test
+from fabci.model.commands import SSH, Command
 from fabci.model.errors import FabciError
-from fabci.model.results import bad_cases, tally
+from fabci.model.results import bad_cases
 from fabci.model.text import excerpt
 from fabci.suites import library_under_test, multinode
 from fabci.suites.middleware.deployment import Deployment
@@ -24,7 +25,14 @@ from fabci.suites.middleware.described import described_tests
 from fabci.suites.middleware.selection import MiddlewareCell, NameFilter, cells
 from fabci.suites.middleware.testlist import listed_tests
 from fabci.suites.naming import build_choices, name_suite
-from fabci.suites.plan import Item, NotRun, preview
+from fabci.suites.plan import (
+    Item,
+    NotRun,
+    SuitePlan,
+    preview,
+    run_plan,
+    runnable_tests,
+)
 from fabci.suites.shards import Shard
 
 
@@ -88,7 +96,7 @@ class _CellRunner:
         nodes: Sequence[str],
         parts: Sequence[str],
     ) -> None:
-        self._context, self._cell, self._share, self._nodes = (
+        self._context, self._cell, self._shard, self._nodes = (
             context,
             cell,
             shard.for_another_suite(),
@@ -120,26 +128,38 @@ class _CellRunner:
                     else Path()
                 )
                 items = self._items(deployment, logs)
-            if context.dry_run:
-                self._show(deployment, items)
-                return
-            properties = library_under_test.properties_of(deployment.libfabric, self._properties)
-            properties |= {"mpi_version": deployment.mpi.version} if deployment.mpi else {}
-            if only := context.settings.middleware.filter:
-                properties["matching"] = only
-            if left_out := context.settings.middleware.exclude:
-                properties["excluding"] = " ".join(left_out)
-            with open_suite(context, self._name, properties, len(items)) as recorder:
-                self._record(recorder, deployment, items)
+            run_plan(context, self._plan(deployment, items))
+
+    def _plan(self, deployment: Deployment, items: Sequence[Item]) -> SuitePlan:
+        context, options = self._context, self._context.settings.middleware
+        properties = library_under_test.properties_of(deployment.libfabric, self._properties)
+        properties |= {"mpi_version": deployment.mpi.version} if deployment.mpi else {}
+        properties |= {"matching": options.filter} if options.filter else {}
+        properties |= {"excluding": " ".join(options.exclude)} if options.exclude else {}
+        needs_hosts = runnable_tests(items) and options.launcher != "srun"
+        return SuitePlan(
+            self._name,
+            items,
+            properties,
+            self._shard.properties,
+            uses_all_hosts=True,  # hosts_for_suite has chosen them
+            reproduce=self._reproduce,
+            preview=lambda _: [
+                f"# {self._name}",
+                *(f"{command}  # on each host" for command in _preparations(deployment)),
+                *(preview(item, context.hosts.names) for item in items),
+            ],
+            set_up=functools.partial(self._prepare_hosts, deployment) if needs_hosts else None,
+        )
 
     def _items(self, deployment: Deployment, logs: Path) -> list[Item]:
         context, suite = self._context, self._cell.suite
         options = context.settings.middleware
         name_filter = NameFilter.of(self._cell, options)
         if suite.runner == "testlist":
-            return listed_tests(deployment, name_filter, self._share, logs)
+            return listed_tests(deployment, name_filter, self._shard, logs)
         if suite.runner != "multinode":
-            return self._share.take(
+            return self._shard.take(
                 described_tests(deployment, name_filter), lambda item: item.name
             )
         given = replace(
@@ -154,28 +174,15 @@ class _CellRunner:
             context.with_settings(multinode=given), program, self._cell.provider
         )
         item = NotRun(test.name, why) if (why := name_filter.excludes(test.name)) else test
-        return self._share.take(
+        return self._shard.take(
             [item] if name_filter.takes(item.name) else [], lambda one: one.name
         )
 
-    def _record(self, recorder: Recorder, deployment: Deployment, items: Sequence[Item]) -> None:
-        context, options = self._context, self._context.settings.middleware
-        tests = [item for item in items if isinstance(item, Test)]
-        recorder.plan((item.name for item in items), self._share.properties)
-        if tests and options.launcher != "srun":
-            library_under_test.check_provider(
-                context, recorder, deployment.libfabric, self._cell.provider, options.env
-            )
-            self._prepare(recorder, deployment)
-        for item in (item for item in items if isinstance(item, NotRun)):
-            recorder.add(item.case(), one_of_many=True)
-        recorder.run_tests(tests, lambda test: self._reproduce(filter=values.exactly(test.name)))
-        counts = tally(recorder.suite.cases)
-        if not (counts.passed or counts.bad):
-            cause = "every test was skipped" if items else "no test is selected"
-            recorder.nothing_passed(cause, self._reproduce(), is_a_shard=self._share.nworkers > 1)
-
-    def _prepare(self, recorder: Recorder, deployment: Deployment) -> None:
+    def _prepare_hosts(self, deployment: Deployment, recorder: Recorder) -> None:
+        context, env = self._context, self._context.settings.middleware.env
+        library_under_test.check_provider(
+            context, recorder, deployment.libfabric, self._cell.provider, env
+        )
         log = recorder.logs / "prepare.log"
         for command in _preparations(deployment):
             for host in dict.fromkeys(self._context.hosts):
@@ -184,20 +191,13 @@ class _CellRunner:
                     problem = f"{host.label(str(command))} ended with {ended}"
                     raise FabciError(f"{problem}\n{excerpt(log)}".rstrip())
 
-    def _reproduce(self, **more: object) -> str:
+    def _reproduce(self, test: str | None) -> str:
         cell = self._cell
-        one = {"test": cell.name, "mpi": cell.mpi, "provider": cell.provider.label}
+        one_cell = {"test": cell.name, "mpi": cell.mpi, "provider": cell.provider.label}
+        one_test = {} if test is None else {"filter": values.exactly(test)}
         return self._context.reproduce(
-            **one, providers=None, util=None, **more, **self._share.flags_for_all
+            **one_cell, providers=None, util=None, **one_test, **self._shard.flags_for_all
         )
-
-    def _show(self, deployment: Deployment, items: Sequence[Item]) -> None:
-        say, hosts = self._context.console.say, self._context.hosts.names
-        say(f"# {self._name}")
-        for command in _preparations(deployment):
-            say(f"{command}  # on each host")
-        for item in items:
-            say(preview(item, hosts))
 
 
 def _preparations(deployment: Deployment) -> list[Command]:

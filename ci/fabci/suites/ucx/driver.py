@@ -14,22 +14,27 @@ from fabci.context.recorder import Recorder, Reported, open_suite
 from fabci.execution.files import short_digest
 from fabci.execution.machine.cpus import executor_number
 from fabci.execution.machine.toolchain import find_toolchain
-from fabci.execution.machine.view import Env
-from fabci.model.commands import Test
 from fabci.model.errors import HostError, MissingPart
 from fabci.model.results import BUILD, WHOLE_SUITE, Case, NotRunReason, Outcome, bad_cases, tally
 from fabci.model.values import exactly
-from fabci.results.attempts import not_run
 from fabci.suites.gtest.suite import GtestSuite, chosen_seed, run_gtest
 from fabci.suites.naming import PROGRAM, build_choices, digest_of, name_suite
-from fabci.suites.plan import Item, NotRun, hosts_needed, preview
+from fabci.suites.plan import (
+    Item,
+    NotRun,
+    SuitePlan,
+    hosts_needed,
+    preview,
+    run_plan,
+    runnable_tests,
+)
 from fabci.suites.shards import ITEM, Shard
 from fabci.suites.ucx import catalogue, unit_tests
 from fabci.suites.ucx.builder import UcxTestBuilder
 from fabci.suites.ucx.catalogue import IN_RUN_TESTS, UcxSuite
-from fabci.suites.ucx.installation import UcxBuilds, UcxInstallation, with_workspace
+from fabci.suites.ucx.installation import UcxBuilds, with_workspace
 from fabci.suites.ucx.job import UcxJob
-from fabci.suites.ucx.perftest import BatchTest, batch_cases
+from fabci.suites.ucx.perftest import BatchResults, case_names_of
 
 _MOST_REASONS = 3
 
@@ -253,45 +258,65 @@ class UcxDriver:
             "seed": str(self.job.seed),
         }
         properties |= {} if suite.is_shared or shard.nworkers > 1 else {ITEM: f"ucx.{suite.name}"}
+        builder = UcxTestBuilder(ucx, self.job, Path(), Path("SCRATCH"), env)
         if isinstance(suite.tests, unit_tests.GtestRun):
-            self._run_gtest(
-                suite,
-                suite.tests,
-                UcxTestBuilder(ucx, self.job, Path(), Path(), env),
-                shard,
-                properties,
-            )
-        elif context.dry_run:
-            self._show(suite, shard, ucx, env)
-        else:
-            name, properties = self._naming.name(suite, shard), dict(properties)
-            if context.settings.ucx.only and not suite.needs_gtest:
-                properties["matching"] = context.settings.ucx.only
-            with (
-                open_suite(context, name, properties) as recorder,
-                context.hosts[0].scratch() as scratch,
-            ):
-                builder = UcxTestBuilder(ucx, self.job, recorder.logs.absolute(), scratch, env)
-                items, is_divided = self._chosen(suite, builder, shard)
-                recorder.plan((item.name for item in items), shard.properties)
-                tests = [item for item in items if isinstance(item, Test)]
-                with context.hosts.only_first(hosts_needed([*builder.preparations, *tests])):
-                    recorder.note_hosts()
-                    self._record(recorder, suite, builder, items)
-                self._conclude(recorder, builder, items, is_divided=is_divided)
+            self._run_gtest(suite, suite.tests, builder, shard, properties)
+            return
+        if context.settings.ucx.only and not suite.needs_gtest:
+            properties["matching"] = context.settings.ucx.only
+        with contextlib.ExitStack() as held:
 
-    def _conclude(
-        self,
-        recorder: Recorder,
-        builder: UcxTestBuilder,
-        items: Sequence[Item],
-        *,
-        is_divided: bool,
-    ) -> None:
+            def complete(plan: SuitePlan, logs: Path) -> SuitePlan:
+                builder.work = logs.absolute()
+                if not context.dry_run:
+                    builder.scratch = held.enter_context(context.hosts[0].scratch())
+                return self._with_tests(plan, suite, builder, shard)
+
+            name = self._naming.name(suite, shard)
+            run_plan(context, SuitePlan(name, properties=properties, complete=complete))
+
+    def _with_tests(
+        self, plan: SuitePlan, suite: UcxSuite, builder: UcxTestBuilder, shard: Shard
+    ) -> SuitePlan:
+        """Add this worker's tests of a suite that is no run of gtest to its plan."""
+        context = self._context
+        items, is_divided = self._chosen(suite, builder, shard)
+        tests = runnable_tests(items)
+
+        def reproduce(test: str | None) -> str:
+            only = {"only": exactly(suite.name if suite.needs_gtest else test)} if test else {}
+            return self._naming.reproduce(suite, **only)
+
+        batches = BatchResults(context, tests, reproduce)
+
+        def set_up(recorder: Recorder) -> None:
+            batches.begin(recorder)
+            builder.work.mkdir(parents=True, exist_ok=True)
+            with context.hosts.only_first(hosts_needed([*builder.preparations, *tests])):
+                recorder.note_hosts()
+                for path, text in builder.files.items():
+                    path.write_text(text)
+                    context.hosts.provide(path)
+
+        return dataclasses.replace(
+            plan,
+            items=items,
+            shard_properties=shard.properties,
+            preparations=builder.preparations,
+            cpus=self.job.cpus,
+            reproduce=reproduce,
+            preview=lambda _: [f"# {plan.name}", *map(preview, (*builder.preparations, *items))],
+            set_up=set_up,
+            collect=lambda recorder: batches.record(
+                recorder, len(items) + len(builder.preparations)
+            ),
+            require_pass=lambda recorder: self._conclude(recorder, items, is_divided=is_divided),
+        )
+
+    def _conclude(self, recorder: Recorder, items: Sequence[Item], *, is_divided: bool) -> None:
         """Note whether the suite tested anything. Compiling its programs does not count."""
         suite, names = recorder.suite, {item.name for item in items}
         own = [case for case in suite.cases if case.name in names]
-        suite.build_steps = [step.name for step in builder.preparations]
         has_passed = any(case.outcome is Outcome.PASSED for case in own)
         suite.may_be_empty = not has_passed
         self._skip_reasons += [case.reason for case in own if case.outcome is Outcome.SKIPPED]
@@ -308,9 +333,9 @@ class UcxDriver:
         items = [
             builder.runnable(item)
             for item in suite.tests(builder)
-            if any(re.search(only, name) for name in _case_names(item))
+            if any(re.search(only, name) for name in case_names_of(item))
         ]
-        tests = [item for item in items if isinstance(item, Test)]
+        tests = runnable_tests(items)
         rest = [item for item in items if isinstance(item, NotRun)]
         if (
             not tests
@@ -321,57 +346,6 @@ class UcxDriver:
                 raise MissingPart(item.reason)
         mine = shard.take(tests, lambda one: one.name)
         return [*mine, *shard.take(rest, lambda one: one.name)], len(mine) < len(tests)
-
-    def _record(
-        self, recorder: Recorder, suite: UcxSuite, builder: UcxTestBuilder, items: Sequence[Item]
-    ) -> None:
-        context, tests = self._context, [item for item in items if isinstance(item, Test)]
-        batches = [
-            test
-            for test in tests
-            if isinstance(test, BatchTest) and any(map(recorder.wants, _case_names(test)))
-        ]
-        for batch in (batch for batch in batches if not recorder.wants(batch.name)):
-            recorder.expect_again(batch.name)  # a test of a batch is retried by running all of it
-        is_due = any(recorder.wants(one.name) for one in (*builder.preparations, *tests))
-        preparations = builder.preparations if tests and is_due else []
-        context.console.expect(len(items) + len(preparations))
-        builder.work.mkdir(parents=True, exist_ok=True)
-        for path, text in builder.files.items():
-            path.write_text(text)
-            context.hosts.provide(path)
-        for item in (item for item in items if isinstance(item, NotRun)):
-            recorder.add(item.case())
-        for step in preparations:
-            if not recorder.run_tests(
-                [step], lambda _: self._naming.reproduce(suite), cpus=self.job.cpus, as_steps=True
-            ):
-                for test in tests:
-                    why = f'"{step.name}" failed'
-                    recorder.add(not_run(test.name, Outcome.ERROR, NotRunReason.PREREQUISITE, why))
-                return
-
-        def reproduce(test: Test) -> str:
-            return self._naming.reproduce(
-                suite, only=exactly(suite.name if suite.needs_gtest else test.name)
-            )
-
-        began = time.time()
-        try:
-            recorder.run_tests(tests, reproduce, cpus=self.job.cpus)
-        finally:
-            ran = {case.name: case for case in recorder.suite.cases if case.started >= began}
-            parts = [
-                (batch, case)
-                for batch in batches
-                if batch.name in ran
-                for case in batch_cases(batch, ran[batch.name], context.report.out.path)
-            ]
-            if parts:
-                context.console.expect(len(items) + len(preparations) + len(parts))
-            for batch, case in parts:
-                case.reproduce = reproduce(batch) if case.outcome.bad else ""
-                recorder.add(case, one_of_many=True)
 
     def _run_gtest(
         self,
@@ -411,17 +385,3 @@ class UcxDriver:
         with self._context.hosts.only_first(suite.hosts):
             if run_gtest(self._context, gtest):
                 self._needs_a_verdict = False
-
-    def _show(self, suite: UcxSuite, shard: Shard, ucx: UcxInstallation, env: Env) -> None:
-        say, name = self._context.console.say, self._naming.name(suite, shard)
-        builder = UcxTestBuilder(
-            ucx, self.job, self._context.report.out.logs_of(name).absolute(), Path("SCRATCH"), env
-        )
-        items, _ = self._chosen(suite, builder, shard)
-        say(f"# {name}")
-        for item in (*builder.preparations, *items):
-            say(preview(item))
-
-
-def _case_names(item: Item) -> list[str]:
-    return [item.name, *(item.case_names if isinstance(item, BatchTest) else ())]

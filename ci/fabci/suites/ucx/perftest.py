@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fabci.context.context import Context
+from fabci.context.recorder import Recorder
 from fabci.execution.machine.view import Env
 from fabci.logs.formats.ucx_perftest import PERFTEST
 from fabci.logs.sections import tables_of
@@ -50,6 +52,44 @@ class BatchTest(Test):
     @property
     def case_names(self) -> list[str]:
         return list(dict.fromkeys(name for _, name in self.steps))
+
+
+def case_names_of(item: Item) -> list[str]:
+    """Return an item's own name, and for a batch the names of the tests in it too."""
+    return [item.name, *(item.case_names if isinstance(item, BatchTest) else ())]
+
+
+class BatchResults:
+    """Records a case for each test in a suite's batches, once the batches have run."""
+
+    def __init__(
+        self, context: Context, tests: Sequence[Test], reproduce: Callable[[str], str]
+    ) -> None:
+        self._context, self._reproduce = context, reproduce
+        self._batches = [test for test in tests if isinstance(test, BatchTest)]
+        self._began = time.time()
+
+    def begin(self, recorder: Recorder) -> None:
+        """In a retry, have each batch run again in which a test is to be repeated."""
+        self._batches = [b for b in self._batches if any(map(recorder.wants, case_names_of(b)))]
+        for batch in self._batches:
+            if not recorder.wants(batch.name):
+                recorder.expect_again(batch.name)
+
+    def record(self, recorder: Recorder, other_cases: int) -> None:
+        """Add the cases. `other_cases` is the number that the console has expected so far."""
+        ran = {case.name: case for case in recorder.suite.cases if case.started >= self._began}
+        found = [
+            (batch, case)
+            for batch in self._batches
+            if batch.name in ran
+            for case in batch_cases(batch, ran[batch.name], self._context.report.out.path)
+        ]
+        if found:
+            self._context.console.expect(other_cases + len(found))
+        for batch, case in found:
+            case.reproduce = self._reproduce(batch.name) if case.outcome.bad else ""
+            recorder.add(case, one_of_many=True)
 
 
 def steps_of(label: str, batch_files: Sequence[Sequence[str]]) -> list[tuple[str, str]]:
