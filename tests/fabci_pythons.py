@@ -11,7 +11,7 @@ QUICK = """
     tests/builds/test_cache.py
     tests/execution/test_pairs.py tests/execution/test_supervision.py tests/pipelines/test_local.py
     tests/reports/test_junit.py tests/reports/test_store.py tests/analysis/test_compare.py
-    tests/test_adoption_init.py tests/test_adoption_install.py tests/test_adoption_schema.py
+    tests/test_adoption_init.py tests/test_adoption_install.py tests/config/test_schema.py
 """.split()  # noqa: SIM905
 
 nox.options.error_on_missing_interpreters = True

@@ -100,7 +100,7 @@ SLOW = {
         "test_an_edited_job_starts_over_and_so_do_those_below_it",
     ),
     "pipelines/test_submitting.py": ("test_the_output_directory_may_exist_below_a_read_only_one",),
-    "readers/test_settings.py": ("test_any_value_loads_or_names_the_file",),
+    "config/test_settings.py": ("test_any_value_loads_or_names_the_file",),
     "reports/test_html.py": ("test_a_huge_suite_crowds_out_neither_failures_nor_small_suites",),
     "reports/test_html_changes.py": ("test_shifts_keep_to_the_budget_and_failures_keep_theirs",),
     "results/test_breaking_off.py": ("test_a_task_that_is_ended_while_it_waits_for_a_build",),

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fabci.analysis.statistics import Samples, critical_t, metric_changes
-from fabci.config.performance import Performance
+from fabci.config.settings import Performance
 from tests.lab.noise import Noise, alarms
 
 STEADY = [10.0, 10.1, 9.9, 10.2, 9.8, 10.05, 9.95, 10.0]

@@ -1,7 +1,7 @@
 """Suites with flaky cases and with comparisons, for the tests of every report."""
 
 from fabci.analysis.statistics import Samples, metric_changes
-from fabci.config.performance import Performance
+from fabci.config.settings import Performance
 from fabci.model.results import COMPARISON, Case, Outcome, Output, Point, Suite
 
 START = 1_798_192_800.0

@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass
 
 from fabci.analysis.statistics import Samples, metric_changes
-from fabci.config.performance import Performance
+from fabci.config.settings import Performance
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fabci.config.middleware import Middleware, SuiteDefinition, SuiteTest
+from fabci.config.suites import Middleware, SuiteDefinition, SuiteTest
 from fabci.suites.middleware.driver import hosts_for_suite
 from tests.lab.projects import stand_in_fabtests
 

@@ -10,7 +10,7 @@ from fabci.analysis.findings import ComparisonFinding, FindingKind, OutcomeCompa
 from fabci.analysis.history.database import HistoryUnusable, SuiteRun, opened
 from fabci.analysis.history.listing import day
 from fabci.analysis.metric_findings import measured, no_longer_measured
-from fabci.config.steps import target_branch
+from fabci.config.pipeline import target_branch
 from fabci.context.context import Context
 from fabci.context.recorder import open_suite
 from fabci.logs.names import UniqueNames

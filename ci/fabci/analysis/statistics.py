@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import NormalDist, fmean, median
 
-from fabci.config.performance import Performance
+from fabci.config.settings import Performance
 from fabci.model.results import Better, Change, Shift
 
 _EXACT_UP_TO = 200

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from fabci.builds.cache import Entry
 from fabci.builds.sources import Source
 from fabci.builds.steps import Configuration, Step
-from fabci.config.compilers import compiler_for
+from fabci.config.references import compiler_for
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder
 from fabci.execution.files import blot_out, file_name, remove_tree

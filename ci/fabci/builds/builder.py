@@ -13,7 +13,7 @@ from fabci.builds.cache import BUILDS, Cache, Entry
 from fabci.builds.providers import choose_providers
 from fabci.builds.sources import Source, find_source
 from fabci.builds.steps import Configuration, Step, deferred_steps
-from fabci.config.compilers import compiler_label
+from fabci.config.references import compiler_label
 from fabci.context.context import Context
 from fabci.context.recorder import Reported, open_suite
 from fabci.execution.files import file_name

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 
-from fabci.config.compilers import compiler_label
 from fabci.config.providers import Provider, parse_provider
+from fabci.config.references import compiler_label
 from fabci.config.settings import (
     AcceptedDiagnostic,
     Exclusion,

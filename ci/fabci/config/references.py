@@ -1,14 +1,16 @@
-"""Checks that the providers, modes, compilers and projects that settings name exist."""
+"""Resolves and checks the providers, modes, compilers and projects that the settings name."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from pathlib import Path
 
-from fabci.config.compilers import compiler_for
 from fabci.config.providers import Provider, configure_name, parse_provider, utility_name
 from fabci.config.schema import Key
 from fabci.config.settings import (
     AcceptedDiagnostic,
+    Compiler,
     Exclusion,
     Inclusion,
     KnownFailure,
@@ -137,3 +139,37 @@ def _has_bound(limit: Limit) -> None:
 def _has_variant(rule: Inclusion) -> None:
     if (rule.env or rule.args) and not rule.variant:
         raise ValueError('a cell with its own env or args needs a name: add variant = "..."')
+
+
+_CXX = {
+    "gcc": "g++",
+    "clang": "clang++",
+    "cc": "c++",
+    "icx": "icpx",
+    "icc": "icpc",
+    "armclang": "armclang++",
+    "amdclang": "amdclang++",
+    "nvc": "nvc++",
+}
+_FAMILY = re.compile(rf"(?P<before>.*[/-])?(?P<family>{'|'.join(_CXX)})(?P<after>-[\d.]+)?")
+
+
+def compiler_for(name: str, defined: Mapping[str, Compiler]) -> Compiler:
+    """Resolve a name from `[compilers]`, a well-known compiler, or any program on PATH.
+
+    A well-known compiler that is not installed is valid: it is missing, not misspelt.
+    """
+    if name in defined:
+        return defined[name]
+    if found := _FAMILY.fullmatch(name):
+        return Compiler(
+            name, f"{found['before'] or ''}{_CXX[found['family']]}{found['after'] or ''}"
+        )
+    if shutil.which(name):
+        return Compiler(name)
+    raise ValueError(unknown("compiler", name, [*_CXX, *defined]))
+
+
+def compiler_label(name: str) -> str:
+    """The name as it appears in session and suite names."""
+    return Path(name).name

@@ -5,10 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from fabci.config.ec2 import Ec2, Ec2Matrix
-from fabci.config.history import History
-from fabci.config.install import Install
-from fabci.config.middleware import Middleware, Mpi, SuiteDefinition
+from fabci.config.ec2 import Ec2, Ec2Matrix, Install
 from fabci.config.notations import (
     Count,
     Duration,
@@ -26,13 +23,31 @@ from fabci.config.notations import (
     Text,
     Words,
 )
-from fabci.config.performance import Performance
-from fabci.config.pipeline import HardwareClass, JobSpec, Pbs, Pipeline, Site, Slurm
-from fabci.config.steps import ChangeRules, Mail, Summaries, Workspace
-from fabci.config.submitting import Submit
+from fabci.config.pipeline import (
+    ChangeRules,
+    HardwareClass,
+    JobSpec,
+    Mail,
+    Pbs,
+    Pipeline,
+    Site,
+    Slurm,
+    Submit,
+    Summaries,
+    Workspace,
+)
+from fabci.config.suites import (
+    Fabtests,
+    Gtest,
+    Middleware,
+    Missing,
+    Mpi,
+    Multinode,
+    SuiteDefinition,
+    Ucx,
+)
 
 MAX_LOG = "2G"
-Missing = Literal["skip", "error"]
 _FORWARDED = (
     "FI_*",
     "UCX_*",
@@ -128,74 +143,6 @@ class Ssh(Struct, frozen=True):
     forward: Names = field(default_factory=lambda: list(_FORWARDED))
 
 
-class Fabtests(Struct, frozen=True):
-    prefix: FilePath | None = None
-    suite: Names = field(default_factory=lambda: ["quick"])
-    runner: Literal["native", "upstream", "pytest"] = "native"
-    filter: Regex | None = None
-    exclude: list[str] = []
-    exclude_files: list[FilePath] = []
-    default_excludes: bool = True
-    negative: bool = True
-    strict: bool = False
-    oob: bool = False
-    server_interface: Text | None = None
-    client_interface: Text | None = None
-    good_address: Text | None = None
-    server_args: Words = []
-    client_args: Words = []
-    complex_config: FilePath | None = None
-    fork: bool = False
-    memory: Literal["host", "h2d", "d2d", "xd2d"] = "host"
-    device: Literal["cuda", "ze", "neuron", "synapseai", "rocr"] = "cuda"
-    env: Environment = {}
-    timeout: Duration = 120.0
-    jobs: Count | None = None
-    cores_per_side: Count | None = None
-    pin: bool = True
-    huge_pages: bool = True
-    allow_empty: bool = False
-
-
-class Multinode(Struct, frozen=True):
-    processes_per_node: Count = 1
-    capability: Literal["msg", "rma"] = "msg"
-    iterations: Count = 1
-    pattern: Literal["full_mesh", "ring", "gather", "broadcast"] | None = None
-    env: Environment = {}
-    timeout: Duration = 1800.0
-
-
-class Gtest(Struct, frozen=True):
-    binary: Program | None = None
-    filter: Text | None = None
-    alone: list[Text] = []
-    args: Words = []
-    env: Environment = {}
-    timeout: Duration = 900.0
-    jobs: Count | None = None
-    shuffle: bool = False
-    valgrind: bool = False
-    valgrind_args: Words = []
-
-
-class Ucx(Struct, frozen=True):
-    prefix: FilePath | None = None
-    tree: FilePath | None = None
-    only: Regex | None = None
-    env: Environment = {}
-    timeout: Duration = 1800.0
-    missing: Missing = "skip"
-    freeze: bool = False
-    valgrind: bool = True
-    cuda_module: str = "dev/cuda11.4"
-    gdrcopy_module: str = "dev/gdrcopy2.3_cuda11.4"
-    mpi_module: str = "hpcx-gcc"
-    java_modules: Names = field(default_factory=lambda: ["dev/jdk", "dev/mvn"])
-    armclang_module: str = "arm-compiler/arm-hpc-compiler"
-    valgrind_module: str = "tools/valgrind-3.12.0"
-
-
 class Exclusion(Struct, frozen=True):
     """Removes the cells that match every axis it names."""
 
@@ -265,6 +212,35 @@ class Limit(Struct, frozen=True):
     compiler: Text | None = None
     mode: Text | None = None
     provider: Text | None = None
+
+
+class History(Struct, frozen=True):
+    record: bool = True
+    """A pipeline turns it off for its jobs, whose results it records itself."""
+    project: Text | None = None
+    """The project under test, where fabci cannot tell."""
+    branch: Text | None = None
+    """Its branch, where fabci cannot tell."""
+    commit: Text | None = None
+    """Its commit, where fabci cannot tell."""
+    keep: Duration = 90 * 86400.0
+    megabytes: Count = 256
+    """Beyond this size, the oldest runs are removed."""
+    most_cases: Count = 250_000
+    """How many cases of one suite are recorded. A suite that has more is no whole baseline."""
+    wait: Duration = 10.0
+    """For another process to unlock the history."""
+    runs: Count = 20
+    """How many runs of the baseline give a measurement's noise."""
+    accept: list[Text] = []
+    """Patterns for the tests and suites that are lost, or slower, on purpose."""
+
+
+class Performance(Struct, frozen=True):
+    tolerance: Annotated[float, Meta(ge=0, le=100)] = 0.05
+    """A change that is smaller than this share of the baseline is no change."""
+    confidence: Annotated[float, Meta(ge=0.5, le=0.9999)] = 0.95
+    """For all the measurements of one comparison together."""
 
 
 class Settings(Struct, frozen=True):

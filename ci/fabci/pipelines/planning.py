@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from fabci.builds.providers import needs_enabling
-from fabci.config.compilers import compiler_for, compiler_label
 from fabci.config.matrix import Cell, UcxCell, cells, ucx_cells
 from fabci.config.pipeline import Job, JobSpec
+from fabci.config.references import compiler_for, compiler_label
 from fabci.config.settings import Settings
 from fabci.execution.machine.devices import missing_device
 from fabci.pipelines.jobs import expand

@@ -10,9 +10,9 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from fabci.cloud.fleet import fleet_file
-from fabci.config.compilers import compiler_label
 from fabci.config.files import settings_file
 from fabci.config.pipeline import Job, Step
+from fabci.config.references import compiler_label
 from fabci.context.context import Context
 from fabci.context.recorder import Reported, open_suite
 from fabci.execution.files import short_digest

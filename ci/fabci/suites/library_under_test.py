@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fabci.builds.builder import Build, read_build
 from fabci.builds.delivery import build_for_hosts, prefix_for_hosts
-from fabci.config.compilers import compiler_label
 from fabci.config.providers import Provider, configure_name
+from fabci.config.references import compiler_label
 from fabci.config.settings import Settings
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder, Reported, open_suite

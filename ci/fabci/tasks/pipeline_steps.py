@@ -59,7 +59,7 @@ def checkout_external_resources(call: Call) -> None:
 @fabci_task(TARGET)
 def check_target(call: Call) -> None:
     """Print the branch that the change is for."""
-    from fabci.config.steps import target_branch
+    from fabci.config.pipeline import target_branch
 
     call.answer = target_branch(call.context.settings.change)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from fabci.config.steps import ChangeRules
+from fabci.config.pipeline import ChangeRules
 from fabci.pipelines.steps.change import PathRules, declared_package
 
 LIBFABRIC = PathRules.of(ChangeRules(), "libfabric")

@@ -16,8 +16,7 @@ from fabci.analysis.history.database import (
     opened,
     writing,
 )
-from fabci.config.history import History
-from fabci.config.settings import Settings
+from fabci.config.settings import History, Settings
 from fabci.results.identity import Selection, identify
 
 _ROOM = 0.9

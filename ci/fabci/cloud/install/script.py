@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fabci.config.install import Install
+from fabci.config.ec2 import Install
 from fabci.config.references import selected_provider
 from fabci.config.settings import Settings
 from fabci.context.context import Context

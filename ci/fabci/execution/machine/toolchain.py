@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fabci.config.compilers import compiler_for
+from fabci.config.references import compiler_for
 from fabci.config.settings import Settings
 from fabci.execution.short_commands import check_output
 from fabci.model.errors import MissingPart

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 from fabci.builds.git_refs import run_git, without_credentials
-from fabci.config.steps import Summaries, plain_ref
+from fabci.config.pipeline import Summaries, plain_ref
 from fabci.context.context import Context
 from fabci.execution.files import file_name, replace_atomically, short_digest
 from fabci.execution.git import GitRepository

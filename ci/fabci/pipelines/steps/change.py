@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fabci.builds.git_refs import run_git, without_credentials
-from fabci.config.steps import ChangeRules, plain_ref, target_branch
+from fabci.config.pipeline import ChangeRules, plain_ref, target_branch
 from fabci.context.context import Context
 from fabci.execution.files import replace_atomically
 from fabci.execution.git import GitRepository

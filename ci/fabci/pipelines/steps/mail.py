@@ -12,7 +12,7 @@ from email.policy import SMTP
 from email.utils import formatdate, make_msgid
 from html import escape
 
-from fabci.config.steps import Mail
+from fabci.config.pipeline import Mail
 from fabci.context.context import Context
 from fabci.model.errors import InfrastructureError, UsageError, explain
 from fabci.model.results import tally

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fabci.config.steps import ChangeRules
+from fabci.config.pipeline import ChangeRules
 from fabci.model.errors import UsageError
 
 REMOTES = ("upstream", "origin")

@@ -11,9 +11,9 @@ from msgspec import inspect as types
 from fabci.builds import git_refs
 from fabci.config.files import FILE_NAME, read_toml
 from fabci.config.loading import Override, load_settings
+from fabci.config.pipeline import ChangeRules, plain_ref, target_branch
 from fabci.config.schema import is_plugin_file, is_url, unwrap
 from fabci.config.settings import Settings
-from fabci.config.steps import ChangeRules, plain_ref, target_branch
 from fabci.context.context import Context
 from fabci.execution.files import remove_tree, replace_atomically
 from fabci.execution.git import GitRepository

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fabci.builds.git_refs import run_git, without_credentials
+from fabci.config.pipeline import target_branch
 from fabci.config.settings import Settings
-from fabci.config.steps import target_branch
 from fabci.context.context import Context
 from fabci.execution.files import remove_tree
 from fabci.execution.ledger import Directory

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from fabci.config.submitting import Submit
+from fabci.config.pipeline import Submit
 from fabci.context.context import Context
 from fabci.execution.files import short_digest
 from fabci.model.commands import Command

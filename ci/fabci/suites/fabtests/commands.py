@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fabci.config.providers import SOFTWARE, Provider
-from fabci.config.settings import Fabtests
+from fabci.config.suites import Fabtests
 from fabci.context.context import Context
 from fabci.execution.locks import take_turn_at
 from fabci.logs.formats.fabtests_programs import measurements_of_log

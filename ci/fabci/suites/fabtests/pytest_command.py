@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fabci.config.providers import Provider
-from fabci.config.settings import Fabtests, Settings
+from fabci.config.settings import Settings
+from fabci.config.suites import Fabtests
 from fabci.model.commands import Command
 from fabci.model.errors import MissingPart, UsageError, unknown
 from fabci.suites.fabtests import pytest_plugin

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from fabci.config.providers import HARDWARE, Provider
 from fabci.config.references import selected_provider
-from fabci.config.settings import Fabtests, Settings
+from fabci.config.settings import Settings
+from fabci.config.suites import Fabtests
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder
 from fabci.model.commands import Test

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fabci.config.providers import Provider
 from fabci.config.references import selected_provider
-from fabci.config.settings import Fabtests
+from fabci.config.suites import Fabtests
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder
 from fabci.execution.files import short_digest

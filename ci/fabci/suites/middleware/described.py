@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from fabci.config.middleware import SuiteTest
+from fabci.config.suites import SuiteTest
 from fabci.model import values
 from fabci.model.commands import Command, Side, Test
 from fabci.model.results import Outcome

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from fabci.config.middleware import Middleware, SuiteDefinition
+from fabci.config.suites import Middleware, SuiteDefinition
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder, Reported
 from fabci.execution.files import short_digest

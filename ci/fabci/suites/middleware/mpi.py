@@ -11,8 +11,8 @@ from typing import Literal
 
 from fabci.builds.builder import Build
 from fabci.builds.delivery import build_for_hosts
-from fabci.config.middleware import Mpi
 from fabci.config.settings import Compiler
+from fabci.config.suites import Mpi
 from fabci.context.context import Context
 from fabci.execution.host import Host
 from fabci.execution.machine import modules

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from fabci.config.middleware import ANY_PROVIDER, Middleware, SuiteDefinition, SuiteTest
 from fabci.config.providers import Provider, parse_provider
 from fabci.config.references import selected_provider
 from fabci.config.settings import Settings
+from fabci.config.suites import ANY_PROVIDER, Middleware, SuiteDefinition, SuiteTest
 from fabci.execution.machine.devices import MEMORY_DEVICES
 from fabci.model.commands import PLACEHOLDERS
 from fabci.model.errors import UsageError, unknown

@@ -8,7 +8,7 @@ from packaging.version import Version
 from fabci.builds.builder import label_of
 from fabci.builds.cache import BUILDS, Cache
 from fabci.builds.sources import find_source
-from fabci.config.compilers import compiler_label
+from fabci.config.references import compiler_label
 from fabci.context.context import Context
 from fabci.context.recorder import open_suite
 from fabci.execution.machine.cpus import usable_cpus

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fabci.config.compilers import compiler_for
+from fabci.config.references import compiler_for
 from fabci.execution.machine.view import Env
 from fabci.model.commands import PORT, SERVER, Command, Expect, Ready, Side, Test, Verdict
 from fabci.model.results import Outcome

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fabci.config.compilers import compiler_label
+from fabci.config.references import compiler_label
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder, Reported, open_suite
 from fabci.execution.files import short_digest

@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from fabci.builds.builder import Build, build_deferred
 from fabci.builds.delivery import build_for_hosts, prefix_for_hosts
-from fabci.config.compilers import compiler_for
+from fabci.config.references import compiler_for
 from fabci.context.context import Context
 from fabci.context.recorder import Reported
 from fabci.execution.hosts import Hosts

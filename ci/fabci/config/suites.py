@@ -1,8 +1,8 @@
-"""The part of the settings that describes MPIs and middleware suites."""
+"""The settings for the test suites, and for the MPI installations that some of them run on."""
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from fabci.config.notations import (
     CommandLine,
@@ -11,14 +11,84 @@ from fabci.config.notations import (
     Environment,
     FilePath,
     Names,
+    Program,
     Regex,
     Text,
     Words,
 )
 
+Missing = Literal["skip", "error"]
 MpiKind = Literal["ompi", "mpich", "impi", "sos", "oshmem"]
 Reader = Literal["none", "imb", "osu", "nccl", "perftest", "ucx-perftest", "gtest", "tap"]
 ANY_PROVIDER = "any"
+
+
+class Fabtests(Struct, frozen=True):
+    prefix: FilePath | None = None
+    suite: Names = field(default_factory=lambda: ["quick"])
+    runner: Literal["native", "upstream", "pytest"] = "native"
+    filter: Regex | None = None
+    exclude: list[str] = []
+    exclude_files: list[FilePath] = []
+    default_excludes: bool = True
+    negative: bool = True
+    strict: bool = False
+    oob: bool = False
+    server_interface: Text | None = None
+    client_interface: Text | None = None
+    good_address: Text | None = None
+    server_args: Words = []
+    client_args: Words = []
+    complex_config: FilePath | None = None
+    fork: bool = False
+    memory: Literal["host", "h2d", "d2d", "xd2d"] = "host"
+    device: Literal["cuda", "ze", "neuron", "synapseai", "rocr"] = "cuda"
+    env: Environment = {}
+    timeout: Duration = 120.0
+    jobs: Count | None = None
+    cores_per_side: Count | None = None
+    pin: bool = True
+    huge_pages: bool = True
+    allow_empty: bool = False
+
+
+class Multinode(Struct, frozen=True):
+    processes_per_node: Count = 1
+    capability: Literal["msg", "rma"] = "msg"
+    iterations: Count = 1
+    pattern: Literal["full_mesh", "ring", "gather", "broadcast"] | None = None
+    env: Environment = {}
+    timeout: Duration = 1800.0
+
+
+class Gtest(Struct, frozen=True):
+    binary: Program | None = None
+    filter: Text | None = None
+    alone: list[Text] = []
+    args: Words = []
+    env: Environment = {}
+    timeout: Duration = 900.0
+    jobs: Count | None = None
+    shuffle: bool = False
+    valgrind: bool = False
+    valgrind_args: Words = []
+
+
+class Ucx(Struct, frozen=True):
+    prefix: FilePath | None = None
+    tree: FilePath | None = None
+    only: Regex | None = None
+    env: Environment = {}
+    timeout: Duration = 1800.0
+    missing: Missing = "skip"
+    freeze: bool = False
+    valgrind: bool = True
+    cuda_module: str = "dev/cuda11.4"
+    gdrcopy_module: str = "dev/gdrcopy2.3_cuda11.4"
+    mpi_module: str = "hpcx-gcc"
+    java_modules: Names = field(default_factory=lambda: ["dev/jdk", "dev/mvn"])
+    armclang_module: str = "arm-compiler/arm-hpc-compiler"
+    valgrind_module: str = "tools/valgrind-3.12.0"
 
 
 class Middleware(Struct, frozen=True):
