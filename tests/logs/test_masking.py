@@ -31,7 +31,7 @@ from tests.lab.samples import fabtests_lines, fabtests_totals
 def test_a_value_is_masked_whole_and_nothing_around_it(template, secret):
     text = template.format(secret)
     assert Secrets().mask_log(text) == template.format("***")
-    assert Secrets().blot(text.encode()).decode() == template.format("*" * len(secret))
+    assert Secrets().mask_bytes(text.encode()).decode() == template.format("*" * len(secret))
 
 
 @pytest.mark.parametrize(

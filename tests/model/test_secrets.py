@@ -84,7 +84,7 @@ def test_names_that_only_look_secret_are_not(name, value):
 def test_options_and_headers_are_masked(template, secret):
     text, masked = template.format(secret), template.format("***")
     assert Secrets().mask(text) == Secrets().mask_log(text) == Secrets().mask(masked) == masked
-    assert Secrets().blot(text.encode()).decode() == template.format("*" * len(secret))
+    assert Secrets().mask_bytes(text.encode()).decode() == template.format("*" * len(secret))
 
 
 @pytest.mark.parametrize(

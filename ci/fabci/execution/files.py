@@ -88,6 +88,6 @@ def blot_out(log: Path, secrets: Secrets) -> None:
         for start in range(0, log.stat().st_size, _BLOCK):
             file.seek(start)
             data = file.read(_BLOCK + LONGEST_SECRET)
-            if (blotted := secrets.blot(data)) != data:
+            if (blotted := secrets.mask_bytes(data)) != data:
                 file.seek(start)
                 file.write(blotted)

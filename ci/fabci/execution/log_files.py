@@ -136,9 +136,9 @@ class LogSizeLimit:
         kept = min(_KEPT, self.limit // 4)
         with log.open("r+b") as file:
             # Masked first, as a secret that the cut divides would not be known for one.
-            head = secrets.blot(os.pread(file.fileno(), kept + LONGEST_SECRET, 0))[:kept]
+            head = secrets.mask_bytes(os.pread(file.fileno(), kept + LONGEST_SECRET, 0))[:kept]
             file.seek(max(0, size - kept - LONGEST_SECRET))
-            tail = secrets.blot(file.read(kept + LONGEST_SECRET))[-kept:]
+            tail = secrets.mask_bytes(file.read(kept + LONGEST_SECRET))[-kept:]
             file.truncate(0)
             file.seek(0)
             file.write(b"%b\n[... %d bytes left out ...]\n%b" % (head, size - 2 * kept, tail))

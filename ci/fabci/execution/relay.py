@@ -179,5 +179,5 @@ class _Switchboard:
 
     def _answer(self, call: str, status: int, output: bytes) -> None:
         if not self._is_over(call):
-            data = b"%d\n" % status + self.supervisor.secrets.blot(output)
+            data = b"%d\n" % status + self.supervisor.secrets.mask_bytes(output)
             self.caller.check_output("sh", "-c", _ANSWER, "sh", call, cwd=self.directory, data=data)

@@ -265,7 +265,7 @@ class Runner:
             return f"timed out after {test.timeout:g} s waiting for {' and '.join(running())}"
         if statuses := wrong():
             awaited = clients if test.stop_server else started
-            patience = _TO_AGREE if statuses[0] in test.skip_codes else test.last_words
+            patience = _TO_AGREE if statuses[0] in test.skip_codes else test.failure_grace
             wait(lambda: not running(awaited), patience)
             return ""
         clients_done = time.monotonic()

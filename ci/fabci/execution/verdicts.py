@@ -32,7 +32,7 @@ def judge(test: Test, ending: Ending) -> Verdict:
     problems = [ending.overdue] if ending.overdue else []
     for index, (side, exit_) in enumerate(zip(test.sides, ending.exits, strict=False)):
         if exit_.stopped and not exit_.crashed:
-            if index == 0 and test.judge_stop and exit_.status not in side.expect.statuses:
+            if index == 0 and test.check_stop_status and exit_.status not in side.expect.statuses:
                 problems.append(f"{side.role} was {exit_}, expected {side.expect}")
         elif index == 0 and not ending.ready:
             problems.append(f"{side.role} ended with {exit_} before it was ready")

@@ -175,11 +175,11 @@ class Test:
     """Empty means that of the first side's host."""
     stop_server: bool = False
     """The server is not meant to exit: stop it when the clients are done."""
-    judge_stop: bool = False
+    check_stop_status: bool = False
     """The server must end as expected when it is stopped, too."""
     linger: float | None = None
     """How long the server may outlive its clients. None leaves it the rest of `timeout`."""
-    last_words: float = 1.0
+    failure_grace: float = 1.0
     """Seconds that the other sides get to report their view after one has failed."""
     skip_codes: Mapping[int, str] = field(default_factory=dict)
     """Exit codes that mean "not supported" when every side gives the same one."""

@@ -154,7 +154,7 @@ class Secrets:
         """Also masks what the log itself assigns to a secret's name, as `set -x` shows it."""
         return self._mask_log(text, _masked, lambda value: value)
 
-    def blot(self, data: bytes) -> bytes:
+    def mask_bytes(self, data: bytes) -> bytes:
         """Mask a log and keep its length."""
         text = self._mask_log(
             data.decode("latin-1"), _stars, lambda value: os.fsencode(value).decode("latin-1")

@@ -60,7 +60,7 @@ def run_client_server_app(call: Call) -> None:
         ready=ready[-1],
         server_address=call.value("address", str, ""),
         stop_server=bool(call.flags.get("stop_server")),
-        judge_stop=bool(call.flags.get("stop_server")) and "expect_server" in call.flags,
+        check_stop_status=bool(call.flags.get("stop_server")) and "expect_server" in call.flags,
         linger=call.value("linger", values.duration, "10"),
     )
     apps.run_app(call.context, "client-server", test, pin=bool(call.flags.get("pin")))

@@ -214,7 +214,7 @@ def ranks_test(name: str, command: Command, hosts: Sequence[int], timeout: float
         [Side(f"rank{rank}", command, host=host) for rank, host in enumerate(hosts)],
         timeout,
         Ready(any_socket=True),
-        last_words=0.0,  # the others would only wait for the one that has failed
+        failure_grace=0.0,  # the others would only wait for the one that has failed
         exclusive=[MULTINODE_PORT],
     )
 
