@@ -1,6 +1,6 @@
 """Prints the image's Debian packages: all that fabci knows of, less those of its own tests."""
 
-from fabci.execution.machine.packages import NEEDS
+from fabci.execution.machine.packages import PACKAGES
 
 LEFT_OUT = {
     *("chromium", "chromium-driver", "fonts-dejavu-core"),
@@ -8,4 +8,4 @@ LEFT_OUT = {
 }
 
 if __name__ == "__main__":
-    print(*(need.package for need in NEEDS if need.package not in LEFT_OUT))
+    print(*(need.package for need in PACKAGES if need.package not in LEFT_OUT))

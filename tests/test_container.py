@@ -8,7 +8,7 @@ import subprocess
 import pytest
 import yaml
 
-from fabci.execution.machine.packages import NEEDS
+from fabci.execution.machine.packages import PACKAGES
 from tests.lab.checkers import from_conda_forge, schema_checker
 from tests.lab.containers import Image, checked
 from tests.lab.projects import autotools_project
@@ -27,7 +27,7 @@ def cluster(home, role, code=0, **env):
 
 
 def test_only_packages_that_fabci_names_are_left_out_and_none_that_a_run_needs():
-    assert LEFT_OUT.issubset(need.package for need in NEEDS if need.job in ("test", "full"))
+    assert LEFT_OUT.issubset(need.package for need in PACKAGES if need.job in ("test", "full"))
 
 
 def test_the_compose_file_lists_each_of_its_nodes():
@@ -94,7 +94,7 @@ def test_the_image_has_its_packages_and_no_keys_and_is_not_root(image):
     shown = image.run("fabci", "doctor", "--all")
     tools = shown.partition("Tools\n")[2].partition("Compilers\n")[0]
     states = {line.split()[1]: line.split()[0] for line in tools.splitlines()}
-    assert set(states) == {need.package for need in NEEDS}
+    assert set(states) == {need.package for need in PACKAGES}
     assert {name for name, state in states.items() if state != "ok"} <= LEFT_OUT
     root = image.root
     assert not [*root.glob("etc/ssh/*key*"), *root.glob("etc/munge/*"), *root.glob("home/*/.ssh")]

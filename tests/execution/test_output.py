@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from fabci.execution.ledger import Lease, Session
+from fabci.execution.ledger import LedgerOwner, ProcessSession
 from fabci.execution.process_tree import autogroup_of, process_info
 from fabci.execution.signals import Signals
 from fabci.execution.supervisor import Supervisor
@@ -97,7 +97,9 @@ def leaderless():
     """A session whose first process has exited, and the unmarked process that is left in it."""
     code = "env -i sleep 600 >/dev/null & echo $!"
     with subprocess.Popen(["sh", "-c", code], stdout=subprocess.PIPE, start_new_session=True) as sh:
-        entry = Session("NO_SUCH=", sh.pid, process_info(sh.pid).started, autogroup_of(sh.pid))
+        entry = ProcessSession(
+            "NO_SUCH=", sh.pid, process_info(sh.pid).started, autogroup_of(sh.pid)
+        )
         member = psutil.Process(int(sh.stdout.readline()))
     yield entry, member.pid
     with contextlib.suppress(psutil.NoSuchProcess):
@@ -107,12 +109,14 @@ def leaderless():
 @needs_autogroups
 def test_a_ledger_ends_a_session_that_has_lost_its_leader(leaderless):
     entry, member = leaderless
-    entry.release(Lease.of_this_process())
+    entry.release(LedgerOwner.of_this_process())
     assert not is_running(member)
 
 
 @pytest.mark.parametrize("autogroup", ["/autogroup-0", ""])
 def test_a_ledger_spares_a_later_session_with_the_same_number(leaderless, autogroup):
     entry, member = leaderless
-    Session(entry.marker, entry.pid, entry.started, autogroup).release(Lease.of_this_process())
+    ProcessSession(entry.marker, entry.pid, entry.started, autogroup).release(
+        LedgerOwner.of_this_process()
+    )
     assert is_running(member)

@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 
-from fabci.execution.pool import Cores, Pool
+from fabci.execution.pool import HostCores, Pool
 from fabci.execution.signals import Signals
 from fabci.model import commands
 
@@ -35,7 +35,7 @@ class Probe:
 
 def pool(cores, jobs=None):
     """The CPU numbers are only names here, chosen so that no real run claims them."""
-    return Pool(Signals(), [Cores(range(9000, 9000 + cores))], jobs, print)
+    return Pool(Signals(), [HostCores(range(9000, 9000 + cores))], jobs, print)
 
 
 def pairs(count, **options):
@@ -81,7 +81,7 @@ def test_nothing_starts_after_a_test_says_stop(jobs):
 def test_a_long_wait_names_the_process_that_is_waited_for(
     monkeypatch, tmp_path, lock, exclusive, what
 ):
-    monkeypatch.setattr("fabci.execution.pool._WORTH_A_NOTE", 0)
+    monkeypatch.setattr("fabci.execution.pool._LONG_WAIT_SECONDS", 0)
     scope, notes = f"{uuid.uuid4().hex}/", []
     hold = "from fabci.execution.locks import claim; held = claim(input()); print(); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -94,7 +94,7 @@ def test_a_long_wait_names_the_process_that_is_waited_for(
 
         holder.stdin.write(f"{scope}{lock}\n".encode())
         holder.stdout.readline()
-        waiting = Pool(Signals(), [Cores([0], scope, scope)], None, note_and_release)
+        waiting = Pool(Signals(), [HostCores([0], scope, scope)], None, note_and_release)
         assert waiting.run(pairs(1, exclusive=exclusive), lambda *_: True) == []
     (note,) = notes
     assert note.startswith(f"waiting for {what}") and "hunter22" not in note

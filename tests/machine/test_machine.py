@@ -7,7 +7,7 @@ import pytest
 
 from fabci.execution.machine.cpus import usable_cpus
 from fabci.execution.machine.devices import missing_device
-from fabci.execution.machine.packages import NEEDS
+from fabci.execution.machine.packages import PACKAGES
 from fabci.execution.machine.view import Machine
 from tests.lab.workspace import ROOT
 
@@ -44,13 +44,13 @@ def test_doctor_shows_fabcis_own_test_tools_only_on_request(ws):
     assert {"make", "gcc", "git", "gdb", "openssh-client"} <= for_users
     assert "chromium" not in shown and "tests of" not in shown and "make test" not in shown
     everything, shown = tools("--all")
-    assert everything == {need.package for need in NEEDS} and "make test-full" in shown
+    assert everything == {need.package for need in PACKAGES} and "make test-full" in shown
 
 
 @pytest.fixture
 def bootstrap(ws):
     """Runs the Makefile's package step where libtool is missing, with a stand-in for apt-get."""
-    for name in (need.sign for need in NEEDS if need.sign.isidentifier()):
+    for name in (need.sign for need in PACKAGES if need.sign.isidentifier()):
         if name != "libtoolize":
             ws.write(f"bin/{name}", "", 0o755)
     (ws.path / "bin/env").symlink_to(shutil.which("env"))

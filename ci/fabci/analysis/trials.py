@@ -243,7 +243,7 @@ class TrialRunner:
         if self.task.has_placeholder(TREE):
             context.hosts.provide(places[TREE])
         return {
-            name: context.hosts.remote[0].places.get(path, path) for name, path in places.items()
+            name: context.hosts.remote[0].path_map.get(path, path) for name, path in places.items()
         }
 
     def _read(self, trial: Trial, code: int, complaint: str) -> None:

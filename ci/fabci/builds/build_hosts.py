@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fabci.builds.cache import Entry
+from fabci.builds.cache import CacheEntry
 from fabci.builds.sources import Source
-from fabci.builds.steps import Configuration, Step
+from fabci.builds.steps import BuildConfiguration, BuildStep
 from fabci.config.references import compiler_for
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder
-from fabci.execution.files import blot_out, file_name, remove_tree
-from fabci.execution.machine.packages import NEEDS, install_hint
+from fabci.execution.files import file_name, mask_file, remove_tree
+from fabci.execution.machine.packages import PACKAGES, install_hint
 from fabci.execution.machine.toolchain import Toolchain, find_toolchain
 from fabci.logs.build_log import first_error
 from fabci.model.commands import Exit
@@ -44,17 +44,17 @@ class BuildHost:
         return find_toolchain(self._context.settings.compiler, self._context.settings)
 
     @contextlib.contextmanager
-    def holding(self, entry: Entry, needs: Iterable[Path]) -> Iterator[None]:
+    def staged(self, entry: CacheEntry, needs: Iterable[Path]) -> Iterator[None]:
         """Has the entry's source for the block. What is built there ends up in the entry."""
         yield
 
-    def perform(self, step: Step, log: Path, limit: float, lock_fd: int) -> Exit:
+    def run_step(self, step: BuildStep, log: Path, limit: float, lock_fd: int) -> Exit:
         assert step.command.cwd
         step.command.cwd.mkdir(parents=True, exist_ok=True)
         return self._context.supervisor.run(step.command, log, limit, keep_fds=[lock_fd])
 
 
-class RemoteWorkshop(BuildHost):
+class RemoteBuildHost(BuildHost):
     """The result is kept in this machine's cache, so it outlives a host that is thrown away."""
 
     can_use_ccache = False
@@ -81,7 +81,7 @@ class RemoteWorkshop(BuildHost):
         )
 
     @contextlib.contextmanager
-    def holding(self, entry: Entry, needs: Iterable[Path]) -> Iterator[None]:
+    def staged(self, entry: CacheEntry, needs: Iterable[Path]) -> Iterator[None]:
         from fabci.execution.ssh import copies
 
         host, supervisor = self._host, self._context.supervisor
@@ -89,16 +89,16 @@ class RemoteWorkshop(BuildHost):
             copies.provide(supervisor, {host: prefix}, prefix)
         with host.scratch() as there:
             copies.send(supervisor, host, entry.source, there)
-            host.places[entry.path] = there
+            host.path_map[entry.path] = there
             try:
                 yield
             finally:
-                del host.places[entry.path]
+                del host.path_map[entry.path]
             copies.fetch(supervisor, host, there, ["."], entry.path)
         for archive in entry.prefix.rglob("*.la"):  # libtool would look where it was built
             archive.unlink()
 
-    def perform(self, step: Step, log: Path, limit: float, lock_fd: int) -> Exit:
+    def run_step(self, step: BuildStep, log: Path, limit: float, lock_fd: int) -> Exit:
         ended, cwd = self._host.run(step.command, log, limit), step.command.cwd
         assert cwd
         wanted = ["config.log"] if ended.status else ["config.h"] if step.check else []
@@ -110,19 +110,19 @@ class RemoteWorkshop(BuildHost):
 
 
 @dataclass
-class Attempt:
+class BuildRunner:
     context: Context
     recorder: Recorder
-    entry: Entry
+    entry: CacheEntry
     lock_fd: int
     """Inherited by every step, so that nobody starts over while a killed build still writes."""
-    workshop: BuildHost
+    build_host: BuildHost
 
     def build(
         self,
         source: Source,
-        configuration: Configuration,
-        steps: Iterator[Step],
+        configuration: BuildConfiguration,
+        steps: Iterator[BuildStep],
         properties: dict[str, str],
     ) -> Case:
         began, clock = time.time(), time.monotonic()
@@ -135,7 +135,7 @@ class Attempt:
             for part in configuration.parts:
                 if not (self.entry.source / part.directory).is_dir():
                     raise FabciError(f"{source.description} has no {part.directory} directory")
-            with self.workshop.holding(self.entry, configuration.needs.values()):
+            with self.build_host.staged(self.entry, configuration.needs.values()):
                 problem = self._run_steps(
                     steps, outputs, clock + self.context.settings.build.timeout
                 )
@@ -149,7 +149,7 @@ class Attempt:
                 remove_tree(self.entry.path)
         return self._case(problem, began, clock, outputs)
 
-    def resume(self, steps: Iterator[Step]) -> Case:
+    def resume(self, steps: Iterator[BuildStep]) -> Case:
         began, clock = time.time(), time.monotonic()
         outputs: list[Output] = []
         problem = self._run_steps(steps, outputs, clock + self.context.settings.build.timeout)
@@ -162,7 +162,7 @@ class Attempt:
             case.outputs, case.reproduce = outputs[-1:], self.context.reproduce()
         return case
 
-    def _run_steps(self, steps: Iterator[Step], outputs: list[Output], deadline: float) -> str:
+    def _run_steps(self, steps: Iterator[BuildStep], outputs: list[Output], deadline: float) -> str:
         """Returns what went wrong, if anything."""
         for step in steps:
             assert step.command.cwd
@@ -172,7 +172,7 @@ class Attempt:
             )
             with self.context.console.running(step.name, announce=True):
                 left = deadline - time.monotonic()
-                ended = self.workshop.perform(step, log, left, self.lock_fd)
+                ended = self.build_host.run_step(step, log, left, self.lock_fd)
             relative = str(log.relative_to(self.context.report.out.path))
             outputs.append(output := Output(step.name, str(step.command), str(ended), relative))
             if ended.stopped:
@@ -185,7 +185,7 @@ class Attempt:
                 continue
             output.excerpt = excerpt(log)
             self._keep_config_log(step.command.cwd, log)
-            _blame_the_machine(step, output.excerpt)
+            _raise_if_infrastructure(step, output.excerpt)
             if ended.status > 0 and (error := first_error(log)):
                 output.excerpt = error.context
                 return f"{problem}: {error.line}"
@@ -195,13 +195,13 @@ class Attempt:
     def _keep_config_log(self, tree: Path, log: Path) -> None:
         if (tree / "config.log").is_file():
             copy = Path(shutil.copyfile(tree / "config.log", log.with_name("config.log")))
-            blot_out(copy, self.context.supervisor.secrets)
+            mask_file(copy, self.context.supervisor.secrets)
 
 
-def _blame_the_machine(step: Step, output: str) -> None:
+def _raise_if_infrastructure(step: BuildStep, output: str) -> None:
     """Raise for a failure that says nothing about the source."""
     if "No space left on device" in output:
         raise InfrastructureError(f"{step.name} ran out of disk space in {step.command.cwd}")
-    lacking = [need for need in NEEDS if need.package in _AUTOTOOLS and not need.met]
+    lacking = [need for need in PACKAGES if need.package in _AUTOTOOLS and not need.is_installed]
     if step.name.endswith("autogen") and lacking:
         raise InfrastructureError(f"autogen needs the autotools. Run: {install_hint(lacking)}")

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from fabci.builds.build_hosts import Attempt, BuildHost
-from fabci.builds.cache import BUILDS, Cache, Entry
+from fabci.builds.build_hosts import BuildHost, BuildRunner
+from fabci.builds.cache import BUILDS, Cache, CacheEntry
 from fabci.builds.providers import choose_providers
 from fabci.builds.sources import Source, find_source
-from fabci.builds.steps import Configuration, Step, deferred_steps
+from fabci.builds.steps import BuildConfiguration, BuildStep, deferred_steps
 from fabci.config.references import compiler_label
 from fabci.context.context import Context
 from fabci.context.recorder import Reported, open_suite
@@ -33,17 +33,17 @@ from fabci.results.verdict import judge
 
 
 @dataclass(frozen=True)
-class Build:
+class BuildResult:
     prefix: Path
     properties: Mapping[str, str]
     """Empty for a prefix that fabci did not build."""
-    entry: Entry | None = None
-    configuration: Configuration | None = None
+    entry: CacheEntry | None = None
+    configuration: BuildConfiguration | None = None
     by_platform: Mapping[str, Path] = field(default_factory=dict)
     """The prefixes that stand in for this one on the run's hosts."""
 
 
-def build_at(context: Context, prefix: Path) -> Build:
+def build_at(context: Context, prefix: Path) -> BuildResult:
     """A prefix that the user names. If it is in the cache, it is kept from being pruned."""
     cache = Cache(Path(context.settings.cache))
     if prefix.parent.parent == cache.root / BUILDS and not context.dry_run:
@@ -51,26 +51,26 @@ def build_at(context: Context, prefix: Path) -> Build:
     return read_build(prefix)
 
 
-def read_build(prefix: Path) -> Build:
+def read_build(prefix: Path) -> BuildResult:
     """With what its manifest says, if fabci built it."""
-    entry = Entry(prefix.parent)
+    entry = CacheEntry(prefix.parent)
     manifest = entry.manifest() if entry.prefix == prefix else None
-    return Build(prefix, manifest.properties, entry) if manifest else Build(prefix, {})
+    return BuildResult(prefix, manifest.properties, entry) if manifest else BuildResult(prefix, {})
 
 
 def build_project(
     context: Context,
     project: str,
-    workshop: BuildHost | None = None,
-    given: Mapping[str, Build] | None = None,
-) -> Build:
+    build_host: BuildHost | None = None,
+    given: Mapping[str, BuildResult] | None = None,
+) -> BuildResult:
     """Build `project` and what it needs, unless the cache has them or they are `given`.
 
     Raises Reported on failure.
     """
-    workshop = workshop or BuildHost(context)
+    build_host = build_host or BuildHost(context)
     settings, recipe = context.settings, context.settings.recipes[project]
-    label, properties = _identify(context, project, workshop)
+    label, properties = _identify(context, project, build_host)
     name, mode = f"build({label})", properties["mode"]
     if recipe.system == "autotools" and (bad := re.search(r"[^\w/.+@,=-]", settings.cache)):
         raise UsageError(
@@ -78,7 +78,7 @@ def build_project(
             "Set FABCI_CACHE to a plainer path"
         )
     try:
-        configuration = _configure(context, project, mode, workshop, given or {})
+        configuration = _configure(context, project, mode, build_host, given or {})
         source = find_source(context, project)
     except (InfrastructureError, Interrupted, OSError):
         if context.dry_run:
@@ -92,39 +92,39 @@ def build_project(
         **source.properties,
         "build_key": entry.path.name.rpartition("-")[2],
         "compiler_version": configuration.toolchain.version,
-        "platform": workshop.facts.platform,
+        "platform": build_host.facts.platform,
         "prefix": str(entry.prefix),
     }
-    jobs = settings.build.jobs or len(workshop.facts.cpus)
-    ccache = settings.build.ccache and workshop.can_use_ccache
+    jobs = settings.build.jobs or len(build_host.facts.cpus)
+    ccache = settings.build.ccache and build_host.can_use_ccache
     steps = configuration.steps(entry, jobs, ccache=ccache)
     if context.dry_run:
         _show(context, name, entry, source, steps)
-        return Build(entry.prefix, properties, entry, configuration)
+        return BuildResult(entry.prefix, properties, entry, configuration)
 
-    with cache.filling(context, entry.path, name) as lock:
+    with cache.lock_for_writing(context, entry.path, name) as lock:
         if entry.is_usable():
             _record_reuse(context, name, properties)
         else:
             with open_suite(context, name, properties, kind=BUILD) as recorder:
-                attempt = Attempt(context, recorder, entry, lock.fd, workshop)
-                case = recorder.add(attempt.build(source, configuration, steps, properties))
+                runner = BuildRunner(context, recorder, entry, lock.fd, build_host)
+                case = recorder.add(runner.build(source, configuration, steps, properties))
             if case.outcome is not Outcome.PASSED:
                 raise Reported(f"not run: {name} failed", EXIT_FAILED)
-    return Build(entry.prefix, properties, entry, configuration)
+    return BuildResult(entry.prefix, properties, entry, configuration)
 
 
-def locate_project(context: Context, project: str, needs: Mapping[str, Build]) -> Build:
+def locate_project(context: Context, project: str, needs: Mapping[str, BuildResult]) -> BuildResult:
     """Where `project` is or would be built, given all that it needs. It fetches the source."""
-    workshop = BuildHost(context)
-    label, properties = _identify(context, project, workshop)
-    configuration = _configure(context, project, properties["mode"], workshop, needs)
+    build_host = BuildHost(context)
+    label, properties = _identify(context, project, build_host)
+    configuration = _configure(context, project, properties["mode"], build_host, needs)
     entry = _entry(context, label, configuration, find_source(context, project))
-    return Build(entry.prefix, properties, entry, configuration)
+    return BuildResult(entry.prefix, properties, entry, configuration)
 
 
 def build_deferred(
-    context: Context, build: Build, directory: str, arguments: Sequence[str] = ()
+    context: Context, build: BuildResult, directory: str, arguments: Sequence[str] = ()
 ) -> None:
     """Make a directory that the recipe left out, once. Raises Reported on failure."""
     entry, configuration, options = build.entry, build.configuration, context.settings.build
@@ -142,30 +142,34 @@ def build_deferred(
         _show_steps(context, steps)
         return
     # Under a lock of its own, so that tests of the rest of the build need not wait for it.
-    with Cache(Path(context.settings.cache)).filling(context, entry.path, name, done.name) as lock:
+    with Cache(Path(context.settings.cache)).lock_for_writing(
+        context, entry.path, name, done.name
+    ) as lock:
         if done.exists():
             return
         with open_suite(context, name, build.properties, kind=BUILD) as recorder:
             case = recorder.add(
-                Attempt(context, recorder, entry, lock.fd, BuildHost(context)).resume(steps)
+                BuildRunner(context, recorder, entry, lock.fd, BuildHost(context)).resume(steps)
             )
         if case.outcome is not Outcome.PASSED:
             raise Reported(f"not run: {name} failed", EXIT_FAILED)
         done.touch()
 
 
-def _identify(context: Context, project: str, workshop: BuildHost) -> tuple[str, dict[str, str]]:
+def _identify(context: Context, project: str, build_host: BuildHost) -> tuple[str, dict[str, str]]:
     """A build's label, and the properties that it is made of."""
     settings, modes = context.settings, context.settings.recipes[project].modes
     mode = settings.mode if settings.mode in modes else next(iter(modes), "reg")
     compiler = compiler_label(settings.compiler)
     properties = {"project": project, "compiler": compiler, "mode": mode}
-    return f"{project}-{compiler}-{mode}{workshop.label}", properties
+    return f"{project}-{compiler}-{mode}{build_host.label}", properties
 
 
-def _entry(context: Context, label: str, configuration: Configuration, source: Source) -> Entry:
+def _entry(
+    context: Context, label: str, configuration: BuildConfiguration, source: Source
+) -> CacheEntry:
     key = configuration.key(source.digest)
-    return Entry(Path(context.settings.cache, BUILDS, f"{file_name(label)}-{key}"))
+    return CacheEntry(Path(context.settings.cache, BUILDS, f"{file_name(label)}-{key}"))
 
 
 def label_of(entry_path: Path) -> str:
@@ -174,35 +178,41 @@ def label_of(entry_path: Path) -> str:
 
 
 def _configure(
-    context: Context, project: str, mode: str, workshop: BuildHost, given: Mapping[str, Build]
-) -> Configuration:
+    context: Context,
+    project: str,
+    mode: str,
+    build_host: BuildHost,
+    given: Mapping[str, BuildResult],
+) -> BuildConfiguration:
     def prefix_of(need: str) -> Path:
-        build = given.get(need) or build_project(context, need, workshop, given)
-        return build.by_platform.get(workshop.facts.platform, build.prefix)
+        build = given.get(need) or build_project(context, need, build_host, given)
+        return build.by_platform.get(build_host.facts.platform, build.prefix)
 
     settings, recipe = context.settings, context.settings.recipes[project]
-    asked = project == settings.project
-    flags = settings.build.configure_flags if asked else []
-    return Configuration(
+    is_main_project = project == settings.project
+    flags = settings.build.configure_flags if is_main_project else []
+    return BuildConfiguration(
         recipe=recipe,
         mode=mode,
         flags=flags,
-        env=settings.build.env if asked else {},
+        env=settings.build.env if is_main_project else {},
         providers=choose_providers(settings, mode, flags) if recipe.providers else None,
-        toolchain=workshop.toolchain(),
+        toolchain=build_host.toolchain(),
         needs={need: prefix_of(need) for need in recipe.needs},
         hardware=settings.hardware,
     )
 
 
-def _show(context: Context, name: str, entry: Entry, source: Source, steps: Iterator[Step]) -> None:
+def _show(
+    context: Context, name: str, entry: CacheEntry, source: Source, steps: Iterator[BuildStep]
+) -> None:
     if entry.is_usable():
         context.console.say(f"# {name} is in the cache. It was built like this:")
     context.console.say(f"# {name}: copy {source.description} to {entry.source}")
     _show_steps(context, steps)
 
 
-def _show_steps(context: Context, steps: Iterator[Step]) -> None:
+def _show_steps(context: Context, steps: Iterator[BuildStep]) -> None:
     for step in steps:
         context.console.say(f"cd {shlex.quote(str(step.command.cwd))} && {step.command}")
 
@@ -222,7 +232,7 @@ def _record_reuse(context: Context, name: str, properties: dict[str, str]) -> No
 
 
 def make_programs(
-    context: Context, build: Build, programs: Iterable[str], logs: Path
+    context: Context, build: BuildResult, programs: Iterable[str], logs: Path
 ) -> dict[str, str]:
     """Make the programs, given as paths below the build tree, that are not there yet.
 
@@ -246,7 +256,7 @@ def make_programs(
     logs.mkdir(parents=True, exist_ok=True)
     errors = {}
     cache = Cache(Path(context.settings.cache))
-    with cache.filling(
+    with cache.lock_for_writing(
         context, entry.path, f"the programs of {entry.path.name}", "programs"
     ) as lock:
         deadline = time.monotonic() + options.timeout

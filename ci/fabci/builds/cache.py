@@ -31,7 +31,7 @@ class Manifest(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     """One build: its own copy of the source, its build tree and its prefix."""
 
     path: Path
@@ -80,7 +80,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Item:
+class CacheItem:
     """Anything that can be listed and pruned."""
 
     path: Path
@@ -106,7 +106,7 @@ class Cache:
             os.utime(path)
 
     @contextlib.contextmanager
-    def filling(
+    def lock_for_writing(
         self, context: Context, path: Path, what: str, part: str = "fill"
     ) -> Iterator[FileLock]:
         """Be the only one who checks and creates `path`, or a part of it: it is made once."""
@@ -117,7 +117,7 @@ class Cache:
                 context.signals.wait_for(lambda: lock.acquire(wait=False))
             yield lock
 
-    def items(self) -> list[Item]:
+    def items(self) -> list[CacheItem]:
         """Most recently used first."""
         items = []
         for kind in (BUILDS, DOWNLOADS, REPOSITORIES):
@@ -127,7 +127,7 @@ class Cache:
                         items.append(_item(kind, path))
         return sorted(items, key=lambda item: item.idle)
 
-    def remove(self, item: Item, *, dry_run: bool = False) -> bool:
+    def remove(self, item: CacheItem, *, dry_run: bool = False) -> bool:
         """False when a run is using it."""
         with self._lock(item.path, "use") as lock:
             if not lock.acquire(wait=False):
@@ -141,14 +141,16 @@ class Cache:
         return FileLock(self.root / "locks" / f"{path.name}.{purpose}")
 
 
-def _item(kind: str, path: Path) -> Item:
+def _item(kind: str, path: Path) -> CacheItem:
     size = sum(status.st_size for _, status in _files(path))
     idle = max(0.0, time.time() - path.stat().st_mtime)
     if kind != BUILDS:
-        return Item(path, size, idle, "download" if kind == DOWNLOADS else "git repository", True)
-    if manifest := Entry(path).manifest():
-        return Item(path, size, idle, f"build of {manifest.properties['source']}", True)
-    return Item(path, size, idle, "unfinished build", False)
+        return CacheItem(
+            path, size, idle, "download" if kind == DOWNLOADS else "git repository", True
+        )
+    if manifest := CacheEntry(path).manifest():
+        return CacheItem(path, size, idle, f"build of {manifest.properties['source']}", True)
+    return CacheItem(path, size, idle, "unfinished build", False)
 
 
 def _files(root: Path) -> Iterator[tuple[Path, os.stat_result]]:
@@ -182,7 +184,7 @@ def prune_cache(
     yield f"{_size(before - left)} {'to free' if dry_run else 'freed'}, {_size(left)} left"
 
 
-def _name(item: Item) -> str:
+def _name(item: CacheItem) -> str:
     return f"{item.path.parent.name}/{item.path.name}"
 
 

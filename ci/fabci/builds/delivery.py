@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
-from fabci.builds.build_hosts import BuildHost, RemoteWorkshop
-from fabci.builds.builder import Build, build_at, build_project
+from fabci.builds.build_hosts import BuildHost, RemoteBuildHost
+from fabci.builds.builder import BuildResult, build_at, build_project
 from fabci.context.context import Context
 from fabci.model.errors import MissingInput
 
@@ -13,10 +13,10 @@ from fabci.model.errors import MissingInput
 def build_for_hosts(
     context: Context,
     project: str,
-    given: Mapping[str, Build] | None = None,
+    given: Mapping[str, BuildResult] | None = None,
     *,
     on_hosts: bool = False,
-) -> Build:
+) -> BuildResult:
     """One build per platform. Commands name the first one's prefix, and each host gets its own.
 
     `given` stands in for projects that this one needs. `on_hosts` is for a compiler that only
@@ -27,19 +27,19 @@ def build_for_hosts(
         return build_project(context, project, given=given)
     builds = {}
     for platform, host in {host.facts.platform: host for host in hosts.remote}.items():
-        workshop = (
+        build_host = (
             BuildHost(context)
             if platform == here and not on_hosts
-            else RemoteWorkshop(context, host)
+            else RemoteBuildHost(context, host)
         )
-        builds[platform] = build_project(context, project, workshop, given)
+        builds[platform] = build_project(context, project, build_host, given)
     prefixes = {platform: build.prefix for platform, build in builds.items()}
     first = builds.get(here) or next(iter(builds.values()))
     hosts.provide(first.prefix, builds=prefixes)
     return dataclasses.replace(first, by_platform=prefixes)
 
 
-def prefix_for_hosts(context: Context, prefix: Path, *, exact: bool = True) -> Build:
+def prefix_for_hosts(context: Context, prefix: Path, *, exact: bool = True) -> BuildResult:
     """An installation that the user names. If only the hosts have it, it is read from the first."""
     hosts = context.hosts
     if prefix.is_dir():
@@ -56,5 +56,5 @@ def prefix_for_hosts(context: Context, prefix: Path, *, exact: bool = True) -> B
     mirror = context.held.enter_context(context.supervisor.scratch()) / prefix.name
     copies.fetch(context.supervisor, hosts.remote[0], prefix, ["."], mirror)
     for host in hosts.remote:
-        host.places[mirror] = prefix
-    return Build(mirror, {"prefix": str(prefix)})
+        host.path_map[mirror] = prefix
+    return BuildResult(mirror, {"prefix": str(prefix)})

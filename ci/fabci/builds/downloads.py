@@ -16,7 +16,7 @@ from fabci.model.commands import Command
 from fabci.model.errors import InfrastructureError, UsageError, explain
 
 APT_HELPER = Path("/usr/lib/apt/apt-helper")
-_SILENCE = 60
+_STALL_SECONDS = 60
 """Seconds without a byte after which a download has failed."""
 _HOST_AND_PORT = re.compile(r"(\[.*\]|[^:]*)(:\d*)?")
 
@@ -76,7 +76,7 @@ def _cached(context: Context, sha256: str, what: str, fetch: Callable[[Path], No
     cache = Cache(Path(context.settings.cache))
     directory = cache.root / DOWNLOADS / sha256[:32]
     archive, draft = directory / "archive", directory / "partial"
-    with cache.filling(context, directory, what):
+    with cache.lock_for_writing(context, directory, what):
         if archive.exists() and sha256_of(archive) == sha256:
             return archive
         directory.mkdir(exist_ok=True)
@@ -103,7 +103,7 @@ def _fetch(context: Context, url: str, destination: Path) -> None:
             request.add_unredirected_header("Authorization", authorization)
         with (
             context.signals.interruptible(),
-            urllib.request.urlopen(request, timeout=_SILENCE) as response,
+            urllib.request.urlopen(request, timeout=_STALL_SECONDS) as response,
             destination.open("wb") as file,
         ):
             shutil.copyfileobj(response, file)

@@ -74,7 +74,7 @@ def with_history(context: Context, commits: Sequence[Commit]) -> Path:
         return commits[0].repository
     mirror, location = fetched[0].repository, fetched[0].origin
     url, _ = without_credentials(location)
-    with cache.filling(context, mirror, url):
+    with cache.lock_for_writing(context, mirror, url):
         context.console.note(f"fetching the history of {url}")
         _fetch_branches(_mirror_git(context, mirror, location, "the history"), mirror, url)
     for commit in (one for one in commits if not _resolve(mirror, one.sha, location)):
@@ -133,7 +133,7 @@ def _from_remote(context: Context, location: str, ref: str, immutable: bool) -> 
 
     if context.dry_run:
         return known()
-    with cache.filling(context, mirror, url):
+    with cache.lock_for_writing(context, mirror, url):
         if commit := known():
             return commit
         context.console.note(f"fetching {ref} from {url}")

@@ -62,11 +62,13 @@ def find_source(context: Context, project: str) -> Source:
 def _find(context: Context, project: str) -> Source:
     """The source that was asked for, else this checkout, else Debian's, else the recipe's."""
     settings, recipe = context.settings, context.settings.recipes[project]
-    asked = project == settings.project
+    is_main_project = project == settings.project
     location, ref, sha256 = (
-        (settings.source, settings.ref, settings.sha256) if asked else (None, None, None)
+        (settings.source, settings.ref, settings.sha256) if is_main_project else (None, None, None)
     )
-    if location := location or checkout_around(project, any_name=asked and not recipe.source):
+    if location := location or checkout_around(
+        project, any_name=is_main_project and not recipe.source
+    ):
         return _source_at(context, recipe, location, ref, sha256)
     if recipe.debian and not ref and APT_HELPER.exists():
         try:
@@ -140,10 +142,12 @@ def _source_at(
 
 
 def _directory(context: Context, recipe: Recipe, root: Path) -> Source:
-    signs = _MAKEFILES if recipe.system == "make" else ("configure", *_DECLARATIONS)
+    build_files = _MAKEFILES if recipe.system == "make" else ("configure", *_DECLARATIONS)
     places = (root, root / (recipe.subdirectory or ""))
-    if not any((place / name).exists() for place in places for name in signs):
-        raise UsageError(f"the source {root} has no {', '.join(signs[:-1])} or {signs[-1]}")
+    if not any((place / name).exists() for place in places for name in build_files):
+        raise UsageError(
+            f"the source {root} has no {', '.join(build_files[:-1])} or {build_files[-1]}"
+        )
     settings = context.settings
     # What fabci.toml says about a build is in the key already. The rest is no cause to rebuild.
     ours = [Path(settings.out), Path(settings.cache), Path(settings.state), root / FILE_NAME]

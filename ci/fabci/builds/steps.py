@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fabci.builds.cache import Entry
+from fabci.builds.cache import CacheEntry
 from fabci.builds.providers import ProviderChoice
 from fabci.config.settings import Part, Recipe
 from fabci.execution.files import short_digest
@@ -35,7 +35,7 @@ _FOR_FABTESTS_TOO = (
     *(f"--with-{memory}" for memory in ("cuda", "ze", "rocr", "neuron", "synapseai")),
     *(f"--enable-{tool}" for tool in ("asan", "lsan", "tsan", "ubsan")),
 )
-IDLE_MAKEFILE = "GNUmakefile"
+_NO_OP_MAKEFILE = "GNUmakefile"
 """GNU make reads this in place of a Makefile beside it."""
 
 _Commands = Iterator[tuple[str, list[str], Path]]
@@ -45,7 +45,7 @@ _MPI_CC = re.compile("|".join(_MPI_CXX))
 
 
 @dataclass(frozen=True)
-class Step:
+class BuildStep:
     name: str
     command: Command
     check: Callable[[], str | None] | None = None
@@ -53,7 +53,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Configuration:
+class BuildConfiguration:
     """Everything but the source that decides what a build produces."""
 
     recipe: Recipe
@@ -89,33 +89,35 @@ class Configuration:
         ]
         return short_digest(json.dumps(inputs, sort_keys=True), 16)
 
-    def steps(self, entry: Entry, jobs: int, *, ccache: bool) -> Iterator[Step]:
+    def steps(self, entry: CacheEntry, jobs: int, *, ccache: bool) -> Iterator[BuildStep]:
         """Lazy, because whether a part needs autogen shows only once the source is there."""
         recipe, env = self.recipe, self.environment(entry, jobs, ccache=ccache)
         if recipe.mpi:
             _require_mpi_wrapper(self.toolchain, env)
         if recipe.remove:
-            yield Step("remove", Command(["rm", "-rf", "--", *recipe.remove], env, entry.source))
+            yield BuildStep(
+                "remove", Command(["rm", "-rf", "--", *recipe.remove], env, entry.source)
+            )
         for index, part in enumerate(self.parts):
             flags = [self._fill(flag, entry) for flag in self._flags(part)]
             source, tree = entry.source / part.directory, self.tree(entry) / part.directory
-            work = Work(source, tree, entry.prefix, flags, jobs)
+            build = _PartBuild(source, tree, entry.prefix, flags, jobs)
             if index == 0:
-                work.script = recipe.configure.get(self.mode, work.script)
-                work.deferred = recipe.deferred
-                work.runs = [[self._fill(word, entry) for word in run] for run in recipe.make]
-            for name, argv, cwd in SYSTEMS[recipe.system](work):
+                build.script = recipe.configure.get(self.mode, build.script)
+                build.deferred = recipe.deferred
+                build.runs = [[self._fill(word, entry) for word in run] for run in recipe.make]
+            for name, argv, cwd in _BUILD_SYSTEMS[recipe.system](build):
                 checked = self.providers if name == "configure" and index == 0 else None
-                yield Step(
+                yield BuildStep(
                     f"{part.directory} {name}" if index else name,
                     Command(argv, env, cwd),
                     (lambda: checked.dropped(entry.tree)) if checked else None,  # noqa: B023
                 )
         for directory, patterns in recipe.copy.items():
             argv = ["sh", "-c", _COPY, "sh", str(entry.prefix / directory), *patterns]
-            yield Step(f"copy to {directory}", Command(argv, env, self.tree(entry)))
+            yield BuildStep(f"copy to {directory}", Command(argv, env, self.tree(entry)))
 
-    def tree(self, entry: Entry) -> Path:
+    def tree(self, entry: CacheEntry) -> Path:
         """A plain Makefile builds in the entry's copy of the source."""
         return entry.source if self.recipe.system == "make" else entry.tree
 
@@ -136,7 +138,7 @@ class Configuration:
             raise UsageError(f"the recipe's flag {found.string} needs the variable {name}. Set it")
         return value
 
-    def _fill(self, text: str, entry: Entry) -> str:
+    def _fill(self, text: str, entry: CacheEntry) -> str:
         for name, prefix in {**self.needs, "prefix": entry.prefix}.items():
             text = text.replace(f"{{{name}}}", str(prefix))
         return text
@@ -144,7 +146,7 @@ class Configuration:
     def _own_env(self) -> dict[str, str]:
         return {**self.toolchain.env, **self.recipe.env, **self.env}
 
-    def environment(self, entry: Entry, jobs: int, *, ccache: bool) -> dict[str, str | None]:
+    def environment(self, entry: CacheEntry, jobs: int, *, ccache: bool) -> dict[str, str | None]:
         # Makefiles pass $(CXX) on as one word, and ccache cannot see the compiler in a wrapper.
         ccache = ccache and self.recipe.system != "make" and not self.recipe.mpi
         launcher = ["ccache"] if ccache and shutil.which("ccache") else []
@@ -171,14 +173,14 @@ class Configuration:
 
 def deferred_steps(
     directory: Path, jobs: int, arguments: Sequence[str], env: Mapping[str, str | None]
-) -> Iterator[Step]:
+) -> Iterator[BuildStep]:
     env = {**dict.fromkeys(_NEVER_INHERITED), **env}
-    yield Step("resume", Command(["rm", "-f", IDLE_MAKEFILE], env, directory))
-    yield Step("make", Command(["make", f"-j{jobs}", *arguments], env, directory))
+    yield BuildStep("resume", Command(["rm", "-f", _NO_OP_MAKEFILE], env, directory))
+    yield BuildStep("make", Command(["make", f"-j{jobs}", *arguments], env, directory))
 
 
 @dataclass
-class Work:
+class _PartBuild:
     source: Path
     tree: Path
     prefix: Path
@@ -190,8 +192,8 @@ class Work:
     """The arguments of each run of make, in place of `make` and `make install`."""
 
 
-def _autotools(work: Work) -> _Commands:
-    source, tree, prefix = work.source, work.tree, work.prefix
+def _autotools(build: _PartBuild) -> _Commands:
+    source, tree, prefix = build.source, build.tree, build.prefix
     if not (source / "configure").exists():
         own = source / "autogen.sh"
         if not source.exists() or os.access(own, os.X_OK):  # a dry run has no source yet
@@ -200,39 +202,45 @@ def _autotools(work: Work) -> _Commands:
             autogen = ["sh", "autogen.sh"] if own.exists() else ["autoreconf", "--install"]
         yield "autogen", ["env", "NOCONFIGURE=1", *autogen], source
     # A relative path keeps the entry's name out of the objects, so ccache can reuse them.
-    configure = os.path.relpath(source / work.script, tree)
+    configure = os.path.relpath(source / build.script, tree)
     places = [f"--prefix={prefix}", f"--libdir={prefix}/lib"]
-    yield "configure", [configure, *places, *work.flags], tree
-    if work.deferred:
-        idle = f'for d; do mkdir -p "$d" && echo "%: ; @:" > "$d/{IDLE_MAKEFILE}" || exit; done'
-        yield "defer", ["sh", "-c", idle, "sh", *work.deferred], tree
-    yield from _make_and_install(work)
+    yield "configure", [configure, *places, *build.flags], tree
+    if build.deferred:
+        idle = f'for d; do mkdir -p "$d" && echo "%: ; @:" > "$d/{_NO_OP_MAKEFILE}" || exit; done'
+        yield "defer", ["sh", "-c", idle, "sh", *build.deferred], tree
+    yield from _make_and_install(build)
 
 
-def _cmake(work: Work) -> _Commands:
-    places = [f"-DCMAKE_INSTALL_PREFIX={work.prefix}", "-DCMAKE_INSTALL_LIBDIR=lib"]
-    yield "configure", ["cmake", "-S", str(work.source), "-B", ".", *places, *work.flags], work.tree
-    if work.runs:
-        yield from _make_and_install(work)
+def _cmake(build: _PartBuild) -> _Commands:
+    places = [f"-DCMAKE_INSTALL_PREFIX={build.prefix}", "-DCMAKE_INSTALL_LIBDIR=lib"]
+    yield (
+        "configure",
+        ["cmake", "-S", str(build.source), "-B", ".", *places, *build.flags],
+        build.tree,
+    )
+    if build.runs:
+        yield from _make_and_install(build)
     else:
-        yield "make", ["cmake", "--build", ".", "--parallel", str(work.jobs)], work.tree
-        yield "install", ["cmake", "--install", "."], work.tree
+        yield "make", ["cmake", "--build", ".", "--parallel", str(build.jobs)], build.tree
+        yield "install", ["cmake", "--install", "."], build.tree
 
 
-def _make(work: Work) -> _Commands:
-    return _make_and_install(work, [f"PREFIX={work.prefix}", f"prefix={work.prefix}", *work.flags])
+def _make(build: _PartBuild) -> _Commands:
+    return _make_and_install(
+        build, [f"PREFIX={build.prefix}", f"prefix={build.prefix}", *build.flags]
+    )
 
 
-def _make_and_install(work: Work, variables: Sequence[str] = ()) -> _Commands:
-    parallel = ["make", f"-j{work.jobs}"]
-    for run in work.runs:
-        yield " ".join(["make", *run]), [*parallel, *run, *variables], work.tree
-    if not work.runs:
-        yield "make", [*parallel, *variables], work.tree
-        yield "install", ["make", "install", *variables], work.tree
+def _make_and_install(build: _PartBuild, variables: Sequence[str] = ()) -> _Commands:
+    parallel = ["make", f"-j{build.jobs}"]
+    for run in build.runs:
+        yield " ".join(["make", *run]), [*parallel, *run, *variables], build.tree
+    if not build.runs:
+        yield "make", [*parallel, *variables], build.tree
+        yield "install", ["make", "install", *variables], build.tree
 
 
-SYSTEMS: dict[str, Callable[[Work], _Commands]] = {
+_BUILD_SYSTEMS: dict[str, Callable[[_PartBuild], _Commands]] = {
     "autotools": _autotools,
     "cmake": _cmake,
     "make": _make,

@@ -255,7 +255,7 @@ def _making(context: Context, earlier: Fleet | None, *, is_kept: bool) -> Iterat
     at_worst = replace(fleet, group=f"fabci-{fleet.id}", is_unsure=True, asked=now)
     undo, ledger = recovery.undo_for(path, at_worst), context.supervisor.ledger
     fleets.save(path, fleet)
-    context.supervisor.guard()
+    context.supervisor.start_watchdog()
     ledger.add(undo)
     recovery.strike_out(state, fleet)
     try:

@@ -13,8 +13,8 @@ from fabci.cloud import fleet as fleets
 from fabci.cloud.api import Clock
 from fabci.cloud.fleet import Fleet
 from fabci.cloud.removal import remove_all
-from fabci.execution.cleanup import elsewhere, is_running, readable_records
-from fabci.execution.ledger import Ledger, Record, Undo
+from fabci.execution.cleanup import foreign_owner, is_running, readable_ledgers
+from fabci.execution.ledger import CleanupCommand, Ledger, LedgerFile
 from fabci.model.errors import FabciError, explain
 
 _MODULE = "fabci.cloud.recovery"
@@ -24,12 +24,12 @@ _TO_FIND_CREDENTIALS = (
 )
 
 
-def undo_for(path: Path, fleet: Fleet) -> Undo:
+def undo_for(path: Path, fleet: Fleet) -> CleanupCommand:
     """It holds a copy of the fleet, in case the output directory is gone by then."""
     copy = msgspec.json.encode(replace(fleet, settings={})).decode()
     env = {name: os.environ[name] for name in _TO_FIND_CREDENTIALS if name in os.environ}
     what = f"what is tagged fabci:run={fleet.id} in EC2"
-    return Undo(what, _MODULE, (str(path.absolute()), copy), env)
+    return CleanupCommand(what, _MODULE, (str(path.absolute()), copy), env)
 
 
 def enter(state: Path, path: Path, fleet: Fleet, *, is_kept: bool) -> None:
@@ -60,14 +60,14 @@ def seen_to(state: Path, now: float) -> set[str]:
     return {
         fleet.id
         for record, _, fleet in _entries(state)
-        if now < fleet.expires or not elsewhere(record.lease)
+        if now < fleet.expires or not foreign_owner(record.lease)
     }
 
 
-def _entries(state: Path) -> Iterator[tuple[Record, str, Fleet]]:
-    for record in readable_records(state):
+def _entries(state: Path) -> Iterator[tuple[LedgerFile, str, Fleet]]:
+    for record in readable_ledgers(state):
         for undo in record.resources:
-            if isinstance(undo, Undo) and undo.module == _MODULE:
+            if isinstance(undo, CleanupCommand) and undo.module == _MODULE:
                 yield record, undo.arguments[0], msgspec.json.decode(undo.arguments[1], type=Fleet)
 
 

@@ -17,8 +17,8 @@ from fabci.cloud.fleet import Fleet, calm_clock, connect, known_hosts_of
 from fabci.cloud.recovery import seen_to
 from fabci.context.context import Context
 from fabci.context.recorder import open_suite
-from fabci.execution.cleanup import Step, local_time
-from fabci.execution.files import blot_out
+from fabci.execution.cleanup import CleanupMessage, local_time
+from fabci.execution.files import mask_file
 from fabci.model.errors import (
     EXIT_INFRASTRUCTURE,
     FabciError,
@@ -165,7 +165,7 @@ class _Steps:
                 log = recorder.logs / f"{name}.console.log"
                 log.parent.mkdir(parents=True, exist_ok=True)
                 log.write_text(text, errors="replace")
-                blot_out(log, context.supervisor.secrets)
+                mask_file(log, context.supervisor.secrets)
                 output = Output(
                     f"console of {name}", log=str(log.relative_to(context.report.out.path))
                 )
@@ -251,7 +251,7 @@ _TO_ANSWER = 15.0
 _NOT_GONE = ["pending", "running", "stopping", "stopped", "shutting-down"]
 
 
-def remove_expired(context: Context) -> Iterator[Step]:
+def remove_expired(context: Context) -> Iterator[CleanupMessage]:
     """In the region, and for the owner, that the settings name."""
     try:
         aws = connect(context, Clock(context.signals.check))
@@ -263,21 +263,29 @@ def remove_expired(context: Context) -> Iterator[Step]:
     yield from sweep(aws, tags.owner(context.settings.ec2), listed, dry_run=context.dry_run)
 
 
-def sweep(aws: Aws, owner: str, in_ledgers: Collection[str], *, dry_run: bool) -> Iterator[Step]:
+def sweep(
+    aws: Aws, owner: str, in_ledgers: Collection[str], *, dry_run: bool
+) -> Iterator[CleanupMessage]:
     """`in_ledgers` are the run tags that ledgers still list. Those are for them to decide."""
 
-    def due(kind: str, found: Mapping[str, Any], names: list[str]) -> Iterator[Step]:
+    def due(kind: str, found: Mapping[str, Any], names: list[str]) -> Iterator[CleanupMessage]:
         for name, resource in sorted(found.items()):
             marks = tags.of(resource)
             expiry, context = tags.expiry(marks), marks.get(tags.RUN)
             if marks.get(tags.OWNER) != owner or not context or context in in_ledgers:
                 continue
             if expiry is None:
-                yield Step(f"{kind} {name}: left alone, its tag {tags.EXPIRES} is no time")
+                yield CleanupMessage(
+                    f"{kind} {name}: left alone, its tag {tags.EXPIRES} is no time"
+                )
             elif aws.clock.now() < expiry:
-                yield Step(f"{kind} {name}: left alone, it expires at {local_time(expiry)}")
+                yield CleanupMessage(
+                    f"{kind} {name}: left alone, it expires at {local_time(expiry)}"
+                )
             elif dry_run:
-                yield Step(f"would remove {kind} {name}, which expired at {local_time(expiry)}")
+                yield CleanupMessage(
+                    f"would remove {kind} {name}, which expired at {local_time(expiry)}"
+                )
             else:
                 names.append(name)
 
@@ -304,5 +312,9 @@ def sweep(aws: Aws, owner: str, in_ledgers: Collection[str], *, dry_run: bool) -
             yield _step(f"placement group {name}", "")
 
 
-def _step(what: str, problem: str) -> Step:
-    return Step(f"cannot remove {what}: {problem}", True) if problem else Step(f"removed {what}")
+def _step(what: str, problem: str) -> CleanupMessage:
+    return (
+        CleanupMessage(f"cannot remove {what}: {problem}", True)
+        if problem
+        else CleanupMessage(f"removed {what}")
+    )

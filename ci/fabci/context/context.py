@@ -12,7 +12,7 @@ import msgspec
 from fabci.config.settings import Settings
 from fabci.context.task_record import TaskRecord
 from fabci.execution.hosts import Hosts
-from fabci.execution.pool import Cores, Pool
+from fabci.execution.pool import HostCores, Pool
 from fabci.execution.signals import Signals
 from fabci.execution.supervisor import Supervisor
 from fabci.model.invocation import Invocation
@@ -72,8 +72,8 @@ class Context:
 
     def pool(self, jobs: int | None, cpus: Sequence[int] = ()) -> Pool:
         """`cpus` narrows those of this machine."""
-        cores = [Cores(h.facts.cpus, h.cpu_scope, h.port_scope) for h in self.hosts]
-        chosen = [Cores(cpus)] if cpus and not self.hosts.names else cores
+        cores = [HostCores(h.facts.cpus, h.cpu_scope, h.port_scope) for h in self.hosts]
+        chosen = [HostCores(cpus)] if cpus and not self.hosts.names else cores
         return Pool(self.signals, chosen, jobs, self.console.note)
 
     def reproduce(self, **changes: object) -> str:

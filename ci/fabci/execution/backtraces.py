@@ -14,12 +14,12 @@ from fabci.model.commands import Command
 from fabci.model.text import excerpt
 
 _GDB_TIMEOUT = 60.0
-_GDB_CHATTER = re.compile(
+_GDB_NOISE = re.compile(
     r"^(\[New LWP|\[Thread debugging|Using host libthread_db|warning: Section|$).*\n", re.MULTILINE
 )
-_DUMPING = {"SEGV", "ABRT", "BUS", "FPE", "ILL", "QUIT", "TRAP", "SYS", "XCPU"}
+_CORE_SIGNALS = {"SEGV", "ABRT", "BUS", "FPE", "ILL", "QUIT", "TRAP", "SYS", "XCPU"}
 GDB = ("gdb", "-batch", "-nx", "-ex", "thread apply all bt 60")
-DUMP_STATUSES = {-signal.Signals[f"SIG{name}"] for name in _DUMPING}
+DUMP_STATUSES = {-signal.Signals[f"SIG{name}"] for name in _CORE_SIGNALS}
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def core_pattern() -> str:
         return "core"
 
 
-def sparing_files(command: Command) -> Command:
+def protect_from_core_dump(command: Command) -> Command:
     """Forbid a core dump that would overwrite a file in the command's directory."""
     if command.cwd and (command.cwd / core_pattern()).is_file():
         return dataclasses.replace(command, may_dump_core=False)
@@ -68,7 +68,7 @@ def stack_of_hung(supervisor: Supervisor, process: Process) -> str:
     """Where a live process is. Empty where gdb is missing or may not attach."""
     if not shutil.which("gdb"):
         return ""
-    text, _ = _ask_gdb(supervisor, process.log.with_suffix(".stack"), "-p", str(process.pid))
+    text, _ = _run_gdb(supervisor, process.log.with_suffix(".stack"), "-p", str(process.pid))
     return text if "#0 " in text else ""
 
 
@@ -99,8 +99,8 @@ def backtrace(
     return ""
 
 
-def without_chatter(text: str) -> str:
-    return _GDB_CHATTER.sub("", text)
+def without_gdb_noise(text: str) -> str:
+    return _GDB_NOISE.sub("", text)
 
 
 def _cores_of(pid: int, cwd: Path, since: float) -> list[CoreFile]:
@@ -110,10 +110,10 @@ def _cores_of(pid: int, cwd: Path, since: float) -> list[CoreFile]:
     return [core for path in files if (core := _read_core_file(path)) and core.session == pid]
 
 
-def _ask_gdb(supervisor: Supervisor, log: Path, *target: str) -> tuple[str, bool]:
+def _run_gdb(supervisor: Supervisor, log: Path, *target: str) -> tuple[str, bool]:
     """The stacks of all threads, and whether gdb succeeded."""
     ended = supervisor.run(Command([*GDB, *target], {"DEBUGINFOD_URLS": ""}), log, _GDB_TIMEOUT)
-    return without_chatter(excerpt(log)), not ended.status
+    return without_gdb_noise(excerpt(log)), not ended.status
 
 
 def _fresh_files(pattern: str, cwd: Path, since: float) -> list[Path]:
@@ -126,7 +126,7 @@ def _fresh_files(pattern: str, cwd: Path, since: float) -> list[Path]:
 def _trace(supervisor: Supervisor, core: Path, program: str, log: Path, keep_core: bool) -> str:
     text, read = "No backtrace: gdb is not installed.", False
     if shutil.which("gdb"):
-        text, read = _ask_gdb(supervisor, log.with_suffix(".backtrace"), program, str(core))
+        text, read = _run_gdb(supervisor, log.with_suffix(".backtrace"), program, str(core))
     if read and not keep_core:
         core.unlink(missing_ok=True)
         return text

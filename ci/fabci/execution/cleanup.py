@@ -12,24 +12,24 @@ import msgspec
 from fabci.execution.files import discard_drafts
 from fabci.execution.ledger import (
     VERSION,
-    Lease,
-    Processes,
-    Record,
-    Session,
-    Undo,
+    CleanupCommand,
+    LedgerFile,
+    LedgerOwner,
+    MarkedProcesses,
+    ProcessSession,
     ledger_directory,
-    save_record,
+    save_ledger_file,
 )
 from fabci.execution.locks import claim
 from fabci.execution.process_tree import is_alive
 from fabci.execution.signals import POLL
 from fabci.model.errors import FabciError, InfrastructureError, explain
 
-_TO_WRITE = 60.0
+_STALE_DRAFT_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
-class Step:
+class CleanupMessage:
     text: str
     failed: bool = False
 
@@ -38,11 +38,11 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-def clean_up(state: Path, *, dry_run: bool = False) -> Iterator[Step]:
+def clean_up(state: Path, *, dry_run: bool = False) -> Iterator[CleanupMessage]:
     """Release what dead runs left. Live runs and other machines' runs are left alone."""
     for draft in () if dry_run else ledger_directory(state).glob(".*.tmp"):
         with contextlib.suppress(OSError):  # of a run that was killed as it began its ledger
-            if time.time() - draft.stat().st_mtime > _TO_WRITE:
+            if time.time() - draft.stat().st_mtime > _STALE_DRAFT_SECONDS:
                 draft.unlink()
     for path in sorted(ledger_directory(state).glob("*.json")):
         try:
@@ -52,53 +52,57 @@ def clean_up(state: Path, *, dry_run: bool = False) -> Iterator[Step]:
         except FileNotFoundError:
             continue  # its run, or its watchdog, has just finished
         except (OSError, FabciError) as error:
-            yield Step(explain(error), failed=True)
+            yield CleanupMessage(explain(error), failed=True)
             continue
         if reason:
-            yield Step(f"run {record.run}: left alone, {reason}")
+            yield CleanupMessage(f"run {record.run}: left alone, {reason}")
         elif dry_run:
-            yield from (Step(f"run {record.run}: would remove {r}") for r in record.resources)
+            yield from (
+                CleanupMessage(f"run {record.run}: would remove {r}") for r in record.resources
+            )
         else:
             yield from _replay(path)
 
 
-def release(path: Path) -> Iterator[Step]:
+def release(path: Path) -> Iterator[CleanupMessage]:
     """Replay one ledger now, even if it is kept or its process is alive. It need not exist."""
     try:
         record = _read(path)
     except FileNotFoundError:
         return
-    if reason := elsewhere(record.lease):
-        yield Step(f"run {record.run}: left alone, {reason}", failed=True)
+    if reason := foreign_owner(record.lease):
+        yield CleanupMessage(f"run {record.run}: left alone, {reason}", failed=True)
     else:
         yield from _replay(path)
 
 
-def withdraw(path: Path, arguments: Collection[str], check: Callable[[], None]) -> None:
+def remove_cleanup_commands(
+    path: Path, arguments: Collection[str], check: Callable[[], None]
+) -> None:
     """Take from a dead run's ledger each `Undo` that has one of these among its arguments.
 
     If the ledger is being replayed, that ends first.
     """
-    with _turn(path, check), contextlib.suppress(FileNotFoundError):
+    with _ledger_lock(path, check), contextlib.suppress(FileNotFoundError):
         record = _read(path)
         record.resources = [
             one
             for one in record.resources
-            if not (isinstance(one, Undo) and set(arguments) & set(one.arguments))
+            if not (isinstance(one, CleanupCommand) and set(arguments) & set(one.arguments))
         ]
-        save_record(path, record)
+        save_ledger_file(path, record)
 
 
-def readable_records(state: Path) -> Iterator[Record]:
+def readable_ledgers(state: Path) -> Iterator[LedgerFile]:
     for path in sorted(ledger_directory(state).glob("*.json")):
         with contextlib.suppress(OSError, FabciError):
             yield _read(path)
 
 
-def is_running(record: Record) -> bool:
+def is_running(record: LedgerFile) -> bool:
     """It is leased to a process of this machine that is alive."""
     lease = record.lease
-    is_visible = lease.boot == Lease.of_this_process().boot and not elsewhere(lease)
+    is_visible = lease.boot == LedgerOwner.of_this_process().boot and not foreign_owner(lease)
     return record.kept_until is None and is_visible and is_alive(lease.pid, lease.started)
 
 
@@ -106,28 +110,28 @@ def local_time(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
 
-def _read(path: Path) -> Record:
+def _read(path: Path) -> LedgerFile:
     data = path.read_bytes()
     try:
         if (version := msgspec.json.decode(data, type=_Versioned).version) > VERSION:
             raise InfrastructureError(f"{path}: ledger version {version} needs a newer fabci")
-        return msgspec.json.decode(data, type=Record)
+        return msgspec.json.decode(data, type=LedgerFile)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InfrastructureError(f"{path}: damaged ledger ({error}). Remove it by hand") from None
 
 
-def _reason_to_leave(record: Record) -> str | None:
+def _reason_to_leave(record: LedgerFile) -> str | None:
     lease, expiry = record.lease, record.kept_until
-    if reason := elsewhere(lease):
+    if reason := foreign_owner(lease):
         return reason
     if expiry is not None:
         return f"it is kept until {local_time(expiry)}" if time.time() < expiry else None
     return f"it is still running (pid {lease.pid})" if is_running(record) else None
 
 
-def elsewhere(lease: Lease) -> str | None:
+def foreign_owner(lease: LedgerOwner) -> str | None:
     """Why its ledger is not this machine's to replay. None if it is."""
-    here = Lease.of_this_process()
+    here = LedgerOwner.of_this_process()
     if lease.boot != here.boot:
         return None if lease.host == here.host else f"it belongs to host {lease.host}"
     if lease.pid_namespace != here.pid_namespace:
@@ -136,7 +140,7 @@ def elsewhere(lease: Lease) -> str | None:
 
 
 @contextlib.contextmanager
-def _turn(path: Path, check: Callable[[], None] = lambda: None) -> Iterator[None]:
+def _ledger_lock(path: Path, check: Callable[[], None] = lambda: None) -> Iterator[None]:
     while not (holder := claim(f"ledger/{path.name}")):
         check()
         time.sleep(POLL)
@@ -144,8 +148,8 @@ def _turn(path: Path, check: Callable[[], None] = lambda: None) -> Iterator[None
         yield
 
 
-def _replay(path: Path) -> Iterator[Step]:
-    with _turn(path):
+def _replay(path: Path) -> Iterator[CleanupMessage]:
+    with _ledger_lock(path):
         try:
             record = _read(path)
         except FileNotFoundError:
@@ -154,19 +158,21 @@ def _replay(path: Path) -> Iterator[Step]:
         yield from _release_all(path, record)
 
 
-def _release_all(path: Path, record: Record) -> Iterator[Step]:
+def _release_all(path: Path, record: LedgerFile) -> Iterator[CleanupMessage]:
     # Processes go first, so that nothing is still writing to the files.
-    order: dict[type, int] = {Session: 0, Processes: 1}
+    order: dict[type, int] = {ProcessSession: 0, MarkedProcesses: 1}
     for resource in sorted(record.resources, key=lambda one: order.get(type(one), 2)):
         try:
             resource.release(record.lease)
         except (OSError, FabciError) as error:
-            yield Step(f"run {record.run}: cannot remove {resource}: {explain(error)}", failed=True)
+            yield CleanupMessage(
+                f"run {record.run}: cannot remove {resource}: {explain(error)}", failed=True
+            )
         else:
             record.resources.remove(resource)
-            yield Step(f"run {record.run}: removed {resource}")
+            yield CleanupMessage(f"run {record.run}: removed {resource}")
     discard_drafts(path)
-    save_record(path, record)
+    save_ledger_file(path, record)
 
 
 if __name__ == "__main__":

@@ -80,7 +80,7 @@ def sha256_of(path: Path) -> str:
     return digest.hexdigest()
 
 
-def blot_out(log: Path, secrets: Secrets) -> None:
+def mask_file(log: Path, secrets: Secrets) -> None:
     """Overwrite each secret in a log with asterisks, in place."""
     if not log.is_file():
         return
@@ -88,6 +88,6 @@ def blot_out(log: Path, secrets: Secrets) -> None:
         for start in range(0, log.stat().st_size, _BLOCK):
             file.seek(start)
             data = file.read(_BLOCK + LONGEST_SECRET)
-            if (blotted := secrets.mask_bytes(data)) != data:
+            if (masked := secrets.mask_bytes(data)) != data:
                 file.seek(start)
-                file.write(blotted)
+                file.write(masked)

@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 _MOST_THREADS = 64
 
 
-class Running(Protocol):
+class RunningProcess(Protocol):
     pid: int
     log: Path
     exit: Exit | None
@@ -43,7 +43,7 @@ class Running(Protocol):
 
 
 @dataclass(frozen=True)
-class Facts:
+class HostFacts:
     hostname: str
     platform: str
     boot: str
@@ -60,11 +60,11 @@ class Host(abc.ABC):
     """Empty for the machine that fabci runs on."""
     address: str
     """At which the tests' other hosts reach it."""
-    facts: Facts
+    facts: HostFacts
     _supervisor: Supervisor
 
     @abc.abstractmethod
-    def start(self, command: Command, log: Path) -> AbstractContextManager[Running]:
+    def start(self, command: Command, log: Path) -> AbstractContextManager[RunningProcess]:
         """Run a command for the length of the block, with its output going to `log`."""
 
     @abc.abstractmethod
@@ -93,14 +93,16 @@ class Host(abc.ABC):
         """Changes when the file does. None if there is none."""
 
     @abc.abstractmethod
-    def listens(self, process: Running, ports: Collection[int] | None) -> bool:
+    def listens(self, process: RunningProcess, ports: Collection[int] | None) -> bool:
         """A socket of its own listens (TCP) or is bound (UDP). None means on any port."""
 
     @abc.abstractmethod
-    def backtrace(self, process: Running, cwd: Path, since: float, *, keep_core: bool) -> str: ...
+    def backtrace(
+        self, process: RunningProcess, cwd: Path, since: float, *, keep_core: bool
+    ) -> str: ...
 
     @abc.abstractmethod
-    def stack_of_hung(self, process: Running) -> str: ...
+    def stack_of_hung(self, process: RunningProcess) -> str: ...
 
     def check(self) -> None:  # noqa: B027
         """Raises HostError if the host is known to be lost."""
@@ -143,12 +145,12 @@ class Host(abc.ABC):
 class LocalHost(Host):
     def __init__(self, supervisor: Supervisor, platform: str, cpus: Sequence[int]) -> None:
         self.name, self.address = "", "127.0.0.1"
-        self.facts = Facts(
+        self.facts = HostFacts(
             socket.gethostname(), platform, _boot(), _network(), cpus, os.geteuid() == 0, True
         )
         self._supervisor = supervisor
 
-    def start(self, command: Command, log: Path) -> AbstractContextManager[Running]:
+    def start(self, command: Command, log: Path) -> AbstractContextManager[RunningProcess]:
         return self._supervisor.start(command, log)
 
     def check_output(
@@ -175,15 +177,17 @@ class LocalHost(Host):
             return status.st_ino, status.st_mtime_ns
         return None
 
-    def listens(self, process: Running, ports: Collection[int] | None) -> bool:
+    def listens(self, process: RunningProcess, ports: Collection[int] | None) -> bool:
         assert isinstance(process, Process)
         return _listens(process, ports)
 
-    def backtrace(self, process: Running, cwd: Path, since: float, *, keep_core: bool) -> str:
+    def backtrace(
+        self, process: RunningProcess, cwd: Path, since: float, *, keep_core: bool
+    ) -> str:
         assert isinstance(process, Process)
         return backtraces.backtrace(self._supervisor, process, cwd, since, keep_core=keep_core)
 
-    def stack_of_hung(self, process: Running) -> str:
+    def stack_of_hung(self, process: RunningProcess) -> str:
         assert isinstance(process, Process)
         return backtraces.stack_of_hung(self._supervisor, process)
 
@@ -210,7 +214,7 @@ def _listens(server: Process, ports: Collection[int] | None) -> bool:
     """A socket of the server's own listens (TCP) or is bound (UDP). None means on any port."""
     return _has_socket(server.pid, ports) or any(
         _has_socket(member.pid, ports)
-        for member in server.family.members()
+        for member in server.tree.members()
         if member.pid != server.pid
     )
 

@@ -24,7 +24,12 @@ _SYSTEM_PARTS = tuple(
 )
 _LONGEST_PAUSE = 5.0
 _numbers = itertools.count()
-_HOPELESS = ("Host key verification failed", "ad configuration", "it has no", "cannot create")
+_PERMANENT_ERRORS = (
+    "Host key verification failed",
+    "ad configuration",
+    "it has no",
+    "cannot create",
+)
 
 
 class Hosts:
@@ -111,25 +116,25 @@ class Hosts:
             raise HostError(str(self._failure))
 
     def wait_for_all(
-        self, patience: float, settled: Callable[[str, HostError | None], None] = lambda *_: None
+        self, timeout: float, on_result: Callable[[str, HostError | None], None] = lambda *_: None
     ) -> dict[str, HostError | None]:
         """Try each host at once, and again and again for `patience` seconds."""
         names = self._all_names
-        sockets, deadline = self._prepare(), time.monotonic() + patience
+        sockets, deadline = self._prepare(), time.monotonic() + timeout
 
         def reach(name: str) -> HostError | None:
             host, pause = self._new_host(name, next(_numbers)), 0.1
-            while problem := self._try(host, sockets):
+            while problem := self._try_to_connect(host, sockets):
                 left = deadline - time.monotonic()
                 if (
                     left <= 0
                     or name in self._connected
-                    or any(h in str(problem) for h in _HOPELESS)
+                    or any(h in str(problem) for h in _PERMANENT_ERRORS)
                 ):
                     break
                 self._supervisor.wait(lambda: False, min(pause, left))
                 pause = min(2 * pause, _LONGEST_PAUSE)
-            settled(name, problem)
+            on_result(name, problem)
             return problem
 
         return dict(zip(names, on_each(names, reach), strict=True))
@@ -144,9 +149,11 @@ class Hosts:
             host.check()
 
     @property
-    def are_there(self) -> bool:
+    def all_reachable(self) -> bool:
         """None is known to be lost, or out of reach."""
-        return not self._failure and not any(one.link.lost for one in self._connected.values())
+        return not self._failure and not any(
+            one.connection.lost for one in self._connected.values()
+        )
 
     def ping(self) -> None:
         """Raises HostError unless all answer."""
@@ -185,22 +192,22 @@ class Hosts:
         return self._sockets
 
     def _new_host(self, name: str, number: int) -> "SshHost":
-        from fabci.execution.ssh.connection import Link, StepLink
+        from fabci.execution.ssh.connection import SrunConnection, SshConnection
         from fabci.execution.ssh.host import SshHost
         from fabci.execution.ssh.shell import ssh_options
 
         if self._options.through == "srun":
             return SshHost(
-                self._supervisor, StepLink(self._supervisor, name), number, self._options
+                self._supervisor, SrunConnection(self._supervisor, name), number, self._options
             )
         user = self._options.user
         destination = f"{user}@{name}" if user and "@" not in name else name
         options = ssh_options(self._options, self._known_hosts)
-        link = Link(self._supervisor, name, destination, options)
-        link.outlives_us = not self._options.disposable
-        return SshHost(self._supervisor, link, number, self._options)
+        connection = SshConnection(self._supervisor, name, destination, options)
+        connection.outlives_fabci = not self._options.disposable
+        return SshHost(self._supervisor, connection, number, self._options)
 
-    def _try(self, host: "SshHost", sockets: Path) -> HostError | None:
+    def _try_to_connect(self, host: "SshHost", sockets: Path) -> HostError | None:
         try:
             host.connect(sockets, self._options.timeout)
             self._connected[host.name] = host

@@ -19,13 +19,13 @@ from fabci.execution.short_commands import NO_TIMEOUT, run_command
 from fabci.model.errors import InfrastructureError
 
 VERSION = 2
-_WORTH_TRYING = 7 * 86400
+_RETRY_HOST_SECONDS = 7 * 86400
 """Seconds for which `cleanup` keeps trying a host that it cannot reach."""
 _MOVED = {"fabci.schedulers.recovery": "fabci.pipelines.schedulers.recovery"}
 """Where the modules are whose names are part of the ledger's format."""
 
 
-class Lease(Struct, frozen=True):
+class LedgerOwner(Struct, frozen=True):
     """The process that a ledger belongs to."""
 
     host: str
@@ -35,7 +35,7 @@ class Lease(Struct, frozen=True):
     started: int
 
     @classmethod
-    def of_this_process(cls) -> "Lease":
+    def of_this_process(cls) -> "LedgerOwner":
         info = process_info(os.getpid())
         if info is None:
             raise InfrastructureError("fabci needs Linux's /proc to keep track of processes")
@@ -44,19 +44,19 @@ class Lease(Struct, frozen=True):
         return cls(socket.gethostname(), boot, namespace, info.pid, info.started)
 
 
-class Processes(Struct, frozen=True, tag="processes"):
+class MarkedProcesses(Struct, frozen=True, tag="processes"):
     """Every process that carries the run's marker."""
 
     marker: str
 
-    def release(self, lease: Lease) -> None:
-        _end(ProcessTree(self.marker, lease.started), lease)
+    def release(self, lease: LedgerOwner) -> None:
+        _terminate(ProcessTree(self.marker, lease.started), lease)
 
     def __str__(self) -> str:
         return f"processes marked {self.marker.rstrip('=')}"
 
 
-class Session(Struct, frozen=True, tag="session"):
+class ProcessSession(Struct, frozen=True, tag="session"):
     """A command's session, for programs that clear their environment and so lose the marker."""
 
     marker: str
@@ -65,10 +65,10 @@ class Session(Struct, frozen=True, tag="session"):
     autogroup: str = ""
     output_pipe: str = ""
 
-    def release(self, lease: Lease) -> None:
+    def release(self, lease: LedgerOwner) -> None:
         # Without one of these proofs, the session's number may be someone else's by now.
         session = self.pid if self.autogroup or is_alive(self.pid, self.started) else None
-        _end(
+        _terminate(
             ProcessTree(self.marker, self.started, session, self.autogroup, self.output_pipe), lease
         )
 
@@ -79,7 +79,7 @@ class Session(Struct, frozen=True, tag="session"):
 class Directory(Struct, frozen=True, tag="directory"):
     path: str
 
-    def release(self, lease: Lease) -> None:
+    def release(self, lease: LedgerOwner) -> None:
         remove_tree(Path(self.path))
 
     def __str__(self) -> str:
@@ -91,7 +91,7 @@ class Files(Struct, frozen=True, tag="files"):
 
     pattern: str
 
-    def release(self, lease: Lease) -> None:
+    def release(self, lease: LedgerOwner) -> None:
         for name in glob.glob(self.pattern):  # noqa: PTH207
             with contextlib.suppress(FileNotFoundError, PermissionError):
                 Path(name).unlink()
@@ -100,7 +100,7 @@ class Files(Struct, frozen=True, tag="files"):
         return f"files {self.pattern}"
 
 
-class Remote(Struct, frozen=True, tag="remote"):
+class RemoteRun(Struct, frozen=True, tag="remote"):
     """The run's processes and its directory on an SSH host."""
 
     destination: str
@@ -113,7 +113,7 @@ class Remote(Struct, frozen=True, tag="remote"):
     @classmethod
     def of(
         cls, destination: str, options: Sequence[str], marker: str, directory: str, number: int
-    ) -> "Remote":
+    ) -> "RemoteRun":
         return cls(destination, tuple(options), marker, directory, number, time.time())
 
     @property
@@ -121,20 +121,20 @@ class Remote(Struct, frozen=True, tag="remote"):
         """What the remote side knows it by."""
         return {"marker": self.marker, "directory": self.directory, "number": self.number}
 
-    def release(self, lease: Lease) -> None:
+    def release(self, lease: LedgerOwner) -> None:
         from fabci.execution.ssh.shell import sweep
 
         try:
             sweep(self.options, self.destination, **self.variables)
         except InfrastructureError:
-            if time.time() - self.since < _WORTH_TRYING:
+            if time.time() - self.since < _RETRY_HOST_SECONDS:
                 raise
 
     def __str__(self) -> str:
         return f"processes and files on {self.destination}"
 
 
-class Undo(Struct, frozen=True, tag="undo"):
+class CleanupCommand(Struct, frozen=True, tag="undo"):
     """What a module of a higher layer removes, when it is run with these arguments."""
 
     what: str
@@ -142,27 +142,27 @@ class Undo(Struct, frozen=True, tag="undo"):
     arguments: tuple[str, ...]
     env: dict[str, str]
 
-    def release(self, lease: Lease) -> None:
+    def release(self, lease: LedgerOwner) -> None:
         if not self.module.startswith("fabci."):
             raise InfrastructureError(f"{self.module} is no part of fabci")
         argv = [sys.executable, "-m", _MOVED.get(self.module, self.module), *self.arguments]
         if (result := run_command(argv, env=self.env, timeout=NO_TIMEOUT)).status:
-            said = result.stderr.strip().rpartition("\n")[2]
-            raise InfrastructureError(f"{self.what} may be left: {said}")
+            cause = result.stderr.strip().rpartition("\n")[2]
+            raise InfrastructureError(f"{self.what} may be left: {cause}")
 
     def __str__(self) -> str:
         return self.what
 
 
-Resource = Processes | Session | Directory | Files | Remote | Undo
+Resource = MarkedProcesses | ProcessSession | Directory | Files | RemoteRun | CleanupCommand
 
 
-class Record(Struct):
+class LedgerFile(Struct):
     """The format of a ledger file."""
 
     version: int
     run: str
-    lease: Lease
+    lease: LedgerOwner
     resources: list[Resource]
     kept_until: float | None = None
     """Seconds since the epoch. Until then the resources stay, whatever becomes of the lease."""
@@ -177,8 +177,8 @@ class Ledger:
 
     def __init__(self, state: Path, run: str, kept_until: float | None = None) -> None:
         self.path = ledger_directory(state) / f"{run}.json"
-        self.lease = Lease.of_this_process()
-        self._record = Record(VERSION, run, self.lease, [], kept_until)
+        self.lease = LedgerOwner.of_this_process()
+        self._record = LedgerFile(VERSION, run, self.lease, [], kept_until)
         self._lock = threading.Lock()
 
     def add(self, resource: Resource) -> None:
@@ -212,16 +212,16 @@ class Ledger:
             self.remove(resource)
 
     def _save(self) -> None:
-        save_record(self.path, self._record)
+        save_ledger_file(self.path, self._record)
 
 
-def save_record(path: Path, record: Record) -> None:
+def save_ledger_file(path: Path, record: LedgerFile) -> None:
     if record.resources:
         replace_atomically(path, msgspec.json.encode(record))
     else:
         path.unlink(missing_ok=True)
 
 
-def _end(family: ProcessTree, lease: Lease) -> None:
-    if lease.boot == Lease.of_this_process().boot and (survivors := family.end()):
+def _terminate(tree: ProcessTree, lease: LedgerOwner) -> None:
+    if lease.boot == LedgerOwner.of_this_process().boot and (survivors := tree.end()):
         raise InfrastructureError(f"processes {survivors} survived SIGKILL")

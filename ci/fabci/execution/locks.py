@@ -77,13 +77,13 @@ def describe_holders(names: Collection[str]) -> str:
     holders = []
     with contextlib.suppress(psutil.Error, OSError):
         pids = {one.pid for one in psutil.net_connections("unix") if str(one.laddr) in addresses}
-        holders = [_describe(pid) for pid in sorted(filter(None, pids))]
+        holders = [_describe_process(pid) for pid in sorted(filter(None, pids))]
         if None in pids:
             holders.append("a fabci of another user or container")
     return ", ".join(holders) or "another fabci"
 
 
-def _describe(pid: int) -> str:
+def _describe_process(pid: int) -> str:
     import psutil
 
     try:
@@ -111,7 +111,7 @@ def reserve_port(ports: range, accepts: Callable[[int], bool] | None = None) -> 
 
 
 @contextlib.contextmanager
-def take_turn_at(port: int, signals: Signals, scope: str = "") -> Iterator[None]:
+def hold_fixed_port(port: int, signals: Signals, scope: str = "") -> Iterator[None]:
     """Wait until no other test on its host may be using a fixed port, and hold it."""
     name = f"{scope}port/{port}"
     with contextlib.ExitStack() as held:

@@ -27,8 +27,8 @@ _CATCH_UP_SECONDS = 1.0
 _IDLE_SECONDS = 0.5
 _MOST_BUFFERED = 4 << 20
 """More bytes than a pipe and `cat` can hold between them."""
-_LOOK = 0.1
-_KEPT = 1 << 20
+_CHECK_INTERVAL = 0.1
+_KEPT_BYTES = 1 << 20
 """Of each end of a log that is cut."""
 
 
@@ -133,7 +133,7 @@ class LogSizeLimit:
         """Keep the two ends of a log that has outgrown the limit."""
         if not log.is_file() or (size := log.stat().st_size) <= self.limit:
             return
-        kept = min(_KEPT, self.limit // 4)
+        kept = min(_KEPT_BYTES, self.limit // 4)
         with log.open("r+b") as file:
             # Masked first, as a secret that the cut divides would not be known for one.
             head = secrets.mask_bytes(os.pread(file.fileno(), kept + LONGEST_SECRET, 0))[:kept]
@@ -145,7 +145,7 @@ class LogSizeLimit:
             file.write(b"\n[fabci ended it for printing over %d bytes: see max_log]\n" % self.limit)
 
     def _watch(self) -> None:
-        while not self._closed.wait(_LOOK):
+        while not self._closed.wait(_CHECK_INTERVAL):
             for key, (log, end) in self._logs.copy().items():
                 # Whoever started the command meets the same trouble, and can report it.
                 with contextlib.suppress(OSError, FabciError):

@@ -14,11 +14,11 @@ from fabci.execution.locks import claim, describe_holders
 from fabci.execution.signals import POLL, Signals, join
 from fabci.model.commands import Side, Test
 
-_WORTH_A_NOTE = 5.0
+_LONG_WAIT_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
-class Cores:
+class HostCores:
     """Those of one host. The scopes tell its cores and its ports from those of other hosts."""
 
     cpus: Sequence[int]
@@ -37,7 +37,7 @@ class Pool:
     def __init__(
         self,
         signals: Signals,
-        hosts: Sequence[Cores],
+        hosts: Sequence[HostCores],
         jobs: int | None,
         note: Callable[[str], None],
     ) -> None:
@@ -59,7 +59,7 @@ class Pool:
     def run(
         self,
         tests: Sequence[Test],
-        play: Callable[[Test, Sequence[int]], bool],
+        run_test: Callable[[Test, Sequence[int]], bool],
         *,
         spread: bool = False,
     ) -> list[Test]:
@@ -77,7 +77,7 @@ class Pool:
         def work(number: int, test: Test, cpus: list[int], held: contextlib.ExitStack) -> None:
             go_on = False
             try:
-                go_on = play(test, cpus)
+                go_on = run_test(test, cpus)
             finally:
                 if not go_on:
                     stop.set()  # before its cores are free for the next test
@@ -93,7 +93,7 @@ class Pool:
                 if running:
                     idle_since = time.monotonic()
                 busy = list(running.values())
-                choices = self._moved(waiting[0], busy) if spread else waiting[:1]
+                choices = self._placements(waiting[0], busy) if spread else waiting[:1]
                 for test in choices if len(busy) < most else ():
                     held = contextlib.ExitStack()
                     if (cpus := self._claim(test, held)) is not None and not stop.is_set():
@@ -110,7 +110,7 @@ class Pool:
             future.result()
         return waiting
 
-    def _moved(self, test: Test, busy: Sequence[int | None]) -> Iterator[Test]:
+    def _placements(self, test: Test, busy: Sequence[int | None]) -> Iterator[Test]:
         for host in sorted(range(len(self._hosts)), key=busy.count):
             sides = [dataclasses.replace(side, host=host) for side in test.sides]
             yield dataclasses.replace(test, sides=sides)
@@ -138,11 +138,11 @@ class Pool:
                 return None
         return [cpu for _, cpu in taken]
 
-    def _host_of(self, side: Side) -> Cores:
+    def _host_of(self, side: Side) -> HostCores:
         return self._hosts[(side.host or 0) % len(self._hosts)]
 
     def _note_long_wait(self, since: float) -> None:
-        if not self._noted and time.monotonic() - since > _WORTH_A_NOTE:
+        if not self._noted and time.monotonic() - since > _LONG_WAIT_SECONDS:
             self._noted = True
             holders = describe_holders(self._refused)
             if any("exclusive/" in name for name in self._refused):

@@ -15,7 +15,7 @@ from pathlib import Path
 GRACE = 3.0
 """Seconds between TERM and KILL."""
 _KILL_WAIT = 10.0
-_A_MOMENT = 0.25
+_PID_WRAP_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -83,18 +83,18 @@ class ProcessTree:
     def end(self, hurry: Callable[[], bool] = lambda: False) -> list[int]:
         """Send TERM, then KILL. Returns the pids of those that survived even that."""
         start = time.monotonic()
-        told: dict[tuple[int, int], int] = {}
+        signalled: dict[tuple[int, int], int] = {}
         while True:
             # A member found only through its parent must not be lost when that parent dies.
             alive = {(info.pid, info.started) for info in self.members()}
-            alive |= {identity for identity in told if is_alive(*identity)}
+            alive |= {identity for identity in signalled if is_alive(*identity)}
             waited = time.monotonic() - start
             if not alive or waited > GRACE + _KILL_WAIT:
                 return sorted(pid for pid, _ in alive)
             number = signal.SIGKILL if waited > GRACE or hurry() else signal.SIGTERM
             for identity in sorted(alive, key=lambda one: one[::-1]):
-                if told.get(identity) != number:
-                    told[identity] = number
+                if signalled.get(identity) != number:
+                    signalled[identity] = number
                     with contextlib.suppress(ProcessLookupError, PermissionError):
                         os.kill(identity[0], number)
                         os.kill(identity[0], signal.SIGCONT)  # a stopped process must wake to die
@@ -106,7 +106,7 @@ class ProcessTree:
         That spares a short command the cost of looking at every process.
         """
         age = time.clock_gettime(time.CLOCK_BOOTTIME) - self.since / os.sysconf("SC_CLK_TCK")
-        if self.session and 0 <= age < _A_MOMENT:
+        if self.session and 0 <= age < _PID_WRAP_SECONDS:
             with contextlib.suppress(OSError, ValueError):
                 if int(Path("/proc/sys/kernel/ns_last_pid").read_text()) >= self.session:
                     return self.session

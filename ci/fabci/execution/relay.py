@@ -26,7 +26,7 @@ from fabci.model.errors import FabciError, HostError, InfrastructureError, Inter
 _SSH_FAILED = 255
 _POLL = 0.01
 # The agent holds the pipe `alive` open, so that its end is noticed however it comes.
-_AGENT = """#!/bin/sh
+_FAKE_SSH = """#!/bin/sh
 here=${0%/*} host=
 while [ $# -gt 0 ]; do
     case $1 in
@@ -77,11 +77,14 @@ def relay(
     hosts: Hosts,
     caller: Host,
     logs: Path,
-    terms: RelayOptions | None = None,
+    options: RelayOptions | None = None,
 ) -> Iterator[Path]:
     """Gives the program to call in place of ssh. The commands' logs are named after `logs`."""
     with caller.scratch() as directory, supervisor.scratch() as local:
-        if caller.check_output("sh", "-c", _INSTALL, cwd=directory, data=_AGENT.encode()) is None:
+        if (
+            caller.check_output("sh", "-c", _INSTALL, cwd=directory, data=_FAKE_SSH.encode())
+            is None
+        ):
             where = f"{directory.parent.parent} on {caller.name or 'this machine'}"
             setting = "ssh.scratch" if caller.name else "TMPDIR"
             raise InfrastructureError(
@@ -90,28 +93,28 @@ def relay(
         listen = Command(["sh", "-c", _LISTEN], cwd=directory)
         with caller.start(listen, local / "calls") as listener:
             listener.await_start()
-            switchboard = _Switchboard(
-                supervisor, hosts, caller, directory, logs, terms or RelayOptions()
+            server = _RelayServer(
+                supervisor, hosts, caller, directory, logs, options or RelayOptions()
             )
-            operator = threading.Thread(target=switchboard.serve, args=(listener.log,))
-            operator.start()
+            thread = threading.Thread(target=server.serve, args=(listener.log,))
+            thread.start()
             try:
                 yield directory / "ssh"
             finally:
-                switchboard.close()
-                operator.join()
-    if switchboard.problem:
-        raise switchboard.problem
+                server.close()
+                thread.join()
+    if server.problem:
+        raise server.problem
 
 
 @dataclass
-class _Switchboard:
+class _RelayServer:
     supervisor: Supervisor
     hosts: Hosts
     caller: Host
     directory: Path
     logs: Path
-    terms: RelayOptions
+    options: RelayOptions
     problem: BaseException | None = None
     _closing: threading.Event = field(default_factory=threading.Event)
     _gone: set[str] = field(default_factory=set)
@@ -132,16 +135,18 @@ class _Switchboard:
                         self._gone.add(call)
                         continue
                     request = bytes.fromhex(text).decode(errors="surrogateescape")
-                    work = threading.Thread(target=self._take, args=(call, request, next(numbers)))
+                    work = threading.Thread(
+                        target=self._handle, args=(call, request, next(numbers))
+                    )
                     work.start()
                     threads = [*filter(threading.Thread.is_alive, threads), work]
         for thread in threads:
             thread.join()
 
-    def _take(self, call: str, request: str, number: int) -> None:
+    def _handle(self, call: str, request: str, number: int) -> None:
         destination, _, command = request.partition(" ")
         try:
-            self._put_through(call, destination.rpartition("@")[2], command, number)
+            self._run_command(call, destination.rpartition("@")[2], command, number)
         except (HostError, Interrupted) as problem:
             self.problem = self.problem or problem
         except (FabciError, OSError) as problem:
@@ -150,23 +155,23 @@ class _Switchboard:
             with contextlib.suppress(FabciError, Interrupted, OSError):
                 self._refuse(call, explain(problem))
 
-    def _put_through(self, call: str, name: str, command: str, number: int) -> None:
+    def _run_command(self, call: str, name: str, command: str, number: int) -> None:
         known = (h for h in self.hosts if name in (h.address, h.name, h.facts.hostname))
-        if not (host := self.terms.aliases.get(name) or next(known, None)):
+        if not (host := self.options.aliases.get(name) or next(known, None)):
             self._refuse(call, f"{name} is not one of this run's hosts")
             return
         log = self.logs.with_name(f"{self.logs.name}.{file_name(host.name or name)}.{number}.log")
-        with host.start(Command(["sh", "-c", command], self.terms.env), log) as process:
+        with host.start(Command(["sh", "-c", command], self.options.env), log) as process:
             process.await_start()
             host.wait(lambda: process.exit or self._is_over(call), math.inf)
             if ended := process.exit:
-                if self.terms.daemons:
+                if self.options.daemons:
                     process.catch_up()
                 else:
                     process.stop()
                 status = ended.status if ended.status >= 0 else 128 - ended.status
                 self._answer(call, status, log.read_bytes())
-                if self.terms.daemons:
+                if self.options.daemons:
                     self._closing.wait()
         if not log.stat().st_size:
             log.unlink()

@@ -12,12 +12,12 @@ from msgspec.structs import replace
 
 from fabci.config.settings import AcceptedDiagnostic
 from fabci.execution.files import file_name
-from fabci.execution.host import Host, Running
+from fabci.execution.host import Host, RunningProcess
 from fabci.execution.hosts import Hosts
-from fabci.execution.locks import loopback_for, reserve_port, take_turn_at
+from fabci.execution.locks import hold_fixed_port, loopback_for, reserve_port
 from fabci.execution.relay import relay
 from fabci.execution.supervisor import CannotStart, Supervisor
-from fabci.execution.verdicts import Ending, as_expected, charge_side, judge
+from fabci.execution.verdicts import ObservedRun, apply_diagnostics, as_expected, judge_exits
 from fabci.logs.diagnostics import Diagnostic, scan_file
 from fabci.model.commands import (
     CLIENT,
@@ -38,7 +38,7 @@ from fabci.model.text import excerpt, printable
 
 _CHUNK = 1 << 20
 _LONGEST_LINE = 1 << 16
-_TO_AGREE = 2.0
+_SKIP_AGREEMENT_SECONDS = 2.0
 """Seconds that the other sides get to find, like the first, that the test is not supported."""
 
 
@@ -55,7 +55,7 @@ class ReadinessWatch:
         self._open_line = b""
         self._created = time.monotonic()
 
-    def is_ready(self, server: Running) -> bool:
+    def is_ready(self, server: RunningProcess) -> bool:
         if server.exit:
             server.catch_up()
         if self._logged(server.log) or self._file_state() not in (None, self._file_before):
@@ -86,10 +86,10 @@ class ReadinessWatch:
 
 
 @dataclass(frozen=True)
-class _Started:
+class _StartedSide:
     side: Side
     host: Host
-    process: Running
+    process: RunningProcess
     cwd: Path
 
 
@@ -109,21 +109,21 @@ class Runner:
         A signal or the loss of a host makes the case an error.
         """
         began, clock = time.time(), time.monotonic()
-        started: list[_Started] = []
+        started: list[_StartedSide] = []
         is_lost = False
         with contextlib.ExitStack() as resources:
             try:
-                verdict = self._play(_pinned(test, cpus), started, resources)
+                verdict = self._run_sides(_pinned(test, cpus), started, resources)
             except (CannotStart, Interrupted, HostError) as problem:
                 verdict, is_lost = Verdict(Outcome.ERROR, str(problem)), type(problem) is HostError
             duration = time.monotonic() - clock
-            reports = [self._reports(test, one) for one in started]
-            is_clean = verdict.outcome is Outcome.PASSED and not any(reports)
+            diagnostics = [self._diagnostics(test, one) for one in started]
+            is_clean = verdict.outcome is Outcome.PASSED and not any(diagnostics)
             outputs = [self._output(test, one, began, with_text=not is_clean) for one in started]
         case = Case(test.name, verdict.outcome, verdict.reason, began, round(duration, 3), outputs)
         case.infrastructure = is_lost
-        for one, found in zip(started, reports, strict=True):
-            charge_side(case, test, one.side.role, one.process.exit, found)
+        for one, found in zip(started, diagnostics, strict=True):
+            apply_diagnostics(case, test, one.side.role, one.process.exit, found)
         if case.outcome is Outcome.PASSED:
             case.outputs = [replace(output, excerpt="") for output in case.outputs]
         for one in reversed(started):
@@ -152,22 +152,22 @@ class Runner:
             resources.enter_context(first.removing(fill(pattern, values)))
         return values
 
-    def _play(
-        self, test: Test, started: list[_Started], resources: contextlib.ExitStack
+    def _run_sides(
+        self, test: Test, started: list[_StartedSide], resources: contextlib.ExitStack
     ) -> Verdict:
         values, first = self._reserve(test, resources), self._host(test.sides[0])
-        turn = resources.enter_context(contextlib.ExitStack())
+        port_lock = resources.enter_context(contextlib.ExitStack())
         if test.fixed_port:
             signals = self.supervisor.signals
-            turn.enter_context(take_turn_at(test.fixed_port, signals, first.port_scope))
+            port_lock.enter_context(hold_fixed_port(test.fixed_port, signals, first.port_scope))
         deadline = time.monotonic() + test.timeout
-        ending = Ending()
+        observed = ObservedRun()
         with contextlib.ExitStack() as processes:
             if test.uses(SSH):
                 calls = relay(self.supervisor, self.hosts, first, self.logs / file_name(test.name))
                 values[SSH] = str(processes.enter_context(calls))
             # Scratch directories outlive the processes, because core files land in them.
-            places = [
+            directories = [
                 side.command.cwd or resources.enter_context(self._host(side).scratch())
                 for side in test.sides
             ]
@@ -179,28 +179,28 @@ class Runner:
             def start(*numbers: int) -> None:
                 for number in numbers:
                     side, host = test.sides[number], self._host(test.sides[number])
-                    command = dataclasses.replace(side.command, cwd=places[number])
+                    command = dataclasses.replace(side.command, cwd=directories[number])
                     process = processes.enter_context(host.start(command, logs[number]))
-                    started.append(_Started(side, host, process, places[number]))
+                    started.append(_StartedSide(side, host, process, directories[number]))
                 for one in started:  # called first, so that all end at once
                     processes.callback(one.process.begin_stop)
                 for one in started:
                     one.process.await_start()
 
-            watch = ReadinessWatch(test.ready, first, places[0])
+            watch = ReadinessWatch(test.ready, first, directories[0])
             start(0)
             server = started[0].process
             if len(test.sides) > 1:
-                self._await_ready(test, server, watch, ending)
+                self._await_ready(test, server, watch, observed)
             # "Not supported" takes the word of every side, so that exit still starts the clients.
-            if ending.ready or (server.exit and server.exit.status in test.skip_codes):
+            if observed.ready or (server.exit and server.exit.status in test.skip_codes):
                 start(*range(1, len(test.sides)))
                 if test.fixed_port and self._await_release(test.fixed_port, started, deadline):
-                    turn.close()
-                ending.overdue = self._await_end(test, started, deadline)
-        ending.exits = [one.process.exit for one in started if one.process.exit]
-        verdict = judge(test, ending)
-        if test.review and not ending.overdue:
+                    port_lock.close()
+                observed.overdue = self._await_end(test, started, deadline)
+        observed.exits = [one.process.exit for one in started if one.process.exit]
+        verdict = judge_exits(test, observed)
+        if test.review and not observed.overdue:
             verdict = test.review(started[test.reviewed_side].process.log, verdict)
         if verdict.outcome is not Outcome.PASSED:
             self.hosts.ping()  # a peer often notices the loss of a host before ssh does
@@ -216,33 +216,33 @@ class Runner:
         return dataclasses.replace(test, sides=sides, ready=test.ready.filled(values))
 
     def _await_ready(
-        self, test: Test, server: Running, watch: ReadinessWatch, ending: Ending
+        self, test: Test, server: RunningProcess, watch: ReadinessWatch, observed: ObservedRun
     ) -> None:
-        def settled() -> bool:
+        def is_decided() -> bool:
             self.hosts.check()
             ended = server.exit is not None  # read first: a last line may come with the exit
-            ending.ready = watch.is_ready(server)
-            return ending.ready or ended
+            observed.ready = watch.is_ready(server)
+            return observed.ready or ended
 
-        if not self.supervisor.signals.wait_for(settled, test.timeout):
-            ending.overdue = (
+        if not self.supervisor.signals.wait_for(is_decided, test.timeout):
+            observed.overdue = (
                 f"{test.sides[0].role} was not ready after {test.timeout:g} s: "
                 f"waited for {test.ready}"
             )
 
-    def _await_release(self, port: int, started: Sequence[_Started], deadline: float) -> bool:
+    def _await_release(self, port: int, started: Sequence[_StartedSide], deadline: float) -> bool:
         """Wait until the server is done with a fixed port. False if a side ends before that."""
 
         def released() -> bool:
             return not started[0].host.listens(started[0].process, [port])
 
-        def settled() -> bool:
+        def is_decided() -> bool:
             return any(one.process.exit for one in started) or released()
 
-        self.supervisor.signals.wait_for(settled, deadline - time.monotonic())
+        self.supervisor.signals.wait_for(is_decided, deadline - time.monotonic())
         return released()
 
-    def _await_end(self, test: Test, started: Sequence[_Started], deadline: float) -> str:
+    def _await_end(self, test: Test, started: Sequence[_StartedSide], deadline: float) -> str:
         """Wait for as long as waiting can change the verdict. Says which limit was reached."""
 
         def wait(condition: Callable[[], object], limit: float | None = None) -> bool:
@@ -253,20 +253,22 @@ class Runner:
             left = deadline - time.monotonic()
             return self.supervisor.wait(unless_lost, left if limit is None else min(left, limit))
 
-        def running(among: Sequence[_Started] = started) -> list[str]:
+        def running(among: Sequence[_StartedSide] = started) -> list[str]:
             return [one.side.role for one in among if not one.process.exit]
 
-        def wrong() -> list[int]:
+        def unexpected_statuses() -> list[int]:
             exits = [(one.side, one.process.exit) for one in started]
             return [end.status for side, end in exits if end and not as_expected(side, end)]
 
         clients = started[1:] or started
-        if not wait(lambda: wrong() or not running(clients)):
+        if not wait(lambda: unexpected_statuses() or not running(clients)):
             return f"timed out after {test.timeout:g} s waiting for {' and '.join(running())}"
-        if statuses := wrong():
+        if statuses := unexpected_statuses():
             awaited = clients if test.stop_server else started
-            patience = _TO_AGREE if statuses[0] in test.skip_codes else test.failure_grace
-            wait(lambda: not running(awaited), patience)
+            grace = (
+                _SKIP_AGREEMENT_SECONDS if statuses[0] in test.skip_codes else test.failure_grace
+            )
+            wait(lambda: not running(awaited), grace)
             return ""
         clients_done = time.monotonic()
         if test.stop_server or wait(lambda: not running(), test.linger):
@@ -276,12 +278,12 @@ class Runner:
             f"{time.monotonic() - clients_done:.1f} s after {clients[-1].side.role} finished"
         )
 
-    def _reports(self, test: Test, one: _Started) -> list[Diagnostic]:
+    def _diagnostics(self, test: Test, one: _StartedSide) -> list[Diagnostic]:
         if not test.scan_output:
             return []
         return scan_file(one.process.log, self.accepted, secrets=self.supervisor.secrets)
 
-    def _output(self, test: Test, one: _Started, began: float, *, with_text: bool) -> Output:
+    def _output(self, test: Test, one: _StartedSide, began: float, *, with_text: bool) -> Output:
         process = one.process
         trace = ""
         with contextlib.suppress(Interrupted, HostError):  # the case is worth more than this
@@ -299,12 +301,12 @@ class Runner:
 
 def _pinned(test: Test, cpus: Sequence[int]) -> Test:
     """Sides that spin lose seconds when the kernel starts them on one core."""
-    share = test.cores_per_side
-    if not test.pin or len(cpus) < share * len(test.sides):
+    cores = test.cores_per_side
+    if not test.pin or len(cpus) < cores * len(test.sides):
         return test
     sides = [
         dataclasses.replace(
-            side, command=dataclasses.replace(side.command, cpus=cpus[i * share : (i + 1) * share])
+            side, command=dataclasses.replace(side.command, cpus=cpus[i * cores : (i + 1) * cores])
         )
         for i, side in enumerate(test.sides)
     ]

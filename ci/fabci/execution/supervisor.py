@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import IO
 
 from fabci.config.settings import MAX_LOG
-from fabci.execution.files import blot_out
-from fabci.execution.ledger import Directory, Ledger, Processes, Session
+from fabci.execution.files import mask_file
+from fabci.execution.ledger import Directory, Ledger, MarkedProcesses, ProcessSession
 from fabci.execution.log_files import LogSizeLimit, LogWriter
 from fabci.execution.process_tree import ProcessTree, autogroup_of, is_alive, process_info
 from fabci.execution.short_commands import environment_with
@@ -56,11 +56,11 @@ class Process:
         self.exit: Exit | None = None
         info = process_info(child.pid)  # not reaped yet, so the pid is still ours
         started = info.started if info else 0
-        self.family = ProcessTree(
+        self.tree = ProcessTree(
             marker, started, child.pid, autogroup_of(child.pid), writer.pipe_name
         )
         self._writer, self._supervisor = writer, supervisor
-        self._stopping = self._is_flooding = False
+        self._stopping = self._is_log_too_large = False
         self._reaper = threading.Thread(target=self._reap, args=(child,), daemon=True)
         self._reaper.start()
 
@@ -77,22 +77,22 @@ class Process:
     def stop(self) -> Exit:
         """End the command and all that it started. Harmless once they are gone."""
         self._stopping = True
-        if survivors := self.family.end(hurry=lambda: self._supervisor.signals.repeated):
+        if survivors := self.tree.end(hurry=lambda: self._supervisor.signals.repeated):
             raise InfrastructureError(f"processes {survivors} survived SIGKILL")
         self._reaper.join()
         self._writer.close()
         assert self.exit is not None
         return self.exit
 
-    def end_flood(self) -> None:
+    def stop_for_log_size(self) -> None:
         """Whatever it then exits with, it has failed."""
-        self._is_flooding = True
-        self.family.end()
+        self._is_log_too_large = True
+        self.tree.end()
 
     def send(self, number: int) -> None:
         """Signal the command itself, and none of its children."""
         with contextlib.suppress(ProcessLookupError):
-            if is_alive(self.pid, self.family.since):
+            if is_alive(self.pid, self.tree.since):
                 os.kill(self.pid, number)
 
     def _reap(self, child: subprocess.Popen[bytes]) -> None:
@@ -100,7 +100,7 @@ class Process:
         ended = Exit(child.wait(), self._stopping)
         self._writer.catch_up()
         with self._supervisor.changed:
-            self.exit = Exit(TOO_MUCH_OUTPUT) if self._is_flooding else ended
+            self.exit = Exit(TOO_MUCH_OUTPUT) if self._is_log_too_large else ended
             self._supervisor.changed.notify_all()
 
 
@@ -115,14 +115,14 @@ class Supervisor:
         self.secrets = known_secrets
         self.ledger = Ledger(state, self.run_id)
         self.changed = threading.Condition()
-        self.floods = LogSizeLimit(values.size(max_log))
+        self.log_limit = LogSizeLimit(values.size(max_log))
         # The id is in the variable's name, so that a fabci run by fabci adds to the marks
         # of its processes instead of replacing them.
         self._variable = f"FABCI_RUN_{self.run_id}"
         self._serial = itertools.count(1)
         self._scratch = Path(tempfile.gettempdir(), f"fabci-{self.run_id}")
-        self._guarded = False
-        self._guard_lock = threading.Lock()
+        self._has_watchdog = False
+        self._watchdog_lock = threading.Lock()
         self._exit_stack = contextlib.ExitStack()
 
     def __enter__(self) -> "Supervisor":
@@ -134,7 +134,7 @@ class Supervisor:
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
         """An empty directory that is removed afterwards, even after SIGKILL."""
-        self.guard()
+        self.start_watchdog()
         with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as name:
             yield Path(name)
 
@@ -144,7 +144,7 @@ class Supervisor:
     ) -> Iterator[Process]:
         """Run a command for the length of the block, and append its output to `log`."""
         self.signals.check()
-        self.guard()
+        self.start_watchdog()
         self.secrets.learn(command.env)
         serial = next(self._serial)
         env = environment_with({**command.env, self._variable: str(serial)})
@@ -157,14 +157,14 @@ class Supervisor:
             with writer.pipe:
                 child = _spawn(command, cwd, env, writer.pipe, keep_fds)
             process = Process(child, f"{self._variable}={serial}\0", log, writer, self)
-            family = process.family
-            entry = Session(
-                family.marker, process.pid, family.since, family.autogroup, family.output_pipe
+            tree = process.tree
+            entry = ProcessSession(
+                tree.marker, process.pid, tree.since, tree.autogroup, tree.output_pipe
             )
             stack.callback(lambda: self.finish_log(log, process.exit))
             try:
                 self.ledger.add(entry)
-                with self.floods.watching(log, process.end_flood):
+                with self.log_limit.watching(log, process.stop_for_log_size):
                     yield process
             finally:
                 ended = process.stop()
@@ -178,12 +178,12 @@ class Supervisor:
     def finish_log(self, log: Path, ended: Exit | None) -> None:
         """Once nothing writes to it. Only one that has failed is cut, so no failure is hidden."""
         if ended and ended.status == TOO_MUCH_OUTPUT:
-            self.floods.cut(log, self.secrets)
-        blot_out(log, self.secrets)
+            self.log_limit.cut(log, self.secrets)
+        mask_file(log, self.secrets)
 
     def spawn_tool(self, argv: Sequence[str], output: IO[bytes] | None) -> subprocess.Popen[bytes]:
         """Start a program that fabci talks to, such as ssh. It ends with the run at the latest."""
-        self.guard()
+        self.start_watchdog()
         return subprocess.Popen(
             argv,
             env={**os.environ, self._variable: "tool"},
@@ -200,9 +200,11 @@ class Supervisor:
             self.signals.check()
             return condition()
 
-        return self.wait_calmly(unless_interrupted, timeout)
+        return self.wait_despite_signals(unless_interrupted, timeout)
 
-    def wait_calmly(self, condition: Callable[[], object], timeout: float = math.inf) -> bool:
+    def wait_despite_signals(
+        self, condition: Callable[[], object], timeout: float = math.inf
+    ) -> bool:
         """The same for tidying up, which goes on after a signal."""
         deadline = time.monotonic() + timeout
         with self.changed:
@@ -230,10 +232,10 @@ class Supervisor:
                 cause = "timed out" if ended.stopped else excerpt(output) or str(ended)
                 raise InfrastructureError(f"cannot {purpose}: {cause}")
 
-    def guard(self) -> None:
+    def start_watchdog(self) -> None:
         """Before the first process: the ledger, the watchdog, and leave to dump core."""
-        with self._guard_lock:
-            if self._guarded:
+        with self._watchdog_lock:
+            if self._has_watchdog:
                 return
             stack = self._exit_stack
             replay = [sys.executable, "-m", "fabci.execution.cleanup", str(self.ledger.path)]
@@ -248,12 +250,12 @@ class Supervisor:
             stack.callback(watchdog.communicate, b"\n")
             stack.enter_context(self.ledger.holding(Directory(str(self._scratch))))
             self._scratch.mkdir(mode=0o700)
-            stack.enter_context(self.ledger.holding(Processes(f"{self._variable}=")))
+            stack.enter_context(self.ledger.holding(MarkedProcesses(f"{self._variable}=")))
             limits = resource.getrlimit(resource.RLIMIT_CORE)
             resource.setrlimit(resource.RLIMIT_CORE, (limits[1], limits[1]))
             stack.callback(resource.setrlimit, resource.RLIMIT_CORE, limits)
-            stack.enter_context(self.floods.running())
-            self._guarded = True
+            stack.enter_context(self.log_limit.running())
+            self._has_watchdog = True
 
 
 def _check_program(command: Command, cwd: Path, env: dict[str, str]) -> None:

@@ -10,7 +10,7 @@ from fabci.model.results import Case, Outcome
 
 
 @dataclass
-class Ending:
+class ObservedRun:
     """What the runner saw."""
 
     exits: list[Exit] = field(default_factory=list)
@@ -26,29 +26,29 @@ def as_expected(side: Side, exit_: Exit) -> bool:
     return not exit_.stopped and exit_.status in side.expect.statuses
 
 
-def judge(test: Test, ending: Ending) -> Verdict:
-    if not ending.overdue and (reason := _unsupported(test, ending.exits)):
+def judge_exits(test: Test, observed: ObservedRun) -> Verdict:
+    if not observed.overdue and (reason := _unsupported(test, observed.exits)):
         return Verdict(Outcome.SKIPPED, f"not supported ({reason})")
-    problems = [ending.overdue] if ending.overdue else []
-    for index, (side, exit_) in enumerate(zip(test.sides, ending.exits, strict=False)):
+    problems = [observed.overdue] if observed.overdue else []
+    for index, (side, exit_) in enumerate(zip(test.sides, observed.exits, strict=False)):
         if exit_.stopped and not exit_.crashed:
             if index == 0 and test.check_stop_status and exit_.status not in side.expect.statuses:
                 problems.append(f"{side.role} was {exit_}, expected {side.expect}")
-        elif index == 0 and not ending.ready:
+        elif index == 0 and not observed.ready:
             problems.append(f"{side.role} ended with {exit_} before it was ready")
         elif not as_expected(side, exit_):
             wanted = "" if side.expect.statuses == {0} else f", expected {side.expect}"
             problems.append(f"{side.role} ended with {exit_}{wanted}")
     if not problems:
         on_purpose = 1 if test.stop_server else 0
-        finished = [not exit_.stopped for exit_ in ending.exits[on_purpose:]]
-        if len(ending.exits) == len(test.sides) and all(finished):
+        finished = [not exit_.stopped for exit_ in observed.exits[on_purpose:]]
+        if len(observed.exits) == len(test.sides) and all(finished):
             return Verdict(Outcome.PASSED)
         problems.append("not every side ran to its end")
     return Verdict(Outcome.FAILED, "; ".join(problems))
 
 
-def charge_side(
+def apply_diagnostics(
     case: Case, test: Test, role: str, exit_: Exit | None, found: Sequence[Diagnostic]
 ) -> None:
     """Fail a test for the reports in one side's output, whatever its exit codes say."""

@@ -15,11 +15,11 @@ import msgspec
 from fabci.context.context import Context
 from fabci.execution import cleanup
 from fabci.execution.files import remove_tree, short_digest
-from fabci.execution.ledger import Directory, Ledger, Processes
+from fabci.execution.ledger import Directory, Ledger, MarkedProcesses
 from fabci.execution.locks import claim, reserve_port
 from fabci.execution.process_tree import process_info
 from fabci.lab import loopback, namespaces, slurm, ssh
-from fabci.lab.layout import Lab, Shape, Step
+from fabci.lab.layout import InitStep, Lab, LabSpec
 from fabci.model import values
 from fabci.model.errors import InfrastructureError, UsageError
 
@@ -27,11 +27,11 @@ _START_LIMIT = 60
 _LOG_LINES = 5
 
 
-def up(context: Context, name: str, shape: Shape, lifetime: float) -> Lab:
+def up(context: Context, name: str, shape: LabSpec, lifetime: float) -> Lab:
     """The running lab of this name and shape, started first if there is none."""
     directory = _directory(context, name)
-    shape = _possible(context, shape, directory)
-    with _turn(context, directory):
+    shape = _supported_spec(context, shape, directory)
+    with _lab_lock(context, directory):
         if not (lab := Lab.running_in(directory)):
             _remove(context, name)
             lab = Lab(str(directory), secrets.token_hex(8), shape, time.time() + lifetime, [])
@@ -48,7 +48,7 @@ def up(context: Context, name: str, shape: Shape, lifetime: float) -> Lab:
 
 def down(context: Context, name: str) -> None:
     directory = _directory(context, name)
-    with _turn(context, directory):
+    with _lab_lock(context, directory):
         existed = directory.exists()
         _remove(context, name)
     context.console.note(f'removed lab "{name}"' if existed else f'there is no lab "{name}"')
@@ -74,14 +74,14 @@ def exports(lab: Lab) -> list[str]:
     return lines
 
 
-def _possible(context: Context, shape: Shape, directory: Path) -> Shape:
+def _supported_spec(context: Context, shape: LabSpec, directory: Path) -> LabSpec:
     """The shape that this machine can give. Raises if that would not do."""
     if found := re.search(r'["\\%$:\x00-\x1f]', str(directory)):
         raise UsageError(
             f"a lab cannot be in {directory}, because of the {found[0]!r}. "
             "Set FABCI_STATE to another directory"
         )
-    obstacle = None if shape.loopback else namespaces.obstacle()
+    obstacle = None if shape.loopback else namespaces.why_unavailable()
     if shape.private and (shape.loopback or obstacle):
         raise UsageError(f"--private needs namespaces, but {obstacle or '--loopback uses none'}")
     for private in shape.private:
@@ -103,7 +103,7 @@ def _start(context: Context, name: str, lab: Lab) -> None:
         ledger.add(Directory(lab.directory))
         if lab.shape.slurm:
             ledger.add(Directory(str(lab.shortcut)))
-        ledger.add(Processes(f"{lab.variable}="))
+        ledger.add(MarkedProcesses(f"{lab.variable}="))
         lab.path().mkdir(mode=0o700, parents=True)
         with booted(context, lab):
             context.signals.check()
@@ -130,7 +130,7 @@ def _directory(context: Context, name: str) -> Path:
 
 
 @contextlib.contextmanager
-def _turn(context: Context, directory: Path) -> Iterator[None]:
+def _lab_lock(context: Context, directory: Path) -> Iterator[None]:
     """Keep other fabci processes off a lab. A lock file would outlast it."""
     name = f"lab/{short_digest(str(directory), 32)}"
     with contextlib.ExitStack() as held:
@@ -170,7 +170,9 @@ def booted(context: Context, lab: Lab) -> Iterator[None]:
             slurm.write_clients(lab, enter)
 
         def wait_for(what: str, condition: Callable[[], bool]) -> None:
-            if not context.signals.wait_for(lambda: _check(lab, init) or condition(), _START_LIMIT):
+            if not context.signals.wait_for(
+                lambda: _raise_if_ended(lab, init) or condition(), _START_LIMIT
+            ):
                 raise InfrastructureError(f"{what} did not start within {_START_LIMIT} s")
 
         for host in lab.hosts:
@@ -198,23 +200,23 @@ def _prepare(context: Context, lab: Lab, free_port: Callable[[], int]) -> list[s
     for host in lab.hosts:
         sshd = ssh.server(lab, host, slurm.environment(lab))
         command = host_command(lab, host, [sshd, slurm.node(lab, host)] if shape.slurm else [sshd])
-        daemons.append(Step(command, log=str(lab.path(host.name, "init.log"))))
+        daemons.append(InitStep(command, log=str(lab.path(host.name, "init.log"))))
     if shape.loopback:
         return loopback.lab_command(lab, daemons, context.console.note)
     return namespaces.lab_command(lab, daemons)
 
 
-def _check(lab: Lab, init: subprocess.Popen[bytes]) -> bool:
+def _raise_if_ended(lab: Lab, init: subprocess.Popen[bytes]) -> bool:
     """Raise, with its last words, if a part of the lab has ended. Otherwise false."""
     logs = [sign.with_suffix(".log") for sign in lab.path().glob("*/*.ended")]
     if init.poll() is not None:
         logs.append(lab.path("init.log"))
     if logs:
         part = logs[0].relative_to(lab.path()).with_suffix("")
-        raise InfrastructureError(f"the lab did not start: {part} ended{_last_words(logs[0])}")
+        raise InfrastructureError(f"the lab did not start: {part} ended{_log_tail(logs[0])}")
     return False
 
 
-def _last_words(log: Path) -> str:
+def _log_tail(log: Path) -> str:
     lines = log.read_text(errors="replace").splitlines()[-_LOG_LINES:]
     return "".join(f"\n    {line}" for line in lines)

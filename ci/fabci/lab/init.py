@@ -36,7 +36,7 @@ class Init:
             signal.signal(number, lambda *_: None)
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
-    def take(self, argv: list[str], log: str | None, until: str | None) -> None:
+    def run_step(self, argv: list[str], log: str | None, until: str | None) -> None:
         """Carry out a `plans.Step`."""
         files = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
         if log:
@@ -74,9 +74,9 @@ class Init:
                 pid, status = ended
                 if pid in self._statuses:
                     self._statuses[pid] = status
-                elif sign := self._daemons.pop(pid, None):
+                elif marker := self._daemons.pop(pid, None):
                     with contextlib.suppress(OSError):
-                        sign.touch()
+                        marker.touch()
 
 
 def _kill_descendants() -> None:
@@ -95,7 +95,7 @@ def main(plan: str, expiry: str | None = None) -> None:
     init = Init(float(expiry) if expiry else None)
     try:
         for step in json.loads(Path(plan).read_bytes()):
-            init.take(**step)
+            init.run_step(**step)
         init.wait(lambda: False, _CLOCK_CHECK)
     except OSError as error:
         sys.exit(str(error))

@@ -13,19 +13,19 @@ import msgspec
 from msgspec import Struct
 
 from fabci.execution.files import replace_atomically
-from fabci.execution.machine.packages import NEEDS, find_program, install_hint
+from fabci.execution.machine.packages import PACKAGES, find_program, install_hint
 from fabci.execution.process_tree import is_alive
 from fabci.model import values
 from fabci.model.errors import InfrastructureError, MissingPart, UsageError, unknown
 
 MOST_HOSTS = 64
 # Mounts may hide the lab's directory. It is then brought back from the working directory.
-KEEP_LAB = """
+RESTORE_LAB_DIRECTORY = """
     [ "$lab" -ef . ] || { mkdir -p "$lab"; mount --no-canonicalize --bind . "$lab"; }
 """
 
 
-class Shape(Struct, frozen=True):
+class LabSpec(Struct, frozen=True):
     """What was asked for. Labs of one shape can stand in for each other."""
 
     count: int
@@ -44,7 +44,7 @@ class Shape(Struct, frozen=True):
         ]
 
 
-class Host(Struct, frozen=True):
+class LabHost(Struct, frozen=True):
     name: str
     address: str
     port: int
@@ -55,9 +55,9 @@ class Lab(Struct):
 
     directory: str
     run: str
-    shape: Shape
+    shape: LabSpec
     expires: float
-    hosts: list[Host]
+    hosts: list[LabHost]
     pid: int = 0
     """The process from which all of the lab descends."""
     started: int = 0
@@ -86,7 +86,7 @@ class Lab(Struct):
         """A link to the directory, for Slurm: the path of a socket has at most 107 bytes."""
         return Path("/tmp", f"fabci-lab-{self.run}")
 
-    def host(self, name: str) -> Host:
+    def host(self, name: str) -> LabHost:
         by_name = {host.name: host for host in self.hosts}
         if name not in by_name:
             raise UsageError(unknown("host", name, by_name))
@@ -118,12 +118,12 @@ def program(name: str) -> str:
     """The absolute path of a program that the lab cannot do without."""
     if found := find_program(name):
         return str(Path(found).absolute())
-    needs = [need for need in NEEDS if need.sign == name]
+    needs = [need for need in PACKAGES if need.sign == name]
     advice = f". Run: {install_hint(needs)}" if needs else ""
     raise MissingPart(f"the lab needs {name}, which is not installed{advice}")
 
 
-class Step(NamedTuple):
+class InitStep(NamedTuple):
     argv: Sequence[str]
     """The program is given by its absolute path."""
     log: str | None = None
@@ -140,14 +140,14 @@ def script(name: str) -> list[str]:
     return [sys.executable, "-SI", str(Path(__file__).with_name(name))]
 
 
-def init_command(directory: Path, steps: Sequence[Step]) -> list[str]:
+def init_command(directory: Path, steps: Sequence[InitStep]) -> list[str]:
     """Write a plan into a directory, and return the command that carries it out."""
     plan = directory / "plan.json"
     plan.write_text(json.dumps([step._asdict() for step in steps], indent=1))
     return [*script("init.py"), str(plan)]
 
 
-def shell(code: str, *arguments: str | Path) -> Step:
+def shell(code: str, *arguments: str | Path) -> InitStep:
     """Fixed shell code, which takes all that varies as arguments."""
     with_path = f"PATH=$PATH:/usr/sbin:/usr/bin:/sbin:/bin\n{code}"
-    return Step(["/bin/sh", "-ec", with_path, "sh", *map(str, arguments)])
+    return InitStep(["/bin/sh", "-ec", with_path, "sh", *map(str, arguments)])

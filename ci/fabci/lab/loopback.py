@@ -9,38 +9,46 @@ import psutil
 from fabci.execution.locks import loopback_for
 from fabci.execution.short_commands import check_output
 from fabci.lab import ssh
-from fabci.lab.layout import KEEP_LAB, Host, Lab, Step, init_command, program, shell
+from fabci.lab.layout import (
+    RESTORE_LAB_DIRECTORY,
+    InitStep,
+    Lab,
+    LabHost,
+    init_command,
+    program,
+    shell,
+)
 from fabci.model.errors import InfrastructureError
 
-_SSHD_JAIL = Path("/run/sshd")
+_PRIVSEP_DIRECTORY = Path("/run/sshd")
 """An sshd that runs as root does not start without this directory."""
-_OWN_JAIL = f"""
+_MOUNT_PRIVSEP_DIRECTORY = f"""
     lab=$1; cd "$lab"
     mount -t tmpfs -o mode=755 none /run
-    mkdir {_SSHD_JAIL}
-    {KEEP_LAB}
+    mkdir {_PRIVSEP_DIRECTORY}
+    {RESTORE_LAB_DIRECTORY}
 """
 
 
-def hosts(ports: Sequence[int]) -> list[Host]:
-    return [Host(f"h{n}", loopback_for(port), port) for n, port in enumerate(ports, 1)]
+def hosts(ports: Sequence[int]) -> list[LabHost]:
+    return [LabHost(f"h{n}", loopback_for(port), port) for n, port in enumerate(ports, 1)]
 
 
-def host_command(lab: Lab, host: Host, daemons: Sequence[Step]) -> list[str]:
+def host_command(lab: Lab, host: LabHost, daemons: Sequence[InitStep]) -> list[str]:
     return init_command(lab.path(host.name), daemons)
 
 
-def lab_command(lab: Lab, daemons: Sequence[Step], note: Callable[[str], None]) -> list[str]:
-    if psutil.Process().uids().effective == 0 and not _SSHD_JAIL.is_dir():
-        set_up = shell(_OWN_JAIL, lab.directory)
+def lab_command(lab: Lab, daemons: Sequence[InitStep], note: Callable[[str], None]) -> list[str]:
+    if psutil.Process().uids().effective == 0 and not _PRIVSEP_DIRECTORY.is_dir():
+        set_up = shell(_MOUNT_PRIVSEP_DIRECTORY, lab.directory)
         if check_output("unshare", "--mount", *set_up.argv) is not None:
             return [program("unshare"), "--mount", *init_command(lab.path(), [set_up, *daemons])]
-        note(f"creating {_SSHD_JAIL}, which sshd needs when root runs it")
-        _SSHD_JAIL.mkdir(mode=0o755, exist_ok=True)
+        note(f"creating {_PRIVSEP_DIRECTORY}, which sshd needs when root runs it")
+        _PRIVSEP_DIRECTORY.mkdir(mode=0o755, exist_ok=True)
     return init_command(lab.path(), daemons)
 
 
-def set_link(lab: Lab, host: Host, *, connected: bool) -> None:
+def set_link(lab: Lab, host: LabHost, *, connected: bool) -> None:
     """Stop or continue the host's sshd and its connections. What they started runs on."""
     try:
         listener = psutil.Process(int(ssh.pid_file(lab, host).read_text()))

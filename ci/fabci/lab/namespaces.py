@@ -7,18 +7,26 @@ from pathlib import Path
 from fabci.execution.machine.packages import find_program
 from fabci.execution.short_commands import check_output, run_command
 from fabci.lab import ssh
-from fabci.lab.layout import KEEP_LAB, Host, Lab, Step, init_command, program, shell
+from fabci.lab.layout import (
+    RESTORE_LAB_DIRECTORY,
+    InitStep,
+    Lab,
+    LabHost,
+    init_command,
+    program,
+    shell,
+)
 from fabci.model.errors import InfrastructureError
 
 GATEWAY = "198.18.0.254"
 """The bridge. 198.18.0.0/15 is set aside for tests of networks."""
 _UNSHARE = ("--mount", "--pid", "--fork", "--mount-proc", "--kill-child")
 
-_TRIAL = "ip link add name lab type bridge; ip link add name h1 type veth; mount -t sysfs none /sys"
+_PROBE = "ip link add name lab type bridge; ip link add name h1 type veth; mount -t sysfs none /sys"
 _SET_UP_LAB = f"""
     lab=$1 run=$2; shift 2; cd "$lab"
     mount -t tmpfs -o mode=755 none /run
-    {KEEP_LAB}
+    {RESTORE_LAB_DIRECTORY}
     touch "/run/$run"; mount --bind /proc/self/ns/net "/run/$run"
     mount --bind "$lab/hosts" /etc/hosts
     # No name server can be reached, and asking one would take until the time-out.
@@ -38,7 +46,7 @@ _SET_UP_HOST = f"""
     mount -t tmpfs -o mode=755 none /run
     mount -t tmpfs none /dev/shm
     for private; do mkdir -p "$private"; mount -t tmpfs none "$private"; done
-    {KEEP_LAB}
+    {RESTORE_LAB_DIRECTORY}
     mkdir -p /run/sshd
     mount --bind "$lab/{ssh.DIRECT_CONFIG}" "$lab/{ssh.CONFIG}"
     if [ -e "$lab/slurm.conf" ]; then
@@ -49,13 +57,13 @@ _SET_UP_HOST = f"""
 """
 
 
-def obstacle() -> str | None:
+def why_unavailable() -> str | None:
     """Why this process cannot make hosts in namespaces."""
     if os.geteuid() != 0:
         return "namespaces need root"
     if missing := [name for name in ("unshare", "nsenter", "ip") if not find_program(name)]:
         return f"namespaces need {' and '.join(missing)}"
-    trial = [program("unshare"), "--net", "--uts", "--ipc", *_UNSHARE, *shell(_TRIAL).argv]
+    trial = [program("unshare"), "--net", "--uts", "--ipc", *_UNSHARE, *shell(_PROBE).argv]
     result = run_command(trial)
     return f"namespaces cannot be made ({result.stderr.strip()})" if result.status else None
 
@@ -70,11 +78,11 @@ def private_directory(text: str) -> str:
     return str(path)
 
 
-def hosts(count: int) -> list[Host]:
-    return [Host(f"h{n}", f"198.18.0.{n}", 22) for n in range(1, count + 1)]
+def hosts(count: int) -> list[LabHost]:
+    return [LabHost(f"h{n}", f"198.18.0.{n}", 22) for n in range(1, count + 1)]
 
 
-def host_command(lab: Lab, host: Host, daemons: Sequence[Step]) -> list[str]:
+def host_command(lab: Lab, host: LabHost, daemons: Sequence[InitStep]) -> list[str]:
     set_up = shell(_SET_UP_HOST, lab.directory, lab.shortcut, host.name, *lab.shape.private)
     return [
         *(program("nsenter"), f"--net=/run/netns/{host.name}"),
@@ -83,7 +91,7 @@ def host_command(lab: Lab, host: Host, daemons: Sequence[Step]) -> list[str]:
     ]
 
 
-def lab_command(lab: Lab, daemons: Sequence[Step]) -> list[str]:
+def lab_command(lab: Lab, daemons: Sequence[InitStep]) -> list[str]:
     _write_network(lab)
     lab.path(ssh.DIRECT_CONFIG).write_text(ssh.client_config(lab))
     lab.path(ssh.CONFIG).touch()
@@ -100,7 +108,7 @@ def enter(lab: Lab) -> list[str]:
     return [program("env"), f"{lab.variable}=client", program("nsenter"), f"--net={network}"]
 
 
-def set_link(lab: Lab, host: Host, *, connected: bool) -> None:
+def set_link(lab: Lab, host: LabHost, *, connected: bool) -> None:
     # Off the bridge, the link keeps its carrier, so neither side is told.
     change = ["master", "lab"] if connected else ["nomaster"]
     if check_output(*enter(lab), program("ip"), "link", "set", "dev", host.name, *change) is None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fabci.execution.machine.packages import find_program
 from fabci.execution.short_commands import check_output
-from fabci.lab.layout import Host, Lab, Step, program, user
+from fabci.lab.layout import InitStep, Lab, LabHost, program, user
 
 _CLIENTS = (
     *("sacct", "salloc", "sattach", "sbatch", "sbcast", "scancel", "scontrol", "sdiag"),
@@ -74,16 +74,16 @@ def configure(lab: Lab, address: str, next_port: Callable[[], int]) -> None:
     lab.path("cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
 
 
-def controller(lab: Lab) -> list[Step]:
+def controller(lab: Lab) -> list[InitStep]:
     own = lab.shortcut / "slurm"
     munged = [
         *(program("munged"), "--foreground", "--force", f"--socket={own}/munge"),
         *(f"--{kind}-file={own}/munge.{kind}" for kind in ("key", "pid", "seed")),
     ]
     return [
-        Step(munged, log=f"{own}/munged.log", until=f"{own}/munge.pid"),
+        InitStep(munged, log=f"{own}/munged.log", until=f"{own}/munge.pid"),
         # A slurmd that comes before its controller waits a second to try again.
-        Step(
+        InitStep(
             [program("slurmctld"), "-D", "-c"],
             log=f"{own}/slurmctld.log",
             until=f"{own}/state/clustername",
@@ -91,9 +91,9 @@ def controller(lab: Lab) -> list[Step]:
     ]
 
 
-def node(lab: Lab, host: Host) -> Step:
+def node(lab: Lab, host: LabHost) -> InitStep:
     argv = [program("slurmd"), "-D", "-N", host.name]
-    return Step(argv, log=str(lab.path(host.name, "slurmd.log")))
+    return InitStep(argv, log=str(lab.path(host.name, "slurmd.log")))
 
 
 def write_clients(lab: Lab, enter: Sequence[str]) -> None:

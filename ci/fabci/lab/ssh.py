@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fabci.execution.short_commands import check_output, run_command
-from fabci.lab.layout import Host, Lab, Step, program, script, user
+from fabci.lab.layout import InitStep, Lab, LabHost, program, script, user
 from fabci.model.errors import InfrastructureError, UsageError
 
 CONFIG = "ssh_config"
@@ -32,8 +32,8 @@ def check(options: Sequence[str]) -> None:
     for option in options:
         # sshd also fails here for want of keys, so only its words tell.
         trial = [sshd, "-t", "-f", os.devnull, "-h", os.devnull, "-o", option]
-        said = run_command(trial).stderr
-        if found := re.search(r"^command-line:? line 0: (.*)|^(.* command-line option)", said):
+        errors = run_command(trial).stderr
+        if found := re.search(r"^command-line:? line 0: (.*)|^(.* command-line option)", errors):
             raise UsageError(f'--sshd-option: sshd refuses "{option}": {found[1] or found[2]}')
 
 
@@ -46,12 +46,12 @@ def make_keys(lab: Lab) -> None:
     lab.path("known_hosts").write_text(f"{names} {lab.path('host_key.pub').read_text()}")
 
 
-def pid_file(lab: Lab, host: Host) -> Path:
+def pid_file(lab: Lab, host: LabHost) -> Path:
     """sshd writes it once it listens."""
     return lab.path(host.name, "sshd.pid")
 
 
-def server(lab: Lab, host: Host, session_env: Mapping[str, str]) -> Step:
+def server(lab: Lab, host: LabHost, session_env: Mapping[str, str]) -> InitStep:
     variables = [f'"{k}={v}"' for k, v in {lab.variable: host.name, **session_env}.items()]
     options = []
     for option in lab.shape.sshd_options:
@@ -75,7 +75,7 @@ def server(lab: Lab, host: Host, session_env: Mapping[str, str]) -> Step:
     config = lab.path(host.name, "sshd_config")
     config.write_text("\n".join([*lines, ""]))
     argv = [program("sshd"), "-D", "-e", "-f", str(config), *options]
-    return Step(argv, log=str(lab.path(host.name, "sshd.log")))
+    return InitStep(argv, log=str(lab.path(host.name, "sshd.log")))
 
 
 def client_config(lab: Lab, enter: Sequence[str] = ()) -> str:

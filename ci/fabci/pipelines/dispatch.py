@@ -71,7 +71,7 @@ class RemoteSite:
         if config and not site.config:
             # From within the copy, its relative paths lead to the copy too.
             if (inside := Path(os.path.relpath(config, here))) in files:
-                host.places[Path(config)] = work / inside
+                host.path_map[Path(config)] = work / inside
             else:
                 hosts.provide(Path(config))
         return cls(host, work)
@@ -140,7 +140,10 @@ class Dispatcher:
             )
             for index, (one, report) in enumerate(zip(group, reports, strict=True))
         ]
-        mask, max_log = self._context.supervisor.secrets.mask, self._context.supervisor.floods.limit
+        mask, max_log = (
+            self._context.supervisor.secrets.mask,
+            self._context.supervisor.log_limit.limit,
+        )
         needed = [Path(parent.result) for parent in parents]
         script = write_script(
             self._scripts / f"{number}.sh", parts, needed, lambda t: mask(t) != t, max_log

@@ -16,7 +16,7 @@ from fabci.context.context import Context
 from fabci.context.recorder import Recorder, open_suite
 from fabci.execution import cleanup
 from fabci.execution.files import remove_tree
-from fabci.execution.ledger import Ledger, Undo
+from fabci.execution.ledger import CleanupCommand, Ledger
 from fabci.execution.locks import FileLock
 from fabci.model.errors import FabciError, InfrastructureError, Interrupted, UsageError
 from fabci.model.results import WHOLE_SUITE, Case, Suite
@@ -197,10 +197,10 @@ def _play(engine: Engine) -> None:
         raise
 
 
-def _undo(state: PipelineState, scripts: str) -> Undo:
+def _undo(state: PipelineState, scripts: str) -> CleanupCommand:
     env = {name: os.environ[name] for name in _TO_REACH_THE_SCHEDULER if name in os.environ}
     env.pop("SLURM_JWT", None)  # a secret
-    return Undo(f"{state.scheduler} jobs", _RECOVERY, (state.scheduler, scripts), env)
+    return CleanupCommand(f"{state.scheduler} jobs", _RECOVERY, (state.scheduler, scripts), env)
 
 
 @contextlib.contextmanager
@@ -215,7 +215,7 @@ def _leased(
         yield lambda: None
         return
     batch_scheduler(state.scheduler, context.settings).poll([])  # raises if it is not installed
-    context.supervisor.guard()
+    context.supervisor.start_watchdog()
     ledger, directories = context.supervisor.ledger, [state.scripts]
     directories += earlier.scripts if earlier else []
     undos = [_undo(state, scripts) for scripts in directories]
@@ -261,7 +261,7 @@ def _submit_and_leave(context: Context, state: PipelineState) -> None:
     remove_tree(context.report.out.logs_of(state.title))
     context.report.out.save(Suite(state.title, socket.gethostname(), time.time(), [unfinished]))
     undo, leased = _undo(state, state.scripts), context.supervisor.ledger
-    context.supervisor.guard()
+    context.supervisor.start_watchdog()
     leased.add(undo)
     try:
         Path(state.scripts).mkdir(parents=True)

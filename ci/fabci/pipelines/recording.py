@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from fabci.config.pipeline import Job
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder
-from fabci.execution.files import blot_out
+from fabci.execution.files import mask_file
 from fabci.model.errors import FabciError, Interrupted, explain
 from fabci.model.results import BUILD, Case, NotRunReason, Outcome, Output, ShardScope, Suite, tally
 from fabci.model.text import excerpt
@@ -116,8 +116,8 @@ class JobRecorder:
         if log.exists():
             if attempt.result:
                 if ending.outcome.bad:
-                    self._context.supervisor.floods.cut(log, self._context.supervisor.secrets)
-                blot_out(log, self._context.supervisor.secrets)
+                    self._context.supervisor.log_limit.cut(log, self._context.supervisor.secrets)
+                mask_file(log, self._context.supervisor.secrets)
             output.log = os.path.relpath(log, self._out)
             output.excerpt = excerpt(log) if ending.outcome.bad else ""
         case.outputs = [output]

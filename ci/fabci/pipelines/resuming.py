@@ -92,7 +92,7 @@ def restore(context: Context, state: PipelineState, recorder: Recorder) -> None:
 def take_over(context: Context, state: PipelineState, journal: Journal) -> None:
     """Follow the jobs that are queued or have a result. The others of that run are cancelled."""
     ledger = ledger_directory(Path(context.settings.state)) / f"{journal.run}.json"
-    cleanup.withdraw(ledger, journal.scripts, context.signals.check)
+    cleanup.remove_cleanup_commands(ledger, journal.scripts, context.signals.check)
     scheduler = batch_scheduler(state.scheduler, context.settings)
     statuses = scheduler.poll(list({attempt.id for attempt in journal.attempts.values()}))
     if statuses is None:

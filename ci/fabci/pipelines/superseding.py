@@ -11,7 +11,7 @@ import msgspec
 from fabci.context.context import Context
 from fabci.execution import cleanup
 from fabci.execution.files import file_name, replace_atomically
-from fabci.execution.ledger import Lease
+from fabci.execution.ledger import LedgerOwner
 from fabci.execution.locks import locked
 from fabci.execution.process_tree import is_alive
 from fabci.pipelines.lifecycle import kept_ledger
@@ -20,7 +20,7 @@ from fabci.pipelines.lifecycle import kept_ledger
 class _LatestRun(msgspec.Struct):
     version: int
     run: str
-    lease: Lease
+    lease: LedgerOwner
 
 
 @contextlib.contextmanager
@@ -49,7 +49,7 @@ def _read(path: Path) -> _LatestRun | None:
         return None
 
 
-def _end(context: Context, older: _LatestRun, here: Lease, key: str) -> None:
+def _end(context: Context, older: _LatestRun, here: LedgerOwner, key: str) -> None:
     lease = older.lease
     if lease.host != here.host:
         context.console.warn(f'the last run of "{key}" was on {lease.host}, and is left alone')

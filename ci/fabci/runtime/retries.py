@@ -26,7 +26,7 @@ def retry(call: Call, body: Callable[[Call], None]) -> None:
         }
         due = {key for key in failed if tries[key] < context.settings.retries}
         is_hopeless = context.settings.fail_fast and due != failed
-        if not due or is_hopeless or context.signals.received or not context.hosts.are_there:
+        if not due or is_hopeless or context.signals.received or not context.hosts.all_reachable:
             return
         tries.update(due)
         context.console.note(f"trying {len(due)} failed case{'s' * (len(due) > 1)} again")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fabci.context.context import Context
-from fabci.execution.backtraces import sparing_files
+from fabci.execution.backtraces import protect_from_core_dump
 from fabci.execution.files import short_digest
 from fabci.execution.host import Host
 from fabci.model.commands import PORT, Command, Expect, Ready, Side, Test
@@ -31,7 +31,7 @@ def app_side(
 ) -> Side:
     """A side that runs where fabci was started, since its command may name relative paths."""
     placed = dataclasses.replace(command, env={**env, **command.env}, cwd=Path.cwd(), cpus=cpus)
-    return Side(role, sparing_files(placed), expect, host)
+    return Side(role, protect_from_core_dump(placed), expect, host)
 
 
 def default_readiness(server: Command) -> Ready:

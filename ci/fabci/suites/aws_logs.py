@@ -14,7 +14,7 @@ from typing import IO
 
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder, open_suite
-from fabci.execution.files import blot_out, replace_atomically
+from fabci.execution.files import mask_file, replace_atomically
 from fabci.logs.decoding import BLOCK, DamagedLog, unpacked
 from fabci.logs.formats.fabtests import host_and_start_of_tests
 from fabci.model.errors import FabciError, MissingInput, UsageError
@@ -174,7 +174,7 @@ def _unpack(context: Context, path: Path | None, copy: Path) -> str:
             files.enter_context(copy.open("wb")).writelines(unpacked(source))
         except DamagedLog as error:
             damage = str(error)
-    blot_out(copy, context.supervisor.secrets)
+    mask_file(copy, context.supervisor.secrets)
     return damage
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from fabci.builds.builder import Build, read_build
+from fabci.builds.builder import BuildResult, read_build
 from fabci.builds.delivery import build_for_hosts, prefix_for_hosts
 from fabci.config.providers import Provider, configure_name
 from fabci.config.references import compiler_label
@@ -101,7 +101,7 @@ def require_devices(context: Context, names: Sequence[str]) -> None:
             context.console.warn(problem)
 
 
-def libfabric(context: Context) -> Build:
+def libfabric(context: Context) -> BuildResult:
     settings = context.settings
     if prefix := settings.fabtests.prefix:
         return prefix_for_hosts(context, Path(prefix))
@@ -111,7 +111,7 @@ def libfabric(context: Context) -> Build:
     return build_for_hosts(context, settings.project if is_a_fork else "libfabric")
 
 
-def properties_of(build: Build, cell: Mapping[str, str]) -> dict[str, str]:
+def properties_of(build: BuildResult, cell: Mapping[str, str]) -> dict[str, str]:
     """An installation that fabci did not build can change and keep its path."""
     files = [] if build.entry else [*build.prefix.glob("bin/*"), *build.prefix.glob("lib*/lib*")]
     modified = {"modified": last_change(files)} if files else {}
@@ -119,7 +119,11 @@ def properties_of(build: Build, cell: Mapping[str, str]) -> dict[str, str]:
 
 
 def check_provider(
-    context: Context, recorder: Recorder, build: Build, provider: Provider, env: Mapping[str, str]
+    context: Context,
+    recorder: Recorder,
+    build: BuildResult,
+    provider: Provider,
+    env: Mapping[str, str],
 ) -> None:
     """Without the provider, most tests would be skips and the negative ones would pass."""
     fi_info = build.prefix / "bin" / "fi_info"

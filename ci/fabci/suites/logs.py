@@ -56,7 +56,7 @@ def convert_directory(context: Context, directory: Path, expect: Expectations) -
 def keep_copy(context: Context, file: IO[bytes], copy: Path) -> str:
     """Write a log as clean text without its secrets. Returns what kept it from reading it all."""
     copy.parent.mkdir(parents=True, exist_ok=True)
-    room = context.supervisor.floods.limit
+    room = context.supervisor.log_limit.limit
     with copy.open("w", encoding="utf-8", errors="replace") as clean:
         try:
             for text in clean_text(unpacked(file), context.supervisor.secrets):
@@ -130,7 +130,7 @@ def _checked(context: Context, log: str) -> Path | None:
         raise UsageError(f"{path} is a directory: use parse-txt-junit-xml --dir")
     if not path.exists():
         raise MissingInput(f"cannot read {path}: No such file or directory")
-    if path.stat().st_size > context.supervisor.floods.limit:
+    if path.stat().st_size > context.supervisor.log_limit.limit:
         raise UsageError(_too_large(context, path))
     if path.resolve() == (context.report.out.path / "junit.xml").resolve():
         raise UsageError(f"{path} is where this report is written: choose another --out")

@@ -12,7 +12,7 @@ from fabci.builds.cache import Cache
 from fabci.config.settings import AcceptedDiagnostic
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder
-from fabci.execution.files import blot_out, file_name
+from fabci.execution.files import file_name, mask_file
 from fabci.execution.machine.cpus import usable_cpus
 from fabci.logs.attribution import Leftovers, LogDiagnostics, charge, suite_cases
 from fabci.logs.cursor import Capture
@@ -93,7 +93,7 @@ def run_make_check(context: Context, *, allow_empty: bool) -> None:
     with contextlib.ExitStack() as held:
         if not context.dry_run:
             cache = Cache(Path(context.settings.cache))
-            held.enter_context(cache.filling(context, entry.path, name, "check"))
+            held.enter_context(cache.lock_for_writing(context, entry.path, name, "check"))
         run_plan(context, plan)
 
 
@@ -112,7 +112,7 @@ def _parallel_cases(
         name, log = str(record.relative_to(tree).with_suffix("")), record.with_suffix(".log")
         results, kept = _results_in(record), logs / f"{file_name(name)}.log"
         if log.is_file():
-            blot_out(Path(shutil.copyfile(log, kept)), context.supervisor.secrets)
+            mask_file(Path(shutil.copyfile(log, kept)), context.supervisor.secrets)
         found = scan_file(kept, accepted) if kept.exists() else []
         seen.update(one.identity for one in found)
         for number, word in enumerate(results, 1):

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fabci.builds.builder import Build
+from fabci.builds.builder import BuildResult
 from fabci.config.providers import Provider
 from fabci.config.references import selected_provider
 from fabci.context.context import Context
@@ -94,7 +94,7 @@ def run_multinode(context: Context, ci: str | None, variant: str | None) -> None
         run_plan(context, plan)
 
 
-def program_of(build: Build) -> MultinodeProgram:
+def program_of(build: BuildResult) -> MultinodeProgram:
     installation = FabtestsInstallation(build.prefix)
     return MultinodeProgram([installation.program(PROGRAM)], installation.env())
 

@@ -35,7 +35,7 @@ def up(call: Call) -> None:
     from fabci.model import values
 
     slurm = bool(call.flags.get("slurm"))
-    shape = layout.Shape(
+    shape = layout.LabSpec(
         count=call.value("count", layout.host_count, "3" if slurm else "2"),
         loopback=bool(call.flags.get("loopback")),
         slurm=slurm,

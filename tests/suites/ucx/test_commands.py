@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from fabci.builds.builder import Build
+from fabci.builds.builder import BuildResult
 from fabci.config.settings import Settings
 from fabci.model.results import Outcome
 from fabci.suites.plan import NotRun
@@ -42,7 +42,7 @@ def kit(tmp_path, monkeypatch):
         settings = Settings(cache="c", state="s", out="o", worker=2, nworkers=3)
         job = UcxJob(settings, seed, environ, tmp_path / "node")
         return UcxTestBuilder(
-            UcxInstallation(ucx, ucx, ucx, Build(ucx, {})), job, Path("work"), Path("scratch")
+            UcxInstallation(ucx, ucx, ucx, BuildResult(ucx, {})), job, Path("work"), Path("scratch")
         )
 
     return make

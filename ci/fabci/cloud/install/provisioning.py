@@ -68,7 +68,7 @@ class KeyPair:
         command = Command(["sh", "-c", shell_file("keys"), "sh", self.public, *sorted(names)])
         reply = host.pipe(command, io.BytesIO(self.private), io.BytesIO(), _TO_INSTALL)
         if reply.status:
-            raise HostError(f"cannot install the run's key on {host.name}: {reply.complaint}")
+            raise HostError(f"cannot install the run's key on {host.name}: {reply.error_text}")
 
 
 Facts = Mapping[str, str]
@@ -170,7 +170,7 @@ class _Job:
         with host.scratch() as scratch:
             save = Command(["sh", "-c", "cat > install.sh"], cwd=scratch)
             if (reply := host.pipe(save, io.BytesIO(self._script), io.BytesIO(), _TO_SEND)).status:
-                raise HostError(f"cannot copy the script to {host.name}: {reply.complaint}")
+                raise HostError(f"cannot copy the script to {host.name}: {reply.error_text}")
             command = Command(["bash", "install.sh"], cwd=scratch, may_dump_core=False)
             return host.run(command, log, self._context.settings.install.timeout)
 

@@ -28,7 +28,7 @@ def load(name: str, earlier: Mapping[str, str | None] | None = None) -> Changes:
     # Lmod takes the start of a name for the name, and that is no alias.
     may_be_alias = added and not any(module.startswith(name) for module in added)
     is_alias = may_be_alias and _is_alias(name, before)
-    if not (_holds(after, name) or is_alias):
+    if not (_is_loaded(after, name) or is_alias):
         raise MissingPart(f"the module {name} cannot be loaded")
     return changes
 
@@ -83,5 +83,5 @@ def _loaded(environ: Mapping[str, str]) -> list[str]:
     return list(filter(None, environ.get("LOADEDMODULES", "").split(":")))
 
 
-def _holds(environ: Mapping[str, str], name: str) -> bool:
+def _is_loaded(environ: Mapping[str, str], name: str) -> bool:
     return any(f"{module}/".startswith(f"{name.rstrip('/')}/") for module in _loaded(environ))

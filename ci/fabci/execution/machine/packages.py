@@ -22,7 +22,7 @@ JOBS = ("venv", "run", "test", "full")
 
 
 @dataclass(frozen=True)
-class Need:
+class DebianPackage:
     package: str
     sign: str
     """A program on PATH, an absolute path, or `module:NAME`."""
@@ -32,7 +32,7 @@ class Need:
     """`make run` does without it, but a feature uses it, so `doctor` shows it by default."""
 
     @property
-    def met(self) -> bool:
+    def is_installed(self) -> bool:
         if self.sign.startswith("module:"):
             return importlib.util.find_spec(self.sign.removeprefix("module:")) is not None
         if self.sign.startswith("/"):
@@ -40,68 +40,78 @@ class Need:
         return find_program(self.sign) is not None
 
 
-NEEDS = (
-    Need("python3-venv", "module:ensurepip", "the virtual environment", "venv"),
-    Need("make", "make", "builds"),
-    Need("gcc", "gcc", "builds"),
-    Need("libc6-dev", "/usr/include/stdio.h", "builds"),
-    Need("autoconf", "autoreconf", "builds from git and Debian sources"),
-    Need("automake", "automake", "builds from git and Debian sources"),
-    Need("libtool", "libtoolize", "builds from git and Debian sources"),
-    Need("xz-utils", "xz", "unpacking Debian's sources"),
-    Need("util-linux", "taskset", "CPU pinning"),
-    Need("netbase", "/etc/services", "fabtests, which look ports up by name"),
-    Need("git", "git", "git refs as sources", "test", is_for_users=True),
-    Need("gdb", "gdb", "backtraces of crashed tests", "test", is_for_users=True),
-    Need("cmake", "cmake", "CMake recipes", "test", is_for_users=True),
-    Need("ccache", "ccache", "faster rebuilds", "test", is_for_users=True),
-    Need("clang", "clang", "the clang cells of the matrix", "test"),
-    Need("iproute2", "ip", "tests of runfabtests.sh", "test"),
-    Need("procps", "ps", "runfabtests.sh", "test", is_for_users=True),
-    Need("g++", "g++", "tests of the googletest reader", "test"),
-    Need("libgtest-dev", "/usr/include/gtest/gtest.h", "tests of the googletest reader", "test"),
-    Need("ucx-utils", "ucx_perftest", "tests of the ucx_perftest reader", "test"),
-    Need("meson", "meson", "tests of the meson reader", "test"),
-    Need("perl", "prove", "tests of TAP", "test"),
-    Need("chromium", "chromium", "tests of report.html", "test"),
-    Need("chromium-driver", "chromedriver", "tests of report.html", "test"),
-    Need("fonts-dejavu-core", "/usr/share/fonts/truetype/dejavu", "tests of report.html", "test"),
-    Need("libucx-dev", "/usr/include/ucp/api/ucp.h", "tests of the UCX suites", "test"),
-    Need(
+PACKAGES = (
+    DebianPackage("python3-venv", "module:ensurepip", "the virtual environment", "venv"),
+    DebianPackage("make", "make", "builds"),
+    DebianPackage("gcc", "gcc", "builds"),
+    DebianPackage("libc6-dev", "/usr/include/stdio.h", "builds"),
+    DebianPackage("autoconf", "autoreconf", "builds from git and Debian sources"),
+    DebianPackage("automake", "automake", "builds from git and Debian sources"),
+    DebianPackage("libtool", "libtoolize", "builds from git and Debian sources"),
+    DebianPackage("xz-utils", "xz", "unpacking Debian's sources"),
+    DebianPackage("util-linux", "taskset", "CPU pinning"),
+    DebianPackage("netbase", "/etc/services", "fabtests, which look ports up by name"),
+    DebianPackage("git", "git", "git refs as sources", "test", is_for_users=True),
+    DebianPackage("gdb", "gdb", "backtraces of crashed tests", "test", is_for_users=True),
+    DebianPackage("cmake", "cmake", "CMake recipes", "test", is_for_users=True),
+    DebianPackage("ccache", "ccache", "faster rebuilds", "test", is_for_users=True),
+    DebianPackage("clang", "clang", "the clang cells of the matrix", "test"),
+    DebianPackage("iproute2", "ip", "tests of runfabtests.sh", "test"),
+    DebianPackage("procps", "ps", "runfabtests.sh", "test", is_for_users=True),
+    DebianPackage("g++", "g++", "tests of the googletest reader", "test"),
+    DebianPackage(
+        "libgtest-dev", "/usr/include/gtest/gtest.h", "tests of the googletest reader", "test"
+    ),
+    DebianPackage("ucx-utils", "ucx_perftest", "tests of the ucx_perftest reader", "test"),
+    DebianPackage("meson", "meson", "tests of the meson reader", "test"),
+    DebianPackage("perl", "prove", "tests of TAP", "test"),
+    DebianPackage("chromium", "chromium", "tests of report.html", "test"),
+    DebianPackage("chromium-driver", "chromedriver", "tests of report.html", "test"),
+    DebianPackage(
+        "fonts-dejavu-core", "/usr/share/fonts/truetype/dejavu", "tests of report.html", "test"
+    ),
+    DebianPackage("libucx-dev", "/usr/include/ucp/api/ucp.h", "tests of the UCX suites", "test"),
+    DebianPackage(
         "valgrind",
         "valgrind",
         "gtest under valgrind, and UCX's devel build",
         "test",
         is_for_users=True,
     ),
-    Need("tcl", "tclsh", "tests of environment modules", "test"),
-    Need("environment-modules", "/usr/share/modules/init", "tests of environment modules", "test"),
-    Need("openssh-client", "ssh", "SSH hosts", "test", is_for_users=True),
-    Need("openssh-server", "sshd", "the lab's hosts", "test"),
-    Need("munge", "munged", "the lab's Slurm", "test"),
-    Need("slurmctld", "slurmctld", "the lab's Slurm", "test"),
-    Need("slurmd", "slurmd", "the lab's Slurm", "test"),
-    Need("slurm-client", "sinfo", "the lab's Slurm", "test"),
-    Need("slurm-wlm-torque", "generate_pbs_nodefile", "qsub and qstat in the lab", "test"),
-    Need("libpmix-dev", "/usr/share/doc/libpmix-dev", "srun --mpi=pmix in the lab", "test"),
-    Need("openmpi-bin", "orterun", "tests under Open MPI", "test"),
-    Need("libopenmpi-dev", "/usr/share/doc/libopenmpi-dev", "tests under Open MPI", "test"),
-    Need("shellcheck", "shellcheck", "tests of the scripts for EC2", "test"),
-    Need("lua5.3", "lua5.3", "tests of Lmod", "full"),
+    DebianPackage("tcl", "tclsh", "tests of environment modules", "test"),
+    DebianPackage(
+        "environment-modules", "/usr/share/modules/init", "tests of environment modules", "test"
+    ),
+    DebianPackage("openssh-client", "ssh", "SSH hosts", "test", is_for_users=True),
+    DebianPackage("openssh-server", "sshd", "the lab's hosts", "test"),
+    DebianPackage("munge", "munged", "the lab's Slurm", "test"),
+    DebianPackage("slurmctld", "slurmctld", "the lab's Slurm", "test"),
+    DebianPackage("slurmd", "slurmd", "the lab's Slurm", "test"),
+    DebianPackage("slurm-client", "sinfo", "the lab's Slurm", "test"),
+    DebianPackage("slurm-wlm-torque", "generate_pbs_nodefile", "qsub and qstat in the lab", "test"),
+    DebianPackage(
+        "libpmix-dev", "/usr/share/doc/libpmix-dev", "srun --mpi=pmix in the lab", "test"
+    ),
+    DebianPackage("openmpi-bin", "orterun", "tests under Open MPI", "test"),
+    DebianPackage(
+        "libopenmpi-dev", "/usr/share/doc/libopenmpi-dev", "tests under Open MPI", "test"
+    ),
+    DebianPackage("shellcheck", "shellcheck", "tests of the scripts for EC2", "test"),
+    DebianPackage("lua5.3", "lua5.3", "tests of Lmod", "full"),
     *(
-        Need(f"lua-{name}", f"/usr/share/doc/lua-{name}", "tests of Lmod", "full")
+        DebianPackage(f"lua-{name}", f"/usr/share/doc/lua-{name}", "tests of Lmod", "full")
         for name in ("filesystem", "json", "posix", "term")
     ),
-    Need("zsh", "zsh", "tests of shell completion", "full"),
-    Need("groovy", "groovy", "tests of the Jenkinsfile", "full"),
-    Need("buildah", "buildah", "tests of the container image", "full"),
-    Need("mmdebstrap", "mmdebstrap", "tests of the container image", "full"),
-    Need("libnuma-dev", "/usr/include/numa.h", "UCX builds", "full"),
-    Need("strace", "strace", "UCX's ucs_load test", "full"),
-    Need("mpich", "mpiexec.mpich", "tests of an MPI that does not use libfabric", "full"),
-    Need("libmpich-dev", "/usr/share/doc/libmpich-dev", "tests of that MPI", "full"),
-    Need("libpmi2-0", "/usr/share/doc/libpmi2-0", "Intel MPI under srun", "full"),
-    Need("ruby", "ruby", "the benchmark against upstream's converter", "full"),
+    DebianPackage("zsh", "zsh", "tests of shell completion", "full"),
+    DebianPackage("groovy", "groovy", "tests of the Jenkinsfile", "full"),
+    DebianPackage("buildah", "buildah", "tests of the container image", "full"),
+    DebianPackage("mmdebstrap", "mmdebstrap", "tests of the container image", "full"),
+    DebianPackage("libnuma-dev", "/usr/include/numa.h", "UCX builds", "full"),
+    DebianPackage("strace", "strace", "UCX's ucs_load test", "full"),
+    DebianPackage("mpich", "mpiexec.mpich", "tests of an MPI that does not use libfabric", "full"),
+    DebianPackage("libmpich-dev", "/usr/share/doc/libmpich-dev", "tests of that MPI", "full"),
+    DebianPackage("libpmi2-0", "/usr/share/doc/libpmi2-0", "Intel MPI under srun", "full"),
+    DebianPackage("ruby", "ruby", "the benchmark against upstream's converter", "full"),
 )
 
 
@@ -110,12 +120,12 @@ def find_program(name: str) -> str | None:
     return shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
 
 
-def unmet(job: str) -> list[Need]:
+def missing_packages(job: str) -> list[DebianPackage]:
     jobs = JOBS[: JOBS.index(job) + 1]
-    return [need for need in NEEDS if need.job in jobs and not need.met]
+    return [need for need in PACKAGES if need.job in jobs and not need.is_installed]
 
 
-def apt_commands(needs: Iterable[Need]) -> list[list[str]]:
+def apt_commands(needs: Iterable[DebianPackage]) -> list[list[str]]:
     packages = [need.package for need in needs]
     return [
         ["apt-get", "update"],
@@ -123,17 +133,17 @@ def apt_commands(needs: Iterable[Need]) -> list[list[str]]:
     ]
 
 
-def install_hint(needs: Iterable[Need]) -> str:
+def install_hint(needs: Iterable[DebianPackage]) -> str:
     sudo = [] if os.geteuid() == 0 else ["sudo"]
     return " && ".join(shlex.join([*sudo, *command]) for command in apt_commands(needs))
 
 
 def install(job: str) -> int:
-    needs = unmet(job)
+    needs = missing_packages(job)
     if not needs:
         return 0
     print("Missing Debian packages:", " ".join(need.package for need in needs), flush=True)
-    if obstacle := _obstacle():
+    if obstacle := _reason_not_to_install():
         print(f"Not installing them, because {obstacle}. Run:\n\n    {install_hint(needs)}\n")
         return EXIT_INFRASTRUCTURE
     print(f"Installing them ({OPT_OUT}=1 prints the command instead).", flush=True)
@@ -143,13 +153,13 @@ def install(job: str) -> int:
         quiet = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", *command, "-qq"]
         subprocess.run(quiet, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, check=False)
     importlib.invalidate_caches()
-    if needs := unmet(job):
+    if needs := missing_packages(job):
         print(f"Some are still missing. To see why, run:\n\n    {install_hint(needs)}\n")
         return EXIT_INFRASTRUCTURE
     return 0
 
 
-def _obstacle() -> str | None:
+def _reason_not_to_install() -> str | None:
     if os.environ.get(OPT_OUT, "0") not in ("", "0"):
         return f"{OPT_OUT} is set"
     if not shutil.which("apt-get"):

@@ -19,9 +19,9 @@ from fabci.execution.ssh.shell import TOKEN, ssh_argv
 from fabci.execution.supervisor import Supervisor
 from fabci.model.errors import HostError
 
-_MOST_REMARKS = 20
+_MOST_STDERR_LINES = 20
 _CHECK_MS = 250
-_CHATTER = ("Warning: Permanently added", "debug", "Transferred:", "Bytes per second", "channel ")
+_SSH_NOISE = ("Warning: Permanently added", "debug", "Transferred:", "Bytes per second", "channel ")
 _USUAL_SESSIONS = 10
 _REFUSED = "Session open refused by peer"
 # sshd drops a connection before its greeting when more than MaxStartups are logging in.
@@ -31,7 +31,7 @@ _ONE_TASK = ("--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--overlap", "--w
 _PLAIN = ("--mpi=none", "--cpu-bind=none", "--export=ALL", "--quiet", "--job-name=fabci")
 
 
-class Session:
+class SshSession:
     """`heard` holds the last value of each word that the remote side has said."""
 
     def __init__(
@@ -40,10 +40,10 @@ class Session:
         argv: Sequence[str],
         script: bytes,
         output: IO[bytes] | None,
-        on_change: Callable[["Session"], None],
+        on_change: Callable[["SshSession"], None],
     ) -> None:
-        self.heard: dict[str, str] = {}
-        self.remarks: list[str] = []
+        self.reported: dict[str, str] = {}
+        self.stderr_lines: list[str] = []
         """What ssh and the remote shell have printed since the command started."""
         self.is_over = False
         self._changed, self._on_change = supervisor.changed, on_change
@@ -53,9 +53,9 @@ class Session:
         self._reader.start()
 
     @property
-    def complaint(self) -> str:
-        said = [line for line in self.remarks if not line.startswith(_CHATTER)]
-        return "; ".join(said[-3:]).rstrip(".") or "the connection closed"
+    def error_text(self) -> str:
+        lines = [line for line in self.stderr_lines if not line.startswith(_SSH_NOISE)]
+        return "; ".join(lines[-3:]).rstrip(".") or "the connection closed"
 
     def send(self, request: str) -> None:
         self._write(os.fsencode(f"{request}\n"))
@@ -69,11 +69,11 @@ class Session:
         """What the request prints, on one line. None if the session ends first."""
         with self._calling:
             # Numbered, because a wait that a signal cut short leaves its answer on the way.
-            expected = f"{int(self.heard.get('asked', 0)) + 1}"
-            self.heard["asked"] = expected
+            expected = f"{int(self.reported.get('asked', 0)) + 1}"
+            self.reported["asked"] = expected
 
             def answer() -> str | None:
-                number, _, text = self.heard.get("=", "").partition(" ")
+                number, _, text = self.reported.get("=", "").partition(" ")
                 return text if number == expected else None
 
             self.send(f"_say = {expected} $({request})")
@@ -102,13 +102,13 @@ class Session:
         self._write(script)
         for line in self._lines():
             if not line.startswith(TOKEN):
-                self.remarks = [*self.remarks[-_MOST_REMARKS:], line]
+                self.stderr_lines = [*self.stderr_lines[-_MOST_STDERR_LINES:], line]
                 continue
             word, _, value = line.removeprefix(TOKEN).strip().partition(" ")
             with self._changed:
                 if word == "started":
-                    self.remarks = []
-                self.heard[word] = value
+                    self.stderr_lines = []
+                self.reported[word] = value
                 self._on_change(self)
                 self._changed.notify_all()
         self._child.wait()
@@ -134,10 +134,10 @@ class Session:
                     return
 
 
-class Link:
+class SshConnection:
     """The first connection runs the keeper. More are opened, one at a time, as they fill up."""
 
-    outlives_us = True
+    outlives_fabci = True
     """What runs there needs a place in the ledger. Slurm's steps end with their job."""
 
     def __init__(
@@ -146,13 +146,13 @@ class Link:
         self.name, self.destination, self.options = name, destination, options
         self.lost: HostError | None = None
         self._supervisor = supervisor
-        self._masters: dict[Path, Session] = {}
+        self._masters: dict[Path, SshSession] = {}
         self._busy: Counter[Path] = Counter()
-        self._room = _USUAL_SESSIONS
+        self._max_sessions = _USUAL_SESSIONS
         self._lock = threading.Lock()
         self._is_closing = False
 
-    def open(self, sockets: Path, script: bytes, limit: float) -> Session:
+    def open(self, sockets: Path, script: bytes, limit: float) -> SshSession:
         """Connect, and wait until `script` has started. `sockets` starts the sockets' names."""
         self._sockets, self._limit = sockets, limit
         socket = self._connect(script)
@@ -165,19 +165,19 @@ class Link:
         command: str,
         script: bytes,
         output: IO[bytes],
-        on_change: Callable[[Session], None] = lambda _: None,
-    ) -> Iterator[Session]:
+        on_change: Callable[[SshSession], None] = lambda _: None,
+    ) -> Iterator[SshSession]:
         """A session whose script has started, or has ended without."""
         while True:
-            socket = self._take_place()
+            socket = self._reserve_slot()
             # Without the proxy, ssh would answer a refusal with a connection of its own, and
             # many of those at once run into MaxStartups.
             shared = ["-S", str(socket), "-o", "ControlMaster=no", "-o", "ProxyCommand=false"]
             argv = ssh_argv([*shared, *self.options], self.destination, command)
-            session = Session(self._supervisor, argv, script, output, on_change)
+            session = SshSession(self._supervisor, argv, script, output, on_change)
             try:
-                self.wait(lambda s=session: s.heard or s.is_over)  # type: ignore[misc]
-                if session.heard or _REFUSED not in " ".join(session.remarks):
+                self.wait(lambda s=session: s.reported or s.is_over)  # type: ignore[misc]
+                if session.reported or _REFUSED not in " ".join(session.stderr_lines):
                     yield session
                     return
                 self._note_refusal(socket)
@@ -197,7 +197,7 @@ class Link:
         if self.lost:
             raise HostError(str(self.lost))
 
-    def give_up(self, cause: str) -> None:
+    def mark_lost(self, cause: str) -> None:
         with self._supervisor.changed:
             self.lost = self.lost or HostError(f"lost the host {self.name}: {cause}")
             self._supervisor.changed.notify_all()
@@ -210,10 +210,10 @@ class Link:
         for master in self._masters.values():
             master.close()
 
-    def _take_place(self) -> Path:
+    def _reserve_slot(self) -> Path:
         with self._lock:
             self.check()
-            free = (socket for socket in self._masters if self._busy[socket] < self._room)
+            free = (socket for socket in self._masters if self._busy[socket] < self._max_sessions)
             socket = next(free, None) or self._connect(None)
             with self._supervisor.changed:
                 self._busy[socket] += 1
@@ -222,7 +222,7 @@ class Link:
     def _note_refusal(self, socket: Path) -> None:
         """sshd does not tell its MaxSessions, so it is learnt."""
         with self._lock:
-            self._room = max(1, min(self._room, self._busy[socket] - 1))
+            self._max_sessions = max(1, min(self._max_sessions, self._busy[socket] - 1))
 
     def _connect(self, script: bytes | None) -> Path:
         socket = self._sockets.with_name(f"{self._sockets.name}.{len(self._masters)}")
@@ -233,14 +233,14 @@ class Link:
             argv = ssh_argv(options, self.destination, "exec sh")
         for drops in itertools.count():
             socket.unlink(missing_ok=True)
-            master = Session(self._supervisor, argv, script or b"", None, self._watch)
+            master = SshSession(self._supervisor, argv, script or b"", None, self._watch)
             try:
                 if self._await(master, (lambda: False) if script else socket.exists):
                     self._masters[socket] = master
                     return socket
             finally:
                 if socket not in self._masters:
-                    cause = master.complaint if master.is_over else ""
+                    cause = master.error_text if master.is_over else ""
                     master.close()
             if not _DROPPED.search(cause) or drops == _MOST_DROPS:
                 break
@@ -248,45 +248,45 @@ class Link:
             self._supervisor.wait(lambda: False, pause)
         cause = cause or f"no answer in {self._limit:g} s"
         if self._masters:
-            self.give_up(cause)
+            self.mark_lost(cause)
         raise self.lost or HostError(f"cannot reach the host {self.name}: {cause}")
 
-    def _await(self, master: Session, is_up: Callable[[], bool]) -> bool:
+    def _await(self, master: SshSession, is_up: Callable[[], bool]) -> bool:
         """ssh's own limit leaves out the login, which can hang on a home directory."""
         deadline = time.monotonic() + self._limit + 1
 
-        def settled() -> bool:
-            return master.is_over or "started" in master.heard or is_up()
+        def is_decided() -> bool:
+            return master.is_over or "started" in master.reported or is_up()
 
-        while not self._supervisor.wait(settled, 0.01) and time.monotonic() < deadline:
+        while not self._supervisor.wait(is_decided, 0.01) and time.monotonic() < deadline:
             pass
-        return settled() and not master.is_over
+        return is_decided() and not master.is_over
 
-    def _watch(self, master: Session) -> None:
+    def _watch(self, master: SshSession) -> None:
         if master.is_over and master in self._masters.values() and not self._is_closing:
-            self.give_up(master.complaint)
+            self.mark_lost(master.error_text)
 
 
-class StepLink(Link):
-    outlives_us = False
+class SrunConnection(SshConnection):
+    outlives_fabci = False
 
     def __init__(self, supervisor: Supervisor, name: str) -> None:
         super().__init__(supervisor, name, name, [])
 
-    def open(self, sockets: Path, script: bytes, limit: float) -> Session:
+    def open(self, sockets: Path, script: bytes, limit: float) -> SshSession:
         self._limit = limit
         # What fabci inherited of its user's login says nothing about this node.
         argv = self._srun("unset SSH_CONNECTION; exec sh")
-        keeper = Session(self._supervisor, argv, script, None, self._watch)
+        control = SshSession(self._supervisor, argv, script, None, self._watch)
         try:
-            if self._await(keeper, lambda: False):
-                self._masters[sockets] = keeper
-                return keeper
-            cause = keeper.complaint if keeper.is_over else f"no answer in {limit:g} s"
+            if self._await(control, lambda: False):
+                self._masters[sockets] = control
+                return control
+            cause = control.error_text if control.is_over else f"no answer in {limit:g} s"
             raise HostError(f"cannot reach the node {self.name} through srun: {cause}")
         finally:
             if not self._masters:
-                keeper.close()
+                control.close()
 
     @contextlib.contextmanager
     def session(
@@ -294,12 +294,12 @@ class StepLink(Link):
         command: str,
         script: bytes,
         output: IO[bytes],
-        on_change: Callable[[Session], None] = lambda _: None,
-    ) -> Iterator[Session]:
+        on_change: Callable[[SshSession], None] = lambda _: None,
+    ) -> Iterator[SshSession]:
         self.check()
-        session = Session(self._supervisor, self._srun(command), script, output, on_change)
+        session = SshSession(self._supervisor, self._srun(command), script, output, on_change)
         try:
-            self.wait(lambda: session.heard or session.is_over)
+            self.wait(lambda: session.reported or session.is_over)
             yield session
         finally:
             session.close()

@@ -34,17 +34,17 @@ def provide(
     A host that has the same files uses those. So does a `trusted` one that has any at that path.
     """
     hosts = list(sources)
-    if all(path in host.places for host in hosts):
+    if all(path in host.path_map for host in hosts):
         return
     samples = {source: _newest(source) for source in set(sources.values())}
 
     def has(host: SshHost) -> bool:
         sample = {} if host in trusted else samples[sources[host]]
-        said = host.check_output("sh", "-c", _STAT, "sh", sources[host], *sample)
-        return said is not None and said.splitlines() == list(sample.values())
+        listing = host.check_output("sh", "-c", _STAT, "sh", sources[host], *sample)
+        return listing is not None and listing.splitlines() == list(sample.values())
 
     lacking = [host for host, found in zip(hosts, on_each(hosts, has), strict=True) if not found]
-    if not lacking and all(sources[h] == path and path not in h.places for h in hosts):
+    if not lacking and all(sources[h] == path and path not in h.path_map for h in hosts):
         return
     link = hosts[0].new_path() / path.name
     with supervisor.scratch() as scratch:
@@ -55,8 +55,8 @@ def provide(
             source = sources[host]
             there = _unpack(host, source, archives[source]) if host in lacking else source
             words = [str(there), str(link), short_digest(str(source))]
-            _must(host, Command(["sh", "-c", _LINK, "sh", *words]), f"link {path}")
-            host.places[path] = link
+            _check_call(host, Command(["sh", "-c", _LINK, "sh", *words]), f"link {path}")
+            host.path_map[path] = link
 
         on_each(hosts, place)
 
@@ -77,7 +77,7 @@ def fetch(
         with (scratch / "archive").open("wb") as archive:
             tar = Command(["tar", "-cf", "-", *skipped, *names], cwd=directory)
             if (reply := host.pipe(tar, None, archive)).status:
-                raise HostError(f"cannot copy {directory} from {host.name}: {reply.complaint}")
+                raise HostError(f"cannot copy {directory} from {host.name}: {reply.error_text}")
         untar = Command(["tar", "--no-same-owner", "-xf", str(scratch / "archive")], cwd=to)
         if supervisor.run(untar, scratch / "log", float("inf")).status:
             problem = (scratch / "log").read_text(errors="replace").strip().partition("\n")[0]
@@ -112,10 +112,10 @@ def _unpack(host: SshHost, source: Path, archive: Path, directory: Path | None =
     with archive.open("rb") as data:
         reply = host.pipe(Command(["tar", "-xof", "-"], cwd=directory), data, io.BytesIO())
     if reply.status:
-        raise HostError(f"cannot copy {source} to {host.name}: {reply.complaint}")
+        raise HostError(f"cannot copy {source} to {host.name}: {reply.error_text}")
     return directory / source.name
 
 
-def _must(host: SshHost, command: Command, what: str) -> None:
+def _check_call(host: SshHost, command: Command, what: str) -> None:
     if (reply := host.pipe(command, None, io.BytesIO())).status:
-        raise HostError(f"cannot {what} on {host.name}: {reply.complaint}")
+        raise HostError(f"cannot {what} on {host.name}: {reply.error_text}")

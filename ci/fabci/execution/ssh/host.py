@@ -16,25 +16,25 @@ from pathlib import Path
 from typing import IO
 
 from fabci.config.settings import Ssh
-from fabci.execution.backtraces import DUMP_STATUSES, GDB, without_chatter
-from fabci.execution.host import Facts, Host, Running
-from fabci.execution.ledger import Remote
+from fabci.execution.backtraces import DUMP_STATUSES, GDB, without_gdb_noise
+from fabci.execution.host import Host, HostFacts, RunningProcess
+from fabci.execution.ledger import RemoteRun
 from fabci.execution.ssh import shell
-from fabci.execution.ssh.connection import Link, Session
+from fabci.execution.ssh.connection import SshConnection, SshSession
 from fabci.execution.ssh.process import RemoteProcess
 from fabci.execution.supervisor import Supervisor
 from fabci.model import values
 from fabci.model.commands import Command
 from fabci.model.errors import HostError
 
-_BEATS = 4
+_HEARTBEATS = 4
 """Signs of life that fabci sends within the time after which a host counts as lost."""
-_ANSWER = b"\n" + shell.TOKEN.encode() + b"\n"
-_TO_ANSWER = 60.0
+_OUTPUT_START = b"\n" + shell.TOKEN.encode() + b"\n"
+_SHORT_COMMAND_TIMEOUT = 60.0
 _serial = itertools.count(1)
 _CORE_GUARD = 'if [ -e core ]; then ulimit -c 0; else ulimit -c "$(ulimit -Hc)"; fi'
 """Before a command: it may dump core, unless that would overwrite a file."""
-_QUIETLY = ("sh", "-c", 'DEBUGINFOD_URLS= "$@" 2>&1', "sh")
+_GDB_WRAPPER = ("sh", "-c", 'DEBUGINFOD_URLS= "$@" 2>&1', "sh")
 # Only an ELF file can be the core. Whether it is this process's, gdb's answer tells.
 _FIND_CORE = """for name in "core.$1" core; do
     [ -f "$name" ] && [ "$(head -c 4 "$name" | tail -c 3)" = ELF ] && echo "$name" && exit
@@ -42,17 +42,19 @@ done"""
 
 
 @dataclass(frozen=True)
-class Reply:
+class PipeResult:
     status: int
-    complaint: str
+    error_text: str
 
 
 class SshHost(Host):
-    def __init__(self, supervisor: Supervisor, link: Link, number: int, options: Ssh) -> None:
-        self.name, self.link = link.name, link
+    def __init__(
+        self, supervisor: Supervisor, connection: SshConnection, number: int, options: Ssh
+    ) -> None:
+        self.name, self.connection = connection.name, connection
         self.directory = Path(options.scratch, f"fabci-{supervisor.run_id}-ssh")
         """The same on every host, as MPI launchers give all ranks one command."""
-        self.places: dict[Path, Path] = {}
+        self.path_map: dict[Path, Path] = {}
         """Where this host has what commands name by its path on the controller."""
         self._supervisor, self._number, self._options = supervisor, number, options
         # Not the controller's own marker: a host may be the controller, reached through sshd.
@@ -61,50 +63,52 @@ class SshHost(Host):
 
     def connect(self, sockets: Path, limit: float) -> None:
         """Raises HostError. It can be tried again."""
-        link, ledger = self.link, self._supervisor.ledger
+        connection, ledger = self.connection, self._supervisor.ledger
         marker, directory = f"{self._variable}=", str(self.directory)
-        self._entry = Remote.of(link.destination, link.options, marker, directory, self._number)
+        self._entry = RemoteRun.of(
+            connection.destination, connection.options, marker, directory, self._number
+        )
         keep = shell.script(f"_keep {math.ceil(self._options.timeout)}", **self._entry.variables)
-        if link.outlives_us:
+        if connection.outlives_fabci:
             ledger.add(self._entry)
         try:
-            self._keeper = link.open(sockets / str(self._number), keep, limit)
+            self._control = connection.open(sockets / str(self._number), keep, limit)
         except BaseException:
-            self._strike_out()  # a keeper that did start tidies up as its input ends
+            self._remove_from_ledger()  # a keeper that did start tidies up as its input ends
             raise
-        threading.Thread(target=self._beat, daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
     def describe(self) -> None:
         fields = [" ".join(one.split()) for one in self._call("_facts").split("|")]
         hostname, platform, boot, network, cpus, reached_at, uid, taskset = fields
-        self.facts = Facts(
+        self.facts = HostFacts(
             hostname, platform, boot, network, values.cpu_list(cpus), uid == "0", bool(taskset)
         )
         self.address = self._test_address(reached_at)
 
     def begin_close(self) -> None:
         self._closed.set()
-        self.link.expect_end()
-        self._keeper.end_input()
+        self.connection.expect_end()
+        self._control.end_input()
 
     def close(self) -> None:
         """A host that does not confirm that it is clean stays in the ledger, for `cleanup`."""
-        keeper, signals = self._keeper, self._supervisor.signals
-        self._supervisor.wait_calmly(
-            lambda: keeper.is_over or "clean" in keeper.heard or signals.repeated
+        control, signals = self._control, self._supervisor.signals
+        self._supervisor.wait_despite_signals(
+            lambda: control.is_over or "clean" in control.reported or signals.repeated
         )
-        self.link.close()
-        if "clean" in keeper.heard:
-            self._strike_out()
+        self.connection.close()
+        if "clean" in control.reported:
+            self._remove_from_ledger()
 
     def check(self) -> None:
-        self.link.check()
+        self.connection.check()
 
     def ping(self) -> None:
         self._call(":")
 
     @contextlib.contextmanager
-    def start(self, command: Command, log: Path) -> Iterator[Running]:
+    def start(self, command: Command, log: Path) -> Iterator[RunningProcess]:
         self._supervisor.signals.check()
         self._supervisor.secrets.learn(command.env)
         log.parent.mkdir(parents=True, exist_ok=True)
@@ -114,21 +118,21 @@ class SshHost(Host):
         cores = _CORE_GUARD if command.may_dump_core else "ulimit -c 0"
         with self.scratch() as spare:
             lines = [
-                f"_prepare() {{ {self._entering(command.cwd, spare)}; {cores}; }}",
+                f"_prepare() {{ {self._cd_code(command.cwd, spare)}; {cores}; }}",
                 f"_export() {{ {self._exports({**command.env, self._variable: mark})} }}",
-                f"_supervise {self._words(argv)}",
+                f"_supervise {self._quoted(argv)}",
             ]
             script = shell.script(
                 "\n".join(lines),
-                path=self.placed(command.env.get("PATH") or ""),
+                path=self.map_paths(command.env.get("PATH") or ""),
                 marker=f"{self._variable}={mark}",
-                program=self.placed(command.argv[0]),
+                program=self.map_paths(command.argv[0]),
             )
             process = RemoteProcess(
-                self._supervisor, self.link, self._shell, script, log, command.argv[0]
+                self._supervisor, self.connection, self._shell, script, log, command.argv[0]
             )
             try:
-                with self._supervisor.floods.watching(log, process.end_flood):
+                with self._supervisor.log_limit.watching(log, process.stop_for_log_size):
                     yield process
             finally:
                 self._supervisor.finish_log(log, process.stop())
@@ -141,7 +145,7 @@ class SshHost(Host):
             yield path
         finally:
             there = shell.quote(path)
-            self._keeper.send(f"[ ! -e {there} ] || rm -rf {there} >/dev/null 2>&1 &")
+            self._control.send(f"[ ! -e {there} ] || rm -rf {there} >/dev/null 2>&1 &")
 
     def new_path(self) -> Path:
         return self.directory / str(next(_serial))
@@ -153,23 +157,25 @@ class SshHost(Host):
         try:
             yield
         finally:
-            self._keeper.send(f"_remove_noted {note}")
+            self._control.send(f"_remove_noted {note}")
 
     def port_is_free(self, port: int) -> bool:
         return not self._call(f"_net | awk '$2 ~ /:{port:04X}$/ {{ print 1; exit }}'")
 
     def file_state(self, path: Path) -> object:
-        return self._call(f"stat -Lc '%i %y' -- {self._words([path])} 2>/dev/null") or None
+        return self._call(f"stat -Lc '%i %y' -- {self._quoted([path])} 2>/dev/null") or None
 
-    def listens(self, process: Running, ports: Collection[int] | None) -> bool:
+    def listens(self, process: RunningProcess, ports: Collection[int] | None) -> bool:
         assert isinstance(process, RemoteProcess)
         return process.listens(ports)
 
-    def backtrace(self, process: Running, cwd: Path, since: float, *, keep_core: bool) -> str:
+    def backtrace(
+        self, process: RunningProcess, cwd: Path, since: float, *, keep_core: bool
+    ) -> str:
         assert isinstance(process, RemoteProcess)
         return self._masked(_backtrace(self, process, cwd, keep_core=keep_core))
 
-    def stack_of_hung(self, process: Running) -> str:
+    def stack_of_hung(self, process: RunningProcess) -> str:
         return self._masked(_stack_of_hung(self, process.pid))
 
     def check_output(
@@ -181,38 +187,40 @@ class SshHost(Host):
     ) -> str | None:
         answer = io.BytesIO()
         command = Command(list(map(str, argv)), {"LC_ALL": "C", **(env or {})}, cwd)
-        reply = self.pipe(command, io.BytesIO(data) if data else None, answer, _TO_ANSWER)
+        reply = self.pipe(
+            command, io.BytesIO(data) if data else None, answer, _SHORT_COMMAND_TIMEOUT
+        )
         return None if reply.status else os.fsdecode(answer.getvalue())
 
     def pipe(
         self, command: Command, source: IO[bytes] | None, sink: IO[bytes], limit: float = math.inf
-    ) -> Reply:
+    ) -> PipeResult:
         """Run a tool such as tar on exact bytes, apart from what the login itself prints."""
-        entering = self._entering(command.cwd, None) if command.cwd else ":"
-        context = f"{entering} && {self._exports(command.env)} exec {self._words(command.argv)}"
+        cd = self._cd_code(command.cwd, None) if command.cwd else ":"
+        context = f"{cd} && {self._exports(command.env)} exec {self._quoted(command.argv)}"
         stdin = "" if source else "</dev/null"
         body = f"printf '\\n%s\\n' \"$_token\"; _say started; ({context}) {stdin}; _say status $?"
         with (
             tempfile.TemporaryFile() as output,
-            self.link.session(self._shell, shell.script(body), output) as session,
+            self.connection.session(self._shell, shell.script(body), output) as session,
         ):
             feeder = threading.Thread(target=_feed, args=(session, source), daemon=True)
             feeder.start()
-            if not self.link.wait(lambda: session.is_over, limit):
-                return Reply(1, f"no answer in {limit:g} s")
-            if "status" not in session.heard:
-                self.link.give_up(session.complaint)
+            if not self.connection.wait(lambda: session.is_over, limit):
+                return PipeResult(1, f"no answer in {limit:g} s")
+            if "status" not in session.reported:
+                self.connection.mark_lost(session.error_text)
                 self.check()
             output.seek(0)
-            output.seek(output.read(1 << 20).find(_ANSWER) + len(_ANSWER))
+            output.seek(output.read(1 << 20).find(_OUTPUT_START) + len(_OUTPUT_START))
             sink.writelines(iter(lambda: output.read(1 << 20), b""))
-            return Reply(int(session.heard["status"]), session.complaint)
+            return PipeResult(int(session.reported["status"]), session.error_text)
 
-    def placed(self, text: str | Path) -> str:
+    def map_paths(self, text: str | Path) -> str:
         """With the controller's paths changed to where the copies are."""
-        if not self.places:
+        if not self.path_map:
             return str(text)
-        places = {str(here): str(there) for here, there in self.places.items()}
+        places = {str(here): str(there) for here, there in self.path_map.items()}
         either = "|".join(map(re.escape, sorted(places, key=len, reverse=True)))
         whole = rf"(?:(?<![\w./+~-])|(?<=-[IL]))(?:{either})(?![\w.+-])"
         return re.sub(whole, lambda found: places[found[0]], str(text))
@@ -222,15 +230,15 @@ class SshHost(Host):
         """All that the login shell is given, whichever shell that is."""
         return f"exec env {self._variable}=shell. sh"
 
-    def _strike_out(self) -> None:
-        if self.link.outlives_us:
+    def _remove_from_ledger(self) -> None:
+        if self.connection.outlives_fabci:
             self._supervisor.ledger.remove(self._entry)
 
     def _masked(self, text: str) -> str:
         return self._supervisor.secrets.mask_log(text)
 
-    def _words(self, argv: Collection[str | Path]) -> str:
-        return shell.join(map(self.placed, argv))
+    def _quoted(self, argv: Collection[str | Path]) -> str:
+        return shell.join(map(self.map_paths, argv))
 
     def _exports(self, env: Mapping[str, str | None]) -> str:
         patterns = self._options.forward
@@ -240,15 +248,17 @@ class SshHost(Host):
             if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
         }
         every = {**forwarded, **env}
-        return shell.exports({name: value and self.placed(value) for name, value in every.items()})
+        return shell.exports(
+            {name: value and self.map_paths(value) for name, value in every.items()}
+        )
 
-    def _entering(self, cwd: Path | None, spare: Path | None) -> str:
+    def _cd_code(self, cwd: Path | None, spare: Path | None) -> str:
         """A directory that the host does not share is replaced by `spare`, if there is one."""
-        place = Path(self.placed(cwd)) if cwd else spare
+        place = Path(self.map_paths(cwd)) if cwd else spare
         there = shell.quote(place)
         if place and self.directory in place.parents:
             return f"{{ [ -d {there} ] || mkdir -p {there}; }} && cd {there} || exit"
-        instead = f"{{ {self._entering(spare, None)}; }}" if spare else "exit"
+        instead = f"{{ {self._cd_code(spare, None)}; }}" if spare else "exit"
         return f"cd {there} 2>/dev/null || {instead}"
 
     def _test_address(self, reached_at: str) -> str:
@@ -265,18 +275,18 @@ class SshHost(Host):
         raise HostError(f"the host {self.name} has no address on {options.interface}")
 
     def _call(self, request: str) -> str:
-        answer = self._keeper.call(request, self.link.wait)
+        answer = self._control.call(request, self.connection.wait)
         if answer is None:
-            self.link.give_up(self._keeper.complaint)
+            self.connection.mark_lost(self._control.error_text)
             self.check()
         return answer or ""
 
-    def _beat(self) -> None:
-        while not self._closed.wait(self._options.timeout / _BEATS):
-            self._keeper.send("_beat")
+    def _send_heartbeats(self) -> None:
+        while not self._closed.wait(self._options.timeout / _HEARTBEATS):
+            self._control.send("_beat")
 
 
-def _feed(session: Session, source: IO[bytes] | None) -> None:
+def _feed(session: SshSession, source: IO[bytes] | None) -> None:
     if source:
         session.stream(source)
     session.end_input()
@@ -296,7 +306,7 @@ def _backtrace(host: SshHost, process: RemoteProcess, cwd: Path, *, keep_core: b
     )
     program = re.search(r'AT_EXECFN .*? "([^"\\]+)"$', vector, re.MULTILINE)
     text = host.check_output(
-        *_QUIETLY, *GDB, program[1] if program else process.program, core, cwd=cwd
+        *_GDB_WRAPPER, *GDB, program[1] if program else process.program, core, cwd=cwd
     )
     if text and f"LWP {process.pid}" not in text:
         return f"No backtrace: a core file would have overwritten {core} on {host.name}."
@@ -308,9 +318,9 @@ def _backtrace(host: SshHost, process: RemoteProcess, cwd: Path, *, keep_core: b
         note = f"\nThe core file is {kept}"
     if text or host.directory in cwd.parents:
         host.check_output("rm", "-f", core, cwd=cwd)
-    return (without_chatter(text) if text else f"No backtrace: gdb failed on {host.name}.") + note
+    return (without_gdb_noise(text) if text else f"No backtrace: gdb failed on {host.name}.") + note
 
 
 def _stack_of_hung(host: SshHost, pid: int) -> str:
-    text = host.check_output(*_QUIETLY, *GDB, "-p", str(pid)) or ""
-    return without_chatter(text) if "#0 " in text else ""
+    text = host.check_output(*_GDB_WRAPPER, *GDB, "-p", str(pid)) or ""
+    return without_gdb_noise(text) if "#0 " in text else ""

@@ -8,34 +8,40 @@ from collections.abc import Collection
 from pathlib import Path
 
 from fabci.execution.process_tree import GRACE
-from fabci.execution.ssh.connection import Link, Session
+from fabci.execution.ssh.connection import SshConnection, SshSession
 from fabci.execution.supervisor import CannotStart, Supervisor
 from fabci.model.commands import TOO_MUCH_OUTPUT, Exit
 from fabci.model.errors import FabciError, InfrastructureError, Interrupted
 
 _SIGNALLED = 128
-_UNANNOUNCED = (signal.SIGINT, signal.SIGPIPE)
+_SILENT_SIGNALS = (signal.SIGINT, signal.SIGPIPE)
 """A shell says nothing when a command dies of these."""
-_TO_DRAIN = 2.0
+_DRAIN_SECONDS = 2.0
 
 
 class RemoteProcess:
     """It starts in the background, so that many ranks start at once."""
 
     def __init__(
-        self, supervisor: Supervisor, link: Link, shell: str, script: bytes, log: Path, program: str
+        self,
+        supervisor: Supervisor,
+        connection: SshConnection,
+        shell: str,
+        script: bytes,
+        log: Path,
+        program: str,
     ) -> None:
         self.log, self.program = log, program
         self.pid = 0
         self.exit: Exit | None = None
-        self._supervisor, self._link = supervisor, link
-        self._session: Session | None = None
+        self._supervisor, self._connection = supervisor, connection
+        self._session: SshSession | None = None
         self._problem: BaseException | None = None
-        self._stopping = self._is_flooding = False
+        self._stopping = self._is_log_too_large = False
         self._held = contextlib.ExitStack()
         output = self._held.enter_context(log.open("ab"))
         self._earlier = output.tell()
-        self._opening = link.session(shell, script, output, self._note)
+        self._opening = connection.session(shell, script, output, self._on_change)
         self._opener = threading.Thread(target=self._open, daemon=True)
         self._opener.start()
 
@@ -44,21 +50,21 @@ class RemoteProcess:
         if self._problem:
             raise self._problem
         assert self._session
-        if "started" not in self._session.heard:
-            self._link.check()
-            cause = self._session.complaint
-            raise CannotStart(f"cannot run {self.program} on {self._link.name}: {cause}")
+        if "started" not in self._session.reported:
+            self._connection.check()
+            cause = self._session.error_text
+            raise CannotStart(f"cannot run {self.program} on {self._connection.name}: {cause}")
 
     def listens(self, ports: Collection[int] | None) -> bool:
         assert self._session
-        addresses = (self._session.call("_sockets", self._link.wait) or "").split()
+        addresses = (self._session.call("_sockets", self._connection.wait) or "").split()
         open_ = {int(address.rpartition(":")[2], 16) for address in addresses}
         return bool(open_ if ports is None else open_ & set(ports))
 
     def catch_up(self) -> None:
         """Its last output may be just behind the news of its end."""
         assert self._session
-        self._session.call(":", self._link.wait)
+        self._session.call(":", self._connection.wait)
 
     def send(self, number: int) -> None:
         if self._session and not self.exit:
@@ -71,9 +77,9 @@ class RemoteProcess:
             grace = 0 if self._supervisor.signals.repeated else round(GRACE * 100)
             self._session.send(f'_end {grace}; _say ended "$_alive"; exit')
 
-    def end_flood(self) -> None:
+    def stop_for_log_size(self) -> None:
         """Whatever it then exits with, it has failed."""
-        self._is_flooding = True
+        self._is_log_too_large = True
         self.begin_stop()
 
     def stop(self) -> Exit | None:
@@ -82,9 +88,11 @@ class RemoteProcess:
         with self._held:
             if session := self._session:
                 self._await_end(session)
-        if session and (survivors := session.heard.pop("ended", "")):
+        if session and (survivors := session.reported.pop("ended", "")):
             pids = [one.partition(":")[0] for one in survivors.split()]
-            raise InfrastructureError(f"processes {pids} on {self._link.name} survived SIGKILL")
+            raise InfrastructureError(
+                f"processes {pids} on {self._connection.name} survived SIGKILL"
+            )
         return self.exit
 
     def _open(self) -> None:
@@ -93,35 +101,37 @@ class RemoteProcess:
         except (FabciError, Interrupted, OSError) as problem:
             self._problem = problem
 
-    def _await_end(self, session: Session) -> None:
+    def _await_end(self, session: SshSession) -> None:
         """Only a second signal cuts this short: the next test must find the host clean."""
-        wait, signals = self._supervisor.wait_calmly, self._supervisor.signals
+        wait, signals = self._supervisor.wait_despite_signals, self._supervisor.signals
 
         def over() -> object:
-            return session.is_over or self._link.lost
+            return session.is_over or self._connection.lost
 
-        wait(lambda: over() or "ended" in session.heard or signals.repeated)
+        wait(lambda: over() or "ended" in session.reported or signals.repeated)
         # A process that has got away can hold the session open, but then the log stops growing.
         size = -1
-        while size != (size := self.log.stat().st_size) and not wait(over, _TO_DRAIN):
+        while size != (size := self.log.stat().st_size) and not wait(over, _DRAIN_SECONDS):
             pass
 
-    def _note(self, session: Session) -> None:
-        heard = session.heard
-        if not self.pid and "started" in heard:
-            self.pid = int(heard["started"])
+    def _on_change(self, session: SshSession) -> None:
+        reported = session.reported
+        if not self.pid and "started" in reported:
+            self.pid = int(reported["started"])
             with contextlib.suppress(OSError):
                 os.truncate(self.log, self._earlier)  # all that it holds so far is the login's
             session.send("go")
-        if self.pid and "status" in heard and not self.exit:
-            ended = Exit(_status(int(heard["status"]), session), stopped=self._stopping)
-            self.exit = Exit(TOO_MUCH_OUTPUT) if self._is_flooding else ended
-        elif session.is_over and "status" not in heard and self.pid and "ended" not in heard:
-            self._link.give_up(f"a session ended before its command did ({session.complaint})")
+        if self.pid and "status" in reported and not self.exit:
+            ended = Exit(_status(int(reported["status"]), session), stopped=self._stopping)
+            self.exit = Exit(TOO_MUCH_OUTPUT) if self._is_log_too_large else ended
+        elif session.is_over and "status" not in reported and self.pid and "ended" not in reported:
+            self._connection.mark_lost(
+                f"a session ended before its command did ({session.error_text})"
+            )
 
 
-def _status(code: int, session: Session) -> int:
+def _status(code: int, session: SshSession) -> int:
     """A shell gives 128 + N for signal N, and tells that from an exit by printing a notice."""
     number = code - _SIGNALLED
-    is_signal = 0 < number < signal.NSIG and (session.remarks or number in _UNANNOUNCED)
+    is_signal = 0 < number < signal.NSIG and (session.stderr_lines or number in _SILENT_SIGNALS)
     return -number if is_signal else code

@@ -87,6 +87,6 @@ def sweep(options: Sequence[str], destination: str, **variables: object) -> None
     result = run_command(argv, data=script("_sweep", **variables), timeout=_SWEEP_TIMEOUT)
     if result.timed_out:
         raise InfrastructureError(f"no answer in {_SWEEP_TIMEOUT:g} s")
-    said = result.stderr.strip()
-    if f"{TOKEN} clean" not in said:
-        raise InfrastructureError(said.rpartition("\n")[2] or "processes survived SIGKILL")
+    errors = result.stderr.strip()
+    if f"{TOKEN} clean" not in errors:
+        raise InfrastructureError(errors.rpartition("\n")[2] or "processes survived SIGKILL")

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from fabci.config.pipeline import Job
 from fabci.execution.files import file_name
-from fabci.execution.host import Host, Running
+from fabci.execution.host import Host, RunningProcess
 from fabci.model.errors import HostError
 from fabci.pipelines.schedulers.api import JobHandle, JobState, JobStatus, Submission
 
 
 @dataclass
 class _LocalJob:
-    process: Running
+    process: RunningProcess
     cores: int
     held: contextlib.ExitStack
 

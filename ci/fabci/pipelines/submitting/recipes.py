@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fabci.builds.builder import Build, locate_project
+from fabci.builds.builder import BuildResult, locate_project
 from fabci.builds.cache import Cache
 from fabci.config.files import settings_file
 from fabci.config.settings import Settings
@@ -59,7 +59,9 @@ def _names_jobs(options: Sequence[str]) -> bool:
     return any(word.partition("=")[0] == "--jobs" for word in options)
 
 
-def _locate(context: Context, project: str, builds: dict[str, Build]) -> dict[str, Build]:
+def _locate(
+    context: Context, project: str, builds: dict[str, BuildResult]
+) -> dict[str, BuildResult]:
     """Adds the project, and all that it needs, to `builds`."""
     if project not in builds:
         for need in context.settings.recipes[project].needs:
@@ -68,7 +70,7 @@ def _locate(context: Context, project: str, builds: dict[str, Build]) -> dict[st
     return builds
 
 
-def _label(build: Build) -> str:
+def _label(build: BuildResult) -> str:
     return "-".join(build.properties[name] for name in ("project", "compiler", "mode"))
 
 
@@ -80,7 +82,9 @@ class _BuildGraph:
         """By prefix, as one project can be needed in several configurations."""
         self._waits: dict[Path, list[str]] = {}
 
-    def add(self, settings: Settings, spec: str, name: str, builds: dict[str, Build]) -> list[str]:
+    def add(
+        self, settings: Settings, spec: str, name: str, builds: dict[str, BuildResult]
+    ) -> list[str]:
         """Returns the jobs to wait for: its own, or if it is installed, those below it."""
         build = builds[name]
         if build.prefix in self._waits:

@@ -12,7 +12,7 @@ from pathlib import Path
 from fabci.config.providers import SOFTWARE, Provider
 from fabci.config.suites import Fabtests
 from fabci.context.context import Context
-from fabci.execution.locks import take_turn_at
+from fabci.execution.locks import hold_fixed_port
 from fabci.logs.formats.fabtests_programs import measurements_of_log
 from fabci.model.commands import (
     CLIENT,
@@ -257,7 +257,7 @@ def in_turn(
 
     def play(_test: Test, _cpus: Sequence[int]) -> bool:
         with (
-            take_turn_at(BUILT_IN_OOB_PORT, context.signals, context.hosts[0].port_scope),
+            hold_fixed_port(BUILT_IN_OOB_PORT, context.signals, context.hosts[0].port_scope),
             context.console.running(script, announce=True),
         ):
             exits.append(work())

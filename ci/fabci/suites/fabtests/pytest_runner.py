@@ -191,7 +191,7 @@ class PytestRunner:
 
         in_serial_part, signals = is_written(), self.context.signals
         process.send(signal.SIGINT)
-        self.context.supervisor.wait_calmly(
+        self.context.supervisor.wait_despite_signals(
             lambda: process.exit or signals.repeated or (is_written() and not in_serial_part), GRACE
         )
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from fabci.config.settings import AcceptedDiagnostic
 from fabci.context.context import Context
-from fabci.execution.backtraces import discard_cores, sparing_files
-from fabci.execution.host import Host, Running
+from fabci.execution.backtraces import discard_cores, protect_from_core_dump
+from fabci.execution.host import Host, RunningProcess
 from fabci.execution.signals import POLL
 from fabci.logs.attribution import REPORT, LogDiagnostics, suite_cases
 from fabci.logs.cursor import Cursor
@@ -72,7 +72,7 @@ class GtestBatch:
             cwd = command.cwd
             if not cwd or (host.name and host.check_output("test", "-d", cwd) is None):
                 cwd = held.enter_context(host.scratch())
-            command = sparing_files(dataclasses.replace(command, cwd=cwd))
+            command = protect_from_core_dump(dataclasses.replace(command, cwd=cwd))
             script = f"#!/bin/sh\n{context.supervisor.secrets.mask(str(command))}\n"
             self._log.with_suffix(".sh").write_text(script, errors="surrogateescape")
             with self._board, host.start(command, self._log) as process:
@@ -115,7 +115,7 @@ class GtestBatch:
             self._board.enter_context(self._context.console.running(name))
         return True
 
-    def _output(self, process: Running) -> Iterator[bytes]:
+    def _output(self, process: RunningProcess) -> Iterator[bytes]:
         """The log as it grows, until the process has ended or has been given up on."""
         yield b"\n"  # so that what it prints first is not taken for a sign of an encoding
         with self._log.open("rb") as log:
@@ -132,7 +132,7 @@ class GtestBatch:
             yield from iter(lambda: log.read(BLOCK), b"")
         self._host.check()  # or the log may lack its end
 
-    def _give_up_on(self, process: Running) -> None:
+    def _give_up_on(self, process: RunningProcess) -> None:
         host, self._hung = self._host, True
         if not self._program.is_under_valgrind:
             self._stack = host.stack_of_hung(process)

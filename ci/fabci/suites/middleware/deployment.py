@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from fabci.builds.builder import Build
+from fabci.builds.builder import BuildResult
 from fabci.builds.delivery import build_for_hosts
 from fabci.context.context import Context
 from fabci.execution.machine.view import Env
@@ -31,11 +31,11 @@ class Deployment:
     cell: MiddlewareCell
     nodes: Sequence[str]
     """Slurm's, where srun starts the ranks and SSH has no part."""
-    libfabric: Build
+    libfabric: BuildResult
     mpi: MpiInstallation | None
     values: dict[str, str] = field(default_factory=dict)
     """What placeholders stand for. A site's path that is not given is missing."""
-    build: Build | None = None
+    build: BuildResult | None = None
     work: Path = Path("SCRATCH")
 
     @classmethod
@@ -174,7 +174,7 @@ class Deployment:
             raise MissingPart(f"{path} does not exist")
         return str(path)
 
-    def _built(self, recipe: str, *, with_wrapper: bool) -> Build:
+    def _built(self, recipe: str, *, with_wrapper: bool) -> BuildResult:
         context, given = self.context, {"libfabric": self.libfabric}
         recipes = dict(context.settings.recipes)
         if recipe == self.cell.suite.recipe:
@@ -185,7 +185,7 @@ class Deployment:
             return build_for_hosts(context, recipe, given)
         here = self.mpi.compiler(context.hosts.local)
         if not here and context.dry_run:
-            return Build(Path(recipe.upper()), {})
+            return BuildResult(Path(recipe.upper()), {})
         if not (compiler := here or self.mpi.compiler(context.hosts[0])):
             wanted = self.mpi.home / "bin" / self.mpi.kind.compilers[-1]
             raise MissingPart(f"{recipe} is built with {wanted}, which does not exist")

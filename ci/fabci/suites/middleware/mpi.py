@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from fabci.builds.builder import Build
+from fabci.builds.builder import BuildResult
 from fabci.builds.delivery import build_for_hosts
 from fabci.config.settings import Compiler
 from fabci.config.suites import Mpi
@@ -158,7 +158,7 @@ class MpiInstallation:
         return Compiler(str(cc), env=known) if cc else None
 
 
-def find_mpi(context: Context, name: str, libfabric: Build) -> MpiInstallation:
+def find_mpi(context: Context, name: str, libfabric: BuildResult) -> MpiInstallation:
     """The home that is given, else the module's, else the recipe's, else the one on PATH."""
     options = context.settings.mpis[name]
     kind = KINDS[options.kind or name]

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 from packaging.version import Version
 
-from fabci.builds.builder import Build, build_deferred
+from fabci.builds.builder import BuildResult, build_deferred
 from fabci.builds.delivery import build_for_hosts, prefix_for_hosts
 from fabci.config.references import compiler_for
 from fabci.context.context import Context
@@ -29,7 +29,7 @@ class UcxInstallation:
     prefix: Path
     tree: Path | None
     source: Path | None
-    build: Build
+    build: BuildResult
 
     @property
     def properties(self) -> Mapping[str, str]:
@@ -68,7 +68,7 @@ class UcxInstallation:
         if lacking := [name for name, one in builds.items() if not one.exists()]:
             raise MissingPart(f"the build of UCX for {lacking[0]} has no {path.name}")
         hosts.provide(path, builds=builds)
-        return any(path in host.places for host in hosts.remote)
+        return any(path in host.path_map for host in hosts.remote)
 
     def make_gtest(self, context: Context) -> None:
         if others := sorted(set(self.build.by_platform) - {context.hosts.local.facts.platform}):
@@ -143,7 +143,7 @@ def with_workspace(context: Context) -> Context:
     return context
 
 
-def _of(build: Build) -> UcxInstallation:
+def _of(build: BuildResult) -> UcxInstallation:
     if entry := build.entry:
         return UcxInstallation(build.prefix, entry.tree, entry.source, build)
     return UcxInstallation(build.prefix, None, None, build)
