@@ -6,7 +6,7 @@ from xml.sax.saxutils import escape
 import pytest
 
 from fabci.config.settings import AcceptedDiagnostic, KnownFailure
-from fabci.logs.content import FORMATS
+from fabci.logs.content import known_formats
 from fabci.logs.diagnostics import MOST_REPORTS, Scanner, patterns, scan_file, scan_text
 from fabci.results.known_failures import excuse
 from tests.lab.logs import DISGUISES, problem, read, verdicts
@@ -380,4 +380,4 @@ def test_the_pieces_of_a_log_may_end_anywhere(tmp_path):
 
 def test_every_runners_summary_names_a_format():
     runners = [family for family in patterns().family if family.kind.value == "runner"]
-    assert {family.format for family in runners} <= FORMATS.keys()
+    assert {family.format for family in runners} <= known_formats().keys()

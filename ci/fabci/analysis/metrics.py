@@ -58,11 +58,11 @@ class MetricFilter:
 
 def in_logs(out: Path, case: Case) -> list[Measurement]:
     """From the tables of any benchmark that fabci knows. The last side that has any counts."""
-    from fabci.logs.content import FORMATS  # brings in every log reader
+    from fabci.logs.content import known_formats  # brings in every log reader
     from fabci.logs.sections import figures_of, tables_of
 
     for output in (output for output in reversed(case.outputs) if output.log):
-        for format_ in (one for one in FORMATS.values() if one.is_table):
+        for format_ in (one for one in known_formats().values() if one.is_table):
             if tables := tables_of(out / output.log, format_):
                 return figures_of(tables, tables[0].name if len(tables) == 1 else "")
     return []

@@ -193,9 +193,7 @@ def _joined(*parts: str) -> str:
     return "; ".join(filter(None, parts))
 
 
-_EXIT_WITH_THE_COUNT = ("fabtests", "tap", "meson")
-"""The formats of the runners whose exit code may be the number of failed tests."""
-_CTEST_FAILED, _MAKE_FAILED = 8, 2
+_MAKE_FAILED = 2
 
 
 @dataclass(frozen=True)
@@ -207,6 +205,8 @@ class Leftovers:
     failed: int
     """The number of cases that failed, known failures included."""
     last: Case | None
+    is_runners_exit: Callable[[int, int], bool] = lambda status, failed: False
+    """Says whether one of the log's runners exits with a code when so many tests have failed."""
 
     def explains_exit(self, status: int) -> bool:
         if self._ends_in_a_test:
@@ -218,8 +218,7 @@ class Leftovers:
             return False
         return (
             status == 1
-            or (0 < status <= self.failed and any(f in self.formats for f in _EXIT_WITH_THE_COUNT))
-            or (status == _CTEST_FAILED and "ctest" in self.formats)
+            or self.is_runners_exit(status, self.failed)
             or (status == _MAKE_FAILED and self._make_has_failed)
         )
 

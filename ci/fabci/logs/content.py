@@ -1,46 +1,43 @@
 """Reads all that a log holds: each source's sections of text, its XML, and the text in between."""
 
 import functools
+import importlib
+import pkgutil
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
 
+from fabci.logs import formats as shipped
 from fabci.logs.attribution import Leftovers, LogDiagnostics, suite_cases
 from fabci.logs.cursor import Cursor
 from fabci.logs.decoding import BLOCK
 from fabci.logs.diagnostics import IN_A_PROGRAM, IN_ANY_TEST
-from fabci.logs.formats import automake, ctest, junit, meson, pytest
-from fabci.logs.formats.fabtests import FABTESTS
-from fabci.logs.formats.fabtests_programs import FABTESTS_TABLE, FABTESTS_UNIT, MULTINODE
+from fabci.logs.formats import junit
 from fabci.logs.formats.gtest import GTEST
-from fabci.logs.formats.ib_perftest import IB_PERFTEST
-from fabci.logs.formats.mpi_benchmarks import IMB, OSU
-from fabci.logs.formats.nccl import NCCL
-from fabci.logs.formats.tap import TAP
-from fabci.logs.formats.trace import TRACE, Ending
-from fabci.logs.formats.ucx_perftest import PERFTEST
+from fabci.logs.formats.trace import TRACE, ScriptEnding
 from fabci.logs.names import UniqueNames
 from fabci.logs.prefixes import is_quoted
-from fabci.logs.registry import Format, broken
+from fabci.logs.registry import Format, log_error, registered
 from fabci.logs.sections import Sections
 from fabci.logs.streams import Blocks, separated, untagged_lines
 from fabci.model.results import Case
 
 _NAMED_AGAIN = re.compile(r"\[  FAILED  \] [\w/]+\.\w")
-# A line that a format's `sign` or `failure` matches holds one of these.
-_HINTS = ("[ RUN ", "[=====", "FAILED", "Fail", "not ok", " UCX ")
-_HINT = re.compile("|".join(map(re.escape, _HINTS)))
 _LONG = 300
 """From this size on, a search for each hint is quicker than one for all."""
 
 
 class Unread:
     def __init__(self, formats: Sequence[Format]) -> None:
-        signs = "|".join(one.sign for one in formats if one.sign)
-        self._sign = re.compile(signs or "(?!)")
+        signatures = "|".join(one.signature for one in formats if one.signature)
+        self._signature = re.compile(signatures or "(?!)")
+        self._hints = [hint for one in formats for hint in one.check_hints]
+        unhinted = [f"(?={one.signature})" for one in formats if one.is_plugin]
+        self._hint = re.compile("|".join([*map(re.escape, self._hints), *unhinted]) or "(?!)")
+        self._has_only_hints = not unhinted
         self._reads_gtest = GTEST in formats
         self._failures: set[str] = set()
-        self.ending = Ending()
+        self.ending = ScriptEnding()
         self.result = ""
         """A line that is unmistakably part of some tool's results."""
         self.failed_test = ""
@@ -56,16 +53,16 @@ class Unread:
     def add(self, piece: str) -> None:
         """Takes whole lines, each after a newline."""
         self.ending.add(piece)
-        if len(piece) > _LONG and not any(hint in piece for hint in _HINTS):
+        if len(piece) > _LONG and self._has_only_hints and not any(h in piece for h in self._hints):
             return
         end = 0
-        while found := _HINT.search(piece, end):
-            if (end := piece.find("\n", found.end())) < 0:
+        while found := self._hint.search(piece, end):
+            if (end := piece.find("\n", max(found.end(), found.start() + 1))) < 0:
                 end = len(piece)
             self._check(piece[piece.rfind("\n", 0, found.start()) + 1 : end])
 
     def _check(self, line: str) -> None:
-        if not self.result and _says(self._sign.search(line)):
+        if not self.result and _says(self._signature.search(line)):
             self.result = _short(line)
         if not self.failed_test and self._reads_gtest and _says(_NAMED_AGAIN.search(line)):
             self.failed_test = _short(line)
@@ -81,50 +78,27 @@ def _short(line: str) -> str:
     return " ".join(line.split())[:300]
 
 
-# Its lines may be of any length, so it is read from the log again and not through the cursor.
-_XML = Format("junit", (junit.TAG,), junit.START, lambda *_: iter(()))
-_PROGRAMS = (FABTESTS, FABTESTS_UNIT, GTEST, TAP)
-_TABLES = (OSU, IMB, NCCL, IB_PERFTEST, PERFTEST, FABTESTS_TABLE, MULTINODE)
 _DEEPEST_RUNNER = 3
+"""Runners are looked for in the output of at most this many runners, one inside the other."""
+_MOST_FAILURES = 100_000
+
+
+def known_formats() -> dict[str, Format]:
+    """Return every format that `--format` accepts, by name. This imports all the readers."""
+    _import_shipped_formats()
+    return registered() | {"gtest-xml": junit.JUNIT}
+
+
+def detected_formats() -> list[Format]:
+    """Return the formats that are recognised by content. A trace is only read as a last resort."""
+    _import_shipped_formats()
+    return [one for one in registered().values() if one is not TRACE]
 
 
 @functools.cache
-def _formats(depth: int) -> tuple[Format, ...]:
-    """The formats to look for in text that lies within the output of `depth` test runners."""
-    read = functools.partial(_read_nested, depth + 1)
-    runners = (
-        ctest.log_format(read),
-        automake.log_format(read, is_nested=depth > 0),
-        meson.log_format(read),
-        pytest.log_format(read),
-    )
-    return (*_PROGRAMS, *(runners if depth <= _DEEPEST_RUNNER else ()), *_TABLES, _XML)
-
-
-def _read_nested(depth: int, blocks: Blocks, outer: Cursor) -> Iterator[Case]:
-    """Read the output of one of a runner's tests as a log of its own."""
-    diagnostics, failed, case = outer.diagnostics.of_part(blocks()), 0, None
-    found: list[str] = []
-    content = Content(blocks, outer.log, UniqueNames(), found, junit.Origin(), diagnostics)
-    for case in content.results(_formats(depth), doubt=True):
-        failed += case.outcome.bad
-        yield case
-    outer.diagnostics.failed_by_format.update(diagnostics.failed_by_format)
-    if found:
-        # A test may provoke a crash, but a program that prints results is meant to run to its end.
-        # The runner's own case is charged for the other kinds of report.
-        reports = Leftovers(diagnostics, found, False, failed, case).unexplained()
-        yield from suite_cases(one for one in reports if one.kind in IN_A_PROGRAM - IN_ANY_TEST)
-    for error in (one.error for one in content.unread):
-        if error and not diagnostics.acceptance(error, None):
-            yield broken(f"its output reports: {error}")
-    if line := content.unread_result():
-        yield broken(f"the log holds results in an unrecognised layout: {line}")
-
-
-DETECTED = _formats(0)
-FORMATS = {one.name: one for one in (*DETECTED, TRACE)} | {"gtest-xml": _XML}
-_MOST_FAILURES = 100_000
+def _import_shipped_formats() -> None:
+    for module in pkgutil.iter_modules(shipped.__path__, f"{shipped.__name__}."):
+        importlib.import_module(module.name)
 
 
 class Content:
@@ -134,13 +108,14 @@ class Content:
         log: str,
         names: UniqueNames,
         found: list[str],
-        origin: junit.Origin,
+        origin: junit.JunitOrigin,
         diagnostics: LogDiagnostics,
+        depth: int = 0,
     ) -> None:
         """The names of the formats go to `found`. The caller puts each case's in `names`."""
         self._blocks, self._log, self._names = blocks, log, names
         self._found, self._origin = found, origin
-        self._diagnostics = diagnostics
+        self._diagnostics, self._depth = diagnostics, depth
         self.unread: list[Unread] = []
         self._failures: set[int] = set()
 
@@ -153,11 +128,11 @@ class Content:
         return next((one.result for one in self.unread if one.result), "")
 
     def results(self, formats: Sequence[Format], *, doubt: bool) -> Iterator[Case]:
-        streams = [("", self._blocks)] if formats == [_XML] else separated(self._blocks)
+        streams = [("", self._blocks)] if formats == [junit.JUNIT] else separated(self._blocks)
         for source, blocks in streams:
             self.unread.append(unread := Unread(formats))
             for name in self._found:
-                unread.follow(FORMATS[name])
+                unread.follow(known_formats()[name])
             cases = self._stream(blocks, formats, doubt, unread)
             yield from _from_source(cases, source) if source else cases
 
@@ -169,7 +144,7 @@ class Content:
 
     def doubtful(self, format_: Format) -> Iterator[Case]:
         """Read again, and take what may only be noise for results."""
-        unread = Unread(DETECTED)
+        unread = Unread(detected_formats())
         yield from self._stream(self._blocks, [format_], False, unread)
         if self._found:
             self.unread = [unread]
@@ -182,15 +157,47 @@ class Content:
     def _stream(
         self, blocks: Blocks, formats: Sequence[Format], doubt: bool, unread: Unread
     ) -> Iterator[Case]:
-        cursor = Cursor(blocks(), self._log, junit.TAG, self._diagnostics)
+        read_nested = functools.partial(self._read_nested, formats)
+        cursor = Cursor(
+            blocks(),
+            self._log,
+            junit.TAG,
+            self._diagnostics,
+            read_nested=read_nested,
+            is_nested=self._depth > 0,
+        )
         for found, cases in Sections(cursor, formats, doubt=doubt, unread=unread):
             unread.follow(found)
-            if found is _XML:
-                others = [one for one in formats if one is not _XML]
+            if found is junit.JUNIT:
+                others = [one for one in formats if one is not junit.JUNIT]
                 rest = junit.after_tags(blocks(), cursor.tallied)
                 yield from self._from_xml_on(rest, others, unread)
                 return
             yield from self._noted(found, cases)
+
+    def _read_nested(self, outer: Sequence[Format], blocks: Blocks) -> Iterator[Case]:
+        """Read the output of one of a runner's tests as a log of its own."""
+        if all(one.is_plugin for one in outer):  # the user asked for this format alone
+            return
+        diagnostics, failed, case = self._diagnostics.of_part(blocks()), 0, None
+        found: list[str] = []
+        depth, origin = self._depth + 1, junit.JunitOrigin()
+        content = Content(blocks, self._log, UniqueNames(), found, origin, diagnostics, depth)
+        formats = [f for f in detected_formats() if depth <= _DEEPEST_RUNNER or not f.is_runner]
+        for case in content.results(formats, doubt=True):
+            failed += case.outcome.bad
+            yield case
+        self._diagnostics.failed_by_format.update(diagnostics.failed_by_format)
+        if found:
+            # A test may provoke a crash, but a program that prints results is meant to run to its
+            # end. The runner's own case is charged for the other kinds of report.
+            reports = Leftovers(diagnostics, found, False, failed, case).unexplained()
+            yield from suite_cases(one for one in reports if one.kind in IN_A_PROGRAM - IN_ANY_TEST)
+        for error in (one.error for one in content.unread):
+            if error and not diagnostics.acceptance(error, None):
+                yield log_error(f"its output reports: {error}")
+        if line := content.unread_result():
+            yield log_error(f"the log holds results in an unrecognised layout: {line}")
 
     def _from_xml_on(
         self, blocks: Iterator[str], others: Sequence[Format], unread: Unread
@@ -202,11 +209,11 @@ class Content:
                 return iter(lambda: text.read(BLOCK), "")
 
             cases = junit.read_junit(blocks, self._origin, self._log, text.write)
-            cases = self._diagnostics.follow(_XML.name, cases, charges=True)
+            cases = self._diagnostics.follow(junit.JUNIT.name, cases, charges=True)
             if self._found:
-                yield from self._noted(_XML, self._new(cases))
+                yield from self._noted(junit.JUNIT, self._new(cases))
             else:
-                self._found.append(_XML.name)
+                self._found.append(junit.JUNIT.name)
                 yield from cases
             if others:
                 yield from self._stream(between, others, True, unread)

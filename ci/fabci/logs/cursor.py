@@ -2,11 +2,12 @@
 
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from fabci.logs.attribution import LogDiagnostics
-from fabci.logs.streams import LONGEST_LINE, untagged_lines
+from fabci.logs.streams import LONGEST_LINE, Blocks, untagged_lines
+from fabci.model.results import Case
 from fabci.model.text import head_and_tail
 
 _MOST_PREFIXES = 4
@@ -35,7 +36,14 @@ class Cursor:
         log: str = "",
         tally: str = "",
         diagnostics: LogDiagnostics | None = None,
+        *,
+        read_nested: Callable[[Blocks], Iterator[Case]] = lambda _: iter(()),
+        is_nested: bool = False,
     ) -> None:
+        self.read_nested = read_nested
+        """Reads the results, in any format, that one test of a runner has printed."""
+        self.is_nested = is_nested
+        """This text is such a test's output."""
         self.diagnostics = diagnostics or LogDiagnostics()
         """The reports in the log, for its tests to claim."""
         self.log = log

@@ -37,7 +37,6 @@ _MOST_LINES = 400
 _MOST_OTHER_LINES = 12
 """Lines in a row that are not known to belong to a report, after which it counts as ended."""
 _XML_TEXT = re.compile(r".*(?:<(?:system-out|system-err|failure|error)\b[^>]*>|<!\[CDATA\[)")
-_RANK_TAG = re.compile(r"\[[\w.@-]{1,90},\d+\](?:\[[\w.-]{1,80}:\d+\])?<std(?:out|err|diag)>:")
 _FIGURES_AND_SPACES = b"0123456789. \t"
 
 
@@ -206,8 +205,8 @@ class Scanner:
 
     def add(self, piece: str) -> None:
         text, at = self._partial_line + piece, 0
-        if "<" in text:  # mpirun --tag-output may put a tag in the middle of a line
-            text = _RANK_TAG.sub("", text)
+        if "<" in text and "<std" in text:  # the search for one character is much quicker
+            text = prefixes.OPEN_MPI_TAG.sub("", text)
         end = text.rfind("\n") + 1
         self._partial_line = text[end:][-_LONGEST_LINE:]
         for start in _lines_with_hints(text, end, self._kinds):

@@ -34,6 +34,12 @@ PREFIX = (
 )
 """Matches as little as it can. `host` is any word, so it needs other lines to confirm it."""
 
+OPEN_MPI_TAG = re.compile(
+    r"(?:(?:[A-Z][a-z]{2} ){2}[ \d]\d [\d:]{8} \d{4}|\[\w{3} \w{3} [ \d:]{16}\])?"
+    r"(\[[\w.@-]{1,90},\d+\](?:\[[\w.-]{1,80}:\d+\])?<std(?:out|err|diag)>:)"
+)
+"""What `mpirun --tag-output` adds, even in the middle of a line. The group lacks its clock."""
+
 _VARYING = re.compile(
     r"""
     (?P<step>   ^[^\t]+\t[^\t]+\t(?=\d{4}-) )

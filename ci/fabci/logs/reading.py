@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fabci.config.settings import AcceptedDiagnostic
 from fabci.logs.attribution import Leftovers, LogDiagnostics, remark, suite_cases
-from fabci.logs.content import DETECTED, FORMATS, Content
+from fabci.logs.content import Content, detected_formats, known_formats
 from fabci.logs.cursor import Cursor
 from fabci.logs.decoding import BLOCK
 from fabci.logs.formats import junit
@@ -15,11 +15,9 @@ from fabci.logs.formats.tap import TAP
 from fabci.logs.formats.trace import TRACE
 from fabci.logs.names import UniqueNames
 from fabci.logs.prefixes import TRACED
-from fabci.logs.registry import NothingRan, broken
+from fabci.logs.registry import NothingRan, log_error
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 from fabci.model.text import excerpt
-
-__all__ = ["FORMATS", "MPI_MARKER", "Expectations", "LogReading"]
 
 MPI_MARKER = "Test Passed"
 """What the MPI scripts of libfabric's AWS jobs print last."""
@@ -52,7 +50,7 @@ class LogReading:
     """What is wrong with it that its text does not show."""
     formats: list[str] = field(default_factory=list)
     """Those that were found."""
-    origin: junit.Origin = field(default_factory=junit.Origin)
+    origin: junit.JunitOrigin = field(default_factory=junit.JunitOrigin)
     accepted: Sequence[AcceptedDiagnostic] = ()
     test_name: Callable[[str], str] = str
     """Turns the name that the log gives a test into the one that the settings know."""
@@ -86,7 +84,9 @@ class LogReading:
             case.name = names.of(case.name)
             yield case
         only_commands = self.expect.format == TRACE.name
-        leftovers = Leftovers(self.diagnostics, self.formats, only_commands, bad, last)
+        leftovers = Leftovers(
+            self.diagnostics, self.formats, only_commands, bad, last, self._is_runners_exit
+        )
         for case in self._about_the_whole(content, leftovers, total, passed):
             case.name, case.outputs = names.of(case.name), [*case.outputs, self._whole_log(True)]
             yield case
@@ -98,15 +98,17 @@ class LogReading:
         )
         for block in self._blocks():
             diagnostics.add(block)
+        diagnostics.add("\n")  # the last line may lack its own
         return diagnostics
 
     def _read(self, content: Content) -> Iterator[Case]:
-        chosen = FORMATS[self.expect.format] if self.expect.format else None
+        formats = known_formats()
+        chosen = formats[self.expect.format] if self.expect.format else None
         if chosen is TRACE:
             content.pass_over()
         else:
-            yield from content.results([chosen] if chosen else DETECTED, doubt=not chosen)
-        only_tables = all(FORMATS[name].is_table for name in self.formats)
+            yield from content.results([chosen] if chosen else detected_formats(), doubt=not chosen)
+        only_tables = all(formats[name].is_table for name in self.formats)
         if chosen is TRACE or (not chosen and only_tables and (not self.formats or self.marker)):
             for case in content.commands(doubt=not chosen):
                 self._launches_mpi |= _is_launch(case)
@@ -120,12 +122,16 @@ class LogReading:
             return MPI_MARKER if self._launches_mpi else ""
         return self.expect.marker
 
+    def _is_runners_exit(self, status: int, failed: int) -> bool:
+        checks = (known_formats()[name].explains_exit for name in self.formats)
+        return any(check(status, failed) for check in checks if check)
+
     def _about_the_whole(
         self, content: Content, leftovers: Leftovers, total: int, passed: int
     ) -> Iterator[Case]:
-        problems = [broken(self.trouble)] if self.trouble else []
+        problems = [log_error(self.trouble)] if self.trouble else []
         if line := content.unread_result():
-            problems.append(broken(f"the log holds results in an unrecognised layout: {line}"))
+            problems.append(log_error(f"the log holds results in an unrecognised layout: {line}"))
         if self.marker and not self._shows(self.marker):
             reason = f'the success marker "{self.marker}" is missing'
             problems.append(Case(WHOLE_SUITE, Outcome.FAILED, reason))
@@ -133,7 +139,7 @@ class LogReading:
             total = passed = 1
             yield Case(f"prints {self.marker}", Outcome.PASSED)
         if not problems and not total and not (self.formats and self.expect.allow_empty):
-            problems.append(broken(self._why_nothing_was_read()))
+            problems.append(log_error(self._why_nothing_was_read()))
         problems += suite_cases(leftovers.unexplained())
         problems += self._bad_endings(content, leftovers, any(c.outcome.bad for c in problems))
         has_failed = leftovers.failed or any(case.outcome.bad for case in problems)
@@ -172,7 +178,7 @@ class LogReading:
             return "the log holds no test. --allow-empty accepts that"
         if self.expect.format:
             return f"the log is unrecognised: it holds no {self.expect.format} results"
-        return f"the log is unrecognised: it is in none of the formats {', '.join(FORMATS)}"
+        return f"the log is unrecognised: it is in none of the formats {', '.join(known_formats())}"
 
     def _shows(self, marker: str) -> bool:
         """A traced command that only names the marker, such as grep, does not count."""

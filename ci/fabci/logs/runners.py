@@ -3,17 +3,14 @@
 import abc
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import IO
 
 from fabci.logs.cursor import Capture, Cursor
 from fabci.logs.decoding import BLOCK
-from fabci.logs.registry import Elsewhere
-from fabci.logs.streams import Blocks
+from fabci.logs.registry import OpensOtherSection
 from fabci.model.results import Case, Outcome, Output
 
-ReadNested = Callable[[Blocks, Cursor], Iterator[Case]]
-"""Reads the results in a test's output. Takes that text and the cursor of the log around it."""
 MOST_UNNAMED = 1_000_000
 """The most cases that are made from one number in a runner's totals."""
 
@@ -50,8 +47,8 @@ class FullOutput:
 class RunnerReader(abc.ABC):
     """Reads one run of a test runner, with whatever its tests printed."""
 
-    def __init__(self, cursor: Cursor, elsewhere: Elsewhere, read_nested: ReadNested) -> None:
-        self._cursor, self._elsewhere, self._read_nested = cursor, elsewhere, read_nested
+    def __init__(self, cursor: Cursor, opens_other: OpensOtherSection) -> None:
+        self._cursor, self._opens_other = cursor, opens_other
 
     @abc.abstractmethod
     def cases(self) -> Iterator[Case]: ...
@@ -74,7 +71,7 @@ class RunnerReader(abc.ABC):
         if output.is_blank:
             return
         outcomes = set()
-        for case in self._read_nested(output.blocks, self._cursor):
+        for case in self._cursor.read_nested(output.blocks):
             outcomes.add(case.outcome)
             if test and case.outcome.bad:
                 case.reason += f" (in {test.name})"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fabci.logs import prefixes
 from fabci.logs.cursor import Cursor, Sink, less_indented
 from fabci.logs.decoding import clean_text, unpacked
-from fabci.logs.registry import Format
+from fabci.logs.registry import Format, NoiseCheck
 from fabci.model.results import Case, Measurement
 from fabci.model.secrets import Secrets
 
@@ -38,7 +38,9 @@ class Sections:
         self._cursor, self._formats, self._doubt, self._unread = cursor, formats, doubt, unread
         self._noise: tuple[_Opening | None, int] = (None, 0)
         """What is known not to open a section, and up to which position."""
-        self._hints = re.compile("|".join(re.escape(hint) for f in formats for hint in f.hints))
+        hints = [re.escape(hint) for one in formats for hint in one.hints]
+        hints += [f"(?={one.start})" for one in formats if not one.hints]
+        self._hints = re.compile("|".join(hints))
         starts = "|".join(f"(?P<f{at}>{one.start})" for at, one in enumerate(formats))
         self._starts = starts
         self._bare = re.compile(starts)
@@ -61,7 +63,7 @@ class Sections:
             if indent:
                 cursor.dedent(indent)
             before = cursor.position
-            cases = found.read(cursor, functools.partial(self._is_elsewhere, found))
+            cases = found.read(cursor, functools.partial(self._is_opens_other, found))
             if cursor.diagnostics.has_reports:
                 charges = not found.charges_diagnostics
                 cases = cursor.diagnostics.follow(found.name, cases, charges=charges)
@@ -73,21 +75,24 @@ class Sections:
         if self._unread:
             self._unread.add(f"\n{self._cursor.line}")
 
-    def _is_elsewhere(self, current: Format) -> bool:
-        if opened := self._hints.search(self._cursor.line) and self._opened():
+    def _is_opens_other(self, current: Format) -> bool:
+        if opened := self._hints.search(self._cursor.line) and self._opened(current.is_plugin):
             return opened != _Opening(current)
         if not (current.failure and re.search(current.failure, self._cursor.line)):
             self._pass_over()  # the reader itself reports its tool's errors
         return False
 
-    def _opened(self) -> _Opening | None:
+    def _opened(self, is_in_plugin: bool = False) -> _Opening | None:
         """The format that the line found last opens, and what stands before it."""
         line = self._cursor.line
         if not (found := self._bare.match(line) or self._prefixed.match(line)):
             return None
         format_ = self._formats[int(str(found.lastgroup)[1:])]
         opening = _Opening(format_) if found.re is self._bare else self._behind(format_, found)
-        if not opening or self._is_noise(opening, line[found.start(str(found.lastgroup)) :]):
+        noise = format_.noise
+        if is_in_plugin or self._cursor.is_nested:
+            noise = format_.nested_noise or noise
+        if not opening or self._is_noise(noise, opening, line[found.start(str(found.lastgroup)) :]):
             return None
         return None if opening.indent and self._is_nested(opening) else opening
 
@@ -104,17 +109,17 @@ class Sections:
             return None
         return _Opening(format_, prefix, indent)
 
-    def _is_noise(self, opening: _Opening, line: str) -> bool:
-        if not self._doubt or not opening.format.noise:
+    def _is_noise(self, noise: NoiseCheck | None, opening: _Opening, line: str) -> bool:
+        if not self._doubt or not noise:
             return False
         position = self._cursor.position
         if self._noise[0] == opening and position < self._noise[1]:
-            return bool(opening.format.noise(line, lambda _: ""))
+            return bool(noise(line, lambda _: ""))
 
         def ahead(size: int) -> str:
             return self._ahead(opening, size).replace(f"\n{opening.indent}", "\n")
 
-        if size := opening.format.noise(line, ahead):
+        if size := noise(line, ahead):
             self._noise = (opening, position + size)
         return bool(size)
 

@@ -12,10 +12,6 @@ from collections.abc import Callable, Iterator
 from fabci.logs import prefixes
 from fabci.model.text import head_and_tail
 
-_OPEN_MPI = re.compile(
-    r"(?:(?:[A-Z][a-z]{2} ){2}[ \d]\d [\d:]{8} \d{4}|\[\w{3} \w{3} [ \d:]{16}\])?"
-    r"(\[(?:[\w.-]{1,80}@)?\d+,\d+\](?:\[[\w.-]{1,80}:\d+\])?<std(?:out|err|diag)>:)"
-)
 _HYDRA = re.compile(r"(\[\d{1,7}\] )")
 _HYDRA_LINE = re.compile(rf"{prefixes.UNMISTAKABLE}{{0,2}}\[\d{{1,7}}\] ")
 _MAY_BE_HYDRA = re.compile(r"\[\d{1,7}\] ")
@@ -48,7 +44,9 @@ class Untagger:
         return tag[tag.index("[") : tag.index("]") + 1] + " " if self._name_ranks else ""
 
     def _line(self, line: str) -> str:
-        tag = _OPEN_MPI if "<std" in line else _HYDRA if _HYDRA_LINE.match(line) else None
+        tag = (
+            prefixes.OPEN_MPI_TAG if "<std" in line else _HYDRA if _HYDRA_LINE.match(line) else None
+        )
         outer, *tagged = tag.split(line) if tag else [line]
         if not tagged:
             return f"{line}\n"

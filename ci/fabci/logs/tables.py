@@ -15,10 +15,10 @@ from fabci.logs.attribution import LogDiagnostics, remark
 from fabci.logs.cursor import Capture, Cursor, line_starting
 from fabci.logs.diagnostics import IN_A_PROGRAM, Diagnostic, Kind, patterns, scan_text
 from fabci.logs.prefixes import traced_command
-from fabci.logs.registry import Elsewhere, Format
+from fabci.logs.registry import Format, OpensOtherSection, register
 from fabci.model.results import Better, Case, Measurement, Outcome, Output
 
-CLOSE = 3
+NEAR_LINES = 3
 """Lines after a row. Cleaning up kills processes too, so `Killed` counts only this close."""
 _MOST_UNKNOWN_LINES = 1000
 _BOX = re.compile(r"-{70,}$")
@@ -49,7 +49,7 @@ class OtherOutput:
             return
         self._text.add_line(line)
         if not self._is_harmless(line.strip()):
-            if lines_since_row <= CLOSE:
+            if lines_since_row <= NEAR_LINES:
                 self._last_words.add_line(line)
             if len(self._unknown) < _MOST_UNKNOWN_LINES:
                 self._unknown.append(line.strip())
@@ -130,7 +130,7 @@ _TYPE = re.compile(r"(?:b?float|half|double|u?int)\d*$")
 
 
 @dataclass(frozen=True)
-class Column:
+class TableColumn:
     name: str
     unit: str = ""
     better: Better | None = None
@@ -140,14 +140,14 @@ class Column:
     """Set if it tells whether the data arrived intact."""
 
 
-SIZE = Column("size")
+SIZE = TableColumn("size")
 
 
-def figure(name: str, unit: str) -> Column:
+def figure(name: str, unit: str) -> TableColumn:
     """A column whose unit says which way is better. Any other is a mere count."""
     if unit in ("ns", "us", "ms", "s"):
-        return Column(name, unit, "lower")
-    return Column(name, unit, "higher" if unit == "%" or unit.endswith("/s") else None)
+        return TableColumn(name, unit, "lower")
+    return TableColumn(name, unit, "higher" if unit == "%" or unit.endswith("/s") else None)
 
 
 def is_number(word: str) -> bool:
@@ -159,7 +159,7 @@ def above_zero(word: str) -> bool:
 
 
 class Table:
-    def __init__(self, name: str, columns: Sequence[Column] = ()) -> None:
+    def __init__(self, name: str, columns: Sequence[TableColumn] = ()) -> None:
         self.name, self.columns = name, columns
         self.rows = 0
         self.gap = 0
@@ -180,7 +180,7 @@ class Table:
         if len(self._problems) < _MOST_PROBLEMS:
             self._problems.append(problem.strip()[:300])
 
-    def measure(self, column: Column, size: int | None, word: str, suffix: str = "") -> None:
+    def measure(self, column: TableColumn, size: int | None, word: str, suffix: str = "") -> None:
         value = math.nan if word == "N/A" else float(word)
         if column.better and math.isfinite(value) and len(self._measurements) < MOST_MEASUREMENTS:
             name = column.name + suffix
@@ -253,7 +253,7 @@ class Table:
         ):
             return False
         is_alike = any(_TYPE.match(word) or re.match(r"\d+\.\d+$", word) for word in words[1:3])
-        return not self.gap or words[0] == doubled or (is_alike and self.gap <= CLOSE)
+        return not self.gap or words[0] == doubled or (is_alike and self.gap <= NEAR_LINES)
 
 
 class TableReader(abc.ABC):
@@ -285,11 +285,11 @@ class TableReader(abc.ABC):
         ended.other_output.judge(case, self._cursor.diagnostics, has_last_line=self.has_last_line)
         return [case]
 
-    def cases(self, elsewhere: Elsewhere) -> Iterator[Case]:
+    def cases(self, opens_other: OpensOtherSection) -> Iterator[Case]:
         cursor, after = self._cursor, Capture()
         while not self.is_over and (found := cursor.find(_NOT_EMPTY)):
             line = found[1]
-            if line.startswith("+ ") or elsewhere():
+            if line.startswith("+ ") or opens_other():
                 cursor.back()
                 self.ends_in_a_row = False
                 break
@@ -318,11 +318,24 @@ def table_format(
     hints: tuple[str, ...],
     start: str,
     reader: Callable[[Cursor], TableReader],
+    *,
     failure: str = "",
+    check_hints: tuple[str, ...] = (),
 ) -> Format:
-    def read(cursor: Cursor, elsewhere: Elsewhere) -> Iterator[Case]:
-        return reader(cursor).cases(elsewhere)
+    """Register the format of a benchmark. `Format` describes the arguments."""
 
-    return Format(
-        name, hints, start, read, failure=failure, is_table=True, charges_diagnostics=True
+    def read(cursor: Cursor, opens_other: OpensOtherSection) -> Iterator[Case]:
+        return reader(cursor).cases(opens_other)
+
+    return register(
+        Format(
+            name,
+            hints,
+            start,
+            read,
+            failure=failure,
+            check_hints=check_hints,
+            is_table=True,
+            charges_diagnostics=True,
+        )
     )

@@ -16,8 +16,7 @@ _LOG = Flag("log", "The log, or - for standard input. Can be repeated.", kind=li
 _NAME = Flag("name", "Name of the suite. Default: log(NAME OF THE FILE).")
 _FORMAT = Flag(
     "format",
-    "Read only this: fabtests, fabtests-unit, gtest, tap, ctest, automake, meson, pytest, junit, "
-    "trace, osu, imb, nccl, perftest, ucx-perftest, fabtests-table or multinode. "
+    "Read only this format, such as fabtests, gtest, tap, junit, trace, osu or a plug-in's. "
     "Default: whatever the log holds.",
 )
 _MARKER = Flag("marker", "Fail unless the log has this text. Default for MPI logs: Test Passed.")
@@ -92,11 +91,12 @@ def _convert(call: Call, expect: Expectations) -> None:
 
 
 def _expectations(call: Call, form: str | None = None) -> Expectations:
-    from fabci.logs.reading import FORMATS, Expectations
+    from fabci.logs.content import known_formats
+    from fabci.logs.reading import Expectations
     from fabci.model import values
 
     return Expectations(
-        format=next(iter(call.values("format", values.one_of(*FORMATS))), form),
+        format=next(iter(call.values("format", values.one_of(*known_formats()))), form),
         marker="" if call.flags.get("no_marker") else call.flags.get("marker"),
         status=next(iter(call.values("status", values.whole_number)), None),
         allow_empty=bool(call.flags.get("allow_empty")),

@@ -9,8 +9,14 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from fabci.logs.cursor import Cursor
-from fabci.logs.registry import Elsewhere, Format, broken, plural
-from fabci.logs.runners import FullOutput, ReadNested, RunnerReader, listed
+from fabci.logs.registry import (
+    Format,
+    OpensOtherSection,
+    log_error,
+    plural,
+    register,
+)
+from fabci.logs.runners import FullOutput, RunnerReader, listed
 from fabci.model.results import Case, Outcome
 
 _VERDICTS = {
@@ -60,11 +66,8 @@ class _ResultLine(NamedTuple):
 class _AutomakeReader(RunnerReader):
     """Goes on from one directory to the next, until another tool's results begin."""
 
-    def __init__(
-        self, cursor: Cursor, elsewhere: Elsewhere, read_nested: ReadNested, is_nested: bool
-    ) -> None:
-        super().__init__(cursor, elsewhere, read_nested)
-        self._is_nested = is_nested
+    def __init__(self, cursor: Cursor, opens_other: OpensOtherSection) -> None:
+        super().__init__(cursor, opens_other)
         self._top = self._subdirectory = self._directory = ""
         self._results: list[_ResultLine] = []
         self._output = FullOutput()
@@ -82,7 +85,7 @@ class _AutomakeReader(RunnerReader):
             elif line.startswith(_SUMMARY):
                 totals = self._parallel_totals()
                 if totals is None and not self._results:
-                    yield broken("the log is cut short: automake's summary does not end")
+                    yield log_error("the log is cut short: automake's summary does not end")
                 yield from self._end_directory(totals)
             elif totals := self._serial_totals(line):
                 yield from self._end_directory(totals)
@@ -92,11 +95,11 @@ class _AutomakeReader(RunnerReader):
                 yield from self._global_log()
             elif self._is_running:
                 self._output.add_line(line)
-            elif self._elsewhere():
+            elif self._opens_other():
                 self._cursor.back()
                 break
         if self._is_running and not self._results:
-            yield broken("the log is cut short: automake's tests began, but none has a result")
+            yield log_error("the log is cut short: automake's tests began, but none has a result")
         yield from self._end_directory(None)
         if self._has_summary and not self._has_cases:
             yield Case("(no tests)", Outcome.SKIPPED, "automake's summary counts no test")
@@ -122,7 +125,7 @@ class _AutomakeReader(RunnerReader):
             return result
         position = self._cursor.position
         ahead = self._cursor.ahead if position >= self._noise_up_to else lambda _: "\n..."
-        if size := _noise(line, ahead, is_nested=self._is_nested):
+        if size := _noise(line, ahead, is_nested=self._cursor.is_nested):
             self._noise_up_to = max(self._noise_up_to, position + size)
         return None if size else result
 
@@ -220,10 +223,10 @@ class _AutomakeReader(RunnerReader):
         shown = Counter(result.word for result in results)
         if totals is None and results:
             done = plural(len(results), "test")
-            yield broken(f"the log is cut short: automake's summary is missing after {done}")
+            yield log_error(f"the log is cut short: automake's summary is missing after {done}")
         elif totals is not None and shown != Counter(totals):
             self._has_cases = True
-            yield broken(
+            yield log_error(
                 f"part of the log is missing: automake's totals are {listed(totals)}, "
                 f"but it shows {listed(shown)}"
             )
@@ -266,17 +269,18 @@ def _noise(line: str, ahead: Callable[[int], str], *, is_nested: bool) -> int:
     return mark.start() + 1 if mark else max(1, len(text) - 4000)
 
 
-def log_format(read_nested: ReadNested, *, is_nested: bool) -> Format:
-    """Within a test's output, lines like `PASS: x` count only if a summary follows."""
-    return Format(
+# Within a test's output, lines like `PASS: x` count only if a summary follows.
+AUTOMAKE = register(
+    Format(
         "automake",
         (
             *("PASS: ", "FAIL: ", "SKIP: ", "ERROR: ", "check in ", "check-TESTS", _SUMMARY),
             *(" test passed", " tests passed", " test failed", " tests failed", " as expected"),
         ),
         f"{_RESULT}|{_SUBDIRECTORY}|{_BEGIN}|{_SUMMARY}|{_SERIAL_SUMMARY}",
-        lambda cursor, elsewhere: _AutomakeReader(
-            cursor, elsewhere, read_nested, is_nested
-        ).cases(),
-        functools.partial(_noise, is_nested=is_nested),
+        lambda cursor, opens_other: _AutomakeReader(cursor, opens_other).cases(),
+        functools.partial(_noise, is_nested=False),
+        functools.partial(_noise, is_nested=True),
+        is_runner=True,
     )
+)

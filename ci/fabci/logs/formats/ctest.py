@@ -5,14 +5,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from fabci.logs.diagnostics import IN_A_LOG, IN_ANY_TEST, Kind
-from fabci.logs.registry import Format, NothingRan, broken, plural
-from fabci.logs.runners import FullOutput, ReadNested, RunnerReader
+from fabci.logs.registry import (
+    Format,
+    NothingRan,
+    log_error,
+    plural,
+    register,
+)
+from fabci.logs.runners import FullOutput, RunnerReader
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 
 _PROJECT = r"(?:Test|Memory check) project (?:/|[A-Z]:)"
 _START = r" {1,40}Start +(\d{1,9}): (\S.*)"
 _RESULT = r" {0,40}(?:\d{1,9}/(\d{1,9}) +)?(?:Test|MemCheck) +#(\d{1,9}): (.+?) \.{2,}(.*)"
 _TOTALS = r"\d+% tests passed(?:, (\d{1,9}) tests? failed)? out of (\d{1,9}) *$"
+_EXIT_FOR_FAILURES = 8
 _NO_TESTS = "No tests were found!!!"
 _OPENING = f"{_PROJECT}|{_START}|{_RESULT}|{_TOTALS}|{_NO_TESTS}"
 _LINE = re.compile(
@@ -132,17 +139,17 @@ class _CtestReader(RunnerReader):
         if totals := re.match(_TOTALS, last_line):
             failed, total = int(totals[1] or 0), int(totals[2])
             if (failed, total) != (self._failures, counted):
-                return broken(
+                return log_error(
                     f"part of the log is missing: ctest ran {plural(total, 'test')} of which "
                     f"{failed} failed, but it shows {counted} and {self._failures}"
                 )
         elif counted or not last_line:
             done = plural(len(self._results), "test")
-            return broken(f"the log is cut short: ctest's totals are missing after {done}")
+            return log_error(f"the log is cut short: ctest's totals are missing after {done}")
         elif last_line.startswith(_NO_TESTS) and not self._disabled:
-            return NothingRan.says("ctest", _NO_TESTS)
+            return NothingRan.reported_by("ctest", _NO_TESTS)
         if (left := self._planned - len(self._results)) > 0:
-            return broken(f"ctest stopped early: {plural(left, 'test')} never ran")
+            return log_error(f"ctest stopped early: {plural(left, 'test')} never ran")
         return None
 
     def _after_the_totals(self, *, has_failed: bool) -> Iterator[Case]:
@@ -157,7 +164,7 @@ class _CtestReader(RunnerReader):
                 return
             elif re.match(_LIST_OF_TESTS, line):
                 continue
-            elif line.startswith("+ ") or re.match(_OPENING, line) or self._elsewhere():
+            elif line.startswith("+ ") or re.match(_OPENING, line) or self._opens_other():
                 self._cursor.back()
                 return
 
@@ -178,18 +185,21 @@ def _case(name: str, status: str, output: FullOutput) -> Case:
     return Case(name, outcome, reason, 0, float(seconds[1]) if seconds else 0.0)
 
 
-def log_format(read_nested: ReadNested) -> Format:
-    return Format(
-        "ctest",
-        (" project ", " Start ", "Test #", "Test  ", "% tests passed", _NO_TESTS),
-        _OPENING,
-        lambda cursor, elsewhere: _CtestReader(cursor, elsewhere, read_nested).cases(),
-        _noise,
-    )
-
-
 def _noise(line: str, ahead: Callable[[int], str]) -> int:
     """Other programs print "Start 1: ..." too. It is ctest's if more of ctest's lines follow."""
     if not re.match(_START, line):
         return 0
     return int(not re.search(rf"\n(?:\d+: Test command:|{_RESULT})", ahead(8 << 10)))
+
+
+CTEST = register(
+    Format(
+        "ctest",
+        (" project ", " Start ", "Test #", "Test  ", "% tests passed", _NO_TESTS),
+        _OPENING,
+        lambda cursor, opens_other: _CtestReader(cursor, opens_other).cases(),
+        _noise,
+        is_runner=True,
+        explains_exit=lambda status, _: status == _EXIT_FOR_FAILURES,
+    )
+)

@@ -13,7 +13,14 @@ from fabci.logs import prefixes
 from fabci.logs.cursor import Capture, Cursor, line_starting
 from fabci.logs.decoding import BLOCK
 from fabci.logs.formats.fabtests_programs import measurements_in
-from fabci.logs.registry import Elsewhere, Format, broken, plural
+from fabci.logs.registry import (
+    Format,
+    OpensOtherSection,
+    exit_counts_failures,
+    log_error,
+    plural,
+    register,
+)
 from fabci.model.results import Case, Measurement, Outcome, Output
 from fabci.model.text import encoding_of, head_and_tail, without_terminal_codes
 
@@ -103,7 +110,9 @@ class _FabtestsRun:
             elif found["exits"]:
                 self._exits = found["exits"]
             elif found["foreign"]:
-                yield broken(f"another run's failure is mixed into this one: {cursor.line[:300]}")
+                yield log_error(
+                    f"another run's failure is mixed into this one: {cursor.line[:300]}"
+                )
             elif totals or (found["title"] and self._test):
                 cursor.back()  # the next run has begun
                 break
@@ -115,7 +124,9 @@ class _FabtestsRun:
             yield from self._check(totals)
         elif not is_unfinished:
             done = plural(sum(self._seen.values()), "test")
-            yield broken(f"the log is cut short: runfabtests.sh's totals are missing after {done}")
+            yield log_error(
+                f"the log is cut short: runfabtests.sh's totals are missing after {done}"
+            )
 
     def _named(
         self,
@@ -218,7 +229,7 @@ class _FabtestsRun:
         self._seen["Notrun"] += self._seen["Excluded"]
         seen = {word: self._seen[word] for word in totals}
         if seen != totals:
-            yield broken(
+            yield log_error(
                 f"part of the log is missing: its totals are {_listed(totals)}, "
                 f"but it shows {_listed(seen)}"
             )
@@ -273,17 +284,21 @@ def _midnight(day: str) -> int:
         return 0
 
 
-def _read(cursor: Cursor, _: Elsewhere) -> Iterator[Case]:
+def _read(cursor: Cursor, _: OpensOtherSection) -> Iterator[Case]:
     return _FabtestsRun(cursor).cases()
 
 
-FABTESTS = Format(
-    "fabtests",
-    ("- name: ", "Pass", "Fail", "Notrun", "Excluded", "Result"),
-    rf"- name:(?:   \S| +fi_)|{_TITLE}|# Total Pass +\d{{1,9}} *$|fi_\w.*: *{_RESULT} *$",
-    _read,
-    sign=r"# Total Fail +\d+ *$|(?<!\S)fi_\w.{0,300}: +Fail(?: \[\d*/\d*\])? *$",
-    charges_diagnostics=True,
+FABTESTS = register(
+    Format(
+        "fabtests",
+        ("- name: ", "Pass", "Fail", "Notrun", "Excluded", "Result"),
+        rf"- name:(?:   \S| +fi_)|{_TITLE}|# Total Pass +\d{{1,9}} *$|fi_\w.*: *{_RESULT} *$",
+        _read,
+        signature=r"# Total Fail +\d+ *$|(?<!\S)fi_\w.{0,300}: +Fail(?: \[\d*/\d*\])? *$",
+        check_hints=("Fail",),
+        charges_diagnostics=True,
+        explains_exit=exit_counts_failures,
+    )
 )
 
 

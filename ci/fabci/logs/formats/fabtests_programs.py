@@ -10,11 +10,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fabci.logs.cursor import Capture, Cursor
-from fabci.logs.registry import Elsewhere, Format, broken, plural
+from fabci.logs.registry import (
+    Format,
+    OpensOtherSection,
+    log_error,
+    plural,
+    register,
+)
 from fabci.logs.tables import (
     MOST_MEASUREMENTS,
-    Column,
     Table,
+    TableColumn,
     TableReader,
     figure,
     is_number,
@@ -37,9 +43,9 @@ _NAMED = {
 
 
 @functools.lru_cache(maxsize=16)
-def _layout(headings: str) -> tuple[list[Column], re.Pattern[str]]:
+def _layout(headings: str) -> tuple[list[TableColumn], re.Pattern[str]]:
     """Every figure has two decimals, so even those that have run together can be told apart."""
-    columns = [_NAMED.get(heading, Column(heading)) for heading in headings.split()[:8]]
+    columns = [_NAMED.get(heading, TableColumn(heading)) for heading in headings.split()[:8]]
     figure_, anything = r" *(\d{1,30}\.\d\d|-?inf|-?nan)", r" *(\d{1,30}\.\d\d|(?<= )\S+)"
     figures = "".join(figure_ if column.better else anything for column in columns)
     return columns, re.compile(rf"\n *(?:\S+ +)??{_COUNTS}{_TOTAL_AND_TIME}{figures} *(?!.)")
@@ -103,7 +109,7 @@ class _FabtestsTableReader(TableReader):
                 yield from self.begin(table := Table("fabtests table"))
             table.rows += 1
             for key, value in re.findall(r"(\S{1,20}): (\d{1,30}\.\d+)\b", line):
-                table.measure(_NAMED.get(key, Column(key)), int(yaml[1]), value)
+                table.measure(_NAMED.get(key, TableColumn(key)), int(yaml[1]), value)
             if not line.rstrip().endswith("}"):
                 table.fail(f"a row is cut short: {line}")
         elif not table or not self._row:
@@ -185,7 +191,7 @@ _RESULT = (
 )
 
 
-def _read(cursor: Cursor, elsewhere: Elsewhere) -> Iterator[Case]:
+def _read(cursor: Cursor, opens_other: OpensOtherSection) -> Iterator[Case]:
     name, av_type, output = "", "", Capture()
     done = failed = 0
     summary = None
@@ -194,7 +200,7 @@ def _read(cursor: Cursor, elsewhere: Elsewhere) -> Iterator[Case]:
             break
         test = re.match(_TEST, line)
         is_next_run = (test and name) or (number and re.match(_BANNER, line))
-        if is_next_run or (not test and not (name and re.search(_RESULT, line)) and elsewhere()):
+        if is_next_run or (not test and not (name and re.search(_RESULT, line)) and opens_other()):
             cursor.back()
             break
         if test:
@@ -213,9 +219,11 @@ def _read(cursor: Cursor, elsewhere: Elsewhere) -> Iterator[Case]:
         yield _with_output(Case(name, Outcome.ERROR, reason), output, cursor)
     elif not summary:
         after = plural(done, "test")
-        yield broken(f"the log is cut short: the unit program's summary is missing after {after}")
+        yield log_error(
+            f"the log is cut short: the unit program's summary is missing after {after}"
+        )
     elif (declared := int(summary[1] or 0)) != failed:
-        yield broken(
+        yield log_error(
             f"part of the log is missing: the unit program says that {plural(declared, 'test')} "
             f"failed, but it shows {failed}"
         )
@@ -236,4 +244,6 @@ def _with_output(case: Case, output: Capture, cursor: Cursor) -> Case:
     return case
 
 
-FABTESTS_UNIT = Format("fabtests-unit", ("]...", " on fabric "), f"{_BANNER}|{_TEST}", _read)
+FABTESTS_UNIT = register(
+    Format("fabtests-unit", ("]...", " on fabric "), f"{_BANNER}|{_TEST}", _read)
+)

@@ -8,7 +8,13 @@ from dataclasses import dataclass, field
 from fabci.logs.cursor import Capture, Cursor
 from fabci.logs.diagnostics import Kind, scan_text
 from fabci.logs.prefixes import is_quoted
-from fabci.logs.registry import Elsewhere, Format, broken, plural
+from fabci.logs.registry import (
+    Format,
+    OpensOtherSection,
+    log_error,
+    plural,
+    register,
+)
 from fabci.model.results import Case, Outcome, Output
 
 _OUTCOMES = {"       OK ": Outcome.PASSED, "  FAILED  ": Outcome.FAILED}
@@ -73,7 +79,7 @@ class GtestOutput:
         self._started = 0
         self._seen: Counter[Outcome] = Counter()
 
-    def cases(self, elsewhere: Elsewhere = lambda: False) -> Iterator[Case]:
+    def cases(self, opens_other: OpensOtherSection = lambda: False) -> Iterator[Case]:
         cursor = self._cursor
         while found := cursor.find(_MARK, self._sink):
             found = _last_result(found)
@@ -100,7 +106,7 @@ class GtestOutput:
                 self._result(self._test, mark, rest)
             elif ran := mark[0] == "=" and _RAN.match(rest):
                 yield from self._end()
-                yield from self._summary(int(ran[1]), elsewhere)
+                yield from self._summary(int(ran[1]), opens_other)
                 return
             elif planned := mark[0] == "=" and _PLANNED.match(rest):
                 if self._planned is not None or self._started:
@@ -179,7 +185,7 @@ class GtestOutput:
             for phase, check in self._failed_checks.items()
             if phase or not suites_are_named
         ]
-        return map(broken, self.failures_outside_tests)
+        return map(log_error, self.failures_outside_tests)
 
     def _cut_short(self) -> Iterator[Case]:
         left = (self._planned or 0) - self._started
@@ -194,9 +200,9 @@ class GtestOutput:
             self.suite_in_set_up = (headings[-1]["suite"] or "") if headings else ""
             yield from self._end()
             yield from self._outside_the_tests(suites_are_named=False)
-            yield broken(f"the log is cut short: googletest's summary is missing{note}")
+            yield log_error(f"the log is cut short: googletest's summary is missing{note}")
 
-    def _summary_lines(self, elsewhere: Elsewhere) -> Iterator[re.Match[str]]:
+    def _summary_lines(self, opens_other: OpensOtherSection) -> Iterator[re.Match[str]]:
         """Libraries and other processes may print in the middle of the summary."""
         cursor, goes_on_at = self._cursor, 0
         while (line := cursor.next_line()) is not None:
@@ -206,14 +212,14 @@ class GtestOutput:
             if cursor.position > goes_on_at and not _ANY_MARK.search(line):
                 mark = _ANY_MARK.search(cursor.ahead(_FAR))
                 goes_on_at = cursor.position + mark.start() if mark and _in_summary(mark[0]) else 0
-            if cursor.position > goes_on_at or elsewhere():
+            if cursor.position > goes_on_at or opens_other():
                 cursor.back()
                 return
 
-    def _summary(self, ran: int, elsewhere: Elsewhere) -> Iterator[Case]:
+    def _summary(self, ran: int, opens_other: OpensOtherSection) -> Iterator[Case]:
         counts: dict[str, int] = {}
         outside = 0
-        for found in self._summary_lines(elsewhere):
+        for found in self._summary_lines(opens_other):
             word, rest = (found[1] or "").strip(), found[2] or ""
             if count := _COUNT.match(rest):
                 counts.setdefault(word, int(count[1]))
@@ -234,14 +240,14 @@ class GtestOutput:
                     yield Case(name, outcome, "the log does not name them")
         yield from self._outside_the_tests(suites_are_named=outside > 0)
         if seen != ran or counts.get("FAILED", failed) != failed:
-            yield broken(
+            yield log_error(
                 f"part of the log is missing: googletest ran {plural(ran, 'test')} of which "
                 f"{counts.get('FAILED', 0)} failed, but it shows {seen} and {failed}"
             )
         elif counts.get("FAILED") == 0 and not outside and not self.failures_outside_tests:
-            yield broken("googletest failed outside any test, as in a global environment")
+            yield log_error("googletest failed outside any test, as in a global environment")
         elif "PASSED" not in counts and not failed and not self._starts:
-            yield broken("the log is cut short: googletest's summary does not end")
+            yield log_error("the log is cut short: googletest's summary does not end")
 
 
 def _last_result(found: re.Match[str]) -> re.Match[str]:
@@ -279,17 +285,20 @@ def _crash_in(output: str) -> str:
     return found[0].text if found else ""
 
 
-def _read(cursor: Cursor, elsewhere: Elsewhere) -> Iterator[Case]:
-    return GtestOutput(cursor).cases(elsewhere)
+def _read(cursor: Cursor, opens_other: OpensOtherSection) -> Iterator[Case]:
+    return GtestOutput(cursor).cases(opens_other)
 
 
-GTEST = Format(
-    "gtest",
-    ("[ RUN      ]", "[==========]", "[  FAILED  ]"),
-    r"\[ RUN      \] \S|\[==========\] (?:Running )?\d+ tests? from "
-    r"|\[  FAILED  \] \S+\.\S.* \(\d+ ms\)",
-    _read,
-    sign=r"\[ RUN      \] [\w/]+\.\w|\[==========\] Running \d+ tests? from "
-    r"|\[  FAILED  \] (?:\d+ tests?, listed|[\w/]+\.\w.{0,500} \(\d+ ms\))",
-    charges_diagnostics=True,
+GTEST = register(
+    Format(
+        "gtest",
+        ("[ RUN      ]", "[==========]", "[  FAILED  ]"),
+        r"\[ RUN      \] \S|\[==========\] (?:Running )?\d+ tests? from "
+        r"|\[  FAILED  \] \S+\.\S.* \(\d+ ms\)",
+        _read,
+        signature=r"\[ RUN      \] [\w/]+\.\w|\[==========\] Running \d+ tests? from "
+        r"|\[  FAILED  \] (?:\d+ tests?, listed|[\w/]+\.\w.{0,500} \(\d+ ms\))",
+        check_hints=("[ RUN ", "[=====", "FAILED"),
+        charges_diagnostics=True,
+    )
 )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from fabci.logs.cursor import Cursor
-from fabci.logs.tables import SIZE, Column, Table, TableReader, figure, table_format
+from fabci.logs.tables import SIZE, Table, TableColumn, TableReader, figure, table_format
 from fabci.model.results import Case, Outcome
 
 _BANNER = (
@@ -107,18 +107,18 @@ def _offer(table: Table, words: list[str]) -> None:
         table.fail(f"no message was counted at size {words[0]}")
 
 
-def _column(heading: re.Match[str]) -> Column:
+def _column(heading: re.Match[str]) -> TableColumn:
     name, unit = (heading[1] or heading[0]).strip(), heading[2]
     if name == "#bytes":
         return SIZE
     if name == "tps average":
         return figure(name, "transactions/s")
     if unit is None:
-        return Column(name, is_word=not name.startswith("#"))
+        return TableColumn(name, is_word=not name.startswith("#"))
     if unit == "Mpps":
-        return Column(name, unit, "higher")
+        return TableColumn(name, unit, "higher")
     if name == "CPU_Util":
-        return Column(name, unit, "lower")
+        return TableColumn(name, unit, "lower")
     return figure(name, unit.replace("usec", "us").replace("/sec", "/s"))
 
 

@@ -10,12 +10,12 @@ from xml.parsers import expat
 
 from fabci.logs import prefixes
 from fabci.logs.cursor import Capture
-from fabci.logs.registry import broken, plural
+from fabci.logs.registry import Format, log_error, plural, register
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 from fabci.model.text import printable
 
 TAG = "<testsuite"
-START = r"<\?xml .{0,200}<testsuites?[\s>/]|\s{0,8}<testsuites?(?:[\s>/]|$)"
+_START = r"<\?xml .{0,200}<testsuites?[\s>/]|\s{0,8}<testsuites?(?:[\s>/]|$)"
 _ROOT = re.compile(r"<testsuites?[\s>/]")
 _PREFIXED_ROOT = re.compile(rf"{prefixes.PREFIX}(?:<\?xml |<testsuites?[\s>/])")
 _AROUND_SUITES = re.compile(r"(?=<testsuites?[\s>/])|(?<=</testsuite>)|(?<=</testsuites>)")
@@ -43,7 +43,7 @@ _MOST_PROPERTIES = 100
 
 
 @dataclass
-class Origin:
+class JunitOrigin:
     """What every suite in the file says of its run."""
 
     host: str | None = None
@@ -78,7 +78,7 @@ class _XmlSuite:
 
 
 class _XmlDocument:
-    def __init__(self, origin: Origin, log: str) -> None:
+    def __init__(self, origin: JunitOrigin, log: str) -> None:
         self.parser = expat.ParserCreate()
         self.parser.buffer_text = True
         self.parser.StartElementHandler = self._start
@@ -159,7 +159,7 @@ class _XmlDocument:
         if problem:
             self._bad += 1
             name = attributes.get("name", "")
-            self.cases.append(broken(f'the suite "{name}" declares {problem}'))
+            self.cases.append(log_error(f'the suite "{name}" declares {problem}'))
         if self._suites:
             self._suites[-1].held += max(suite.held, declared("tests"), 1)
         if tag == "testsuite":
@@ -191,7 +191,7 @@ def after_tags(blocks: Iterator[str], count: int) -> Iterator[str]:
 
 
 def read_junit(
-    blocks: Iterator[str], origin: Origin, log: str, outside: Callable[[str], object]
+    blocks: Iterator[str], origin: JunitOrigin, log: str, outside: Callable[[str], object]
 ) -> Iterator[Case]:
     """Takes any number of documents. Starting at the root leaves a DOCTYPE's entities unread."""
     document = None
@@ -207,7 +207,7 @@ def read_junit(
             document.parser.Parse(piece)
         except expat.ExpatError as error:
             if not document.done:
-                yield from (*document.cases, broken(f"the XML is not well formed: {error}"))
+                yield from (*document.cases, log_error(f"the XML is not well formed: {error}"))
                 return
         yield from document.cases
         document.cases.clear()
@@ -216,7 +216,7 @@ def read_junit(
             if not piece.endswith(("</testsuite>", "</testsuites>")):
                 outside(piece.partition("/>")[2])
     if document:
-        yield broken("the log is cut short: its XML does not end")
+        yield log_error("the log is cut short: its XML does not end")
 
 
 def _pieces(blocks: Iterator[str]) -> Iterator[str]:
@@ -317,3 +317,7 @@ def _moment(text: str) -> float:
         return max(0.0, moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp())
     except (ValueError, OverflowError):
         return 0.0
+
+
+# Its lines may be of any length, so `content` reads it from the log again, not through the cursor.
+JUNIT = register(Format("junit", (TAG,), _START, lambda *_: iter(())))

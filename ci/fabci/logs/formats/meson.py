@@ -5,8 +5,15 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from fabci.logs.registry import Format, NothingRan, broken, plural
-from fabci.logs.runners import MOST_UNNAMED, FullOutput, ReadNested, RunnerReader, listed
+from fabci.logs.registry import (
+    Format,
+    NothingRan,
+    exit_counts_failures,
+    log_error,
+    plural,
+    register,
+)
+from fabci.logs.runners import MOST_UNNAMED, FullOutput, RunnerReader, listed
 from fabci.model.results import Case, Outcome
 
 _STATUSES = {
@@ -49,7 +56,7 @@ class _MesonReader(RunnerReader):
         other, latest, repeats = FullOutput(), None, False
         for number, line in enumerate(self._lines()):
             if not number and re.match(_NO_TESTS, line):
-                yield NothingRan.says("meson", line)
+                yield NothingRan.reported_by("meson", line)
                 return
             if (total := re.match(_TOTAL, line)) and (totals or re.match(_FIRST_TOTAL, line)):
                 if (word := re.sub("^skip$", "skipped", total[1].lower())) in totals:
@@ -115,7 +122,7 @@ class _MesonReader(RunnerReader):
         shown = Counter(_STATUSES[test.status][1] for test in self._tests.values() if test.status)
         if "fail" not in totals:
             done = plural(shown.total(), "test")
-            yield broken(f"the log is cut short: meson's totals are missing after {done}")
+            yield log_error(f"the log is cut short: meson's totals are missing after {done}")
             return
         if totals["fail"] == shown["fail"] + shown["timeout"]:
             totals["fail"] = shown["fail"]  # older versions count a timeout as a failure too
@@ -126,14 +133,14 @@ class _MesonReader(RunnerReader):
                     shown[word] += 1
                     yield Case(f"({word} test {number + 1})", outcome, "the log does not name it")
         if shown != Counter(totals):
-            yield broken(
+            yield log_error(
                 f"part of the log is missing: meson's totals are {listed(totals)}, "
                 f"but it shows {listed(shown)}"
             )
         elif (left := self._planned - shown.total()) > 0:
-            yield broken(f"meson stopped early: {plural(left, 'test')} never ran")
+            yield log_error(f"meson stopped early: {plural(left, 'test')} never ran")
         elif not shown.total():
-            yield NothingRan.says("meson", "Ok: 0")
+            yield NothingRan.reported_by("meson", "Ok: 0")
 
 
 def _noise(line: str, ahead: Callable[[int], str]) -> int:
@@ -141,11 +148,14 @@ def _noise(line: str, ahead: Callable[[int], str]) -> int:
     return int(bool(re.match(_FIRST_TOTAL, line)) and "\nFull log written to " not in ahead(600))
 
 
-def log_format(read_nested: ReadNested) -> Format:
-    return Format(
+MESON = register(
+    Format(
         "meson",
         (*(f" {status} " for status in _STATUSES), " RUNNING", "Ok:  ", "OK:  ", "tests defined."),
         f"{_TEST}|{_FIRST_TOTAL}|{_NO_TESTS}",
-        lambda cursor, elsewhere: _MesonReader(cursor, elsewhere, read_nested).cases(),
+        lambda cursor, opens_other: _MesonReader(cursor, opens_other).cases(),
         _noise,
+        is_runner=True,
+        explains_exit=exit_counts_failures,
     )
+)

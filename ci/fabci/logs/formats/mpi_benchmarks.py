@@ -4,7 +4,15 @@ import re
 from collections.abc import Iterator
 
 from fabci.logs.cursor import Cursor
-from fabci.logs.tables import SIZE, Column, Table, TableReader, above_zero, figure, table_format
+from fabci.logs.tables import (
+    SIZE,
+    Table,
+    TableColumn,
+    TableReader,
+    above_zero,
+    figure,
+    table_format,
+)
 from fabci.model.results import WHOLE_SUITE, Case, Outcome
 
 _OSU_BANNER = r"# (OSU .{1,200}?)(?: Test)?(?: v\d[\w.]*)? *$"
@@ -17,10 +25,10 @@ _HEADING = re.compile(
 )
 _OSU_COLUMNS = {
     "Size": SIZE,
-    "Iterations": Column("Iterations"),
+    "Iterations": TableColumn("Iterations"),
     "MB/s": figure("bandwidth", "MB/s"),
     "Messages/s": figure("message rate", "msg/s"),
-    "Validation": Column("validation", is_word=True, is_wrong=lambda word: word != "Pass"),
+    "Validation": TableColumn("validation", is_word=True, is_wrong=lambda word: word != "Pass"),
 }
 _START_UP = re.compile(r"nprocs: \d+, min: (\d+) ms, max: (\d+) ms, avg: (\d+) ms")
 
@@ -64,10 +72,10 @@ def _read_prose(table: Table, line: str) -> None:
         table.rows += 1
 
 
-def _osu_column(heading: re.Match[str]) -> Column:
+def _osu_column(heading: re.Match[str]) -> TableColumn:
     if heading[1]:
         return figure(heading[1].strip(" .").lower(), heading[2])
-    return _OSU_COLUMNS.get(heading[0], Column(heading[0], is_word=True))
+    return _OSU_COLUMNS.get(heading[0], TableColumn(heading[0], is_word=True))
 
 
 OSU = table_format(
@@ -92,7 +100,7 @@ _IMB_COLUMNS = {
     "#bytes": SIZE,
     "Mbytes/sec": figure("bandwidth", "MB/s"),
     "Msg/sec": figure("message rate", "msg/s"),
-    "defects": Column("defects", is_wrong=above_zero),
+    "defects": TableColumn("defects", is_wrong=above_zero),
 }
 
 
@@ -156,10 +164,10 @@ class _ImbReader(TableReader):
         return ", ".join(filter(None, (f"IMB {self._title or 'table'}", self._group, self._mode)))
 
 
-def _imb_column(heading: str) -> Column:
+def _imb_column(heading: str) -> TableColumn:
     if found := re.fullmatch(r"(\w+)\[(.+)\]", heading):
         return figure(found[1], found[2].replace("usec", "us"))
-    return _IMB_COLUMNS.get(heading, Column(heading, is_word=not heading.startswith("#")))
+    return _IMB_COLUMNS.get(heading, TableColumn(heading, is_word=not heading.startswith("#")))
 
 
 IMB = table_format(

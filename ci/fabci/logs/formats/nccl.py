@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from fabci.logs.cursor import Cursor
 from fabci.logs.tables import (
     SIZE,
-    Column,
     Table,
+    TableColumn,
     TableReader,
     above_zero,
     figure,
@@ -103,7 +103,7 @@ def _offer(table: Table, words: list[str]) -> None:
     table.offer(words, f" ({' '.join(unusual)})" if unusual else "")
 
 
-def _columns(above: str, header: str, units: Sequence[str] = ()) -> list[Column]:
+def _columns(above: str, header: str, units: Sequence[str] = ()) -> list[TableColumn]:
     """A column that is not known, such as rccl-tests' `algo`, may hold any word."""
     headings = header.lstrip(" #").split()
     places = [place for place in _PLACES if place in above] or _PLACES
@@ -116,13 +116,13 @@ def _columns(above: str, header: str, units: Sequence[str] = ()) -> list[Column]
             columns.append(SIZE)
         elif heading in _UNITS:
             name, unit = f"{place} {heading}", stated.get(number, _UNITS[heading])
-            columns.append(Column(name, unit, "lower") if unit == "%" else figure(name, unit))
+            columns.append(TableColumn(name, unit, "lower") if unit == "%" else figure(name, unit))
         elif heading == "timestamp":
-            columns += [Column("date", is_word=True), Column("time of day", is_word=True)]
+            columns += [TableColumn("date", is_word=True), TableColumn("time of day", is_word=True)]
         elif heading == "#wrong":  # its forerunner `error` is a tiny float, even when all is well
-            columns.append(Column(f"{place} #wrong", is_wrong=above_zero))
+            columns.append(TableColumn(f"{place} #wrong", is_wrong=above_zero))
         else:
-            columns.append(Column(heading, is_word=heading not in ("count", "root")))
+            columns.append(TableColumn(heading, is_word=heading not in ("count", "root")))
     return columns
 
 

@@ -4,8 +4,14 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from fabci.logs.registry import Format, NothingRan, broken, plural
-from fabci.logs.runners import MOST_UNNAMED, FullOutput, ReadNested, RunnerReader, listed
+from fabci.logs.registry import (
+    Format,
+    NothingRan,
+    log_error,
+    plural,
+    register,
+)
+from fabci.logs.runners import MOST_UNNAMED, FullOutput, RunnerReader, listed
 from fabci.model.results import WHOLE_SUITE, Case, Outcome
 
 # Results are counted under the words that the totals use.
@@ -213,7 +219,7 @@ class _PytestReader(RunnerReader):
             yield Case(self._running, Outcome.ERROR, reason)
         cause = self._own_failure or self._stopped or "-qq prints none"
         done = plural(results, "test")
-        yield broken(f"the log is cut short: pytest's totals are missing after {done} ({cause})")
+        yield log_error(f"the log is cut short: pytest's totals are missing after {done} ({cause})")
 
     def _check(self, counts: Counter[str], shown: Counter[str], totals: str) -> Iterator[Case]:
         """Errors and skips in collection, and failed subtests, are counted but have no letter."""
@@ -223,15 +229,15 @@ class _PytestReader(RunnerReader):
         if self._own_failure:
             yield Case(WHOLE_SUITE, Outcome.FAILED, f"pytest says {self._own_failure}"[:500])
         elif self._stopped and not is_at_the_last_test:
-            yield broken(f"pytest was interrupted, so its run is cut short: {self._stopped}")
+            yield log_error(f"pytest was interrupted, so its run is cut short: {self._stopped}")
         elif left > 0:
-            yield broken(f"pytest stopped early: {plural(left, 'test')} never ran")
+            yield log_error(f"pytest stopped early: {plural(left, 'test')} never ran")
         elif not ran:
-            yield NothingRan.says("pytest", totals)
+            yield NothingRan.reported_by("pytest", totals)
         elif any(shown[word] > counts[word] for word in ("failed", "error")) or (
             self._is_exact and shown["passed"] != counts["passed"]
         ):
-            yield broken(
+            yield log_error(
                 f"part of the log is missing: pytest's totals are {totals}, "
                 f"but it shows {listed(shown)}"
             )
@@ -249,9 +255,9 @@ def _case(name: str, word: str, message: str = "") -> Case:
     return Case(name, _OUTCOMES[word], reason)
 
 
-def log_format(read_nested: ReadNested) -> Format:
-    """With -q there is no header, so the lines that may come first then open a run too."""
-    return Format(
+# With -q there is no header, so the lines that may come first then open a run too.
+PYTEST = register(
+    Format(
         "pytest",
         (
             *("= test session starts", "= ERRORS =", "= FAILURES =", "= short test summary", "%]"),
@@ -260,5 +266,7 @@ def log_format(read_nested: ReadNested) -> Format:
         rf"{_HEADER}|=+ (?:ERRORS|FAILURES|short test summary info) =+ *$|{_STOPPED}"
         rf"|(?:\S+\.py )?{_LETTER}+ +\[ *\d+%\] *$|{_NODE} (?:{_WORD})\b.*\[ *\d+%\] *$"
         rf"|(?:=+ )?(?:{_COUNTS}){_DURATION}(?: =+)? *$",
-        lambda cursor, elsewhere: _PytestReader(cursor, elsewhere, read_nested).cases(),
+        lambda cursor, opens_other: _PytestReader(cursor, opens_other).cases(),
+        is_runner=True,
     )
+)

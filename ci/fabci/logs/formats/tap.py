@@ -4,7 +4,14 @@ import re
 from collections.abc import Callable, Iterator
 
 from fabci.logs.cursor import Capture, Cursor
-from fabci.logs.registry import Elsewhere, Format, broken, plural
+from fabci.logs.registry import (
+    Format,
+    OpensOtherSection,
+    exit_counts_failures,
+    log_error,
+    plural,
+    register,
+)
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 
 _VERSION = re.compile(r"TAP version \d+ *$")
@@ -37,7 +44,7 @@ class _TapDocument:
         """What a test answers for: all before its line, and the comments and YAML after it."""
         self._in_yaml = self._in_subtest = False
 
-    def cases(self, elsewhere: Elsewhere) -> Iterator[Case]:
+    def cases(self, opens_other: OpensOtherSection) -> Iterator[Case]:
         begun = False
         while (line := self._cursor.next_line()) is not None:
             if self._in_yaml and (line.startswith("  ") or not line):
@@ -47,7 +54,7 @@ class _TapDocument:
                 continue
             self._in_yaml = False
             result, plan = _RESULT.match(line), _PLAN.match(line)
-            if (begun and self._is_over(line, result, plan)) or (self._complete and elsewhere()):
+            if (begun and self._is_over(line, result, plan)) or (self._complete and opens_other()):
                 self._cursor.back()
                 break
             begun = True
@@ -63,7 +70,7 @@ class _TapDocument:
                 self._note(line)
         yield from self._flush()
         if problem := not self._bailed_out and (self._problem or self._against_plan()):
-            yield broken(problem)
+            yield log_error(problem)
 
     @property
     def _complete(self) -> bool:
@@ -108,7 +115,7 @@ class _TapDocument:
             return
         yield from self._flush()
         self._bailed_out = self._closed = True
-        yield broken(f"the tests gave up: {line.strip()}")
+        yield log_error(f"the tests gave up: {line.strip()}")
 
     def _note(self, line: str) -> None:
         """Subtests come before their test's line. All other remarks come after it."""
@@ -189,16 +196,20 @@ def _noise(line: str, ahead: Callable[[int], str]) -> int:
     return _FAR
 
 
-def _read(cursor: Cursor, elsewhere: Elsewhere) -> Iterator[Case]:
-    return _TapDocument(cursor).cases(elsewhere)
+def _read(cursor: Cursor, opens_other: OpensOtherSection) -> Iterator[Case]:
+    return _TapDocument(cursor).cases(opens_other)
 
 
-TAP = Format(
-    "tap",
-    ("ok", "1..", "TAP version", "Bail out!"),
-    r"TAP version \d+ *$|1\.\.\d{1,12}(?: *#.*)? *$|(?:not )?ok(?: +\d| +[^\s]|$)|Bail out!",
-    _read,
-    _noise,
-    sign=r"(?:^not ok \d+\b|(?<=\S )not ok \d+(?: - | *$))(?!.*# *(?i:todo|skip))",
-    charges_diagnostics=True,
+TAP = register(
+    Format(
+        "tap",
+        ("ok", "1..", "TAP version", "Bail out!"),
+        r"TAP version \d+ *$|1\.\.\d{1,12}(?: *#.*)? *$|(?:not )?ok(?: +\d| +[^\s]|$)|Bail out!",
+        _read,
+        _noise,
+        signature=r"(?:^not ok \d+\b|(?<=\S )not ok \d+(?: - | *$))(?!.*# *(?i:todo|skip))",
+        check_hints=("not ok",),
+        charges_diagnostics=True,
+        explains_exit=exit_counts_failures,
+    )
 )

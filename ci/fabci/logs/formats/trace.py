@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from fabci.logs.cursor import Capture, Cursor, line_starting
 from fabci.logs.diagnostics import IN_A_PROGRAM, Kind, scan_text
 from fabci.logs.prefixes import COMMAND, TRACED, traced_command
-from fabci.logs.registry import Elsewhere, Format
+from fabci.logs.registry import Format, OpensOtherSection, register
 from fabci.model.results import Case, Outcome, Output
 
 _COMMAND = line_starting(rf"{COMMAND}(.*)")
@@ -17,7 +17,7 @@ _SMALL_WORD = re.compile(r" (?:the|an?|for|of|to|is|are|and|with) ")
 _LONGEST_NAME = 200
 
 
-class Ending:
+class ScriptEnding:
     """Follows a trace, to tell how its script ended."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class Ending:
         return self._inner_status or self._status
 
 
-def _read(cursor: Cursor, _: Elsewhere) -> Iterator[Case]:
+def _read(cursor: Cursor, _: OpensOtherSection) -> Iterator[Case]:
     found, diagnostics = cursor.find(_COMMAND), cursor.diagnostics
     while found:
         command, output = found[1].strip(), Capture()
@@ -84,6 +84,6 @@ def _noise(line: str, _: Callable[[int], str]) -> int:
     return int(bool(_PROSE.match(line) and _SMALL_WORD.search(line)))
 
 
-TRACE = Format(
-    "trace", ("+",), COMMAND, _read, _noise, may_be_indented=False, charges_diagnostics=True
+TRACE = register(
+    Format("trace", ("+",), COMMAND, _read, _noise, may_be_indented=False, charges_diagnostics=True)
 )

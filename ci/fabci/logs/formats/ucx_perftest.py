@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from fabci.logs.cursor import Cursor
-from fabci.logs.tables import Column, Table, TableReader, figure, is_number, table_format
+from fabci.logs.tables import Table, TableColumn, TableReader, figure, is_number, table_format
 from fabci.model.results import Case
 
 _BANNER = r"\| (Test|Message size): (.*)"
@@ -29,11 +29,11 @@ class _UcxPerftestReader(TableReader):
         super().__init__(cursor)
         self._test, self._time = "", "latency"
         self._size: int | None = None
-        self._columns: list[Column] = []
+        self._columns: list[TableColumn] = []
         self._names: int | None = None
         """How many fields of a CSV row name its test. None in a table."""
         self._batch: list[str] = []
-        self._row: list[tuple[Column, str]] = []
+        self._row: list[tuple[TableColumn, str]] = []
         """The latest figures of the test that is being read."""
         self._awaits_final = False
 
@@ -84,7 +84,7 @@ class _UcxPerftestReader(TableReader):
         self._names, self._batch = names, []
         yield from self.begin(Table(f"ucx_perftest {self._test}".strip()))
 
-    def _column(self, statistic: str, quantity: str) -> Column:
+    def _column(self, statistic: str, quantity: str) -> TableColumn:
         name, unit = _QUANTITIES.get(quantity, (quantity, ""))
         statistic = "typical" if _TYPICAL.fullmatch(statistic) else statistic
         statistic = statistic.replace("avg", "average").replace("_", " ")
@@ -127,7 +127,7 @@ class _UcxPerftestReader(TableReader):
         self._row, self._awaits_final = [], False
 
 
-def _has_lost_digits(row: list[tuple[Column, str]]) -> bool:
+def _has_lost_digits(row: list[tuple[TableColumn, str]]) -> bool:
     """The rate ends a row. Each thread adds the inverse of the time per message to it."""
     overall = {c.unit: float(v) for c, v in row if c.name.startswith("overall") and v != "N/A"}
     if "us" not in overall or "msg/s" not in overall:
@@ -151,5 +151,6 @@ PERFTEST = table_format(
     ("| Test: ", "| Message size: ", "(usec)", "iterations"),
     f"{_BANNER}|{_GROUPS}|{_HEADER}|{_CSV_HEADER}",
     _UcxPerftestReader,
-    _ERROR.pattern,
+    failure=_ERROR.pattern,
+    check_hints=(" UCX ",),
 )

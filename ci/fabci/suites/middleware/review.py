@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fabci.config.providers import Provider
+from fabci.logs.content import known_formats
 from fabci.logs.diagnostics import Kind, scan_text
-from fabci.logs.reading import FORMATS
 from fabci.logs.sections import figures_of, tables_of
 from fabci.model.commands import Verdict
 from fabci.model.errors import HostError
@@ -130,5 +130,5 @@ class OutputCheck:
         if self.reader == "none":
             return []
         if log not in self._tables:
-            self._tables[log] = tables_of(log, FORMATS[self.reader], TESTIMONY)
+            self._tables[log] = tables_of(log, known_formats()[self.reader], TESTIMONY)
         return self._tables[log]
