@@ -5,15 +5,29 @@ feature, whatever it costs. A name stands for every test whose id starts with it
 """
 
 SLOW = {
+    "analysis/history/test_cut_baselines.py": (
+        "test_the_size_limit_spares_the_whole_run_behind_a_filtered_one",
+    ),
+    "analysis/history/test_origin.py": ("test_another_ref_is_not_the_branch_that_is_checked_out",),
+    "analysis/history/test_recording.py": (
+        "test_a_history_that_cannot_be_written_or_grow_is_a_warning",
+        "test_concurrent_writers_lose_nothing",
+        "test_it_stays_within_its_age_and_size_and_keeps_the_baseline",
+    ),
     "analysis/test_ab.py": (
+        "test_a_large_slowdown_that_is_undecided_is_no_pass",
         "test_a_signal_keeps_the_rounds_so_far",
+        "test_a_working_tree_that_is_edited_meanwhile_is_refused",
         "test_an_undecided_last_digit_is_no_slowdown",
+        "test_not_enough_data_is_no_pass",
+        "test_only_the_comparison_reaches_the_ci_system",
     ),
     "analysis/test_bisect.py": (
         "test_a_commit_that_lacks_the_test_is_not_blamed_for_its_failure",
         "test_a_signal_keeps_what_was_found",
         "test_a_skip_next_to_the_culprit_leaves_candidates",
         "test_a_test_that_the_bad_commit_lacks_leads_to_its_removal",
+        "test_trouble_with_the_machine_is_no_verdict",
     ),
     "analysis/test_bisect_search.py": (
         "test_any_graph_gives_the_culprit_or_a_list_that_holds_it",
@@ -31,20 +45,29 @@ SLOW = {
     "builds/test_delivery.py": (
         "test_a_host_of_another_platform_builds_for_itself_once",
         "test_a_prefix_is_copied_past_a_stale_one_and_the_copy_goes",
+        "test_a_prefix_that_only_the_hosts_have_is_used_in_place",
     ),
     "builds/test_make.py": ("test_a_flag_takes_a_variable_or_its_default_into_the_key",),
     "builds/test_recipes.py": (
         "test_a_cmake_recipe_is_built_against_its_needs_and_follows_their_changes",
     ),
     "builds/test_sources.py": (
+        "test_debians_mirror_comes_from_apts_settings_and_upstream_is_the_fallback",
         "test_refs_and_pull_requests_leave_the_repository_alone",
         "test_the_checkout_around_the_working_directory_is_built_and_left_as_it_was",
     ),
-    "cloud/test_install_hosts.py": ("test_hosts_reach_each_other_and_keep_their_own_keys",),
+    "cloud/test_install_hosts.py": (
+        "test_a_failed_download_is_infrastructure",
+        "test_hosts_reach_each_other_and_keep_their_own_keys",
+        "test_hosts_that_built_different_commits_do_not_pass",
+        "test_tcp_without_the_module_tests_the_installers_libfabric",
+    ),
     "cloud/test_launch.py": (
         "test_a_group_is_deleted_once_it_is_no_longer_in_use",
         "test_sixteen_minutes_of_shutting_down_are_survived",
+        "test_what_never_goes_is_named",
     ),
+    "cloud/test_manual_ec2.py": ("test_the_readme",),
     "cloud/test_pipelines.py": (
         "test_a_pipeline_that_is_ended_leaves_no_instance",
         "test_instances_are_ordinary_hosts_for_separate_calls",
@@ -57,29 +80,35 @@ SLOW = {
         "test_instances_that_are_gone_but_still_in_their_file_hold_nothing_up",
         "test_no_fault_at_any_call_leaves_anything_after_cleanup",
         "test_on_exit_goes_on_after_a_step_fails_and_keeps_the_code",
+        "test_on_exit_leaves_alone_what_its_chain_did_not_launch",
         "test_on_exit_runs_when_a_chain_fails",
+        "test_on_exit_runs_when_a_chain_is_ended[15]",
+        "test_on_exit_runs_when_a_chain_is_ended[2]",
         "test_removing_a_part_does_not_make_a_leak_kept",
         "test_the_makefile_runs_on_exit_after_a_recipe_fails",
         "test_the_scripts_variables_work",
         "test_without_a_ledger_cleanup_removes_only_our_own_that_has_expired",
     ),
     "execution/test_hosts.py": (
+        "test_an_unknown_key_is_refused_at_once_or_trusted_for_this_report",
         "test_more_ranks_than_sshd_takes_sessions_or_logins",
         "test_remote_processes_end_and_their_namesake_survives[2]",
         "test_remote_processes_end_and_their_namesake_survives[timeout]",
+        "test_test_ssh_waits_for_a_host_that_comes_up_late",
+        "test_what_a_login_prints_is_no_part_of_a_commands_output",
     ),
     "execution/test_pairs.py": ("test_separate_runs_never_share_a_port",),
-    "analysis/history/test_origin.py": ("test_another_ref_is_not_the_branch_that_is_checked_out",),
-    "analysis/history/test_recording.py": (
-        "test_a_history_that_cannot_be_written_or_grow_is_a_warning",
-        "test_concurrent_writers_lose_nothing",
-        "test_it_stays_within_its_age_and_size_and_keeps_the_baseline",
+    "logs/test_any_log.py": ("test_passing_output_runs_out_and_failing_output_does_not",),
+    "logs/test_diagnostics.py": ("test_many_reports_take_bounded_memory_and_hide_none",),
+    "logs/test_real_runners.py": (
+        "test_automake",
+        "test_meson",
     ),
     "logs/test_xml.py": ("test_files_joined_together_or_on_one_long_line",),
     "machine/test_probes.py": (
-        "test_a_real_module_loads_and_unloads[Lmod-",
         "test_a_real_module_loads_and_unloads[Environment Modules-dev/latest",
         "test_a_real_module_loads_and_unloads[Environment Modules-dev/tool/1",
+        "test_a_real_module_loads_and_unloads[Lmod-",
         "test_the_tasks_on_a_node_with_infiniband",
     ),
     "pipelines/test_local.py": (
@@ -104,22 +133,30 @@ SLOW = {
     "reports/test_html.py": ("test_a_huge_suite_crowds_out_neither_failures_nor_small_suites",),
     "reports/test_html_changes.py": ("test_shifts_keep_to_the_budget_and_failures_keep_theirs",),
     "results/test_breaking_off.py": ("test_a_task_that_is_ended_while_it_waits_for_a_build",),
+    "results/test_complete.py": (
+        "test_cells_that_nox_never_reached_are_in_the_plan[2]",
+        "test_nox_fails_when_all_of_its_cells_were_skipped[2]",
+        "test_shards_that_dealt_different_tests_fail_together[--durations",
+    ),
     "suites/middleware/test_commands.py": (
+        "test_a_site_adds_a_suite_that_runs_across_providers_and_mpis",
         "test_dmabuf_output",
         "test_mpichs_lists_for_each_change_and_weekly",
     ),
     "suites/test_attempts.py": (
+        "test_a_pass_with_another_build_is_no_flake",
         "test_a_rerun_compares_after_the_tasks_that_waited",
         "test_rerun_failed_goes_on_with_the_cells_that_nox_never_reached",
         "test_rerun_failed_goes_on_with_the_tasks_that_a_chain_never_reached",
         "test_rerun_failed_takes_each_failed_case_in_its_own_cell",
     ),
+    "suites/test_diagnostics.py": ("test_valgrind_without_an_error_exit_code",),
     "suites/test_fabtests_real.py": (
         "test_concurrent_runs_do_not_collide_on_fixed_ports_or_names",
-        "test_providers_and_options[--provider tcp;ofi_rxm]",
-        "test_providers_and_options[--provider sockets]",
-        "test_providers_and_options[--provider udp --util",
         "test_providers_and_options[--provider shm --oob]",
+        "test_providers_and_options[--provider sockets]",
+        "test_providers_and_options[--provider tcp;ofi_rxm]",
+        "test_providers_and_options[--provider udp --util",
         "test_providers_and_options[--server-interface",
         "test_the_hang_on_shm_is_reported_and_can_be_marked_as_known",
     ),
@@ -133,7 +170,9 @@ SLOW = {
     "suites/test_gtest_hosts.py": (
         "test_a_crash_and_a_hang_have_stacks_where_the_directory_is_not_shared",
         "test_a_lost_host_fails_no_test",
+        "test_the_json_listing_is_fetched_and_an_idle_host_is_not_claimed",
     ),
+    "suites/test_logs.py": ("test_a_log_replaces_its_own_results_and_no_others",),
     "suites/test_multinode.py": ("test_real_ranks_on_two_hosts",),
     "suites/test_pytest_runner.py": (
         "test_a_pair_runs_on_two_hosts_that_get_a_copy_of_the_build",
@@ -159,7 +198,10 @@ SLOW = {
         "test_error_emulation_fails_if_nobody_dies",
         "test_what_is_missing_is_a_skip_or_on_request_an_error",
     ),
-    "suites/ucx/test_hosts.py": ("test_what_a_copy_of_the_tree_cannot_do_is_a_skip",),
+    "suites/ucx/test_hosts.py": (
+        "test_a_suite_claims_only_the_hosts_that_it_uses",
+        "test_what_a_copy_of_the_tree_cannot_do_is_a_skip",
+    ),
     "tasks/test_script_functions.py": (
         "test_a_node_with_gpus_and_an_rdma_device",
         "test_a_program_that_ends_well_fails_by_what_it_prints",
@@ -170,7 +212,9 @@ SLOW = {
     "test_adoption_init.py": (
         "test_another_project_is_built_and_checked",
         "test_libfabric",
+        "test_make_check_charges_diagnostics_to_their_tests",
         "test_make_check_tells_every_result_and_no_test_is_no_pass",
+        "test_ucx",
     ),
     "test_adoption_install.py": (
         "test_the_installed_copy_finds_its_pipelines_and_programs",
@@ -182,6 +226,7 @@ SLOW = {
         "test_a_nox_that_fails_after_a_green_run_fails_the_cell",
         "test_a_recipe_passes_fails_or_is_unstable_and_hands_on_what_it_learned",
         "test_a_ucx_cell_runs_its_tests_on_jenkins_and_checks_no_timings",
+        "test_instances_are_planned_only_for_a_selection_that_says_ec2",
         "test_session_names_are_text_and_no_two_share_a_cell",
         "test_the_last_attempt_of_a_job_is_the_one_that_is_kept",
     ),
@@ -194,11 +239,12 @@ SLOW = {
     "test_limits.py": ("test_a_log_without_end_or_packed_small_is_no_pass",),
     "test_manual.py": ("test_the_references_do_not_depend_on_the_machine",),
     "test_manual_commands.py": (
-        "test_the_tutorial",
         "test_the_readme[inv run-gtest]",
         "test_the_readme[inv ucx.run-tests]",
+        "test_the_tutorial",
     ),
     "test_sessions.py": (
+        "test_a_missing_compiler_or_device_is_a_visible_skip_or_an_error",
         "test_a_signal_to_nox_ends_its_cells[2-",
         "test_cells_that_bad_usage_kept_from_running_are_no_pass",
         "test_parallel_cells_share_six_builds_and_merge_into_one_report",
