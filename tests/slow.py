@@ -105,7 +105,7 @@ SLOW = {
         "test_meson",
     ),
     "logs/test_xml.py": ("test_files_joined_together_or_on_one_long_line",),
-    "machine/test_probes.py": (
+    "execution/machine/test_probes.py": (
         "test_a_real_module_loads_and_unloads[Environment Modules-dev/latest",
         "test_a_real_module_loads_and_unloads[Environment Modules-dev/tool/1",
         "test_a_real_module_loads_and_unloads[Lmod-",

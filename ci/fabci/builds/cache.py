@@ -101,7 +101,9 @@ class Cache:
         if not (tag := self.root / path.parent.name / CACHE_TAG).exists():
             tag.write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
         lock = context.held.enter_context(self._lock(path, "use"))
-        context.signals.wait_for(lambda: lock.acquire(shared=True, wait=False))
+        context.signals.wait_for(
+            lambda: lock.acquire(shared=True, wait=False), what=f"the pruning of {path}"
+        )
         with contextlib.suppress(OSError):
             os.utime(path)
 
@@ -114,7 +116,9 @@ class Cache:
         with self._lock(path, part) as lock:
             if not context.signals.wait_for(lambda: lock.acquire(wait=False), timeout=1):
                 context.console.note(f"waiting for another fabci that is working on {what}")
-                context.signals.wait_for(lambda: lock.acquire(wait=False))
+                context.signals.wait_for(
+                    lambda: lock.acquire(wait=False), what=f"the lock of {path}"
+                )
             yield lock
 
     def items(self) -> list[CacheItem]:

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from fabci.execution.signals import POLL
+from fabci.model.debug_log import logger
 from fabci.model.errors import EXIT_USAGE, InfrastructureError
 
 USUAL_REGION = "us-west-2"
@@ -47,6 +48,7 @@ class Clock:
         return time.time()
 
     def sleep(self, seconds: float) -> None:
+        logger.debug("waiting %.2f s for AWS", seconds)
         end = time.monotonic() + seconds
         while (left := end - time.monotonic()) > 0:
             self.check()
@@ -108,7 +110,10 @@ class Aws:
         is_unsure, code, said = False, "", ""
         for _ in self.clock.tries(0 if once else self.timeouts.outage, longest=20.0):
             try:
-                return getattr(client, operation)(**parameters)
+                logger.info("calling %s in %s", action, self.region)
+                reply = getattr(client, operation)(**parameters)
+                logger.info("%s succeeded", action)
+                return reply
             except exceptions.ClientError as problem:
                 error = problem.response.get("Error", {})
                 code, said = (
@@ -118,6 +123,7 @@ class Aws:
                 is_unsure |= code in _BROKEN
                 if code not in _BUSY | _BROKEN:
                     message = _explain(action, code, said)
+                    logger.info("%s failed: %s", action, code)
                     raise AwsError(message, code, may_have_acted=is_unsure) from None
             except (exceptions.EndpointConnectionError, exceptions.ConnectTimeoutError) as problem:
                 code, said = "", str(problem)
@@ -130,6 +136,7 @@ class Aws:
                 is_unsure, code, said = True, "", str(problem)
             except exceptions.BotoCoreError as problem:
                 raise AwsError(f"{action}: {problem}", may_have_acted=is_unsure) from None
+            logger.warning("%s did not get through: %s %s", action, code, said)
         last = ": ".join(filter(None, [code, said]))
         message = f"{action} did not get through in {self.timeouts.outage:g} s: {last}"
         raise AwsError(message, code, may_have_acted=is_unsure)

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from fabci.model.debug_log import logger
 from fabci.model.errors import UsageError
 from fabci.model.text import read_text
 
@@ -32,6 +33,7 @@ def settings_file(config: str | None = None) -> Path | None:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    logger.info("reading settings from %s", path)
     try:
         return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:

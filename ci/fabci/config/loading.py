@@ -16,6 +16,7 @@ from fabci.config.plugins import load_for_file, setting_types, settings_class
 from fabci.config.references import check_references
 from fabci.config.schema import Key, Origin, variable_for
 from fabci.config.settings import Settings
+from fabci.model.debug_log import check_log_level, configure_log
 from fabci.model.errors import UsageError, nearest, unknown
 
 DEFAULT_OUT = "fabci-out"
@@ -55,7 +56,7 @@ _AWS_VARIABLES = {
     "PULL_REQUEST_ID": "install.pull_request_id",
     "PULL_REQUEST_REF": "install.pull_request_ref",
 }
-_OTHER_VARIABLES = ("FABCI_CONFIG", "FABCI_NO_INSTALL")
+_OTHER_VARIABLES = ("FABCI_CONFIG", "FABCI_LOG", "FABCI_NO_INSTALL")
 
 # Keys that describe the value of another key. When a stronger layer changes that one, they go:
 # the file's checksum must not be applied to a tarball named on the command line.
@@ -93,6 +94,8 @@ def load_settings(
     `left` are the settings that earlier tasks stored in these files. They beat the user's file.
     Without `plugins`, no plug-in is imported, though those that are loaded already still count.
     """
+    configure_log()
+    check_log_level(environ)
     here, file, flags = Path.cwd(), settings_file(config), list(flags)
     shipped = Path(__file__).parent
     own = {file: read_toml(file)} if file else {}

@@ -23,6 +23,7 @@ from fabci.execution.ledger import (
 from fabci.execution.locks import claim
 from fabci.execution.process_tree import is_alive
 from fabci.execution.signals import POLL
+from fabci.model.debug_log import logger
 from fabci.model.errors import FabciError, InfrastructureError, explain
 
 _STALE_DRAFT_SECONDS = 60.0
@@ -85,6 +86,7 @@ def remove_cleanup_commands(
     """
     with _ledger_lock(path, check), contextlib.suppress(FileNotFoundError):
         record = _read(path)
+        logger.debug("ledger %s: removing the clean-up commands of a resumed run", path.stem)
         record.resources = [
             one
             for one in record.resources
@@ -162,9 +164,11 @@ def _release_all(path: Path, record: LedgerFile) -> Iterator[CleanupMessage]:
     # Processes go first, so that nothing is still writing to the files.
     order: dict[type, int] = {ProcessSession: 0, MarkedProcesses: 1}
     for resource in sorted(record.resources, key=lambda one: order.get(type(one), 2)):
+        logger.info("ledger %s: releasing %s", path.stem, resource)
         try:
             resource.release(record.lease)
         except (OSError, FabciError) as error:
+            logger.warning("ledger %s: cannot release %s: %s", path.stem, resource, error)
             yield CleanupMessage(
                 f"run {record.run}: cannot remove {resource}: {explain(error)}", failed=True
             )
@@ -176,4 +180,5 @@ def _release_all(path: Path, record: LedgerFile) -> Iterator[CleanupMessage]:
 
 
 if __name__ == "__main__":
+    logger.warning("fabci was killed, so its watchdog replays %s", sys.argv[1])
     sys.exit(any([step.failed for step in _replay(Path(sys.argv[1]))]))  # noqa: C419

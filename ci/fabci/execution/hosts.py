@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from fabci.config.settings import Ssh
 from fabci.execution.host import Host, on_each
 from fabci.execution.supervisor import Supervisor
+from fabci.model.debug_log import logger
 from fabci.model.errors import HostError, MissingPart, UsageError
 
 if TYPE_CHECKING:
@@ -132,6 +133,7 @@ class Hosts:
                     or any(h in str(problem) for h in _PERMANENT_ERRORS)
                 ):
                     break
+                logger.debug("waiting %.1f s to connect again: %s", min(pause, left), problem)
                 self._supervisor.wait(lambda: False, min(pause, left))
                 pause = min(2 * pause, _LONGEST_PAUSE)
             on_result(name, problem)

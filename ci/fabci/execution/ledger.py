@@ -16,6 +16,7 @@ from msgspec import Struct
 from fabci.execution.files import remove_tree, replace_atomically
 from fabci.execution.process_tree import ProcessTree, is_alive, process_info
 from fabci.execution.short_commands import NO_TIMEOUT, run_command
+from fabci.model.debug_log import logger
 from fabci.model.errors import InfrastructureError
 
 VERSION = 2
@@ -182,12 +183,14 @@ class Ledger:
         self._lock = threading.Lock()
 
     def add(self, resource: Resource) -> None:
+        logger.debug("ledger %s: adding %s", self.path.stem, resource)
         with self._lock:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._record.resources.append(resource)
             self._save()
 
     def remove(self, resource: Resource) -> None:
+        logger.debug("ledger %s: removing %s", self.path.stem, resource)
         with self._lock:
             self._record.resources.remove(resource)
             self._save()
@@ -197,6 +200,7 @@ class Ledger:
 
         What is to be kept needs a ledger of its own: the run's is replayed by its watchdog.
         """
+        logger.debug("ledger %s: kept for %.0f s", self.path.stem, until - time.time())
         with self._lock:
             self._record.kept_until = until
             self._save()

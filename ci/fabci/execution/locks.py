@@ -65,6 +65,20 @@ def claim(name: str) -> socket.socket | None:
     return holder
 
 
+def wait_for_claim(name: str, signals: Signals) -> socket.socket:
+    """Wait until a machine-wide name is free, and claim it. Closing the result frees it."""
+    holder: socket.socket | None = None
+
+    def is_claimed() -> bool:
+        nonlocal holder
+        holder = claim(name)
+        return holder is not None
+
+    signals.wait_for(is_claimed, what=f"the lock {name}")
+    assert holder
+    return holder
+
+
 def describe_holders(names: Collection[str]) -> str:
     """Name the processes that have claimed any of `names`.
 
@@ -110,13 +124,9 @@ def reserve_port(ports: range, accepts: Callable[[int], bool] | None = None) -> 
     raise InfrastructureError(f"no free port in {ports[0]}-{ports[-1]}. Widen the setting `ports`")
 
 
-@contextlib.contextmanager
-def hold_fixed_port(port: int, signals: Signals, scope: str = "") -> Iterator[None]:
-    """Wait until no other test on its host may be using a fixed port, and hold it."""
-    name = f"{scope}port/{port}"
-    with contextlib.ExitStack() as held:
-        signals.wait_for(lambda: (holder := claim(name)) and held.enter_context(holder))
-        yield
+def hold_fixed_port(port: int, signals: Signals, scope: str = "") -> socket.socket:
+    """Wait until no other test on the host may be using a fixed port, and claim it."""
+    return wait_for_claim(f"{scope}port/{port}", signals)
 
 
 def loopback_for(port: int) -> str:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from fabci.execution.locks import claim, describe_holders
 from fabci.execution.signals import POLL, Signals, join
 from fabci.model.commands import Side, Test
+from fabci.model.debug_log import logger
 
 _LONG_WAIT_SECONDS = 5.0
 
@@ -85,7 +86,7 @@ class Pool:
                 del running[number]
                 self._freed.set()
 
-        idle_since = time.monotonic()
+        idle_since, is_blocked = time.monotonic(), False
         with ThreadPoolExecutor(most) as threads:
             while waiting and self._signals.received is None and not stop.is_set():
                 self._freed.clear()
@@ -100,9 +101,13 @@ class Pool:
                         running[len(started)] = test.sides[0].host
                         started.append(threads.submit(work, len(started), test, cpus, held))
                         del waiting[0]
+                        is_blocked = False
                         break
                     held.close()
                 else:
+                    if not is_blocked:
+                        logger.debug("%s waits for free cores or locks", waiting[0].name)
+                    is_blocked = True
                     self._note_long_wait(idle_since)
                     self._freed.wait(POLL * random.uniform(0.5, 1))  # out of step with rivals
             join(started)

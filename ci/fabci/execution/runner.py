@@ -134,6 +134,21 @@ class Runner:
     def _host(self, side: Side) -> Host:
         return self.hosts.local if side.host is None else self.hosts[side.host]
 
+    def _addresses(self, test: Test) -> tuple[str, str]:
+        """Return the addresses that SERVER and CLIENT stand for: those of the first two sides.
+
+        A test with one side is a launcher such as mpirun, which places the processes itself. It
+        gets the addresses of its own host and of the next one.
+        """
+        if len(test.sides) == 1:
+            index = test.sides[0].host or 0
+            return self.hosts[index].address, self.hosts[index + 1].address
+        local, hosts = self.hosts.local, [self._host(side) for side in test.sides]
+        # A side on an SSH host cannot reach this machine at its loopback address.
+        local_address = local.address if set(hosts) == {local} else local.facts.hostname
+        server, client = (local_address if host is local else host.address for host in hosts[:2])
+        return server, client
+
     def _reserve(self, test: Test, resources: contextlib.ExitStack) -> dict[str, str]:
         """What the placeholders stand for."""
         first, involved = self._host(test.sides[0]), set(map(self._host, test.sides))
@@ -141,13 +156,14 @@ class Runner:
         def is_free(port: int) -> bool:
             return all(host.port_is_free(port) for host in involved)
 
-        values = {CLIENT: self.hosts[1].address}
+        server, client = self._addresses(test)
+        values = {CLIENT: client}
         if test.uses(PORT) or test.uses(LOOPBACK):
             port = resources.enter_context(reserve_port(self.ports, is_free))
             values |= {PORT: str(port), LOOPBACK: loopback_for(port)}
         if test.uses(SPARE_PORT):
             values[SPARE_PORT] = str(resources.enter_context(reserve_port(self.ports, is_free)))
-        values[SERVER] = fill(test.server_address, values) or self.hosts[0].address
+        values[SERVER] = fill(test.server_address, values) or server
         for pattern in test.leftovers:
             resources.enter_context(first.removing(fill(pattern, values)))
         return values
@@ -224,7 +240,9 @@ class Runner:
             observed.ready = watch.is_ready(server)
             return observed.ready or ended
 
-        if not self.supervisor.signals.wait_for(is_decided, test.timeout):
+        if not self.supervisor.signals.wait_for(
+            is_decided, test.timeout, what=f"the server of {test.name} to be ready"
+        ):
             observed.overdue = (
                 f"{test.sides[0].role} was not ready after {test.timeout:g} s: "
                 f"waited for {test.ready}"
@@ -239,7 +257,9 @@ class Runner:
         def is_decided() -> bool:
             return any(one.process.exit for one in started) or released()
 
-        self.supervisor.signals.wait_for(is_decided, deadline - time.monotonic())
+        self.supervisor.signals.wait_for(
+            is_decided, deadline - time.monotonic(), what=f"the server to release port {port}"
+        )
         return released()
 
     def _await_end(self, test: Test, started: Sequence[_StartedSide], deadline: float) -> str:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from fabci.model.commands import Command, describe
-from fabci.model.debug_log import log
+from fabci.model.debug_log import logger
 from fabci.model.errors import MissingPart
 
 DEFAULT_TIMEOUT = 60.0
@@ -71,7 +71,7 @@ def run_command(
     # sh's own _timeout adds 0.1 s to every call, and ends only the direct child.
     limited = [_timeout_program(), "-s", "KILL", f"{timeout:g}", *shown.argv]
     spawn = _run_with_subprocess if low_overhead else _run_with_sh
-    log.log(log_level, "running in %s: %s", cwd or "the working directory", shown)
+    logger.log(log_level, "running in %s: %s", cwd or "the working directory", shown)
     start = time.monotonic()
     with tempfile.TemporaryFile() if data else Path(os.devnull).open("r+b") as stdin:
         stdin.write(data)
@@ -81,12 +81,12 @@ def run_command(
     timed_out = status in (-signal.SIGKILL, 128 + signal.SIGKILL) and NO_TIMEOUT < timeout <= took
     result = CommandResult(status, os.fsdecode(stdout), os.fsdecode(stderr), timed_out)
     if timed_out:
-        log.warning("%s timed out after %g s", argv[0], timeout)
+        logger.warning("%s timed out after %g s", argv[0], timeout)
     else:
-        log.log(log_level, "%s ended with %s after %.3f s", argv[0], describe(status), took)
+        logger.log(log_level, "%s ended with %s after %.3f s", argv[0], describe(status), took)
     # Whole or not at all: a secret that is cut in two would not be masked.
     if 0 < len(stderr) <= _LOGGED_STDERR:
-        log.debug("%s printed to standard error: %s", argv[0], result.stderr.rstrip())
+        logger.debug("%s printed to standard error: %s", argv[0], result.stderr.rstrip())
     return result
 
 

@@ -9,6 +9,7 @@ from concurrent import futures
 from types import FrameType
 from typing import Any
 
+from fabci.model.debug_log import logger
 from fabci.model.errors import Interrupted
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -51,17 +52,30 @@ class Signals:
         if self.received is not None:
             raise Interrupted(self.received)
 
-    def wait_for(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
-        """Poll, quickly at first, for something that sends no notice. False on time-out."""
+    def wait_for(
+        self, condition: Callable[[], object], timeout: float | None = None, *, what: str = ""
+    ) -> bool:
+        """Poll until `condition` is true, quickly at first. Return False on time-out.
+
+        `what` names the awaited thing in the debug log. A signal raises `Interrupted`.
+        """
         start = time.monotonic()
-        while True:
-            self.check()
-            if condition():
-                return True
+        self.check()
+        if condition():
+            return True
+        if what:
+            logger.debug("waiting for %s", what)
+        is_met = False
+        while not is_met:
             waited = time.monotonic() - start
             if timeout is not None and waited >= timeout:
-                return False
+                break
             time.sleep(min(POLL, 0.002 + waited / 20))
+            self.check()
+            is_met = bool(condition())
+        if what:
+            logger.debug("waited %.3f s for %s", time.monotonic() - start, what)
+        return is_met
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:

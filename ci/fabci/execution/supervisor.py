@@ -27,6 +27,7 @@ from fabci.execution.short_commands import environment_with
 from fabci.execution.signals import POLL, Signals
 from fabci.model import values
 from fabci.model.commands import TOO_MUCH_OUTPUT, Command, Exit
+from fabci.model.debug_log import is_log_on, logger, mask_in_log
 from fabci.model.errors import FabciError, InfrastructureError, explain
 from fabci.model.secrets import Secrets
 from fabci.model.text import excerpt
@@ -86,6 +87,7 @@ class Process:
 
     def stop_for_log_size(self) -> None:
         """Whatever it then exits with, it has failed."""
+        logger.warning("%s is over the limit max_log, so pid %d is stopped", self.log, self.pid)
         self._is_log_too_large = True
         self.tree.end()
 
@@ -98,6 +100,7 @@ class Process:
     def _reap(self, child: subprocess.Popen[bytes]) -> None:
         # A thread per child reaps it at once: some peers hang for as long as it is a zombie.
         ended = Exit(child.wait(), self._stopping)
+        logger.info("pid %d ended: %s", self.pid, ended)
         self._writer.catch_up()
         with self._supervisor.changed:
             self.exit = Exit(TOO_MUCH_OUTPUT) if self._is_log_too_large else ended
@@ -113,6 +116,7 @@ class Supervisor:
         self.run_id = secrets.token_hex(8)
         self.signals = signals
         self.secrets = known_secrets
+        mask_in_log(known_secrets)
         self.ledger = Ledger(state, self.run_id)
         self.changed = threading.Condition()
         self.log_limit = LogSizeLimit(values.size(max_log))
@@ -156,6 +160,7 @@ class Supervisor:
             stack.callback(writer.close)
             with writer.pipe:
                 child = _spawn(command, cwd, env, writer.pipe, keep_fds)
+            logger.info("started pid %d in %s, logging to %s: %s", child.pid, cwd, log, command)
             process = Process(child, f"{self._variable}={serial}\0", log, writer, self)
             tree = process.tree
             entry = ProcessSession(
@@ -184,6 +189,7 @@ class Supervisor:
     def spawn_tool(self, argv: Sequence[str], output: IO[bytes] | None) -> subprocess.Popen[bytes]:
         """Start a program that fabci talks to, such as ssh. It ends with the run at the latest."""
         self.start_watchdog()
+        logger.debug("starting %s", Command(argv))
         return subprocess.Popen(
             argv,
             env={**os.environ, self._variable: "tool"},
@@ -243,7 +249,7 @@ class Supervisor:
                 ["/bin/sh", "-c", _WATCHDOG, "fabci-watchdog", *replay],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
+                stderr=None if is_log_on() else subprocess.DEVNULL,
                 cwd="/",
                 start_new_session=True,
             )
@@ -282,6 +288,7 @@ def _spawn(
             pass_fds=keep_fds,
         )
     except OSError as error:
+        logger.warning("cannot start %s: %s", command, error)
         if error.errno in (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE):
             raise  # the machine is short of something; the command is not to blame
         raise CannotStart(f"cannot run {explain(error)}") from None

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import shlex
+import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -16,11 +17,13 @@ from fabci.context.context import Context
 from fabci.execution import cleanup
 from fabci.execution.files import remove_tree, short_digest
 from fabci.execution.ledger import Directory, Ledger, MarkedProcesses
-from fabci.execution.locks import claim, reserve_port
+from fabci.execution.locks import reserve_port, wait_for_claim
 from fabci.execution.process_tree import process_info
 from fabci.lab import loopback, namespaces, slurm, ssh
 from fabci.lab.layout import InitStep, Lab, LabSpec
 from fabci.model import values
+from fabci.model.commands import Command
+from fabci.model.debug_log import logger
 from fabci.model.errors import InfrastructureError, UsageError
 
 _START_LIMIT = 60
@@ -129,13 +132,9 @@ def _directory(context: Context, name: str) -> Path:
     return Path(context.settings.state).resolve() / "labs" / name
 
 
-@contextlib.contextmanager
-def _lab_lock(context: Context, directory: Path) -> Iterator[None]:
-    """Keep other fabci processes off a lab. A lock file would outlast it."""
-    name = f"lab/{short_digest(str(directory), 32)}"
-    with contextlib.ExitStack() as held:
-        context.signals.wait_for(lambda: (holder := claim(name)) and held.enter_context(holder))
-        yield
+def _lab_lock(context: Context, directory: Path) -> socket.socket:
+    """Keep other fabci processes off a lab. It is no lock file, as that would outlast the lab."""
+    return wait_for_claim(f"lab/{short_digest(str(directory), 32)}", context.signals)
 
 
 @contextlib.contextmanager
@@ -159,6 +158,7 @@ def booted(context: Context, lab: Lab) -> Iterator[None]:
                 bufsize=0,
                 start_new_session=True,
             )
+        logger.info("started the lab as pid %d: %s", init.pid, Command(command))
         assert init.stdin is not None
         held.enter_context(init.stdin)
         info = process_info(init.pid)
@@ -171,7 +171,7 @@ def booted(context: Context, lab: Lab) -> Iterator[None]:
 
         def wait_for(what: str, condition: Callable[[], bool]) -> None:
             if not context.signals.wait_for(
-                lambda: _raise_if_ended(lab, init) or condition(), _START_LIMIT
+                lambda: _raise_if_ended(lab, init) or condition(), _START_LIMIT, what=what
             ):
                 raise InfrastructureError(f"{what} did not start within {_START_LIMIT} s")
 

@@ -1,6 +1,6 @@
 """The debug log, which `FABCI_LOG=debug`, `info` or `warning` prints to standard error.
 
-Modules write to `log` with the lazy `%s` arguments of `logging`, so that no message is formatted
+Modules write to `logger` with the lazy `%s` arguments of `logging`, so that no message is formatted
 while the log is off. Importing this module turns the log on if the variable asks for it. That
 covers the processes that read no settings, such as the watchdog.
 """
@@ -18,7 +18,7 @@ VARIABLE = "FABCI_LOG"
 _LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING}
 _OFF = logging.CRITICAL + 1
 
-log = logging.getLogger("fabci")
+logger = logging.getLogger("fabci")
 _task_secrets: "weakref.WeakSet[Secrets]" = weakref.WeakSet()
 
 
@@ -43,13 +43,13 @@ class _MaskingFormatter(logging.Formatter):
 def configure_log() -> None:
     """Turn the log on or off as FABCI_LOG says. A bad value leaves it off."""
     level = _LEVELS.get(os.environ.get(VARIABLE, "").lower(), _OFF)
-    log.setLevel(level)
-    log.propagate = False  # Nox gives the root logger a handler, which masks nothing
-    log.handlers.clear()
+    logger.setLevel(level)
+    logger.propagate = False  # Nox gives the root logger a handler, which masks nothing
+    logger.handlers.clear()
     if level != _OFF:
         handler = logging.StreamHandler()
         handler.setFormatter(_MaskingFormatter())
-        log.addHandler(handler)
+        logger.addHandler(handler)
 
 
 def check_log_level(environ: Mapping[str, str]) -> None:
@@ -61,7 +61,7 @@ def check_log_level(environ: Mapping[str, str]) -> None:
 
 
 def is_log_on() -> bool:
-    return log.level != _OFF
+    return logger.level != _OFF
 
 
 def mask_in_log(secrets: Secrets) -> None:

@@ -118,7 +118,9 @@ class Engine:
                 if time.monotonic() > deadline:
                     raise
             self._context.signals.wait_for(
-                lambda: False, pause := min(2 * pause, self._options.poll)
+                lambda: False,
+                pause := min(2 * pause, self._options.poll),
+                what="the scheduler to answer again",
             )
 
     def _has_news(self) -> bool:

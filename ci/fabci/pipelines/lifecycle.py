@@ -290,7 +290,9 @@ def alone(context: Context, *, patient: bool) -> Iterator[None]:
     """Be the only one that runs, or waits for, the pipeline of this output directory."""
     context.report.out.create()
     with FileLock(context.report.out.path / LOCKS / "pipeline") as lock:
-        if not context.signals.wait_for(lambda: lock.acquire(wait=False), None if patient else 0):
+        if not context.signals.wait_for(
+            lambda: lock.acquire(wait=False), None if patient else 0, what="the pipeline's lock"
+        ):
             raise UsageError(f"another fabci is running a pipeline in {context.report.out.path}")
         yield
 

@@ -59,6 +59,8 @@ def _end(context: Context, older: _LatestRun, here: LedgerOwner, key: str) -> No
         context.console.note(f'superseding the run of "{key}" (pid {lease.pid})')
         with contextlib.suppress(ProcessLookupError):
             os.kill(lease.pid, signal.SIGTERM)
-        context.signals.wait_for(lambda: not is_alive(lease.pid, lease.started))
+        context.signals.wait_for(
+            lambda: not is_alive(lease.pid, lease.started), what="the superseded run to end"
+        )
     for step in cleanup.release(kept_ledger(context, older.run).path):
         (context.console.warn if step.failed else context.console.note)(step.text)

@@ -17,6 +17,7 @@ from typing import IO
 
 from fabci.execution.ssh.shell import TOKEN, ssh_argv
 from fabci.execution.supervisor import Supervisor
+from fabci.model.debug_log import logger
 from fabci.model.errors import HostError
 
 _MOST_STDERR_LINES = 20
@@ -198,6 +199,7 @@ class SshConnection:
             raise HostError(str(self.lost))
 
     def mark_lost(self, cause: str) -> None:
+        logger.warning("lost the host %s: %s", self.name, cause)
         with self._supervisor.changed:
             self.lost = self.lost or HostError(f"lost the host {self.name}: {cause}")
             self._supervisor.changed.notify_all()

@@ -25,6 +25,7 @@ from fabci.execution.ssh.process import RemoteProcess
 from fabci.execution.supervisor import Supervisor
 from fabci.model import values
 from fabci.model.commands import Command
+from fabci.model.debug_log import logger
 from fabci.model.errors import HostError
 
 _HEARTBEATS = 4
@@ -128,6 +129,13 @@ class SshHost(Host):
                 marker=f"{self._variable}={mark}",
                 program=self.map_paths(command.argv[0]),
             )
+            logger.info(
+                "starting on %s in %s, logging to %s: %s",
+                self.name,
+                command.cwd or spare,
+                log,
+                command,
+            )
             process = RemoteProcess(
                 self._supervisor, self.connection, self._shell, script, log, command.argv[0]
             )
@@ -198,6 +206,7 @@ class SshHost(Host):
         """Run a tool such as tar on exact bytes, apart from what the login itself prints."""
         cd = self._cd_code(command.cwd, None) if command.cwd else ":"
         context = f"{cd} && {self._exports(command.env)} exec {self._quoted(command.argv)}"
+        logger.debug("running on %s: %s", self.name, Command(command.argv))
         stdin = "" if source else "</dev/null"
         body = f"printf '\\n%s\\n' \"$_token\"; _say started; ({context}) {stdin}; _say status $?"
         with (
@@ -207,14 +216,17 @@ class SshHost(Host):
             feeder = threading.Thread(target=_feed, args=(session, source), daemon=True)
             feeder.start()
             if not self.connection.wait(lambda: session.is_over, limit):
+                logger.warning("%s timed out on %s after %g s", command.argv[0], self.name, limit)
                 return PipeResult(1, f"no answer in {limit:g} s")
             if "status" not in session.reported:
                 self.connection.mark_lost(session.error_text)
                 self.check()
+            status = int(session.reported["status"])
+            logger.debug("%s ended on %s with exit %d", command.argv[0], self.name, status)
             output.seek(0)
             output.seek(output.read(1 << 20).find(_OUTPUT_START) + len(_OUTPUT_START))
             sink.writelines(iter(lambda: output.read(1 << 20), b""))
-            return PipeResult(int(session.reported["status"]), session.error_text)
+            return PipeResult(status, session.error_text)
 
     def map_paths(self, text: str | Path) -> str:
         """With the controller's paths changed to where the copies are."""

@@ -11,6 +11,7 @@ from fabci.execution.process_tree import GRACE
 from fabci.execution.ssh.connection import SshConnection, SshSession
 from fabci.execution.supervisor import CannotStart, Supervisor
 from fabci.model.commands import TOO_MUCH_OUTPUT, Exit
+from fabci.model.debug_log import logger
 from fabci.model.errors import FabciError, InfrastructureError, Interrupted
 
 _SIGNALLED = 128
@@ -123,6 +124,7 @@ class RemoteProcess:
             session.send("go")
         if self.pid and "status" in reported and not self.exit:
             ended = Exit(_status(int(reported["status"]), session), stopped=self._stopping)
+            logger.info("%s ended on %s: %s", self.program, self._connection.name, ended)
             self.exit = Exit(TOO_MUCH_OUTPUT) if self._is_log_too_large else ended
         elif session.is_over and "status" not in reported and self.pid and "ended" not in reported:
             self._connection.mark_lost(
