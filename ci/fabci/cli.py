@@ -1,6 +1,5 @@
 """The `fabci` program: `inv` with fabci's tasks built in."""
 
-import argparse
 import gc
 import itertools
 import os
@@ -13,7 +12,7 @@ from invoke.exceptions import Exit, ParseError
 from invoke.parser.argument import Argument
 from invoke.program import Program
 
-from fabci.model.errors import EXIT_INFRASTRUCTURE, EXIT_USAGE, UsageError, explain, nearest
+from fabci.model.errors import EXIT_INFRASTRUCTURE, EXIT_USAGE, explain, nearest
 from fabci.tasks import namespace
 from fabci.tasks.core_flags import TIME_LIMITS
 
@@ -63,18 +62,9 @@ class _Program(Program):
 
 def _refusal(reason: str) -> Exit:
     """In a CI build, a command line that cannot be parsed is an error in the report too."""
-    from fabci.runtime.execute import record_refusal
+    from fabci.runtime.refusals import record_unparsed_command
 
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for option in ("--out", "--config"):
-        parser.add_argument(option, nargs="?")
-    for option in ("--dry-run", "--resume"):
-        parser.add_argument(option, nargs="?", const=True)
-    flags, words = parser.parse_known_args(sys.argv[1:])
-    given = {name: value for name, value in vars(flags).items() if value}
-    if not flags.dry_run and "--dry" not in words:
-        name = next((word for word in words if word in namespace.task_names), "fabci")
-        record_refusal(name, given, UsageError(reason), is_parsed=False)
+    record_unparsed_command(reason)
     return Exit(f"fabci: {reason}", EXIT_USAGE)
 
 

@@ -43,7 +43,10 @@ def register() -> None:
         ec2_by_id = {cell.id: cell for cell in ec2_cells(settings)}
         jobs = expand(settings, FILE_NAME)
     except UsageError as error:
+        from fabci.runtime.refusals import record_refusal
+
         print(f"fabci: {error}", file=sys.stderr)
+        record_refusal("nox", {}, error, is_parsed=False)
         raise SystemExit(EXIT_USAGE) from None
     nox_run, is_ucx = NoxRun(), settings.project == "ucx"
     known: dict[str, Iterable[str]] = {"fabtests": by_id, "ucx": ucx_by_id, "ec2": ec2_by_id}
@@ -119,7 +122,9 @@ def _run(
     """
     from fabci.model.secrets import Secrets
     from fabci.reports.directory import OutputDirectory
-    from fabci.runtime.execute import TaskGroup, cell_of, execute, record_refusal
+    from fabci.runtime.execute import execute
+    from fabci.runtime.planning import TaskGroup, cell_of
+    from fabci.runtime.refusals import record_refusal
     from fabci.runtime.task_settings import settings_of
     from fabci.tasks import namespace
 

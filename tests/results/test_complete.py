@@ -36,9 +36,10 @@ def test_a_workers_own_report_passes_and_two_of_three_do_not(ws, shard):
 
 
 def test_a_pipeline_needs_every_shard_unless_its_jobs_were_chosen(ws, shard):
-    ws.write("fabci.toml", toml(job("t", task=shard("{w}"), matrix={"w": ["0"]})))
+    ws.write("fabci.toml", toml(job("t", task=shard("{w}"), matrix={"w": ["0"]}), job("more")))
     assert ws.run("run-pipeline", code=1).stdout.splitlines()[-1].startswith("FAILED")
     assert not is_green(ws) and "worker 1, 2" in shard_problem(ws)
+    ws.run("run-pipeline", "--job", "*", code=1)
     ws.run("run-pipeline", "--job", "t*")
     assert is_green(ws)
 
@@ -63,6 +64,7 @@ def test_workers_junit_files_merge_only_when_all_are_there(ws, shard):
     for worker in range(3):
         ws.run(*shard(worker).split(), "--out", f"w{worker}")
     logs = [f"--log=w{worker}/junit.xml" for worker in range(3)]
+    assert "worker 1, 2" in ws.run("junit-xml", logs[0], code=1).stdout
     assert "worker 2" in ws.run("junit-xml", *logs[:2], code=1).stdout
     ws.run("junit-xml", *logs)
     assert is_green(ws)
@@ -256,3 +258,56 @@ def test_a_job_is_not_charged_again_for_what_its_own_fabci_excused(ws):
     ws.write("fabci.toml", toml(inner, before=known))
     ws.run("run-pipeline")
     assert is_green(ws)
+
+
+def test_an_empty_shards_junit_file_merges(ws, shard):
+    for worker in range(3):
+        ws.run(*shard(worker).split(), "--filter", "a", "--out", f"w{worker}")
+    ws.run("junit-xml", *(f"--log=w{worker}/junit.xml" for worker in range(3)))
+    assert is_green(ws) and len(ws.cases()) == 1
+
+
+def test_tests_that_fail_fast_held_back_still_have_to_run(ws):
+    stand_in_fabtests(ws, unit={"a": f"test -e {ws.path}/fixed", "b": "true"})
+    run = ("run-fabtests", "--prefix", "ofi", "--jobs", 1)
+    ws.run(*run, "--fail-fast", code=1)
+    ws.write("fixed", "")
+    ws.run(*run, "--filter", "a")
+    assert not is_green(ws) and "1 of its cases never ran" in ws.run("summarize").stdout
+    ws.run("rerun-failed")
+    assert is_green(ws)
+
+
+def test_a_missing_log_is_not_cleared_by_one_of_the_same_name_elsewhere(ws):
+    ws.write("b/t.tap", "1..1\nok 1\n")
+    ws.run("junit-xml", "--log", "t.tap", code=2)
+    ws.run("junit-xml", "--log", "t.tap", "--out", "../fabci-out", cwd=ws.path / "b")
+    assert not is_green(ws)
+
+
+def test_jobs_that_nox_runs_side_by_side_make_a_green_report(ws):
+    meet = "touch {}; until [ -e a ] && [ -e b ]; do sleep 0.05; done"
+    ws.write("fabci.toml", toml(*(job(name, meet.format(name)) for name in "ab")))
+    ws.run("-s", "job", "-j", 2, program="nox", fork=False)
+    assert is_green(ws)
+
+
+@pytest.mark.parametrize(
+    ("program", "words", "settings"),
+    [
+        ("inv", ["run-gtest", "--bniary", "x"], ""),
+        ("inv", ["run-gtets"], ""),
+        ("nox", [], "tiemout = 3"),
+        ("fabci", APP, "[broken"),
+    ],
+)
+def test_every_program_records_its_refusal_in_a_ci_build(ws, program, words, settings):
+    ws.write("fabci.toml", 'out = "rep"\n')
+    ws.run(*APP, env=BUILD_1)
+    ws.run("--list", program="inv", env=BUILD_1, fork=False)
+    ws.run(*APP, "--help", program="inv", env=BUILD_1, fork=False)
+    assert is_green(ws, "rep", env=BUILD_1)
+    file = ws.write("fabci.toml", f'out = "rep"\n{settings}')
+    assert ws.run(*words, program=program, env=BUILD_1, fork=False, code=None).returncode
+    file.unlink()
+    assert not is_green(ws, "rep", env=BUILD_1)

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.lab.pipelines import until
-from tests.lab.projects import stand_in_fabtests
+from tests.lab.pipelines import job, toml, until
+from tests.lab.projects import commit, stand_in_fabtests
 from tests.lab.verdicts import is_green
-from tests.lab.workspace import eventually
+from tests.lab.workspace import BIN, eventually
 
 APP = ("run-loopback-app", "--command", "true")
 BUILD_1, BUILD_2 = ({"BUILD_NUMBER": number, "JOB_NAME": "j"} for number in "12")
@@ -84,8 +84,8 @@ def test_a_suite_level_failure_outlasts_a_run_of_other_tests(ws, binary):
     ws.run(*run, "--filter", "B.*")
     assert not is_green(ws)
     ws.run("rerun-failed", code=1)
-    ws.run(*run, env={"TESTS": "A.pass B.pass"})
-    assert is_green(ws)
+    ws.run(*run, env={"TESTS": "B.pass"})
+    assert not is_green(ws)
 
 
 def test_a_suite_that_ran_beside_another_of_its_name_is_not_discarded(ws):
@@ -147,3 +147,54 @@ def test_a_damaged_report_gives_way_to_a_fresh_one_and_to_nothing_else(ws, damag
     ws.run("new-report", *APP, "exit-status")
     aside = file.with_name("results.json.damaged")
     assert (aside.read_text() if aside.exists() else "") == spoilt
+
+
+@pytest.mark.parametrize("other", ["ok 1 - b", "ok 1 - a # SKIP no device"])
+def test_a_suite_level_failure_is_cleared_only_when_its_tests_run_again(ws, other):
+    def convert(line, *flags, code=0):
+        log = ws.write("run.tap", f"1..2\n{line}\nok 2 - c\n")
+        ws.run("junit-xml", "--log", log, *flags, code=code)
+
+    convert("ok 1 - a", "--status", 139, code=1)
+    for _ in range(2):
+        convert(other)
+        assert not is_green(ws)
+    ws.run("junit-xml", "--log", ws.write("run.tap", "1..3\nok - a\nok - b\nok - c\n"))
+    assert is_green(ws)
+
+
+@pytest.mark.parametrize("again", [["rerun-failed"], ["run-pipeline", "--keep-report"]])
+def test_a_test_that_failed_in_a_job_has_to_pass_when_the_job_runs_again(ws, fabtests, again):
+    ws.write("fabci.toml", toml(job("t", f"{BIN / 'fabci'} run-fabtests --prefix ofi")))
+    ws.write("a.status", "1")
+    ws.run("run-pipeline", code=1)
+    ws.write("a.status", "61")
+    ws.run(*again, code=1)
+    assert not is_green(ws) and "did not run again" in ws.cases()["t"]["reason"]
+    ws.write("a.status", "0")
+    ws.run(*again)
+    assert is_green(ws)
+
+
+def test_a_retry_of_a_job_that_leaves_its_failed_test_out_does_not_pass(ws):
+    once = f"[ -e stamp ] || {{ touch stamp; {BIN / 'fabci'} run-loopback-app --command false; }}"
+    ws.write("fabci.toml", toml(job("t", once, retries=1)))
+    ws.run("run-pipeline", code=1)
+    assert list(ws.outcomes("t/").values()) == ["failed"]
+
+
+def test_another_pipelines_job_of_the_same_name_clears_nothing(ws):
+    for name, code in (("false", 1), ("true", 0)):
+        file = ws.write(f"{name}.toml", toml(job("test", name)))
+        ws.run("run-pipeline", "--config", file, "--keep-report", code=code)
+    assert not is_green(ws)
+
+
+def test_a_rerun_on_another_commit_says_which_results_are_older(ws):
+    ws.write("fabci.toml", toml(job("a"), job("b", "test -e fixed")))
+    first = commit(ws.path)
+    ws.run("run-pipeline", code=1)
+    ws.write("fixed", "")
+    commit(ws.path)
+    assert "with an earlier build" in ws.run("rerun-failed").stderr
+    assert ws.suites()["pipeline"]["properties"]["earlier_build"] == first

@@ -42,11 +42,11 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path}: its lists or tables are nested too deeply") from None
 
 
-def read_state_line(file: Path) -> str | None:
-    """Return the value of `state` in a broken settings file. Only its own line must be valid."""
+def read_one_line(file: Path, key: str) -> str | None:
+    """Return the value of `key` in a broken settings file. Only its own line must be valid."""
     with contextlib.suppress(UsageError, tomllib.TOMLDecodeError):
         before_tables = re.split(r"""(?m)^[ \t]*\[+[\w."' -]+\]""", read_text(file))[0]
-        line = re.search(r"""(?m)^[ \t]*(["']?)state\1[ \t]*=[^\r\n]*""", before_tables)
-        if line and isinstance(state := tomllib.loads(line[0])["state"], str):
-            return state
+        line = re.search(rf"""(?m)^[ \t]*(["']?){key}\1[ \t]*=[^\r\n]*""", before_tables)
+        if line and isinstance(value := tomllib.loads(line[0])[key], str):
+            return value
     return None

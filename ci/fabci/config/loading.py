@@ -11,7 +11,7 @@ import msgspec
 import platformdirs
 from msgspec import inspect as types
 
-from fabci.config.files import read_state_line, read_toml, settings_file
+from fabci.config.files import read_one_line, read_toml, settings_file
 from fabci.config.plugins import load_for_file, setting_types, settings_class
 from fabci.config.references import check_references
 from fabci.config.schema import Key, Origin, variable_for
@@ -141,13 +141,13 @@ def _shipped_pipeline(name: str | None) -> list[Path]:
     return [*_shipped_pipeline(base and base[1]), shipped[name]]
 
 
-def salvage_state(config: str | None) -> list[Override]:
-    """Find the setting `state` among broken settings. Only its own line need be valid."""
-    if state := os.environ.get("FABCI_STATE"):
-        return [Override("state", state, "FABCI_STATE")]
-    if (file := settings_file(config)) and (state := read_state_line(file)) is not None:
-        path = file.parent / os.path.expanduser(state)  # noqa: PTH111
-        return [Override("state", str(path), str(file))]
+def salvage_path(key: str, config: str | None) -> list[Override]:
+    """Find a directory such as `state` among broken settings. Only its own line need be valid."""
+    if given := os.environ.get(variable_for(key)):
+        return [Override(key, given, variable_for(key))]
+    if (file := settings_file(config)) and (line := read_one_line(file, key)) is not None:
+        path = file.parent / os.path.expanduser(line)  # noqa: PTH111
+        return [Override(key, str(path), str(file))]
     return []
 
 

@@ -40,8 +40,16 @@ from fabci.model.results import (
     tally,
 )
 from fabci.results import earlier_runs
-from fabci.results.attempts import REBUILT, AttemptMerger, is_whole, not_run, tested_another_build
+from fabci.results.attempts import (
+    REBUILT,
+    AttemptMerger,
+    build_of,
+    is_whole,
+    not_run,
+    tested_another_build,
+)
 from fabci.results.disk_ballast import is_full
+from fabci.results.earlier_runs import KeptCases
 from fabci.results.file_format import CaseFile
 from fabci.results.journal import PutCases, PutSuite, Record, RemoveSuite, UpdateSuite, finished
 from fabci.results.known_failures import accepted_diagnostics, excuse, has_expired, known_failure
@@ -80,7 +88,7 @@ class Recorder:
         self.logs = context.report.out.logs_of(name)
         self._attempts, self._goes_on = AttemptMerger(), False
         self._planned: dict[str, None] = {}
-        self._kept: list[Case] = []
+        self._kept = KeptCases()
         self._converted: CaseFile | None = None
         self._began = self.suite.started
         self._is_one_of_many = len(context.report.suites) > _FEW
@@ -99,8 +107,7 @@ class Recorder:
         fresh = (self.logs / f"attempt-{number}" for number in itertools.count(2))
         self.logs = next(path for path in fresh if not path.exists())
         if is_rebuilt:
-            first = earlier.properties
-            suite.properties.setdefault(REBUILT, first.get("modified") or first["prefix"])
+            suite.properties.setdefault(REBUILT, build_of(earlier))
             self._context.console.warn(
                 f"{suite.name}: what has passed did so with an earlier build"
             )
@@ -139,7 +146,7 @@ class Recorder:
             # A comparison that found nothing says nothing about the new results.
             found = [one for one in out.earlier_runs(COMPARE) if not tally(one.cases).bad]
             changes += [RemoveSuite(one.name) for one in found]
-        planned = PlannedSuite(self._context.report.task.task.id, kept=self._kept)
+        planned = PlannedSuite(self._context.report.task.task.id, kept=self._kept.cases)
         changes.append(PutSuite(replace(suite, cases=list(suite.cases)), planned))
         out.record(*changes, may_wait=self._is_one_of_many)
 
@@ -303,7 +310,7 @@ class Recorder:
             )
         if self._converted is not None:
             suite.cases = self._converted.plus(self._attempts.cases)
-        if self._kept or self._converted is not None:
+        if self._kept.cases or self._converted is not None:
             stored = replace(suite, cases=self._with_kept_cases())
             end: Record = PutSuite(stored, finished(stored, context.report.task.task.id, planned))
         else:
@@ -312,9 +319,9 @@ class Recorder:
 
     def _with_kept_cases(self) -> Collection[Case]:
         own, out = self.suite.cases, self._context.report.out
-        if not self._kept:
+        if not self._kept.cases:
             return own
-        merged = earlier_runs.with_kept_cases(own, self._kept)
+        merged = self._kept.after(own)
         cases = list(merged) if self._converted is None else out.spool.take(merged)
         earlier_runs.remove_unused_logs(cases, out.logs_of(self.suite.name))
         if left := tally(cases).bad - tally(own).bad:

@@ -113,7 +113,11 @@ class TaskRecord:
         forms = [self.task, replace(self.task, call=self.as_typed or self.task.call)]
         with_suites = {suite.task for suite in plan.suites.values()}
         # An unfinished suite keeps the report from passing until its own tests have run.
-        killed_in_a_suite = {suite.task for suite in plan.suites.values() if not suite.finished}
+        killed_in_a_suite = {
+            suite.task
+            for name, suite in plan.suites.items()
+            if not suite.finished and not self.out.is_running(name)
+        }
 
         def is_replaced(task: PlannedTask) -> bool:
             if task.state.has_ended and task.id not in with_suites:

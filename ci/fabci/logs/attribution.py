@@ -79,6 +79,7 @@ def suite_cases(found: Iterable[Diagnostic], name: str = WHOLE_SUITE) -> Iterato
             what = "leaks outside any test" if standing[0].kind is Kind.LEAK else case.reason
             case.reason = f"{what}: {describe(standing)}"
             case.outputs = [Output(REPORT, excerpt=standing[0].report)]
+            case.leaked = standing[0].kind is Kind.LEAK
         else:
             remarks = (remark(one.reason, e) for one in group if (e := one.acceptance(None)))
             case.outcome = Outcome.SKIPPED

@@ -138,12 +138,14 @@ class LogReading:
         elif self.marker and not total:
             total = passed = 1
             yield Case(f"prints {self.marker}", Outcome.PASSED)
-        if not problems and not total and not (self.formats and self.expect.allow_empty):
+        # One worker's JUnit file may hold only skips. The merged report judges the shards together.
+        may_be_empty = self.expect.allow_empty or "shard" in (self.origin.properties or {})
+        if not problems and not total and not (self.formats and may_be_empty):
             problems.append(log_error(self._why_nothing_was_read()))
         problems += suite_cases(leftovers.unexplained())
         problems += self._bad_endings(content, leftovers, any(c.outcome.bad for c in problems))
         has_failed = leftovers.failed or any(case.outcome.bad for case in problems)
-        if not has_failed and not passed and not self.expect.allow_empty:
+        if not has_failed and not passed and not may_be_empty:
             reason = "nothing passed: every test was skipped. --allow-empty accepts that"
             problems.append(Case(WHOLE_SUITE, Outcome.FAILED, reason))
         yield from problems

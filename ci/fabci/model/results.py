@@ -48,6 +48,7 @@ class NotRunReason(enum.Enum):
     """The machine lacks a compiler or a device, and the settings allow a skip for that."""
 
 
+NEVER_STARTED = (NotRunReason.FAIL_FAST, NotRunReason.PREREQUISITE, NotRunReason.CHANGED)
 # Looking a member up costs more than all else that is done to a case in passing.
 _PASSED, _SKIPPED = Outcome.PASSED, Outcome.SKIPPED
 Better = Literal["lower", "higher"]
@@ -260,6 +261,8 @@ class Tally:
     skipped: int = 0
     infrastructure: int = 0
     """Those of the failures and errors for which the machine is to blame."""
+    never_ran: int = 0
+    """Those of the skipped that lost their turn to another failure."""
     known_failures: int = 0
     flaky: int = 0
     seconds: float = 0.0
@@ -280,6 +283,7 @@ class Tally:
                 self.passed += 1
             elif case.outcome is _SKIPPED:
                 self.skipped += 1
+                self.never_ran += case.not_run in NEVER_STARTED
             else:
                 self.failed += case.outcome is Outcome.FAILED
                 self.errors += case.outcome is Outcome.ERROR

@@ -91,7 +91,7 @@ def run_jobs(
             if context.report.again:
                 state.logs = str(logs or recorder.logs.absolute())
                 resuming.restore(context, state, recorder)
-                forget_suites(context, state)
+                forget_suites(context, state, recorder)
             with _leased(context, state, journal) as write_down:
                 dispatcher = Dispatcher(context, state)
                 conclude = JobRecorder(context, recorder, dispatcher).conclude

@@ -28,6 +28,7 @@ from fabci.pipelines.steps.change import Change, examine, remember_release
 from fabci.pipelines.superseding import superseding
 from fabci.reports.ci_systems import ci_change
 from fabci.results.attempts import RetryPlan, has_no_verdict
+from fabci.suites.naming import PROGRAM
 
 TITLE = "pipeline"
 _WHICH_JOBS = ("job", "tag", "use", "weekly", "config")
@@ -56,12 +57,17 @@ def run_pipeline(
     resume: bool,
 ) -> None:
     options, file = context.settings.pipeline, settings_file(config)
-    jobs = _checked_plan(context, str(file or options.use or "the settings"), tasks)
+    origin = str(file or options.use or "the settings")
+    every_job = plan(context.settings, origin)
+    jobs = _checked(context, selected(every_job, options.select, options.tags), origin, tasks)
     env = {"FABCI_CONFIG": str(file.absolute())} if file else {}
     env |= {"WEEKLY": "true"} if context.settings.middleware.weekly else {}
     env |= {"FABCI_PIPELINE_USE": options.use} if options.use else {}
     chosen = ",".join([*options.select, *options.tags])
     title = TITLE if is_fresh or not chosen else f"{TITLE}({chosen})"
+    program = {PROGRAM: short_digest(str([file and file.resolve(), options.use]))}
+    if not is_fresh and not context.dry_run and _is_another_pipelines(context, title, program):
+        title = f"{TITLE}({'-'.join(filter(None, [chosen, program[PROGRAM]]))})"
     if resume and detach:
         raise UsageError("--resume does not go with --detach")
     if detach and options.before:
@@ -105,8 +111,14 @@ def run_pipeline(
         ):
             env["FABCI_EC2_FLEET"] = str(fleet.parents[1])
         properties = {"release": change.version} if change and change.is_release else {}
-        properties |= {"selected": chosen} if chosen else {}
+        properties |= program | ({"selected": chosen} if len(jobs) < len(every_job) else {})
         lifecycle.run_jobs(context, jobs, title, detach=detach, env=env, properties=properties)
+
+
+def _is_another_pipelines(context: Context, title: str, program: Mapping[str, str]) -> bool:
+    """Return True if the report has a suite of this title from other settings."""
+    suites = [suite for suite in context.report.out.read().suites if suite.name == title]
+    return any(s.properties.get(PROGRAM, program[PROGRAM]) != program[PROGRAM] for s in suites)
 
 
 def _go_on(context: Context, title: str, chosen: str) -> None:
@@ -122,10 +134,9 @@ def _go_on(context: Context, title: str, chosen: str) -> None:
     context.report.again = RetryPlan(found, lambda _, case: has_no_verdict(case))
 
 
-def _checked_plan(context: Context, origin: str, tasks: Tasks) -> list[Job]:
+def _checked(context: Context, jobs: list[Job], origin: str, tasks: Tasks) -> list[Job]:
     """A mistake is refused now, and not hours later on a node."""
     options = context.settings.pipeline
-    jobs = selected(plan(context.settings, origin), options.select, options.tags)
     if not jobs:
         raise UsageError(f"{origin}: no job is part of this run")
     calls = [(f'job "{job.name}"', job.argv) for job in jobs if job.is_task]

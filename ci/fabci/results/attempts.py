@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from fabci.model.results import WHOLE_SUITE, Case, NotRunReason, Outcome, Suite
+from fabci.model.results import NEVER_STARTED, WHOLE_SUITE, Case, NotRunReason, Outcome, Suite
 
 REBUILT = "earlier_build"
 """The property of a suite that was run again on another build. It names the first."""
 _OF_THE_BUILD = ("prefix", "modified")
 """The properties that tell which build a suite tested."""
-_NEVER_STARTED = (NotRunReason.FAIL_FAST, NotRunReason.PREREQUISITE, NotRunReason.CHANGED)
 
 
 def not_run(name: str, outcome: Outcome, why: NotRunReason, detail: str, when: float = 0) -> Case:
@@ -20,7 +19,7 @@ def not_run(name: str, outcome: Outcome, why: NotRunReason, detail: str, when: f
 
 
 def never_ran(case: Case) -> bool:
-    return case.not_run in _NEVER_STARTED
+    return case.not_run in NEVER_STARTED
 
 
 def lost_its_turn(case: Case) -> bool:
@@ -54,8 +53,15 @@ def stands_failed(case: Case) -> bool:
 
 
 def tested_another_build(earlier: Suite, new: Suite) -> bool:
-    known = {key: new.properties[key] for key in _OF_THE_BUILD if key in new.properties}
+    keys = [key for key in _OF_THE_BUILD if key in new.properties] or ["commit"]
+    known = {key: new.properties[key] for key in keys if key in new.properties}
     return any(earlier.properties.get(key, now) != now for key, now in known.items())
+
+
+def build_of(suite: Suite) -> str:
+    """The most exact word that the suite has on what it tested."""
+    names = (suite.properties.get(key) for key in ("modified", "prefix", "commit"))
+    return next(filter(None, names), "")
 
 
 def merged(old: Case, new: Case, *, is_rebuilt: bool = False) -> Case:

@@ -5,6 +5,7 @@ A failure leaves the report only when the same case passes later, or a fresh rep
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -12,40 +13,68 @@ from msgspec.structs import replace
 from fabci.execution.files import remove_tree
 from fabci.model.invocation import Invocation
 from fabci.model.results import COMPARISON, WHOLE_SUITE, Case, Outcome, Output, Suite, tally
-from fabci.results.attempts import is_open, is_whole, tested_another_build
+from fabci.results.attempts import is_open, is_whole, really_failed, tested_another_build
 from fabci.results.identity import Selection
 
 _LOGS = "earlier-"
 """Starts the names of the directories, within a suite's logs, that hold earlier runs' logs."""
+_MOST_SUSPECTS = 250_000
+"""A converted log can have more cases than memory holds."""
 _OF_AN_EARLIER_RUN = f"{WHOLE_SUITE} of an earlier run"
+
+
+@dataclass
+class KeptCases:
+    """The cases of earlier runs that stay in the report unless the new run replaces them."""
+
+    cases: list[Case] = field(default_factory=list)
+    clearable: set[str] = field(default_factory=set)
+    """The names of suite-level failures, such as a leak at exit. Nobody knows which test caused
+    one, so it is cleared only if all of the `suspects` run again."""
+    suspects: set[str] = field(default_factory=set)
+
+    def after(self, new: Iterable[Case]) -> Iterator[Case]:
+        """The cases of the new run, followed by the kept ones that it has not replaced."""
+        left, suspects = {case.name: case for case in self.cases}, set(self.suspects)
+        for case in new:
+            old = left.pop(case.name, None)
+            if not old or replaces_failure(case):
+                suspects.discard(case.name)
+            elif old.outcome.bad or case.name in suspects:
+                was_skipped = "(and was skipped when run again: "
+                before = old.reason.partition(was_skipped)[0].rstrip() or "passed earlier"
+                case = replace(old, reason=f"{before} {was_skipped}{case.reason})")
+            yield case
+        yield from (case for case in left.values() if suspects or case.name not in self.clearable)
 
 
 def take_over(
     earlier: Sequence[Suite], new: Suite, out: Path, logs_of: Callable[[str], Path]
-) -> list[Case]:
-    """Return the cases of `earlier` runs that stay unless `new` runs them again.
-
-    Their logs are moved aside, and the others are removed.
-    """
-    kept: dict[str, Case] = {}
+) -> KeptCases:
+    """Choose which cases of `earlier` runs to keep, move their logs aside, and remove the rest."""
+    kept, by_name = KeptCases(), dict[str, Case]()
     logs = logs_of(new.name)
     if not any(suite.name == new.name for suite in earlier):
         remove_tree(logs)
     for suite in earlier:  # the one with the new suite's own name comes first
-        source = logs_of(suite.name)
-        cases = _cases_to_keep(suite, new, kept)
-        for case in _set_logs_aside(cases, source, logs, out) if cases else ():
-            if case.name not in kept or case.outcome.bad:
-                kept[case.name] = case
-        if not cases or source != logs:
+        source, its = logs_of(suite.name), cases_to_keep(suite, new, by_name)
+        for case in _set_logs_aside(its.cases, source, logs, out) if its.cases else ():
+            if case.name not in by_name or case.outcome.bad:
+                by_name[case.name] = case
+        kept.clearable |= its.clearable
+        kept.suspects |= its.suspects
+        if not its.cases or source != logs:
             remove_tree(source)
-    return list(kept.values())
+    kept.cases = list(by_name.values())
+    return kept
 
 
-def beside(stored: Iterable[Case], own: Collection[Case]) -> list[Case]:
+def beside(stored: Iterable[Case], own: Collection[Case]) -> KeptCases:
     """The kept cases among those `stored`, for a retry that knows only its run's `own`."""
     has_failed = {case.name: case.outcome.bad for case in own}
-    return [c for c in stored if c.name not in has_failed or c.outcome.bad > has_failed[c.name]]
+    return KeptCases(
+        [c for c in stored if c.name not in has_failed or c.outcome.bad > has_failed[c.name]]
+    )
 
 
 def for_call(suite: Suite, call: Invocation | None) -> tuple[list[Case], Callable[[Case], bool]]:
@@ -63,51 +92,44 @@ def for_call(suite: Suite, call: Invocation | None) -> tuple[list[Case], Callabl
     return cases, lambda case: not (case.invocation and call) or case.invocation.is_like(call)
 
 
-def _cases_to_keep(earlier: Suite, new: Suite, taken: Collection[str]) -> list[Case]:
-    """A run discards the earlier passes that it selects, as such a test may be gone by now."""
-    chosen = Selection.of(new.properties)
+def cases_to_keep(earlier: Suite, new: Suite, taken: Collection[str] = ()) -> KeptCases:
+    """A run discards the earlier passes that it selects, as such a test may be gone by now.
+
+    `taken` holds names that other kept cases have already.
+    """
+    chosen, kept, counts = Selection.of(new.properties), KeptCases(), tally(earlier.cases)
     is_partial = bool(chosen.filter or chosen.matching or chosen.selected)
-    if new.kind == COMPARISON or not (is_partial or tally(earlier.cases).bad):
-        return []
-    is_rebuilt, kept = tested_another_build(earlier, new), []
-    used = {*taken, *(case.name for case in earlier.cases if is_whole(case))}
+    if new.kind == COMPARISON or not (is_partial or counts.bad):
+        return kept
+    failures = [case for case in earlier.cases if is_whole(case) and case.outcome.bad]
+    used = {*taken, *(case.name for case in failures)}
     names = (f"{_OF_AN_EARLIER_RUN} {number}" for number in itertools.count(1))
-    for case in earlier.cases:
+    for case in failures:
         call = case.invocation or earlier.invocation
-        if is_whole(case):
-            # Nobody knows which test leaked or crashed, so all of them have to run again.
-            is_repeated = bool(call and new.invocation and call.is_like(new.invocation))
-            if case.outcome.bad and is_partial and not is_repeated:
-                is_named = case.name.startswith(_OF_AN_EARLIER_RUN) and case.name not in taken
-                name = case.name if is_named else next(one for one in names if one not in used)
-                kept.append(replace(case, name=name, invocation=call))
-        elif case.outcome.bad or (is_partial and is_open(case)):
-            kept.append(replace(case, invocation=call))
+        is_repeated = not is_partial or (call and new.invocation and call.is_like(new.invocation))
+        if is_repeated and not (really_failed(case) and 0 < counts.passed <= _MOST_SUSPECTS):
+            continue
+        is_named = case.name.startswith(_OF_AN_EARLIER_RUN) and case.name not in taken
+        name = case.name if is_named else next(one for one in names if one not in used)
+        kept.cases.append(replace(case, name=name, invocation=call))
+        kept.clearable |= {name} if is_repeated else set()
+    is_rebuilt = tested_another_build(earlier, new)
+    for case in (case for case in earlier.cases if not is_whole(case)):
+        if case.outcome.bad or (is_partial and is_open(case)):
+            kept.cases.append(replace(case, invocation=case.invocation or earlier.invocation))
         elif is_partial and not chosen.takes(case.name):
             is_outdated = is_rebuilt and case.outcome is Outcome.PASSED and not case.reason
-            kept.append(
-                replace(case, reason="passed with an earlier build") if is_outdated else case
-            )
+            reason = "passed with an earlier build" if is_outdated else case.reason
+            kept.cases.append(replace(case, reason=reason))
+        elif kept.clearable and case.outcome is Outcome.PASSED:
+            kept.cases.append(case)
+            kept.suspects.add(case.name)
     return kept
 
 
 def replaces_failure(case: Case) -> bool:
     """Return True if the test really ran. A skip does not make up for an earlier failure."""
     return case.outcome is not Outcome.SKIPPED or bool(case.known_failure)
-
-
-def with_kept_cases(cases: Iterable[Case], kept: Sequence[Case]) -> Iterator[Case]:
-    """The cases of a run, followed by the kept ones that it has not replaced."""
-    left = {case.name: case for case in kept}
-    for case in cases:
-        old = left.pop(case.name, None)
-        if old and old.outcome.bad and not replaces_failure(case):
-            was_said = " (and was skipped when run again: "
-            reason = f"{old.reason.partition(was_said)[0]}{was_said}{case.reason})"
-            yield replace(old, reason=reason)
-        else:
-            yield case
-    yield from left.values()
 
 
 def _set_logs_aside(kept: Sequence[Case], source: Path, logs: Path, out: Path) -> list[Case]:

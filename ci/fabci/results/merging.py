@@ -1,11 +1,15 @@
 """Takes the results of another output directory into this one."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from fabci.model.results import BUILD, Case, Report, ShardScope, StoredCases, Suite
+from fabci.results.attempts import really_failed
+from fabci.results.earlier_runs import cases_to_keep
+from fabci.results.identity import identify
 from fabci.results.store import ResultStore
 
 
@@ -45,3 +49,23 @@ def adopt(
         )
 
     return [adopted(suite) for suite in report.suites]
+
+
+def keeping_failures(earlier: Sequence[Suite], new: Sequence[Suite]) -> list[Suite]:
+    """The suites of a job's new attempt, with the earlier one's failures that it did not repeat."""
+
+    def key(suite: Suite) -> str:
+        return identify(suite.name, suite.properties).key
+
+    merged = {suite.name: suite for suite in new}
+    by_key = {key(suite): suite.name for suite in new}
+    for old in (suite for suite in earlier if any(map(really_failed, suite.cases))):
+        name = old.name if old.name in merged else by_key.get(key(old), old.name)
+        suite = merged.get(name) or replace(old, cases=[])
+        kept = cases_to_keep(old, replace(suite, properties={}))
+        kept.cases = [c for c in kept.cases if really_failed(c) or c.name in kept.suspects]
+        for case in kept.cases:  # the job's directory now holds the new attempt's logs
+            case.outputs = [replace(output, log="") for output in case.outputs]
+        if cases := list(kept.after(suite.cases)):
+            merged[name] = replace(suite, cases=cases)
+    return list(merged.values())

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from fabci.model.invocation import Invocation
 from fabci.model.results import (
+    COMPARISON,
     WHOLE_SUITE,
     Case,
     NotRunReason,
@@ -32,7 +33,11 @@ def makes_up_for(new: PlannedTask, old: PlannedTask) -> bool:
         return True
     if old.cell and new.cell and old.cell != new.cell:
         return False
-    return bool(new.call and old.call and new.call.work == old.call.work)
+    if not new.call or not old.call or new.call.directory != old.call.directory:
+        return False
+    # An earlier task planned it, and did not know which variables would apply to it.
+    is_waiting = old.state is TaskState.WAITING
+    return new.call.work == old.call.work if is_waiting else new.call.is_like(old.call)
 
 
 def missing_tests(cases: Collection[Case], planned: Sequence[str]) -> list[Case]:
@@ -82,6 +87,16 @@ def suite_of_task(task: PlannedTask) -> Suite:
     cell = task.cell or (task.call.task if task.call else "")
     again = task.call if task.can_rerun else None
     return derived_suite(f"task({cell})", [case], task.host, task.started, again)
+
+
+def tests_that_never_ran(suites: Sequence[Suite]) -> list[Suite]:
+    """An error for the tests that lost their turn to a failure which has since been cleared."""
+    cases = [
+        no_result(suite.name, f"{count} of its cases never ran: `rerun-failed` runs them")
+        for suite in suites
+        if suite.kind != COMPARISON and (count := tally(suite.cases).never_ran)
+    ]
+    return [derived_suite("not-run", cases, suites[0].host, suites[0].started)] if cases else []
 
 
 def tasks_that_passed_nothing(plan: Plan) -> list[Suite]:

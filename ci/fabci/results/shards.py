@@ -28,7 +28,8 @@ class ShardSet:
     def is_merged(self) -> bool:
         """The report speaks for the whole suite, and not for one worker or a choice of them."""
         scopes = {suite.shard_scope for suite in self.suites}
-        if ShardScope.ALL in scopes or len(self.by_worker) == self.nworkers:
+        is_converted = any("log" in suite.properties for suite in self.suites)
+        if is_converted or ShardScope.ALL in scopes or len(self.by_worker) == self.nworkers:
             return True
         return len(self.by_worker) > 1 and ShardScope.SELECTED not in scopes
 

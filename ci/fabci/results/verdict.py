@@ -24,7 +24,7 @@ from fabci.model.results import (
     tally,
     tally_all,
 )
-from fabci.results.plan import tasks_that_passed_nothing, with_gaps
+from fabci.results.plan import tasks_that_passed_nothing, tests_that_never_ran, with_gaps
 from fabci.results.shards import ShardSet, shard_errors, shard_sets
 
 
@@ -74,7 +74,7 @@ def judge(
     """
     shown = with_gaps(suites, plan, ignoring) if plan else list(suites)
     counts, sets = tally_all(shown), shard_sets(shown)
-    if not counts.bad and (errors := shard_errors(sets)):
+    if not counts.bad and (errors := tests_that_never_ran(shown) + shard_errors(sets)):
         shown, counts = shown + errors, counts + tally_all(errors)
     if counts.bad:
         is_machine = counts.infrastructure == counts.bad

@@ -14,10 +14,10 @@ from fabci.config.loading import Override
 from fabci.context.task_record import new_id
 from fabci.model.errors import UsageError
 from fabci.runtime.definition import TASKS, TaskDefinition
+from fabci.runtime.planning import LaterTask
 from fabci.runtime.teardown_guard import COST_MONEY, ON_EXIT, TeardownGuard
 
 _INHERITED = ("out", "config")
-Planned = tuple[TaskDefinition, dict[str, Any]]
 
 
 class Chain:
@@ -32,7 +32,7 @@ class Chain:
         self._standby: TeardownGuard | None = None
 
     @property
-    def later(self) -> list[Planned]:
+    def later(self) -> list[LaterTask]:
         """Those that would add to the same report."""
         planned = []
         for task, flags in self._ahead:
@@ -85,7 +85,7 @@ class Chain:
                 earlier.dismiss()
 
 
-def _calls(argv: Sequence[str]) -> Iterator[Planned]:
+def _calls(argv: Sequence[str]) -> Iterator[LaterTask]:
     """Those of fabci's own tasks."""
     words = deque(argv)
     while words:

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import operator
 import os
-import shutil
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,34 +16,29 @@ from fabci.config.loading import Override, variables_in_effect
 from fabci.config.settings import Settings
 from fabci.context.context import Context, OpenReport
 from fabci.context.recorder import Reported
-from fabci.context.task_record import TaskRecord, planned_task
-from fabci.execution.files import file_name
 from fabci.execution.host import LocalHost
 from fabci.execution.hosts import Hosts
 from fabci.execution.machine.cpus import usable_cpus
 from fabci.execution.machine.toolchain import describe_platform
 from fabci.execution.signals import Signals
 from fabci.execution.supervisor import Supervisor
-from fabci.model import errors
 from fabci.model.errors import FabciError, Interrupted
 from fabci.model.invocation import Invocation
 from fabci.model.secrets import Secrets
-from fabci.reports.ci_systems import ci_build
 from fabci.reports.console import Console
 from fabci.reports.directory import OutputDirectory
-from fabci.reports.summary import short_path
 from fabci.results.verdict import judge
 from fabci.runtime.call import Call
-from fabci.runtime.chain import Chain, Planned
-from fabci.runtime.conclusion import complain, conclude, keep_resumable_report
+from fabci.runtime.chain import Chain
+from fabci.runtime.conclusion import complain, conclude
+from fabci.runtime.planning import TaskGroup, cell_of, program_name, task_record
+from fabci.runtime.refusals import record_refusal
 from fabci.runtime.retries import go_on_from_report, retry
-from fabci.runtime.task_settings import given_flags, overrides_of, usable_settings, usual_out
+from fabci.runtime.task_settings import given_flags, overrides_of, usable_settings
 
 if TYPE_CHECKING:
     from fabci.runtime.definition import TaskDefinition
 
-_AXES = ("compiler", "mode", "label", "arch", "provider", "util", "worker")
-_MAY_BE_SIGNED = ("installer_url", "impi_url")
 _NOT_OF_THE_CALL = ("FABCI_OUT", "FABCI_RERUN", "FABCI_HISTORY_RECORD")
 
 
@@ -55,16 +47,6 @@ class Ending(NamedTuple):
     skipped: str | None = None
     """Why the task was skipped as a whole."""
     fleet: str | None = None
-
-
-class TaskGroup(NamedTuple):
-    """A chain of tasks, or a Nox run."""
-
-    id: str = ""
-    later: Sequence[Planned] = ()
-    """Its other tasks that are still to run, which go into the stored plan."""
-    records_refusals: bool = False
-    """Bad usage is an error in the report, as it always is in a CI build."""
 
 
 def execute_in_chain(task: TaskDefinition, chain: Chain, flags: Mapping[str, Any]) -> Ending:
@@ -105,11 +87,12 @@ def execute(
                     Supervisor(Path(settings.state), signals, secrets, settings.max_log)
                 )
                 variables = _variables(task, settings)
-                invocation = Invocation(_program(), task.typed_name, given, variables, os.getcwd())  # noqa: PTH109
+                here = str(Path.cwd())
+                invocation = Invocation(program_name(), task.typed_name, given, variables, here)
                 out = OutputDirectory(Path(settings.out))
                 dry_run = bool(given.get("dry_run"))
                 hosts = held.enter_context(_hosts(task, settings, supervisor))
-                record = _record(named.typed_name, flags, invocation, group, out, secrets)
+                record = task_record(named.typed_name, flags, invocation, group, out, secrets)
                 record.task.cell, record.task.can_rerun = cell_of(task, settings), task.adds_results
                 until_the_end.callback(record.leave)
                 report = OpenReport(out, record)
@@ -141,70 +124,6 @@ def execute(
     return Ending(code, call.context.report.skipped, call.fleet) if call else Ending(code)
 
 
-def record_refusal(
-    name: str,
-    flags: Mapping[str, Any],
-    problem: BaseException,
-    group: TaskGroup | None = None,
-    secrets: Secrets | None = None,
-    *,
-    cell: str = "",
-    is_parsed: bool = True,
-) -> None:
-    """Put a task that was refused before it had its settings into the report, where that is due.
-
-    Unless it `is_parsed`, `flags` are only some of those given, and no later call is the same.
-    """
-    group, secrets = group or TaskGroup(), secrets or Secrets()
-    is_in_ci = bool(ci_build(os.environ))
-    if not (is_in_ci or group.records_refusals):
-        return
-    secrets.learn(os.environ)
-    with contextlib.suppress(FabciError, OSError):  # the refusal itself has been printed
-        out = OutputDirectory(Path(flags.get("out") or usual_out(flags.get("config"))))
-        invocation = Invocation(_program(), name, flags, {}, os.getcwd())  # noqa: PTH109
-        record = _record(name, flags, invocation, group, out, secrets)
-        record.task.cell = cell or ("" if is_in_ci else name)
-        try:
-            keep_resumable_report(out, invocation)
-            if not is_parsed and is_in_ci:
-                record.task.call = record.as_typed = None
-                record.task.cell = cell or name
-            record.break_off(secrets.mask_all(errors.explain(problem)), any_flags=not is_in_ci)
-            out.publish()
-        finally:
-            record.leave()
-
-
-def _record(
-    name: str,
-    flags: Mapping[str, Any],
-    invocation: Invocation,
-    group: TaskGroup,
-    out: OutputDirectory,
-    secrets: Secrets,
-) -> TaskRecord:
-    """The task's entry in the plan. This also learns the secrets in its flags, and later tasks'."""
-
-    def call_of(name: str, flags: Mapping[str, Any]) -> Invocation:
-        kept = {flag: value for flag, value in given_flags(flags).items() if flag != "out"}
-        return dataclasses.replace(invocation, task=name, flags=kept)
-
-    due = [(task, its) for task, its in group.later if task.adds_results and not its.get("dry_run")]
-    later = [call_of(task.typed_name, its) for task, its in due]
-    for stored in (invocation, *later):
-        secrets.learn_from_words(stored.words())
-        for key, value in {**stored.variables, **stored.flags}.items():
-            if key.lower().endswith(_MAY_BE_SIGNED):
-                secrets.learn_from_download(str(value))
-    return TaskRecord(
-        out,
-        planned_task(invocation.masked(secrets), group.id, can_rerun=False),
-        call_of(name, flags).masked(secrets),
-        [planned_task(call.masked(secrets), group.id, can_rerun=True) for call in later],
-    )
-
-
 def _perform(task: TaskDefinition, call: Call) -> None:
     context, retries = call.context, task.flags.get("retries")
     context.report.can_rerun = task.can_rerun
@@ -227,13 +146,6 @@ def _perform(task: TaskDefinition, call: Call) -> None:
         retry(call, task.body)
 
 
-def cell_of(task: TaskDefinition, settings: Settings) -> str:
-    """The task, and what tells its cells apart."""
-    keys = (task.flags[name].setting for name in _AXES if name in task.flags)
-    axes = (operator.attrgetter(key)(settings) for key in keys if key)
-    return file_name("-".join([task.typed_name, *(str(axis) for axis in axes if axis)]))
-
-
 def _hosts(task: TaskDefinition, settings: Settings, supervisor: Supervisor) -> Hosts:
     local = LocalHost(supervisor, describe_platform(), usable_cpus())
     names, options = [], settings.ssh
@@ -250,12 +162,3 @@ def _variables(task: TaskDefinition, settings: Settings) -> dict[str, str]:
     variables = variables_in_effect(on_ec2=task.is_on_ec2)
     variables |= {"FABCI_EC2_FLEET": settings.ec2.fleet} if settings.ec2.fleet else {}
     return {name: value for name, value in variables.items() if name not in _NOT_OF_THE_CALL}
-
-
-def _program() -> str:
-    """How the user can type this fabci: under `make`, its virtual environment is not active."""
-    beside_python = Path(sys.executable).with_name("fabci")
-    on_path = shutil.which("fabci")
-    if beside_python.exists() and (not on_path or not beside_python.samefile(on_path)):
-        return short_path(beside_python)
-    return "fabci"

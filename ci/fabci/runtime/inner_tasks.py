@@ -10,7 +10,8 @@ from fabci.model.errors import UsageError, unknown
 from fabci.model.invocation import Invocation
 from fabci.runtime.call import Call
 from fabci.runtime.definition import TASKS
-from fabci.runtime.execute import TaskGroup, execute
+from fabci.runtime.execute import execute
+from fabci.runtime.planning import TaskGroup
 from fabci.runtime.task_settings import given_flags
 from fabci.runtime.teardown_guard import COST_MONEY, ON_EXIT, TeardownGuard
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fabci.config.hosts import read_hosts
-from fabci.config.loading import Override, load_settings, salvage_state
+from fabci.config.loading import DEFAULT_OUT, Override, load_settings, salvage_path
 from fabci.config.settings import Settings
 from fabci.model.errors import UsageError
 from fabci.model.secrets import MASK
@@ -28,10 +27,8 @@ def settings_of(task: TaskDefinition, flags: Mapping[str, Any]) -> Settings:
 
 def usual_out(config: str | None) -> str:
     """The output directory of a task whose own flags or settings could not be read."""
-    for file in (config, os.devnull):
-        with contextlib.suppress(UsageError):
-            return load_settings(file, plugins=False).out
-    return os.environ.get("FABCI_OUT") or "fabci-out"
+    found = salvage_path("out", config)
+    return str(found[0].value) if found else DEFAULT_OUT
 
 
 def usable_settings(
@@ -45,13 +42,17 @@ def usable_settings(
         return _settings(task, given, inherit, under)
     except UsageError as problem:
         if task.needs_only_state:
-            flags = [*salvage_state(given.get("config")), *under, *overrides_of(task, given)]
+            flags = [
+                *salvage_path("state", given.get("config")),
+                *under,
+                *overrides_of(task, given),
+            ]
             settings = load_settings(os.devnull, flags, environ={}, plugins=False)
             console.warn(f"{problem}. Going on with only the flags and the state {settings.state}")
             return settings, given
         if not task.must_run:
             raise
-        under = [*salvage_state(given.get("config")), *under]
+        under = [*salvage_path("state", given.get("config")), *under]
         without = _settings(task, {**given, "config": os.devnull}, inherit, under, plugins=False)
         console.warn(f"{problem}. Going on without that file")
         return without

@@ -15,6 +15,7 @@ from fabci.execution.files import file_name
 from fabci.logs.decoding import DamagedLog, clean_text, unpacked
 from fabci.logs.reading import MPI_MARKER, Expectations, LogReading
 from fabci.model.errors import MissingInput, UsageError, explain
+from fabci.model.results import tally
 from fabci.suites import aws_logs
 
 STDIN = "-"
@@ -81,6 +82,8 @@ def _describe(recorder: Recorder, reading: LogReading) -> None:
     )
     suite.host = origin.host or suite.host
     suite.may_be_empty = reading.expect.allow_empty
+    if "shard" in suite.properties and not (suite.allow_empty or tally(suite.cases).passed):
+        recorder.nothing_passed("every test was skipped", "", is_a_shard=True)
 
 
 def _convert(

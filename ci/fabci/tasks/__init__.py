@@ -21,7 +21,7 @@ from fabci.tasks import (
 from fabci.tasks.adoption import init, make_check, schema
 from fabci.tasks.apps import run_client_server_app, run_loopback_app
 from fabci.tasks.builds import build, cache_list, cache_prune
-from fabci.tasks.definition import collection
+from fabci.tasks.definition import collection, watch_for_refusal
 from fabci.tasks.ec2 import create_instance, on_exit, terminate_instances
 from fabci.tasks.fabtests import run_fabtests
 from fabci.tasks.hosts import run_multinode, test_ssh
@@ -79,6 +79,7 @@ namespace = Collection(
 )
 
 TASKS.update({name: namespace[name] for name in namespace.task_names})
+watch_for_refusal(namespace)
 
 __all__ = [
     "build",

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import atexit
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from invoke.collection import Collection
 from invoke.context import Context as InvokeContext
 from invoke.exceptions import Exit
 from invoke.parser.argument import Argument
+from invoke.parser.context import to_flag
+from invoke.program import Program
 from invoke.tasks import Task
 
 from fabci.model.errors import UsageError, unknown
@@ -100,6 +104,8 @@ def _call(task: FabciTask, invoke_context: InvokeContext, flags: Mapping[str, An
     from fabci.runtime.chain import Chain
     from fabci.runtime.execute import execute_in_chain
 
+    global _has_called_a_task
+    _has_called_a_task = True
     # The tasks of one command line share their context's configuration.
     config = invoke_context.config
     if not (chain := _chains.get(id(config))):
@@ -110,6 +116,25 @@ def _call(task: FabciTask, invoke_context: InvokeContext, flags: Mapping[str, An
 
 
 _chains: dict[int, Chain] = {}
+_has_called_a_task = False
+
+
+def watch_for_refusal(namespace: Collection) -> None:
+    """Under `inv`, record in a CI build a command line that Invoke refuses. It tells no task."""
+
+    def record() -> None:
+        is_ours = getattr(sys.modules.get("tasks"), "namespace", None) is namespace
+        if not is_ours or _has_called_a_task or sys.argv[1:2] in ([], ["-l"], ["--list"]):
+            return
+        from fabci.runtime.refusals import record_unparsed_command, word_that_inv_refused
+
+        arguments = [*Program().core_args(), *Program().task_args()]
+        core_flags = {to_flag(name) for argument in arguments for name in argument.names}
+        if word := word_that_inv_refused(namespace.task_names, core_flags | {"--"}):
+            record_unparsed_command(f'`inv` could not parse its command line at "{word}"')
+
+    if Path(sys.argv[0]).name in ("inv", "invoke"):
+        atexit.register(record)
 
 
 def fabci_task(
