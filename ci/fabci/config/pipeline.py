@@ -20,7 +20,6 @@ from fabci.model.commands import Command
 from fabci.model.errors import UsageError
 
 Plain = Annotated[str, Meta(pattern=r"^\w[\w.+-]*$")]
-SchedulerName = Literal["local", "slurm", "pbs"]
 PbsFlavour = Literal["pro", "torque", "slurm"]
 """`pro` is also OpenPBS. `slurm` is the PBS commands that come with Slurm."""
 
@@ -86,7 +85,8 @@ class Step(Struct, frozen=True):
 
 class Pipeline(Struct, frozen=True):
     use: Plain | None = None
-    scheduler: SchedulerName = "local"
+    scheduler: Text = "local"
+    """`local`, `slurm`, `pbs`, or a scheduler that a plug-in registers."""
     select: list[Text] = []
     tags: Names = []
     jobs: Count | None = None

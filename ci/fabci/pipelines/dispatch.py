@@ -20,9 +20,9 @@ from fabci.execution.ssh import copies
 from fabci.execution.ssh.host import SshHost
 from fabci.model.commands import Command
 from fabci.model.errors import HostError, UsageError
-from fabci.pipelines.schedulers.api import Scheduler, Submission
+from fabci.pipelines.schedulers.api import LOCAL, Scheduler, Submission
 from fabci.pipelines.schedulers.local import LocalScheduler
-from fabci.pipelines.schedulers.recovery import IDS, batch_scheduler
+from fabci.pipelines.schedulers.recovery import record_id
 from fabci.pipelines.schedulers.script import ScriptJob, write_script
 from fabci.pipelines.shell_code import portable
 from fabci.pipelines.state import Attempt, PipelineState, Progress
@@ -89,8 +89,8 @@ class Dispatcher:
         self._visits: dict[str, RemoteSite | HostError] = {}
         self.schedulers: dict[str, Scheduler] = {
             "": LocalScheduler(context.hosts.local, context.settings.pipeline.jobs)
-            if state.scheduler == "local"
-            else batch_scheduler(state.scheduler, context.settings)
+            if state.scheduler == LOCAL
+            else state.scheduler_setup.create()
         }
         self._serial = itertools.count(len(list(self._scripts.glob("*.sh"))) + 1)
 
@@ -152,8 +152,7 @@ class Dispatcher:
         script = Command(script.argv, {**script.env, "FABCI_HOSTS": None})
         after = [parent.id for parent in parents]
         ticket = scheduler.submit(Submission(_whole(group), script, self._logs, after))
-        with (self._scripts / IDS).open("a") as ids:
-            print(ticket.id, file=ids)
+        record_id(self._scripts, ticket.id)
         for one, part, report in zip(group, parts, reports, strict=True):
             log = str(part.log or ticket.log)
             one.attempt = Attempt(

@@ -14,8 +14,8 @@ from fabci.model.results import NotRunReason, Outcome
 from fabci.pipelines.dispatch import Dispatcher
 from fabci.pipelines.monitor import Ending, JobMonitor
 from fabci.pipelines.recording import held_back_by, lets_others_run
+from fabci.pipelines.schedulers.api import SchedulerUnavailable
 from fabci.pipelines.schedulers.local import LocalScheduler
-from fabci.pipelines.schedulers.tools import SchedulerUnavailable
 from fabci.pipelines.state import Attempt, PipelineState, Progress
 
 _FAIL_FAST = Ending(Outcome.SKIPPED, "not run: --fail-fast", not_run=NotRunReason.FAIL_FAST)
@@ -129,10 +129,10 @@ class Engine:
 
     def _has_room(self, one: Progress) -> bool:
         scheduler, most = self._dispatcher.scheduler_of(one.job), self._options.jobs
-        if scheduler.is_batch and most:
-            queued = (other.attempt for other in self._active.values() if not other.job.site)
-            return len({attempt.id for attempt in queued if attempt}) < most
-        return scheduler.has_room(one.job)
+        if isinstance(scheduler, LocalScheduler):
+            return scheduler.has_room(one.job)
+        queued = (other.attempt for other in self._active.values() if not other.job.site)
+        return not most or len({attempt.id for attempt in queued if attempt}) < most
 
     def _parents(self, one: Progress) -> list[Attempt] | None:
         """What the scheduler must wait for. None if the job cannot be submitted now."""

@@ -16,7 +16,7 @@ from fabci.context.context import Context
 from fabci.context.recorder import Recorder, open_suite
 from fabci.execution import cleanup
 from fabci.execution.files import remove_tree
-from fabci.execution.ledger import CleanupCommand, Ledger
+from fabci.execution.ledger import Ledger
 from fabci.execution.locks import FileLock
 from fabci.model.errors import FabciError, InfrastructureError, Interrupted, UsageError
 from fabci.model.results import WHOLE_SUITE, Case, Suite
@@ -25,8 +25,9 @@ from fabci.pipelines.dispatch import Dispatcher
 from fabci.pipelines.engine import Engine
 from fabci.pipelines.monitor import Ending
 from fabci.pipelines.recording import JobRecorder, forget_suites
-from fabci.pipelines.schedulers.recovery import batch_scheduler
-from fabci.pipelines.schedulers.slurm import KEPT_VARIABLES
+from fabci.pipelines.schedulers.api import LOCAL
+from fabci.pipelines.schedulers.recovery import ledger_entry
+from fabci.pipelines.schedulers.registry import chosen_scheduler, poll_jobs
 from fabci.pipelines.state import (
     VERSION,
     Attempt,
@@ -40,8 +41,6 @@ from fabci.results.plan import no_result
 from fabci.results.store import LOCKS
 
 _NO_PAGE_OF_THEIR_OWN = {"GITHUB_STEP_SUMMARY": ""} if "GITHUB_STEP_SUMMARY" in os.environ else {}
-_RECOVERY = "fabci.schedulers.recovery"
-_TO_REACH_THE_SCHEDULER = ("PATH", "PBS_CONF_FILE", "PBS_DEFAULT", "PBS_SERVER", *KEPT_VARIABLES)
 
 
 def run_jobs(
@@ -58,11 +57,12 @@ def run_jobs(
 
     `logs` takes their output in place of the report's own directory, and may exist already.
     """
-    scheduler = context.settings.pipeline.scheduler
+    setup = chosen_scheduler(context.settings)
     state = PipelineState(
         VERSION,
         title,
-        scheduler,
+        setup.name,
+        setup=setup,
         scripts=str(
             (context.report.out.path / LOCKS / f"jobs-{context.supervisor.run_id}").absolute()
         ),
@@ -73,7 +73,7 @@ def run_jobs(
         pbs=context.settings.pbs,
         invocation=context.stored_invocation,
         env={**_NO_PAGE_OF_THEIR_OWN, "FABCI_HISTORY_RECORD": "false", **(env or {})},
-        properties={"scheduler": scheduler, **context.provenance(), **(properties or {})},
+        properties={"scheduler": setup.name, **context.provenance(), **(properties or {})},
     )
     for job in jobs:
         context.supervisor.secrets.learn(job.env)
@@ -144,7 +144,6 @@ def wait(context: Context, *, cancel: bool = False) -> None:
 
 
 def _collect(context: Context, state: PipelineState) -> None:
-    context = context.with_settings(slurm=state.slurm, pbs=state.pbs)
     write_down = functools.partial(save_state, context.report.out.path, state)
     with open_suite(
         context, state.title, state.properties, len(state.jobs), resume=True
@@ -174,7 +173,7 @@ def _collect(context: Context, state: PipelineState) -> None:
 def status(context: Context) -> Iterator[str]:
     state = load_state(context.report.out.path)
     ids = [one.attempt.id for one in state.jobs if one.attempt]
-    if (statuses := batch_scheduler(state.scheduler, context.settings).poll(ids)) is None:
+    if (statuses := poll_jobs(state.scheduler_setup.create(), ids)) is None:
         raise InfrastructureError(f"{state.scheduler} does not answer")
     width = max(len(one.job.name) for one in state.jobs)
     for one in state.jobs:
@@ -197,12 +196,6 @@ def _play(engine: Engine) -> None:
         raise
 
 
-def _undo(state: PipelineState, scripts: str) -> CleanupCommand:
-    env = {name: os.environ[name] for name in _TO_REACH_THE_SCHEDULER if name in os.environ}
-    env.pop("SLURM_JWT", None)  # a secret
-    return CleanupCommand(f"{state.scheduler} jobs", _RECOVERY, (state.scheduler, scripts), env)
-
-
 @contextlib.contextmanager
 def _leased(
     context: Context, state: PipelineState, earlier: resuming.Journal | None
@@ -211,14 +204,14 @@ def _leased(
 
     Yields what writes the journal.
     """
-    if state.scheduler == "local":
+    if state.scheduler == LOCAL:
         yield lambda: None
         return
-    batch_scheduler(state.scheduler, context.settings).poll([])  # raises if it is not installed
+    state.scheduler_setup.create().poll([])  # raises if it is not installed
     context.supervisor.start_watchdog()
     ledger, directories = context.supervisor.ledger, [state.scripts]
     directories += earlier.scripts if earlier else []
-    undos = [_undo(state, scripts) for scripts in directories]
+    undos = [ledger_entry(state.scheduler_setup, scripts) for scripts in directories]
     for undo in undos:
         ledger.add(undo)
     try:
@@ -238,8 +231,8 @@ def _leased(
 
 def _check_detachable(context: Context, jobs: Sequence[Job]) -> None:
     options = context.settings.pipeline
-    if options.scheduler == "local":
-        raise UsageError("--detach needs --scheduler slurm or pbs")
+    if options.scheduler == LOCAL:
+        raise UsageError("--detach needs --scheduler slurm or pbs, or the scheduler of a plug-in")
     if options.jobs and options.jobs < len(jobs):
         raise UsageError("--detach submits every job at once, so it does not go with --jobs")
     for job in jobs:
@@ -260,7 +253,7 @@ def _submit_and_leave(context: Context, state: PipelineState) -> None:
     unfinished = no_result(WHOLE_SUITE, reason, time.time())
     remove_tree(context.report.out.logs_of(state.title))
     context.report.out.save(Suite(state.title, socket.gethostname(), time.time(), [unfinished]))
-    undo, leased = _undo(state, state.scripts), context.supervisor.ledger
+    undo, leased = ledger_entry(state.scheduler_setup, state.scripts), context.supervisor.ledger
     context.supervisor.start_watchdog()
     leased.add(undo)
     try:

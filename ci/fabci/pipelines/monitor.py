@@ -15,6 +15,7 @@ from fabci.model.commands import describe
 from fabci.model.errors import EXIT_INFRASTRUCTURE, InfrastructureError, explain
 from fabci.model.results import NotRunReason, Outcome
 from fabci.pipelines.schedulers.api import JobState, JobStatus, Scheduler
+from fabci.pipelines.schedulers.registry import poll_jobs
 from fabci.pipelines.schedulers.script import TIMED_OUT, start_of
 from fabci.pipelines.state import Attempt, Progress
 from fabci.reports.summary import short_path
@@ -155,9 +156,9 @@ class JobMonitor:
         pause = min(self._options.poll, max(_SOONEST_QUERY, (now - self._stirred) / 4))
         if now - self._asked < pause:
             return
-        answer, self._asked = scheduler.poll(list(dict.fromkeys(ids))), time.monotonic()
+        answer, self._asked = poll_jobs(scheduler, ids), time.monotonic()
         if answer is not None:
-            self.statuses, self._answered = dict(answer), self._asked
+            self.statuses, self._answered = answer, self._asked
         elif now - self._answered > self._options.outage:
             raise InfrastructureError(
                 f"{scheduler.name} has not answered for {self._options.outage:g} s"

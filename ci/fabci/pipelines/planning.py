@@ -12,10 +12,12 @@ from fabci.config.references import compiler_for, compiler_label
 from fabci.config.settings import Settings
 from fabci.execution.machine.devices import missing_device
 from fabci.pipelines.jobs import expand
+from fabci.pipelines.schedulers.registry import chosen_scheduler
 
 
 def plan(settings: Settings, origin: str) -> list[Job]:
     """The `[[job]]` tables. Without any, the cells of `[matrix]` and the builds that they need."""
+    chosen_scheduler(settings)  # A wrong name is refused before anything is started or reset.
     if settings.job:
         return expand(settings, origin)
     (usual,) = expand(replace(settings, job=[JobSpec("cell", task="build")]), origin)

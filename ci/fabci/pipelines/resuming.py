@@ -18,7 +18,8 @@ from fabci.model.results import Case
 from fabci.pipelines.dispatch import digest_of, reports_of
 from fabci.pipelines.recording import held_back_by, lets_others_run
 from fabci.pipelines.schedulers.api import JobState
-from fabci.pipelines.schedulers.recovery import IDS, batch_scheduler
+from fabci.pipelines.schedulers.recovery import recorded_ids
+from fabci.pipelines.schedulers.registry import poll_jobs
 from fabci.pipelines.state import Attempt, PipelineState, Progress
 from fabci.results.store import LOCKS
 
@@ -93,8 +94,8 @@ def take_over(context: Context, state: PipelineState, journal: Journal) -> None:
     """Follow the jobs that are queued or have a result. The others of that run are cancelled."""
     ledger = ledger_directory(Path(context.settings.state)) / f"{journal.run}.json"
     cleanup.remove_cleanup_commands(ledger, journal.scripts, context.signals.check)
-    scheduler = batch_scheduler(state.scheduler, context.settings)
-    statuses = scheduler.poll(list({attempt.id for attempt in journal.attempts.values()}))
+    scheduler = state.scheduler_setup.create()
+    statuses = poll_jobs(scheduler, (attempt.id for attempt in journal.attempts.values()))
     if statuses is None:
         raise InfrastructureError(f"{scheduler.name} does not answer")
     by_name, waiting = {one.job.name: one for one in state.jobs}, set()
@@ -113,8 +114,8 @@ def take_over(context: Context, state: PipelineState, journal: Journal) -> None:
             waiting |= {attempt.id} if now is JobState.PENDING else set()
     followed = {one.attempt.id for one in state.jobs if one.attempt}
     for scripts in map(Path, journal.scripts):
-        ids = (scripts / IDS).read_text().split() if (scripts / IDS).exists() else []
-        if strays := set(scheduler.unfinished_below(scripts, ids) or ()) - followed:
+        ids = recorded_ids(scripts)
+        if strays := set(scheduler.unfinished_jobs(scripts, ids) or ()) - followed:
             scheduler.cancel(sorted(strays))
     for name in sorted(waiting):
         with contextlib.suppress(FabciError):  # most have been released, and PBS objects to that

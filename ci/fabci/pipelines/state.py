@@ -10,6 +10,7 @@ from fabci.execution.files import replace_atomically
 from fabci.model.errors import UsageError
 from fabci.model.invocation import Invocation
 from fabci.model.results import Case
+from fabci.pipelines.schedulers.registry import SchedulerSetup
 from fabci.reports.directory import DETACHED
 from fabci.results.migration import with_not_run_reason
 
@@ -61,6 +62,14 @@ class PipelineState(Struct):
     properties: dict[str, str] = {}
     ledger: str = ""
     """The kept ledger of a detached one."""
+    setup: SchedulerSetup | None = None
+    """Missing in older files, which have the scheduler's options only in `slurm` and `pbs`."""
+
+    @property
+    def scheduler_setup(self) -> SchedulerSetup:
+        """The scheduler and its options, as they were when the pipeline was submitted."""
+        options = self.pbs if self.scheduler == "pbs" else self.slurm
+        return self.setup or SchedulerSetup(self.scheduler, msgspec.to_builtins(options))
 
 
 class _StateVersion(Struct):

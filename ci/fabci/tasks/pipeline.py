@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 _option = functools.partial(table_flag, "pipeline")
 
-SCHEDULER = _option("scheduler", "local (default), slurm or pbs.")
+SCHEDULER = _option(
+    "scheduler", "local (default), slurm, pbs, or the name of a plug-in's scheduler."
+)
 DETACH = Flag("detach", "Submit the jobs and return. pipeline.wait collects them.", kind=bool)
 _NO_STREAM = _option("no_stream", "Do not print the jobs' output as it comes.", bool)
 SCHEDULING_FLAGS = (

@@ -1,8 +1,9 @@
-"""The same scenarios for this machine, real Slurm, and PBS's commands over that Slurm."""
+"""The same scenarios for this machine, real Slurm, PBS's commands over it, and a plug-in."""
 
 import contextlib
 import itertools
 import json
+import runpy
 import tempfile
 
 import psutil
@@ -16,15 +17,18 @@ from fabci.lab.slurm import has_pbs_clients
 from fabci.model.commands import Command
 from fabci.model.errors import FabciError
 from fabci.model.secrets import Secrets
+from fabci.pipelines.schedulers import api
 from fabci.pipelines.schedulers.api import JobState, JobStatus, Submission
 from fabci.pipelines.schedulers.local import LocalScheduler
-from fabci.pipelines.schedulers.recovery import batch_scheduler, cancel_all
+from fabci.pipelines.schedulers.recovery import cancel_all
+from fabci.pipelines.schedulers.registry import SchedulerSetup
 from fabci.pipelines.schedulers.script import ScriptJob, write_script
 from tests.lab.hosts import lab
-from tests.lab.workspace import eventually, lacking
+from tests.lab.workspace import ROOT, eventually, lacking
 
-EVERY = pytest.mark.parametrize("bench", ["local", "slurm", "pbs"], indirect=True)
-BATCH = pytest.mark.parametrize("bench", ["slurm", "pbs"], indirect=True)
+EVERY = pytest.mark.parametrize("bench", ["local", "slurm", "pbs", "spool"], indirect=True)
+BATCH = pytest.mark.parametrize("bench", ["slurm", "pbs", "spool"], indirect=True)
+CLUSTER = pytest.mark.parametrize("bench", ["slurm", "pbs"], indirect=True)
 SECRET = "s3cret, 'quoted'\r\n$(second) \\line"
 
 
@@ -86,6 +90,16 @@ def cluster(tmp_path_factory):
         yield hosts
 
 
+def example_scheduler(monkeypatch, state):
+    """Loads the example plug-in so that other tests see neither its name nor its table."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(state))
+    monkeypatch.setattr(api, "register_table", lambda name, options: None)
+    monkeypatch.setitem(api.REGISTERED, "spool", None)  # so that it is removed afterwards
+    del api.REGISTERED["spool"]
+    runpy.run_path(str(ROOT / "examples/plugin/fabci_example/scheduler.py"))
+    return SchedulerSetup("spool").create()
+
+
 @pytest.fixture
 def bench(request, tmp_path, monkeypatch):
     with contextlib.ExitStack() as held:
@@ -93,14 +107,18 @@ def bench(request, tmp_path, monkeypatch):
             monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
             supervisor = held.enter_context(Supervisor(tmp_path / "state", Signals(), Secrets()))
             scheduler = LocalScheduler(LocalHost(supervisor, "", [0]), jobs=4)
+        elif request.param == "spool":
+            scheduler = example_scheduler(monkeypatch, tmp_path / "spool")
         else:
             if request.param == "pbs" and not has_pbs_clients():
                 lacking("slurm-wlm-torque")
             for name, value in request.getfixturevalue("cluster").env.items():
                 monkeypatch.setenv(name, value)
-            scheduler = batch_scheduler(request.param)
+            scheduler = SchedulerSetup(request.param).create()
         yield (bench := Bench(scheduler, tmp_path / "it's 100%j $HOME"))
         scheduler.cancel(bench.ids)
+        if request.param == "spool":
+            cancel_all(scheduler, bench.scripts)
 
 
 @EVERY
@@ -139,7 +157,8 @@ def test_output_shows_while_a_job_runs_and_cancelling_ends_it(bench):
 def test_a_job_waits_for_its_release_and_for_its_parents_to_succeed(bench):
     held = bench.hold("touch held")
     parent, failing = bench.hold("sleep 0.3; echo made >made"), bench.hold("exit 1")
-    child = bench.hold("cat made", after=[parent], nodes=2, cores=2, timeout=90)
+    nodes = 1 if bench.scheduler.name == "spool" else 2
+    child = bench.hold("cat made", after=[parent], nodes=nodes, cores=2, timeout=90)
     orphan = bench.hold("touch orphan", after=[parent, failing])
     bench.release(child, orphan, parent, failing)
     bench.endings(child, failing)
@@ -150,7 +169,7 @@ def test_a_job_waits_for_its_release_and_for_its_parents_to_succeed(bench):
     assert not (bench.path / "held").exists() and not (bench.path / "orphan").exists()
 
 
-@BATCH
+@CLUSTER
 def test_a_job_gets_the_nodes_cores_queue_and_time_that_it_asks_for(bench, cluster):
     ticket = bench.hold("true", "sized", nodes=2, cores=3, partition="b", timeout=61)
     shown = cluster.run("squeue", "-hj", ticket.id, "-o", "%j %D %C %P %l")
@@ -162,6 +181,7 @@ def test_jobs_that_are_gone_trouble_no_other(bench):
     cancelled, kept = bench.hold("true"), bench.hold("true")
     bench.scheduler.cancel([cancelled.id, "999999"])
     bench.scheduler.release([cancelled.id, "999999"])
+    bench.endings(cancelled)
     answer = bench.scheduler.poll([cancelled.id, "999999", kept.id])
     assert answer[cancelled.id].state.is_over and answer[cancelled.id].code != 0
     assert (answer["999999"].state, answer[kept.id].state) == (JobState.VANISHED, JobState.PENDING)
@@ -169,7 +189,7 @@ def test_jobs_that_are_gone_trouble_no_other(bench):
 
 
 @pytest.mark.slow
-@BATCH
+@CLUSTER
 def test_a_refusal_gives_the_cause(bench):
     with pytest.raises(FabciError, match=r"did not take it.*invalid partition specified: no;touch"):
         bench.hold("true", partition="no;touch x")
@@ -182,20 +202,20 @@ def test_recovery_cancels_the_jobs_of_one_run(bench, tmp_path):
     ours, theirs = bench.hold("true"), other.hold("true")
     bench.ids.append(theirs.id)
     (bench.scripts / "ids").write_text(f"{ours.id}\n999999\n")
-    cancel_all(batch_scheduler(bench.scheduler.name), bench.scripts)
+    cancel_all(SchedulerSetup(bench.scheduler.name).create(), bench.scripts)
     assert bench.status(ours).state.is_over and bench.status(theirs).state is JobState.PENDING
 
 
 @EVERY
 def test_describing_a_job_submits_nothing(bench):
     submission = bench.submission("touch ran")
-    expected = {"local": "sh -ec", "slurm": "sbatch ", "pbs": "qsub "}[bench.scheduler.name]
-    assert bench.scheduler.describe(submission).startswith(expected)
+    expected = {"local": "sh -ec", "slurm": "sbatch ", "pbs": "qsub ", "spool": "# submit to spool"}
+    assert bench.scheduler.describe(submission).startswith(expected[bench.scheduler.name])
     assert not list(bench.logs.iterdir()) and not (bench.path / "ran").exists()
 
 
 @pytest.mark.slow
-@BATCH
+@CLUSTER
 def test_a_controller_that_hangs_gives_no_answer_until_it_is_back(bench, cluster):
     ticket = bench.hold("true")
     root = psutil.Process(json.loads(cluster.config.with_name("lab.json").read_text())["pid"])

@@ -306,7 +306,7 @@ def test_a_server_without_history_is_asked_without_x_until_it_has_one(tools):
 def test_an_outage_is_no_answer(tools, tmp_path, options, out, err, code):
     tools.define("qstat", tools.reply(out, err, code))
     assert PbsScheduler(options).poll(["8.srv", "9.srv"]) is None
-    assert PbsScheduler(options).unfinished_below(tmp_path, ["8.srv", "9.srv"]) is None
+    assert PbsScheduler(options).unfinished_jobs(tmp_path, ["8.srv", "9.srv"]) is None
 
 
 @pytest.mark.parametrize("count", [2, 200])

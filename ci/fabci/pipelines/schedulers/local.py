@@ -9,7 +9,14 @@ from fabci.config.pipeline import Job
 from fabci.execution.files import file_name
 from fabci.execution.host import Host, RunningProcess
 from fabci.model.errors import HostError
-from fabci.pipelines.schedulers.api import JobHandle, JobState, JobStatus, Submission
+from fabci.pipelines.schedulers.api import (
+    LOCAL,
+    JobHandle,
+    JobState,
+    JobStatus,
+    Scheduler,
+    Submission,
+)
 
 
 @dataclass
@@ -19,8 +26,8 @@ class _LocalJob:
     held: contextlib.ExitStack
 
 
-class LocalScheduler:
-    name, is_batch = "local", False
+class LocalScheduler(Scheduler):
+    name, is_batch = LOCAL, False
 
     def __init__(self, host: Host, jobs: int | None = None) -> None:
         """With `jobs`, exactly that many run at once, whatever cores they ask for."""
@@ -49,9 +56,6 @@ class LocalScheduler:
             started = _LocalJob(process, self._cores(submission.job), held.pop_all())
         self._started[ticket := str(next(self._serial))] = started
         return JobHandle(ticket, log)
-
-    def release(self, ids: Sequence[str]) -> None:
-        """Nothing is held."""
 
     def poll(self, ids: Sequence[str]) -> Mapping[str, JobStatus]:
         return {one: self._status(one) for one in ids}

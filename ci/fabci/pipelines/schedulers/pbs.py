@@ -14,9 +14,16 @@ from fabci.config.pipeline import Job, Pbs, PbsFlavour
 from fabci.execution.files import file_name, short_digest
 from fabci.model.errors import InfrastructureError, MissingPart, UsageError
 from fabci.pipelines.schedulers import qstat
-from fabci.pipelines.schedulers.api import JobHandle, JobState, JobStatus, Submission
+from fabci.pipelines.schedulers.api import (
+    JobHandle,
+    JobState,
+    JobStatus,
+    Scheduler,
+    Submission,
+    scheduler,
+)
 from fabci.pipelines.schedulers.qstat import Attributes, has_finished, number_of, status_of
-from fabci.pipelines.schedulers.slurm import scrubbed_variables
+from fabci.pipelines.schedulers.slurm import SLURM_VARIABLES, scrubbed_variables
 from fabci.pipelines.schedulers.tools import Answer, call, chunks, refusal, require
 
 _ID = re.compile(r"^\s*(\d+(?:\.[\w.@:-]+)?)\s*$", re.MULTILINE)
@@ -40,10 +47,12 @@ _NOT_CARRIED = re.compile(
 )
 
 
-class PbsScheduler:
+@scheduler("pbs", options=Pbs)
+class PbsScheduler(Scheduler):
     """An id is what qsub printed, such as `812.server`."""
 
-    name, is_batch = "pbs", True
+    # Slurm's are for the PBS commands that come with Slurm.
+    variables = ("PBS_CONF_FILE", "PBS_DEFAULT", "PBS_SERVER", *SLURM_VARIABLES)
 
     def __init__(self, options: Pbs) -> None:
         self._options = options
@@ -71,9 +80,6 @@ class PbsScheduler:
         except MissingPart:
             flavour = "pro"
         return shlex.join(qsub_arguments(submission, self._options, flavour))
-
-    def has_room(self, job: Job) -> bool:
-        return True
 
     def submit(self, submission: Submission) -> JobHandle:
         submission = self._without_ended_parents(submission)
@@ -109,7 +115,7 @@ class PbsScheduler:
         for some in chunks(ids):
             self._call("qdel", *some)
 
-    def unfinished_below(self, directory: Path, ids: Sequence[str]) -> list[str] | None:
+    def unfinished_jobs(self, directory: Path, ids: Sequence[str]) -> list[str] | None:
         """Jobs with the directory's mark. That finds one whose id was never written down, and
         spares one that has since been given an id of ours. It works the same in every flavour."""
         try:

@@ -8,10 +8,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from fabci.config.pipeline import Job, Slurm
+from fabci.config.pipeline import Slurm
 from fabci.execution.files import file_name
 from fabci.model.errors import InfrastructureError, UsageError
-from fabci.pipelines.schedulers.api import JobHandle, JobState, JobStatus, Submission
+from fabci.pipelines.schedulers.api import (
+    JobHandle,
+    JobState,
+    JobStatus,
+    Scheduler,
+    Submission,
+    scheduler,
+)
 from fabci.pipelines.schedulers.tools import Answer, call, chunks, refusal, require
 
 _ID = re.compile(
@@ -30,19 +37,21 @@ _STATES = {
 _HOPELESS = ("DependencyNeverSatisfied",)
 # Inherited, these would filter the queue, or bind a job as the one around fabci is bound.
 _SCRUBBED = ("SLURM_", "SQUEUE_", "SCANCEL_", "SACCT_", "SBATCH_WAIT", "SBATCH_ARRAY")
-KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+SLURM_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS")
+"""The variables that say which cluster to talk to."""
 _GONE = r"already finished|Invalid job id"
 
 
 def scrubbed_variables() -> dict[str, None]:
     scrubbed = (name for name in os.environ if name.startswith(_SCRUBBED))
-    return {name: None for name in scrubbed if name not in KEPT_VARIABLES}
+    return {name: None for name in scrubbed if name not in (*SLURM_VARIABLES, "SLURM_JWT")}
 
 
-class SlurmScheduler:
+@scheduler("slurm", options=Slurm)
+class SlurmScheduler(Scheduler):
     """An id is Slurm's number, with `;CLUSTER` where sbatch named one."""
 
-    name, is_batch = "slurm", True
+    variables = SLURM_VARIABLES
 
     def __init__(self, options: Slurm) -> None:
         self._options = options
@@ -50,9 +59,6 @@ class SlurmScheduler:
 
     def describe(self, submission: Submission) -> str:
         return shlex.join(self._sbatch(submission))
-
-    def has_room(self, job: Job) -> bool:
-        return True
 
     def submit(self, submission: Submission) -> JobHandle:
         answer = call(
@@ -92,7 +98,7 @@ class SlurmScheduler:
             for some in chunks(numbers):
                 self._call("scancel", cluster, *some)
 
-    def unfinished_below(self, directory: Path, ids: Sequence[str]) -> list[str] | None:
+    def unfinished_jobs(self, directory: Path, ids: Sequence[str]) -> list[str] | None:
         """Jobs whose script is in `directory`. That finds one whose id was never written down,
         and spares one that has since been given an id of ours."""
         found = []

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fabci.execution.short_commands import run_command
-from fabci.model.errors import InfrastructureError, MissingPart
+from fabci.model.errors import MissingPart
+from fabci.pipelines.schedulers.api import SchedulerError, SchedulerUnavailable
 
 _LIMIT = 120.0
 _AT_ONCE = 500
@@ -18,14 +19,8 @@ _OUTAGE = re.compile(
 )
 
 
-class SchedulerUnavailable(InfrastructureError):
-    """The scheduler is down for now. To ask again is safe: a job that it did take stays held."""
-
-
-def refusal(message: str) -> InfrastructureError:
-    return (
-        SchedulerUnavailable(message) if _OUTAGE.search(message) else InfrastructureError(message)
-    )
+def refusal(message: str) -> SchedulerError:
+    return SchedulerUnavailable(message) if _OUTAGE.search(message) else SchedulerError(message)
 
 
 @dataclass(frozen=True)

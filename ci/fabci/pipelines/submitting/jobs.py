@@ -12,6 +12,7 @@ from fabci.execution.files import file_name
 from fabci.model.errors import InfrastructureError, Interrupted, UsageError, explain, unknown
 from fabci.model.results import Case, Outcome
 from fabci.pipelines import lifecycle, shell_code
+from fabci.pipelines.schedulers.registry import chosen_scheduler
 from fabci.pipelines.shell_code import shell_command
 from fabci.pipelines.submitting import easyconfigs, recipes
 from fabci.pipelines.submitting.packages import PackageBuild, Resolution
@@ -32,6 +33,7 @@ def submit(
     context: Context, build_settings: BuildSettings, template: str | None, *, detach: bool
 ) -> None:
     """Without a template, each job runs `build` or `eb`."""
+    chosen_scheduler(context.settings)  # A wrong name is refused before sources are fetched.
     if template:
         shell_code.check(template)
     if not context.dry_run:
