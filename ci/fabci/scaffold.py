@@ -1,4 +1,7 @@
-"""Creates the files that a checkout lacks, and says what those that it has need."""
+"""`fabci init`: writes the files that a checkout needs to use fabci, and never overwrites one.
+
+This module may import `pipelines` and the layers below it.
+"""
 
 import json
 import os
@@ -15,11 +18,11 @@ from fabci.config.json_schema import SHIPPED
 from fabci.model.errors import UsageError
 from fabci.pipelines.steps.change import declared_package
 
-KNOWN = ("libfabric", "ucx")
-"""The projects whose own suites fabci runs."""
+_KNOWN_PROJECTS = ("libfabric", "ucx")
+"""The projects for which fabci ships test suites."""
 _CONFIGURE = "configure.ac"
-_NO_NAME = re.compile(r"[/(]|\.(c|cc|cpp|h|in|am)$|^m4_")
-"""Old scripts give AC_INIT a source file, and some compute the name."""
+_NOT_A_NAME = re.compile(r"[/(]|\.(c|cc|cpp|h|in|am)$|^m4_")
+"""Matches a first argument of AC_INIT that is a source file, as in old scripts, or a macro."""
 _TESTS = re.compile(r"^\s*TESTS\s*\+?=", re.MULTILINE)
 _CHECK = re.compile(r"^(?:[\w-]+[ \t]+)*check(?:[ \t]+[\w-]+)*[ \t]*:", re.MULTILINE)
 
@@ -98,24 +101,31 @@ namespace.add_task(YOUR_TASK)  # for each task of your own, or `inv` will not fi
 
 @dataclass(frozen=True)
 class ProjectCheckout:
+    """The source tree of an autotools project."""
+
     root: Path
     project: str
-    """The name of its recipe."""
+    """The name of the project's recipe."""
 
     def lists_tests(self) -> bool:
-        """Automake's harness has tests to run."""
+        """Return whether any Automake file sets TESTS."""
         fragments = (name for name in source_files(self.root) if name.suffix in (".am", ".mk"))
-        return any(_TESTS.search(_text(self.root / name)) for name in fragments)
+        return any(_TESTS.search(_read_if_present(self.root / name)) for name in fragments)
 
     def has_check(self) -> bool:
+        """Return whether the project has a `make check` target."""
         return any(
-            (self.root / f"{name}.am").exists() or _CHECK.search(_text(self.root / f"{name}.in"))
+            (self.root / f"{name}.am").exists()
+            or _CHECK.search(_read_if_present(self.root / f"{name}.in"))
             for name in ("Makefile", "makefile", "GNUmakefile")
         )
 
 
 def find_checkout(here: Path, recipes: Collection[str]) -> ProjectCheckout:
-    """The nearest up to the top of the repository. But fabtests is a part of libfabric."""
+    """Return the project around `here`, searching up to the top of the repository.
+
+    The nearest configure.ac counts, unless libfabric or UCX encloses it, as with fabtests.
+    """
     lineage = [here, *here.parents]
     top = next((i for i, directory in enumerate(lineage) if (directory / ".git").exists()), 0)
     roots = [directory for directory in lineage[: top + 1] if (directory / _CONFIGURE).is_file()]
@@ -125,38 +135,41 @@ def find_checkout(here: Path, recipes: Collection[str]) -> ProjectCheckout:
             "autotools project. Any other project needs a recipe in a fabci.toml of your own"
         )
     for root in roots:
-        if (name := _name(root)) in KNOWN:
+        if (name := _name(root)) in _KNOWN_PROJECTS:
             return ProjectCheckout(root, name)
-    name = _name(roots[0]) or _plain(roots[0].name) or "project"
+    name = _name(roots[0]) or _recipe_name(roots[0].name) or "project"
     # Under the name of a shipped recipe, it would get that one's flags and needs.
     return ProjectCheckout(roots[0], f"{name}-checkout" if name in recipes else name)
 
 
 def _name(root: Path) -> str:
-    declared = declared_package(_text(root / _CONFIGURE)).name
-    return "" if _NO_NAME.search(declared) else _plain(declared)
+    declared = declared_package(_read_if_present(root / _CONFIGURE)).name
+    return "" if _NOT_A_NAME.search(declared) else _recipe_name(declared)
 
 
-def _plain(name: str) -> str:
+def _recipe_name(name: str) -> str:
     return re.sub(r"[^a-z0-9_]+", "-", name.lower()).strip("-_")
 
 
-def _text(path: Path) -> str:
+def _read_if_present(path: Path) -> str:
     return path.read_text("utf-8", "replace") if path.is_file() else ""
 
 
 @dataclass(frozen=True)
 class StarterFile:
+    """A file that `init` writes, and the advice to give if it exists already."""
+
     name: str
     text: str
-    sign: str = ""
-    """A file in which this regular expression is found is set up already."""
+    configured_pattern: str = ""
+    """An existing file that matches this regular expression needs no change."""
     addition: str = ""
-    """What any other needs."""
-    how: str = "Add to it"
+    """The text that the user should add to any other existing file."""
+    instruction: str = "Add to it"
 
 
 def files_for(checkout: ProjectCheckout) -> list[StarterFile]:
+    """Return the files that suit this project and the compilers that are installed."""
     project = checkout.project
     compilers = [name for name in ("gcc", "clang") if shutil.which(name)] or ["gcc"]
     facts = {"project": project, "compilers": json.dumps(compilers)}
@@ -185,12 +198,12 @@ def files_for(checkout: ProjectCheckout) -> list[StarterFile]:
     imports = ", ".join(sorted(filter(None, ["namespace", "new_report", task])))
     tasks = _TASKS.format(imports=imports, compiler=compilers[0], purpose=purpose, step=step)
     noxfile = _NOXFILE.format(
-        imports="" if project in KNOWN else "import nox\n\n",
-        default="" if project in KNOWN else 'nox.options.sessions = ["job"]\n',
+        imports="" if project in _KNOWN_PROJECTS else "import nox\n\n",
+        default="" if project in _KNOWN_PROJECTS else 'nox.options.sessions = ["job"]\n',
     )
     register = "from fabci.sessions import register\n\nregister()\n"
-    register += "" if project in KNOWN else "# and run them with: nox -s job\n"
-    # The default project needs nothing said.
+    register += "" if project in _KNOWN_PROJECTS else "# and run them with: nox -s job\n"
+    # libfabric is the default project, so existing settings need not name it.
     names_it = rf"""(?m)^[\s\ufeff]*project\s*=\s*["']{re.escape(project)}["']"""
     named = "" if project == "libfabric" else names_it
     return [
@@ -202,31 +215,31 @@ def files_for(checkout: ProjectCheckout) -> list[StarterFile]:
 
 
 def scaffold(here: Path, recipes: Collection[str], *, dry_run: bool) -> Iterator[str]:
-    """Yields what it has done, as it goes."""
+    """Create the files that the checkout lacks, and yield a message about each file."""
     checkout = find_checkout(here, recipes)
     yield f"{checkout.root} is a checkout of {checkout.project}"
     for file in files_for(checkout):
-        path = _in_the_way(checkout.root / file.name)
+        path = _conflicting_path(checkout.root / file.name)
         shown = os.path.relpath(path, here)
         if os.path.lexists(path) or not (dry_run or _create(path, file.text)):
-            yield _kept(path, shown, file)
+            yield _existing_file_message(path, shown, file)
         elif not dry_run:
             yield f"wrote {shown}"
         else:
-            yield f"would write {shown}" + (_block(file.text) if file.addition else "")
+            yield f"would write {shown}" + (_indented(file.text) if file.addition else "")
     if not dry_run:
         yield "Next: `inv build`, `nox -l` and `nox`."
 
 
-def _in_the_way(path: Path) -> Path:
-    """A new tasks.py would hide a package of tasks from Invoke."""
+def _conflicting_path(path: Path) -> Path:
+    """Return `path`, or the `tasks` package that a new tasks.py would hide from Invoke."""
     package = path.with_name("tasks") / "__init__.py"
     hides = path.name == "tasks.py" and not os.path.lexists(path) and os.path.lexists(package)
     return package if hides else path
 
 
 def _create(path: Path, text: str) -> bool:
-    """False if the name has been taken meanwhile."""
+    """Write a new file. Returns False if another process has created it meanwhile."""
     try:
         file = path.open("x", encoding="utf-8")
     except FileExistsError:
@@ -235,21 +248,21 @@ def _create(path: Path, text: str) -> bool:
         with file:
             file.write(text)
     except OSError as error:
-        path.unlink()  # or the next init would keep the part
+        path.unlink()  # Otherwise the next `init` would keep the partial file.
         raise OSError(error.errno, error.strerror, str(path)) from None
     return True
 
 
-def _kept(path: Path, shown: str, file: StarterFile) -> str:
+def _existing_file_message(path: Path, shown: str, file: StarterFile) -> str:
     if not path.is_file():
         what = "a link to nothing" if not path.exists() else "not a file"
         return f"kept {shown}, which is {what}. Remove it and run init again"
-    if re.search(file.sign, path.read_text("utf-8", "replace")):
+    if re.search(file.configured_pattern, path.read_text("utf-8", "replace")):
         return f"kept {shown}"
     if not file.addition:
         return f"kept {shown}, which is not this fabci's. To renew it: fabci schema > {shown}"
-    return f"kept {shown}. {file.how}{_block(file.addition)}"
+    return f"kept {shown}. {file.instruction}{_indented(file.addition)}"
 
 
-def _block(text: str) -> str:
+def _indented(text: str) -> str:
     return ":\n\n" + textwrap.indent(text, "    ")

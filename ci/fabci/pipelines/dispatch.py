@@ -1,4 +1,4 @@
-"""Turns jobs into submissions, each for the scheduler that is to run it."""
+"""Builds each job's command and submits it: locally, to a batch scheduler, or to a remote site."""
 
 import itertools
 import os
@@ -30,31 +30,35 @@ from fabci.pipelines.steps.trust import TRUSTED_COPY
 from fabci.reports.directory import OutputDirectory
 from fabci.results.store import RESULTS
 
-_MANY = 1 << 16
+_UNLIMITED_JOBS = 1 << 16
+"""The job limit for a site that has a queue of its own."""
 
-_OF_THIS_MACHINE = tuple(
+_MACHINE_SPECIFIC = tuple(
     f"FABCI_{name}" for name in ("CACHE", "STATE", "HOSTS", "SSH_", "SLURM_", "PBS_", "PIPELINE_")
 )
+"""The prefixes of the variables that are not passed on to a site."""
 
 
 @dataclass(frozen=True)
 class RemoteSite:
+    """A connection to another cluster's login node, with a copy of the working directory there."""
+
     host: SshHost
     work: Path
 
     @classmethod
-    def to(cls, context: Context, name: str, config: str | None) -> "RemoteSite":
-        """Connect, and bring the checkout and the settings. All of it goes when the run ends."""
-        site, usual = context.settings.sites[name], context.settings.ssh
+    def connect(cls, context: Context, name: str, config: str | None) -> "RemoteSite":
+        """Connect, and copy the checkout and settings. The copy is removed when the run ends."""
+        site, defaults = context.settings.sites[name], context.settings.ssh
         if not (address := site.host or os.environ.get(f"{name.upper()}_ADDR")):
             raise HostError(f"the site {name} has no host. Set sites.{name}.host")
         if site.scheduler != "local" and not site.directory:
             raise HostError(f"set sites.{name}.directory to one that the site's nodes share")
         if config and Path(config).name == TRUSTED_COPY and not site.config:
             raise HostError(f"trusted settings name paths of this machine: set sites.{name}.config")
-        identity = site.identity or os.environ.get(f"{name.upper()}_KEY") or usual.identity
+        identity = site.identity or os.environ.get(f"{name.upper()}_KEY") or defaults.identity
         options = replace(
-            usual, identity=identity, scratch=site.directory or usual.scratch, through="ssh"
+            defaults, identity=identity, scratch=site.directory or defaults.scratch, through="ssh"
         )
         hosts = context.held.enter_context(context.hosts.others([address], options))
         (host,) = hosts.remote
@@ -69,43 +73,51 @@ class RemoteSite:
                 snapshot.copy_files(here, files, scratch / work.name)
                 copies.send(context.supervisor, host, scratch / work.name, work.parent)
         if config and not site.config:
-            # From within the copy, its relative paths lead to the copy too.
+            # Use the settings file in the copy, so that its relative paths lead into the copy.
             if (inside := Path(os.path.relpath(config, here))) in files:
                 host.path_map[Path(config)] = work / inside
             else:
                 hosts.provide(Path(config))
         return cls(host, work)
 
-    def bring_back(self, context: Context, report: str, to: Path) -> None:
+    def fetch_report(self, context: Context, report: str, to: Path) -> None:
+        """Copy a job's output directory from the site to `to`, if the job wrote a report."""
         if self.host.check_output("test", "-e", f"{report}/{RESULTS}") is not None:
             copies.fetch(context.supervisor, self.host, Path(report), ["."], to)
 
 
 class Dispatcher:
+    """Submits jobs, and finds the reports that they write."""
+
     def __init__(self, context: Context, state: PipelineState) -> None:
         self._context, self._state = context, state
         self._scripts, self._logs = Path(state.scripts), Path(state.logs)
-        self._here, self._reports = Path(state.directory), reports_of(context, state)
-        self._visits: dict[str, RemoteSite | HostError] = {}
+        self._here, self._reports = Path(state.directory), job_reports_directory(context, state)
+        self._sites: dict[str, RemoteSite | HostError] = {}
         self.schedulers: dict[str, Scheduler] = {
             "": LocalScheduler(context.hosts.local, context.settings.pipeline.jobs)
             if state.scheduler == LOCAL
             else state.scheduler_setup.create()
         }
+        """The scheduler of each site, by name. The empty name is that of the pipeline's own."""
         self._serial = itertools.count(len(list(self._scripts.glob("*.sh"))) + 1)
 
     @property
     def main(self) -> Scheduler:
+        """The scheduler for the jobs that name no site."""
         return self.schedulers[""]
 
     def scheduler_of(self, job: Job) -> Scheduler:
-        """Connects to the job's site, the first time. Raises HostError."""
+        """Return the job's scheduler, connecting to its site on first use. Raises HostError."""
         if job.site not in self.schedulers:
-            queues = self._context.settings.sites[job.site].scheduler != "local"
-            self.schedulers[job.site] = LocalScheduler(self._visit(job.site).host, _MANY * queues)
+            has_queue = self._context.settings.sites[job.site].scheduler != "local"
+            self.schedulers[job.site] = LocalScheduler(
+                self._site(job.site).host, _UNLIMITED_JOBS * has_queue
+            )
         return self.schedulers[job.site]
 
     def describe(self, job: Job) -> list[str]:
+        """Return the lines that a dry run shows for a job."""
         command = self._command(job, self._report_of(job))
         if job.site:
             return [f"{command}  # on the site {job.site}"]
@@ -117,28 +129,31 @@ class Dispatcher:
         return [submit, f"# which runs: {command}"]
 
     def submit(self, group: Sequence[Progress], parents: Sequence[Attempt]) -> None:
-        """Several jobs share one allocation. `parents` are those it needs that have not ended."""
+        """Submit the jobs of `group` as one allocation, and set the `attempt` of each.
+
+        `parents` are the attempts that the scheduler must wait for.
+        """
         first = group[0].job
         scheduler = self.scheduler_of(first)
-        reports = [self._report_of(one.job) for one in group]
-        for one, report in zip(group, reports, strict=True):
-            self._make_ready(one, report)
+        reports = [self._report_of(progress.job) for progress in group]
+        for progress, report in zip(group, reports, strict=True):
+            self._prepare_report(progress, report)
         if not scheduler.is_batch:
-            there = self._visit(first.site).host.new_path() if first.site else reports[0]
+            job_out = self._site(first.site).host.new_path() if first.site else reports[0]
             job = replace(first, name=_attempt_name(group[0]))
-            ticket = scheduler.submit(Submission(job, self._command(first, there), self._logs))
-            group[0].attempt = Attempt(ticket.id, str(ticket.log), report=str(there))
+            handle = scheduler.submit(Submission(job, self._command(first, job_out), self._logs))
+            group[0].attempt = Attempt(handle.id, str(handle.log), report=str(job_out))
             return
         number, is_packed = next(self._serial), len(group) > 1
-        parts = [
+        script_jobs = [
             ScriptJob(
-                self._command(one.job, report),
+                self._command(progress.job, report),
                 self._scripts / f"{number}.{index}.result",
-                self._logs / f"{file_name(_attempt_name(one))}.out" if is_packed else None,
-                one.job.timeout,
+                self._logs / f"{file_name(_attempt_name(progress))}.out" if is_packed else None,
+                progress.job.timeout,
                 report,
             )
-            for index, (one, report) in enumerate(zip(group, reports, strict=True))
+            for index, (progress, report) in enumerate(zip(group, reports, strict=True))
         ]
         mask, max_log = (
             self._context.supervisor.secrets.mask,
@@ -146,86 +161,103 @@ class Dispatcher:
         )
         needed = [Path(parent.result) for parent in parents]
         script = write_script(
-            self._scripts / f"{number}.sh", parts, needed, lambda t: mask(t) != t, max_log
+            self._scripts / f"{number}.sh", script_jobs, needed, lambda t: mask(t) != t, max_log
         )
-        # Its tests run on its own nodes.
+        # The job's tests must run on its own allocation, and not on the controller's hosts.
         script = Command(script.argv, {**script.env, "FABCI_HOSTS": None})
         after = [parent.id for parent in parents]
-        ticket = scheduler.submit(Submission(_whole(group), script, self._logs, after))
-        record_id(self._scripts, ticket.id)
-        for one, part, report in zip(group, parts, reports, strict=True):
-            log = str(part.log or ticket.log)
-            one.attempt = Attempt(
-                ticket.id, log, str(part.result), str(report), is_packed, digest_of(one.job)
+        handle = scheduler.submit(Submission(_allocation_for(group), script, self._logs, after))
+        record_id(self._scripts, handle.id)
+        for progress, script_job, report in zip(group, script_jobs, reports, strict=True):
+            log = str(script_job.log or handle.log)
+            progress.attempt = Attempt(
+                handle.id,
+                log,
+                str(script_job.result),
+                str(report),
+                is_packed,
+                command_digest(progress.job),
             )
 
     def collect(self, job: Job, attempt: Attempt) -> Path | None:
-        """The report that the job wrote, if any, below this one's. Raises HostError."""
+        """Return the job's output directory, or None if it wrote no report.
+
+        A site's directory is fetched first, which can raise HostError.
+        """
         report = self._report_of(job)
         if job.site:
-            self._visit(job.site).bring_back(self._context, attempt.report, report)
+            self._site(job.site).fetch_report(self._context, attempt.report, report)
         return report if (report / RESULTS).exists() else None
 
     def _report_of(self, job: Job) -> Path:
         return self._reports / file_name(job.name)
 
-    def _make_ready(self, one: Progress, report: Path) -> None:
-        """Only a task of fabci's own goes on from its report, and only if it is the same task."""
-        job, mark = one.job, report.with_name(f".{report.name}.{digest_of(one.job)}")
-        if job.is_task and not job.site and mark.exists():
+    def _prepare_report(self, progress: Progress, report: Path) -> None:
+        """Keep or remove the report of a job's earlier attempt.
+
+        A fabci task continues from that report, and so repeats only its failed cases, if a marker
+        file shows that its command is unchanged. Any other job starts afresh.
+        """
+        job, marker = (
+            progress.job,
+            report.with_name(f".{report.name}.{command_digest(progress.job)}"),
+        )
+        if job.is_task and not job.site and marker.exists():
             if (report / RESULTS).exists():
                 OutputDirectory(report).carry_over()
             return
-        if one.earlier or self._context.report.again:
+        if progress.earlier or self._context.report.again:
             remove_tree(report)
-            for other in report.parent.glob(f".{report.name}.{'?' * len(digest_of(job))}"):
+            for other in report.parent.glob(f".{report.name}.{'?' * len(command_digest(job))}"):
                 other.unlink()
         if job.is_task:
-            mark.parent.mkdir(parents=True, exist_ok=True)
-            mark.touch()
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()
 
     def _command(self, job: Job, report: Path) -> Command:
         env = {**self._state.env, **job.env, "FABCI_OUT": str(report)}
-        goes_on = job.is_task and not job.site and (report / RESULTS).exists()
-        if goes_on or self._context.settings.rerun:
-            env["FABCI_RERUN"] = str(goes_on).lower()
+        resumes = job.is_task and not job.site and (report / RESULTS).exists()
+        if resumes or self._context.settings.rerun:
+            env["FABCI_RERUN"] = str(resumes).lower()
         if job.site:
-            visit = self._visits.get(job.site)
-            work = visit.work if isinstance(visit, RemoteSite) else None
+            remote = self._sites.get(job.site)
+            work = remote.work if isinstance(remote, RemoteSite) else None
             return site_command(job, self._context.settings.sites[job.site], env, self._here, work)
         argv = [sys.executable, "-m", "fabci", *job.argv] if job.is_task else portable(job.argv)
         return Command(argv, env, Path(job.directory) if job.directory else self._here)
 
-    def _visit(self, name: str) -> RemoteSite:
-        """A site that is down is tried once, and not once for each of its jobs."""
-        if name not in self._visits:
+    def _site(self, name: str) -> RemoteSite:
+        """Return the connection to a site. One that is down is tried once, not once for each job."""
+        if name not in self._sites:
             try:
-                self._visits[name] = RemoteSite.to(
+                self._sites[name] = RemoteSite.connect(
                     self._context, name, self._state.env.get("FABCI_CONFIG")
                 )
             except HostError as problem:
-                self._visits[name] = problem
-        if isinstance(visit := self._visits[name], HostError):
-            raise HostError(str(visit))
-        return visit
+                self._sites[name] = problem
+        if isinstance(remote := self._sites[name], HostError):
+            raise HostError(str(remote))
+        return remote
 
 
-def reports_of(context: Context, state: PipelineState) -> Path:
-    """Holds the output directory of each job's own fabci, by the job's name."""
+def job_reports_directory(context: Context, state: PipelineState) -> Path:
+    """Return the directory that holds each job's own output directory, by the job's name."""
     return context.report.out.logs_of(state.title).absolute()
 
 
-def digest_of(job: Job) -> str:
+def command_digest(job: Job) -> str:
+    """Return a digest that shows whether a job's command changed, without storing a secret."""
     return short_digest(job.command_line, 12)
 
 
 def _attempt_name(progress: Progress) -> str:
-    """So that a retry keeps the log of the attempt before it."""
+    """Return the name for an attempt's log. Retries are numbered, so that earlier logs stay."""
     return progress.job.name + (f".{len(progress.earlier) + 1}" if progress.earlier else "")
 
 
-def _whole(group: Sequence[Progress]) -> Job:
-    first, *rest = (one.job for one in group)
+def _allocation_for(group: Sequence[Progress]) -> Job:
+    """Return the request for jobs that share an allocation, with the sum of their time limits."""
+    first, *rest = (progress.job for progress in group)
     if not rest:
         return first
     limits = [job.timeout or 0 for job in (first, *rest)]
@@ -237,11 +269,14 @@ def _whole(group: Sequence[Progress]) -> Job:
 def site_command(
     job: Job, site: Site, env: dict[str, str], here: Path, work: Path | None
 ) -> Command:
-    """`work` is the site's copy of `here`."""
+    """Return the command that runs a job on a site's login node, or submits it from there.
+
+    `work` is the site's copy of the directory `here`.
+    """
     directory = Path(job.directory or here)
     if not directory.is_relative_to(here):
-        raise UsageError(f"{directory} is no part of the checkout that {job.site} is sent")
-    given = {k: v for k, v in variables_in_effect().items() if not k.startswith(_OF_THIS_MACHINE)}
+        raise UsageError(f"{directory} is outside the checkout that is copied to {job.site}")
+    given = {k: v for k, v in variables_in_effect().items() if not k.startswith(_MACHINE_SPECIFIC)}
     argv = [site.fabci, *job.argv] if job.is_task else portable(job.argv)
     if site.scheduler == "slurm":
         chosen = {

@@ -1,4 +1,4 @@
-"""Submits each job as soon as it can be, and deals with each ending."""
+"""Submits each job as soon as it can run, and handles retries, failures and dependents."""
 
 import contextlib
 import heapq
@@ -20,11 +20,15 @@ from fabci.pipelines.state import Attempt, PipelineState, Progress
 
 _FAIL_FAST = Ending(Outcome.SKIPPED, "not run: --fail-fast", not_run=NotRunReason.FAIL_FAST)
 Conclude = Callable[[Progress, Attempt | None, Ending], None]
-"""Sets the job's case, or adds to its earlier ones if it is to be tried again."""
+"""Records how an attempt ended: sets the job's `case`, or adds to `earlier` if it is retried."""
 
 
 class Engine:
-    """A batch scheduler is given the graph, so jobs age in its queue and start without fabci."""
+    """Runs the jobs of a `PipelineState`, and updates their progress in it.
+
+    A batch scheduler is given jobs together with their dependencies, before those have ended. The
+    jobs thus gain priority in its queue meanwhile, and start without fabci's help.
+    """
 
     def __init__(
         self,
@@ -32,84 +36,89 @@ class Engine:
         state: PipelineState,
         dispatcher: Dispatcher,
         conclude: Conclude,
-        write_down: Callable[[], None] = lambda: None,
+        save_progress: Callable[[], None] = lambda: None,
     ) -> None:
-        """`write_down` is called between a submission and its release."""
-        self._write_down = write_down
+        """`save_progress` is called after jobs are submitted, and before they are released."""
+        self._save_progress = save_progress
         self._context, self._dispatcher, self._conclude = context, dispatcher, conclude
         self._options, self._jobs = context.settings.pipeline, state.jobs
-        self.watch = JobMonitor(context)
-        self._numbers = {one.job.name: number for number, one in enumerate(state.jobs)}
+        self.monitor = JobMonitor(context)
+        self._numbers = {progress.job.name: number for number, progress in enumerate(state.jobs)}
         self._dependents: defaultdict[str, list[Progress]] = defaultdict(list)
-        for one in state.jobs:
-            for need in one.job.needs:
-                self._dependents[need].append(one)
-        self._active = {one.job.name: one for one in state.jobs if one.attempt}
+        for progress in state.jobs:
+            for need in progress.job.needs:
+                self._dependents[need].append(progress)
+        self._active = {progress.job.name: progress for progress in state.jobs if progress.attempt}
         self._candidates = list(range(len(state.jobs)))
-        """A heap of those whose turn may have come."""
+        """A heap of the indexes of the jobs that may be ready to submit."""
         self._held: list[str] = []
-        self._places = len({one.job.site for one in state.jobs})
+        """The ids of the batch jobs that are submitted and not yet released."""
+        self._site_count = len({progress.job.site for progress in state.jobs})
         Path(state.logs).mkdir(parents=True, exist_ok=True)
 
-    def play(self) -> None:
-        """Until every job has its case."""
+    def run(self) -> None:
+        """Submit and follow jobs until every one has a result."""
         while True:
             self.submit_all()
             if not self._active:
                 return
-            self._context.supervisor.wait(self._has_news, POLL)
-            self.settle()
+            self._context.supervisor.wait(self._has_local_exit, POLL)
+            self._collect_results()
 
-    def settle(self) -> None:
-        for one, ending in self.watch.endings(
+    def _collect_results(self) -> None:
+        for progress, ending in self.monitor.finished_jobs(
             list(self._active.values()), self._dispatcher.schedulers
         ):
-            self._end(one, ending)
+            self._finish(progress, ending)
 
     def submit_all(self, *, pack: bool = True) -> None:
-        """All that can be now. They are released together, once each is on record."""
+        """Submit every job that can be submitted now, store their ids, and release them together.
+
+        With `pack`, short jobs share allocations.
+        """
         full: set[str] = set()
         postponed = []
-        while self._candidates and len(full) < self._places:
+        while self._candidates and len(full) < self._site_count:
             self._context.signals.check()
-            one = self._jobs[number := heapq.heappop(self._candidates)]
-            if (parents := self._parents(one)) is None:
+            progress = self._jobs[number := heapq.heappop(self._candidates)]
+            if (parents := self._parents(progress)) is None:
                 continue
             try:
-                if one.job.site in full or not self._has_room(one):
-                    full.add(one.job.site)
+                if progress.job.site in full or not self._has_room(progress):
+                    full.add(progress.job.site)
                     postponed.append(number)
                     continue
-                group = self._group(one) if pack and not parents else [one]
+                group = self._pack_with(progress) if pack and not parents else [progress]
                 self._submit(group, parents)
             except SchedulerUnavailable:
                 raise
             except FabciError as problem:
-                is_ours = exit_code_for(problem) == EXIT_INFRASTRUCTURE
-                self._end(one, Ending(Outcome.ERROR, explain(problem), is_ours))
+                is_infrastructure = exit_code_for(problem) == EXIT_INFRASTRUCTURE
+                self._finish(progress, Ending(Outcome.ERROR, explain(problem), is_infrastructure))
         for number in postponed:
             heapq.heappush(self._candidates, number)
         if self._held:
-            self._write_down()
-            self._patiently(lambda: self._dispatcher.main.release(self._held))
+            self._save_progress()
+            self._retry_during_outage(lambda: self._dispatcher.main.release(self._held))
             self._held = []
-            self.watch.stir()
+            self.monitor.poll_sooner()
 
     def abort(self, reason: str, *, infrastructure: bool = False) -> int:
-        """Cancel what is queued or running. Returns how many jobs were not running."""
+        """Cancel all queued and running jobs, and return the number of jobs that never started."""
         active = list(self._active.values())
         self._cancel(active)
-        for one in active:
-            attempt, one.attempt = one.attempt, None
+        for progress in active:
+            attempt, progress.attempt = progress.attempt, None
             if attempt and attempt.started:
-                self.watch.show_rest(one, attempt)
+                self.monitor.flush_log(progress, attempt)
                 self._conclude(
-                    one, attempt, Ending(Outcome.ERROR, reason, infrastructure, is_final=True)
+                    progress, attempt, Ending(Outcome.ERROR, reason, infrastructure, is_final=True)
                 )
         self._active.clear()
-        return sum(not (one.case or one.earlier) for one in self._jobs)
+        return sum(not (progress.case or progress.earlier) for progress in self._jobs)
 
-    def _patiently(self, request: Callable[[], None]) -> None:
+    def _retry_during_outage(self, request: Callable[[], None]) -> None:
+        """Repeat a request while the scheduler is unavailable, for up to `pipeline.outage`."""
         deadline, pause = time.monotonic() + self._options.outage, POLL
         while True:
             try:
@@ -123,23 +132,23 @@ class Engine:
                 what="the scheduler to answer again",
             )
 
-    def _has_news(self) -> bool:
+    def _has_local_exit(self) -> bool:
         schedulers = self._dispatcher.schedulers.values()
-        return any(isinstance(one, LocalScheduler) and one.has_news() for one in schedulers)
+        return any(isinstance(one, LocalScheduler) and one.has_exited_job() for one in schedulers)
 
-    def _has_room(self, one: Progress) -> bool:
-        scheduler, most = self._dispatcher.scheduler_of(one.job), self._options.jobs
+    def _has_room(self, progress: Progress) -> bool:
+        scheduler, limit = self._dispatcher.scheduler_of(progress.job), self._options.jobs
         if isinstance(scheduler, LocalScheduler):
-            return scheduler.has_room(one.job)
+            return scheduler.has_room(progress.job)
         queued = (other.attempt for other in self._active.values() if not other.job.site)
-        return not most or len({attempt.id for attempt in queued if attempt}) < most
+        return not limit or len({attempt.id for attempt in queued if attempt}) < limit
 
-    def _parents(self, one: Progress) -> list[Attempt] | None:
-        """What the scheduler must wait for. None if the job cannot be submitted now."""
-        if one.case or one.attempt:
+    def _parents(self, progress: Progress) -> list[Attempt] | None:
+        """Return the attempts that the job must wait for, or None if it cannot be submitted now."""
+        if progress.case or progress.attempt:
             return None
-        parents, is_batch = [], self._dispatcher.main.is_batch and not one.job.site
-        for need in reversed(one.job.needs):  # the last is the likeliest to be unmet
+        parents, is_batch = [], self._dispatcher.main.is_batch and not progress.job.site
+        for need in reversed(progress.job.needs):  # The last need is the likeliest to be unmet.
             parent = self._jobs[self._numbers[need]]
             if parent.case:
                 continue
@@ -149,11 +158,11 @@ class Engine:
             parents.append(attempt)
         return parents[::-1]
 
-    def _group(self, first: Progress) -> list[Progress]:
-        """With other short jobs that are ready and ask for the same."""
+    def _pack_with(self, first: Progress) -> list[Progress]:
+        """Return `first` and, if it is short, ready short jobs that need the same resources."""
 
-        def wish(one: Progress) -> object:
-            job = one.job
+        def resources(progress: Progress) -> object:
+            job = progress.job
             return (
                 job.short,
                 job.site,
@@ -169,64 +178,81 @@ class Engine:
             for other in (self._jobs[number] for number in sorted(set(self._candidates))):
                 if len(group) == self._options.pack:
                     break
-                if other is not first and wish(other) == wish(first) and self._parents(other) == []:
+                if (
+                    other is not first
+                    and resources(other) == resources(first)
+                    and self._parents(other) == []
+                ):
                     group.append(other)
         return group
 
     def _submit(self, group: list[Progress], parents: list[Attempt]) -> None:
-        self._patiently(lambda: self._dispatcher.submit(group, parents))
-        for one in group:
-            assert one.attempt
-            self._active[one.job.name] = one
-            one.attempt.queued = 0.0 if parents else time.time()
-            if not one.attempt.result:
-                one.attempt.started = one.attempt.queued
+        self._retry_during_outage(lambda: self._dispatcher.submit(group, parents))
+        for progress in group:
+            assert progress.attempt
+            self._active[progress.job.name] = progress
+            progress.attempt.queued = 0.0 if parents else time.time()
+            if not progress.attempt.result:
+                progress.attempt.started = progress.attempt.queued
                 continue
-            self._held += [one.attempt.id] * (one is group[0])
-            self._reconsider(self._dependents[one.job.name])
+            self._held += [progress.attempt.id] * (progress is group[0])
+            self._reconsider(self._dependents[progress.job.name])
 
-    def _end(self, one: Progress, ending: Ending | None) -> None:
-        attempt, one.attempt = one.attempt, None
-        self._active.pop(one.job.name, None)
-        if ending and ending.outcome.bad and attempt and self._waits_for_others(one):
-            # Perhaps only because a job that it needs has failed, which is yet to show.
-            one.attempt, self._active[one.job.name] = attempt, one
+    def _finish(self, progress: Progress, ending: Ending | None) -> None:
+        """Record the end of an attempt, and then unblock, cancel or resubmit the job's dependents.
+
+        `ending` is None for a packed job that never started, which is submitted again.
+        """
+        attempt, progress.attempt = progress.attempt, None
+        self._active.pop(progress.job.name, None)
+        if ending and ending.outcome.bad and attempt and self._waits_for_others(progress):
+            # It may have failed only because a job that it needs has, so wait for that result.
+            progress.attempt, self._active[progress.job.name] = attempt, progress
             return
         if ending:
-            self._conclude(one, attempt, ending)
-        if one.case and lets_others_run(one.case):
-            self._go_on_from(one)
+            self._conclude(progress, attempt, ending)
+        if progress.case and lets_others_run(progress.case):
+            self._unblock_dependents(progress)
             return
-        below = list(self._descendants(one))
-        self._cancel(below)
-        for other in below:
+        descendants = list(self._descendants(progress))
+        self._cancel(descendants)
+        for other in descendants:
             other.attempt = None
             self._active.pop(other.job.name, None)
-            if one.case:
-                self._conclude(other, None, held_back_by(one.job.name))
-        self._reconsider([one])
-        if one.case and self._context.settings.fail_fast:
-            self._skip_the_waiting()
+            if progress.case:
+                self._conclude(other, None, held_back_by(progress.job.name))
+        self._reconsider([progress])
+        if progress.case and self._context.settings.fail_fast:
+            self._skip_unstarted()
 
-    def _waits_for_others(self, one: Progress) -> bool:
-        return any(not self._jobs[self._numbers[need]].case for need in reversed(one.job.needs))
+    def _waits_for_others(self, progress: Progress) -> bool:
+        return any(
+            not self._jobs[self._numbers[need]].case for need in reversed(progress.job.needs)
+        )
 
-    def _go_on_from(self, one: Progress) -> None:
-        for other in self._dependents[one.job.name]:
+    def _unblock_dependents(self, progress: Progress) -> None:
+        """Start the queue time of dependents that now wait for nothing, and consider the others."""
+        for other in self._dependents[progress.job.name]:
             if other.attempt and not other.attempt.queued and not self._waits_for_others(other):
                 other.attempt.queued = time.time()
-        self._reconsider(self._dependents[one.job.name])
+        self._reconsider(self._dependents[progress.job.name])
 
-    def _skip_the_waiting(self) -> None:
+    def _skip_unstarted(self) -> None:
+        """Apply --fail-fast. Packed jobs stay, since others in their allocation may be running."""
         waiting = [j for j in self._jobs if not j.case and not (j.attempt and j.attempt.started)]
-        waiting = [one for one in waiting if not (one.attempt and one.attempt.is_packed)]
+        waiting = [
+            progress
+            for progress in waiting
+            if not (progress.attempt and progress.attempt.is_packed)
+        ]
         self._cancel(waiting)
-        for one in waiting:
-            one.attempt = None
-            self._active.pop(one.job.name, None)
-            self._conclude(one, None, _FAIL_FAST)
+        for progress in waiting:
+            progress.attempt = None
+            self._active.pop(progress.job.name, None)
+            self._conclude(progress, None, _FAIL_FAST)
 
     def _descendants(self, root: Progress) -> Iterator[Progress]:
+        """Yield the unfinished jobs that depend on `root`, directly or not."""
         seen, stack = set(), [root]
         while stack:
             for other in self._dependents[stack.pop().job.name]:
@@ -236,14 +262,14 @@ class Engine:
                     yield other
 
     def _reconsider(self, jobs: list[Progress]) -> None:
-        for one in jobs:
-            heapq.heappush(self._candidates, self._numbers[one.job.name])
+        for progress in jobs:
+            heapq.heappush(self._candidates, self._numbers[progress.job.name])
 
     def _cancel(self, jobs: list[Progress]) -> None:
         by_site: defaultdict[str, dict[str, None]] = defaultdict(dict)
-        for one in jobs:
-            if one.attempt:
-                by_site[one.job.site][one.attempt.id] = None
-        with contextlib.ExitStack() as each:  # all of them, even if one raises
+        for progress in jobs:
+            if progress.attempt:
+                by_site[progress.job.site][progress.attempt.id] = None
+        with contextlib.ExitStack() as each:  # Cancel on every site, even if one raises.
             for site, ids in by_site.items():
                 each.callback(self._dispatcher.schedulers[site].cancel, list(ids))

@@ -1,4 +1,4 @@
-"""Expands the `[[job]]` tables into one job for each cell of their matrices."""
+"""Expands the `[[job]]` tables into a job for each matrix cell, and orders and selects the jobs."""
 
 import fnmatch
 import graphlib
@@ -21,11 +21,13 @@ from fabci.pipelines.shell_syntax import SLOT
 
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w-]*)\}")
 _Axes = Mapping[str, str]
-_MOST_JOBS, _MOST_NEEDS = 100_000, 1_000_000
+_MAX_JOBS, _MAX_NEEDS = 100_000, 1_000_000
 
 
 @dataclass(frozen=True)
 class _JobCell:
+    """One combination of the values in a `[[job]]` table's matrix."""
+
     spec: JobSpec
     axes: _Axes
     name: str
@@ -39,6 +41,8 @@ class _JobCell:
         )
 
     def fill(self, text: str, axes: _Axes | None = None) -> str:
+        """Replace each `{axis}`. Other braces stay, unless they look like a misspelt axis."""
+
         def value(found: re.Match[str]) -> str:
             if found[1] in self.axes:
                 return (axes or self.axes)[found[1]]
@@ -50,21 +54,21 @@ class _JobCell:
 
 
 def expand(settings: Settings, origin: str) -> list[Job]:
-    """The jobs of this cadence, in order. `origin` names their file in errors."""
+    """Return this run's jobs in dependency order. `origin` names the settings file in errors."""
     count = sum(math.prod(map(len, spec.matrix.values())) for spec in settings.job)
-    if count > _MOST_JOBS:
-        raise UsageError(f"{origin}: its matrices make more than {_MOST_JOBS:,} jobs")
+    if count > _MAX_JOBS:
+        raise UsageError(f"{origin}: its matrices make more than {_MAX_JOBS:,} jobs")
     cells = [cell for spec in settings.job for cell in _cells(spec, origin)]
-    finder = _NeedResolver(cells, origin)
+    resolver = _NeedResolver(cells, origin)
     jobs = []
     for cell in cells:
         try:
-            jobs.append(_job(cell, finder.of(cell), settings))
+            jobs.append(_job(cell, resolver.of(cell), settings))
         except ValueError as problem:
             raise UsageError(f'{origin}: job "{cell.name}": {problem}') from None
-    absent = {id(spec) for spec in settings.job if not _takes_part(spec, settings, origin)}
+    absent = {id(spec) for spec in settings.job if not _is_enabled(spec, settings, origin)}
     left_out = {cell.name for cell in cells if id(cell.spec) in absent}
-    jobs = [job for job in ordered(jobs, origin) if job.name not in left_out]
+    jobs = [job for job in _in_dependency_order(jobs, origin) if job.name not in left_out]
     for job in jobs if left_out else ():
         for need in left_out.intersection(job.needs):
             raise UsageError(
@@ -78,7 +82,9 @@ def _cadence(settings: Settings) -> str:
     return "weekly" if settings.middleware.weekly else "change"
 
 
-def _takes_part(spec: JobSpec, settings: Settings, origin: str) -> bool:
+def _is_enabled(spec: JobSpec, settings: Settings, origin: str) -> bool:
+    """Return whether the table's `cadence` and `unless` let it be part of this run."""
+
     def holds(key: str, wanted: str) -> bool:
         try:
             value = operator.attrgetter(key)(settings)
@@ -89,8 +95,8 @@ def _takes_part(spec: JobSpec, settings: Settings, origin: str) -> bool:
             problem = f"{key}: {error}"
         raise UsageError(f'{origin}: job "{spec.name}": unless: {problem}')
 
-    verdicts = [[holds(*condition) for condition in rule.items()] for rule in spec.unless]
-    return spec.cadence in ("always", _cadence(settings)) and not any(map(all, verdicts))
+    matches = [[holds(*condition) for condition in rule.items()] for rule in spec.unless]
+    return spec.cadence in ("always", _cadence(settings)) and not any(map(all, matches))
 
 
 def _cells(spec: JobSpec, origin: str) -> list[_JobCell]:
@@ -108,6 +114,7 @@ def _cells(spec: JobSpec, origin: str) -> list[_JobCell]:
 
 
 def _problems(spec: JobSpec) -> Iterator[str]:
+    """Yield each mistake in a table, worded to follow the job's name."""
     if (spec.run is None) == (spec.task is None):
         yield "needs either `run`, a shell command, or `task`, one of fabci's"
     for axis, choices in spec.matrix.items():
@@ -127,23 +134,27 @@ def _problems(spec: JobSpec) -> Iterator[str]:
 
 
 class _NeedResolver:
-    """A need names a job. Of one with a matrix, it means the cells that agree on shared axes."""
+    """Turns the entries of `needs` into the names of jobs.
+
+    An entry that names a table with a matrix means those of its cells that have the same values as
+    the needing cell on the axes that both have.
+    """
 
     def __init__(self, cells: Sequence[_JobCell], origin: str) -> None:
         self._origin, self._count = origin, 0
         self._names = {cell.name for cell in cells}
-        self._families: defaultdict[str, list[_JobCell]] = defaultdict(list)
+        self._cells_by_table: defaultdict[str, list[_JobCell]] = defaultdict(list)
         self._indexes: dict[tuple[str, ...], dict[tuple[str | None, ...], list[str]]] = {}
         for cell in cells:
-            self._families[cell.spec.name].append(cell)
+            self._cells_by_table[cell.spec.name].append(cell)
 
     def of(self, cell: _JobCell) -> list[str]:
         found = (name for need in cell.spec.needs for name in self._named(cell, cell.fill(need)))
         needs = list(dict.fromkeys(found))
         self._count += len(needs)
-        if self._count > _MOST_NEEDS:
+        if self._count > _MAX_NEEDS:
             raise ValueError(
-                f"the jobs need each other more than {_MOST_NEEDS:,} times. "
+                f"the jobs need each other more than {_MAX_NEEDS:,} times. "
                 "Put a single job between two matrices that share no axis"
             )
         return needs
@@ -151,13 +162,15 @@ class _NeedResolver:
     def _named(self, cell: _JobCell, need: str) -> list[str]:
         if need in self._names:
             return [need]
-        if need not in self._families:
-            raise no_such_need(self._origin, cell.name, need, [*self._families, *self._names])
-        family = self._families[need]
-        shared = [axis for axis in family[0].axes if axis in cell.axes]
+        if need not in self._cells_by_table:
+            raise _unknown_need(
+                self._origin, cell.name, need, [*self._cells_by_table, *self._names]
+            )
+        siblings = self._cells_by_table[need]
+        shared = [axis for axis in siblings[0].axes if axis in cell.axes]
         if (key := (need, *shared)) not in self._indexes:
             index = self._indexes[key] = {}
-            for other in family:
+            for other in siblings:
                 index.setdefault(tuple(map(other.axes.get, shared)), []).append(other.name)
         if found := self._indexes[key].get(tuple(map(cell.axes.get, shared))):
             return found
@@ -166,6 +179,7 @@ class _NeedResolver:
 
 
 def _job(cell: _JobCell, needs: list[str], settings: Settings) -> Job:
+    """Return a cell's job. Defaults come from its hardware class, and then from `[pipeline]`."""
     spec, options = cell.spec, settings.pipeline
     kind, env = HardwareClass(), {}
     if hardware := spec.hardware and cell.fill(spec.hardware):
@@ -183,7 +197,7 @@ def _job(cell: _JobCell, needs: list[str], settings: Settings) -> Job:
         pipefail = options.pipefail if spec.pipefail is None else spec.pipefail
         argv = shell_command(cell.fill_code(spec.run or ""), pipefail=pipefail)
     named = values.comma_list(cell.fill(spec.partition or kind.partition or ""))
-    usual_limit = settings.middleware.weekly and options.weekly_timeout
+    weekly_timeout = settings.middleware.weekly and options.weekly_timeout
     return Job(
         name=cell.name,
         argv=argv,
@@ -195,7 +209,7 @@ def _job(cell: _JobCell, needs: list[str], settings: Settings) -> Job:
         partition=",".join(dict.fromkeys(options.partitions.get(one, one) for one in named)),
         nodes=spec.nodes or kind.nodes or 1,
         cores=spec.cores or kind.cores or 0,
-        timeout=spec.timeout or usual_limit or options.timeout,
+        timeout=spec.timeout or weekly_timeout or options.timeout,
         silence=spec.silence or options.silence,
         options=[*kind.options, *spec.options],
         site=site,
@@ -204,21 +218,24 @@ def _job(cell: _JobCell, needs: list[str], settings: Settings) -> Job:
     )
 
 
-def ordered(jobs: Sequence[Job], origin: str) -> list[Job]:
-    """Each after those that it needs, and otherwise as they were. Refuses a broken graph."""
+def _in_dependency_order(jobs: Sequence[Job], origin: str) -> list[Job]:
+    """Put each job after those that it needs, and otherwise keep their order.
+
+    Raises UsageError for a duplicate name, an unknown need or a cycle.
+    """
     numbers: dict[str, int] = {}
     for number, job in enumerate(jobs):
         if numbers.setdefault(job.name, number) != number:
             raise UsageError(f'{origin}: two jobs are named "{job.name}"')
     for job in jobs:
         for need in (need for need in job.needs if need not in numbers):
-            raise no_such_need(origin, job.name, need, list(numbers))
+            raise _unknown_need(origin, job.name, need, list(numbers))
     sorter = graphlib.TopologicalSorter({job.name: job.needs for job in jobs})
     try:
         sorter.prepare()
     except graphlib.CycleError as error:
-        circle = " -> ".join(reversed(error.args[1]))
-        raise UsageError(f"{origin}: jobs need each other: {circle}") from None
+        cycle = " -> ".join(reversed(error.args[1]))
+        raise UsageError(f"{origin}: jobs need each other: {cycle}") from None
     ready: list[int] = []
     result = []
     while sorter.is_active():
@@ -229,19 +246,22 @@ def ordered(jobs: Sequence[Job], origin: str) -> list[Job]:
     return result
 
 
-def no_such_need(origin: str, job: str, need: str, names: Sequence[str]) -> UsageError:
+def _unknown_need(origin: str, job: str, need: str, names: Sequence[str]) -> UsageError:
     guess = nearest(need, names)
     hint = f' Did you mean "{guess}"?' if guess else ""
     return UsageError(f'{origin}: job "{job}" needs "{need}", which does not exist.{hint}')
 
 
 def selected(jobs: Sequence[Job], names: Sequence[str], tags: Sequence[str]) -> list[Job]:
-    """Those with any of the names or tags, and all that they need. `jobs` is in order."""
+    """Return the jobs that have any of the names or tags, and all the jobs that those need.
+
+    `jobs` must be in dependency order. Without names and tags, all are returned.
+    """
     if not names and not tags:
         return list(jobs)
     wanted: set[str] = set()
     for name in names:
-        found = {job.name for job in jobs if _is_called(job, name)}
+        found = {job.name for job in jobs if _matches_name(job, name)}
         if not found:
             raise UsageError(f"--job: {unknown('job', name, (job.name for job in jobs))}")
         wanted |= found
@@ -255,5 +275,5 @@ def selected(jobs: Sequence[Job], names: Sequence[str], tags: Sequence[str]) -> 
     return [job for job in jobs if job.name in wanted]
 
 
-def _is_called(job: Job, name: str) -> bool:
+def _matches_name(job: Job, name: str) -> bool:
     return name in (job.name, job.name.partition("(")[0]) or fnmatch.fnmatchcase(job.name, name)

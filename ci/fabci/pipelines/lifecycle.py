@@ -1,4 +1,4 @@
-"""Runs a graph of jobs to its end, or submits it and comes back to it later."""
+"""Runs a list of jobs to the end, or detaches from them and later waits for or cancels them."""
 
 import contextlib
 import dataclasses
@@ -40,7 +40,8 @@ from fabci.pipelines.state import (
 from fabci.results.plan import no_result
 from fabci.results.store import LOCKS
 
-_NO_PAGE_OF_THEIR_OWN = {"GITHUB_STEP_SUMMARY": ""} if "GITHUB_STEP_SUMMARY" in os.environ else {}
+_NO_STEP_SUMMARY = {"GITHUB_STEP_SUMMARY": ""} if "GITHUB_STEP_SUMMARY" in os.environ else {}
+"""Keeps the jobs from adding to GitHub's summary page, which the pipeline writes."""
 
 
 def run_jobs(
@@ -53,9 +54,10 @@ def run_jobs(
     env: Mapping[str, str] | None = None,
     properties: Mapping[str, str] | None = None,
 ) -> list[Case]:
-    """Run jobs that are in order as the suite `title`, and return the cases that they came to.
+    """Run jobs as the suite `title`, and return their cases. They must be in dependency order.
 
-    `logs` takes their output in place of the report's own directory, and may exist already.
+    `logs` is a directory for their output in place of the report's own, and may exist already.
+    `env` is given to every job. A dry run and a detached run return no cases.
     """
     setup = chosen_scheduler(context.settings)
     state = PipelineState(
@@ -72,7 +74,7 @@ def run_jobs(
         slurm=context.settings.slurm,
         pbs=context.settings.pbs,
         invocation=context.stored_invocation,
-        env={**_NO_PAGE_OF_THEIR_OWN, "FABCI_HISTORY_RECORD": "false", **(env or {})},
+        env={**_NO_STEP_SUMMARY, "FABCI_HISTORY_RECORD": "false", **(env or {})},
         properties={"scheduler": setup.name, **context.provenance(), **(properties or {})},
     )
     for job in jobs:
@@ -81,40 +83,45 @@ def run_jobs(
     if detach:
         _check_detachable(context, jobs)
     if context.dry_run:
-        _show(context, state)
+        _print_dry_run(context, state)
     elif detach:
-        _submit_and_leave(context, state)
+        _submit_detached(context, state)
     else:
         journal = resuming.read_journal(context, state) if context.report.again else None
         with open_suite(context, title, state.properties, len(jobs)) as recorder:
             _plan_jobs(recorder, state)
             if context.report.again:
                 state.logs = str(logs or recorder.logs.absolute())
-                resuming.restore(context, state, recorder)
+                resuming.restore_cases(context, state, recorder)
                 forget_suites(context, state, recorder)
-            with _leased(context, state, journal) as write_down:
+            with _guarded_jobs(context, state, journal) as save_progress:
                 dispatcher = Dispatcher(context, state)
                 conclude = JobRecorder(context, recorder, dispatcher).conclude
-                _play(Engine(context, state, dispatcher, conclude, write_down))
-    return [one.case for one in state.jobs if one.case]
+                _run_engine(Engine(context, state, dispatcher, conclude, save_progress))
+    return [progress.case for progress in state.jobs if progress.case]
 
 
 def _plan_jobs(recorder: Recorder, state: PipelineState) -> None:
     recorder.suite.of_jobs = True
-    recorder.plan(one.job.name for one in state.jobs)
+    recorder.plan(progress.job.name for progress in state.jobs)
 
 
 def is_detached(context: Context) -> bool:
+    """Return whether the output directory has a detached pipeline that is not yet collected."""
     return state_file(context.report.out.path).exists()
 
 
 def kept_ledger(context: Context, run_id: str) -> Ledger:
-    """It has the jobs of that run, if the run has detached."""
+    """Return the ledger that holds a run's jobs once the run has detached."""
     return Ledger(Path(context.settings.state), f"pipeline-{run_id}")
 
 
 def refuse_if_detached(context: Context) -> None:
-    """A fresh report would take the logs from under jobs that may still be running."""
+    """Raise UsageError if the output directory has a detached pipeline.
+
+    A fresh report would remove the logs of jobs that may still be running. A pipeline whose jobs
+    `cleanup` has cancelled is forgotten instead.
+    """
     if is_detached(context):
         if Path(load_state(context.report.out.path).ledger).exists():
             raise UsageError(
@@ -125,34 +132,38 @@ def refuse_if_detached(context: Context) -> None:
 
 
 def wait(context: Context, *, cancel: bool = False) -> None:
-    """For a detached pipeline. A signal ends the wait, and leaves the jobs to run."""
+    """Wait for a detached pipeline, or cancel it, and complete its report.
+
+    A signal ends the wait, and leaves the jobs running.
+    """
     out = context.report.out.path
     if not context.report.out.exists:
         load_state(out)
     if cancel and state_file(out).exists():
-        _release(load_state(out))  # another fabci that is waiting then completes the report
+        _cancel_detached(load_state(out))  # If another fabci is waiting, it completes the report.
     with alone(context, patient=cancel):
         if not state_file(out).exists():
             context.console.note(f"no job is left to wait for in {out}")
             context.report.suites += context.report.out.verdict().suites
             return
         state = load_state(out)
-        for one in state.jobs if cancel else ():
-            one.job = replace(one.job, retries=0)
+        for progress in state.jobs if cancel else ():
+            progress.job = replace(progress.job, retries=0)
         context.report.can_rerun = True
         _collect(dataclasses.replace(context, invocation=state.invocation), state)
 
 
 def _collect(context: Context, state: PipelineState) -> None:
-    write_down = functools.partial(save_state, context.report.out.path, state)
+    """Follow a detached pipeline to its end, and then remove its state, scripts and ledger."""
+    save_progress = functools.partial(save_state, context.report.out.path, state)
     with open_suite(
         context, state.title, state.properties, len(state.jobs), resume=True
     ) as recorder:
         _plan_jobs(recorder, state)
-        for one in state.jobs:
-            for case in [one.case] if one.case else one.earlier:
+        for progress in state.jobs:
+            for case in [progress.case] if progress.case else progress.earlier:
                 recorder.add(case, one_of_many=True, may_excuse=False)
-                if not one.case:
+                if not progress.case:
                     recorder.expect_again(case.name)
         dispatcher = Dispatcher(context, state)
         try:
@@ -161,33 +172,35 @@ def _collect(context: Context, state: PipelineState) -> None:
                 state,
                 dispatcher,
                 JobRecorder(context, recorder, dispatcher).conclude,
-                write_down,
-            ).play()
+                save_progress,
+            ).run()
         finally:
-            write_down()
-        _release(state)
+            save_progress()
+        _cancel_detached(state)
         state_file(context.report.out.path).unlink()
         remove_tree(Path(state.scripts))
 
 
 def status(context: Context) -> Iterator[str]:
+    """Yield a line about each job of a detached pipeline."""
     state = load_state(context.report.out.path)
-    ids = [one.attempt.id for one in state.jobs if one.attempt]
+    ids = [progress.attempt.id for progress in state.jobs if progress.attempt]
     if (statuses := poll_jobs(state.scheduler_setup.create(), ids)) is None:
         raise InfrastructureError(f"{state.scheduler} does not answer")
-    width = max(len(one.job.name) for one in state.jobs)
-    for one in state.jobs:
-        said = one.case.outcome.value if one.case else "not submitted"
-        if one.attempt and (known := statuses[one.attempt.id]):
+    width = max(len(progress.job.name) for progress in state.jobs)
+    for progress in state.jobs:
+        text = progress.case.outcome.value if progress.case else "not submitted"
+        if progress.attempt and (known := statuses[progress.attempt.id]):
             code = "" if known.code is None else f"exit {known.code}"
-            words = [f"{one.attempt.id:>8}", known.state.name.lower(), code or known.detail]
-            said = "  ".join(words).rstrip()
-        yield f"{one.job.name:<{width}}  {said}"
+            words = [f"{progress.attempt.id:>8}", known.state.name.lower(), code or known.detail]
+            text = "  ".join(words).rstrip()
+        yield f"{progress.job.name:<{width}}  {text}"
 
 
-def _play(engine: Engine) -> None:
+def _run_engine(engine: Engine) -> None:
+    """Run the jobs. On a signal or an error, cancel them and record those that had started."""
     try:
-        engine.play()
+        engine.run()
     except Interrupted as signal:
         left = engine.abort(str(signal))
         raise Interrupted(signal.exit_code - 128, f"; {left} never started" * bool(left)) from None
@@ -197,12 +210,13 @@ def _play(engine: Engine) -> None:
 
 
 @contextlib.contextmanager
-def _leased(
+def _guarded_jobs(
     context: Context, state: PipelineState, earlier: resuming.Journal | None
 ) -> Iterator[Callable[[], None]]:
-    """At the end of the block, the scheduler has none of the run's jobs, nor of the `earlier`.
+    """Put the run's batch jobs in the ledger, and cancel any that are left when the block ends.
 
-    Yields what writes the journal.
+    With `earlier`, that includes the jobs of the run that is being resumed. Yields the function
+    that writes the journal.
     """
     if state.scheduler == LOCAL:
         yield lambda: None
@@ -217,10 +231,10 @@ def _leased(
     try:
         Path(state.scripts).mkdir(parents=True)
         if earlier:
-            resuming.take_over(context, state, earlier)
-        write_down = functools.partial(resuming.write_journal, context, state, directories)
-        write_down()
-        yield write_down
+            resuming.adopt_jobs(context, state, earlier)
+        save_progress = functools.partial(resuming.write_journal, context, state, directories)
+        save_progress()
+        yield save_progress
     finally:
         for undo, scripts in zip(undos, directories, strict=True):
             undo.release(ledger.lease)  # if this fails, `cleanup` needs the scripts' directory
@@ -230,6 +244,7 @@ def _leased(
 
 
 def _check_detachable(context: Context, jobs: Sequence[Job]) -> None:
+    """Raise UsageError if these jobs need a running fabci, or if they hold a secret."""
     options = context.settings.pipeline
     if options.scheduler == LOCAL:
         raise UsageError("--detach needs --scheduler slurm or pbs, or the scheduler of a plug-in")
@@ -244,18 +259,23 @@ def _check_detachable(context: Context, jobs: Sequence[Job]) -> None:
             raise UsageError(f'--detach would store a secret of "{job.name}". Export it instead')
 
 
-def _submit_and_leave(context: Context, state: PipelineState) -> None:
-    def refuse(one: Progress, _: Attempt | None, ending: Ending) -> None:
-        raise InfrastructureError(f"{one.job.name}: {ending.reason}")
+def _submit_detached(context: Context, state: PipelineState) -> None:
+    """Submit all jobs, and move them to a ledger that outlives this process.
+
+    The report is marked unfinished first, so that it cannot pass before `pipeline.wait`.
+    """
+
+    def refuse(progress: Progress, _: Attempt | None, ending: Ending) -> None:
+        raise InfrastructureError(f"{progress.job.name}: {ending.reason}")
 
     refuse_if_detached(context)
     reason = "detached: `pipeline.wait` collects the results"
     unfinished = no_result(WHOLE_SUITE, reason, time.time())
     remove_tree(context.report.out.logs_of(state.title))
     context.report.out.save(Suite(state.title, socket.gethostname(), time.time(), [unfinished]))
-    undo, leased = ledger_entry(state.scheduler_setup, state.scripts), context.supervisor.ledger
+    undo, ledger = ledger_entry(state.scheduler_setup, state.scripts), context.supervisor.ledger
     context.supervisor.start_watchdog()
-    leased.add(undo)
+    ledger.add(undo)
     try:
         Path(state.scripts).mkdir(parents=True)
         Engine(context, state, Dispatcher(context, state), refuse).submit_all(pack=False)
@@ -265,14 +285,15 @@ def _submit_and_leave(context: Context, state: PipelineState) -> None:
         state.ledger = str(kept.path)
         save_state(context.report.out.path, state)
     except BaseException:
-        undo.release(leased.lease)
-        leased.remove(undo)
+        undo.release(ledger.lease)
+        ledger.remove(undo)
         raise
-    leased.remove(undo)
+    ledger.remove(undo)
     context.console.say(f"Submitted {len(state.jobs)} jobs. See pipeline.status, .wait and .cancel")
 
 
-def _release(state: PipelineState) -> None:
+def _cancel_detached(state: PipelineState) -> None:
+    """Cancel any remaining jobs of a detached pipeline, by replaying its ledger."""
     for step in cleanup.release(Path(state.ledger)):
         if step.failed:
             raise InfrastructureError(step.text)
@@ -280,7 +301,7 @@ def _release(state: PipelineState) -> None:
 
 @contextlib.contextmanager
 def alone(context: Context, *, patient: bool) -> Iterator[None]:
-    """Be the only one that runs, or waits for, the pipeline of this output directory."""
+    """Hold the lock that lets only one fabci run or wait for this output directory's pipeline."""
     context.report.out.create()
     with FileLock(context.report.out.path / LOCKS / "pipeline") as lock:
         if not context.signals.wait_for(
@@ -290,9 +311,9 @@ def alone(context: Context, *, patient: bool) -> Iterator[None]:
         yield
 
 
-def _show(context: Context, state: PipelineState) -> None:
+def _print_dry_run(context: Context, state: PipelineState) -> None:
     dispatcher, lines = Dispatcher(context, state), []
-    for job in (one.job for one in state.jobs):
+    for job in (progress.job for progress in state.jobs):
         lines.append(f"# {job.name}" + (f" needs {', '.join(job.needs)}" if job.needs else ""))
         lines += dispatcher.describe(job)
     context.console.say("\n".join(lines))

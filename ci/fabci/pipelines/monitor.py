@@ -1,4 +1,4 @@
-"""Follows the jobs that have been submitted, and says when each is over."""
+"""Follows submitted jobs, streams their logs, and decides when and how each has ended."""
 
 import codecs
 import contextlib
@@ -16,33 +16,36 @@ from fabci.model.errors import EXIT_INFRASTRUCTURE, InfrastructureError, explain
 from fabci.model.results import NotRunReason, Outcome
 from fabci.pipelines.schedulers.api import JobState, JobStatus, Scheduler
 from fabci.pipelines.schedulers.registry import poll_jobs
-from fabci.pipelines.schedulers.script import TIMED_OUT, start_of
+from fabci.pipelines.schedulers.script import TIMED_OUT, start_marker
 from fabci.pipelines.state import Attempt, Progress
 from fabci.reports.summary import short_path
 
-_OF_ITS_OWN_MAKING = (JobState.TIMEOUT, JobState.OUT_OF_MEMORY)
+_CAUSED_BY_THE_JOB = (JobState.TIMEOUT, JobState.OUT_OF_MEMORY)
 
-_SOONEST_QUERY = 0.25
-_LOOK = 0.2
-"""Seconds between looks at the logs and results of jobs."""
-_FOR_THE_RESULT = 5.0
-"""Seconds that a shared file system gets to show the result of a job that has ended."""
-_TO_LEAVE = 120.0
+_MIN_POLL_INTERVAL = 0.25
+_FILE_CHECK_INTERVAL = 0.2
+"""Seconds between checks of the jobs' logs and result files."""
+_RESULT_DELAY = 5.0
+"""Seconds that a shared file system gets to show the result file of a job that has ended."""
+_EXIT_TIMEOUT = 120.0
+"""Seconds that a finished or cancelled job gets to leave the scheduler's queue."""
 _LONGEST_LINE = 1 << 16
-_MOST_AT_ONCE = 1 << 20
+_MAX_READ = 1 << 20
 
 
 @dataclass(frozen=True)
 class Ending:
+    """How an attempt ended, before the job's own report is taken into account."""
+
     outcome: Outcome
     reason: str = ""
     infrastructure: bool = False
     is_final: bool = False
-    """Someone wants it ended, so it is not tried again."""
+    """The job was cancelled or interrupted on purpose, so it is not retried."""
     not_run: NotRunReason | None = None
 
 
-def of_exit(job: Job, status: int) -> Ending:
+def _from_exit_status(job: Job, status: int) -> Ending:
     if not status:
         return Ending(Outcome.PASSED)
     if job.is_task and status == EXIT_INFRASTRUCTURE:
@@ -50,215 +53,241 @@ def of_exit(job: Job, status: int) -> Ending:
     return Ending(Outcome.FAILED, f"ended with {describe(status)}")
 
 
-def of_result(job: Job, result: str) -> Ending:
-    return over_time(job) if result == TIMED_OUT else of_exit(job, int(result))
+def _from_result_file(job: Job, result: str) -> Ending:
+    return _timed_out(job) if result == TIMED_OUT else _from_exit_status(job, int(result))
 
 
-def of_batch_job(job: Job, result: str, status: JobStatus) -> Ending:
-    """It passes only if it wrote 0, and the scheduler does not contradict that."""
+def _from_batch_job(job: Job, result: str, status: JobStatus) -> Ending:
+    """Judge a batch job. It passes only if it recorded 0 and the scheduler does not disagree."""
     if status.state is JobState.VANISHED and result:
-        return of_result(job, result)
+        return _from_result_file(job, result)
     if status.state is not JobState.ENDED:
-        return of_state(status)
+        return _from_state(status)
     if not result:
-        said = "" if status.code is None else f", with {describe(status.code)},"
-        return Ending(Outcome.ERROR, f"it ended{said} but wrote no result", infrastructure=True)
+        code_text = "" if status.code is None else f", with {describe(status.code)},"
+        return Ending(
+            Outcome.ERROR, f"it ended{code_text} but wrote no result", infrastructure=True
+        )
     if result == "0" and status.code:
         reason = f"it wrote exit 0, but the scheduler says {describe(status.code)}"
         return Ending(Outcome.ERROR, reason, infrastructure=True)
-    return of_result(job, result)
+    return _from_result_file(job, result)
 
 
-def of_state(status: JobStatus) -> Ending:
+def _from_state(status: JobStatus) -> Ending:
     reason = status.state.value + (f" ({status.detail})" if status.detail else "")
     return Ending(
         Outcome.ERROR,
         reason,
-        status.state not in _OF_ITS_OWN_MAKING,
+        status.state not in _CAUSED_BY_THE_JOB,
         status.state is JobState.CANCELLED,
     )
 
 
-def over_time(job: Job) -> Ending:
+def _timed_out(job: Job) -> Ending:
     return Ending(Outcome.ERROR, f"timed out after {job.timeout:g} s")
 
 
-def silent(job: Job) -> Ending:
+def _silent_too_long(job: Job) -> Ending:
     return Ending(Outcome.ERROR, f"timed out: it printed nothing for {job.silence:g} s")
 
 
-def too_long_queued(limit: float, status: JobStatus | None) -> Ending:
+def _queued_too_long(limit: float, status: JobStatus | None) -> Ending:
     why = f" ({status.detail})" if status and status.detail else ""
     return Ending(Outcome.ERROR, f"still in the queue after {limit:g} s{why}", infrastructure=True)
 
 
 @dataclass
 class _LogTail:
+    """How far a job's log has been read, and when it last grew."""
+
     offset: int = 0
     changed: float = field(default_factory=time.time)
-    rest: str = ""
+    partial_line: str = ""
     decoder: codecs.IncrementalDecoder = field(
         default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace")
     )
 
 
 class JobMonitor:
+    """Polls schedulers and result files, and enforces the limits on time, silence and queueing."""
+
     def __init__(self, context: Context) -> None:
         self._context, self._options = context, context.settings.pipeline
         self.statuses: dict[str, JobStatus] = {}
-        """By id, what the batch scheduler last said."""
+        """The batch scheduler's last answer, by job id."""
         self._logs: defaultdict[str, _LogTail] = defaultdict(_LogTail)
         self._over_since: dict[str, float] = {}
-        self._leaving: dict[str, tuple[float, Ending | None]] = {}
-        """Jobs that are done or cancelled: until when the scheduler gets to say so, and why."""
-        self._answered = self._stirred = time.monotonic()
-        self._asked = self._looked = 0.0
+        self._exiting: dict[str, tuple[float, Ending | None]] = {}
+        """The jobs that are finished or cancelled but still in the queue, by result file. Each has
+        the time at which to stop waiting for it, and its ending if fabci cancelled it.
+        """
+        self._last_answer = self._last_event = time.monotonic()
+        self._last_poll = self._last_file_check = 0.0
 
-    def stir(self) -> None:
-        """Something has happened, so the scheduler is asked sooner for a while."""
-        self._stirred = time.monotonic()
+    def poll_sooner(self) -> None:
+        """Poll the scheduler more often for a while, because a change of state is likely."""
+        self._last_event = time.monotonic()
 
-    def endings(
+    def finished_jobs(
         self, active: Sequence[Progress], schedulers: Mapping[str, Scheduler]
     ) -> Iterator[tuple[Progress, Ending | None]]:
-        """None is for a packed job whose allocation ended before its turn."""
-        if may_look := time.monotonic() - self._looked >= _LOOK:
-            self._looked = time.monotonic()
-        queued = [one for one in active if schedulers[one.job.site].is_batch]
-        if queued and may_look:
-            self._ask(schedulers[""], [one.attempt.id for one in queued if one.attempt])
-        for one in active:
-            scheduler = schedulers[one.job.site]
-            if not (attempt := one.attempt) or (scheduler.is_batch and not may_look):
+        """Check the active jobs once, and yield each that is over with its ending.
+
+        The ending is None for a packed job whose allocation ran out of time before it started.
+        """
+        if checks_files := time.monotonic() - self._last_file_check >= _FILE_CHECK_INTERVAL:
+            self._last_file_check = time.monotonic()
+        queued = [progress for progress in active if schedulers[progress.job.site].is_batch]
+        if queued and checks_files:
+            self._poll_if_due(
+                schedulers[""], [progress.attempt.id for progress in queued if progress.attempt]
+            )
+        for progress in active:
+            scheduler = schedulers[progress.job.site]
+            if not (attempt := progress.attempt) or (scheduler.is_batch and not checks_files):
                 continue
             if scheduler.is_batch:
-                is_over, ending = self._batch_ending(one, attempt)
+                is_over, ending = self._batch_ending(progress, attempt)
             else:
-                ending = self._own_ending(one, attempt, scheduler)
+                ending = self._local_ending(progress, attempt, scheduler)
                 is_over = ending is not None
-            if attempt.started and may_look and not is_over:
-                self._follow(one, attempt, to_the_end=False)
-            if not is_over and (ending := self._overdue(one, attempt)):
+            if attempt.started and checks_files and not is_over:
+                self._stream_log(progress, attempt, to_the_end=False)
+            if not is_over and (ending := self._exceeded_limit(progress, attempt)):
                 scheduler.cancel([attempt.id])
                 if not (is_over := not (scheduler.is_batch and attempt.started)):
-                    self._await_departure(attempt, ending)
+                    self._await_exit(attempt, ending)
             if is_over:
-                self.show_rest(one, attempt)
-                yield one, ending
+                self.flush_log(progress, attempt)
+                yield progress, ending
 
-    def show_rest(self, one: Progress, attempt: Attempt) -> None:
-        """Stream the output that is left of a job that has ended or has been cancelled."""
-        self._follow(one, attempt, to_the_end=True)
+    def flush_log(self, progress: Progress, attempt: Attempt) -> None:
+        """Stream the remaining output of a job that has ended or has been cancelled."""
+        self._stream_log(progress, attempt, to_the_end=True)
         self._logs.pop(attempt.log, None)
 
-    def _ask(self, scheduler: Scheduler, ids: Sequence[str]) -> None:
+    def _poll_if_due(self, scheduler: Scheduler, ids: Sequence[str]) -> None:
+        """Poll the scheduler, at an interval that grows with the time since the last event."""
         now = time.monotonic()
-        pause = min(self._options.poll, max(_SOONEST_QUERY, (now - self._stirred) / 4))
-        if now - self._asked < pause:
+        pause = min(self._options.poll, max(_MIN_POLL_INTERVAL, (now - self._last_event) / 4))
+        if now - self._last_poll < pause:
             return
-        answer, self._asked = poll_jobs(scheduler, ids), time.monotonic()
+        answer, self._last_poll = poll_jobs(scheduler, ids), time.monotonic()
         if answer is not None:
-            self.statuses, self._answered = answer, self._asked
-        elif now - self._answered > self._options.outage:
+            self.statuses, self._last_answer = answer, self._last_poll
+        elif now - self._last_answer > self._options.outage:
             raise InfrastructureError(
                 f"{scheduler.name} has not answered for {self._options.outage:g} s"
             )
 
-    def _own_ending(self, one: Progress, attempt: Attempt, scheduler: Scheduler) -> Ending | None:
+    def _local_ending(
+        self, progress: Progress, attempt: Attempt, scheduler: Scheduler
+    ) -> Ending | None:
         status = (scheduler.poll([attempt.id]) or {})[attempt.id]
         if status.code is not None:
-            return of_exit(one.job, status.code)
-        return of_state(status) if status.state.is_over else None
+            return _from_exit_status(progress.job, status.code)
+        return _from_state(status) if status.state.is_over else None
 
-    def _batch_ending(self, one: Progress, attempt: Attempt) -> tuple[bool, Ending | None]:
+    def _batch_ending(self, progress: Progress, attempt: Attempt) -> tuple[bool, Ending | None]:
+        """Return whether a batch job is over, and its ending as `finished_jobs` yields it."""
         status, result = self.statuses.get(attempt.id), ""
-        # One that waits for other jobs cannot have written anything, and there may be thousands.
+        # Skip the files of jobs that wait for others: they have none, and there may be thousands.
         if attempt.queued or (status and status.state is not JobState.PENDING):
             with contextlib.suppress(OSError):
                 path = Path(attempt.result)
-                attempt.started = attempt.started or _time_of(start_of(path))
-                result, attempt.ended = path.read_text().strip(), _time_of(path)
+                attempt.started = attempt.started or _modified_at(start_marker(path))
+                result, attempt.ended = path.read_text().strip(), _modified_at(path)
         if result and attempt.is_packed:
-            return True, of_result(one.job, result)
-        if result and attempt.result not in self._leaving:
-            self._await_departure(attempt, None)
-        deadline, decided = self._leaving.get(attempt.result, (math.inf, None))
+            return True, _from_result_file(progress.job, result)
+        if result and attempt.result not in self._exiting:
+            self._await_exit(attempt, None)
+        deadline, decided = self._exiting.get(attempt.result, (math.inf, None))
         is_gone = status and status.state.is_over
         if decided and (is_gone or time.monotonic() > deadline):
             return True, decided
-        if result and not is_gone and time.monotonic() > deadline:  # as when stuck in an epilog
-            return True, of_result(one.job, result)
+        if result and not is_gone and time.monotonic() > deadline:  # It may hang in an epilog.
+            return True, _from_result_file(progress.job, result)
         if not status or not is_gone:
             self._over_since.pop(attempt.result, None)
             return False, None
         since = self._over_since.setdefault(attempt.result, time.monotonic())
-        may_yet_show = not result and status.state in (JobState.ENDED, JobState.VANISHED)
-        if may_yet_show and time.monotonic() - since < _FOR_THE_RESULT:
-            self.stir()
+        result_may_be_late = not result and status.state in (JobState.ENDED, JobState.VANISHED)
+        if result_may_be_late and time.monotonic() - since < _RESULT_DELAY:
+            self.poll_sooner()
             return False, None
         if attempt.is_packed and not attempt.started and status.state is JobState.TIMEOUT:
             return True, None
-        return True, of_batch_job(one.job, result, status)
+        return True, _from_batch_job(progress.job, result, status)
 
-    def _await_departure(self, attempt: Attempt, ending: Ending | None) -> None:
-        """A retry must not run beside the attempt before it."""
-        self._leaving[attempt.result] = time.monotonic() + _TO_LEAVE, ending
-        self.stir()
+    def _await_exit(self, attempt: Attempt, ending: Ending | None) -> None:
+        """Begin waiting for a job to leave the queue, so that a retry never runs beside it."""
+        self._exiting[attempt.result] = time.monotonic() + _EXIT_TIMEOUT, ending
+        self.poll_sooner()
 
-    def _overdue(self, one: Progress, attempt: Attempt) -> Ending | None:
-        job, now, status = one.job, time.time(), self.statuses.get(attempt.id)
-        if attempt.result in self._leaving:
+    def _exceeded_limit(self, progress: Progress, attempt: Attempt) -> Ending | None:
+        """Return an ending if the job has been queued, running or silent for too long."""
+        job, now, status = progress.job, time.time(), self.statuses.get(attempt.id)
+        if attempt.result in self._exiting:
             return None
         if not attempt.started:
             limit = self._options.queue_timeout
             is_waiting = attempt.queued and status and status.state is JobState.PENDING
             if is_waiting and now - attempt.queued > limit:
-                return too_long_queued(limit, status)
+                return _queued_too_long(limit, status)
             return None
-        if attempt.is_packed:  # its script keeps its time, and to cancel would hit the others
+        if attempt.is_packed:  # Its script has the limit. Cancelling would end the others too.
             return None
         if job.site and self._context.settings.sites[job.site].scheduler != "local":
-            return None  # the fabci there knows when it leaves the queue
-        margin = _TO_LEAVE if attempt.result else 0  # a script keeps its own time
+            return None  # Only the site's fabci knows when the job left the queue.
+        margin = _EXIT_TIMEOUT if attempt.result else 0  # A script enforces the limit itself.
         if job.timeout and now - attempt.started > job.timeout + margin:
-            return over_time(job)
+            return _timed_out(job)
         is_silent = job.silence and now - self._logs[attempt.log].changed > job.silence
-        return silent(job) if is_silent else None
+        return _silent_too_long(job) if is_silent else None
 
-    def _follow(self, one: Progress, attempt: Attempt, *, to_the_end: bool) -> None:
+    def _stream_log(self, progress: Progress, attempt: Attempt, *, to_the_end: bool) -> None:
+        """Print a job's new lines of output. Of a large burst, only the end is shown."""
         log, path = self._logs[attempt.log], Path(attempt.log)
         try:
             if (size := path.stat().st_size) < log.offset and to_the_end and self._options.stream:
-                self._show(one, [f"[... the rest is left out here: see {short_path(path)} ...]"])
-            if size <= log.offset and not (to_the_end and log.rest):
+                self._show(
+                    progress, [f"[... the rest is left out here: see {short_path(path)} ...]"]
+                )
+            if size <= log.offset and not (to_the_end and log.partial_line):
                 return
             with path.open("rb") as file:
-                start = file.seek(max(log.offset, size - _MOST_AT_ONCE))
+                start = file.seek(max(log.offset, size - _MAX_READ))
                 data = file.read(max(0, size - start)) if self._options.stream else b""
         except OSError as error:
             if to_the_end and log.offset and self._options.stream:
-                self._show(one, [f"[... any further output is not shown: {explain(error)} ...]"])
+                self._show(
+                    progress, [f"[... any further output is not shown: {explain(error)} ...]"]
+                )
             return
         if start > log.offset and data:
             # The gap ends with a whole line, so that no part of a secret comes after it.
             cut, _, data = data.partition(b"\n")
-            missed = start - log.offset + len(cut) + 1 + len(log.rest.encode())
-            self._show(one, [f"[... {missed} bytes left out here: see {short_path(path)} ...]"])
-            log.rest = ""
+            missed = start - log.offset + len(cut) + 1 + len(log.partial_line.encode())
+            self._show(
+                progress, [f"[... {missed} bytes left out here: see {short_path(path)} ...]"]
+            )
+            log.partial_line = ""
             log.decoder.reset()
         log.offset, log.changed = size, time.time()
-        *lines, log.rest = (log.rest + log.decoder.decode(data)).split("\n")
-        if log.rest and (to_the_end or len(log.rest) > _LONGEST_LINE):
-            lines, log.rest = [*lines, log.rest], ""
+        *lines, log.partial_line = (log.partial_line + log.decoder.decode(data)).split("\n")
+        if log.partial_line and (to_the_end or len(log.partial_line) > _LONGEST_LINE):
+            lines, log.partial_line = [*lines, log.partial_line], ""
         if lines:
-            self._show(one, lines)
+            self._show(progress, lines)
 
-    def _show(self, one: Progress, lines: Sequence[str]) -> None:
+    def _show(self, progress: Progress, lines: Sequence[str]) -> None:
         text = self._context.supervisor.secrets.mask_log("\n".join(lines))
         self._context.console.note(
-            "\n".join(f"{one.job.name} | {line}" for line in text.split("\n"))
+            "\n".join(f"{progress.job.name} | {line}" for line in text.split("\n"))
         )
 
 
-def _time_of(path: Path) -> float:
+def _modified_at(path: Path) -> float:
+    """Return a file's modification time, or now if the file server's clock is ahead."""
     return min(time.time(), path.stat().st_mtime)

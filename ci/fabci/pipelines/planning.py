@@ -1,4 +1,4 @@
-"""The plan that `run-pipeline` runs and Nox lists."""
+"""Decides which jobs `run-pipeline` runs, and the arguments of the cells that Nox runs too."""
 
 import shutil
 from collections.abc import Sequence
@@ -16,35 +16,39 @@ from fabci.pipelines.schedulers.registry import chosen_scheduler
 
 
 def plan(settings: Settings, origin: str) -> list[Job]:
-    """The `[[job]]` tables. Without any, the cells of `[matrix]` and the builds that they need."""
+    """Return the jobs of the `[[job]]` tables, or else the cells of `[matrix]` and their builds."""
     chosen_scheduler(settings)  # A wrong name is refused before anything is started or reset.
     if settings.job:
         return expand(settings, origin)
-    (usual,) = expand(replace(settings, job=[JobSpec("cell", task="build")]), origin)
+    (template,) = expand(replace(settings, job=[JobSpec("cell", task="build")]), origin)
     if settings.project == "ucx":
         return [
-            replace(usual, name=f"ucx({one.id})", argv=ucx_arguments(one, settings), tags=one.tags)
+            replace(
+                template, name=f"ucx({one.id})", argv=ucx_arguments(one, settings), tags=one.tags
+            )
             for one in ucx_cells(settings)
         ]
     matrix, jobs = cells(settings), {}
     for cell in matrix:
         build = f"build({compiler_label(cell.compiler)}-{cell.mode})"
-        needs = [] if cell.args or not _has(cell.compiler, settings) else [build]
+        needs = [] if cell.args or not _is_installed(cell.compiler, settings) else [build]
         if needs:
             argv = ["build", *_build_arguments(cell, matrix, settings)]
-            jobs[build] = replace(usual, name=build, argv=argv)
+            jobs[build] = replace(template, name=build, argv=argv)
         name, argv = f"fabtests({cell.id})", fabtests_arguments(cell, matrix, settings)
-        jobs[name] = replace(usual, name=name, argv=argv, needs=needs, tags=cell.tags)
+        jobs[name] = replace(template, name=name, argv=argv, needs=needs, tags=cell.tags)
     return list(jobs.values())
 
 
 def ucx_arguments(cell: UcxCell, settings: Settings) -> list[str]:
+    """Return the fabci task and flags that run a UCX cell."""
     arguments = ["ucx.run-tests", "--compiler", cell.compiler, "--mode", cell.mode]
     arguments += ["--worker", str(cell.worker), "--nworkers", str(cell.nworkers)]
     return [*arguments, "--missing", settings.matrix.missing]
 
 
 def fabtests_arguments(cell: Cell, matrix: Sequence[Cell], settings: Settings) -> list[str]:
+    """Return the fabci task and flags that run a libfabric cell."""
     arguments = ["run-fabtests", *_build_arguments(cell, matrix, settings)]
     arguments += ["--provider", cell.provider.label, "--missing", settings.matrix.missing]
     if cell.variant:
@@ -55,7 +59,7 @@ def fabtests_arguments(cell: Cell, matrix: Sequence[Cell], settings: Settings) -
 
 
 def _build_arguments(cell: Cell, matrix: Sequence[Cell], settings: Settings) -> list[str]:
-    """One build serves all the providers that run on this compiler and mode."""
+    """Return build flags that suit every provider with this compiler and mode, to share a build."""
     arguments = ["--compiler", cell.compiler, "--mode", cell.mode]
     siblings = [c.provider for c in matrix if (c.compiler, c.mode) == (cell.compiler, cell.mode)]
     parts = {part for one in siblings if not missing_device(one.core) for part in one.parts}
@@ -64,7 +68,10 @@ def _build_arguments(cell: Cell, matrix: Sequence[Cell], settings: Settings) -> 
     return arguments
 
 
-def _has(compiler: str, settings: Settings) -> bool:
-    """Without it, a cell is left to skip or fail by itself, as `matrix.missing` says."""
+def _is_installed(compiler: str, settings: Settings) -> bool:
+    """Return whether a compiler exists.
+
+    If it does not, its cells get no build job, and skip or fail as `matrix.missing` says.
+    """
     found = compiler_for(compiler, settings.compilers)
     return bool(shutil.which(found.cc, path=found.env.get("PATH")))

@@ -1,4 +1,4 @@
-"""`rerun-failed`: calls each task whose cases failed once more, as it was called."""
+"""`rerun-failed`: runs each task that has failed cases again, with its original flags."""
 
 import contextlib
 import ctypes
@@ -26,38 +26,41 @@ from fabci.results.store import LOCKS
 from fabci.results.verdict import judge
 
 _SET_PARENT_DEATH_SIGNAL = 1
-Flags = Mapping[str, Mapping[str, object]]
-"""More flags for the tasks, by their names."""
+FlagsByTask = Mapping[str, Mapping[str, object]]
+"""Extra flags for the tasks that are run again, by the task's name."""
 
 
-def rerun_failed(context: Context, given: Flags) -> int:
-    """Return the exit code for the whole report."""
+def rerun_failed(context: Context, given: FlagsByTask) -> int:
+    """Run the failed tasks, then those that never started, and then any comparisons again.
+
+    Returns the exit code for the whole report.
+    """
     if not context.report.out.exists:
         raise UsageError(f"there is no report in {context.report.out.path}")
-    with _alone(context):
+    with _rerun_lock(context):
         report = context.report.out.read(of_any_build=True)
         failed = [suite for suite in report.suites if any(map(is_open, suite.cases))]
         failed = [suite for suite in failed if suite.name != NOT_STARTED]
         _refuse_if_running(context, failed)
         waiting = [task for task in report.plan.tasks if task.state is TaskState.WAITING]
         first = [
-            _command(context, task.call, given, goes_on=False) for task in waiting if task.call
+            _command(context, task.call, given, resumes=False) for task in waiting if task.call
         ]
-        due = _due(context, failed, is_more_waiting=bool(first))
-        again = _repeats(context, due, given)
+        due = _suites_to_rerun(context, failed, is_more_waiting=bool(first))
+        again = _rerun_commands(context, due, given)
         outdated = [one for one in report.suites if one.kind == COMPARISON and (due or first)]
-        last = _repeats(context, outdated, given)
+        last = _rerun_commands(context, outdated, given)
         if context.dry_run:
-            _show(context, due, [*again, *first, *last])
+            _print_dry_run(context, due, [*again, *first, *last])
             return 0
         if not failed and not first:
             context.console.note(f"nothing has failed in {context.report.out.path}")
         context.report.out.carry_over()
-        code = max((_follow(context, command) for command in again), default=0)
-        # As in a chain, they get their turn only when all before them has passed.
-        while first and not (code := code or _verdict_so_far(context)):
-            code = _follow(context, first.pop(0))
-        code = max([code, *(_follow(context, command) for command in last)])
+        code = max((_run_child(context, command) for command in again), default=0)
+        # As in a chain, a task that never started runs only once all before it have passed.
+        while first and not (code := code or _exit_code_so_far(context)):
+            code = _run_child(context, first.pop(0))
+        code = max([code, *(_run_child(context, command) for command in last)])
         if first:
             context.console.note(
                 f"{len(first)} tasks or cells that never started are still waiting"
@@ -66,8 +69,8 @@ def rerun_failed(context: Context, given: Flags) -> int:
         return context.report.out.verdict().exit_code or code
 
 
-def _verdict_so_far(context: Context) -> int:
-    """Whether anything has failed, apart from what only says that tests are still waiting."""
+def _exit_code_so_far(context: Context) -> int:
+    """Return the report's exit code, leaving out comparisons and tasks that never started."""
     suites = [
         s
         for s in context.report.out.read().suites
@@ -76,33 +79,39 @@ def _verdict_so_far(context: Context) -> int:
     return judge(suites).exit_code if tally_all(suites).bad else 0
 
 
-def _repeats(context: Context, suites: Sequence[Suite], given: Flags) -> list[Command]:
+def _rerun_commands(context: Context, suites: Sequence[Suite], given: FlagsByTask) -> list[Command]:
+    """Return one command for each distinct call that produced these suites' failures."""
     calls: dict[str, Invocation] = {}
     for suite in suites:
         # A failure that was kept from an earlier run of the suite has a call of its own.
         own = [case.invocation or suite.invocation for case in suite.cases if is_open(case)]
         calls |= {str(call): call for call in own or [suite.invocation] if call}
-    return [_command(context, call, given, goes_on=True) for call in calls.values()]
+    return [_command(context, call, given, resumes=True) for call in calls.values()]
 
 
-def _due(context: Context, failed: Sequence[Suite], *, is_more_waiting: bool) -> list[Suite]:
-    """A build that failed has no call of its own: the task that needed it tries again."""
+def _suites_to_rerun(
+    context: Context, failed: Sequence[Suite], *, is_more_waiting: bool
+) -> list[Suite]:
+    """Return the failed suites that can be run again, and warn about the others.
+
+    A failed build has no call of its own: the task that needed it builds it again.
+    """
     due = [one for one in failed if one.kind != COMPARISON and not re.search(r" #\d+$", one.name)]
     due = [suite for suite in due if suite.invocation or suite.job]
     for suite in (one for one in failed if one not in due):
         if suite.kind == COMPARISON:
             if not due and not is_more_waiting:
-                context.console.warn(f"{suite.name}: what it found takes a fresh run to clear")
+                context.console.warn(f"{suite.name}: only a fresh run can clear these findings")
         elif suite.kind == TESTS or not due:
             context.console.warn(f"{suite.name} cannot be run again from the report")
     return due
 
 
 @contextlib.contextmanager
-def _alone(context: Context) -> Iterator[None]:
+def _rerun_lock(context: Context) -> Iterator[None]:
     with FileLock(context.report.out.path / LOCKS / "rerun") as lock:
         if not lock.acquire(wait=False):
-            raise UsageError(f"another `rerun-failed` is at work in {context.report.out.path}")
+            raise UsageError(f"another `rerun-failed` is running in {context.report.out.path}")
         yield
 
 
@@ -114,15 +123,18 @@ def _refuse_if_running(context: Context, suites: Sequence[Suite]) -> None:
     context.report.out.refuse_if_in_use()
 
 
-def _command(context: Context, call: Invocation, given: Flags, *, goes_on: bool) -> Command:
-    """Today's variables are left out, as they could make it another cell."""
+def _command(context: Context, call: Invocation, given: FlagsByTask, *, resumes: bool) -> Command:
+    """Return the command that repeats a stored call. With `resumes`, it skips the passed cases.
+
+    fabci's variables in the present environment are unset, since they could select another cell.
+    """
     if MASK in str([call.flags, call.variables]):
         raise UsageError(f"this held a secret, which was not stored: {call.command()}")
     if not Path(call.directory).is_dir():
         raise UsageError(f"`{call.task}` ran in {call.directory}, which does not exist")
     places = {"FABCI_CACHE": context.settings.cache, "FABCI_STATE": context.settings.state}
     env: dict[str, str | None] = dict.fromkeys(variables_in_effect(on_ec2=True))
-    env |= {**call.variables, **places, "FABCI_RERUN": str(goes_on).lower()}
+    env |= {**call.variables, **places, "FABCI_RERUN": str(resumes).lower()}
     changes = {
         "out": context.report.out.path.absolute(),
         "detach": None,
@@ -133,7 +145,7 @@ def _command(context: Context, call: Invocation, given: Flags, *, goes_on: bool)
     return Command([sys.executable, "-m", "fabci", *words], env, Path(call.directory))
 
 
-def _show(context: Context, suites: Sequence[Suite], commands: Sequence[Command]) -> None:
+def _print_dry_run(context: Context, suites: Sequence[Suite], commands: Sequence[Command]) -> None:
     for suite in suites:
         names = [case.name for case in suite.cases if is_open(case) and not is_whole(case)]
         context.console.say(f"# {suite.name}: {', '.join(names) or 'what has not passed'}")
@@ -141,9 +153,12 @@ def _show(context: Context, suites: Sequence[Suite], commands: Sequence[Command]
         context.console.say(f"cd {Command([str(command.cwd)])} && {command}")
 
 
-def _follow(context: Context, command: Command) -> int:
-    """It tidies up after itself, which can take long. So it is told to end, and never killed."""
-    signals, told, prctl = context.signals, 0, ctypes.CDLL(None).prctl
+def _run_child(context: Context, command: Command) -> int:
+    """Run a fabci command, pass signals on to it, and return its exit code.
+
+    It gets SIGTERM and never SIGKILL, because it cleans up after itself, which can take long.
+    """
+    signals, signals_sent, prctl = context.signals, 0, ctypes.CDLL(None).prctl
     signals.check()
     env = {**os.environ, **command.env, "GITHUB_STEP_SUMMARY": None}
     with subprocess.Popen(
@@ -156,9 +171,9 @@ def _follow(context: Context, command: Command) -> int:
         preexec_fn=lambda: prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM),
     ) as child:
         while child.returncode is None:
-            if told < bool(signals.received) + signals.repeated:
+            if signals_sent < bool(signals.received) + signals.repeated:
                 child.terminate()
-                told += 1
+                signals_sent += 1
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(POLL)
     signals.check()

@@ -1,4 +1,4 @@
-"""Lets a pipeline go on where a run of it ended: its finished jobs, and those still queued."""
+"""Resumes a pipeline: keeps the results of finished jobs, and adopts the jobs still queued."""
 
 import contextlib
 import time
@@ -15,7 +15,7 @@ from fabci.execution.files import file_name, remove_tree, replace_atomically
 from fabci.execution.ledger import ledger_directory
 from fabci.model.errors import FabciError, InfrastructureError, UsageError
 from fabci.model.results import Case
-from fabci.pipelines.dispatch import digest_of, reports_of
+from fabci.pipelines.dispatch import command_digest, job_reports_directory
 from fabci.pipelines.recording import held_back_by, lets_others_run
 from fabci.pipelines.schedulers.api import JobState
 from fabci.pipelines.schedulers.recovery import recorded_ids
@@ -27,14 +27,19 @@ VERSION = 1
 
 
 class Journal(Struct):
-    """What a controller has with its scheduler. It holds no command, and so no secret."""
+    """The batch jobs that a run has submitted, stored for `--resume` in case the run dies.
+
+    It holds no commands, and so no secrets.
+    """
 
     version: int
     run: str
     scheduler: str
     scripts: list[str]
-    """The directories of its jobs' scripts."""
+    """The directories of the jobs' scripts: the run's own, and those of the runs that it resumed.
+    """
     attempts: dict[str, Attempt]
+    """By the job's name."""
 
 
 def journal_file(context: Context, state: PipelineState) -> Path:
@@ -48,7 +53,7 @@ def write_journal(context: Context, state: PipelineState, scripts: Sequence[str]
 
 
 def read_journal(context: Context, state: PipelineState) -> Journal | None:
-    """That of a run of this pipeline which did not get to tidy up."""
+    """Return the journal left by a run of this pipeline that died, or None if there is none."""
     path = journal_file(context, state)
     try:
         journal = msgspec.json.decode(path.read_bytes(), type=Journal)
@@ -63,56 +68,58 @@ def read_journal(context: Context, state: PipelineState) -> Journal | None:
     return journal
 
 
-def restore(context: Context, state: PipelineState, recorder: Recorder) -> None:
-    """Give the jobs that are not to run again their cases.
+def restore_cases(context: Context, state: PipelineState, recorder: Recorder) -> None:
+    """Give each job that need not run again its case from the earlier report.
 
-    One whose command has changed starts over, and so do all that depend on it.
+    A job whose command has changed starts afresh, and so do all the jobs that depend on it.
     """
     cases, mask = (
         {case.name: case for case in recorder.suite.cases},
         context.supervisor.secrets.mask,
     )
-    by_name, changed = {one.job.name: one for one in state.jobs}, set[str]()
-    for one in state.jobs:
-        case, job = cases.get(context.supervisor.secrets.mask_name(one.job.name)), one.job
+    by_name, changed = {progress.job.name: progress for progress in state.jobs}, set[str]()
+    for progress in state.jobs:
+        case, job = cases.get(context.supervisor.secrets.mask_name(progress.job.name)), progress.job
         commands = {output.command for output in case.outputs} if case else set()
         if commands - {mask(job.command_line)} or changed.intersection(job.needs):
             changed.add(job.name)
             recorder.forget(job.name)
-            remove_tree(reports_of(context, state) / file_name(job.name))
+            remove_tree(job_reports_directory(context, state) / file_name(job.name))
         elif case and not recorder.wants(job.name):
-            one.case = case
+            progress.case = case
             continue
         ended = (by_name[need].case for need in job.needs)
         if failed := next((c for c in ended if c and not lets_others_run(c)), None):
             skip = held_back_by(failed.name)
-            one.case = Case(job.name, skip.outcome, skip.reason, time.time(), not_run=skip.not_run)
-            recorder.add(one.case, may_excuse=False)
+            progress.case = Case(
+                job.name, skip.outcome, skip.reason, time.time(), not_run=skip.not_run
+            )
+            recorder.add(progress.case, may_excuse=False)
 
 
-def take_over(context: Context, state: PipelineState, journal: Journal) -> None:
-    """Follow the jobs that are queued or have a result. The others of that run are cancelled."""
+def adopt_jobs(context: Context, state: PipelineState, journal: Journal) -> None:
+    """Take over a dead run's jobs that are unfinished or have a result, and cancel the rest."""
     ledger = ledger_directory(Path(context.settings.state)) / f"{journal.run}.json"
     cleanup.remove_cleanup_commands(ledger, journal.scripts, context.signals.check)
     scheduler = state.scheduler_setup.create()
     statuses = poll_jobs(scheduler, (attempt.id for attempt in journal.attempts.values()))
     if statuses is None:
         raise InfrastructureError(f"{scheduler.name} does not answer")
-    by_name, waiting = {one.job.name: one for one in state.jobs}, set()
+    by_name, waiting = {progress.job.name: progress for progress in state.jobs}, set()
 
-    def is_on_its_way(need: Progress) -> bool:
+    def may_succeed(need: Progress) -> bool:
         return bool(need.attempt or (need.case and lets_others_run(need.case)))
 
-    for one in state.jobs:
-        attempt = journal.attempts.get(one.job.name)
-        if one.case or not attempt or attempt.command != digest_of(one.job):
+    for progress in state.jobs:
+        attempt = journal.attempts.get(progress.job.name)
+        if progress.case or not attempt or attempt.command != command_digest(progress.job):
             continue
         now = statuses[attempt.id].state
         is_alive = Path(attempt.result).exists() or not now.is_over
-        if is_alive and all(is_on_its_way(by_name[need]) for need in one.job.needs):
-            one.attempt = attempt
+        if is_alive and all(may_succeed(by_name[need]) for need in progress.job.needs):
+            progress.attempt = attempt
             waiting |= {attempt.id} if now is JobState.PENDING else set()
-    followed = {one.attempt.id for one in state.jobs if one.attempt}
+    followed = {progress.attempt.id for progress in state.jobs if progress.attempt}
     for scripts in map(Path, journal.scripts):
         ids = recorded_ids(scripts)
         if strays := set(scheduler.unfinished_jobs(scripts, ids) or ()) - followed:

@@ -1,4 +1,8 @@
-"""Fills values into shell code so that they stay text: a job's `run`, and `%(NAME)s` templates."""
+"""Prepares a user's shell code to run: fills in values safely, and turns on pipefail.
+
+Values come from a job's matrix or a `%(NAME)s` template. Each is quoted to suit its place in the
+code, so that the shell never reads it as code.
+"""
 
 import itertools
 import re
@@ -28,19 +32,22 @@ _CHOOSE_SHELL = (
 
 
 class FillValue(NamedTuple):
+    """A value to put into shell code."""
+
     placeholder: str
-    """As the user wrote it."""
+    """The placeholder as the user wrote it, for messages."""
     text: str
     is_words: bool = False
     """The text is several words, which are quoted already."""
 
 
 def literal(text: str) -> str:
-    """Shell code as a part of a template."""
+    """Escape shell code so that it can be part of a template."""
     return text.replace("%", "%%")
 
 
 def check(template: str) -> None:
+    """Raise UsageError if a template has an unknown or malformed placeholder."""
     for token in (one for one in _TOKEN.finditer(template) if one["name"] is not None):
         if token["name"] not in (names := (*_PATHS, *_SHELL_TEXT)):
             raise UsageError(f"--template: {unknown('placeholder', token['name'], names)}")
@@ -77,7 +84,7 @@ def fill_slots(code: str, values: Sequence[FillValue]) -> str:
     starts = []
     for slot, value, rest in zip(slots, values, rests, strict=True):
         starts.append(len(filled))
-        filled += _written(value, slot, filled, variables) + rest
+        filled += _quoted_value(value, slot, filled, variables) + rest
     ends = [end - len(rest) for end, rest in zip([*starts[1:], len(filled)], rests, strict=False)]
     for slot, value, start, end in zip(slots, values, starts, ends, strict=False):
         _check_documents(value, slot, filled, start, end)
@@ -85,18 +92,19 @@ def fill_slots(code: str, values: Sequence[FillValue]) -> str:
 
 
 def always_quoted(text: str) -> str:
+    """Put text in single quotes, even where `shlex.quote` would leave it bare."""
     return "'" + text.replace("'", "'\\''") + "'"
 
 
-def _written(value: FillValue, slot: Slot, before: str, variables: dict[str, str]) -> str:
-    """Return the code for a value. `variables` gets the names of those that it refers to."""
+def _quoted_value(value: FillValue, slot: Slot, before: str, variables: dict[str, str]) -> str:
+    """Return the code for a value. If that refers to a variable, add it to `variables`."""
     text, quoting = value.text, slot.quoting
     if shlex.quote(text) == text:  # no shell gives any of its characters a meaning
         return text
     if quoting is Quoting.COMMENT:
         return value.placeholder
     if slot.obstacle:
-        raise _refusal(value, f"cannot be quoted {slot.obstacle}")
+        raise _quoting_error(value, f"cannot be quoted {slot.obstacle}")
     if quoting is Quoting.LITERAL:
         return text
     are_words = value.is_words and quoting is Quoting.BARE
@@ -120,12 +128,12 @@ def _check_documents(value: FillValue, slot: Slot, code: str, start: int, end: i
     lines = code[code.rfind("\n", 0, start) + 1 : code.find("\n", end) % (len(code) + 1)]
     for document, line in itertools.product(slot.documents, lines.split("\n")):
         if document.ends_at(line):
-            raise _refusal(value, f"would end the here-document {document.delimiter}")
+            raise _quoting_error(value, f"would end the here-document {document.delimiter}")
         if document.strips_tabs and re.search(r"(?m)^\t", code[start:end]):
-            raise _refusal(value, "would lose a tab in a here-document that begins with <<-")
+            raise _quoting_error(value, "would lose a tab in a here-document that begins with <<-")
 
 
-def _refusal(value: FillValue, problem: str) -> ValueError:
+def _quoting_error(value: FillValue, problem: str) -> ValueError:
     return ValueError(
         f"the value {value.text!r} of {value.placeholder} {problem}. "
         f"Set a variable first, as in value={value.placeholder}, and use that"
@@ -133,13 +141,19 @@ def _refusal(value: FillValue, problem: str) -> ValueError:
 
 
 def shell_command(code: str, *, pipefail: bool) -> list[str]:
-    """Return the arguments of a job that runs this code. `portable` makes them fit to run."""
+    """Return the arguments that run this code in `sh -e`. Pass them to `portable` to run them.
+
+    With `pipefail`, a failure anywhere in a shell pipeline fails that pipeline.
+    """
     needs_it = pipefail and shell_syntax.read(code).may_pipe
     return [*(_WITH_PIPEFAIL if needs_it else ["sh"]), "-ec", code]
 
 
 def portable(argv: Sequence[str]) -> list[str]:
-    """Have the job's own host choose the shell: Debian 12's sh, for one, has no pipefail."""
+    """Rewrite a command that needs pipefail so that the job's own host picks a shell that has it.
+
+    Debian 12's sh, for one, does not.
+    """
     if list(argv[: len(_WITH_PIPEFAIL)]) != _WITH_PIPEFAIL:
         return list(argv)
     return ["sh", "-c", _CHOOSE_SHELL, "sh", *argv[len(_WITH_PIPEFAIL) :]]

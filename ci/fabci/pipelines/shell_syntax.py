@@ -23,6 +23,8 @@ _QUOTING = re.compile(r"""'([^']*)'|"((?:\\.|[^"\\])*)"|\\(.)""", re.DOTALL)
 
 
 class Quoting(enum.Enum):
+    """The kind of quotes around a place in shell code."""
+
     BARE = enum.auto()
     SINGLE = enum.auto()
     DOUBLE = enum.auto()
@@ -52,18 +54,21 @@ class Slot:
     documents: tuple[HereDocument, ...] = ()
     """The here-documents that it is in."""
     obstacle: str = ""
-    """Completes "a value cannot be quoted ...", if that is so here."""
+    """If a value cannot be quoted here, the words that say where, such as "in arithmetic"."""
 
 
 @dataclass
 class Syntax:
+    """What `read` found in a piece of shell code."""
+
     slots: list[Slot] = field(default_factory=list)
     may_pipe: bool = False
-    """It has a pipeline, or has the same shell run code that may have one."""
+    """The code has a pipeline, or evaluates other code that may have one, as `eval` does."""
 
 
 @functools.lru_cache(maxsize=256)
 def read(code: str) -> Syntax:
+    """Parse shell code. The result is cached, so callers must not change it."""
     _ShellReader(code, syntax := Syntax()).commands()
     return syntax
 
@@ -87,7 +92,7 @@ class _ShellReader:
     documents: tuple[HereDocument, ...] = ()
     obstacle: str = ""
     at: int = 0
-    announced: list[HereDocument] = field(default_factory=list)
+    pending: list[HereDocument] = field(default_factory=list)
     """Here-documents whose text begins on the next line."""
 
     def commands(self, *, until_parenthesis: bool = False) -> None:
@@ -104,7 +109,7 @@ class _ShellReader:
             if operator == "\n":
                 self._here_documents()
             elif operator in ("<<", "<<-"):
-                self._announce(strips_tabs=operator == "<<-")
+                self._begin_here_document(strips_tabs=operator == "<<-")
             elif in_pattern:
                 cases[-1] = _CasePart.BODY if operator == ")" else _CasePart.PATTERN
             elif cases and operator.startswith((";;", ";&")):
@@ -216,16 +221,16 @@ class _ShellReader:
         self.at, self.syntax.slots[first:] = start, []
         return False
 
-    def _announce(self, *, strips_tabs: bool) -> None:
+    def _begin_here_document(self, *, strips_tabs: bool) -> None:
         self._match(_BLANKS)
         first, word = len(self.syntax.slots), self._word()
         delimiter = _QUOTING.sub(lambda found: found[found.lastindex or 0], word)
-        self.announced.append(HereDocument(delimiter, strips_tabs, is_quoted=delimiter != word))
+        self.pending.append(HereDocument(delimiter, strips_tabs, is_quoted=delimiter != word))
         self._forbid(first, "in the delimiter of a here-document")
 
     def _here_documents(self) -> None:
-        announced, self.announced = self.announced, []
-        for document in announced:
+        pending, self.pending = self.pending, []
+        for document in pending:
             lines = []
             while self.at < len(self.text):
                 line = self._line(joins_lines=not document.is_quoted)

@@ -1,4 +1,4 @@
-"""Where a pipeline stands. A detached one keeps this in its output directory."""
+"""The progress of a pipeline's jobs. A detached pipeline stores it in pipeline.json."""
 
 from pathlib import Path
 
@@ -23,45 +23,52 @@ class Attempt(Struct, omit_defaults=True):
     id: str
     log: str
     result: str = ""
-    """The file in which a batch job tells its start and its exit code."""
+    """The file in which a batch job records its exit code. Empty for a local job."""
     report: str = ""
-    """Where the job's own fabci would write."""
+    """The output directory that the job is given, in case it runs fabci."""
     is_packed: bool = False
+    """The job shares its allocation with other short jobs."""
     command: str = ""
-    """A digest of what it runs."""
+    """A digest of the job's command."""
     queued: float = 0.0
-    """Since when nothing but the queue has kept it waiting. 0 while it waits for other jobs."""
+    """The time from which it has waited only for resources. 0 while it waits for other jobs."""
     started: float = 0.0
     ended: float = 0.0
 
 
 class Progress(Struct, omit_defaults=True):
+    """A job and how far it has got."""
+
     job: Job
     attempt: Attempt | None = None
-    """Set while it is queued or running."""
+    """Set while the job is queued or running."""
     earlier: list[Case] = []
-    """The attempts that failed."""
+    """The cases of the attempts that failed and were retried."""
     case: Case | None = None
+    """The final result, once there is one."""
 
 
 class PipelineState(Struct):
+    """One run of a pipeline, with its settings as they were when it was submitted."""
+
     version: int
     title: str
     scheduler: str
     scripts: str
-    """The directory of its batch scripts and their results."""
+    """The directory of the batch scripts and their result files."""
     logs: str
     jobs: list[Progress]
     directory: str
+    """The working directory of the run."""
     slurm: Slurm
     pbs: Pbs
     invocation: Invocation
-    """Like the three before it, as they were when it was submitted."""
+    """The call that started the run."""
     env: dict[str, str] = {}
-    """For every job."""
+    """The variables that every job gets."""
     properties: dict[str, str] = {}
     ledger: str = ""
-    """The kept ledger of a detached one."""
+    """The path of the ledger that holds the jobs of a detached pipeline."""
     setup: SchedulerSetup | None = None
     """Missing in older files, which have the scheduler's options only in `slurm` and `pbs`."""
 
@@ -85,6 +92,7 @@ def save_state(out: Path, state: PipelineState) -> None:
 
 
 def load_state(out: Path) -> PipelineState:
+    """Read the detached pipeline of an output directory. Raises UsageError if that fails."""
     path = state_file(out)
     try:
         data = path.read_bytes()

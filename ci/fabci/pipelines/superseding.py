@@ -1,4 +1,4 @@
-"""Lets a newer run of a change end the older one."""
+"""`--supersede`: a new run of a change stops the previous run of the same change."""
 
 import contextlib
 import os
@@ -18,6 +18,8 @@ from fabci.pipelines.lifecycle import kept_ledger
 
 
 class _LatestRun(msgspec.Struct):
+    """The stored record of the last run that started with a key."""
+
     version: int
     run: str
     lease: LedgerOwner
@@ -25,20 +27,25 @@ class _LatestRun(msgspec.Struct):
 
 @contextlib.contextmanager
 def superseding(context: Context, key: str) -> Iterator[None]:
-    """The block begins when the last run with this key, and its jobs, are gone."""
+    """Stop the previous run that has this key, and be the key's latest run during the block.
+
+    The block begins once that run and its jobs are gone.
+    """
     path = Path(context.settings.state, "pipelines", f"{file_name(key)}.json")
-    mine = _LatestRun(1, context.supervisor.run_id, context.supervisor.ledger.lease)
-    kept = kept_ledger(context, mine.run).path
+    this_run = _LatestRun(1, context.supervisor.run_id, context.supervisor.ledger.lease)
+    kept = kept_ledger(context, this_run.run).path
     with locked(path.with_name(".lock")):
         older = _read(path)
-        replace_atomically(path, msgspec.json.encode(mine))
+        replace_atomically(path, msgspec.json.encode(this_run))
     if older:
-        _end(context, older, mine.lease, key)
+        _stop_older_run(context, older, this_run.lease, key)
     try:
         yield
     finally:
         with locked(path.with_name(".lock")):
-            if _read(path) == mine and not kept.exists():  # a detached one can still be superseded
+            if (
+                _read(path) == this_run and not kept.exists()
+            ):  # a detached one can still be superseded
                 path.unlink()
 
 
@@ -49,7 +56,8 @@ def _read(path: Path) -> _LatestRun | None:
         return None
 
 
-def _end(context: Context, older: _LatestRun, here: LedgerOwner, key: str) -> None:
+def _stop_older_run(context: Context, older: _LatestRun, here: LedgerOwner, key: str) -> None:
+    """Send SIGTERM to a run on this machine and wait for it, or cancel its jobs if it detached."""
     lease = older.lease
     if lease.host != here.host:
         context.console.warn(f'the last run of "{key}" was on {lease.host}, and is left alone')

@@ -51,37 +51,37 @@ class Bench:
             script = self.scripts / f"{next(self._serial)}.sh"
             part = ScriptJob(command, script.with_suffix(".result"))
             command = write_script(script, [part], [], lambda text: text == SECRET, 1 << 20)
-        return Submission(job, command, self.logs, [ticket.id for ticket in after])
+        return Submission(job, command, self.logs, [handle.id for handle in after])
 
     def hold(self, *arguments, **options):
-        ticket = self.scheduler.submit(self.submission(*arguments, **options))
-        self.ids.append(ticket.id)
-        return ticket
+        handle = self.scheduler.submit(self.submission(*arguments, **options))
+        self.ids.append(handle.id)
+        return handle
 
-    def release(self, *tickets):
-        self.scheduler.release([ticket.id for ticket in tickets])
+    def release(self, *handles):
+        self.scheduler.release([handle.id for handle in handles])
 
     def start(self, *arguments, **options):
-        self.release(ticket := self.hold(*arguments, **options))
-        return ticket
+        self.release(handle := self.hold(*arguments, **options))
+        return handle
 
-    def status(self, ticket):
-        return self.scheduler.poll([ticket.id])[ticket.id]
+    def status(self, handle):
+        return self.scheduler.poll([handle.id])[handle.id]
 
-    def endings(self, *tickets):
+    def endings(self, *handles):
         ended = {}
 
         def are_over():
-            answer = self.scheduler.poll([one.id for one in tickets if one.id not in ended])
+            answer = self.scheduler.poll([one.id for one in handles if one.id not in ended])
             ended.update((one, status) for one, status in answer.items() if status.state.is_over)
-            return len(ended) == len(tickets)
+            return len(ended) == len(handles)
 
         eventually(are_over)
-        return [ended[ticket.id] for ticket in tickets]
+        return [ended[handle.id] for handle in handles]
 
 
-def prints(ticket, text):
-    return eventually(lambda: ticket.log.exists() and text in ticket.log.read_text())
+def prints(handle, text):
+    return eventually(lambda: handle.log.exists() and text in handle.log.read_text())
 
 
 @pytest.fixture(scope="module")
@@ -139,18 +139,18 @@ def test_jobs_get_their_environment_and_end_with_their_own_code_and_log(bench, m
 
 @EVERY
 def test_output_shows_while_a_job_runs_and_cancelling_ends_it(bench):
-    ticket = bench.start("echo begun; exec sleep 600")
-    prints(ticket, "begun\n")
-    assert bench.status(ticket).state is JobState.RUNNING
-    bench.scheduler.cancel([ticket.id])
-    (ending,) = bench.endings(ticket)
+    handle = bench.start("echo begun; exec sleep 600")
+    prints(handle, "begun\n")
+    assert bench.status(handle).state is JobState.RUNNING
+    bench.scheduler.cancel([handle.id])
+    (ending,) = bench.endings(handle)
     assert (
         ending.state is JobState.CANCELLED
         if bench.tells_codes
         else ending == JobStatus(JobState.ENDED)
     )
-    bench.scheduler.cancel([ticket.id])
-    assert bench.status(ticket).state.is_over
+    bench.scheduler.cancel([handle.id])
+    assert bench.status(handle).state.is_over
 
 
 @BATCH
@@ -171,8 +171,8 @@ def test_a_job_waits_for_its_release_and_for_its_parents_to_succeed(bench):
 
 @CLUSTER
 def test_a_job_gets_the_nodes_cores_queue_and_time_that_it_asks_for(bench, cluster):
-    ticket = bench.hold("true", "sized", nodes=2, cores=3, partition="b", timeout=61)
-    shown = cluster.run("squeue", "-hj", ticket.id, "-o", "%j %D %C %P %l")
+    handle = bench.hold("true", "sized", nodes=2, cores=3, partition="b", timeout=61)
+    shown = cluster.run("squeue", "-hj", handle.id, "-o", "%j %D %C %P %l")
     assert shown.stdout == "sized 2 6 b 2:00\n"
 
 
@@ -217,15 +217,15 @@ def test_describing_a_job_submits_nothing(bench):
 @pytest.mark.slow
 @CLUSTER
 def test_a_controller_that_hangs_gives_no_answer_until_it_is_back(bench, cluster):
-    ticket = bench.hold("true")
+    handle = bench.hold("true")
     root = psutil.Process(json.loads(cluster.config.with_name("lab.json").read_text())["pid"])
     (controller,) = (one for one in root.children(recursive=True) if one.name() == "slurmctld")
     controller.suspend()
     try:
-        assert bench.scheduler.poll([ticket.id]) is None
+        assert bench.scheduler.poll([handle.id]) is None
     finally:
         controller.resume()
-    assert bench.status(ticket).state is JobState.PENDING
+    assert bench.status(handle).state is JobState.PENDING
 
 
 @pytest.mark.slow

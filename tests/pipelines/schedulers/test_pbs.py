@@ -11,7 +11,7 @@ from fabci.config.pipeline import Job, Pbs
 from fabci.model.commands import Command
 from fabci.model.errors import InfrastructureError, UsageError
 from fabci.pipelines.schedulers.api import JobState, JobStatus, Submission
-from fabci.pipelines.schedulers.pbs import PbsScheduler, mark_of
+from fabci.pipelines.schedulers.pbs import PbsScheduler, run_marker
 from fabci.pipelines.schedulers.recovery import cancel_all
 
 PRO, TORQUE = Pbs("pro"), Pbs("torque")
@@ -88,14 +88,14 @@ def test_what_is_submitted(tools, tmp_path, flavour, name, resources):
     pbs = PbsScheduler(Pbs(flavour, queue="other", account="a b", options=["-m", "n"]))
     parents = [pbs.submit(submission(tmp_path)).id for _ in range(2)]
     asked = {"nodes": 2, "cores": 4, "timeout": 90060.5, "partition": "q", "options": ["-p", "5"]}
-    ticket = pbs.submit(submission(tmp_path, parents, name="2 mpi(gcc-12.2)", **asked))
-    assert ticket.id == "3.srv.org" and ticket.log.name.endswith("-3.out")
+    handle = pbs.submit(submission(tmp_path, parents, name="2 mpi(gcc-12.2)", **asked))
+    assert handle.id == "3.srv.org" and handle.log.name.endswith("-3.out")
     assert shlex.join(tools.calls("qsub")[-1]) == (
-        f"qsub -h -r n -j oe -N {shlex.quote(name)} -o {ticket.log.name[:-6]}.pbs -q q -A 'a b' "
+        f"qsub -h -r n -j oe -N {shlex.quote(name)} -o {handle.log.name[:-6]}.pbs -q q -A 'a b' "
         f"-W depend=afterok:1.srv.org:2.srv.org {resources} "
-        f"-S /bin/sh -v {mark_of(tmp_path)} -m n -p 5"
+        f"-S /bin/sh -v {run_marker(tmp_path)} -m n -p 5"
     )
-    pbs.release([*parents, ticket.id])
+    pbs.release([*parents, handle.id])
     assert tools.calls("qrls", "qstat") == [["qrls", "1.srv.org", "2.srv.org", "3.srv.org"]]
 
 
@@ -140,13 +140,13 @@ def test_a_job_gets_its_environment_by_its_script(
     (tmp_path / "1.sh").chmod(0o700)
     tools.define("qsub", 'cat >"$D/spooled"; env >"$D/env"; echo 9.srv')
     asked = submission(tmp_path, env={"S": secret, "DROPPED": None}, nodes=nodes)
-    ticket = PbsScheduler(PRO).submit(asked)
+    handle = PbsScheduler(PRO).submit(asked)
     assert "s3cret" not in str(tools.calls()) + (tools.path / "env").read_text()
 
     on_the_node = {"PATH": os.defpath, "PBS_JOBID": "9.srv.org", "PBS_NODEFILE": "/aux/9.srv"}
     job = subprocess.run(["sh", tools.path / "spooled"], env=on_the_node, cwd="/")
     assert job.returncode == 3
-    assert ticket.log.read_bytes().decode() == f"{secret}|042||{hosts}|{tools.path}|\n"
+    assert handle.log.read_bytes().decode() == f"{secret}|042||{hosts}|{tools.path}|\n"
 
 
 def test_a_parent_that_has_ended_is_not_named(tools, tmp_path):
@@ -162,9 +162,9 @@ def test_a_parent_that_has_ended_is_not_named(tools, tmp_path):
     tools.define("qstat", f'[ -e "$D/refused" ] && {{ {after}; }}; {before}')
     refusal = tools.reply(err="qsub: submit error (Invalid Job Dependency)\n", code=1)
     tools.define("qsub", f'case $* in *:2.srv*) : >"$D/refused"; {refusal} ;; esac; echo 9.srv')
-    ticket = PbsScheduler(TORQUE).submit(submission(tmp_path, ["1.srv", "2.srv", "3.srv"]))
+    handle = PbsScheduler(TORQUE).submit(submission(tmp_path, ["1.srv", "2.srv", "3.srv"]))
     named = [argv[argv.index("-W") + 1] for argv in tools.calls("qsub")]
-    assert ticket.id == "9.srv" and named == ["depend=afterok:2.srv:3.srv", "depend=afterok:3.srv"]
+    assert handle.id == "9.srv" and named == ["depend=afterok:2.srv:3.srv", "depend=afterok:3.srv"]
 
 
 def test_a_release_fails_only_for_a_job_that_is_still_there(tools):
@@ -321,10 +321,10 @@ def test_a_poll_takes_one_query_however_many_jobs_there_are(tools, monkeypatch, 
 
 def test_recovery_goes_by_the_mark_and_not_by_the_id(tools, tmp_path):
     """1 was written down and 2 was not. 3 is another's by now, and 4 has ended."""
-    mark = mark_of(tmp_path)
+    mark = run_marker(tmp_path)
     ours = full("1.srv", job_state="R", submit_args=f"-v {mark} -v A=1")
     ours += full("2.srv", mark, job_state="H")
-    rest = full("3.srv", mark_of(tmp_path / "other"), job_state="R")
+    rest = full("3.srv", run_marker(tmp_path / "other"), job_state="R")
     rest += full("4.srv", mark, job_state="C")
     (tmp_path / "ids").write_text("1.srv\n3.srv\n4.srv\n")
     tools.define("qselect", "printf '%s.srv\\n' 1 2 3 4")

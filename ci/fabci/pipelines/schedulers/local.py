@@ -1,4 +1,4 @@
-"""Runs jobs as processes of a host, as many at once as it has cores."""
+"""Runs jobs as processes on this machine or a site's login node, as many as it has cores for."""
 
 import contextlib
 import itertools
@@ -27,10 +27,12 @@ class _LocalJob:
 
 
 class LocalScheduler(Scheduler):
+    """Starts each command at once. The engine itself waits for dependencies and for room."""
+
     name, is_batch = LOCAL, False
 
     def __init__(self, host: Host, jobs: int | None = None) -> None:
-        """With `jobs`, exactly that many run at once, whatever cores they ask for."""
+        """`jobs` sets how many run at once, whatever cores they ask for."""
         self.host, self._jobs = host, jobs
         self._started: dict[str, _LocalJob] = {}
         self._serial = itertools.count(1)
@@ -39,12 +41,14 @@ class LocalScheduler(Scheduler):
         return str(submission.command)
 
     def has_room(self, job: Job) -> bool:
+        """Return whether this job can start now."""
         if self._jobs:
             return len(self._started) < self._jobs
         taken = sum(one.cores for one in self._started.values())
         return taken + self._cores(job) <= len(self.host.facts.cpus)
 
-    def has_news(self) -> bool:
+    def has_exited_job(self) -> bool:
+        """Return whether a job has exited that `poll` has not reported yet."""
         return any(one.process.exit for one in self._started.values())
 
     def submit(self, submission: Submission) -> JobHandle:
@@ -54,8 +58,8 @@ class LocalScheduler(Scheduler):
             process = held.enter_context(self.host.start(submission.command, log))
             process.await_start()
             started = _LocalJob(process, self._cores(submission.job), held.pop_all())
-        self._started[ticket := str(next(self._serial))] = started
-        return JobHandle(ticket, log)
+        self._started[job_id := str(next(self._serial))] = started
+        return JobHandle(job_id, log)
 
     def poll(self, ids: Sequence[str]) -> Mapping[str, JobStatus]:
         return {one: self._status(one) for one in ids}
@@ -66,19 +70,19 @@ class LocalScheduler(Scheduler):
                 started.process.begin_stop()
                 all_held.push(started.held)
 
-    def _status(self, ticket: str) -> JobStatus:
-        if not (started := self._started.get(ticket)):
+    def _status(self, job_id: str) -> JobStatus:
+        if not (started := self._started.get(job_id)):
             return JobStatus(JobState.CANCELLED)
         try:
             self.host.check()
         except HostError as lost:
-            self.cancel([ticket])
+            self.cancel([job_id])
             return JobStatus(JobState.NODE_FAIL, None, str(lost))
         if not (ended := started.process.exit):
             return JobStatus(JobState.RUNNING)
-        self.cancel([ticket])  # ends what it has left running
+        self.cancel([job_id])  # This ends any processes that the job left running.
         return JobStatus(JobState.ENDED, ended.status)
 
     def _cores(self, job: Job) -> int:
-        """A task counts as one: fabci's tests share out the cores among themselves."""
+        """Count a job's cores. A task counts as one, since its tests reserve their own."""
         return min((job.cores or 1) * job.nodes, len(self.host.facts.cpus))

@@ -1,4 +1,4 @@
-"""What PBS's `qstat -f` says about jobs, as text or as JSON."""
+"""Parses the output of PBS's `qstat -f`, as text or JSON, and derives a job's status from it."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from fabci.config.pipeline import PbsFlavour
 from fabci.pipelines.schedulers.api import JobState, JobStatus
 
 Attributes = dict[str, str]
-"""Of one job. Names are in lower case, since Pro has `Exit_status` and Torque `exit_status`."""
+"""One job's attributes. Names are lower case: Pro has `Exit_status`, and Torque `exit_status`."""
 
 _HEADING = re.compile(r"^Job Id:([ \t])\s*(\S+)[ \t]*$", re.MULTILINE)
 _ATTRIBUTE = re.compile(r"^(?: {4}|\t)([\w.]+) = ?(.*)$", re.MULTILINE)
@@ -16,12 +16,13 @@ _UNKNOWN = re.compile(r"Unknown Job Id\D*(\d+)", re.IGNORECASE)
 
 _WAITING = ("Q", "H", "W", "T", "M")
 _FINISHED = ("F", "C", "X")
-_HOPELESS = re.compile(r"can never run|too many failed attempts to run", re.IGNORECASE)
-_DELETED, _RAN_TO_ITS_END = "91", "92"
-"""Substates of Pro."""
+_CAN_NEVER_START = re.compile(r"can never run|too many failed attempts to run", re.IGNORECASE)
+_DELETED, _COMPLETED = "91", "92"
+"""The values of PBS Pro's `substate`."""
 _SIGNALLED = 256
-_STOPS = (signal.SIGTERM, signal.SIGKILL)
-# The server's own exit statuses. With any other below 0, a node could not start or keep the job.
+"""PBS adds this to the number of the signal that ended a job."""
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGKILL)
+# Exit statuses that the server sets. Any other negative one means that the job's node failed.
 _LIMITS = {
     "pro": {
         **dict.fromkeys((-24, -25), JobState.CANCELLED),  # it used more cores than it had
@@ -33,12 +34,12 @@ _LIMITS = {
 
 
 def number_of(job_id: str) -> str:
-    """qsub and qstat may disagree on how much of the server's name follows it."""
+    """Return the number in a job's id. qsub and qstat may differ in the server name after it."""
     return job_id.partition(".")[0]
 
 
 def read_text(text: str) -> dict[str, Attributes]:
-    """By job id."""
+    """Return the attributes of each job by its id."""
     jobs, parts = {}, _HEADING.split(text)
     for gap, job_id, body in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
         # PBS continues a long value after a tab. Slurm's qstat indents every line with one.
@@ -48,7 +49,7 @@ def read_text(text: str) -> dict[str, Attributes]:
 
 
 def read_json(text: str) -> dict[str, Attributes] | None:
-    """By job id, and named as in the text form. None if it is not valid, which does happen."""
+    """Return what `read_text` would, or None for invalid JSON, which PBS does print at times."""
     try:
         jobs = json.loads(text, strict=False).get("Jobs", {})
         return {job_id: _flattened(attributes) for job_id, attributes in jobs.items()}
@@ -56,12 +57,13 @@ def read_json(text: str) -> dict[str, Attributes] | None:
         return None
 
 
-def unknown_jobs(complaints: str) -> set[str]:
-    """The numbers of the jobs that the server says it does not know."""
-    return set(_UNKNOWN.findall(complaints))
+def unknown_jobs(stderr: str) -> set[str]:
+    """Return the numbers of the jobs that the server says it does not know."""
+    return set(_UNKNOWN.findall(stderr))
 
 
 def seconds(walltime: str) -> int | None:
+    """Convert `[[HH:]MM:]SS` to seconds. Returns None for any other text."""
     if not re.fullmatch(r"\d+(?::\d+){0,2}", walltime):
         return None
     return sum(int(part) * 60**place for place, part in enumerate(walltime.split(":")[::-1]))
@@ -76,9 +78,9 @@ def _flattened(attributes: dict[str, object], prefix: str = "") -> Attributes:
 
 
 def has_finished(job: Attributes) -> bool:
-    """Not yet in state E, in which its exit status may be missing or may change."""
+    """Return whether a job is over. In state E, its exit status may yet appear or change."""
     letter = job.get("job_state")
-    return letter in _FINISHED or (letter == "M" and job.get("substate") == _RAN_TO_ITS_END)
+    return letter in _FINISHED or (letter == "M" and job.get("substate") == _COMPLETED)
 
 
 def status_of(job: Attributes, flavour: PbsFlavour) -> JobStatus:
@@ -86,29 +88,29 @@ def status_of(job: Attributes, flavour: PbsFlavour) -> JobStatus:
     if not has_finished(job):
         if letter not in _WAITING:
             return JobStatus(JobState.RUNNING)
-        state = JobState.NEVER if _HOPELESS.search(comment) else JobState.PENDING
+        state = JobState.NEVER if _CAN_NEVER_START.search(comment) else JobState.PENDING
         return JobStatus(state, None, comment or "held" * (letter == "H"))
     if re.fullmatch(r"-?\d+", code := job.get("exit_status", "")):
-        return _ending(job, int(code), flavour)
-    if flavour == "slurm" or letter == "M":  # they do not tell
+        return _status_from_exit(job, int(code), flavour)
+    if flavour == "slurm" or letter == "M":  # Neither case reports an exit status.
         return JobStatus(JobState.ENDED)
     return JobStatus(JobState.CANCELLED, None, comment or "deleted before it ran")
 
 
-def _ending(job: Attributes, code: int, flavour: PbsFlavour) -> JobStatus:
-    said = f"exit status {code}"
+def _status_from_exit(job: Attributes, code: int, flavour: PbsFlavour) -> JobStatus:
+    detail = f"exit status {code}"
     if code < 0:
-        return JobStatus(_LIMITS.get(flavour, {}).get(code, JobState.NODE_FAIL), None, said)
-    # A shell between PBS and the job makes 143 of 271.
-    was_stopped = code > 128 and code % 128 in _STOPS
-    if was_stopped and _used_up_its_time(job):
-        return JobStatus(JobState.TIMEOUT, None, said)
+        return JobStatus(_LIMITS.get(flavour, {}).get(code, JobState.NODE_FAIL), None, detail)
+    # PBS reports SIGTERM as 271, and as 143 if a shell stands between it and the job.
+    was_stopped = code > 128 and code % 128 in _STOP_SIGNALS
+    if was_stopped and _reached_walltime(job):
+        return JobStatus(JobState.TIMEOUT, None, detail)
     if (was_stopped and code > _SIGNALLED) or job.get("substate") == _DELETED:
-        return JobStatus(JobState.CANCELLED, None, said)
-    return JobStatus(JobState.ENDED, _SIGNALLED - code if code > _SIGNALLED else code, said)
+        return JobStatus(JobState.CANCELLED, None, detail)
+    return JobStatus(JobState.ENDED, _SIGNALLED - code if code > _SIGNALLED else code, detail)
 
 
-def _used_up_its_time(job: Attributes) -> bool:
+def _reached_walltime(job: Attributes) -> bool:
     used, limit = (
         seconds(job.get(f"{kind}.walltime", "")) for kind in ("resources_used", "resource_list")
     )

@@ -1,4 +1,4 @@
-"""The script that a batch job runs. Each job in it keeps its own time and writes its own result."""
+"""Writes the script of a batch job, which enforces time limits and records exit codes itself."""
 
 import secrets
 import shlex
@@ -11,7 +11,7 @@ from fabci.model.commands import TOO_MUCH_OUTPUT, Command
 from fabci.results.store import RESULTS
 
 TIMED_OUT = "timeout"
-"""The result of a job that ran out of time."""
+"""What the result file holds, in place of an exit code, if the job ran out of time."""
 # A shell runs a trap once its command has ended, so the job stays until its processes are gone.
 _FRAME = """_since=0 _leader= _own= _copier=
 trap 'kill -KILL $guard; [ -z "$_copier" ] || end_job; exit 143' TERM
@@ -49,62 +49,68 @@ finish() {
 
 @dataclass(frozen=True)
 class ScriptJob:
+    """One of the jobs that a script runs in sequence."""
+
     command: Command
     result: Path
-    """Takes its exit code."""
+    """The file that gets the job's exit code."""
     log: Path | None = None
+    """The file for the job's output. None leaves it in the scheduler's log."""
     timeout: float | None = None
     report: Path | None = None
+    """The job's output directory. A failed case in there fails the job, even if it exits with 0."""
 
 
-def start_of(result: Path) -> Path:
-    """The file that a job makes when it starts."""
+def start_marker(result: Path) -> Path:
+    """Return the file that a job creates when it starts, given its result file."""
     return result.with_name(f"{result.name}.began")
 
 
 def write_script(
     path: Path,
-    parts: Sequence[ScriptJob],
+    jobs: Sequence[ScriptJob],
     needed: Sequence[Path],
     is_secret: Callable[[str], bool],
     max_log: int,
 ) -> Command:
-    """`needed` are results that must be 0: Slurm runs a job whose parent it has forgotten.
+    """Write a script that runs `jobs`, and return the command to submit.
 
-    A secret is not written down. It travels in the environment of the command that is returned.
+    The script exits at once unless every result file in `needed` holds 0, because Slurm runs a job
+    whose parent it has forgotten. Secrets are not written to the script: they are in the
+    environment of the returned command. A job is ended if its log exceeds `max_log` bytes.
     """
-    carried: dict[str, str | None] = {}
+    secret_env: dict[str, str | None] = {}
 
     def word(text: str) -> str:
         if not is_secret(text):
             return shlex.quote(text)
-        carried[name := f"JOB_SECRET_{len(carried)}"] = text
+        secret_env[name := f"JOB_SECRET_{len(secret_env)}"] = text
         return f'"${name}"'
 
     lines = ["#!/bin/sh", shell.functions(), f"max_log={max_log} flooded={TOO_MUCH_OUTPUT}", _FRAME]
-    lines += [f'[ "$(cat {_path(result)})" = 0 ] || exit 1' for result in needed]
+    lines += [f'[ "$(cat {_quoted(result)})" = 0 ] || exit 1' for result in needed]
     variable = f"FABCI_RUN_{secrets.token_hex(8)}"
-    for number, part in enumerate(parts):
-        command, mark, limit = part.command, f"{number}.", part.timeout or 0
+    for number, job in enumerate(jobs):
+        command, mark, limit = job.command, f"{number}.", job.timeout or 0
         env = {name: value for name, value in command.env.items() if value is not None}
-        steps = [f"cd {_path(command.cwd or Path.cwd())} || exit"]
+        steps = [f"cd {_quoted(command.cwd or Path.cwd())} || exit"]
         steps += [f"export {name}={word(value)}" for name, value in {**env, variable: mark}.items()]
         steps.append(f"exec timeout -k 3 {limit:.2f} {' '.join(map(word, command.argv))}")
-        redirect = f" >{_path(part.log)} 2>&1" if part.log else ""
-        report = _path(part.report / RESULTS) if part.report else "/dev/null"
-        log = _path(part.log) if part.log else "/proc/$$/fd/1"
+        redirect = f" >{_quoted(job.log)} 2>&1" if job.log else ""
+        report = _quoted(job.report / RESULTS) if job.report else "/dev/null"
+        log = _quoted(job.log) if job.log else "/proc/$$/fd/1"
         lines += [
-            f"begin {variable} {mark} {_path(part.result)} {log}",
+            f"begin {variable} {mark} {_quoted(job.result)} {log}",
             f"job() {{ {'; '.join(steps)}; }}",
             f"run job{redirect}",
-            f"finish {_path(part.result)} {int(limit * 100)} {report}",
+            f"finish {_quoted(job.result)} {int(limit * 100)} {report}",
         ]
-    if len(parts) == 1:
+    if len(jobs) == 1:
         lines.append(f"case $status in {TIMED_OUT}) exit 124 ;; -*) exit 1 ;; esac; exit $status")
     path.write_text("\n".join([*lines, ""]), errors="surrogateescape")
     path.chmod(0o700)
-    return Command([str(path.absolute())], carried)
+    return Command([str(path.absolute())], secret_env)
 
 
-def _path(path: Path) -> str:
+def _quoted(path: Path) -> str:
     return shlex.quote(str(path.absolute()))

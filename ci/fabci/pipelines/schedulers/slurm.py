@@ -19,9 +19,9 @@ from fabci.pipelines.schedulers.api import (
     Submission,
     scheduler,
 )
-from fabci.pipelines.schedulers.tools import Answer, call, chunks, refusal, require
+from fabci.pipelines.schedulers.tools import ToolOutput, call, chunks, require, scheduler_error
 
-_ID = re.compile(
+_JOB_ID = re.compile(
     r"^(?:(\d+)(?:;(\S+))?|Submitted batch job (\d+)(?: on cluster (\S+))?)\s*$", re.MULTILINE
 )
 _STATES = {
@@ -34,28 +34,29 @@ _STATES = {
     "OUT_OF_MEMORY": JobState.OUT_OF_MEMORY,
     "PREEMPTED": JobState.PREEMPTED,
 }
-_HOPELESS = ("DependencyNeverSatisfied",)
-# Inherited, these would filter the queue, or bind a job as the one around fabci is bound.
-_SCRUBBED = ("SLURM_", "SQUEUE_", "SCANCEL_", "SACCT_", "SBATCH_WAIT", "SBATCH_ARRAY")
+_CAN_NEVER_START = ("DependencyNeverSatisfied",)
+# If inherited, these would filter the queue, or give a job the CPU binding of fabci's own job.
+_UNSET_PREFIXES = ("SLURM_", "SQUEUE_", "SCANCEL_", "SACCT_", "SBATCH_WAIT", "SBATCH_ARRAY")
 SLURM_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS")
 """The variables that say which cluster to talk to."""
-_GONE = r"already finished|Invalid job id"
+_JOB_IS_GONE = r"already finished|Invalid job id"
 
 
-def scrubbed_variables() -> dict[str, None]:
-    scrubbed = (name for name in os.environ if name.startswith(_SCRUBBED))
-    return {name: None for name in scrubbed if name not in (*SLURM_VARIABLES, "SLURM_JWT")}
+def inherited_variables_to_unset() -> dict[str, None]:
+    """Return the changes to the environment that hide an enclosing Slurm job from ours."""
+    inherited = (name for name in os.environ if name.startswith(_UNSET_PREFIXES))
+    return {name: None for name in inherited if name not in (*SLURM_VARIABLES, "SLURM_JWT")}
 
 
 @scheduler("slurm", options=Slurm)
 class SlurmScheduler(Scheduler):
-    """An id is Slurm's number, with `;CLUSTER` where sbatch named one."""
+    """A job's id is Slurm's number, followed by `;CLUSTER` if sbatch named a cluster."""
 
     variables = SLURM_VARIABLES
 
     def __init__(self, options: Slurm) -> None:
         self._options = options
-        self._env = scrubbed_variables()
+        self._env = inherited_variables_to_unset()
 
     def describe(self, submission: Submission) -> str:
         return shlex.join(self._sbatch(submission))
@@ -64,20 +65,20 @@ class SlurmScheduler(Scheduler):
         answer = call(
             self._sbatch(submission), {**self._env, **submission.command.env}, is_submission=True
         )
-        if not (found := _ID.findall(answer.out)):
-            cause = answer.complaint if answer.status else f"no job id in {answer.out.strip()!r}"
-            raise refusal(f"sbatch did not take it: {cause}")
+        if not (found := _JOB_ID.findall(answer.out)):
+            cause = answer.error_text if answer.status else f"no job id in {answer.out.strip()!r}"
+            raise scheduler_error(f"sbatch did not take it: {cause}")
         number, cluster = found[-1][0] or found[-1][2], found[-1][1] or found[-1][3]
         log = submission.directory / f"{file_name(submission.job.name)}-{number}.out"
         return JobHandle(f"{number};{cluster}" if cluster else number, log)
 
     def release(self, ids: Sequence[str]) -> None:
         for cluster, numbers in _by_cluster(ids).items():
-            for some in chunks(numbers):
-                answer = self._call("scontrol", cluster, "release", ",".join(some))
+            for chunk in chunks(numbers):
+                answer = self._call("scontrol", cluster, "release", ",".join(chunk))
                 # A job that someone has cancelled meanwhile is reported by the next poll.
-                if failure := answer.failure_apart_from(_GONE):
-                    raise refusal(f"scontrol release failed: {failure}")
+                if failure := answer.failure_apart_from(_JOB_IS_GONE):
+                    raise scheduler_error(f"scontrol release failed: {failure}")
 
     def poll(self, ids: Sequence[str]) -> Mapping[str, JobStatus] | None:
         require("squeue")
@@ -87,7 +88,7 @@ class SlurmScheduler(Scheduler):
                 return None
             known = {row[0]: _status(row[1], _wait_status(row[2]), row[3]) for row in rows}
             if forgotten := [number for number in numbers if number not in known]:
-                known |= self._accounted(cluster, forgotten)
+                known |= self._from_sacct(cluster, forgotten)
             for number in numbers:
                 one = known.get(number, JobStatus(JobState.VANISHED))
                 statuses[f"{number};{cluster}" if cluster else number] = one
@@ -95,12 +96,11 @@ class SlurmScheduler(Scheduler):
 
     def cancel(self, ids: Sequence[str]) -> None:
         for cluster, numbers in _by_cluster(ids).items():
-            for some in chunks(numbers):
-                self._call("scancel", cluster, *some)
+            for chunk in chunks(numbers):
+                self._call("scancel", cluster, *chunk)
 
     def unfinished_jobs(self, directory: Path, ids: Sequence[str]) -> list[str] | None:
-        """Jobs whose script is in `directory`. That finds one whose id was never written down,
-        and spares one that has since been given an id of ours."""
+        """Search the queue for jobs whose script is in `directory`."""
         found = []
         for cluster in {"", *_by_cluster(ids)}:
             if (rows := self._queue(cluster, "JobID:|,State:|,Reason:|,Command:|")) is None:
@@ -136,13 +136,17 @@ class SlurmScheduler(Scheduler):
         return [*argv, *options.options, *job.options, *submission.command.argv]
 
     def _queue(self, cluster: str, fields: str) -> list[list[str]] | None:
-        """By user and not by id: squeue refuses a list with one id that it has forgotten."""
+        """Return the fields of all of this user's jobs, or None if squeue fails.
+
+        It does not ask by id, because squeue refuses a list that has an id that it has forgotten.
+        """
         query = ["--noheader", "--all", "--states=all", f"--user={os.getuid()}"]
         answer = self._call("squeue", cluster, *query, f"--Format={fields}")
         rows = ([word.strip() for word in line.split("|")] for line in answer.out.splitlines())
         return None if answer.status else [row for row in rows if len(row) >= 4]
 
-    def _accounted(self, cluster: str, numbers: Sequence[str]) -> dict[str, JobStatus]:
+    def _from_sacct(self, cluster: str, numbers: Sequence[str]) -> dict[str, JobStatus]:
+        """Return the final states that accounting has for jobs that have left the queue."""
         query = ["-X", "--noheader", "--parsable2", "--format=JobID,State,ExitCode"]
         answer = self._call("sacct", cluster, *query, f"--jobs={','.join(numbers)}", optional=True)
         rows = re.findall(r"^(\d+)\|([A-Z_]+)([^|]*)\|(\d+):(\d+)", answer.out, re.MULTILINE)
@@ -152,18 +156,19 @@ class SlurmScheduler(Scheduler):
         }
         return {number: status for number, status in found.items() if status.state.is_over}
 
-    def _call(self, tool: str, cluster: str, *words: str, optional: bool = False) -> Answer:
+    def _call(self, tool: str, cluster: str, *words: str, optional: bool = False) -> ToolOutput:
         try:
             return call([tool, *(["-M", cluster] if cluster else []), *words], self._env)
         except InfrastructureError as problem:
             if not optional:
                 raise
-            return Answer(1, "", str(problem))
+            return ToolOutput(1, "", str(problem))
 
 
 def _status(word: str, code: int | None, reason: str) -> JobStatus:
+    """Translate Slurm's state, exit code and reason. An unknown state counts as running."""
     state, reason = _STATES.get(word, JobState.RUNNING), "" if reason == "None" else reason
-    if state is JobState.PENDING and reason in _HOPELESS:
+    if state is JobState.PENDING and reason in _CAN_NEVER_START:
         return JobStatus(JobState.NEVER, None, reason)
     if state is JobState.ENDED:  # Slurm has reported FAILED with an exit code of 0
         return JobStatus(state, code or int(word == "FAILED"), word)
@@ -173,13 +178,14 @@ def _status(word: str, code: int | None, reason: str) -> JobStatus:
 
 
 def _wait_status(text: str) -> int | None:
-    """squeue gives wait(2)'s own number, or `CODE:SIGNAL` in later versions."""
+    """Parse squeue's exit code: the status from wait(2), or `CODE:SIGNAL` in later versions."""
     if found := re.fullmatch(r"(\d+):(\d+)", text):
         return -int(found[2]) or int(found[1])
     return (-(int(text) & 0x7F) or int(text) >> 8) if text.isdecimal() else None
 
 
 def _by_cluster(ids: Iterable[str]) -> dict[str, list[str]]:
+    """Group job numbers by their cluster. The default cluster has the empty name."""
     grouped = defaultdict(list)
     for number, _, cluster in (one.partition(";") for one in ids):
         grouped[cluster].append(number)

@@ -1,4 +1,4 @@
-"""Calls a scheduler's commands, with their two streams apart."""
+"""Runs the command-line tools of Slurm and PBS, and interprets their error messages."""
 
 import logging
 import os
@@ -12,41 +12,49 @@ from fabci.execution.short_commands import run_command
 from fabci.model.errors import MissingPart
 from fabci.pipelines.schedulers.api import SchedulerError, SchedulerUnavailable
 
-_LIMIT = 120.0
-_AT_ONCE = 500
+_TIMEOUT = 120.0
+_IDS_PER_COMMAND = 500
 _OUTAGE = re.compile(
     r"unable to contact|timed out|connection refused|cannot connect|zero bytes were", re.IGNORECASE
 )
 
 
-def refusal(message: str) -> SchedulerError:
+def scheduler_error(message: str) -> SchedulerError:
+    """Return the exception for a tool's error message, which may indicate a passing outage."""
     return SchedulerUnavailable(message) if _OUTAGE.search(message) else SchedulerError(message)
 
 
 @dataclass(frozen=True)
-class Answer:
+class ToolOutput:
+    """The exit status, standard output and standard error of a tool."""
+
     status: int
     out: str
     err: str
 
     @property
-    def complaint(self) -> str:
-        return "; ".join(self._complaints[-3:]) or f"exit {self.status}"
+    def error_text(self) -> str:
+        """The last lines of the error message, on one line."""
+        return "; ".join(self._error_lines[-3:]) or f"exit {self.status}"
 
     def failure_apart_from(self, harmless: str) -> str | None:
-        """For a command on many jobs, which complains of each in a line."""
-        serious = [line for line in self._complaints if not re.search(harmless, line)]
-        if not self.status or (self._complaints and not serious):
+        """Return the error message, or None if every line of it matches the pattern `harmless`.
+
+        This is for a command on many jobs, which prints a line for each job that it fails on.
+        """
+        serious = [line for line in self._error_lines if not re.search(harmless, line)]
+        if not self.status or (self._error_lines and not serious):
             return None
         return "; ".join(serious[-3:]) or f"exit {self.status}"
 
     @property
-    def _complaints(self) -> list[str]:
+    def _error_lines(self) -> list[str]:
         lines = (line.strip(" '") for line in (self.err.strip() or self.out).splitlines())
         return [line for line in lines if line]
 
 
 def require(program: str) -> str:
+    """Return a program's absolute path. Raises MissingPart if it is not installed."""
     if not (found := shutil.which(program)):
         raise MissingPart(f"{program} is not installed")
     return str(Path(found).absolute())
@@ -55,15 +63,15 @@ def require(program: str) -> str:
 def call(
     argv: Sequence[str],
     env: Mapping[str, str | None],
-    limit: float = _LIMIT,
+    limit: float = _TIMEOUT,
     *,
     cwd: Path | None = None,
     text: str = "",
     is_submission: bool = False,
-) -> Answer:
-    """In a session of its own: Ctrl-C must not come between a submission and its id.
+) -> ToolOutput:
+    """Run a tool in a session of its own, so Ctrl-C cannot come between a submission and its id.
 
-    `text` is its standard input: a regular file, as qsub wants, that has no name.
+    `text` is its standard input, as a regular file without a name: qsub needs a regular file.
     """
     result = run_command(
         [require(argv[0]), *argv[1:]],
@@ -75,9 +83,10 @@ def call(
         log_level=logging.INFO,
     )
     if result.timed_out:
-        return Answer(1, "", f"{argv[0]} timed out after {limit:g} s")
-    return Answer(result.status, result.stdout, result.stderr)
+        return ToolOutput(1, "", f"{argv[0]} timed out after {limit:g} s")
+    return ToolOutput(result.status, result.stdout, result.stderr)
 
 
 def chunks(ids: Sequence[str]) -> Iterator[Sequence[str]]:
-    return (ids[start : start + _AT_ONCE] for start in range(0, len(ids), _AT_ONCE))
+    """Split ids into groups that are small enough for one command line."""
+    return (ids[start : start + _IDS_PER_COMMAND] for start in range(0, len(ids), _IDS_PER_COMMAND))

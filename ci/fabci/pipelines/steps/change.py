@@ -1,4 +1,4 @@
-"""Judges the change under test: whether it needs a run, and whether it is a release."""
+"""Compares the checkout with its target branch: does the change need tests, and is it a release?"""
 
 import json
 import os
@@ -15,13 +15,14 @@ from fabci.execution.files import replace_atomically
 from fabci.execution.git import GitRepository
 from fabci.model.errors import InfrastructureError, UsageError
 from fabci.model.text import read_text
-from fabci.pipelines.steps.repository import source_directory, tracking_refs
 from fabci.reports.summary import RELEASE
 
+REMOTES = ("upstream", "origin")
+"""The remotes that may have the target branch. A fork calls the main repository `upstream`."""
 _CHANGED_FILES, _VERSION_FILE = "commit_id", "release_num.txt"
 _BUILD_FILES = ("Makefile.am", "configure.ac")
 
-# A rename is then a removal and an addition, and no setting of the user's hides a path.
+# With these, a rename shows both of its paths, and the user's git settings cannot hide a path.
 _EVERY_PATH = ("-z", "--no-renames", "--ignore-submodules=untracked")
 
 _LIBFABRIC_SKIP = ("fabtests/pytest", "man", "prov/efa", "prov/opx")
@@ -35,28 +36,33 @@ _VERSION = re.compile(r"v?\d[\w.+~-]{0,63}", re.ASCII)
 
 
 class AutoconfPackage(NamedTuple):
+    """The name and version that AC_INIT declares."""
+
     name: str = ""
     version: str = ""
-    """Empty if it takes more than plain m4 definitions to work out."""
+    """Empty if it takes more than plain m4 definitions to work it out."""
 
 
 @dataclass(frozen=True)
 class Change:
+    """What `examine` found out about the change under test."""
+
     skip: str
-    """The reason to skip it, or nothing."""
+    """The reason why the change needs no tests, or empty if it needs them."""
     is_release: bool
     version: str
-    """Empty if the checkout declares none."""
+    """The package's version, or empty if the checkout declares none."""
     target: str
+    """The name of the target branch."""
 
 
 def examine(context: Context) -> Change:
-    """When in doubt it warns, and the change is to be run and is no release."""
+    """Classify the change. If git cannot tell what changed, warn, and test it as no release."""
     target, package = target_branch(context.settings.change), package_of(context)
     try:
         paths = find_diff(context).paths()
-    except InfrastructureError as doubt:
-        context.console.warn(f"cannot tell what changed, so it is run and is no release: {doubt}")
+    except InfrastructureError as problem:
+        context.console.warn(f"cannot tell what changed, so it is run and is no release: {problem}")
         return Change("", False, package.version, target)
     rules = PathRules.of(context.settings.change, package.name)
     skip = "" if context.settings.middleware.weekly else rules.reason_to_skip(paths)
@@ -64,42 +70,57 @@ def examine(context: Context) -> Change:
 
 
 def remember_release(context: Context, change: Change) -> None:
+    """Store in the report whether this is a release, for the steps that follow."""
     if not context.dry_run:
         context.report.out.remember(
             RELEASE, {"is_release": change.is_release, "version": change.version}
         )
 
 
+def source_directory(rules: ChangeRules) -> Path:
+    """Return the directory of the checkout under test, which fabci only ever reads."""
+    directory = Path(rules.repo) if rules.repo else Path.cwd()
+    if not directory.is_dir():
+        raise UsageError(f"the repository {directory} is not a directory")
+    return directory
+
+
+def tracking_refs(branch: str) -> list[str]:
+    """Return the full names of a branch's remote-tracking refs. A short name could mean a tag."""
+    return [f"refs/remotes/{remote}/{branch}" for remote in REMOTES]
+
+
 def package_of(context: Context) -> AutoconfPackage:
+    """Return the name and version that the checkout declares."""
     path = _configure_ac(context)
     return declared_package(read_text(path)) if path.is_file() else AutoconfPackage()
 
 
 def list_changes(context: Context, to: Path | None) -> list[str]:
-    """One line for each path. They are also written to a file in `to`."""
-    _discard(context, to, _CHANGED_FILES)
+    """Return a line for each changed path, and write the lines to a file in `to` if it is given."""
+    _remove_stale(context, to, _CHANGED_FILES)
     try:
         paths = find_diff(context).paths()
-    except InfrastructureError as doubt:
-        raise InfrastructureError(f"cannot tell what changed: {doubt}") from None
+    except InfrastructureError as problem:
+        raise InfrastructureError(f"cannot tell what changed: {problem}") from None
     lines = [path if path.isprintable() else json.dumps(path) for path in paths]
     _write(context, to, _CHANGED_FILES, "".join(f"{line}\n" for line in lines))
     return lines
 
 
 def release_number(context: Context, to: Path | None) -> str:
-    """It is also written to a file in `to`, beside the changes to the build files."""
+    """Return the package's version. With `to`, write it there, with the build files' diffs."""
     if not (version := package_of(context).version):
         raise UsageError(f"found no AC_INIT with a plain version in {_configure_ac(context)}")
     if to:
         _write(context, to, _VERSION_FILE, f"{version}\n")
-        _discard(context, to, *(f"{name}.diff" for name in _BUILD_FILES))
+        _remove_stale(context, to, *(f"{name}.diff" for name in _BUILD_FILES))
         try:
             diff = find_diff(context)
             for name in _BUILD_FILES:
                 _write(context, to, f"{name}.diff", diff.patch(name))
-        except InfrastructureError as doubt:
-            context.console.warn(f"the changes to the build files are left out: {doubt}")
+        except InfrastructureError as problem:
+            context.console.warn(f"the changes to the build files are left out: {problem}")
     return version
 
 
@@ -109,8 +130,8 @@ def _configure_ac(context: Context) -> Path:
     return (checkout.path if checkout else directory) / "configure.ac"
 
 
-def _discard(context: Context, directory: Path | None, *names: str) -> None:
-    """An earlier run's answer must not pass for this one's."""
+def _remove_stale(context: Context, directory: Path | None, *names: str) -> None:
+    """Remove an earlier run's files, so that they cannot be mistaken for this run's."""
     if directory and not context.dry_run:
         for name in names:
             (directory / name).unlink(missing_ok=True)
@@ -126,12 +147,14 @@ def _write(context: Context, directory: Path | None, name: str, text: str) -> No
 
 @dataclass(frozen=True)
 class Diff:
+    """What a checkout has changed since it branched off the target branch."""
+
     checkout: GitRepository
     base: str
-    """The merge base, which the checkout has, being an ancestor of its HEAD."""
+    """The merge base. It is an ancestor of HEAD, so the checkout has it."""
 
     def paths(self) -> list[str]:
-        """From the repository's root. Edits to tracked files count before they are committed."""
+        """Return the changed paths from the repository's root, uncommitted edits included."""
         read = self.checkout.read
         committed = read("diff-tree", "-r", "--name-only", *_EVERY_PATH, self.base, "HEAD")
         status = read("status", "--porcelain", "--untracked-files=no", *_EVERY_PATH)
@@ -143,7 +166,7 @@ class Diff:
 
 
 def find_diff(context: Context) -> Diff:
-    """Raises InfrastructureError, with the cause, if there is nothing sure to compare with."""
+    """Find the merge base. Raises InfrastructureError if it cannot be known for certain."""
     rules = context.settings.change
     directory, branch = source_directory(rules), target_branch(rules)
     base = rules.base and plain_ref(rules.base)
@@ -170,7 +193,11 @@ def find_diff(context: Context) -> Diff:
 def _merge_base_with(
     context: Context, checkout: GitRepository, head: str, upstream: str, branch: str
 ) -> str:
-    """Fetches into a repository that borrows the checkout's objects, so only news travels."""
+    """Return the merge base with a branch of `upstream`, without changing the checkout.
+
+    The branch is fetched into a scratch repository that borrows the checkout's objects, so only the
+    new ones are transferred.
+    """
     url, env = without_credentials(upstream)
     purpose = f"fetch {branch} from {url}"
     objects = checkout.path / checkout.query("rev-parse", "--git-path", "objects")
@@ -185,11 +212,14 @@ def _merge_base_with(
 
 @dataclass(frozen=True)
 class PathRules:
+    """The globs for paths that need no tests, and for paths that mark a release."""
+
     skip: Sequence[str]
     release: Sequence[str]
 
     @classmethod
     def of(cls, rules: ChangeRules, project: str) -> "PathRules":
+        """Return the configured globs. libfabric has defaults for those that are not set."""
         is_libfabric = project.lower() == "libfabric"
         skip, release = (_LIBFABRIC_SKIP, _LIBFABRIC_RELEASE) if is_libfabric else ((), ())
         return cls(
@@ -198,7 +228,7 @@ class PathRules:
         )
 
     def reason_to_skip(self, paths: Sequence[str]) -> str:
-        """Empty if any path needs testing."""
+        """Return why these paths need no tests, or an empty string if any of them does."""
         if not paths:
             return "nothing has changed"
         if all(map(_any_of(self.skip).fullmatch, paths)):
@@ -210,17 +240,18 @@ class PathRules:
 
 
 def _any_of(globs: Sequence[str]) -> re.Pattern[str]:
-    """A glob starts at the repository's root. One that matches a directory takes all below it."""
-    either = "|".join(map(_translated, globs)) or "(?!)"
+    """Compile globs that start at the repository's root. A directory matches all that it holds."""
+    either = "|".join(map(_glob_to_regex, globs)) or "(?!)"
     return re.compile(f"(?:{either})(?:/.*)?", re.DOTALL)
 
 
-def _translated(glob: str) -> str:
+def _glob_to_regex(glob: str) -> str:
     pieces = re.split(r"(\*\*/?|[*?])", glob.removeprefix("./").strip("/"))
     return "".join(_WILDCARDS.get(piece) or re.escape(piece) for piece in pieces)
 
 
 def declared_package(configure_ac: str) -> AutoconfPackage:
+    """Parse the text of a configure.ac, without running m4."""
     text = _COMMENT.sub("", configure_ac)
     if not (found := _INIT.search(text)):
         return AutoconfPackage()

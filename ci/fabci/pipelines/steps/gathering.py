@@ -1,4 +1,4 @@
-"""Brings the reports of other clusters into this one."""
+"""`gather-logs`: fetches the reports of other clusters over SSH, and merges them into this one."""
 
 import re
 import socket
@@ -23,17 +23,19 @@ from fabci.results.verdict import Status, judge
 
 _SITE = re.compile(r"(?P<name>\w[\w.-]*)=(?P<host>(?:[^@:]+@)?\[[^]]+\]|[^:]+):(?P<path>.+)", re.A)
 _SITES = "@sites"
-"""Below logs/. No suite's directory has this name."""
-_FROM = "site"
-"""The property that marks a suite as gathered."""
+"""The directory below logs/ for the copies. No suite's directory can have this name."""
+_SITE_PROPERTY = "site"
+"""The property that says which site a suite came from."""
 
 
 @dataclass(frozen=True)
 class ReportSource:
+    """A site whose report is to be fetched."""
+
     name: str
     host: str
     directory: Path
-    """Its output directory. A relative one starts where a login does."""
+    """The site's output directory. A relative path starts at the login directory."""
 
     @classmethod
     def parse(cls, text: str) -> "ReportSource":
@@ -45,7 +47,10 @@ class ReportSource:
 
 
 def gather(context: Context, sites: Sequence[ReportSource]) -> None:
-    """A site that yields no results is a warning here, and an error in the report."""
+    """Fetch and merge each site's report.
+
+    A site that gives no results is recorded as an error in the report, and the others go on.
+    """
     names = [site.name for site in sites]
     for name in (name for name in names if names.count(name) > 1):
         raise UsageError(f'two sites are called "{name}"')
@@ -58,7 +63,7 @@ def gather(context: Context, sites: Sequence[ReportSource]) -> None:
         down = hosts.wait_for_all(0)
 
         def fetch(site: ReportSource) -> str:
-            """Why it failed, if it did."""
+            """Return the reason if the fetch failed, and otherwise an empty string."""
             if problem := down[site.host]:
                 return str(problem)
             try:
@@ -80,7 +85,7 @@ def _copy_of(context: Context, site: ReportSource) -> Path:
 
 
 def _fetch(context: Context, host: SshHost, site: ReportSource) -> None:
-    """An earlier copy stays until the new one is known to be good."""
+    """Copy a site's report and logs. An earlier copy stays until the new one has been checked."""
     copy, there = _copy_of(context, site), f"{site.host}:{site.directory}"
     draft = copy.with_name(f"fabci-{context.supervisor.run_id}-{site.name}")
     if host.check_output("test", "-f", site.directory / RESULTS) is None:
@@ -110,16 +115,17 @@ def _fetch(context: Context, host: SshHost, site: ReportSource) -> None:
 
 
 def _merge(context: Context, site: ReportSource) -> None:
+    """Add a site's suites to the report, in place of any that were gathered from it before."""
     copy = _copy_of(context, site)
     report = load_report(copy)
     suites = adopt(context.report.out, report, copy, site.name)
     present = context.report.out.read().suites
-    earlier = {suite.name for suite in present if suite.properties.get(_FROM) == site.name}
+    earlier = {suite.name for suite in present if suite.properties.get(_SITE_PROPERTY) == site.name}
     taken = {suite.name for suite in present} - earlier
     if judge(report.suites, as_one_cell=True).status is Status.NO_TEST_PASSED:
         suites.append(_error(site, f"no test passed on {site.name}", infrastructure=False))
     for suite in suites:
-        suite.properties = {**suite.properties, _FROM: site.name}
+        suite.properties = {**suite.properties, _SITE_PROPERTY: site.name}
         # A build that passed on one side must not replace one that failed on the other.
         passed = all(case.outcome is Outcome.PASSED for case in suite.cases)
         if suite.name in taken or (suite.kind == BUILD and not passed):
@@ -137,4 +143,4 @@ def _record_missing(context: Context, site: ReportSource, problem: str) -> None:
 def _error(site: ReportSource, reason: str, *, infrastructure: bool) -> Suite:
     now, name = time.time(), f"gather-logs({site.name})"
     case = Case(WHOLE_SUITE, Outcome.ERROR, reason, now, infrastructure=infrastructure)
-    return Suite(name, socket.gethostname(), now, [case], {_FROM: site.name})
+    return Suite(name, socket.gethostname(), now, [case], {_SITE_PROPERTY: site.name})

@@ -1,4 +1,4 @@
-"""Sends the summary over SMTP."""
+"""Sends the report's summary by mail, over SMTP."""
 
 import contextlib
 import os
@@ -26,14 +26,15 @@ from fabci.reports.summary import verdict_line
 PASSWORD = "SMTP_PASSWORD"
 _PORTS = {"starttls": 587, "ssl": 465, "none": 25}
 # With both parts and their encoding, these keep a message below the 10 MB that most servers take.
-_HALF_THE_TEXT, _LARGEST_ATTACHMENT = 200_000, 4 << 20
+_HALF_TEXT_LIMIT, _LARGEST_ATTACHMENT = 200_000, 4 << 20
 _ADDRESS = re.compile(r"[\w.!#$%&'*+/=?^`{|}~-]+@[\w.-]+", re.ASCII)
 
 
-def send_summary(context: Context, digest: ReportSummary) -> None:
+def send_summary(context: Context, summary: ReportSummary) -> None:
+    """Mail the summary as `[mail]` says. Raises InfrastructureError if a recipient is refused."""
     mail = context.settings.mail
     host, port = _server(mail)
-    message = _message(mail, digest)
+    message = _message(mail, summary)
     what = f'"{message["Subject"]}" to {", ".join(mail.to)} through {host}:{port}'
     if context.dry_run:
         context.console.note(f"would send {what}")
@@ -79,11 +80,11 @@ def _tls(mail: Mail) -> ssl.SSLContext | None:
         raise UsageError(f"mail.ca_file: cannot use {mail.ca_file}: {explain(error)}") from None
 
 
-def _message(mail: Mail, digest: ReportSummary) -> EmailMessage:
+def _message(mail: Mail, summary: ReportSummary) -> EmailMessage:
     if not mail.to:
         raise UsageError("no one to send the summary to: set mail.to, or FABCI_MAIL_TO")
-    verdict, here = digest.verdict, socket.gethostname()
-    subject = [f"[{mail.title or digest.job}]", digest.release, verdict_line(verdict)]
+    verdict, here = summary.verdict, socket.gethostname()
+    subject = [f"[{mail.title or summary.job}]", summary.release, verdict_line(verdict)]
     message = EmailMessage(SMTP.clone(cte_type="7bit"))
     message["Subject"] = " ".join(printable(" ".join(subject)).split())
     message["From"] = _address("sender", mail.sender or f"fabci@{here}")
@@ -91,21 +92,21 @@ def _message(mail: Mail, digest: ReportSummary) -> EmailMessage:
     message["Date"] = formatdate()
     message["Message-ID"] = make_msgid(domain=here)
     message["Auto-Submitted"] = "auto-generated"
-    text = head_and_tail(printable(digest.text), 0, _HALF_THE_TEXT, _HALF_THE_TEXT)
+    text = head_and_tail(printable(summary.text), 0, _HALF_TEXT_LIMIT, _HALF_TEXT_LIMIT)
     message.set_content(text)
-    message.add_alternative(_html(digest, text), subtype="html")
+    message.add_alternative(_html(summary, text), subtype="html")
     if mail.attach:
-        page = b"".join(render_html(verdict, digest.report.ci_build, digest.release))
+        page = b"".join(render_html(verdict, summary.report.ci_build, summary.release))
         if len(page) <= _LARGEST_ATTACHMENT:
             message.add_attachment(page, "text", "html", filename=HTML, params={"charset": "utf-8"})
     return message
 
 
-def _html(digest: ReportSummary, text: str) -> str:
-    """The parts of report.html that need no script, since no mail reader runs one."""
-    report = digest.report
-    tallies = [tally(suite.cases) for suite in digest.verdict.suites]
-    fields = headline(digest.verdict, tallies, report.ci_build, digest.release)
+def _html(summary: ReportSummary, text: str) -> str:
+    """Render the headline of report.html and the text, without scripts, which mail readers drop."""
+    report = summary.report
+    tallies = [tally(suite.cases) for suite in summary.verdict.suites]
+    fields = headline(summary.verdict, tallies, report.ci_build, summary.release)
     colour = {"passed": "#1a7f37", "skipped": "#59636e"}.get(fields["tone"], "#cf222e")
     return (
         '<!doctype html>\n<html lang="en"><body style="font-family: sans-serif">\n'
@@ -116,7 +117,10 @@ def _html(digest: ReportSummary, text: str) -> str:
 
 
 def _address(key: str, text: str) -> str:
-    """Read as the header will be, which drops what it cannot parse."""
+    """Return `text` if it is exactly one mail address, and otherwise raise UsageError.
+
+    It is parsed as the header will be, because a header silently drops what it cannot parse.
+    """
     try:
         found = [one.addr_spec for one in SMTP.header_factory("To", text).addresses]
     except (AttributeError, IndexError, ValueError, HeaderParseError):
@@ -135,7 +139,7 @@ def _deliver(
     context: ssl.SSLContext | None,
     message: EmailMessage,
 ) -> dict[str, tuple[int, bytes]]:
-    """Returns the recipients that were refused."""
+    """Send the message, and return the server's reply for each recipient that it refused."""
     here = socket.gethostname()  # smtplib would ask DNS, which can take long
     server = (
         smtplib.SMTP_SSL(host, port, here, timeout=mail.timeout, context=context)

@@ -1,4 +1,4 @@
-"""The report as it is passed on to people, by mail or in a repository."""
+"""Prepares the summary of a report that is mailed to people or committed to a repository."""
 
 import os
 from dataclasses import dataclass
@@ -12,16 +12,19 @@ from fabci.results.verdict import Verdict
 
 @dataclass(frozen=True)
 class ReportSummary:
+    """A report, its verdict, and its summary as text with the secrets masked."""
+
     report: Report
     verdict: Verdict
     job: str
+    """The name of the CI job, or else of the project."""
     release: str
-    """Such as `Release 2.1.0`, or nothing."""
+    """A title such as `Release 2.1.0`, or empty if this is no release."""
     text: str
 
 
 def release_of(context: Context, report: Report, *, forced: bool) -> str:
-    """`forced` calls it a release whatever an earlier step found."""
+    """Return the release's title. With `forced` there is one, whatever an earlier step found."""
     if forced:
         return title_for(noted_version(report) or package_of(context).version)
     return release_title(report)
@@ -30,6 +33,7 @@ def release_of(context: Context, report: Report, *, forced: bool) -> str:
 def summarize_report(
     context: Context, *, release: bool = False, verbose: bool = False
 ) -> ReportSummary:
+    """Summarize the report in the output directory. `release` labels it a release."""
     report, mask = context.report.out.read(), context.supervisor.secrets.mask_all
     verdict = context.report.out.verdict()
     job = mask(os.environ.get("JOB_NAME") or context.settings.project)

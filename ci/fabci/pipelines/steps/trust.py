@@ -1,4 +1,4 @@
-"""Settings from the target branch, for a change whose own must not be obeyed."""
+"""Takes the settings from the target branch, for a change whose own settings are not trusted."""
 
 import dataclasses
 import json
@@ -19,54 +19,54 @@ from fabci.execution.files import remove_tree, replace_atomically
 from fabci.execution.git import GitRepository
 from fabci.execution.locks import locked
 from fabci.model.errors import InfrastructureError, UsageError
-from fabci.pipelines.steps.repository import REMOTES, source_directory, tracking_refs
+from fabci.pipelines.steps.change import REMOTES, source_directory, tracking_refs
 from fabci.reports.directory import OutputDirectory
 from fabci.results.store import LOCKS
 
 _TRUSTED, TRUSTED_COPY = "trusted", "fabci-trusted.toml"
 _FLAGS = {"out": "out", **{n: f"change.{n}" for n in ("repo", "base", "target", "upstream")}}
 
-_OF_THE_WORK = {
+_WORK_PATH_KEYS = {
     *("source", "repo", "prefix", "tree", "binary", "home", "mpi_home", "paths"),
     *("directory", "root", "out", "output_dir", "cache", "state"),
 }
-"""Keys that name what is tested, or where the work is done."""
+"""The keys whose paths name the code under test, or a place that a run writes to."""
 
 
 def trusted_settings(context: Context) -> Path:
     """Write the target branch's settings file below the output directory, and return its path.
 
-    Nothing here is taken from `run.settings`, which the change's own file may have shaped.
-    A dry run writes it too, to a directory that lasts until the task ends.
+    Nothing here uses `context.settings`, which may come from the change's own file. A dry run
+    writes the file too, to a directory that lasts until the task ends.
     """
-    settings = _without_file(context)
+    settings = _settings_without_file(context)
     context = dataclasses.replace(context, settings=settings).writing_to(Path(settings.out))
     directory = source_directory(settings.change)
     if not (checkout := GitRepository.around(directory)):
         raise UsageError(f"{directory} is not a git checkout, so it has no target branch")
-    home = context.report.out.path / LOCKS / _TRUSTED
+    trusted_directory = context.report.out.path / LOCKS / _TRUSTED
     names = _candidates(checkout, directory)
     if named := context.invocation.flags.get("config") or os.environ.get("FABCI_CONFIG"):
         file = Path(os.path.abspath(str(named)))  # noqa: PTH100
-        inside = _within(checkout, file)
-        if not inside or (file.name == TRUSTED_COPY and file.is_relative_to(home)):
+        inside = _path_in_checkout(checkout, file)
+        if not inside or (file.name == TRUSTED_COPY and file.is_relative_to(trusted_directory)):
             return file
         names = [inside]
     if context.dry_run:
-        home = context.held.enter_context(context.supervisor.scratch())
+        trusted_directory = context.held.enter_context(context.supervisor.scratch())
         context = dataclasses.replace(
-            context.with_settings(cache=str(home / "cache")), dry_run=False
+            context.with_settings(cache=str(trusted_directory / "cache")), dry_run=False
         )
     else:
-        _make_home(context.report.out, checkout, home)
+        _create_trusted_directory(context.report.out, checkout, trusted_directory)
     commit = _target_commit(context, checkout, settings.change)
-    tree = home / commit.sha
-    with locked(home / "lock"):
+    tree = trusted_directory / commit.sha
+    with locked(trusted_directory / "lock"):
         _check_out_once(context, commit, tree)
         name = next((name for name in names if (tree / name).is_file()), None)
         if named and not name:
             raise UsageError(f"the target branch has no {names[0]}")
-        text = relocated(tree, name, checkout.path) if name else ""
+        text = _relocated(tree, name, checkout.path) if name else ""
         copy = (tree / (name or FILE_NAME)).with_name(TRUSTED_COPY)
         replace_atomically(copy, text.encode())
     source = f"{name} of" if name else f"the defaults, as there is no {FILE_NAME} in"
@@ -74,20 +74,27 @@ def trusted_settings(context: Context) -> Path:
     return copy
 
 
-def _without_file(context: Context) -> Settings:
+def _settings_without_file(context: Context) -> Settings:
+    """Return the settings that the flags and variables alone give."""
     given = context.invocation.flags
     flags = [Override(key, given[n], f"--{n}") for n, key in _FLAGS.items() if n in given]
     return load_settings(os.devnull, flags, plugins=False)
 
 
 def _candidates(checkout: GitRepository, directory: Path) -> list[Path]:
-    """Where the nearest settings file could be. The target's tree decides, not the change's."""
-    here = (_within(checkout, directory / FILE_NAME) or Path(FILE_NAME)).parent
+    """Return the places where the settings file could be, nearest first.
+
+    The caller looks for them in the target branch's tree, so the change cannot pick one.
+    """
+    here = (_path_in_checkout(checkout, directory / FILE_NAME) or Path(FILE_NAME)).parent
     return [place / FILE_NAME for place in (here, *here.parents)]
 
 
-def _within(checkout: GitRepository, file: Path) -> Path | None:
-    """Its name in the checkout. Links in there are the change's, so they are not followed."""
+def _path_in_checkout(checkout: GitRepository, file: Path) -> Path | None:
+    """Return a file's path relative to the checkout, or None if it is outside.
+
+    Symbolic links within the checkout belong to the change, so they are not followed.
+    """
     for parent in reversed(file.parents):
         if parent.resolve().is_relative_to(checkout.path):
             return parent.resolve().relative_to(checkout.path) / file.relative_to(parent)
@@ -95,21 +102,30 @@ def _within(checkout: GitRepository, file: Path) -> Path | None:
     return real.relative_to(checkout.path) if real.is_relative_to(checkout.path) else None
 
 
-def _make_home(out: OutputDirectory, checkout: GitRepository, home: Path) -> None:
-    """A change could bring its own copy, or a link that leads the real one astray."""
-    if inside := _within(checkout, home):
+def _create_trusted_directory(
+    out: OutputDirectory, checkout: GitRepository, trusted_directory: Path
+) -> None:
+    """Create the directory for the trusted copy, unless the change has files at that path.
+
+    A change could otherwise plant its own copy there, or a link that redirects the real one.
+    """
+    if inside := _path_in_checkout(checkout, trusted_directory):
         ways = {str(path) for path in (inside, *inside.parents)}
         for path in checkout.read("ls-files", "-z").split("\0"):
             if path in ways or path.startswith(f"{inside}/"):
                 raise UsageError(f"the change holds {path}, where the trusted settings go")
     out.create()
-    home.mkdir(exist_ok=True)
+    trusted_directory.mkdir(exist_ok=True)
 
 
 def _target_commit(
     context: Context, checkout: GitRepository, rules: ChangeRules
 ) -> git_refs.Commit:
-    """Never a local branch unless `base` names it: a fork's change may be called `main` too."""
+    """Find the commit to take the settings from.
+
+    A local branch is used only if `base` names it, because a fork's change may be called `main`
+    too.
+    """
     branch = target_branch(rules)
     location, ref = rules.upstream, f"refs/heads/{branch}"
     if rules.base:
@@ -132,7 +148,7 @@ def _target_commit(
 
 
 def _check_out_once(context: Context, commit: git_refs.Commit, tree: Path) -> None:
-    """Jobs may be reading the tree of an earlier call."""
+    """Check the commit out unless that is done already, since running jobs may be reading it."""
     if not tree.exists():
         draft = tree.with_name("draft")
         remove_tree(draft)
@@ -140,11 +156,12 @@ def _check_out_once(context: Context, commit: git_refs.Commit, tree: Path) -> No
         draft.rename(tree)
 
 
-def relocated(copy: Path, name: Path, checkout: Path) -> str:
-    """The TOML of `copy / name`, to be kept beside it.
+def _relocated(copy: Path, name: Path, checkout: Path) -> str:
+    """Return the TOML of the settings file `copy / name`, adapted to test `checkout`.
 
-    Paths to the code under test and to what a run makes lead into `checkout`, as do those that
-    leave the repository. The others stay relative, and so name the files of `copy`.
+    Paths to the code under test and to a run's output are made to lead into `checkout`, as are
+    paths that leave the repository. The others stay relative, and so name the trusted files of
+    `copy` as long as the result is stored beside the original.
     """
 
     def moved(text: str, key: str, notation: str) -> str:
@@ -157,12 +174,12 @@ def relocated(copy: Path, name: Path, checkout: Path) -> str:
         if not is_path or not text.strip() or text.startswith(("/", "~")):
             return text
         from_root = Path(os.path.normpath(name.parent / text))
-        if key.replace("-", "_") in _OF_THE_WORK or from_root.parts[:1] == ("..",):
+        if key.replace("-", "_") in _WORK_PATH_KEYS or from_root.parts[:1] == ("..",):
             return os.path.normpath(checkout / from_root)
         return text
 
     def walk(raw: Any, schema: types.Type | None, key: str) -> Any:
-        """What does not fit the schema is left for the reader of the result to refuse."""
+        """Rewrite the paths in a value. Invalid values stay, to be refused when they are loaded."""
         kind, notation = unwrap(schema) if schema else (None, "")
         if isinstance(kind, types.StructType) and isinstance(raw, dict):
             fields = {field.name: field.type for field in kind.fields}
@@ -180,6 +197,7 @@ def relocated(copy: Path, name: Path, checkout: Path) -> str:
 
 
 def _toml(value: object) -> str:
+    """Format a value as inline TOML."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_toml(k)} = {_toml(v)}" for k, v in value.items()) + "}"
     if isinstance(value, list):

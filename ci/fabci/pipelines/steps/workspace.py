@@ -1,4 +1,4 @@
-"""Removes the workspace, and nothing outside it."""
+"""Clones the repositories that a pipeline needs into the CI workspace, and empties it safely."""
 
 import contextlib
 import errno
@@ -18,24 +18,28 @@ from fabci.execution.files import remove_tree
 from fabci.execution.ledger import Directory
 from fabci.model.errors import InfrastructureError, UsageError
 
-_OURS = ".git/fabci-clone"
+_CLONE_MARKER = ".git/fabci-clone"
+"""The file that shows that fabci made a clone, and so may replace it."""
 
-_SYSTEM = (
+_SYSTEM_DIRECTORIES = (
     *("/bin", "/boot", "/dev", "/dev/shm", "/etc", "/home", "/lib", "/lib64", "/media", "/mnt"),
     *("/opt", "/proc", "/root", "/run", "/sbin", "/srv", "/sys", "/tmp", "/usr/bin", "/usr/lib"),
     *("/usr/local", "/usr/share", "/var/lib", "/var/log", "/var/tmp"),
 )
-_HANDLE = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+_OPEN_FLAGS = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 @dataclass(frozen=True)
 class Clone:
+    """A repository to clone into the workspace."""
+
     location: str
     branch: str | None
     destination: Path
 
 
 def upstream(settings: Settings) -> Clone:
+    """Return the clone of the project's target branch."""
     if not settings.change.upstream:
         raise UsageError("no upstream repository: pass --upstream, or set UPSTREAM")
     destination = _destination(settings, f"upstream/{settings.project}")
@@ -43,13 +47,14 @@ def upstream(settings: Settings) -> Clone:
 
 
 def ci_resources(settings: Settings) -> Clone:
+    """Return the clone of the site's repository of CI resources."""
     if not settings.workspace.ci_resources:
         raise UsageError("no repository of CI resources: pass --ci-resources, or set CI_RESOURCES")
     return Clone(settings.workspace.ci_resources, None, _destination(settings, "ci_resources"))
 
 
 def check_out(context: Context, clone: Clone) -> Path:
-    """An earlier clone stays until the new one is whole."""
+    """Make a fresh clone and return its path. An earlier one stays until that is complete."""
     (url, env), destination = without_credentials(clone.location), clone.destination
     what = f"{clone.branch} of {url}" if clone.branch else url
     context.console.note(f"{'would clone' if context.dry_run else 'cloning'} {what}")
@@ -61,24 +66,29 @@ def check_out(context: Context, clone: Clone) -> Path:
     with context.supervisor.ledger.holding(Directory(str(draft))):
         arguments = ("clone", "--quiet", *branch, "--", url, str(draft))
         run_git(context, f"clone {what}", destination.parent, *arguments, env=env)
-        (draft / _OURS).touch()
+        (draft / _CLONE_MARKER).touch()
         remove_tree(destination)
         draft.rename(destination)
     return destination
 
 
 def _destination(settings: Settings, name: str) -> Path:
+    """Return a clone's path in the workspace. Raises UsageError if something else is there."""
     path = Path(settings.workspace.root or Path.cwd()).resolve() / name
     if path.resolve() != path:
         raise UsageError(f"{path} leads through a symbolic link, to {path.resolve()}")
     is_free = not path.exists() or (path.is_dir() and not any(path.iterdir()))
-    if not is_free and not (path / _OURS).exists():
+    if not is_free and not (path / _CLONE_MARKER).exists():
         raise UsageError(f"{path} is not a clone that fabci made. Move it away")
     return path
 
 
 def clean_workspace(context: Context) -> None:
-    """It starts no process and heeds no signal, so it also works after an abort."""
+    """Remove the workspace or its chosen parts, and nothing outside it.
+
+    Mount points, fabci's ledgers and optionally the report are kept. This starts no process and
+    ignores signals, so it also works after an abort.
+    """
     settings = context.settings
     root = _root(settings.workspace.root)
     targets = [_part(root, part) for part in settings.workspace.parts] or [root]
@@ -86,7 +96,7 @@ def clean_workspace(context: Context) -> None:
     own = {settings.state: "fabci's ledgers"}
     own |= {settings.out: "the report"} if settings.workspace.keep_report else {}
     for name, why in own.items():
-        kept |= {path: why for path in _ways_to(Path(name)) if path.is_relative_to(root)}
+        kept |= {path: why for path in _paths_to_keep(Path(name)) if path.is_relative_to(root)}
     remover = _Remover(kept, Path.cwd())
     for target in targets:
         if not os.path.lexists(target):
@@ -105,14 +115,15 @@ def clean_workspace(context: Context) -> None:
 
 
 def _root(named: str | None) -> Path:
+    """Return the workspace's real path. Refuses links, and home and system directories."""
     if not named:
         raise UsageError("no workspace to clean: pass --workspace, or set WORKSPACE")
     root = Path(os.path.realpath(named))
     if Path(named).is_symlink():
         raise UsageError(f"the workspace {named} is a symbolic link. If you mean {root}, name that")
-    for precious in (*_homes(), *_SYSTEM):
-        if Path(os.path.realpath(precious)).is_relative_to(root):
-            raise UsageError(f"{root} cannot be a workspace: cleaning it would remove {precious}")
+    for protected in (*_homes(), *_SYSTEM_DIRECTORIES):
+        if Path(os.path.realpath(protected)).is_relative_to(root):
+            raise UsageError(f"{root} cannot be a workspace: cleaning it would remove {protected}")
     if root.exists() and not root.is_dir():
         raise UsageError(f"the workspace {root} is not a directory")
     return root
@@ -131,15 +142,15 @@ def _part(root: Path, part: str) -> Path:
     return path
 
 
-def _ways_to(path: Path) -> Iterator[Path]:
-    """The directory itself, and each link on the way there."""
+def _paths_to_keep(path: Path) -> Iterator[Path]:
+    """Yield the real directory, and each symbolic link that is needed to reach it by this path."""
     yield Path(os.path.realpath(path))
     for link in (one for one in (path, *path.parents) if one.is_symlink()):
         yield Path(os.path.realpath(link.parent), link.name)
 
 
 def _mount_points() -> Iterator[Path]:
-    """Comparing devices would miss a directory that is bound from the same file system."""
+    """Yield all mount points. Comparing devices would miss some bind mounts."""
     for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
         name = re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), line.split(b" ")[4])
         yield Path(os.fsdecode(name))
@@ -147,18 +158,22 @@ def _mount_points() -> Iterator[Path]:
 
 @dataclass
 class _Remover:
-    """Goes from handle to handle, so a directory that turns into a link leads nowhere."""
+    """Removes trees through directory descriptors, and collects the errors.
+
+    A directory that is replaced by a symbolic link meanwhile is therefore never followed.
+    """
 
     kept: dict[Path, str]
+    """The paths to leave, each with the reason."""
     cwd: Path
-    """It is emptied but stays, for the tasks that follow."""
+    """The working directory. It is emptied but not removed, for the tasks that follow."""
     problems: list[str] = field(default_factory=list)
 
     def remove(self, path: Path) -> None:
-        with self._noting(path), contextlib.ExitStack() as stack:
-            parent = stack.enter_context(_entered("/", None))
+        with self._recording_errors(path), contextlib.ExitStack() as stack:
+            parent = stack.enter_context(_open_directory("/", None))
             for name in path.parent.parts[1:]:
-                parent = stack.enter_context(_entered(name, parent))
+                parent = stack.enter_context(_open_directory(name, parent))
             self._remove(path, parent)
 
     def _remove(self, path: Path, parent: int) -> None:
@@ -168,12 +183,12 @@ class _Remover:
             os.unlink(path.name, dir_fd=parent)
             return
         before = len(self.problems)
-        with _entered(path.name, parent) as directory:
+        with _open_directory(path.name, parent) as directory:
             handle = Path(f"/proc/self/fd/{directory}")
             if not os.access(handle, os.R_OK | os.W_OK | os.X_OK):
                 handle.chmod(stat.S_IRWXU)
             for child in [path / entry.name for entry in handle.iterdir()]:
-                with self._noting(child):
+                with self._recording_errors(child):
                     self._remove(child, directory)
         needed = any(one.is_relative_to(path) and one.exists() for one in (*self.kept, self.cwd))
         if needed or len(self.problems) > before:
@@ -185,7 +200,7 @@ class _Remover:
                 raise
 
     @contextlib.contextmanager
-    def _noting(self, path: Path) -> Iterator[None]:
+    def _recording_errors(self, path: Path) -> Iterator[None]:
         try:
             yield
         except FileNotFoundError:
@@ -197,8 +212,8 @@ class _Remover:
 
 
 @contextlib.contextmanager
-def _entered(name: str, parent: int | None) -> Iterator[int]:
-    handle = os.open(name, _HANDLE, dir_fd=parent)
+def _open_directory(name: str, parent: int | None) -> Iterator[int]:
+    handle = os.open(name, _OPEN_FLAGS, dir_fd=parent)
     try:
         yield handle
     finally:

@@ -1,7 +1,7 @@
-"""Answers one question with EasyBuild's own code: `python -m ...consult QUESTION ANSWER`.
+"""Resolves easyconfigs with EasyBuild's own code. Run as `python -m MODULE REQUEST REPLY`.
 
-It runs as a process of its own, as EasyBuild keeps its settings in globals and changes the
-environment, the working directory and the logging module.
+Both arguments are JSON files. This needs a process of its own, because EasyBuild keeps its settings
+in globals and changes the environment, the working directory and the logging module.
 """
 
 import re
@@ -22,6 +22,8 @@ _BUILD_NOTHING = ("dry_run", "dry_run_short", "extended_dry_run", "missing_modul
 
 
 class EasybuildRequest(Struct, frozen=True):
+    """The easyconfigs to resolve, and the settings from `[submit]` that affect that."""
+
     specs: list[str]
     options: list[str]
     robot: list[str]
@@ -32,17 +34,21 @@ class EasybuildRequest(Struct, frozen=True):
 
 
 class Easyconfig(Struct, frozen=True):
+    """An easyconfig that has to be built."""
+
     name: str
     path: str
     module: str
     needs: list[str]
-    """Modules, less the external ones."""
+    """The modules that it depends on, without external ones."""
     hidden: bool
     text: str | None
-    """Of a file that EasyBuild has just made, which goes when the process does."""
+    """The file's contents if EasyBuild generated it, since the file is removed with the process."""
 
 
 class EasybuildReply(Struct):
+    """The easyconfigs in build order and EasyBuild's job options, or else a `problem`."""
+
     easyconfigs: list[Easyconfig] = []
     installed: list[str] = []
     options: list[EasybuildOption] = []
@@ -54,10 +60,10 @@ class EasybuildReply(Struct):
     output_dir: str | None = None
     problem: str = ""
     is_usage: bool = True
-    """The problem is with what was asked, and not with the machine."""
+    """The problem lies in the request, and not in the machine."""
 
 
-def consult(question: EasybuildRequest, scratch: Path) -> EasybuildReply:
+def _query_easybuild(request: EasybuildRequest, scratch: Path) -> EasybuildReply:
     from easybuild.framework.easyconfig.tools import skip_available
     from easybuild.tools.config import DEFAULT_JOB_EB_CMD
     from easybuild.tools.modules import modules_tool
@@ -66,8 +72,8 @@ def consult(question: EasybuildRequest, scratch: Path) -> EasybuildReply:
 
     here = str(Path.cwd())
     ours = [f"--tmpdir={scratch}", "--disable-job"]
-    ours += [] if question.pre_create_installdir else ["--disable-pre-create-installdir"]
-    parsed, configuration = set_up_configuration([*question.options, *ours], silent=True)
+    ours += [] if request.pre_create_installdir else ["--disable-pre-create-installdir"]
+    parsed, configuration = set_up_configuration([*request.options, *ours], silent=True)
     options, robot = parsed.options, configuration[3]
     for word in parsed.args:
         raise UsageError(f'--options: "{word}" is not an option. Name easyconfigs with --spec')
@@ -75,21 +81,21 @@ def consult(question: EasybuildRequest, scratch: Path) -> EasybuildReply:
         flag = "--" + name.replace("_", "-")
         raise UsageError(f"with EasyBuild's {flag}, jobs would pass and build nothing")
     # In place: EasyBuild's settings hold this very list.
-    robot[:0] = question.robot
-    named = (Path(spec).absolute() for spec in question.specs if Path(spec).exists())
+    robot[:0] = request.robot
+    named = (Path(spec).absolute() for spec in request.specs if Path(spec).exists())
     robot += [str(path if path.is_dir() else path.parent) for path in named]
 
     modules = modules_tool()
-    asked = wanted = _read(question.specs, configuration, modules)
-    if not (question.force or question.retain_all_deps or options.force or options.rebuild):
+    asked = wanted = _read(request.specs, configuration, modules)
+    if not (request.force or request.retain_all_deps or options.force or options.rebuild):
         wanted = skip_available(asked, modules)
     kept = {one["full_mod_name"] for one in wanted}
     installed = [_job_name(one) for one in asked if one["full_mod_name"] not in kept]
-    ordered = resolve_dependencies(wanted, modules, retain_all_deps=question.retain_all_deps)
-    answer = EasybuildReply(
+    ordered = resolve_dependencies(wanted, modules, retain_all_deps=request.retain_all_deps)
+    reply = EasybuildReply(
         [_describe(one, scratch) for one in ordered],
         installed,
-        list(_long_options(question.options, parsed.parser)),
+        list(_long_options(request.options, parsed.parser)),
         [path for path in dict.fromkeys(robot) if scratch not in Path(path).parents],
         has_log_directory=bool(options.tmp_logdir),
         cores=options.job_cores,
@@ -97,13 +103,13 @@ def consult(question: EasybuildRequest, scratch: Path) -> EasybuildReply:
         command=None if options.job_eb_cmd == DEFAULT_JOB_EB_CMD else options.job_eb_cmd,
         output_dir=None if options.job_output_dir == here else options.job_output_dir,
     )
-    for one in ordered if question.prepare else ():
+    for one in ordered if request.prepare else ():
         _fetch(one)
-    return answer
+    return reply
 
 
 def _read(specs: Sequence[str], configuration: Any, modules: Any) -> Any:
-    """The easyconfigs that were asked for, as the `--try` options change them."""
+    """Parse the easyconfigs that were asked for, and apply the `--try` options to them."""
     from easybuild.framework.easyconfig.tools import det_easyconfig_paths, parse_easyconfigs
     from easybuild.framework.easyconfig.tweak import tweak
 
@@ -133,7 +139,10 @@ def _describe(one: Any, scratch: Path) -> Easyconfig:
 
 
 def _fetch(one: Any) -> None:
-    """Here and one by one, so that no two jobs download the same file. Checksums are the jobs'."""
+    """Download an easyconfig's sources. The job verifies their checksums.
+
+    Doing this here, one at a time, keeps two jobs from downloading the same file.
+    """
     from easybuild.framework.easyblock import get_easyblock_instance
     from easybuild.tools.build_log import EasyBuildError
 
@@ -149,7 +158,10 @@ def _fetch(one: Any) -> None:
 
 
 def _long_options(words: Sequence[str], parser: Any) -> Iterator[EasybuildOption]:
-    """Words that the parser has accepted, in full. EasyBuild's own listing misquotes `'`."""
+    """Yield the long form of each option that the parser has accepted.
+
+    EasyBuild can list them itself, but it quotes `'` wrongly.
+    """
     rest = list(words)
     while rest:
         word, value = rest.pop(0), None
@@ -170,14 +182,14 @@ def _long_options(words: Sequence[str], parser: Any) -> Iterator[EasybuildOption
         yield name, value
 
 
-def _answer(question: EasybuildRequest, scratch: Path) -> EasybuildReply:
+def _reply_to(request: EasybuildRequest, scratch: Path) -> EasybuildReply:
     try:
         from easybuild.tools.build_log import EasyBuildError
     except ImportError:
         install = f"{sys.executable} -m pip install 'fabci[easybuild]'"
         return EasybuildReply(problem=f"easyconfigs need EasyBuild. Run: {install}", is_usage=False)
     try:
-        return consult(question, scratch)
+        return _query_easybuild(request, scratch)
     except EasyBuildError as problem:
         return EasybuildReply(problem=f"EasyBuild: {problem.msg}")
     except FabciError as problem:
@@ -185,6 +197,6 @@ def _answer(question: EasybuildRequest, scratch: Path) -> EasybuildReply:
 
 
 if __name__ == "__main__":
-    _asked, _answered = map(Path, sys.argv[1:])
-    _question = msgspec.json.decode(_asked.read_bytes(), type=EasybuildRequest)
-    _answered.write_bytes(msgspec.json.encode(_answer(_question, _asked.parent)))
+    _request_file, _reply_file = map(Path, sys.argv[1:])
+    _request = msgspec.json.decode(_request_file.read_bytes(), type=EasybuildRequest)
+    _reply_file.write_bytes(msgspec.json.encode(_reply_to(_request, _request_file.parent)))

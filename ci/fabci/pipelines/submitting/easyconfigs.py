@@ -1,4 +1,4 @@
-"""Which easyconfigs are to be built, and with what command. EasyBuild is asked."""
+"""Asks EasyBuild which easyconfigs have to be built, and makes the `eb` command for their jobs."""
 
 import os
 import re
@@ -32,47 +32,61 @@ _BAD_OPTION = 2
 
 
 def resolve(context: Context, specs: Sequence[str], *, prepare: bool, for_jobs: bool) -> Resolution:
-    answer = _ask(context, specs, prepare=prepare)
-    submit = _with_job_options(context.settings.submit, answer)
-    made = {Path(one.path).name: one.text for one in answer.easyconfigs if one.text}
-    kept = context.report.out.path.absolute() / LOCKS / f"easyconfigs-{short_digest(str(made), 12)}"
-    if made and for_jobs:
-        with context.report.out.claim(kept.name):
-            kept.mkdir(exist_ok=True)
-            for name, text in made.items():
-                (kept / name).write_text(text, "utf-8")
+    """Return what has to be built for these easyconfigs.
+
+    `prepare` downloads the sources. `for_jobs` stores the easyconfigs that EasyBuild generated, so
+    that jobs can read them.
+    """
+    reply = _run_query(context, specs, prepare=prepare)
+    submit = _with_job_options(context.settings.submit, reply)
+    generated = {Path(one.path).name: one.text for one in reply.easyconfigs if one.text}
+    generated_directory = (
+        context.report.out.path.absolute()
+        / LOCKS
+        / f"easyconfigs-{short_digest(str(generated), 12)}"
+    )
+    if generated and for_jobs:
+        with context.report.out.claim(generated_directory.name):
+            generated_directory.mkdir(exist_ok=True)
+            for name, text in generated.items():
+                (generated_directory / name).write_text(text, "utf-8")
     packages: dict[str, PackageBuild] = {}
-    for one in answer.easyconfigs:
+    for one in reply.easyconfigs:
         packages[one.module] = PackageBuild(
             unused_name(one.name, [other.name for other in packages.values()]),
-            str(kept / Path(one.path).name) if one.text else one.path,
+            str(generated_directory / Path(one.path).name) if one.text else one.path,
             [packages[need].name for need in dict.fromkeys(one.needs) if need in packages],
             ["--hidden"] * one.hidden,
         )
-    options = " ".join(_forwarded(answer.options, submit))
+    options = " ".join(_forwarded(reply.options, submit))
     template = (
         f"cd {literal(shlex.quote(str(Path.cwd())))} && {literal(submit.command or _eb())} "
         f"%(spec)s {literal(options)} %(add_opts)s --testoutput=%(output_dir)s"
     )
     # Without resolving anything, a job still reads its toolchain's easyconfig.
-    env = {"EASYBUILD_ROBOT_PATHS": os.pathsep.join([str(kept)] * bool(made) + answer.robot)}
+    env = {
+        "EASYBUILD_ROBOT_PATHS": os.pathsep.join(
+            [str(generated_directory)] * bool(generated) + reply.robot
+        )
+    }
     env |= {} if submit.command else {"EB_PYTHON": sys.executable}
     return Resolution(
         list(packages.values()),
-        answer.installed,
+        reply.installed,
         replace(context.settings, submit=submit),
         options,
         template,
         env,
-        log_variable="" if answer.has_log_directory else "EASYBUILD_TMP_LOGDIR",
+        log_variable="" if reply.has_log_directory else "EASYBUILD_TMP_LOGDIR",
     )
 
 
-def _ask(context: Context, specs: Sequence[str], *, prepare: bool) -> EasybuildReply:
+def _run_query(context: Context, specs: Sequence[str], *, prepare: bool) -> EasybuildReply:
+    """Run `easybuild_query` in a process of its own, and raise any problem that it reports."""
     submit, limit = context.settings.submit, context.settings.build.timeout
     for path in (path for path in submit.robot if not Path(path).is_dir()):
         raise UsageError(f"--robot: {path} is not a directory")
-    question = EasybuildRequest(
+    request = EasybuildRequest(
         list(specs),
         submit.options,
         submit.robot,
@@ -82,36 +96,45 @@ def _ask(context: Context, specs: Sequence[str], *, prepare: bool) -> EasybuildR
         submit.pre_create_installdir,
     )
     with context.supervisor.scratch() as scratch:
-        asked, answered, log = (scratch.resolve() / name for name in ("question", "answer", "log"))
-        asked.write_bytes(msgspec.json.encode(question))
-        argv = [sys.executable, "-m", f"{__package__}.easybuild_query", str(asked), str(answered)]
-        env = {"TMPDIR": str(asked.parent), "FANCYLOGGER_IGNORE_MPI4PY": "1"}
+        request_file, reply_file, log = (
+            scratch.resolve() / name for name in ("request", "reply", "log")
+        )
+        request_file.write_bytes(msgspec.json.encode(request))
+        argv = [
+            sys.executable,
+            "-m",
+            f"{__package__}.easybuild_query",
+            str(request_file),
+            str(reply_file),
+        ]
+        env = {"TMPDIR": str(request_file.parent), "FANCYLOGGER_IGNORE_MPI4PY": "1"}
         ended = context.supervisor.run(Command(argv, env, Path.cwd()), log, limit)
         if ended.stopped:
             raise InfrastructureError(f"EasyBuild took over {limit:g} s. Raise build.timeout")
-        if not answered.exists():
-            said = excerpt(log).strip()
+        if not reply_file.exists():
+            output = excerpt(log).strip()
             if ended.status == _BAD_OPTION:
-                raise UsageError(f"--options: EasyBuild: {said.rpartition('error: ')[2]}")
-            raise InfrastructureError(f"EasyBuild ended with {ended} and no answer:\n{said}")
-        answer = msgspec.json.decode(answered.read_bytes(), type=EasybuildReply)
-    if answer.problem:
-        raise (UsageError if answer.is_usage else InfrastructureError)(answer.problem)
-    return answer
+                raise UsageError(f"--options: EasyBuild: {output.rpartition('error: ')[2]}")
+            raise InfrastructureError(f"EasyBuild ended with {ended} and no answer:\n{output}")
+        reply = msgspec.json.decode(reply_file.read_bytes(), type=EasybuildReply)
+    if reply.problem:
+        raise (UsageError if reply.is_usage else InfrastructureError)(reply.problem)
+    return reply
 
 
-def _with_job_options(submit: Submit, answer: EasybuildReply) -> Submit:
-    """A site's EasyBuild configuration may say what fabci's settings do not."""
+def _with_job_options(submit: Submit, reply: EasybuildReply) -> Submit:
+    """Fill in what `[submit]` leaves unset from the site's EasyBuild configuration."""
     return replace(
         submit,
-        cores=submit.cores or answer.cores,
-        walltime=submit.walltime or (answer.hours and 3600.0 * answer.hours) or None,
-        command=submit.command or answer.command,
-        output_dir=submit.output_dir or answer.output_dir,
+        cores=submit.cores or reply.cores,
+        walltime=submit.walltime or (reply.hours and 3600.0 * reply.hours) or None,
+        command=submit.command or reply.command,
+        output_dir=submit.output_dir or reply.output_dir,
     )
 
 
 def _forwarded(options: Sequence[EasybuildOption], submit: Submit) -> Iterator[str]:
+    """Yield the options for each job's `eb`, quoted for the shell."""
     for name, value in options:
         if not _NOT_FOR_JOBS.fullmatch(name):
             yield name if value is None else f"{name}={always_quoted(value)}"
@@ -121,7 +144,7 @@ def _forwarded(options: Sequence[EasybuildOption], submit: Submit) -> Iterator[s
 
 
 def _eb() -> str:
-    """The one that was asked, though its virtual environment may not be active."""
+    """Return the `eb` of the EasyBuild that was queried, whose environment may not be active."""
     beside, on_path = Path(sys.executable).with_name("eb"), shutil.which("eb")
     if beside.exists() and not (on_path and beside.samefile(on_path)):
         return shlex.quote(str(beside))

@@ -1,4 +1,4 @@
-"""Resolves what was asked for, and runs a job for each package."""
+"""Resolves the recipes or easyconfigs that were asked for, and runs a build job for each."""
 
 import shlex
 import time
@@ -22,9 +22,9 @@ TITLE = "builds"
 
 
 def listing(context: Context, build_settings: BuildSettings) -> Iterator[str]:
-    """A line for each job, in order."""
-    found = _resolve(context, build_settings, for_jobs=False)
-    for one in found.packages:
+    """Yield a line about each job that `submit` would run, in order."""
+    resolution = _resolve(context, build_settings, for_jobs=False)
+    for one in resolution.packages:
         needs = ["needs", ",".join(one.needs)] if one.needs else []
         yield " ".join([one.name, shlex.join([one.spec, *one.add_opts]), *needs])
 
@@ -32,33 +32,36 @@ def listing(context: Context, build_settings: BuildSettings) -> Iterator[str]:
 def submit(
     context: Context, build_settings: BuildSettings, template: str | None, *, detach: bool
 ) -> None:
-    """Without a template, each job runs `build` or `eb`."""
+    """Run a job for each package that is missing.
+
+    Each job runs the shell code of `template`, or by default `fabci build` or `eb`.
+    """
     chosen_scheduler(context.settings)  # A wrong name is refused before sources are fetched.
     if template:
         shell_code.check(template)
     if not context.dry_run:
         lifecycle.refuse_if_detached(context)
     try:
-        found = _resolve(context, build_settings, for_jobs=not context.dry_run)
+        resolution = _resolve(context, build_settings, for_jobs=not context.dry_run)
     except (InfrastructureError, Interrupted, OSError):
         if context.dry_run:
             raise
         with open_suite(context, TITLE, {}):  # so that the report does not keep an earlier pass
             raise
-    if not found.packages:
-        _record_installed(context, found)
+    if not resolution.packages:
+        _record_installed(context, resolution)
         return
-    chosen = found.settings.submit.output_dir
+    chosen = resolution.settings.submit.output_dir
     logs = Path(chosen).absolute() if chosen else None
     jobs = [
-        _job(found, one, template, logs or context.report.out.logs_of(TITLE))
-        for one in found.packages
+        _job(resolution, one, template, logs or context.report.out.logs_of(TITLE))
+        for one in resolution.packages
     ]
     if context.dry_run:
-        context.console.say(f"# template: {template or found.template}")
+        context.console.say(f"# template: {template or resolution.template}")
     elif logs:
         _create(logs)
-    cases = lifecycle.run_jobs(context, jobs, TITLE, detach=detach, logs=logs, env=found.env)
+    cases = lifecycle.run_jobs(context, jobs, TITLE, detach=detach, logs=logs, env=resolution.env)
     if failed := [case.name for case in cases if case.outcome.bad]:
         context.console.note(f"fabci: {len(failed)} jobs failed: {', '.join(failed)}")
 
@@ -72,34 +75,34 @@ def _resolve(context: Context, build_settings: BuildSettings, *, for_jobs: bool)
         raise UsageError(f"--spec: {problem} The name of an easyconfig ends with .eb")
     prepare = for_jobs and settings.submit.prepare
     if not files:
-        found = recipes.resolve(context, specs, build_settings, prepare=prepare)
+        resolution = recipes.resolve(context, specs, build_settings, prepare=prepare)
     elif files == specs:
-        found = easyconfigs.resolve(context, specs, prepare=prepare, for_jobs=for_jobs)
+        resolution = easyconfigs.resolve(context, specs, prepare=prepare, for_jobs=for_jobs)
     else:
         raise UsageError(
             "--spec: recipes and easyconfigs take different options. Submit them apart"
         )
-    for name in found.installed:
+    for name in resolution.installed:
         context.console.note(f"{name} is installed already")
-    return found
+    return resolution
 
 
-def _job(found: Resolution, package: PackageBuild, template: str | None, logs: Path) -> Job:
-    submit, pipeline = found.settings.submit, found.settings.pipeline
+def _job(resolution: Resolution, package: PackageBuild, template: str | None, logs: Path) -> Job:
+    submit, pipeline = resolution.settings.submit, resolution.settings.pipeline
     output_dir = str(logs.absolute() / file_name(package.name))
     values = {
         "spec": package.spec,
-        "options": found.options,
+        "options": resolution.options,
         "add_opts": shlex.join(package.add_opts),
         "output_dir": output_dir,
     }
     is_task = bool(package.task) and not template and not submit.command
-    script = shell_code.fill(template or found.template, values)
+    script = shell_code.fill(template or resolution.template, values)
     return Job(
         package.name,
         list(package.task) if is_task else shell_command(script, pipefail=pipeline.pipefail),
         list(package.needs),
-        env={found.log_variable: output_dir} if found.log_variable else {},
+        env={resolution.log_variable: output_dir} if resolution.log_variable else {},
         is_task=is_task,
         cores=submit.cores or 0,
         timeout=submit.walltime or pipeline.timeout,
@@ -115,10 +118,11 @@ def _create(directory: Path) -> None:
         raise UsageError(f"--output-dir: cannot create {explain(problem)}") from None
 
 
-def _record_installed(context: Context, found: Resolution) -> None:
+def _record_installed(context: Context, resolution: Resolution) -> None:
+    """Record a pass for each package, when all of them are installed already."""
     if context.dry_run:
         context.console.say("# nothing is left to build")
         return
-    with open_suite(context, TITLE, {}, len(found.installed)) as recorder:
-        for name in found.installed:
+    with open_suite(context, TITLE, {}, len(resolution.installed)) as recorder:
+        for name in resolution.installed:
             recorder.add(Case(name, Outcome.PASSED, "installed already", time.time()))

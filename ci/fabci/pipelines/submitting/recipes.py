@@ -1,4 +1,4 @@
-"""Which of fabci's own recipes are to be built: those that the cache lacks."""
+"""Finds which of fabci's own recipes have to be built, because the cache lacks them."""
 
 import dataclasses
 import shlex
@@ -15,24 +15,27 @@ from fabci.pipelines.shell_code import literal
 from fabci.pipelines.submitting.packages import PackageBuild, Resolution, unused_name
 
 BuildSettings = Callable[[str, Sequence[str]], Settings]
-"""The settings that `build` would have, for a project and more flags. Raises UsageError."""
+"""Returns the settings of `build` for a project and more flags. Raises UsageError."""
 
 
 def resolve(
     context: Context, specs: Sequence[str], build_settings: BuildSettings, *, prepare: bool
 ) -> Resolution:
-    """Unless it is to `prepare`, it fetches nothing: a source that is not here is not built."""
+    """Return what has to be built for these recipes and those that they need.
+
+    Sources are fetched only with `prepare`. Without it, a missing source counts as not yet built.
+    """
     submit = context.settings.submit
     options = ["--jobs", str(submit.cores)] if submit.cores else []
     options = [*submit.options, *options * (not _names_jobs(submit.options))]
     graph, installed = _BuildGraph(options, retain_all=submit.retain_all_deps), []
-    runs = {
+    contexts = {
         spec: dataclasses.replace(
             context, settings=build_settings(spec, options), dry_run=not prepare
         )
         for spec in specs
     }
-    located = {spec: _locate(one, spec, {}) for spec, one in runs.items()}
+    located = {spec: _locate(one, spec, {}) for spec, one in contexts.items()}
     if submit.force:
         graph.forced = {builds[spec].prefix for spec, builds in located.items()}
     for spec, builds in located.items():
@@ -62,7 +65,7 @@ def _names_jobs(options: Sequence[str]) -> bool:
 def _locate(
     context: Context, project: str, builds: dict[str, BuildResult]
 ) -> dict[str, BuildResult]:
-    """Adds the project, and all that it needs, to `builds`."""
+    """Add the cache locations of a project and all that it needs to `builds`, and return it."""
     if project not in builds:
         for need in context.settings.recipes[project].needs:
             _locate(context, need, builds)
@@ -75,17 +78,22 @@ def _label(build: BuildResult) -> str:
 
 
 class _BuildGraph:
+    """Collects the builds that need a job, with the dependencies between the jobs."""
+
     def __init__(self, options: Sequence[str], *, retain_all: bool) -> None:
         self._options, self._retain_all = options, retain_all
         self.forced: set[Path] = set()
         self.packages: dict[Path, PackageBuild] = {}
-        """By prefix, as one project can be needed in several configurations."""
+        """By prefix, because one project can be needed in several configurations."""
         self._waits: dict[Path, list[str]] = {}
 
     def add(
         self, settings: Settings, spec: str, name: str, builds: dict[str, BuildResult]
     ) -> list[str]:
-        """Returns the jobs to wait for: its own, or if it is installed, those below it."""
+        """Add a build and those that it needs, and return the jobs that a dependent must wait for.
+
+        That is the build's own job, or the jobs of its dependencies if it is installed.
+        """
         build = builds[name]
         if build.prefix in self._waits:
             return self._waits[build.prefix]
