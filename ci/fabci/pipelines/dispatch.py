@@ -227,7 +227,7 @@ class Dispatcher:
         return Command(argv, env, Path(job.directory) if job.directory else self._here)
 
     def _site(self, name: str) -> RemoteSite:
-        """Return the connection to a site. One that is down is tried once, not once for each job."""
+        """Return the connection to a site. One that is down is tried only once."""
         if name not in self._sites:
             try:
                 self._sites[name] = RemoteSite.connect(
