@@ -189,11 +189,17 @@ class Ledger:
             self._record.resources.append(resource)
             self._save()
 
-    def remove(self, resource: Resource) -> None:
+    def remove(self, resource: Resource, *, save: bool = True) -> None:
+        """Take a released resource off the list.
+
+        Without `save`, the file lists it until the next change. That is for a resource which is
+        harmless to release twice, and so frequent that the extra write would cost time.
+        """
         logger.debug("ledger %s: removing %s", self.path.stem, resource)
         with self._lock:
             self._record.resources.remove(resource)
-            self._save()
+            if save:
+                self._save()
 
     def keep(self, until: float) -> None:
         """Let all that is listed outlive this process, until a time in seconds since the epoch.

@@ -8,6 +8,7 @@ is suspended or after it is killed.
 """
 
 import contextlib
+import functools
 import os
 import shutil
 import signal
@@ -41,7 +42,7 @@ class LogWriter:
         # A scheduler sends TERM to every process of a job, and the command's last lines follow it.
         with log.open("ab") as file, _blocked_signals():
             self._cat = subprocess.Popen(
-                [shutil.which("cat", path=os.defpath) or "cat"],
+                [_cat_program()],
                 env=env,
                 cwd="/",
                 stdin=subprocess.PIPE,
@@ -92,6 +93,11 @@ class LogWriter:
         with contextlib.suppress(OSError):
             return self._log.stat().st_size
         return 0
+
+
+@functools.cache
+def _cat_program() -> str:
+    return shutil.which("cat", path=os.defpath) or "cat"
 
 
 @contextlib.contextmanager

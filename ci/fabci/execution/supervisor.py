@@ -123,6 +123,8 @@ class Supervisor:
         # The id is in the variable's name, so that a fabci run by fabci adds to the marks
         # of its processes instead of replacing them.
         self._variable = f"FABCI_RUN_{self.run_id}"
+        # In the C locale, `cat` starts without loading locale files.
+        self._writer_env = {**os.environ, self._variable: "log", "LC_ALL": "C"}
         self._serial = itertools.count(1)
         self._scratch = Path(tempfile.gettempdir(), f"fabci-{self.run_id}")
         self._has_watchdog = False
@@ -156,7 +158,7 @@ class Supervisor:
         with contextlib.ExitStack() as stack:
             cwd = command.cwd or stack.enter_context(self.scratch())
             _check_program(command, cwd, env)
-            writer = LogWriter(log, {**os.environ, self._variable: "log"})
+            writer = LogWriter(log, self._writer_env)
             stack.callback(writer.close)
             with writer.pipe:
                 child = _spawn(command, cwd, env, writer.pipe, keep_fds)
@@ -173,7 +175,7 @@ class Supervisor:
                     yield process
             finally:
                 ended = process.stop()
-                self.ledger.remove(entry)
+                self.ledger.remove(entry, save=False)
             # The lost output may have told of a failure, or its loss may have caused one.
             if writer.has_failed and ended.status in (0, -signal.SIGPIPE, 128 + signal.SIGPIPE):
                 raise InfrastructureError(
