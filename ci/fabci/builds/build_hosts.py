@@ -1,4 +1,4 @@
-"""Where a build's steps run: on this machine, or on a host of another platform."""
+"""Runs the steps of a build, on this machine or on a remote host, and turns them into a case."""
 
 import contextlib
 import os
@@ -30,10 +30,10 @@ _AUTOTOOLS = ("autoconf", "automake", "libtool")
 
 
 class BuildHost:
-    """This machine."""
+    """Runs build steps on this machine."""
 
     label = ""
-    """Added to the name of the build."""
+    """A suffix for the name of the build."""
     can_use_ccache = True
 
     def __init__(self, context: Context) -> None:
@@ -45,7 +45,7 @@ class BuildHost:
 
     @contextlib.contextmanager
     def staged(self, entry: CacheEntry, needs: Iterable[Path]) -> Iterator[None]:
-        """Has the entry's source for the block. What is built there ends up in the entry."""
+        """Make the entry's source available for the block. What is built ends up in the entry."""
         yield
 
     def run_step(self, step: BuildStep, log: Path, limit: float, lock_fd: int) -> Exit:
@@ -55,7 +55,10 @@ class BuildHost:
 
 
 class RemoteBuildHost(BuildHost):
-    """The result is kept in this machine's cache, so it outlives a host that is thrown away."""
+    """Runs build steps on an SSH host, which may be of another platform.
+
+    The result is kept in this machine's cache, so it outlives a host that is thrown away.
+    """
 
     can_use_ccache = False
 
@@ -111,11 +114,14 @@ class RemoteBuildHost(BuildHost):
 
 @dataclass
 class BuildRunner:
+    """Runs the steps of one build in a cache entry, and returns the outcome as a case."""
+
     context: Context
     recorder: Recorder
     entry: CacheEntry
     lock_fd: int
-    """Inherited by every step, so that nobody starts over while a killed build still writes."""
+    """The entry's lock. Every step inherits it, so no new build starts while a killed one writes.
+    """
     build_host: BuildHost
 
     def build(
@@ -125,6 +131,7 @@ class BuildRunner:
         steps: Iterator[BuildStep],
         properties: dict[str, str],
     ) -> Case:
+        """Build from scratch. The entry is sealed if that succeeds, and removed otherwise."""
         began, clock = time.time(), time.monotonic()
         outputs: list[Output] = []
         remove_tree(self.entry.path)
@@ -150,6 +157,7 @@ class BuildRunner:
         return self._case(problem, began, clock, outputs)
 
     def resume(self, steps: Iterator[BuildStep]) -> Case:
+        """Run further steps in an entry that is already built."""
         began, clock = time.time(), time.monotonic()
         outputs: list[Output] = []
         problem = self._run_steps(steps, outputs, clock + self.context.settings.build.timeout)
@@ -163,7 +171,7 @@ class BuildRunner:
         return case
 
     def _run_steps(self, steps: Iterator[BuildStep], outputs: list[Output], deadline: float) -> str:
-        """Returns what went wrong, if anything."""
+        """Run the steps until one fails. Return what went wrong, or an empty string."""
         for step in steps:
             assert step.command.cwd
             log = (
@@ -199,7 +207,7 @@ class BuildRunner:
 
 
 def _raise_if_infrastructure(step: BuildStep, output: str) -> None:
-    """Raise for a failure that says nothing about the source."""
+    """Raise for a failure that is the machine's fault, and says nothing about the source."""
     if "No space left on device" in output:
         raise InfrastructureError(f"{step.name} ran out of disk space in {step.command.cwd}")
     lacking = [need for need in PACKAGES if need.package in _AUTOTOOLS and not need.is_installed]

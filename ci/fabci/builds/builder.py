@@ -1,4 +1,7 @@
-"""Builds a project through the cache, and records the build as a case."""
+"""Builds a project through the cache, and records the build as a case.
+
+Directories and single programs that a recipe leaves out can be made later, on demand.
+"""
 
 import os
 import re
@@ -34,17 +37,19 @@ from fabci.results.verdict import judge
 
 @dataclass(frozen=True)
 class BuildResult:
+    """An installation of a project, which fabci built or the user named."""
+
     prefix: Path
     properties: Mapping[str, str]
-    """Empty for a prefix that fabci did not build."""
+    """What reports say about the build. It is empty for a prefix that fabci did not build."""
     entry: CacheEntry | None = None
     configuration: BuildConfiguration | None = None
     by_platform: Mapping[str, Path] = field(default_factory=dict)
-    """The prefixes that stand in for this one on the run's hosts."""
+    """For each platform among the run's hosts, the prefix that is used in place of this one."""
 
 
 def build_at(context: Context, prefix: Path) -> BuildResult:
-    """A prefix that the user names. If it is in the cache, it is kept from being pruned."""
+    """Describe a prefix that the user names. If it is in the cache, keep it from being pruned."""
     cache = Cache(Path(context.settings.cache))
     if prefix.parent.parent == cache.root / BUILDS and not context.dry_run:
         cache.use(context, prefix.parent)
@@ -52,7 +57,7 @@ def build_at(context: Context, prefix: Path) -> BuildResult:
 
 
 def read_build(prefix: Path) -> BuildResult:
-    """With what its manifest says, if fabci built it."""
+    """Describe a prefix, with the properties from its manifest if fabci built it."""
     entry = CacheEntry(prefix.parent)
     manifest = entry.manifest() if entry.prefix == prefix else None
     return BuildResult(prefix, manifest.properties, entry) if manifest else BuildResult(prefix, {})
@@ -66,7 +71,7 @@ def build_project(
 ) -> BuildResult:
     """Build `project` and what it needs, unless the cache has them or they are `given`.
 
-    Raises Reported on failure.
+    A failed build is recorded in the report and raises Reported.
     """
     build_host = build_host or BuildHost(context)
     settings, recipe = context.settings, context.settings.recipes[project]
@@ -115,7 +120,7 @@ def build_project(
 
 
 def locate_project(context: Context, project: str, needs: Mapping[str, BuildResult]) -> BuildResult:
-    """Where `project` is or would be built, given all that it needs. It fetches the source."""
+    """Work out where `project` is or would be built, without building. This fetches its source."""
     build_host = BuildHost(context)
     label, properties = _identify(context, project, build_host)
     configuration = _configure(context, project, properties["mode"], build_host, needs)
@@ -126,7 +131,7 @@ def locate_project(context: Context, project: str, needs: Mapping[str, BuildResu
 def build_deferred(
     context: Context, build: BuildResult, directory: str, arguments: Sequence[str] = ()
 ) -> None:
-    """Make a directory that the recipe left out, once. Raises Reported on failure."""
+    """Make a directory that the recipe deferred, unless that is done. A failure raises Reported."""
     entry, configuration, options = build.entry, build.configuration, context.settings.build
     recipe = context.settings.recipes.get(build.properties.get("project", ""))
     if not entry or not recipe or directory not in recipe.deferred:
@@ -157,7 +162,7 @@ def build_deferred(
 
 
 def _identify(context: Context, project: str, build_host: BuildHost) -> tuple[str, dict[str, str]]:
-    """A build's label, and the properties that it is made of."""
+    """Return a build's label, and the properties that the label is made of."""
     settings, modes = context.settings, context.settings.recipes[project].modes
     mode = settings.mode if settings.mode in modes else next(iter(modes), "reg")
     compiler = compiler_label(settings.compiler)
@@ -173,7 +178,7 @@ def _entry(
 
 
 def label_of(entry_path: Path) -> str:
-    """The name of a build's directory in the cache, less its key."""
+    """Return the name of a build's directory in the cache, without its key."""
     return entry_path.name.rpartition("-")[0]
 
 
@@ -218,7 +223,7 @@ def _show_steps(context: Context, steps: Iterator[BuildStep]) -> None:
 
 
 def _record_reuse(context: Context, name: str, properties: dict[str, str]) -> None:
-    """Add a case, unless the report has the one, with logs, from when this entry was built."""
+    """Record a cache hit, unless the report still has the case and the logs of the real build."""
     for suite in context.report.out.read().suites:
         same = suite.name == name and properties.items() <= suite.properties.items()
         if same and judge([suite]).exit_code == 0:
@@ -234,9 +239,10 @@ def _record_reuse(context: Context, name: str, properties: dict[str, str]) -> No
 def make_programs(
     context: Context, build: BuildResult, programs: Iterable[str], logs: Path
 ) -> dict[str, str]:
-    """Make the programs, given as paths below the build tree, that are not there yet.
+    """Make those of the programs, given as paths below the build tree, that are missing.
 
-    Returns the error of each one that does not compile. The others are made all the same.
+    This is for suites that are too large to compile up front. It returns the error of each program
+    that does not compile, and makes the others all the same.
     """
     entry, configuration, options = build.entry, build.configuration, context.settings.build
     if not entry or not configuration:
@@ -277,7 +283,7 @@ def make_programs(
             make(directory, names, directory)
             for name in names:
                 if not os.access(tree / directory / name, os.X_OK):
-                    # Once more and alone, since the shared log mixes the errors of all.
+                    # Make it again on its own, since the shared log mixes all errors.
                     log = make(directory, [name], directory / name)
                     if not os.access(tree / directory / name, os.X_OK):
                         error = first_error(log)
@@ -286,7 +292,10 @@ def make_programs(
 
 
 def _missing(tree: Path, programs: Iterable[str]) -> dict[PurePosixPath, list[str]]:
-    """By directory. The linker makes a file executable last, so one that is, is complete."""
+    """Group the programs that are still to be made by their directory.
+
+    The linker makes a file executable last, so an executable file is complete.
+    """
     missing: dict[PurePosixPath, list[str]] = {}
     for program in map(PurePosixPath, dict.fromkeys(programs)):
         if not os.access(tree / program, os.X_OK):

@@ -22,7 +22,7 @@ _VERSION = 1
 
 
 class Manifest(msgspec.Struct):
-    """Written last: a build without one is unfinished, and is never used."""
+    """The file that marks a build as finished. A build without one is never used."""
 
     version: int
     properties: dict[str, str]
@@ -56,7 +56,7 @@ class CacheEntry:
         return manifest if manifest.version == _VERSION else None
 
     def is_usable(self) -> bool:
-        """Finished, not moved, and nothing in its prefix has changed since."""
+        """Tell whether the build is finished, has not moved, and has an unchanged prefix."""
         if not (manifest := self.manifest()):
             return False
         built_at = manifest.properties.get("prefix", MASK)  # where its programs look for it
@@ -64,6 +64,7 @@ class CacheEntry:
         return not is_moved and manifest.installed == self._installed()
 
     def seal(self, properties: dict[str, str]) -> None:
+        """Make the files read-only and write the manifest, which marks the build as finished."""
         for path, status in _files(self.path):
             if stat.S_ISREG(status.st_mode):
                 path.chmod(stat.S_IMODE(status.st_mode) & ~0o222)
@@ -81,7 +82,7 @@ class CacheEntry:
 
 @dataclass(frozen=True)
 class CacheItem:
-    """Anything that can be listed and pruned."""
+    """A build, a download or a git repository, for listing and pruning."""
 
     path: Path
     size: int
@@ -93,6 +94,8 @@ class CacheItem:
 
 @dataclass(frozen=True)
 class Cache:
+    """The cache directory, with the locks that let concurrent runs share it."""
+
     root: Path
 
     def use(self, context: Context, path: Path) -> None:
@@ -111,7 +114,7 @@ class Cache:
     def lock_for_writing(
         self, context: Context, path: Path, what: str, part: str = "fill"
     ) -> Iterator[FileLock]:
-        """Be the only one who checks and creates `path`, or a part of it: it is made once."""
+        """Hold the right to check and create `path`, or one part of it, so that it is made once."""
         self.use(context, path)
         with self._lock(path, part) as lock:
             if not context.signals.wait_for(lambda: lock.acquire(wait=False), timeout=1):
@@ -122,7 +125,7 @@ class Cache:
             yield lock
 
     def items(self) -> list[CacheItem]:
-        """Most recently used first."""
+        """Return all that is in the cache, the most recently used first."""
         items = []
         for kind in (BUILDS, DOWNLOADS, REPOSITORIES):
             for path in (self.root / kind).glob("*"):
@@ -132,7 +135,7 @@ class Cache:
         return sorted(items, key=lambda item: item.idle)
 
     def remove(self, item: CacheItem, *, dry_run: bool = False) -> bool:
-        """False when a run is using it."""
+        """Remove an item. Return False, and keep it, if a run is using it."""
         with self._lock(item.path, "use") as lock:
             if not lock.acquire(wait=False):
                 return False
@@ -165,6 +168,7 @@ def _files(root: Path) -> Iterator[tuple[Path, os.stat_result]]:
 
 
 def list_cache(cache: Cache) -> Iterator[str]:
+    """Yield a line for each item in the cache, and one with the total."""
     items = cache.items()
     for item in items:
         yield f"{_size(item.size):>9}  {_age(item.idle):>4} idle  {_name(item)}  {item.description}"
@@ -174,7 +178,10 @@ def list_cache(cache: Cache) -> Iterator[str]:
 def prune_cache(
     cache: Cache, max_idle: float, max_size: int | None, *, dry_run: bool
 ) -> Iterator[str]:
-    """Remove unfinished builds, what has been idle too long, then the oldest until it fits."""
+    """Remove unfinished builds, what has been idle too long, then the oldest until the rest fits.
+
+    Yield a line for each item, and one with the total.
+    """
     items = sorted(cache.items(), key=lambda item: (item.finished, -item.idle))
     before = left = sum(item.size for item in items)
     for item in items:

@@ -1,4 +1,4 @@
-"""Gets a build to the run's hosts: shared, copied, or built there."""
+"""Gets a build to the run's hosts: by a shared file system, by copying, or by building."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -17,10 +17,11 @@ def build_for_hosts(
     *,
     on_hosts: bool = False,
 ) -> BuildResult:
-    """One build per platform. Commands name the first one's prefix, and each host gets its own.
+    """Build a project once for each platform among the hosts.
 
-    `given` stands in for projects that this one needs. `on_hosts` is for a compiler that only
-    they have.
+    Commands name the prefix of the returned build, and each host gets its own in its place. `given`
+    replaces projects that this one needs. `on_hosts` builds remotely even for the local platform,
+    for a compiler that only the hosts have.
     """
     hosts, here = context.hosts, context.hosts.local.facts.platform
     if context.dry_run or not hosts.names:
@@ -40,7 +41,10 @@ def build_for_hosts(
 
 
 def prefix_for_hosts(context: Context, prefix: Path, *, exact: bool = True) -> BuildResult:
-    """An installation that the user names. If only the hosts have it, it is read from the first."""
+    """Make an installation that the user names available to the hosts.
+
+    If only the hosts have it, a copy is fetched from the first, so that it can be inspected here.
+    """
     hosts = context.hosts
     if prefix.is_dir():
         if not context.dry_run:

@@ -22,7 +22,7 @@ _HOST_AND_PORT = re.compile(r"(\[.*\]|[^:]*)(:\d*)?")
 
 
 def download(context: Context, url: str, sha256: str | None) -> tuple[Path, str]:
-    """The file and its checksum. Without a checksum to go by, it is downloaded every time."""
+    """Return the downloaded file and its checksum. Without `sha256` it cannot be cached."""
     if sha256:
         return _cached(context, sha256, url, lambda draft: _fetch(context, url, draft)), sha256
     draft = context.held.enter_context(context.supervisor.scratch()) / "archive"
@@ -59,7 +59,7 @@ def download_from_debian(context: Context, source: DebianSource) -> Path:
 
 
 def debian_mirrors() -> list[str]:
-    """The main archive in apt's settings. Security and third-party archives lack the sources."""
+    """Return the URLs of Debian's main archive in apt's settings. No other has the sources."""
     listed = (
         check_output("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)")
         or ""
@@ -112,7 +112,7 @@ def _fetch(context: Context, url: str, destination: Path) -> None:
 
 
 def split_credentials(url: str) -> tuple[str, str | None]:
-    """The URL without its user and password, and those as an Authorization header's value."""
+    """Return the URL without its user and password, and those as an Authorization header."""
     parts = urlsplit(url)
     credentials, at, host = parts.netloc.rpartition("@")
     is_http = parts.scheme in ("http", "https")

@@ -21,17 +21,22 @@ _REQUEST = re.compile(r"(?:(?P<github>#|pr[/-]|pull/)|!|mr[/-])(?P<number>\d+)",
 
 @dataclass(frozen=True)
 class Commit:
+    """A commit, and the local git directory that has it."""
+
     repository: Path
     sha: str
     tree: str
     origin: str
-    """What relative submodule URLs are relative to."""
+    """The URL that relative submodule URLs are resolved against."""
 
 
 def find_commit(
     context: Context, location: str, ref: str, *, immutable: bool = False
 ) -> Commit | None:
-    """Resolve a ref, fetching what is needed. None when a dry run would have to fetch."""
+    """Resolve a ref, fetching what is needed. Return None if a dry run would have to fetch.
+
+    An `immutable` ref, such as a release tag, is not fetched again once it is in the cache.
+    """
     if not shutil.which("git"):
         raise InfrastructureError("git is not installed, and a git ref as source needs it")
     if ref.startswith(("-", "+")) or ":" in ref:
@@ -52,6 +57,7 @@ def find_commit(
 
 
 def check_out(context: Context, commit: Commit, destination: Path) -> None:
+    """Create `destination` as a shallow checkout of a commit, with its submodules."""
     url, env = without_credentials(commit.origin)
 
     def git(*arguments: str) -> None:
@@ -67,7 +73,7 @@ def check_out(context: Context, commit: Commit, destination: Path) -> None:
 
 
 def with_history(context: Context, commits: Sequence[Commit]) -> Path:
-    """A repository that has all these commits, with as much history as can be had."""
+    """Return a git directory that has all these commits, with as much history as can be had."""
     cache = Cache(Path(context.settings.cache))
     fetched = [one for one in commits if one.repository.parent == cache.root / REPOSITORIES]
     if not fetched:
@@ -100,7 +106,7 @@ def run_git(
 
 
 def _mirror_git(context: Context, mirror: Path, location: str, what: str) -> Callable[..., None]:
-    """For whoever holds the mirror's lock."""
+    """Return a function that runs git in a cached mirror. The caller must hold its lock."""
     url, env = without_credentials(location)
     for stale in mirror.rglob("*.lock"):  # left by a fetch that was killed
         stale.unlink()
@@ -125,7 +131,7 @@ def _from_remote(context: Context, location: str, ref: str, immutable: bool) -> 
     local_ref = f"refs/fabci/{short_digest(ref, 32)}"
 
     def known() -> Commit | None:
-        """A hash may have come with another ref, and then all of its files have to be there."""
+        """Look in the mirror. A hash may have come with another ref, so it may lack files."""
         is_whole = _HASH.fullmatch(ref) and GitRepository(mirror, is_git_dir=True).query(
             "rev-list", "-1", "--objects", ref
         )
@@ -155,7 +161,7 @@ def _from_remote(context: Context, location: str, ref: str, immutable: bool) -> 
 
 
 def without_credentials(location: str) -> tuple[str, dict[str, str | None]]:
-    """The URL for argument lists, and an environment that carries its credentials."""
+    """Return a URL that is safe on a command line, and an environment with its credentials."""
     url, authorization = split_credentials(location)
     if not authorization:
         return url, GIT_ENV

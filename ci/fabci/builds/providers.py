@@ -17,7 +17,7 @@ _LOADABLE_MODE = "dl"
 
 @dataclass(frozen=True)
 class ProviderChoice:
-    """Providers that are in neither list are left to configure."""
+    """The providers to turn on and off. Those that are in neither list are left to configure."""
 
     enabled: Sequence[str]
     disabled: Sequence[str]
@@ -34,7 +34,7 @@ class ProviderChoice:
         return [f"--disable-{name}" for name in _TESTED_BY_FABTESTS_ITSELF if name in self.disabled]
 
     def dropped(self, tree: Path) -> str | None:
-        """What is wrong with the configured tree. configure only warns of options it lacks."""
+        """Say which requested provider configure left out, if any. configure itself only warns."""
         header = (tree / "config.h").read_text("utf-8", "replace")
         defined = set(re.findall(r"^#define HAVE_(\w+) 1$", header, re.MULTILINE))
         for name in self.enabled:
@@ -47,11 +47,12 @@ class ProviderChoice:
 
 
 def needs_enabling(name: str) -> bool:
+    """Tell whether a provider is built only on request."""
     return name not in _ALWAYS
 
 
 def choose_providers(settings: Settings, mode: str, user_flags: Sequence[str]) -> ProviderChoice:
-    """The software providers and those asked for. Hardware ones are slow to build, so are off."""
+    """Enable the software providers and those asked for. Hardware ones are slow to build."""
 
     def names(given: Sequence[str]) -> set[str]:
         return {configure_name(name, settings.extra_providers) for name in given}

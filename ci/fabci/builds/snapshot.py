@@ -20,9 +20,9 @@ _OBJECTS = {".o", ".lo", ".la", ".a", ".so"}
 
 
 def source_files(root: Path, ours: Sequence[Path] = ()) -> list[Path]:
-    """Tracked and untracked files, less what git ignores and what builds or fabci generated.
+    """List the tracked and untracked files, without ignored ones and those that were generated.
 
-    `ours` are fabci's own directories and files, should they lie inside `root`.
+    `ours` are fabci's own directories and files, which are left out if they lie inside `root`.
     """
     skipped = {path.resolve() for path in ours}
     if (root / LOCKS).is_dir():
@@ -41,6 +41,7 @@ def source_files(root: Path, ours: Sequence[Path] = ()) -> list[Path]:
 
 
 def digest_of(root: Path, files: Sequence[Path]) -> str:
+    """Return a digest of the files' names, contents, link targets and executable bits."""
     digest = hashlib.sha256()
     for name in files:
         path = root / name
@@ -55,7 +56,7 @@ def digest_of(root: Path, files: Sequence[Path]) -> str:
 
 
 def copy_files(root: Path, files: Sequence[Path], destination: Path) -> None:
-    """Times are kept, so that make does not regenerate what a release ships."""
+    """Copy the files with their times, so that make does not regenerate what a release ships."""
     destination.mkdir()
     for name in files:
         path, copy = root / name, destination / name
@@ -70,6 +71,7 @@ def copy_files(root: Path, files: Sequence[Path], destination: Path) -> None:
 
 
 def _loops(link: Path) -> bool:
+    """Tell whether a link leads to a directory that contains it."""
     target = link.resolve()
     return any(above.resolve().is_relative_to(target) for above in link.parents)
 
@@ -124,7 +126,7 @@ def _git_files(directory: Path, skipped: set[Path]) -> list[Path] | None:
 
 
 def _is_generated(directory: Path) -> bool:
-    """An output directory, a cache, a virtual environment or a build tree."""
+    """Tell whether this is an output directory, a cache, a virtual environment or a build tree."""
     if (directory / "config.status").exists():
         return not (directory / "configure").exists()
     return any((directory / name).exists() for name in _NOT_SOURCE_IF_IT_HOLDS)

@@ -35,16 +35,19 @@ _DECLARATIONS = {
 
 @dataclass(frozen=True)
 class Source:
+    """The source of a project, which has been found but not yet unpacked."""
+
     description: str
     digest: str
-    """Changes whenever the content does."""
+    """A value that changes whenever the content does."""
     unpack: Callable[[Path], None]
     """Creates a directory and puts a private copy of the source in it."""
     properties: Mapping[str, str] = field(default_factory=dict)
-    """For reports: its commit and whether it has uncommitted changes, or its checksum."""
+    """What reports say about it: its commit and any uncommitted changes, or its checksum."""
 
 
 def find_source(context: Context, project: str) -> Source:
+    """Find a project's source, downloading or fetching it if needed."""
     whole, subdirectory = _find(context, project), context.settings.recipes[project].subdirectory
     if not subdirectory:
         return whole
@@ -60,7 +63,7 @@ def find_source(context: Context, project: str) -> Source:
 
 
 def _find(context: Context, project: str) -> Source:
-    """The source that was asked for, else this checkout, else Debian's, else the recipe's."""
+    """Take the source that was asked for, else this checkout, else Debian's, else the recipe's."""
     settings, recipe = context.settings, context.settings.recipes[project]
     is_main_project = project == settings.project
     location, ref, sha256 = (
@@ -96,7 +99,10 @@ def _is_release_tag(ref: str) -> bool:
 
 
 def checkout_around(project: str, *, any_name: bool) -> str | None:
-    """The directory around the working directory that declares itself to be `project`."""
+    """Find the directory, from the working directory up, that declares itself to be `project`.
+
+    With `any_name`, the working directory itself counts whatever project it declares.
+    """
     here = Path.cwd()
     for directory in (here, *here.parents):
         for name, declaration in _DECLARATIONS.items():
@@ -166,7 +172,7 @@ def _directory(context: Context, recipe: Recipe, root: Path) -> Source:
 
 
 def _adoption_files(root: Path) -> list[Path]:
-    """The rest of what `init` writes. A script that does not import fabci is the project's."""
+    """Return the other files that `init` writes. A script counts only if it imports fabci."""
     scripts = [path for name in ("tasks.py", "noxfile.py") if (path := root / name).is_file()]
     ours = [path for path in scripts if _IMPORTS_FABCI.search(path.read_bytes())]
     return [*ours, root / "fabci.schema.json"]

@@ -1,4 +1,7 @@
-"""The commands that build a recipe, and the key under which the result is cached."""
+"""Turns a recipe into the commands that build it, and into the key under which it is cached.
+
+It knows autotools, CMake and plain make, and compilers that are MPI wrappers, such as mpicc.
+"""
 
 import json
 import os
@@ -36,7 +39,7 @@ _FOR_FABTESTS_TOO = (
     *(f"--enable-{tool}" for tool in ("asan", "lsan", "tsan", "ubsan")),
 )
 _NO_OP_MAKEFILE = "GNUmakefile"
-"""GNU make reads this in place of a Makefile beside it."""
+"""GNU make reads this in place of the Makefile beside it, which turns off a deferred directory."""
 
 _Commands = Iterator[tuple[str, list[str], Path]]
 """The name, arguments and directory of each step."""
@@ -46,10 +49,12 @@ _MPI_CC = re.compile("|".join(_MPI_CXX))
 
 @dataclass(frozen=True)
 class BuildStep:
+    """One command of a build."""
+
     name: str
     command: Command
     check: Callable[[], str | None] | None = None
-    """Says what is wrong after the command has succeeded."""
+    """Runs after the command has succeeded, and says what is wrong, if anything."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,7 @@ class BuildConfiguration:
     env: Mapping[str, str]
     providers: ProviderChoice | None
     needs: Mapping[str, Path]
-    """The prefixes of the projects it is built against. Their paths hold their keys."""
+    """The prefixes of the projects that it is built against. Their paths contain their keys."""
     hardware: str
 
     @property
@@ -71,6 +76,7 @@ class BuildConfiguration:
         return [Part(".", self.recipe.flags, self.recipe.modes), *self.recipe.then]
 
     def key(self, source_digest: str) -> str:
+        """Return the cache key, which changes with anything that can change the result."""
         inherited = {name: os.environ[name] for name in _RELEVANT_VARIABLES if name in os.environ}
         inputs = [
             _KEY_VERSION,
@@ -90,7 +96,7 @@ class BuildConfiguration:
         return short_digest(json.dumps(inputs, sort_keys=True), 16)
 
     def steps(self, entry: CacheEntry, jobs: int, *, ccache: bool) -> Iterator[BuildStep]:
-        """Lazy, because whether a part needs autogen shows only once the source is there."""
+        """Yield the steps lazily, as only the unpacked source shows if autogen is needed."""
         recipe, env = self.recipe, self.environment(entry, jobs, ccache=ccache)
         if recipe.mpi:
             _require_mpi_wrapper(self.toolchain, env)
@@ -118,7 +124,7 @@ class BuildConfiguration:
             yield BuildStep(f"copy to {directory}", Command(argv, env, self.tree(entry)))
 
     def tree(self, entry: CacheEntry) -> Path:
-        """A plain Makefile builds in the entry's copy of the source."""
+        """Return the build directory. A plain Makefile builds in the entry's copy of the source."""
         return entry.source if self.recipe.system == "make" else entry.tree
 
     def _flags(self, part: Part) -> list[str]:
@@ -147,6 +153,7 @@ class BuildConfiguration:
         return {**self.toolchain.env, **self.recipe.env, **self.env}
 
     def environment(self, entry: CacheEntry, jobs: int, *, ccache: bool) -> dict[str, str | None]:
+        """Return the changes to the environment with which every step runs."""
         # Makefiles pass $(CXX) on as one word, and ccache cannot see the compiler in a wrapper.
         ccache = ccache and self.recipe.system != "make" and not self.recipe.mpi
         launcher = ["ccache"] if ccache and shutil.which("ccache") else []
@@ -174,6 +181,7 @@ class BuildConfiguration:
 def deferred_steps(
     directory: Path, jobs: int, arguments: Sequence[str], env: Mapping[str, str | None]
 ) -> Iterator[BuildStep]:
+    """Yield the steps that make a directory which the first build left out."""
     env = {**dict.fromkeys(_NEVER_INHERITED), **env}
     yield BuildStep("resume", Command(["rm", "-f", _NO_OP_MAKEFILE], env, directory))
     yield BuildStep("make", Command(["make", f"-j{jobs}", *arguments], env, directory))
@@ -181,6 +189,8 @@ def deferred_steps(
 
 @dataclass
 class _PartBuild:
+    """What a build system needs to know to build one part of a recipe."""
+
     source: Path
     tree: Path
     prefix: Path
@@ -248,7 +258,7 @@ _BUILD_SYSTEMS: dict[str, Callable[[_PartBuild], _Commands]] = {
 
 
 def _mpi_environment(toolchain: Toolchain) -> dict[str, str]:
-    """Keeps a project's configure or Makefile from taking another MPI off PATH."""
+    """Return variables that keep configure or a Makefile from taking another MPI off PATH."""
     cc = Path(toolchain.cc)
     env = {"MPICC": str(cc)}
     sibling = cc.with_name(_MPI_CC.sub(lambda name: _MPI_CXX[name[0]], cc.name))
@@ -262,7 +272,10 @@ def _mpi_environment(toolchain: Toolchain) -> dict[str, str]:
 
 
 def _mpi_identity(toolchain: Toolchain) -> list[int]:
-    """Changes when the MPI is upgraded in place. `--version` shows only the compiler behind it."""
+    """Return values that change when the MPI is upgraded in place.
+
+    The wrapper's `--version` shows only the compiler behind it.
+    """
     if not toolchain.is_local:
         return []
     status = Path(toolchain.cc).stat()

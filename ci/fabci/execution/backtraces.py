@@ -1,4 +1,4 @@
-"""Turns the core file of a crashed process into a backtrace."""
+"""Gets backtraces from gdb, for a local process that has crashed or hangs."""
 
 import dataclasses
 import glob
@@ -24,13 +24,15 @@ DUMP_STATUSES = {-signal.Signals[f"SIG{name}"] for name in _CORE_SIGNALS}
 
 @dataclass(frozen=True)
 class CoreFile:
+    """A core file, with the session and the program of the process that dumped it."""
+
     path: Path
     session: int
     program: str
 
 
 def _read_core_file(path: Path) -> CoreFile | None:
-    """None for a file that is not a core, or is cut short before its notes."""
+    """Read a core's ELF notes. Return None if it is not a core, or is truncated before them."""
     # Slow to import, and needed only after a crash.
     from elftools.common.exceptions import ELFError
     from elftools.elf.elffile import ELFFile
@@ -51,6 +53,7 @@ def _read_core_file(path: Path) -> CoreFile | None:
 
 
 def core_pattern() -> str:
+    """Return the kernel's pattern for the names of core files."""
     try:
         return Path("/proc/sys/kernel/core_pattern").read_text().strip()
     except OSError:
@@ -65,7 +68,7 @@ def protect_from_core_dump(command: Command) -> Command:
 
 
 def stack_of_hung(supervisor: Supervisor, process: Process) -> str:
-    """Where a live process is. Empty where gdb is missing or may not attach."""
+    """Return the stacks of a live process, or nothing if gdb is missing or may not attach."""
     if not shutil.which("gdb"):
         return ""
     text, _ = _run_gdb(supervisor, process.log.with_suffix(".stack"), "-p", str(process.pid))
@@ -73,7 +76,7 @@ def stack_of_hung(supervisor: Supervisor, process: Process) -> str:
 
 
 def discard_cores(pid: int, cwd: Path, since: float) -> None:
-    """Those that a process's children left on purpose, as death tests do."""
+    """Delete the cores that a process's children left on purpose, as death tests do."""
     for core in _cores_of(pid, cwd, since):
         core.path.unlink(missing_ok=True)
 
@@ -81,9 +84,10 @@ def discard_cores(pid: int, cwd: Path, since: float) -> None:
 def backtrace(
     supervisor: Supervisor, process: Process, cwd: Path, since: float, *, keep_core: bool
 ) -> str:
-    """The backtrace of a core that `process` or its children left, or why there is none.
+    """Return the backtrace of a core that `process` or its children left, or why there is none.
 
-    Cores are large and hold the whole environment, so one that gdb has read is deleted.
+    Cores are large and hold the whole environment, so one that gdb has read is deleted unless
+    `keep_core` is set.
     """
     pattern = core_pattern()
     piped = pattern.startswith(("|", "@"))
@@ -111,7 +115,7 @@ def _cores_of(pid: int, cwd: Path, since: float) -> list[CoreFile]:
 
 
 def _run_gdb(supervisor: Supervisor, log: Path, *target: str) -> tuple[str, bool]:
-    """The stacks of all threads, and whether gdb succeeded."""
+    """Return the stacks of all threads, and whether gdb succeeded."""
     ended = supervisor.run(Command([*GDB, *target], {"DEBUGINFOD_URLS": ""}), log, _GDB_TIMEOUT)
     return without_gdb_noise(excerpt(log)), not ended.status
 

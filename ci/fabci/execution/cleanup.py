@@ -1,4 +1,4 @@
-"""Replays the ledgers of dead runs. Run as a module, it is a run's watchdog."""
+"""Releases what the ledgers of dead runs list. Run as a module, it is a run's watchdog."""
 
 import contextlib
 import sys
@@ -31,6 +31,8 @@ _STALE_DRAFT_SECONDS = 60.0
 
 @dataclass(frozen=True)
 class CleanupMessage:
+    """One line of what `cleanup` did, or failed to do."""
+
     text: str
     failed: bool = False
 
@@ -42,13 +44,13 @@ class _Versioned(msgspec.Struct):
 def clean_up(state: Path, *, dry_run: bool = False) -> Iterator[CleanupMessage]:
     """Release what dead runs left. Live runs and other machines' runs are left alone."""
     for draft in () if dry_run else ledger_directory(state).glob(".*.tmp"):
-        with contextlib.suppress(OSError):  # of a run that was killed as it began its ledger
+        with contextlib.suppress(OSError):  # left by a run that was killed in its first write
             if time.time() - draft.stat().st_mtime > _STALE_DRAFT_SECONDS:
                 draft.unlink()
     for path in sorted(ledger_directory(state).glob("*.json")):
         try:
             if not (reason := _reason_to_leave(record := _read(path))):
-                # Its process may have written more, or kept it, just before it ended.
+                # Read it again: its owner may have changed it just before it ended.
                 reason = _reason_to_leave(record := _read(path))
         except FileNotFoundError:
             continue  # its run, or its watchdog, has just finished
@@ -66,7 +68,7 @@ def clean_up(state: Path, *, dry_run: bool = False) -> Iterator[CleanupMessage]:
 
 
 def release(path: Path) -> Iterator[CleanupMessage]:
-    """Replay one ledger now, even if it is kept or its process is alive. It need not exist."""
+    """Release one ledger now, even if it is kept or its owner is alive. It need not exist."""
     try:
         record = _read(path)
     except FileNotFoundError:
@@ -80,9 +82,9 @@ def release(path: Path) -> Iterator[CleanupMessage]:
 def remove_cleanup_commands(
     path: Path, arguments: Collection[str], check: Callable[[], None]
 ) -> None:
-    """Take from a dead run's ledger each `Undo` that has one of these among its arguments.
+    """Drop from a dead run's ledger each `CleanupCommand` that has one of these arguments.
 
-    If the ledger is being replayed, that ends first.
+    If the ledger is being released, this waits for that to finish. `check` raises to end the wait.
     """
     with _ledger_lock(path, check), contextlib.suppress(FileNotFoundError):
         record = _read(path)
@@ -96,13 +98,14 @@ def remove_cleanup_commands(
 
 
 def readable_ledgers(state: Path) -> Iterator[LedgerFile]:
+    """Yield the ledgers in a state directory, skipping those that are damaged."""
     for path in sorted(ledger_directory(state).glob("*.json")):
         with contextlib.suppress(OSError, FabciError):
             yield _read(path)
 
 
 def is_running(record: LedgerFile) -> bool:
-    """It is leased to a process of this machine that is alive."""
+    """Tell whether the ledger's owner is a live process of this machine, and it is not kept."""
     lease = record.lease
     is_visible = lease.boot == LedgerOwner.of_this_process().boot and not foreign_owner(lease)
     return record.kept_until is None and is_visible and is_alive(lease.pid, lease.started)
@@ -123,6 +126,7 @@ def _read(path: Path) -> LedgerFile:
 
 
 def _reason_to_leave(record: LedgerFile) -> str | None:
+    """Say why `cleanup` must leave a ledger alone, or return None if it may release it."""
     lease, expiry = record.lease, record.kept_until
     if reason := foreign_owner(lease):
         return reason
@@ -132,7 +136,7 @@ def _reason_to_leave(record: LedgerFile) -> str | None:
 
 
 def foreign_owner(lease: LedgerOwner) -> str | None:
-    """Why its ledger is not this machine's to replay. None if it is."""
+    """Say which other host or container a ledger belongs to, or return None if it is ours."""
     here = LedgerOwner.of_this_process()
     if lease.boot != here.boot:
         return None if lease.host == here.host else f"it belongs to host {lease.host}"

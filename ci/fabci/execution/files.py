@@ -18,7 +18,10 @@ LONGEST_SECRET = 64 << 10
 
 
 def replace_atomically(path: Path, data: bytes | Iterable[bytes], *, durable: bool = False) -> None:
-    """Readers see the old content or the new, never a part. `durable` survives a power cut."""
+    """Write a file so that readers see the old content or the new, never a part.
+
+    With `durable`, the content also survives a power cut.
+    """
     draft = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_ident()}.tmp")
     try:
         with draft.open("wb") as file:
@@ -34,13 +37,13 @@ def replace_atomically(path: Path, data: bytes | Iterable[bytes], *, durable: bo
 
 
 def discard_drafts(path: Path) -> None:
-    """Remove what a killed `replace_atomically` left. Nobody else may be writing `path`."""
+    """Remove the temporary files of a killed `replace_atomically`. Nobody may be writing `path`."""
     for draft in path.parent.glob(f".{path.name}.*.tmp"):
         draft.unlink(missing_ok=True)
 
 
 def remove_tree(path: Path) -> None:
-    """Remove a directory if it exists, read-only parts too, following no link."""
+    """Remove a directory if it exists, including read-only parts, without following links."""
     if path.is_symlink():
         path.unlink()
         return
@@ -56,7 +59,7 @@ def remove_tree(path: Path) -> None:
 
 
 def file_name(text: str) -> str:
-    """A readable file name that no other text maps to."""
+    """Turn text into a readable file name that no other text maps to."""
     readable = re.sub(r"[^A-Za-z0-9_.+-]+", "_", text).strip("_.-")[:80]
     if readable and readable == text:
         return text
@@ -68,6 +71,7 @@ def short_digest(text: str, length: int = 6) -> str:
 
 
 def last_change(paths: Iterable[Path]) -> str:
+    """Return the latest modification time of these paths, in ISO 8601."""
     latest = max(path.lstat().st_mtime for path in paths)
     return datetime.fromtimestamp(latest, timezone.utc).isoformat()
 

@@ -1,4 +1,4 @@
-"""What a runner needs of the machine that a command runs on, and the local one."""
+"""The interface of a machine that commands run on, and its implementation for the local one."""
 
 import abc
 import contextlib
@@ -24,42 +24,50 @@ _MOST_THREADS = 64
 
 
 class RunningProcess(Protocol):
+    """A command that has been started on a host. `exit` is None while it runs."""
+
     pid: int
     log: Path
     exit: Exit | None
 
     def await_start(self) -> None:
-        """Raises if the command could not be started."""
+        """Wait until the command has started. Raise `CannotStart` if it could not."""
 
     def catch_up(self) -> None:
-        """Wait for the output that came before its exit."""
+        """Wait until the output that came before the command's exit is in its log."""
 
-    def send(self, number: int) -> None: ...
+    def send(self, number: int) -> None:
+        """Send a signal to the command itself, and to none of its children."""
 
     def begin_stop(self) -> None:
-        """Lets many end at once, where each `stop` would wait for its own."""
+        """Start stopping without waiting, so that many commands can stop at the same time."""
 
-    def stop(self) -> Exit | None: ...
+    def stop(self) -> Exit | None:
+        """Stop the command and all that it started. Return None if its exit is unknown."""
 
 
 @dataclass(frozen=True)
 class HostFacts:
+    """What fabci finds out about a host when it first reaches it."""
+
     hostname: str
     platform: str
     boot: str
-    """The same for hosts that share a kernel, and so their cores."""
+    """The kernel's boot id. Hosts that have the same one share their cores."""
     network: str
-    """The same for those of them that share their ports."""
+    """The network namespace. Hosts that have the same kernel and namespace share their ports."""
     cpus: Sequence[int]
     is_root: bool
     can_pin: bool
 
 
 class Host(abc.ABC):
+    """A machine that commands run on. Suites need not know whether it is local or remote."""
+
     name: str
-    """Empty for the machine that fabci runs on."""
+    """The name that the user gave. It is empty for the machine that fabci runs on."""
     address: str
-    """At which the tests' other hosts reach it."""
+    """The address at which the other hosts of a test reach this one."""
     facts: HostFacts
     _supervisor: Supervisor
 
@@ -75,11 +83,11 @@ class Host(abc.ABC):
         env: Mapping[str, str | None] | None = None,
         data: bytes = b"",
     ) -> str | None:
-        """A short command's standard output, or None if it is missing or fails."""
+        """Return a short command's standard output, or None if it is missing or fails."""
 
     @abc.abstractmethod
     def scratch(self) -> AbstractContextManager[Path]:
-        """A directory to run commands in, which is removed afterwards."""
+        """Give a directory to run commands in, which is removed after the block."""
 
     @abc.abstractmethod
     def removing(self, pattern: str) -> AbstractContextManager[None]:
@@ -90,25 +98,30 @@ class Host(abc.ABC):
 
     @abc.abstractmethod
     def file_state(self, path: Path) -> object:
-        """Changes when the file does. None if there is none."""
+        """Return a value that changes when the file does, or None if there is no such file."""
 
     @abc.abstractmethod
     def listens(self, process: RunningProcess, ports: Collection[int] | None) -> bool:
-        """A socket of its own listens (TCP) or is bound (UDP). None means on any port."""
+        """Tell whether a process listens (TCP) or is bound (UDP) on one of `ports`, or on any.
+
+        This never connects, because that could use up the one connection that a server accepts.
+        """
 
     @abc.abstractmethod
     def backtrace(
         self, process: RunningProcess, cwd: Path, since: float, *, keep_core: bool
-    ) -> str: ...
+    ) -> str:
+        """Return the backtrace of a process that dumped core, or the reason why there is none."""
 
     @abc.abstractmethod
-    def stack_of_hung(self, process: RunningProcess) -> str: ...
+    def stack_of_hung(self, process: RunningProcess) -> str:
+        """Return the stacks of a live process, or an empty string if gdb cannot get them."""
 
     def check(self) -> None:  # noqa: B027
-        """Raises HostError if the host is known to be lost."""
+        """Raise HostError if the host is already known to be lost."""
 
     def ping(self) -> None:  # noqa: B027
-        """Raises HostError unless the host answers."""
+        """Contact the host, and raise HostError unless it answers."""
 
     def run(self, command: Command, log: Path, timeout: float) -> Exit:
         """Run a command to its end. The result is `stopped` if it ran out of time."""
@@ -120,7 +133,7 @@ class Host(abc.ABC):
         return process.exit
 
     def wait(self, condition: Callable[[], object], timeout: float) -> bool:
-        """As the supervisor does, unless the host is lost first."""
+        """Wait as `Supervisor.wait` does, but raise HostError if the host is lost first."""
 
         def unless_lost() -> object:
             self.check()
@@ -133,16 +146,19 @@ class Host(abc.ABC):
 
     @property
     def cpu_scope(self) -> str:
-        """Goes before the names under which its cores are claimed."""
+        """The prefix of the lock names for this host's cores. It is empty for the local cores."""
         return "" if self.facts.boot == _boot() else f"{self.facts.boot[:13]}/"
 
     @property
     def port_scope(self) -> str:
+        """The prefix of the lock names for this host's ports. It is empty for the local ports."""
         is_ours = not self.cpu_scope and self.facts.network == _network()
         return "" if is_ours else f"{self.cpu_scope}{self.facts.network}/"
 
 
 class LocalHost(Host):
+    """The machine that fabci runs on."""
+
     def __init__(self, supervisor: Supervisor, platform: str, cpus: Sequence[int]) -> None:
         self.name, self.address = "", "127.0.0.1"
         self.facts = HostFacts(
@@ -193,7 +209,7 @@ class LocalHost(Host):
 
 
 def on_each(items: Iterable[Item], work: Callable[[Item], Result]) -> list[Result]:
-    """All at once. Raises the first error when all are done."""
+    """Call `work` for all items in parallel. Raise the first error, if any, once all are done."""
     with ThreadPoolExecutor(_MOST_THREADS) as threads:
         futures = [threads.submit(work, item) for item in items]
         join(futures)
@@ -211,7 +227,7 @@ def _network() -> str:
 
 
 def _listens(server: Process, ports: Collection[int] | None) -> bool:
-    """A socket of the server's own listens (TCP) or is bound (UDP). None means on any port."""
+    """Look at the server's own sockets first, since finding its children takes longer."""
     return _has_socket(server.pid, ports) or any(
         _has_socket(member.pid, ports)
         for member in server.tree.members()

@@ -34,7 +34,10 @@ _PERMANENT_ERRORS = (
 
 
 class Hosts:
-    """They are connected when first used, all at once, and stay so until the task ends."""
+    """The hosts of a run, by position.
+
+    All are connected in parallel when the first is used, and stay connected until the task ends.
+    """
 
     def __init__(
         self,
@@ -67,7 +70,7 @@ class Hosts:
         return len(self.names) or 1
 
     def __getitem__(self, index: int) -> Host:
-        """Counting on past the last host starts over."""
+        """Return the host at a position, which wraps around after the last host."""
         if not self.names:
             return self.local
         self.connect()
@@ -78,21 +81,21 @@ class Hosts:
 
     @property
     def remote(self) -> list["SshHost"]:
-        """Each once."""
+        """The SSH hosts, without repeats."""
         self.connect()
         return [self._connected[name] for name in dict.fromkeys(self.names)]
 
     @property
     def name_parts(self) -> list[str]:
-        """For a suite's name. The hosts themselves differ from one allocation to the next."""
+        """The number of hosts, for a suite's name. Their names differ between allocations."""
         count = len(set(self.names))
         return [f"{count}host{'s' * (count > 1)}"] if count else []
 
     @contextlib.contextmanager
     def only_first(self, count: int | None) -> Iterator[None]:
-        """Set the other hosts aside within the block, for a suite that has no use for them.
+        """Hide all but the first `count` hosts within the block. None keeps all.
 
-        They must still answer, but get no files and are in no suite's name. None keeps all.
+        The hidden hosts must still answer, but they get no files and count in no suite's name.
         """
         before = self.names
         self.names = before[:count]
@@ -102,13 +105,14 @@ class Hosts:
             self.names = before
 
     def others(self, names: Sequence[str], options: Ssh) -> "Hosts":
+        """Return a separate set of hosts that has the same supervisor."""
         return Hosts(self._supervisor, self.local, names, options, self._known_hosts)
 
     def only_local(self) -> "Hosts":
         return Hosts(self._supervisor, self.local)
 
     def connect(self) -> None:
-        """Raises HostError, which names every host that cannot be reached."""
+        """Connect to every host, or raise a HostError that names all that cannot be reached."""
         with self._lock:
             if not self._failure and len(self._connected) < len(self._all_names):
                 problems = [str(one) for one in self.wait_for_all(0).values() if one]
@@ -119,7 +123,11 @@ class Hosts:
     def wait_for_all(
         self, timeout: float, on_result: Callable[[str, HostError | None], None] = lambda *_: None
     ) -> dict[str, HostError | None]:
-        """Try each host at once, and again and again for `patience` seconds."""
+        """Connect to all hosts in parallel, retrying for `timeout` seconds.
+
+        Return each host's error, or None if it was reached. `on_result` is told as soon as that is
+        known.
+        """
         names = self._all_names
         sockets, deadline = self._prepare(), time.monotonic() + timeout
 
@@ -142,32 +150,33 @@ class Hosts:
         return dict(zip(names, on_each(names, reach), strict=True))
 
     def reached(self, name: str) -> "SshHost":
-        """One that `wait_for_all` had no problem with, whatever became of the others."""
+        """Return a host that `wait_for_all` connected to, even if others failed."""
         return self._connected[name]
 
     def check(self) -> None:
-        """Raises HostError if any is known to be lost."""
+        """Raise HostError if any host is already known to be lost."""
         for host in list(self._connected.values()):
             host.check()
 
     @property
     def all_reachable(self) -> bool:
-        """None is known to be lost, or out of reach."""
+        """Whether no host is known to be lost or unreachable."""
         return not self._failure and not any(
             one.connection.lost for one in self._connected.values()
         )
 
     def ping(self) -> None:
-        """Raises HostError unless all answer."""
+        """Contact every host, and raise HostError unless all answer."""
         on_each(self._connected.values(), lambda host: host.ping())
 
     def provide(
         self, path: Path, *, exact: bool = True, builds: Mapping[str, Path] | None = None
     ) -> None:
-        """Let commands use a file or directory of the controller, copying it where need be.
+        """Make a local file or directory usable in commands on the hosts, copying it if needed.
 
-        Unless it is `exact`, a host's own file of that name will do. `builds` stand in for it on
-        other platforms. Without one, a host of another platform uses its own if it has one.
+        Without `exact`, a host's own file at that path will do. `builds` gives the replacement for
+        each other platform. A host whose platform has no replacement uses its own file if it has
+        one.
         """
         if not self.names or path in _SYSTEM or any(map(path.is_relative_to, _SYSTEM_PARTS)):
             return
@@ -179,7 +188,10 @@ class Hosts:
         copies.provide(self._supervisor, sources, path, trusted)
 
     def _prepare(self) -> Path:
-        """A short name for the directory of the sockets, whose own may be over the limit."""
+        """Check the SSH settings, and return the directory for ssh's control sockets.
+
+        The path goes through /proc, because the real one may be too long for a socket.
+        """
         if not shutil.which(tool := "srun" if self._options.through == "srun" else "ssh"):
             raise MissingPart(f"--hosts needs {tool}, which is not installed")
         for path in filter(None, (self._options.config, self._options.identity)):

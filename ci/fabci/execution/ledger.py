@@ -1,4 +1,8 @@
-"""The ledger: what a run holds, written to disk before it exists and until it is gone."""
+"""The ledger: a file that lists what a run holds, from before it exists until it is gone.
+
+Each kind of resource knows how to release itself. The tags and field names of these classes are the
+stored format.
+"""
 
 import contextlib
 import glob
@@ -21,13 +25,13 @@ from fabci.model.errors import InfrastructureError
 
 VERSION = 2
 _RETRY_HOST_SECONDS = 7 * 86400
-"""Seconds for which `cleanup` keeps trying a host that it cannot reach."""
+"""How long `cleanup` keeps trying a host that it cannot reach."""
 _MOVED = {"fabci.schedulers.recovery": "fabci.pipelines.schedulers.recovery"}
-"""Where the modules are whose names are part of the ledger's format."""
+"""Module names are stored in ledgers. This maps the old name of a module to its present one."""
 
 
 class LedgerOwner(Struct, frozen=True):
-    """The process that a ledger belongs to."""
+    """The process that a ledger belongs to, identified across reboots and containers."""
 
     host: str
     boot: str
@@ -78,6 +82,8 @@ class ProcessSession(Struct, frozen=True, tag="session"):
 
 
 class Directory(Struct, frozen=True, tag="directory"):
+    """A local directory that is removed with all its content."""
+
     path: str
 
     def release(self, lease: LedgerOwner) -> None:
@@ -119,7 +125,7 @@ class RemoteRun(Struct, frozen=True, tag="remote"):
 
     @property
     def variables(self) -> dict[str, object]:
-        """What the remote side knows it by."""
+        """The shell variables by which remote.sh identifies the run."""
         return {"marker": self.marker, "directory": self.directory, "number": self.number}
 
     def release(self, lease: LedgerOwner) -> None:
@@ -136,7 +142,10 @@ class RemoteRun(Struct, frozen=True, tag="remote"):
 
 
 class CleanupCommand(Struct, frozen=True, tag="undo"):
-    """What a module of a higher layer removes, when it is run with these arguments."""
+    """A resource of a higher layer, such as batch jobs or instances.
+
+    It is released by running a module of fabci with `python -m` and these arguments.
+    """
 
     what: str
     module: str
@@ -166,7 +175,7 @@ class LedgerFile(Struct):
     lease: LedgerOwner
     resources: list[Resource]
     kept_until: float | None = None
-    """Seconds since the epoch. Until then the resources stay, whatever becomes of the lease."""
+    """Until this time, in seconds since the epoch, the resources stay even if the owner is dead."""
 
 
 def ledger_directory(state: Path) -> Path:
@@ -183,6 +192,7 @@ class Ledger:
         self._lock = threading.Lock()
 
     def add(self, resource: Resource) -> None:
+        """Write a resource to the file. Call this before the resource is created."""
         logger.debug("ledger %s: adding %s", self.path.stem, resource)
         with self._lock:
             self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -204,7 +214,8 @@ class Ledger:
     def keep(self, until: float) -> None:
         """Let all that is listed outlive this process, until a time in seconds since the epoch.
 
-        What is to be kept needs a ledger of its own: the run's is replayed by its watchdog.
+        Resources that are to be kept need a ledger of their own, because the watchdog releases
+        everything in the run's ledger.
         """
         logger.debug("ledger %s: kept for %.0f s", self.path.stem, until - time.time())
         with self._lock:
@@ -226,6 +237,7 @@ class Ledger:
 
 
 def save_ledger_file(path: Path, record: LedgerFile) -> None:
+    """Write a ledger, or delete its file if it lists nothing."""
     if record.resources:
         replace_atomically(path, msgspec.json.encode(record))
     else:
@@ -233,5 +245,6 @@ def save_ledger_file(path: Path, record: LedgerFile) -> None:
 
 
 def _terminate(tree: ProcessTree, lease: LedgerOwner) -> None:
+    """Stop a process tree, unless the machine has rebooted since it was recorded."""
     if lease.boot == LedgerOwner.of_this_process().boot and (survivors := tree.end()):
         raise InfrastructureError(f"processes {survivors} survived SIGKILL")

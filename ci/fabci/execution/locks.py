@@ -1,4 +1,7 @@
-"""Locks between fabci processes. The kernel frees them when their holder dies."""
+"""Locks between fabci processes, and the reservation of ports that is built on them.
+
+The kernel frees every one of these locks when its holder dies.
+"""
 
 import contextlib
 import errno
@@ -14,13 +17,14 @@ from fabci.model.errors import InfrastructureError
 
 
 class FileLock:
-    """flock(2), used directly for its shared mode and because children can inherit it."""
+    """A lock on a file. It uses flock(2), which has a shared mode and which children inherit."""
 
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self.fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
 
     def acquire(self, *, shared: bool = False, wait: bool = True) -> bool:
+        """Take the lock. Without `wait`, return False if another process holds it."""
         mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
         try:
             fcntl.flock(self.fd, mode if wait else mode | fcntl.LOCK_NB)
@@ -38,6 +42,7 @@ class FileLock:
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
+    """Hold an exclusive lock on a file for the length of the block."""
     with FileLock(path) as lock:
         lock.acquire()
         yield
@@ -109,9 +114,10 @@ def _describe_process(pid: int) -> str:
 
 @contextlib.contextmanager
 def reserve_port(ports: range, accepts: Callable[[int], bool] | None = None) -> Iterator[int]:
-    """Hold a port that is free for both TCP and UDP, without binding it.
+    """Reserve a port that is free for both TCP and UDP, without binding it.
 
-    The default range lies below the one from which the kernel numbers outgoing connections.
+    No other fabci picks the port during the block. `accepts` replaces the local check that it is
+    free. The default range lies below the one from which the kernel numbers outgoing connections.
     """
     first = random.randrange(len(ports))
     for offset in range(len(ports)):
@@ -130,11 +136,12 @@ def hold_fixed_port(port: int, signals: Signals, scope: str = "") -> socket.sock
 
 
 def loopback_for(port: int) -> str:
-    """An address that is reserved by holding `port`. Linux answers on all of 127.0.0.0/8."""
+    """Return the address that is reserved along with `port`. Linux answers on all of 127/8."""
     return f"127.{port // 256}.{port % 256}.1"
 
 
 def is_free(port: int) -> bool:
+    """Tell whether a port can be bound on this machine, for TCP and UDP over IPv4 and IPv6."""
     # Without SO_REUSEADDR, a port in TIME_WAIT counts as taken, as it would for many servers.
     for family in (socket.AF_INET, socket.AF_INET6):
         for kind in (socket.SOCK_STREAM, socket.SOCK_DGRAM):

@@ -1,10 +1,11 @@
-"""Carries a command's output to its log through a pipe.
+"""Writes the output of commands to their logs, and limits the size of those logs.
 
-A command must not hold the log file itself. `> /dev/stderr` opens that file anew, which
-truncates it, whatever flags it was first opened with. A pipe has nothing to truncate.
+A command must not hold its log file itself. `> /dev/stderr` opens that file again, which truncates
+it, whatever flags it was first opened with. So the command writes to a pipe, which has nothing to
+truncate.
 
-The pipe is read by `cat` and not by a thread, so that a command can go on printing while fabci
-is suspended or after it is killed.
+The pipe is read by `cat` and not by a thread, so that a command can go on printing while fabci is
+suspended or after it is killed.
 """
 
 import contextlib
@@ -30,7 +31,7 @@ _MOST_BUFFERED = 4 << 20
 """More bytes than a pipe and `cat` can hold between them."""
 _CHECK_INTERVAL = 0.1
 _KEPT_BYTES = 1 << 20
-"""Of each end of a log that is cut."""
+"""How much is kept at each end of a truncated log."""
 
 
 class LogWriter:
@@ -52,11 +53,11 @@ class LogWriter:
             )
         assert self._cat.stdin
         self.pipe = self._cat.stdin
-        """The command's end. Close it here once the command has it."""
+        """The end that the command writes to. Close it here once the command has inherited it."""
         self.pipe_name = f"pipe:[{os.fstat(self.pipe.fileno()).st_ino}]"
         """What /proc shows for a file descriptor of that pipe."""
         self.has_failed = False
-        """Output was lost, as on a full disk. Known after `close`."""
+        """Whether output was lost, as on a full disk. It is known after `close`."""
 
     def catch_up(self) -> None:
         """Wait until what has been printed so far is in the log."""
@@ -74,6 +75,7 @@ class LogWriter:
             self.has_failed = self._cat.returncode not in (0, -signal.SIGKILL)
 
     def _exits_by_itself(self) -> bool:
+        """Wait for as long as `cat` is emptying the pipe. Return False if it does not exit."""
         most = self._log_size() + _MOST_BUFFERED
         while True:
             try:
@@ -85,7 +87,7 @@ class LogWriter:
                 return True
 
     def _is_busy(self) -> bool:
-        """Writing to the pipe wakes `cat` at once, so it sleeps only when the pipe is empty."""
+        """Tell whether output is in transit. `cat` sleeps only when the pipe is empty."""
         info = process_info(self._cat.pid) if self._cat.poll() is None else None
         return info is not None and not info.sleeping
 
@@ -102,7 +104,7 @@ def _cat_program() -> str:
 
 @contextlib.contextmanager
 def _blocked_signals() -> Iterator[None]:
-    """A process that this thread starts within the block keeps them blocked for good."""
+    """Block the stop signals. A process that this thread starts meanwhile keeps them blocked."""
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
         yield
@@ -111,7 +113,10 @@ def _blocked_signals() -> Iterator[None]:
 
 
 class LogSizeLimit:
-    """One thread looks at the logs of all running commands."""
+    """Keeps a command that prints without end from filling the disk.
+
+    One thread checks the size of the logs of all running commands.
+    """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -120,6 +125,7 @@ class LogSizeLimit:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        """Run the checking thread for the length of the block."""
         threading.Thread(target=self._watch, daemon=True).start()
         try:
             yield
@@ -136,12 +142,12 @@ class LogSizeLimit:
             self._logs.pop(key, None)
 
     def cut(self, log: Path, secrets: Secrets) -> None:
-        """Keep the two ends of a log that has outgrown the limit."""
+        """Truncate a log that has outgrown the limit, keeping its start and its end."""
         if not log.is_file() or (size := log.stat().st_size) <= self.limit:
             return
         kept = min(_KEPT_BYTES, self.limit // 4)
         with log.open("r+b") as file:
-            # Masked first, as a secret that the cut divides would not be known for one.
+            # Mask first, because half of a secret would not be recognised.
             head = secrets.mask_bytes(os.pread(file.fileno(), kept + LONGEST_SECRET, 0))[:kept]
             file.seek(max(0, size - kept - LONGEST_SECRET))
             tail = secrets.mask_bytes(file.read(kept + LONGEST_SECRET))[-kept:]
@@ -153,7 +159,7 @@ class LogSizeLimit:
     def _watch(self) -> None:
         while not self._closed.wait(_CHECK_INTERVAL):
             for key, (log, end) in self._logs.copy().items():
-                # Whoever started the command meets the same trouble, and can report it.
+                # The thread that started the command gets the same error, and reports it.
                 with contextlib.suppress(OSError, FabciError):
                     if log.stat().st_size > self.limit:
                         self._logs.pop(key, None)

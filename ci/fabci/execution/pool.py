@@ -20,7 +20,7 @@ _LONG_WAIT_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class HostCores:
-    """Those of one host. The scopes tell its cores and its ports from those of other hosts."""
+    """The cores of one host. The scopes keep its lock names apart from those of other hosts."""
 
     cpus: Sequence[int]
     scope: str = ""
@@ -64,14 +64,14 @@ class Pool:
         *,
         spread: bool = False,
     ) -> list[Test]:
-        """Call `play` for each test until one returns False. Returns the tests never started.
+        """Call `run_test` for each test until one call returns False. Return the tests not started.
 
         With `spread`, each test is moved to the least busy host that has room, and `jobs` counts
         for each host.
         """
         waiting = list(tests)
         started: list[Future[None]] = []
-        running: dict[int, int | None] = {}  # the host of each
+        running: dict[int, int | None] = {}  # the host of each running test
         stop = threading.Event()
         most = self.width if spread else self._jobs or len(self._hosts[0].cpus)
 
@@ -109,19 +109,24 @@ class Pool:
                         logger.debug("%s waits for free cores or locks", waiting[0].name)
                     is_blocked = True
                     self._note_long_wait(idle_since)
-                    self._freed.wait(POLL * random.uniform(0.5, 1))  # out of step with rivals
+                    self._freed.wait(POLL * random.uniform(0.5, 1))  # jitter, for fairness
             join(started)
         for future in started:
             future.result()
         return waiting
 
     def _placements(self, test: Test, busy: Sequence[int | None]) -> Iterator[Test]:
+        """Yield the test as it would run on each host, the least busy host first."""
         for host in sorted(range(len(self._hosts)), key=busy.count):
             sides = [dataclasses.replace(side, host=host) for side in test.sides]
             yield dataclasses.replace(test, sides=sides)
 
     def _claim(self, test: Test, held: contextlib.ExitStack) -> list[int] | None:
-        """The sides' cores, in their order. Fewer than they want if a host has too few."""
+        """Claim a test's cores and exclusive resources. Return None if any of them is taken.
+
+        The cores are in the order of the sides. There are fewer than the sides want if a host has
+        too few.
+        """
 
         def take(name: str) -> socket.socket | None:
             if not (holder := claim(name)):

@@ -1,7 +1,7 @@
-"""Finds and ends everything that descends from a command. Nothing here looks at a name.
+"""Finds and stops everything that descends from a command, never by the name of a process.
 
-It reads /proc directly because start times in clock ticks are exact, and so tell a process
-from a later one with the same pid, whatever happens to the wall clock.
+It reads /proc directly, because start times in clock ticks are exact. They tell a process from a
+later one with the same pid, whatever happens to the wall clock.
 """
 
 import contextlib
@@ -20,17 +20,20 @@ _PID_WRAP_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class ProcessInfo:
+    """What /proc/PID/stat says about a process."""
+
     pid: int
     parent: int
     session: int
     started: int
-    """Clock ticks since boot."""
+    """When it started, in clock ticks since boot."""
     zombie: bool
     sleeping: bool
-    """It waits for an event, and neither for a CPU nor for a disk."""
+    """Whether it waits for an event, as opposed to a CPU or a disk."""
 
 
 def process_info(pid: int) -> ProcessInfo | None:
+    """Read the state of a process. Return None if there is no such process."""
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:  # noqa: PTH123 (it is quicker)
             fields = file.read(4096).rpartition(b")")[2].split()
@@ -43,6 +46,7 @@ def process_info(pid: int) -> ProcessInfo | None:
 
 
 def is_alive(pid: int, started: int) -> bool:
+    """Tell whether the process with this pid and start time is still running."""
     info = process_info(pid)
     return info is not None and info.started == started and not info.zombie
 
@@ -66,14 +70,15 @@ class ProcessTree:
     marker: str
     """The start of an entry in the environment, ending in `=` or in a NUL."""
     since: int
-    """No member started before this tick."""
+    """No member started before this clock tick."""
     session: int | None = None
     autogroup: str = ""
-    """Tells the session from a later one that has its number."""
+    """Tells the session from a later one with the same number. See `autogroup_of`."""
     output_pipe: str = ""
     """The name in /proc of the pipe that the command prints to."""
 
     def members(self) -> list[ProcessInfo]:
+        """Return the members that are alive."""
         candidates = [info for info in _processes(self._lowest_pid()) if info.started >= self.since]
         found = {info.pid for info in candidates if self._is_member(info)}
         while children := {i.pid for i in candidates if i.parent in found} - found:
@@ -81,7 +86,10 @@ class ProcessTree:
         return [info for info in candidates if info.pid in found and not info.zombie]
 
     def end(self, hurry: Callable[[], bool] = lambda: False) -> list[int]:
-        """Send TERM, then KILL. Returns the pids of those that survived even that."""
+        """Send SIGTERM, and later SIGKILL. Return the pids of the processes that survived both.
+
+        SIGKILL follows after `GRACE` seconds, or as soon as `hurry` returns true.
+        """
         start = time.monotonic()
         signalled: dict[tuple[int, int], int] = {}
         while True:
@@ -101,9 +109,10 @@ class ProcessTree:
             time.sleep(min(0.05, 0.002 + waited / 10))
 
     def _lowest_pid(self) -> int:
-        """Pids go up until they start over, and cannot get all the way round in a moment.
+        """Return the lowest pid that a member can have, or 0 if that is unknown.
 
-        That spares a short command the cost of looking at every process.
+        Pids go up until they wrap around, and cannot get all the way round in a fraction of a
+        second. That spares a short command the cost of looking at every process.
         """
         age = time.clock_gettime(time.CLOCK_BOOTTIME) - self.since / os.sysconf("SC_CLK_TCK")
         if self.session and 0 <= age < _PID_WRAP_SECONDS:
@@ -118,7 +127,10 @@ class ProcessTree:
         return self._is_marked(info.pid) or self._prints_to_pipe(info.pid)
 
     def _prints_to_pipe(self, pid: int) -> bool:
-        """Other descriptors do not count: a shared ssh connection is handed those of its users."""
+        """Check standard output and standard error only.
+
+        A shared ssh connection holds the pipes of its clients as other descriptors.
+        """
         for descriptor in (1, 2) if self.output_pipe else ():
             with contextlib.suppress(OSError):
                 if os.readlink(f"/proc/{pid}/fd/{descriptor}") == self.output_pipe:  # noqa: PTH115

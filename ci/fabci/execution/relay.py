@@ -1,10 +1,10 @@
 """Stands in for ssh when a test's own program starts commands on hosts, as mpirun does.
 
-Each such command becomes one of the run's: supervised, logged, and sent over its connections.
-So hosts need no keys to each other, and a daemon cannot outlive the test.
+Each such command becomes one of the run's: it is supervised, logged, and sent over the run's
+connections. So the hosts need no keys to each other, and a daemon cannot outlive the test.
 
-Unlike ssh, it gives a command no input, and prints both its streams on standard output once it
-has exited. A call to a host that is lost gets no answer, so whoever waits must check the hosts.
+Unlike ssh, the relay gives a command no input, and prints both its streams on standard output once
+it has exited. A call to a host that is lost gets no answer, so whoever waits must check the hosts.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ from fabci.model.errors import FabciError, HostError, InfrastructureError, Inter
 
 _SSH_FAILED = 255
 _POLL = 0.01
-# The agent holds the pipe `alive` open, so that its end is noticed however it comes.
+# This script holds the pipe `alive` open, so that its exit is noticed even if it is killed.
 _FAKE_SSH = """#!/bin/sh
 here=${0%/*} host=
 while [ $# -gt 0 ]; do
@@ -44,7 +44,7 @@ read -r status <&3
 cat "$call/output"
 exit "${status:-255}"
 """
-# One writer, so that long requests do not mix. Opening a pipe both ways never blocks.
+# A single writer keeps long requests apart. Opening a pipe both ways never blocks.
 _LISTEN = """
 while read -r verb id; do
     if [ "$verb" = call ]; then
@@ -62,13 +62,13 @@ _ANSWER = 'read -r status && cat >"$1/output" && echo "$status" 1<>"$1/status"'
 
 @dataclass(frozen=True)
 class RelayOptions:
-    """How the commands are run."""
+    """How the relayed commands are run."""
 
     env: Mapping[str, str | None] = field(default_factory=dict)
     aliases: Mapping[str, Host] = field(default_factory=dict)
-    """Names for hosts, which go before their own names and addresses."""
+    """Extra names for hosts, which take precedence over their own names and addresses."""
     daemons: bool = True
-    """What a command leaves running lives as long as the relay, and not only until it exits."""
+    """Whether what a command leaves running stays until the relay ends."""
 
 
 @contextlib.contextmanager
@@ -79,7 +79,10 @@ def relay(
     logs: Path,
     options: RelayOptions | None = None,
 ) -> Iterator[Path]:
-    """Gives the program to call in place of ssh. The commands' logs are named after `logs`."""
+    """Give the path of a program on `caller` to use in place of ssh during the block.
+
+    The logs of the relayed commands are named after `logs`.
+    """
     with caller.scratch() as directory, supervisor.scratch() as local:
         if (
             caller.check_output("sh", "-c", _INSTALL, cwd=directory, data=_FAKE_SSH.encode())
@@ -109,6 +112,8 @@ def relay(
 
 @dataclass
 class _RelayServer:
+    """Reads the calls that the stand-in for ssh makes, and runs each in a thread."""
+
     supervisor: Supervisor
     hosts: Hosts
     caller: Host

@@ -1,4 +1,7 @@
-"""Runs one test: reserves what it needs, starts its sides in order, and makes a case of it."""
+"""Runs one test: reserves what it needs, starts its sides in order, and returns its case.
+
+A side is one of the test's commands, such as its server or a client.
+"""
 
 import contextlib
 import dataclasses
@@ -39,11 +42,15 @@ from fabci.model.text import excerpt, printable
 _CHUNK = 1 << 20
 _LONGEST_LINE = 1 << 16
 _SKIP_AGREEMENT_SECONDS = 2.0
-"""Seconds that the other sides get to find, like the first, that the test is not supported."""
+"""How long the other sides get to exit with "not supported" too, after one side has."""
 
 
 class ReadinessWatch:
-    """Create it before the server starts, so that a file left by an earlier run does not count."""
+    """Watches a server for signs that it is ready.
+
+    It never connects, because that could use up the one connection that the server accepts. Create
+    it before the server starts, so that a file left by an earlier run does not count.
+    """
 
     def __init__(self, ready: Ready, host: Host, cwd: Path) -> None:
         self._ready, self._host = ready, host
@@ -95,6 +102,8 @@ class _StartedSide:
 
 @dataclass(frozen=True)
 class Runner:
+    """Runs tests on a run's hosts, and writes their logs below `logs`."""
+
     supervisor: Supervisor
     hosts: Hosts
     out: Path
@@ -104,7 +113,7 @@ class Runner:
     accepted: Sequence[AcceptedDiagnostic] = ()
 
     def run(self, test: Test, cpus: Sequence[int] = ()) -> Case:
-        """`cpus` are the ones set aside for this test.
+        """Run a test on the `cpus` that were set aside for it.
 
         A signal or the loss of a host makes the case an error.
         """
@@ -150,7 +159,7 @@ class Runner:
         return server, client
 
     def _reserve(self, test: Test, resources: contextlib.ExitStack) -> dict[str, str]:
-        """What the placeholders stand for."""
+        """Reserve the ports that a test uses, and return the values of its placeholders."""
         first, involved = self._host(test.sides[0]), set(map(self._host, test.sides))
 
         def is_free(port: int) -> bool:
@@ -171,6 +180,10 @@ class Runner:
     def _run_sides(
         self, test: Test, started: list[_StartedSide], resources: contextlib.ExitStack
     ) -> Verdict:
+        """Start the server, wait until it is ready, run the clients, and judge how all ended.
+
+        Each side is added to `started` as it starts, so that the caller has its log after an error.
+        """
         values, first = self._reserve(test, resources), self._host(test.sides[0])
         port_lock = resources.enter_context(contextlib.ExitStack())
         if test.fixed_port:
@@ -198,7 +211,7 @@ class Runner:
                     command = dataclasses.replace(side.command, cwd=directories[number])
                     process = processes.enter_context(host.start(command, logs[number]))
                     started.append(_StartedSide(side, host, process, directories[number]))
-                for one in started:  # called first, so that all end at once
+                for one in started:  # these run first, so that all sides stop at once
                     processes.callback(one.process.begin_stop)
                 for one in started:
                     one.process.await_start()
@@ -208,7 +221,7 @@ class Runner:
             server = started[0].process
             if len(test.sides) > 1:
                 self._await_ready(test, server, watch, observed)
-            # "Not supported" takes the word of every side, so that exit still starts the clients.
+            # A skip needs every side to exit "not supported", so the clients start then too.
             if observed.ready or (server.exit and server.exit.status in test.skip_codes):
                 start(*range(1, len(test.sides)))
                 if test.fixed_port and self._await_release(test.fixed_port, started, deadline):
@@ -249,7 +262,7 @@ class Runner:
             )
 
     def _await_release(self, port: int, started: Sequence[_StartedSide], deadline: float) -> bool:
-        """Wait until the server is done with a fixed port. False if a side ends before that."""
+        """Wait until the server closes a fixed port. Return False if a side ends before that."""
 
         def released() -> bool:
             return not started[0].host.listens(started[0].process, [port])
@@ -263,7 +276,7 @@ class Runner:
         return released()
 
     def _await_end(self, test: Test, started: Sequence[_StartedSide], deadline: float) -> str:
-        """Wait for as long as waiting can change the verdict. Says which limit was reached."""
+        """Wait while that can change the verdict. Say which limit was reached, if any."""
 
         def wait(condition: Callable[[], object], limit: float | None = None) -> bool:
             def unless_lost() -> object:
@@ -306,7 +319,9 @@ class Runner:
     def _output(self, test: Test, one: _StartedSide, began: float, *, with_text: bool) -> Output:
         process = one.process
         trace = ""
-        with contextlib.suppress(Interrupted, HostError):  # the case is worth more than this
+        with contextlib.suppress(
+            Interrupted, HostError
+        ):  # the case matters more than its backtrace
             trace = one.host.backtrace(process, one.cwd, began, keep_core=self.keep_cores)
         shown = excerpt(process.log) if with_text else ""
         return Output(
@@ -320,7 +335,7 @@ class Runner:
 
 
 def _pinned(test: Test, cpus: Sequence[int]) -> Test:
-    """Sides that spin lose seconds when the kernel starts them on one core."""
+    """Give each side its own cores. Sides that busy-poll lose seconds on a shared one."""
     cores = test.cores_per_side
     if not test.pin or len(cpus) < cores * len(test.sides):
         return test

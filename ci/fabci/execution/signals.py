@@ -14,25 +14,29 @@ from fabci.model.errors import Interrupted
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 POLL = 0.05
-"""The longest that any wait goes without noticing a signal."""
+"""The longest time, in seconds, that any wait goes without noticing a signal."""
 
 
 def join(work: Collection["futures.Future[Any]"]) -> None:
-    """Python runs a handler only when the main thread wakes, and a bare join can miss its cue."""
+    """Wait for futures, waking up regularly.
+
+    Python runs a signal handler only when the main thread wakes, so an endless wait could miss the
+    signal.
+    """
     while futures.wait(work, POLL).not_done:
         pass
 
 
 class Signals:
-    """Notes a signal and lets each thread raise `Interrupted` at a point where that is safe.
+    """Records a signal, and lets each thread raise `Interrupted` at a point where that is safe.
 
-    So no report is left half written and no process half recorded.
+    That way no report is left half written, and no process is started but not recorded.
     """
 
     def __init__(self) -> None:
         self.received: int | None = None
         self.repeated = False
-        """A second signal came: the user does not want to wait for a graceful stop."""
+        """Whether a second signal came, which means that the user wants no graceful stop."""
         self._raise_at_once = False
         self._previous: dict[int, Any] = {}
 
@@ -49,6 +53,7 @@ class Signals:
             signal.signal(number, handler)
 
     def check(self) -> None:
+        """Raise `Interrupted` if a signal has been received."""
         if self.received is not None:
             raise Interrupted(self.received)
 
@@ -79,7 +84,7 @@ class Signals:
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
-        """Let a signal break into blocking work of the main thread that holds nothing."""
+        """Let a signal raise at once, in blocking work of the main thread that needs no cleanup."""
         previous, self._raise_at_once = self._raise_at_once, True
         try:
             self.check()

@@ -1,4 +1,4 @@
-"""The one place where builds and tests become processes."""
+"""Runs builds and tests as local processes, and makes sure that none outlives its run."""
 
 import contextlib
 import errno
@@ -66,17 +66,17 @@ class Process:
         self._reaper.start()
 
     def await_start(self) -> None:
-        """It has started: one that cannot is never made."""
+        """Return at once. A local command that cannot start raises before it is a `Process`."""
 
     def catch_up(self) -> None:
-        """Wait until what it has printed so far is in its log."""
+        """Wait until what the command has printed so far is in its log."""
         self._writer.catch_up()
 
     def begin_stop(self) -> None:
-        """Nothing is gained, as no network lies between."""
+        """Do nothing. Stopping in two steps saves time only over a network."""
 
     def stop(self) -> Exit:
-        """End the command and all that it started. Harmless once they are gone."""
+        """Stop the command and all that it started. This is harmless if they have ended."""
         self._stopping = True
         if survivors := self.tree.end(hurry=lambda: self._supervisor.signals.repeated):
             raise InfrastructureError(f"processes {survivors} survived SIGKILL")
@@ -86,13 +86,13 @@ class Process:
         return self.exit
 
     def stop_for_log_size(self) -> None:
-        """Whatever it then exits with, it has failed."""
+        """Stop a command whose log is over the limit. It fails, whatever its exit code."""
         logger.warning("%s is over the limit max_log, so pid %d is stopped", self.log, self.pid)
         self._is_log_too_large = True
         self.tree.end()
 
     def send(self, number: int) -> None:
-        """Signal the command itself, and none of its children."""
+        """Send a signal to the command itself, and to none of its children."""
         with contextlib.suppress(ProcessLookupError):
             if is_alive(self.pid, self.tree.since):
                 os.kill(self.pid, number)
@@ -108,7 +108,11 @@ class Process:
 
 
 class Supervisor:
-    """Starts a run's processes and makes sure that none outlives it."""
+    """Starts a run's processes and makes sure that none outlives it.
+
+    Each process carries a marker in its environment and is listed in the ledger. If fabci is
+    killed, a watchdog process releases everything in the ledger.
+    """
 
     def __init__(
         self, state: Path, signals: Signals, known_secrets: Secrets, max_log: str = MAX_LOG
@@ -119,8 +123,9 @@ class Supervisor:
         mask_in_log(known_secrets)
         self.ledger = Ledger(state, self.run_id)
         self.changed = threading.Condition()
+        """Notified whenever a process exits or a remote shell reports something."""
         self.log_limit = LogSizeLimit(values.size(max_log))
-        # The id is in the variable's name, so that a fabci run by fabci adds to the marks
+        # The id is in the variable's name, so that a fabci run by fabci adds to the markers
         # of its processes instead of replacing them.
         self._variable = f"FABCI_RUN_{self.run_id}"
         # In the C locale, `cat` starts without loading locale files.
@@ -139,7 +144,7 @@ class Supervisor:
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
-        """An empty directory that is removed afterwards, even after SIGKILL."""
+        """Give an empty directory that is removed after the block, even if fabci is killed."""
         self.start_watchdog()
         with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as name:
             yield Path(name)
@@ -183,7 +188,11 @@ class Supervisor:
                 )
 
     def finish_log(self, log: Path, ended: Exit | None) -> None:
-        """Once nothing writes to it. Only one that has failed is cut, so no failure is hidden."""
+        """Mask the secrets in a log, once nothing writes to it any more.
+
+        The log is truncated only if its command failed for printing too much, so that truncation
+        never hides a failure.
+        """
         if ended and ended.status == TOO_MUCH_OUTPUT:
             self.log_limit.cut(log, self.secrets)
         mask_file(log, self.secrets)
@@ -202,7 +211,7 @@ class Supervisor:
         )
 
     def wait(self, condition: Callable[[], object], timeout: float) -> bool:
-        """Wait until processes ending make `condition` true. False on time-out."""
+        """Wait until `condition` is true. Return False on time-out, and raise on a signal."""
 
         def unless_interrupted() -> object:
             self.signals.check()
@@ -213,7 +222,7 @@ class Supervisor:
     def wait_despite_signals(
         self, condition: Callable[[], object], timeout: float = math.inf
     ) -> bool:
-        """The same for tidying up, which goes on after a signal."""
+        """Wait as `wait` does, but go on after a signal. This is for cleaning up."""
         deadline = time.monotonic() + timeout
         with self.changed:
             while True:
@@ -241,7 +250,10 @@ class Supervisor:
                 raise InfrastructureError(f"cannot {purpose}: {cause}")
 
     def start_watchdog(self) -> None:
-        """Before the first process: the ledger, the watchdog, and leave to dump core."""
+        """Prepare for the first process: start the watchdog and the ledger, and allow core dumps.
+
+        Later calls do nothing.
+        """
         with self._watchdog_lock:
             if self._has_watchdog:
                 return
@@ -267,7 +279,7 @@ class Supervisor:
 
 
 def _check_program(command: Command, cwd: Path, env: dict[str, str]) -> None:
-    """Behind taskset or prlimit, a missing program would look like a test that exited 127."""
+    """Raise for a missing program. Behind taskset or prlimit it would look like exit code 127."""
     program = command.argv[0]
     if command.launch_argv[0] != program and not shutil.which(
         cwd / program if "/" in program else program, path=env.get("PATH")

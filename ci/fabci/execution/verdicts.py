@@ -11,22 +11,23 @@ from fabci.model.results import Case, Outcome
 
 @dataclass
 class ObservedRun:
-    """What the runner saw."""
+    """What the runner saw of a test's processes."""
 
     exits: list[Exit] = field(default_factory=list)
-    """In the order of the test's sides. Shorter when the clients never started."""
+    """How the sides ended, in their order. It is shorter if the clients never started."""
     ready: bool = True
-    """The server gave its sign."""
+    """Whether the server became ready."""
     overdue: str = ""
-    """Which time limit was reached, if any."""
+    """A description of the time limit that was reached, if any was."""
 
 
 def as_expected(side: Side, exit_: Exit) -> bool:
-    """A process that fabci had to stop never counts, whatever code it then exits with."""
+    """Tell whether a side ended as it should. One that fabci had to stop never has."""
     return not exit_.stopped and exit_.status in side.expect.statuses
 
 
 def judge_exits(test: Test, observed: ObservedRun) -> Verdict:
+    """Give a test's verdict from how its sides ended."""
     if not observed.overdue and (reason := _unsupported(test, observed.exits)):
         return Verdict(Outcome.SKIPPED, f"not supported ({reason})")
     problems = [observed.overdue] if observed.overdue else []
@@ -51,7 +52,7 @@ def judge_exits(test: Test, observed: ObservedRun) -> Verdict:
 def apply_diagnostics(
     case: Case, test: Test, role: str, exit_: Exit | None, found: Sequence[Diagnostic]
 ) -> None:
-    """Fail a test for the reports in one side's output, whatever its exit codes say."""
+    """Fail a test for the diagnostics in one side's output, whatever its exit codes say."""
     kinds = IN_A_LOG
     is_negative = any(side.expect.statuses != {0} for side in test.sides)
     if is_negative or case.outcome is Outcome.SKIPPED:  # "not supported" is an exit code too
@@ -78,6 +79,7 @@ def apply_diagnostics(
 
 
 def _unsupported(test: Test, exits: Sequence[Exit]) -> str | None:
+    """Return the reason for a skip if every side exited with the same "not supported" code."""
     if len(exits) == len(test.sides) and len(set(exits)) == 1 and not exits[0].stopped:
         return test.skip_codes.get(exits[0].status)
     return None

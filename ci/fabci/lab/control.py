@@ -1,4 +1,4 @@
-"""Brings labs up and down, and cuts their hosts off."""
+"""Starts and removes labs, and disconnects and reconnects their hosts."""
 
 import contextlib
 import os
@@ -31,7 +31,7 @@ _LOG_LINES = 5
 
 
 def up(context: Context, name: str, shape: LabSpec, lifetime: float) -> Lab:
-    """The running lab of this name and shape, started first if there is none."""
+    """Return the running lab of this name and specification, starting it if there is none."""
     directory = _directory(context, name)
     shape = _supported_spec(context, shape, directory)
     with _lab_lock(context, directory):
@@ -50,6 +50,7 @@ def up(context: Context, name: str, shape: LabSpec, lifetime: float) -> Lab:
 
 
 def down(context: Context, name: str) -> None:
+    """Stop a lab and remove its files. It need not exist."""
     directory = _directory(context, name)
     with _lab_lock(context, directory):
         existed = directory.exists()
@@ -58,6 +59,7 @@ def down(context: Context, name: str) -> None:
 
 
 def set_link(context: Context, name: str, host: str, *, connected: bool) -> None:
+    """Disconnect a host from the network, or connect it again."""
     if not (lab := Lab.running_in(_directory(context, name))):
         raise UsageError(f'lab "{name}" is not up. Start it with lab.up')
     change = loopback.set_link if lab.shape.loopback else namespaces.set_link
@@ -65,7 +67,7 @@ def set_link(context: Context, name: str, host: str, *, connected: bool) -> None
 
 
 def exports(lab: Lab) -> list[str]:
-    """Shell code that points fabci at the lab."""
+    """Return shell code that points fabci at the lab."""
     variables = {
         "FABCI_SSH_CONFIG": str(lab.path(ssh.CONFIG)),
         "FABCI_HOSTS": ",".join(host.name for host in lab.hosts),
@@ -78,7 +80,7 @@ def exports(lab: Lab) -> list[str]:
 
 
 def _supported_spec(context: Context, shape: LabSpec, directory: Path) -> LabSpec:
-    """The shape that this machine can give. Raises if that would not do."""
+    """Return the specification as this machine can provide it, or raise if that will not do."""
     if found := re.search(r'["\\%$:\x00-\x1f]', str(directory)):
         raise UsageError(
             f"a lab cannot be in {directory}, because of the {found[0]!r}. "
@@ -99,8 +101,8 @@ def _supported_spec(context: Context, shape: LabSpec, directory: Path) -> LabSpe
 
 
 def _start(context: Context, name: str, lab: Lab) -> None:
-    # The ledger is leased to this process until the lab is whole, so `cleanup` takes half a lab
-    # for the remains of a dead run.
+    # This process owns the ledger until the lab is complete, so `cleanup` removes a lab that
+    # was only half started.
     ledger = _ledger(context, name)
     try:
         ledger.add(Directory(lab.directory))
@@ -139,7 +141,10 @@ def _lab_lock(context: Context, directory: Path) -> socket.socket:
 
 @contextlib.contextmanager
 def booted(context: Context, lab: Lab) -> Iterator[None]:
-    """Fill in `lab` and start it. It stays only if the block ends well."""
+    """Write a lab's files, start its first process and wait until all of it answers.
+
+    This fills in the hosts and the pid of `lab`. If the block raises, the lab stops itself.
+    """
     with contextlib.ExitStack() as held:
         ports = values.port_range(context.settings.ports)
 
@@ -184,6 +189,7 @@ def booted(context: Context, lab: Lab) -> Iterator[None]:
 
 
 def _prepare(context: Context, lab: Lab, free_port: Callable[[], int]) -> list[str]:
+    """Write the lab's keys and configuration, and return the command of its first process."""
     shape = lab.shape
     if shape.loopback:
         lab.hosts = loopback.hosts([free_port() for _ in range(shape.count)])
@@ -207,7 +213,7 @@ def _prepare(context: Context, lab: Lab, free_port: Callable[[], int]) -> list[s
 
 
 def _raise_if_ended(lab: Lab, init: subprocess.Popen[bytes]) -> bool:
-    """Raise, with its last words, if a part of the lab has ended. Otherwise false."""
+    """Raise, with the end of its log, if a part of the lab has ended. Otherwise return False."""
     logs = [sign.with_suffix(".log") for sign in lab.path().glob("*/*.ended")]
     if init.poll() is not None:
         logs.append(lab.path("init.log"))

@@ -1,8 +1,8 @@
 """The first process of a lab, and of each of its hosts: `init.py PLAN [EXPIRY]`.
 
-It takes the steps of its plan, adopts and reaps orphans, and kills all that descends from it when
-it ends. Given an expiry, it ends then, or when its standard input closes before a line has come:
-that means that `lab.up` died.
+It runs the steps of its plan, adopts and reaps orphans, and kills all its descendants when it ends.
+Given an expiry, it ends at that time. It then also ends if its standard input closes before a line
+has come, which means that `lab.up` died.
 
 It is run by its path and imports only the standard library, so that it starts quickly.
 """
@@ -21,10 +21,12 @@ from pathlib import Path
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL = 0.005
 _CLOCK_CHECK = 30.0
-"""Waits stand still while the machine is suspended, and the expiry does not."""
+"""The longest wait, in seconds. A suspend of the machine pauses a wait, but not the expiry."""
 
 
 class Init:
+    """Runs the steps of a plan, and reaps children while it waits."""
+
     def __init__(self, expiry: float | None) -> None:
         self._expiry = expiry or float("inf")
         self._daemons: dict[int, Path] = {}
@@ -37,7 +39,7 @@ class Init:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
     def run_step(self, argv: list[str], log: str | None, until: str | None) -> None:
-        """Carry out a `plans.Step`."""
+        """Carry out a `layout.InitStep`."""
         files = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
         if log:
             append = os.O_WRONLY | os.O_CREAT | os.O_APPEND
@@ -56,6 +58,7 @@ class Init:
             self.wait(Path(until).exists, _POLL)
 
     def wait(self, condition: Callable[[], bool], interval: float) -> None:
+        """Wait for `condition`. Exit on a stop signal, at the expiry, or if lab.up died."""
         while not condition():
             if (left := self._expiry - time.time()) <= 0:
                 sys.exit("the lab has expired")
@@ -80,7 +83,7 @@ class Init:
 
 
 def _kill_descendants() -> None:
-    """Each child that dies hands its own children to this process, until there are none."""
+    """Kill children until none is left. Each one that dies hands its own to this process."""
     with contextlib.suppress(ChildProcessError):
         while True:
             for stat in Path("/proc").glob("[0-9]*"):

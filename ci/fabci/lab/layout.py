@@ -1,4 +1,4 @@
-"""What a lab is made of, and where its files are."""
+"""Describes a lab: its hosts, its files, and the steps that `init.py` carries out for it."""
 
 import json
 import os
@@ -26,7 +26,7 @@ RESTORE_LAB_DIRECTORY = """
 
 
 class LabSpec(Struct, frozen=True):
-    """What was asked for. Labs of one shape can stand in for each other."""
+    """The kind of lab that was asked for. Labs with equal specifications are interchangeable."""
 
     count: int
     loopback: bool
@@ -35,6 +35,7 @@ class LabSpec(Struct, frozen=True):
     sshd_options: list[str]
 
     def flags(self) -> list[str]:
+        """Return the flags of `lab.up` that ask for this lab."""
         return [
             *("--count", str(self.count)),
             *(["--loopback"] if self.loopback else []),
@@ -45,6 +46,8 @@ class LabSpec(Struct, frozen=True):
 
 
 class LabHost(Struct, frozen=True):
+    """One host of a lab, and where its sshd listens."""
+
     name: str
     address: str
     port: int
@@ -64,6 +67,7 @@ class Lab(Struct):
 
     @classmethod
     def running_in(cls, directory: Path) -> "Lab | None":
+        """Return the lab in a directory, or None unless it is running."""
         try:
             lab = msgspec.json.decode((directory / "lab.json").read_bytes(), type=cls)
         except (FileNotFoundError, msgspec.DecodeError):
@@ -78,12 +82,12 @@ class Lab(Struct):
 
     @property
     def variable(self) -> str:
-        """Marks the lab's processes, in their environment."""
+        """The environment variable that marks the lab's processes."""
         return f"FABCI_RUN_{self.run}"
 
     @property
     def shortcut(self) -> Path:
-        """A link to the directory, for Slurm: the path of a socket has at most 107 bytes."""
+        """A short link to the directory, for Slurm: the path of a socket has at most 107 bytes."""
         return Path("/tmp", f"fabci-lab-{self.run}")
 
     def host(self, name: str) -> LabHost:
@@ -106,6 +110,7 @@ def host_count(text: str) -> int:
 
 
 def user() -> str:
+    """Return the name of the current user, which OpenSSH needs."""
     try:
         return pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
@@ -115,7 +120,7 @@ def user() -> str:
 
 
 def program(name: str) -> str:
-    """The absolute path of a program that the lab cannot do without."""
+    """Return the absolute path of a program that the lab needs, or raise MissingPart."""
     if found := find_program(name):
         return str(Path(found).absolute())
     needs = [need for need in PACKAGES if need.sign == name]
@@ -124,10 +129,12 @@ def program(name: str) -> str:
 
 
 class InitStep(NamedTuple):
+    """One command in the plan that `init.py` carries out."""
+
     argv: Sequence[str]
-    """The program is given by its absolute path."""
+    """The command, whose program is given by its absolute path."""
     log: str | None = None
-    """Makes it a daemon, whose end leaves a file `*.ended` beside this log.
+    """With a log the command is a daemon, and its exit leaves a file `*.ended` beside the log.
 
     Any other command must succeed before the next step.
     """
@@ -136,7 +143,7 @@ class InitStep(NamedTuple):
 
 
 def script(name: str) -> list[str]:
-    """The command that runs a module of this package on its own."""
+    """Return the command that runs a module of this package as a script."""
     return [sys.executable, "-SI", str(Path(__file__).with_name(name))]
 
 
@@ -148,6 +155,6 @@ def init_command(directory: Path, steps: Sequence[InitStep]) -> list[str]:
 
 
 def shell(code: str, *arguments: str | Path) -> InitStep:
-    """Fixed shell code, which takes all that varies as arguments."""
+    """Return a step that runs fixed shell code. Whatever varies is passed as arguments."""
     with_path = f"PATH=$PATH:/usr/sbin:/usr/bin:/sbin:/bin\n{code}"
     return InitStep(["/bin/sh", "-ec", with_path, "sh", *map(str, arguments)])

@@ -1,4 +1,4 @@
-"""Hosts that are only an sshd each, on a loopback address of its own."""
+"""Lab hosts that need no privileges: each is only an sshd on a loopback address of its own."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -35,10 +35,12 @@ def hosts(ports: Sequence[int]) -> list[LabHost]:
 
 
 def host_command(lab: Lab, host: LabHost, daemons: Sequence[InitStep]) -> list[str]:
+    """Return the command that runs one host's daemons."""
     return init_command(lab.path(host.name), daemons)
 
 
 def lab_command(lab: Lab, daemons: Sequence[InitStep], note: Callable[[str], None]) -> list[str]:
+    """Return the command of the lab's first process."""
     if psutil.Process().uids().effective == 0 and not _PRIVSEP_DIRECTORY.is_dir():
         set_up = shell(_MOUNT_PRIVSEP_DIRECTORY, lab.directory)
         if check_output("unshare", "--mount", *set_up.argv) is not None:
@@ -49,7 +51,7 @@ def lab_command(lab: Lab, daemons: Sequence[InitStep], note: Callable[[str], Non
 
 
 def set_link(lab: Lab, host: LabHost, *, connected: bool) -> None:
-    """Stop or continue the host's sshd and its connections. What they started runs on."""
+    """Suspend or resume the host's sshd and its connections. Their commands keep running."""
     try:
         listener = psutil.Process(int(ssh.pid_file(lab, host).read_text()))
         if lab.pid not in (parent.pid for parent in listener.parents()):

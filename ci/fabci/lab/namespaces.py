@@ -1,4 +1,4 @@
-"""Hosts in namespaces of their own, joined by a bridge that is in the lab's."""
+"""Lab hosts in Linux namespaces of their own, joined by a bridge in the lab's namespace."""
 
 import os
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from fabci.lab.layout import (
 from fabci.model.errors import InfrastructureError
 
 GATEWAY = "198.18.0.254"
-"""The bridge. 198.18.0.0/15 is set aside for tests of networks."""
+"""The address of the bridge. 198.18.0.0/15 is reserved for network tests."""
 _UNSHARE = ("--mount", "--pid", "--fork", "--mount-proc", "--kill-child")
 
 _PROBE = "ip link add name lab type bridge; ip link add name h1 type veth; mount -t sysfs none /sys"
@@ -58,7 +58,7 @@ _SET_UP_HOST = f"""
 
 
 def why_unavailable() -> str | None:
-    """Why this process cannot make hosts in namespaces."""
+    """Say why this process cannot make hosts in namespaces, or return None if it can."""
     if os.geteuid() != 0:
         return "namespaces need root"
     if missing := [name for name in ("unshare", "nsenter", "ip") if not find_program(name)]:
@@ -69,6 +69,7 @@ def why_unavailable() -> str | None:
 
 
 def private_directory(text: str) -> str:
+    """Check a value of `--private`, a directory that each host gets an empty copy of."""
     path = Path(text).resolve()
     if not text or not path.is_dir():
         raise ValueError(f'"{text}" is not a directory')
@@ -83,6 +84,7 @@ def hosts(count: int) -> list[LabHost]:
 
 
 def host_command(lab: Lab, host: LabHost, daemons: Sequence[InitStep]) -> list[str]:
+    """Return the command that creates one host's namespaces and runs its daemons in them."""
     set_up = shell(_SET_UP_HOST, lab.directory, lab.shortcut, host.name, *lab.shape.private)
     return [
         *(program("nsenter"), f"--net=/run/netns/{host.name}"),
@@ -92,6 +94,7 @@ def host_command(lab: Lab, host: LabHost, daemons: Sequence[InitStep]) -> list[s
 
 
 def lab_command(lab: Lab, daemons: Sequence[InitStep]) -> list[str]:
+    """Write the network's configuration, and return the command of the lab's first process."""
     _write_network(lab)
     lab.path(ssh.DIRECT_CONFIG).write_text(ssh.client_config(lab))
     lab.path(ssh.CONFIG).touch()
@@ -100,15 +103,16 @@ def lab_command(lab: Lab, daemons: Sequence[InitStep]) -> list[str]:
 
 
 def enter(lab: Lab) -> list[str]:
-    """Goes before a command to run it on the bridge, as one of the lab's processes.
+    """Return the prefix that runs a command in the lab's network, as one of the lab's processes.
 
-    The path exists only in this lab, so it leads nowhere once the pid is another process's.
+    The path that it names exists only in this lab, so it is safe even if the pid has been reused.
     """
     network = f"/proc/{lab.pid}/root/run/{lab.run}"
     return [program("env"), f"{lab.variable}=client", program("nsenter"), f"--net={network}"]
 
 
 def set_link(lab: Lab, host: LabHost, *, connected: bool) -> None:
+    """Take a host off the bridge, or put it back."""
     # Off the bridge, the link keeps its carrier, so neither side is told.
     change = ["master", "lab"] if connected else ["nomaster"]
     if check_output(*enter(lab), program("ip"), "link", "set", "dev", host.name, *change) is None:
@@ -134,7 +138,7 @@ def _write_network(lab: Lab) -> None:
 
 
 def _interface(lab: Lab, device: str, address: str) -> list[str]:
-    # With fixed neighbours, no failure of ARP gives a cut host away.
+    # With static neighbours, a disconnected host is silent and causes no ARP failure.
     others = sorted({GATEWAY, *(host.address for host in lab.hosts)} - {address})
     return [
         "link set dev lo up",

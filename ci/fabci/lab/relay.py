@@ -1,7 +1,8 @@
-"""ssh's ProxyCommand: `relay.py ADDRESS PORT` joins its standard streams to a connection.
+"""The ProxyCommand of a lab: `relay.py ADDRESS PORT` joins its standard streams to a connection.
 
-Handing ssh the socket instead would keep its ConnectTimeout from working on a host that is cut.
-It is run by its path and imports only the standard library, so that it starts quickly.
+Handing ssh the socket instead would keep its ConnectTimeout from working on a host that is
+disconnected. This is run by its path and imports only the standard library, so that it starts
+quickly.
 """
 
 import os

@@ -16,10 +16,11 @@ _CLIENTS = (
 )
 _PBS_CLIENTS = ("qsub", "qstat", "qrls", "qdel")
 _CPUS = 4
-"""Of each node, whatever the machine has."""
+"""The CPUs of each node, however many the machine has."""
 
 
 def check() -> None:
+    """Raise MissingPart unless Slurm and MUNGE are installed."""
     for name in ("munged", "slurmctld", "slurmd", "sinfo"):
         program(name)
 
@@ -75,6 +76,7 @@ def configure(lab: Lab, address: str, next_port: Callable[[], int]) -> None:
 
 
 def controller(lab: Lab) -> list[InitStep]:
+    """Return the steps that start munged and slurmctld."""
     own = lab.shortcut / "slurm"
     munged = [
         *(program("munged"), "--foreground", "--force", f"--socket={own}/munge"),
@@ -92,12 +94,13 @@ def controller(lab: Lab) -> list[InitStep]:
 
 
 def node(lab: Lab, host: LabHost) -> InitStep:
+    """Return the step that starts a host's slurmd."""
     argv = [program("slurmd"), "-D", "-N", host.name]
     return InitStep(argv, log=str(lab.path(host.name, "slurmd.log")))
 
 
 def write_clients(lab: Lab, enter: Sequence[str]) -> None:
-    """Wrap Slurm's commands in `enter`, which leads to the controller's network."""
+    """Write wrappers that run Slurm's commands behind `enter`, in the controller's network."""
     conf = f"export SLURM_CONF={shlex.quote(environment(lab)['SLURM_CONF'])}"
     for name in (*_CLIENTS, *(_PBS_CLIENTS if has_pbs_clients() else ())):
         if installed := _installed(name):
@@ -107,13 +110,13 @@ def write_clients(lab: Lab, enter: Sequence[str]) -> None:
 
 
 def has_pbs_clients() -> bool:
-    """The qsub on PATH is that of slurm-wlm-torque, and not one that leads to a real PBS."""
+    """Tell whether the qsub on PATH is slurm-wlm-torque's, and not that of a real PBS."""
     qsub = _installed("qsub")
     return qsub is not None and Path(qsub).with_name("generate_pbs_nodefile").exists()
 
 
 def _installed(name: str) -> str | None:
-    """Slurm's own program, and not the wrapper of a lab that is already on PATH."""
+    """Find Slurm's own program, skipping the wrapper of any lab that is already on PATH."""
     for directory in map(Path, os.get_exec_path()):
         found = find_program(str(directory.absolute() / name))
         if found and not (directory.parent / "plan.json").exists():
@@ -122,7 +125,7 @@ def _installed(name: str) -> str | None:
 
 
 def is_ready(lab: Lab, enter: Sequence[str]) -> bool:
-    """Every node has told the controller that it is there."""
+    """Tell whether every node has registered with the controller."""
     if not all(lab.path(host.name, "slurmd.pid").exists() for host in lab.hosts):
         return False
     sinfo = [*enter, _installed("sinfo") or "sinfo", "--all", "--noheader", "--format=%T"]

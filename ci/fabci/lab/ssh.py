@@ -12,11 +12,12 @@ from fabci.model.errors import InfrastructureError, UsageError
 
 CONFIG = "ssh_config"
 DIRECT_CONFIG = "ssh_config.direct"
-"""What hosts in namespaces see in place of `CONFIG`."""
+"""The config that is mounted over `CONFIG` on hosts in namespaces, which need no proxy."""
 _RESERVED = ("port", "listenaddress", "pidfile", "hostkey")
 
 
 def sshd_option(text: str) -> str:
+    """Check a value of `--sshd-option`."""
     if not (found := re.fullmatch(r"\s*([A-Za-z0-9]+)[ \t=]+\S.*", text)):
         raise ValueError(f"{text!r} is not a keyword and a value, such as 'MaxSessions 2'")
     if found[1].lower() in _RESERVED:
@@ -25,12 +26,12 @@ def sshd_option(text: str) -> str:
 
 
 def check(options: Sequence[str]) -> None:
-    """Raise unless OpenSSH is there, knows the user and accepts each of the options."""
+    """Raise unless OpenSSH is installed, knows the user and accepts each of the options."""
     program("ssh")
     sshd = program("sshd")
     user()
     for option in options:
-        # sshd also fails here for want of keys, so only its words tell.
+        # sshd always fails here, as it has no keys, so only its message shows a bad option.
         trial = [sshd, "-t", "-f", os.devnull, "-h", os.devnull, "-o", option]
         errors = run_command(trial).stderr
         if found := re.search(r"^command-line:? line 0: (.*)|^(.* command-line option)", errors):
@@ -47,11 +48,12 @@ def make_keys(lab: Lab) -> None:
 
 
 def pid_file(lab: Lab, host: LabHost) -> Path:
-    """sshd writes it once it listens."""
+    """Return the path of the file that a host's sshd writes once it listens."""
     return lab.path(host.name, "sshd.pid")
 
 
 def server(lab: Lab, host: LabHost, session_env: Mapping[str, str]) -> InitStep:
+    """Write a host's sshd_config, and return the step that starts its sshd."""
     variables = [f'"{k}={v}"' for k, v in {lab.variable: host.name, **session_env}.items()]
     options = []
     for option in lab.shape.sshd_options:
@@ -79,7 +81,7 @@ def server(lab: Lab, host: LabHost, session_env: Mapping[str, str]) -> InitStep:
 
 
 def client_config(lab: Lab, enter: Sequence[str] = ()) -> str:
-    """`enter` goes before a command that must reach the hosts' network."""
+    """Return the ssh config for the lab. `enter` is the prefix that leads into its network."""
     lines = []
     for host in lab.hosts:
         lines += [

@@ -1,1 +1,5 @@
-"""Probes of the machine that fabci runs on."""
+"""Finds out what a machine has: CPUs, devices, networks, modules, compilers and packages.
+
+This package may import the rest of `execution`. `packages` runs before anything is installed, so
+this file must import nothing.
+"""

@@ -11,13 +11,13 @@ from fabci.model.errors import UsageError
 def usable_cpus(
     cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
 ) -> list[int]:
-    """The affinity mask, cut to the tightest CPU quota of this process's control groups."""
+    """Return the affinity mask, cut to the tightest CPU quota of this process's control groups."""
     cpus = sorted(os.sched_getaffinity(0))
     return cpus[: min(_quotas(cgroups, membership), default=None)]
 
 
 def executor_number(environ: Mapping[str, str]) -> int | None:
-    """Jenkins gives -1 to a job that takes no executor."""
+    """Return the number of the Jenkins executor, if any. Jenkins gives -1 to a job without one."""
     text = environ.get("EXECUTOR_NUMBER", "").strip()
     if text in ("", "-1"):
         return None
@@ -27,9 +27,9 @@ def executor_number(environ: Mapping[str, str]) -> int | None:
 
 
 def executor_cpus(environ: Mapping[str, str]) -> list[int]:
-    """The two cores of a Jenkins executor that runs tests. Empty anywhere else.
+    """Return the two cores of a Jenkins executor that runs tests, and none anywhere else.
 
-    Executor N has the Nth pair of the cores that may be used, starting over when they run out.
+    Executor N has the Nth pair of the cores that may be used, wrapping around when they run out.
     """
     runs_tests = environ.get("JENKINS_RUN_TESTS") or not environ.get("BUILD_NUMBER")
     if (executor := executor_number(environ)) is None or not runs_tests:

@@ -1,4 +1,4 @@
-"""Whether this machine has the hardware that a provider or a kind of memory needs."""
+"""Finds a machine's hardware: fabric adapters, GPUs with their CUDA stack, and IP interfaces."""
 
 import contextlib
 import functools
@@ -40,7 +40,7 @@ _NO_GUID = "0000:0000:0000:0000"
 
 
 def missing_device(name: str, machine: Machine | None = None) -> str | None:
-    """Why the provider or device memory `name` cannot be used there, if it cannot."""
+    """Say why the provider or device memory `name` cannot be used, or return None if it can."""
     machine = machine or Machine()
     if need := PROVIDER_DEVICES.get(name) or MEMORY_DEVICES.get(name):
         what, pattern = need
@@ -52,8 +52,10 @@ def missing_device(name: str, machine: Machine | None = None) -> str | None:
 
 @dataclass(frozen=True)
 class Cuda:
+    """The state of NVIDIA's driver and toolkit, gdrcopy and peer memory on a machine."""
+
     missing: str = ""
-    """Why it cannot be used. Empty if it can."""
+    """Why CUDA cannot be used. It is empty if it can."""
     gpus: int = 0
     has_gdrcopy: bool = False
     has_peer_memory: bool = False
@@ -61,7 +63,7 @@ class Cuda:
 
 
 def find_cuda(cuda_module: str, gdrcopy_module: str, machine: Machine) -> Cuda:
-    """From the modules, or where those are not to be had, from what is installed anyway."""
+    """Load CUDA and gdrcopy from their modules, or else use what is installed without modules."""
     if not machine.glob("proc/driver/nvidia/version"):
         return Cuda("no NVIDIA driver is loaded")
     env: modules.Changes = {}
@@ -88,28 +90,32 @@ def find_cuda(cuda_module: str, gdrcopy_module: str, machine: Machine) -> Cuda:
 
 @dataclass(frozen=True)
 class Network:
-    """Asks the usual tools. Where one is missing, it reads what the tool would have read."""
+    """A machine's RDMA devices, IP interfaces and addresses.
+
+    It asks the usual tools. Where one is missing, it reads the files that the tool would have read.
+    """
 
     machine: Machine = field(default_factory=Machine)
 
     def ib_ports(self, state: str = "ACTIVE") -> list[str]:
-        """As DEVICE:PORT."""
+        """Return the InfiniBand ports that are in a state, as DEVICE:PORT."""
         return [port for port, its_state in self._port_states.items() if its_state == state]
 
     def check(self) -> None:
+        """Raise if a port is stuck waiting for a subnet manager."""
         if stuck := self.ib_ports("INIT"):
             raise InfrastructureError(
                 f"{', '.join(stuck)} in state PORT_INIT: no subnet manager has brought it up"
             )
 
     def active_interfaces(self) -> list[str]:
-        """Those that are up and have an IPv4 address. Loopback does not count as up."""
+        """Return the interfaces that are up and have an IPv4 address, apart from loopback."""
         return [
             name for name, (is_up, addresses) in self._interfaces.items() if is_up and addresses
         ]
 
     def addresses(self, interface: str) -> list[str] | None:
-        """Its IPv4 addresses. None if there is no such interface."""
+        """Return an interface's IPv4 addresses, or None if there is no such interface."""
         return self._interfaces[interface][1] if interface in self._interfaces else None
 
     def rdma_address(self) -> str | None:

@@ -1,4 +1,4 @@
-"""What this machine can run, and what each missing part needs."""
+"""The checks of the `doctor` task: what this machine can run, and how to get what it lacks."""
 
 import os
 import platform
@@ -20,6 +20,8 @@ from fabci.model.errors import MissingPart
 
 @dataclass(frozen=True)
 class DoctorCheck:
+    """One line of `doctor`."""
+
     subject: str
     ok: bool
     detail: str

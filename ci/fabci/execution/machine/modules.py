@@ -10,22 +10,23 @@ from fabci.execution.short_commands import check_output, environment_with
 from fabci.model.errors import MissingPart
 
 Changes = dict[str, str | None]
-"""None removes a variable."""
+"""Changes to an environment, in which None removes a variable."""
 # The first listing is of the same shell before the change, so what a shell adds cancels out.
 _APPLY = 'env -0; printf "\\0"; eval "$("$@" 2>/dev/null)" >/dev/null 2>&1; env -0'
 _LMOD = "/usr/share/lmod/lmod/libexec/lmod"
 
 
 def load(name: str, earlier: Mapping[str, str | None] | None = None) -> Changes:
-    """What `earlier` and then this module change. Raises MissingPart unless it gets loaded.
+    """Return the changes of `earlier` plus those of this module. Raise MissingPart if it fails.
 
-    Exit codes and `avail` differ from version to version. The list of loaded modules does not.
+    Exit codes and the output of `avail` differ between versions, so success is judged by the list
+    of loaded modules.
     """
     before = environment_with(earlier or {})
     changes = {**(earlier or {}), **_apply("load", name, before)}
     after = environment_with(changes)
     added = set(_loaded(after)) - set(_loaded(before))
-    # Lmod takes the start of a name for the name, and that is no alias.
+    # Lmod accepts the start of a name for the whole name. That does not count as an alias.
     may_be_alias = added and not any(module.startswith(name) for module in added)
     is_alias = may_be_alias and _is_alias(name, before)
     if not (_is_loaded(after, name) or is_alias):
@@ -34,12 +35,13 @@ def load(name: str, earlier: Mapping[str, str | None] | None = None) -> Changes:
 
 
 def unload(name: str, earlier: Mapping[str, str | None] | None = None) -> Changes:
-    """Harmless if the module is not loaded, or there are no modules."""
+    """Add to `earlier` the changes of unloading a module, which need not be loaded."""
     before = environment_with(earlier or {})
     return {**(earlier or {}), **(_apply("unload", name, before) if _loaded(before) else {})}
 
 
 def as_shell(changes: Mapping[str, str | None]) -> list[str]:
+    """Return shell commands that make these changes."""
     return [
         f"unset {name};" if value is None else f"export {name}={shlex.quote(value)};"
         for name, value in sorted(changes.items())
@@ -61,7 +63,10 @@ def _apply(action: str, name: str, environ: Mapping[str, str]) -> Changes:
 
 
 def _is_alias(name: str, environ: Mapping[str, str]) -> bool:
-    """Loading a module that fails may still load those that it needs. One that works says so."""
+    """Tell whether a name that loaded other modules is an alias for them.
+
+    A module that fails to load may still load those that it needs, but only one that works exits 0.
+    """
     script = 'code=$("$@" 2>/dev/null) && eval "$code" >/dev/null 2>&1'
     argv = [_command(environ), "sh", "load", name]
     return check_output("sh", "-c", script, "sh", *argv, env=_exactly(environ)) is not None
@@ -76,6 +81,7 @@ def _command(environ: Mapping[str, str]) -> str:
 
 
 def _exactly(environ: Mapping[str, str]) -> Changes:
+    """Return the changes that turn fabci's environment into `environ`."""
     return {**dict.fromkeys(os.environ), **environ}
 
 

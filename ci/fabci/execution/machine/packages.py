@@ -18,14 +18,16 @@ from fabci.model.errors import EXIT_INFRASTRUCTURE
 
 OPT_OUT = "FABCI_NO_INSTALL"
 JOBS = ("venv", "run", "test", "full")
-"""Each job needs the packages of those before it too."""
+"""The targets of `make`. Each needs the packages of those before it too."""
 
 
 @dataclass(frozen=True)
 class DebianPackage:
+    """A Debian package, and how to tell on any distribution whether its content is installed."""
+
     package: str
     sign: str
-    """A program on PATH, an absolute path, or `module:NAME`."""
+    """What shows that it is installed: a program on PATH, an absolute path, or `module:NAME`."""
     purpose: str
     job: str = "run"
     is_for_users: bool = False
@@ -116,7 +118,7 @@ PACKAGES = (
 
 
 def find_program(name: str) -> str | None:
-    """Also looks in the sbin directories, which Debian leaves off a user's PATH."""
+    """Find a program on PATH or in the sbin directories, which Debian leaves off a user's PATH."""
     return shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
 
 
@@ -134,11 +136,13 @@ def apt_commands(needs: Iterable[DebianPackage]) -> list[list[str]]:
 
 
 def install_hint(needs: Iterable[DebianPackage]) -> str:
+    """Return the command line with which the user can install these packages."""
     sudo = [] if os.geteuid() == 0 else ["sudo"]
     return " && ".join(shlex.join([*sudo, *command]) for command in apt_commands(needs))
 
 
 def install(job: str) -> int:
+    """Install the packages that a job lacks, or print how to. Return the exit code."""
     needs = missing_packages(job)
     if not needs:
         return 0

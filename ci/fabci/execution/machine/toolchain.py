@@ -14,11 +14,13 @@ from fabci.model.errors import MissingPart
 
 @dataclass(frozen=True)
 class Toolchain:
+    """A C compiler, its C++ compiler if there is one, and the environment that they need."""
+
     cc: str
     cxx: str | None
     env: Mapping[str, str]
     identity: list[str]
-    """The real path and the version text of each compiler."""
+    """The real path and the version text of each compiler, for the key of a build."""
     is_local: bool = True
 
     @property
@@ -27,6 +29,7 @@ class Toolchain:
 
 
 def find_toolchain(name: str, settings: Settings) -> Toolchain:
+    """Find the compiler of this name on the local machine, or raise MissingPart."""
     compiler = compiler_for(name, settings.compilers)
     search = compiler.env.get("PATH")
     cc = shutil.which(compiler.cc, path=search)
@@ -37,12 +40,13 @@ def find_toolchain(name: str, settings: Settings) -> Toolchain:
     for program in filter(None, (cc, cxx)):
         real = os.path.realpath(program)
         version = check_output(program, "--version", env=compiler.env)
-        # A compiler without --version is told from its successor by its file.
+        # A compiler without --version is identified by the time of its file.
         identity += [real, version or f"{real} of {os.path.getmtime(real)}"]  # noqa: PTH204
     return Toolchain(cc, cxx, compiler.env, identity)
 
 
 def describe_platform() -> str:
+    """Return the architecture, the distribution and the C library, with their versions."""
     try:
         release = platform.freedesktop_os_release()
     except OSError:

@@ -1,4 +1,4 @@
-"""The files and tools of a machine, as probes see them: this one's, or a host's."""
+"""Reads the files and runs the tools of a machine, whether that is this one or an SSH host."""
 
 import os
 import re
@@ -17,15 +17,17 @@ from fabci.model.errors import MissingPart
 Env = Mapping[str, str | None]
 _GLOB = 'IFS=; for path in "$1"/$2; do [ ! -e "$path" ] || echo "$path"; done'
 _ADMINISTRATIVE = 'PATH=$PATH:/usr/sbin:/sbin; exec "$@"'
-"""An ssh command's PATH often lacks the directory of `ip`."""
+"""Adds the sbin directories, since the PATH of an ssh command often lacks that of `ip`."""
 _CAP_SYS_PTRACE = 19
 
 
 @dataclass(frozen=True)
 class Machine:
+    """A machine to inspect. Paths are relative to `root`, which tests point at a fake tree."""
+
     root: Path = Path("/")
     host: Host | None = None
-    """None is where fabci runs."""
+    """The SSH host, or None for the machine that fabci runs on."""
 
     def check_output(self, *argv: str, env: Env | None = None) -> str | None:
         if self.host:
@@ -47,7 +49,7 @@ class Machine:
         return sorted(self.root.glob(pattern))
 
     def read(self, path: str | Path) -> str:
-        """Empty if it cannot be read."""
+        """Return a file's text without surrounding white space, or nothing if it cannot be read."""
         if self.host:
             return (self.host.check_output("cat", self.root / path) or "").strip()
         try:
@@ -60,19 +62,19 @@ class Machine:
         return self.host.facts.is_root if self.host else os.geteuid() == 0
 
     def load(self, module: str, earlier: Env | None = None) -> modules.Changes:
-        """What a module changes here would name paths that a host may not have."""
+        """Load an environment module. That fails for a host, which may lack the paths it names."""
         if self.host:
             raise MissingPart(f"fabci does not load the module {module} on {self.host.name}")
         return modules.load(module, earlier)
 
 
 def may_ptrace(machine: Machine) -> bool:
-    """Whether the capability is in the bounding set. Containers drop it."""
+    """Tell whether CAP_SYS_PTRACE is in the bounding set. Containers drop it."""
     bounding = re.search(r"^CapBnd:\s*(\w+)", machine.read("proc/self/status"), re.MULTILINE)
     return bool(bounding and int(bounding[1], 16) >> _CAP_SYS_PTRACE & 1)
 
 
 def version_in(text: str) -> Version | None:
-    """From the first line of `--version`, less a distribution's remark in brackets."""
+    """Find the version in the first line of `--version`, ignoring a remark in parentheses."""
     line = re.sub(r"\([^)]*\)", "", text.strip().partition("\n")[0])
     return Version(found[0]) if (found := re.search(r"\d+(?:\.\d+)+", line)) else None

@@ -1,4 +1,4 @@
-"""The shared connections to one host, and the sessions on them."""
+"""The connections to one remote host, and the shell sessions that run over them."""
 
 import contextlib
 import itertools
@@ -33,7 +33,11 @@ _PLAIN = ("--mpi=none", "--cpu-bind=none", "--export=ALL", "--quiet", "--job-nam
 
 
 class SshSession:
-    """`heard` holds the last value of each word that the remote side has said."""
+    """One ssh or srun process, and the exchange with the shell at its other end.
+
+    The remote shell reports events as lines of the form `TOKEN word value` on standard error.
+    `reported` holds the last value of each word.
+    """
 
     def __init__(
         self,
@@ -55,6 +59,7 @@ class SshSession:
 
     @property
     def error_text(self) -> str:
+        """The last lines that ssh or the remote shell printed, to explain a failure."""
         lines = [line for line in self.stderr_lines if not line.startswith(_SSH_NOISE)]
         return "; ".join(lines[-3:]).rstrip(".") or "the connection closed"
 
@@ -67,9 +72,9 @@ class SshSession:
             shutil.copyfileobj(data, self._child.stdin)
 
     def call(self, request: str, wait: Callable[[Callable[[], object]], object]) -> str | None:
-        """What the request prints, on one line. None if the session ends first."""
+        """Run shell code and return its output as one line, or None if the session ends."""
         with self._calling:
-            # Numbered, because a wait that a signal cut short leaves its answer on the way.
+            # Requests are numbered, since the answer to an interrupted one may still arrive.
             expected = f"{int(self.reported.get('asked', 0)) + 1}"
             self.reported["asked"] = expected
 
@@ -87,7 +92,7 @@ class SshSession:
             self._child.stdin.close()
 
     def close(self) -> None:
-        """End ssh itself, whatever it is doing."""
+        """Stop the local ssh process, whatever it is doing."""
         self._child.terminate()
         self._reader.join(1)
         self._child.kill()
@@ -119,7 +124,7 @@ class SshSession:
             self._changed.notify_all()
 
     def _lines(self) -> Iterator[str]:
-        """Until ssh exits: a proxy that it started may hold the pipe for longer."""
+        """Yield lines of standard error until ssh exits. A proxy may hold the pipe longer."""
         assert self._child.stderr
         with self._child.stderr as pipe:
             poller, rest = select.poll(), b""
@@ -136,10 +141,14 @@ class SshSession:
 
 
 class SshConnection:
-    """The first connection runs the keeper. More are opened, one at a time, as they fill up."""
+    """The multiplexed ssh connections to one host.
+
+    The first one runs the control shell, which cleans up the host when fabci ends. More are opened,
+    one at a time, as they reach sshd's limit of sessions.
+    """
 
     outlives_fabci = True
-    """What runs there needs a place in the ledger. Slurm's steps end with their job."""
+    """Whether remote processes can outlive fabci, and so must be in the ledger."""
 
     def __init__(
         self, supervisor: Supervisor, name: str, destination: str, options: Sequence[str]
@@ -154,7 +163,7 @@ class SshConnection:
         self._is_closing = False
 
     def open(self, sockets: Path, script: bytes, limit: float) -> SshSession:
-        """Connect, and wait until `script` has started. `sockets` starts the sockets' names."""
+        """Connect, and wait until `script` has started. `sockets` is the prefix of socket paths."""
         self._sockets, self._limit = sockets, limit
         socket = self._connect(script)
         self._busy[socket] += 1
@@ -168,7 +177,7 @@ class SshConnection:
         output: IO[bytes],
         on_change: Callable[[SshSession], None] = lambda _: None,
     ) -> Iterator[SshSession]:
-        """A session whose script has started, or has ended without."""
+        """Run a script in a new session. The block is entered once it has started, or failed to."""
         while True:
             socket = self._reserve_slot()
             # Without the proxy, ssh would answer a refusal with a connection of its own, and
@@ -188,7 +197,7 @@ class SshConnection:
                     self._busy[socket] -= 1
 
     def wait(self, condition: Callable[[], object], timeout: float = math.inf) -> bool:
-        """Raises if the host is lost before `condition` is true."""
+        """Wait until `condition` is true. Raise HostError if the host is lost first."""
         self._supervisor.wait(lambda: condition() or self.lost, timeout)
         if not condition():
             self.check()
@@ -205,6 +214,7 @@ class SshConnection:
             self._supervisor.changed.notify_all()
 
     def expect_end(self) -> None:
+        """From now on, do not take the end of a connection for the loss of the host."""
         self._is_closing = True
 
     def close(self) -> None:
@@ -222,7 +232,7 @@ class SshConnection:
             return socket
 
     def _note_refusal(self, socket: Path) -> None:
-        """sshd does not tell its MaxSessions, so it is learnt."""
+        """Lower the number of sessions per connection, as sshd does not reveal its MaxSessions."""
         with self._lock:
             self._max_sessions = max(1, min(self._max_sessions, self._busy[socket] - 1))
 
@@ -254,7 +264,10 @@ class SshConnection:
         raise self.lost or HostError(f"cannot reach the host {self.name}: {cause}")
 
     def _await(self, master: SshSession, is_up: Callable[[], bool]) -> bool:
-        """ssh's own limit leaves out the login, which can hang on a home directory."""
+        """Wait for a connection to come up.
+
+        ssh's own time limit does not cover the login, which can hang on a home directory.
+        """
         deadline = time.monotonic() + self._limit + 1
 
         def is_decided() -> bool:
@@ -270,14 +283,17 @@ class SshConnection:
 
 
 class SrunConnection(SshConnection):
+    """Reaches a node of the Slurm allocation that fabci runs in. Each session is a job step."""
+
     outlives_fabci = False
+    """Slurm ends the steps along with their job."""
 
     def __init__(self, supervisor: Supervisor, name: str) -> None:
         super().__init__(supervisor, name, name, [])
 
     def open(self, sockets: Path, script: bytes, limit: float) -> SshSession:
         self._limit = limit
-        # What fabci inherited of its user's login says nothing about this node.
+        # An inherited SSH_CONNECTION describes the user's login, and not this node.
         argv = self._srun("unset SSH_CONNECTION; exec sh")
         control = SshSession(self._supervisor, argv, script, None, self._watch)
         try:

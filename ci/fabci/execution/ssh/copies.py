@@ -1,4 +1,4 @@
-"""Gets files to hosts that do not share them, and back. Copies go when the run ends."""
+"""Copies files to hosts that do not share them, and back. The copies are removed with the run."""
 
 import io
 import os
@@ -16,7 +16,7 @@ from fabci.model.errors import HostError, InfrastructureError
 _SAMPLE = 200
 _ONLY_FOR_MAKE = (".o", ".lo", ".deps", "autom4te.cache", "__pycache__")
 _STAT = 'test -e "$1" || exit; shift; [ $# = 0 ] || stat -Lc "%s %Y" -- "$@" 2>/dev/null; true'
-# Hosts that share their scratch directory share the link, which is right only for one build.
+# Hosts that share their scratch directory share the link, so they must need the same build.
 _LINK = """mkdir -p "${2%/*}" || exit
 ln -sn "$3" "$2.of" 2>/dev/null && exec ln -s "$1" "$2"
 [ "$(readlink "$2.of")" = "$3" ] || { echo "ssh.scratch is shared between platforms" >&2; exit 1; }
@@ -29,9 +29,10 @@ def provide(
     path: Path,
     trusted: Collection[SshHost] = (),
 ) -> None:
-    """Make `path`, in each host's commands, stand for that host's source.
+    """Make `path`, in each host's commands, stand for that host's entry in `sources`.
 
-    A host that has the same files uses those. So does a `trusted` one that has any at that path.
+    Nothing is copied to a host that already has the same files, nor to a `trusted` host that has
+    anything at that path.
     """
     hosts = list(sources)
     if all(path in host.path_map for host in hosts):
@@ -62,7 +63,7 @@ def provide(
 
 
 def send(supervisor: Supervisor, host: SshHost, source: Path, directory: Path) -> None:
-    """Copy `source` into a directory below the host's own."""
+    """Copy `source` into a directory below the run's directory on the host."""
     with supervisor.scratch() as scratch:
         _unpack(host, source, _pack(source, scratch / "archive", whole=True), directory)
 
@@ -70,7 +71,7 @@ def send(supervisor: Supervisor, host: SshHost, source: Path, directory: Path) -
 def fetch(
     supervisor: Supervisor, host: SshHost, directory: Path, names: Sequence[str], to: Path
 ) -> None:
-    """Copy some of what is in a directory of the host."""
+    """Copy the entries `names` of a directory on the host into the local directory `to`."""
     to.mkdir(parents=True, exist_ok=True)
     skipped = [f"--exclude=*{ending}" for ending in _ONLY_FOR_MAKE]
     with supervisor.scratch() as scratch:
@@ -85,7 +86,7 @@ def fetch(
 
 
 def _newest(source: Path) -> dict[Path, str]:
-    """Sizes and times of the files that changed last, which is where a stale copy differs."""
+    """Return the size and time of the files that changed last, where a stale copy would differ."""
     found = [(path, path.stat()) for path in _files(source) if path.is_file()]
     found.sort(key=lambda one: -one[1].st_mtime)
     return {path: f"{status.st_size} {int(status.st_mtime)}" for path, status in found[:_SAMPLE]}

@@ -1,4 +1,4 @@
-"""An SSH host, for the length of a run."""
+"""The implementation of `Host` for a remote machine, including backtraces by its own gdb."""
 
 import contextlib
 import dataclasses
@@ -29,14 +29,14 @@ from fabci.model.debug_log import logger
 from fabci.model.errors import HostError
 
 _HEARTBEATS = 4
-"""Signs of life that fabci sends within the time after which a host counts as lost."""
+"""How many heartbeats fabci sends within the time after which a host counts as lost."""
 _OUTPUT_START = b"\n" + shell.TOKEN.encode() + b"\n"
 _SHORT_COMMAND_TIMEOUT = 60.0
 _serial = itertools.count(1)
 _CORE_GUARD = 'if [ -e core ]; then ulimit -c 0; else ulimit -c "$(ulimit -Hc)"; fi'
-"""Before a command: it may dump core, unless that would overwrite a file."""
+"""Shell code that allows core dumps, unless one would overwrite a file."""
 _GDB_WRAPPER = ("sh", "-c", 'DEBUGINFOD_URLS= "$@" 2>&1', "sh")
-# Only an ELF file can be the core. Whether it is this process's, gdb's answer tells.
+# Only an ELF file can be the core. gdb's output then shows whether it is this process's.
 _FIND_CORE = """for name in "core.$1" core; do
     [ -f "$name" ] && [ "$(head -c 4 "$name" | tail -c 3)" = ELF ] && echo "$name" && exit
 done"""
@@ -44,26 +44,34 @@ done"""
 
 @dataclass(frozen=True)
 class PipeResult:
+    """How a command that was run by `SshHost.pipe` ended."""
+
     status: int
     error_text: str
 
 
 class SshHost(Host):
+    """A remote host, for the length of a run.
+
+    A control shell runs on it throughout. That shell answers quick queries, and removes the run's
+    processes and files when fabci ends or its heartbeats stop.
+    """
+
     def __init__(
         self, supervisor: Supervisor, connection: SshConnection, number: int, options: Ssh
     ) -> None:
         self.name, self.connection = connection.name, connection
         self.directory = Path(options.scratch, f"fabci-{supervisor.run_id}-ssh")
-        """The same on every host, as MPI launchers give all ranks one command."""
+        """The run's directory. It is the same everywhere, as all MPI ranks get one command."""
         self.path_map: dict[Path, Path] = {}
-        """Where this host has what commands name by its path on the controller."""
+        """For each local path that commands name, the path of its copy on this host."""
         self._supervisor, self._number, self._options = supervisor, number, options
         # Not the controller's own marker: a host may be the controller, reached through sshd.
         self._variable = f"FABCI_RUN_{supervisor.run_id}_{number}"
         self._closed = threading.Event()
 
     def connect(self, sockets: Path, limit: float) -> None:
-        """Raises HostError. It can be tried again."""
+        """Connect and start the control shell. After a HostError this can be tried again."""
         connection, ledger = self.connection, self._supervisor.ledger
         marker, directory = f"{self._variable}=", str(self.directory)
         self._entry = RemoteRun.of(
@@ -75,11 +83,12 @@ class SshHost(Host):
         try:
             self._control = connection.open(sockets / str(self._number), keep, limit)
         except BaseException:
-            self._remove_from_ledger()  # a keeper that did start tidies up as its input ends
+            self._remove_from_ledger()  # if the control shell did start, it cleans up at end of file
             raise
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
     def describe(self) -> None:
+        """Find out the host's `facts` and `address`."""
         fields = [" ".join(one.split()) for one in self._call("_facts").split("|")]
         hostname, platform, boot, network, cpus, reached_at, uid, taskset = fields
         self.facts = HostFacts(
@@ -88,12 +97,13 @@ class SshHost(Host):
         self.address = self._test_address(reached_at)
 
     def begin_close(self) -> None:
+        """Tell the host to clean up, without waiting, so that all hosts do that at once."""
         self._closed.set()
         self.connection.expect_end()
         self._control.end_input()
 
     def close(self) -> None:
-        """A host that does not confirm that it is clean stays in the ledger, for `cleanup`."""
+        """Wait for the host to clean up. Unless it confirms that, it stays in the ledger."""
         control, signals = self._control, self._supervisor.signals
         self._supervisor.wait_despite_signals(
             lambda: control.is_over or "clean" in control.reported or signals.repeated
@@ -147,7 +157,7 @@ class SshHost(Host):
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
-        """It is made by the first command that runs in it."""
+        """Give the path of a directory, which is created by the first command that runs in it."""
         path = self.new_path()
         try:
             yield path
@@ -156,6 +166,7 @@ class SshHost(Host):
             self._control.send(f"[ ! -e {there} ] || rm -rf {there} >/dev/null 2>&1 &")
 
     def new_path(self) -> Path:
+        """Return an unused path in the run's directory."""
         return self.directory / str(next(_serial))
 
     @contextlib.contextmanager
@@ -203,7 +214,7 @@ class SshHost(Host):
     def pipe(
         self, command: Command, source: IO[bytes] | None, sink: IO[bytes], limit: float = math.inf
     ) -> PipeResult:
-        """Run a tool such as tar on exact bytes, apart from what the login itself prints."""
+        """Run a tool such as tar from `source` to `sink`, leaving out what the login prints."""
         cd = self._cd_code(command.cwd, None) if command.cwd else ":"
         context = f"{cd} && {self._exports(command.env)} exec {self._quoted(command.argv)}"
         logger.debug("running on %s: %s", self.name, Command(command.argv))
@@ -229,7 +240,7 @@ class SshHost(Host):
             return PipeResult(status, session.error_text)
 
     def map_paths(self, text: str | Path) -> str:
-        """With the controller's paths changed to where the copies are."""
+        """Replace the local paths in a text by those of their copies on this host."""
         if not self.path_map:
             return str(text)
         places = {str(here): str(there) for here, there in self.path_map.items()}
@@ -239,7 +250,7 @@ class SshHost(Host):
 
     @property
     def _shell(self) -> str:
-        """All that the login shell is given, whichever shell that is."""
+        """The only command that the login shell gets, in syntax that every shell accepts."""
         return f"exec env {self._variable}=shell. sh"
 
     def _remove_from_ledger(self) -> None:
@@ -265,7 +276,7 @@ class SshHost(Host):
         )
 
     def _cd_code(self, cwd: Path | None, spare: Path | None) -> str:
-        """A directory that the host does not share is replaced by `spare`, if there is one."""
+        """Return shell code that enters `cwd`, or else `spare` if the host does not have `cwd`."""
         place = Path(self.map_paths(cwd)) if cwd else spare
         there = shell.quote(place)
         if place and self.directory in place.parents:
@@ -274,6 +285,7 @@ class SshHost(Host):
         return f"cd {there} 2>/dev/null || {instead}"
 
     def _test_address(self, reached_at: str) -> str:
+        """Choose the address for test traffic: the configured one, or the one that ssh reached."""
         options = self._options
         if address := options.addresses.get(self.name):
             return address
@@ -287,6 +299,7 @@ class SshHost(Host):
         raise HostError(f"the host {self.name} has no address on {options.interface}")
 
     def _call(self, request: str) -> str:
+        """Run shell code in the control shell, and return what it prints."""
         answer = self._control.call(request, self.connection.wait)
         if answer is None:
             self.connection.mark_lost(self._control.error_text)
@@ -312,7 +325,7 @@ def _backtrace(host: SshHost, process: RemoteProcess, cwd: Path, *, keep_core: b
     ).strip()
     if not core:
         return f"No backtrace: no core file on {host.name}."
-    # A launcher, or libtool's script, has given way to another program.
+    # A launcher or libtool's script may have executed another program, so ask the core which.
     vector = (
         host.check_output("gdb", "-batch", "-nx", "-ex", "info auxv", "-c", core, cwd=cwd) or ""
     )

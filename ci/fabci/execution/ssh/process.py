@@ -16,12 +16,12 @@ from fabci.model.errors import FabciError, InfrastructureError, Interrupted
 
 _SIGNALLED = 128
 _SILENT_SIGNALS = (signal.SIGINT, signal.SIGPIPE)
-"""A shell says nothing when a command dies of these."""
+"""A shell prints no notice when a command dies of one of these."""
 _DRAIN_SECONDS = 2.0
 
 
 class RemoteProcess:
-    """It starts in the background, so that many ranks start at once."""
+    """A command on an SSH host. It starts in the background, so that many ranks start at once."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class RemoteProcess:
         return bool(open_ if ports is None else open_ & set(ports))
 
     def catch_up(self) -> None:
-        """Its last output may be just behind the news of its end."""
+        """Wait for one round trip, since the last output may arrive just after the exit status."""
         assert self._session
         self._session.call(":", self._connection.wait)
 
@@ -79,12 +79,12 @@ class RemoteProcess:
             self._session.send(f'_end {grace}; _say ended "$_alive"; exit')
 
     def stop_for_log_size(self) -> None:
-        """Whatever it then exits with, it has failed."""
+        """Stop a command whose log is over the limit. It fails, whatever its exit code."""
         self._is_log_too_large = True
         self.begin_stop()
 
     def stop(self) -> Exit | None:
-        """None if it never started, or its host is lost."""
+        """Stop the command. Return None if it never started, or if its host is lost."""
         self.begin_stop()
         with self._held:
             if session := self._session:
@@ -103,14 +103,17 @@ class RemoteProcess:
             self._problem = problem
 
     def _await_end(self, session: SshSession) -> None:
-        """Only a second signal cuts this short: the next test must find the host clean."""
+        """Wait until the command's processes are gone and its output has arrived.
+
+        Only a second signal cuts this short, because the next test must find the host clean.
+        """
         wait, signals = self._supervisor.wait_despite_signals, self._supervisor.signals
 
         def over() -> object:
             return session.is_over or self._connection.lost
 
         wait(lambda: over() or "ended" in session.reported or signals.repeated)
-        # A process that has got away can hold the session open, but then the log stops growing.
+        # A process that has escaped can hold the session open, but then the log stops growing.
         size = -1
         while size != (size := self.log.stat().st_size) and not wait(over, _DRAIN_SECONDS):
             pass
@@ -120,7 +123,7 @@ class RemoteProcess:
         if not self.pid and "started" in reported:
             self.pid = int(reported["started"])
             with contextlib.suppress(OSError):
-                os.truncate(self.log, self._earlier)  # all that it holds so far is the login's
+                os.truncate(self.log, self._earlier)  # drop what the login printed
             session.send("go")
         if self.pid and "status" in reported and not self.exit:
             ended = Exit(_status(int(reported["status"]), session), stopped=self._stopping)
@@ -133,7 +136,11 @@ class RemoteProcess:
 
 
 def _status(code: int, session: SshSession) -> int:
-    """A shell gives 128 + N for signal N, and tells that from an exit by printing a notice."""
+    """Turn a shell's exit status into `Exit.status`.
+
+    A shell gives 128 + N both for signal N and for that exit code, but prints a notice only for the
+    signal.
+    """
     number = code - _SIGNALLED
     is_signal = 0 < number < signal.NSIG and (session.stderr_lines or number in _SILENT_SIGNALS)
     return -number if is_signal else code

@@ -1,4 +1,7 @@
-"""The one place where text is quoted for a remote shell."""
+"""Builds ssh's command lines and the scripts that a remote shell runs.
+
+This is the one place where text is quoted for a remote shell.
+"""
 
 import functools
 import math
@@ -12,7 +15,7 @@ from fabci.execution.short_commands import run_command
 from fabci.model.errors import InfrastructureError
 
 TOKEN = "fabci-ssh:"
-"""Starts each line that the remote side writes to fabci."""
+"""The start of each line that the remote side writes to fabci."""
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _KEEP_ALIVES = 3
 # The first value of an option wins, so these hold whatever the user's config says.
@@ -20,12 +23,12 @@ _FIXED = (
     *("BatchMode=yes", "RequestTTY=no", "RemoteCommand=none", "EscapeChar=none"),
     *("ClearAllForwardings=yes", "PermitLocalCommand=no", "ControlPersist=no", "LogLevel=INFO"),
 )
-UNSHARED = ("-o", "ControlPath=none")
+_UNSHARED = ("-o", "ControlPath=none")
 _SWEEP_TIMEOUT = 120.0
 
 
 def quote(word: object) -> str:
-    """On one line, whatever it holds, as requests are read a line at a time."""
+    """Quote a word so that it fits on one line, since requests are read a line at a time."""
     return "'" + str(word).replace("'", "'\\''").replace("\n", "'\"$_nl\"'") + "'"
 
 
@@ -34,7 +37,7 @@ def join(words: Iterable[object]) -> str:
 
 
 def exports(env: Mapping[str, str | None]) -> str:
-    """A shell cannot set a variable whose name is not an identifier, so those are left out."""
+    """Return shell code that sets these variables, except for names that no shell can set."""
     return "".join(
         f"unset {name}; " if value is None else f"export {name}={quote(value)}; "
         for name, value in env.items()
@@ -43,7 +46,10 @@ def exports(env: Mapping[str, str | None]) -> str:
 
 
 def script(body: str, **variables: object) -> bytes:
-    """One compound command: a script that arrives only in part does nothing."""
+    """Return remote.sh, the variables and `body` as one script.
+
+    It is a single compound command, so that a script that arrives only in part does nothing.
+    """
     values = {"token": TOKEN, "leader": "", "own": "", "since": 0, **variables}
     assignments = " ".join(f"_{name}={quote(value)}" for name, value in values.items())
     return os.fsencode(f"{{\n_nl='\n'\n{functions()}\n{assignments}\n{body}\nexit\n}}\n")
@@ -51,13 +57,13 @@ def script(body: str, **variables: object) -> bytes:
 
 @functools.cache
 def functions() -> str:
-    """Those of remote.sh. Batch scripts use them too."""
+    """Return the shell functions of remote.sh. Batch scripts use them too."""
     lines = Path(__file__).with_name("remote.sh").read_text().splitlines()
     return "\n".join(line for line in lines if line and not line.startswith("#"))
 
 
 def ssh_options(options: Ssh, known_hosts: Path) -> list[str]:
-    """`known_hosts` takes the keys of new hosts, if those are trusted."""
+    """Turn the settings into ssh's options. `known_hosts` gets the keys of trusted new hosts."""
     chosen = [
         *_FIXED,
         f"ConnectTimeout={math.ceil(options.timeout)}",
@@ -78,12 +84,14 @@ def ssh_argv(options: Sequence[str], destination: str, *command: str) -> list[st
 
 
 def in_config(path: Path) -> str:
+    """Quote a path for use in an ssh config file or a `-o` option."""
     escaped = os.fspath(path).replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%")
     return f'"{escaped}"'
 
 
 def sweep(options: Sequence[str], destination: str, **variables: object) -> None:
-    argv = ssh_argv([*UNSHARED, *options], destination, "exec sh")
+    """Remove the processes and files that a dead run left on a host, over a new connection."""
+    argv = ssh_argv([*_UNSHARED, *options], destination, "exec sh")
     result = run_command(argv, data=script("_sweep", **variables), timeout=_SWEEP_TIMEOUT)
     if result.timed_out:
         raise InfrastructureError(f"no answer in {_SWEEP_TIMEOUT:g} s")
