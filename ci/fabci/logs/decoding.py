@@ -14,6 +14,7 @@ BLOCK = 256 << 10
 _HELD_BACK = 64 << 10
 """Of a line longer than a block, this much waits for the rest of a secret or a colour code."""
 _DECLARED_LATIN = re.compile(rb"""<\?xml[^>]*encoding=["'](?i:iso-8859-1|windows-1252)["']""")
+"""An XML file can state its own encoding."""
 
 
 class DamagedLog(FabciError):
@@ -71,10 +72,16 @@ def _opener(start: bytes) -> Callable[[Any], Any] | None:
     return None
 
 
-def clean_text(blocks: Iterator[bytes], secrets: Secrets) -> Iterator[str]:
-    """Raises `DamagedLog` after it has given all that could be read."""
+def clean_text(blocks: Iterator[bytes], secrets: Secrets, encoding: str = "") -> Iterator[str]:
+    """Yield a log's text, without NULs, colour codes and secrets.
+
+    Without an `encoding`, the start of the log decides. Give "utf-8" for the output of a program
+    that fabci ran, where binary data must not make the rest look like UTF-16.
+    Raises `DamagedLog` after it has yielded all that could be read.
+    """
     first = next(blocks, b"")
-    encoding = "cp1252" if _DECLARED_LATIN.match(first) else encoding_of(first)
+    if not encoding:
+        encoding = "cp1252" if _DECLARED_LATIN.match(first) else encoding_of(first)
     decoder = codecs.getincrementaldecoder(encoding)("replace")
 
     def clean(text: str) -> str:

@@ -355,7 +355,7 @@ def scan_file(
 
 def text_of(log: Path, secrets: Secrets | None = None) -> Iterator[str]:
     with log.open("rb") as file:
-        yield from clean_text(iter(lambda: file.read(BLOCK), b""), secrets or Secrets())
+        yield from clean_text(iter(lambda: file.read(BLOCK), b""), secrets or Secrets(), "utf-8")
 
 
 def _is_prefix(text: str) -> bool:

@@ -1,4 +1,4 @@
-"""Text files as editors save them, and logs as programs write them."""
+"""Turns bytes into text, and cleans and shortens text for reports."""
 
 import codecs
 import re
@@ -6,13 +6,7 @@ from pathlib import Path
 
 from fabci.model.errors import UsageError, explain
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _ESCAPE_SEQUENCE = re.compile(
     r"""\x1b(?:
         \[8mha:[^\x1b\n]{0,16384}\x1b\[0m           # a note that Jenkins hides in its raw log
@@ -23,25 +17,34 @@ _ESCAPE_SEQUENCE = re.compile(
     re.VERBOSE,
 )
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-_PLAIN = bytes([9, 10, *range(32, 127)])
+_PRINTABLE_ASCII = bytes([9, 10, *range(32, 127)])
 _LARGEST_FILE = 4 << 20
 _HEAD, _TAIL = 2 << 10, 8 << 10
 
 
 def encoding_of(start: bytes) -> str:
-    """The encoding of a file that starts with these bytes."""
-    for bom, name in _BOMS:
-        if start.startswith(bom):
-            return name
-    even, odd = start[0:4096:2], start[1:4096:2]
-    for high, low, name in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if high.count(0) > len(high) * 0.6 and low.count(0) <= len(low) * 0.1:
-            return name
-    return "utf-8"
+    """Return the Unicode encoding of a log that starts with these bytes.
+
+    In doubt it is UTF-8, in which a few invalid bytes spoil nothing around them.
+    """
+    # The sample holds whole code units, even if the log was cut short within one.
+    return _detect(start[: min(4096, len(start) // 4 * 4)], _UNICODE, most_noise=0.05)
+
+
+def _detect(data: bytes, candidates: list[str], most_noise: float) -> str:
+    """Choose an encoding. One in which the text looks noisier than `most_noise` is ruled out."""
+    if data.isascii() and b"\0" not in data:
+        return "utf-8"  # There is nothing to choose, and the import would slow every start.
+    from charset_normalizer import from_bytes
+
+    best = from_bytes(
+        data, cp_isolation=candidates, threshold=most_noise, preemptive_behaviour=False
+    ).best()
+    return codecs.lookup(best.encoding).name if best and best.encoding != "utf_8" else "utf-8-sig"
 
 
 def read_text(path: Path) -> str:
-    """Read a file that a person wrote, whatever its BOM, encoding and line ends."""
+    """Read a file that a person wrote, whatever its byte order mark, encoding and line ends."""
     try:
         with path.open("rb") as file:
             data = file.read(_LARGEST_FILE + 1)
@@ -49,26 +52,25 @@ def read_text(path: Path) -> str:
         raise UsageError(f"cannot read {explain(error)}") from None
     if len(data) > _LARGEST_FILE:
         raise UsageError(f"{path} is larger than {_LARGEST_FILE >> 20} MiB. Is it the right file?")
-    try:
-        text = data.decode(encoding_of(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", "replace")
+    text = data.decode(_detect(data, [*_UNICODE, "cp1252"], most_noise=100), "replace")
+    # DOS editors end a file with Ctrl-Z, and text copied from a web page has no-break spaces.
     return _unix_lines(text.removesuffix("\x1a").replace("\xa0", " "))
 
 
 def printable(text: str) -> str:
-    """Text without colour codes and the characters that terminals and XML cannot take."""
-    if text.isascii() and not text.encode().translate(None, _PLAIN):
+    """Remove colour codes, and replace the characters that terminals and XML cannot take."""
+    if text.isascii() and not text.encode().translate(None, _PRINTABLE_ASCII):
         return text
     return _UNPRINTABLE.sub("\ufffd", without_terminal_codes(text))
 
 
 def without_terminal_codes(text: str) -> str:
+    """Remove escape sequences, and turn every kind of line end into a newline."""
     return _unix_lines(_ESCAPE_SEQUENCE.sub("", text) if "\x1b" in text else text)
 
 
 def head_and_tail(text: str, left_out: int = 0, head: int = _HEAD, tail: int = _TAIL) -> str:
-    """Shorten a text whose middle may have lost `left_out` characters already."""
+    """Cut the middle out of a long text. `left_out` characters were cut from it earlier."""
     if len(text) <= head + tail:
         return text
     left_out += len(text) - head - tail
@@ -80,7 +82,7 @@ def prefix_lines(text: str, prefix: str) -> str:
 
 
 def excerpt(log: Path) -> str:
-    """The head and tail of a log of any size."""
+    """Return the start and the end of a log, without reading the rest of it."""
     try:
         size = log.stat().st_size
         with log.open("rb") as file:
@@ -100,6 +102,6 @@ def excerpt(log: Path) -> str:
 def _unix_lines(text: str) -> str:
     if "\r" not in text:
         return text
-    if "\r\r\n" in text:  # a terminal adds a CR, and so does each `ssh -t` on the way
+    if "\r\r\n" in text:  # A terminal adds a CR, and so does each `ssh -t` on the way.
         text = re.sub(r"\r{2,8}\n", "\n", text)
     return text.replace("\r\n", "\n").replace("\r", "\n")

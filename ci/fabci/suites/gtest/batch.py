@@ -77,7 +77,7 @@ class GtestBatch:
             self._log.with_suffix(".sh").write_text(script, errors="surrogateescape")
             with self._board, host.start(command, self._log) as process:
                 process.await_start()
-                text = clean_text(self._output(process), context.supervisor.secrets)
+                text = clean_text(self._output(process), context.supervisor.secrets, "utf-8")
                 text = self._diagnostics.watch(text)
                 output = GtestOutput(Cursor(text, diagnostics=self._diagnostics), self._begins)
                 unsettled = self._follow(output, text)
