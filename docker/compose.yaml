@@ -1,4 +1,4 @@
-# A head and two nodes, with SSH and Slurm. docs/containers.md shows how to use them.
+# A head and two nodes, with SSH and Slurm. docs/install.md shows how to use them.
 name: fabci
 
 x-member: &member

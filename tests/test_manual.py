@@ -14,12 +14,24 @@ from fabci.config.plugins import setting_types
 from fabci.model import results
 from tests.manual import settings
 from tests.manual.commands import commands, words
-from tests.manual.pages import DOCS, PAGES, README, ROOT, anchors, blocks, code_spans, links, tables
+from tests.manual.pages import (
+    DOCS,
+    PAGES,
+    README,
+    ROOT,
+    anchor,
+    anchors,
+    blocks,
+    code_spans,
+    links,
+    prose,
+    tables,
+)
 from tests.manual.references import GENERATED
 from tests.manual.tasks import TASKS
 
 EACH_PAGE = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-MOVING = tables((DOCS / "migrating.md").read_text())
+MOVING = tables((DOCS / "ci.md").read_text())
 _CALL = re.compile(r"""(?:^|\$\(|[|;&] )(?:\w+=\S+ )*(?:fabci|inv) (?!-)""")
 
 
@@ -73,15 +85,27 @@ def test_the_references_do_not_depend_on_the_machine(tmp_path):
     assert str(ROOT) not in other and sys.prefix + "/lib" not in other
 
 
+def listed_flags(sections, heading):
+    """The flags that a section names, and those of the sections that it takes whole."""
+    whole = re.search(r"(?m)^- All of (.*)", sections[heading])
+    found = set(" ".join(code_spans(sections[heading])).split())
+    for link in links(whole[1]) if whole else ():
+        found |= listed_flags(sections, link.removeprefix("#"))
+    return found
+
+
 def test_the_task_reference_has_every_flag_under_its_task():
     text = GENERATED["task-reference.md"]()
-    sections = dict(re.findall(r"(?ms)^## `(\S+)`$(.*?)(?=^## |\Z)", text))
-    assert sections.keys() == TASKS.keys()
+    found = re.findall(r"(?ms)^## ([^\n]+)$(.*?)(?=^## |\Z)", text)
+    assert [title.strip("`") for title, _ in found if title.startswith("`")] == list(TASKS)
+    sections = {anchor(title): section for title, section in found}
+    everywhere = re.search(r"Every task takes:\s+- `(\S+)", text)[1]
     for name, task in TASKS.items():
-        model = re.search(r"All flags of \[`(\S+)`", sections[name])
-        shown = " ".join(code_spans(sections[name] + (sections[model[1]] if model else ""))).split()
+        shown = {everywhere, *listed_flags(sections, anchor(name))}
+        assert everywhere in {flag.option for flag in task.flags.values()}, name
         for flag in task.flags.values():
             assert (flag.name.upper() if flag.positional else flag.option) in shown, name
+            assert prose(flag.help) in text, (name, flag.name)
 
 
 def test_every_key_is_explained():
@@ -111,14 +135,16 @@ def test_every_task_is_in_a_written_page():
 
 
 def test_every_field_of_the_results_is_described():
-    text = (DOCS / "results.md").read_text().partition("## results.json")[2]
+    text = (DOCS / "results.md").read_text().partition("## The format of results.json")[2]
     kinds = ("Report", "Suite", "Case", "Output", "Measurement", "Shift", "Point")
     fields = {one.name for kind in kinds for one in msgspec.structs.fields(getattr(results, kind))}
     assert sorted(fields - set(code_spans(text))) == []
 
 
 def test_the_example_of_results_is_a_report_that_passes(ws):
-    ((_, example),) = blocks((DOCS / "results.md").read_text())
+    (example,) = (
+        code for kind, code in blocks((DOCS / "results.md").read_text()) if kind == "json"
+    )
     ws.write("fabci-out/results.json", example)
     assert "1 passed" in ws.run("exit-status").stdout
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -10,9 +11,17 @@ import pytest
 from tests.lab.hosts import lab, require_lab
 from tests.lab.pipelines import job, toml
 from tests.lab.projects import commit, git
-from tests.lab.workspace import BIN, lacking, require
-from tests.manual.commands import ON_EC2, Shell, commands, commands_of, small_libfabric, words
-from tests.manual.pages import DOCS, README, blocks
+from tests.lab.workspace import lacking, require
+from tests.manual.commands import (
+    ON_EC2,
+    Shell,
+    build_wheel,
+    commands,
+    commands_of,
+    small_libfabric,
+    words,
+)
+from tests.manual.pages import DOCS, README, ROOT, blocks
 
 ACTIVATE = ". .venv/bin/activate"
 HERE = [one for one in commands_of(README) if not one.startswith(ON_EC2)]
@@ -200,10 +209,14 @@ def _shape(text):
 
 
 def follow_the_tutorial(ws, *, is_real):
+    """Start with nothing of fabci but its wheel, which the tutorial's own commands install."""
     require_lab("--slurm")
-    shell, printed = Shell(ws), ""
+    shell, printed = Shell(ws, checkout=False), ""
+    build_wheel(dist := ws.path.parent / "dist")
+    ws.env["PIP_CONSTRAINT"] = str(ROOT / "constraints.txt")
+    tutorial = (DOCS / "tutorial.md").read_text().replace("~/dist", shlex.quote(str(dist)))
     try:
-        for language, content in blocks((DOCS / "tutorial.md").read_text()):
+        for language, content in blocks(tutorial):
             if language == "sh":
                 printed = "".join(shell.type(command).text for command in commands(content))
             elif language == "text":
@@ -212,9 +225,13 @@ def follow_the_tutorial(ws, *, is_real):
                 for line in shown.splitlines():
                     assert _shape(line) in _shape(printed), printed
             else:
-                assert language == "toml" and content.startswith("# fabci.toml\n"), content
-                with Path(shell.directory, "fabci.toml").open("a") as settings:
-                    settings.write(content)
+                name = {"toml": "fabci.toml", "python": "noxfile.py"}[language]
+                assert content.startswith(f"# {name}\n"), content
+                with Path(shell.directory, name).open("a") as file:
+                    file.write(content)
+        where = shell.type("python -c 'import fabci; print(fabci.__file__)'").stdout
+        assert where.startswith(str(ws.path / "tutorial/.venv/lib"))
+        assert shell.type("command -v fabci").stdout.strip().endswith("tutorial/.venv/bin/fabci")
         assert not list(ws.state.glob("labs/*/lab.json"))
     finally:
         ws.run("lab.down")
@@ -231,14 +248,6 @@ def test_the_tutorial(ws):
 @pytest.mark.slow
 def test_the_tutorial_on_real_libfabric(real):
     follow_the_tutorial(real, is_real=True)
-
-
-def test_the_example_of_a_suite(ws):
-    (code,) = (code for kind, code in blocks((DOCS / "architecture.md").read_text()) if kind)
-    ws.write("tasks.py", code)
-    path = f"{small_libfabric(ws) / 'bin'}:{BIN}:{ws.env['PATH']}"
-    ws.run("run-pingpong", program="inv", env={"PATH": path})
-    assert ws.outcomes() == {"pingpong[8]": "passed", "pingpong[4096]": "passed"}
 
 
 def test_the_example_of_the_public_interface(ws):

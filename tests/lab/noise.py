@@ -1,4 +1,4 @@
-"""Simulated benchmark runs. `python -m tests.lab.noise` prints the tables of docs/statistics.md."""
+"""Simulated benchmark runs. `python -m tests.lab.noise` gives the rates in docs/regressions.md."""
 
 import math
 import random

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 
 from tests.lab.projects import stand_in_fabtests, stand_in_libfabric
@@ -40,14 +41,22 @@ def words(command):
 
 
 class Shell:
-    """bash in a copy of fabci's checkout. Variables and the directory last between commands."""
+    """bash in a workspace. Variables and the directory last between commands."""
 
-    def __init__(self, ws, *, installed=True):
-        """If `installed`, .venv leads to the fabci under test, and make finds it up to date."""
+    def __init__(self, ws, *, checkout=True, installed=True):
+        """With `checkout`, the workspace is a copy of fabci's checkout, and otherwise it is empty.
+
+        If `installed`, the checkout's .venv leads to the fabci under test, and is up to date.
+        """
         require("bash", "make")
         self.ws, self.directory = ws, ws.path
         self._saved = ws.tmp / "shell.json"
         ws.env["FABCI_NO_INSTALL"] = "1"
+        if not checkout:
+            ws.env.pop("PYTHONPATH", None)
+            for name in ("tasks.py", "noxfile.py"):
+                (ws.path / name).unlink()
+            return
         for name in _CHECKOUT:
             shutil.copy(ROOT / name, ws.path)
         if not installed:
@@ -75,6 +84,13 @@ class Shell:
         assert done.returncode == (int(code[1]) if code else 0), f"{command}\n{done.text}"
         self.directory, self.ws.env = json.loads(self._saved.read_text())
         return done
+
+
+def build_wheel(directory):
+    """Build fabci's wheel from this checkout."""
+    offline = ("--no-index", "--no-deps", "--no-build-isolation")
+    pip = (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")
+    subprocess.run([*pip, "wheel", *offline, "-w", directory, ROOT], check=True)
 
 
 def small_libfabric(ws):

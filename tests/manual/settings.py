@@ -14,29 +14,41 @@ from fabci.config.plugins import setting_types
 from fabci.config.schema import unwrap, variable_for
 from fabci.config.settings import Settings
 from tests.manual.pages import DOCS, NOTICE, anchor, prose, quoted, table
-from tests.manual.tasks import TASKS
+from tests.manual.tasks import TASKS, home
 
 PAGE_OF = {
     "": "settings.md",
-    **dict.fromkeys(["build", "compilers", "recipes"], "builds.md"),
-    **dict.fromkeys(["ssh", "multinode"], "hosts.md"),
-    **dict.fromkeys(["middleware", "mpis", "suites"], "middleware.md"),
+    "matrix": "settings.md#the-matrix",
+    **dict.fromkeys(["build", "compilers"], "builds.md"),
+    "recipes": "builds.md#your-own-recipes",
+    "submit": "builds.md#builds-as-jobs",
+    "fabtests": "suites.md#fabtests",
+    "multinode": "suites.md#fi_multinode",
+    "middleware": "suites.md#mpi-and-middleware",
+    "mpis": "suites.md#mpis",
+    "suites": "suites.md#your-own-mpi-suites",
+    "ucx": "suites.md#ucx",
+    "gtest": "suites.md#googletest",
+    "ssh": "hosts.md#connections",
+    **dict.fromkeys(["pipeline", "job", "classes"], "pipelines.md#jobs"),
+    **dict.fromkeys(["slurm", "pbs"], "pipelines.md#slurm-and-pbs"),
+    "sites": "pipelines.md#sites",
+    "change": "pipelines.md#skipping-and-releases",
+    **dict.fromkeys(["mail", "summaries"], "pipelines.md#summaries"),
+    "workspace": "pipelines.md#the-workspace",
     **dict.fromkeys(["ec2", "ec2_matrix"], "ec2.md"),
-    **dict.fromkeys(["change", "mail", "summaries", "workspace"], "pipeline-steps.md"),
-    **dict.fromkeys(["pipeline", "job", "classes", "sites"], "pipelines.md"),
-    **dict.fromkeys(["slurm", "pbs"], "schedulers.md"),
-    "install": "ec2-install.md",
-    "performance": "statistics.md",
-    "submit": "submitting.md",
-    "known_failures": "retries.md",
-    "accepted_diagnostics": "logs.md",
-    "limits": "compare.md",
+    "install": "ec2.md#installing-software",
+    "known_failures": "results.md#known-failures",
+    "accepted_diagnostics": "results.md#diagnostics",
+    "history": "regressions.md#the-history",
+    "limits": "regressions.md#fixed-limits",
+    "performance": "regressions.md#how-measurements-are-judged",
 }
-"""Where a table is explained, unless that page has the table's name."""
+"""Where each table is explained."""
 LEGACY = {**reader._LEGACY_VARIABLES, **reader._STEP_VARIABLES, **reader._AWS_VARIABLES}
 # These depend on the user and the working directory, so the schema has none.
 _DEFAULTS = {"cache": "~/.cache/fabci", "state": "~/.local/state/fabci", "out": reader.DEFAULT_OUT}
-_GENERAL = ("build", "run-fabtests", "run-pipeline", "test-ssh", "run-middleware")
+_GENERAL = ("build", "run-fabtests", "run-pipeline", "create-instance", "run-middleware")
 """Where tasks word the help of one setting differently, theirs is not about a special case."""
 _NOTATIONS = {
     "commas": "names",
@@ -55,9 +67,9 @@ _INTRODUCTION = f"""# Settings reference
 
 {NOTICE}
 [Settings](settings.md) explains the [types](settings.md#types) and which layer wins. Each table
-links to the page that explains its keys in full.
+links to the page that explains it, and a key that has a flag links to that flag's description.
 
-Variables after the `FABCI_` one are those of [existing CI jobs](migrating.md), the strongest first.
+Variables after the `FABCI_` one are those of [the original scripts](ci.md), the strongest first.
 One marked † is read only by tasks that take `--label`, and by the AWS pipelines. A key without a
 variable can be set only in the file."""
 
@@ -81,20 +93,23 @@ def all_tables(schema=None, path=(), is_list=False):
     return [(heading, path, schema.cls, plain), *below]
 
 
-def page_of(path):
+def link_of(path):
     name = path[0] if path else ""
-    page = DOCS / PAGE_OF.get(name, f"{name}.md")
-    if not page.exists():
+    if name not in PAGE_OF:
         raise LookupError(f"add the page that explains [{name}] to PAGE_OF in {__file__}")
-    return page
+    return PAGE_OF[name]
+
+
+def page_of(path):
+    return DOCS / link_of(path).partition("#")[0]
 
 
 def meaning(owner, path, name):
-    """The help of a flag that sets the key, or else the field's docstring."""
+    """Return a link to a flag that sets the key, or else the field's docstring."""
     for task in (*_GENERAL, *TASKS):
         for flag in TASKS[task].flags.values():
             if flag.setting == ".".join([*path, name]):
-                return f"`{flag.option}`: {prose(flag.help)}"
+                return f"[`{flag.option}`](task-reference.md#{anchor(home(flag))})"
     return prose(_docstrings(owner).get(name, ""))
 
 
@@ -103,9 +118,8 @@ def render():
     outermost = (heading for heading, path, _, _ in found if set(path[1:]) <= {"NAME"})
     parts = [_INTRODUCTION, ",\n".join(f"[{one}](#{anchor(one)})" for one in outermost)]
     for heading, path, owner, fields in found:
-        page = page_of(path)
-        title = page.read_text().partition("\n")[0].removeprefix("# ")
-        about = f"{prose(owner.__doc__ or '')} See [{title}]({page.name})."
+        title = page_of(path).read_text().partition("\n")[0].removeprefix("# ")
+        about = f"{prose(owner.__doc__ or '')} See [{title}]({link_of(path)})."
         columns = {
             "Key": [f"`{field.name}`" for field in fields],
             "Type": [_type(field.type) for field in fields],

@@ -1,76 +1,116 @@
-"""The task reference."""
+"""The task reference. It describes each flag once, in a shared group or under one task."""
 
+import itertools
 import textwrap
-from collections import Counter, defaultdict
+from collections import defaultdict
 
-from fabci.runtime.definition import CONFIG
 from fabci.tasks import namespace
-from fabci.tasks.flags import DRY_RUN, OUT, TAP
-from tests.manual.pages import NOTICE, anchor, prose, quoted, table
+from tests.manual.pages import NOTICE, anchor, prose, quoted
+
+TASKS = {
+    name: namespace[name]
+    for name in sorted(namespace.task_names, key=lambda name: name.rpartition(".")[::2])
+}
 
 
-def _place(name):
-    collection, _, own = name.rpartition(".")
-    return collection, name != "ucx.run-tests", own  # it has the flags that its parts share
+def _flags_of(task, options):
+    by_option = {flag.option: flag for flag in TASKS[task].flags.values()}
+    return [by_option[option] for option in options.split()]
 
 
-TASKS = {name: namespace[name] for name in sorted(namespace.task_names, key=_place)}
-USES = Counter(flag for task in TASKS.values() for flag in task.flags.values())
-_COMMON = (CONFIG, OUT, DRY_RUN, TAP)
-_WIDELY_USED = 5
-"""A flag that this many tasks take is explained under the first of them."""
-_MANY = 20
-"""A task that takes this many flags of another, and those are all, only points to that one."""
+_EVERYWHERE = _flags_of("build", "--config")
+GROUPS = {
+    "Common flags": _flags_of("run-fabtests", "--out --dry-run --tap"),
+    "Source flags": _flags_of("build", "--source --ref --sha256"),
+    "Build flags": _flags_of(
+        "build", "--compiler --configure-flags --build-env --hardware --no-ccache"
+    ),
+    "Recipe flags": _flags_of("build", "--project --mode --enable --disable"),
+    "Test flags": _flags_of(
+        "run-fabtests", "--hosts --interface --retries --fail-fast --keep-cores"
+    ),
+    "Shard flags": _flags_of("run-fabtests", "--worker --nworkers --durations"),
+}
+_DESCRIBED_FIRST = ("build", "run-fabtests", "run-pipeline", "ec2.install", "ucx.run-ucp-hello")
+"""A flag that several tasks take is described under the most general of them."""
+_ORDER = list(dict.fromkeys([*_DESCRIBED_FIRST, *TASKS]))
+_MANY = 15
+"""A task that takes all flags of another one, and at least this many, refers to that task."""
 _INTRODUCTION = f"""# Task reference
 
 {NOTICE}
-`fabci TASK --help` prints the same. `VALUE...` marks a flag that can be repeated, and a name in
-capitals is an argument that needs no flag. A flag overrides the [setting](settings-reference.md)
-beside it."""
+`fabci TASK --help` shows all flags of one task together. Here each flag is described once, and
+other tasks link to it. `VALUE...` marks a flag that can be repeated, and a name in capitals is a
+positional argument. In parentheses is the [setting](settings-reference.md) that a flag overrides.
+
+Every task takes:"""
 
 
 def render():
-    summaries = ([_link(name), prose(task.__doc__)] for name, task in TASKS.items())
-    parts = [_INTRODUCTION, table(["Task", "What it does"], summaries)]
-    parts += ["## Common flags", _flags(_COMMON)]
-    models = {name: _model(name) for name in TASKS}
+    parts = [_INTRODUCTION, _describe(_EVERYWHERE), _index()]
+    for title, flags in GROUPS.items():
+        parts += [f"## {title}", _describe(flags)]
     for name, task in TASKS.items():
-        parts += [f"## `{name}`", prose(task.__doc__)]
-        parts += _flags_of(name, models[name], in_full=name in models.values())
-    return "\n\n".join(parts) + "\n"
+        parts += [f"## `{name}`", *_section(name, list(task.flags.values()))]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def home(flag):
+    """Return the heading under which a flag is described."""
+    for title, flags in GROUPS.items():
+        if flag in flags:
+            return title
+    return next(f"`{name}`" for name in _ORDER if flag in TASKS[name].flags.values())
+
+
+def _index():
+    """Link to every task outside a collection, and to the first task of each collection."""
+    plain, collections = [], []
+    for collection, names in itertools.groupby(TASKS, key=lambda name: name.rpartition(".")[0]):
+        if collection:
+            collections.append(f"[`{collection}.*`](#{anchor(next(names))})")
+        else:
+            plain = [_link(f"`{name}`") for name in names]
+    return textwrap.fill(
+        f"The tasks are {', '.join(plain + collections)}.", 100, break_on_hyphens=False
+    )
 
 
 def _model(name):
-    """The task of the same collection whose many flags this one has too, and perhaps more."""
-    own, collection = set(TASKS[name].flags.values()), name.rpartition(".")[0]
-    for other in TASKS:
+    """Return an earlier task all of whose many flags this task takes too, or None."""
+    own = set(TASKS[name].flags.values())
+    for other in _ORDER[: _ORDER.index(name)]:
         flags = set(TASKS[other].flags.values())
-        if other.rpartition(".")[0] == collection and len(flags) >= _MANY and flags <= own:
-            return other if collection and other != name else None
+        if len(flags) >= _MANY and flags <= own:
+            return other
     return None
 
 
-def _flags_of(name, model, in_full):
-    own, shared = [], defaultdict(list)
-    for flag in TASKS[name].flags.values():
-        first = next(other for other, task in TASKS.items() if flag in task.flags.values())
-        if model and flag in TASKS[model].flags.values():
-            continue
-        if flag in _COMMON:
-            shared["[Common flags](#common-flags)"].append(flag.option)
-        elif in_full or first == name or flag.positional or USES[flag] < _WIDELY_USED:
-            own.append(flag)
-        else:
-            shared[f"As in {_link(first)}"].append(flag.option)
-    lines = [f"All flags of {_link(model)}."] if model else []
-    lines += [f"{where}: {quoted(options)}." for where, options in sorted(shared.items())]
-    wrap = textwrap.TextWrapper(100, "- ", "  ", break_on_hyphens=False, break_long_words=False)
-    return filter(None, [own and _flags(own), "\n".join(map(wrap.fill, lines))])
+def _section(name, flags):
+    model = _model(name)
+    inherited = [*_EVERYWHERE, *(TASKS[model].flags.values() if model else ())]
+    by_home = defaultdict(list)
+    for flag in flags:
+        if flag not in inherited:
+            by_home[f"`{name}`" if flag.positional else home(flag)].append(flag)
+    own = by_home.pop(f"`{name}`", [])
+    whole = [f"`{model}`"] if model else []
+    whole += [title for title in GROUPS if set(by_home.get(title, ())) == set(GROUPS[title])]
+    shared = [f"- All of {', '.join(_link(title.lower()) for title in whole)}."] if whole else []
+    shared += [
+        f"- From {_link(title.lower())}: {quoted(flag.option for flag in some)}."
+        for title, some in by_home.items()
+        if title not in whole
+    ]
+    return [prose(TASKS[name].__doc__), "\n".join(filter(None, [_describe(own), *shared]))]
 
 
-def _flags(flags):
-    rows = ([_usage(f), prose(f.help), quoted(filter(None, [f.setting]))] for f in flags)
-    return table(["Flag", "Meaning", "Setting"], rows)
+def _describe(flags):
+    lines = []
+    for flag in flags:
+        setting = f" (`{flag.setting}`)" if flag.setting else ""
+        lines.append(f"- {_usage(flag)}{setting}: {prose(flag.help)}")
+    return "\n".join(lines)
 
 
 def _usage(flag):
@@ -80,5 +120,5 @@ def _usage(flag):
     return quoted([f"-{flag.short}"] * bool(flag.short) + [flag.option + value])
 
 
-def _link(name):
-    return f"[`{name}`](#{anchor(name)})"
+def _link(heading):
+    return f"[{heading}](#{anchor(heading)})"

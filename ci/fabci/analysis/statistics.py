@@ -1,4 +1,4 @@
-"""Whether measurements have changed. docs/statistics.md gives the method and its limits."""
+"""Whether measurements have changed. docs/regressions.md gives the method and its limits."""
 
 import functools
 import math
