@@ -24,7 +24,7 @@ def line(count):
 
 
 def search(span, fails, noise=TEST_NOISE, **options):
-    made = BisectSearch(span, noise, fails, runs_good=noise is TEST_NOISE, **options)
+    made = BisectSearch(span, noise, fails, reruns_good=noise is TEST_NOISE, **options)
     return list(made.run()), made.candidates.runs
 
 

@@ -185,7 +185,7 @@ def test_text_stays_text(show, text):
     page.click(".cell")
     page.fill("#search", "script")
     page.click("#clear")
-    places = ".name, .reason, .output h3, .status, .account pre, .legend button, figcaption, "
+    places = ".name, .reason, .output h3, .status, .case-details pre, .legend button, figcaption, "
     places += "#grid thead th, #tracks button, #facts li:last-child"
     assert page.texts(places) == [text] * 14
     assert page.each("img, script", "e.tagName") == ["SCRIPT"]

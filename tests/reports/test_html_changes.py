@@ -92,7 +92,7 @@ def test_odd_shifts_stay_text_and_draw_without_complaint(show, text):
     suite = comparison(Case("a", Outcome.FAILED, "why", shifts=odd))
     suite.properties = {"before": text, "after": text}
     page = show([suite], width=360)
-    page.click(".shifts:nth-of-type(2) > summary")
+    page.click(".metric-changes:nth-of-type(2) > summary")
     eventually(lambda: len(page.texts(".trend")) == 2, limit=10)
     assert page.texts(".sides .legend button") == [text] * 2 and page.texts("img") == []
     assert "NaN" not in page.each("#list", "e.innerHTML")[0]

@@ -1,4 +1,4 @@
-"""`ab`: runs the same benchmarks on two builds in turn, and says what has changed."""
+"""`ab`: run the same benchmarks on two builds in alternation, and report what has changed."""
 
 import re
 import time
@@ -17,8 +17,8 @@ from fabci.analysis.trials import (
     Trial,
     TrialRunner,
     TrialTask,
-    is_skip,
-    require_tests,
+    is_plain_skip,
+    require_testable,
 )
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder, open_suite
@@ -26,7 +26,7 @@ from fabci.model.errors import FabciError, UsageError
 from fabci.model.results import COMPARISON, WHOLE_SUITE, Case, Change, Outcome, Output, Shift
 from fabci.reports.summary import describe_change
 
-_WORDS: dict[Change, str] = {
+_VERDICT_WORDS: dict[Change, str] = {
     "worse": "worse",
     "better": "better",
     "same": "the same",
@@ -37,6 +37,8 @@ _OPTIONS = ("--base", "--head")
 
 @dataclass(frozen=True)
 class AbRequest:
+    """The flags of `ab`. A `head` of None is the working tree."""
+
     base: str
     head: str | None
     test: str | None
@@ -44,24 +46,31 @@ class AbRequest:
     rounds: int
     metric_filter: MetricFilter
 
-    def narrowing(self, task: TrialTask) -> Flags:
-        return task.matching(self.filter.pattern) if self.filter else task.only(self.test)
+    def selection_flags(self, task: TrialTask) -> Flags:
+        return (
+            task.flags_for_regex(self.filter.pattern)
+            if self.filter
+            else task.flags_for_test(self.test)
+        )
 
-    def takes(self, name: str) -> bool:
+    def selects(self, name: str) -> bool:
         return bool(self.filter.search(name)) if self.filter else self.test in (None, name)
 
 
 @dataclass
-class _Test:
+class _Benchmark:
+    """What has been collected for one test in one cell."""
+
     name: str
     outputs: list[Output] = field(default_factory=list)
     duration: float = 0.0
     rounds: list[list[dict[MetricKey, float]]] = field(default_factory=list)
-    """The figures of the base and of the head in each."""
+    """For each finished round, the values of the base and those of the head."""
     error: str = ""
     skip: str = ""
 
     def samples(self) -> Iterator[Samples]:
+        """Yield each metric's values, from the rounds in which both sides measured it."""
         for one in dict.fromkeys(f for pair in self.rounds for side in pair for f in side):
             pairs = [(old[one], new[one]) for old, new in self.rounds if one in old and one in new]
             before, after = [old for old, _ in pairs], [new for _, new in pairs]
@@ -71,6 +80,7 @@ class _Test:
 def compare(
     context: Context, repository: TrialRepository, task: TrialTask, request: AbRequest
 ) -> None:
+    """Run the comparison and record it as a suite, with a case for each benchmark."""
     base = repository.resolve(request.base)
     head = repository.resolve(request.head) if request.head else repository.working_tree()
     if context.dry_run or not base or not head:
@@ -79,7 +89,7 @@ def compare(
         )
         for revision, ref in ((base, request.base), (head, request.head)):
             named = revision or Revision(repository.location, ref or "")
-            context.console.say(task.command(context, named, request.narrowing(task)))
+            context.console.say(task.command(context, named, request.selection_flags(task)))
         return
     properties = {"before": base.short, "after": head.short, "task": task.name}
     name = f"ab({task.label(request.filter.pattern if request.filter else request.test)})"
@@ -87,12 +97,14 @@ def compare(
         context, name, properties | {"rounds": str(request.rounds)}, kind=COMPARISON
     ) as recorder:
         recorder.note_hosts()
-        _Comparison(
+        _AbRun(
             context, recorder, TrialRunner(context, task, recorder.logs), request, (base, head)
-        ).play()
+        ).run()
 
 
-class _Comparison:
+class _AbRun:
+    """One comparison in progress: a warm-up of each side, and then the measured rounds."""
+
     def __init__(
         self,
         context: Context,
@@ -103,10 +115,10 @@ class _Comparison:
     ) -> None:
         self._context, self._recorder, self._trials = context, recorder, trials
         self._request, self._sides = request, sides
-        self._tests: dict[TestKey, _Test] = {}
+        self._tests: dict[TestKey, _Benchmark] = {}
         self._started = time.time()
 
-    def play(self) -> None:
+    def run(self) -> None:
         self._warm_up()
         try:
             for number in range(self._request.rounds):
@@ -115,54 +127,54 @@ class _Comparison:
         finally:  # what was measured before a signal or the loss of a host still counts
             cases = self._report()
         if undecided := sum(c.outcome is Outcome.SKIPPED and bool(c.shifts) for c in cases):
-            reason = f"not enough data for {undecided} of {len(cases)} tests. Give it more --rounds"
-            again = self._reproduce(rounds=3 * self._request.rounds)
+            reason = f"not enough data for {undecided} of {len(cases)} tests. Raise --rounds"
+            reproduce = self._reproduce(rounds=3 * self._request.rounds)
             self._recorder.add(
-                Case(WHOLE_SUITE, Outcome.ERROR, reason, time.time(), reproduce=again)
+                Case(WHOLE_SUITE, Outcome.ERROR, reason, time.time(), reproduce=reproduce)
             )
 
     def _warm_up(self) -> None:
-        """Builds both sides, and finds the tests. No figure of it counts."""
+        """Build both sides and find the benchmarks. What this run measures is not used."""
         request, pair = self._request, []
         for side, option in zip(self._sides, _OPTIONS, strict=True):
-            pair.append(trial := self._trials.run(side, request.narrowing(self._trials.task)))
-            self._trials.tell(trial, trial.untestable or f"warm-up of {option[2:]}")
-            if trial.untestable and not trial.is_misuse:
+            pair.append(trial := self._trials.run(side, request.selection_flags(self._trials.task)))
+            self._trials.log_progress(trial, trial.untestable or f"warm-up of {option[2:]}")
+            if trial.untestable and not trial.is_usage_error:
                 began, took = trial.started, trial.duration
                 name = f"{option[2:]}: {side}"
                 self._recorder.add(
                     Case(name, Outcome.ERROR, trial.untestable, began, took, trial.outputs)
                 )
-            require_tests(trial, option)
+            require_testable(trial, option)
         keys = list(
-            dict.fromkeys(key for one in pair for key in one.cases if request.takes(key[0]))
+            dict.fromkeys(key for one in pair for key in one.cases if request.selects(key[0]))
         )
         if not keys:
-            raise self._nothing_in(pair[0])
+            raise self._no_tests_error(pair[0])
         request.metric_filter.check(
             one.cases[key] for one in pair for key in keys if key in one.cases
         )
         cells = Counter(name for name, _ in keys)
         for key in keys:
-            test = _Test(key[0] if cells[key[0]] == 1 else f"{key[0]} ({key[1]})")
+            test = _Benchmark(key[0] if cells[key[0]] == 1 else f"{key[0]} ({key[1]})")
             cases = [one.cases[key] for one in pair if key in one.cases]
-            if len(cases) == 2 and all(map(is_skip, cases)):
+            if len(cases) == 2 and all(map(is_plain_skip, cases)):
                 test.skip = f"skipped on both sides: {cases[0].reason}"
             elif _is_new(key, *pair):
                 test.skip = "only the head runs it"
             else:
-                self._figures(test, key, pair)
+                self._collect_values(test, key, pair)
             is_benchmark = any(request.metric_filter.of(c) or c.outcome.bad for c in cases)
             if request.test or request.filter or is_benchmark or len(keys) == 1:
                 self._tests[key] = test
         if not self._tests:
             raise FabciError(
-                f"no test measures anything. --measurement {DURATION} takes their time"
+                f"no test measures anything. --measurement {DURATION} uses their run times"
             )
 
-    def _nothing_in(self, trial: Trial) -> FabciError:
-        if trial.is_halted:
-            return FabciError(f"--base {trial.revision.short}: {trial.remark}")
+    def _no_tests_error(self, trial: Trial) -> FabciError:
+        if trial.stopped_early:
+            return FabciError(f"--base {trial.revision.short}: {trial.suite_reason}")
         if self._request.test:
             return self._trials.no_such_test(trial, self._request.test)
         chosen = self._request.filter
@@ -171,24 +183,26 @@ class _Comparison:
         )
 
     def _round(self, number: int, name: str) -> None:
-        """The side that goes first changes from round to round, so that a drift favours neither."""
+        """Run one test on both sides. Their order alternates, so that a drift favours neither."""
         tests = {k: t for k, t in self._tests.items() if k[0] == name and not (t.error or t.skip)}
         if not tests:
             return
-        made = {}
+        trials = {}
         for index in (1, 0) if number % 2 else (0, 1):
-            trial = made[index] = self._trials.run(self._sides[index], self._trials.task.only(name))
+            trial = trials[index] = self._trials.run(
+                self._sides[index], self._trials.task.flags_for_test(name)
+            )
             problem = next(filter(None, map(trial.problem_of, tests)), "")
             what = f"round {number + 1} of {self._request.rounds}, {_OPTIONS[index][2:]}: {name}"
-            self._trials.tell(trial, f"{what}: {problem}" if problem else what)
+            self._trials.log_progress(trial, f"{what}: {problem}" if problem else what)
         for key, test in tests.items():
-            if figures := self._figures(test, key, [made[0], made[1]]):
-                test.rounds.append(figures)
+            if values := self._collect_values(test, key, [trials[0], trials[1]]):
+                test.rounds.append(values)
 
-    def _figures(
-        self, test: _Test, key: TestKey, pair: Sequence[Trial]
+    def _collect_values(
+        self, test: _Benchmark, key: TestKey, pair: Sequence[Trial]
     ) -> list[dict[MetricKey, float]]:
-        """Nothing, if that is the end of the test."""
+        """Return the values of both sides, or end the test with an error and return []."""
         found, test.outputs = [], []
         for trial, option in zip(pair, _OPTIONS, strict=True):
             side, problem = option[2:], trial.problem_of(key)
@@ -203,6 +217,7 @@ class _Comparison:
         return [] if test.error else found
 
     def _report(self) -> list[Case]:
+        """Record a case for each benchmark. All are judged together, to limit false alarms."""
         tests = self._tests.values()
         samples = [[] if test.error else list(test.samples()) for test in tests]
         everything = [one for own in samples for one in own]
@@ -216,7 +231,8 @@ class _Comparison:
             case.outputs, case.shifts = test.outputs, found
             case.reproduce = self._reproduce(test=name, filter=None) if case.outcome.bad else ""
             cases.append(self._recorder.add(case))
-            if case.outcome is Outcome.PASSED:  # a pass has no place in the summary
+            # The final summary lists only failures, so a pass is printed here.
+            if case.outcome is Outcome.PASSED:
                 self._context.console.say(f"{case.name}: {case.reason}")
         return cases
 
@@ -226,18 +242,19 @@ class _Comparison:
 
 
 def _is_new(key: TestKey, base: Trial, head: Trial) -> bool:
-    is_absent = is_skip(base.cases[key]) if key in base.cases else not base.is_halted
+    """Return whether the test passes at the head, and the base lacks or skips it."""
+    is_absent = is_plain_skip(base.cases[key]) if key in base.cases else not base.stopped_early
     return is_absent and not head.problem_of(key)
 
 
-def _verdict(test: _Test, found: Sequence[Shift], tolerance: float) -> tuple[Outcome, str]:
+def _verdict(test: _Benchmark, found: Sequence[Shift], tolerance: float) -> tuple[Outcome, str]:
     if test.error:
         return Outcome.ERROR, test.error
-    counts = Counter(shift.verdict for shift in found)
+    counts = Counter(change.verdict for change in found)
     if test.skip or not found:
         return Outcome.SKIPPED, test.skip or "not enough data: no round was finished"
-    totals = ", ".join(f"{counts[v]} {word}" for v, word in _WORDS.items() if counts[v])
-    shown = next(verdict for verdict in _WORDS if counts[verdict])
+    totals = ", ".join(f"{counts[v]} {word}" for v, word in _VERDICT_WORDS.items() if counts[v])
+    shown = next(verdict for verdict in _VERDICT_WORDS if counts[verdict])
     chosen = [s for s in found if s.verdict == shown]
     doubtful = [s for s in found if may_be_worse(s, tolerance)]
     if doubtful and shown != "worse":

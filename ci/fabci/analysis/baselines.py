@@ -1,4 +1,4 @@
-"""Finds, for each suite of a report, the runs that it is to be compared with."""
+"""Find, for each suite of a report, the earlier runs that `compare` compares it with."""
 
 import sqlite3
 from collections.abc import Callable, Iterable, Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from fabci.analysis.history import database
-from fabci.analysis.history.database import SuiteRun, entry_of
+from fabci.analysis.history.database import SuiteRun, suite_run_of
 from fabci.config.settings import Settings
 from fabci.model.errors import UsageError, explain
 from fabci.model.results import COMPARISON, TESTS, Suite
@@ -20,16 +20,16 @@ Item = TypeVar("Item")
 
 @dataclass(eq=False)
 class SuiteBaseline:
-    """One suite. Either side may be empty."""
+    """One suite's runs in this report, paired with its earlier runs. Either may be empty."""
 
-    now: list[SuiteRun]
-    """Its shards."""
-    before: list[SuiteRun] = field(default_factory=list)
-    """The latest first."""
+    current: list[SuiteRun]
+    """The suite's shards in this report. Empty if the suite has gone missing."""
+    earlier: list[SuiteRun] = field(default_factory=list)
+    """The runs of the baseline, latest first."""
 
     @property
     def first(self) -> SuiteRun:
-        return (self.now or self.before)[0]
+        return (self.current or self.earlier)[0]
 
     @property
     def name(self) -> str:
@@ -37,58 +37,72 @@ class SuiteBaseline:
 
 
 def comparable(settings: Settings, suites: Iterable[Suite], file: str = "") -> list[SuiteRun]:
+    """Return the suites that can be compared: all but comparisons and those that were waived."""
     kept = (one for one in suites if one.kind != COMPARISON and not is_waived(one))
-    return [entry_of(settings, suite, file) for suite in kept]
+    return [suite_run_of(settings, suite, file) for suite in kept]
 
 
 def from_files(
-    settings: Settings, now: Sequence[SuiteRun], paths: Sequence[Path], *, partial: bool
+    settings: Settings, current: Sequence[SuiteRun], paths: Sequence[Path], *, partial: bool
 ) -> list[SuiteBaseline]:
-    """Unless this run is `partial`, it was to have every suite of the files."""
+    """Take the baselines from results files.
+
+    Unless this run is `partial`, a suite that only the files have is returned as missing.
+    """
     every = [one for path in paths for one in comparable(settings, _read(path), str(path))]
-    own = {one.stamp for one in now}
-    others = _latest_first({one.stamp: one for one in every if one.stamp not in own}.values())
+    own = {one.unique_id for one in current}
+    others = _latest_first(
+        {one.unique_id: one for one in every if one.unique_id not in own}.values()
+    )
     if every and not others:
         raise UsageError(f"--baseline: {paths[0]} holds the very run that is to be compared")
     by_key = _grouped(others, lambda one: one.identity.key)
-    pairs = _pair_up(now, lambda one: by_key.get(one.identity.key, []))
+    pairs = _match_baselines(current, lambda one: by_key.get(one.identity.key, []))
     if partial:
         return pairs
-    taken = {one for pair in pairs for one in pair.before}
-    return [*pairs, *_gone(one for one in others if one not in taken)]
+    taken = {one for pair in pairs for one in pair.earlier}
+    return [*pairs, *_missing_suites(one for one in others if one not in taken)]
 
 
 def from_history(
-    db: sqlite3.Connection, settings: Settings, now: Sequence[SuiteRun], branch: str
+    db: sqlite3.Connection, settings: Settings, current: Sequence[SuiteRun], branch: str
 ) -> list[SuiteBaseline]:
-    """A branch has the suites of many jobs. This run was to have only those of its own."""
-    own = {one.stamp for one in now}
+    """Take the baselines from a branch in the history.
+
+    A branch has the suites of many jobs, so a suite counts as missing only if it belonged to a
+    pipeline job that this run has too.
+    """
+    own = {one.unique_id for one in current}
 
     def earlier(like: SuiteRun) -> list[SuiteRun]:
-        found = database.of_branch(db, branch, like.identity.key, _project(settings, like))
-        if not (itself := [one for one in found if one.stamp in own]):
+        found = database.runs_on_branch(db, branch, like.identity.key, _project(settings, like))
+        if not (own_runs := [one for one in found if one.unique_id in own]):
             return found
-        # On the branch itself: not what came later, nor an earlier attempt of this CI build.
-        start, build = itself[-1].started, itself[-1].ci_build or None
+        # This run is itself on the branch. Leave out later runs, and earlier attempts of the same
+        # CI build.
+        start, build = own_runs[-1].started, own_runs[-1].ci_build or None
         return [one for one in found if one.started < start and one.ci_build != build]
 
-    pairs = _pair_up(now, earlier)
-    taken = {one.stamp for pair in pairs for one in pair.before} | own
+    pairs = _match_baselines(current, earlier)
+    taken = {one.unique_id for pair in pairs for one in pair.earlier} | own
     names = {pair.name for pair in pairs}
     missing = []
-    for pair in (one for one in pairs if one.before and is_pipeline(one.first.properties)):
-        jobs = {case.name for shard in pair.now for case in shard.cases()}
-        for latest in pair.before:
+    for pair in (one for one in pairs if one.earlier and is_pipeline(one.first.properties)):
+        jobs = {case.name for shard in pair.current for case in shard.cases()}
+        for latest in pair.earlier:
             if not jobs:
                 break
-            had = {case.name: case for case in latest.cases() if case.name in jobs}
-            then = database.of_run(db, branch, latest.run) if had else []
-            missing += [one for one in then if one.identity.job in had]
-            # A job that never came to its tests does not tell which it has. An earlier run may.
-            tested = {one.identity.job for one in then if one.kind == TESTS}
-            jobs -= {name for name, case in had.items() if name in tested or not is_open(case)}
-    left = (one for one in missing if one.stamp not in taken and one.identity.name not in names)
-    return [*pairs, *_gone(left)]
+            job_cases = {case.name: case for case in latest.cases() if case.name in jobs}
+            suites_of_task = database.runs_of_task(db, branch, latest.run) if job_cases else []
+            missing += [one for one in suites_of_task if one.identity.job in job_cases]
+            # A job that never reached its tests does not show which suites it has, so look for it
+            # in an earlier run.
+            tested = {one.identity.job for one in suites_of_task if one.kind == TESTS}
+            jobs -= {
+                name for name, case in job_cases.items() if name in tested or not is_open(case)
+            }
+    left = (one for one in missing if one.unique_id not in taken and one.identity.name not in names)
+    return [*pairs, *_missing_suites(left)]
 
 
 def _read(path: Path) -> list[Suite]:
@@ -100,22 +114,26 @@ def _read(path: Path) -> list[Suite]:
         raise UsageError(f"--baseline: {str(error).partition('. Move it')[0]}") from None
 
 
-def _project(settings: Settings, entry: SuiteRun) -> str | None:
-    """None for a cell that was skipped before it came to its build, and so does not say."""
-    named = settings.history.project or entry.properties.get("project")
-    is_cell = "provider" in entry.properties or "compiler" in entry.properties
+def _project(settings: Settings, run: SuiteRun) -> str | None:
+    """Return the project whose runs to use, or None for any.
+
+    A matrix cell that was skipped before its build does not record its project.
+    """
+    named = settings.history.project or run.properties.get("project")
+    is_cell = "provider" in run.properties or "compiler" in run.properties
     return named or (None if is_cell else settings.project)
 
 
-def _pair_up(
-    now: Sequence[SuiteRun], with_key_of: Callable[[SuiteRun], list[SuiteRun]]
+def _match_baselines(
+    current: Sequence[SuiteRun], with_key_of: Callable[[SuiteRun], list[SuiteRun]]
 ) -> list[SuiteBaseline]:
     pairs = [
-        SuiteBaseline(shards) for shards in _grouped(now, lambda one: one.identity.name).values()
+        SuiteBaseline(shards)
+        for shards in _grouped(current, lambda one: one.identity.name).values()
     ]
-    for alike in _grouped(pairs, lambda pair: pair.first.identity.key).values():
-        alike.sort(key=lambda pair: -pair.first.started)
-        _share_out(alike, with_key_of(alike[0].first), _TRAITS)
+    for same_key in _grouped(pairs, lambda pair: pair.first.identity.key).values():
+        same_key.sort(key=lambda pair: -pair.first.started)
+        _assign_runs(same_key, with_key_of(same_key[0].first), _TRAITS)
     return pairs
 
 
@@ -127,28 +145,35 @@ _TRAITS: tuple[_Trait, ...] = (
 )
 
 
-def _share_out(
+def _assign_runs(
     pairs: Sequence[SuiteBaseline], runs: list[SuiteRun], traits: Sequence[_Trait]
 ) -> None:
-    """Suites with one key take the runs that are most like them. The rest pair up in order."""
+    """Divide earlier runs among suites that have the same key.
+
+    Each suite takes the runs that match it in each of `traits` in turn, and then in name. Those
+    without a match are paired in order.
+    """
     if not traits:
         names = _grouped(runs, lambda one: one.run).values()
-        has_twins = any(len({one.identity.name for one in run}) > 1 for run in names)
-        if len(pairs) == 1 and not has_twins:
-            pairs[0].before = runs  # whatever their paths were
+        has_several_per_task = any(len({one.identity.name for one in run}) > 1 for run in names)
+        if len(pairs) == 1 and not has_several_per_task:
+            # There is nothing to mix up, so the suites' full names need not match.
+            pairs[0].earlier = runs
             return
     trait = traits[0] if traits else lambda one: one.identity.name
-    theirs, ours = _grouped(runs, trait), _grouped(pairs, lambda pair: trait(pair.first))
-    free = (found for value, found in theirs.items() if value not in ours)
-    for value, some in ours.items():
-        found = theirs.get(value) or next(free, [])
+    runs_by_trait = _grouped(runs, trait)
+    pairs_by_trait = _grouped(pairs, lambda pair: trait(pair.first))
+    unmatched = (found for value, found in runs_by_trait.items() if value not in pairs_by_trait)
+    for value, some in pairs_by_trait.items():
+        found = runs_by_trait.get(value) or next(unmatched, [])
         if traits:
-            _share_out(some, found, traits[1:])
+            _assign_runs(some, found, traits[1:])
         else:
-            some[0].before = found
+            some[0].earlier = found
 
 
-def _gone(runs: Iterable[SuiteRun]) -> list[SuiteBaseline]:
+def _missing_suites(runs: Iterable[SuiteRun]) -> list[SuiteBaseline]:
+    """Return a baseline with no current run for each test suite among `runs`."""
     tests = _latest_first(one for one in runs if one.kind == TESTS)
     return [
         SuiteBaseline([], found)

@@ -1,4 +1,9 @@
-"""The order in which a bisection tries commits. It knows nothing of builds or tests."""
+"""A bisection that tolerates flaky tests and noisy measurements. It runs no build or test itself.
+
+The search is Bayesian. Each commit is a hypothesis: it and its descendants fail at one rate, and
+all other commits at a lower one. Neither rate is known, so the likelihood is averaged over a table
+of rates. One more hypothesis says that no commit is to blame.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -7,34 +12,43 @@ from dataclasses import dataclass, field
 from fabci.analysis.revisions import CommitRange
 
 RISK = 0.001
-"""The chance of being wrong about a commit that is accepted."""
-_SETTLED = 0.05
-"""Down to this doubt, more runs of a commit that is built come before another build."""
-_NOBODY = 0.05
+"""The accepted chance of being wrong about whether a commit is good or bad."""
+_SMALL_DOUBT = 0.05
+"""While a commit that is built is in more doubt than this, it is rerun before another is built."""
+_PRIOR_OF_NO_CULPRIT = 0.05
 Rates = Sequence[tuple[float, float, float]]
-"""How often bad commits fail, how often good ones do, and the weight of that pair."""
+"""Rows of the failure rate of bad commits, that of good commits, and the row's prior weight."""
 
 
 @dataclass(frozen=True)
 class NoiseModel:
+    """The failure rates to expect if some commit is to blame, and if none is."""
+
     with_culprit: Rates
-    without: Rates
+    without_culprit: Rates
 
 
-def _pairs(bad: Mapping[float, float], good: Mapping[float, float]) -> Rates:
+def _rate_pairs(bad: Mapping[float, float], good: Mapping[float, float]) -> Rates:
     return [(p, q, one * other) for p, one in bad.items() for q, other in good.items()]
 
 
-_FAILING = {1: 50, 0.9: 8, 0.75: 8, 0.6: 7, 0.45: 7, 0.3: 7, 0.2: 6, 0.1: 4, 0.05: 3}
-_FLAKING = {0: 85, 0.02: 4, 0.05: 4, 0.1: 3, 0.2: 2, 0.35: 1, 0.5: 1}
+_BAD_FAILURE_RATES = {1: 50, 0.9: 8, 0.75: 8, 0.6: 7, 0.45: 7, 0.3: 7, 0.2: 6, 0.1: 4, 0.05: 3}
+_GOOD_FAILURE_RATES = {0: 85, 0.02: 4, 0.05: 4, 0.1: 3, 0.2: 2, 0.35: 1, 0.5: 1}
 TEST_NOISE = NoiseModel(
-    [pair for pair in _pairs(_FAILING, _FLAKING) if pair[0] >= 2 * pair[1]],
-    [(rate, rate, 1) for rate in {*_FAILING, *_FLAKING}],
+    [
+        pair
+        for pair in _rate_pairs(_BAD_FAILURE_RATES, _GOOD_FAILURE_RATES)
+        if pair[0] >= 2 * pair[1]
+    ],
+    [(rate, rate, 1) for rate in {*_BAD_FAILURE_RATES, *_GOOD_FAILURE_RATES}],
 )
-# A commit is past a threshold when most of its runs are.
-_MOSTLY = {1: 30, 0.95: 25, 0.85: 20, 0.75: 15, 0.62: 10}
-_SELDOM = {1 - rate: weight for rate, weight in _MOSTLY.items()}
-MEASUREMENT_NOISE = NoiseModel(_pairs(_MOSTLY, _SELDOM), _pairs(_SELDOM, _SELDOM))
+# A commit counts as worse than a threshold when most of its runs are.
+_BAD_EXCEEDING_RATES = {1: 30, 0.95: 25, 0.85: 20, 0.75: 15, 0.62: 10}
+_GOOD_EXCEEDING_RATES = {1 - rate: weight for rate, weight in _BAD_EXCEEDING_RATES.items()}
+MEASUREMENT_NOISE = NoiseModel(
+    _rate_pairs(_BAD_EXCEEDING_RATES, _GOOD_EXCEEDING_RATES),
+    _rate_pairs(_GOOD_EXCEEDING_RATES, _GOOD_EXCEEDING_RATES),
+)
 
 
 @dataclass
@@ -48,7 +62,10 @@ class RunCounts:
 
 
 class Candidates:
-    """Sets of commits are bit masks, which keeps a range of thousands quick."""
+    """The chance of each commit that it is the first bad one, given the runs so far.
+
+    Sets of commits are bit masks, which keeps a range of thousands of commits fast.
+    """
 
     def __init__(self, span: CommitRange, noise: NoiseModel) -> None:
         self._span, self._noise = span, noise
@@ -58,76 +75,79 @@ class Candidates:
             self._ancestry[sha] = self._bit[sha]
             for parent in parents:
                 self._ancestry[sha] |= self._ancestry.get(parent, 0)
-        self._open = self._ancestry[span.bad]
+        self._in_search = self._ancestry[span.bad]
         self.runs: dict[str, RunCounts] = {}
         self.skipped: set[str] = set()
         self._groups: list[tuple[int, float]] = []
-        """Suspects that no run tells apart, and the chance of each."""
-        self.nobody = _NOBODY
-        """The chance that bad is no worse than good."""
-        self._weigh()
+        """Sets of commits that the runs cannot tell apart, with the chance of each member."""
+        self.chance_of_no_culprit = _PRIOR_OF_NO_CULPRIT
+        """The chance that the bad commit is no worse than the good one."""
+        self._update_chances()
 
     def record(self, sha: str, *, failed: bool) -> None:
         runs = self.runs.setdefault(sha, RunCounts())
         runs.failed += failed
         runs.passed += not failed
-        self._weigh()
+        self._update_chances()
 
     def count(self, sha: str) -> int:
         return self.runs[sha].total if sha in self.runs else 0
 
     def is_counted(self, sha: str) -> bool:
-        return sha == self._span.good or bool(self._bit.get(sha, 0) & self._open)
+        """Return whether a commit's runs count as evidence: it is in the search, or is `good`."""
+        return sha == self._span.good or bool(self._bit.get(sha, 0) & self._in_search)
 
-    def badness(self, sha: str) -> float:
-        """The chance that a commit is the culprit or comes after it."""
+    def chance_of_bad(self, sha: str) -> float:
+        """Return the chance that a commit is the culprit or descends from it."""
         return self._chance(self._ancestry.get(sha, 0))
 
     def choose(self, most_runs: int) -> str | None:
-        """None when no commit that can still be tried is in doubt."""
+        """Return the commit to run next, or None if no commit that can still be run is in doubt."""
 
         def doubt(sha: str) -> float:
             return min(chances[sha], 1 - chances[sha])
 
-        def promise(sha: str) -> tuple[float, float]:
-            """The neighbours of a commit that does not build often do not either."""
+        def preference(sha: str) -> tuple[float, float]:
+            """Prefer commits far from skipped ones, whose neighbours often do not build either."""
             distance = min((abs(chances[sha] - chances[one]) for one in avoided), default=1)
             return min(doubt(sha), distance), doubt(sha)
 
-        chances = {sha: self.badness(sha) for sha in self._members(self._open)}
+        chances = {sha: self.chance_of_bad(sha) for sha in self._members(self._in_search)}
         avoided = self.skipped & chances.keys()
         left = [sha for sha in chances if doubt(sha) > RISK and sha not in avoided]
         built = max((s for s in left if 0 < self.count(s) < most_runs), key=doubt, default=None)
-        new = max((sha for sha in left if not self.count(sha)), key=promise, default=None)
-        if built and new and doubt(built) < _SETTLED and doubt(new) > 4 * doubt(built):
+        new = max((sha for sha in left if not self.count(sha)), key=preference, default=None)
+        if built and new and doubt(built) < _SMALL_DOUBT and doubt(new) > 4 * doubt(built):
             return new
         return built or new
 
     def remaining(self) -> dict[str, float]:
-        """The fewest suspects that leave only a small chance to the rest, the oldest first."""
+        """Return the fewest commits that almost surely include the culprit, oldest first."""
         likely, left = 0, 1.0
         for group, each in sorted(self._groups, key=lambda one: -one[1]):
             if left > 10 * RISK:
                 likely, left = likely | group, left - each * group.bit_count()
         return {sha: self._chance(self._bit[sha]) for sha in self._members(likely)}
 
-    def seems_bad(self, sha: str) -> float:
-        """For a commit from before the range: the chance that its runs are like a bad one's."""
+    def chance_root_is_bad(self, sha: str) -> float:
+        """Return the chance that a commit from before the range behaves like a bad one."""
         culprit = self._bit[max((found := self.remaining()), key=found.__getitem__)]
         bad = {one for one in self._counted() if self._ancestry.get(one, 0) & culprit}
         rates, counted = self._noise.with_culprit, {*self._counted(), sha}
-        fits = [self._fit(rates, chosen, counted) for chosen in (bad | {sha}, bad)]
-        return math.exp(fits[0] - _log_sum(fits))
+        likelihoods = [
+            self._log_likelihood(rates, chosen, counted) for chosen in (bad | {sha}, bad)
+        ]
+        return math.exp(likelihoods[0] - _log_sum(likelihoods))
 
     def drop_branch(self, root: str) -> None:
-        """Leave out what grew from `root` without having the good commit."""
+        """Stop searching the commits that descend from `root` but not from the good commit."""
         first = sum(
             self._bit[sha] for sha, parents in self._span.parents.items() if root in parents
         )
-        for sha in self._members(self._open):
+        for sha in self._members(self._in_search):
             if self._ancestry[sha] & first and sha not in self._span.after_good:
-                self._open &= ~self._bit[sha]
-        self._weigh()
+                self._in_search &= ~self._bit[sha]
+        self._update_chances()
 
     def _members(self, group: int) -> list[str]:
         return [sha for sha, bit in self._bit.items() if bit & group]
@@ -138,22 +158,28 @@ class Candidates:
     def _counted(self) -> list[str]:
         return list(filter(self.is_counted, self.runs))
 
-    def _weigh(self) -> None:
-        counted, groups = self._counted(), [self._open]
+    def _update_chances(self) -> None:
+        counted, groups = self._counted(), [self._in_search]
         for ancestry in (self._ancestry.get(sha, 0) for sha in counted):
             groups = [part for g in groups for part in (g & ancestry, g & ~ancestry) if part]
-        fits = []
+        likelihoods = []
         for group in groups:
             bad = {sha for sha in counted if self._ancestry.get(sha, 0) & group}
-            fits.append(self._fit(self._noise.with_culprit, bad, counted))
-        total = _log_sum([f + math.log(g.bit_count()) for f, g in zip(fits, groups, strict=True)])
-        self._groups = [(g, math.exp(f - total)) for f, g in zip(fits, groups, strict=True)]
-        somebody = math.log((1 - _NOBODY) / self._open.bit_count()) + total
-        nobody = math.log(_NOBODY) + self._fit(self._noise.without, {self._span.bad}, counted)
-        self.nobody = math.exp(nobody - _log_sum([nobody, somebody]))
+            likelihoods.append(self._log_likelihood(self._noise.with_culprit, bad, counted))
+        total = _log_sum(
+            [f + math.log(g.bit_count()) for f, g in zip(likelihoods, groups, strict=True)]
+        )
+        self._groups = [(g, math.exp(f - total)) for f, g in zip(likelihoods, groups, strict=True)]
+        log_culprit = math.log((1 - _PRIOR_OF_NO_CULPRIT) / self._in_search.bit_count()) + total
+        log_no_culprit = math.log(_PRIOR_OF_NO_CULPRIT) + self._log_likelihood(
+            self._noise.without_culprit, {self._span.bad}, counted
+        )
+        self.chance_of_no_culprit = math.exp(
+            log_no_culprit - _log_sum([log_no_culprit, log_culprit])
+        )
 
-    def _fit(self, rates: Rates, bad: set[str], counted: Iterable[str]) -> float:
-        """The logarithm of the chance of these commits' runs, if just those in `bad` are bad."""
+    def _log_likelihood(self, rates: Rates, bad: set[str], counted: Iterable[str]) -> float:
+        """Return the log of the chance of the `counted` commits' runs, if just `bad` are bad."""
         of_bad, of_good = RunCounts(), RunCounts()
         for sha in counted:
             side = of_bad if sha in bad else of_good
@@ -171,19 +197,20 @@ def _log_chance(runs: RunCounts, rate: float) -> float:
 
 
 def _log_sum(terms: Sequence[float]) -> float:
+    """Return the log of the sum of numbers that are given as logs, without underflow."""
     top = max(terms)
     return top + math.log(sum(math.exp(term - top) for term in terms))
 
 
-_TO_FAIL = 20
-"""Runs in which the bad commit has to fail at least once."""
+_RUNS_TO_SEE_FAILURE = 20
+"""The search gives up if the bad commit does not fail once in this many runs."""
 _MOST_RUNS = 100
-_TO_BEGIN = 0.02
-"""The chance that no commit is to blame, below which the builds of a search are worth it."""
+_NO_CULPRIT_LIMIT = 0.02
+"""Commits inside the range are built only once the chance of no culprit is below this."""
 
 
 class Untestable(Exception):
-    """A commit does not get as far as a verdict."""
+    """A commit cannot be judged, for example because it does not build."""
 
 
 class NoDifference(Exception):
@@ -192,55 +219,68 @@ class NoDifference(Exception):
 
 @dataclass
 class BisectSearch:
+    """Runs commits, in the most informative order, until the first bad one is known."""
+
     span: CommitRange
     noise: NoiseModel
     fails: Callable[[str], bool]
-    """Makes one run at a commit. Raises Untestable, but not for the ends of the range."""
+    """Runs one commit once. It may raise Untestable, except for the ends of the range."""
     repeat: int = 1
     """The fewest runs at each commit."""
-    runs_good: bool = True
-    """False where every run is measured against one of the good commit."""
+    reruns_good: bool = True
+    """False if `fails` already compares each run with a run of the good commit."""
     dropped: list[str] = field(default_factory=list)
-    """Commits from before the range where the test does not pass, or cannot run."""
+    """Fork points before the range at which the test does not pass, or cannot run."""
 
     def __post_init__(self) -> None:
         self.candidates = Candidates(self.span, self.noise)
-        self._most = max(_MOST_RUNS, self.repeat)
+        self._most_runs = max(_MOST_RUNS, self.repeat)
         self._last_failed = False
 
     def run(self) -> dict[str, float]:
-        """The first bad commit, or the candidates for it, each with its chance."""
-        if self.runs_good and self.candidates.count(self.span.good) < self.repeat:
+        """Return the first bad commit, or the candidates for it, each with its chance."""
+        if self.reruns_good and self.candidates.count(self.span.good) < self.repeat:
             self._try(self.span.good)
         while True:
-            if self.candidates.nobody > _TO_BEGIN or not self.candidates.count(self.span.bad):
+            if (
+                self.candidates.chance_of_no_culprit > _NO_CULPRIT_LIMIT
+                or not self.candidates.count(self.span.bad)
+            ):
                 self._compare_ends()
-            elif sha := self.candidates.choose(self._most):
+            elif sha := self.candidates.choose(self._most_runs):
                 self._try(sha)
             elif self._drop_a_branch():
                 continue
             elif (
-                self.candidates.nobody > RISK and self.candidates.count(self.span.bad) < self._most
+                self.candidates.chance_of_no_culprit > RISK
+                and self.candidates.count(self.span.bad) < self._most_runs
             ):
                 self._compare_ends()
-            elif self.runs_good and self._last_failed:
+            elif self.reruns_good and self._last_failed:
                 self._check_machine()
             else:
                 return self.candidates.remaining()
 
     def _compare_ends(self) -> None:
+        """Run one end of the range, to establish that the bad end really is worse."""
         candidates, good, bad = self.candidates, self.span.good, self.span.bad
         count = candidates.count(bad)
-        never_failed = count >= max(_TO_FAIL, self.repeat) and not candidates.runs[bad].failed
-        if never_failed or count >= self._most or candidates.nobody > 1 - 10 * RISK:
+        never_failed = (
+            count >= max(_RUNS_TO_SEE_FAILURE, self.repeat) and not candidates.runs[bad].failed
+        )
+        if (
+            never_failed
+            or count >= self._most_runs
+            or candidates.chance_of_no_culprit > 1 - 10 * RISK
+        ):
             raise NoDifference
         # Until bad has failed, there is nothing to compare.
-        compares = self.runs_good and count and candidates.runs[bad].failed
+        compares = self.reruns_good and count and candidates.runs[bad].failed
         self._try(good if compares and candidates.count(good) < count else bad)
 
     def _check_machine(self) -> None:
-        """A run can leave the machine so that all later ones fail, at any commit."""
-        if self.candidates.count(self.span.good) > self._most:
+        """Rerun the good commit, since a run can break the machine so that all later runs fail."""
+        if self.candidates.count(self.span.good) > self._most_runs:
             raise NoDifference
         self._try(self.span.good)
 
@@ -253,7 +293,11 @@ class BisectSearch:
             self.candidates.skipped.add(sha)
 
     def _drop_a_branch(self) -> bool:
-        """Commits before the good one count as good, but may lack the test or a fix for it."""
+        """Drop a candidate's branch if the test does not pass at its fork point. Return if one was.
+
+        Commits before the good one are assumed to be good, but they may lack the test, or a fix
+        that it needs.
+        """
         span, candidates = self.span, self.candidates
         for sha in (sha for sha in candidates.remaining() if sha not in span.after_good):
             roots = (one for one in span.parents[sha] if one not in span.parents)
@@ -265,8 +309,11 @@ class BisectSearch:
 
     def _passes(self, root: str) -> bool:
         candidates = self.candidates
-        while root not in candidates.skipped and candidates.count(root) < self._most:
-            if candidates.count(root) and not RISK < (bad := candidates.seems_bad(root)) < 1 - RISK:
+        while root not in candidates.skipped and candidates.count(root) < self._most_runs:
+            if (
+                candidates.count(root)
+                and not RISK < (bad := candidates.chance_root_is_bad(root)) < 1 - RISK
+            ):
                 return bad < RISK
             self._try(root)
         return False

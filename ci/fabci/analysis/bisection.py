@@ -1,4 +1,7 @@
-"""`bisect`: finds the first bad commit, and reports every commit that it tried."""
+"""`bisect`: find the first bad commit, and report every commit that was tried.
+
+bisect_criteria.py decides whether one run is bad, and bisect_search.py which commit to run next.
+"""
 
 import math
 import time
@@ -22,6 +25,8 @@ _MOST_NAMED = 50
 
 @dataclass(frozen=True)
 class BisectRequest:
+    """The flags of `bisect`. With a `threshold`, it looks for a slowdown and not for a failure."""
+
     good: str
     bad: str
     test: str | None
@@ -34,7 +39,7 @@ class BisectRequest:
 def bisect(
     context: Context, repository: TrialRepository, task: TrialTask, request: BisectRequest
 ) -> str | None:
-    """The hash of the first bad commit, if that comes down to one."""
+    """Run the bisection. Return the hash of the first bad commit, or None if it is not just one."""
     good, bad = repository.resolve(request.good), repository.resolve(request.bad)
     if not good or not bad:
         context.console.say(f"# fetch the history of {repository}, and run {task.name} in it")
@@ -48,17 +53,17 @@ def bisect(
         context, f"bisect({task.label(request.test)})", properties, kind=COMPARISON
     ) as recorder:
         recorder.note_hosts()
-        context.console.note(f"   {_size_of(span)}")
+        context.console.note(f"   {_describe_range(span)}")
         trials = TrialRunner(context, task, recorder.logs)
-        judge = OutcomeCriterion(trials, request.test, good, bad)
+        criterion = OutcomeCriterion(trials, request.test, good, bad)
         if request.threshold is not None:
-            judge = ThresholdCriterion(
+            criterion = ThresholdCriterion(
                 trials, request.test, good, bad, request.threshold, request.metric_filter
             )
-        return _Bisection(context, recorder, repository, span, judge, request).find()
+        return _Bisection(context, recorder, repository, span, criterion, request).find()
 
 
-def _size_of(span: CommitRange) -> str:
+def _describe_range(span: CommitRange) -> str:
     count = len(span.parents)
     return f"{count} commit{'s' * (count > 1)}, about {2 + math.ceil(math.log2(count))} builds"
 
@@ -71,45 +76,52 @@ def _preview(
     good: Revision,
     bad: Revision,
 ) -> None:
-    context.console.say(f"# good: {good}\n# bad: {bad}\n# {_size_of(span)}, and at each:")
+    context.console.say(f"# good: {good}\n# bad: {bad}\n# {_describe_range(span)}, and at each:")
     context.console.say(
-        task.command(context, Revision(good.location, "COMMIT"), task.only(request.test))
+        task.command(context, Revision(good.location, "COMMIT"), task.flags_for_test(request.test))
     )
 
 
 class _Bisection:
+    """Runs the search, and records its commits and its conclusion as cases."""
+
     def __init__(
         self,
         context: Context,
         recorder: Recorder,
         repository: TrialRepository,
         span: CommitRange,
-        judge: OutcomeCriterion,
+        criterion: OutcomeCriterion,
         request: BisectRequest,
     ) -> None:
-        self._context, self._recorder, self._span, self._judge = context, recorder, span, judge
+        self._context, self._recorder, self._span, self._criterion = (
+            context,
+            recorder,
+            span,
+            criterion,
+        )
         self._revision = repository.revision
         self._search = BisectSearch(
             span,
-            judge.noise,
-            lambda sha: judge.fails(self._revision(sha)),
+            criterion.noise,
+            lambda sha: criterion.fails(self._revision(sha)),
             request.repeat,
-            runs_good=request.threshold is None,
+            reruns_good=request.threshold is None,
         )
 
     def find(self) -> str | None:
         candidates = self._search.candidates
         try:
-            first_runs = self._judge.begin()
+            first_runs = self._criterion.begin()
             for trial in first_runs:
                 candidates.record(self._span.good, failed=trial is not first_runs[-1])
             found = self._search.run()
         except NoDifference:
             self._add_commits()
-            raise FabciError(self._judge.no_difference()) from None
+            raise FabciError(self._criterion.no_difference()) from None
         except BaseException:
             self._add_commits()
-            self._keep_progress()
+            self._record_progress()
             raise
         self._add_commits()
         if len(found) > 1:
@@ -117,7 +129,7 @@ class _Bisection:
             return None
         (culprit,) = map(self._revision, found)
         lines = [f"commit {culprit.sha}", f"Author: {culprit.author}", f"    {culprit.subject}"]
-        lines += [self._judge.account(culprit), *self._caveats()]
+        lines += [self._criterion.describe_runs(culprit), *self._caveats()]
         self._add(f"{VERDICT}: {culprit}", Outcome.PASSED, "\n".join(lines))
         self._recorder.suite.properties["culprit"] = culprit.sha
         where = f"Report: {short_path(self._context.report.out.path)}/"
@@ -125,13 +137,18 @@ class _Bisection:
         return culprit.sha
 
     def _add_commits(self) -> None:
-        """A bad commit is what the search is after, so only its verdict can fail the report."""
+        """Record a case for each commit that was tried.
+
+        Finding bad commits is the purpose, so they pass. Only the conclusion can fail the report.
+        """
         order = {sha: index for index, sha in enumerate(self._span.parents)}
-        evidence = self._judge.evidence
+        evidence = self._criterion.evidence
         for revision in sorted(evidence, key=lambda one: order.get(one.sha, -1)):
             known = evidence[revision]
             label = "skipped" if known.untestable else self._label(revision.sha)
-            reason = known.untestable or (self._judge.account(revision) if known.runs else "no run")
+            reason = known.untestable or (
+                self._criterion.describe_runs(revision) if known.runs else "no run"
+            )
             outcome = Outcome.PASSED if label in ("good", "bad") else Outcome.SKIPPED
             outputs = [one for _, shown in sorted(known.outputs.items()) for one in shown]
             took = round(known.duration, 3)
@@ -140,28 +157,35 @@ class _Bisection:
             )
 
     def _label(self, sha: str) -> str:
+        """Return "good", "bad" or "undecided" for a commit that was run."""
         search, candidates = self._search, self._search.candidates
-        if not self._has_begun or not candidates.is_counted(sha):
+        if not self._has_culprit or not candidates.is_counted(sha):
             is_root = candidates.count(sha) and sha not in (*self._span.parents, *search.dropped)
-            return "good" if is_root and self._has_begun else "undecided"
-        chance = candidates.badness(sha)
+            return "good" if is_root and self._has_culprit else "undecided"
+        chance = candidates.chance_of_bad(sha)
         return "bad" if chance > 0.95 else "good" if chance < 0.05 else "undecided"
 
     @property
-    def _has_begun(self) -> bool:
-        return self._search.candidates.nobody < 0.03
+    def _has_culprit(self) -> bool:
+        """Whether the runs so far show that some commit in the range is to blame."""
+        return self._search.candidates.chance_of_no_culprit < 0.03
 
-    def _keep_progress(self) -> None:
-        if self._has_begun:
+    def _record_progress(self) -> None:
+        """Record which commits are still candidates when the search is interrupted."""
+        if self._has_culprit:
             found = self._search.candidates.remaining()
-            self._add(VERDICT, Outcome.SKIPPED, f"so far, {self._listed(found)}")
+            self._add(VERDICT, Outcome.SKIPPED, f"so far, {self._format_candidates(found)}")
 
     def _ambiguity(self, found: Mapping[str, float]) -> str:
-        is_skip = found.keys() & self._search.candidates.skipped
-        cause = "some commits cannot be tested" if is_skip else "more runs did not tell them apart"
-        return "\n".join([f"{cause}, so {self._listed(found)}", *self._caveats()])
+        is_plain_skip = found.keys() & self._search.candidates.skipped
+        cause = (
+            "some commits cannot be tested"
+            if is_plain_skip
+            else "more runs did not tell them apart"
+        )
+        return "\n".join([f"{cause}, so {self._format_candidates(found)}", *self._caveats()])
 
-    def _listed(self, found: Mapping[str, float]) -> str:
+    def _format_candidates(self, found: Mapping[str, float]) -> str:
         skipped, named = self._search.candidates.skipped, list(found)[:_MOST_NAMED]
         lines = [f"{self._revision(sha)}{' (skipped)' * (sha in skipped)}" for sha in named]
         lines += [f"and {len(found) - len(named)} more"] * (len(found) > len(named))

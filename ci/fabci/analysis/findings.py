@@ -1,4 +1,4 @@
-"""What a comparison can find, and how it is told."""
+"""The kinds of finding that `compare` reports, and those that come from the outcomes of tests."""
 
 import enum
 from collections import Counter
@@ -18,7 +18,7 @@ _MOST_LISTED = 20
 
 
 class FindingKind(enum.Enum):
-    """Its heading, the start of its case's reason, and that case's outcome."""
+    """Each value holds the heading in the listing, and its cases' reason prefix and outcome."""
 
     BROKEN = "NEW FAILURES", "new failure", Outcome.FAILED
     LOST = "LOST COVERAGE", "lost coverage", Outcome.FAILED
@@ -39,13 +39,15 @@ class FindingKind(enum.Enum):
 
 @dataclass(slots=True)
 class ComparisonFinding:
+    """One difference from the baseline, for a test or for a whole suite."""
+
     kind: FindingKind
     suite: str
     test: str
     """Empty for the suite as a whole."""
     detail: str
     cause: Case | None = None
-    """The case of this run that says more."""
+    """The case of this run whose output and reproduce line explain the finding."""
     shifts: list[Shift] = field(default_factory=list)
 
     @property
@@ -64,6 +66,7 @@ class ComparisonFinding:
 
 
 def is_accepted(patterns: Sequence[str], pair: SuiteBaseline, test: str) -> bool:
+    """Return whether an --accept pattern matches the test, its suite, or "suite: test"."""
     if not patterns:
         return False
     suites = {pair.name, pair.first.identity.key}
@@ -71,7 +74,8 @@ def is_accepted(patterns: Sequence[str], pair: SuiteBaseline, test: str) -> bool
     return any(name == one or fnmatchcase(name, one) for one in patterns for name in names)
 
 
-def listing(findings: Sequence[ComparisonFinding], *, verbose: bool) -> Iterator[str]:
+def format_findings(findings: Sequence[ComparisonFinding], *, verbose: bool) -> Iterator[str]:
+    """Yield the lines that list the findings, grouped by kind."""
     for kind in FindingKind:
         heading, found = kind.value[0], [one for one in findings if one.kind is kind]
         if not (heading and found):
@@ -89,42 +93,47 @@ _EXAMPLES = 3
 
 @dataclass
 class BaselineOutcomes:
-    """The latest word of the baseline on each test."""
+    """The latest outcome that the baseline has for each test of a suite."""
 
     outcomes: dict[str, Outcome] = field(default_factory=dict)
-    """A known failure is a failure here."""
+    """By test. A known failure counts as a failure here."""
     excused: set[str] = field(default_factory=set)
+    """The tests that failed as known failures."""
     benchmarks: set[str] = field(default_factory=set)
-    """Those that measured something."""
-    troubles: set[str] = field(default_factory=set)
-    """Why the suite as a whole failed."""
+    """The tests that measured something."""
+    suite_failures: set[str] = field(default_factory=set)
+    """The starts of the reasons for which the latest run failed as a whole."""
     used: list[SuiteRun] = field(default_factory=list)
+    """The runs that were read, latest first."""
     covers_suite: bool = False
-    """It has all of the suite, or of one of its shards."""
+    """Whether the runs include a complete one of the suite, or of one of its shards."""
 
 
-def expected_of(pair: SuiteBaseline) -> BaselineOutcomes:
-    """Goes back to a run that has the whole suite. A filtered or cut one only adds its news."""
+def baseline_outcomes(pair: SuiteBaseline) -> BaselineOutcomes:
+    """Read earlier runs, latest first, until every shard has a complete one.
+
+    On the way, a run that was filtered or cut short supplies the outcomes of the tests it has.
+    """
     expected, seen = BaselineOutcomes(), set[tuple[int, int]]()
-    for entry in pair.before:
-        shard = entry.identity.worker, entry.identity.nworkers
+    for run in pair.earlier:
+        shard = run.identity.worker, run.identity.nworkers
         if shard in seen:
             continue
-        is_narrower = entry.selection.excluding not in ("", pair.first.selection.excluding)
-        for case in entry.cases():
+        is_narrower = run.selection.excluding not in ("", pair.first.selection.excluding)
+        for case in run.cases():
             if is_narrower and case.reason.startswith("excluded by"):
                 continue
             if is_whole(case):
                 if case.outcome.bad and not expected.used:
-                    expected.troubles.add(_gist(case))
-            elif not (case.name in expected.outcomes or _says_nothing(case)):
+                    expected.suite_failures.add(_reason_start(case))
+            elif not (case.name in expected.outcomes or _is_inconclusive(case)):
                 expected.outcomes[case.name] = _FAILED if _is_excused(case) else case.outcome
                 if _is_excused(case):
                     expected.excused.add(case.name)
                 if case.measurements:
                     expected.benchmarks.add(case.name)
-        expected.used.append(entry)
-        if entry.selection in (Selection(), pair.first.selection) and entry.is_complete():
+        expected.used.append(run)
+        if run.selection in (Selection(), pair.first.selection) and run.is_complete():
             seen.add(shard)
             expected.covers_suite = True
             if _has_every_shard(seen):
@@ -133,42 +142,44 @@ def expected_of(pair: SuiteBaseline) -> BaselineOutcomes:
 
 
 class OutcomeComparison:
+    """Compares the outcomes of one suite's tests with those of its baseline."""
+
     def __init__(
         self, pair: SuiteBaseline, accept: Sequence[str], runs: int, *, partial: bool
     ) -> None:
         """A `partial` run may lack shards that its baseline has."""
         self._pair, self._accept, self._runs, self._partial = pair, accept, runs, partial
-        self.expected = expected_of(pair)
+        self.expected = baseline_outcomes(pair)
         self.compared = 0
-        """Tests on which the baseline has a word."""
+        """How many tests had an outcome in the baseline to compare with. `findings` counts them."""
 
     def findings(self) -> list[ComparisonFinding]:
-        left, found, same = dict(self.expected.outcomes), [], 0
+        not_seen, found, same = dict(self.expected.outcomes), [], 0
         stopped: Case | None = None
-        for case in (case for shard in self._pair.now for case in shard.cases()):
+        for case in (case for shard in self._pair.current for case in shard.cases()):
             if lost_its_turn(case) or (is_whole(case) and case.outcome is not _PASSED):
                 stopped = case if not stopped or stopped.infrastructure else stopped
                 if case.outcome.bad:
-                    is_old = _gist(case) in self.expected.troubles
+                    is_old = _reason_start(case) in self.expected.suite_failures
                     kind = FindingKind.STILL_FAILING if is_old else FindingKind.BROKEN
                     found.append(self._finding(kind, case.name, case.reason, case))
                 continue
-            left.pop(case.name, None)
+            not_seen.pop(case.name, None)
             before = self.expected.outcomes.get(case.name)
             self.compared += before is not None
             if change := self._change(before, case):
                 found.append(self._finding(change[0], case.name, change[1], case))
             else:
                 same += before is not None
-        self._tell_past(found)
+        self._note_earlier_failures(found)
         if self._pair.first.kind == TESTS:
-            found += self._absent(left, stopped)
-        if truncation_warnings := list(self._cuts()):
+            found += self._missing_tests(not_seen, stopped)
+        if truncation_warnings := list(self._truncation_findings()):
             found += truncation_warnings
-        elif self._pair.now and not self.expected.covers_suite:
-            detail = "the tests that its baseline left out, being filtered or cut short"
+        elif self._pair.current and not self.expected.covers_suite:
+            detail = "the tests that its baseline left out, because it was filtered or cut short"
             found.append(self._finding(FindingKind.NOT_COMPARED, "", detail))
-        elif self._pair.now and not (found or same):
+        elif self._pair.current and not (found or same):
             found.append(self._finding(FindingKind.NOT_COMPARED, "", "no test ran on both sides"))
         if same:
             found.append(
@@ -176,8 +187,8 @@ class OutcomeComparison:
             )
         return found
 
-    def _cuts(self) -> Iterator[ComparisonFinding]:
-        """A test that is lost cannot be seen if a limit has kept it out of the baseline."""
+    def _truncation_findings(self) -> Iterator[ComparisonFinding]:
+        """Report a baseline that a history limit has cut, since lost tests would not show in it."""
         runs = self.expected.used if self._pair.first.kind == TESTS else []
         limits = {run.cut_by() for run in runs}
         kind = (
@@ -193,6 +204,7 @@ class OutcomeComparison:
             yield self._finding(kind, "", detail)
 
     def _change(self, before: Outcome | None, case: Case) -> tuple[FindingKind, str] | None:
+        """Return the kind and detail of a test's finding, or None if nothing has changed."""
         failed = before is not None and before.bad
         if case.outcome is _PASSED:
             if failed:
@@ -216,32 +228,37 @@ class OutcomeComparison:
                 None if case.name in self.expected.excused else (FindingKind.EXCUSED, case.reason)
             )
         if before is _PASSED:
-            return self._loss(case.name), f"it passed, and is now skipped: {case.reason}"
+            return self._kind_of_loss(case.name), f"it passed, and is now skipped: {case.reason}"
         return (FindingKind.DROPPED, f"now skipped: {case.reason}") if failed else None
 
-    def _absent(
-        self, left: dict[str, Outcome], stopped: Case | None
+    def _missing_tests(
+        self, not_seen: dict[str, Outcome], stopped: Case | None
     ) -> Iterator[ComparisonFinding]:
-        ran = [name for name, outcome in left.items() if outcome is not _SKIPPED]
-        due = self._asked_for(ran)
-        if len(due) < len(ran):
-            detail = f"{plural(len(ran) - len(due), 'test')} outside '{self._pair.first.selection}'"
+        """Report the baseline's tests that this run lacks. `stopped` is why it ended early."""
+        ran = [name for name, outcome in not_seen.items() if outcome is not _SKIPPED]
+        missing = self._selected_now(ran)
+        if len(missing) < len(ran):
+            detail = (
+                f"{plural(len(ran) - len(missing), 'test')} outside '{self._pair.first.selection}'"
+            )
             yield self._finding(FindingKind.NOT_COMPARED, "", detail)
-        if self._pair.now and not stopped and due and self._may_be_in_other_shards():
-            detail = f"{plural(len(due), 'test')} that may be in shards which this report lacks"
+        if self._pair.current and not stopped and missing and self._may_be_in_other_shards():
+            detail = f"{plural(len(missing), 'test')} that may be in shards which this report lacks"
             yield self._finding(FindingKind.NOT_COMPARED, "", detail)
             return
-        self.compared += len(due) if self._pair.now else 0
-        if self._pair.now and not stopped:
-            for name in due:
-                if left[name] is _PASSED:
-                    yield self._finding(self._loss(name), name, "it passed, and is now gone")
+        self.compared += len(missing) if self._pair.current else 0
+        if self._pair.current and not stopped:
+            for name in missing:
+                if not_seen[name] is _PASSED:
+                    yield self._finding(
+                        self._kind_of_loss(name), name, "it passed, and is now gone"
+                    )
                 else:
                     yield self._finding(FindingKind.DROPPED, name, "it is gone")
             return
-        kinds = {name: self._loss(name) for name in due if left[name] is _PASSED}
+        kinds = {name: self._kind_of_loss(name) for name in missing if not_seen[name] is _PASSED}
         for kind in (FindingKind.LOST, FindingKind.ACCEPTED):
-            if names := [name for name, its in kinds.items() if its is kind]:
+            if names := [name for name, its_kind in kinds.items() if its_kind is kind]:
                 why = stopped.reason if stopped else "the suite is gone"
                 some = ", ".join(names[:_EXAMPLES]) + (", ..." if names[_EXAMPLES:] else "")
                 detail = (
@@ -249,34 +266,34 @@ class OutcomeComparison:
                 )
                 yield self._finding(kind, "", detail, stopped)
 
-    def _asked_for(self, names: list[str]) -> list[str]:
-        """What ran under the same selection before is asked for now too."""
+    def _selected_now(self, names: list[str]) -> list[str]:
+        """Return the tests that this run's filter selects, or that it selected in the baseline."""
         selection = self._pair.first.selection
-        if not self._pair.now or not any(selection):
+        if not self._pair.current or not any(selection):
             return names
         alike = (one for one in self.expected.used if one.selection == selection)
         known = {case.name for one in alike for case in one.cases()}
         return [name for name in names if name in known or selection.takes(name)]
 
     def _may_be_in_other_shards(self) -> bool:
-        now, before = _shards(self._pair.now), _shards(self.expected.used)
-        is_short = _has_every_shard(before) or before > now
-        return not _has_every_shard(now) and (self._partial or not is_short)
+        current, before = _shards(self._pair.current), _shards(self.expected.used)
+        lacks_shards = _has_every_shard(before) or before > current
+        return not _has_every_shard(current) and (self._partial or not lacks_shards)
 
-    def _tell_past(self, found: Sequence[ComparisonFinding]) -> None:
-        """A new failure of a test that has failed before may be a flake."""
+    def _note_earlier_failures(self, found: Sequence[ComparisonFinding]) -> None:
+        """Add to each new failure how often the test failed before, since it may be flaky."""
         broken = {one.test: one for one in found if one.kind is FindingKind.BROKEN}
         ran, failed = Counter[str](), Counter[str]()
-        for entry in recent(self._pair, self._runs) if broken else ():
-            for case in entry.cases_named(broken):
-                if not (_says_nothing(case) or is_whole(case)):
+        for run in recent_runs(self._pair, self._runs) if broken else ():
+            for case in run.cases_named(broken):
+                if not (_is_inconclusive(case) or is_whole(case)):
                     ran[case.name] += 1
                     failed[case.name] += case.outcome.bad or case.flaky
         for name, count in (+failed).items():
             past = f"(also failed in {count} of {plural(ran[name], 'baseline run')})"
             broken[name].detail = f"{past} {broken[name].detail}"
 
-    def _loss(self, test: str) -> FindingKind:
+    def _kind_of_loss(self, test: str) -> FindingKind:
         return (
             FindingKind.ACCEPTED
             if is_accepted(self._accept, self._pair, test)
@@ -289,9 +306,9 @@ class OutcomeComparison:
         return ComparisonFinding(kind, self._pair.name, test, detail, cause)
 
 
-def recent(pair: SuiteBaseline, runs: int) -> list[SuiteRun]:
-    """Enough entries to hold each test that many times."""
-    return pair.before[: runs * max((one.identity.nworkers for one in pair.before), default=1)]
+def recent_runs(pair: SuiteBaseline, runs: int) -> list[SuiteRun]:
+    """Return enough of the latest runs to hold each test `runs` times, allowing for shards."""
+    return pair.earlier[: runs * max((one.identity.nworkers for one in pair.earlier), default=1)]
 
 
 def _shards(entries: Iterable[SuiteRun]) -> set[tuple[int, int]]:
@@ -306,10 +323,11 @@ def _is_excused(case: Case) -> bool:
     return bool(case.known_failure) and case.outcome is _SKIPPED
 
 
-def _says_nothing(case: Case) -> bool:
+def _is_inconclusive(case: Case) -> bool:
+    """Return whether a case says nothing about the code: the machine failed, or it never ran."""
     return case.infrastructure or lost_its_turn(case)
 
 
-def _gist(case: Case) -> str:
-    """No more than the history keeps of a reason."""
+def _reason_start(case: Case) -> str:
+    """Return the start of a case's reason, which is short enough for the history to keep whole."""
     return case.reason[:100].partition("\n")[0]

@@ -1,4 +1,4 @@
-"""The measurements of a trial's cases, under names that match from one trial to the next."""
+"""Pick the measurements of a trial's cases, under keys that match from one trial to the next."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -10,15 +10,18 @@ from fabci.model.errors import UsageError, unknown
 from fabci.model.results import Better, Case, Measurement
 
 DURATION = "duration"
+"""The name under which --measurement selects a test's own running time."""
 
 
 class MetricKey(NamedTuple):
+    """Identifies one measured value of a test across runs."""
+
     name: str
     size: int | None
     unit: str
     better: Better
     repeat: int
-    """A benchmark may print several tables with the same headings."""
+    """Numbers the values that are otherwise alike, as a benchmark may print a table twice."""
 
     def __str__(self) -> str:
         return self.name if self.size is None else f"{self.name} at {self.size} bytes"
@@ -26,10 +29,13 @@ class MetricKey(NamedTuple):
 
 @dataclass(frozen=True)
 class MetricFilter:
+    """The measurements that --measurement and --size select. None selects all."""
+
     name: str | None = None
     size: int | None = None
 
     def of(self, case: Case) -> dict[MetricKey, float]:
+        """Return the selected values of a case."""
         timed = [Measurement(DURATION, None, case.duration, "s", "lower")]
         seen: Counter[object] = Counter()
         found = {}
@@ -41,7 +47,7 @@ class MetricFilter:
         return found
 
     def check(self, cases: Iterable[Case]) -> None:
-        """Raises where these cases measure something, but not what was asked for."""
+        """Raise UsageError if the cases have measurements, but none that is selected."""
         measured = [one for case in cases for one in case.measurements]
         if self.name == DURATION and self.size is not None:
             raise UsageError(f"--size: {DURATION} has no sizes")
@@ -56,9 +62,12 @@ class MetricFilter:
             raise UsageError(f"--size: nothing was measured at {self.size}. Sizes: {choices}")
 
 
-def in_logs(out: Path, case: Case) -> list[Measurement]:
-    """From the tables of any benchmark that fabci knows. The last side that has any counts."""
-    from fabci.logs.content import known_formats  # brings in every log reader
+def measurements_in_logs(out: Path, case: Case) -> list[Measurement]:
+    """Read measurements from a case's logs, in any benchmark table format that fabci knows.
+
+    The last output that has a table is used, which for a pair is normally the client's.
+    """
+    from fabci.logs.content import known_formats  # slow: it loads every log reader
     from fabci.logs.sections import figures_of, tables_of
 
     for output in (output for output in reversed(case.outputs) if output.log):

@@ -1,4 +1,7 @@
-"""The commits that trials build. Refs are resolved once, so that none can move under a run."""
+"""The commits that `ab` and `bisect` build.
+
+Each ref is resolved to a commit once, so a branch that moves during the run has no effect.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +17,11 @@ from fabci.model.errors import UsageError
 
 @dataclass(frozen=True)
 class Revision:
+    """A commit, or the working tree, of the repository at `location`."""
+
     location: str
     sha: str = ""
-    """Empty for a working tree as it is."""
+    """Empty for the working tree, with any uncommitted changes."""
     author: str = ""
     subject: str = ""
 
@@ -34,17 +39,19 @@ class Revision:
 
 @dataclass(frozen=True)
 class CommitRange:
-    """What `bad` has and `good` lacks."""
+    """The commits that `bad` contains and `good` does not, as in git's `good..bad`."""
 
     good: str
     bad: str
     parents: dict[str, list[str]]
-    """By commit, each after its own parents."""
+    """The parents of each commit in the range. A commit comes after its own parents."""
     after_good: frozenset[str]
-    """Those that descend from `good`. The others are on branches that began before it."""
+    """The commits that descend from `good`. The others are on branches that forked earlier."""
 
 
 class TrialRepository:
+    """The git repository, local or remote, whose commits are tested."""
+
     def __init__(self, context: Context, source: str | None) -> None:
         if source and source.startswith("file://"):
             source = unquote(urlsplit(source).path)
@@ -62,14 +69,14 @@ class TrialRepository:
         return split_credentials(self.location)[0]
 
     def resolve(self, ref: str) -> Revision | None:
-        """None when a dry run would have to fetch it."""
+        """Return the commit that `ref` names, or None if a dry run would have to fetch it."""
         if not (commit := git_refs.find_commit(self._context, self.location, ref)):
             return None
         self._commits[commit.sha] = commit
         return self.revision(commit.sha)
 
     def revision(self, sha: str) -> Revision:
-        """One that has been resolved, or is in or next to the range."""
+        """Describe a commit that was resolved, is in the range, or is a parent of one in it."""
         if sha not in self._revisions:
             where = self._commits[sha].repository if sha in self._commits else self._history
             shown = GitRepository(where, is_git_dir=True).query(
@@ -85,6 +92,7 @@ class TrialRepository:
         return Revision(self.location)
 
     def between(self, good: Revision, bad: Revision, *, first_parent: bool) -> CommitRange:
+        """Return the range to bisect, or raise UsageError if the two commits make none."""
         if good.sha == bad.sha:
             raise UsageError(f"--good and --bad are the same commit, {good}")
         ends = [self._commits[good.sha], self._commits[bad.sha]]
@@ -122,4 +130,6 @@ class TrialRepository:
         base = GitRepository(self._history, is_git_dir=True).query("merge-base", good.sha, bad.sha)
         if base == bad.sha:
             return f"{problem}, but comes after it. Are they swapped?"
-        return f"{problem}. They part at {base[:12]}: try that as --good" if base else problem
+        return (
+            f"{problem}. Their merge base is {base[:12]}: try that as --good" if base else problem
+        )

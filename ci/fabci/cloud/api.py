@@ -1,4 +1,4 @@
-"""Calls to EC2 and SSM: what is repeated, and what each refusal means."""
+"""Call EC2 and SSM through boto3, with retries, and turn their failures into clear errors."""
 
 import random
 import time
@@ -11,19 +11,27 @@ from fabci.execution.signals import POLL
 from fabci.model.debug_log import logger
 from fabci.model.errors import EXIT_USAGE, InfrastructureError
 
-USUAL_REGION = "us-west-2"
-_LONGEST = 1500
-_BUSY = {
+DEFAULT_REGION = "us-west-2"
+_LONGEST_MESSAGE = 1500
+_THROTTLED = {
     *("RequestLimitExceeded", "Throttling", "ThrottlingException"),
     *("Unavailable", "ServiceUnavailable"),
 }
-_BROKEN = {"InternalError", "InternalFailure", "InternalServerError", "500", "502", "503", "504"}
+_SERVER_ERRORS = {
+    "InternalError",
+    "InternalFailure",
+    "InternalServerError",
+    "500",
+    "502",
+    "503",
+    "504",
+}
 _FORBIDDEN = {"UnauthorizedOperation", "AccessDenied", "AccessDeniedException"}
-_STRANGER = {
+_BAD_CREDENTIALS = {
     *("AuthFailure", "InvalidClientTokenId", "UnrecognizedClientException", "RequestExpired"),
     *("ExpiredToken", "ExpiredTokenException", "SignatureDoesNotMatch"),
 }
-_OUR_MISTAKE = (
+_INVALID_INPUT = (
     *("InvalidAMIID.", "InvalidGroup.", "InvalidGroupId.", "InvalidKeyPair.", "InvalidSubnetID."),
     *("InvalidCapacityReservationId.", "InvalidInstanceType", "InvalidParameter"),
     "InvalidBlockDeviceMapping",
@@ -31,7 +39,7 @@ _OUR_MISTAKE = (
 
 
 class AwsTimeouts(Struct, frozen=True):
-    """The seconds of `Ec2`'s settings of the same names."""
+    """The `[ec2]` settings of the same names, in seconds. They are stored with each fleet."""
 
     outage: float
     consistency: float
@@ -39,7 +47,7 @@ class AwsTimeouts(Struct, frozen=True):
 
 
 class Clock:
-    """All waiting for AWS goes through one. `check` raises to end a wait."""
+    """The source of time for all waiting on AWS. `check` may raise to interrupt a wait."""
 
     def __init__(self, check: Callable[[], None] = lambda: None) -> None:
         self.check = check
@@ -55,7 +63,7 @@ class Clock:
             time.sleep(min(left, POLL))
 
     def tries(self, limit: float, first: float = 0.25, longest: float = 10.0) -> Iterator[None]:
-        """At once, then after ever longer pauses, and a last time when `limit` is up."""
+        """Yield at once, then with exponential back-off, and a last time after `limit` seconds."""
         deadline, pause = self.now() + limit, first
         while True:
             yield
@@ -66,28 +74,32 @@ class Clock:
 
 
 class AwsError(InfrastructureError):
+    """A call to AWS failed. If AWS rejected the user's input, the exit code is that of misuse."""
+
     def __init__(self, message: str, code: str = "", *, may_have_acted: bool = False) -> None:
         super().__init__(message)
         self.code = code
-        """AWS's own. Empty if it gave no answer."""
+        """AWS's error code. Empty if it did not answer."""
         self.may_have_acted = may_have_acted
-        """One of the tries was not answered, so it may have been carried out."""
-        if code.startswith(_OUR_MISTAKE):
+        """Whether a try got no clear answer, so that AWS may have carried it out."""
+        if code.startswith(_INVALID_INPUT):
             self.exit_code = EXIT_USAGE
 
 
 class Aws:
+    """A connection to one AWS region."""
+
     def __init__(
         self, region: str | None, timeouts: AwsTimeouts, clock: Clock, endpoint: str | None = None
     ) -> None:
-        """Makes no call. Raises AwsError without credentials."""
+        """Set up the client without calling EC2. Raise AwsError if there are no credentials."""
         import boto3  # slow to import
         from botocore.exceptions import BotoCoreError
 
         self.timeouts, self.clock = timeouts, clock
         try:
             self._session = boto3.Session(region_name=region)
-            self.region: str = self._session.region_name or USUAL_REGION
+            self.region: str = self._session.region_name or DEFAULT_REGION
             if not self._session.get_credentials():
                 raise AwsError(
                     "there are no AWS credentials: set AWS_PROFILE, or AWS_ACCESS_KEY_ID and "
@@ -101,13 +113,17 @@ class Aws:
     def call(
         self, operation: str, service: str = "ec2", *, once: bool = False, **parameters: Any
     ) -> Any:
-        """A call that is throttled or not answered is repeated as it was. Raises AwsError."""
+        """Call a boto3 operation and return its reply, or raise AwsError.
+
+        Unless `once` is set, a call that is throttled or gets no answer is repeated unchanged for
+        up to `timeouts.outage` seconds.
+        """
         from botocore import exceptions, parsers
 
         client = self._clients.get(service) or self._client(service, None)
         self._clients[service] = client
         action = f"{service}:{client.meta.method_to_api_mapping[operation]}"
-        is_unsure, code, said = False, "", ""
+        may_have_acted, code, text = False, "", ""
         for _ in self.clock.tries(0 if once else self.timeouts.outage, longest=20.0):
             try:
                 logger.info("calling %s in %s", action, self.region)
@@ -116,33 +132,37 @@ class Aws:
                 return reply
             except exceptions.ClientError as problem:
                 error = problem.response.get("Error", {})
-                code, said = (
+                code, text = (
                     error.get("Code") or "",
-                    " ".join((error.get("Message") or "").split())[:_LONGEST],
+                    " ".join((error.get("Message") or "").split())[:_LONGEST_MESSAGE],
                 )
-                is_unsure |= code in _BROKEN
-                if code not in _BUSY | _BROKEN:
-                    message = _explain(action, code, said)
+                may_have_acted |= code in _SERVER_ERRORS
+                if code not in _THROTTLED | _SERVER_ERRORS:
+                    message = _explain(action, code, text)
                     logger.info("%s failed: %s", action, code)
-                    raise AwsError(message, code, may_have_acted=is_unsure) from None
+                    raise AwsError(message, code, may_have_acted=may_have_acted) from None
             except (exceptions.EndpointConnectionError, exceptions.ConnectTimeoutError) as problem:
-                code, said = "", str(problem)
+                code, text = "", str(problem)
             except (
                 exceptions.ConnectionError,
                 exceptions.HTTPClientError,
                 exceptions.IncompleteReadError,
                 parsers.ResponseParserError,
             ) as problem:
-                is_unsure, code, said = True, "", str(problem)
+                may_have_acted, code, text = True, "", str(problem)
             except exceptions.BotoCoreError as problem:
-                raise AwsError(f"{action}: {problem}", may_have_acted=is_unsure) from None
-            logger.warning("%s did not get through: %s %s", action, code, said)
-        last = ": ".join(filter(None, [code, said]))
+                raise AwsError(f"{action}: {problem}", may_have_acted=may_have_acted) from None
+            logger.warning("%s did not get through: %s %s", action, code, text)
+        last = ": ".join(filter(None, [code, text]))
         message = f"{action} did not get through in {self.timeouts.outage:g} s: {last}"
-        raise AwsError(message, code, may_have_acted=is_unsure)
+        raise AwsError(message, code, may_have_acted=may_have_acted)
 
     def find(self, operation: str, key: str, filters: dict[str, list[str]]) -> list[Any]:
-        """All pages. Unlike ids, filters find nothing where there is nothing, and do not fail."""
+        """Return the items under `key` from all pages of a Describe call.
+
+        It takes filters and not ids, because an unknown id fails the whole call, while a filter
+        just matches nothing.
+        """
         wanted = [{"Name": name, "Values": values} for name, values in filters.items()]
         found: list[Any] = []
         page: dict[str, Any] = {}
@@ -154,22 +174,23 @@ class Aws:
             page = {"NextToken": reply["NextToken"]}
 
     def instances(self, filters: dict[str, list[str]]) -> dict[str, Any]:
-        """By id."""
+        """Return the instances that match the filters, by id."""
         reservations = self.find("describe_instances", "Reservations", filters)
         return {one["InstanceId"]: one for batch in reservations for one in batch["Instances"]}
 
     def _client(self, service: str, endpoint: str | None) -> Any:
         from botocore.config import Config
 
-        # botocore's own retries would wait on another clock, and also repeat capacity errors.
+        # botocore's own retries are off: they would not wait on our Clock, and they would repeat
+        # capacity errors too.
         once = Config(retries={"total_max_attempts": 1}, connect_timeout=10, read_timeout=60)
         return self._session.client(service, self.region, endpoint_url=endpoint, config=once)
 
 
-def _explain(action: str, code: str, said: str) -> str:
+def _explain(action: str, code: str, text: str) -> str:
     if code in _FORBIDDEN:
-        also = ", or one that it brings with it" if action == "ec2:RunInstances" else ""
-        return f"the AWS credentials lack the permission {action}{also} ({code}: {said})"
-    if code in _STRANGER:
-        return f"AWS does not accept the credentials ({code}: {said})"
-    return f"{action}: {code}: {said}"
+        also = ", or one that a launch also needs" if action == "ec2:RunInstances" else ""
+        return f"the AWS credentials lack the permission {action}{also} ({code}: {text})"
+    if code in _BAD_CREDENTIALS:
+        return f"AWS does not accept the credentials ({code}: {text})"
+    return f"{action}: {code}: {text}"

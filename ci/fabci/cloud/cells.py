@@ -1,4 +1,4 @@
-"""Runs one cell of the EC2 matrix in a directory of its own, so that cells can run at once."""
+"""Run one cell of the EC2 matrix in its own directory, so that cells can run in parallel."""
 
 import socket
 import time
@@ -14,7 +14,11 @@ from fabci.results.store import RESULTS, load_report
 
 
 def run_cell(context: Context, use: str, pipeline: Callable[[str], int]) -> int:
-    """`pipeline` takes an output directory, and returns its exit code."""
+    """Run the cell's pipeline, merge its suites into the report, and return its exit code.
+
+    `use` names the pipeline. `pipeline` runs it in the given output directory, and returns its exit
+    code.
+    """
     out, options = context.report.out, context.settings.ec2
     parts = [
         Ec2Cell(options.label, options.arch, context.settings.provider).id,

@@ -1,4 +1,4 @@
-"""The instances and the placement group of an output directory, as its tasks know them."""
+"""A fleet: the instances and the placement group of one output directory, stored in fleet.json."""
 
 import contextlib
 import time
@@ -23,30 +23,36 @@ VERSION = 1
 
 
 class Fleet(Struct, omit_defaults=True):
-    """Each thing is written here before EC2 is asked for it, and stays until it is seen gone."""
+    """The stored state of a fleet.
+
+    Each resource is recorded here before EC2 is asked for it, and stays until it is seen to be
+    gone.
+    """
 
     version: int
     id: str
-    """The value of the run tag."""
+    """The value of the tag fabci:run on its resources."""
     region: str
     endpoint: str
     patience: AwsTimeouts
+    """The timeouts for calls about this fleet, also when no settings are at hand."""
     expires: float
     began: float = 0.0
-    """When the last task that made something of it did so."""
+    """When the last task that created any of its resources did so."""
     security_group: str = ""
     group: str = ""
+    """The name of the placement group, from the moment that it is requested."""
     is_group_made: bool = False
     instances: dict[str, str] = {}
-    """Their private addresses by id, in the order of launch. Empty while one is not known."""
+    """Private addresses by instance id, in launch order. An address is empty until it is known."""
     asked: float = 0.0
-    """When EC2 was last asked to make something."""
+    """When EC2 was last asked to create something."""
     is_unsure: bool = False
-    """That request has no answer, so there may be more than is listed."""
+    """Whether a launch request got no answer, so that there may be unlisted instances."""
     is_ready: bool = False
-    """All instances that were asked for have run, and none is known to have gone."""
+    """Whether all requested instances have started, and none is known to have gone since."""
     settings: dict[str, Any] = {}
-    """For tasks on its instances, in the shape of fabci.toml."""
+    """Settings for the tasks that run on its instances, in the shape of fabci.toml."""
 
     @property
     def is_empty(self) -> bool:
@@ -65,6 +71,7 @@ def fleet_file(settings: Settings) -> Path:
 
 
 def load(path: Path) -> Fleet | None:
+    """Return the stored fleet, or None if there is none. Raise UsageError if it is unreadable."""
     try:
         data = path.read_bytes()
         if (version := msgspec.json.decode(data, type=_FleetVersion).version) > VERSION:
@@ -84,7 +91,7 @@ def save(path: Path, fleet: Fleet) -> None:
 
 @contextlib.contextmanager
 def locked(path: Path, clock: Clock) -> Iterator[None]:
-    """One task at a time changes a fleet. A directory that is gone or read-only has no lock."""
+    """Let one task at a time change a fleet. A missing or read-only directory is not locked."""
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):
             if path.parent.is_dir():
@@ -97,10 +104,11 @@ def locked(path: Path, clock: Clock) -> Iterator[None]:
 def host_settings(
     path: Path, named: Collection[str] | None, *, is_required: bool
 ) -> tuple[list[str], dict[str, Any]] | None:
-    """The hosts, and the settings that go with them. None if other hosts are `named`.
+    """Return the fleet's addresses and the settings for them, or None if the fleet does not apply.
 
-    Raises HostError where they are gone: their addresses may be someone else's by now, and to
-    test this machine in their place would be no test of them.
+    It does not apply if `named` has other hosts. Raise HostError if the instances are gone: their
+    addresses may belong to someone else by now, and testing this machine in their place would be a
+    false pass.
     """
     fleet, where = load(path), path.parents[1]
     addresses = list(fleet.instances.values()) if fleet else []
@@ -113,18 +121,18 @@ def host_settings(
     if time.time() >= fleet.expires:
         raise HostError(
             f"the instances of {where} expired at {local_time(fleet.expires)}. "
-            "`on-exit` forgets them"
+            "Run `on-exit` to clear them"
         )
     if not fleet.is_ready:
         raise HostError(
             f"the instances of {where} are not all there: their launch failed, or they were "
-            "removed. `on-exit` forgets them"
+            "removed. Run `on-exit` to clear them"
         )
     return addresses, fleet.settings
 
 
 def add_host_settings(context: Context, layer: Mapping[str, Any]) -> None:
-    """Leave settings for later tasks, if this one's hosts are the instances."""
+    """Store settings for later tasks in the fleet, if this task's hosts are its instances."""
     path = fleet_file(context.settings)
     with locked(path, Clock(context.signals.check)):
         if (fleet := load(path)) and set(context.hosts.names) <= set(fleet.instances.values()):
@@ -135,19 +143,19 @@ def add_host_settings(context: Context, layer: Mapping[str, Any]) -> None:
 def connect(
     context: Context, clock: Clock, fleet: Fleet | None = None, ids: Collection[str] = ()
 ) -> Aws:
-    """Where the fleet is, unless `ids` are not its own. Otherwise where the settings say."""
+    """Connect to the fleet's region if `ids` are all in it, and otherwise to the configured one."""
     options = context.settings.ec2
     if fleet and set(ids) <= set(fleet.instances):
         return fleet.connect(clock)
-    patience = AwsTimeouts(options.outage, options.consistency, options.shutdown_timeout)
-    return Aws(options.region, patience, clock)
+    timeouts = AwsTimeouts(options.outage, options.consistency, options.shutdown_timeout)
+    return Aws(options.region, timeouts, clock)
 
 
-def calm_clock(context: Context) -> Clock:
-    """For removing things, which only a second signal ends."""
+def teardown_clock(context: Context) -> Clock:
+    """Return a clock for removing resources, whose waits only a second signal interrupts."""
     signals = context.signals
     return Clock(lambda: signals.check() if signals.repeated else None)
 
 
-def known_hosts_of(path: Path, fleet: Fleet) -> Path:
+def known_hosts_file(path: Path, fleet: Fleet) -> Path:
     return path.with_name(f"known_hosts-{fleet.id}")

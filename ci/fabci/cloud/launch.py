@@ -1,4 +1,4 @@
-"""Makes a fleet's placement group and instances, and waits for their addresses."""
+"""Create instances and placement groups: `create-instance`, `ec2.create-pg` and related tasks."""
 
 import contextlib
 import secrets
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from fabci.cloud import fleet as fleets
 from fabci.cloud import recovery, removal, tags
 from fabci.cloud.api import Aws, AwsError, Clock
-from fabci.cloud.fleet import Fleet, calm_clock, connect, known_hosts_of
+from fabci.cloud.fleet import Fleet, connect, known_hosts_file, teardown_clock
 from fabci.cloud.request import InstanceSpec, LaunchRequest
 from fabci.cloud.teardown import STOPPED, TEARDOWN
 from fabci.config.ec2 import Ec2
@@ -25,16 +25,16 @@ from fabci.execution.ssh.shell import in_config
 from fabci.model.errors import FabciError, InfrastructureError, Interrupted, UsageError, explain
 from fabci.model.results import BUILD, Case, Outcome
 
-_NO_ROOM = {
+_NO_CAPACITY = {
     *("InsufficientInstanceCapacity", "InsufficientFreeAddressesInSubnet", "Unsupported"),
     *("InsufficientCapacity", "ReservationCapacityExceeded"),
 }
-_NOT_YET_KNOWN = "InvalidPlacementGroup.Unknown"
-_TO_START = 600.0
+_GROUP_NOT_VISIBLE = "InvalidPlacementGroup.Unknown"
+_START_TIMEOUT = 600.0
 
 
-class _Ended(InfrastructureError):
-    """An instance is on its way out, for the reason that EC2 gives as `code`."""
+class _InstanceEnded(InfrastructureError):
+    """An instance is shutting down or has stopped. `code` is the reason that EC2 gives."""
 
     def __init__(self, message: str, code: str) -> None:
         super().__init__(message)
@@ -43,70 +43,76 @@ class _Ended(InfrastructureError):
 
 @dataclass(frozen=True)
 class Launcher:
+    """Creates a fleet's resources, and saves the fleet before and after each request."""
+
     aws: Aws
     fleet: Fleet
-    write_down: Callable[[], None]
-    """Stores the fleet."""
+    save_fleet: Callable[[], None]
+    """Writes the fleet to its file."""
     note: Callable[[str], None]
 
     def create_group(self, options: Ec2) -> None:
         fleet = self.fleet
         fleet.group, fleet.asked = f"fabci-{fleet.id}", self.aws.clock.now()
-        self.write_down()
-        marks = tags.specifications(options, fleet.id, fleet.expires, "placement-group")
+        self.save_fleet()
+        resource_tags = tags.specifications(options, fleet.id, fleet.expires, "placement-group")
         try:
             self.aws.call(
                 "create_placement_group",
                 GroupName=fleet.group,
                 Strategy="cluster",
-                TagSpecifications=marks,
+                TagSpecifications=resource_tags,
             )
         except AwsError as refusal:
-            if refusal.code != "InvalidPlacementGroup.Duplicate":  # the name is this run's alone
+            # Only this run uses the name, so a duplicate comes from an earlier try of this call.
+            if refusal.code != "InvalidPlacementGroup.Duplicate":
                 fleet.group = fleet.group if refusal.may_have_acted else ""
                 raise
         fleet.is_group_made = True
-        self.write_down()
+        self.save_fleet()
 
     def create_instances(self, request: LaunchRequest) -> str:
-        """All nodes or none. Returns their subnet, once they run."""
-        limit, refusals = request.wish.options.capacity_timeout, {}
+        """Launch all nodes or none, and return their subnet once they are running.
+
+        While EC2 lacks capacity, the subnets are tried in turn until ec2.capacity_timeout.
+        """
+        limit, refusals = request.spec.options.capacity_timeout, {}
         for _ in self.aws.clock.tries(limit, first=5.0, longest=60.0):
             for subnet in request.subnets:
                 try:
                     self._launch(request.parameters(self.fleet, subnet))
                     self._await_running()
                     return subnet
-                except (AwsError, _Ended) as refusal:
-                    if refusal.code not in _NO_ROOM:
+                except (AwsError, _InstanceEnded) as refusal:
+                    if refusal.code not in _NO_CAPACITY:
                         raise
-                    # EC2 may have taken the request, or a try of it whose reply was lost.
+                    # EC2 may have accepted the request, or an earlier try whose reply was lost.
                     removal.remove_instances(self.aws, self.fleet)
                     refusals[subnet] = f"{subnet}: {refusal}"
                     self.note(f"   {subnet}: {refusal.code}")
-        problem = f"EC2 had no room for {request.wish} in {limit:g} s"
+        problem = f"EC2 had no capacity for {request.spec} in {limit:g} s"
         raise InfrastructureError("\n".join([problem, *refusals.values()]))
 
     def _await_running(self) -> None:
         fleet = self.fleet
         fleet.instances = addresses(self.aws, list(fleet.instances), running=True)
         fleet.is_ready = True
-        self.write_down()
+        self.save_fleet()
 
     def _launch(self, parameters: dict[str, Any]) -> None:
-        """`call` repeats the same token, so a lost reply brings back the same instances."""
+        """Call RunInstances. Retries reuse the token, so a lost reply launches nothing twice."""
         fleet, aws = self.fleet, self.aws
         token = _new_token(fleet)
         for _ in aws.clock.tries(aws.timeouts.consistency):
             aws.clock.check()
             was_unsure, fleet.is_unsure, fleet.asked = fleet.is_unsure, True, aws.clock.now()
-            self.write_down()
+            self.save_fleet()
             try:
                 launched = aws.call("run_instances", **parameters, ClientToken=token)["Instances"]
             except AwsError as error:
                 refusal, fleet.is_unsure = error, was_unsure or error.may_have_acted
                 fleet.asked = aws.clock.now()
-                if error.code != _NOT_YET_KNOWN:
+                if error.code != _GROUP_NOT_VISIBLE:
                     raise
                 if not fleet.is_unsure:
                     token = _new_token(fleet)
@@ -114,7 +120,7 @@ class Launcher:
                 launched.sort(key=lambda one: (one.get("AmiLaunchIndex", 0), one["InstanceId"]))
                 fleet.instances = {one["InstanceId"]: "" for one in launched}
                 fleet.is_unsure, fleet.asked = was_unsure, aws.clock.now()
-                self.write_down()
+                self.save_fleet()
                 return
         raise refusal
 
@@ -124,9 +130,9 @@ def _new_token(fleet: Fleet) -> str:
 
 
 def addresses(aws: Aws, ids: Sequence[str], *, running: bool = False) -> dict[str, str]:
-    """The private ones, in the order of `ids`, whichever order EC2 answers in."""
+    """Wait for the instances' private addresses, and return them in the order of `ids`."""
     began, found = aws.clock.now(), {}
-    for _ in aws.clock.tries(aws.timeouts.consistency + _TO_START * running):
+    for _ in aws.clock.tries(aws.timeouts.consistency + _START_TIMEOUT * running):
         try:
             found = aws.instances({"instance-id": list(ids)})
         except AwsError as error:
@@ -136,7 +142,9 @@ def addresses(aws: Aws, ids: Sequence[str], *, running: bool = False) -> dict[st
         for name in (name for name in found if states[name] not in ("pending", "running")):
             reason = found[name].get("StateReason", {})
             why = reason.get("Message") or "EC2 gives no reason"
-            raise _Ended(f"the instance {name} is {states[name]}: {why}", reason.get("Code", ""))
+            raise _InstanceEnded(
+                f"the instance {name} is {states[name]}: {why}", reason.get("Code", "")
+            )
         if len(found) < len(ids) and aws.clock.now() - began >= aws.timeouts.consistency:
             break
         ready = [name for name in found if states[name] == "running" or not running]
@@ -154,27 +162,31 @@ _KEY_FILES = ("{}", "{}.pem", ".ssh/{}", ".ssh/{}.pem")
 
 
 def create_instances(context: Context, *, is_kept: bool) -> list[str]:
-    """Returns their ids. Unless `is_kept`, they are a leak once this process has ended."""
-    options, wish = context.settings.ec2, InstanceSpec.of(context.settings)
-    identity = _identity(context)
+    """Launch the instances that the settings ask for, and return their ids.
+
+    With `is_kept`, they stay until they expire. Otherwise they count as leaked, and `cleanup`
+    removes them, once this process has ended.
+    """
+    options, spec = context.settings.ec2, InstanceSpec.of(context.settings)
+    identity = _ssh_key_file(context)
     if context.dry_run:
         where = ", ".join(options.subnets) or f"a subnet of {options.security_group}'s VPC"
         group = ", in a new cluster placement group" * options.placement_group
-        context.console.say(f"# launch {wish} in {where}{group}, for {options.lifetime:g} s")
+        context.console.say(f"# launch {spec} in {where}{group}, for {options.lifetime:g} s")
         return []
-    properties = {"instance_type": wish.instance_type, "label": options.label, "arch": options.arch}
-    with _editing(context, "instances") as earlier:
+    properties = {"instance_type": spec.instance_type, "label": options.label, "arch": options.arch}
+    with _locked_fleet(context, "instances") as earlier:
         context.report.out.remove((TEARDOWN, STOPPED))
         with open_suite(context, "ec2", properties, kind=BUILD) as recorder:
             began = time.time()
-            with _making(context, earlier, is_kept=is_kept) as launcher:
-                fleet, request = launcher.fleet, LaunchRequest.of(wish, launcher.aws)
+            with _guarded_launcher(context, earlier, is_kept=is_kept) as launcher:
+                fleet, request = launcher.fleet, LaunchRequest.of(spec, launcher.aws)
                 for warning in request.warnings:
                     context.console.warn(warning)
-                fleet.settings = _for_suites(context, fleet, identity)
+                fleet.settings = _host_settings(context, fleet, identity)
                 if options.placement_group and not fleet.group:
                     launcher.create_group(options)
-                with context.console.running(f"launching {wish}", announce=True):
+                with context.console.running(f"launching {spec}", announce=True):
                     subnet = launcher.create_instances(request)
                 recorder.suite.properties |= {"ami": request.image, "subnet": subnet}
                 for name, address in fleet.instances.items():
@@ -188,19 +200,20 @@ def create_instances(context: Context, *, is_kept: bool) -> list[str]:
 
 
 def create_group(context: Context, *, is_kept: bool) -> str:
-    """The directory's next instances are launched into it."""
+    """Create the placement group for this directory's next instances, and return its name."""
     if context.dry_run:
         context.console.say("# create a cluster placement group")
         return ""
-    with _editing(context, "a placement group") as earlier:
+    with _locked_fleet(context, "a placement group") as earlier:
         if earlier and earlier.group:
             return earlier.group
-        with _making(context, None, is_kept=is_kept) as launcher:
+        with _guarded_launcher(context, None, is_kept=is_kept) as launcher:
             launcher.create_group(context.settings.ec2)
     return launcher.fleet.group
 
 
 def instance_addresses(context: Context, ids: Sequence[str]) -> list[str]:
+    """Return the private addresses of the given instances, or by default of the fleet's."""
     fleet = fleets.load(fleets.fleet_file(context.settings))
     if not (ids := list(dict.fromkeys(ids or (fleet.instances if fleet else ())))):
         raise UsageError(
@@ -211,16 +224,19 @@ def instance_addresses(context: Context, ids: Sequence[str]) -> list[str]:
 
 
 @contextlib.contextmanager
-def _editing(context: Context, what: str) -> Iterator[Fleet | None]:
-    """Yields a fleet that is only a placement group so far, if there is one."""
+def _locked_fleet(context: Context, what: str) -> Iterator[Fleet | None]:
+    """Lock the fleet's file, and yield its fleet if that is only a placement group so far.
+
+    What is left of a stale fleet is removed first. Raise UsageError if there are instances.
+    """
     path, clock = fleets.fleet_file(context.settings), Clock(context.signals.check)
     context.report.out.create()
     path.parent.mkdir(parents=True, exist_ok=True)
     with fleets.locked(path, clock):
         fleet = fleets.load(path)
-        if fleet and _is_spent(context, path, fleet, clock):
+        if fleet and _is_stale(context, path, fleet, clock):
             removal.remove_all(fleet.connect(clock), fleet)
-            recovery.strike_out(Path(context.settings.state), fleet)
+            recovery.remove_from_ledger(Path(context.settings.state), fleet)
         if fleet and (fleet.instances or fleet.is_unsure):
             raise UsageError(
                 f"{path.parents[1]} has instances already. Run `on-exit` before asking for {what}, "
@@ -229,18 +245,25 @@ def _editing(context: Context, what: str) -> Iterator[Fleet | None]:
         yield fleet if fleet and fleet.group else None
 
 
-def _is_spent(context: Context, path: Path, fleet: Fleet, clock: Clock) -> bool:
+def _is_stale(context: Context, path: Path, fleet: Fleet, clock: Clock) -> bool:
+    """Return whether a fleet has expired, has a half-created group, or has lost its instances."""
     if fleet.expires <= clock.now() or (fleet.group and not fleet.is_group_made):
         return True
-    # It was removed while its file could not be written.
-    is_owed = any(recovery.in_ledgers(Path(context.settings.state), path.absolute()))
-    is_doubtful = fleet.is_ready and bool(fleet.instances) and not is_owed
-    return is_doubtful and not removal.running(fleet.connect(clock), fleet.instances)
+    # A fleet that no ledger lists may have been removed while its file could not be written.
+    is_in_ledger = any(recovery.in_ledgers(Path(context.settings.state), path.absolute()))
+    may_be_gone = fleet.is_ready and bool(fleet.instances) and not is_in_ledger
+    return may_be_gone and not removal.running(fleet.connect(clock), fleet.instances)
 
 
 @contextlib.contextmanager
-def _making(context: Context, earlier: Fleet | None, *, is_kept: bool) -> Iterator[Launcher]:
-    """What the block makes is in the run's ledger from before, and goes unless the block ends."""
+def _guarded_launcher(
+    context: Context, earlier: Fleet | None, *, is_kept: bool
+) -> Iterator[Launcher]:
+    """Yield a launcher, and remove whatever it has created if the block raises.
+
+    The run's ledger has an entry for the worst case before the block starts, in case this process
+    is killed. Afterwards, the fleet has a ledger of its own.
+    """
     options, state = context.settings.ec2, Path(context.settings.state)
     path, aws = (
         fleets.fleet_file(context.settings),
@@ -252,31 +275,32 @@ def _making(context: Context, earlier: Fleet | None, *, is_kept: bool) -> Iterat
     )
     fleet.began, fleet.expires = now, now + options.lifetime
     fleet.security_group = options.security_group or ""
-    at_worst = replace(fleet, group=f"fabci-{fleet.id}", is_unsure=True, asked=now)
-    undo, ledger = recovery.undo_for(path, at_worst), context.supervisor.ledger
+    worst_case = replace(fleet, group=f"fabci-{fleet.id}", is_unsure=True, asked=now)
+    undo, ledger = recovery.undo_for(path, worst_case), context.supervisor.ledger
     fleets.save(path, fleet)
     context.supervisor.start_watchdog()
     ledger.add(undo)
-    recovery.strike_out(state, fleet)
+    recovery.remove_from_ledger(state, fleet)
     try:
         yield Launcher(aws, fleet, lambda: fleets.save(path, fleet), context.console.note)
         context.signals.check()
-        recovery.enter(state, path, fleet, is_kept=is_kept)
+        recovery.add_to_ledger(state, path, fleet, is_kept=is_kept)
     except BaseException:
-        aws.clock = calm_clock(context)
+        aws.clock = teardown_clock(context)
         try:
             removal.remove_all(aws, fleet)
         except (FabciError, Interrupted) as problem:
             context.console.warn(f"{explain(problem)}. `cleanup` will remove what is left")
         with contextlib.suppress(OSError):
             fleets.save(path, fleet)
-        recovery.enter(state, path, fleet, is_kept=False)
+        recovery.add_to_ledger(state, path, fleet, is_kept=False)
         ledger.remove(undo)
         raise
     ledger.remove(undo)
 
 
-def _identity(context: Context) -> str | None:
+def _ssh_key_file(context: Context) -> str | None:
+    """Return the private key's file: ssh.identity, or one that is named after the key pair."""
     settings = context.settings
     if given := settings.ssh.identity:
         if not Path(given).is_file():
@@ -289,11 +313,14 @@ def _identity(context: Context) -> str | None:
     return None
 
 
-def _for_suites(context: Context, fleet: Fleet, identity: str | None) -> dict[str, Any]:
-    """Host keys are the fleet's alone, as other machines have had these addresses before."""
+def _host_settings(context: Context, fleet: Fleet, identity: str | None) -> dict[str, Any]:
+    """Return the settings for tasks that run on the fleet.
+
+    The fleet has its own known_hosts file, because other machines have had its addresses before.
+    """
     settings, path = context.settings, fleets.fleet_file(context.settings)
     image = settings.ec2.known_images.get(settings.ec2.label)
-    known_hosts = f"UserKnownHostsFile={in_config(known_hosts_of(path, fleet).absolute())}"
+    known_hosts = f"UserKnownHostsFile={in_config(known_hosts_file(path, fleet).absolute())}"
     ssh = {
         "user": settings.ssh.user or (image.user if image else "ec2-user"),
         "options": [*settings.ssh.options, known_hosts],

@@ -1,4 +1,8 @@
-"""A fleet's place in the ledger. Run as a module, it removes the fleet."""
+"""Keep fleets in the ledger, so that they are removed even if fabci is killed.
+
+Ledgers name this module, and the watchdog and `cleanup` run it with `-m` to remove a fleet, so it
+must keep its name.
+"""
 
 import contextlib
 import os
@@ -18,29 +22,32 @@ from fabci.execution.ledger import CleanupCommand, Ledger, LedgerFile
 from fabci.model.errors import FabciError, explain
 
 _MODULE = "fabci.cloud.recovery"
-_TO_FIND_CREDENTIALS = (
+_CREDENTIAL_VARIABLES = (
     *("AWS_PROFILE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CA_BUNDLE"),
     "AWS_EC2_METADATA_DISABLED",
 )
 
 
 def undo_for(path: Path, fleet: Fleet) -> CleanupCommand:
-    """It holds a copy of the fleet, in case the output directory is gone by then."""
+    """Return a ledger entry that removes a fleet.
+
+    It holds a copy of the fleet, in case the output directory is gone by then.
+    """
     copy = msgspec.json.encode(replace(fleet, settings={})).decode()
-    env = {name: os.environ[name] for name in _TO_FIND_CREDENTIALS if name in os.environ}
+    env = {name: os.environ[name] for name in _CREDENTIAL_VARIABLES if name in os.environ}
     what = f"what is tagged fabci:run={fleet.id} in EC2"
     return CleanupCommand(what, _MODULE, (str(path.absolute()), copy), env)
 
 
-def enter(state: Path, path: Path, fleet: Fleet, *, is_kept: bool) -> None:
-    """Give a fleet its own ledger: until it expires, or else until this process ends."""
+def add_to_ledger(state: Path, path: Path, fleet: Fleet, *, is_kept: bool) -> None:
+    """Give a fleet its own ledger, until it expires if `is_kept`, or until this process ends."""
     if fleet.is_empty:
-        strike_out(state, fleet)
+        remove_from_ledger(state, fleet)
     else:
         _ledger(state, fleet, fleet.expires if is_kept else None).add(undo_for(path, fleet))
 
 
-def strike_out(state: Path, fleet: Fleet) -> None:
+def remove_from_ledger(state: Path, fleet: Fleet) -> None:
     _ledger(state, fleet).path.unlink(missing_ok=True)
 
 
@@ -49,14 +56,20 @@ def _ledger(state: Path, fleet: Fleet, kept_until: float | None = None) -> Ledge
 
 
 def in_ledgers(state: Path, path: Path | None = None) -> Iterator[tuple[Fleet, int | None]]:
-    """The fleets, or those written to `path`, each with the live process that holds it, if any."""
+    """Yield each fleet in a ledger, with the pid of the live process that holds it, or None.
+
+    With `path`, yield only the fleets that are stored in that file.
+    """
     for record, written_to, fleet in _entries(state):
         if not path or os.path.realpath(written_to) == os.path.realpath(path):
             yield fleet, record.lease.pid if is_running(record) else None
 
 
-def seen_to(state: Path, now: float) -> set[str]:
-    """The run tags that a ledger answers for. That of another machine does so until expiry."""
+def run_tags_in_ledgers(state: Path, now: float) -> set[str]:
+    """Return the run tags of the fleets that a ledger is responsible for.
+
+    The ledger of another machine is responsible only until its fleet expires.
+    """
     return {
         fleet.id
         for record, _, fleet in _entries(state)
@@ -72,6 +85,7 @@ def _entries(state: Path) -> Iterator[tuple[LedgerFile, str, Fleet]]:
 
 
 def recover(path: Path, copy: Fleet, clock: Clock) -> None:
+    """Remove a fleet, going by its file if that still describes it, and otherwise by `copy`."""
     with fleets.locked(path, clock):
         stored = None
         with contextlib.suppress(FabciError, OSError):

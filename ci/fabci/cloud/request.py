@@ -1,4 +1,8 @@
-"""What to ask EC2 for. What cannot be had is refused before any call, as far as that is known."""
+"""Turn the `[ec2]` settings into the parameters of RunInstances.
+
+`InstanceSpec` rejects whatever can be seen to be wrong without calling AWS. `LaunchRequest` then
+looks up the image, the network cards and the subnets.
+"""
 
 import codecs
 import email
@@ -23,34 +27,35 @@ from fabci.config.references import selected_provider
 from fabci.config.settings import Settings
 from fabci.model.errors import UsageError, explain, unknown
 
-_LARGEST = 16 << 10
+_LARGEST_USER_DATA = 16 << 10
 _IS_MIME = re.compile(rb"(?i)(?:[\w-]+:.*\n(?:[ \t].*\n)*)*?mime-version:")
 
 
-def user_data(own: Path | None, expires: float) -> bytes:
-    """As the archive of parts that cloud-init reads."""
+def user_data(user_file: Path | None, expires: float) -> bytes:
+    """Return a MIME archive for cloud-init: the expiry hook, and then the user's own file."""
     hook = Path(__file__).with_name("expiry.sh").read_text()
     archive = MIMEMultipart()
     archive.attach(MIMEText(hook.replace("@EXPIRES@", str(int(expires))), "cloud-boothook"))
-    if own and _IS_MIME.match(data := _read(own)):
+    if user_file and _IS_MIME.match(data := _read_user_data(user_file)):
         archive.attach(email.message_from_bytes(data))
-    elif own and data.strip():
-        part = MIMENonMultipart("text", "plain")  # cloud-init goes by its first line
+    elif user_file and data.strip():
+        # cloud-init tells the part's type from its first line.
+        part = MIMENonMultipart("text", "plain")
         part.set_payload(data)
         encode_base64(part)
         archive.attach(part)
     whole = archive.as_bytes()
-    packed = whole if len(whole) <= _LARGEST else gzip.compress(whole)
-    if len(packed) > _LARGEST:
+    packed = whole if len(whole) <= _LARGEST_USER_DATA else gzip.compress(whole)
+    if len(packed) > _LARGEST_USER_DATA:
         raise UsageError(
-            f"the user data {own} comes to {len(packed)} bytes, compressed and with fabci's own "
-            f"part. EC2 takes {_LARGEST}"
+            f"the user data {user_file} is {len(packed)} bytes, compressed and with fabci's own "
+            f"part. EC2 takes {_LARGEST_USER_DATA}"
         )
     return packed
 
 
-def _read(path: Path) -> bytes:
-    """A byte order mark or a carriage return would keep a script from running."""
+def _read_user_data(path: Path) -> bytes:
+    """Read the user's file, without a byte order mark or CRLFs, which break scripts."""
     try:
         data = path.read_bytes()
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
@@ -62,15 +67,17 @@ def _read(path: Path) -> bytes:
     return data.replace(b"\r\n", b"\n") if data.partition(b"\n")[0].endswith(b"\r") else data
 
 
-_ROOM_FOR_CUDA = 64
-"""GiB of the root volume on x86_64."""
+_X86_ROOT_GIB = 64
+"""The default size of the root volume on x86_64, which leaves room for CUDA."""
 _ARCHS = {"x86_64": "x86_64", "arm64": "aarch64"}
-_TYPES_OF = {"aarch64": r"a1\.|[a-z]+\d+g", "x86_64": r"[a-z]+\d+[ai]|[cmrt][3-5][dn]*\."}
+_INSTANCE_TYPES_OF = {"aarch64": r"a1\.|[a-z]+\d+g", "x86_64": r"[a-z]+\d+[ai]|[cmrt][3-5][dn]*\."}
 """The letter after a type's generation names its processor: Graviton, AMD or Intel."""
 
 
 @dataclass(frozen=True)
 class InstanceSpec:
+    """The instances that the settings ask for, checked as far as is possible without AWS."""
+
     options: Ec2
     instance_type: str
     has_efa: bool
@@ -102,23 +109,23 @@ class InstanceSpec:
                 f"there is no instance type for {core} on {options.arch}. "
                 f"Give --instance-type, or set {kind} under [ec2.instance_types]"
             )
-        for arch, pattern in _TYPES_OF.items():
+        for arch, pattern in _INSTANCE_TYPES_OF.items():
             if arch != options.arch and re.match(pattern, instance_type):
                 raise UsageError(f"{instance_type} is for {arch}, and --arch is {options.arch}")
-        wish = cls(options, instance_type, options.gdr or core == "efa")
-        wish.user_data(0)
-        return wish
+        spec = cls(options, instance_type, options.gdr or core == "efa")
+        spec.user_data(0)
+        return spec
 
     @property
     def parameter(self) -> str:
-        """Where SSM has the image."""
+        """The name of the SSM parameter that holds the image's id."""
         options = self.options
         name = options.known_images[options.label].os
         return options.parameter.replace("{os}", name).replace("{arch}", options.arch)
 
     def user_data(self, expires: float) -> bytes:
-        own = self.options.user_data
-        return user_data(Path(own) if own else None, expires)
+        user_file = self.options.user_data
+        return user_data(Path(user_file) if user_file else None, expires)
 
     def __str__(self) -> str:
         options, efa = self.options, " with EFA" * self.has_efa
@@ -127,9 +134,9 @@ class InstanceSpec:
 
 @dataclass(frozen=True)
 class LaunchRequest:
-    """A wish, with all that EC2 has to be asked about."""
+    """An InstanceSpec, together with everything that had to be looked up in EC2 and SSM."""
 
-    wish: InstanceSpec
+    spec: InstanceSpec
     image: str
     volumes: list[dict[str, Any]]
     cards: int
@@ -137,34 +144,34 @@ class LaunchRequest:
     warnings: list[str]
 
     @classmethod
-    def of(cls, wish: InstanceSpec, aws: Aws) -> "LaunchRequest":
-        options = wish.options
-        image = options.ami or _stored_image(wish, aws)
-        volumes, cards = _volumes(options, image, aws), _cards(wish, aws)
+    def of(cls, spec: InstanceSpec, aws: Aws) -> "LaunchRequest":
+        options = spec.options
+        image = options.ami or _image_from_ssm(spec, aws)
+        volumes, cards = _volumes(options, image, aws), _network_cards(spec, aws)
         group, warnings = {}, []
-        if wish.has_efa or not options.subnets:
+        if spec.has_efa or not options.subnets:
             reply = aws.call("describe_security_groups", GroupIds=[options.security_group])
             (group,) = reply["SecurityGroups"]
-        if wish.has_efa and not _lets_efa_through(group):
+        if spec.has_efa and not _allows_efa_traffic(group):
             warnings.append(
                 f"EFA needs rules that allow all traffic from and to {options.security_group} "
                 "itself. That security group lacks them"
             )
         subnets = options.subnets or _subnets(options, group["VpcId"], aws)
-        return cls(wish, image, volumes, cards, subnets, warnings)
+        return cls(spec, image, volumes, cards, subnets, warnings)
 
     def parameters(self, fleet: Fleet, subnet: str) -> dict[str, Any]:
-        """For RunInstances, but for its token."""
-        options = self.wish.options
+        """Return the parameters of RunInstances, except for the client token."""
+        options = self.spec.options
         kinds = ("instance", "volume", "network-interface")
         parameters = {
             "ImageId": self.image,
-            "InstanceType": self.wish.instance_type,
+            "InstanceType": self.spec.instance_type,
             "MinCount": options.nodes,
             "MaxCount": options.nodes,
             "KeyName": options.keypair,
             "NetworkInterfaces": [self._interface(card, subnet) for card in range(self.cards)],
-            "UserData": self.wish.user_data(fleet.expires),
+            "UserData": self.spec.user_data(fleet.expires),
             "InstanceInitiatedShutdownBehavior": "terminate",
             "DisableApiTermination": False,
             "BlockDeviceMappings": self.volumes,
@@ -181,25 +188,28 @@ class LaunchRequest:
         return {
             "DeviceIndex": min(card, 1),
             "SubnetId": subnet,
-            "Groups": [self.wish.options.security_group],
+            "Groups": [self.spec.options.security_group],
             "DeleteOnTermination": True,
-            **({"InterfaceType": "efa"} if self.wish.has_efa else {}),
+            **({"InterfaceType": "efa"} if self.spec.has_efa else {}),
             **({"NetworkCardIndex": card} if self.cards > 1 else {}),
         }
 
 
-def _stored_image(wish: InstanceSpec, aws: Aws) -> str:
-    found = aws.call("get_parameters", "ssm", Names=[wish.parameter])["Parameters"]
-    if not found:  # a name that does not exist is no error to SSM
+def _image_from_ssm(spec: InstanceSpec, aws: Aws) -> str:
+    found = aws.call("get_parameters", "ssm", Names=[spec.parameter])["Parameters"]
+    if not found:  # SSM reports no error for a name that does not exist
         raise UsageError(
-            f"SSM has no parameter {wish.parameter} in {aws.region}. "
+            f"SSM has no parameter {spec.parameter} in {aws.region}. "
             "Give --ami, or set ec2.parameter"
         )
     return str(found[0]["Value"]).strip()
 
 
 def _volumes(options: Ec2, ami: str, aws: Aws) -> list[dict[str, Any]]:
-    """All of the image's volumes go with the instance, whatever the image says."""
+    """Return block device mappings that delete every volume with the instance.
+
+    The image's own mappings may say to keep them.
+    """
     images = aws.call("describe_images", ImageIds=[ami])["Images"]
     if not images:
         raise UsageError(f"there is no image {ami} in {aws.region}")
@@ -211,7 +221,7 @@ def _volumes(options: Ec2, ami: str, aws: Aws) -> list[dict[str, Any]]:
     least = sizes.setdefault(root, 0)
     if options.volume_size and options.volume_size < least:
         raise UsageError(f"the image {ami} needs a root volume of at least {least} GiB")
-    sizes[root] = options.volume_size or max(least, _ROOM_FOR_CUDA * (arch == "x86_64"))
+    sizes[root] = options.volume_size or max(least, _X86_ROOT_GIB * (arch == "x86_64"))
     return [
         {"DeviceName": device, "Ebs": {"DeleteOnTermination": True, "VolumeSize": size}}
         for device, size in sizes.items()
@@ -219,10 +229,11 @@ def _volumes(options: Ec2, ami: str, aws: Aws) -> list[dict[str, Any]]:
     ]
 
 
-def _cards(wish: InstanceSpec, aws: Aws) -> int:
-    if not wish.has_efa:
+def _network_cards(spec: InstanceSpec, aws: Aws) -> int:
+    """Return how many network cards get an interface: with EFA, all that can have one."""
+    if not spec.has_efa:
         return 1
-    name = wish.instance_type
+    name = spec.instance_type
     for kind in aws.call("describe_instance_types", InstanceTypes=[name])["InstanceTypes"]:
         if (network := kind.get("NetworkInfo", {})).get("EfaSupported"):
             cards = network.get("MaximumNetworkCards", 1)
@@ -230,7 +241,8 @@ def _cards(wish: InstanceSpec, aws: Aws) -> int:
     raise UsageError(f"the instance type {name} has no EFA")
 
 
-def _lets_efa_through(group: dict[str, Any]) -> bool:
+def _allows_efa_traffic(group: dict[str, Any]) -> bool:
+    """Return whether a security group allows all traffic from and to itself, as EFA needs."""
     return all(
         any(
             rule["IpProtocol"] == "-1" and pair.get("GroupId") == group["GroupId"]
@@ -242,7 +254,7 @@ def _lets_efa_through(group: dict[str, Any]) -> bool:
 
 
 def _subnets(options: Ec2, vpc: str, aws: Aws) -> list[str]:
-    """In the order of the zones. A reservation is in one zone."""
+    """Return the VPC's subnets in the order of ec2.zones, or in a capacity reservation's zone."""
     zones = [aws.region + zone if len(zone) == 1 else zone for zone in options.zones]
     if reservation := options.capacity_reservation:
         reply = aws.call("describe_capacity_reservations", CapacityReservationIds=[reservation])

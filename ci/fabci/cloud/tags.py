@@ -1,4 +1,4 @@
-"""The tags by which fabci knows its own resources when nothing else is left of a run."""
+"""The tags by which fabci recognises its own EC2 resources, even when their ledger is lost."""
 
 import getpass
 import os
@@ -11,12 +11,13 @@ from fabci.config.ec2 import Ec2
 from fabci.model.errors import UsageError
 
 OWNER, RUN, EXPIRES = "fabci:owner", "fabci:run", "fabci:expires"
-_MOMENT = "%Y-%m-%dT%H:%M:%S%z"
-_FROM_THE_JOB = {"Workspace": "WORKSPACE", "Build_Number": "BUILD_NUMBER"}
-_MOST_OWN, _LONGEST_KEY, _LONGEST_VALUE = 44, 128, 256
+_TIME_FORMAT = "%Y-%m-%dT%H:%M:%S%z"
+_JENKINS_VARIABLES = {"Workspace": "WORKSPACE", "Build_Number": "BUILD_NUMBER"}
+_MOST_USER_TAGS, _LONGEST_KEY, _LONGEST_VALUE = 44, 128, 256
 
 
 def owner(options: Ec2) -> str:
+    """Return the value of the owner tag: ec2.owner, or by default user@host."""
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
@@ -25,8 +26,9 @@ def owner(options: Ec2) -> str:
 
 
 def check(tags: Mapping[str, str]) -> None:
-    if len(tags) > _MOST_OWN:
-        raise UsageError(f"ec2.tags: EC2 has room for {_MOST_OWN} besides fabci's own")
+    """Raise UsageError if the user's own tags are reserved or exceed EC2's limits."""
+    if len(tags) > _MOST_USER_TAGS:
+        raise UsageError(f"ec2.tags: EC2 has room for {_MOST_USER_TAGS} besides fabci's own")
     for key, value in tags.items():
         if key.lower().startswith(("aws:", "fabci:")):
             raise UsageError(f'ec2.tags: "{key}" is reserved')
@@ -38,9 +40,13 @@ def check(tags: Mapping[str, str]) -> None:
 
 
 def specifications(options: Ec2, run: str, expires: float, *kinds: str) -> list[dict[str, Any]]:
+    """Return the TagSpecifications that tag each of these kinds of resource at its creation."""
     tags = {
         "Name": f"fabci-{run}",
-        **{key: os.environ.get(name, "")[:_LONGEST_VALUE] for key, name in _FROM_THE_JOB.items()},
+        **{
+            key: os.environ.get(name, "")[:_LONGEST_VALUE]
+            for key, name in _JENKINS_VARIABLES.items()
+        },
         **options.tags,
         OWNER: owner(options),
         RUN: run,
@@ -51,11 +57,13 @@ def specifications(options: Ec2, run: str, expires: float, *kinds: str) -> list[
 
 
 def of(resource: Mapping[str, Any]) -> dict[str, str]:
+    """Return the tags of a resource that EC2 has described."""
     return {tag["Key"]: tag["Value"] for tag in resource.get("Tags", [])}
 
 
 def expiry(tags: Mapping[str, str]) -> float | None:
+    """Return the expiry as a Unix time, or None if its tag is missing or malformed."""
     try:
-        return datetime.strptime(tags.get(EXPIRES, ""), _MOMENT).timestamp()
+        return datetime.strptime(tags.get(EXPIRES, ""), _TIME_FORMAT).timestamp()
     except ValueError:
         return None

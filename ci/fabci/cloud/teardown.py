@@ -1,4 +1,8 @@
-"""`terminate-instances`, `ec2.delete-pg` and `on-exit`."""
+"""The tasks that remove EC2 resources.
+
+These are `terminate-instances`, `ec2.delete-pg`, `on-exit`, and the part of `cleanup` that finds
+expired resources by their tags alone, for when their ledger is lost.
+"""
 
 import contextlib
 import os
@@ -13,8 +17,8 @@ from msgspec.structs import replace
 from fabci.cloud import fleet as fleets
 from fabci.cloud import recovery, removal, tags
 from fabci.cloud.api import Aws, Clock
-from fabci.cloud.fleet import Fleet, calm_clock, connect, known_hosts_of
-from fabci.cloud.recovery import seen_to
+from fabci.cloud.fleet import Fleet, connect, known_hosts_file, teardown_clock
+from fabci.cloud.recovery import run_tags_in_ledgers
 from fabci.context.context import Context
 from fabci.context.recorder import open_suite
 from fabci.execution.cleanup import CleanupMessage, local_time
@@ -30,51 +34,54 @@ from fabci.model.errors import (
 from fabci.model.results import BUILD, WHOLE_SUITE, Case, Outcome, Output
 
 TEARDOWN, STOPPED = "ec2-teardown", "stopped-early"
+"""The names of the suites that `on-exit` records."""
 
 
 def terminate_instances(context: Context, ids: Sequence[str]) -> None:
-    """Those of the output directory, unless `ids` names some."""
-    _refuse_if_held(context, ids)
-    with _taking_over(context, only_a_part=bool(ids)) as fleet:
+    """Terminate the given instances, or by default those of the output directory."""
+    _refuse_if_in_use(context, ids)
+    with _removing(context, is_partial=bool(ids)) as fleet:
         names = list(dict.fromkeys(ids or (fleet.instances if fleet else ())))
         if context.dry_run:
             context.console.say(f"# terminate {', '.join(names) or 'no instance'}")
         elif ids:
             _terminate_named(context, fleet, names)
         elif fleet and (names or fleet.is_unsure):
-            removal.remove_instances(fleet.connect(calm_clock(context)), fleet)
+            removal.remove_instances(fleet.connect(teardown_clock(context)), fleet)
             context.console.say(f"terminated {', '.join(names) or 'what was launched'}")
         else:
             context.console.say(f"{context.report.out.path} has no instances")
 
 
 def delete_group(context: Context, name: str | None) -> None:
-    """That of the output directory, unless it is named."""
-    with _taking_over(context, only_a_part=True) as fleet:
+    """Delete the named placement group, or by default that of the output directory."""
+    with _removing(context, is_partial=True) as fleet:
         own = fleet.group if fleet else ""
         if not (name := name or own):
             context.console.say(f"{context.report.out.path} has no placement group")
             return
-        _refuse_if_held(context, [name])
+        _refuse_if_in_use(context, [name])
         if context.dry_run:
             context.console.say(f"# delete the placement group {name}")
             return
         if fleet and name == own:
-            aws = fleet.connect(calm_clock(context))
+            aws = fleet.connect(teardown_clock(context))
             if running := removal.running(aws, fleet.instances):
                 raise UsageError(
                     f"{name} holds {', '.join(running)}: run `terminate-instances` first"
                 )
             removal.remove_all(aws, fleet)
         else:
-            removal.delete_group(connect(context, calm_clock(context)), name)
+            removal.delete_group(connect(context, teardown_clock(context)), name)
         context.console.say(f"the placement group {name} is gone")
 
 
 def on_exit(context: Context, status: int, since: float, convert_logs: Callable[[], object]) -> int:
-    """No step depends on another, nor on the report. Returns the run's exit code.
+    """Convert the logs, remove the fleet and finish the report. Return the run's exit code.
 
-    Instances from before `since` are another run's, as is the report then.
+    Each step is tried whether or not the others succeed, or the report can be written. Instances
+    that were created before `since` belong to another run, as does the report, and both are left
+    alone.
     """
     with contextlib.suppress(FabciError, OSError):
         other = fleets.load(fleets.fleet_file(context.settings))
@@ -83,19 +90,19 @@ def on_exit(context: Context, status: int, since: float, convert_logs: Callable[
                 "on-exit: the instances here are not this run's, and are left alone"
             )
             return status
-    _refuse_if_held(context)
+    _refuse_if_in_use(context)
     if context.dry_run:
         terminate_instances(context, ())
         delete_group(context, None)
         return status
-    steps = _Steps(context)
-    with steps.attempt("instances", only_if_failed=True), _taking_over(context) as fleet:
+    steps = _TeardownSteps(context)
+    with steps.attempt("instances", only_if_failed=True), _removing(context) as fleet:
         aws, asked = None, set()
         with steps.attempt("credentials", only_if_failed=True):
-            aws = fleet.connect(calm_clock(context)) if fleet and not fleet.is_empty else None
+            aws = fleet.connect(teardown_clock(context)) if fleet and not fleet.is_empty else None
         if aws and fleet and fleet.instances:
-            steps.keep_consoles(aws, fleet, status)
-            # They shut down during the next step.
+            steps.fetch_consoles(aws, fleet, status)
+            # The instances shut down while the logs are converted.
             asked = fleet.instances.keys() - removal.ask_to_terminate(aws, fleet.instances)
         with steps.attempt("logs", only_if_failed=True):
             convert_logs()
@@ -108,7 +115,9 @@ def on_exit(context: Context, status: int, since: float, convert_logs: Callable[
     return steps.report(status)
 
 
-class _Steps:
+class _TeardownSteps:
+    """Collects the steps of `on-exit` as cases, and records them once all have been tried."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._cases: list[Case] = []
@@ -116,6 +125,7 @@ class _Steps:
 
     @contextlib.contextmanager
     def attempt(self, name: str, *, only_if_failed: bool = False) -> Iterator[None]:
+        """Run a step, and turn any exception into an error case, so that later steps still run."""
         case = Case(name, Outcome.PASSED, started=time.time())
         try:
             yield
@@ -126,15 +136,16 @@ class _Steps:
         if case.outcome.bad or not only_if_failed:
             self._cases.append(case)
 
-    def keep_consoles(self, aws: Aws, fleet: Fleet, status: int) -> None:
-        """After a failure, they may be all that tells why a host went down."""
+    def fetch_consoles(self, aws: Aws, fleet: Fleet, status: int) -> None:
+        """After a failure, fetch the consoles. Nothing else may show why a host went down."""
         with contextlib.suppress(FabciError, OSError, Interrupted):
             if status or self._context.report.out.verdict().exit_code:
                 for name in fleet.instances:
-                    said = aws.call("get_console_output", once=True, InstanceId=name)
-                    self._consoles[name] = said.get("Output", "")
+                    text = aws.call("get_console_output", once=True, InstanceId=name)
+                    self._consoles[name] = text.get("Output", "")
 
     def report(self, status: int) -> int:
+        """Record the steps, and return `status`, or the report's exit code if that is 0."""
         context, verdict = self._context, EXIT_INFRASTRUCTURE
         try:
             if status and not context.report.out.verdict().exit_code:
@@ -174,23 +185,24 @@ class _Steps:
                 recorder.add(case)
 
 
-def _refuse_if_held(context: Context, names: Sequence[str] = ()) -> None:
-    """A chain or a pipeline that is still at work removes its instances itself.
+def _refuse_if_in_use(context: Context, names: Sequence[str] = ()) -> None:
+    """Raise if another live run holds the resources, since it will remove them itself.
 
-    `names` are instances and groups of any output directory. Without them, all of this one's.
+    `names` are instances and groups of any output directory. By default, this directory's fleet is
+    meant.
     """
     import psutil
 
     ours = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
     path = None if names else fleets.fleet_file(context.settings)
     for fleet, holder in recovery.in_ledgers(Path(context.settings.state), path):
-        is_meant = not names or {*fleet.instances, fleet.group} & set(names)
-        if is_meant and holder and holder not in ours:
+        is_affected = not names or {*fleet.instances, fleet.group} & set(names)
+        if is_affected and holder and holder not in ours:
             raise UsageError(f"a run that is still going (pid {holder}) has these instances")
 
 
-def _find(context: Context, path: Path) -> Fleet | None:
-    """The ledger has a copy, for when the file is gone or damaged."""
+def _load_fleet(context: Context, path: Path) -> Fleet | None:
+    """Load the fleet, from the ledger's copy if its file is gone or damaged."""
     try:
         if fleet := fleets.load(path):
             return fleet
@@ -201,22 +213,23 @@ def _find(context: Context, path: Path) -> Fleet | None:
 
 
 @contextlib.contextmanager
-def _taking_over(context: Context, *, only_a_part: bool = False) -> Iterator[Fleet | None]:
-    """What the block fails to remove is `cleanup`'s at once.
+def _removing(context: Context, *, is_partial: bool = False) -> Iterator[Fleet | None]:
+    """Lock and yield the fleet for removal, and afterwards store what is left of it.
 
-    If it is to remove `only_a_part`, the rest stays whose it was: kept, a live run's or a leak.
-    A full disk must not keep anything from being removed.
+    Whatever the block fails to remove is handed to `cleanup` at once. With `is_partial`, the rest
+    keeps its status instead: kept, held by a live run, or leaked. Write errors are ignored, because
+    a full disk must not prevent a removal.
     """
     path, state = fleets.fleet_file(context.settings), Path(context.settings.state)
-    with fleets.locked(path, calm_clock(context)):
-        if not (fleet := _find(context, path)) or context.dry_run:
+    with fleets.locked(path, teardown_clock(context)):
+        if not (fleet := _load_fleet(context, path)) or context.dry_run:
             yield fleet
             return
 
         def note_in_ledger(fleet: Fleet) -> None:
-            if fleet.is_empty or not only_a_part:
+            if fleet.is_empty or not is_partial:
                 with contextlib.suppress(OSError):
-                    recovery.enter(state, path, fleet, is_kept=False)
+                    recovery.add_to_ledger(state, path, fleet, is_kept=False)
 
         note_in_ledger(fleet)
         try:
@@ -224,7 +237,7 @@ def _taking_over(context: Context, *, only_a_part: bool = False) -> Iterator[Fle
         finally:
             with contextlib.suppress(OSError):
                 if fleet.is_empty:
-                    known_hosts_of(path, fleet).unlink(missing_ok=True)
+                    known_hosts_file(path, fleet).unlink(missing_ok=True)
                     path.unlink(missing_ok=True)
                 else:
                     fleets.save(path, fleet)
@@ -234,7 +247,7 @@ def _taking_over(context: Context, *, only_a_part: bool = False) -> Iterator[Fle
 def _terminate_named(context: Context, fleet: Fleet | None, ids: Sequence[str]) -> None:
     valid = [name for name in ids if re.fullmatch(r"i-[0-9a-f]+", name)]
     own = [name for name in valid if fleet and name in fleet.instances]
-    aws = connect(context, calm_clock(context), fleet if own else None)
+    aws = connect(context, teardown_clock(context), fleet if own else None)
     results = dict.fromkeys(ids, removal.NEVER_SEEN) | removal.terminate(aws, valid)
     for name in (name for name in ids if results[name] == removal.GONE):
         context.console.say(f"terminated {name}")
@@ -246,37 +259,42 @@ def _terminate_named(context: Context, fleet: Fleet | None, ids: Sequence[str]) 
         raise kind("; ".join(f"{name}: {problem}" for name, problem in problems.items()))
 
 
-_TO_ANSWER = 15.0
-"""Seconds. What has expired is in no hurry, and the next `cleanup` looks again."""
+_SWEEP_OUTAGE = 15.0
+"""Seconds to wait for AWS. What has expired is not urgent, and the next `cleanup` tries again."""
 _NOT_GONE = ["pending", "running", "stopping", "stopped", "shutting-down"]
 
 
 def remove_expired(context: Context) -> Iterator[CleanupMessage]:
-    """In the region, and for the owner, that the settings name."""
+    """Remove the expired resources of the region and the owner that the settings name."""
     try:
         aws = connect(context, Clock(context.signals.check))
     except FabciError as error:
-        yield _step("what has expired in EC2", explain(error))
+        yield _removal_message("what has expired in EC2", explain(error))
         return
-    listed = seen_to(Path(context.settings.state), aws.clock.now())
-    aws.timeouts = replace(aws.timeouts, outage=min(aws.timeouts.outage, _TO_ANSWER))
+    listed = run_tags_in_ledgers(Path(context.settings.state), aws.clock.now())
+    aws.timeouts = replace(aws.timeouts, outage=min(aws.timeouts.outage, _SWEEP_OUTAGE))
     yield from sweep(aws, tags.owner(context.settings.ec2), listed, dry_run=context.dry_run)
 
 
 def sweep(
     aws: Aws, owner: str, in_ledgers: Collection[str], *, dry_run: bool
 ) -> Iterator[CleanupMessage]:
-    """`in_ledgers` are the run tags that ledgers still list. Those are for them to decide."""
+    """Remove an owner's expired resources, except those whose run tag is `in_ledgers`.
 
-    def due(kind: str, found: Mapping[str, Any], names: list[str]) -> Iterator[CleanupMessage]:
+    Those are left for their ledgers to decide.
+    """
+
+    def check_expiry(
+        kind: str, found: Mapping[str, Any], names: list[str]
+    ) -> Iterator[CleanupMessage]:
         for name, resource in sorted(found.items()):
-            marks = tags.of(resource)
-            expiry, context = tags.expiry(marks), marks.get(tags.RUN)
-            if marks.get(tags.OWNER) != owner or not context or context in in_ledgers:
+            resource_tags = tags.of(resource)
+            expiry, run_tag = tags.expiry(resource_tags), resource_tags.get(tags.RUN)
+            if resource_tags.get(tags.OWNER) != owner or not run_tag or run_tag in in_ledgers:
                 continue
             if expiry is None:
                 yield CleanupMessage(
-                    f"{kind} {name}: left alone, its tag {tags.EXPIRES} is no time"
+                    f"{kind} {name}: left alone, its tag {tags.EXPIRES} is not a valid time"
                 )
             elif aws.clock.now() < expiry:
                 yield CleanupMessage(
@@ -294,27 +312,27 @@ def sweep(
     groups: list[str] = []
     try:
         found = aws.instances({**ours, "instance-state-name": _NOT_GONE})
-        yield from due("instance", found, instances)
+        yield from check_expiry("instance", found, instances)
         for name, problem in removal.terminate(aws, instances).items():
-            yield _step(f"instance {name}", "" if problem == removal.NEVER_SEEN else problem)
+            yield _removal_message(
+                f"instance {name}", "" if problem == removal.NEVER_SEEN else problem
+            )
     except FabciError as error:
-        yield _step("expired instances", explain(error))
+        yield _removal_message("expired instances", explain(error))
     try:
-        yield from due("placement group", removal.groups(aws, ours), groups)
+        yield from check_expiry("placement group", removal.groups(aws, ours), groups)
     except FabciError as error:
-        yield _step("expired placement groups", explain(error))
+        yield _removal_message("expired placement groups", explain(error))
     for name in groups:
         try:
             removal.delete_group(aws, name)
         except FabciError as error:
-            yield _step(f"placement group {name}", explain(error))
+            yield _removal_message(f"placement group {name}", explain(error))
         else:
-            yield _step(f"placement group {name}", "")
+            yield _removal_message(f"placement group {name}", "")
 
 
-def _step(what: str, problem: str) -> CleanupMessage:
-    return (
-        CleanupMessage(f"cannot remove {what}: {problem}", True)
-        if problem
-        else CleanupMessage(f"removed {what}")
-    )
+def _removal_message(what: str, problem: str) -> CleanupMessage:
+    if problem:
+        return CleanupMessage(f"cannot remove {what}: {problem}", True)
+    return CleanupMessage(f"removed {what}")

@@ -1,4 +1,4 @@
-"""What CI systems tell fabci, and the annotations and summaries that they take from it."""
+"""Read the variables of CI systems, and write the annotations and summaries that they display."""
 
 import contextlib
 import re
@@ -11,11 +11,11 @@ from fabci.execution.locks import locked
 
 Level = Literal["warning", "error"]
 MOST_ANNOTATIONS = 10
-"""GitHub shows no more than these of each level for a step."""
+"""GitHub shows at most this many annotations of each level for one step."""
 _LONGEST_ANNOTATION = 4000
 _LARGEST_STEP_SUMMARY = 1 << 20
 
-# The first variable of each row tells the CI system. Together they name one build of it.
+# The first variable of a row identifies the CI system, and the whole row one of its builds.
 _CI_BUILDS = (
     ("GITHUB_RUN_ID", "GITHUB_RUN_ATTEMPT"),
     ("CI_PIPELINE_ID",),
@@ -39,11 +39,12 @@ _CI_CHANGES = (
     ("BUILD_SOURCEBRANCH", "BUILD_DEFINITIONNAME", "SYSTEM_JOBNAME"),
     ("JOB_NAME", "CHANGE_ID"),
 )
-_JENKINS_ASKS = ("CHANGE_ID", "CHANGE_TARGET", "ghprbPullId", "GERRIT_CHANGE_NUMBER")
+_JENKINS_REQUEST_VARIABLES = ("CHANGE_ID", "CHANGE_TARGET", "ghprbPullId", "GERRIT_CHANGE_NUMBER")
 _REQUEST = re.compile(r"(?i)(refs/)?([#!]|[pm]r[/-]|pull/|merge-requests/)\d+(/\w+)?")
 
 
 def ci_build(environ: Mapping[str, str]) -> str:
+    """Return a string that identifies the surrounding CI build, or "" outside CI."""
     for names in _CI_BUILDS:
         if environ.get(names[0]):
             return " ".join(f"{name}={environ[name]}" for name in names if name in environ)
@@ -51,7 +52,7 @@ def ci_build(environ: Mapping[str, str]) -> str:
 
 
 def ci_url(environ: Mapping[str, str]) -> str:
-    """The address of the build's page, or nothing."""
+    """Return the address of the CI build's page, or "" if there is none."""
     for template in _CI_URLS:
         with contextlib.suppress(KeyError):
             if url := template.format_map(environ):
@@ -60,61 +61,65 @@ def ci_url(environ: Mapping[str, str]) -> str:
 
 
 def ci_change(environ: Mapping[str, str]) -> str:
-    """Names the branch or pull request, which all of its builds have in common."""
+    """Return a name that all builds of this branch or pull request share, or "" outside CI."""
     for names in _CI_CHANGES:
         if environ.get(names[0]):
             return " ".join(environ.get(name, "") for name in names).strip()
     return ""
 
 
-class Trigger(NamedTuple):
+class CiTrigger(NamedTuple):
     """What a CI system was asked to build."""
 
     branch: str
     """Empty for a tag. For a pull request, the branch that it comes from."""
     commit: str
     is_request: bool
+    """Whether it builds a pull request or a merge request."""
 
 
-def ci_trigger(environ: Mapping[str, str]) -> Trigger | None:
+def ci_trigger(environ: Mapping[str, str]) -> CiTrigger | None:
+    """Return what GitHub, GitLab, Azure or Jenkins is building, or None anywhere else."""
+
     def first(*names: str) -> str:
         return next(filter(None, map(environ.get, names)), "")
 
     if ref := first("GITHUB_REF"):
-        # For most of these events, the ref is the target's while the code is the request's.
+        # For most of these events, the ref is the target branch while the code is the request's.
         event = first("GITHUB_EVENT_NAME")
-        asked = event.startswith(("pull_request", "merge_group", "issue_comment"))
+        is_request = event.startswith(("pull_request", "merge_group", "issue_comment"))
         ref, commit = first("GITHUB_HEAD_REF") or ref, first("GITHUB_SHA")
-        asked |= bool(first("GITHUB_HEAD_REF", "GITHUB_BASE_REF"))
+        is_request |= bool(first("GITHUB_HEAD_REF", "GITHUB_BASE_REF"))
     elif ref := first("CI_COMMIT_REF_NAME"):
         ref, commit = "" if first("CI_COMMIT_TAG") else ref, first("CI_COMMIT_SHA")
-        asked = bool(first("CI_MERGE_REQUEST_IID", "CI_EXTERNAL_PULL_REQUEST_IID"))
+        is_request = bool(first("CI_MERGE_REQUEST_IID", "CI_EXTERNAL_PULL_REQUEST_IID"))
     elif ref := first("BUILD_SOURCEBRANCH"):
         ref, commit = first("SYSTEM_PULLREQUEST_SOURCEBRANCH") or ref, first("BUILD_SOURCEVERSION")
-        asked = first("BUILD_REASON") == "PullRequest"
+        is_request = first("BUILD_REASON") == "PullRequest"
     elif first("JENKINS_URL", "BUILD_NUMBER") and first(
-        "BRANCH_NAME", "GIT_BRANCH", *_JENKINS_ASKS
+        "BRANCH_NAME", "GIT_BRANCH", *_JENKINS_REQUEST_VARIABLES
     ):
         ref = "" if first("TAG_NAME") else first("CHANGE_BRANCH", "BRANCH_NAME", "GIT_BRANCH")
-        commit, asked = first("GIT_COMMIT"), bool(first(*_JENKINS_ASKS))
+        commit, is_request = first("GIT_COMMIT"), bool(first(*_JENKINS_REQUEST_VARIABLES))
     else:
         return None
-    return Trigger(branch_of(ref), commit, asked or names_a_request(ref))
+    return CiTrigger(branch_of(ref), commit, is_request or names_a_request(ref))
 
 
 def branch_of(ref: str) -> str:
-    """`main` for `refs/heads/main` and `origin/main`. Nothing for a tag."""
+    """Return `main` for `refs/heads/main` or `origin/main`, and "" for a tag."""
     name = re.sub(r"^(refs/heads/|(refs/remotes/)?(origin|upstream)/)", "", ref)
     return "" if name.startswith("refs/tags/") else name
 
 
 def names_a_request(ref: str) -> bool:
+    """Return whether a ref is that of a pull request, such as `pr/12` or `refs/pull/12/merge`."""
     return bool(_REQUEST.fullmatch(branch_of(ref)))
 
 
 def annotations(environ: Mapping[str, str], level: Level, title: str, message: str) -> list[str]:
-    """The lines for standard output that make the surrounding CI system show a message."""
-    title, message = (_inert(text[:_LONGEST_ANNOTATION]) for text in (title, message))
+    """Return the lines for standard output that make GitHub or Azure display a message."""
+    title, message = (_defused(text[:_LONGEST_ANNOTATION]) for text in (title, message))
     lines = []
     if _on_github(environ):
         escaped = _one_line(title, "%25").replace(":", "%3A").replace(",", "%2C")
@@ -126,10 +131,10 @@ def annotations(environ: Mapping[str, str], level: Level, title: str, message: s
 
 
 def without_commands(environ: Mapping[str, str], text: str) -> str:
-    """Text that the surrounding CI system will show, and not obey."""
+    """Alter text so that GitHub and Azure do not run the workflow commands that it may hold."""
     if not (_on_github(environ) or _on_azure(environ)):
         return text
-    return re.sub(r"(?m)^([^\S\n]*):(?=:)", r"\1: ", _inert(text))
+    return re.sub(r"(?m)^([^\S\n]*):(?=:)", r"\1: ", _defused(text))
 
 
 def put_step_summary(environ: Mapping[str, str], markdown: Path) -> None:
@@ -158,8 +163,8 @@ def _on_azure(environ: Mapping[str, str]) -> bool:
     return bool(environ.get("TF_BUILD")) or environ.get("RUNNING_IN_AZURE") == "yes"
 
 
-def _inert(text: str) -> str:
-    """Both systems look for these commands anywhere in a line."""
+def _defused(text: str) -> str:
+    """Break up `##[` and `##vso[`, which GitHub and Azure take for commands anywhere in a line."""
     return re.sub(r"##(?=(?i:vso)?\[)", "## ", text)
 
 

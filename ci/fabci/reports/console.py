@@ -1,4 +1,4 @@
-"""What a task prints: answers on stdout, progress on stderr."""
+"""What a task prints: results on standard output, and progress on standard error."""
 
 import contextlib
 import errno
@@ -25,10 +25,13 @@ _LONGEST_WAIT = 0.5
 
 
 class Console:
-    """A live board on a terminal, and one plain line per event anywhere else."""
+    """Shows progress as a live display on a terminal, and as one line per event anywhere else.
+
+    Secrets are masked in everything but `answer`.
+    """
 
     def __init__(self, secrets: Secrets, transcript: Path | None = None) -> None:
-        """With a `transcript`, all that it would print is added to that file instead."""
+        """With a `transcript`, append all output to that file and print nothing."""
         self._secrets, self.transcript = secrets, transcript
         self._interactive = not transcript and (
             os.isatty(2) and not os.environ.get("CI") and os.environ.get("TERM") != "dumb"
@@ -42,17 +45,18 @@ class Console:
         self._stdout_error: OSError | None = None
         self._has_answered = False
         self._waiting: list[str] = []
-        """Lines of progress that came in bulk, and are about to be printed together."""
+        """Progress lines that arrived in a burst, and will be printed together shortly."""
 
     @property
     def has_live_display(self) -> bool:
         return self._live is not None
 
     def say(self, text: str) -> None:
+        """Print a result for people on standard output."""
         self._write(sys.stdout, self._clean(text))
 
     def answer(self, text: str) -> None:
-        """A line for scripts to read, such as a path, which masking would break."""
+        """Print a line for scripts, such as a path. It is not masked, since that would break it."""
         self._has_answered = True
         self._write(sys.stdout, text)
 
@@ -69,6 +73,7 @@ class Console:
         return InfrastructureError(f"cannot write to standard output: {explain(error)}")
 
     def note(self, text: str, style: str | None = None) -> None:
+        """Print progress on standard error. `style` applies only to the live display."""
         self._print_waiting_lines()
         if live := self._live:
             with contextlib.suppress(OSError):
@@ -89,6 +94,7 @@ class Console:
 
     @contextlib.contextmanager
     def suite(self, title: str, total: int) -> Iterator[None]:
+        """Show the progress of a suite of `total` cases while the block runs."""
         self._title, self._total, self._done = title, total, []
         if not self._interactive:
             self.note(f"== {title}" + (f": {total} cases" if total > 1 else ""))
@@ -102,7 +108,7 @@ class Console:
 
         live = self._live = rich.live.Live(
             console=rich.console.Console(stderr=True, highlight=False, emoji=False),
-            get_renderable=self._board,
+            get_renderable=self._live_display,
             transient=True,
             redirect_stdout=False,
             redirect_stderr=False,
@@ -116,12 +122,12 @@ class Console:
                 live.stop()
 
     def expect(self, total: int) -> None:
-        """For a suite that learns its size after it has begun."""
+        """Set the number of cases, for a suite that learns it only after it has begun."""
         self._total = total
 
     @contextlib.contextmanager
     def running(self, name: str, *, announce: bool = False) -> Iterator[None]:
-        """Show `name` on the board. `announce` gives it a plain line when there is no board."""
+        """Show `name` on the live display. Without one, print it only if `announce` is set."""
         if announce and not self._live:
             self.note(f"   {name}")
         self._running[name] = time.monotonic()
@@ -131,7 +137,10 @@ class Console:
             self._running.pop(name, None)
 
     def finished(self, case: Case, *, may_wait: bool = False) -> None:
-        """With `may_wait`, its line is printed a moment later, together with the next ones."""
+        """Count a case and print its line. The live display prints only those that need attention.
+
+        With `may_wait`, the line is printed a moment later, together with the next ones.
+        """
         self._done.append(case)
         if self._live and not (case.outcome.bad or remarks(case)):
             return
@@ -155,7 +164,7 @@ class Console:
             if lines:
                 self._write(sys.stderr, self._clean("\n".join(lines)))
 
-    def _board(self) -> "Group":
+    def _live_display(self) -> "Group":
         import rich.console
         from rich.progress_bar import ProgressBar
         from rich.text import Text

@@ -1,4 +1,4 @@
-"""JUnit XML for CI servers, in files of a size that GitLab takes."""
+"""Render the report as JUnit XML, split into files that are small enough for GitLab."""
 
 import itertools
 import time
@@ -20,16 +20,16 @@ DECLARATION = b'<?xml version="1.0" encoding="UTF-8"?>\n<!-- written by fabci --
 LARGEST_FILE = 28_000_000
 """GitLab refuses a file of 30 MB."""
 _BATCH = 32
-"""Cases rendered at a time. With their text capped, that many always fit into a file."""
-_DETAILS, _MESSAGE = 24 << 10, 2 << 10
+"""How many cases are rendered at a time. Their text is capped, so they always fit in one file."""
+_LONGEST_DETAILS, _LONGEST_MESSAGE = 24 << 10, 2 << 10
 _MOST_ATTEMPTS = 10
-_SPARE = 400
-"""Bytes for the counts and the closing tags."""
+_RESERVED_BYTES = 400
+"""Room for the counts and the closing tags."""
 
 
 @dataclass
-class _Part:
-    """As much of a suite as one file holds."""
+class _SuitePart:
+    """The part of a suite that goes into one file."""
 
     attributes: dict[str, str]
     body: list[bytes]
@@ -37,20 +37,20 @@ class _Part:
 
 
 def render_junit(verdict: Verdict, largest: int = LARGEST_FILE) -> Iterator[list[bytes]]:
-    """The pieces of each file. A suite that does not fit goes on in the next one."""
-    parts: list[_Part] = []
-    size = _SPARE
+    """Yield each file as a list of chunks. A suite that does not fit continues in the next file."""
+    parts: list[_SuitePart] = []
+    size = _RESERVED_BYTES
     for suite in _suites(verdict):
         attributes, properties = _attributes(suite), _properties(suite)
-        overhead = len(_opening("testsuite", attributes)) + len(properties) + _SPARE
+        overhead = len(_opening("testsuite", attributes)) + len(properties) + _RESERVED_BYTES
         part = None
         for batch in _batches(suite.cases):
             rendered = _cases(batch, attributes["name"])
             if parts and size + overhead + len(rendered) > largest:
                 yield _file(parts)
-                parts, part, size = [], None, _SPARE
+                parts, part, size = [], None, _RESERVED_BYTES
             if part is None:
-                parts.append(part := _Part(attributes, [properties]))
+                parts.append(part := _SuitePart(attributes, [properties]))
                 size += overhead
             part.body.append(rendered)
             part.counts.count(batch)
@@ -59,25 +59,30 @@ def render_junit(verdict: Verdict, largest: int = LARGEST_FILE) -> Iterator[list
 
 
 def _suites(verdict: Verdict) -> list[Suite]:
-    """A CI server judges by the cases alone, and another fabci may merge this file with others."""
+    """Return the suites to write, with what a reader of the file alone would otherwise miss.
+
+    A CI server judges only by the cases, so "no test passed" becomes a case. Another fabci may
+    merge this file with those of other shards, so every suite names the shard.
+    """
     suites = list(verdict.suites)
     if verdict.status is Status.NO_TEST_PASSED:
         case = Case(WHOLE_SUITE, Outcome.ERROR, "no test passed")
         suites.append(Suite("verdict", "", suites[0].started if suites else time.time(), [case]))
-    if shard := own_shard(suites):  # converting the file keeps what all its suites have in common
+    # Converting the file back keeps only the properties that all of its suites share.
+    if shard := own_shard(suites):
         return [replace(suite, properties=suite.properties | shard) for suite in suites]
     return suites
 
 
 def _batches(cases: Iterable[Case]) -> Iterator[list[Case]]:
-    """At least one, so that an empty suite is written too."""
+    """Yield the cases in batches, and at least one batch, so that an empty suite is written too."""
     rest = iter(cases)
     yield list(itertools.islice(rest, _BATCH))
     while batch := list(itertools.islice(rest, _BATCH)):
         yield batch
 
 
-def _file(parts: Sequence[_Part]) -> list[bytes]:
+def _file(parts: Sequence[_SuitePart]) -> list[bytes]:
     # junit-xml's own outer tags need the whole report in memory, and break Jenkins' schema.
     totals = _counts(sum((part.counts for part in parts), Tally()))
     del totals["skipped"]  # the schema allows it on a suite only
@@ -128,18 +133,18 @@ def _cases(cases: Sequence[Case], suite_name: str) -> bytes:
 
 
 def _attempts(case: Case) -> list[ElementTree.Element]:
-    """Surefire's elements for earlier attempts, which change no server's verdict."""
+    """Return Maven Surefire's elements for failed earlier attempts. They change no verdict."""
     failed = [attempt for attempt in case.earlier if attempt.outcome.bad][-_MOST_ATTEMPTS:]
     elements = []
     for attempt in failed:
         tag = "flaky" if case.outcome is Outcome.PASSED else "rerun"
         tag += "Error" if attempt.outcome is Outcome.ERROR else "Failure"
         kind = "infrastructure" if attempt.infrastructure else attempt.outcome.value
-        share = _MESSAGE // len(failed)
-        message = head_and_tail(printable(attempt.reason), 0, share, share)
+        limit = _LONGEST_MESSAGE // len(failed)
+        message = head_and_tail(printable(attempt.reason), 0, limit, limit)
         elements.append(element := ElementTree.Element(tag, message=message, type=kind))
-        share = _DETAILS // len(failed)
-        details = head_and_tail(printable(case_details(attempt)), 0, share, share)
+        limit = _LONGEST_DETAILS // len(failed)
+        details = head_and_tail(printable(case_details(attempt)), 0, limit, limit)
         ElementTree.SubElement(element, "stackTrace").text = details
     return elements
 
@@ -149,7 +154,7 @@ def _children(element: ElementTree.Element) -> bytes:
 
 
 def _serialised(element: ElementTree.Element) -> str:
-    """ElementTree's own writer takes twice as long, looking for namespaces among other things."""
+    """Write an element as XML. ElementTree takes twice as long, partly to look for namespaces."""
     tag, text = element.tag, element.text
     content = escape(text, False) if text else "".join(map(_serialised, element))
     return f"<{tag}{_quoted(element.attrib)}" + (f">{content}</{tag}>" if content else "/>")
@@ -168,9 +173,9 @@ def _case(case: Case, class_name: str) -> object:
     details = ""
     if case.outputs or case.reproduce or case.earlier or case.shifts or remarks(case):
         # Not every server shows the attempts' own elements.
-        account = case_details(case, brief_attempts=not case.outcome.bad)
-        details = printable("\n".join(filter(None, (*remarks(case), account))))
-        details = head_and_tail(details, 0, _DETAILS, _DETAILS)
+        text = case_details(case, brief_attempts=not case.outcome.bad)
+        details = printable("\n".join(filter(None, (*remarks(case), text))))
+        details = head_and_tail(details, 0, _LONGEST_DETAILS, _LONGEST_DETAILS)
     if case.outcome is Outcome.PASSED:
         rendered.stdout = details
         return rendered
@@ -186,6 +191,6 @@ def _case(case: Case, class_name: str) -> object:
 
 
 def _message(text: str) -> str:
-    if len(text) < _MESSAGE and text.isprintable():
+    if len(text) < _LONGEST_MESSAGE and text.isprintable():
         return text
-    return head_and_tail(printable(text), 0, _MESSAGE, _MESSAGE)
+    return head_and_tail(printable(text), 0, _LONGEST_MESSAGE, _LONGEST_MESSAGE)

@@ -1,4 +1,4 @@
-"""The summary as Markdown, for GitHub's step summary and for comments."""
+"""Render the summary as Markdown, for GitHub's step summary and for comments."""
 
 import itertools
 import re
@@ -21,7 +21,7 @@ from fabci.reports.summary import (
 from fabci.results.verdict import Verdict
 
 # Together these keep the text below the 1 MiB that GitHub takes.
-_MOST_FAILURES, _MOST_SUITES, _DETAILS = 25, 200, 3000
+_MOST_FAILURES, _MOST_SUITES, _LONGEST_DETAILS = 25, 200, 3000
 
 
 def render_markdown(verdict: Verdict, release: str = "") -> str:
@@ -69,7 +69,7 @@ def _failure(suite: Suite, case: Case) -> list[str]:
     lines.append(_code(case.reason))
     rest_of_reason = case.reason if first_line(case.reason, 300) != case.reason else ""
     if details := printable(f"{rest_of_reason}\n{case_details(case)}").strip():
-        details = head_and_tail(details, 0, _DETAILS, _DETAILS)
+        details = head_and_tail(details, 0, _LONGEST_DETAILS, _LONGEST_DETAILS)
         fence = "``" + _backticks(details)
         lines += ["", "<details><summary>Output</summary>", "", f"{fence}text", details, fence]
         lines += ["", "</details>"]
@@ -77,7 +77,7 @@ def _failure(suite: Suite, case: Case) -> list[str]:
 
 
 def _code(text: str) -> str:
-    """Only inside code is text safe from links, mentions and emoji as well as from markup."""
+    """Format one line as inline code, which alone is safe from markup, mentions and emoji."""
     line = first_line(printable(text), 300)
     return (
         f"{_backticks(line)} {line} {_backticks(line)}" if "`" in line or not line else f"`{line}`"
@@ -85,4 +85,5 @@ def _code(text: str) -> str:
 
 
 def _backticks(text: str) -> str:
+    """Return a run of backticks that is longer than any in the text."""
     return "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)

@@ -1,4 +1,8 @@
-"""The text that ends a task: the failures in full, then the totals."""
+"""Results as plain text: the summary that ends a task, and the pieces that other reports share.
+
+Those pieces are the lines for cases and totals, the details of a case, the changes of its
+measurements, and the title of a release.
+"""
 
 import itertools
 import os
@@ -39,7 +43,10 @@ _MOST_FAILURES = 100
 
 
 def summary(verdict: Verdict, out: Path, *, verbose: bool = False) -> Iterator[str]:
-    """`verbose` lists every case, and shows every failure however many there are."""
+    """Yield the lines that end a task: the failures in full, and then the totals.
+
+    `verbose` lists every case, and shows every failure however many there are.
+    """
     suites = verdict.suites
     for suite in suites if verbose else ():
         yield f"== {suite.name}"
@@ -81,12 +88,12 @@ def first_line(text: str, longest: int = 160) -> str:
 
 
 def problems(verdict: Verdict) -> Iterator[tuple[Level, str, str]]:
-    """What deserves an annotation: its level, title and message."""
+    """Yield the level, title and message of each annotation for the CI system."""
     suites, bad = verdict.suites, verdict.counts.bad
     shown = bad if bad <= MOST_ANNOTATIONS else MOST_ANNOTATIONS - 1
     for suite, case in itertools.islice(bad_cases(suites), shown):
-        again = f"\nreproduce: {case.reproduce}" if case.reproduce else ""
-        yield "error", f"{suite.name}: {case.name}", case.reason + again
+        reproduce = f"\nreproduce: {case.reproduce}" if case.reproduce else ""
+        yield "error", f"{suite.name}: {case.name}", case.reason + reproduce
     if bad > shown:
         yield "error", "fabci", f"{bad - shown} more cases failed"
     elif verdict.status is Status.NO_TEST_PASSED:
@@ -100,7 +107,7 @@ def problems(verdict: Verdict) -> Iterator[tuple[Level, str, str]]:
 
 
 def known_failures(suites: Sequence[Suite]) -> Iterator[tuple[Suite, Case, str]]:
-    """Those that now pass come first, since they are news and lists are cut short."""
+    """Yield the known failures with a note. Those that now pass come first, as lists get cut."""
     listed = [suite for suite in suites if tally(suite.cases).known_failures]
     for passed, suite in itertools.product((True, False), listed):
         for case in (case for case in suite.cases if case.known_failure):
@@ -109,6 +116,7 @@ def known_failures(suites: Sequence[Suite]) -> Iterator[tuple[Suite, Case, str]]
 
 
 def flaky_cases(suites: Sequence[Suite]) -> Iterator[tuple[Suite, Case, str]]:
+    """Yield the flaky cases, each with a note on how its earlier attempts failed."""
     for suite in (suite for suite in suites if tally(suite.cases).flaky):
         for case in (case for case in suite.cases if case.flaky):
             reasons = dict.fromkeys(first_line(one.reason) for one in case.earlier if one.reason)
@@ -128,12 +136,12 @@ def totals(counts: Tally) -> str:
         parts.append(f"{counts.errors} error{'s' if counts.errors > 1 else ''}")
     if counts.skipped:
         parts.append(f"{counts.skipped} skipped")
-    # With failures, the settings may have counted flaky cases as either.
+    # The settings can count flaky cases as failures, so with failures they are listed apart.
     return ", ".join(parts) + (f"; {counts.flaky} flaky" if counts.flaky and counts.failed else "")
 
 
 def elapsed(suite: Suite) -> float:
-    """Wall time where the cases say when they ran, otherwise the sum of their durations."""
+    """Return a suite's wall time, or the sum of its durations if its cases have no times."""
     counts = tally(suite.cases)
     return counts.ended - suite.started if counts.ended > suite.started else counts.seconds
 
@@ -149,7 +157,7 @@ NOW_PASSES = "passed, but is listed as a known failure"
 
 
 def remarks(case: Case) -> list[str]:
-    """What keeps a pass from being plain good news."""
+    """Return the notes on a pass that needs attention: it is flaky, or a known failure."""
     if case.outcome is not Outcome.PASSED:
         return []
     flaky = [case.reason or "flaky"] if case.flaky else []
@@ -157,9 +165,11 @@ def remarks(case: Case) -> list[str]:
 
 
 def case_details(case: Case, out: Path | None = None, *, brief_attempts: bool = False) -> str:
-    """With `out`, log paths lead there from the working directory.
+    """Return a case's attempts, commands, output and reproduce line, as text reports show them.
 
-    A flaky case's failures are in its earlier attempts, so their output is shown too.
+    With `out`, log paths are relative to the working directory and not to the output directory. A
+    flaky case's failures are in its earlier attempts, so their output is shown too, unless
+    `brief_attempts` is set.
     """
     lines = [line for line in change_lines(case) if line.partition(": ")[2] not in case.reason]
     attempts = len(case.earlier) + 1
@@ -202,7 +212,7 @@ def _outputs(case: Case, out: Path | None) -> list[str]:
 
 
 def short_path(path: Path) -> str:
-    """Relative to the working directory when it lies below it."""
+    """Return a path relative to the working directory if it lies below that, else as it is."""
     relative = os.path.relpath(path)
     return str(path) if relative.startswith("..") else relative
 
@@ -210,62 +220,63 @@ def short_path(path: Path) -> str:
 NOT_ENOUGH = "not enough data"
 
 
-def _bytes(size: int) -> str:
+def _format_size(size: int) -> str:
     for unit, factor in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
         if size >= factor and not size * 4 % factor:
             return f"{size / factor:g} {unit}"
     return f"{size} B"
 
 
-def _typical(values: Sequence[float]) -> str:
+def _format_median(values: Sequence[float]) -> str:
     if not values:
         return "nothing"
     value = median(values)
     return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
-def _percent(share: float) -> str:
+def _format_percent(share: float) -> str:
     return f"{share:+.1%}" if abs(share) < 0.0995 else f"{share:+.0%}"
 
 
-def describe_change(shift: Shift) -> str:
-    """As in "latency at 4 KiB: 1.2 -> 1.5 us, +25% (+18% to +33%)"."""
-    where = "" if shift.size is None else f" at {_bytes(shift.size)}"
-    text = f"{shift.name}{where}: {_typical(shift.before)} -> {_typical(shift.after)} {shift.unit}"
-    text = text.rstrip()
-    if shift.change is not None:
-        text += f", {_percent(shift.change)}"
-    if shift.low is not None and shift.high is not None:
-        text += f" ({_percent(shift.low)} to {_percent(shift.high)})"
-    return f"{text}, {NOT_ENOUGH}" if shift.verdict == "unknown" else text
+def describe_change(change: Shift) -> str:
+    """Return text such as "latency at 4 KiB: 1.2 -> 1.5 us, +25% (+18% to +33%)"."""
+    where = "" if change.size is None else f" at {_format_size(change.size)}"
+    before, after = _format_median(change.before), _format_median(change.after)
+    text = f"{change.name}{where}: {before} -> {after} {change.unit}".rstrip()
+    if change.change is not None:
+        text += f", {_format_percent(change.change)}"
+    if change.low is not None and change.high is not None:
+        text += f" ({_format_percent(change.low)} to {_format_percent(change.high)})"
+    return f"{text}, {NOT_ENOUGH}" if change.verdict == "unknown" else text
 
 
 def change_lines(case: Case) -> list[str]:
-    """A line for each measurement that is worse, then for each that is better."""
+    """Return a line for each measurement that is worse, and then for each that is better."""
     return [
-        f"{verdict}: {describe_change(shift)}"
+        f"{verdict}: {describe_change(change)}"
         for verdict in ("worse", "better")
-        for shift in case.shifts
-        if shift.verdict == verdict
+        for change in case.shifts
+        if change.verdict == verdict
     ]
 
 
 def changes_without_failure(suites: Sequence[Suite]) -> Iterator[tuple[Suite, Case, str]]:
-    """Those of cases that did not fail, which no list of failures has."""
+    """Yield the changed measurements of cases that did not fail, which no failure shows."""
     for suite in (suite for suite in suites if suite.kind == COMPARISON):
         for case in (case for case in suite.cases if not case.outcome.bad):
             yield from ((suite, case, line) for line in change_lines(case))
 
 
 def undecided_notes(suites: Sequence[Suite]) -> Iterator[tuple[Suite, str]]:
+    """Yield a note for each comparison that has too little data for some of its measurements."""
     for suite in (suite for suite in suites if suite.kind == COMPARISON):
-        verdicts = [shift.verdict for case in suite.cases for shift in case.shifts]
+        verdicts = [change.verdict for case in suite.cases for change in case.shifts]
         if unknown := verdicts.count("unknown"):
             yield suite, f"{NOT_ENOUGH} for {unknown} of {len(verdicts)} measurements"
 
 
 RELEASE = "release"
-"""The key in a report's state."""
+"""The key under which a pipeline step notes the version in a report's state."""
 
 
 def noted_version(report: Report) -> str:
@@ -273,7 +284,7 @@ def noted_version(report: Report) -> str:
 
 
 def release_title(report: Report) -> str:
-    """Such as `Release 2.1.0`. Empty unless the report is that of a release."""
+    """Return a title such as `Release 2.1.0`, or "" unless the report is that of a release."""
     return (
         title_for(noted_version(report)) if report.state.get(RELEASE, {}).get("is_release") else ""
     )

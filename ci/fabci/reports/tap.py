@@ -1,4 +1,4 @@
-"""The report as TAP 13, which readers of TAP 14 take too."""
+"""Render the report as TAP 13, which readers of TAP 14 accept too."""
 
 import json
 from collections.abc import Iterator
@@ -12,13 +12,13 @@ from fabci.results.verdict import Status, Verdict
 def render_tap(verdict: Verdict) -> Iterator[str]:
     suites, counts = verdict.suites, tally_all(verdict.suites)
     # To a TAP harness, a run of nothing but skips would be a pass.
-    in_vain = verdict.status is Status.NO_TEST_PASSED
-    yield f"TAP version 13\n1..{counts.total + in_vain}\n"
+    none_passed = verdict.status is Status.NO_TEST_PASSED
+    yield f"TAP version 13\n1..{counts.total + none_passed}\n"
     cases = ((suite, case) for suite in suites for case in suite.cases)
     for number, (suite, case) in enumerate(cases, 1):
         line = f"ok {number} - {_escaped(f'{suite.name}: {case.name}')}"
         if case.outcome is Outcome.PASSED:
-            # A harness lists a TODO that passes, which is what such a known failure is.
+            # A known failure that passes is what TAP calls a passing TODO, which harnesses list.
             todo = f" # TODO {NOW_PASSES}: {_escaped(case.known_failure)}"
             yield f"{line}{todo if case.known_failure else ''}\n"
             if case.flaky:
@@ -33,7 +33,7 @@ def render_tap(verdict: Verdict) -> Iterator[str]:
                 yield "  flaky: true\n"
             yield f"  duration_ms: {case.duration * 1000:.0f}\n  ...\n"
             yield _comment(case_details(case))
-    if in_vain:
+    if none_passed:
         yield f"not ok {counts.total + 1} - no test passed\n"
 
 

@@ -1,4 +1,7 @@
-"""The history's file. All that can be wrong with it becomes an `Unusable`."""
+"""The history's SQLite file: its schema, how it is opened, and how runs are read from it.
+
+Whatever goes wrong with the file is raised as `HistoryUnusable`.
+"""
 
 import contextlib
 import enum
@@ -18,7 +21,11 @@ from fabci.results.migration import with_not_run_reason
 
 VERSION = 1
 CLEAN, DIRTY, REQUEST = "clean", "dirty", "request"
-_APPLICATION = int.from_bytes(b"fbci", "big")
+"""Values of the column `standing`. Only clean runs serve as baselines.
+
+A dirty run tested a checkout with uncommitted changes. A request tested a pull request.
+"""
+_APPLICATION_ID = int.from_bytes(b"fbci", "big")
 _SCHEMA = """
 CREATE TABLE suites (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -41,10 +48,12 @@ CREATE TABLE cases (
 
 
 class HistoryUnusable(Exception):
-    """Always a warning, never an error."""
+    """The history cannot be read or written. Callers warn about this, and do not fail."""
 
 
 class HistoryDamaged(HistoryUnusable):
+    """The file is corrupt, or is not a history that fabci wrote."""
+
     def __init__(self, path: Path, why: object) -> None:
         super().__init__(f"{path} is damaged ({why}). `fabci history.prune --all` removes it")
 
@@ -55,9 +64,10 @@ def history_file(settings: Settings) -> Path:
 
 @contextlib.contextmanager
 def opened(settings: Settings, *, create: bool = False) -> Iterator[sqlite3.Connection]:
-    """A history that does not exist reads as an empty one.
+    """Connect to the history. Without `create`, a missing file reads as an empty history.
 
-    It has a rollback journal, as a write-ahead log needs memory that hosts do not share.
+    The database uses a rollback journal, because a write-ahead log needs shared memory, which hosts
+    that mount the same state directory do not have.
     """
     path, wait = history_file(settings), settings.history.wait
     try:
@@ -87,19 +97,24 @@ def opened(settings: Settings, *, create: bool = False) -> Iterator[sqlite3.Conn
 
 @contextlib.contextmanager
 def writing(db: sqlite3.Connection) -> Iterator[None]:
-    """Locks first: SQLite does not wait for a reader that turns into a writer."""
+    """Run the block as one write transaction.
+
+    The write lock is taken first, because SQLite fails at once, and does not wait, when a
+    transaction that has begun by reading finds the lock taken.
+    """
     db.execute("BEGIN IMMEDIATE")
     with db:
         yield
 
 
 def _is_set_up(db: sqlite3.Connection, path: Path) -> bool:
+    """Return whether the tables exist. Raise if the file is foreign or of a newer version."""
     application, version, tables = db.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_master)"
         " FROM pragma_application_id, pragma_user_version"
     ).fetchone()
-    if tables and application != _APPLICATION:
-        raise HistoryDamaged(path, "it is not a history of fabci's")
+    if tables and application != _APPLICATION_ID:
+        raise HistoryDamaged(path, "it is not a history that fabci wrote")
     if version > VERSION:
         raise HistoryUnusable(
             f"{path} has format version {version}, and is left alone: upgrade fabci"
@@ -112,7 +127,7 @@ def _set_up(db: sqlite3.Connection, path: Path) -> None:
         if not _is_set_up(db, path):  # another process may have come first
             for statement in _SCHEMA.split(";"):
                 db.execute(statement)
-            db.execute(f"PRAGMA application_id = {_APPLICATION}")
+            db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
             db.execute(f"PRAGMA user_version = {VERSION}")
 
 
@@ -144,6 +159,11 @@ _CASES = (
 
 @dataclass(eq=False)
 class SuiteRun:
+    """One run of one suite, in the same form whether it comes from the history or a report.
+
+    The cases are behind functions, so that only those that are needed are read from the history.
+    """
+
     name: str
     host: str
     started: float
@@ -152,15 +172,15 @@ class SuiteRun:
     hardware: str
     cases: Callable[[], Iterable[Case]]
     cases_named: Callable[[Collection[str]], Iterable[Case]]
-    """Gives the cases that have one of these names, without decoding the history's others."""
+    """Returns the cases that have one of the given names, without decoding the others."""
     is_complete: Callable[[], bool]
-    """It ran to its end, and all of its cases are here."""
+    """Returns whether the suite ran to its end and all of its cases are here."""
     run: str
-    """The task that recorded it, or the file that holds it."""
+    """The id of the task that recorded it, or the path of the file that holds it."""
     commit: str = ""
     ci_build: str = ""
     cut_by: Callable[[], HistoryLimit | None] = lambda: None
-    """Gives the limit that has kept some of its cases out of the history, if any has."""
+    """Returns the limit that has kept some of its cases out of the history, or None."""
 
     @functools.cached_property
     def identity(self) -> Identity:
@@ -171,8 +191,8 @@ class SuiteRun:
         return Selection.of(self.properties)
 
     @property
-    def stamp(self) -> tuple[str, str, float]:
-        """The same in every report and history that this very run has been put into."""
+    def unique_id(self) -> tuple[str, str, float]:
+        """A value that is the same in every report and history that holds this very run."""
         return self.identity.key, self.host, self.started
 
 
@@ -180,7 +200,8 @@ def hardware_of(settings: Settings, suite: Suite) -> str:
     return suite.properties.get("hardware", settings.hardware)
 
 
-def entry_of(settings: Settings, suite: Suite, file: str = "") -> SuiteRun:
+def suite_run_of(settings: Settings, suite: Suite, file: str = "") -> SuiteRun:
+    """Wrap a suite of a report. `file` is the report's path, if it is a baseline."""
     return SuiteRun(
         *(suite.name, suite.host, suite.started, suite.kind, suite.properties),
         hardware=hardware_of(settings, suite),
@@ -191,13 +212,16 @@ def entry_of(settings: Settings, suite: Suite, file: str = "") -> SuiteRun:
     )
 
 
-def of_branch(db: sqlite3.Connection, branch: str, key: str, project: str | None) -> list[SuiteRun]:
-    """The runs of one suite that speak for a branch, the latest first."""
+def runs_on_branch(
+    db: sqlite3.Connection, branch: str, key: str, project: str | None
+) -> list[SuiteRun]:
+    """Return a suite's clean runs on a branch, latest first. `project` None matches any."""
     where = "branch = ? AND key = ? AND project = coalesce(?, project)"
     return _select(db, where, branch, key, project)
 
 
-def of_run(db: sqlite3.Connection, branch: str, run: str) -> list[SuiteRun]:
+def runs_of_task(db: sqlite3.Connection, branch: str, run: str) -> list[SuiteRun]:
+    """Return the clean runs of all suites that one task recorded, latest first."""
     return _select(db, "branch = ? AND run = ?", branch, run)
 
 
@@ -223,11 +247,13 @@ def _select(db: sqlite3.Connection, where: str, *values: str | None) -> list[Sui
 
 
 def _cut_by(db: sqlite3.Connection, suite: sqlite3.Row) -> HistoryLimit | None:
+    """Return the limit that has kept some of a stored suite's cases out, or None."""
     if suite["whole"]:
         return None
     if (limit := decode_properties(suite["properties"]).get(CUT_BY)) is not None:
         return HistoryLimit(limit) if limit else None
-    # An earlier fabci did not name the limit. It applied unless a case says why the run is partial.
+    # Earlier versions of fabci did not store the limit. Unless one of the cases explains why the
+    # run is incomplete, history.most_cases must have cut it.
     return None if any(map(cuts_short, _cases(db, suite["id"]))) else HistoryLimit.MOST_CASES
 
 
@@ -252,4 +278,5 @@ def _decode(rows: Iterable[tuple[str, str, str, int, int, str, str | None]]) -> 
             measurements=_measurements(measured) if measured else [],
             flaky=bool(flaky),
         )
-        yield with_not_run_reason(case) if reason else case  # this format has no column for it
+        # The history has no column for why a case did not run, so that is read from its reason.
+        yield with_not_run_reason(case) if reason else case

@@ -1,4 +1,4 @@
-"""The flakiest and the slowest tests."""
+"""The tables of the flakiest and the slowest tests in the history."""
 
 import heapq
 import re
@@ -14,7 +14,7 @@ from fabci.config.settings import Settings
 from fabci.model.results import TESTS, WHOLE_SUITE
 from fabci.reports.summary import format_duration
 
-_NOTHING = "the history has no such results"
+_NO_RESULTS = "the history has no such results"
 _SUITES = """
 WHERE kind = :tests AND started >= :since AND wanted(key, suites.name)
     AND (:branch IS NULL OR branch = :branch AND standing != 'request')
@@ -24,7 +24,8 @@ _RUNS = f"""
 FROM suites JOIN cases ON suite = id {_SUITES}
     AND NOT infrastructure AND instr(cases.name, :whole) != 1
 """
-# A pass after earlier attempts that is not flaky came of a rebuild, or of a machine that recovered.
+# A "flip" is a pass and a failure of one test on the same build. A pass that had earlier attempts
+# and is not marked flaky is no flip: it followed a rebuild, or a machine's recovery.
 _FLAKY = f"""
 SELECT key, name, sum(retried), sum(flips), sum(runs), max(last) FROM (
     SELECT key, cases.name, count(*) AS runs, sum(flaky) AS retried,
@@ -46,46 +47,55 @@ GROUP BY key, cases.name
 
 @dataclass(frozen=True)
 class HistoryQuery:
+    """Which runs a table is made from, and how many rows it has."""
+
     limit: int
     window: float
+    """How far to look back, in seconds."""
     branch: str | None
     suite: re.Pattern[str] | None
 
 
 def flakiest(settings: Settings, query: HistoryQuery) -> list[str]:
+    """Return a table of the tests that pass on a retry, or both pass and fail on one build."""
     with opened(settings) as db:
-        found = _ask(db, _FLAKY, settings, query).fetchall()
-        (count,) = _ask(db, f"SELECT count(*) {_RUNS}", settings, query).fetchone()
+        found = _execute(db, _FLAKY, settings, query).fetchall()
+        (count,) = _execute(db, f"SELECT count(*) {_RUNS}", settings, query).fetchone()
     rows = [
         (f"{(retried + flips) / runs:.0%}", retried, flips, runs, day(last), f"{key}: {name}")
         for key, name, retried, flips, runs, last in found
     ]
     if not rows:
-        return [f"no flaky test among {count} results" if count else _NOTHING]
+        return [f"no flaky test among {count} results" if count else _NO_RESULTS]
     return list(_table(("RATE", "ON RETRY", "FLIPS", "RUNS", "LAST FAILED", "TEST"), rows))
 
 
 def slowest(settings: Settings, query: HistoryQuery) -> list[str]:
-    """Of passes only: a failure's time is often just the limit."""
+    """Return the lines of a table of the tests with the longest median duration.
 
-    def figures(key: str, name: str, listed: str) -> tuple[float, float, int, str]:
+    Only passes count, because the duration of a failure is often just the time limit.
+    """
+
+    def columns(key: str, name: str, listed: str) -> tuple[float, float, int, str]:
         durations = list(map(float, listed.split(",")))
         return statistics.median(durations), max(durations), len(durations), f"{key}: {name}"
 
     with opened(settings) as db:
-        every = (figures(*row) for row in _ask(db, _DURATIONS, settings, query))
+        every = (columns(*row) for row in _execute(db, _DURATIONS, settings, query))
         found = heapq.nlargest(query.limit, every)
     rows = [
         (format_duration(median), format_duration(most), runs, test)
         for median, most, runs, test in found
     ]
-    return list(_table(("MEDIAN", "LONGEST", "RUNS", "TEST"), rows)) if rows else [_NOTHING]
+    return list(_table(("MEDIAN", "LONGEST", "RUNS", "TEST"), rows)) if rows else [_NO_RESULTS]
 
 
 def truncation_warnings(settings: Settings, query: HistoryQuery) -> list[str]:
-    """Return a warning for each limit that has cut the cases of runs which the query takes."""
+    """Return a warning for each limit that has dropped cases from the runs that match the query."""
     with opened(settings) as db:
-        rows = _ask(db, f"SELECT properties FROM suites {_SUITES} AND NOT whole", settings, query)
+        rows = _execute(
+            db, f"SELECT properties FROM suites {_SUITES} AND NOT whole", settings, query
+        )
         limits = Counter(decode_properties(properties).get(CUT_BY) for (properties,) in rows)
     return [
         f"{limit} has left out cases of {count} of these runs"
@@ -95,10 +105,11 @@ def truncation_warnings(settings: Settings, query: HistoryQuery) -> list[str]:
 
 
 def day(moment: float) -> str:
+    """Format a Unix time as a local date."""
     return time.strftime("%Y-%m-%d", time.localtime(moment))
 
 
-def _ask(
+def _execute(
     db: sqlite3.Connection, text: str, settings: Settings, query: HistoryQuery
 ) -> sqlite3.Cursor:
     def wanted(*names: str) -> bool:
@@ -115,5 +126,5 @@ def _ask(
 def _table(head: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
     texts = [list(map(str, row)) for row in (head, *rows)]
     widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
-    for *figures, name in texts:
-        yield "  ".join([*map(str.rjust, figures, widths), name])
+    for *columns, name in texts:
+        yield "  ".join([*map(str.rjust, columns, widths), name])

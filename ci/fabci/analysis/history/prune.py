@@ -1,4 +1,4 @@
-"""Keeps the history small."""
+"""Remove old runs from the history: after every task, and for `history.prune`."""
 
 import sqlite3
 import time
@@ -19,8 +19,8 @@ from fabci.analysis.history.database import (
 from fabci.config.settings import History, Settings
 from fabci.results.identity import Selection, identify
 
-_ROOM = 0.9
-"""A full history shrinks to this share of its limit, so that not every run has to shrink it."""
+_SHRINK_TO = 0.9
+"""A full history shrinks to this fraction of its limit, so that few runs have to shrink it."""
 _MOST_NAMED = 3
 
 
@@ -32,35 +32,38 @@ class _StoredRun(NamedTuple):
     properties: dict[str, str]
     is_whole: bool
     is_baseline: bool
-    """`compare` may read it, because no later run of its branch has taken its place."""
+    """Whether `compare` may still read it, because no later run on its branch replaces it."""
 
 
 def trim(db: sqlite3.Connection, options: History) -> list[str]:
-    """Keep the history within its age and size. Return warnings about baselines that went."""
+    """Keep the history within its age and size limits. Return warnings about lost baselines."""
     oldest, most_bytes = time.time() - options.keep, options.megabytes << 20
     expired = _baselines_older_than(db, oldest)
     db.execute("DELETE FROM suites WHERE started < ?", [oldest])
-    emptied = _shrink(db, most_bytes * _ROOM) if _used(db) > most_bytes else []
+    emptied = _shrink(db, most_bytes * _SHRINK_TO) if _used_bytes(db) > most_bytes else []
     losses = {"history.keep": expired, HistoryLimit.MEGABYTES.value: emptied}
     return [_warning(setting, runs) for setting, runs in losses.items() if runs]
 
 
 def _baselines_older_than(db: sqlite3.Connection, moment: float) -> list[_StoredRun]:
-    """Only the suites that have such an old run are read, since every task comes here."""
+    """Return the baselines that started before `moment`.
+
+    Every task calls this, so it reads only the suites that have such an old run.
+    """
     those = "(branch, key) IN (SELECT branch, key FROM suites WHERE started < ?)"
     runs = _stored_runs(db, those, moment)
     return [run for run in runs if run.is_baseline and run.started < moment]
 
 
 def _shrink(db: sqlite3.Connection, most_bytes: float) -> list[_StoredRun]:
-    """Remove the oldest runs, and baselines last of all. Return the baselines that had to go.
+    """Remove the oldest runs, and baselines last of all. Return the baselines that were emptied.
 
-    A baseline loses only its cases. Its row stays, to tell `compare` what has become of them.
+    A baseline loses only its cases. Its row stays, so that `compare` can say why they are missing.
     """
     emptied = []
     runs = _stored_runs(db)
     for run in sorted(runs, key=lambda r: (r.is_baseline, r.is_baseline and r.is_whole, r.started)):
-        if _used(db) <= most_bytes:
+        if _used_bytes(db) <= most_bytes:
             break
         if not run.is_baseline:
             db.execute("DELETE FROM suites WHERE id = ?", [run.id])
@@ -75,7 +78,7 @@ def _stored_runs(
     db: sqlite3.Connection, where: str = "TRUE", *values: float
 ) -> Iterator[_StoredRun]:
     """Yield the runs of suites, the latest first."""
-    # For each suite and selection of its tests: the task that has last recorded all of those.
+    # For each suite and selection of its tests, the latest task that recorded all of them.
     latest: dict[tuple[object, ...], str] = {}
     cursor = db.cursor()
     cursor.row_factory = sqlite3.Row
@@ -100,12 +103,15 @@ def _warning(setting: str, runs: Sequence[_StoredRun]) -> str:
 
 
 def prune(settings: Settings, older_than: float | None, *, dry_run: bool) -> str:
-    """None is everything, and then a damaged file goes too."""
+    """Remove the runs that are older than `older_than` seconds, and return a line that says so.
+
+    With None, remove every run, or the whole file if it is damaged.
+    """
     path, verb = history_file(settings), "would remove" if dry_run else "removed"
     before = [float("inf") if older_than is None else time.time() - older_than]
     try:
         with opened(settings) as db:
-            if older_than is None and (found := _flaw(db)):
+            if older_than is None and (found := _integrity_problem(db)):
                 raise HistoryDamaged(path, found)
             count = "SELECT count(*), total(started < ?) FROM suites"
             total, old = db.execute(count, before).fetchone()
@@ -122,13 +128,14 @@ def prune(settings: Settings, older_than: float | None, *, dry_run: bool) -> str
     return f"{verb} {old:.0f} of {total} runs of suites from {path}"
 
 
-def _flaw(db: sqlite3.Connection) -> str:
+def _integrity_problem(db: sqlite3.Connection) -> str:
+    """Return what SQLite's own check finds wrong with the file, or an empty string."""
     db.execute("SELECT 1 FROM cases LIMIT 0")
-    (said,) = db.execute("PRAGMA quick_check(1)").fetchone()
-    return "" if said == "ok" else str(said)
+    (answer,) = db.execute("PRAGMA quick_check(1)").fetchone()
+    return "" if answer == "ok" else str(answer)
 
 
-def _used(db: sqlite3.Connection) -> int:
+def _used_bytes(db: sqlite3.Connection) -> int:
     pages, free, size = (
         int(db.execute(f"PRAGMA {name}").fetchone()[0])
         for name in ("page_count", "freelist_count", "page_size")

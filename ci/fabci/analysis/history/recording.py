@@ -1,4 +1,4 @@
-"""Adds a task's suites to the history."""
+"""Add a task's suites to the history, each with the branch and commit that it tested."""
 
 import itertools
 import os
@@ -35,10 +35,12 @@ _GIT_SOURCE = re.compile(r"(.*) at (\S+) \(([0-9a-f]{12})\)", re.DOTALL)
 
 
 class SuiteOrigin(NamedTuple):
+    """The code that a suite tested. A branch or commit that is not known is empty."""
+
     branch: str = ""
     commit: str = ""
     standing: str = CLEAN
-    """Only what is clean is a baseline."""
+    """CLEAN, DIRTY or REQUEST, as the column of this name stores it."""
 
 
 def project_of(settings: Settings, suite: Suite) -> str:
@@ -46,16 +48,24 @@ def project_of(settings: Settings, suite: Suite) -> str:
 
 
 class OriginFinder:
-    """Asks git about each checkout once."""
+    """Finds the origin of suites from their properties, the settings, git and the CI system.
+
+    It asks git about each checkout only once.
+    """
 
     def __init__(self, context: Context) -> None:
         self._settings, self._ci = context.settings, ci_trigger(os.environ)
-        self._checkouts = Checkouts()  # afresh, as a checkout may have changed during the run
+        # Nothing is reused from the start of the run, because a checkout may have changed since.
+        self._checkouts = Checkouts()
         self._here = top_of(Path(context.settings.change.repo or Path.cwd()))
         given = {*context.invocation.flags, *context.invocation.variables}
         self._source_is_given = bool(given & {"source", "FABCI_SOURCE"})
 
     def of(self, suite: Suite) -> SuiteOrigin:
+        """Return a suite's origin. The settings history.branch and history.commit override it.
+
+        No setting can turn the run of a pull request into a baseline.
+        """
         found, options = self._find(suite), self._settings.history
         found = found._replace(commit=options.commit or found.commit)
         if options.branch:
@@ -74,7 +84,8 @@ class OriginFinder:
             return self._of_checkout(top_of(Path(source)), suite.started)
         elif source and self._source_is_given and not self._ci:
             return SuiteOrigin()
-        # No source, or a release that the settings pin: what can change is the checkout here.
+        # The suite has no source, or tests a release that the settings pin. Then the only code that
+        # changes from run to run is the current checkout.
         return self._of_checkout(self._here, suite.started)
 
     def _of_ref(self, location: str, ref: str, commit: str) -> SuiteOrigin:
@@ -97,7 +108,8 @@ class OriginFinder:
         origin = SuiteOrigin(checkout.branch, checkout.commit[:12], DIRTY if is_dirty else CLEAN)
         if ci and (ci.commit.startswith(origin.commit) or (not ci.commit and top == self._here)):
             return origin._replace(branch=ci.branch)
-        # A job that checks out other code may give it any name, such as a fork's `main`.
+        # A CI job that checks out other code may give its branch any name, such as a fork's `main`,
+        # so that name is not trusted.
         return origin._replace(branch="") if ci and top == self._here else origin
 
     def _checkout(self, top: Path | None) -> Checkout | None:
@@ -108,7 +120,10 @@ _LONGEST_REASON = 200
 
 
 def record(context: Context) -> None:
-    """Trouble is a warning. A suite that is there already gets its cases renewed."""
+    """Add the task's suites to the history. A suite that is there already gets its cases replaced.
+
+    Any problem with the history is only a warning.
+    """
     suites = [one for one in context.report.suites if one.kind != COMPARISON and not is_waived(one)]
     if not suites:
         return
@@ -120,11 +135,13 @@ def record(context: Context) -> None:
             losses = prune.trim(db, context.settings.history)
         for loss in losses:
             context.console.warn(loss)
-    except (HistoryUnusable, FabciError, OSError) as trouble:
-        context.console.warn(f"this run is not in the history: {explain(trouble)}")
+    except (HistoryUnusable, FabciError, OSError) as error:
+        context.console.warn(f"this run is not in the history: {explain(error)}")
 
 
 def _add(db: sqlite3.Connection, context: Context, suite: Suite, origin: SuiteOrigin) -> None:
+    """Insert one suite with its cases, or replace the cases of its earlier attempt."""
+
     def clean(text: str) -> str:
         return printable(context.supervisor.secrets.mask_name(text))
 
@@ -143,7 +160,7 @@ def _add(db: sqlite3.Connection, context: Context, suite: Suite, origin: SuiteOr
         "key": identity.key,
         "job": identity.job,
         "kind": suite.kind,
-        "build": _build(suite, origin),
+        "build": _build_id(suite, origin),
         "run": context.supervisor.run_id,
         "ci_build": clean(re.sub(r" GITHUB_RUN_ATTEMPT=\d*", "", ci_build(os.environ))),
         "properties": encode_properties(suite.properties, cut_by),
@@ -155,7 +172,7 @@ def _add(db: sqlite3.Connection, context: Context, suite: Suite, origin: SuiteOr
         row,
     ).fetchone()
     if known and SuiteOrigin(*known[1:]) != origin:
-        return  # tried again on other code, which says nothing about the code that it ran on
+        return  # This is a retry on other code. It says nothing about the code of the stored run.
     if known:
         number = known[0]
         db.execute("DELETE FROM cases WHERE suite = ?", [number])
@@ -182,18 +199,18 @@ def _add(db: sqlite3.Connection, context: Context, suite: Suite, origin: SuiteOr
             )
 
     db.executemany("INSERT INTO cases VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows())
-    # A pipeline that goes on must stay in one run with the suites that its jobs have added.
+    # When a pipeline is resumed, its suite must get the same `run` as the suites that its jobs add.
     db.execute(
         "UPDATE suites SET whole = :whole, run = :run, properties = :properties WHERE id = :id",
         {**row, "whole": whole, "id": number},
     )
 
 
-def _build(suite: Suite, origin: SuiteOrigin) -> str:
-    """The same for two runs of the same code. Empty where that cannot be told."""
+def _build_id(suite: Suite, origin: SuiteOrigin) -> str:
+    """Return a value that is equal for two runs of the same code, or "" if that is not known."""
     prefix = suite.properties.get("prefix", "")
     if prefix and "source" in suite.properties:
-        return prefix  # in the cache, where a path stands for the content
+        return prefix  # A prefix in the build cache is named after the content of the build.
     if origin.standing != CLEAN or not origin.commit:
         return ""
     return f"{origin.commit} {prefix or suite.properties.get('binary', '')}".strip()

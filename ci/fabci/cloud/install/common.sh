@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# All of these run on bash 4.2 and git 1.8, which RHEL 7 has. Lines that start with "fabci:" are
-# read by fabci.
+# The whole script must work with bash 4.2 and git 1.8, which RHEL 7 has. fabci reads the lines of
+# output that start with "fabci:".
 
 step() {
     STEP=$1
@@ -14,7 +14,8 @@ have() { command -v "$1" >/dev/null; }
 # Takes the credentials and the query out of URLs.
 redact() { sed -E -e 's,(://)[^/[:space:]]*@,\1,g' -e 's,(://[^?[:space:]]*)[?][^[:space:]]*,\1,g'; }
 
-# Usage: give_up CODE REASON. 65 blames the machine or the network, and 1 what is installed.
+# Usage: give_up CODE REASON. CODE is 65 for a fault of the machine or the network, and 1 for a
+# fault of the software that is being installed.
 give_up() {
     trap - EXIT
     printf '\nfabci: failed: %s\n' "${2//$'\n'/ }" | redact >&2
@@ -33,15 +34,15 @@ as_root() {
 
 # Usage: retry WHAT COMMAND...
 retry() {
-    local what=$1 attempt said
-    local hopeless='(ERROR|error:|occurred) \(?4(0[0-79]|1[0-9])|No such file|not appear to be a git'
+    local what=$1 attempt output
+    local fatal='(ERROR|error:|occurred) \(?4(0[0-79]|1[0-9])|No such file|not appear to be a git'
     shift
     for ((attempt = 1; ; attempt++)); do
-        if said=$(LC_ALL=C "$@" 2>&1); then return; fi
-        said=$(redact <<<"$said")
-        printf 'Attempt %s of %s failed: %s\n' "$attempt" "$ATTEMPTS" "$said"
-        if ((attempt >= ATTEMPTS)) || [[ $said =~ $hopeless ]]; then
-            give_up 65 "cannot download $what: ${said:0:300}"
+        if output=$(LC_ALL=C "$@" 2>&1); then return; fi
+        output=$(redact <<<"$output")
+        printf 'Attempt %s of %s failed: %s\n' "$attempt" "$ATTEMPTS" "$output"
+        if ((attempt >= ATTEMPTS)) || [[ $output =~ $fatal ]]; then
+            give_up 65 "cannot download $what: ${output:0:300}"
         fi
         sleep "$PAUSE"
     done
@@ -76,7 +77,8 @@ download() {
     retry "$1" get "$1" "$2"
 }
 
-# Leaves an empty $ROOT/work. Only a directory that this script has made its own is touched.
+# Sets ROOT and creates an empty $ROOT/work. Refuses a directory that holds files, unless an earlier
+# run of this script has marked it.
 begin() {
     step "preparing its directory"
     trap 'give_up 1 "exit $? while $STEP"' EXIT
@@ -90,7 +92,7 @@ begin() {
     [[ -z $(ls -A) || -e .fabci-install ]] ||
         give_up 1 "$ROOT holds other files. Set install.directory to a new directory"
     exec 9>>.fabci-install
-    if have flock; then flock 9; fi # hosts may share it
+    if have flock; then flock 9; fi # hosts may share the directory
     rm -rf work
     mkdir work
     fact directory "$ROOT"

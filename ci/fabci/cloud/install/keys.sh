@@ -15,7 +15,8 @@ if command -v flock >/dev/null; then flock 9; fi # hosts may share a home direct
 cat >"$own/key"
 : >"$own/known_hosts"
 
-# Usage: rewrite FILE COMMAND..., which filters it. A link stays a link, and no reader sees a part.
+# Usage: rewrite FILE COMMAND...
+# Filters FILE through COMMAND. A symbolic link stays a link, and the file is replaced atomically.
 rewrite() {
     file=$(readlink -f "$1")
     shift
@@ -31,7 +32,7 @@ with_key() {
     printf '%s\n' "$public"
 }
 
-# The block goes first, as an option's first value counts. "Host *" ends it.
+# The block goes first, because ssh uses the first value of each option. "Host *" ends it.
 with_hosts() {
     checking=accept-new # OpenSSH 7.6 and later
     ssh -F /dev/null -G -o StrictHostKeyChecking=$checking host >/dev/null 2>&1 || checking=no

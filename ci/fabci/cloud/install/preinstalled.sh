@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 
-# The suites want libfabric and fabtests in one prefix, and links out of it lead nowhere in the
-# controller's copy.
+# The suites need libfabric and fabtests in one prefix. The files are copied and not linked, because
+# links out of the prefix would dangle in the controller's copy of it.
 copy_libfabric() {
     local from=$LIBFABRIC_INSTALL_PATH to=$ROOT/libfabric library file
     step "copying the installed libfabric"
@@ -28,14 +28,14 @@ copy_libfabric() {
 
 # Newer fabtests do not compile against an older libfabric.
 fetch_matching_fabtests() {
-    local said api='libfabric api: ([0-9]+\.[0-9]+)'
+    local output api='libfabric api: ([0-9]+\.[0-9]+)'
     if [[ $FABTESTS_REF ]]; then
         check_out libfabric "$REPOSITORY" "$FABTESTS_REF"
         return
     fi
     step "asking libfabric for its version"
-    said=$(LD_LIBRARY_PATH=$ROOT/libfabric/lib "$ROOT/libfabric/bin/fi_info" --version)
-    printf '%s\n' "$said"
-    [[ $said =~ $api ]] || give_up 1 "fi_info names no version. Set install.fabtests_ref"
+    output=$(LD_LIBRARY_PATH=$ROOT/libfabric/lib "$ROOT/libfabric/bin/fi_info" --version)
+    printf '%s\n' "$output"
+    [[ $output =~ $api ]] || give_up 1 "fi_info names no version. Set install.fabtests_ref"
     check_out libfabric "$REPOSITORY" "v${BASH_REMATCH[1]}.x" "$LIBFABRIC_REF"
 }

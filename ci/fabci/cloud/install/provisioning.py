@@ -1,4 +1,4 @@
-"""`ec2.install`: runs the script on every host, and says where later suites find what it left."""
+"""`ec2.install`: run the installation script on every host, and let the hosts reach each other."""
 
 import io
 import os
@@ -39,13 +39,15 @@ from fabci.model.text import excerpt
 from fabci.results.attempts import not_run
 from fabci.results.verdict import judge
 
-_COMMENT = "fabci-hosts-of-a-run"
-"""By this, a later run knows the line of authorized_keys to replace."""
-_TO_INSTALL = 60.0
+_KEY_COMMENT = "fabci-hosts-of-a-run"
+"""Marks the key's line in authorized_keys, so that a later run can replace it."""
+_KEY_TIMEOUT = 60.0
 
 
 @dataclass(frozen=True)
 class KeyPair:
+    """An SSH key that is made for one run, with which its hosts log in to each other."""
+
     public: str
     private: bytes = field(repr=False)
 
@@ -55,7 +57,7 @@ class KeyPair:
             path = scratch / "key"
             if (
                 check_output(
-                    "ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", _COMMENT, "-f", path
+                    "ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", _KEY_COMMENT, "-f", path
                 )
                 is None
             ):
@@ -63,31 +65,34 @@ class KeyPair:
             return cls(path.with_suffix(".pub").read_text().strip(), path.read_bytes())
 
     def install(self, host: SshHost, peers: Sequence[SshHost]) -> None:
+        """Authorize the key on a host, and have the host use it for reaching `peers`."""
         known_as = [(one.address, one.facts.hostname, one.name.rpartition("@")[2]) for one in peers]
         names = {name for some in known_as for name in some if re.fullmatch(r"[\w.:-]+", name)}
         command = Command(["sh", "-c", shell_file("keys"), "sh", self.public, *sorted(names)])
-        reply = host.pipe(command, io.BytesIO(self.private), io.BytesIO(), _TO_INSTALL)
+        reply = host.pipe(command, io.BytesIO(self.private), io.BytesIO(), _KEY_TIMEOUT)
         if reply.status:
             raise HostError(f"cannot install the run's key on {host.name}: {reply.error_text}")
 
 
 Facts = Mapping[str, str]
+"""What a host's script has reported, such as its current step and the commits it built."""
 _FACT = re.compile(r"fabci: (now|failed|[\w-]+(?= is )):? (?:is )?(.*)")
-"""As `step`, `fact` and `give_up` in common.sh write them."""
+"""Matches the lines that `step`, `fact` and `give_up` in common.sh print."""
 _PROGRESS = ("now", "installation")
-_TO_SEND = 60.0
+_COPY_TIMEOUT = 60.0
 
 
 def provision(context: Context) -> dict[str, Any]:
-    """Returns a layer of settings, in the shape of fabci.toml. Raises Reported if a host failed.
+    """Install on all hosts in parallel. Return the settings that later suites need.
 
-    It connects the hosts itself, so that each one that cannot be reached gets its case.
+    The settings have the shape of fabci.toml. Raise Reported if any host failed. The hosts are
+    connected here, so that each one that cannot be reached gets its own case.
     """
     settings, names = context.settings, list(dict.fromkeys(context.hosts.names))
-    if not settings.hosts:  # without them, the names may be those of a Slurm allocation
+    if not settings.hosts:  # Without the setting, `names` may be the nodes of a Slurm allocation.
         raise UsageError("--hosts is required: nothing is installed on this machine")
     script = whole_script(settings)
-    script.tell_secrets(context.supervisor.secrets)
+    script.register_secrets(context.supervisor.secrets)
     if context.dry_run:
         context.console.say(
             f"# on {', '.join(names)}: a key for reaching each other, and this script"
@@ -101,18 +106,20 @@ def provision(context: Context) -> dict[str, Any]:
         recorder.note_hosts()
         facts: Facts = {}
         if hosts := _connect(context, recorder):
-            job = _Job(context, recorder, script.text(), KeyPair.make(context.supervisor), hosts)
-            found = on_each(hosts, job.provision)
+            installer = _HostInstaller(
+                context, recorder, script.text(), KeyPair.make(context.supervisor), hosts
+            )
+            found = on_each(hosts, installer.provision)
             if all(found):
-                facts = _agreed(dict(zip(names, found, strict=True)))
+                facts = _common_facts(dict(zip(names, found, strict=True)))
         recorder.suite.properties |= {k: v for k, v in facts.items() if k not in _PROGRESS}
     if code := judge([recorder.suite]).exit_code:
         raise Reported(f"not run: {name} failed", code)
-    return _layer(settings, facts["directory"])
+    return _settings_layer(settings, facts["directory"])
 
 
 def _connect(context: Context, recorder: Recorder) -> list[SshHost]:
-    """All of them or none: the rest would be equipped for nothing."""
+    """Return all hosts, or none if any is unreachable: installing the rest would be wasted."""
     problems = context.hosts.wait_for_all(0)
     if not (lost := [name for name, problem in problems.items() if problem]):
         return context.hosts.remote
@@ -126,7 +133,9 @@ def _connect(context: Context, recorder: Recorder) -> list[SshHost]:
     return []
 
 
-class _Job:
+class _HostInstaller:
+    """Runs the script on hosts, and records a case for each."""
+
     def __init__(
         self,
         context: Context,
@@ -139,7 +148,7 @@ class _Job:
         self._script = os.fsencode(script)
 
     def provision(self, host: SshHost) -> Facts:
-        """Records the host's case. Returns what its script found, or nothing if it failed."""
+        """Install on one host and record its case. Return its facts, or none if it failed."""
         context, log = self._context, self._recorder.logs / f"{file_name(host.name)}.log"
         log.parent.mkdir(parents=True, exist_ok=True)
         log.touch()
@@ -166,15 +175,17 @@ class _Job:
         return {} if self._recorder.add(case).outcome.bad else facts
 
     def _run_script(self, host: SshHost, log: Path) -> Exit:
-        """It may hold credentials, so it travels over standard input."""
+        """Copy the script over standard input, because it may hold credentials, and run it."""
         with host.scratch() as scratch:
             save = Command(["sh", "-c", "cat > install.sh"], cwd=scratch)
-            if (reply := host.pipe(save, io.BytesIO(self._script), io.BytesIO(), _TO_SEND)).status:
+            reply = host.pipe(save, io.BytesIO(self._script), io.BytesIO(), _COPY_TIMEOUT)
+            if reply.status:
                 raise HostError(f"cannot copy the script to {host.name}: {reply.error_text}")
             command = Command(["bash", "install.sh"], cwd=scratch, may_dump_core=False)
             return host.run(command, log, self._context.settings.install.timeout)
 
     def _problem(self, ended: Exit, facts: Facts, log: Path) -> str | None:
+        """Return why the script failed, or None if it ran to its end."""
         step, reason = facts.get("now", "starting"), facts.get("failed")
         if ended.stopped:
             return f"timed out after {self._context.settings.install.timeout:g} s while {step}"
@@ -190,8 +201,11 @@ def _facts(log: Path) -> dict[str, str]:
         return {found[1]: found[2] for line in lines if (found := _FACT.match(line))}
 
 
-def _agreed(by_host: Mapping[str, Facts]) -> Facts:
-    """A branch can move between two hosts' fetches, and users have different homes."""
+def _common_facts(by_host: Mapping[str, Facts]) -> Facts:
+    """Return the facts, or raise if the hosts disagree.
+
+    A branch can move between two hosts' fetches, and home directories can differ.
+    """
     (first, facts), *others = by_host.items()
     for host, own in others:
         for name in (name for name in facts if own.get(name) != facts[name]):
@@ -202,10 +216,12 @@ def _agreed(by_host: Mapping[str, Facts]) -> Facts:
     return facts
 
 
-def _layer(settings: Settings, root: str) -> dict[str, Any]:
+def _settings_layer(settings: Settings, root: str) -> dict[str, Any]:
+    """Return the settings that point the suites at what was installed under `root`."""
     options = settings.install
     prefix = f"{root}/libfabric" if installs_fabtests(settings) else options.efa_path
-    # Preloading beats any search path to the installer's libfabric that is linked into its MPI.
+    # The installer's Open MPI may have a search path to the installer's libfabric linked in.
+    # Preloading our libfabric overrides that.
     mpis = {"ompi": {"home": options.ompi_path, "preload": installs_fabtests(settings)}}
     if installs_impi(settings):
         mpis["impi"] = {"home": f"{root}/intel/oneapi/mpi/latest"}

@@ -1,4 +1,4 @@
-"""Puts a host's script together: the settings as variables, the .sh files, and calls of those."""
+"""Assemble the installation script: the settings as variables, the .sh files, and calls to them."""
 
 import os
 import re
@@ -22,26 +22,30 @@ _IMPI_URL = (
 _IMPI_SHA256 = "be61c4792d25bd4a1b5f7b808c06a9f4676f1b247d7605ac6d3c6cffdb8f19b7"
 _URL = re.compile(r"(?:(?:https?|ftp|s3)://|file:///)[^\x00-\x1f]+")
 _NO_PULL_REQUEST = "None"
-"""What Jenkins passes for a build of a branch."""
+"""The id that Jenkins passes when it builds a branch."""
 _NCCL_STACK = ("nccl", "aws-ofi-nccl", "nccl-tests")
-# Whatever a value holds is data, and not a mistake in quoting.
-_LITERAL = "# shellcheck disable=SC1003,SC1111,SC1112,SC2016,SC2026,SC2088,SC2089,SC2090"
+# Values are data, so shellcheck must not take what they hold for mistakes in quoting.
+_SHELLCHECK_DISABLE = "# shellcheck disable=SC1003,SC1111,SC1112,SC2016,SC2026,SC2088,SC2089,SC2090"
 
 
 @dataclass(frozen=True)
 class ShellCall:
+    """A call of a shell function. `file` is the .sh file that defines it, without the suffix."""
+
     file: str
     call: Sequence[str]
 
 
 @dataclass(frozen=True)
 class InstallScript:
+    """A bash script that makes these calls in order."""
+
     steps: Sequence[ShellCall]
     variables: Mapping[str, str]
-    """The script gets those that its files use."""
+    """Only those that the script's .sh files use are written into it."""
 
     def text(self, is_secret: Callable[[str], bool] = lambda _: False) -> str:
-        """The script takes a value that `is_secret` from its environment."""
+        """Return the script. Values that are secret are left out, and read from the environment."""
         steps = [ShellCall("common", ["begin"]), *self.steps, ShellCall("common", ["finish"])]
         functions = "\n".join(map(shell_file, dict.fromkeys(step.file for step in steps)))
         used = set(re.findall(r"\b[A-Z][A-Z_\d]+\b", functions))
@@ -54,24 +58,26 @@ class InstallScript:
         ]
         body = [*assignments, "", *(shlex.join(step.call) for step in steps)]
         main = "\n".join(line and f"    {line}" for line in body)
-        # As all runs from the last line, a script that arrives only in part does nothing.
+        # Only the last line starts anything, so a truncated script does nothing.
         return (
             "#!/usr/bin/env bash\n# Written by fabci.\nset -euo pipefail\n\n"
-            f"{functions}\n{_LITERAL}\nmain() {{\n{main}\n}}\n\nmain </dev/null\n"
+            f"{functions}\n{_SHELLCHECK_DISABLE}\nmain() {{\n{main}\n}}\n\nmain </dev/null\n"
         )
 
-    def tell_secrets(self, secrets: Secrets) -> None:
+    def register_secrets(self, secrets: Secrets) -> None:
+        """Have the credentials in the script's URLs masked in all output."""
         for value in self.variables.values():
             secrets.learn_from_download(value)
 
 
 def shell_file(name: str) -> str:
+    """Return the text of a .sh file of this package, without its shellcheck directive."""
     text = Path(__file__).with_name(f"{name}.sh").read_text()
     return text.partition("\n")[2].lstrip()
 
 
 def installs_fabtests(settings: Settings) -> bool:
-    """tcp without the kernel module is a test of the EFA installer's own libfabric."""
+    """Return False for tcp without the kernel module, which tests the installer's libfabric."""
     return not (selected_provider(settings).core == "tcp" and settings.install.skip_kmod)
 
 
@@ -80,10 +86,12 @@ def installs_impi(settings: Settings) -> bool:
 
 
 def efa_script(settings: Settings) -> InstallScript:
+    """Return a script that only downloads and runs the EFA installer."""
     return InstallScript(_efa_steps(settings), _variables(settings))
 
 
 def whole_script(settings: Settings) -> InstallScript:
+    """Return a script that installs everything that the settings ask for."""
     steps = [*_efa_steps(settings), ShellCall("sources", ["install_build_tools"])]
     if installs_fabtests(settings):
         steps += _libfabric_steps(settings)
@@ -154,7 +162,7 @@ def _variables(settings: Settings) -> dict[str, str]:
 
 
 def _revision(options: Install) -> tuple[str, str]:
-    """The pull request's number, and what to check out, by the name that the repository has."""
+    """Return the pull request's number or "", and the repository's own name for the ref."""
     number, ref = options.pull_request_id or "", options.pull_request_ref
     if number == _NO_PULL_REQUEST or not (number or ref):
         return "", options.target_branch
@@ -174,20 +182,20 @@ def _url(key: str, url: str) -> str:
 
 
 def _quoted(value: str) -> str:
-    """Always in quotes: shellcheck takes a bare `test` or `a-1` for a command or for a sum."""
+    """Always quote, because shellcheck takes a bare `test` for a command and `a-1` for a sum."""
     quoted = shlex.quote(value)
     return f"'{value}'" if quoted == value else quoted
 
 
 def print_script(context: Context, script: InstallScript) -> None:
-    """Standard output is a log, so secrets stay out."""
+    """Print the script without its secrets, since standard output often ends up in a log."""
     secrets = context.supervisor.secrets
-    script.tell_secrets(secrets)
+    script.register_secrets(secrets)
     context.console.answer(script.text(lambda value: secrets.mask(value) != value).rstrip("\n"))
 
 
 def save_script(script: InstallScript, path: Path) -> None:
-    """With its secrets, for its owner alone."""
+    """Write the script, secrets included, to a file that only its owner can read."""
     text = os.fsencode(script.text())
     try:
         with path.open("wb") as file:

@@ -1,4 +1,8 @@
-"""report.html: one file that works offline."""
+"""Render report.html, a single file that works offline.
+
+page.py writes the markup, data.py embeds the results as JSON, and the scripts in assets/ draw them.
+This package imports only results and model.
+"""
 
 from fabci.reports.html.page import render_html
 

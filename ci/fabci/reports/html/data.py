@@ -1,4 +1,7 @@
-"""Chooses the cases that the page embeds, and streams them as one JSON object."""
+"""Choose what the page embeds within its size limit, and encode it as one JSON object.
+
+assets/report.js reads the object, and must agree with the layouts that are described here.
+"""
 
 import itertools
 import math
@@ -13,10 +16,10 @@ from fabci.model.results import Case, Outcome, Output, Shift, Suite, Tally
 
 
 @dataclass
-class Budget:
-    """Each kind of content has its own limit, so that long logs cannot crowd out names.
+class PageBudget:
+    """How much more the page may embed. The limits in bytes keep the file under 30 MB.
 
-    The limits in bytes keep the file under 30 MB.
+    Each kind of content has its own limit, so that long logs cannot crowd out names.
     """
 
     cases: int = 50_000
@@ -29,14 +32,14 @@ class Budget:
     measurements: int = 3_000_000
     """Bytes of measurements and their comparisons."""
 
-    def take_share(self, takers: int) -> "Budget":
-        """Remove an equal share for one of `takers`, rounded up."""
-        share = {name: -(-left // takers) for name, left in vars(self).items()}
+    def take_share(self, suites: int) -> "PageBudget":
+        """Remove and return an equal share, rounded up, for one of this many suites."""
+        share = {name: -(-left // suites) for name, left in vars(self).items()}
         for name, amount in share.items():
             setattr(self, name, getattr(self, name) - amount)
-        return Budget(**share)
+        return PageBudget(**share)
 
-    def give_back(self, unused: "Budget") -> None:
+    def give_back(self, unused: "PageBudget") -> None:
         for name, amount in vars(unused).items():
             setattr(self, name, getattr(self, name) + amount)
 
@@ -44,7 +47,8 @@ class Budget:
 _ROWS_PER_CHUNK = 200
 _BAD = (Outcome.FAILED, Outcome.ERROR)
 
-# In order of need: at most how many cases a suite has of this sort, and which they are.
+# The groups of cases, most important first. Each has a function that gives the most cases that a
+# suite can have in the group, and one that says whether a case belongs to it.
 _PRIORITIES: tuple[tuple[Callable[[Tally], int], Callable[[Case], bool]], ...] = (
     (lambda counts: counts.bad, lambda case: case.outcome in _BAD),
     (
@@ -59,8 +63,9 @@ _PRIORITIES: tuple[tuple[Callable[[Tally], int], Callable[[Case], bool]], ...] =
 
 
 def render_data(suites: Sequence[Suite], tallies: Sequence[Tally]) -> Iterator[bytes]:
+    """Yield the JSON object, with its suites and its cases, in chunks."""
     described = [_describe(suite, counts) for suite, counts in zip(suites, tallies, strict=True)]
-    yield b'{"suites":%b,"cases":[' % script_json(described)
+    yield b'{"suites":%b,"cases":[' % _script_json(described)
     rows = _rows(suites, tallies)
     separator = b""
     while chunk := b",".join(itertools.islice(rows, _ROWS_PER_CHUNK)):
@@ -86,18 +91,19 @@ def _describe(suite: Suite, counts: Tally) -> dict[str, object]:
 
 
 def _rows(suites: Sequence[Suite], tallies: Sequence[Tally]) -> Iterator[bytes]:
-    """Suites share the budget equally. Small ones go first and leave the rest to large ones.
+    """Yield the rows of the cases that fit, the most important first.
 
-    A suite is read only as far as the last case that is wanted from it.
+    Suites share the budget equally. Small ones go first, and leave what they do not use to large
+    ones. A suite is read only as far as the last case that is wanted from it.
     """
-    budget = Budget()
+    budget = PageBudget()
     for how_many, belongs in _PRIORITIES:
         queue = sorted((n, index) for index, n in enumerate(map(how_many, tallies)) if n)
         for position, (wanted, index) in enumerate(queue):
             share = budget.take_share(len(queue) - position)
             cases = filter(belongs, suites[index].cases)
             for case in itertools.islice(cases, min(wanted, share.cases)):
-                row = case_row(index, case, share)
+                row = _case_row(index, case, share)
                 if row is None:
                     break
                 yield row
@@ -107,12 +113,16 @@ def _rows(suites: Sequence[Suite], tallies: Sequence[Tally]) -> Iterator[bytes]:
 _LONGEST_LABEL = 4_000
 _LONGEST_TEXT = 40_000
 _NOTHING, _LEFT_OUT = b"[]", b"null"
-_FRAME = len(b"[,null,null,null],")
+_ROW_OVERHEAD = len(b"[,null,null,null],")
 
 
-def case_row(suite_index: int, case: Case, budget: Budget) -> bytes | None:
-    """Charges `budget`. None when even the name and reason do not fit."""
-    brief = script_json(
+def _case_row(suite_index: int, case: Case, budget: PageBudget) -> bytes | None:
+    """Encode a case and charge `budget`. Return None if not even its name and reason fit.
+
+    The row is [brief, details, measurements], followed by the metric changes if the case is from a
+    comparison. Each part but the first is null if there was no room for it.
+    """
+    brief = _script_json(
         (
             suite_index,
             case.outcome,
@@ -125,7 +135,7 @@ def case_row(suite_index: int, case: Case, budget: Budget) -> bytes | None:
             *((int(case.flaky), len(case.earlier) + 1) if case.flaky or case.earlier else ()),
         )
     )
-    cost = len(brief) + _FRAME
+    cost = len(brief) + _ROW_OVERHEAD
     if cost > budget.briefs:
         return None
     budget.briefs -= cost
@@ -133,25 +143,25 @@ def case_row(suite_index: int, case: Case, budget: Budget) -> bytes | None:
     details = _details(case, budget) if case.outputs or case.reproduce or case.earlier else _NOTHING
     measurements = _measurements(case, budget) if case.measurements else _NOTHING
     if case.shifts:
-        shifts = shifts_json(case.shifts, budget) or _LEFT_OUT
-        return b"[%b,%b,%b,%b]" % (brief, details, measurements, shifts)
+        changes = _metric_changes(case.shifts, budget) or _LEFT_OUT
+        return b"[%b,%b,%b,%b]" % (brief, details, measurements, changes)
     return b"[%b,%b,%b]" % (brief, details, measurements)
 
 
-def _details(case: Case, budget: Budget) -> bytes:
-    """[reproduce, outputs, whether log text was left out, each earlier attempt...]"""
+def _details(case: Case, budget: PageBudget) -> bytes:
+    """Encode [reproduce, outputs, whether log text was left out, each earlier attempt...]."""
 
     def encoded(outputs: list[list[Output]], left_out: int) -> bytes:
         earlier = [
-            (one.outcome, _clip(one.reason, _LONGEST_LABEL), one.duration, its)
-            for one, its in zip(case.earlier, outputs[1:], strict=True)
+            (one.outcome, _clip(one.reason, _LONGEST_LABEL), one.duration, own)
+            for one, own in zip(case.earlier, outputs[1:], strict=True)
         ]
-        return script_json((case.reproduce, outputs[0], left_out, *earlier))
+        return _script_json((case.reproduce, outputs[0], left_out, *earlier))
 
     outputs = [attempt.outputs for attempt in (case, *case.earlier)]
     text = sum(map(_text_length, outputs))
     if text > _LONGEST_TEXT:
-        outputs = [[_with_text(output, _LONGEST_TEXT) for output in its] for its in outputs]
+        outputs = [[_with_text(output, _LONGEST_TEXT) for output in own] for own in outputs]
         text = sum(map(_text_length, outputs))
     if text <= budget.text:
         data = encoded(outputs, 0)
@@ -160,7 +170,7 @@ def _details(case: Case, budget: Budget) -> bytes:
             budget.text -= text
             return data
     if text:
-        bare = [[replace(output, excerpt="", backtrace="") for output in its] for its in outputs]
+        bare = [[replace(output, excerpt="", backtrace="") for output in own] for own in outputs]
         data = encoded(bare, 1)
         if len(data) <= budget.details:
             budget.details -= len(data)
@@ -168,17 +178,17 @@ def _details(case: Case, budget: Budget) -> bytes:
     return _LEFT_OUT
 
 
-def _measurements(case: Case, budget: Budget) -> bytes:
-    """[[name, unit, better, [[size, value], ...]], ...]"""
+def _measurements(case: Case, budget: PageBudget) -> bytes:
+    """Encode [[name, unit, better, [[size, value], ...]], ...]."""
     if len(case.measurements) * len(b"[0,0.0]") > budget.measurements:
         return _LEFT_OUT
     series: dict[tuple[str, str, str], list[tuple[int | None, float]]] = {}
     for one in case.measurements:
         if math.isfinite(one.value):
             series.setdefault((one.name, one.unit, one.better), []).append((one.size, one.value))
-    data = script_json([(*key, points) for key, points in series.items()])
+    data = _script_json([(*key, points) for key, points in series.items()])
     if len(data) > budget.measurements:
-        budget.measurements //= 2  # or every later case would be encoded in vain too
+        budget.measurements //= 2  # so that later cases are rejected without being encoded
         return _LEFT_OUT
     budget.measurements -= len(data)
     return data
@@ -206,51 +216,51 @@ _MOST_RUNS = 60
 _LEAST_BYTES = len(b'[0,"same",[],[],0.0,0.0,0.0,[]]')
 
 
-def shifts_json(shifts: Sequence[Shift], budget: Budget) -> bytes | None:
-    """Charges `budget`. Trends go first when room is short. None when nothing fits."""
-    if len(shifts) * _LEAST_BYTES > budget.measurements:
+def _metric_changes(changes: Sequence[Shift], budget: PageBudget) -> bytes | None:
+    """Encode the changes and charge `budget`, without trends if need be. Return None if too big."""
+    if len(changes) * _LEAST_BYTES > budget.measurements:
         return None
     for trends in (True, False):
-        data = _encoded(shifts, trends)
+        data = _encode_changes(changes, trends)
         if len(data) <= budget.measurements:
             budget.measurements -= len(data)
             return data
-    budget.measurements //= 2  # or every later case would be encoded in vain too
+    budget.measurements //= 2  # so that later cases are rejected without being encoded
     return None
 
 
-def _encoded(shifts: Sequence[Shift], trends: bool) -> bytes:
-    """[[[name, unit, better, rows], ...], [[started, commit], ...], whether trends are left out]"""
+def _encode_changes(changes: Sequence[Shift], trends: bool) -> bytes:
+    """Encode [[[name, unit, better, rows], ...], [[started, commit], ...], trends left out]."""
     runs: dict[tuple[float, str], int] = {}
     series: dict[tuple[str, str, str], list[object]] = {}
-    for one in shifts:
+    for one in changes:
         trend = [
-            (runs.setdefault((point.started, point.commit), len(runs)), _short(point.value))
+            (runs.setdefault((point.started, point.commit), len(runs)), _rounded(point.value))
             for point in (one.trend[-_MOST_RUNS:] if trends else ())
             if math.isfinite(point.value)
         ]
         sides = _spread(one.before), _spread(one.after)
-        row = one.size, one.verdict, *sides, *map(_short, (one.change, one.low, one.high)), trend
+        row = one.size, one.verdict, *sides, *map(_rounded, (one.change, one.low, one.high)), trend
         series.setdefault((one.name, one.unit, one.better), []).append(row)
-    left_out = not trends and any(one.trend for one in shifts)
-    return script_json(([(*key, rows) for key, rows in series.items()], list(runs), int(left_out)))
+    left_out = not trends and any(one.trend for one in changes)
+    return _script_json(([(*key, rows) for key, rows in series.items()], list(runs), int(left_out)))
 
 
 def _spread(values: Sequence[float]) -> list[float | None]:
-    """[median, least, most, how many]"""
+    """Return [median, minimum, maximum, count], or [] without any finite value."""
     found = [value for value in values if math.isfinite(value)]
-    return [*map(_short, (median(found), min(found), max(found))), len(found)] if found else []
+    return [*map(_rounded, (median(found), min(found), max(found))), len(found)] if found else []
 
 
-def _short(value: float | None) -> float | None:
+def _rounded(value: float | None) -> float | None:
     return None if value is None else float(f"{value:.6g}")
 
 
 _encode = msgspec.json.Encoder().encode
 
 
-def script_json(value: object) -> bytes:
-    """Without a `<`, text can neither close the element nor open a comment in it."""
+def _script_json(value: object) -> bytes:
+    """Encode JSON for a script element. With `<` escaped, it cannot end it or open a comment."""
     try:
         data = _encode(value)
     except UnicodeEncodeError:  # a lone surrogate, as from a file name that is not UTF-8

@@ -1,4 +1,7 @@
-"""Puts the skeleton, the styles, the scripts and the data together."""
+"""Assemble report.html from its template, styles, scripts and data.
+
+The headline, with the verdict and the totals, is plain markup that shows without JavaScript.
+"""
 
 import base64
 import hashlib
@@ -29,19 +32,19 @@ _SCRIPTS = (
     "curves",
     "bars",
     "plots",
-    "shifts",
+    "metric_changes",
     "main",
 )
 
 
 def render_html(verdict: Verdict, ci_build: str = "", release: str = "") -> Iterator[bytes]:
-    """The chunks of report.html."""
+    """Yield report.html in chunks."""
     suites = verdict.suites
     tallies = [tally(suite.cases) for suite in suites]
     style = "\n".join(_asset(f"{name}.css") for name in _STYLES)
     script = "\n".join(['"use strict";', *(_asset(f"{name}.js") for name in _SCRIPTS)])
     policy = (
-        f"default-src 'none'; style-src {_source(style)}; script-src {_source(script)}; "
+        f"default-src 'none'; style-src {_csp_hash(style)}; script-src {_csp_hash(script)}; "
         "img-src data:; base-uri 'none'; form-action 'none'"
     )
     fields = {"style": style, "script": script, "policy": policy}
@@ -56,8 +59,8 @@ def _asset(name: str) -> str:
     return (_ASSETS / name).read_text(encoding="utf-8")
 
 
-def _source(inline: str) -> str:
-    """What lets exactly this style or script through the Content-Security-Policy."""
+def _csp_hash(inline: str) -> str:
+    """Return the Content-Security-Policy source that allows exactly this inline style or script."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(inline.encode()).digest()).decode()}'"
 
 
@@ -66,15 +69,15 @@ def _fill(template: str, fields: dict[str, str]) -> bytes:
 
 
 _MOST_NAMED = 3
-"""Of hosts, commits or builds. Beyond that they are counted, and each suite names its own."""
+"""With more hosts, commits or builds than this, the headline counts them. Suites name their own."""
 
 
 def headline(
     verdict: Verdict, tallies: Sequence[Tally], ci_build: str, release: str = ""
 ) -> dict[str, str]:
-    """Fields of the skeleton."""
+    """Return the template's fields for the verdict, the totals and the facts about the run."""
     counts = sum(tallies, Tally())
-    tone, words, explanation = _in_words(verdict.status, counts)
+    tone, words, explanation = _verdict_text(verdict.status, counts)
     facts = [escape(fact) for fact in (release, *_facts(verdict.suites, ci_build))]
     facts += map(_link, _values(verdict.suites, "ci_url")[:_MOST_NAMED])
     return {
@@ -86,7 +89,8 @@ def headline(
     }
 
 
-def _in_words(status: Status, counts: Tally) -> tuple[str, str, str]:
+def _verdict_text(status: Status, counts: Tally) -> tuple[str, str, str]:
+    """Return the verdict's CSS class, its heading, and a sentence that explains it."""
     cases = _counted(counts.total, "case")
     if status is Status.INFRASTRUCTURE_ERROR:
         blame = "The machine is to blame, not the code under test."
@@ -128,13 +132,14 @@ def _facts(suites: Sequence[Suite], ci_build: str) -> list[str]:
     used = (suite.properties.get("hosts") or suite.host for suite in suites)
     hosts = sorted({host for names in used for host in names.split(",") if host})
     started = min((suite.started for suite in suites if suite.started > 0), default=0)
-    has_changes = "yes" in _values(suites, "uncommitted_changes")
+    commits = _named([commit[:12] for commit in _values(suites, "commit")], "commit", "commit ")
+    if "yes" in _values(suites, "uncommitted_changes"):
+        commits = f"{commits} with uncommitted changes".lstrip()
     return [
         _counted(len(suites), "suite"),
         _named(hosts, "host", ""),
         time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(started)) if started else "",
-        _named([commit[:12] for commit in _values(suites, "commit")], "commit", "commit "),
-        "with uncommitted changes" * has_changes,
+        commits,
         _named(_values(suites, "build_key"), "build", "build "),
         ci_build,
     ]
@@ -151,7 +156,7 @@ def _named(names: Sequence[str], noun: str, label: str) -> str:
 
 
 def _link(url: str) -> str:
-    """A converted JUnit file may supply the address, so only a web page's becomes a link."""
+    """Link only to a web page, because the address may come from a converted JUnit file."""
     is_a_page = url.startswith(("https://", "http://"))
     return f'<a href="{escape(url)}">CI build</a>' if is_a_page else escape(url)
 

@@ -1,10 +1,10 @@
-// Figures that make no curve, because they have no message size or only one.
+// A bar chart, for measurements that make no curve because they have at most one message size.
 
 const MOST_BARS = 500;
 
 function bars(plot) {
-  const figures = plot.series.flatMap((series) => series.points.map((point) => [series, ...point]));
-  const [, largest] = extent(figures.map(([, , value]) => value));
+  const values = plot.series.flatMap((series) => series.points.map((point) => [series, ...point]));
+  const [, largest] = extent(values.map(([, , value]) => value));
   const row = ([series, size, value]) => {
     const width = percent(value > 0 ? value / largest : 0);
     return el(
@@ -22,9 +22,9 @@ function bars(plot) {
   const table = el(
     "table",
     { "aria-label": plot.axis },
-    el("tbody", {}, figures.slice(0, MOST_BARS).map(row)),
+    el("tbody", {}, values.slice(0, MOST_BARS).map(row)),
   );
-  const more = figures.length - MOST_BARS;
+  const more = values.length - MOST_BARS;
   return [
     el("p", { class: "quiet" }, plot.axis),
     el("div", { class: "table bars" }, table),

@@ -1,4 +1,4 @@
-// One case in the list. `mark` highlights what was searched for.
+// One case in the list. `mark` is a function that highlights the search terms in a text.
 
 /** Only a path that stays below logs/ becomes a link. */
 function logLink(path) {
@@ -51,7 +51,7 @@ function outputPanes({ outputs }, mark) {
   return panes.length > 0 && el("div", { class: "outputs" }, panes);
 }
 
-/** The last attempt is the case itself, whose reason stands above them all. */
+/** The last attempt is the case itself. Its reason is already shown above the attempts. */
 function attemptList(item, mark) {
   const last = { ...item, outcome: item.flaky ? "passed" : item.outcome, reason: "" };
   return [...item.earlier, last].map((attempt, i) =>
@@ -70,13 +70,13 @@ function attemptList(item, mark) {
   );
 }
 
-function caseAccount(item, mark) {
+function caseDetails(item, mark) {
   const note = (text) => el("p", { class: "quiet" }, text);
   const { knownFailure, reason, suite } = item;
   const parts = [
     reason && el("p", { class: "reason" }, mark(reason)),
     !reason.includes(knownFailure) && note(["Listed as a known failure: ", mark(knownFailure)]),
-    item.shifts && comparison(item),
+    item.metricChanges && metricChangeList(item),
     item.earlier.length ? attemptList(item, mark) : outputPanes(item, mark),
     item.measurementsLeftOut && note("The measurements are left out here. results.json has them."),
     item.textLeftOut && note("The log text is left out of this page. results.json has it."),
@@ -87,12 +87,12 @@ function caseAccount(item, mark) {
   ];
   return el(
     "div",
-    { class: "account" },
+    { class: "case-details" },
     parts.some(Boolean) ? parts : note("Nothing more is known."),
   );
 }
 
-/** To what was searched for, or else to the end, where a log tells what went wrong. */
+/** Scrolls each log to the first search match, or else to its end, where errors usually are. */
 function scrollExcerpts(entry) {
   for (const excerpt of entry.querySelectorAll(".excerpt")) {
     const found = excerpt.querySelector("mark");
@@ -115,7 +115,7 @@ function caseEntry(item, mark, open) {
       item.flaky && badge("flaky"),
       item.attempts > 1 && badge(`${item.attempts} attempts`),
       item.knownFailure && badge(nowPasses(item) ? "listed as a known failure" : "known failure"),
-      item.shifts && verdictCounts(item.shifts.rows).map(badge),
+      item.metricChanges && verdictCounts(item.metricChanges.rows).map(badge),
     ),
     el("span", { class: "quiet" }, mark(item.suite.name)),
     el("span", { class: "duration quiet" }, item.duration > 0 && formatDuration(item.duration)),
@@ -124,7 +124,7 @@ function caseEntry(item, mark, open) {
   const entry = lazyDetails(
     { class: `case ${tone}` },
     summary,
-    () => caseAccount(item, mark),
+    () => caseDetails(item, mark),
     open,
   );
   entry.addEventListener("toggle", () => entry.open && scrollExcerpts(entry));

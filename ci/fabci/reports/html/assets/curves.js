@@ -3,7 +3,7 @@
 const FRAME = { width: 400, height: 260, left: 76, right: 386, top: 10, bottom: 218 };
 const MOST_MARKERS = 64;
 const DASHES = ["none", "6 3", "2 3", "8 3 2 3"];
-// Five shapes against seven colours give 35 pairs, and series differ without colour too.
+// Five shapes and seven colours give 35 styles, and the shapes tell series apart without colour.
 const SHAPES = [
   "m-2.6 0a2.6 2.6 0 1 0 5.2 0a2.6 2.6 0 1 0-5.2 0",
   "m-2.4-2.4h4.8v4.8h-4.8z",
@@ -12,27 +12,30 @@ const SHAPES = [
   "m0 3.4l3.2-5.8h-6.4z",
 ];
 
-const colourClass = ({ tone, look }) => (tone ? `toned ${tone}` : `colour-${look % 7}`);
+const colourClass = ({ tone, styleIndex }) => (tone ? `toned ${tone}` : `colour-${styleIndex % 7}`);
 
-/** `spots` are [x, y, tooltip, the two y of a range]. A series with a `tone` has no line. */
-function seriesDrawing(series, spots, marked = spots) {
+/**
+ * Each of `positions` is [x, y, tooltip, [the y of both ends of its range]].
+ * A series with a `tone`, the CSS class of a verdict, is drawn without a line.
+ */
+function seriesDrawing(series, positions, marked = positions) {
   const marker = ([x, y, tooltip]) =>
     svg(
       "path",
-      { class: "point", d: `M${x} ${y}${SHAPES[series.look % SHAPES.length]}` },
+      { class: "point", d: `M${x} ${y}${SHAPES[series.styleIndex % SHAPES.length]}` },
       tooltip && svg("title", {}, tooltip),
     );
   return svg(
     "g",
     { class: `series ${colourClass(series)}` },
-    spots.map(
+    positions.map(
       ([x, , , ends]) =>
         ends && svg("line", { class: "range", x1: x, x2: x, y1: ends[0], y2: ends[1] }),
     ),
     !series.tone &&
       svg("polyline", {
         class: "line",
-        points: spots.map(([x, y]) => `${x},${y}`).join(" "),
+        points: positions.map(([x, y]) => `${x},${y}`).join(" "),
         "stroke-dasharray": DASHES[series.dash % DASHES.length],
       }),
     (series.tone || marked.length <= MOST_MARKERS) && marked.map(marker),
@@ -58,17 +61,17 @@ function sizeAxis({ series }) {
 
 function axisLabels({ quantity, better }, label) {
   const { left, right, top, bottom } = FRAME;
-  const across = { x: (left + right) / 2, y: bottom + 36 };
-  const up = { transform: `translate(8 ${(top + bottom) / 2}) rotate(-90)` };
+  const xAxis = { x: (left + right) / 2, y: bottom + 36 };
+  const yAxis = { transform: `translate(8 ${(top + bottom) / 2}) rotate(-90)` };
   const squeeze = { textLength: bottom + top, lengthAdjust: "spacingAndGlyphs" };
   return [
-    svg("text", { class: "axis-label", ...across }, label),
-    svg("text", { class: "axis-label", ...up, ...(quantity.length > 34 && squeeze) }, quantity),
-    svg("text", { class: "direction", y: 14, ...up }, `${better} is better`),
+    svg("text", { class: "axis-label", ...xAxis }, label),
+    svg("text", { class: "axis-label", ...yAxis, ...(quantity.length > 34 && squeeze) }, quantity),
+    svg("text", { class: "direction", y: 14, ...yAxis }, `${better} is better`),
   ];
 }
 
-/** Points are [size, value, {range, tooltip}]. A plot may bring its own axes, `across` and `up`. */
+/** Points are [size, value, {range, tooltip}]. A plot may have its own `xAxis` and `yAxis`. */
 function curveChart(plot, shown, logarithmic) {
   const { left, right, top, bottom } = FRAME;
   const drawable = (series) => series.points.filter(([, value]) => !logarithmic || value > 0);
@@ -76,12 +79,13 @@ function curveChart(plot, shown, logarithmic) {
     .flatMap(drawable)
     .flatMap(([, value, more]) => [value, ...(more?.range ?? [])])
     .filter((value) => !logarithmic || value > 0);
-  const across = plot.across ?? sizeAxis(plot);
-  const up = plot.up ?? (logarithmic && values.length ? logScale(values) : linearScale(values));
-  const height = (value) => Math.min(Math.max(up.at(value) || 0, 0), 1);
-  const x = (size) => (left + across.at(size) * (right - left)).toFixed(1);
+  const xAxis = plot.xAxis ?? sizeAxis(plot);
+  const yAxis =
+    plot.yAxis ?? (logarithmic && values.length ? logScale(values) : linearScale(values));
+  const height = (value) => Math.min(Math.max(yAxis.at(value) || 0, 0), 1);
+  const x = (size) => (left + xAxis.at(size) * (right - left)).toFixed(1);
   const y = (value) => (bottom - height(value) * (bottom - top)).toFixed(1);
-  const spots = (series) =>
+  const positions = (series) =>
     drawable(series).map(([size, value, { range, tooltip } = {}]) => [
       x(size),
       y(value),
@@ -95,23 +99,23 @@ function curveChart(plot, shown, logarithmic) {
       viewBox: `0 0 ${FRAME.width} ${FRAME.height}`,
       "text-anchor": "middle",
       role: "img",
-      "aria-label": `${plot.name}: ${plot.axis}, by ${across.by}`,
+      "aria-label": `${plot.name}: ${plot.axis}, by ${xAxis.by}`,
     },
-    up.ticks.map((tick) => [
+    yAxis.ticks.map((tick) => [
       svg("line", { class: "rule", x1: left, x2: right, y1: y(tick), y2: y(tick) }),
       svg(
         "text",
         { class: "y-tick", x: left - 6, y: y(tick), dy: 4, "text-anchor": "end" },
-        (up.format ?? formatTick)(tick),
+        (yAxis.format ?? formatTick)(tick),
       ),
     ]),
-    across.ticks.map((tick) => [
+    xAxis.ticks.map((tick) => [
       svg("line", { class: "rule", x1: x(tick), x2: x(tick), y1: bottom, y2: bottom + 4 }),
-      svg("text", { class: "x-tick", x: x(tick), y: bottom + 17 }, across.format(tick)),
+      svg("text", { class: "x-tick", x: x(tick), y: bottom + 17 }, xAxis.format(tick)),
     ]),
-    plot.up && svg("line", { class: "zero", x1: left, x2: right, y1: y(0), y2: y(0) }),
-    axisLabels(plot, across.label),
-    shown.map((series) => seriesDrawing(series, spots(series))),
+    plot.yAxis && svg("line", { class: "zero", x1: left, x2: right, y1: y(0), y2: y(0) }),
+    axisLabels(plot, xAxis.label),
+    shown.map((series) => seriesDrawing(series, positions(series))),
   );
 }
 
@@ -154,7 +158,7 @@ function curves(plot) {
   logarithmic.checked = low > 0 && plot.better === "lower" && high / low > (plot.logFrom ?? 30);
   const draw = () => {
     const shown = plot.series.filter((series) => !hidden.has(series));
-    refill(chart, curveChart(plot, shown, logarithmic.checked));
+    setChildren(chart, curveChart(plot, shown, logarithmic.checked));
   };
   const legendEntry = (series) => {
     const toggle = (event) => {

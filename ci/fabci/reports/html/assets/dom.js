@@ -3,7 +3,7 @@
 const byId = (id) => document.getElementById(id);
 
 /** `attributes` may hold listeners, as in `onclick`. Children that are falsy are left out. */
-function furnish(node, attributes, children) {
+function populate(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (typeof value === "function") node.addEventListener(name.slice(2), value);
     else node.setAttribute(name, value);
@@ -15,16 +15,17 @@ function furnish(node, attributes, children) {
 }
 
 function el(tag, attributes = {}, ...children) {
-  return furnish(document.createElement(tag), attributes, children);
+  return populate(document.createElement(tag), attributes, children);
 }
 
 function svg(tag, attributes = {}, ...children) {
-  return furnish(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  return populate(node, attributes, children);
 }
 
-function refill(node, ...children) {
+function setChildren(node, ...children) {
   node.replaceChildren();
-  return furnish(node, {}, children);
+  return populate(node, {}, children);
 }
 
 /** A <details> whose content is built when it is first opened. */

@@ -1,4 +1,4 @@
-// Numbers as text.
+// Formats numbers, durations, sizes and times.
 
 const WHOLE = new Intl.NumberFormat("en-US");
 const ROUNDED = new Intl.NumberFormat("en-US", { maximumSignificantDigits: 6 });
@@ -23,7 +23,7 @@ function formatDuration(seconds) {
   return small ? `${large} ${largeUnit} ${small} ${smallUnit}` : `${large} ${largeUnit}`;
 }
 
-/** Exact: 4096 is "4K", and 4100 stays "4,100". */
+/** Never rounds: 4096 is "4K", and 4100 stays "4,100". */
 function formatSize(bytes) {
   let power = 0;
   while (bytes >= 1024 && bytes % 1024 === 0 && power < 4) {

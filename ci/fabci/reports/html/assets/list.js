@@ -14,7 +14,7 @@ const OUTCOME_FILTERS = {
   flaky: ["Flaky", (item) => item.flaky],
   known: ["Known failure", (item) => item.knownFailure],
   fixed: ["Known failure that passed", nowPasses],
-  changed: ["Measurement changed", (item) => item.shifts?.rows.some(hasChanged)],
+  changed: ["Measurement changed", (item) => item.metricChanges?.rows.some(hasChanged)],
   infrastructure: ["Infrastructure", (item) => item.infrastructure],
 };
 
@@ -24,11 +24,11 @@ class CaseList {
     this.cases = cases;
     this.onSuiteChange = () => {};
     const option = (value, label) => el("option", { value }, label);
-    refill(
+    setChildren(
       byId("outcome"),
       Object.entries(OUTCOME_FILTERS).map(([key, [label]]) => option(key, label)),
     );
-    refill(
+    setChildren(
       byId("suite"),
       option("all", "All suites"),
       suites.map((s) => option(s.index, s.name)),
@@ -47,14 +47,16 @@ class CaseList {
       this.showOnly("all");
       byId("search").focus();
     });
-    byId("previous").addEventListener("click", () => this.turnTo(this.page - 1));
-    byId("next").addEventListener("click", () => this.turnTo(this.page + 1));
-    byId("page").addEventListener("change", (event) => this.turnTo(event.target.valueAsNumber - 1));
+    byId("previous").addEventListener("click", () => this.goToPage(this.page - 1));
+    byId("next").addEventListener("click", () => this.goToPage(this.page + 1));
+    byId("page").addEventListener("change", (event) => {
+      this.goToPage(event.target.valueAsNumber - 1);
+    });
     byId("fold").addEventListener("click", () => {
       const open = !byId("list").querySelector(".case[open]");
       for (const entry of byId("list").children) entry.open = open;
     });
-    byId("list").addEventListener("toggle", () => this.labelFold(), { capture: true });
+    byId("list").addEventListener("toggle", () => this.updateExpandButton(), { capture: true });
     document.addEventListener("keydown", (event) => {
       if (event.key !== "/" || event.ctrlKey || event.metaKey || event.target.matches("input"))
         return;
@@ -109,13 +111,13 @@ class CaseList {
   describe(suite) {
     const facts = Object.entries(suite ? { host: suite.host, ...suite.properties } : {});
     byId("properties").hidden = !suite;
-    refill(
+    setChildren(
       byId("properties"),
       facts.map(([name, value]) => value && el("li", {}, `${name}: ${value}`)),
     );
   }
 
-  turnTo(page) {
+  goToPage(page) {
     this.showPage(Math.floor(page) || 0);
     byId("list").focus({ preventScroll: true });
     byId("cases").scrollIntoView();
@@ -127,7 +129,7 @@ class CaseList {
     this.page = Math.min(Math.max(page, 0), pages - 1);
     const first = this.page * PAGE_SIZE;
     const shown = this.matching.slice(first, first + PAGE_SIZE);
-    refill(
+    setChildren(
       byId("list"),
       shown.map((item) => caseEntry(item, this.mark, isBad(item) || total === 1)),
     );
@@ -141,10 +143,10 @@ class CaseList {
     Object.assign(byId("page"), { max: pages, value: this.page + 1 });
     byId("pages").textContent = formatCount(pages);
     byId("fold").hidden = !total;
-    this.labelFold();
+    this.updateExpandButton();
   }
 
-  labelFold() {
+  updateExpandButton() {
     byId("fold").textContent = byId("list").querySelector(".case[open]")
       ? "Collapse all"
       : "Expand all";

@@ -1,12 +1,15 @@
-// The grid of compilers, modes and providers, and tiles for the suites that have no place in it.
+// The grid of compilers, modes and providers, and tiles for the suites that do not fit in it.
 
-function hasPlace({ kind, properties }) {
+function belongsInGrid({ kind, properties }) {
   if (kind === "comparison") return false;
   return properties.compiler && properties.mode && (kind === "build" || properties.provider);
 }
 
-/** The tone, the news and the rest. A suite in which nothing passed is never green. */
-function suiteStanding({ counts, flaky }) {
+/**
+ * Returns the CSS class of a suite's cell, the count of its worst outcome, and its other counts.
+ * A suite in which nothing passed is never green.
+ */
+function suiteStatus({ counts, flaky }) {
   const [first, ...rest] = Object.keys(OUTCOMES).filter((outcome) => counts[outcome]);
   const phrase = (outcome) =>
     outcome === "error"
@@ -18,7 +21,7 @@ function suiteStanding({ counts, flaky }) {
 }
 
 function suiteCell(suite, label, list) {
-  const [tone, news, rest] = suiteStanding(suite);
+  const [tone, headline, rest] = suiteStatus(suite);
   return el(
     "button",
     {
@@ -26,17 +29,17 @@ function suiteCell(suite, label, list) {
       class: `cell ${tone}`,
       title: suite.name,
       "data-suite": suite.index,
-      "aria-label": [suite.name, news, rest].filter(Boolean).join(", "),
+      "aria-label": [suite.name, headline, rest].filter(Boolean).join(", "),
       "aria-pressed": false,
       onclick: () => list.toggleSuite(suite),
     },
     label && el("span", {}, label),
-    el("span", { class: "signed" }, news),
+    el("span", { class: "signed" }, headline),
     el("small", { class: "quiet" }, rest || "\u00a0"),
   );
 }
 
-/** What tells apart the suites that share a place in the grid. */
+/** Returns labels that tell apart the suites that share one cell of the grid. */
 function cellLabels(suites) {
   const labels = suites.map(({ kind, properties: { project, variant, shard } }) =>
     [kind === "build" && suites.length > 1 && project, variant, shard && `shard ${shard}`]
@@ -81,11 +84,11 @@ function gridTable(suites, list) {
 
 function showMatrix({ suites }, list) {
   if (!suites.length) return;
-  const placed = suites.filter(hasPlace);
-  if (placed.length) refill(byId("grid"), gridTable(placed, list));
+  const placed = suites.filter(belongsInGrid);
+  if (placed.length) setChildren(byId("grid"), gridTable(placed, list));
   else byId("matrix").querySelector("h2").textContent = "Suites";
-  const others = suites.filter((suite) => !hasPlace(suite));
-  refill(
+  const others = suites.filter((suite) => !belongsInGrid(suite));
+  setChildren(
     byId("tiles"),
     others.map((suite) => suiteCell(suite, suite.name, list)),
   );

@@ -8,7 +8,7 @@ const providerOf = (item) => PROVIDER.exec(item.name)?.[1];
 const sharedName = (item) => item.name.replace(PROVIDER, "");
 const sourceOf = (item) => JSON.stringify([item.suite.index, providerOf(item)]);
 
-/** Sizeless points are kept apart, because they have no place on a size axis. */
+/** Points without a size are kept apart, because they have no place on a size axis. */
 function collectSeries(cases) {
   return cases.flatMap((item) =>
     item.measurements.flatMap(([name, unit, better, all]) =>
@@ -24,7 +24,7 @@ function collectSeries(cases) {
   );
 }
 
-/** One word for an axis that measurements of several names share. */
+/** Returns a name for an axis that several measurements share, such as "bandwidth". */
 function quantityName(names, unit) {
   if (names.length === 1) return names[0];
   const lastWords = new Set(names.map((name) => name.split(" ").at(-1)));
@@ -33,8 +33,8 @@ function quantityName(names, unit) {
   return /b(ytes?|its?)?\/s/i.test(unit) ? "bandwidth" : "value";
 }
 
-/** Each suite and provider has the same look in every plot, and dashes tell the names apart. */
-function describePlot(series, looks) {
+/** Each suite and provider has the same style in every plot. Dashes tell metrics apart. */
+function describePlot(series, styles) {
   const [{ item, unit, better, sized }] = series;
   const names = [...new Set(series.map(({ name }) => name))];
   const oneSuite = series.every((one) => one.item.suite === item.suite);
@@ -50,7 +50,8 @@ function describePlot(series, looks) {
     return {
       ...one,
       label: names.length === 1 ? source : `${source}: ${one.name}`,
-      look: oneSuite && oneProvider && names.length > 1 ? nth : looks.get(sourceOf(one.item)),
+      styleIndex:
+        oneSuite && oneProvider && names.length > 1 ? nth : styles.get(sourceOf(one.item)),
       dash: nth,
     };
   });
@@ -78,11 +79,11 @@ function showPlots({ cases }) {
   const measured = cases.filter((item) => item.measurements.length);
   if (!measured.length) return;
   measured.sort((a, b) => a.suite.index - b.suite.index);
-  const looks = new Map([...new Set(measured.map(sourceOf))].map((source, i) => [source, i]));
+  const styles = new Map([...new Set(measured.map(sourceOf))].map((source, i) => [source, i]));
   const keyOf = ({ item, unit, better, sized }) =>
     JSON.stringify([sharedName(item), unit, better, sized]);
   const plots = [...groupBy(collectSeries(measured), keyOf).values()]
-    .map((series) => describePlot(series, looks))
+    .map((series) => describePlot(series, styles))
     .sort((a, b) => b.curved - a.curved);
 
   const figures = byId("figures");

@@ -1,4 +1,4 @@
-// Reads the embedded data, which data.py, rows.py and shifts.py write.
+// Reads the embedded data, whose layout data.py describes.
 
 const OUTCOMES = { failed: "Failed", error: "Error", passed: "Passed", skipped: "Skipped" };
 
@@ -16,7 +16,7 @@ function groupBy(items, keyOf) {
   return groups;
 }
 
-function readShifts([series, runs, trendsLeftOut]) {
+function readMetricChanges([series, runs, trendsLeftOut]) {
   const side = ([median, least, most, count = 0]) => ({ median, least, most, count });
   const row = ([size, verdict, before, after, change, low, high, trend]) => ({
     size,
@@ -37,7 +37,7 @@ function readShifts([series, runs, trendsLeftOut]) {
   return { groups, rows: groups.flatMap(({ rows }) => rows), trendsLeftOut };
 }
 
-function readCase([brief, details, measurements, shifts], suites) {
+function readCase([brief, details, measurements, metricChanges], suites) {
   const [suite, outcome, name, reason, started, duration, infrastructure, knownFailure] = brief;
   const [flaky = false, attempts = 1] = brief.slice(8);
   const [reproduce = "", outputs = [], textLeftOut = false, ...earlier] = details ?? [];
@@ -60,22 +60,22 @@ function readCase([brief, details, measurements, shifts], suites) {
       duration,
       outputs,
     })),
-    shifts: shifts && readShifts(shifts),
+    metricChanges: metricChanges && readMetricChanges(metricChanges),
     measurements: measurements ?? [],
     textLeftOut: Boolean(textLeftOut),
     detailsLeftOut: details === null,
-    measurementsLeftOut: measurements === null || shifts === null,
+    measurementsLeftOut: measurements === null || metricChanges === null,
   };
 }
 
-function urgency(item) {
+function sortRank(item) {
   if (isBad(item)) return item.infrastructure ? 1 : 0;
   if (item.flaky || nowPasses(item)) return 2;
   if (item.knownFailure) return 3;
   return item.outcome === "passed" ? 4 : 5;
 }
 
-/** The cases come back with failures first. */
+/** Returns the suites and the cases, with the failed cases first. */
 function readReport() {
   const data = JSON.parse(byId("data").textContent);
   byId("data").remove();
@@ -85,6 +85,6 @@ function readReport() {
     total: sum(Object.values(suite.counts)),
   }));
   const cases = data.cases.map((row) => readCase(row, suites));
-  cases.sort((a, b) => urgency(a) - urgency(b) || a.suite.index - b.suite.index);
+  cases.sort((a, b) => sortRank(a) - sortRank(b) || a.suite.index - b.suite.index);
   return { suites, cases };
 }

@@ -2,7 +2,7 @@
 
 const CLOCK_STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200];
 
-/** Math.min(...values) would overflow the stack with many values. */
+/** Returns [minimum, maximum]. Math.min(...values) would overflow the stack with many values. */
 function extent(values) {
   return values.reduce(
     ([low, high], value) => [Math.min(low, value), Math.max(high, value)],

@@ -1,4 +1,5 @@
-// When each case ran. A suite's bars are one path per outcome, which stays quick with many cases.
+// The timeline, which shows when each case ran. A suite's bars are drawn as one SVG path per
+// outcome, which stays fast with many cases.
 
 const TRACK = { width: 1000, thinnest: 1.5, top: 13, bottom: 3, lane: 9, tallest: 90, reach: 5 };
 const MOST_LANES = 256;
@@ -27,8 +28,8 @@ function barOutline({ item, lane, left, width }, pitch) {
   return `M${left.toFixed(1)} ${top.toFixed(1)}h${drawn}v${height.toFixed(1)}h-${drawn}z`;
 }
 
-/** A sign above the bad cases. Those that would overlap share one. */
-function trackSigns(bars) {
+/** Puts a mark above each failure and error. Cases whose marks would overlap share one. */
+function failureMarks(bars) {
   const middle = (bar) => (bar.left + bar.width / 2) / TRACK.width;
   const bad = bars.filter((bar) => isBad(bar.item));
   return [...groupBy(bad, (bar) => Math.round(middle(bar) * 80)).values()].map(([bar]) => {
@@ -38,7 +39,7 @@ function trackSigns(bars) {
   });
 }
 
-/** The case under the pointer. Of several within reach, a bad one wins, and then the nearest. */
+/** Returns the case under the pointer. If several are near, failures win, then the nearest. */
 function caseAt(event, bars, pitch) {
   const box = event.currentTarget.getBoundingClientRect();
   const x = ((event.clientX - box.left) / box.width) * TRACK.width;
@@ -90,7 +91,7 @@ function timelineTrack(cases, start, scale, list) {
     rules,
     svg("line", { class: "rule", x2: "100%", y1: height, y2: height }),
     svg("svg", { viewBox: `0 0 ${TRACK.width} ${height}`, preserveAspectRatio: "none" }, paths),
-    trackSigns(bars),
+    failureMarks(bars),
   );
 }
 
@@ -137,7 +138,7 @@ function showTimeline({ cases }, list) {
       ),
       timelineTrack(track.cases, start, scale, list),
     ];
-    refill(
+    setChildren(
       byId("tracks"),
       tracks.map(row),
       el(

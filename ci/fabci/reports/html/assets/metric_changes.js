@@ -1,10 +1,11 @@
-// A case of a comparison: both sides, the change, the trend and the verdicts of each measurement.
+// Shows the metric changes of a comparison: the values before and after, the change with its
+// interval, the trend over earlier runs, and a table of verdicts.
 
 const VERDICTS = {
-  worse: { label: "worse", tone: "failed", look: 2 },
-  better: { label: "better", tone: "passed", look: 3 },
-  same: { label: "same", tone: "skipped", look: 0 },
-  unknown: { label: "not enough data", tone: "error", look: 1 },
+  worse: { label: "worse", tone: "failed", styleIndex: 2 },
+  better: { label: "better", tone: "passed", styleIndex: 3 },
+  same: { label: "same", tone: "skipped", styleIndex: 0 },
+  unknown: { label: "not enough data", tone: "error", styleIndex: 1 },
 };
 const OPEN_AT_FIRST = 3;
 const CHANGE = new Intl.NumberFormat("en-US", {
@@ -14,7 +15,7 @@ const CHANGE = new Intl.NumberFormat("en-US", {
 });
 
 const hasChanged = ({ verdict }) => verdict === "worse" || verdict === "better";
-const formatChange = (share) => CHANGE.format(share);
+const formatChange = (fraction) => CHANGE.format(fraction);
 const formatInterval = ({ low, high }) =>
   low === null || high === null ? "" : `${formatChange(low)} to ${formatChange(high)}`;
 const atSize = ({ size }) => (size === null ? "" : ` at ${counted(size, "byte")}`);
@@ -29,11 +30,11 @@ function verdictCounts(rows) {
   ].filter(Boolean);
 }
 
-function shiftPlot({ name, unit, better }, series, quantity = unit ? `${name} (${unit})` : name) {
+function metricPlot({ name, unit, better }, series, quantity = unit ? `${name} (${unit})` : name) {
   return { name, unit, better, quantity, axis: `${quantity}, ${better} is better`, series };
 }
 
-function shiftFigure(kind, title, ...content) {
+function metricFigure(kind, title, ...content) {
   const caption = el("figcaption", {}, el("h3", {}, title));
   return el("figure", { class: `panel ${kind}` }, caption, content);
 }
@@ -44,8 +45,8 @@ function chartWithLegend(plot) {
   return [curveChart(plot, shown, false), el("div", { class: "legend" }, shown.map(entry))];
 }
 
-function sidesFigure(group, rows, labels) {
-  const series = ["before", "after"].map((side, look) => {
+function beforeAfterFigure(group, rows, labels) {
+  const series = ["before", "after"].map((side, styleIndex) => {
     const point = (row) => {
       const { median, least, most, count } = row[side];
       const spread = `${formatValue(least)} to ${formatValue(most)} in ${counted(count, "run")}`;
@@ -54,10 +55,10 @@ function sidesFigure(group, rows, labels) {
       return [row.size, median, more];
     };
     const points = rows.filter((row) => row[side].count).map(point);
-    return { label: labels[side], look, dash: 1 - look, points };
+    return { label: labels[side], styleIndex, dash: 1 - styleIndex, points };
   });
-  const plot = { ...shiftPlot(group, series), logFrom: 5 };
-  return shiftFigure("sides", "Medians, with least and most", curves(plot));
+  const plot = { ...metricPlot(group, series), logFrom: 5 };
+  return metricFigure("sides", "Medians, with minimum and maximum", curves(plot));
 }
 
 function changeFigure(group, all) {
@@ -69,8 +70,8 @@ function changeFigure(group, all) {
     const tooltip = `${words.join(" ")}${atSize(row)}: ${VERDICTS[row.verdict].label}`;
     return [row.size, row.change, { range: interval ? [row.low, row.high] : undefined, tooltip }];
   };
-  const series = Object.entries(VERDICTS).map(([verdict, look]) => ({
-    ...look,
+  const series = Object.entries(VERDICTS).map(([verdict, styleIndex]) => ({
+    ...styleIndex,
     points: rows.filter((row) => row.verdict === verdict).map(point),
   }));
   // The intervals of a few runs can be so wide that they would flatten the changes.
@@ -79,23 +80,23 @@ function changeFigure(group, all) {
     Math.max(low, least - 0.5),
     Math.min(high, most + 0.5),
   ]);
-  const up = { ...linearScale([least, most, ...ends, -0.01, 0.01]), format: formatChange };
-  const plot = { ...shiftPlot(group, series, `change of ${group.name}`), up };
-  return shiftFigure("change", "Change, with its interval", chartWithLegend(plot));
+  const yAxis = { ...linearScale([least, most, ...ends, -0.01, 0.01]), format: formatChange };
+  const plot = { ...metricPlot(group, series, `change of ${group.name}`), yAxis };
+  return metricFigure("change", "Change, with its interval", chartWithLegend(plot));
 }
 
 /** Runs are spaced evenly, since they come in bursts. */
 function trendPlot(group, row, labels) {
   const { trend, after } = row;
-  const figure = (value) => `${formatValue(value)} ${group.unit}`;
+  const withUnit = (value) => `${formatValue(value)} ${group.unit}`;
   const earlier = trend.map(({ started, commit, value }, i) => {
     const which = [commit.slice(0, 12), formatInstant(started)].filter(Boolean).join(", ");
-    return [i, value, { tooltip: `${which}: ${figure(value)}` }];
+    return [i, value, { tooltip: `${which}: ${withUnit(value)}` }];
   });
-  const tooltip = `${labels.after}: ${figure(after.median)}`;
+  const tooltip = `${labels.after}: ${withUnit(after.median)}`;
   const latest = after.count ? [[trend.length, after.median, { tooltip }]] : [];
   const step = Math.ceil(trend.length / 5);
-  const across = {
+  const xAxis = {
     ticks: multiples(step, 0, Math.floor((trend.length - 1) / step)),
     at: (run) => run / trend.length,
     format: (run) => formatInstant(trend[run].started).match(/-(\d\d-\d\d)/)?.[1] ?? "",
@@ -103,19 +104,19 @@ function trendPlot(group, row, labels) {
     by: "run",
   };
   const series = [
-    { label: "earlier runs", look: 0, dash: 0, points: earlier },
-    { label: labels.after, look: 1, dash: 0, points: latest },
+    { label: "earlier runs", styleIndex: 0, dash: 0, points: earlier },
+    { label: labels.after, styleIndex: 1, dash: 0, points: latest },
   ];
-  return { ...shiftPlot(group, series), across };
+  return { ...metricPlot(group, series), xAxis };
 }
 
-/** Starts with the size that changed most. */
+/** Shows one message size at a time, and at first the one that changed most. */
 function trendFigure(group, labels) {
   const rows = group.rows.filter(({ trend }) => trend.length);
   if (!rows.length) return null;
   const chart = el("div");
   const draw = () =>
-    refill(chart, chartWithLegend(trendPlot(group, rows[choice.selectedIndex], labels)));
+    setChildren(chart, chartWithLegend(trendPlot(group, rows[choice.selectedIndex], labels)));
   const choice = el(
     "select",
     { "aria-label": "Message size", onchange: draw },
@@ -126,7 +127,7 @@ function trendFigure(group, labels) {
   );
   choice.selectedIndex = rows.indexOf(first);
   draw();
-  return shiftFigure("trend", ["Trend", rows.length > 1 ? choice : atSize(first)], chart);
+  return metricFigure("trend", ["Trend", rows.length > 1 ? choice : atSize(first)], chart);
 }
 
 function verdictTable({ name, unit, rows }, labels) {
@@ -159,11 +160,11 @@ function verdictTable({ name, unit, rows }, labels) {
   return el("div", { class: "table verdicts" }, table);
 }
 
-function groupAccount(group, labels) {
+function metricDetails(group, labels) {
   const sized = group.rows.filter((row) => row.size !== null);
   const curved = sized.length > 1 && sized[0].size !== sized.at(-1).size;
   const figures = [
-    curved && sidesFigure(group, sized, labels),
+    curved && beforeAfterFigure(group, sized, labels),
     curved && changeFigure(group, sized),
     trendFigure(group, labels),
   ];
@@ -175,15 +176,17 @@ function groupAccount(group, labels) {
   );
 }
 
-/** What changed comes first, and open. */
-function comparison({ shifts: { groups, rows, trendsLeftOut }, suite: { properties } }) {
+/** The metrics that have changed come first, and the first few are expanded. */
+function metricChangeList({ metricChanges, suite: { properties } }) {
+  const { groups, rows, trendsLeftOut } = metricChanges;
   const labels = { before: properties.before || "before", after: properties.after || "after" };
   const changed = (group) => group.rows.some(hasChanged);
   const entry = (group, i) => {
     const verdicts = verdictCounts(group.rows).join(", ") || "same";
     const summary = el("summary", {}, group.name, el("span", { class: "quiet" }, verdicts));
     const open = i === 0 || (i < OPEN_AT_FIRST && changed(group));
-    return lazyDetails({ class: "shifts" }, summary, () => groupAccount(group, labels), open);
+    const content = () => metricDetails(group, labels);
+    return lazyDetails({ class: "metric-changes" }, summary, content, open);
   };
   const note = (text) => el("p", { class: "quiet" }, text);
   return [
