@@ -11,7 +11,7 @@ from tests.lab.installer import Site, toml
 from tests.lab.workspace import eventually, require
 
 EQUIP = """import json
-from fabci.cloud.install.provisioning import equip
+from fabci.cloud.install.provisioning import provision
 from fabci.tasks import namespace
 from fabci.tasks.flags import HOSTS, OUT
 from fabci.tasks.definition import fabci_task
@@ -19,7 +19,7 @@ from fabci.tasks.definition import fabci_task
 @fabci_task(HOSTS, OUT)
 def layer(call):
     "Print the settings that an installation leads to."
-    call.answer = json.dumps(equip(call.context))
+    call.answer = json.dumps(provision(call.context))
 
 namespace.add_task(layer)
 """
