@@ -1,4 +1,4 @@
-"""Any program as a test: a server with its client, or one program talking to itself."""
+"""Runs any program as a test: a server with its client, or a single program."""
 
 import dataclasses
 import os
@@ -29,28 +29,35 @@ def app_side(
     cpus: Sequence[int],
     host: int = 0,
 ) -> Side:
-    """A side that runs where fabci was started, since its command may name relative paths."""
+    """Return one side of a test.
+
+    It runs in the directory where fabci was started, since its command may name relative paths.
+    """
     placed = dataclasses.replace(command, env={**env, **command.env}, cwd=Path.cwd(), cpus=cpus)
     return Side(role, protect_from_core_dump(placed), expect, host)
 
 
 def default_readiness(server: Command) -> Ready:
-    """A server that is told its port must open that one. Any other may open any."""
-    return Ready(ports=[PORT]) if _is_told_its_port(server) else Ready(any_socket=True)
+    """Wait for the server's port if it is given one, and otherwise for any socket of its own."""
+    return Ready(ports=[PORT]) if _is_given_port(server) else Ready(any_socket=True)
 
 
-def _is_told_its_port(server: Command) -> bool:
+def _is_given_port(server: Command) -> bool:
     return any(PORT in (text or "") for text in (*server.argv, *server.env.values()))
 
 
 def default_name(sides: Sequence[Side]) -> str:
-    """The program's name and a digest of the commands, so that only a repeat replaces a result."""
+    """Return the program's name with a digest of the commands.
+
+    So only a repeat of the same commands replaces an earlier result.
+    """
     commands = "\n".join(str(Command(side.command.argv, side.command.env)) for side in sides)
     return f"{Path(sides[0].command.argv[0]).name}-{short_digest(commands)}"
 
 
 def run_app(context: Context, kind: str, test: Test, *, pin: bool = False) -> None:
-    if PORT in test.ready.ports and not _is_told_its_port(test.sides[0].command):
+    """Run one test as a suite of its own, which is named `kind(...)`."""
+    if PORT in test.ready.ports and not _is_given_port(test.sides[0].command):
         raise UsageError(
             f"--ready port waits for {PORT}, which the server is not given. Use port:N"
         )
@@ -80,9 +87,10 @@ def run_app(context: Context, kind: str, test: Test, *, pin: bool = False) -> No
 
 
 def _identity(command: Command) -> list[object]:
-    """Return what tells a command from others that may have the same name.
+    """Return what distinguishes a command from others that may have the same name.
 
-    Any word but an absolute path can mean something else in another directory.
+    The directory is part of it, unless every word is an absolute path: any other word can mean
+    something else in another directory.
     """
     program, *arguments = command.argv
     found = program if "/" in program else shutil.which(program) or program
@@ -92,7 +100,10 @@ def _identity(command: Command) -> list[object]:
 
 
 def _pinned(test: Test, hosts: Sequence[Host], *, pin: bool) -> Test:
-    """`pin` gives side N its host's Nth CPU, or the last one when there are too few."""
+    """Check the CPUs that the sides ask for.
+
+    With `pin`, side N gets its host's Nth CPU, or the last one if there are too few.
+    """
     sides = []
     for index, side in enumerate(test.sides):
         host, cpus = hosts[index % len(hosts)], side.command.cpus
@@ -109,9 +120,9 @@ def _pinned(test: Test, hosts: Sequence[Host], *, pin: bool) -> Test:
 
 
 def _provide_programs(context: Context, test: Test) -> Test:
-    """A program that is named by its path is copied to the hosts that lack it.
+    """Copy each program that is named by its path to the hosts that lack it.
 
-    A host that lacks the working directory gets a scratch one.
+    A side whose host lacks the working directory runs in a scratch directory.
     """
     sides = []
     for side in test.sides:

@@ -1,4 +1,8 @@
-"""The names that libfabric's AWS jobs give their logs: SEQUENCE_HOST_NAME.txt."""
+"""The logs of libfabric's AWS jobs: how they are named, and how `split-files` cuts them up.
+
+A job writes raw logs named temp_execute_NAME.txt. Splitting cuts the fabtests log into the
+installation and the tests, and names every part SEQUENCE_HOST_NAME.txt.
+"""
 
 import contextlib
 import itertools
@@ -45,40 +49,46 @@ def name_of(file_name: str) -> str | None:
 
 
 def is_mpi_log(file_name: str) -> bool:
-    """As a word, so that a log named `compile` is none."""
+    """Return whether the name has `ompi` or `impi` as a whole word, which `compile` does not."""
     return bool({"ompi", "impi"} & set(re.split(r"[^a-z0-9]", file_name.lower())))
 
 
 def has_been_split(file_name: str, others: Collection[str]) -> bool:
+    """Return whether this is a raw log whose numbered part is among `others`."""
     if not file_name.startswith(RAW_PREFIX):
         return False
     name = file_name.removeprefix(RAW_PREFIX).partition(".")[0]
     return (INSTALLATION if name == RAW_FABTESTS else name) in map(name_of, others)
 
 
-def missing_sequel(path: Path) -> str:
-    """Why an installation's log shows a failure, if no fabtests log came of it."""
+def missing_fabtests_log(path: Path) -> str:
+    """Return an error message if this is an installation log with no fabtests log beside it."""
     if name_of(path.name) != INSTALLATION:
         return ""
-    sequels = (one.name for one in path.parent.glob(f"*_{FABTESTS}.txt*"))
-    if any(f"_{host_of(path.name)}_" in name for name in sequels):
+    fabtests_logs = (one.name for one in path.parent.glob(f"*_{FABTESTS}.txt*"))
+    if any(f"_{host_of(path.name)}_" in name for name in fabtests_logs):
         return ""
     return "fabtests never ran: the installation's log has no fabtests log beside it"
 
 
 @dataclass(frozen=True)
 class SplitOptions:
+    """The flags of `split-files`."""
+
     log: str | None
     directory: Path | None
     target: Path
     host: str | None
     first: int
+    """The sequence number of the first part."""
     strict: bool
+    """A missing log is an error, and not a skip."""
 
 
-def split_files(context: Context, how: SplitOptions) -> None:
-    sources = _sources(how, os.environ)
-    how.target.mkdir(parents=True, exist_ok=True)
+def split_files(context: Context, options: SplitOptions) -> None:
+    """Write the numbered parts of a job's raw logs, and record a case for each."""
+    sources = _sources(options, os.environ)
+    options.target.mkdir(parents=True, exist_ok=True)
     with (
         open_suite(context, "split-files", {}, kind=BUILD) as recorder,
         context.supervisor.scratch() as scratch,
@@ -86,10 +96,10 @@ def split_files(context: Context, how: SplitOptions) -> None:
         if not any(path is None or path.exists() for path in sources.values()):
             missing = sources[RAW_FABTESTS]
             raise FabciError(f"there is nothing to split: {missing} does not exist")
-        host, sequence, written = how.host, how.first, set()
+        host, sequence, written = options.host, options.first, set()
         for name, path in sources.items():
             if path and not path.exists():
-                _report_missing(context, recorder, path, strict=how.strict)
+                _report_missing(context, recorder, path, strict=options.strict)
                 sequence += 1  # the others keep their numbers
                 continue
             whole, began = scratch / "log", time.time()
@@ -97,8 +107,8 @@ def split_files(context: Context, how: SplitOptions) -> None:
             found_host, cut = host_and_start_of_tests(whole)
             host = host or found_host or socket.gethostname().replace("_", "-")
             for part, start, end in _parts(name, cut, whole.stat().st_size):
-                target = how.target / aws_logs.numbered_name(sequence, host, part)
-                replace_atomically(target, _stretch(whole, start, end))
+                target = options.target / aws_logs.numbered_name(sequence, host, part)
+                replace_atomically(target, _read_range(whole, start, end))
                 written.add(target.name)
                 sequence += 1
                 outcome = Outcome.ERROR if damage else Outcome.PASSED
@@ -106,26 +116,25 @@ def split_files(context: Context, how: SplitOptions) -> None:
             if name == RAW_FABTESTS and cut is None:
                 problem = "holds no fabtests results: the installation may have failed"
                 _report_missing(
-                    context, recorder, path or Path("stdin"), problem, strict=how.strict
+                    context, recorder, path or Path("stdin"), problem, strict=options.strict
                 )
-        if (
-            how.target == context.report.out.path / SPLIT
-        ):  # parts of an earlier run would be read as this one's
-            for stale in how.target.iterdir():
+        # Parts that an earlier run left here would be read as this run's.
+        if options.target == context.report.out.path / SPLIT:
+            for stale in options.target.iterdir():
                 if aws_logs.name_of(stale.name) and stale.name not in written:
                     stale.unlink()
 
 
-def _sources(how: SplitOptions, environ: Mapping[str, str]) -> dict[str, Path | None]:
-    """By name, in the order of their numbers. None is standard input."""
-    log = Path(how.log) if how.log and how.log != "-" else None
+def _sources(options: SplitOptions, environ: Mapping[str, str]) -> dict[str, Path | None]:
+    """Return the raw logs by name, in the order of their numbers. None means standard input."""
+    log = Path(options.log) if options.log and options.log != "-" else None
     if log and log.is_dir():
         raise UsageError(f"--log: {log} is a directory: use --dir")
-    if how.directory and not how.directory.is_dir():
-        raise MissingInput(f"--dir: {how.directory} is not a directory")
-    if how.log and not how.directory and not (log and log.name.startswith(RAW_PREFIX)):
+    if options.directory and not options.directory.is_dir():
+        raise MissingInput(f"--dir: {options.directory} is not a directory")
+    if options.log and not options.directory and not (log and log.name.startswith(RAW_PREFIX)):
         return {RAW_FABTESTS: log}
-    directory = how.directory or (log.parent if log else Path())
+    directory = options.directory or (log.parent if log else Path())
     found = {
         re.sub(r"\.txt(\.\w+)?$", "", path.name.removeprefix(RAW_PREFIX)): path
         for path in sorted(directory.glob(f"{RAW_PREFIX}*.txt*"), reverse=True)
@@ -138,12 +147,13 @@ def _sources(how: SplitOptions, environ: Mapping[str, str]) -> dict[str, Path | 
         name: found.get(name, directory / aws_logs.raw_name(name))
         for name in (*expected, *sorted(found))
     }
-    if how.log and log not in found.values():
+    if options.log and log not in found.values():
         sources[RAW_FABTESTS] = log
     return sources
 
 
 def _parts(name: str, cut: int | None, size: int) -> list[tuple[str, int, int]]:
+    """Return the name and the range of bytes of each part. The tests begin at `cut`."""
     if name != RAW_FABTESTS:
         return [(name, 0, size)]
     if cut is None:
@@ -166,7 +176,10 @@ def _report_missing(
 
 
 def _unpack(context: Context, path: Path | None, copy: Path) -> str:
-    """Returns what kept it from reading all of the log."""
+    """Copy a log, decompressed and with secrets masked.
+
+    Return the reason if it could not be read to its end.
+    """
     damage = ""
     with context.signals.interruptible(), contextlib.ExitStack() as files:
         source: IO[bytes] = files.enter_context(path.open("rb")) if path else sys.stdin.buffer
@@ -178,7 +191,7 @@ def _unpack(context: Context, path: Path | None, copy: Path) -> str:
     return damage
 
 
-def _stretch(path: Path, start: int, end: int) -> Iterator[bytes]:
+def _read_range(path: Path, start: int, end: int) -> Iterator[bytes]:
     with path.open("rb") as file:
         file.seek(start)
         for at in itertools.takewhile(lambda at: at < end, itertools.count(start, BLOCK)):

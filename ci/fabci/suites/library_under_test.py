@@ -1,4 +1,4 @@
-"""The libfabric that a suite tests: whether the hosts can run it, and how it gets there."""
+"""Gets the libfabric that a suite tests onto the hosts, and checks that they can run it."""
 
 import contextlib
 import time
@@ -31,11 +31,11 @@ from fabci.suites.fabtests.installation import FabtestsInstallation
 
 
 class CannotRun(Exception):
-    """A suite did not get to its tests. The report, or a dry run's output, says why."""
+    """A suite ended before its tests. The report, or a dry run's output, already says why."""
 
 
 def check_usage(context: Context, provider: Provider) -> None:
-    """What can be refused before the build."""
+    """Raise for mistakes in the settings that can be found before the build."""
     settings, prefix = context.settings, context.settings.fabtests.prefix
     if prefix and not Path(prefix).is_dir() and not context.hosts.names:
         raise MissingInput(f"the prefix {prefix} is not a directory")
@@ -45,22 +45,25 @@ def check_usage(context: Context, provider: Provider) -> None:
 
 
 def cell_of(settings: Settings, provider: Provider) -> dict[str, str]:
-    """The axes of the matrix. A prefix that fabci did not build has only the provider."""
+    """Return this run's compiler, mode and provider, which are the axes of the matrix.
+
+    For a prefix that fabci did not build, only the provider is known.
+    """
     built = {"compiler": compiler_label(settings.compiler), "mode": settings.mode}
     if prefix := settings.fabtests.prefix:
         built = {k: v for k, v in read_build(Path(prefix)).properties.items() if k in built}
     return {**built, "provider": provider.label}
 
 
-def cell_parts(settings: Settings, cell: Mapping[str, str]) -> list[str]:
-    """For a suite's name, so that runs that test different things do not replace each other."""
+def name_parts_of_cell(settings: Settings, cell: Mapping[str, str]) -> list[str]:
+    """Return the parts of a suite's name that keep different cells and prefixes apart."""
     prefix = settings.fabtests.prefix
     named = [Path(prefix).name, short_digest(prefix)] if prefix and "mode" not in cell else []
     return [*named, *cell.values()]
 
 
 @contextlib.contextmanager
-def preparing(
+def recording_failure(
     context: Context,
     name: str,
     cell: Mapping[str, str],
@@ -68,9 +71,10 @@ def preparing(
     may_skip: bool,
     one_of_many: bool = False,
 ) -> Iterator[None]:
-    """What keeps the block from getting a suite ready becomes that suite's case.
+    """Record a failure to get a suite ready as that suite's only case.
 
-    A skip is the whole task's, unless the suite is `one_of_many`.
+    With `may_skip`, a missing device or tool is a skip, and `CannotRun` is raised. The whole task
+    then counts as skipped, unless the suite is `one_of_many`.
     """
     try:
         yield
@@ -90,6 +94,7 @@ def preparing(
 
 
 def require_devices(context: Context, names: Sequence[str]) -> None:
+    """Raise MissingPart if a host lacks a device. A dry run only warns, and asks no host."""
     if context.dry_run and context.hosts.names:
         return
     for machine in (
@@ -102,6 +107,7 @@ def require_devices(context: Context, names: Sequence[str]) -> None:
 
 
 def libfabric(context: Context) -> BuildResult:
+    """Return the given prefix, or else a build of libfabric, available on every host."""
     settings = context.settings
     if prefix := settings.fabtests.prefix:
         return prefix_for_hosts(context, Path(prefix))
@@ -111,8 +117,12 @@ def libfabric(context: Context) -> BuildResult:
     return build_for_hosts(context, settings.project if is_a_fork else "libfabric")
 
 
-def properties_of(build: BuildResult, cell: Mapping[str, str]) -> dict[str, str]:
-    """An installation that fabci did not build can change and keep its path."""
+def suite_properties(build: BuildResult, cell: Mapping[str, str]) -> dict[str, str]:
+    """Return the properties that say which build a suite tested.
+
+    An installation that fabci did not build can change under the same path, so its time of
+    modification is included.
+    """
     files = [] if build.entry else [*build.prefix.glob("bin/*"), *build.prefix.glob("lib*/lib*")]
     modified = {"modified": last_change(files)} if files else {}
     return {"prefix": str(build.prefix), **modified, **build.properties, **cell}
@@ -125,7 +135,10 @@ def check_provider(
     provider: Provider,
     env: Mapping[str, str],
 ) -> None:
-    """Without the provider, most tests would be skips and the negative ones would pass."""
+    """Raise unless fi_info finds the provider on every host.
+
+    Without the provider, most tests would be skipped and the negative ones would pass.
+    """
     fi_info = build.prefix / "bin" / "fi_info"
     if not fi_info.exists():
         return

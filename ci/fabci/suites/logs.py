@@ -26,9 +26,10 @@ _SUFFIXES = re.compile(r"(?:\.(?:txt|log|out|xml|tap|ya?ml|csv))?(?:\.(?:gz|xz|b
 def convert_logs(
     context: Context, logs: Sequence[str], expect: Expectations, name: str | None
 ) -> None:
+    """Add a suite for each log. `name` replaces the suite's default name, for a single log."""
     if name and len(logs) > 1:
         raise UsageError("--name needs a single log")
-    paths = [_checked(context, log) for log in dict.fromkeys(logs)]
+    paths = [_checked_path(context, log) for log in dict.fromkeys(logs)]
     taken = {suite.name: suite.properties.get("log") for suite in context.report.out.read().suites}
     for path in paths:
         source = context.supervisor.secrets.mask_name(str(path.resolve()) if path else STDIN)
@@ -38,6 +39,7 @@ def convert_logs(
 
 
 def convert_directory(context: Context, directory: Path, expect: Expectations) -> None:
+    """Add a suite for each log in a directory, except raw AWS logs that have been split."""
     if not directory.is_dir():
         raise MissingInput(f"{directory} is not a directory")
     names = [path.name for path in directory.iterdir() if path.is_file()]
@@ -55,13 +57,16 @@ def convert_directory(context: Context, directory: Path, expect: Expectations) -
 
 
 def keep_copy(context: Context, file: IO[bytes], copy: Path) -> str:
-    """Write a log as clean text without its secrets. Returns what kept it from reading it all."""
+    """Copy a log as clean text, with secrets masked.
+
+    Return the reason if it could not be read to its end, and otherwise an empty string.
+    """
     copy.parent.mkdir(parents=True, exist_ok=True)
-    room = context.supervisor.log_limit.limit
+    bytes_left = context.supervisor.log_limit.limit
     with copy.open("w", encoding="utf-8", errors="replace") as clean:
         try:
             for text in clean_text(unpacked(file), context.supervisor.secrets):
-                if (room := room - clean.write(text)) < 0:
+                if (bytes_left := bytes_left - clean.write(text)) < 0:
                     return _too_large(context, "the log")
         except DamagedLog as damage:
             return str(damage)
@@ -72,10 +77,10 @@ def _too_large(context: Context, log: object) -> str:
     return f"{log} is larger than {context.settings.max_log}, which is the setting max_log"
 
 
-def _describe(recorder: Recorder, reading: LogReading) -> None:
+def _describe_suite(recorder: Recorder, reading: LogReading) -> None:
     suite, origin = recorder.suite, reading.origin
     own = {key: value for key, value in suite.properties.items() if key not in _PROVENANCE}
-    # What a JUnit file says of the code that it tested beats the checkout here.
+    # The commit that a JUnit file names takes precedence over that of the checkout here.
     properties = {**suite.properties, **(origin.properties or {}), **own}
     suite.properties = properties | (
         {"format": ", ".join(reading.formats)} if reading.formats else {}
@@ -92,17 +97,17 @@ def _convert(
     if path and expect.marker is None and aws_logs.is_mpi_log(path.name):
         expect = dataclasses.replace(expect, marker=MPI_MARKER)
     # Opened first, since the log may be this suite's own copy, which is about to be replaced.
-    with _opened(context, path) as file, open_suite(context, name, {"log": source}) as recorder:
+    with _open_log(context, path) as file, open_suite(context, name, {"log": source}) as recorder:
         copy = recorder.logs / f"{file_name(context.supervisor.secrets.mask_all(_stem(path)))}.log"
         reading = LogReading(copy, str(copy.relative_to(context.report.out.path)), expect)
         reading.accepted = recorder.accepted_diagnostics
         if path:
-            reading.trouble = aws_logs.missing_sequel(path)
+            reading.trouble = aws_logs.missing_fabtests_log(path)
             recorder.suite.host = aws_logs.host_of(path.name) or recorder.suite.host
         with context.signals.interruptible():
             reading.trouble = keep_copy(context, file, copy) or reading.trouble
             recorder.add_converted(reading.cases())
-        _describe(recorder, reading)
+        _describe_suite(recorder, reading)
         if reading.formats == ["trace"] and expect.status is None and not reading.marker:
             context.console.note(
                 "note: a trace shows no exit codes. --status gives the script's own"
@@ -110,7 +115,7 @@ def _convert(
 
 
 @contextlib.contextmanager
-def _opened(context: Context, path: Path | None) -> Iterator[IO[bytes]]:
+def _open_log(context: Context, path: Path | None) -> Iterator[IO[bytes]]:
     if not path:
         yield sys.stdin.buffer
         return
@@ -123,7 +128,8 @@ def _opened(context: Context, path: Path | None) -> Iterator[IO[bytes]]:
         yield file
 
 
-def _checked(context: Context, log: str) -> Path | None:
+def _checked_path(context: Context, log: str) -> Path | None:
+    """Return the path of a log that can be converted, or None for standard input."""
     if log == STDIN:
         if sys.stdin is None or sys.stdin.isatty():
             raise UsageError("--log - reads standard input, but nothing is piped in")
@@ -141,7 +147,7 @@ def _checked(context: Context, log: str) -> Path | None:
 
 
 def _suite_name(path: Path | None, source: str, taken: dict[str, str | None]) -> str:
-    """A log replaces its own earlier results, and never those of another with its name."""
+    """Choose a name under which a log replaces its own earlier results, but no other log's."""
     stem = _stem(path)
     longer = [f"{path.resolve().parent.name}/{stem}"] if path else []
     numbered = (f"{stem} {number}" for number in itertools.count(2))

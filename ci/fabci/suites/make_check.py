@@ -1,4 +1,4 @@
-"""A project's own `make check`, with a case for each result of Automake's test harness."""
+"""Runs a project's own `make check`, with a case for each result of Automake's test harness."""
 
 import contextlib
 import re
@@ -32,13 +32,14 @@ _VERDICTS = {
     "XPASS": Verdict(Outcome.FAILED, "XPASS: it passed, and is expected to fail"),
     "ERROR": Verdict(Outcome.ERROR, "ERROR: a hard error"),
 }
-_RECORDED = re.compile(rf"^\s*:test-result:\s*({'|'.join(_VERDICTS)})\b", re.MULTILINE)
-_PRINTED = re.compile(r"(X?PASS|X?FAIL|SKIP): (\S+)$")
-_NOT_TO_ITS_END = "make check did not run to its end, so some tests may have no result"
+_TRS_RESULT = re.compile(rf"^\s*:test-result:\s*({'|'.join(_VERDICTS)})\b", re.MULTILINE)
+_PRINTED_RESULT = re.compile(r"(X?PASS|X?FAIL|SKIP): (\S+)$")
+_CUT_SHORT = "make check did not run to its end, so some tests may have no result"
 _NONE_PASSED = "Automake reports no test that passed. --allow-empty goes by make's exit code alone"
 
 
 def run_make_check(context: Context, *, allow_empty: bool) -> None:
+    """Build the project, and run `make check` in its build tree in the cache."""
     options, build = context.settings.build, build_project(context, context.settings.project)
     entry, configuration = build.entry, build.configuration
     assert entry and configuration
@@ -68,7 +69,7 @@ def run_make_check(context: Context, *, allow_empty: bool) -> None:
         in_own_logs: set[int] = set()
         cases = list(_parallel_cases(context, tree, recorder.logs, accepted, in_own_logs))
         for log in make_logs:
-            cases += _from_make(log, cases, accepted, in_own_logs)
+            cases += _cases_in_make_output(log, cases, accepted, in_own_logs)
         for case in cases:
             case.name = names.of(case.name)
             case.reproduce = context.reproduce() if case.outcome.bad else ""
@@ -76,7 +77,7 @@ def run_make_check(context: Context, *, allow_empty: bool) -> None:
 
     def require_end_of_make(recorder: Recorder) -> None:
         if not make_logs and recorder.wants(test.name):
-            recorder.add(Case(WHOLE_SUITE, Outcome.ERROR, _NOT_TO_ITS_END, time.time()))
+            recorder.add(Case(WHOLE_SUITE, Outcome.ERROR, _CUT_SHORT, time.time()))
 
     make = Side("make", Command(["make", "-k", f"-j{jobs}", "check"], env, tree))
     test = Test("make check", [make], options.timeout, review=review, scan_output=False)
@@ -98,15 +99,16 @@ def run_make_check(context: Context, *, allow_empty: bool) -> None:
 
 
 def _results_in(record: Path) -> list[str]:
-    return _RECORDED.findall(record.read_text("utf-8", "replace"))
+    return _TRS_RESULT.findall(record.read_text("utf-8", "replace"))
 
 
 def _parallel_cases(
     context: Context, tree: Path, logs: Path, accepted: Sequence[AcceptedDiagnostic], seen: set[int]
 ) -> Iterator[Case]:
-    """The usual harness leaves a .trs and a .log for each test. One of TAP has several results.
+    """Yield the results of Automake's parallel harness, which is its default.
 
-    The identities of the diagnostics in those logs go to `seen`.
+    It leaves a .trs and a .log file for each test, and a TAP test has several results in them. The
+    identities of the diagnostics in those logs are added to `seen`.
     """
     for record in sorted(tree.rglob("*.trs")):
         name, log = str(record.relative_to(tree).with_suffix("")), record.with_suffix(".log")
@@ -117,7 +119,7 @@ def _parallel_cases(
         seen.update(one.identity for one in found)
         for number, word in enumerate(results, 1):
             case = _case(f"{name} {number}" if len(results) > 1 else name, word)
-            counted = _counted(found, word) if len(results) == 1 else []
+            counted = _unexcused(found, word) if len(results) == 1 else []
             if kept.exists():
                 shown = excerpt(kept) if case.outcome.bad or counted else ""
                 case.outputs = [
@@ -126,19 +128,22 @@ def _parallel_cases(
             charge(case, counted)
             yield case
         if len(results) != 1:  # the log does not tell which of the results a report belongs to
-            yield from suite_cases(_counted(found, ""), f"{WHOLE_SUITE} {name}:")
+            yield from suite_cases(_unexcused(found, ""), f"{WHOLE_SUITE} {name}:")
 
 
-def _counted(found: Sequence[Diagnostic], word: str) -> list[Diagnostic]:
-    """XFAIL excuses what a known failure does, which is all but a leak."""
+def _unexcused(found: Sequence[Diagnostic], word: str) -> list[Diagnostic]:
+    """Return the diagnostics that fail a test.
+
+    As with a known failure, XFAIL excuses all but leaks.
+    """
     kinds = {Kind.LEAK} if word == "XFAIL" else IN_ANY_TEST
     return [one for one in found if one.kind in kinds]
 
 
-def _from_make(
+def _cases_in_make_output(
     log: Path, recorded: Sequence[Case], accepted: Sequence[AcceptedDiagnostic], seen: set[int]
 ) -> list[Case]:
-    """The results that make only printed, and the failures in its output that are no test's."""
+    """Return the results that make only printed, and failures in its output outside any test."""
     diagnostics = LogDiagnostics(accepted)
     for text in text_of(log):
         diagnostics.add(text)
@@ -156,16 +161,16 @@ def _from_make(
 
 
 def _serial_cases(log: Path, diagnostics: LogDiagnostics) -> Iterator[Case]:
-    """The older harness only prints its results, each after the output of its test."""
+    """Yield the results of the older, serial harness, which prints each after its test's output."""
     output = Capture()
     with log.open(encoding="utf-8", errors="replace") as lines:
         for line in lines:
-            if not (found := _PRINTED.match(line)):
+            if not (found := _PRINTED_RESULT.match(line)):
                 output.add_line(printable(line.rstrip("\n")))
                 continue
             case = _case(found[2], found[1])
             if diagnostics.has_reports:
-                charge(case, _counted(diagnostics.claim(output.text, IN_A_PROGRAM), found[1]))
+                charge(case, _unexcused(diagnostics.claim(output.text, IN_A_PROGRAM), found[1]))
             output = Capture()
             yield case
 

@@ -1,4 +1,4 @@
-"""fi_multinode in performance mode, with any number of ranks on each host."""
+"""Runs fi_multinode in performance mode, with any number of ranks on each host."""
 
 import contextlib
 import dataclasses
@@ -30,15 +30,20 @@ PROGRAM = "fi_multinode"
 
 @dataclass(frozen=True)
 class MultinodeProgram:
+    """The command that starts fi_multinode, without its arguments."""
+
     argv: Sequence[str]
     env: Mapping[str, str | None]
 
     def capability_flag(self, context: Context) -> str:
-        """Newer versions take -x, and -C means something else to them."""
+        """Return the flag that selects the capability.
+
+        Older versions use -C. Newer ones use -x, and give -C another meaning.
+        """
         if context.dry_run and (context.hosts.names or not Path(self.argv[-1]).exists()):
             return "-x"
-        say_all = ["sh", "-c", '"$@" -h 2>&1 </dev/null; true', "sh"]
-        usage = context.hosts[0].check_output(*say_all, *self.argv, env=self.env) or ""
+        print_usage = ["sh", "-c", '"$@" -h 2>&1 </dev/null; true', "sh"]
+        usage = context.hosts[0].check_output(*print_usage, *self.argv, env=self.env) or ""
         if "usage" not in usage.lower():
             where = context.hosts[0].label(" ".join(self.argv))
             raise FabciError(f"cannot run {where}: {usage.strip() or 'it prints no usage'}")
@@ -46,7 +51,11 @@ class MultinodeProgram:
 
 
 def run_multinode(context: Context, ci: str | None, variant: str | None) -> None:
-    """`ci` is what the original puts before the program's name: a directory, or a launcher."""
+    """Run fi_multinode as a suite of one test.
+
+    `ci` goes before the program's name, as in libfabric's runmultinode.sh: it is a directory or a
+    launcher. Without it, the program comes from the libfabric under test.
+    """
     settings, options = context.settings, context.settings.multinode
     provider = selected_provider(settings)
     _hosts_of_ranks(context)
@@ -59,13 +68,13 @@ def run_multinode(context: Context, ci: str | None, variant: str | None) -> None
     shape = f"{len(context.hosts)}x{options.processes_per_node}"
     chosen = [variant] if variant else [f"{k}={v}" for k, v in sorted(options.env.items())]
     parts = [
-        *library_under_test.cell_parts(settings, cell),
+        *library_under_test.name_parts_of_cell(settings, cell),
         shape,
         options.capability,
         options.pattern,
     ]
     parts += [ci and short_digest(ci)]
-    command = [ci and _named(ci), options.iterations, sorted(options.env.items())]
+    command = [ci and _program_from_ci_flag(ci), options.iterations, sorted(options.env.items())]
     named = name_suite(
         context,
         "multinode",
@@ -75,11 +84,13 @@ def run_multinode(context: Context, ci: str | None, variant: str | None) -> None
     name = named.text
     build = None
     with contextlib.suppress(library_under_test.CannotRun):
-        with library_under_test.preparing(context, name, cell | named.properties, may_skip=False):
+        with library_under_test.recording_failure(
+            context, name, cell | named.properties, may_skip=False
+        ):
             library_under_test.require_devices(context, [provider.core])
             build = library_under_test.libfabric(context) if ci is None else None
-        program = program_of(build) if build else _named(ci or "")
-        properties = library_under_test.properties_of(build, cell) if build else cell
+        program = built_program(build) if build else _program_from_ci_flag(ci or "")
+        properties = library_under_test.suite_properties(build, cell) if build else cell
         plan = SuitePlan(
             name,
             properties=properties | named.properties,
@@ -94,7 +105,7 @@ def run_multinode(context: Context, ci: str | None, variant: str | None) -> None
         run_plan(context, plan)
 
 
-def program_of(build: BuildResult) -> MultinodeProgram:
+def built_program(build: BuildResult) -> MultinodeProgram:
     installation = FabtestsInstallation(build.prefix)
     return MultinodeProgram([installation.program(PROGRAM)], installation.env())
 
@@ -112,15 +123,16 @@ def multinode_test(context: Context, program: MultinodeProgram, provider: Provid
 
 
 def _hosts_of_ranks(context: Context) -> list[int]:
+    """Return the index of each rank's host."""
     each = context.settings.multinode.processes_per_node
     if len(context.hosts) * each < 2:
         raise UsageError("fi_multinode needs two ranks: give more hosts, or more ranks on each")
     return [host for host in range(len(context.hosts)) for _ in range(each)]
 
 
-def _named(before: str) -> MultinodeProgram:
+def _program_from_ci_flag(ci: str) -> MultinodeProgram:
     try:
-        command = values.command(f"{before}{PROGRAM}")
+        command = values.command(f"{ci}{PROGRAM}")
     except ValueError as problem:
         raise UsageError(f"--ci: {problem}") from None
     *launcher, program = command.argv
@@ -131,6 +143,7 @@ def _named(before: str) -> MultinodeProgram:
 
 
 def _review(log: Path, verdict: Verdict) -> Verdict:
+    """Fail a run that exited 0, but reported a bad pattern or none."""
     if verdict.outcome is not Outcome.PASSED:
         return verdict
     tables = tables_of(log, MULTINODE)
@@ -145,6 +158,7 @@ def _measure(log: Path) -> list[Measurement]:
 
 
 def _keep_under_original_name(context: Context, logs: Path) -> None:
+    """Copy rank 0's log to the file name that runmultinode.sh gives it."""
     name = (
         f"multinode_server_{len(context.hosts)}_{context.settings.multinode.processes_per_node}.log"
     )

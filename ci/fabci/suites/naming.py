@@ -1,8 +1,8 @@
-"""Keeps the results of different programs apart, where their suites would get the same name.
+"""Names suites, so that the results of different programs do not replace each other.
 
-A suite's name stays short and the same on every machine, so it cannot hold all that tells two
-programs apart. The suite stores a digest of that as a property, and the digest enters the name only
-when the report already has another program's results under the plain name.
+A suite's name stays short and the same on every machine, so it cannot hold everything that
+distinguishes two programs. The suite stores a digest of that as a property. The digest enters the
+name only when the report already has another program's results under the plain name.
 """
 
 from collections.abc import Sequence
@@ -21,12 +21,14 @@ PROGRAM = "program"
 
 @dataclass(frozen=True)
 class SuiteName:
+    """A suite's name in the report, and the digest of the program that it tests."""
+
     text: str
     digest: str
 
     @property
     def properties(self) -> dict[str, str]:
-        """What the suite must store, so that a later run can tell whether it is its own."""
+        """What the suite must store, so that a later run can recognise its own results."""
         return {PROGRAM: self.digest}
 
 
@@ -48,10 +50,10 @@ def name_suite(
     """
     digest = digest_of(program)
 
-    def spelt(*more: str) -> str:
+    def name_with(*more: str) -> str:
         return str(context.supervisor.secrets.mask_all(f"{kind}({'-'.join([*parts, *more])})"))
 
-    plain, longer = spelt(*shard.name_parts), spelt(digest, *shard.name_parts)
+    plain, longer = name_with(*shard.name_parts), name_with(digest, *shard.name_parts)
     if context.dry_run:
         return SuiteName(plain, digest)
     # All shards of one program must get the same name, whichever of them runs first.
@@ -66,7 +68,7 @@ def name_suite(
 
 
 def build_choices(settings: Settings) -> list[object]:
-    """Return what makes a build another program, and not a later version of the same one."""
+    """Return the settings that make a build a different program, and not just a newer version."""
     options = settings.build
     has_no_upstream = not settings.recipes[settings.project].source
     source = settings.source or checkout_around(settings.project, any_name=has_no_upstream)

@@ -173,7 +173,11 @@ def hosts_needed(tests: Sequence[Test]) -> int | None:
 
 
 def preview(test: Item, hosts: Sequence[str] = ()) -> str:
-    """Ports and the hosts' addresses stay placeholders: they are known when the test runs."""
+    """Return a test's commands as a dry run prints them.
+
+    Ports and the hosts' addresses stay placeholders, because they are only known when the test
+    runs.
+    """
     if isinstance(test, NotRun):
         return f"# {test.name}: {test.reason}"
     known = {} if hosts else {SERVER: "127.0.0.1", CLIENT: "127.0.0.1"}

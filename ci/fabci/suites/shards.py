@@ -1,4 +1,4 @@
-"""Divides work among the workers of a CI job, and among the processes of one."""
+"""Divides tests among workers by their durations, and reads and writes files of durations."""
 
 import contextlib
 import functools
@@ -25,14 +25,14 @@ from fabci.results.store import RESULTS, load_report
 FORMAT, VERSION = "fabci-durations", 1
 
 ITEM = "item"
-"""The property of a suite that is dealt to a worker whole, under this name."""
+"""The property of a suite that goes to one worker as a whole. It holds the name to shard by."""
 Item = TypeVar("Item")
 _SHORTEST = 0.001
-"""googletest counts in milliseconds, and thousands of tests that take 0 do take time."""
+"""The least duration in seconds. googletest reports 0 ms for quick tests, but thousands add up."""
 
 
 @functools.lru_cache(maxsize=4)
-def _decoded(path: Path, data: bytes) -> dict[str, float]:
+def _decode_durations(path: Path, data: bytes) -> dict[str, float]:
     try:
         content = msgspec.json.decode(data.decode(encoding_of(data)), type=dict[str, object])
         if content.get("format") == FORMAT:
@@ -51,9 +51,9 @@ def _decoded(path: Path, data: bytes) -> dict[str, float]:
 
 
 def read_durations(path: Path) -> Mapping[str, float]:
-    """Seconds by name, from fabci's own file or from a plain JSON object."""
+    """Return seconds by test name, from fabci's own format or from a plain JSON object."""
     try:
-        return _decoded(path, path.read_bytes())
+        return _decode_durations(path, path.read_bytes())
     except OSError as error:
         raise UsageError(f"cannot read the durations in {explain(error)}") from None
 
@@ -65,7 +65,10 @@ def encode_durations(seconds: Mapping[str, float]) -> bytes:
 
 
 def write_durations(path: Path, directories: Sequence[Path]) -> int:
-    """Returns their number. What the file has of tests that these reports lack stays."""
+    """Write the durations in some reports to a file, and return how many the file holds.
+
+    It keeps its entries for tests that the reports lack.
+    """
     suites = []
     for directory in directories:
         if not (directory / RESULTS).is_file():
@@ -77,7 +80,7 @@ def write_durations(path: Path, directories: Sequence[Path]) -> int:
 
 
 def _durations_in(suites: Sequence[Suite]) -> dict[str, float]:
-    """The mean for each name, over the suites that ran it."""
+    """Return each test's mean duration over the suites that ran it."""
     seen: defaultdict[str, list[float]] = defaultdict(list)
     for suite in (suite for suite in suites if suite.kind == TESTS):
         if ITEM in suite.properties:
@@ -90,7 +93,11 @@ def _durations_in(suites: Sequence[Suite]) -> dict[str, float]:
 
 
 class DurationHistory:
-    """It only saves time, so trouble with it stops no run, and a file that is not ours stays."""
+    """How long tests took on this machine in earlier runs.
+
+    It only serves to save time, so errors in reading or writing it are ignored. A file that is not
+    in fabci's format is never overwritten.
+    """
 
     def __init__(self, state: Path, key: str) -> None:
         self._path = state / "durations" / f"{file_name(key)}.json"
@@ -110,16 +117,17 @@ class DurationHistory:
 
 
 def estimates(names: Sequence[str], known: Mapping[str, float], default: float) -> list[float]:
-    """An item without a duration is taken to be as long as the others are on average."""
+    """Return a duration for each name. Unknown names get the mean of the known ones."""
     found = [known[name] for name in names if name in known]
     usual = statistics.fmean(found) if found else default
     return [max(known.get(name, usual), _SHORTEST) for name in names]
 
 
 def balance(weights: Sequence[float], bins: int) -> list[list[int]]:
-    """Indexes by bin. The heaviest goes first, each into the bin that is lightest so far.
+    """Divide weights evenly among bins, and return the indexes in each bin.
 
-    So equal weights are dealt like cards.
+    The heaviest goes first, each into the bin that is lightest so far. So equal weights are
+    assigned round robin.
     """
     filled: list[list[int]] = [[] for _ in range(min(bins, len(weights)))]
     loads = [(0.0, number) for number in range(len(filled))]
@@ -132,13 +140,17 @@ def balance(weights: Sequence[float], bins: int) -> list[list[int]]:
 
 @dataclass(frozen=True)
 class Shard:
-    """One worker's part. It depends only on what all workers are given, never on their history."""
+    """One worker's part of the tests.
+
+    It depends only on inputs that all workers have in common, and never on a machine's own history,
+    so the workers agree without talking to each other.
+    """
 
     worker: int = 0
     nworkers: int = 1
     durations: Mapping[str, float] = field(default_factory=dict)
-    _dealt: list[list[str]] = field(default_factory=list, init=False, compare=False, repr=False)
-    """What `take` has given to each worker so far. `for_another_suite` starts again."""
+    _assigned: list[list[str]] = field(default_factory=list, init=False, compare=False, repr=False)
+    """The names that `take` has assigned to each worker so far."""
 
     @classmethod
     def of(cls, settings: Settings) -> "Shard":
@@ -146,16 +158,17 @@ class Shard:
         return cls(settings.worker, settings.nworkers, durations)
 
     def take(self, items: Sequence[Item], name: Callable[[Item], str]) -> list[Item]:
-        """This worker's items, in their order."""
+        """Return this worker's items, in their original order."""
         if self.nworkers == 1:
             return list(items)
         names = list(map(name, items))
         bins = balance(estimates(names, self.durations, 1.0), self.nworkers)
-        self._dealt.extend(sorted(names[index] for index in one) for one in bins)
+        self._assigned.extend(sorted(names[index] for index in one) for one in bins)
         mine = bins[self.worker] if self.worker < len(bins) else []
         return [items[index] for index in sorted(mine)]
 
     def for_another_suite(self) -> "Shard":
+        """Return a copy that has assigned nothing yet."""
         return replace(self)
 
     @property
@@ -164,14 +177,17 @@ class Shard:
 
     @property
     def properties(self) -> dict[str, str]:
-        """`listed` is the same on all workers only if they dealt the same tests in the same way."""
+        """What a suite stores, so that the workers' reports can be checked when they are merged.
+
+        `listed` is equal on all workers only if they divided the same tests in the same way.
+        """
         if self.nworkers == 1:
             return {}
-        digest = hashlib.sha256(ascii(self._dealt).encode()).hexdigest()[:6]
-        listed = f"{sum(map(len, self._dealt))} ({digest})"
+        digest = hashlib.sha256(ascii(self._assigned).encode()).hexdigest()[:6]
+        listed = f"{sum(map(len, self._assigned))} ({digest})"
         return {"shard": f"{self.worker} of {self.nworkers}", "listed": listed}
 
     @property
     def flags_for_all(self) -> dict[str, int]:
-        """What makes a command take everything, whatever the variables say."""
+        """The flags that turn sharding off in a reproduce line, whatever the environment says."""
         return {"worker": 0, "nworkers": 1} if self.nworkers > 1 else {}

@@ -137,7 +137,7 @@ def test_mpi(kit):
 
 
 def test_mpi_ranks_cross_where_a_pair_would(kit, monkeypatch):
-    monkeypatch.setattr(UcxJob, "can_cross", lambda _, tls, device: tls != "shm")
+    monkeypatch.setattr(UcxJob, "can_use_second_host", lambda _, tls, device: tls != "shm")
     tests = planned(mpi.mpi_tests, kit())
     line = words(tests["ucx_perftest[eno1 ucp mpi]"])
     assert "--host {server},{client}" in line and "plm_rsh_agent {ssh}" in line

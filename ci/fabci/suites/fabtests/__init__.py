@@ -1,1 +1,6 @@
-"""libfabric's test suite."""
+"""Runs fabtests, which is libfabric's test suite. `suite` is the entry point.
+
+There are three runners. The native one runs the tests that `selection` chooses, with the arguments
+in `commands`. `upstream` runs runfabtests.sh, and `pytest_runner` runs runfabtests.py. This package
+imports no other suite.
+"""

@@ -1,4 +1,7 @@
-"""Turns a line of runfabtests.sh's lists into a test, with the arguments upstream gives it."""
+"""How fabtests' tests are started: their arguments, and the cores and fixed ports that they need.
+
+Each line of runfabtests.sh's lists becomes a test with the arguments that upstream gives it.
+"""
 
 import dataclasses
 import errno
@@ -36,9 +39,9 @@ from fabci.suites.fabtests.installation import NEGATIVE, FabtestsInstallation
 _NOT_SUPPORTED = {errno.ENODATA: "ENODATA", errno.ENOSYS: "ENOSYS"}
 _LOCALHOST = "127.0.0.1"
 BUILT_IN_OOB_PORT = 3000
-"""Some tests always meet out of band first. Moving that port would change what they test."""
+"""Some tests always connect out of band first. Moving that port would change what they test."""
 DEFAULT_PORT, UBERTEST_PORT = "fabtests default port", "ubertest"
-"""Names of ports that one test on a machine uses at a time."""
+"""The names of locks on ports, each of which one test on a machine can use at a time."""
 MULTINODE_RANKS = 3
 SINGLE_SETS = ("unit", "regression", NEGATIVE)
 """The sets whose tests are one process each."""
@@ -53,17 +56,19 @@ _MEMORY_ARGS = {
 }
 
 MULTINODE_PORT = "multinode"
-"""The name of a port that no flag moves, so that one test on a machine uses it at a time."""
+"""The name of the lock on fi_multinode's port, which no flag can change."""
 _TOTAL = re.compile(r"^(Success|ENODATA|ENOSYS|EIO|ERROR) *: (\d+)$", re.MULTILINE)
 
 
-def regions(addresses: Iterable[str]) -> list[str]:
-    """Names of the shared memory that one test on a machine uses at a time."""
+def shared_memory_locks(addresses: Iterable[str]) -> list[str]:
+    """Return the names of the locks on the shared memory regions that these addresses name."""
     return [f"shared memory {address}" for address in sorted(addresses)]
 
 
 @dataclass(frozen=True)
 class FabtestsTestBuilder:
+    """Makes tests of the lines in runfabtests.sh's lists."""
+
     installation: FabtestsInstallation
     provider: Provider
     options: Fabtests
@@ -83,17 +88,17 @@ class FabtestsTestBuilder:
         return self.options.server_interface or (SERVER if self.is_remote else _LOCALHOST)
 
     @property
-    def _spread(self) -> int:
-        """The number of hosts that a test uses. Shared memory does not leave the first."""
+    def _hosts_used(self) -> int:
+        """The number of hosts that a test uses. Shared memory providers stay on the first."""
         return 1 if self.provider.core in SHARED_MEMORY else self.hosts
 
     @property
     def cores_per_side(self) -> int:
-        """The sockets provider makes progress in threads of its own, which spin too."""
+        """The sockets provider gets two cores, because its progress threads spin too."""
         return self.options.cores_per_side or (2 if self.provider.core == "sockets" else 1)
 
     def addresses(self) -> dict[str, str]:
-        """What the placeholders in the unit tests' lines stand for."""
+        """Return the values of the placeholders in the unit tests' lines."""
         good = self.options.good_address or self._server
         return {"GOOD_ADDR": good, "SERVER_ADDR": good if self.options.oob else self._server}
 
@@ -117,37 +122,44 @@ class FabtestsTestBuilder:
         if self.options.oob:
             server = self._command(words, *server_args, f"-E={PORT}")
             client = self._command(words, *client_args, f"-E={PORT}", self._server)
-            return self._two_sided(line, server, client, Ready([PORT], delay=self._patience))
+            return self._two_sided(line, server, client, Ready([PORT], delay=self._ready_delay))
 
         # Shared memory takes addresses as the names of its regions, so each test gets its own.
         by_name = self.provider.core in SHARED_MEMORY
-        there = self.options.server_interface or (LOOPBACK if by_name else self._server)
-        here = self.options.client_interface or (CLIENT if self._spread > 1 else there)
+        server_address = self.options.server_interface or (LOOPBACK if by_name else self._server)
+        client_address = self.options.client_interface or (
+            CLIENT if self._hosts_used > 1 else server_address
+        )
         if words[0].endswith("msg_sockets"):  # the one client that binds a fixed port
             client_args += ["-B", SPARE_PORT]
-        server = self._command(words, *server_args, "-s", there, "-B", PORT)
-        client = self._command(words, *client_args, "-s", here, "-P", PORT, there)
-        region = f"/dev/shm/{there}:{PORT}" if by_name else None
-        ready = Ready([PORT, str(BUILT_IN_OOB_PORT)], file=region, delay=self._patience)
-        names = {there, here} if by_name else set()
+        server = self._command(words, *server_args, "-s", server_address, "-B", PORT)
+        client = self._command(
+            words, *client_args, "-s", client_address, "-P", PORT, server_address
+        )
+        region = f"/dev/shm/{server_address}:{PORT}" if by_name else None
+        ready = Ready([PORT, str(BUILT_IN_OOB_PORT)], file=region, delay=self._ready_delay)
+        names = {server_address, client_address} if by_name else set()
         return dataclasses.replace(
             self._two_sided(line, server, client, ready),
             fixed_port=BUILT_IN_OOB_PORT,
-            exclusive=regions(names - {LOOPBACK}),
+            exclusive=shared_memory_locks(names - {LOOPBACK}),
             leftovers=[f"/dev/shm/{LOOPBACK}:*"] if LOOPBACK in names else [],
         )
 
     def _two_sided(self, line: str, server: Command, client: Command, ready: Ready) -> Test:
         test = self._test(
-            line, [Side("server", server), Side("client", client, host=1 % self._spread)]
+            line, [Side("server", server), Side("client", client, host=1 % self._hosts_used)]
         )
         return dataclasses.replace(test, ready=ready)
 
     @property
-    def _patience(self) -> float:
-        """How long to wait for a sign. A server on RDMA hardware gives none that Linux shows."""
-        gives_a_sign = self.options.oob or self.provider.core in (*_OVER_SOCKETS, "shm")
-        return 10.0 if gives_a_sign else 1.0
+    def _ready_delay(self) -> float:
+        """Seconds after which a server counts as ready, even if it shows no socket or file.
+
+        A server on RDMA hardware never shows one, so it gets a short delay.
+        """
+        is_visible = self.options.oob or self.provider.core in (*_OVER_SOCKETS, "shm")
+        return 10.0 if is_visible else 1.0
 
     def _ubertest(self, line: str) -> Test:
         words = [*shlex.split(line), "-q", PORT, *(["-f"] if self.options.fork else [])]
@@ -167,10 +179,11 @@ class FabtestsTestBuilder:
     def _multinode(self, line: str) -> Test:
         words = [*shlex.split(line), "-n", str(MULTINODE_RANKS), "-p", str(self.provider)]
         command = self._command(words, *self.side_args()[0], "-s", self._server)
-        hosts = [rank % self._spread for rank in range(MULTINODE_RANKS)]
-        return self._tuned(ranks_test(line, command, hosts, self.options.timeout))
+        hosts = [rank % self._hosts_used for rank in range(MULTINODE_RANKS)]
+        return self._with_options(ranks_test(line, command, hosts, self.options.timeout))
 
     def side_args(self) -> tuple[list[str], list[str]]:
+        """Return the extra arguments of the server and of the client."""
         server, client = (
             args.format(device=self.options.device).split()
             for args in _MEMORY_ARGS[self.options.memory]
@@ -184,10 +197,11 @@ class FabtestsTestBuilder:
         return Command(argv, self.env(env))
 
     def _huge_pages(self) -> dict[str, str]:
-        """Many tests spend most of their time faulting in a 1 GiB buffer, 4 KiB at a time.
+        """Return the variable that makes malloc use huge pages, where that is safe.
 
-        This gives malloc what it has anyway where transparent huge pages are set to `always`.
-        Page size matters to devices that register memory, so those are left as they are.
+        Many tests spend most of their time faulting in a 1 GiB buffer, 4 KiB at a time. The effect
+        is the same as with transparent huge pages set to `always`. Page size matters to devices
+        that register memory, so their providers are left as they are.
         """
         software = self.provider.core in SOFTWARE and self.options.memory == "host"
         if self.options.huge_pages and software and "GLIBC_TUNABLES" not in os.environ:
@@ -195,9 +209,9 @@ class FabtestsTestBuilder:
         return {}
 
     def _test(self, line: str, sides: Sequence[Side]) -> Test:
-        return self._tuned(Test(line, sides, self.options.timeout))
+        return self._with_options(Test(line, sides, self.options.timeout))
 
-    def _tuned(self, test: Test) -> Test:
+    def _with_options(self, test: Test) -> Test:
         return dataclasses.replace(
             test,
             skip_codes={} if self.options.strict else _NOT_SUPPORTED,
@@ -208,7 +222,10 @@ class FabtestsTestBuilder:
 
 
 def ranks_test(name: str, command: Command, hosts: Sequence[int], timeout: float) -> Test:
-    """One rank for each of `hosts`. Rank 0 starts first, and the others once it listens."""
+    """Return a test with one rank for each of `hosts`, which connect without a launcher.
+
+    Rank 0 starts first, and the others once it listens.
+    """
     return Test(
         name,
         [Side(f"rank{rank}", command, host=host) for rank, host in enumerate(hosts)],
@@ -220,6 +237,7 @@ def ranks_test(name: str, command: Command, hosts: Sequence[int], timeout: float
 
 
 def review_ubertest(client_log: Path, verdict: Verdict) -> Verdict:
+    """Judge fi_ubertest by its totals, because it exits 0 even if some of its tests had errors."""
     totals = {name: int(count) for name, count in _TOTAL.findall(excerpt(client_log))}
     if "Success" not in totals:
         if verdict.outcome is Outcome.PASSED:
@@ -239,12 +257,13 @@ def review_ubertest(client_log: Path, verdict: Verdict) -> Verdict:
 
 
 def check_addresses(script: str, options: Fabtests) -> None:
+    """Refuse addresses that upstream's scripts would paste into a shell as code."""
     for address in (options.server_interface, options.client_interface, options.good_address):
         if address and not re.fullmatch(r"\w[\w.:%-]*|::[\w.:]*", address):
             raise UsageError(f'{script} would take "{address}" for shell code')
 
 
-def in_turn(
+def run_with_cores_and_ports(
     context: Context,
     script: str,
     builder: FabtestsTestBuilder,
@@ -252,10 +271,13 @@ def in_turn(
     client_host: int = 0,
     exclusive: Sequence[str] = (),
 ) -> Exit:
-    """Call `work` with the cores and the fixed ports that the script's tests use."""
+    """Call `work` while holding the cores and the fixed ports that any of the tests may use.
+
+    This is for runfabtests.sh and runfabtests.py, which run all their tests in one process.
+    """
     exits = []
 
-    def play(_test: Test, _cpus: Sequence[int]) -> bool:
+    def run(_test: Test, _cpus: Sequence[int]) -> bool:
         with (
             hold_fixed_port(BUILT_IN_OOB_PORT, context.signals, context.hosts[0].port_scope),
             context.console.running(script, announce=True),
@@ -270,8 +292,6 @@ def in_turn(
         exclusive=[DEFAULT_PORT, UBERTEST_PORT, MULTINODE_PORT, *exclusive],
         cores_per_side=builder.cores_per_side,
     )
-    if context.pool(builder.options.jobs).run(
-        [whole], play
-    ):  # only a signal keeps it from starting
+    if context.pool(builder.options.jobs).run([whole], run):  # only a signal keeps it from starting
         context.signals.check()
     return exits[0]

@@ -1,4 +1,7 @@
-"""An installed fabtests: its programs, its test lists and its configuration files."""
+"""An installed fabtests: its programs, its configuration files and its test lists.
+
+The lists are read out of runfabtests.sh, without running it.
+"""
 
 import os
 import re
@@ -13,7 +16,7 @@ from fabci.model.text import read_text
 
 NEGATIVE = "negative"
 PROVIDER = "provider"
-USUAL_SETS = (
+KNOWN_SETS = (
     *("quick", "all", "verify", NEGATIVE, PROVIDER),
     *("unit", "regression", "functional", "short", "standard", "complex", "multinode"),
 )
@@ -31,13 +34,18 @@ _ALL = re.compile(r"s/all/([\w,]+)/")
 
 @dataclass(frozen=True)
 class FabtestsLists:
+    """The tests that runfabtests.sh lists."""
+
     sets: Mapping[str, Sequence[str]]
     """Command lines by set. Provider-specific sets are named `prov_NAME`."""
     groups: Mapping[str, Sequence[str]]
     """Names that stand for several sets, such as `quick`."""
 
     def expand(self, names: Sequence[str], provider: str) -> list[str]:
-        """The sets that `names` stand for, in order. As upstream, `unit` brings `negative`."""
+        """Return the sets that `names` stand for, in order.
+
+        As upstream, `unit` includes `negative`.
+        """
         chosen: list[str] = []
         for name in names:
             if name == PROVIDER:
@@ -54,6 +62,7 @@ class FabtestsLists:
 
 
 def read_test_lists(script: str) -> FabtestsLists:
+    """Parse the text of runfabtests.sh. Raises ValueError if its lists cannot be read."""
     sets = {
         NEGATIVE if found[1] == "neg_unit" else found[1]: _array(script, found.end(), found[1])
         for found in _ARRAY.finditer(script)
@@ -83,6 +92,8 @@ def _array(script: str, start: int, name: str) -> list[str]:
 
 @dataclass(frozen=True)
 class FabtestsInstallation:
+    """A prefix in which libfabric and fabtests are installed."""
+
     prefix: Path
 
     @property
@@ -102,12 +113,12 @@ class FabtestsInstallation:
             raise UsageError(f"cannot read {self.script}: {problem}") from None
 
     def program(self, name: str) -> str:
-        """Early versions list their tests without the `fi_` that the programs have."""
+        """Return a program's path. Early versions list their tests without the `fi_` prefix."""
         plain, prefixed = self.prefix / "bin" / name, self.prefix / "bin" / f"fi_{name}"
         return str(prefixed if prefixed.exists() and not plain.exists() else plain)
 
     def env(self) -> dict[str, str | None]:
-        """Makes programs load this libfabric and its providers, whatever the shell has set."""
+        """Return the variables that make programs load this libfabric and its providers."""
         libraries = [path for name in ("lib", "lib64") if (path := self.prefix / name).is_dir()]
         loadable = [str(path / "libfabric") for path in libraries if (path / "libfabric").is_dir()]
         search = filter(None, [*map(str, libraries), os.environ.get("LD_LIBRARY_PATH")])
@@ -117,7 +128,7 @@ class FabtestsInstallation:
         }
 
     def exclude_file(self, provider: Provider, device: str | None) -> Path | None:
-        """The utility provider's file if there is one on top, as upstream chooses."""
+        """Return the exclude file. As upstream, a utility provider's replaces the core's."""
         name = f"ofi_{provider.util}" if provider.util else provider.core
         for_device = [f"{name}/{device}.exclude", f"{name}/{name}-{device}.exclude"]
         return self._first(
@@ -128,6 +139,7 @@ class FabtestsInstallation:
         )
 
     def complex_config(self, provider: Provider, depth: str) -> Path | None:
+        """Return fi_ubertest's configuration for a provider. `depth` is quick, all or verify."""
         if provider.util:
             return self._first(f"ofi_{provider.util}/{provider.core}.test")
         return self._first(f"{provider.core}/{depth}.test")

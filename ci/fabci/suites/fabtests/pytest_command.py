@@ -32,7 +32,7 @@ _PACKAGES = {
     "retrying": "retrying",
     "junitparser": "junitparser",
 }
-_FOREIGN = ("PYTEST_PLUGINS", "PYTEST_XDIST_WORKER", "GOOD_ADDR")
+_UNSET_VARIABLES = ("PYTEST_PLUGINS", "PYTEST_XDIST_WORKER", "GOOD_ADDR")
 
 
 def check_usage(settings: Settings, provider: Provider) -> None:
@@ -64,6 +64,7 @@ def check_usage(settings: Settings, provider: Provider) -> None:
 
 
 def require_packages(options: Fabtests) -> None:
+    """Raise MissingPart unless the Python packages that runfabtests.py imports are installed."""
     needed = _PACKAGES | ({"xdist": "pytest-xdist"} if _workers(options) > 1 else {})
     if missing := [name for module, name in needed.items() if not importlib.util.find_spec(module)]:
         install = shlex.join([sys.executable, "-m", "pip", "install", *missing])
@@ -78,24 +79,25 @@ def _workers(options: Fabtests) -> int:
 
 @dataclass(frozen=True)
 class Endpoints:
-    """What runfabtests.py is told of the hosts."""
+    """The names and addresses of the hosts, as runfabtests.py is given them."""
 
     server: str
-    """Both the name that it gives to ssh and the address that clients connect to."""
+    """Both the name that the script gives to ssh and the address that clients connect to."""
     client: str
-    """The name that it gives to ssh."""
+    """The name that the script gives to ssh."""
     client_address: str
 
 
 @dataclass(frozen=True)
 class PytestCommand:
-    """runfabtests.py pastes its arguments into shell code, and prints that code.
+    """Makes the commands that start runfabtests.py.
 
-    So paths and the values of variables travel in the environment, and it gets only their names.
+    The script pastes its arguments into shell code, and prints that code. So paths and the values
+    of variables are passed in the environment, and the script gets only their names.
     """
 
     builder: FabtestsTestBuilder
-    ends: Endpoints
+    endpoints: Endpoints
     fail_fast: bool
 
     @property
@@ -105,13 +107,16 @@ class PytestCommand:
     @property
     def env_on_hosts(self) -> dict[str, str | None]:
         unset = {name: value for name, value in self.builder.env().items() if value is None}
-        return {**unset, **self._carried}
+        return {**unset, **self._forwarded_env}
 
-    def collecting(self, directory: Path) -> Command:
+    def collect_command(self, directory: Path) -> Command:
         return self._command(directory, 1, ["--collect-only", "-qq"], {})
 
-    def running(self, directory: Path, path: str) -> Command:
-        """`path` leads to the program to call as ssh."""
+    def run_command(self, directory: Path, path: str) -> Command:
+        """Return the command that runs the tests.
+
+        `path` is a PATH that finds fabci's relay as ssh.
+        """
         workers = _workers(self.builder.options)
         flags = ["-p", "xdist.plugin"] if workers > 1 else []
         flags += ["-o", "junit_logging=out-err"]  # a test that passes may print a diagnostic too
@@ -123,9 +128,9 @@ class PytestCommand:
     ) -> Command:
         plugins = ["-p", "no:cacheprovider", "-p", pytest_plugin.__name__]
         env = {
-            **dict.fromkeys(_FOREIGN),
-            # Some of its commands pass through a shell here first, which must leave the names.
-            **{name: _reference(name) for name in self._carried},
+            **dict.fromkeys(_UNSET_VARIABLES),
+            # Some commands pass through a local shell first, which must not expand these.
+            **{name: _shell_variable(name) for name in self._forwarded_env},
             "PYTEST_ADDOPTS": shlex.join([*plugins, "--color=no", *flags]),
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "PYTHONDONTWRITEBYTECODE": "1",
@@ -136,20 +141,26 @@ class PytestCommand:
         }
         argv = [sys.executable, str(self.script), "-v", "-t", self._sets, f"--nworkers={workers}"]
         argv += [f"--junit-xml={directory / REPORT}", f"--exclusion-file={directory / EXCLUDES}"]
-        where = [shlex.quote(str(self.builder.provider)), self.ends.server, self.ends.client]
+        where = [
+            shlex.quote(str(self.builder.provider)),
+            self.endpoints.server,
+            self.endpoints.client,
+        ]
         return Command([*argv, *self._shared_options(), *where], env, directory)
 
     def _shared_options(self) -> list[str]:
         options = self.builder.options
         server_args, client_args = map(shlex.join, self.builder.side_args())
-        assignments = [f"{name}={_reference(f'FABTESTS_ENV_{name}')}" for name in self._test_env]
+        assignments = [
+            f"{name}={_shell_variable(f'FABTESTS_ENV_{name}')}" for name in self._test_env
+        ]
         valued = {
-            "binpath": _reference("FABTESTS_BIN"),
+            "binpath": _shell_variable("FABTESTS_BIN"),
             "environments": " ".join(assignments),
             "timeout": math.ceil(options.timeout),
-            "client-interface": self.ends.client_address,
+            "client-interface": self.endpoints.client_address,
             "good-address": options.good_address,
-            "ubertest-config-file": self._config and _reference("FABTESTS_CONFIG"),
+            "ubertest-config-file": self._config and _shell_variable("FABTESTS_CONFIG"),
             "additional-server-arguments": server_args,
             "additional-client-arguments": client_args,
         }
@@ -178,12 +189,12 @@ class PytestCommand:
         return {name: value for name, value in self.builder.env().items() if value is not None}
 
     @property
-    def _carried(self) -> dict[str, str]:
-        """Under other names, because each test starts in a login shell, which may reset them."""
-        carried = {f"FABTESTS_ENV_{name}": value for name, value in self._test_env.items()}
-        carried["FABTESTS_BIN"] = str(self.script.parent)
-        return carried | ({"FABTESTS_CONFIG": str(self._config)} if self._config else {})
+    def _forwarded_env(self) -> dict[str, str]:
+        """The tests' variables under other names, since each test's login shell may reset them."""
+        forwarded = {f"FABTESTS_ENV_{name}": value for name, value in self._test_env.items()}
+        forwarded["FABTESTS_BIN"] = str(self.script.parent)
+        return forwarded | ({"FABTESTS_CONFIG": str(self._config)} if self._config else {})
 
 
-def _reference(name: str) -> str:
+def _shell_variable(name: str) -> str:
     return f'"${name}"'

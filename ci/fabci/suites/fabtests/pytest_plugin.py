@@ -1,6 +1,6 @@
-"""Loaded into the pytest that runfabtests.py starts, whose own flags cannot name tests exactly.
+"""A plug-in for the pytest that runfabtests.py starts, whose flags cannot name tests exactly.
 
-It talks to fabci through files in one directory.
+It exchanges files with fabci in one directory. pytest loads it by its module name.
 """
 
 from __future__ import annotations
@@ -47,6 +47,6 @@ def _file(name: str) -> Path:
 
 
 def _name(node: str) -> str:
-    """As in its JUnit: the class name, a dot, and the test's own name."""
+    """Return a test's name as pytest's JUnit has it: the class name, a dot, and its own name."""
     path, bracket, parameters = node.partition("[")
     return path.replace(".py::", ".").replace("::", ".").replace("/", ".") + bracket + parameters

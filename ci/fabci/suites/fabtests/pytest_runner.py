@@ -23,7 +23,12 @@ from fabci.model.commands import CLIENT, SERVER, Command, Exit
 from fabci.model.errors import FabciError, HostError, Interrupted, UsageError
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 from fabci.model.text import excerpt
-from fabci.suites.fabtests.commands import SHARED_MEMORY, FabtestsTestBuilder, in_turn, regions
+from fabci.suites.fabtests.commands import (
+    SHARED_MEMORY,
+    FabtestsTestBuilder,
+    run_with_cores_and_ports,
+    shared_memory_locks,
+)
 from fabci.suites.fabtests.installation import FabtestsInstallation
 from fabci.suites.fabtests.pytest_command import (
     DEVICE_SETS,
@@ -38,17 +43,17 @@ from fabci.suites.logs import keep_copy
 from fabci.suites.shards import Shard
 
 _NAME = "runfabtests.py"
-_TO_COLLECT = 300.0
+_COLLECTION_TIMEOUT = 300.0
 _LONGEST_OWN_LIMIT = 1800.0
-"""Some tests set a time limit of their own."""
+"""The longest time limit, in seconds, that a test sets for itself."""
 _ATTEMPTS = 4
-"""It makes up to three at a test, with long pauses between them."""
+"""The script tries a test up to three times. One more time limit allows for the pauses between."""
 
 
-def _only_on_the_console(
+def _console_diagnostics(
     log: Path, readings: Sequence[LogReading], recorder: Recorder
 ) -> Iterator[Case]:
-    """The reports that pytest's JUnit does not hold, such as one from pytest's own end."""
+    """Yield cases for the diagnostics that pytest's JUnit lacks, such as one printed at exit."""
     found = scan_file(log, recorder.accepted_diagnostics, IN_A_PROGRAM) if log.exists() else []
     new = (one for one in found if not any(r.diagnostics.has_seen(one) for r in readings))
     return suite_cases(new, f"{WHOLE_SUITE} {_NAME}:")
@@ -56,24 +61,26 @@ def _only_on_the_console(
 
 @dataclass
 class PytestRunner:
+    """Has pytest collect its tests, runs this worker's in one process, and records the results."""
+
     context: Context
     installation: FabtestsInstallation
     provider: Provider
     shard: Shard
     of_all_workers: SelectedNames = field(default_factory=lambda: SelectedNames([], []))
-    _trouble: BaseException | None = None
-    """What ended runfabtests.py before its time."""
-    _confirmed: set[str] = field(default_factory=set)
-    """Tests after whose failure every host still answered."""
+    _early_end: BaseException | None = None
+    """The error or signal that ended runfabtests.py early."""
+    _confirmed_failures: set[str] = field(default_factory=set)
+    """Tests after whose failure every host still answered, so a lost host is not the cause."""
 
     def __post_init__(self) -> None:
         context, options = self.context, self.context.settings.fabtests
         names = context.hosts.names
-        self._is_spread = len(set(names[:2])) > 1 and self.provider.core not in SHARED_MEMORY
+        self._uses_two_hosts = len(set(names[:2])) > 1 and self.provider.core not in SHARED_MEMORY
         builder = FabtestsTestBuilder(self.installation, self.provider, options, None)
         # pytest would also stop at a failure that is known.
         stops = context.settings.fail_fast and not context.settings.known_failures
-        self._command = PytestCommand(builder, self._ends(), stops)
+        self._command = PytestCommand(builder, self._endpoints(), stops)
         if not self._command.script.is_file():
             raise UsageError(
                 f"this fabtests has no pytest suite: {self._command.script} does not exist"
@@ -83,50 +90,57 @@ class PytestRunner:
         context.supervisor.secrets.learn(self._command.env_on_hosts)
 
     def preview(self) -> list[str]:
-        carried = Command([], self._command.env_on_hosts)
-        command = self._command.running(Path("SCRATCH"), "RELAY:PATH")
-        return [f"# on the hosts: {str(carried).strip()}", str(command)]
+        forwarded = Command([], self._command.env_on_hosts)
+        command = self._command.run_command(Path("SCRATCH"), "RELAY:PATH")
+        return [f"# on the hosts: {str(forwarded).strip()}", str(command)]
 
     def run(self, recorder: Recorder, reproduce: Callable[[str], str]) -> None:
         recorder.note_hosts()
         with self.context.supervisor.scratch() as scratch:
-            mine = self._select(scratch, recorder.logs / "collection.log")
-            recorder.plan(mine, self.shard.properties)
-            if not (wanted := list(filter(recorder.wants, mine))):
+            names_in_shard = self._select(scratch, recorder.logs / "collection.log")
+            recorder.plan(names_in_shard, self.shard.properties)
+            if not (wanted := list(filter(recorder.wants, names_in_shard))):
                 return
             (scratch / WANTED).write_text(json.dumps(wanted))
             (scratch / EXCLUDES).write_text("".join(self._exclude_lines()), encoding="utf-8")
             log = recorder.logs / "runfabtests.log"
-            ended = self._in_turn(lambda: self._execute(scratch, log))
+            ended = self._run_with_cores_and_ports(lambda: self._execute(scratch, log))
             reports = sorted(scratch.glob(f"{REPORT}*"))
             if scratch / REPORT in reports:  # the others are the parts of a parallel run
                 reports = [scratch / REPORT]
-            elif not self._trouble:
-                self._trouble = FabciError(f"{_NAME} wrote no JUnit ({ended})\n{excerpt(log)}")
+            elif not self._early_end:
+                self._early_end = FabciError(f"{_NAME} wrote no JUnit ({ended})\n{excerpt(log)}")
             readings = [self._reading(report, recorder, ended) for report in reports]
             cases = [case for reading in readings for case in reading.cases()]
         for case in (case for case in cases if case.outcome is Outcome.PASSED):
             case.outputs = [Output(one.role, log=one.log) for one in case.outputs]
-        cases += _only_on_the_console(log, readings, recorder)
+        cases += _console_diagnostics(log, readings, recorder)
         self._record(recorder, cases, wanted, reproduce)
 
-    def _ends(self) -> Endpoints:
+    def _endpoints(self) -> Endpoints:
         options, hosts = self.context.settings.fabtests, self.context.hosts
         unknown = self.context.dry_run and hosts.names
         server = options.server_interface or (SERVER if unknown else hosts[0].address)
-        if not self._is_spread:
+        if not self._uses_two_hosts:
             return Endpoints(server, server, options.client_interface or server)
         address = options.client_interface or (CLIENT if unknown else hosts[1].address)
         return Endpoints(server, "fabci-client", address)
 
     def _exclude_lines(self) -> Iterator[str]:
-        """It strips each line, and takes one that starts with # for a comment."""
+        """Yield the lines of the script's exclude file.
+
+        It strips each line and treats a leading # as a comment, so patterns are padded with empty
+        groups.
+        """
         for text in (one.pattern.pattern.replace("\n", r"\n") for one in self._excludes):
             yield f"{'(?:)' if text[0].isspace() or text[0] == '#' else ''}{text}(?:)\n"
 
     def _select(self, scratch: Path, log: Path) -> list[str]:
+        """Collect the tests, and return the names of this worker's."""
         options = self.context.settings.fabtests
-        ended = self.context.supervisor.run(self._command.collecting(scratch), log, _TO_COLLECT)
+        ended = self.context.supervisor.run(
+            self._command.collect_command(scratch), log, _COLLECTION_TIMEOUT
+        )
         nothing_collected = 5
         if ended.status not in (0, nothing_collected) or not (scratch / FOUND).exists():
             raise FabciError(f"{_NAME} could not collect its tests ({ended})\n{excerpt(log)}")
@@ -140,49 +154,54 @@ class PytestRunner:
         self.of_all_workers = SelectedNames(names, [n for n in names if "unit" not in names[n]])
         return self.shard.take(list(names), str)
 
-    def _in_turn(self, work: Callable[[], Exit]) -> Exit | None:
-        """None if it was cut short."""
-        builder, ends = self._command.builder, self._command.ends
-        named = regions({ends.server, ends.client_address})
+    def _run_with_cores_and_ports(self, work: Callable[[], Exit]) -> Exit | None:
+        """Return how the script ended, or None if an error or a signal cut it short."""
+        builder, endpoints = self._command.builder, self._command.endpoints
+        named = shared_memory_locks({endpoints.server, endpoints.client_address})
         try:
-            return in_turn(self.context, _NAME, builder, work, self._is_spread, named)
+            return run_with_cores_and_ports(
+                self.context, _NAME, builder, work, self._uses_two_hosts, named
+            )
         except (FabciError, Interrupted) as problem:
-            self._trouble = problem
+            self._early_end = problem
             return None
 
     def _execute(self, scratch: Path, log: Path) -> Exit:
-        context, ends, hosts = self.context, self._command.ends, self.context.hosts
-        aliases = {ends.client: hosts[self._is_spread], ends.server: hosts[0]}
-        terms = RelayOptions(self._command.env_on_hosts, aliases, daemons=False)
-        with relay(context.supervisor, hosts, hosts.local, log.with_name("ssh"), terms) as agent:
+        context, endpoints, hosts = self.context, self._command.endpoints, self.context.hosts
+        aliases = {endpoints.client: hosts[self._uses_two_hosts], endpoints.server: hosts[0]}
+        relay_options = RelayOptions(self._command.env_on_hosts, aliases, daemons=False)
+        with relay(
+            context.supervisor, hosts, hosts.local, log.with_name("ssh"), relay_options
+        ) as agent:
             path = f"{agent.parent}:{os.environ.get('PATH', os.defpath)}"
             (scratch / PROGRESS).touch()
-            with context.supervisor.start(self._command.running(scratch, path), log) as process:
+            with context.supervisor.start(self._command.run_command(scratch, path), log) as process:
                 try:
                     return self._follow(process, scratch / PROGRESS)
                 finally:
-                    self._ask_for_report(process, scratch)
+                    self._interrupt_for_report(process, scratch)
 
     def _follow(self, process: Process, progress: Path) -> Exit:
+        """Wait for the script to exit, for as long as it keeps finishing tests."""
         context = self.context
         limit = _ATTEMPTS * max(context.settings.fabtests.timeout, _LONGEST_OWN_LIMIT)
         with progress.open("rb") as file:
 
-            def has_news() -> object:
+            def has_progress() -> object:
                 context.hosts.check()
                 return process.exit or progress.stat().st_size > file.tell()
 
-            while context.supervisor.wait(has_news, limit):
+            while context.supervisor.wait(has_progress, limit):
                 ended = process.exit
                 if failed := set(filter(None, file.read().decode().splitlines())):
                     context.hosts.ping()  # a test often notices the loss of a host before ssh does
-                    self._confirmed |= failed
+                    self._confirmed_failures |= failed
                 if ended:
                     return ended
         raise FabciError(f"{_NAME} timed out: it finished no test in {limit:g} s")
 
-    def _ask_for_report(self, process: Process, scratch: Path) -> None:
-        """Only on SIGINT does pytest write what it has so far."""
+    def _interrupt_for_report(self, process: Process, scratch: Path) -> None:
+        """Send SIGINT, the only signal on which pytest writes the results that it has so far."""
 
         def is_written() -> bool:
             with contextlib.suppress(OSError):  # then it would go on to the serial tests
@@ -212,7 +231,7 @@ class PytestRunner:
         wanted: Sequence[str],
         reproduce: Callable[[str], str],
     ) -> None:
-        waiting, trouble = dict.fromkeys(wanted), self._trouble
+        waiting, trouble = dict.fromkeys(wanted), self._early_end
         for case in cases:
             is_test = case.name in waiting
             # A test that pytest is interrupted in gets an element with no name and no failure.
@@ -221,7 +240,7 @@ class PytestRunner:
             waiting.pop(case.name, None)
             if case.outcome.bad:
                 case.reproduce = reproduce(case.name if is_test else WHOLE_SUITE)
-                if isinstance(trouble, HostError) and case.name not in self._confirmed:
+                if isinstance(trouble, HostError) and case.name not in self._confirmed_failures:
                     case.outcome, case.reason = Outcome.ERROR, str(trouble)
                     case.infrastructure = True
             case.started = case.started or time.time()

@@ -1,4 +1,8 @@
-"""Which of fabtests' tests a run takes: sets, filter, excludes and shard."""
+"""Selects fabtests' tests by set, filter, excludes and shard, and requires that one passes.
+
+Unit tests pass without sending a byte, and negative tests pass even where the provider offers
+nothing at all. So a run that selected client/server pairs has to pass one of them.
+"""
 
 import re
 import warnings
@@ -42,7 +46,7 @@ _POSIX = {
 
 @dataclass(frozen=True)
 class Exclude:
-    """An unanchored pattern, matched against a test's command line before `-p` is added."""
+    """An unanchored pattern. As in runfabtests.sh, it is matched before `-p` is added to a test."""
 
     text: str
     origin: str
@@ -50,7 +54,7 @@ class Exclude:
 
 
 def parse_excludes(text: str, origin: str) -> Iterator[Exclude]:
-    """Commas separate patterns, and spaces around them count."""
+    """Yield the patterns in a text. Commas separate them, and spaces are part of a pattern."""
     for piece in filter(str.strip, text.split(",")):
         translated = piece
         for posix, python in _POSIX.items():
@@ -65,7 +69,7 @@ def parse_excludes(text: str, origin: str) -> Iterator[Exclude]:
 
 
 def read_exclude_file(path: Path) -> Iterator[Exclude]:
-    """A line with a `#` anywhere in it is a comment as a whole."""
+    """Yield a file's patterns. As upstream, a `#` anywhere makes the whole line a comment."""
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         if "#" not in line:
             yield from parse_excludes(line.strip(), f"{path.name}:{number}")
@@ -73,11 +77,11 @@ def read_exclude_file(path: Path) -> Iterator[Exclude]:
 
 @dataclass(frozen=True)
 class SelectedNames:
-    """The names of the tests that a run selected, before they were dealt to the workers."""
+    """The names of the tests that a run selected, before they were divided among the workers."""
 
     tests: Collection[str]
     pairs: Collection[str]
-    """Those of more than one process, less the ones that the user excluded."""
+    """The tests of more than one process, except those that the user excluded."""
     negative: Collection[str] = ()
 
     @property
@@ -87,7 +91,7 @@ class SelectedNames:
 
 
 def require_a_pass(context: Context, recorder: Recorder, selected: SelectedNames) -> None:
-    """Add a failure to a suite in which none of the decisive tests passed."""
+    """Add a failure, with its likely cause, to a suite in which no decisive test passed."""
     options, suite, decisive = context.settings.fabtests, recorder.suite, selected.decisive
     if options.allow_empty:
         suite.may_be_empty = True
@@ -154,6 +158,8 @@ def _device_memory(context: Context) -> str | None:
 
 @dataclass(frozen=True)
 class FabtestsSelection:
+    """This worker's tests from runfabtests.sh's lists."""
+
     tests: Sequence[Test]
     skipped: Sequence[NotRun]
     sets: Mapping[str, str]
@@ -162,8 +168,8 @@ class FabtestsSelection:
     of_all_workers: SelectedNames
 
 
-def own_excludes(options: Fabtests) -> list[Exclude]:
-    """The user's patterns and files."""
+def user_excludes(options: Fabtests) -> list[Exclude]:
+    """Return the patterns of the user's --exclude flags and exclude files."""
     excludes = [one for text in options.exclude for one in parse_excludes(text, "--exclude")]
     return excludes + [
         one for name in options.exclude_files for one in read_exclude_file(Path(name))
@@ -203,7 +209,7 @@ def select_tests(
             skipped.append(NotRun(line, f"fabtests has no such configuration for {provider}"))
         else:
             tests.append(builder.make(name, line))
-    unwanted = own_excludes(options)
+    unwanted = user_excludes(options)
     pairs = [
         line
         for line, name in lines.items()
@@ -222,9 +228,9 @@ def select_tests(
 def excludes_for(
     installation: FabtestsInstallation, provider: Provider, options: Fabtests
 ) -> list[Exclude]:
-    """As upstream, any exclude of the user's replaces the provider's own file."""
+    """Return the excludes in force. As upstream, any of the user's replace the provider's file."""
     if options.exclude or options.exclude_files or not options.default_excludes:
-        return own_excludes(options)
+        return user_excludes(options)
     device = None if options.memory == "host" else options.device
     file = installation.exclude_file(provider, device)
     return list(read_exclude_file(file)) if file else []

@@ -16,11 +16,11 @@ from fabci.model.values import exactly
 from fabci.suites import library_under_test
 from fabci.suites.fabtests import pytest_command
 from fabci.suites.fabtests.commands import MULTINODE_RANKS, SHARED_MEMORY, SINGLE_SETS
-from fabci.suites.fabtests.installation import NEGATIVE, USUAL_SETS, FabtestsInstallation
+from fabci.suites.fabtests.installation import KNOWN_SETS, NEGATIVE, FabtestsInstallation
 from fabci.suites.fabtests.selection import (
-    own_excludes,
     require_a_pass,
     select_tests,
+    user_excludes,
 )
 from fabci.suites.naming import build_choices, name_suite
 from fabci.suites.plan import (
@@ -31,17 +31,22 @@ from fabci.suites.shards import Shard
 
 
 def run_fabtests(context: Context, variant: str | None, *, skip_if_missing: bool) -> None:
+    """Run fabtests with the runner that the settings choose.
+
+    `variant` distinguishes this run in the report. With `skip_if_missing`, a missing device or
+    compiler makes the task a skip.
+    """
     settings, options = context.settings, context.settings.fabtests
     provider = selected_provider(settings)
     _check_usage(context, provider)
     cell, shard = library_under_test.cell_of(settings, provider), Shard.of(settings)
-    parts = [*library_under_test.cell_parts(settings, cell), *_variant(options, variant)]
-    program = [_differences(options), build_choices(settings)]
+    parts = [*library_under_test.name_parts_of_cell(settings, cell), *_variant(options, variant)]
+    program = [_non_default_options(options), build_choices(settings)]
     with context.hosts.only_first(_hosts_for_sets(options, provider)):
         name = name_suite(context, "fabtests", [*parts, *context.hosts.name_parts], program, shard)
     suite_name = name.text
     try:
-        with library_under_test.preparing(
+        with library_under_test.recording_failure(
             context, suite_name, cell | name.properties, may_skip=skip_if_missing
         ):
             device = [] if options.memory == "host" else [options.device]
@@ -60,7 +65,7 @@ def run_fabtests(context: Context, variant: str | None, *, skip_if_missing: bool
             f"# {suite_name}: its tests are known once {installation.script} is built"
         )
         return
-    properties = library_under_test.properties_of(build, cell) | name.properties
+    properties = library_under_test.suite_properties(build, cell) | name.properties
     if named := "-".join(_variant(options, variant)):
         properties["variant"] = named
     properties |= {"matching": options.filter} if options.filter else {}
@@ -136,9 +141,9 @@ def _hosts_for_sets(options: Fabtests, provider: Provider) -> int:
 
 
 def _check_usage(context: Context, provider: Provider) -> None:
-    """What can be refused before the build."""
+    """Raise for mistakes in the settings that can be found before the build."""
     options = context.settings.fabtests
-    own_excludes(options)
+    user_excludes(options)
     if options.runner == "upstream":
         from fabci.suites.fabtests.upstream import check_usage
 
@@ -146,19 +151,20 @@ def _check_usage(context: Context, provider: Provider) -> None:
     if options.runner == "pytest":
         pytest_command.check_usage(context.settings, provider)
     for name in options.suite:  # a newer fabtests may have sets that are not listed here
-        if name not in USUAL_SETS and nearest(name, USUAL_SETS, cutoff=0.8):
-            raise UsageError(unknown("test set", name, USUAL_SETS))
+        if name not in KNOWN_SETS and nearest(name, KNOWN_SETS, cutoff=0.8):
+            raise UsageError(unknown("test set", name, KNOWN_SETS))
     if options.complex_config and not Path(options.complex_config).is_file():
         raise UsageError(f"the ubertest configuration {options.complex_config} does not exist")
     library_under_test.check_usage(context, provider)
 
 
 def _variant(options: Fabtests, given: str | None) -> list[str]:
+    """Return the parts of the suite's name that keep this run apart from a default one."""
     sets = [] if options.suite == ["quick"] else ["+".join(options.suite)]
-    return [*([given] if given else _differences(options)), *sets]
+    return [*([given] if given else _non_default_options(options)), *sets]
 
 
-def _differences(options: Fabtests) -> list[str]:
+def _non_default_options(options: Fabtests) -> list[str]:
     parts: list[str] = [] if options.memory == "host" else [options.device, options.memory]
     parts += [] if options.runner == "native" else [options.runner]
     parts += [word for word in ("oob", "strict") if getattr(options, word)]

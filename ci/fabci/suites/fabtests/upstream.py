@@ -19,7 +19,7 @@ from fabci.suites.fabtests.commands import (
     MULTINODE_RANKS,
     FabtestsTestBuilder,
     check_addresses,
-    in_turn,
+    run_with_cores_and_ports,
 )
 from fabci.suites.fabtests.installation import NEGATIVE
 from fabci.suites.fabtests.selection import FabtestsSelection
@@ -27,16 +27,19 @@ from fabci.suites.logs import keep_copy
 from fabci.suites.plan import preview
 
 _NAME = "runfabtests.sh"
-_OWN_PIDS = ("--pid", "--fork", "--kill-child", "--mount-proc")
-_KILLS = "runfabtests.sh kills every process named fi_* that it can see"
-_SLEEPS = 5
+_UNSHARE_FLAGS = ("--pid", "--fork", "--kill-child", "--mount-proc")
+_KILL_WARNING = "runfabtests.sh kills every process named fi_* that it can see"
+_OVERHEAD_PER_TEST = 5
 """Seconds that the script may add to a test."""
 
 
 def check_usage(context: Context) -> None:
+    """Refuse the options that runfabtests.sh cannot honour."""
     settings, options = context.settings, context.settings.fabtests
     if context.hosts.names:
-        raise UsageError(f"{_KILLS}, so fabci does not send it to --hosts. Use --runner native")
+        raise UsageError(
+            f"{_KILL_WARNING}, so fabci does not send it to --hosts. Use --runner native"
+        )
     if settings.fail_fast or (options.jobs or 1) > 1:
         raise UsageError(
             "runfabtests.sh runs every test, one at a time: drop --fail-fast and --jobs"
@@ -46,6 +49,8 @@ def check_usage(context: Context) -> None:
 
 @dataclass(frozen=True)
 class UpstreamRunner:
+    """Runs a selection of tests through runfabtests.sh, and records a case for each."""
+
     selection: FabtestsSelection
 
     @property
@@ -95,7 +100,7 @@ class UpstreamRunner:
             return
         log = recorder.logs / "runfabtests.log"
         with context.supervisor.scratch() as scratch:
-            ended = self._execute(context, self._prepared(context, scratch), log)
+            ended = self._execute(context, self._prepare_command(context, scratch), log)
         if not log.exists():
             context.signals.check()
         with log.open("rb") as raw:
@@ -104,10 +109,10 @@ class UpstreamRunner:
         status = ended.shell_status if ended and not ended.stopped else None
         expect = Expectations("fabtests", status=status, allow_empty=True)
         reading = LogReading(log, str(log.relative_to(context.report.out.path)), expect)
-        our_names = {self._printed(test.name): test.name for test in self.selection.tests}
+        our_names = {self._printed_name(test.name): test.name for test in self.selection.tests}
         reading.accepted = recorder.accepted_diagnostics
         reading.test_name = lambda printed: our_names.get(printed, printed)
-        cases = list(self._named_as_ours(reading.cases()))
+        cases = list(self._with_native_names(reading.cases()))
         for case in cases:
             case.reproduce = reproduce(case.name) if case.outcome.bad else ""
             recorder.add(case)
@@ -117,7 +122,11 @@ class UpstreamRunner:
         self._check_complete(cases)
 
     def _check_complete(self, cases: Sequence[Case]) -> None:
-        """By number, since another version may print a test in a way that is not recognised."""
+        """Raise if there are fewer results than tests.
+
+        They are counted, and not matched by name, since another version may print a name
+        differently.
+        """
         tests, names = self.selection.tests, {case.name for case in cases}
         cases = [case for case in cases if not case.name.startswith(WHOLE_SUITE)]
         if len(cases) < len(tests) and WHOLE_SUITE not in names:
@@ -131,8 +140,8 @@ class UpstreamRunner:
     def _sets(self) -> list[str]:
         return list(dict.fromkeys(self.selection.sets[test.name] for test in self.selection.tests))
 
-    def _prepared(self, context: Context, scratch: Path) -> Command:
-        """The filter, the shard and the excludes all become one file of excludes."""
+    def _prepare_command(self, context: Context, scratch: Path) -> Command:
+        """Return the script's command. The filter, shard and excludes become one exclude file."""
         wanted = {test.name for test in self.selection.tests}
         lists = self.builder.installation.test_lists().sets.values()
         unwanted = {line for lines in lists for line in lines} - wanted
@@ -142,27 +151,31 @@ class UpstreamRunner:
         if config and self.builder.complex_config:
             (scratch / config).symlink_to(self.builder.complex_config.resolve())
         command = self.command(Path("excludes"), config)
-        if confined := _confinement():
+        if unshare := _pid_namespace_command():
             context.console.warn(
-                f"{_KILLS}. It runs in a PID namespace, where it sees only its own"
+                f"{_KILL_WARNING}. It runs in a PID namespace, where it sees only its own"
             )
         else:
-            context.console.warn(f"{_KILLS}, other runs' too. No PID namespace is to be had here")
-        return Command([*confined, *command.argv], command.env, scratch)
+            context.console.warn(
+                f"{_KILL_WARNING}, other runs' too. No PID namespace is available here"
+            )
+        return Command([*unshare, *command.argv], command.env, scratch)
 
     def _execute(self, context: Context, command: Command, log: Path) -> Exit | None:
-        """None if a signal came."""
-        limit = (self.builder.options.timeout + _SLEEPS) * (len(self.selection.tests) + 1)
+        """Return how the script ended, or None if fabci received a signal."""
+        limit = (self.builder.options.timeout + _OVERHEAD_PER_TEST) * (
+            len(self.selection.tests) + 1
+        )
         try:
-            return in_turn(
+            return run_with_cores_and_ports(
                 context, _NAME, self.builder, lambda: context.supervisor.run(command, log, limit)
             )
         except Interrupted:
             return None
 
-    def _named_as_ours(self, cases: Iterator[Case]) -> Iterator[Case]:
-        """So that known failures and history do not depend on the runner."""
-        waiting = {self._printed(test.name): test.name for test in self.selection.tests}
+    def _with_native_names(self, cases: Iterator[Case]) -> Iterator[Case]:
+        """Name the cases as the native runner does, so that known failures and history match."""
+        waiting = {self._printed_name(test.name): test.name for test in self.selection.tests}
         printed = set(waiting)
         for case in cases:
             name = re.sub(r" #\d+$", "", case.name)
@@ -172,7 +185,8 @@ class UpstreamRunner:
                 continue
             yield case
 
-    def _printed(self, line: str) -> str:
+    def _printed_name(self, line: str) -> str:
+        """Return the name that runfabtests.sh prints for a line of its lists."""
         test_set = self.selection.sets[line]
         if test_set == "complex":
             return line
@@ -182,9 +196,10 @@ class UpstreamRunner:
         return f'{line}{ranks} -p "{self.builder.provider}"'
 
 
-def _confinement() -> list[str]:
+def _pid_namespace_command() -> list[str]:
+    """Return the words that start a command in a new PID namespace, or none if that fails here."""
     for as_user in ([], ["--map-current-user"]):
-        command = ["unshare", *as_user, *_OWN_PIDS]
+        command = ["unshare", *as_user, *_UNSHARE_FLAGS]
         if check_output(*command, "true") is not None:
             return command
     return []

@@ -1,4 +1,4 @@
-"""One process of a googletest program: follows its output, and charges a crash or a hang."""
+"""Follows one process of a googletest program, and finds the test that crashed or hung."""
 
 import contextlib
 import dataclasses
@@ -23,11 +23,13 @@ from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 from fabci.model.text import excerpt
 from fabci.suites.gtest.program import GtestProgram
 
-_TO_DUMP = 30.0
+_CORE_DUMP_TIMEOUT = 30.0
 """Seconds that a hung process gets to write its core file."""
 
 
 class GtestBatch:
+    """One process that runs several tests. Their results are recorded as they are printed."""
+
     def __init__(
         self,
         context: Context,
@@ -38,85 +40,92 @@ class GtestBatch:
         record: Callable[[Case], bool],
         accepted: Sequence[AcceptedDiagnostic] = (),
     ) -> None:
-        """`record` takes each case, and says whether to go on."""
+        """`record` is called with each case, and returns whether to go on."""
         self._context, self._program, self._log, self._record = context, program, log, record
         self._host, self._names = host, names
-        self._role, self._log_name = (
-            host.label("test"),
-            str(log.relative_to(context.report.out.path)),
-        )
+        self._role = host.label("test")
+        self._log_name = str(log.relative_to(context.report.out.path))
         self._waiting = dict.fromkeys(names)
         self._starts: dict[str, float] = {}
         self._since = time.monotonic()
         self._previous_end = time.time()
-        self._board = contextlib.ExitStack()
+        self._progress_line = contextlib.ExitStack()
         self._hung = False
         self._stack = ""
         self._diagnostics = LogDiagnostics(accepted)
         self._any_failed = False
 
     def run(self) -> list[str]:
-        """Returns the tests that it did not get to. Raises HostError if its host is lost."""
+        """Run the process, and return the tests that it did not reach.
+
+        Raises HostError if its host is lost.
+        """
         try:
-            self._play()
+            self._run_process()
         except HostError as lost:
             for name in list(self._starts):
                 self._report(Case(name, Outcome.ERROR, str(lost), infrastructure=True))
             raise
         return list(self._waiting)
 
-    def _play(self) -> None:
+    def _run_process(self) -> None:
         context, host, began = self._context, self._host, time.time()
         with contextlib.ExitStack() as held:
-            command = self._program.running(self._names)
+            command = self._program.run_command(self._names)
             cwd = command.cwd
             if not cwd or (host.name and host.check_output("test", "-d", cwd) is None):
                 cwd = held.enter_context(host.scratch())
             command = protect_from_core_dump(dataclasses.replace(command, cwd=cwd))
             script = f"#!/bin/sh\n{context.supervisor.secrets.mask(str(command))}\n"
             self._log.with_suffix(".sh").write_text(script, errors="surrogateescape")
-            with self._board, host.start(command, self._log) as process:
+            with self._progress_line, host.start(command, self._log) as process:
                 process.await_start()
                 text = clean_text(self._output(process), context.supervisor.secrets, "utf-8")
                 text = self._diagnostics.watch(text)
-                output = GtestOutput(Cursor(text, diagnostics=self._diagnostics), self._begins)
-                unsettled = self._follow(output, text)
-            if unsettled is not None:
+                output = GtestOutput(
+                    Cursor(text, diagnostics=self._diagnostics), self._on_test_start
+                )
+                unfinished = self._follow(output, text)
+            if unfinished is not None:
                 assert process.exit
                 if process.exit.status:
-                    host.ping()  # one that is going down kills its processes first
+                    host.ping()  # a host that is shutting down kills its processes first
                 if process.exit.status < 0 and not self._stack:
                     keep = context.settings.keep_cores
                     self._stack = host.backtrace(process, cwd, began, keep_core=keep)
-                self._settle(output, unsettled, process.exit)
+                self._explain_exit(output, unfinished, process.exit)
             discard_cores(process.pid, cwd, began)
 
     def _follow(self, output: GtestOutput, text: Iterator[str]) -> list[Case] | None:
-        """Records results as they come. Returns the cases that the process's end must explain."""
-        unsettled = []
+        """Record results as they come, and return the cases that have no proper result.
+
+        Return None if `record` asked to stop.
+        """
+        unfinished = []
         for case in output.cases():
             if case.outcome is Outcome.ERROR:
-                unsettled.append(case)
+                unfinished.append(case)
             elif not self._report(case):
                 self._waiting |= dict.fromkeys(self._starts)
                 return None
         self._since = time.monotonic()
         for _ in text:
             pass
-        return unsettled
+        return unfinished
 
-    def _begins(self, name: str) -> bool:
+    def _on_test_start(self, name: str) -> bool:
+        """Note that a test has started. Return False if it is not one that this batch waits for."""
         if name not in self._waiting:
             return False
         del self._waiting[name]
         self._starts[name], self._since = time.time(), time.monotonic()
         if self._context.console.has_live_display:
-            self._board.close()
-            self._board.enter_context(self._context.console.running(name))
+            self._progress_line.close()
+            self._progress_line.enter_context(self._context.console.running(name))
         return True
 
     def _output(self, process: RunningProcess) -> Iterator[bytes]:
-        """The log as it grows, until the process has ended or has been given up on."""
+        """Yield the log as it grows, until the process has ended or has been stopped as hung."""
         yield b"\n"  # so that what it prints first is not taken for a sign of an encoding
         with self._log.open("rb") as log:
             while not process.exit:
@@ -127,18 +136,20 @@ class GtestBatch:
                 elif left > 0:
                     self._host.wait(lambda: process.exit, min(POLL, left))
                 if time.monotonic() > self._since + self._program.timeout and not process.exit:
-                    self._give_up_on(process)
+                    self._stop_hung(process)
             process.stop()  # a child that it left could go on writing for ever
             yield from iter(lambda: log.read(BLOCK), b"")
         self._host.check()  # or the log may lack its end
 
-    def _give_up_on(self, process: RunningProcess) -> None:
+    def _stop_hung(self, process: RunningProcess) -> None:
         host, self._hung = self._host, True
         if not self._program.is_under_valgrind:
             self._stack = host.stack_of_hung(process)
         if not self._stack:  # leaves a core file, and valgrind prints the stack
             process.send(signal.SIGQUIT)
-            host.wait(lambda: process.exit, min(_TO_DUMP, max(2.0, self._program.timeout)))
+            host.wait(
+                lambda: process.exit, min(_CORE_DUMP_TIMEOUT, max(2.0, self._program.timeout))
+            )
         process.stop()
         host.check()
 
@@ -152,30 +163,30 @@ class GtestBatch:
             text = next((one.excerpt for one in case.outputs if one.role != REPORT), "")
             output.excerpt, output.backtrace = text, self._stack if status else ""
         if case.outcome.bad and case.name in self._names:
-            output.command = str(self._program.running([case.name]))
+            output.command = str(self._program.run_command([case.name]))
         case.outputs = [output, *[one for one in case.outputs if one.role == REPORT]]
         return self._record(case)
 
-    def _settle(self, output: GtestOutput, unsettled: list[Case], ended: Exit) -> None:
-        """Charge the process's end to a test if it can be, and record all else as the suite's."""
+    def _explain_exit(self, output: GtestOutput, unfinished: list[Case], ended: Exit) -> None:
+        """Blame a crash or a hang on a test if possible, and record all else as the suite's."""
         what = (
             f"timed out after {self._program.timeout:g} s" if self._hung else f"ended with {ended}"
         )
-        is_charged = self._charge_last_test(output, unsettled, what, ended)
-        is_charged = is_charged or self._charge_waiting_tests(output, what, ended)
+        is_explained = self._blame_running_test(output, unfinished, what, ended)
+        is_explained = is_explained or self._blame_waiting_tests(output, what, ended)
         reports = [one for one in self._diagnostics.outside_tests() if one.kind in IN_A_PROGRAM]
         problems = list(output.failures_outside_tests)
-        if not is_charged and self._has_ended_badly(output, unsettled, ended):
+        if not is_explained and self._has_ended_badly(output, unfinished, ended):
             problems.append(f"the process {what} outside any test")
-        elif not is_charged:
-            problems += [case.reason for case in unsettled if case.reason not in problems]
-        self._report_for_the_suite(problems, reports, ended)
+        elif not is_explained:
+            problems += [case.reason for case in unfinished if case.reason not in problems]
+        self._report_suite_problems(problems, reports, ended)
 
-    def _charge_last_test(
-        self, output: GtestOutput, unsettled: list[Case], what: str, ended: Exit
+    def _blame_running_test(
+        self, output: GtestOutput, unfinished: list[Case], what: str, ended: Exit
     ) -> bool:
-        """True if the process ended in a test."""
-        if not (case := next((case for case in unsettled if case.name in self._starts), None)):
+        """If the process ended inside a test, fail that test and return True."""
+        if not (case := next((case for case in unfinished if case.name in self._starts), None)):
             return False
         crash = output.crash and f": {output.crash}"
         case.reason = f"{what}{crash}" if self._hung else f"crashed: the process {what}{crash}"
@@ -185,36 +196,40 @@ class GtestBatch:
         self._report(case, str(ended))
         return True
 
-    def _charge_waiting_tests(self, output: GtestOutput, what: str, ended: Exit) -> bool:
-        """True if it ended before some tests, which another process would not get to either."""
+    def _blame_waiting_tests(self, output: GtestOutput, what: str, ended: Exit) -> bool:
+        """Fail the tests that a new process would not reach either, and return whether there are
+        any.
+
+        That is so if the process ended before its first test, or while setting up a test suite.
+        """
         in_set_up = output.suite_in_set_up
-        victims = [name for name in self._waiting if in_set_up and name.startswith(f"{in_set_up}.")]
+        blocked = [name for name in self._waiting if in_set_up and name.startswith(f"{in_set_up}.")]
         reason = f"the process {what} while setting up {in_set_up}"
-        if not victims and len(self._waiting) == len(self._names):
-            victims, reason = list(self._waiting), "listed, but never run"
+        if not blocked and len(self._waiting) == len(self._names):
+            blocked, reason = list(self._waiting), "listed, but never run"
             if output.is_cut_short:
                 reason = f"the process {what} before any test"
-        for number, name in enumerate(victims):
+        for number, name in enumerate(blocked):
             del self._waiting[name]
             outputs = [] if number else [Output("test", excerpt=excerpt(self._log))]
             self._report(
                 Case(name, Outcome.ERROR, reason, outputs=outputs), "" if number else str(ended)
             )
-        return bool(victims)
+        return bool(blocked)
 
-    def _has_ended_badly(self, output: GtestOutput, unsettled: list[Case], ended: Exit) -> bool:
-        """Whether its exit needs more explanation than googletest's failures and the reports."""
+    def _has_ended_badly(self, output: GtestOutput, unfinished: list[Case], ended: Exit) -> bool:
+        """Return whether neither failed tests nor diagnostics explain how the process ended."""
         if self._hung or not ended.status:
             return self._hung
         if output.is_cut_short:
             return True
-        is_googletests = ended.status == 1 and (self._any_failed or bool(unsettled))
+        is_googletests = ended.status == 1 and (self._any_failed or bool(unfinished))
         return not is_googletests and not self._diagnostics.explains_exit(ended.status)
 
-    def _report_for_the_suite(
+    def _report_suite_problems(
         self, problems: Sequence[str], reports: Sequence[Diagnostic], ended: Exit
     ) -> None:
-        """These are cases of their own, so that no test's known failure or retry covers them."""
+        """Record problems as cases of their own, so that no known failure or retry covers them."""
         name = f"{WHOLE_SUITE} {self._log.stem}"
         cases = [Case(name, Outcome.ERROR, "; ".join(problems))] if problems else []
         cases += suite_cases(reports, name)

@@ -1,4 +1,4 @@
-"""A googletest program, and how its tests are to be run."""
+"""A googletest program: the commands that list and run its tests, and reading the list."""
 
 import contextlib
 import dataclasses
@@ -19,37 +19,43 @@ VALGRIND = (
     *("--fair-sched=try", "--num-callers=25", "--error-exitcode=1"),
     "--child-silent-after-fork=yes",
 )
-_OURS = (
+_RESERVED_FLAGS = (
     *("filter", "repeat", "brief", "list_tests", "shuffle", "random_seed", "output", "flagfile"),
     *("total_shards", "shard_index", "internal_run_death_test", "help"),
 )
-"""These flags would change which tests a process runs, or what it prints about them."""
+"""Flags that users may not pass: they change which tests a process runs, or what it prints."""
 _FLAG = re.compile(r"--?gtest[_-](\w+)(?:=(.*))?", re.DOTALL)
 _BAZEL_VARIABLES = ("TESTBRIDGE_TEST_ONLY", "TESTBRIDGE_TEST_RUNNER_FAIL_FAST", "XML_OUTPUT_FILE")
 """googletest takes its default filter, fail-fast and output file from these."""
 _UNSET = dict.fromkeys(
-    [*(f"GTEST_{name.upper()}" for name in (*_OURS, "tap", "fail_fast")), *_BAZEL_VARIABLES]
+    [
+        *(f"GTEST_{name.upper()}" for name in (*_RESERVED_FLAGS, "tap", "fail_fast")),
+        *_BAZEL_VARIABLES,
+    ]
 )
 _RUN_DISABLED = "also_run_disabled_tests"
 
-_SHORTEST_LIMIT = 60.0
-"""Seconds that a listing gets at least, however short the limit of a test is."""
+_MIN_LISTING_TIMEOUT = 60.0
+"""The least time limit for listing the tests, in seconds, however short that of a test is."""
 
 
 @dataclass(frozen=True)
 class GtestProgram:
+    """A googletest program, and how its tests are to be run."""
+
     command: Command
     timeout: float
-    """For each test, and for what a process does before its first and after its last."""
+    """The limit for each test, and for the time before a process's first test and after its last.
+    """
     filter: str | None = None
     launcher: Sequence[str] = ()
-    """Goes before the command when tests are run."""
+    """Words that go before the command when tests are run, such as valgrind and its flags."""
     seed: int | None = None
-    """Set if the tests are shuffled."""
+    """The seed to shuffle the tests with. None keeps their order."""
 
     def __post_init__(self) -> None:
         for word in self.command.argv[1:]:
-            if word == "--help" or ((flag := _FLAG.fullmatch(word)) and flag[1] in _OURS):
+            if word == "--help" or ((flag := _FLAG.fullmatch(word)) and flag[1] in _RESERVED_FLAGS):
                 raise UsageError(
                     f"--args: fabci cannot pass on {word}, as it runs tests in batches"
                 )
@@ -70,17 +76,17 @@ class GtestProgram:
         variable = {**os.environ, **self.command.env}.get(f"GTEST_{_RUN_DISABLED.upper()}")
         return variable not in (None, "0")
 
-    def listing(self, json_file: Path | None = None) -> Command:
+    def list_command(self, json_file: Path | None = None) -> Command:
         flags = [f"--gtest_output=json:{json_file}"] if json_file else []
         flags += ["--gtest_list_tests", *([f"--gtest_filter={self.filter}"] if self.filter else [])]
-        return self._with([*self.command.argv, *flags])
+        return self._with_argv([*self.command.argv, *flags])
 
-    def running(self, names: Sequence[str]) -> Command:
+    def run_command(self, names: Sequence[str]) -> Command:
         flags = ["--gtest_shuffle", f"--gtest_random_seed={self.seed}"] if self.seed else []
         if self._switch(_RUN_DISABLED) is None and self.runs_disabled_tests:
             flags.append(f"--gtest_{_RUN_DISABLED}")  # a host does not inherit the variable
         flags.append(f"--gtest_filter={filter_for(names)}")
-        return self._with([*self.launcher, *self.command.argv, *flags])
+        return self._with_argv([*self.launcher, *self.command.argv, *flags])
 
     def _switch(self, name: str) -> bool | None:
         """Whether the arguments turn one of googletest's switches on, or None if they lack it."""
@@ -89,7 +95,7 @@ class GtestProgram:
                 return not (flag[2] or "").startswith(("0", "f", "F"))
         return None
 
-    def _with(self, argv: Sequence[str]) -> Command:
+    def _with_argv(self, argv: Sequence[str]) -> Command:
         return dataclasses.replace(self.command, argv=argv, env={**self.command.env, **_UNSET})
 
 
@@ -101,10 +107,12 @@ def list_tests(host: Host, program: GtestProgram, log: Path) -> list[str]:
     """
     with host.scratch() as scratch:
         file = scratch / "tests.json"
-        ended = host.run(program.listing(file), log, max(program.timeout, _SHORTEST_LIMIT))
+        ended = host.run(
+            program.list_command(file), log, max(program.timeout, _MIN_LISTING_TIMEOUT)
+        )
         if ended.status or ended.stopped:
             raise FabciError(f"listing the tests ended with {ended}\n{excerpt(log)}".rstrip())
-        written = _content(host, file)
+        written = _read_from_host(host, file)
     try:
         if written is None:
             return _printed_tests(log)
@@ -126,8 +134,8 @@ def _printed_tests(log: Path) -> list[str]:
         return listed_tests(map(printable, lines))
 
 
-def _content(host: Host, file: Path) -> bytes | None:
-    """Return None if the host has no such file."""
+def _read_from_host(host: Host, file: Path) -> bytes | None:
+    """Return a file's content, or None if the host has no such file."""
     if not host.name:
         return file.read_bytes() if file.exists() else None
     text = host.check_output("cat", file)

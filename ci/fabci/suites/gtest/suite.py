@@ -1,4 +1,8 @@
-"""Lists a googletest program's tests, and runs this worker's share of them in batches."""
+"""Lists a googletest program's tests, and runs this worker's shard of them in batches.
+
+The tests are grouped so that few processes are started, and all cores finish at about the same
+time.
+"""
 
 import itertools
 import os
@@ -25,27 +29,29 @@ from fabci.suites.naming import name_suite
 from fabci.suites.shards import DurationHistory, Shard, balance, estimates
 
 _VALGRIND_START_UP = 20
-"""Roughly how many times slower a process starts under it."""
+"""Roughly how many times slower a process starts under valgrind."""
 
-_MOST_TESTS = 500
-"""googletest tries each name in a filter against each of its tests."""
-_MOST_BYTES = 100_000
-"""Linux takes 128 KiB in one argument."""
-_GUESS = 0.05
-_WORTH_A_ROUND = 30
-"""A worker's share is not divided further once it is less than this many start-ups."""
-_ROUNDS_IN_THE_DARK = 3
+_MAX_TESTS = 500
+"""The size of a batch is limited because googletest tries each name in a filter on every test."""
+_MAX_FILTER_BYTES = 100_000
+"""Linux allows 128 KiB in one argument."""
+_DEFAULT_TEST_SECONDS = 0.05
+_MIN_START_UPS_PER_ROUND = 30
+"""The work left for a core is not divided further once it takes less than this many start-ups."""
+_ROUNDS_WITHOUT_DURATIONS = 3
 _SLOW_START_UP = 2.0
 
 
 @dataclass(frozen=True)
 class GtestSuite:
+    """A googletest program to run as one suite of the report."""
+
     name: str
     program: GtestProgram
     history: str
     """The key under which this machine remembers how long its tests took."""
     reproduce: Callable[[str | None], str]
-    """The command for a filter, or for the whole suite."""
+    """Returns the command that repeats the tests of a filter, or the whole suite if given None."""
     shard: Shard = field(default_factory=Shard)
     properties: Mapping[str, str] = field(default_factory=dict)
     cpus: Sequence[int] = ()
@@ -54,10 +60,10 @@ class GtestSuite:
     skips: Mapping[str, str] = field(default_factory=dict)
     """Filters for tests that cannot run, with the reason."""
     files: Sequence[Path] = ()
-    """What the hosts need of the controller's."""
+    """Files of this machine that the hosts need."""
     may_be_empty: bool = False
     may_all_skip: bool = False
-    """Its tests have to exist, but may all find that they cannot run here."""
+    """The suite must have tests, but all of them may skip themselves."""
 
 
 def chosen_seed(settings: Settings) -> int:
@@ -65,13 +71,14 @@ def chosen_seed(settings: Settings) -> int:
 
 
 def run_binary(context: Context, variant: str | None, *, allow_empty: bool) -> None:
+    """Run the program that --binary names."""
     settings, options = context.settings, context.settings.gtest
     assert options.binary
     # A name without a slash is a file here if there is one, as other flags take it.
     found = options.binary if Path(options.binary).exists() else shutil.which(options.binary)
     binary, shard = Path(found or options.binary).absolute(), Shard.of(settings)
-    is_the_hosts = not found and context.hosts.names and Path(options.binary).is_absolute()
-    if not is_the_hosts and not (found and binary.is_file() and os.access(binary, os.X_OK)):
+    is_only_on_hosts = not found and context.hosts.names and Path(options.binary).is_absolute()
+    if not is_only_on_hosts and not (found and binary.is_file() and os.access(binary, os.X_OK)):
         raise MissingInput(f"--binary: {options.binary} is not an executable file")
     if options.valgrind and not (
         context.dry_run or context.hosts.names or shutil.which(VALGRIND[0])
@@ -95,8 +102,8 @@ def run_binary(context: Context, variant: str | None, *, allow_empty: bool) -> N
     parts += ["valgrind"] if options.valgrind else []
     name = name_suite(context, "gtest", [*parts, *context.hosts.name_parts], command, shard)
     # Unlike the name's digest, this one is the same wherever the binary lies.
-    how = [*options.args, *sorted(options.env.items())]
-    named = variant or (short_digest(str(how)) if how else "")
+    arguments = [*options.args, *sorted(options.env.items())]
+    named = variant or (short_digest(str(arguments)) if arguments else "")
     facts = {
         "binary": str(binary),
         "variant": named,
@@ -116,18 +123,23 @@ def run_binary(context: Context, variant: str | None, *, allow_empty: bool) -> N
 
 
 def run_gtest(context: Context, suite: GtestSuite) -> bool:
-    """Return whether a test passed or failed, or may have on another worker."""
+    """Run and record a suite.
+
+    Return whether any test passed or failed, or went to another worker.
+    """
     program = suite.program
     context.supervisor.secrets.learn(program.command.env)
     if context.dry_run:
-        context.console.say(f"# {suite.name}\n{program.listing()}\n{program.running(['TESTS'])}")
+        context.console.say(
+            f"# {suite.name}\n{program.list_command()}\n{program.run_command(['TESTS'])}"
+        )
         return True
     properties = dict(suite.properties)
     properties |= {"seed": str(program.seed)} if program.seed else {}
     properties |= {"filter": program.filter} if program.filter else {}
     with open_suite(context, suite.name, properties) as recorder:
         recorder.note_hosts()
-        _equip_hosts(context, suite)
+        _prepare_hosts(context, suite)
         clock = time.monotonic()
         listed = list_tests(context.hosts[0], program, recorder.logs / "list.log")
         start_up = time.monotonic() - clock
@@ -136,9 +148,9 @@ def run_gtest(context: Context, suite: GtestSuite) -> bool:
             left_out |= dict.fromkeys(filter(is_disabled, listed), "disabled")
         # Sorted, because a program may list its tests in another order on another worker.
         enabled = sorted(name for name in listed if name not in left_out)
-        mine, skipped = suite.shard.take(enabled, str), suite.shard.take(sorted(left_out), str)
-        recorder.plan([*mine, *skipped], suite.shard.properties)
-        due = list(filter(recorder.wants, mine))
+        in_shard, skipped = suite.shard.take(enabled, str), suite.shard.take(sorted(left_out), str)
+        recorder.plan([*in_shard, *skipped], suite.shard.properties)
+        due = list(filter(recorder.wants, in_shard))
         context.console.expect(len(due) + sum(map(recorder.wants, skipped)))
         if program.seed:
             context.console.note(f"   shuffled with --seed {program.seed}")
@@ -150,12 +162,12 @@ def run_gtest(context: Context, suite: GtestSuite) -> bool:
         if not (counts.passed or counts.bad or recorder.suite.may_be_empty):
             cause = "every test was skipped" if listed else f'no test matches "{program.filter}"'
             cause = cause if listed or program.filter else "the program lists no test"
-            is_a_shard = len(mine) < len(enabled)
+            is_a_shard = len(in_shard) < len(enabled)
             recorder.nothing_passed(cause, suite.reproduce(None), is_a_shard=is_a_shard)
-        return bool(counts.passed or counts.bad) or len(mine) < len(enabled)
+        return bool(counts.passed or counts.bad) or len(in_shard) < len(enabled)
 
 
-def _equip_hosts(context: Context, suite: GtestSuite) -> None:
+def _prepare_hosts(context: Context, suite: GtestSuite) -> None:
     for path in suite.files:
         context.hosts.provide(path)
     for host in (
@@ -166,6 +178,8 @@ def _equip_hosts(context: Context, suite: GtestSuite) -> None:
 
 
 class _BatchRunner:
+    """Runs a suite's tests in parallel processes, and starts a new one after a crash."""
+
     def __init__(self, context: Context, suite: GtestSuite, recorder: Recorder) -> None:
         self._context, self._suite, self._recorder = context, suite, recorder
         self._serial = itertools.count(1)
@@ -190,9 +204,9 @@ class _BatchRunner:
         start_up *= _VALGRIND_START_UP if suite.program.is_under_valgrind else 1
         try:
             batches = plan_batches(together, durations, pool.width, start_up)
-            self._play(pool, batches, 1, spread=True)
+            self._run_batches(pool, batches, 1, spread=True)
             one_by_one = self._context.pool(jobs and 1, suite.cpus)
-            self._play(one_by_one, [[name] for name in alone], all_cores, spread=False)
+            self._run_batches(one_by_one, [[name] for name in alone], all_cores, spread=False)
         except HostError as lost:
             left = len(set(names) - self._reported)
             raise HostError(f"{lost}; {left} never started" if left else str(lost)) from None
@@ -203,7 +217,7 @@ class _BatchRunner:
                 self._recorder.suite.properties["hosts"] = ",".join(used)
         self._recorder.account_for([name for name in names if name not in self._reported])
 
-    def _play(
+    def _run_batches(
         self, pool: Pool, batches: Sequence[Sequence[str]], cores: int, *, spread: bool
     ) -> None:
         context, program = self._context, self._suite.program
@@ -212,14 +226,14 @@ class _BatchRunner:
             Test(str(n), [side], program.timeout, cores_per_side=cores) for n in range(len(batches))
         ]
 
-        def play(test: Test, _: Sequence[int]) -> bool:
+        def run_batch(test: Test, _: Sequence[int]) -> bool:
             left, host = batches[int(test.name)], context.hosts[test.sides[0].host or 0]
             self._hosts_used.add(host.name)
             while left and not self._stopped:
                 left = self._run_batch(host, left)
             return not self._stopped
 
-        pool.run(tests, play, spread=spread)
+        pool.run(tests, run_batch, spread=spread)
 
     def _run_batch(self, host: Host, names: Sequence[str]) -> list[str]:
         """Run one process, and return the tests that need another.
@@ -228,7 +242,7 @@ class _BatchRunner:
         every test after a failure as skipped. So skips that follow a failure are believed only
         once a later test of the process has run. Otherwise they get a process without the failure.
         """
-        doubtful: list[Case] = []
+        suspect_skips: list[Case] = []
         has_failed = False
 
         def record(case: Case) -> bool:
@@ -236,10 +250,10 @@ class _BatchRunner:
             if case.name.startswith(WHOLE_SUITE):
                 return self._record(case)
             if has_failed and case.outcome is Outcome.SKIPPED:
-                doubtful.append(case)
+                suspect_skips.append(case)
                 return True
-            while doubtful and case.outcome is not Outcome.ERROR:
-                self._record(doubtful.pop(0))
+            while suspect_skips and case.outcome is not Outcome.ERROR:
+                self._record(suspect_skips.pop(0))
             has_failed = has_failed or case.outcome is Outcome.FAILED
             return self._record(case)
 
@@ -253,7 +267,7 @@ class _BatchRunner:
             record,
             self._recorder.accepted_diagnostics,
         ).run()
-        return [*(case.name for case in doubtful), *left]
+        return [*(case.name for case in suspect_skips), *left]
 
     def _record(self, case: Case) -> bool:
         is_a_test = not case.name.startswith(WHOLE_SUITE) and not case.name.endswith(")")
@@ -270,30 +284,34 @@ class _BatchRunner:
 def plan_batches(
     names: Sequence[str], durations: Mapping[str, float], workers: int, start_up: float
 ) -> list[list[str]]:
-    """Batches in the order in which free workers should take them.
+    """Return batches of tests, in the order in which free workers should take them.
 
-    Each round deals the longer half of the remaining time to the workers. The short batches of
-    the last rounds make up for estimates that were wrong.
+    Each round gives the workers the longest tests, up to half of the remaining time. The short
+    batches of the last rounds make up for estimates that were wrong. `start_up` is the seconds that
+    a process needs to start.
     """
-    weighed = zip(estimates(names, durations, max(_GUESS, start_up / 4)), names, strict=True)
+    weighed = zip(
+        estimates(names, durations, max(_DEFAULT_TEST_SECONDS, start_up / 4)), names, strict=True
+    )
     left = sorted(weighed, key=lambda test: -test[0])
     mostly_unknown = sum(name in durations for name in names) < 0.9 * len(names)
     is_cheap = start_up < _SLOW_START_UP
-    extra_rounds = _ROUNDS_IN_THE_DARK if mostly_unknown and is_cheap else 0
+    extra_rounds = _ROUNDS_WITHOUT_DURATIONS if mostly_unknown and is_cheap else 0
     batches: list[list[str]] = []
     while left:
         total = sum(seconds for seconds, _ in left)
-        is_long = total / workers > _WORTH_A_ROUND * max(start_up, _GUESS)
+        is_long = total / workers > _MIN_START_UPS_PER_ROUND * max(start_up, _DEFAULT_TEST_SECONDS)
         count = len(left)
         if workers > 1 and (is_long or (extra_rounds > 0 and count > 2 * workers)):
-            count = max(workers, _making_up(left, total / 2))
+            count = max(workers, _count_to_reach(left, total / 2))
         now, left, extra_rounds = left[:count], left[count:], extra_rounds - 1
         for indexes in balance([seconds for seconds, _ in now], workers):
             batches += _within_limits([now[index][1] for index in indexes])
     return batches
 
 
-def _making_up(tests: Sequence[tuple[float, str]], wanted: float) -> int:
+def _count_to_reach(tests: Sequence[tuple[float, str]], wanted: float) -> int:
+    """Return how many of the first tests it takes to fill `wanted` seconds."""
     for count, (seconds, _) in enumerate(tests, 1):
         if (wanted := wanted - seconds) <= 0:
             return count
@@ -305,7 +323,7 @@ def _within_limits(names: Sequence[str]) -> Iterator[list[str]]:
     size = 0
     for name in names:
         size += (length := len(name.encode()) + 1)
-        if batch and (len(batch) == _MOST_TESTS or size > _MOST_BYTES):
+        if batch and (len(batch) == _MAX_TESTS or size > _MAX_FILTER_BYTES):
             yield batch
             batch, size = [], length
         batch.append(name)

@@ -1,4 +1,4 @@
-"""All that a cell's tests need, in place on the hosts, and the commands that use it."""
+"""Puts all that a cell's tests need on the hosts, and makes the commands that use it."""
 
 import dataclasses
 import math
@@ -22,31 +22,36 @@ from fabci.suites.middleware.mpi import LAUNCHERS, MpiInstallation, MpiJob, find
 from fabci.suites.middleware.review import WITNESS, LibfabricProof, witnessed
 from fabci.suites.middleware.selection import PLACEHOLDER, MiddlewareCell
 
-_TAKE_AN_INTERFACE = ("tcp", "udp", "sockets", "verbs")
+_PROVIDERS_WITH_INTERFACE = ("tcp", "udp", "sockets", "verbs")
 
 
 @dataclass
 class Deployment:
+    """The libfabric, the MPI and the programs of one cell, as the hosts have them."""
+
     context: Context
     cell: MiddlewareCell
     nodes: Sequence[str]
-    """Slurm's, where srun starts the ranks and SSH has no part."""
+    """Slurm's nodes, if srun starts the ranks. SSH is not used then."""
     libfabric: BuildResult
     mpi: MpiInstallation | None
     values: dict[str, str] = field(default_factory=dict)
-    """What placeholders stand for. A site's path that is not given is missing."""
+    """The values of the placeholders. A site path that the user has not given has no entry."""
     build: BuildResult | None = None
     work: Path = Path("SCRATCH")
 
     @classmethod
     def set_up(cls, context: Context, cell: MiddlewareCell, nodes: Sequence[str]) -> "Deployment":
-        """All but the suite's own programs, which depend on the tests that are chosen."""
+        """Get libfabric, the MPI and the suite's dependencies ready.
+
+        The suite's own programs depend on the tests that are chosen, and are left to `find_home`.
+        """
         if context.settings.middleware.launcher != "srun":  # a login node has no devices
             library_under_test.require_devices(context, [cell.provider.core, *cell.suite.devices])
         libfabric = library_under_test.libfabric(context)
         mpi = find_mpi(context, cell.mpi, libfabric) if cell.mpi else None
         deployment = cls(context, cell, nodes, libfabric, mpi)
-        deployment._name_things()
+        deployment._define_placeholders()
         return deployment
 
     @property
@@ -57,37 +62,49 @@ class Deployment:
         values = {**self.values, **(more or {})}
         return PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), text)
 
-    def unset_path(self, texts: Iterable[str | None]) -> str | None:
-        """Why these cannot be filled in, if they cannot."""
+    def missing_site_path(self, texts: Iterable[str | None]) -> str | None:
+        """Return the reason if these texts use a site path that the user has not given."""
         for name in PLACEHOLDER.findall(" ".join(filter(None, texts))):
             if name in self.cell.suite.site_paths and name not in self.values:
                 return f"needs the directory {name}: give --path {name}=DIR"
         return None
 
     def find_home(self, programs: Sequence[str]) -> None:
-        """The one that is given, else the MPI's if it has `programs`, else the recipe's build."""
+        """Find the directory of the suite's programs, and make it the value of {home}.
+
+        It is the one that the user gives, else the MPI's if that has `programs`, else the build of
+        the suite's recipe.
+        """
         suite = self.cell.suite
         if given := self.context.settings.middleware.home or suite.home:
-            self.values["home"] = self._provided(Path(given))
-        elif suite.bundled and self.mpi and not self.absent(programs, {"home": str(self.mpi.home)}):
+            self.values["home"] = self._provide(Path(given))
+        elif (
+            suite.bundled
+            and self.mpi
+            and not self.missing_programs(programs, {"home": str(self.mpi.home)})
+        ):
             self.values["home"] = str(self.mpi.home)
         elif suite.recipe:
-            self.build = self._built(suite.recipe, with_wrapper=suite.wrapper)
+            self.build = self._build(suite.recipe, with_wrapper=suite.wrapper)
             self.values["home"] = str(self.build.prefix)
         elif any("{home}" in text for text in [*programs, suite.directory or ""]):
             raise MissingPart(f"fabci cannot build {self.cell.name}. Give its directory as --home")
 
-    def absent(self, programs: Sequence[str], more: Mapping[str, str] | None = None) -> set[str]:
-        """Those of the programs that the first host lacks. A dry run asks no host."""
+    def missing_programs(
+        self, programs: Sequence[str], more: Mapping[str, str] | None = None
+    ) -> set[str]:
+        """Return the programs that the first host lacks. A dry run asks no SSH host."""
         if self.context.dry_run and self.context.hosts.names:
             return set()
         script = 'for one; do if [ -x "$one" ]; then echo yes; else echo no; fi; done'
         paths = [self.fill(program, more) for program in programs]
-        said = (self.context.hosts[0].check_output("sh", "-c", script, "sh", *paths) or "").split()
-        return {one for one, word in zip(programs, said, strict=False) if word == "no"}
+        answers = (
+            self.context.hosts[0].check_output("sh", "-c", script, "sh", *paths) or ""
+        ).split()
+        return {one for one, word in zip(programs, answers, strict=False) if word == "no"}
 
-    def plain(self, command: Command, own: Env) -> Command:
-        """With the suite's environment and directory. The user's variables have the last word."""
+    def with_environment(self, command: Command, own: Env) -> Command:
+        """Add the suite's variables and directory to a command. The user's variables win."""
         suite, options = self.cell.suite, self.context.settings.middleware
         by_provider = [suite.provider_env.get(key, {}) for key in self.cell.provider_keys]
         layers: list[Env] = [*self._mpi_env(), suite.env, *by_provider, own]
@@ -97,7 +114,7 @@ class Deployment:
         argv = witnessed(self.libfabric.prefix, command.argv) if suite.witness else command.argv
         return Command(argv, env, command.cwd or directory)
 
-    def launched(
+    def under_launcher(
         self,
         command: Command,
         ranks: int,
@@ -107,7 +124,10 @@ class Deployment:
         alone: bool,
         more: Sequence[str] = (),
     ) -> Command:
-        """Ranks are bound to cores only if they are `alone` and there are cores for all."""
+        """Return the command that starts `ranks` copies of `command`, with `ppn` on each host.
+
+        Ranks are bound to cores only if the test runs `alone` and there are cores for all.
+        """
         assert self.mpi
         context, options = self.context, self.context.settings.middleware
         is_srun, is_real = options.launcher == "srun", not context.dry_run
@@ -128,6 +148,7 @@ class Deployment:
         return dataclasses.replace(launcher(self.mpi, job), cwd=command.cwd)
 
     def proof(self, ranks: int) -> LibfabricProof | None:
+        """Return what a test's output has to show, or None if the suite turns that check off."""
         suite, provider = self.cell.suite, self.cell.provider
         if not suite.witness:
             return None
@@ -135,10 +156,13 @@ class Deployment:
             return LibfabricProof(provider, suite.provider_line, ranks)
         is_one_job = suite.runner == "mpi"  # MPICH's tests spawn more
         return LibfabricProof(
-            provider, self.mpi.kind.provider_line, ranks, self.mpi.kind.says_it_once and is_one_job
+            provider,
+            self.mpi.kind.provider_line,
+            ranks,
+            self.mpi.kind.names_provider_once and is_one_job,
         )
 
-    def _name_things(self) -> None:
+    def _define_placeholders(self) -> None:
         context, suite, prefix = self.context, self.cell.suite, self.libfabric.prefix
         hosts = self.nodes or context.hosts.names or [context.hosts.local.facts.hostname]
         hosts = [host.rpartition("@")[2] for host in hosts]
@@ -155,14 +179,14 @@ class Deployment:
         usual = {name: os.environ.get(f"{name.upper()}_ROOT") for name in suite.site_paths}
         for name, path in {**usual, **suite.paths, **context.settings.middleware.paths}.items():
             if path:
-                self.values[name] = self._provided(Path(path).expanduser().absolute())
-        if reason := self.unset_path([*suite.env.values(), *suite.build_env.values()]):
+                self.values[name] = self._provide(Path(path).expanduser().absolute())
+        if reason := self.missing_site_path([*suite.env.values(), *suite.build_env.values()]):
             raise MissingPart(f"{self.cell.name} {reason}")
         for need in suite.needs:
-            self.values[need] = str(self._built(need, with_wrapper=False).prefix)
-        self._provided(WITNESS)
+            self.values[need] = str(self._build(need, with_wrapper=False).prefix)
+        self._provide(WITNESS)
 
-    def _provided(self, path: Path) -> str:
+    def _provide(self, path: Path) -> str:
         if self.context.dry_run:
             return str(path)
         if path.exists():
@@ -174,7 +198,7 @@ class Deployment:
             raise MissingPart(f"{path} does not exist")
         return str(path)
 
-    def _built(self, recipe: str, *, with_wrapper: bool) -> BuildResult:
+    def _build(self, recipe: str, *, with_wrapper: bool) -> BuildResult:
         context, given = self.context, {"libfabric": self.libfabric}
         recipes = dict(context.settings.recipes)
         if recipe == self.cell.suite.recipe:
@@ -196,7 +220,7 @@ class Deployment:
     def _mpi_env(self) -> list[Env]:
         if not (mpi := self.mpi):
             return []
-        usage = mpi.kind.on_fabric if self.cell.suite.mpi_uses_fabric else mpi.kind.off_fabric
+        usage = mpi.kind.fabric_env if self.cell.suite.mpi_uses_fabric else mpi.kind.non_fabric_env
         preload = {"LD_PRELOAD": "{library}"} if mpi.options.preload else {}
         own = {name: value for name, value in mpi.env.items() if name != "LD_LIBRARY_PATH"}
         return [own, usage, preload, mpi.options.env]
@@ -219,12 +243,16 @@ class Deployment:
             "FI_PROVIDER": str(self.cell.provider),
             "FABCI_WITNESS_DIR": str(self.work),
         }
-        if (interface := self.context.settings.ssh.interface) and core in _TAKE_AN_INTERFACE:
+        if (interface := self.context.settings.ssh.interface) and core in _PROVIDERS_WITH_INTERFACE:
             env[f"FI_{core.upper()}_IFACE"] = interface
         return env
 
     def _has_cores_for(self, ranks: int) -> bool:
-        """Hosts that share a kernel would each bind their first rank to the same core."""
+        """Return whether each rank can have a core of its own.
+
+        That is not so on hosts that share a kernel, since each would bind its first rank to the
+        same core.
+        """
         hosts = [self.context.hosts.local] if self.context.dry_run else list(self.context.hosts)
         is_shared = max(Counter(host.facts.boot for host in hosts).values()) > 1
         each = math.ceil(ranks / self.host_count)

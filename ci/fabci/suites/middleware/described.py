@@ -12,24 +12,26 @@ from fabci.model import values
 from fabci.model.commands import Command, Side, Test
 from fabci.model.results import Outcome
 from fabci.suites.middleware.deployment import Deployment
-from fabci.suites.middleware.mpi import CHATTER
+from fabci.suites.middleware.mpi import DEBUG_OUTPUT
 from fabci.suites.middleware.review import OutputCheck
 from fabci.suites.middleware.selection import NameFilter
 from fabci.suites.plan import Item, NotRun
 
 _EVERY_CORE = 1 << 16
-"""Most of these are benchmarks, which must have their hosts to themselves."""
-_PROGRAMS = 'cd "$1" && find . -type f -perm -u+x'
+"""More cores than any host has. Most tests are benchmarks, and need their hosts to themselves."""
+_FIND_PROGRAMS = 'cd "$1" && find . -type f -perm -u+x'
 
 
 @dataclass(frozen=True)
 class _Variant:
+    """One test, with one value chosen from each of its `each` lists."""
+
     name: str
     test: SuiteTest
     values: Mapping[str, str]
 
     def command(self, deployment: Deployment, text: str | None = None) -> Command:
-        """Split before it is filled in, so that a value stays one word whatever it holds."""
+        """Split the command before filling it in, so that each value stays one word."""
         parsed = values.command(text or self.test.command or "{file}")
         env = {
             name: value and deployment.fill(value, self.values)
@@ -39,24 +41,29 @@ class _Variant:
 
 
 def described_tests(deployment: Deployment, name_filter: NameFilter) -> list[Item]:
-    """Finds the suite's programs on the way, which may take a build."""
+    """Return the suite's selected tests. Finding their programs may take a build."""
     variants = [
-        one for one in _variants(deployment) if one.test.files or name_filter.takes(one.name)
+        one for one in _variants(deployment) if one.test.files or name_filter.selects(one.name)
     ]
     if not variants:
         return []
     deployment.find_home([one.test.files or one.command(deployment).argv[0] for one in variants])
     variants = [
-        file for one in variants for file in _files(deployment, one) if name_filter.takes(file.name)
+        file
+        for one in variants
+        for file in _files(deployment, one)
+        if name_filter.selects(file.name)
     ]
     programs = [one.command(deployment).argv[0] for one in variants]
-    absent = deployment.absent([program for program in programs if program.startswith("/")])
+    missing_programs = deployment.missing_programs(
+        [program for program in programs if program.startswith("/")]
+    )
     items: list[Item] = []
     for variant, program in zip(variants, programs, strict=True):
         test = variant.test
-        if reason := name_filter.excludes(variant.name) or _obstacle(deployment, test):
+        if reason := name_filter.excludes(variant.name) or _reason_to_skip(deployment, test):
             items.append(NotRun(variant.name, reason))
-        elif program in absent and not deployment.context.dry_run:
+        elif program in missing_programs and not deployment.context.dry_run:
             items.append(NotRun(variant.name, f"{program} does not exist", Outcome.ERROR))
         else:
             items.append(_test(deployment, variant))
@@ -76,12 +83,17 @@ def _variants(deployment: Deployment) -> Iterator[_Variant]:
 
 
 def _files(deployment: Deployment, variant: _Variant) -> list[_Variant]:
-    """A directory without programs stays one test, whose program does not exist."""
+    """Expand a test that has `files` into one test for each program in that directory.
+
+    If there is none, one test remains, and is reported as a program that does not exist.
+    """
     if not variant.test.files:
         return [variant]
     directory, context = deployment.fill(variant.test.files, variant.values), deployment.context
     host = context.hosts.local if context.dry_run else context.hosts[0]
-    found = sorted((host.check_output("sh", "-c", _PROGRAMS, "sh", directory) or "").splitlines())
+    found = sorted(
+        (host.check_output("sh", "-c", _FIND_PROGRAMS, "sh", directory) or "").splitlines()
+    )
     return [
         _Variant(
             f"{variant.name} {Path(name).name}".strip(),
@@ -92,23 +104,23 @@ def _files(deployment: Deployment, variant: _Variant) -> list[_Variant]:
     ]
 
 
-def _obstacle(deployment: Deployment, test: SuiteTest) -> str | None:
+def _reason_to_skip(deployment: Deployment, test: SuiteTest) -> str | None:
     if test.hosts > deployment.host_count:
         return f"needs {test.hosts} hosts"
-    return deployment.unset_path([test.command, test.client, test.files, *test.env.values()])
+    return deployment.missing_site_path([test.command, test.client, test.files, *test.env.values()])
 
 
 def _test(deployment: Deployment, variant: _Variant) -> Test:
-    suite, test, options = (
-        deployment.cell.suite,
-        variant.test,
-        deployment.context.settings.middleware,
-    )
+    suite = deployment.cell.suite
+    test = variant.test
+    options = deployment.context.settings.middleware
     env = {name: deployment.fill(value, variant.values) for name, value in test.env.items()}
 
     def command(text: str | None) -> Command:
         own = variant.command(deployment, text)
-        return deployment.plain(dataclasses.replace(own, argv=[*own.argv, *options.args]), env)
+        return deployment.with_environment(
+            dataclasses.replace(own, argv=[*own.argv, *options.args]), env
+        )
 
     limit = options.timeout or test.timeout or suite.timeout
     ranks, sides = 1, [Side("test", command(None))]
@@ -118,7 +130,9 @@ def _test(deployment: Deployment, variant: _Variant) -> Test:
         ppn = options.ppn or test.ppn or suite.ppn
         ranks = options.ranks or test.ranks or suite.ranks or max(2, ppn * deployment.host_count)
         sides = [
-            Side("launcher", deployment.launched(command(None), ranks, ppn, limit, alone=True))
+            Side(
+                "launcher", deployment.under_launcher(command(None), ranks, ppn, limit, alone=True)
+            )
         ]
     by_provider = (suite.provider_passes.get(key, []) for key in deployment.cell.provider_keys)
     passes = [*suite.passes, *itertools.chain(*by_provider), *test.passes]
@@ -134,7 +148,7 @@ def _test(deployment: Deployment, variant: _Variant) -> Test:
         sides,
         limit,
         review=review.verdict,
-        noise=CHATTER,
+        noise=DEBUG_OUTPUT,
         measure=review.measurements,
         cores_per_side=_EVERY_CORE,
     )

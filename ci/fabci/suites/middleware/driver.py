@@ -37,7 +37,10 @@ from fabci.suites.shards import Shard
 
 
 def run_middleware(context: Context, variant: str | None) -> None:
-    """Goes on after a failure, so that one missing MPI does not hide the others' results."""
+    """Run every cell.
+
+    A failure does not stop the rest, so one missing MPI hides no other results.
+    """
     chosen, shard = cells(context.settings), Shard.of(context.settings)
     hosts, is_srun = context.hosts, context.settings.middleware.launcher == "srun"
     if is_srun:
@@ -74,7 +77,7 @@ def hosts_for_suite(
 
 
 def _variant(context: Context, given: str | None) -> list[str]:
-    """What differs from the usual, so that such runs do not replace each other's results."""
+    """Return the non-default options as parts of a name, so that such runs are kept apart."""
     options = context.settings.middleware
     parts = [f"group{'+'.join(options.group)}"] if options.group else []
     parts += [word for word in ("weekly",) if options.weekly]
@@ -88,6 +91,8 @@ def _variant(context: Context, given: str | None) -> list[str]:
 
 
 class _CellRunner:
+    """Deploys one cell, makes its plan and runs it."""
+
     def __init__(
         self,
         context: Context,
@@ -96,23 +101,21 @@ class _CellRunner:
         nodes: Sequence[str],
         parts: Sequence[str],
     ) -> None:
-        self._context, self._cell, self._shard, self._nodes = (
-            context,
-            cell,
-            shard.for_another_suite(),
-            nodes,
-        )
+        self._context = context
+        self._cell = cell
+        self._shard = shard.for_another_suite()
+        self._nodes = nodes
         axes = library_under_test.cell_of(context.settings, cell.provider)
         self._axes = axes | ({"mpi": cell.mpi} if cell.mpi else {})
         program = [_variant(context, None), build_choices(context.settings)]
-        named = [*library_under_test.cell_parts(context.settings, self._axes), *parts]
+        named = [*library_under_test.name_parts_of_cell(context.settings, self._axes), *parts]
         name = name_suite(context, cell.name, named, program, shard)
         self._name, self._properties = name.text, self._axes | name.properties
 
     def run(self) -> None:
         context, may_skip = self._context, self._context.settings.middleware.missing == "skip"
         with contextlib.ExitStack() as held:
-            with library_under_test.preparing(
+            with library_under_test.recording_failure(
                 context, self._name, self._properties, may_skip=may_skip, one_of_many=True
             ):
                 deployment = Deployment.set_up(context, self._cell, self._nodes)
@@ -132,7 +135,7 @@ class _CellRunner:
 
     def _plan(self, deployment: Deployment, items: Sequence[Item]) -> SuitePlan:
         context, options = self._context, self._context.settings.middleware
-        properties = library_under_test.properties_of(deployment.libfabric, self._properties)
+        properties = library_under_test.suite_properties(deployment.libfabric, self._properties)
         properties |= {"mpi_version": deployment.mpi.version} if deployment.mpi else {}
         properties |= {"matching": options.filter} if options.filter else {}
         properties |= {"excluding": " ".join(options.exclude)} if options.exclude else {}
@@ -169,16 +172,17 @@ class _CellRunner:
             env={**context.settings.multinode.env, **suite.env, **options.env},
             timeout=options.timeout or suite.timeout,
         )
-        program = multinode.program_of(deployment.libfabric)
+        program = multinode.built_program(deployment.libfabric)
         test = multinode.multinode_test(
             context.with_settings(multinode=given), program, self._cell.provider
         )
         item = NotRun(test.name, why) if (why := name_filter.excludes(test.name)) else test
         return self._shard.take(
-            [item] if name_filter.takes(item.name) else [], lambda one: one.name
+            [item] if name_filter.selects(item.name) else [], lambda one: one.name
         )
 
     def _prepare_hosts(self, deployment: Deployment, recorder: Recorder) -> None:
+        """Check the provider, and run the suite's `prepare` commands on every host."""
         context, env = self._context, self._context.settings.middleware.env
         library_under_test.check_provider(
             context, recorder, deployment.libfabric, self._cell.provider, env

@@ -1,4 +1,9 @@
-"""Finds an MPI, or builds it over the libfabric under test, and gets it to the hosts."""
+"""MPI and OpenSHMEM libraries: how each kind is found, made to use libfabric, and launched.
+
+Each launcher is a function from a job to a command. Variables are passed in the launcher's
+environment, because a secret would show in its arguments. Other hosts are reached through fabci, so
+they need no SSH keys for each other.
+"""
 
 import math
 import os
@@ -20,7 +25,7 @@ from fabci.execution.machine.view import Env, version_in
 from fabci.model.commands import SSH, Command
 from fabci.model.errors import MissingPart
 
-CHATTER = re.compile(
+DEBUG_OUTPUT = re.compile(
     r"""^(?:
         ====\ .*\ ====\n(?:[\w ()]+:\ [^:\n]*\n)*(?:={10,}\n)?
         | (?:provider:\ \S+,\ score\ =|Required\ minimum\ FI_VERSION:).*\n
@@ -28,29 +33,37 @@ CHATTER = re.compile(
     )""",
     re.VERBOSE | re.MULTILINE,
 )
-"""What MPIs print besides the provider when they are asked for that."""
+"""The other lines that MPIs print when they are asked to name their provider."""
 
 _FIND = 'for name; do command -v "$name"; done; true'
 
 
 @dataclass(frozen=True)
 class MpiKind:
+    """What distinguishes one implementation of MPI or OpenSHMEM from the others."""
+
     title: str
     style: Literal["ompi", "hydra", "intel"]
-    """Whose options its launcher takes."""
+    """The family of command-line options that its launcher takes."""
     launchers: Sequence[str]
-    """Debian gives each MPI's programs a suffix, and the plain name to one of them."""
+    """The names to look for. Debian adds a suffix to each MPI's programs, so those come first."""
     compilers: Sequence[str]
-    sign: str
-    """What the launcher's --version says."""
+    version_pattern: str
+    """A regular expression that the output of the launcher's --version matches."""
     pmi: str
-    """What `srun --mpi=` takes."""
+    """The value for `srun --mpi=`."""
     provider_line: str
-    on_fabric: Mapping[str, str]
-    """Sends all traffic through libfabric, that within a host too, and names the provider."""
-    off_fabric: Mapping[str, str] = field(default_factory=dict)
+    """A regular expression whose group is the provider that the MPI says it chose."""
+    fabric_env: Mapping[str, str]
+    """Variables that send all traffic through libfabric, even within a host, and print the
+    provider.
+    """
+    non_fabric_env: Mapping[str, str] = field(default_factory=dict)
+    """Variables that keep the MPI off libfabric, for suites in which another library uses it."""
     caveat: str = ""
-    says_it_once: bool = False
+    """A limit of what a pass proves, which is added to the reason of each passed test."""
+    names_provider_once: bool = False
+    """Only rank 0 prints the provider."""
 
 
 _OPEN_MPI = MpiKind(
@@ -85,7 +98,7 @@ _MPICH = MpiKind(
         "MPIR_CVAR_CH4_OFI_ENABLE_ATOMICS": "0",
         "MPIR_CVAR_DEBUG_SUMMARY": "1",
     },
-    says_it_once=True,
+    names_provider_once=True,
 )
 KINDS = {
     "ompi": _OPEN_MPI,
@@ -103,15 +116,15 @@ KINDS = {
             "I_MPI_OFI_LIBRARY": "{library}",
             "I_MPI_DEBUG": "1",
         },
-        says_it_once=True,
+        names_provider_once=True,
     ),
     "sos": replace(
         _MPICH,
         title="Sandia OpenSHMEM",
         compilers=("oshcc",),
-        says_it_once=False,
+        names_provider_once=False,
         provider_line=r"OFI provider: ([\w;]+)",
-        on_fabric={"SHMEM_OFI_PROVIDER": "{provider}", "SHMEM_DEBUG": "1"},
+        fabric_env={"SHMEM_OFI_PROVIDER": "{provider}", "SHMEM_DEBUG": "1"},
     ),
     "oshmem": replace(
         _OPEN_MPI,
@@ -124,6 +137,8 @@ KINDS = {
 
 @dataclass(frozen=True)
 class MpiInstallation:
+    """An MPI that has been found or built, and is available on the hosts."""
+
     name: str
     kind: MpiKind
     home: Path
@@ -144,12 +159,15 @@ class MpiInstallation:
 
     @property
     def libraries(self) -> list[str]:
-        """The system's directory is searched anyway, and must not come before anything."""
+        """Its entries for LD_LIBRARY_PATH.
+
+        /usr/lib is left out: it is searched anyway, and must not come before any other directory.
+        """
         own = [] if self.home == Path("/usr") else [self.home / "lib", self.home / "lib/release"]
         return [*map(str, own), *filter(None, [self.module_env.get("LD_LIBRARY_PATH")])]
 
     def compiler(self, host: Host) -> Compiler | None:
-        """Its wrapper, if `host` has it."""
+        """Return the MPI's compiler wrapper, or None if `host` lacks it."""
         paths = [self.home / "bin" / name for name in self.kind.compilers]
         found = (path for path in paths if host.check_output("test", "-x", path) is not None)
         env = {**self.env, **self.options.env}
@@ -159,7 +177,10 @@ class MpiInstallation:
 
 
 def find_mpi(context: Context, name: str, libfabric: BuildResult) -> MpiInstallation:
-    """The home that is given, else the module's, else the recipe's, else the one on PATH."""
+    """Find an MPI, or build it over the libfabric under test, and get it to the hosts.
+
+    It is the one in the given home, else the module's, else the recipe's, else the one on PATH.
+    """
     options = context.settings.mpis[name]
     kind = KINDS[options.kind or name]
     env = modules.load(options.module) if options.module else {}
@@ -179,7 +200,7 @@ def find_mpi(context: Context, name: str, libfabric: BuildResult) -> MpiInstalla
         for launcher in _candidates(host, kind, home, env):
             root = {"I_MPI_ROOT": str(launcher.parents[1])}
             version = host.check_output(launcher, "--version", env={**root, **env}) or ""
-            if re.search(kind.sign, version):
+            if re.search(kind.version_pattern, version):
                 home = home or launcher.parents[1]
                 if home.is_dir() and not context.dry_run:
                     context.hosts.provide(home, exact=False)
@@ -201,27 +222,29 @@ def _candidates(host: Host, kind: MpiKind, home: Path | None, env: Env) -> Itera
 
 
 def _title(version: str) -> str:
-    """Hydra has its version on a later line."""
+    """Return a launcher's version as one line. Hydra does not print it on the first."""
     found = re.search(r"^ +Version: +(\S+)", version, re.MULTILINE)
     return f"Hydra {found[1]}" if found else version.strip().partition("\n")[0]
 
 
 @dataclass(frozen=True)
 class MpiJob:
+    """A program to start on several ranks, in terms that do not depend on the launcher."""
+
     argv: Sequence[str]
     ranks: int
     ppn: int
-    """Ranks that a host gets before the next host's turn."""
+    """How many consecutive ranks are placed on each host."""
     env: Mapping[str, str | None]
     hosts: Sequence[str] = ()
-    """Without any, the launcher takes this machine, or the allocation that it runs in."""
+    """If empty, the launcher uses this machine, or the allocation that it runs in."""
     bind: bool = True
     is_root: bool = False
     time_limit: float | None = None
     scratch: Path | None = None
-    """A directory on every host, which goes when the run ends."""
+    """A directory on every host, which is removed when the run ends."""
     arguments: Sequence[str] = ()
-    """More for the launcher."""
+    """Extra arguments for the launcher."""
 
     @property
     def per_host(self) -> int:
@@ -256,7 +279,7 @@ def hydra(mpi: MpiInstallation, job: MpiJob) -> Command:
 def intel_hydra(mpi: MpiInstallation, job: MpiJob) -> Command:
     command = hydra(mpi, job)
     env = {"I_MPI_JOB_RESPECT_PROCESS_PLACEMENT": "0"} | ({} if job.bind else {"I_MPI_PIN": "0"})
-    if job.hosts:  # or it would have other hosts start the rest
+    if job.hosts:  # keep Hydra from having one host start the next
         env["I_MPI_HYDRA_BRANCH_COUNT"] = str(len(job.hosts) + 1)
     return Command(command.argv, {**env, **command.env})
 
@@ -268,7 +291,7 @@ def srun(mpi: MpiInstallation, job: MpiJob) -> Command:
         argv += [f"--nodes={len(nodes)}", f"--nodelist={','.join(nodes)}"]
     argv += ["--distribution=cyclic" if job.ppn == 1 else f"--distribution=plane={job.ppn}"]
     argv += [] if job.bind else ["--cpu-bind=none"]
-    # A step is ended by its job's limit. A job of srun's own needs one, should fabci die with it.
+    # Outside an allocation, srun makes its own job, which needs a limit in case fabci is killed.
     if job.time_limit and not os.environ.get("SLURM_JOB_ID"):
         argv += [f"--time={math.ceil(job.time_limit / 60) + 1}"]
     env = {"I_MPI_PMI_LIBRARY": "libpmi2.so.0"} if mpi.kind.style == "intel" else {}

@@ -1,4 +1,9 @@
-"""Judges a middleware test by its output, once its exit status has been."""
+"""Judges a middleware test by its output, after its exit status has been judged.
+
+Besides the suite's own signs of success, the output has to prove that the test used the libfabric
+under test and the provider that was asked for. Each rank runs under witness.sh, which prints the
+library that it loaded.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -15,26 +20,32 @@ from fabci.model.results import Case, Measurement, Outcome
 from fabci.model.text import printable
 
 WITNESS = Path(__file__).with_name("witness.sh")
-TESTIMONY = re.compile(r"fabci: a rank on (\S+) used (.*)\n?")
-_RIGHT = "the libfabric under test"
+WITNESS_LINE = re.compile(r"fabci: a rank on (\S+) used (.*)\n?")
+_EXPECTED_LIBRARY = "the libfabric under test"
 
 
 def witnessed(prefix: Path, argv: Sequence[str]) -> list[str]:
+    """Return `argv` wrapped in witness.sh. `prefix` holds the libfabric under test."""
     return ["sh", str(WITNESS), str(prefix), *argv]
 
 
 @dataclass(frozen=True)
 class LibfabricProof:
+    """Checks a test's output for which libfabric and which provider its ranks used."""
+
     provider: Provider
     provider_line: str | None
     """A regular expression whose group is the provider that the program says it chose."""
     ranks: int
-    said_once: bool = False
+    is_named_once: bool = False
     """Only rank 0 names the provider, so a second such line comes from a second job."""
 
-    def against(self, output: str) -> str | None:
-        """What shows that something else was tested. It may be why the run failed, too."""
-        for host, finding in TESTIMONY.findall(output):
+    def contradiction(self, output: str) -> str | None:
+        """Return the evidence that another library or provider was used, if there is any.
+
+        It is shown for a failed test too, since it may be the cause.
+        """
+        for host, finding in WITNESS_LINE.findall(output):
             if finding.startswith("another"):
                 return f"wrong libfabric: a rank on {host} used {finding.strip()}"
         for name in self.providers(output):
@@ -45,33 +56,37 @@ class LibfabricProof:
                 return f"it used the provider {name}, not {asked}"
         return None
 
-    def lacking(self, output: str, *, may_be_silent: bool = False) -> str | None:
-        """Ranks that are aborted on purpose `may_be_silent`. They must have got to MPI_Init."""
-        findings = TESTIMONY.findall(output)
+    def missing_evidence(self, output: str, *, may_be_silent: bool = False) -> str | None:
+        """Return what the output fails to prove, or None if it proves everything.
+
+        With `may_be_silent`, ranks that are aborted on purpose need not name their library, but
+        they must have reached MPI_Init.
+        """
+        findings = WITNESS_LINE.findall(output)
         for host, finding in findings:
-            if finding.strip() != _RIGHT:
+            if finding.strip() != _EXPECTED_LIBRARY:
                 return f"a rank on {host} used no shared libfabric, so it tested nothing of it"
         if len(findings) < self.ranks and not may_be_silent:
             return f"only {len(findings)} of {self.ranks} ranks showed which libfabric they used"
         if self.provider_line and not self.providers(output):
             return "it did not say which provider it used"
-        if self.said_once and (jobs := len(self.providers(output))) > 1:
+        if self.is_named_once and (jobs := len(self.providers(output))) > 1:
             return f"it ran as {jobs} separate jobs: the launcher does not suit this MPI"
         return None
 
     def summary(self, output: str) -> str:
-        hosts = len({host for host, _ in TESTIMONY.findall(output)})
+        hosts = len({host for host, _ in WITNESS_LINE.findall(output)})
         through = "".join(f" through {name}" for name in self.providers(output)[:1])
         who = f"{self.ranks} ranks on {hosts} host{'s' * (hosts > 1)}" if self.ranks > 1 else "it"
-        return f"{who} used {_RIGHT}{through}"
+        return f"{who} used {_EXPECTED_LIBRARY}{through}"
 
     def providers(self, output: str) -> list[str]:
-        """One for each line that names any."""
+        """Return the provider of each line that names one."""
         found = re.finditer(self.provider_line, output, re.MULTILINE) if self.provider_line else ()
         return [match[1] for match in found if match[1]]
 
 
-def _blame_the_cluster(output: str) -> None:
+def _raise_if_cluster_failed(output: str) -> None:
     for report in scan_text(output, kinds={Kind.LAUNCHER}):
         if report.family.blames_the_cluster:
             raise HostError(report.text)
@@ -79,23 +94,26 @@ def _blame_the_cluster(output: str) -> None:
 
 @dataclass(frozen=True)
 class OutputCheck:
+    """What one test's output must and must not hold."""
+
     proof: LibfabricProof | None
     reader: str = "none"
+    """The log format of the test's results, or "none"."""
     passes: Sequence[str] = ()
     fails: Sequence[str] = ()
     check: Callable[[str], str | None] | None = None
-    """Says what else is wrong with the output."""
+    """Returns what else is wrong with the output, or None."""
     caveat: str = ""
     is_cut_short: bool = False
-    """The test aborts on purpose, so its ranks do not get to testify."""
+    """The test aborts on purpose, so witness.sh may print nothing for its ranks."""
     _tables: dict[Path, list[Case]] = field(default_factory=dict, init=False)
-    """By log, for both the verdict and the measurements."""
+    """The results in each log, which are parsed once for both the verdict and the measurements."""
 
     def verdict(self, log: Path, verdict: Verdict) -> Verdict:
         output = printable(log.read_bytes().decode(errors="replace"))
         if verdict.outcome.bad or self.is_cut_short:
-            _blame_the_cluster(output)
-        wrong = self.proof.against(output) if self.proof else None
+            _raise_if_cluster_failed(output)
+        wrong = self.proof.contradiction(output) if self.proof else None
         if verdict.outcome is not Outcome.PASSED:
             return Verdict(verdict.outcome, "; ".join(filter(None, [wrong, verdict.reason])))
         if problem := wrong or self._problem(log, output):
@@ -110,7 +128,7 @@ class OutputCheck:
         return figures_of(self._results(log), "")
 
     def _problem(self, log: Path, output: str) -> str | None:
-        own, results = TESTIMONY.sub("", output), self._results(log)
+        own, results = WITNESS_LINE.sub("", output), self._results(log)
         for case in (case for case in results if case.outcome.bad):
             return f"{case.name}: {case.reason}"
         if self.reader != "none" and not any(case.outcome is Outcome.PASSED for case in results):
@@ -124,11 +142,15 @@ class OutputCheck:
                 return f'no line of its output matches "{pattern}"'
         if problem := self.check and self.check(own):
             return problem
-        return self.proof.lacking(output, may_be_silent=self.is_cut_short) if self.proof else None
+        return (
+            self.proof.missing_evidence(output, may_be_silent=self.is_cut_short)
+            if self.proof
+            else None
+        )
 
     def _results(self, log: Path) -> list[Case]:
         if self.reader == "none":
             return []
         if log not in self._tables:
-            self._tables[log] = tables_of(log, known_formats()[self.reader], TESTIMONY)
+            self._tables[log] = tables_of(log, known_formats()[self.reader], WITNESS_LINE)
         return self._tables[log]

@@ -1,4 +1,4 @@
-"""Which suites a run takes, and whether what the settings say of them makes sense."""
+"""Chooses the suites, providers, MPIs and tests of a run, and checks their settings."""
 
 import itertools
 import re
@@ -15,8 +15,16 @@ from fabci.model.errors import UsageError, unknown
 from fabci.suites.middleware.mpi import KINDS
 
 PLACEHOLDER = re.compile(r"(?<!\$)\{([a-z][a-z0-9_-]*)\}")
-_ALWAYS = ("home", "libfabric", "library", "provider", "core", "first_host", "second_host")
-_USUAL_MPI = "ompi"
+_COMMON_PLACEHOLDERS = (
+    "home",
+    "libfabric",
+    "library",
+    "provider",
+    "core",
+    "first_host",
+    "second_host",
+)
+_DEFAULT_MPI = "ompi"
 
 
 @dataclass(frozen=True)
@@ -30,21 +38,22 @@ class MiddlewareCell:
 
     @property
     def provider_keys(self) -> list[str]:
-        """What a table by provider may call this one, from the widest to the narrowest."""
+        """The keys that stand for this provider in a suite's tables, the most general first."""
         return list(dict.fromkeys([ANY_PROVIDER, self.provider.core, self.provider.label]))
 
 
 def cells(settings: Settings) -> list[MiddlewareCell]:
+    """Return every combination of suite, provider and MPI that the settings ask for."""
     options = settings.middleware
     if not options.test:
         raise UsageError(f"--test is required. Choose from: {', '.join(sorted(settings.suites))}")
-    names = [_known("suite", name, settings.suites) for name in options.test]
+    names = [_valid_name("suite", name, settings.suites) for name in options.test]
     providers = [_provider("--providers", text, settings) for text in options.providers]
     chosen = []
     for name in dict.fromkeys(names):
         suite = settings.suites[name]
         _check_suite(f"suites.{name}", suite, settings)
-        mpis = [_mpi(one, settings) for one in options.mpi or suite.mpis or [_USUAL_MPI]]
+        mpis = [_mpi(one, settings) for one in options.mpi or suite.mpis or [_DEFAULT_MPI]]
         combinations = itertools.product(
             dict.fromkeys(providers) or [selected_provider(settings)],
             dict.fromkeys(mpis) if suite.uses_mpi else [None],
@@ -61,7 +70,7 @@ def _check_options(settings: Settings, chosen: list[MiddlewareCell]) -> None:
         if group not in groups:
             raise UsageError(f"--group: {unknown('group', group, groups)}")
     for name in options.paths:
-        _known("path", name, {path for suite in suites for path in suite.site_paths})
+        _valid_name("path", name, {path for suite in suites for path in suite.site_paths})
     if options.mpi_home and len({cell.mpi for cell in chosen} - {None}) > 1:
         raise UsageError("--mpi-home is for one MPI. Give each its own `home` under [mpis]")
     if options.home and len({cell.name for cell in chosen}) > 1:
@@ -72,14 +81,20 @@ def _check_options(settings: Settings, chosen: list[MiddlewareCell]) -> None:
 
 def _check_suite(key: str, suite: SuiteDefinition, settings: Settings) -> None:
     for recipe in filter(None, [suite.recipe, *suite.needs]):
-        _known(f"recipe in {key}:", recipe, settings.recipes)
+        _valid_name(f"recipe in {key}:", recipe, settings.recipes)
     for device in suite.devices:
-        _known(f"device in {key}:", device, MEMORY_DEVICES)
+        _valid_name(f"device in {key}:", device, MEMORY_DEVICES)
     for name in {*suite.exclude, *suite.provider_env, *suite.provider_passes} - {ANY_PROVIDER}:
         _provider(key, name, settings)
     if suite.provider_line and re.compile(suite.provider_line).groups < 1:
         raise UsageError(f"{key}.provider_line needs a group that takes the provider's name")
-    known = {*_ALWAYS, *suite.needs, *suite.site_paths, *suite.paths, *["mpi"] * suite.uses_mpi}
+    known = {
+        *_COMMON_PLACEHOLDERS,
+        *suite.needs,
+        *suite.site_paths,
+        *suite.paths,
+        *["mpi"] * suite.uses_mpi,
+    }
     tables = [suite.env, suite.build_env, *suite.provider_env.values()]
     texts = [suite.directory, *suite.prepare, *suite.libraries]
     _check_placeholders(key, [*texts, *(value for env in tables for value in env.values())], known)
@@ -112,12 +127,12 @@ def _check_placeholders(key: str, texts: Iterable[str | None], known: set[str]) 
 
 
 def _mpi(name: str, settings: Settings) -> str:
-    name = _known("MPI", name, settings.mpis)
+    name = _valid_name("MPI", name, settings.mpis)
     mpi = settings.mpis[name]
     if (mpi.kind or name) not in KINDS:
         raise UsageError(f"mpis.{name} needs a kind: {', '.join(KINDS)}")
     if mpi.recipe:
-        _known(f"recipe in mpis.{name}:", mpi.recipe, settings.recipes)
+        _valid_name(f"recipe in mpis.{name}:", mpi.recipe, settings.recipes)
     return name
 
 
@@ -128,8 +143,12 @@ def _provider(origin: str, text: str, settings: Settings) -> Provider:
         raise UsageError(f"{origin}: {problem}") from None
 
 
-def _known(what: str, name: str, choices: Iterable[str]) -> str:
-    """The original's names differ only in case, as IMB does."""
+def _valid_name(what: str, name: str, choices: Iterable[str]) -> str:
+    """Return the choice that `name` means, or raise.
+
+    Lower case is tried too, since libfabric's own CI scripts write some names, such as IMB, in
+    capitals.
+    """
     valid = list(choices)
     for candidate in (name, name.lower()):
         if candidate in valid:
@@ -139,6 +158,8 @@ def _known(what: str, name: str, choices: Iterable[str]) -> str:
 
 @dataclass(frozen=True)
 class NameFilter:
+    """Applies the user's filter, and the user's and the suite's excludes, to the names of tests."""
+
     filter: str
     patterns: Sequence[str]
 
@@ -148,11 +169,14 @@ class NameFilter:
         usual = [pattern for key in keys for pattern in cell.suite.exclude.get(key, [])]
         return cls(options.filter or "", [*options.exclude, *usual])
 
-    def takes(self, name: str) -> bool:
-        """The others are left out of the report."""
+    def selects(self, name: str) -> bool:
+        """Return whether the filter matches.
+
+        Tests that it does not match stay out of the report.
+        """
         return bool(re.search(self.filter, name))
 
     def excludes(self, name: str) -> str | None:
-        """The reason for a skip."""
+        """Return the reason to record the test as skipped, or None if it is not excluded."""
         hit = next((pattern for pattern in self.patterns if re.search(pattern, name)), None)
         return None if hit is None else f'excluded by "{hit}"'

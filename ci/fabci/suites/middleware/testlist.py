@@ -1,4 +1,4 @@
-"""The `testlist` files of MPICH's test suite, and what they expect of each test's output."""
+"""MPICH's test suite: reads its `testlist` files, makes tests of them and judges the output."""
 
 import dataclasses
 import enum
@@ -18,7 +18,7 @@ from fabci.model.results import Outcome
 from fabci.model.text import read_text
 from fabci.suites.middleware import testlist
 from fabci.suites.middleware.deployment import Deployment
-from fabci.suites.middleware.mpi import CHATTER
+from fabci.suites.middleware.mpi import DEBUG_OUTPUT
 from fabci.suites.middleware.review import OutputCheck
 from fabci.suites.middleware.selection import NameFilter
 from fabci.suites.plan import Item, NotRun
@@ -48,11 +48,11 @@ _NOT_STARTED = re.compile(
 )
 _TIMED_OUT = re.compile(r"APPLICATION TIMED OUT")
 TEST_OF_THE_TIME_LIMIT = "init/timeout"
-_MOST_MEMORY = 20
+_MAX_MEMORY_GB = 20
 
 
 class ExpectedResult(enum.Enum):
-    """The values are those of `resultTest=`."""
+    """How a test is meant to end. The values are those of `resultTest=` in a list."""
 
     NO_ERRORS = ""
     FAILURE_STATUS = "TestStatus"
@@ -62,8 +62,12 @@ class ExpectedResult(enum.Enum):
 
 @dataclass(frozen=True)
 class ListedTest:
+    """One line of a `testlist` file."""
+
     name: str
-    """Unique: the program, ranks, arguments and variables, as in `pt2pt/sendrecv3 2 -isendrecv`."""
+    """The program, ranks, arguments and variables, as in `pt2pt/sendrecv3 2 -isendrecv`. It is
+    unique.
+    """
     program: str
     """A path below the root of the suite."""
     ranks: int = 2
@@ -77,23 +81,26 @@ class ListedTest:
     standard: bool = True
     """False if it relies on more than the MPI standard."""
     memory: float = 0
-    """Gigabytes."""
+    """The memory that it needs, in gigabytes."""
     lock: str = ""
     """Tests that name the same lock must not run at the same time."""
 
     def reason_to_skip(self, *, strict: bool = False) -> str | None:
-        """`strict` tests the standard alone, where MPICH's known failures are no excuse."""
+        """Return why the test is not run, or None.
+
+        `strict` is for other MPIs: it tests only the standard, and ignores MPICH's known failures.
+        """
         if strict and not self.standard:
             return "relies on more than the MPI standard"
         if self.xfail and not strict:
             return f"known to fail: {self.xfail}"
-        if self.memory > _MOST_MEMORY:
+        if self.memory > _MAX_MEMORY_GB:
             return f"needs {self.memory:g} GB of memory"
         return None
 
 
 def read_testlists(roots: Sequence[Path], lists: Sequence[str] = PLAIN_LISTS) -> list[ListedTest]:
-    """Every test, in order. `roots` is the build tree, then the source: each has some lists."""
+    """Return every test, in order. `roots` is the build tree and the source, as both have lists."""
     tests, seen = [], Counter[str]()
     for test in _read_directory(roots, lists, ListedTest("", "."), ()):
         seen[test.name] += 1
@@ -103,7 +110,7 @@ def read_testlists(roots: Sequence[Path], lists: Sequence[str] = PLAIN_LISTS) ->
 
 
 def judge(test: ListedTest, output: str) -> str | None:
-    """What is wrong with the output of a run whose exit status was as expected."""
+    """Return what is wrong with the output of a run whose exit status was as expected, or None."""
     # runtests would take this for the failure that a test expects.
     if _TIMED_OUT.search(output) and test.program != TEST_OF_THE_TIME_LIMIT:
         return "the launcher's time limit ended it"
@@ -118,6 +125,7 @@ def judge(test: ListedTest, output: str) -> str | None:
 
 
 def _own_lines(output: str) -> Iterator[str]:
+    """Yield the lines that the test printed, without those of the launcher and the MPI."""
     in_summary = False
     for raw in output.splitlines():
         line = _RANK_LABEL.sub("", raw).strip()
@@ -132,7 +140,10 @@ def _own_lines(output: str) -> Iterator[str]:
 def _read_directory(
     roots: Sequence[Path], lists: Sequence[str], listed: ListedTest, above: tuple[str, ...]
 ) -> Iterator[ListedTest]:
-    """`listed` is the line that named the directory. What skips it, skips all that is in it."""
+    """Yield the tests of a directory.
+
+    `listed` is the line that named it, whose reasons to skip apply to every test in it.
+    """
     directory = listed.program
     if directory in above:
         raise UsageError(f"the test list of {roots[0] / above[-1]} leads back to {directory}")
@@ -206,29 +217,30 @@ def _number(options: Mapping[str, str], key: str) -> float:
 def listed_tests(
     deployment: Deployment, name_filter: NameFilter, shard: Shard, logs: Path
 ) -> list[Item]:
-    context, suite, options = (
-        deployment.context,
-        deployment.cell.suite,
-        deployment.context.settings.middleware,
-    )
+    """Return this worker's tests. Only the programs that will run are compiled."""
+    context = deployment.context
+    suite = deployment.cell.suite
+    options = deployment.context.settings.middleware
     roots = _roots(deployment)
     if context.dry_run and not (roots[0] / "testlist").exists():
         return [NotRun(deployment.cell.name, f"its tests are known once {roots[0]} is built")]
     lists = (suite.weekly_lists if options.weekly else []) or suite.lists or testlist.PLAIN_LISTS
-    every = [test for test in testlist.read_testlists(roots, lists) if name_filter.takes(test.name)]
+    every = [
+        test for test in testlist.read_testlists(roots, lists) if name_filter.selects(test.name)
+    ]
     assert deployment.mpi
-    # Another MPI is held to the standard alone, and has no part in MPICH's known failures.
+    # Another MPI is tested against the standard only, and MPICH's known failures do not apply.
     strict = deployment.mpi.kind.style != "hydra"
     reasons = {
         t.name: name_filter.excludes(t.name) or t.reason_to_skip(strict=strict) for t in every
     }
-    mine = shard.take(every, lambda test: test.name)
-    programs = [test.program for test in mine if not reasons[test.name]]
+    in_shard = shard.take(every, lambda test: test.name)
+    programs = [test.program for test in in_shard if not reasons[test.name]]
     errors = make_programs(context, deployment.build, programs, logs) if deployment.build else {}
     if deployment.build and not context.dry_run:
         context.hosts.provide(roots[0])
     items: list[Item] = []
-    for test in mine:
+    for test in in_shard:
         if reason := reasons[test.name]:
             items.append(NotRun(test.name, reason))
         elif error := errors.get(test.program):
@@ -241,7 +253,7 @@ def listed_tests(
 
 
 def _roots(deployment: Deployment) -> Sequence[Path]:
-    """A home that the user gives is a tree in which the suite has been built."""
+    """Return the directories that hold the lists. A home that the user gives is a built tree."""
     deployment.find_home(["{home}"])
     if deployment.build and (entry := deployment.build.entry):
         return [entry.tree, entry.source]
@@ -258,8 +270,13 @@ def _test(deployment: Deployment, root: Path, test: ListedTest) -> Test:
         env["MPIEXEC_TIMEOUT"] = str(math.ceil(min(limit / 2, test.time_limit)))
     own = Command([str(program), *test.arguments, *options.args], env, program.parent)
     ppn = options.ppn or deployment.cell.suite.ppn
-    command = deployment.launched(
-        deployment.plain(own, {}), test.ranks, ppn, limit, alone=False, more=test.launcher_arguments
+    command = deployment.under_launcher(
+        deployment.with_environment(own, {}),
+        test.ranks,
+        ppn,
+        limit,
+        alone=False,
+        more=test.launcher_arguments,
     )
     must_fail = test.expect is not testlist.ExpectedResult.NO_ERRORS
     review = OutputCheck(
@@ -273,7 +290,7 @@ def _test(deployment: Deployment, root: Path, test: ListedTest) -> Test:
         [dataclasses.replace(side, expect=Expect(FAILING_CODES)) if must_fail else side],
         limit,
         review=review.verdict,
-        noise=CHATTER,
+        noise=DEBUG_OUTPUT,
         cores_per_side=test.ranks,
         # Tests of I/O and of names share files in their directory.
         exclusive=[f"mpich {name}" for name in (test.lock, _shared_files(test)) if name],
@@ -281,4 +298,5 @@ def _test(deployment: Deployment, root: Path, test: ListedTest) -> Test:
 
 
 def _shared_files(test: ListedTest) -> str:
+    """Return the name of a lock for tests that share files, or an empty string."""
     return "files" if {"io", "spawn"} & set(Path(test.program).parts) else ""

@@ -1,7 +1,8 @@
 # Usage: sh witness.sh PREFIX PROGRAM [ARGUMENT]...
 #
-# Runs one rank, then says whose fi_getinfo the dynamic loader gave it. That also sees through
-# dlopen, and is not fooled by a library that is loaded but shadowed by a copy built into the MPI.
+# Runs one rank, and then prints which library the dynamic loader bound its fi_getinfo to.
+# That also works for a libfabric opened with dlopen, and it notices when the right library is
+# loaded but shadowed by a copy that is built into the MPI.
 prefix=$1
 shift
 trace=$(mktemp -d "${FABCI_WITNESS_DIR:-/tmp}/trace.XXXXXX" 2>/dev/null || mktemp -d) || exit

@@ -1,4 +1,4 @@
-"""UCX's build steps that are no suites: prepare, clean and distcheck."""
+"""UCX's tasks that only concern its build: prepare, make-clean and check-make-distcheck."""
 
 import time
 from pathlib import Path
@@ -24,27 +24,30 @@ from fabci.suites.ucx.installation import PROJECT, build_ucx, with_workspace
 from fabci.suites.ucx.job import UcxJob
 
 _OLDEST_GCC = Version("4.8.5")
-"""Older ones miscompile gtest."""
+"""Older versions miscompile gtest."""
 
 
 def prepare(context: Context, mode: str | None) -> Path:
+    """Build UCX as most suites need it, and return its install prefix."""
     chosen = catalogue.GTEST.configuration(UcxJob(context.settings, seed=1), mode)
     return build_ucx(context, chosen.mode, chosen.env, chosen.compiler).prefix
 
 
 def make_clean(context: Context, mode: str | None) -> list[str]:
-    cache, said = Cache(Path(context.settings.cache)), []
+    """Remove UCX's builds from the cache, and return the lines to print."""
+    cache, lines = Cache(Path(context.settings.cache)), []
     for item in cache.items():
         label = label_of(item.path)
         is_ours = item.path.parent.name == BUILDS and label.startswith(f"{PROJECT}-")
         if is_ours and label.endswith(f"-{mode}" if mode else ""):
             gone = cache.remove(item, dry_run=context.dry_run)
             done = "would remove" if context.dry_run else "removed"
-            said.append(f"{done} {item.path}" if gone else f"kept {item.path}: it is in use")
-    return said or ["the cache has no such build of UCX"]
+            lines.append(f"{done} {item.path}" if gone else f"kept {item.path}: it is in use")
+    return lines or ["the cache has no such build of UCX"]
 
 
 def distcheck(context: Context, *, allow_empty: bool) -> None:
+    """Run autogen, configure and `make distcheck` on a copy of the source, with a case for each."""
     settings = context.settings
     toolchain = find_toolchain(settings.compiler, settings)
     source = find_source(with_workspace(context), PROJECT)

@@ -1,4 +1,4 @@
-"""What a suite describes its tests with."""
+"""The helpers with which UCX's suites describe their tests, and what those must print."""
 
 import dataclasses
 import random
@@ -25,7 +25,10 @@ _EXAMPLES = ("share/ucx/examples", "share/doc/libucx-dev/examples")
 
 
 def expecting(test: Test, /, **by_role: Expect) -> Test:
-    """A side that may be ended by a signal leaves no core."""
+    """Set how the sides with these roles must end.
+
+    They may crash on purpose, so they dump no core.
+    """
 
     def expect(side: Side) -> Side:
         command = dataclasses.replace(side.command, may_dump_core=False)
@@ -35,8 +38,8 @@ def expecting(test: Test, /, **by_role: Expect) -> Test:
     return dataclasses.replace(test, sides=sides)
 
 
-def shows(*patterns: str) -> Review:
-    """The output must have a line for each of these."""
+def output_matches(*patterns: str) -> Review:
+    """Return a review that fails a test unless each pattern matches a line of its output."""
 
     def review(log: Path, verdict: Verdict) -> Verdict:
         lacking = [pattern for pattern in patterns if _line_matching(log, pattern) is None]
@@ -47,7 +50,9 @@ def shows(*patterns: str) -> Review:
     return review
 
 
-def never_shows(pattern: str, meaning: str) -> Review:
+def output_lacks(pattern: str, meaning: str) -> Review:
+    """Return a review that fails a test if a line matches. `meaning` starts the reason."""
+
     def review(log: Path, verdict: Verdict) -> Verdict:
         if verdict.outcome is Outcome.PASSED and (line := _line_matching(log, pattern)):
             return Verdict(Outcome.FAILED, f"{meaning}: {line}")
@@ -65,47 +70,58 @@ def _line_matching(log: Path, pattern: str) -> str | None:
 
 @dataclass
 class UcxTestBuilder:
+    """Makes one suite's tests, and finds the files of UCX that they need.
+
+    `installed`, `built` and `source` return a path even if the file is missing, and remember that.
+    `runnable` then turns each test that names such a path into a skip or an error.
+    """
+
     ucx: UcxInstallation
     job: UcxJob
     work: Path
-    """A directory of the controller for the suite's files. It stays, beside the logs."""
+    """A directory on this machine for the suite's files. It is kept, beside the logs."""
     scratch: Path
-    """One of the hosts, which goes when the suite ends."""
+    """A directory on the hosts, which is removed when the suite ends."""
     env: Env = field(default_factory=dict)
-    """What the suite's modules change."""
+    """The variables that the suite's environment modules set."""
     preparations: list[Test] = field(default_factory=list)
-    """Run first and in order, by each worker that has any of the suite's tests."""
+    """Steps that run first and in order, on each worker that has any of the suite's tests."""
     files: dict[Path, str] = field(default_factory=dict)
-    """Written before that."""
+    """The text of files to write before the preparations."""
     copied: set[str] = field(default_factory=set)
     """The files of the tree and the source of which some host has only a copy."""
     _provided: set[str] = field(default_factory=set)
     _absent: dict[str, tuple[str, Outcome]] = field(default_factory=dict)
 
     def installed(self, name: str) -> str:
-        return self._located(self.ucx.prefix, name)
+        """Return the path of a file in the install prefix."""
+        return self._locate(self.ucx.prefix, name)
 
     def built(self, name: str) -> str:
-        return self._located(self.ucx.tree, name)
+        """Return the path of a file in the build tree."""
+        return self._locate(self.ucx.tree, name)
 
     def in_place(self, name: str) -> str:
-        """A file of the tree that works only where it was built."""
+        """Return the path of a file in the build tree that works only where it was built."""
         if (path := self.built(name)) in self.copied:
             self._absent[path] = f"{name} {IN_A_COPY}", Outcome.SKIPPED
         return path
 
     def output(self, name: str) -> str:
-        """A file that one test writes and another reads."""
+        """Return the path for a file that one test writes and another reads."""
         return str((self.scratch if self.job.hosts else self.work) / name)
 
     def source(self, name: str) -> str:
-        return self._located(self.ucx.source, name)
+        """Return the path of a file in UCX's source."""
+        return self._locate(self.ucx.source, name)
 
     def has(self, path: str) -> bool:
         return path not in self._absent
 
     def example(self, name: str) -> str:
-        """From the build tree. An installation has only their sources."""
+        """Return an example's program: the build tree's, or else one compiled from the installed
+        source.
+        """
         places = [self.ucx.prefix / place / f"{name}.c" for place in _EXAMPLES]
         source = next(filter(Path.exists, places), None)
         if self.has(built := self.built(f"examples/{name}")) or not source:
@@ -113,6 +129,7 @@ class UcxTestBuilder:
         return self.compiled(name, str(source), "-lucp", "-luct", "-lucs", for_pairs=True)
 
     def compiled(self, name: str, source: str, *libraries: str, for_pairs: bool = False) -> str:
+        """Add a preparation that compiles a C file against UCX, and return the program's path."""
         prefix, program = self.ucx.prefix, str(self.scratch / name)
         settings = self.job.settings
         compiler = compiler_for(settings.compiler, settings.compilers)
@@ -128,9 +145,12 @@ class UcxTestBuilder:
         return program
 
     def prepare(self, test: Test, product: str) -> None:
-        """A step that makes `product`. If it cannot run, neither can the tests that use that."""
-        if lack := self._lack(test):
-            self._absent[product] = lack
+        """Add a step that makes `product`.
+
+        If it cannot run, neither can the tests that use that.
+        """
+        if missing := self._missing_file(test):
+            self._absent[product] = missing
         elif all(test.name != other.name for other in self.preparations):
             self.preparations.append(test)
 
@@ -140,13 +160,16 @@ class UcxTestBuilder:
         return [line for line in lines if line.strip() and not line.lstrip().startswith("#")]
 
     def shuffled_file(self, name: str, lines: Iterable[str], *made_from: str) -> str:
-        """A file whose order the job's seed decides. It is absent if what it is made from is."""
+        """Plan a file of lines in the order that the job's seed decides, and return its path.
+
+        It counts as missing if any file in `made_from` is.
+        """
         path, ordered = self.work / name, list(lines)
         random.Random(f"{self.job.seed} {name}").shuffle(ordered)
         self.files[path] = "".join(f"{line}\n" for line in ordered)
         for source in made_from:
-            if lack := self._absent.get(source):
-                self._absent[str(path)] = lack
+            if missing := self._absent.get(source):
+                self._absent[str(path)] = missing
         return str(path)
 
     def command(self, *argv: str, env: Env | None = None) -> Command:
@@ -155,8 +178,8 @@ class UcxTestBuilder:
         own = {**common, **libraries, **(env or {})}
         return Command(argv, {**own, **self.job.settings.ucx.env}, cpus=self.job.affinity)
 
-    def says(self, *argv: str) -> str:
-        """What a quick command prints on either stream, whatever its exit code."""
+    def output_of(self, *argv: str) -> str:
+        """Return what a quick command prints on both streams, whatever its exit code."""
         return self.check_output("sh", "-c", '"$@" 2>&1 || true', "sh", *argv) or ""
 
     def check_output(self, *argv: str) -> str | None:
@@ -165,6 +188,7 @@ class UcxTestBuilder:
     def single(
         self, name: str, *argv: str, env: Env | None = None, review: Review | None = None
     ) -> Test:
+        """Return a test of one process."""
         side = Side("test", self.command(*argv, env=env))
         return Test(name, [side], self.job.settings.ucx.timeout, review=review)
 
@@ -176,10 +200,15 @@ class UcxTestBuilder:
         env: Env | None = None,
         device: str | None = None,
     ) -> Test:
-        """The client is on the second host, if its address, transports and device allow that."""
+        """Return a test of a server and a client, whose extra arguments are `to_server`.
+
+        The client runs on the second host if its address, transports and device allow that.
+        """
         server = self.command(*argv, "-p", PORT, env=env)
         is_loopback = any(map(LOOPBACK_ADDRESS.fullmatch, to_server))
-        crosses = not is_loopback and self.job.can_cross(server.env.get("UCX_TLS"), device)
+        crosses = not is_loopback and self.job.can_use_second_host(
+            server.env.get("UCX_TLS"), device
+        )
         if not crosses:
             to_server = [word.replace(SERVER, LOCALHOST) for word in to_server]
         client = self.command(*argv, *to_server, "-p", PORT, env=env)
@@ -187,14 +216,15 @@ class UcxTestBuilder:
         return Test(name, sides, self.job.settings.ucx.timeout, Ready([PORT]), pin=True)
 
     def runnable(self, item: Item) -> Item:
-        if isinstance(item, Test) and (lack := self._lack(item)):
-            return NotRun(item.name, *lack)
+        """Return the item, or a `NotRun` in its place if it needs a file that is missing."""
+        if isinstance(item, Test) and (missing := self._missing_file(item)):
+            return NotRun(item.name, *missing)
         return item
 
-    def _lack(self, test: Test) -> tuple[str, Outcome] | None:
+    def _missing_file(self, test: Test) -> tuple[str, Outcome] | None:
         return next((self._absent[text] for text in test.texts() if text in self._absent), None)
 
-    def _located(self, directory: Path | None, name: str) -> str:
+    def _locate(self, directory: Path | None, name: str) -> str:
         path = str(directory / name) if directory else name
         if not directory:
             self._absent[path] = f"needs {name} of a build tree: give --tree", Outcome.SKIPPED

@@ -1,4 +1,4 @@
-"""Every suite: the build that it runs on, what else it needs, and its tests."""
+"""The list of UCX's suites: the build that each runs on, what else it needs, and its tests."""
 
 import contextlib
 import dataclasses
@@ -18,7 +18,7 @@ DEVEL, RELEASE = "devel", "release"
 
 
 def _devel(job: UcxJob) -> UcxBuildConfig:
-    """With the Java bindings, where the site has modules for them."""
+    """Return the development build, with the Java bindings if the site has modules for them."""
     env = job.cuda.env
     with contextlib.suppress(MissingPart):
         for name in job.settings.ucx.java_modules:
@@ -45,7 +45,7 @@ def _armclang(job: UcxJob) -> UcxBuildConfig:
     with contextlib.suppress(MissingPart):
         env = job.machine.load(module, env)
     if job.machine.check_output("armclang", "--version", env=env) is None:
-        raise job.lacks("armclang", module)
+        raise job.missing_tool("armclang", module)
     return UcxBuildConfig("armclang", env, "armclang")
 
 
@@ -57,21 +57,28 @@ def _cuda(job: UcxJob) -> Env:
 
 @dataclass(frozen=True)
 class UcxSuite:
+    """One suite, which corresponds to a function of test_jenkins.sh."""
+
     name: str
     tests: Callable[[UcxTestBuilder], Iterable[Item]] | GtestRun
     family: str = DEVEL
     """Which of the two Nox modes runs it."""
     build: Callable[[UcxJob], UcxBuildConfig] | None = None
-    """In place of its family's. Like `needs`, it may raise MissingPart."""
+    """Chooses a build in place of the family's. It may raise MissingPart."""
     needs: Callable[[UcxJob], Env] | None = None
+    """Checks for other requirements, and returns their variables. It may raise MissingPart."""
     is_one_gtest: bool = False
+    """Its test starts the gtest program directly, so that program has to be built."""
     hosts: int | None = 1
     """How many of the run's hosts its tests can use. None means all."""
     arguments: Sequence[object] = ()
-    """What the user has changed about its commands."""
+    """What the user has changed about its commands, which keeps the results apart in the report."""
 
     def configuration(self, job: UcxJob, mode: str | None = None) -> UcxBuildConfig:
-        """`mode` is one that the user asks for in place of its own."""
+        """Return the build to run on.
+
+        `mode` is one that the user asks for in place of the usual.
+        """
         if mode:
             special = {"mpi": _with_mpi, "armclang": _armclang}.get(mode)
             return special(job) if special else UcxBuildConfig(mode, job.cuda.env)
@@ -83,7 +90,10 @@ class UcxSuite:
 
     @property
     def is_shared(self) -> bool:
-        """All workers take part in it. Any other suite goes to one worker whole."""
+        """Whether its tests are divided among all workers.
+
+        Any other suite goes to one as a whole.
+        """
         return isinstance(self.tests, GtestRun) and self.tests.filter is None
 
 

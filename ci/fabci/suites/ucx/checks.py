@@ -1,4 +1,4 @@
-"""UCX's small test programs, and the checks that go through ucx_info."""
+"""The suites that run UCX's small test programs and ucx_info. Each function yields one's tests."""
 
 import dataclasses
 import itertools
@@ -11,10 +11,10 @@ from fabci.execution.machine.view import Env, may_ptrace
 from fabci.model.commands import FAILING_CODES, Expect, Test
 from fabci.model.results import Outcome
 from fabci.suites.plan import Item, NotRun
-from fabci.suites.ucx.builder import UcxTestBuilder, expecting, never_shows, shows
+from fabci.suites.ucx.builder import UcxTestBuilder, expecting, output_lacks, output_matches
 
 _INFO = "bin/ucx_info"
-_NO_IB = never_shows(r"(?i)component:\s*ib\s*$", "the IB module was loaded though it is disabled")
+_NO_IB = output_lacks(r"(?i)component:\s*ib\s*$", "the IB module was loaded though it is disabled")
 _WITHOUT_IB = "^ib,rdmacm"
 _ANY_FAILURE = Expect(FAILING_CODES | {-signal.SIGABRT})
 _SHARED_MEMORY_PER_THREAD = 5000 << 10
@@ -27,6 +27,7 @@ def ucx_info(builder: UcxTestBuilder) -> Iterator[Item]:
 
 
 def tl_check(builder: UcxTestBuilder) -> Iterator[Item]:
+    """Check which transports UCX selects, and that it accepts many lanes."""
     name, script = "transport selection", builder.source("test/apps/test_ucx_tls.py")
     machine = builder.job.machine
     if not builder.job.network.ib_ports():  # the script would pass without having checked anything
@@ -47,6 +48,7 @@ def profiling_example(builder: UcxTestBuilder) -> str:
 
 
 def build_profiling(builder: UcxTestBuilder) -> Iterator[Item]:
+    """Yield the compilation of the profiling example as a test, and not as a preparation."""
     program = profiling_example(builder)
     yield (
         builder.preparations.pop()
@@ -63,7 +65,7 @@ def profiling(builder: UcxTestBuilder) -> Iterator[Item]:
     )
     reader = builder.installed("bin/ucx_read_profile")
     yield builder.single(
-        "read it", reader, "-r", profile, review=shows("printf", "calc_pi", "print_pi")
+        "read it", reader, "-r", profile, review=output_matches("printf", "calc_pi", "print_pi")
     )
 
 
@@ -74,7 +76,7 @@ def ucs_load(builder: UcxTestBuilder) -> Iterator[Item]:
     elif not builder.job.machine.has_program("strace"):
         yield NotRun(name, "strace is not installed")
     else:
-        review = never_shows("^socket", "it made a socket")
+        review = output_lacks("^socket", "it made a socket")
         yield builder.single(name, "strace", profiling_example(builder), review=review)
 
 
@@ -90,7 +92,7 @@ def ucp_dlopen(builder: UcxTestBuilder) -> Iterator[Item]:
     )
     if any(modules) or not prefix.exists():
         yield builder.single(
-            name, builder.in_place("test/apps/test_ucp_dlopen"), review=shows("cma")
+            name, builder.in_place("test/apps/test_ucp_dlopen"), review=output_matches("cma")
         )
     else:
         yield NotRun(name, "this UCX has no CMA module")
@@ -103,6 +105,7 @@ def ucp_dlopen(builder: UcxTestBuilder) -> Iterator[Item]:
 
 
 def init_mt(builder: UcxTestBuilder) -> Iterator[Item]:
+    """Initialise UCP from as many threads as the cores and /dev/shm have room for."""
     blocks, size = (
         builder.job.machine.check_output("stat", "-fc", "%a %S", "/dev/shm") or "0 0"
     ).split()
@@ -124,19 +127,24 @@ def memtrack_limit(builder: UcxTestBuilder) -> Iterator[Item]:
             "UCX_MEMTRACK_LIMIT": limit,
         }
         program = builder.built("test/apps/test_memtrack_limit")
-        return builder.single(f"test_memtrack_limit[{limit}]", program, env=env, review=shows(sign))
+        return builder.single(
+            f"test_memtrack_limit[{limit}]", program, env=env, review=output_matches(sign)
+        )
 
     yield limited("512MB", "SUCCESS")
     yield expecting(limited("412MB", "reached"), test=_ANY_FAILURE)
 
 
 def unused_env_var(builder: UcxTestBuilder) -> Iterator[Item]:
-    """The warning comes when a worker is created."""
+    """Check the warning about an unused variable, which UCX prints when a worker is created."""
     argv, env = [builder.installed(_INFO), "-epw", "-u", "t"], {"UCX_IB_PORTS": "mlx5_0:1"}
-    yield builder.single("unused variable", *argv, env=env, review=shows("unused.*UCX_IB_PORTS"))
+    yield builder.single(
+        "unused variable", *argv, env=env, review=output_matches("unused.*UCX_IB_PORTS")
+    )
 
 
 def env_var_aliases(builder: UcxTestBuilder) -> Iterator[Item]:
+    """Check that the mlx5 variables can be set under both of their names."""
     info = builder.installed(_INFO)
     if not builder.ucx.prefix.exists():
         yield NotRun("aliases", "their commands are known once UCX is built")
@@ -157,7 +165,7 @@ def env_var_aliases(builder: UcxTestBuilder) -> Iterator[Item]:
             continue
         value = _other_than(default[1])
         for alias in (f"UCX_RC_{key}", variable):
-            review = shows(f"^{variable}={re.escape(value)}$")
+            review = output_matches(f"^{variable}={re.escape(value)}$")
             name = f"{variable} through {alias}"
             yield builder.single(name, info, "-c", env={alias: value}, review=review)
 
@@ -187,6 +195,7 @@ def malloc_hook(builder: UcxTestBuilder) -> Iterator[Item]:
 
 
 def _other_than(value: str) -> str:
+    """Return a valid value of a UCX variable that differs from `value`."""
     return {"y": "n", "n": "y", "inf": "15", "auto": "15"}.get(
         value, re.sub(r"\d", r"\g<0>1", value, count=1)
     )

@@ -1,4 +1,4 @@
-"""Runs UCX's suites: deals the work, and records it."""
+"""Runs UCX's suites: divides them among the workers, gets their builds and runs their plans."""
 
 import contextlib
 import dataclasses
@@ -36,11 +36,13 @@ from fabci.suites.ucx.installation import UcxBuilds, with_workspace
 from fabci.suites.ucx.job import UcxJob
 from fabci.suites.ucx.perftest import BatchResults, case_names_of
 
-_MOST_REASONS = 3
+_MAX_REASONS = 3
 
 
 @dataclass(frozen=True)
 class UcxNaming:
+    """Gives a suite its name in the report, its properties and its reproduce line."""
+
     context: Context
     job: UcxJob
     shard: Shard
@@ -72,7 +74,7 @@ class UcxNaming:
         return [built, list(suite.arguments), gtest]
 
     def reproduce(self, suite: UcxSuite, **changes: object) -> str:
-        """A failure in `run-tests` is reproduced by its own suite's task."""
+        """Return a reproduce line. For a failure in `run-tests`, it calls the suite's own task."""
         context, invocation = self.context, self.context.invocation
         changes |= {"seed": self.job.seed, **self.shard.flags_for_all}
         task = invocation.task
@@ -88,14 +90,12 @@ class UcxNaming:
 def run_tests(
     context: Context, family: str | None, variant: str | None, *, allow_empty: bool, may_skip: bool
 ) -> None:
-    """Everything. Each suite goes to one worker, but for the big gtest runs, which all share.
+    """Run every suite. Each goes to one worker, except the big gtest runs, which are divided.
 
-    `may_skip` makes the whole task a skip where its compiler is missing, as in a matrix.
+    With `may_skip`, a missing compiler makes the whole task a skip, as a cell of a matrix needs.
     """
-    driver, whole_task = (
-        UcxDriver(context, variant, allow_empty=allow_empty),
-        UcxSuite("run-tests", lambda _: ()),
-    )
+    driver = UcxDriver(context, variant, allow_empty=allow_empty)
+    whole_task = UcxSuite("run-tests", lambda _: ())
     if reason := driver.job.why_no_tests:
         context.console.warn(f"no test is run: {reason}")
         driver.skip_all(whole_task, reason)
@@ -109,8 +109,10 @@ def run_tests(
     suites = [one for task in catalogue.IN_RUN_TESTS.values() for one in task]
     suites = [suite for suite in suites if family in (None, suite.family)]
     shard = driver.shard
-    mine = shard.take([one for one in suites if not one.is_shared], lambda one: f"ucx.{one.name}")
-    driver.run_all([one for one in suites if one.is_shared or one in mine], whole=mine)
+    in_shard = shard.take(
+        [one for one in suites if not one.is_shared], lambda one: f"ucx.{one.name}"
+    )
+    driver.run_all([one for one in suites if one.is_shared or one in in_shard], whole=in_shard)
 
 
 def _missing_compiler(context: Context) -> str:
@@ -151,20 +153,18 @@ class UcxDriver:
         self.job = UcxJob(context.settings, chosen_seed(context.settings), hosts=hosts)
         executor_number(self.job.environ)  # a bad one is refused before any build
         self.shard = Shard.of(context.settings)
-        self._builds, self._naming = (
-            UcxBuilds(context),
-            UcxNaming(context, self.job, self.shard, variant, mode),
-        )
+        self._builds = UcxBuilds(context)
+        self._naming = UcxNaming(context, self.job, self.shard, variant, mode)
         self._needs_a_verdict = not allow_empty
         """No test has passed or failed so far, and none has gone to another worker."""
         self._is_last_suite = False
         self._skip_reasons: list[str] = []
 
     def run_all(self, suites: Sequence[UcxSuite], whole: Sequence[UcxSuite] | None = None) -> None:
-        """Goes on after a failure.
+        """Run suites in order, going on after a failure.
 
-        `whole` is given where the suites have been dealt to the workers, and holds those that are
-        not to be divided further.
+        `whole` is given if the suites have already been divided among the workers. It holds those
+        whose tests are not to be divided further.
         """
         context, only = self._context, self._context.settings.ucx.only
         if context.dry_run and context.hosts.names:
@@ -185,7 +185,7 @@ class UcxDriver:
                 if context.settings.fail_fast:
                     self.skip(suite, "not run: --fail-fast", why=NotRunReason.FAIL_FAST)
                     continue
-            with contextlib.suppress(Reported), self._blaming_hosts(suite, shard):
+            with contextlib.suppress(Reported), self._recording_host_errors(suite, shard):
                 self._run_one(suite, shard)
 
     def skip_all(self, suite: UcxSuite, reason: str) -> None:
@@ -201,10 +201,9 @@ class UcxDriver:
         is_missing: bool = False,
         why: NotRunReason = NotRunReason.MISSING_PART,
     ) -> None:
-        context, name = (
-            self._context,
-            self._naming.name(suite, self.shard if suite.is_shared else Shard()),
-        )
+        """Record a suite as skipped. With `is_missing`, `--missing error` makes it an error."""
+        context = self._context
+        name = self._naming.name(suite, self.shard if suite.is_shared else Shard())
         if context.dry_run:
             context.console.say(f"# {name} cannot run here: {reason}")
             return
@@ -217,19 +216,20 @@ class UcxDriver:
                 recorder.add(Case(WHOLE_SUITE, Outcome.SKIPPED, reason, time.time(), not_run=why))
 
     def _fail_if_nothing_ran(self, recorder: Recorder) -> bool:
+        """Fail the task's last suite if no suite has tested anything, and return whether it did."""
         if not (self._is_last_suite and self._needs_a_verdict):
             return False
         only, reasons = self._context.settings.ucx.only, list(dict.fromkeys(self._skip_reasons))
         cause = f'no test that can run here matches "{only}"' if only else "no test can run here"
         if reasons:
-            cause += f" ({'; '.join(reasons[:_MOST_REASONS])})"
+            cause += f" ({'; '.join(reasons[:_MAX_REASONS])})"
         recorder.suite.may_be_empty = False
         recorder.nothing_passed(cause, self._context.reproduce())
         return True
 
     @contextlib.contextmanager
-    def _blaming_hosts(self, suite: UcxSuite, shard: Shard) -> Iterator[None]:
-        """A host that fails before the suite has begun is that suite's case."""
+    def _recording_host_errors(self, suite: UcxSuite, shard: Shard) -> Iterator[None]:
+        """Record the loss of a host before a suite has begun as a case of that suite."""
         try:
             yield
         except HostError:
@@ -280,7 +280,7 @@ class UcxDriver:
     ) -> SuitePlan:
         """Add this worker's tests of a suite that is no run of gtest to its plan."""
         context = self._context
-        items, is_divided = self._chosen(suite, builder, shard)
+        items, is_divided = self._select_items(suite, builder, shard)
         tests = runnable_tests(items)
 
         def reproduce(test: str | None) -> str:
@@ -310,10 +310,12 @@ class UcxDriver:
             collect=lambda recorder: batches.record(
                 recorder, len(items) + len(builder.preparations)
             ),
-            require_pass=lambda recorder: self._conclude(recorder, items, is_divided=is_divided),
+            require_pass=lambda recorder: self._require_pass(
+                recorder, items, is_divided=is_divided
+            ),
         )
 
-    def _conclude(self, recorder: Recorder, items: Sequence[Item], *, is_divided: bool) -> None:
+    def _require_pass(self, recorder: Recorder, items: Sequence[Item], *, is_divided: bool) -> None:
         """Note whether the suite tested anything. Compiling its programs does not count."""
         suite, names = recorder.suite, {item.name for item in items}
         own = [case for case in suite.cases if case.name in names]
@@ -324,7 +326,7 @@ class UcxDriver:
             self._needs_a_verdict = False
         self._fail_if_nothing_ran(recorder)
 
-    def _chosen(
+    def _select_items(
         self, suite: UcxSuite, builder: UcxTestBuilder, shard: Shard
     ) -> tuple[list[Item], bool]:
         """Return this worker's items, and whether other workers have tests of the suite."""
@@ -344,43 +346,43 @@ class UcxDriver:
         ):
             for item in (item for item in rest if item.outcome is Outcome.SKIPPED):
                 raise MissingPart(item.reason)
-        mine = shard.take(tests, lambda one: one.name)
-        return [*mine, *shard.take(rest, lambda one: one.name)], len(mine) < len(tests)
+        in_shard = shard.take(tests, lambda one: one.name)
+        return [*in_shard, *shard.take(rest, lambda one: one.name)], len(in_shard) < len(tests)
 
     def _run_gtest(
         self,
         suite: UcxSuite,
-        how: unit_tests.GtestRun,
+        gtest_run: unit_tests.GtestRun,
         builder: UcxTestBuilder,
         shard: Shard,
         properties: Mapping[str, str],
     ) -> None:
-        program = how.program(builder)
+        program = gtest_run.program(builder)
         if isinstance(
-            lack := builder.runnable(builder.single(WHOLE_SUITE, *program.command.argv)), NotRun
+            missing := builder.runnable(builder.single(WHOLE_SUITE, *program.command.argv)), NotRun
         ):
-            if lack.outcome is Outcome.SKIPPED:
-                self.skip(suite, lack.reason, is_missing=True)
+            if missing.outcome is Outcome.SKIPPED:
+                self.skip(suite, missing.reason, is_missing=True)
                 return
             with open_suite(self._context, self._naming.name(suite, shard), properties) as recorder:
-                recorder.add(lack.case())
+                recorder.add(missing.case())
             return
 
         def reproduce(tests: str | None) -> str:
-            chosen = {"filter": tests} if tests and not how.filter else {}
+            chosen = {"filter": tests} if tests and not gtest_run.filter else {}
             return self._naming.reproduce(suite, only=exactly(suite.name), **chosen)
 
-        history = f"ucx-{properties['mode']}{'-valgrind' * how.valgrind}"
+        history = f"ucx-{properties['mode']}{'-valgrind' * gtest_run.valgrind}"
         name = self._naming.name(suite, shard)
         gtest = GtestSuite(name, program, history, reproduce, shard, properties, self.job.cpus)
         gtest = dataclasses.replace(gtest, skips=unit_tests.skips(builder))
-        alone = [unit_tests.TIMED] if how.checks_performance(self.job) else []
+        alone = [unit_tests.TIMED] if gtest_run.checks_performance(self.job) else []
         is_last_chance = self._is_last_suite and self._needs_a_verdict
         gtest = dataclasses.replace(
             gtest,
             alone=alone,
             may_be_empty=self._allow_empty,
-            may_all_skip=how != unit_tests.EVERYTHING and not is_last_chance,
+            may_all_skip=gtest_run != unit_tests.EVERYTHING and not is_last_chance,
         )
         with self._context.hosts.only_first(suite.hosts):
             if run_gtest(self._context, gtest):

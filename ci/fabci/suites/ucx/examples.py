@@ -1,4 +1,4 @@
-"""UCX's examples and io_demo, each as a server with its client."""
+"""The suites that run UCX's examples and io_demo, each as a server with its client."""
 
 import dataclasses
 import itertools
@@ -20,13 +20,13 @@ _UCP_HELLO = {
     "UCX_LOG_LEVEL": "info",
     "UCX_MM_ERROR_HANDLING": "y",
 }
-_QUICK_TO_GIVE_UP = {"UCX_UD_TIMEOUT": "15s", "UCX_RC_TIMEOUT": "1ms", "UCX_RC_RETRY_COUNT": "4"}
-_WHO_DIES = {"send": "server", "recv": "client", "keepalive": "client"}
+_SHORT_TIMEOUTS = {"UCX_UD_TIMEOUT": "15s", "UCX_RC_TIMEOUT": "1ms", "UCX_RC_RETRY_COUNT": "4"}
+_KILLED_SIDE = {"send": "server", "recv": "client", "keepalive": "client"}
 _KILLED = Expect(frozenset({-signal.SIGKILL}))
 _HELLO_LIMIT = 120.0
 _IO_DEMO = ("-o", "write,read", "-d", "128:4194304", "-P", "2", "-i", "10000", "-w", "10")
 _RDMACM_START_UP = 15.0
-"""A listener on an RDMA address has no socket that Linux shows."""
+"""Seconds to wait for a listener on an RDMA address, which has no socket that Linux shows."""
 
 
 def hello(
@@ -36,13 +36,17 @@ def hello(
     env: Env | None = None,
     label: str = "",
 ) -> Test:
-    """In error emulation, one side kills itself and the other has to notice and leave."""
+    """Return a test of ucp_hello_world or uct_hello_world.
+
+    In error emulation (-e), one side kills itself, and the other has to notice that and exit.
+    """
     text = " ".join(arguments)
     dies = next(
-        (role for mode, role in _WHO_DIES.items() if f"-e{mode}" in text.replace("-e ", "-e")), None
+        (role for mode, role in _KILLED_SIDE.items() if f"-e{mode}" in text.replace("-e ", "-e")),
+        None,
     )
     argv = [builder.example(f"{api}_hello_world"), *arguments]
-    env = {**(env or {}), **(_QUICK_TO_GIVE_UP if dies else {})}
+    env = {**(env or {}), **(_SHORT_TIMEOUTS if dies else {})}
     device = next((name for flag, name in itertools.pairwise(arguments) if flag == "-d"), None)
     test = builder.pair(f"{api}_hello[{label or text}]", argv, ["-n", SERVER], env, device)
     test = dataclasses.replace(test, timeout=min(test.timeout, _HELLO_LIMIT))
@@ -52,8 +56,8 @@ def hello(
 
 
 def ucp_hello(builder: UcxTestBuilder) -> Iterator[Item]:
-    said = builder.says(builder.installed("bin/ucx_info"), "-e", "-u", "twe")
-    if error := next((line for line in said.splitlines() if "ERROR" in line), None):
+    output = builder.output_of(builder.installed("bin/ucx_info"), "-e", "-u", "twe")
+    if error := next((line for line in output.splitlines() if "ERROR" in line), None):
         yield NotRun("ucp_hello", f"UCP cannot create an endpoint here: {error}")
         return
     memories, no_cuda = _memories(builder, "ucp_hello")
@@ -117,13 +121,17 @@ def io_demo(builder: UcxTestBuilder, arguments: Sequence[str] = ()) -> Iterator[
 
 
 def _memories(builder: UcxTestBuilder, name: str) -> tuple[list[str], list[NotRun]]:
+    """Return the kinds of memory to test, and a skip for CUDA if it is missing."""
     if missing := builder.job.cuda.missing:
         return ["host"], [NotRun(f"{name}[cuda]", missing)]
     return ["host", *_DEVICE_MEMORY], []
 
 
 def _addresses(builder: UcxTestBuilder, name: str) -> tuple[dict[str, str], list[NotRun]]:
-    """By their kind, which names a case the same on every machine."""
+    """Return the addresses to test, and skips for the kinds that are missing.
+
+    They are keyed by kind, so that a case has the same name on every machine.
+    """
     network = builder.job.network
     found = {"rdma": network.rdma_address(), "ethernet": network.non_rdma_address()}
     reasons = {

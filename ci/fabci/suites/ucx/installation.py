@@ -1,4 +1,4 @@
-"""A UCX to test: one from the cache, or a prefix and a build tree that the user names."""
+"""The UCX to test: a build from the cache, or a prefix and a build tree that the user names."""
 
 import contextlib
 import os
@@ -26,6 +26,8 @@ _CLEAN_WITH_GCC_12 = Version("1.14")
 
 @dataclass(frozen=True)
 class UcxInstallation:
+    """An installed UCX, with its build tree and its source if they are known."""
+
     prefix: Path
     tree: Path | None
     source: Path | None
@@ -43,11 +45,11 @@ class UcxInstallation:
         return Version(".".join(numbers)) if numbers else None
 
     def configured(self, name: str) -> str:
-        """A variable that configure has set. Empty without a build tree."""
+        """Return a variable that configure has set, or an empty string without a build tree."""
         return _configured(self.tree, name) if self.tree else ""
 
     def library_path(self, env: Env, *, on_hosts: bool) -> dict[str, str]:
-        """Keeps a module's UCX, or the shell's, from being loaded in place of this one."""
+        """Return an LD_LIBRARY_PATH that puts this UCX before a module's or the shell's."""
         own = [
             self.prefix / n for n in ("lib", "lib64") if (self.prefix / n / "libucs.so").exists()
         ]
@@ -58,7 +60,7 @@ class UcxInstallation:
         return {"LD_LIBRARY_PATH": search} if own else {}
 
     def provide(self, hosts: Hosts, path: Path) -> bool:
-        """Gets a file of the tree or the source to the hosts. True if any needed a copy."""
+        """Get a file of the tree or the source to the hosts. Return whether any needed a copy."""
         if (path.parent / ".libs").is_dir():  # libtool's script runs the program in there
             path = path.parent
         builds = {}
@@ -71,6 +73,7 @@ class UcxInstallation:
         return any(path in host.path_map for host in hosts.remote)
 
     def make_gtest(self, context: Context) -> None:
+        """Build the gtest program, which the build of UCX leaves out until a suite needs it."""
         if others := sorted(set(self.build.by_platform) - {context.hosts.local.facts.platform}):
             raise MissingPart(
                 f"gtest is made on demand, which cannot be done for {others[0]}. "
@@ -82,7 +85,7 @@ class UcxInstallation:
 
 
 def check_given(context: Context) -> None:
-    """What can be refused without asking a host, which may be alone in having the prefix."""
+    """Check --prefix and --tree as far as possible here. The prefix may exist only on the hosts."""
     options = context.settings.ucx
     here = None if context.hosts.names else options.prefix
     for flag, path in (("prefix", here), ("tree", options.tree)):
@@ -103,7 +106,7 @@ def given_installation(context: Context, prefix: str) -> UcxInstallation:
     options, build = context.settings.ucx, prefix_for_hosts(context, Path(prefix))
     _require_ucx(build.prefix, prefix)
     if not options.tree:
-        return _of(build)
+        return _from_build(build)
     source = _configured(Path(options.tree), "abs_top_srcdir")
     return UcxInstallation(
         build.prefix, Path(options.tree), Path(source) if source else None, build
@@ -119,7 +122,10 @@ def _configured(tree: Path, name: str) -> str:
 def build_ucx(
     context: Context, mode: str, env: Env, compiler: str | None = None
 ) -> UcxInstallation:
-    """`env` holds what modules have changed. It is part of the build's identity."""
+    """Build UCX through the cache.
+
+    `env` holds what modules have set, and is part of the cache key.
+    """
     settings = context.settings
     changed = {name: value for name, value in env.items() if value is not None}
     name = compiler or settings.compiler
@@ -128,11 +134,11 @@ def build_ucx(
         known = compiler_for(name, compilers)
         compilers[name] = replace(known, env={**changed, **known.env})
     chosen = with_workspace(context).with_settings(mode=mode, compiler=name, compilers=compilers)
-    return _of(build_for_hosts(chosen, PROJECT))
+    return _from_build(build_for_hosts(chosen, PROJECT))
 
 
 def with_workspace(context: Context) -> Context:
-    """Jenkins checks UCX out in WORKSPACE."""
+    """Return a context whose source is Jenkins' WORKSPACE, if UCX is there and no source is set."""
     workspace = os.environ.get("WORKSPACE")
     if (
         workspace
@@ -143,7 +149,7 @@ def with_workspace(context: Context) -> Context:
     return context
 
 
-def _of(build: BuildResult) -> UcxInstallation:
+def _from_build(build: BuildResult) -> UcxInstallation:
     if entry := build.entry:
         return UcxInstallation(build.prefix, entry.tree, entry.source, build)
     return UcxInstallation(build.prefix, None, None, build)
@@ -151,13 +157,17 @@ def _of(build: BuildResult) -> UcxInstallation:
 
 @dataclass(frozen=True)
 class UcxBuildConfig:
+    """The build of UCX that a suite asks for."""
+
     mode: str
-    """One of the recipe's."""
+    """One of the modes of UCX's recipe."""
     env: Env
     compiler: str | None = None
 
 
 class UcxBuilds:
+    """One task's builds. Each is made when first needed, and one that failed is not tried again."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         check_given(context)
@@ -171,16 +181,16 @@ class UcxBuilds:
         if prefix and mode not in self._made:
             self._made[mode] = given_installation(self._context, prefix)
         if mode not in self._made:
-            with self._once(mode):
+            with self._remembering_failure(mode):
                 self._made[mode] = build_ucx(self._context, mode, wanted.env, wanted.compiler)
         if with_gtest and mode not in self._with_gtest:
-            with self._once(f"{mode} gtest"):
+            with self._remembering_failure(f"{mode} gtest"):
                 self._made[mode].make_gtest(self._context)
             self._with_gtest.add(mode)
         return self._made[mode]
 
     @contextlib.contextmanager
-    def _once(self, what: str) -> Iterator[None]:
+    def _remembering_failure(self, what: str) -> Iterator[None]:
         if what in self._failed:
             raise self._failed[what]
         try:

@@ -1,4 +1,4 @@
-"""What the suites know of the machine, which is the first host, and of the CI job around them."""
+"""What UCX's suites know of the machine, which is the first host, and of the CI job."""
 
 import functools
 import os
@@ -29,6 +29,8 @@ _FIRST_PORT, _PORTS, _PORTS_APART = 33000, 1000, 100
 
 @dataclass(frozen=True)
 class UcxJob:
+    """The machine's devices, and the Jenkins variables that test_jenkins.sh reads."""
+
     settings: Settings
     seed: int
     environ: Mapping[str, str] = field(default_factory=lambda: os.environ)
@@ -48,8 +50,8 @@ class UcxJob:
     def _second_network(self) -> Network:
         return Network(Machine(self.root, self.hosts[1] if self.hosts else None))
 
-    def can_cross(self, transports: str | None, device: str | None) -> bool:
-        """Whether the second host can reach the first with this UCX_TLS, on this device."""
+    def can_use_second_host(self, transports: str | None, device: str | None) -> bool:
+        """Return whether the second host can reach the first with this UCX_TLS, on this device."""
         if not self.hosts or all(map(_WITHIN_A_HOST.fullmatch, (transports or "all").split(","))):
             return False
         second = self._second_network
@@ -66,12 +68,12 @@ class UcxJob:
 
     @property
     def variables(self) -> dict[str, str]:
-        """Those of the script's that are set, for a command that repeats a test."""
+        """The Jenkins variables that are set, which a reproduce line has to set too."""
         return {name: self.environ[name] for name in _VARIABLES if self.environ.get(name)}
 
     @property
     def affinity(self) -> list[int]:
-        """The cores that this executor is held to, if any. It holds none of a host's."""
+        """The cores that this Jenkins executor is limited to, if any. SSH hosts are not limited."""
         return [] if self.hosts else executor_cpus(self.environ)
 
     @property
@@ -101,7 +103,7 @@ class UcxJob:
 
     @property
     def env(self) -> dict[str, str | None]:
-        """For every program of UCX."""
+        """The variables that every program of UCX gets."""
         environ = self.environ
         first = _FIRST_PORT + (executor_number(environ) or 0) % 300 * _PORTS_APART
         env: dict[str, str | None] = {
@@ -119,18 +121,19 @@ class UcxJob:
 
     @property
     def maven_repository(self) -> str:
-        """Keeps what Maven downloads from one build to the next."""
+        """The directory that keeps Maven's downloads from one build to the next."""
         workspace = self.environ.get("WORKSPACE")
         return str(Path(workspace, ".deps") if workspace else Path(self.settings.cache, "maven"))
 
-    def lacks(self, what: str, module: str) -> MissingPart:
+    def missing_tool(self, what: str, module: str) -> MissingPart:
+        """Return the error for a tool that neither PATH nor its module provides."""
         if self.hosts:
             name = self.hosts[0].name
             return MissingPart(f"PATH on {name} lacks {what}, and fabci loads no modules on hosts")
         return MissingPart(f"neither the module {module} nor PATH has {what}")
 
     def gpus(self, count: int) -> dict[str, str]:
-        """Gives this worker its own GPUs, where there are enough."""
+        """Return the variable that gives this worker its own GPUs, if there are enough."""
         if self.cuda.gpus < count:
             return {}
         numbers = ((self.settings.worker + offset) % self.cuda.gpus for offset in range(count))

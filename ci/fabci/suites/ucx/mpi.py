@@ -1,4 +1,4 @@
-"""UCX under Open MPI: perftest, and the memory hooks."""
+"""The suites that run UCX under Open MPI: perftest, and the memory hooks."""
 
 import contextlib
 import dataclasses
@@ -28,14 +28,14 @@ _HOOK_TESTS = ("malloc_hooks", "malloc_hooks_unmapped", "external_events", "flag
 
 
 def open_mpi(job: UcxJob) -> Env:
-    """The module's, or else the one on PATH."""
+    """Return the variables for Open MPI: its module's, or none if it is already on PATH."""
     env: Env = {}
     with contextlib.suppress(MissingPart):
         env = job.machine.load(job.settings.ucx.mpi_module, job.cuda.env)
     version = job.machine.check_output("mpirun", "--version", env=env) or ""
     has_compiler = job.machine.has_program("mpicc", env)
     if not has_compiler or not any(name in version for name in ("Open MPI", "OpenRTE")):
-        raise job.lacks("Open MPI's mpirun and mpicc", job.settings.ucx.mpi_module)
+        raise job.missing_tool("Open MPI's mpirun and mpicc", job.settings.ucx.mpi_module)
     return env
 
 
@@ -53,7 +53,7 @@ def mpi_tests(builder: UcxTestBuilder) -> Iterator[Item]:
 
 def _perftest(builder: UcxTestBuilder) -> Iterator[Item]:
     ucp = perftest.ucp_command(builder)
-    usage = builder.says(ucp[0], "-h")
+    usage = builder.output_of(ucp[0], "-h")
     if "Usage" in usage and "MPI mode" not in usage:  # each rank would become a server
         yield NotRun("ucx_perftest[mpi]", "this ucx_perftest is built without MPI")
         return
@@ -67,8 +67,11 @@ def _perftest(builder: UcxTestBuilder) -> Iterator[Item]:
 
 
 def _place(builder: UcxTestBuilder, device: perftest.PerftestDevice) -> Sequence[str]:
-    """Where two ranks run. One on another host inherits nothing of mpirun's environment."""
-    if not builder.job.can_cross(device.env["UCX_TLS"], device.name):
+    """Return mpirun's arguments that place two ranks.
+
+    A rank on another host inherits none of mpirun's environment, so each variable is exported.
+    """
+    if not builder.job.can_use_second_host(device.env["UCX_TLS"], device.name):
         return _ON_ONE_HOST
     names = [name for name, value in builder.command().env.items() if value is not None]
     return [*_ON_TWO_HOSTS, *(word for name in names for word in ("-x", name))]

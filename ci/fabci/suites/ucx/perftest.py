@@ -1,4 +1,8 @@
-"""ucx_perftest on every device, with the batch files that UCX installs."""
+"""Runs ucx_perftest on every device with UCX's batch files, with a case for each test in them.
+
+ucx_perftest runs every combination of the lines of its batch files. If one of them fails, it prints
+an error, goes on to the next, and still exits 0. So each is judged by its output.
+"""
 
 import dataclasses
 import itertools
@@ -38,16 +42,16 @@ _WITHOUT_CONFIG = {
     "test_types_ucp_rma": ["put_bw -t ucp_put_bw"],
     "msg_pow2": [f"{size} -s {size} -n 100" for size in (8, 256, 8192)],
 }
-"""For a distribution's package, which may leave UCX's batch files out."""
-_KEPT = ("overall latency", "overall overhead", "overall bandwidth")
+"""Batch files to use with a distribution's package, which may leave UCX's own out."""
+_KEPT_METRICS = ("overall latency", "overall overhead", "overall bandwidth")
 
 
 @dataclass(frozen=True)
 class BatchTest(Test):
-    """One start of ucx_perftest. Its own case tells how it ended, and holds the measurements."""
+    """One run of ucx_perftest. Its own case says how the run ended, and holds the measurements."""
 
     steps: Sequence[tuple[str, str]] = ()
-    """In the order in which they run: the heading that it prints for each, and the case's name."""
+    """For each step, in order: the heading that ucx_perftest prints, and the name of its case."""
 
     @property
     def case_names(self) -> list[str]:
@@ -115,9 +119,9 @@ class _BatchStep:
 
 
 def error_outside_tests(client_log: Path, server_log: Path) -> str | None:
-    """Return an error that no test of the batch is charged with, if there is one.
+    """Return an error that belongs to no test of the batch, if there is one.
 
-    The server does not print which test it runs, so its errors count where the client had none.
+    The server does not print which test it runs, so its errors count only if the client had none.
     """
     lines = _lines(client_log)
     before_tests = _errors(itertools.takewhile(lambda line: not _HEADING.match(line), lines))
@@ -126,8 +130,8 @@ def error_outside_tests(client_log: Path, server_log: Path) -> str | None:
 
 
 def _errors(lines: Iterable[str]) -> list[str]:
-    said = (found[1] for found in map(_ERROR.search, lines) if found)
-    return [message for message in said if not _UNSUPPORTED.search(message)]
+    messages = (found[1] for found in map(_ERROR.search, lines) if found)
+    return [message for message in messages if not _UNSUPPORTED.search(message)]
 
 
 def batch_cases(test: BatchTest, whole: Case, out: Path) -> Iterator[Case]:
@@ -206,9 +210,11 @@ def _lines(log: Path) -> list[str]:
 
 @dataclass(frozen=True)
 class PerftestDevice:
+    """A network device or shared memory, and how to make ucx_perftest use it."""
+
     name: str
     transports: Sequence[str]
-    """How UCT's tests choose theirs."""
+    """The arguments that choose the transports of UCT's tests."""
     env: Env
 
 
@@ -246,7 +252,7 @@ def perftest(builder: UcxTestBuilder) -> Iterator[Item]:
         )
         yield _pair(builder, f"{one.name} ucp", ucp, one.env, one.name)
         threaded = _pair(builder, f"{one.name} ucp 2 threads", [*ucp, "-T", "2"], one.env, one.name)
-        # Unpinned, two threads that talk to each other may share a core and spin away their turns.
+        # Two polling threads are very slow if they share a core, so each gets one if possible.
         yield dataclasses.replace(threaded, cores_per_side=2 if len(builder.job.cpus) >= 4 else 1)
         yield measured(
             builder,
@@ -265,10 +271,8 @@ def _with_cuda(builder: UcxTestBuilder) -> Iterator[Test]:
         label = " ".join(f"{name.removeprefix('UCX_')}={value}" for name, value in env.items())
         return _pair(builder, f"cuda {label}", argv, {**builder.job.gpus(2), **env})
 
-    types, sizes = (
-        _types(builder, "cuda", ["ucp"], cuda=True),
-        _sizes(builder, "cuda-sizes", "-n 10 -w 1"),
-    )
+    types = _types(builder, "cuda", ["ucp"], cuda=True)
+    sizes = _sizes(builder, "cuda-sizes", "-n 10 -w 1")
     usual = _command(builder, types, sizes)
     for cache in "yn":
         for direct in "ny" if builder.job.cuda.has_peer_memory else "n":
@@ -308,7 +312,7 @@ def _types(builder: UcxTestBuilder, name: str, files: Sequence[str], *, cuda: bo
 
 
 def _sizes(builder: UcxTestBuilder, name: str, iterations: str) -> str:
-    """No flag overrides the iterations that a batch file sets."""
+    """Return a batch file of message sizes with fewer iterations, which no flag can override."""
     return _batch(builder, name, ["msg_pow2"], lambda line: re.sub(r"-n +\d+", iterations, line))
 
 
@@ -325,11 +329,12 @@ def _batch(
 
 
 def _config(builder: UcxTestBuilder, name: str) -> str:
-    """UCX 1.13 forgets to install the RMA tests, which its source has."""
-    installed, in_source = (
-        builder.installed(f"{_CONFIG}/{name}"),
-        builder.source(f"{_IN_SOURCE}/{name}"),
-    )
+    """Return the path of one of UCX's batch files.
+
+    UCX 1.13 has its RMA tests only in the source.
+    """
+    installed = builder.installed(f"{_CONFIG}/{name}")
+    in_source = builder.source(f"{_IN_SOURCE}/{name}")
     return in_source if builder.has(in_source) and not builder.has(installed) else installed
 
 
@@ -348,6 +353,6 @@ def _measurements(log: Path) -> list[Measurement]:
         Measurement(f"{table.name.partition(' ')[2]} {m.name}", m.size, m.value, m.unit, m.better)
         for table in tables_of(log, PERFTEST)
         for m in table.measurements
-        if m.name in _KEPT
+        if m.name in _KEPT_METRICS
     ]
     return sorted(found, key=lambda one: (one.name, one.size or 0))

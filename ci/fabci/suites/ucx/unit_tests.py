@@ -1,4 +1,4 @@
-"""The runs of UCX's googletest program."""
+"""The suites that run UCX's googletest program."""
 
 import dataclasses
 import signal
@@ -12,19 +12,19 @@ from fabci.model.commands import FAILING_CODES, Expect
 from fabci.model.errors import MissingPart
 from fabci.suites.gtest.program import VALGRIND, GtestProgram
 from fabci.suites.plan import Item
-from fabci.suites.ucx.builder import IN_A_COPY, UcxTestBuilder, expecting, shows
+from fabci.suites.ucx.builder import IN_A_COPY, UcxTestBuilder, expecting, output_matches
 from fabci.suites.ucx.installation import GTEST
 from fabci.suites.ucx.job import UcxJob
 
 BINARY = f"{GTEST}/gtest"
 TIMED = "*perf*"
-"""The tests that check their own speed, which others beside them would spoil."""
+"""A filter for the tests that check their own speed, and so have to run alone."""
 _IN_PLACE = "malloc_hook_dlopen.*:test_config.test_config_file*:test_sys.module"
 """The tests that open files of the tree or the source."""
 _OLDEST_VALGRIND = Version("3.10.0")
-_WATCHDOG_SAYS = "^Connection timed out - abort testing$"
+_WATCHDOG_MESSAGE = "^Connection timed out - abort testing$"
 # The first two are what `make test` sets.
-_USUAL = {
+_DEFAULT_ENV = {
     "UCX_LOG_LEVEL": "warn",
     "UCX_LOG_PRINT_ENABLE": "y",
     "GTEST_UCT_TCP_FASTEST_DEV": "1",
@@ -34,13 +34,15 @@ _USUAL = {
 
 
 class TurnedOff(MissingPart):
-    """Left out on purpose, so that it is a skip even where a missing part is an error."""
+    """The user left a suite out on purpose, so it is a skip even with `--missing error`."""
 
 
 @dataclass(frozen=True)
 class GtestRun:
+    """One way to run UCX's gtest: a filter, extra variables, and whether valgrind is used."""
+
     filter: str | None = None
-    """None takes the user's, or everything."""
+    """None means the user's filter, or all tests if there is none."""
     env: Env = field(default_factory=dict)
     valgrind: bool = False
 
@@ -52,7 +54,7 @@ class GtestRun:
         retries = (
             ["-p", "10", "-i", "2.0"] if job.checks_performance and self.filter is None else []
         )
-        env = {**_USUAL, **job.gpus(1), **self.env, **options.env}
+        env = {**_DEFAULT_ENV, **job.gpus(1), **self.env, **options.env}
         launcher = ["stdbuf", "-e0", "-o0"]
         searched = _tree_libraries(builder)
         if self.valgrind:
@@ -86,13 +88,17 @@ MMAP_PTRS = GtestRun("malloc_hook_cplusplus.mmap_ptrs", {"MALLOC_MMAP_THRESHOLD_
 
 
 def _tree_libraries(builder: UcxTestBuilder) -> list[str]:
-    """They go before the installed ones, which would not find gtest's own module."""
+    """Return the build tree's library directories.
+
+    They go before the installed ones, which would not find gtest's own module.
+    """
     if not builder.ucx.tree or builder.built(BINARY) in builder.copied:
         return []
     return [str(builder.ucx.tree / f"src/{name}/.libs") for name in ("ucs", "ucm", "uct", "ucp")]
 
 
 def skips(builder: UcxTestBuilder) -> dict[str, str]:
+    """Return a filter for the tests that cannot run from a copy of the tree, with the reason."""
     return {_IN_PLACE: f"it {IN_A_COPY}"} if builder.built(BINARY) in builder.copied else {}
 
 
@@ -101,17 +107,25 @@ def cuda_hooks(mode: str) -> GtestRun:
 
 
 def watchdog(builder: UcxTestBuilder, times: Sequence[int] = (5, 60, 300)) -> Iterator[Item]:
-    """A test that sleeps must be ended by gtest's own watchdog, and in time."""
+    """Check that gtest's own watchdog ends a sleeping test in time.
+
+    `times` is the watchdog's limit, the sleep and the longest accepted run, in seconds.
+    """
     limit, sleep, expected = times
     env = {"WATCHDOG_GTEST_TIMEOUT_": str(limit), "WATCHDOG_GTEST_SLEEP_TIME_": str(sleep)}
     name = "test_watchdog.watchdog_timeout"
-    command = dataclasses.replace(GtestRun(name, env).program(builder), seed=None).running([name])
-    test = builder.single("watchdog", *command.argv, env=command.env, review=shows(_WATCHDOG_SAYS))
+    command = dataclasses.replace(GtestRun(name, env).program(builder), seed=None).run_command(
+        [name]
+    )
+    test = builder.single(
+        "watchdog", *command.argv, env=command.env, review=output_matches(_WATCHDOG_MESSAGE)
+    )
     aborted = Expect(FAILING_CODES | {-signal.SIGABRT, -signal.SIGTERM})
     yield expecting(dataclasses.replace(test, timeout=expected), test=aborted)
 
 
 def valgrind(job: UcxJob) -> Env:
+    """Return the variables for a valgrind that is new enough, loading its module if need be."""
     if reason := job.why_no_valgrind:
         raise TurnedOff(f"valgrind: {reason}")
     found = version_in(job.machine.check_output("valgrind", "--version") or "")
