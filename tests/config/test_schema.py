@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft7Validator
 from msgspec import convert
-from msgspec.inspect import type_info
 
 from fabci.config.files import tomllib
 from fabci.config.json_schema import SHIPPED, settings_schema
@@ -16,7 +15,6 @@ from fabci.model.errors import UsageError
 from tests.lab.workspace import ROOT
 
 SCHEMA = settings_schema()
-SETTINGS = type_info(Settings)
 FILES = [ROOT / "fabci.toml", *sorted((ROOT / "ci/fabci").rglob("*.toml"))]
 FILES = [path for path in FILES if path.name != "diagnostics.toml"]  # patterns, not settings
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -34,7 +32,7 @@ def problems(table):
 
 def fabci_accepts(table):
     try:
-        checked = Origin("file", Path(), is_file=True).check(table, SETTINGS)
+        checked = Origin("file", Path(), is_file=True).check(table, Settings)
         convert({"cache": "a", "state": "a", "out": "a", **checked}, Settings)
     except UsageError:
         return False

@@ -1,17 +1,14 @@
 """The settings reference."""
 
-import ast
-import functools
-import inspect
-import itertools
 import json
+import typing
 
 import msgspec
-from msgspec import inspect as types
 
 from fabci.config import loading as reader
+from fabci.config.json_schema import default_of, field_docstrings
 from fabci.config.plugins import setting_types
-from fabci.config.schema import unwrap, variable_for
+from fabci.config.schema import value_type, variable_for
 from fabci.config.settings import Settings
 from tests.manual.pages import DOCS, NOTICE, anchor, prose, quoted, table
 from tests.manual.tasks import TASKS, home
@@ -56,13 +53,7 @@ _NOTATIONS = {
     "sha256": "SHA-256",
     "ports": "port range",
 }
-_SCALARS = {
-    types.BoolType: "boolean",
-    types.IntType: "integer",
-    types.FloatType: "number",
-    types.StrType: "string",
-    types.DateType: "date",
-}
+_SCALARS = {bool: "boolean", int: "integer", float: "number", str: "string"}
 _INTRODUCTION = f"""# Settings reference
 
 {NOTICE}
@@ -74,23 +65,21 @@ One marked † is read only by tasks that take `--label`, and by the AWS pipelin
 variable can be set only in the file."""
 
 
-def all_tables(schema=None, path=(), is_list=False):
+def all_tables(struct=Settings, path=(), is_list=False):
     """The heading, the path and the plain fields of each table, in the order of the schema."""
-    schema = schema or types.type_info(Settings)
     plain, below = [], []
-    for field in schema.fields:
-        inner, _ = unwrap(field.type)
-        element = getattr(inner, "item_type", None) or getattr(inner, "value_type", None)
-        if isinstance(inner, types.StructType):
-            below += all_tables(inner, (*path, field.name))
-        elif not isinstance(element, types.StructType):
+    for field in msgspec.structs.fields(struct):
+        kind, arguments, _, fields = value_type(field.type)
+        if fields:
+            below += all_tables(kind, (*path, field.name))
+        elif kind not in (list, dict) or not value_type(arguments[-1]).fields:
             plain.append(field)
-        elif isinstance(inner, types.ListType):
-            below += all_tables(element, (*path, field.name), is_list=True)
+        elif kind is list:
+            below += all_tables(arguments[0], (*path, field.name), is_list=True)
         else:
-            below += all_tables(element, (*path, field.name, "NAME"))
+            below += all_tables(arguments[1], (*path, field.name, "NAME"))
     heading = ("`[[{}]]`" if is_list else "`[{}]`").format(".".join(path)) if path else "Top level"
-    return [(heading, path, schema.cls, plain), *below]
+    return [(heading, path, struct, plain), *below]
 
 
 def link_of(path):
@@ -110,7 +99,7 @@ def meaning(owner, path, name):
         for flag in TASKS[task].flags.values():
             if flag.setting == ".".join([*path, name]):
                 return f"[`{flag.option}`](task-reference.md#{anchor(home(flag))})"
-    return prose(_docstrings(owner).get(name, ""))
+    return prose(field_docstrings(owner).get(name, ""))
 
 
 def render():
@@ -133,29 +122,19 @@ def render():
     return "\n\n".join(parts) + "\n"
 
 
-@functools.cache
-def _docstrings(owner):
-    (definition,) = ast.parse(inspect.getsource(owner)).body
-    return {
-        field.target.id: after.value.value
-        for field, after in itertools.pairwise(definition.body)
-        if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr)
-    }
-
-
-def _type(schema):
-    inner, notation = unwrap(schema)
-    if notation:
-        return _NOTATIONS.get(notation, notation)
-    if isinstance(inner, types.LiteralType):
-        return " or ".join(f"`{value}`" for value in inner.values)
-    if isinstance(inner, types.ListType):
-        return f"list of {_type(inner.item_type)}"
-    if isinstance(inner, types.DictType):
-        return f"table of {_type(inner.value_type)}"
-    least, most = getattr(inner, "ge", None), getattr(inner, "le", None)
-    bounds = [f"from {least}"] * (least is not None) + [f"to {most}"] * (most is not None)
-    return " ".join([_SCALARS[type(inner)], *bounds])
+def _type(annotation):
+    kind, arguments, notation, _ = value_type(annotation)
+    if notation.name:
+        return _NOTATIONS.get(notation.name, notation.name)
+    if kind is typing.Literal:
+        return " or ".join(f"`{value}`" for value in sorted(arguments))
+    if kind in (list, dict):
+        return f"{'list' if kind is list else 'table'} of {_type(arguments[-1])}"
+    schema = msgspec.json.schema(annotation)
+    schema = schema.get("anyOf", [schema])[0]
+    words = {"minimum": "from", "maximum": "to"}
+    bounds = [f"{word} {schema[keyword]}" for keyword, word in words.items() if keyword in schema]
+    return " ".join([_SCALARS[kind], *bounds])
 
 
 def _default(path, field):
@@ -163,22 +142,18 @@ def _default(path, field):
         return f"`{_DEFAULTS[field.name]}`"
     if field.required:
         return "required"
-    is_made = field.default_factory is not msgspec.NODEFAULT
-    value = field.default_factory() if is_made else field.default
+    value = default_of(field)
     if value in (None, "", [], {}):
         return ""
-    if unwrap(field.type)[1] == "duration":
+    if value_type(field.type).notation.name == "duration":
         units = {"d": 86400, "h": 3600, "m": 60, "s": 1}.items()
         value = next((f"{value / n:g}{unit}" for unit, n in units if not value % n), value)
     return f"`{json.dumps(value)}`"
 
 
 def _variables(key):
-    if key not in _with_variables():
+    if key not in setting_types():
         return ""
     older = [name for name in reversed(LEGACY) if LEGACY[name] == key]
     marked = (quoted([name]) + "†" * (name in reader._AWS_VARIABLES) for name in older)
     return ", ".join([quoted([variable_for(key)]), *marked])
-
-
-_with_variables = functools.cache(setting_types)

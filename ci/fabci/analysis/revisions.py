@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from fabci.builds import git_refs
 from fabci.builds.downloads import split_credentials
-from fabci.config.schema import is_url
+from fabci.config.notations import is_url
 from fabci.context.context import Context
 from fabci.execution.git import GitRepository
 from fabci.model.errors import UsageError

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fabci.builds.cache import REPOSITORIES, Cache
 from fabci.builds.downloads import split_credentials
-from fabci.config.schema import is_url
+from fabci.config.notations import is_url
 from fabci.context.context import Context
 from fabci.execution.files import short_digest
 from fabci.execution.git import GIT_ENV, GitRepository, git_command

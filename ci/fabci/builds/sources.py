@@ -17,7 +17,7 @@ from fabci.builds.downloads import (
     split_credentials,
 )
 from fabci.config.files import FILE_NAME
-from fabci.config.schema import is_url
+from fabci.config.notations import is_url
 from fabci.config.settings import DebianSource, Recipe
 from fabci.context.context import Context
 from fabci.execution.files import remove_tree, sha256_of

@@ -1,4 +1,8 @@
-"""The JSON Schema of fabci.toml. It mirrors what `fabci.config.schema` accepts from a file."""
+"""Makes the JSON Schema of fabci.toml, for editors.
+
+msgspec generates it from the settings' types. This module adds the keys' docstrings, and the other
+spellings that `fabci.config.schema` accepts.
+"""
 
 import ast
 import functools
@@ -10,65 +14,14 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec import inspect as types
 
 from fabci.config.plugins import settings_class
-from fabci.config.schema import unwrap
-from fabci.config.settings import Settings
+from fabci.config.schema import value_type
 
 SHIPPED = Path(__file__).with_name("fabci.schema.json")
-"""What `schema_text` gave when the settings last changed."""
+"""The output of `schema_text` without plug-ins. A test keeps it up to date."""
 
 Schema = dict[str, Any]
-
-_NUMBER = r"(\d+(\.\d*)?|\.\d+)\s*"
-_VARIABLE = "^[A-Za-z_][A-Za-z0-9_]*"
-_BY_NOTATION: dict[str, Schema] = {
-    "duration": {
-        "type": ["number", "string"],
-        "exclusiveMinimum": 0,
-        "pattern": rf"^\s*(({_NUMBER}(ms|[smhd])\s*)+|{_NUMBER})$",
-    },
-    "environment": {
-        "type": ["object", "array", "string"],
-        "propertyNames": {"pattern": f"{_VARIABLE}$"},
-        "additionalProperties": {"type": ["string", "integer"]},
-        "items": {"type": "string", "pattern": f"{_VARIABLE}="},
-        "pattern": r"^\s*$|=",
-    },
-    "pairs": {
-        "type": ["object", "array", "string"],
-        "additionalProperties": {"type": "string"},
-        "items": {"type": "string", "pattern": "^[^=]+="},
-        "pattern": r"^\s*$|=",
-    },
-    "sha256": {"type": "string", "pattern": "^[0-9a-fA-F]{64}$"},
-    "ports": {"type": "string", "pattern": r"^\s*\d+\s*-\s*\d+\s*$"},
-    "size": {"type": "string", "pattern": r"^\s*\d+(\.\d+)?\s*[KMGTkmgt]?([iI]?[bB])?\s*$"},
-}
-_HINTS = {
-    "duration": 'Seconds, or text such as "10m" or "1h30m".',
-    "environment": "Variables: a table, a list of NAME=VALUE, or one string of them.",
-    "pairs": "A table, a list of NAME=VALUE, or one string of them.",
-    "sha256": "A SHA-256 checksum.",
-    "ports": 'A range of ports, such as "20000-29999".',
-    "size": 'A size, such as "500M" or "10G".',
-    "path": "A path, relative to this file.",
-    "path or URL": "A URL, or a path relative to this file.",
-    "program": "A program's name, or its path relative to this file.",
-    "regex": "A regular expression.",
-    "command": "A command, which is run without a shell.",
-    "commas": "A list, or one string with commas.",
-    "words": "A list, or one string that is split as a shell would.",
-}
-_KEYWORDS = {
-    "ge": "minimum",
-    "gt": "exclusiveMinimum",
-    "le": "maximum",
-    "lt": "exclusiveMaximum",
-    "min_length": "minLength",
-    "pattern": "pattern",
-}
 
 
 def schema_text() -> str:
@@ -76,106 +29,73 @@ def schema_text() -> str:
 
 
 def settings_schema() -> Schema:
-    """In draft 7, which editors know best."""
+    """Return the schema in draft 7, which editors support best."""
+    generated = msgspec.json.schema(settings_class())["$defs"]
     tables: dict[str, Schema] = {}
-    _schema(types.type_info(settings_class()), tables)
-    top = tables.pop(Settings.__name__)
-    del top["required"]  # the directories, whose defaults depend on the machine
-    head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "fabci.toml"}
-    return {**head, **top, "definitions": dict(sorted(tables.items()))}
+
+    def adapt(node: Schema, annotation: Any) -> Schema:
+        """Rewrite what msgspec generated for a type. Its tables are put into `tables`."""
+        kind, arguments, notation, fields = value_type(annotation)
+        node = {**node, **node.get("anyOf", [{}])[0]}  # TOML has no null, the other choice.
+        written: Schema = node.get("written", {})
+        node = {key: node[key] for key in node if key not in ("anyOf", "written", "default")}
+        if fields is not None:
+            name = node["$ref"].rpartition("/")[2]
+            tables[name] = adapt_table(generated[name], kind, f"#/definitions/{name}")
+            return {"allOf": [{"$ref": f"#/definitions/{name}"}]}
+        if kind is dict:
+            node["additionalProperties"] = adapt(node["additionalProperties"], arguments[1])
+        if kind is list:
+            item = node["items"] = adapt(node["items"], arguments[0])
+            if "enum" in item or "string" in item.get("type", ""):
+                # One string is split into the items, or is the only item.
+                text = ({} if notation.split else item) | {"type": "string"}
+                return {"description": node.pop("description", ""), "anyOf": [node, text]}
+        return node | written
+
+    def adapt_table(table: Schema, struct: type[msgspec.Struct], address: str) -> Schema:
+        properties, dashed = {}, {}
+        for field in msgspec.structs.fields(struct):
+            node = properties[field.name] = adapt(table["properties"][field.name], field.type)
+            notes = [field_docstrings(struct).get(field.name), node.pop("description", "")]
+            node |= {"description": " ".join(filter(None, notes))} if any(notes) else {}
+            default = default_of(field)
+            if isinstance(default, int | float) or (default and isinstance(default, str | list)):
+                node["default"] = default
+            if "_" in field.name:  # As a property, editors would offer the key twice.
+                dashed[_dashed(field.name)] = {"$ref": f"{address}/properties/{field.name}"}
+        table = table | {"properties": properties, "patternProperties": dashed}
+        return {**{key: one for key, one in table.items() if one}, "additionalProperties": False}
+
+    top = adapt_table(generated["Settings"], settings_class(), "#")
+    del top["required"]  # These are the directories, whose defaults depend on the machine.
+    head = {"$schema": "http://json-schema.org/draft-07/schema#"}
+    return {**head, **top, "title": "fabci.toml", "definitions": dict(sorted(tables.items()))}
 
 
-def _schema(annotated: types.Type, tables: dict[str, Schema]) -> Schema:
-    """Each table goes into `tables` once, and is referred to."""
-    kind, notation = unwrap(annotated)
-    if notation in _BY_NOTATION:
-        return dict(_BY_NOTATION[notation])
-    if isinstance(kind, types.StructType):
-        if (name := kind.cls.__name__) not in tables:
-            tables[name] = _table(kind, tables)
-        return {"$ref": f"#/definitions/{name}"}
-    if isinstance(kind, types.DictType):
-        keys = _bounds(unwrap(kind.key_type)[0])
-        entries = {"type": "object", "additionalProperties": _schema(kind.value_type, tables)}
-        return entries | ({"propertyNames": keys} if keys else {})
-    if isinstance(kind, types.ListType):
-        return _list(_schema(kind.item_type, tables))
-    if isinstance(kind, types.LiteralType):
-        return {"enum": list(kind.values)}
-    if isinstance(kind, types.DateType):
-        return {"type": "string", "pattern": r"^\d{4}-\d\d-\d\d$"}
-    plain = {
-        types.BoolType: "boolean",
-        types.IntType: "integer",
-        types.FloatType: "number",
-        types.StrType: "string",
-    }
-    return {"type": plain[type(kind)], **_bounds(kind)}
-
-
-def _bounds(kind: types.Type) -> Schema:
-    given = {keyword: getattr(kind, name, None) for name, keyword in _KEYWORDS.items()}
-    return {keyword: value for keyword, value in given.items() if value is not None}
-
-
-def _list(item: Schema) -> Schema:
-    """A string stands for a list of one, or is split."""
-    if "enum" in item:
-        return {"anyOf": [item, {"type": "array", "items": item}]}
-    if "string" not in item.get("type", ""):
-        return {"type": "array", "items": item}
-    of_strings: Schema = {key: item[key] for key in ("minLength", "pattern") if key in item}
-    return {"type": ["array", "string"], "items": item, **of_strings}
-
-
-def _table(kind: types.StructType, tables: dict[str, Schema]) -> Schema:
-    name = kind.cls.__name__
-    notes = _docstrings(kind.cls.__module__).get(name, {})
-    base = "#" if kind.cls is settings_class() else f"#/definitions/{name}"
-    table = {
-        "description": notes.get(""),
-        "type": "object",
-        "properties": {one.name: _key(one, notes.get(one.name), tables) for one in kind.fields},
-        # Not among the properties, or editors would offer each key twice.
-        "patternProperties": {
-            _dashed(one.name): {"$ref": f"{base}/properties/{one.name}"}
-            for one in kind.fields
-            if "_" in one.name
-        },
-        "required": [one.name for one in kind.fields if one.required],
-    }
-    return {**{key: value for key, value in table.items() if value}, "additionalProperties": False}
-
-
-def _key(field: types.Field, note: str | None, tables: dict[str, Schema]) -> Schema:
-    schema = _schema(field.type, tables)
-    if description := " ".join(filter(None, [note, _HINTS.get(unwrap(field.type)[1])])):
-        # Draft 7 ignores what stands beside a reference.
-        schema = {"allOf": [schema]} if "$ref" in schema else schema
-        schema["description"] = description
-    made = field.default_factory
-    default = field.default if made is msgspec.NODEFAULT else made()
-    if isinstance(default, int | float) or (default and isinstance(default, str | list)):
-        schema["default"] = default
-    return schema
+def default_of(field: msgspec.structs.FieldInfo) -> Any:
+    return field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
 
 
 def _dashed(name: str) -> str:
-    """A pattern for the spellings of a key that have a dash."""
+    """Return a pattern for the spellings of a key that have a dash."""
     every = itertools.product(*("-_" if letter == "_" else letter for letter in name))
     return f"^({'|'.join(one for one in map(''.join, every) if one != name)})$"
 
 
 @functools.cache
-def _docstrings(module: str) -> dict[str, dict[str, str]]:
-    """By class and attribute, the class's own under "". Python does not keep the attributes'."""
-    classes = {}
-    for node in ast.parse(inspect.getsource(sys.modules[module])).body:
-        if isinstance(node, ast.ClassDef):
-            notes = {"": ast.get_docstring(node) or ""}
-            for pair in itertools.pairwise(node.body):
-                match pair:
-                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
-                        notes[name] = text
-            classes[node.name] = {name: " ".join(text.split()) for name, text in notes.items()}
-    return classes
+def field_docstrings(struct: type) -> dict[str, str]:
+    """Read the docstring below each field from the source, since Python does not keep them."""
+    found = {}
+    for node in _classes(struct.__module__):
+        for pair in itertools.pairwise(node.body if node.name == struct.__name__ else []):
+            match pair:
+                case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    found[name] = " ".join(text.split())
+    return found
+
+
+@functools.cache
+def _classes(module: str) -> list[ast.ClassDef]:
+    nodes = ast.parse(inspect.getsource(sys.modules[module])).body
+    return [node for node in nodes if isinstance(node, ast.ClassDef)]

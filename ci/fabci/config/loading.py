@@ -9,7 +9,6 @@ from typing import Any
 
 import msgspec
 import platformdirs
-from msgspec import inspect as types
 
 from fabci.config.files import read_one_line, read_toml, settings_file
 from fabci.config.plugins import load_for_file, setting_types, settings_class
@@ -164,11 +163,10 @@ class _Layers:
     def __init__(self, **defaults: str) -> None:
         self.merged: dict[str, Any] = {"provider": "tcp", **defaults}
         self._origins: dict[Key, Origin] = {}
-        self._schema = types.type_info(settings_class())
 
     def add_table(self, path: Path, raw: dict[str, Any]) -> None:
         origin = Origin(str(path), path.absolute().parent, is_file=True)
-        self._merge(self.merged, origin.check(raw, self._schema), (), lambda _: origin)
+        self._merge(self.merged, origin.check(raw, settings_class()), (), lambda _: origin)
 
     def add_overrides(self, overrides: Iterable[Override], directory: Path) -> None:
         known = setting_types()

@@ -17,16 +17,15 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import inspect as types
 
 from fabci.config.files import read_toml, settings_file
-from fabci.config.notations import Plugins
-from fabci.config.schema import Origin, is_plugin_file, plain_keys, unwrap, variable_for
+from fabci.config.notations import COMMAS, Plugins, is_plugin_file
+from fabci.config.schema import Origin, plain_keys, value_type, variable_for
 from fabci.config.settings import Settings
 from fabci.model.errors import FabciError, UsageError, explain
 
 ENTRY_POINT_GROUP = "fabci.plugins"
-_OPTION_TYPES = (types.StrType, types.IntType, types.FloatType, types.BoolType, types.LiteralType)
+_OPTION_TYPES = (str, int, float, bool, typing.Literal)
 
 _attempts: dict[str, str | None] = {}
 """Each file and module that was named so far, with the error message if it failed to load."""
@@ -59,12 +58,12 @@ def load_plugins(config: str | None = None) -> None:
 
 def load_for_file(file: Path | None, table: Mapping[str, Any], environ: Mapping[str, str]) -> None:
     """Do what `load_plugins` does, for a settings file that has been read into `table`."""
-    schema, names = types.type_info(Plugins), []
+    names = []
     if given := environ.get("FABCI_PLUGINS"):
-        names = Origin("FABCI_PLUGINS", Path.cwd()).check(given, schema)
+        names = Origin("FABCI_PLUGINS", Path.cwd()).check(given, Plugins)
     elif file and "plugins" in table:
         origin = Origin(str(file), file.absolute().parent, is_file=True)
-        names = origin.check(table["plugins"], schema, ("plugins",))
+        names = origin.check(table["plugins"], Plugins, ("plugins",))
     load_named(names)
 
 
@@ -203,7 +202,7 @@ def register_table(name: str, options: type) -> None:
                 f'"{key}.{field}" and "{taken[variable]}" would both be set by {variable}. '
                 "Choose another name"
             )
-    struct = msgspec.defstruct(key, fields, frozen=True, namespace={"__doc__": None})
+    struct = msgspec.defstruct(f"{key}_options", fields, frozen=True, module=__name__)
     _tables[key] = _Table(options, struct)
     settings_class.cache_clear()
     setting_types.cache_clear()
@@ -211,23 +210,19 @@ def register_table(name: str, options: type) -> None:
 
 def _field(table: str, field: dataclasses.Field[Any], hint: Any) -> tuple[str, Any, Any]:
     """Return a dataclass's field in the form that `msgspec.defstruct` takes."""
-    try:
-        kind = unwrap(types.type_info(hint))[0]
-        is_list = isinstance(kind, types.ListType)
-        item = unwrap(kind.item_type)[0] if isinstance(kind, types.ListType) else kind
-    except TypeError:
-        item = None
-    if not isinstance(item, _OPTION_TYPES):
+    kind, arguments, _, _ = value_type(hint)
+    is_list = kind is list and bool(arguments)
+    if (value_type(arguments[0]).kind if is_list else kind) not in _OPTION_TYPES:
         raise UsageError(
             f'the option "{table}.{field.name}" cannot have the type {hint}. Use str, int, '
             "float, bool or Literal, or a list or an Optional of one of these"
         )
     if is_list:
-        hint = Annotated[hint, msgspec.Meta(extra={"notation": "commas"})]
+        hint = Annotated[hint, COMMAS]
     if field.default_factory is not dataclasses.MISSING:
         return field.name, hint, msgspec.field(default_factory=field.default_factory)
-    # A required option is missed only by `options_of`, so that other tasks run without it.
-    default = msgspec.UNSET if field.default is dataclasses.MISSING else field.default
+    # A required option is checked only by `options_of`, so that other tasks run without it.
+    default = None if field.default is dataclasses.MISSING else field.default
     return field.name, hint, default
 
 
@@ -236,11 +231,16 @@ def options_of(settings: Settings, name: str) -> Any:
     key = name.replace("-", "_")
     options, struct = _tables[key]
     given = msgspec.structs.asdict(getattr(settings, key, None) or struct())
-    for field in (field for field, value in given.items() if value is msgspec.UNSET):
-        raise UsageError(
-            f'{name}: the key "{field}" is required. Set it under [{name}] in the settings, '
-            f"or with {variable_for(f'{key}.{field}')}"
-        )
+    for one in dataclasses.fields(options):
+        if (
+            one.default is one.default_factory is dataclasses.MISSING
+            and one.init
+            and given[one.name] is None
+        ):
+            raise UsageError(
+                f'{name}: the key "{one.name}" is required. Set it under [{name}] in the settings, '
+                f"or with {variable_for(f'{key}.{one.name}')}"
+            )
     try:
         return options(**given)
     except ValueError as problem:  # from the plug-in's own __post_init__
@@ -258,6 +258,6 @@ def settings_class() -> type[Settings]:
 
 
 @functools.cache
-def setting_types() -> dict[str, types.Type]:
-    """Return the type of every dotted key that a flag or a variable can set."""
-    return dict(plain_keys(types.type_info(settings_class())))
+def setting_types() -> dict[str, Any]:
+    """Return the annotation of every dotted key that a flag or a variable can set."""
+    return dict(plain_keys(settings_class()))

@@ -1,24 +1,32 @@
-"""Checks raw values against the settings schema, with errors that name the key."""
+"""Reads the values in a file, variable or flag by the types of the settings.
 
+msgspec checks each value's type, bounds, pattern and choices. It is given one value at a time,
+because its own errors do not name the keys of tables such as `[recipes.NAME]`.
+"""
+
+import ast
+import functools
 import math
-import operator
 import os
 import re
+import types
+import typing
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-from urllib.parse import urlsplit
+from typing import Annotated, Any, Literal, NamedTuple
 
-from msgspec import inspect as types
+import msgspec
 
+from fabci.config.notations import NOT_BLANK, Notation
 from fabci.model import values
 from fabci.model.errors import UsageError, unknown
 
 Key = tuple[str | int, ...]
+"""The way to a value in the settings, such as ("known_failures", 0, "test")."""
 
-_URL = re.compile(r"[a-z][a-z0-9+.-]*://|[\w.-]+@[\w.-]+:")
-_TYPE_NAMES: dict[type, str] = {
+_FROM_TEXT: dict[Any, Any] = {bool: values.boolean, int: values.integer, float: values.decimal}
+_BOUNDS = {">=": "at least", ">": "more than", "<=": "at most", "<": "less than"}
+_TYPE_NAMES = {
     bool: "true or false",
     int: "a whole number",
     float: "a decimal number",
@@ -28,206 +36,142 @@ _TYPE_NAMES: dict[type, str] = {
 }
 
 
-def is_url(text: str) -> bool:
-    """True for `scheme://...` and for git's `user@host:path`."""
-    return bool(_URL.match(text))
+class ValueType(NamedTuple):
+    """The parts of a setting's type annotation."""
+
+    kind: Any
+    """A plain type such as `int` or `list`, `Literal`, or the Struct of a table."""
+    arguments: tuple[Any, ...]
+    """The type of a list's items, those of a dict's keys and values, or a Literal's choices."""
+    notation: Notation
+    fields: dict[str, Any] | None
+    """The annotation of each key of a Struct, and None for other kinds."""
 
 
-def is_plugin_file(name: str) -> bool:
-    """Return True if a plug-in is named by its file, and False if it is named as a module."""
-    return name.endswith(".py") or "/" in name
+@functools.cache
+def value_type(annotation: Any) -> ValueType:
+    """Take an annotation apart. `| None` is dropped, since a user can only leave a key out."""
+    kind, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if kind is Annotated:
+        inner = value_type(arguments[0])
+        extras = [getattr(meta, "extra", None) or {} for meta in arguments[1:]]
+        notations = [extra["notation"] for extra in extras if "notation" in extra]
+        return inner._replace(notation=notations[0]) if notations else inner
+    given = [one for one in arguments if one is not types.NoneType]
+    if kind in (typing.Union, types.UnionType) and len(given) == 1:
+        return value_type(given[0])
+    is_table = isinstance(kind, type) and issubclass(kind, msgspec.Struct)
+    fields = {one.name: one.type for one in msgspec.structs.fields(kind)} if is_table else None
+    return ValueType(kind, arguments, Notation(), fields)
+
+
+def fields_of(annotation: Any) -> dict[str, Any]:
+    return value_type(annotation).fields or {}
+
+
+def plain_keys(table: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each dotted key that a flag or a variable can set, with its annotation."""
+    for name, annotation in fields_of(table).items():
+        kind, arguments, _, fields = value_type(annotation)
+        if fields is not None:
+            yield from plain_keys(annotation, f"{prefix}{name}.")
+        elif not (kind in (list, dict) and value_type(arguments[-1]).fields):
+            yield prefix + name, annotation
 
 
 def variable_for(key: str) -> str:
     return "FABCI_" + key.upper().replace(".", "_").replace("-", "_")
 
 
-def plain_keys(table: types.Type, prefix: str = "") -> Iterator[tuple[str, types.Type]]:
-    """Yield each dotted key that a flag or a variable can set, with its type."""
-    assert isinstance(table, types.StructType)
-    for field in table.fields:
-        inner, _ = unwrap(field.type)
-        element = getattr(inner, "item_type", None) or getattr(inner, "value_type", None)
-        if isinstance(inner, types.StructType):
-            yield from plain_keys(inner, f"{prefix}{field.name}.")
-        elif not isinstance(element, types.StructType):
-            yield prefix + field.name, field.type
-
-
-def key_text(key: Key) -> str:
-    return "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in key).lstrip(".")
-
-
-def unwrap(schema: types.Type) -> tuple[types.Type, str]:
-    """A type without `| None` and annotations, and its notation."""
-    if isinstance(schema, types.Metadata):
-        inner, notation = unwrap(schema.type)
-        return inner, notation or (schema.extra or {}).get("notation", "")
-    if isinstance(schema, types.UnionType) and len(schema.types) == 2 and schema.includes_none:
-        return unwrap(next(one for one in schema.types if not isinstance(one, types.NoneType)))
-    return schema, ""
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where raw values come from: a file, a variable or a flag."""
+class Origin(NamedTuple):
+    """A file, variable or flag that gives values."""
 
     name: str
     directory: Path
     """Relative paths start here."""
     is_file: bool = False
-    """A file has real numbers and booleans, and more than one key."""
+    """A file has many keys, and real numbers and booleans. The others give only text."""
 
     def error(self, key: Key, problem: object) -> UsageError:
-        where = f"{self.name}: {key_text(key)}" if self.is_file and key else self.name
+        path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in key).lstrip(".")
+        where = f"{self.name}: {path}" if self.is_file and key else self.name
         return UsageError(f"{where}: {problem}")
 
-    def check(self, raw: Any, schema: types.Type, key: Key = ()) -> Any:
-        """Return `raw` in the plain form that msgspec converts, or raise UsageError."""
-        schema, notation = unwrap(schema)
+    def check(self, raw: Any, annotation: Any, key: Key = ()) -> Any:
+        """Return `raw` with its notations resolved, ready to be merged, or raise UsageError."""
         try:
-            if isinstance(schema, types.StructType):
-                return self._table(raw, schema, key)
-            if isinstance(schema, types.DictType):
-                if notation == "environment":
-                    return _environment(raw)
-                if notation == "pairs" and not isinstance(raw, dict):
-                    listed = values.words(raw) if isinstance(raw, str) else self._items(raw, "")
-                    raw = dict(map(values.pair, listed))
-                entries = _expect(raw, dict).items()
-                for name in raw:
-                    self.check(name, schema.key_type, key)
-                return {k: self.check(v, schema.value_type, (*key, k)) for k, v in entries}
-            if isinstance(schema, types.ListType):
-                items = enumerate(self._items(raw, notation))
-                return [self.check(item, schema.item_type, (*key, i)) for i, item in items]
-            return self._scalar(raw, schema, notation)
+            return self._read(list(raw) if isinstance(raw, tuple) else raw, annotation, key)
         except ValueError as problem:
             raise self.error(key, problem) from None
 
-    def _table(self, raw: Any, schema: types.StructType, key: Key) -> dict[str, Any]:
-        fields = {field.name: field for field in schema.fields}
-        table = {}
-        for written, value in _expect(raw, dict).items():
-            name = written.replace("-", "_")
-            if name not in fields:
-                raise ValueError(_unknown_key(name, schema))
-            table[name] = self.check(value, fields[name].type, (*key, name))
-        lacking = [name for name, field in fields.items() if field.required and name not in table]
-        if lacking and key:
-            raise ValueError(f'the key "{lacking[0]}" is required')
+    def _read(self, raw: Any, annotation: Any, key: Key) -> Any:
+        kind, arguments, notation, fields = value_type(annotation)
+        if notation.read:
+            raw = notation.read(raw)
+        if fields is not None and isinstance(raw, dict):
+            return self._table(raw, kind, key)
+        if kind is dict and isinstance(raw, dict):
+            names = [self.check(name, arguments[0], key) for name in raw]
+            return {name: self.check(raw[name], arguments[1], (*key, name)) for name in names}
+        if kind is list and isinstance(raw, str | list):
+            items = [raw] if isinstance(raw, str) else raw
+            # Each use of a repeated flag can hold several items.
+            if notation.split and (isinstance(raw, str) or not self.is_file):
+                items = [part for item in items for part in notation.split(str(item))]
+            return [self.check(item, arguments[0], (*key, i)) for i, item in enumerate(items)]
+        if isinstance(raw, str) and not self.is_file:
+            if kind is Literal:
+                raw = {str(choice): choice for choice in arguments}.get(raw, raw)
+            raw = _FROM_TEXT[kind](raw) if kind in _FROM_TEXT else raw
+        value = _convert(os.fspath(raw) if isinstance(raw, os.PathLike) else raw, annotation)
+        if notation.is_path and notation.is_path(value, self.directory):
+            return os.path.normpath(self.directory / os.path.expanduser(value))  # noqa: PTH111
+        if notation.check:
+            notation.check(value)
+        return value
+
+    def _table(self, raw: dict[str, Any], struct: type[msgspec.Struct], key: Key) -> dict[str, Any]:
+        fields, table = fields_of(struct), {}
+        for written, value in raw.items():
+            if (name := written.replace("-", "_")) not in fields:
+                for section in (one for one in fields if name in fields_of(fields[one])):
+                    raise ValueError(
+                        f'unknown key "{name}". Did you mean "{name}" under [{section}]?'
+                    )
+                raise ValueError(unknown("key", name, fields))
+            table[name] = self.check(value, fields[name], (*key, name))
+        # Fields without a default come first. Those of the top level are given by the loader.
+        required = struct.__struct_fields__[: len(fields) - len(struct.__struct_defaults__)]
+        for name in (name for name in required if key and name not in table):
+            raise ValueError(f'the key "{name}" is required')
         return table
 
-    def _items(self, raw: Any, notation: str) -> list[Any]:
-        split = {"commas": values.comma_list, "words": values.words}.get(notation)
-        if isinstance(raw, str):
-            return split(raw) if split else [raw]
-        items = _expect(list(raw) if isinstance(raw, tuple) else raw, list)
-        if split and not self.is_file:  # each use of a repeated flag can hold several items
-            return [part for item in items for part in split(str(item))]
-        return list(items)
 
-    def _scalar(self, raw: Any, schema: types.Type, notation: str) -> Any:
-        if notation == "duration":
-            return values.duration(raw)
-        as_text = isinstance(raw, str) and not self.is_file
-        if isinstance(schema, types.BoolType):
-            return values.boolean(raw) if as_text else _expect(raw, bool)
-        if isinstance(schema, types.IntType):
-            number = values.integer(raw) if as_text else _expect(raw, int)
-            if schema.ge is not None and number < schema.ge:
-                raise ValueError(f"must be at least {schema.ge}, not {number}")
-            if schema.le is not None and number > schema.le:
-                raise ValueError(f"must be at most {schema.le}, not {number}")
-            return number
-        if isinstance(schema, types.LiteralType):
-            choices = {str(value): value for value in schema.values}
-            if type(raw) is int and raw in schema.values:
-                return raw
-            if (text := raw if type(raw) is int else _expect(raw, str)) not in choices:
-                raise ValueError(unknown("value", str(text), choices))
-            return choices[text]
-        if isinstance(schema, types.DateType):
-            return values.day(raw)
-        if isinstance(schema, types.FloatType):
-            return _decimal(values.decimal(raw) if as_text else raw, schema)
-        text = _expect(os.fspath(raw) if isinstance(raw, os.PathLike) else raw, str)
-        if "\0" in text:
-            raise ValueError("must not contain a NUL character")
-        if isinstance(schema, types.StrType):
-            if schema.min_length and not text.strip():
-                raise ValueError("must not be empty")
-            if schema.pattern and not re.search(schema.pattern, text):
-                raise ValueError(f'"{text}" does not match {schema.pattern}')
-        return self._string(text, notation)
-
-    def _string(self, text: str, notation: str) -> str:
-        if (
-            notation == "path"
-            or (notation == "path or URL" and not is_url(text))
-            or (notation == "plug-in" and is_plugin_file(text))
-            or (notation == "program" and "/" in text)
-            or (notation == "hosts" and ("/" in text or os.path.isfile(self.directory / text)))  # noqa: PTH113
-        ):
-            return os.path.normpath(self.directory / os.path.expanduser(text))  # noqa: PTH111
-        if notation == "path or URL":
-            urlsplit(text)  # raises ValueError for one that is malformed
-        if notation == "sha256":
-            if not re.fullmatch(r"[0-9a-fA-F]{64}", text):
-                raise ValueError(f'"{text}" is not a SHA-256 checksum of 64 hexadecimal digits')
-            return text.lower()
-        if notation == "regex":
-            values.regex(text)
-        elif notation == "command":
-            values.command(text)
-        elif notation == "ports":
-            values.port_range(text)
-        elif notation == "size" and values.size(text) < 1 << 10:
-            raise ValueError(f'"{text}" is less than 1K')
-        return text
-
-
-def _expect(raw: Any, kind: type) -> Any:
-    if type(raw) is not kind:
-        got = _TYPE_NAMES.get(type(raw), f"a {type(raw).__name__}")
-        shown = "" if isinstance(raw, list | dict) else f" ({raw!r})"
-        raise ValueError(f"expected {_TYPE_NAMES[kind]}, found {got}{shown}")
-    return raw
-
-
-def _decimal(raw: Any, schema: types.FloatType) -> float:
-    number = float(raw if type(raw) is int else _expect(raw, float))
-    if not math.isfinite(number):
-        raise ValueError(f"must be a finite number, not {number}")
-    bounds = [
-        ("at least", schema.ge, operator.ge),
-        ("more than", schema.gt, operator.gt),
-        ("at most", schema.le, operator.le),
-        ("less than", schema.lt, operator.lt),
-    ]
-    for words, bound, holds in bounds:
-        if bound is not None and not holds(number, bound):
-            raise ValueError(f"must be {words} {bound:g}, not {number:g}")
-    return number
-
-
-def _environment(raw: Any) -> dict[str, str]:
-    """Variables from a table, from a list of NAME=VALUE, or from one string of them."""
-    if isinstance(raw, str):
-        raw = values.words(raw)
-    if isinstance(raw, list | tuple):
-        return dict(values.assignment(str(item)) for item in raw)
-    for name, value in _expect(raw, dict).items():
-        if type(value) not in (str, int) or "\0" in str(value):
-            raise ValueError(f"the value of {name} must be a string or a whole number")
-        if values.assignment(f"{name}=")[0] != name:
-            raise ValueError(f'"{name}" is not the name of a variable')
-    return {name: str(value) for name, value in raw.items()}
-
-
-def _unknown_key(name: str, schema: types.StructType) -> str:
-    for field in schema.fields:
-        inner = field.type
-        if isinstance(inner, types.StructType) and any(f.name == name for f in inner.fields):
-            return f'unknown key "{name}". Did you mean "{name}" under [{field.name}]?'
-    return unknown("key", name, (field.name for field in schema.fields))
+def _convert(raw: Any, annotation: Any) -> Any:
+    """Let msgspec check one value, and put its error into the words of a settings file."""
+    if isinstance(raw, str) and "\0" in raw:
+        raise ValueError("must not contain a NUL character")
+    kind, choices, _, fields = value_type(annotation)
+    try:
+        value = msgspec.convert(raw, annotation)
+    except msgspec.ValidationError as error:
+        if kind is Literal:
+            problem = unknown("value", str(raw), map(str, choices))
+        elif "` matching regex " in str(error):
+            pattern = ast.literal_eval(str(error).partition(" regex ")[2])
+            problem = f'"{raw}" does not match {pattern}'
+            problem = "must not be empty" if pattern == NOT_BLANK else problem
+        elif bound := re.search(r"` ([<>]=?) (\S+?)(\.0)?$", str(error)):
+            problem = f"must be {_BOUNDS[bound[1]]} {bound[2]}, not {raw}"
+        elif ", got `" in str(error):
+            found = _TYPE_NAMES.get(type(raw), f"a {type(raw).__name__}")
+            shown = "" if isinstance(raw, list | dict) else f" ({raw!r})"
+            problem = (
+                f"expected {_TYPE_NAMES[kind if fields is None else dict]}, found {found}{shown}"
+            )
+        else:
+            problem = str(error)
+        raise ValueError(problem) from None
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"must be a finite number, not {value}")
+    return value

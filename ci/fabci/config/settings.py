@@ -1,6 +1,5 @@
 """The settings schema. `fabci.config.loading` fills it from flags, variables and TOML."""
 
-from datetime import date
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
@@ -8,15 +7,16 @@ from msgspec import Meta, Struct, field
 from fabci.config.ec2 import Ec2, Ec2Matrix, Install
 from fabci.config.notations import (
     Count,
+    Day,
     Duration,
     Environment,
+    Executable,
     FilePath,
     HostList,
     Location,
     Names,
     Plugins,
     PortRange,
-    Program,
     Regex,
     Sha256,
     Size,
@@ -62,8 +62,8 @@ _FORWARDED = (
 
 
 class Compiler(Struct, frozen=True):
-    cc: Program
-    cxx: Program | None = None
+    cc: Executable
+    cxx: Executable | None = None
     env: Environment = {}
 
 
@@ -154,7 +154,7 @@ class Exclusion(Struct, frozen=True):
 class Inclusion(Struct, frozen=True):
     """Adds cells. An axis it leaves out takes every value that the matrix has for it."""
 
-    compiler: Program | None = None
+    compiler: Executable | None = None
     mode: Text | None = None
     provider: Text | None = None
     variant: Annotated[str, Meta(pattern=r"^\w[\w.-]*$")] | None = None
@@ -182,7 +182,7 @@ class KnownFailure(Struct, frozen=True):
     provider: Text | None = None
     timeout: Duration | None = None
     """A shorter time limit, so that a known hang does not cost the full one."""
-    expires: date | None = None
+    expires: Day | None = None
     """The last day on which it is excused."""
 
 
@@ -197,7 +197,7 @@ class AcceptedDiagnostic(Struct, frozen=True):
     compiler: Text | None = None
     mode: Text | None = None
     provider: Text | None = None
-    expires: date | None = None
+    expires: Day | None = None
     """The last day on which it is accepted."""
 
 
@@ -251,7 +251,7 @@ class Settings(Struct, frozen=True):
     source: Location | None = None
     ref: Text | None = None
     sha256: Sha256 | None = None
-    compiler: Program = "gcc"
+    compiler: Executable = "gcc"
     mode: Text = "reg"
     provider: Text = "tcp"
     util: Text | None = None

@@ -9,9 +9,9 @@ from fabci.config.notations import (
     Count,
     Duration,
     Environment,
+    Executable,
     FilePath,
     Names,
-    Program,
     Regex,
     Text,
     Words,
@@ -62,7 +62,7 @@ class Multinode(Struct, frozen=True):
 
 
 class Gtest(Struct, frozen=True):
-    binary: Program | None = None
+    binary: Executable | None = None
     filter: Text | None = None
     alone: list[Text] = []
     args: Words = []

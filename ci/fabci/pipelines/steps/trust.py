@@ -6,13 +6,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from msgspec import inspect as types
-
 from fabci.builds import git_refs
 from fabci.config.files import FILE_NAME, read_toml
 from fabci.config.loading import Override, load_settings
+from fabci.config.notations import Notation, is_url
 from fabci.config.pipeline import ChangeRules, plain_ref, target_branch
-from fabci.config.schema import is_plugin_file, is_url, unwrap
+from fabci.config.schema import value_type
 from fabci.config.settings import Settings
 from fabci.context.context import Context
 from fabci.execution.files import remove_tree, replace_atomically
@@ -164,13 +163,8 @@ def _relocated(copy: Path, name: Path, checkout: Path) -> str:
     `copy` as long as the result is stored beside the original.
     """
 
-    def moved(text: str, key: str, notation: str) -> str:
-        is_path = (
-            notation == "path"
-            or (notation == "path or URL" and not is_url(text))
-            or (notation == "plug-in" and is_plugin_file(text))
-            or (notation in ("program", "hosts") and "/" in text)
-        )
+    def moved(text: str, key: str, notation: Notation) -> str:
+        is_path = notation.is_path and notation.is_path(text, copy / name.parent)
         if not is_path or not text.strip() or text.startswith(("/", "~")):
             return text
         from_root = Path(os.path.normpath(name.parent / text))
@@ -178,21 +172,20 @@ def _relocated(copy: Path, name: Path, checkout: Path) -> str:
             return os.path.normpath(checkout / from_root)
         return text
 
-    def walk(raw: Any, schema: types.Type | None, key: str) -> Any:
+    def walk(raw: Any, annotation: Any, key: str) -> Any:
         """Rewrite the paths in a value. Invalid values stay, to be refused when they are loaded."""
-        kind, notation = unwrap(schema) if schema else (None, "")
-        if isinstance(kind, types.StructType) and isinstance(raw, dict):
-            fields = {field.name: field.type for field in kind.fields}
+        kind, arguments, notation, fields = value_type(annotation)
+        if fields and isinstance(raw, dict):
             return {k: walk(v, fields.get(k.replace("-", "_")), k) for k, v in raw.items()}
-        if isinstance(kind, types.DictType) and isinstance(raw, dict):
-            return {k: walk(v, kind.value_type, key) for k, v in raw.items()}
-        if isinstance(kind, types.ListType) and isinstance(raw, list):
-            return [walk(item, kind.item_type, key) for item in raw]
-        if isinstance(kind, types.ListType):
-            return walk(raw, kind.item_type, key)
+        if kind is dict and isinstance(raw, dict):
+            return {k: walk(v, arguments[1], key) for k, v in raw.items()}
+        if kind is list and isinstance(raw, list):
+            return [walk(item, arguments[0], key) for item in raw]
+        if kind is list:
+            return walk(raw, arguments[0], key)
         return moved(raw, key, notation) if isinstance(raw, str) else raw
 
-    table = walk(read_toml(copy / name), types.type_info(Settings), "")
+    table = walk(read_toml(copy / name), Settings, "")
     return "".join(f"{_toml(key)} = {_toml(value)}\n" for key, value in table.items())
 
 
