@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from fabci.config.notations import Count, Duration, FilePath, Names, Pairs, Sha256, Text, Words
-from fabci.config.pipeline import Plain
+from fabci.config.pipeline import PlainName
 
 Arch = Literal["x86_64", "aarch64"]
-_USUAL_TYPES = {
+_DEFAULT_TYPES = {
     "x86_64-efa": "c5n.18xlarge",
     "x86_64-tcp": "c5.18xlarge",
     "x86_64-udp": "c5.18xlarge",
@@ -20,14 +20,14 @@ _USUAL_TYPES = {
 
 
 class Image(Struct, frozen=True):
-    """What an OS label stands for."""
+    """The operating system and the login user that a label such as `ubuntu` stands for."""
 
     os: Text
-    """Its name in the SSM parameter."""
+    """The operating system's name in the SSM parameter that holds its AMI."""
     user: Text = "ec2-user"
 
 
-_USUAL_IMAGES = {
+_DEFAULT_IMAGES = {
     "alinux": Image("alinux2"),
     "rhel": Image("rhel7"),
     "ubuntu": Image("ubuntu1804", "ubuntu"),
@@ -37,11 +37,13 @@ _USUAL_IMAGES = {
 
 
 class Ec2(Struct, frozen=True):
+    """Which instances are launched, and where."""
+
     region: Annotated[str, Meta(pattern=r"^[a-z]+(-[a-z]+)+-\d+$")] | None = None
     zones: Names = field(default_factory=lambda: ["a", "b", "c"])
-    """Names, or the letters that follow the region's."""
+    """The availability zones, as full names or as the letters after the region's name."""
     ami: Annotated[str, Meta(pattern=r"^ami-[0-9a-z]+$")] | None = None
-    label: Plain = "alinux"
+    label: PlainName = "alinux"
     arch: Arch = "x86_64"
     parameter: Text = "/ec2-imagebuilder/{os}-{arch}/latest"
     images: dict[str, Image] = {}
@@ -55,65 +57,67 @@ class Ec2(Struct, frozen=True):
     placement_group: bool = False
     user_data: FilePath | None = None
     volume_size: Count | None = None
-    """In GiB."""
+    """The size of the root volume in GiB."""
     capacity_reservation: Annotated[str, Meta(pattern=r"^cr-[0-9a-z]+$")] | None = None
     tags: Pairs = {}
     owner: Annotated[str, Meta(pattern=r"^[\w .:/=+@-]{1,255}$")] | None = None
     lifetime: Duration = 4 * 3600.0
     capacity_timeout: Duration = 600.0
     outage: Duration = 300.0
-    """For how long a call that is throttled or not answered is repeated."""
+    """How long an API call is retried while it is throttled or not answered."""
     consistency: Duration = 200.0
-    """How long EC2 may take to know of what it has just made."""
+    """How long a new resource may take to appear in the answers of EC2's API."""
     shutdown_timeout: Duration = 3600.0
     fleet: FilePath | None = None
-    """The output directory whose instances tasks use, if not their own."""
+    """Another output directory, whose instances tasks use in place of their own."""
 
     @property
     def known_images(self) -> dict[str, Image]:
-        return {**_USUAL_IMAGES, **self.images}
+        return {**_DEFAULT_IMAGES, **self.images}
 
     @property
     def known_types(self) -> dict[str, str]:
-        """By ARCH-PROVIDER, or ARCH-gdr."""
-        return {**_USUAL_TYPES, **self.instance_types}
+        """The instance type for each ARCH-PROVIDER and ARCH-gdr."""
+        return {**_DEFAULT_TYPES, **self.instance_types}
 
 
 class Ec2Matrix(Struct, frozen=True):
-    """The Nox sessions: every combination that has an instance type."""
+    """The Nox sessions for EC2. There is one for each combination that has an instance type."""
 
     labels: Names = field(default_factory=lambda: ["alinux", "rhel", "ubuntu"])
     archs: list[Arch] = field(default_factory=lambda: ["x86_64", "aarch64"])
     providers: Names = field(default_factory=lambda: ["efa", "tcp"])
 
 
-OnHosts = Annotated[str, Meta(pattern=r"^/")]
-"""An absolute path, which the controller need not have."""
+RemotePath = Annotated[str, Meta(pattern=r"^/")]
+"""An absolute path on the instances, which need not exist where fabci runs."""
 
 
 class Install(Struct, frozen=True):
+    """What is installed on the instances, and where it comes from."""
+
     target_branch: Text = "main"
     installer_url: Text | None = None
     skip_kmod: bool = False
     libfabric_path: Text | None = None
-    """A libfabric that the instances have already."""
+    """The path of a libfabric that is already installed on the instances."""
     pull_request_id: Text | None = None
     pull_request_ref: Text | None = None
     repository: Text = "https://github.com/ofiwg/libfabric.git"
     configure_flags: Words = []
     fabtests_ref: Text | None = None
-    """For a libfabric that the instances have already. By default, the branch of its version."""
+    """The fabtests for an installed libfabric. By default it is the branch of that version."""
     impi: bool = True
     impi_url: Text | None = None
     impi_sha256: Sha256 | None = None
     directory: Text = "fabci-install"
-    """Where all is built. A relative path starts at the home directory."""
-    efa_path: OnHosts = "/opt/amazon/efa"
-    ompi_path: OnHosts = "/opt/amazon/openmpi"
+    """The directory in which everything is built. A relative path starts at the home directory."""
+    efa_path: RemotePath = "/opt/amazon/efa"
+    ompi_path: RemotePath = "/opt/amazon/openmpi"
     """Where the EFA installer puts its libfabric and its Open MPI."""
-    cuda_path: OnHosts = "/usr/local/cuda"
-    etc_path: OnHosts = "/etc"
+    cuda_path: RemotePath = "/usr/local/cuda"
+    etc_path: RemotePath = "/etc"
     attempts: Count = 5
     pause: Duration = 5.0
-    """Between two attempts at a download."""
+    """The time between two attempts at a download."""
     timeout: Duration = 3600.0

@@ -9,13 +9,13 @@ from pathlib import Path
 from fabci.model.errors import UsageError
 from fabci.model.text import read_text
 
-# Nothing that ssh could take for an option, or that a ProxyCommand's shell could take for code.
+# A name holds nothing that ssh could take for an option, or a ProxyCommand's shell for code.
 _NAME = re.compile(r"(?:\w[\w.-]*@)?(?:\w[\w.-]*|[0-9a-fA-F]*:[0-9a-fA-F:.]*:[\w.%]*)", re.ASCII)
 _SLOTS = re.compile(r"^([^:]+):\d+$")
 
 
 def read_hosts(given: Iterable[str]) -> list[str]:
-    """The settings have made a host file's name absolute."""
+    """Expand the setting `hosts`. An item that is an absolute path names a host file."""
     return [
         name
         for text in given
@@ -24,7 +24,7 @@ def read_hosts(given: Iterable[str]) -> list[str]:
 
 
 def allocated_nodes(environ: Mapping[str, str]) -> list[str]:
-    """Those of the Slurm job around fabci, if there is one."""
+    """Return the nodes of the Slurm job that fabci runs in, or an empty list outside one."""
     listed = environ.get("SLURM_JOB_ID") and environ.get("SLURM_JOB_NODELIST")
     return _expand(listed, "SLURM_JOB_NODELIST") if listed else []
 
@@ -34,7 +34,7 @@ def is_host_name(text: str) -> bool:
 
 
 def _host_file(path: Path) -> list[str]:
-    """As Open MPI, Hydra and PBS write them. Slots are ignored, and each host counts once."""
+    """Read a host file of Open MPI, Hydra or PBS. Slots are ignored, and a host counts once."""
     names = []
     for number, line in enumerate(read_text(path).splitlines(), 1):
         words = [word for word in line.partition("#")[0].split() if "=" not in word]

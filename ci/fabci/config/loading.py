@@ -1,4 +1,8 @@
-"""Builds the settings from their layers: flag, FABCI_* variable, legacy variable, file, default."""
+"""Builds the settings from their layers.
+
+A flag beats a FABCI_* variable, which beats a variable of an older CI job, the user's file, the
+shipped files and the defaults, in that order.
+"""
 
 import os
 import re
@@ -36,7 +40,7 @@ _STEP_VARIABLES = {
     "WORKSPACE": "workspace.root",
     "slave_security_group": "ec2.security_group",
 }
-# Only for tasks on EC2: elsewhere, names such as NODES and label mean other things.
+# These are read only for tasks on EC2. Elsewhere, names such as NODES and label mean other things.
 _AWS_VARIABLES = {
     "NODES": "ec2.nodes",
     "label": "ec2.label",
@@ -57,7 +61,7 @@ _AWS_VARIABLES = {
 }
 _OTHER_VARIABLES = ("FABCI_CONFIG", "FABCI_LOG", "FABCI_NO_INSTALL")
 
-# Keys that describe the value of another key. When a stronger layer changes that one, they go:
+# Keys that describe the value of another key are dropped when a stronger layer changes that key:
 # the file's checksum must not be applied to a tarball named on the command line.
 _DESCRIBED_BY = {
     "project": ("source", "ref", "sha256"),
@@ -83,14 +87,17 @@ def load_settings(
     *,
     suites: bool = False,
     on_ec2: bool = False,
-    left: Mapping[Path, dict[str, Any]] | None = None,
+    stored: Mapping[Path, dict[str, Any]] | None = None,
     environ: Mapping[str, str] = os.environ,
     plugins: bool = True,
 ) -> Settings:
-    """With `project`, a source that names no project is that one's, and another's is dropped.
+    """Load the plug-ins, and then read, check and merge all layers. Raises UsageError.
+
+    `project` is the project that the task is about. A `source` that names no project is taken to
+    be its source, and the source of another project is dropped.
 
     The shipped `suites` are left out unless asked for, as reading them slows every start.
-    `left` are the settings that earlier tasks stored in these files. They beat the user's file.
+    `stored` holds the settings that earlier tasks stored, by file. They beat the user's file.
     Without `plugins`, no plug-in is imported, though those that are loaded already still count.
     """
     configure_log()
@@ -111,7 +118,7 @@ def load_settings(
         files = [shipped / "recipes.toml", *[shipped / "middleware.toml"] * suites]
         for path in [*files, *_shipped_pipeline(pipeline)]:
             layers.add_table(path, read_toml(path))
-        for path, table in [*own.items(), *(left or {}).items()]:
+        for path, table in [*own.items(), *(stored or {}).items()]:
             layers.add_table(path, table)
         layers.add_overrides(_legacy_variables(environ), here)
         layers.add_overrides(_named(_STEP_VARIABLES, environ), here)
@@ -122,7 +129,7 @@ def load_settings(
             layers.add_overrides([Override("project", project, "the task")], here)
         layers.add_overrides(flags, here)
         settings = msgspec.convert(layers.merged, settings_class())
-        check_references(settings, layers.blame)
+        check_references(settings, layers.error_for)
         return settings
 
     settings = load(None)
@@ -130,7 +137,7 @@ def load_settings(
 
 
 def _shipped_pipeline(name: str | None) -> list[Path]:
-    """Its file, after that of the one it builds on."""
+    """Return the files of a shipped pipeline: those of the one it builds on, and then its own."""
     if not name:
         return []
     shipped = {path.stem: path for path in Path(__file__).parents[1].glob("pipelines/*.toml")}
@@ -151,7 +158,7 @@ def salvage_path(key: str, config: str | None) -> list[Override]:
 
 
 def variables_in_effect(*, on_ec2: bool = False) -> dict[str, str]:
-    """The environment variables that change a setting."""
+    """Return the environment variables that are set and change a setting."""
     known = {variable_for(key) for key in setting_types()}
     names = [override.given_by for override in _legacy_variables(os.environ)]
     names += [*(name for name in os.environ if name in known), "FABCI_CONFIG"]
@@ -160,6 +167,8 @@ def variables_in_effect(*, on_ec2: bool = False) -> dict[str, str]:
 
 
 class _Layers:
+    """Merges layers from the weakest to the strongest, and remembers which one set each key."""
+
     def __init__(self, **defaults: str) -> None:
         self.merged: dict[str, Any] = {"provider": "tcp", **defaults}
         self._origins: dict[Key, Origin] = {}
@@ -180,8 +189,8 @@ class _Layers:
             table[name] = origin.check(override.value, known[key])
         self._merge(self.merged, layer, (), origins.get)
 
-    def blame(self, key: Key, problem: object) -> UsageError:
-        """An error that names the file, variable or flag that set `key`."""
+    def error_for(self, key: Key, problem: object) -> UsageError:
+        """Return an error that names the file, variable or flag that set `key`."""
         for length in range(len(key), 0, -1):
             if origin := self._origins.get(key[:length]):
                 return origin.error(key, problem)
@@ -224,6 +233,7 @@ def _named(keys: Mapping[str, str], environ: Mapping[str, str]) -> Iterator[Over
 
 
 def _variables(environ: Mapping[str, str]) -> Iterator[Override]:
+    """Yield the FABCI_* variables. An unknown one is an error only if it looks like a typo."""
     keys = {variable_for(key): key for key in setting_types()}
     for name, value in environ.items():
         if not value or not name.startswith("FABCI_") or name in _OTHER_VARIABLES:

@@ -1,4 +1,4 @@
-"""Expands the matrix settings into cells of compiler x mode x provider, or x shard for UCX."""
+"""Expands the matrix settings into cells, each of which is one Nox session or pipeline job."""
 
 import itertools
 import math
@@ -22,6 +22,8 @@ _MOST_CELLS = 10_000
 
 @dataclass(frozen=True)
 class Cell:
+    """One combination of compiler, mode and provider for libfabric."""
+
     compiler: str
     mode: str
     provider: Provider
@@ -43,6 +45,8 @@ class Cell:
 
 @dataclass(frozen=True)
 class UcxCell:
+    """One shard of UCX's tests, with one compiler and mode."""
+
     compiler: str
     mode: str
     worker: int
@@ -54,13 +58,15 @@ class UcxCell:
 
     @property
     def tags(self) -> list[str]:
-        """With `ucx-`, so that a compiler's own tag keeps to libfabric's cells."""
+        """The tags start with `ucx-`, so that a tag such as `gcc` selects only libfabric."""
         axes = (compiler_label(self.compiler), self.mode, f"shard{self.worker}")
         return ["ucx", *(f"ucx-{axis}" for axis in axes)]
 
 
 @dataclass(frozen=True)
 class Ec2Cell:
+    """One combination of operating system, architecture and provider on EC2."""
+
     label: str
     arch: str
     provider: str
@@ -75,7 +81,7 @@ class Ec2Cell:
 
 
 def ec2_cells(settings: Settings) -> list[Ec2Cell]:
-    """Those that have an instance type."""
+    """Return the combinations for which an instance type is known."""
     matrix, types = settings.ec2_matrix, settings.ec2.known_types
     values = (matrix.labels, matrix.archs, matrix.providers)
     _check_size("ec2_matrix", values)
@@ -92,7 +98,7 @@ def ucx_cells(settings: Settings) -> list[UcxCell]:
 
 
 def cells(settings: Settings) -> list[Cell]:
-    """The product of the axes, less the excluded cells, plus the included ones."""
+    """Return every combination of the axes that is not excluded, and then the included cells."""
     rules = (Inclusion(), *settings.matrix.include)
     _check_size("matrix", *(_axes(rule, settings) for rule in rules))
     product = [
@@ -106,8 +112,8 @@ def cells(settings: Settings) -> list[Cell]:
     included = [cell for rule in settings.matrix.include for cell in _expand(rule, settings)]
     by_id: dict[str, Cell] = {}
     for cell in (*product, *included):
-        twin = by_id.get(cell.id, cell)
-        if (twin.compiler, twin.env, twin.args) != (cell.compiler, cell.env, cell.args):
+        namesake = by_id.get(cell.id, cell)
+        if (namesake.compiler, namesake.env, namesake.args) != (cell.compiler, cell.env, cell.args):
             raise UsageError(
                 f'matrix: two different cells are both named "{cell.id}". '
                 "Give one another variant, or another name under [compilers]"
@@ -123,7 +129,7 @@ def rule_matches(
     mode: str | None,
     provider: str | None,
 ) -> bool:
-    """True when every axis that the rule names has the given value."""
+    """Return True if every axis that the rule names has the given value."""
     return (
         (not rule.compiler or compiler_label(rule.compiler) == compiler_label(compiler or ""))
         and rule.mode in (None, mode)

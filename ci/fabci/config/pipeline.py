@@ -19,7 +19,7 @@ from fabci.config.notations import (
 from fabci.model.commands import Command
 from fabci.model.errors import UsageError
 
-Plain = Annotated[str, Meta(pattern=r"^\w[\w.+-]*$")]
+PlainName = Annotated[str, Meta(pattern=r"^\w[\w.+-]*$")]
 PbsFlavour = Literal["pro", "torque", "slurm"]
 """`pro` is also OpenPBS. `slurm` is the PBS commands that come with Slurm."""
 
@@ -27,21 +27,21 @@ PbsFlavour = Literal["pro", "torque", "slurm"]
 class JobSpec(Struct, frozen=True):
     """One `[[job]]`. What it leaves out comes from its hardware class, then from `[pipeline]`."""
 
-    name: Plain
+    name: PlainName
     run: Text | None = None
     pipefail: bool | None = None
-    """A failure anywhere in a pipeline of `run` fails that pipeline."""
+    """A shell pipeline in `run` fails if any of its commands fails."""
     task: Text | None = None
     needs: list[Text] = []
     matrix: dict[str, list[Text]] = {}
     exclude: list[dict[str, Text]] = []
     env: Environment = {}
     cell_env: dict[str, Environment] = {}
-    """By the value of an axis."""
+    """Variables for the cells in which an axis of `matrix` has the given value."""
     tags: Names = []
     cadence: Literal["always", "change", "weekly"] = "always"
     unless: list[Pairs] = []
-    """It is no part of a run in which all the settings of one of these have those values."""
+    """The job is left out if all the SETTING=VALUE pairs of any one entry hold."""
     directory: FilePath | None = None
     hardware: Text | None = None
     partition: Text | None = None
@@ -53,10 +53,12 @@ class JobSpec(Struct, frozen=True):
     site: Text | None = None
     retries: Annotated[int, Meta(ge=0)] | None = None
     short: bool = False
-    """It may share an allocation with others of its kind."""
+    """The job may share an allocation with other short jobs."""
 
 
 class HardwareClass(Struct, frozen=True):
+    """A kind of node that jobs ask for by name, and how the scheduler provides it."""
+
     partition: Text | None = None
     nodes: Count | None = None
     cores: Count | None = None
@@ -84,7 +86,9 @@ class Step(Struct, frozen=True):
 
 
 class Pipeline(Struct, frozen=True):
-    use: Plain | None = None
+    """How a pipeline's jobs are selected, scheduled and limited."""
+
+    use: PlainName | None = None
     scheduler: Text = "local"
     """`local`, `slurm`, `pbs`, or a scheduler that a plug-in registers."""
     select: list[Text] = []
@@ -110,23 +114,27 @@ class Pipeline(Struct, frozen=True):
 
 
 class Slurm(Struct, frozen=True):
+    """Options for every job that is submitted to Slurm."""
+
     partition: Text | None = None
     account: Text | None = None
     options: Words = []
 
 
 class Pbs(Struct, frozen=True):
+    """Options for every job that is submitted to PBS."""
+
     flavour: PbsFlavour | None = None
-    """By default, as `qstat --version` says."""
+    """Which PBS this is. By default it is read from `qstat --version`."""
     queue: Text | None = None
     account: Text | None = None
     node_cores: Count | None = None
-    """For a job that takes whole nodes. PBS has no word for all the cores of a node."""
+    """The cores of a node, for jobs that take whole nodes. PBS cannot ask for all of them."""
     options: Words = []
 
 
 class Job(Struct, frozen=True, omit_defaults=True):
-    """A node of the job graph."""
+    """A job that is ready to be scheduled: one cell of a `[[job]]`, with its defaults filled in."""
 
     name: str
     argv: list[str]
@@ -142,7 +150,7 @@ class Job(Struct, frozen=True, omit_defaults=True):
     partition: str = ""
     nodes: int = 1
     cores: int = 0
-    """On each node. 0 means one for a command, and a whole node for a task."""
+    """The cores on each node. 0 means one core for a command, and a whole node for a task."""
     timeout: float | None = None
     silence: float | None = None
     options: list[str] = []
@@ -159,22 +167,26 @@ class Job(Struct, frozen=True, omit_defaults=True):
         return self.is_task and not self.cores
 
 
-Below = Annotated[str, Meta(pattern=r"^(?!/)(?!(.*/)?\.\.(/|$))(?![./]*$)[^\n]+$")]
+Subdirectory = Annotated[str, Meta(pattern=r"^(?!/)(?!(.*/)?\.\.(/|$))(?![./]*$)[^\n]+$")]
 """A path that is relative, has no `..`, and is not the directory itself."""
 
 
 class ChangeRules(Struct, frozen=True):
+    """Where a change and its target branch are, and what the changed files mean for a run."""
+
     repo: FilePath | None = None
     target: Text = "main"
     base: Text | None = None
     """A ref of `repo` that stands for the target branch."""
     upstream: Location | None = None
     skip: Names | None = None
-    """None leaves it, and `release`, to the kind of project."""
+    """By default, this and `release` depend on the kind of project."""
     release: Names | None = None
 
 
 class Mail(Struct, frozen=True):
+    """The mail server, sender and recipients of a pipeline's summary."""
+
     host: Text | None = None
     port: Annotated[int, Meta(ge=1)] | None = None
     security: Literal["starttls", "ssl", "none"] = "starttls"
@@ -188,16 +200,20 @@ class Mail(Struct, frozen=True):
 
 
 class Summaries(Struct, frozen=True):
+    """The git repository in which a pipeline's summaries are archived."""
+
     repository: Location | None = None
     branch: Text | None = None
-    directory: Below = "summaries"
+    directory: Subdirectory = "summaries"
     attempts: Count = 10
 
 
 class Workspace(Struct, frozen=True):
+    """The directory in which a pipeline works, and what is removed from it afterwards."""
+
     root: FilePath | None = None
     ci_resources: Location | None = None
-    parts: list[Below] = []
+    parts: list[Subdirectory] = []
     keep_report: bool = True
 
 
@@ -206,18 +222,20 @@ def target_branch(rules: ChangeRules) -> str:
 
 
 def plain_ref(ref: str) -> str:
-    """Refuses what git would take for an option, a refspec or a range."""
+    """Return `ref`, or raise UsageError if git would take it for an option, refspec or range."""
     if ref.startswith(("-", "+")) or ".." in ref or any(c in ":*" or c <= " " for c in ref):
         raise UsageError(f'"{ref}" is not a git ref')
     return ref
 
 
 class Submit(Struct, frozen=True):
+    """The options of `submit-jobs`, which runs builds as batch jobs."""
+
     specs: list[Text] = []
     """Recipes, or easyconfig files. Empty means the settings' project."""
     robot: list[FilePath] = []
     options: Words = []
-    """For `build`, or for `eb`."""
+    """More arguments for `fabci build`, or for EasyBuild's `eb`."""
     force: bool = False
     retain_all_deps: bool = False
     cores: Count | None = None

@@ -1,4 +1,4 @@
-"""libfabric's providers and the ways people write them."""
+"""Lists libfabric's providers, and parses the different spellings of their names."""
 
 import re
 from collections.abc import Sequence
@@ -21,16 +21,16 @@ class Provider:
 
     @property
     def parts(self) -> list[str]:
-        """The names that configure knows."""
+        """The names of the core and the utility provider, as configure knows them."""
         return [self.core, self.util] if self.util else [self.core]
 
     @property
     def label(self) -> str:
-        """For session, suite and file names: `verbs-rxm`."""
+        """The spelling in the names of sessions, suites and files, such as `verbs-rxm`."""
         return "-".join(self.parts)
 
     def __str__(self) -> str:
-        """As libfabric writes it: `verbs;ofi_rxm`."""
+        """Return libfabric's own spelling, such as `verbs;ofi_rxm`."""
         return f"{self.core};ofi_{self.util}" if self.util else self.core
 
 
@@ -46,13 +46,14 @@ def parse_provider(text: str, extra: Sequence[str] = ()) -> Provider:
 
 
 def utility_name(text: str) -> str:
+    """Check the name of a utility provider, and return it without `ofi_`."""
     if (name := text.removeprefix("ofi_")) not in UTILITY:
         raise ValueError(unknown("utility provider", text, UTILITY))
     return name
 
 
 def configure_name(text: str, extra: Sequence[str] = ()) -> str:
-    """The name under which configure turns a provider on or off."""
+    """Return the name under which configure turns a provider on or off."""
     known = (*SOFTWARE, *HARDWARE, *UTILITY, *HOOKS, *extra)
     if (name := text.removeprefix("ofi_")) not in known:
         raise ValueError(unknown("provider", text, known))

@@ -22,15 +22,17 @@ from fabci.model.errors import UsageError, unknown
 _Check = tuple[Key, Callable[[], object]]
 
 
-def check_references(settings: Settings, blame: Callable[[Key, object], UsageError]) -> None:
+def check_references(settings: Settings, error_for: Callable[[Key, object], UsageError]) -> None:
+    """Raise the error that `error_for` makes for the first key that names something unknown."""
     for key, check in (*_recipes(settings), *_selection(settings), *_matrix(settings)):
         try:
             check()
         except ValueError as problem:
-            raise blame(key, problem) from None
+            raise error_for(key, problem) from None
 
 
 def selected_provider(settings: Settings) -> Provider:
+    """Return the provider that the settings `provider` and `util` choose together."""
     provider = parse_provider(settings.provider, settings.extra_providers)
     return Provider(provider.core, utility_name(settings.util)) if settings.util else provider
 
@@ -52,7 +54,7 @@ def _recipes(settings: Settings) -> Iterator[_Check]:
 def _selection(settings: Settings) -> Iterator[_Check]:
     extra = settings.extra_providers
     yield ("project",), partial(_one_of, "project", settings.project, settings.recipes)
-    # The default stands for the first mode of a recipe that names its modes otherwise.
+    # For a recipe that has no mode "reg", that default stands for its first mode.
     if (recipe := settings.recipes.get(settings.project)) and settings.mode != "reg":
         yield ("mode",), partial(_one_of, "mode", settings.mode, recipe.modes)
     yield ("compiler",), partial(compiler_for, settings.compiler, settings.compilers)
@@ -109,6 +111,7 @@ def _plain_name(name: str) -> None:
 
 
 def _follow_needs(settings: Settings, chain: list[str]) -> None:
+    """Check that the projects which the last one in `chain` needs exist, and form no circle."""
     for need in settings.recipes[chain[-1]].needs:
         _one_of("project", need, settings.recipes)
         if need in chain:
@@ -171,5 +174,5 @@ def compiler_for(name: str, defined: Mapping[str, Compiler]) -> Compiler:
 
 
 def compiler_label(name: str) -> str:
-    """The name as it appears in session and suite names."""
+    """Return the compiler's name as it appears in the names of sessions and suites."""
     return Path(name).name

@@ -1,4 +1,7 @@
-"""The settings schema. `fabci.config.loading` fills it from flags, variables and TOML."""
+"""`Settings`, and its tables for builds, SSH, the matrix and the judging of results.
+
+The docstrings of classes and fields appear in the JSON Schema and in the settings reference.
+"""
 
 from typing import Annotated, Literal
 
@@ -62,17 +65,19 @@ _FORWARDED = (
 
 
 class Compiler(Struct, frozen=True):
+    """A C compiler with its C++ compiler, and the variables that they need."""
+
     cc: Executable
     cxx: Executable | None = None
     env: Environment = {}
 
 
-Inside = Annotated[str, Meta(pattern=r"^(?!/)(?!(.*/)?\.\.(/|$)).")]
+RelativePath = Annotated[str, Meta(pattern=r"^(?!/)(?!(.*/)?\.\.(/|$)).")]
 """A path that is relative and has no `..`."""
 
 
 class Part(Struct, frozen=True):
-    """One configure-make-install of a recipe. Parts share the prefix and run in order."""
+    """A further configure, make and install of a recipe. Parts share a prefix and run in order."""
 
     directory: str = "."
     flags: Words = []
@@ -80,8 +85,10 @@ class Part(Struct, frozen=True):
 
 
 class DebianSource(Struct, frozen=True):
+    """A source tarball on a Debian mirror."""
+
     path: Text
-    """Below the root of a Debian mirror."""
+    """The file's path below the root of the mirror."""
     sha256: Sha256
 
 
@@ -93,19 +100,19 @@ class Recipe(Struct, frozen=True):
     ref: Text | None = None
     sha256: Sha256 | None = None
     debian: DebianSource | None = None
-    subdirectory: Inside | None = None
-    """Where the source has this directory, it is the project, and the rest is dropped."""
-    remove: list[Inside] = []
+    subdirectory: RelativePath | None = None
+    """If the source has this directory, only that is built and the rest is dropped."""
+    remove: list[RelativePath] = []
     """Paths to delete from the copy of the source, so that the build cannot fall back on them."""
     needs: Names = []
     flags: Words = []
     modes: dict[str, Words] = field(default_factory=lambda: {"reg": []})
     configure: dict[str, str] = {}
-    """By mode, a script in the source to run in place of `configure`."""
+    """For each mode, a script in the source to run in place of `configure`."""
     make: list[Words] = []
     """The arguments of each run of make, in place of `make` and `make install`."""
-    copy: dict[Inside, list[str]] = {}
-    """By directory below the prefix, patterns for the files of the build tree to put there."""
+    copy: dict[RelativePath, list[str]] = {}
+    """For each directory below the prefix, globs for the built files to copy there."""
     deferred: list[str] = []
     """Directories that `make` leaves out until a suite needs them."""
     then: list[Part] = []
@@ -118,6 +125,8 @@ class Recipe(Struct, frozen=True):
 
 
 class Build(Struct, frozen=True):
+    """Options that apply to the build of any recipe."""
+
     enable: Names = []
     disable: Names = []
     configure_flags: Words = []
@@ -128,13 +137,15 @@ class Build(Struct, frozen=True):
 
 
 class Ssh(Struct, frozen=True):
+    """How fabci reaches the hosts that tests run on."""
+
     config: FilePath | None = None
     user: Annotated[str, Meta(pattern=r"^\w[\w.@\\-]*$")] | None = None
     identity: FilePath | None = None
     options: list[Annotated[str, Meta(pattern=r"^[A-Za-z]\w*[= ].")]] = []
     trust_new: bool = False
     disposable: bool = False
-    """The hosts go when their work is done, so `cleanup` is never to call on them."""
+    """The hosts are destroyed after their work, so `cleanup` never contacts them."""
     through: Literal["auto", "ssh", "srun"] = "auto"
     timeout: Duration = 30.0
     interface: Text | None = None
@@ -164,6 +175,8 @@ class Inclusion(Struct, frozen=True):
 
 
 class Matrix(Struct, frozen=True):
+    """The combinations of compiler, mode and provider that Nox and pipelines run."""
+
     compilers: Names = field(default_factory=lambda: ["gcc", "clang"])
     modes: Names = field(default_factory=lambda: ["reg", "dbg", "dl"])
     providers: Names = field(default_factory=lambda: ["tcp", "udp", "shm"])
@@ -175,6 +188,8 @@ class Matrix(Struct, frozen=True):
 
 
 class KnownFailure(Struct, frozen=True):
+    """A test that is expected to fail, so that its failure does not fail the run."""
+
     test: Text
     reason: Text
     compiler: Text | None = None
@@ -202,7 +217,7 @@ class AcceptedDiagnostic(Struct, frozen=True):
 
 
 class Limit(Struct, frozen=True):
-    """In the measurement's own unit."""
+    """Fixed bounds for a measurement, in the measurement's own unit."""
 
     test: Text
     measurement: Text
@@ -215,35 +230,41 @@ class Limit(Struct, frozen=True):
 
 
 class History(Struct, frozen=True):
+    """What is recorded of each run, and how much of it is kept and compared with."""
+
     record: bool = True
-    """A pipeline turns it off for its jobs, whose results it records itself."""
+    """Record each run. A pipeline turns this off for its jobs, and records them itself."""
     project: Text | None = None
-    """The project under test, where fabci cannot tell."""
+    """The project under test, if fabci cannot work it out."""
     branch: Text | None = None
-    """Its branch, where fabci cannot tell."""
+    """The branch under test, if fabci cannot work it out."""
     commit: Text | None = None
-    """Its commit, where fabci cannot tell."""
+    """The commit under test, if fabci cannot work it out."""
     keep: Duration = 90 * 86400.0
     megabytes: Count = 256
     """Beyond this size, the oldest runs are removed."""
     most_cases: Count = 250_000
-    """How many cases of one suite are recorded. A suite that has more is no whole baseline."""
+    """How many cases of one suite are recorded. A larger suite is an incomplete baseline."""
     wait: Duration = 10.0
-    """For another process to unlock the history."""
+    """How long to wait for another process to unlock the history."""
     runs: Count = 20
-    """How many runs of the baseline give a measurement's noise."""
+    """How many runs of the baseline are used to estimate a measurement's noise."""
     accept: list[Text] = []
-    """Patterns for the tests and suites that are lost, or slower, on purpose."""
+    """Patterns for the tests and suites that were removed or made slower on purpose."""
 
 
 class Performance(Struct, frozen=True):
+    """When a measurement counts as worse than its baseline."""
+
     tolerance: Annotated[float, Meta(ge=0, le=100)] = 0.05
-    """A change that is smaller than this share of the baseline is no change."""
+    """A change that is smaller than this fraction of the baseline is ignored."""
     confidence: Annotated[float, Meta(ge=0.5, le=0.9999)] = 0.95
-    """For all the measurements of one comparison together."""
+    """The confidence level for all the measurements of one comparison together."""
 
 
 class Settings(Struct, frozen=True):
+    """All of fabci's settings."""
+
     cache: FilePath
     state: FilePath
     out: FilePath
@@ -265,7 +286,7 @@ class Settings(Struct, frozen=True):
     retries: Annotated[int, Meta(ge=0)] = 0
     flaky: Literal["pass", "fail"] = "pass"
     rerun: bool = False
-    """A task keeps what its report has passed, and runs the rest."""
+    """A task keeps what its report has passed, and runs only the other tests."""
     ports: PortRange = "20000-29999"
     keep_cores: bool = False
     max_log: Size = MAX_LOG
@@ -307,7 +328,7 @@ class Settings(Struct, frozen=True):
     suites: dict[str, SuiteDefinition] = {}
 
     def environments(self) -> list[dict[str, str]]:
-        """Every table of variables, any of which may hold a secret."""
+        """Return the tables of environment variables, any of which may hold a secret."""
         owners: list[Compiler | Recipe] = [*self.compilers.values(), *self.recipes.values()]
         tests = [mpi.env for mpi in self.mpis.values()]
         tests += [

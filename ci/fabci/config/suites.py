@@ -24,6 +24,8 @@ ANY_PROVIDER = "any"
 
 
 class Fabtests(Struct, frozen=True):
+    """Which of libfabric's fabtests run, and how."""
+
     prefix: FilePath | None = None
     suite: Names = field(default_factory=lambda: ["quick"])
     runner: Literal["native", "upstream", "pytest"] = "native"
@@ -53,6 +55,8 @@ class Fabtests(Struct, frozen=True):
 
 
 class Multinode(Struct, frozen=True):
+    """The options of `fi_multinode`."""
+
     processes_per_node: Count = 1
     capability: Literal["msg", "rma"] = "msg"
     iterations: Count = 1
@@ -62,6 +66,8 @@ class Multinode(Struct, frozen=True):
 
 
 class Gtest(Struct, frozen=True):
+    """Which tests of a googletest program run, and how."""
+
     binary: Executable | None = None
     filter: Text | None = None
     alone: list[Text] = []
@@ -75,6 +81,8 @@ class Gtest(Struct, frozen=True):
 
 
 class Ucx(Struct, frozen=True):
+    """Which of UCX's tests run, and the environment modules that provide their tools."""
+
     prefix: FilePath | None = None
     tree: FilePath | None = None
     only: Regex | None = None
@@ -92,7 +100,7 @@ class Ucx(Struct, frozen=True):
 
 
 class Middleware(Struct, frozen=True):
-    """What one run takes, and what it changes of the suites' own values."""
+    """Which MPI and middleware suites run, and values that override those of the suites."""
 
     test: Names = []
     providers: Names = []
@@ -119,7 +127,7 @@ class Mpi(Struct, frozen=True):
     """An installation of MPI or OpenSHMEM."""
 
     kind: MpiKind | None = None
-    """By default, its name."""
+    """The implementation. By default it is the name of this table."""
     home: FilePath | None = None
     recipe: Text | None = None
     module: Text | None = None
@@ -129,7 +137,7 @@ class Mpi(Struct, frozen=True):
 
 
 class SuiteTest(Struct, frozen=True):
-    """What it leaves out is the suite's."""
+    """One test of a suite. A key that it leaves out takes the suite's value."""
 
     command: CommandLine | None = None
     client: CommandLine | None = None
@@ -139,7 +147,7 @@ class SuiteTest(Struct, frozen=True):
     groups: list[Text] = []
     cadence: Literal["always", "weekly", "change", "never"] = "always"
     hosts: Count = 1
-    """The fewest that it can run on."""
+    """The smallest number of hosts that it can run on."""
     ranks: Count | None = None
     ppn: Count | None = None
     env: Environment = {}
@@ -150,6 +158,8 @@ class SuiteTest(Struct, frozen=True):
 
 
 class SuiteDefinition(Struct, frozen=True):
+    """An MPI or middleware suite: where its programs are, how they run, and what a pass is."""
+
     runner: Literal["mpi", "testlist", "pair", "command", "multinode"] = "mpi"
     mpis: Names = []
     home: FilePath | None = None
@@ -161,7 +171,7 @@ class SuiteDefinition(Struct, frozen=True):
     build_env: Environment = {}
     needs: Names = []
     site_paths: Names = []
-    """Placeholders for directories that only a site knows."""
+    """The names of placeholders for directories that each site must give itself."""
     paths: dict[str, FilePath] = {}
     devices: Names = []
     prepare: list[CommandLine] = []

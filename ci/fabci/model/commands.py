@@ -35,6 +35,8 @@ def fill(text: str, values: Mapping[str, str]) -> str:
 
 @dataclass(frozen=True)
 class Command:
+    """A program with its arguments, environment and directory. No shell interprets it."""
+
     argv: Sequence[str]
     env: Mapping[str, str | None] = field(default_factory=dict)
     """Changes to fabci's own environment. None removes a variable."""
@@ -52,11 +54,12 @@ class Command:
 
     @property
     def launch_argv(self) -> list[str]:
+        """`argv` behind the programs that turn off core dumps and pin it to its CPUs."""
         pinning = ["taskset", "-c", ",".join(map(str, self.cpus))] if self.cpus else []
         return [*([] if self.may_dump_core else ["prlimit", "--core=0"]), *pinning, *self.argv]
 
     def __str__(self) -> str:
-        """The command as one would type it into a POSIX shell."""
+        """Return the command as one would type it into a POSIX shell."""
         assignments = [f"{k}={shlex.quote(v)}" for k, v in self.env.items() if v is not None]
         return " ".join([*assignments, shlex.join(self.launch_argv)])
 
@@ -72,17 +75,17 @@ class Exit:
     status: int
     """The exit code, or minus the number of the signal that ended it."""
     stopped: bool = False
-    """fabci ended it."""
+    """True if fabci ended the process."""
 
     @property
     def crashed(self) -> bool:
-        """It died of a signal that fabci did not send."""
+        """True if the process died of a signal that fabci did not send."""
         ours = (-signal.SIGTERM, -signal.SIGKILL) if self.stopped else ()
         return self.status < 0 and self.status not in ours
 
     @property
     def shell_status(self) -> int:
-        """As `$?` gives it: 128 plus the number of a signal."""
+        """The status as `$?` shows it, which for a signal is 128 plus its number."""
         return self.status if self.status >= 0 else 128 - self.status
 
     def __str__(self) -> str:
@@ -92,6 +95,7 @@ class Exit:
 
 
 def describe(status: int) -> str:
+    """Return an `Exit.status` in words, such as "exit 1" or "SIGSEGV"."""
     if status == TOO_MUCH_OUTPUT:
         return "too much output"
     return f"exit {status}" if status >= 0 else signal_name(-status)
@@ -117,11 +121,13 @@ FAILING_CODES = ANY_EXIT.statuses - {0}
 
 @dataclass(frozen=True)
 class Side:
+    """One process of a test, such as its server or a client."""
+
     role: str
     command: Command
     expect: Expect = Expect()
     host: int | None = 0
-    """Which of the run's hosts, starting over after the last. None is where fabci runs."""
+    """An index into the run's hosts, which wraps around. None means the machine fabci runs on."""
 
 
 @dataclass(frozen=True)
@@ -159,6 +165,8 @@ class Ready:
 
 @dataclass(frozen=True)
 class Verdict:
+    """The outcome of one test, with the reason if it did not pass."""
+
     outcome: Outcome
     reason: str = ""
 
@@ -172,7 +180,7 @@ class Test:
     timeout: float
     ready: Ready = Ready(any_socket=True)
     server_address: str = ""
-    """Empty means that of the first side's host."""
+    """The value of SERVER. Empty means the address of the first side's host."""
     stop_server: bool = False
     """The server is not meant to exit: stop it when the clients are done."""
     check_stop_status: bool = False
@@ -180,30 +188,30 @@ class Test:
     linger: float | None = None
     """How long the server may outlive its clients. None leaves it the rest of `timeout`."""
     failure_grace: float = 1.0
-    """Seconds that the other sides get to report their view after one has failed."""
+    """Seconds that the other sides get to print their own errors after one has failed."""
     skip_codes: Mapping[int, str] = field(default_factory=dict)
     """Exit codes that mean "not supported" when every side gives the same one."""
     review: Callable[[Path, Verdict], Verdict] | None = None
-    """Has the last word on a test that ended by itself, given one side's log."""
+    """May change the verdict of a test that ended by itself, given the log of `reviewed_side`."""
     reviewed_side: int = -1
     scan_output: bool = True
-    """False where the output is that of many tests, which the suite charges for their reports."""
+    """False if the output covers many tests, and the suite assigns its diagnostics to them."""
     measure: Callable[[Path], list[Measurement]] | None = None
     """Finds a benchmark's figures in a side's log. The last side that has any counts."""
     noise: re.Pattern[str] | None = None
-    """What is left out of the excerpts of its logs."""
+    """Text that matches this is left out of the excerpts of the logs."""
     cores_per_side: int = 1
     pin: bool = False
     """Pin each side to its share of the cores that the test was given."""
     fixed_port: int | None = None
-    """A port that no flag moves, on which the server may listen until its client connects."""
+    """A port that cannot be changed, on which the server may listen until its client connects."""
     exclusive: Sequence[str] = ()
-    """Names of things that one test on a machine uses at a time."""
+    """The names of resources that only one test on a machine may use at a time."""
     leftovers: Sequence[str] = ()
     """Globs of files that the test leaves outside its directory when it is killed."""
 
     def texts(self) -> Iterator[str]:
-        """Every string in which a placeholder can ask for a reservation."""
+        """Yield every string that may hold a placeholder for a port or an address to reserve."""
         yield from (self.server_address, *self.ready.ports, self.ready.file or "")
         for side in self.sides:
             yield from side.command.argv

@@ -10,6 +10,8 @@ EXIT_INFRASTRUCTURE = 65
 
 
 class FabciError(Exception):
+    """An expected failure, whose message is shown to the user as it is."""
+
     exit_code = EXIT_FAILED
 
 
@@ -20,7 +22,7 @@ class UsageError(FabciError):
 
 
 class MissingInput(UsageError):
-    """A program or a log that was to be judged is not there. That is an error in the report."""
+    """A program to run or a log to read does not exist. This is recorded in the report too."""
 
 
 class InfrastructureError(FabciError):
@@ -59,13 +61,14 @@ def signal_name(number: int) -> str:
 
 
 def explain(error: BaseException) -> str:
-    """One line for an error, without Python's `[Errno N]`."""
+    """Return an error's message without Python's `[Errno N]`."""
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return str(error) or type(error).__name__
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.5) -> str | None:
+    """Return the choice that is most like `word`, ignoring case, or None if none is close."""
     by_case = {choice.lower(): choice for choice in choices}
     matches = difflib.get_close_matches(word.lower(), by_case, n=1, cutoff=cutoff)
     return by_case[matches[0]] if matches else None

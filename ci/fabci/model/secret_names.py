@@ -4,7 +4,7 @@ import os
 import re
 
 SHORTEST = 6
-"""Masking a value such as `1` would garble every log and protect nothing."""
+"""The length of the shortest secret. Masking `1` would garble every log and protect nothing."""
 
 _ANYWHERE = (
     r"\w*TOKEN|\w*PASSWORD|\w*PASSWD|\w*PASSPHRASE|PASSCODE|SSHPASS|SECRETS?|CREDENTIALS?|CREDS"
@@ -31,7 +31,7 @@ NAMING_FLAGS = (
 )
 """fabci's flags whose values say which tests run, and where."""
 COMMAND_FLAGS = ("command", "server", "client")
-"""Those whose first word names the test."""
+"""fabci's flags that hold a command, whose first word names the test."""
 TEST_NAMES = "|".join(
     [
         rf"--(?:{'|'.join(NAMING_FLAGS)})[= ]\S+",

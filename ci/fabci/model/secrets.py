@@ -64,6 +64,7 @@ _SHORTEST_LINE = 16
 _MOST_FROM_LOGS = 100
 MASK = "***"
 _Cover = Callable[[str], str]
+"""Returns the text that replaces a secret."""
 
 
 class Secrets:
@@ -81,6 +82,7 @@ class Secrets:
         self._learning = threading.Lock()
 
     def learn(self, env: Mapping[str, str | None]) -> None:
+        """Remember the values of the secret variables in `env`, and their quoted forms."""
         found = {value for name, value in env.items() if value and is_secret(name, value)}
         if not found:
             return
@@ -100,12 +102,16 @@ class Secrets:
             self._values = [value for value in ordered if value not in self._words]
 
     def learn_from_download(self, url: str) -> None:
-        """Any query may be a signature, whatever its parameters are called."""
+        """Remember a URL's whole query, which may be a signature whatever its names are."""
         if "://" in url:
             self.learn({"SECRET": url.partition("?")[2]})
 
     def learn_from_words(self, words: Iterable[str], *, in_code: bool = False) -> None:
-        """From each `NAME=VALUE`, option and header in a command line, or in one of its words."""
+        """Remember the secrets in a command line's `NAME=VALUE` words, options and headers.
+
+        A word that is itself a command is searched too. `in_code` says that the words are shell
+        code, where a value that starts with `$` is a reference and no secret.
+        """
         words = list(words)
         self._learn_from_options(words)
         for before, word in itertools.pairwise(["", *words]):
@@ -140,6 +146,7 @@ class Secrets:
                 _mask_credentials(text, learn)
 
     def mask(self, text: str) -> str:
+        """Replace the known secrets, and the credentials in options and URLs, with `***`."""
         return _mask_credentials(self._replace(text, self._values, _masked), _masked)
 
     def mask_name(self, name: str) -> str:
@@ -151,11 +158,11 @@ class Secrets:
         return _encodable(_mask_credentials(name, _tagged))
 
     def mask_log(self, text: str) -> str:
-        """Also masks what the log itself assigns to a secret's name, as `set -x` shows it."""
+        """Like `mask`, but also mask what the log assigns to a secret's name, as in `set -x`."""
         return self._mask_log(text, _masked, lambda value: value)
 
     def mask_bytes(self, data: bytes) -> bytes:
-        """Mask a log and keep its length."""
+        """Mask a log without changing its length, so that it can be overwritten in place."""
         text = self._mask_log(
             data.decode("latin-1"), _stars, lambda value: os.fsencode(value).decode("latin-1")
         )
@@ -222,7 +229,7 @@ class Secrets:
         return tag[: value.start(group)] + cover(value[group]) + tag[value.end(group) :]
 
     def _remember(self, value: str) -> str:
-        """Only a value that cannot be a word or a figure is safe to mask all over a log."""
+        """Mask a value from now on, unless it could also be an ordinary word or a number."""
         # In a command, what follows `&` or `;` may be no part of the value.
         for one in (value, re.split("[&;]", value, maxsplit=1)[0]):
             is_new = one not in self._from_logs and len(self._from_logs) < _MOST_FROM_LOGS
@@ -299,7 +306,7 @@ def _mask_credentials(text: str, cover: _Cover) -> str:
 
 
 def _mask_header(found: re.Match[str], cover: _Cover) -> str:
-    """A word is no credential: it is a scheme before a mask, or prose, as in `failed`."""
+    """Mask a header's value. A lone word stays: it is a scheme, or prose such as `failed`."""
     has_scheme = not found[0][: -len(found[1])].rstrip(" '\"").endswith(":")
     if not has_scheme and is_ordinary_word(found[1]):
         return found[0]
@@ -320,7 +327,7 @@ def _mask_query(query: str, cover: _Cover) -> str:
 
 
 def _attribute_quote(text: str, at: int) -> str:
-    """The quote that ends the XML attribute in which this position lies, if it lies in one."""
+    """Return the quote that ends the XML attribute around this position, or an empty string."""
     tag = text.rfind("<", max(0, at - _LONGEST_TAG), at)
     found = _OPEN_ATTRIBUTE.fullmatch(text, tag, at) if tag >= 0 else None
     return found["open"][0] if found else ""

@@ -19,7 +19,7 @@ _MAX_CPU = 65535
 
 
 def duration(value: object) -> float:
-    """Seconds, from a number or from text such as `90`, `10m` or `1h30m`."""
+    """Parse seconds from a number, or from text such as `90`, `10m` or `1h30m`."""
     text = str(value).strip()
     seconds = math.nan
     if re.fullmatch(f"(?:{_DURATION_PART})+", text):
@@ -32,7 +32,7 @@ def duration(value: object) -> float:
 
 
 def day(value: object) -> date:
-    """TOML has dates both with and without quotes."""
+    """Parse a date, which TOML gives as a string if it is quoted and as a date if it is not."""
     try:
         return date.fromisoformat(str(value).strip())
     except ValueError:
@@ -55,7 +55,7 @@ def integer(text: str) -> int:
 
 
 def decimal(text: str) -> float:
-    """`5%` is 0.05."""
+    """Parse a number or a percentage: `5%` is 0.05."""
     number = text.strip().removesuffix("%")
     try:
         return float(number) / (100 if number != text.strip() else 1)
@@ -93,6 +93,7 @@ def words(text: str) -> list[str]:
 
 
 def pair(text: object) -> tuple[str, str]:
+    """Parse NAME=VALUE with any name."""
     name, equals, value = str(text).partition("=")
     if not (name and equals):
         raise ValueError(f'"{text}" is not NAME=VALUE')
@@ -100,6 +101,7 @@ def pair(text: object) -> tuple[str, str]:
 
 
 def assignment(text: str) -> tuple[str, str]:
+    """Parse NAME=VALUE, where the name must be valid for an environment variable."""
     if not (found := _ASSIGNMENT.fullmatch(text)):
         # The text is not repeated: it may be a secret that lost its name.
         raise ValueError("a variable must be written NAME=VALUE")
@@ -114,12 +116,12 @@ def regex(text: str) -> re.Pattern[str]:
 
 
 def exactly(text: str) -> str:
-    """A readable regular expression that matches only this text."""
+    """Return a readable regular expression that matches only this text."""
     return "^" + re.sub(r"[][.^$*+?{}()|\\]", r"\\\g<0>", text) + "$"
 
 
 def cpu_list(text: str) -> list[int]:
-    """CPU numbers from the kernel's notation, such as `0-3,17`."""
+    """Parse CPU numbers in the kernel's notation, such as `0-3,17`."""
     cpus: list[int] = []
     for item in text.split(","):
         found = re.fullmatch(r"\s*(\d+)(?:-(\d+))?\s*", item)
@@ -202,7 +204,7 @@ def readiness(text: str) -> Ready:
 
 
 def size(text: str) -> int:
-    """Bytes, from text such as `500M` or `10GiB`."""
+    """Parse a number of bytes, such as `500M` or `10GiB`."""
     found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([KMGT]?)(?:i?B)?\s*", text, re.IGNORECASE)
     if not found:
         raise ValueError(f'"{text}" is not a size such as 500M or 10G')
@@ -210,6 +212,8 @@ def size(text: str) -> int:
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
+    """Return a parser that accepts only these words."""
+
     def parse(text: str) -> str:
         if text not in choices:
             raise ValueError(unknown("value", text, choices))

@@ -75,7 +75,7 @@ def _settings(
             task.project,
             suites="mpi" in task.flags,
             on_ec2=task.is_on_ec2,
-            left=fleet.left,
+            stored=fleet.left,
             plugins=plugins and task.reads_settings_file,
         )
 
