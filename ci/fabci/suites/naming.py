@@ -8,7 +8,6 @@ name only when the report already has another program's results under the plain 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fabci.builds.sources import checkout_around
 from fabci.config.settings import Settings
 from fabci.context.context import Context
 from fabci.execution.files import short_digest
@@ -69,6 +68,9 @@ def name_suite(
 
 def build_choices(settings: Settings) -> list[object]:
     """Return the settings that make a build a different program, and not just a newer version."""
+    # Imported here, so that a task which builds nothing does not load the build code.
+    from fabci.builds.sources import checkout_around
+
     options = settings.build
     has_no_upstream = not settings.recipes[settings.project].source
     source = settings.source or checkout_around(settings.project, any_name=has_no_upstream)

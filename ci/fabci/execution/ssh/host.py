@@ -83,7 +83,7 @@ class SshHost(Host):
         try:
             self._control = connection.open(sockets / str(self._number), keep, limit)
         except BaseException:
-            self._remove_from_ledger()  # if the control shell did start, it cleans up at end of file
+            self._remove_from_ledger()  # a control shell that did start cleans up at end of file
             raise
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
