@@ -80,7 +80,7 @@ def test_without_ends_a_section_goes_on_to_the_next():
     two = [("one", "passed"), ("two", "passed")]
     assert verdicts(WORDS + TAP + TALLY) == two + TAP_VERDICTS + VERDICTS
     assert verdicts(WORDS + "FAIL: three\n") == [*two, ("three", "failed")]
-    assert problem(WORDS + "Killed\n") == "the words section ends with: Killed"
+    assert "it ends with: Killed" in problem(WORDS + "Killed\n")
 
 
 def test_a_report_is_charged_to_the_case_that_follows_it():

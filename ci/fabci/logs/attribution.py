@@ -236,12 +236,12 @@ class Leftovers:
 
     @property
     def _make_has_failed(self) -> bool:
-        return any(one.kind is Kind.BUILD for one in self.diagnostics.reports())
+        return any(one.family.tool in ("make", "ninja") for one in self.diagnostics.reports())
 
     def _explains(self, diagnostic: Diagnostic) -> bool:
         family, failed = diagnostic.family, self.diagnostics.failed_by_format
         if family.kind is Kind.RUNNER:  # any runner may have written its results as JUnit too
-            were_read = failed[family.format] + failed["junit"]
+            were_read = sum(failed[name] for name in {family.format, "junit"} if family.format)
             return self.only_commands or diagnostic.failed_tests <= were_read
         if not family.follows_failed_tests:
             return False

@@ -47,6 +47,7 @@ class Unread:
 
     def follow(self, found: Format) -> None:
         """The text from here on comes after results in this format."""
+        self.ending.note_results()
         if found.failure:
             self._failures.add(found.failure)
 

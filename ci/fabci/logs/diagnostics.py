@@ -31,13 +31,18 @@ else:
 MOST_REPORTS = 2000
 """Different reports that are remembered of one log. Any more are only counted."""
 _LONGEST_LINE = 16 << 10
+_OVERLAP = 500
+"""A longer line is scanned in parts, each of which repeats this much of the one before."""
 _LONGEST_TEXT = 300
 _MOST_LINES = 400
 """Of one report."""
 _MOST_OTHER_LINES = 12
 """Lines in a row that are not known to belong to a report, after which it counts as ended."""
 _XML_TEXT = re.compile(r".*(?:<(?:system-out|system-err|failure|error)\b[^>]*>|<!\[CDATA\[)")
-_FIGURES_AND_SPACES = b"0123456789. \t"
+_SHORT_TEXT = 2000
+_DIGITS = b"0123456789abcdef"
+"""The hexadecimal ones are included, since debug logs are full of addresses."""
+_SEPARATORS_TO_SPACES = bytes.maketrans(b"./_,:;", b"      ")
 
 
 class Kind(enum.Enum):
@@ -62,7 +67,7 @@ class Kind(enum.Enum):
     LIBRARY_ERROR = "library error"
     """A program may recover from these. They count where they end a benchmark's table."""
     SCRIPT_ERROR = "script error"
-    """A script may go on after these. They count where they end its trace."""
+    """A script may go on after these. They count where they end its trace, or the log."""
 
 
 IN_ANY_TEST = frozenset({Kind.LEAK, Kind.CHECKER, Kind.SCHEDULER})
@@ -114,8 +119,10 @@ class AfterTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     next_step: tuple[str, ...]
     harmless: tuple[str, ...]
+    harmless_boxes: tuple[str, ...]
     routine: tuple[str, ...]
     alarming: str
+    reassuring: str
 
 
 class Patterns(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -208,11 +215,14 @@ class Scanner:
         if "<" in text and "<std" in text:  # the search for one character is much quicker
             text = prefixes.OPEN_MPI_TAG.sub("", text)
         end = text.rfind("\n") + 1
-        self._partial_line = text[end:][-_LONGEST_LINE:]
-        for start in _lines_with_hints(text, end, self._kinds):
+        self._partial_line = text[end:]
+        if len(self._partial_line) > _LONGEST_LINE:  # it cannot wait for its end
+            self._partial_line, text, end = text[-_OVERLAP:], f"{text}\n", len(text) + 1
+        for start, hints in sorted(_lines_with_hints(text, end, self._kinds).items()):
             self._pass_over(text, at, start)
             at = text.index("\n", start) + 1
-            self._take(text[max(start, at - _LONGEST_LINE) : at - 1])
+            for part in range(start, max(start + 1, at - _OVERLAP), _LONGEST_LINE - _OVERLAP):
+                self._take(text[part : min(at - 1, part + _LONGEST_LINE)], hints)
         self._pass_over(text, at, end)
 
     def finish(self) -> list[Diagnostic]:
@@ -234,10 +244,10 @@ class Scanner:
         if self._provisional and start < end:
             self._withdraw(text[start:end])
 
-    def _take(self, line: str) -> None:
+    def _take(self, line: str, hints: tuple[str, ...]) -> None:
         if "<" in line and (markup := _XML_TEXT.match(line)):
             line = line[markup.end() :]
-        matched = _match(line, self._kinds)
+        matched = _match(line, _families(self._kinds, hints))
         if matched and self._is_summed_up(*matched):
             matched = None
         if matched or not (self._open and self._continues(line)):
@@ -367,47 +377,53 @@ def _prefix() -> re.Pattern[str]:
     return re.compile(prefixes.PREFIX)
 
 
-@functools.cache
-def _families(kinds: frozenset[Kind]) -> list[Family]:
-    return [family for family in patterns().family if family.kind in kinds]
+@functools.lru_cache(maxsize=256)
+def _families(kinds: frozenset[Kind], hints: tuple[str, ...]) -> list[Family]:
+    """Return the families of these kinds that have one of these hints."""
+    families = (family for family in patterns().family if family.kind in kinds)
+    return [family for family in families if any(hint in family.hints for hint in hints)]
 
 
 @functools.cache
 def _hints(kinds: frozenset[Kind]) -> list[tuple[str, bytes]]:
-    """Each hint, with its wording."""
-    hints = {hint for family in _families(kinds) for hint in family.hints}
-    return [(hint, _wording(hint)) for hint in sorted(hints)]
+    """Return each hint, with its longest word."""
+    hints = {hint for family in patterns().family if family.kind in kinds for hint in family.hints}
+    return [(hint, max(_words(hint), key=len, default=b"")) for hint in sorted(hints)]
 
 
-def _wording(text: str) -> bytes:
-    return text.encode("ascii", "ignore").translate(None, _FIGURES_AND_SPACES)
+def _words(text: str) -> set[bytes]:
+    """Return the different words of a text, without their digits."""
+    different_lines = set(text.encode("ascii", "ignore").translate(None, _DIGITS).split(b"\n"))
+    return set(b" ".join(different_lines).translate(_SEPARATORS_TO_SPACES).split())
 
 
-def _lines_with_hints(text: str, end: int, kinds: frozenset[Kind]) -> list[int]:
-    """Where those lines start.
+def _lines_with_hints(text: str, end: int, kinds: frozenset[Kind]) -> dict[int, tuple[str, ...]]:
+    """Return the hints that each line holds, by where the line starts.
 
-    Without their figures, most lines of a log are repeats. Searching the different ones first
-    rules out most hints at little cost.
+    Without their numbers, most lines of a log are repeats, and the rest have few different words.
+    Searching those words first rules out most hints at little cost.
     """
-    starts, different_lines = set(), b"\n".join(set(_wording(text).split(b"\n")))
-    for hint, wording in _hints(kinds):
-        at = text.find(hint, 0, end) if wording in different_lines else -1
+    lines: dict[int, tuple[str, ...]] = {}
+    vocabulary = b" ".join(_words(text)) if end > _SHORT_TEXT else None
+    for hint, word in _hints(kinds):
+        at = text.find(hint, 0, end) if vocabulary is None or word in vocabulary else -1
         while at >= 0:
-            starts.add(text.rfind("\n", 0, at) + 1)
+            start = text.rfind("\n", 0, at) + 1
+            lines[start] = (*lines.get(start, ()), hint)
             at = text.find(hint, text.index("\n", at), end)
-    return sorted(starts)
+    return lines
 
 
-def _match(line: str, kinds: frozenset[Kind]) -> tuple[Family, str, re.Match[str]] | None:
-    for family in _families(kinds):
-        if not any(hint in line for hint in family.hints):
-            continue
+def _match(line: str, families: list[Family]) -> tuple[Family, str, re.Match[str]] | None:
+    for family in families:
         if family.unless and re.search(family.unless, line):
             continue
         for pattern in (*family.reports, *family.totals):
             if not (found := re.search(pattern.removeprefix("^"), line)):
                 continue
             before = line[: found.start()]
-            if not opens_a_quotation(before) and (pattern[0] != "^" or _is_prefix(before)):
+            if not opens_a_quotation(before, line[found.start() :]) and (
+                pattern[0] != "^" or _is_prefix(before)
+            ):
                 return family, pattern, found
     return None

@@ -9,12 +9,10 @@ from pathlib import Path
 import msgspec
 
 from fabci.logs.cursor import Capture, Cursor
-from fabci.logs.diagnostics import Kind
 from fabci.logs.registry import OpensOtherSection, log_error
 from fabci.logs.runners import FullOutput, RunnerReader
-from fabci.logs.tables import NEAR_LINES
 from fabci.model.errors import explain
-from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
+from fabci.model.results import Case, Output
 
 _DECODER = msgspec.json.Decoder(Case)
 
@@ -60,8 +58,6 @@ class PluginReader(RunnerReader):
             )
         elif not count:
             yield log_error(f'the log format "{self._name}" found no result in its section')
-        elif not self._ends:
-            yield from self._last_words()
 
     def _section_lines(self) -> Iterator[str]:
         for number, line in enumerate(self._lines()):
@@ -92,15 +88,6 @@ class PluginReader(RunnerReader):
             if self._cursor.diagnostics.has_reports:
                 self._cursor.diagnostics.charge_test(case, output.text)
             yield case
-
-    def _last_words(self) -> Iterator[Case]:
-        """Where the tool has no last line, `Killed` after the last result is all that shows it."""
-        diagnostics = self._cursor.diagnostics
-        near = "\n".join(self._since_case.text.strip().split("\n")[:NEAR_LINES])
-        found = [] if diagnostics.has_ended_well else diagnostics.find(near, {Kind.LAST_WORDS})
-        if dying := [one for one in found if not one.acceptance(None)]:
-            reason = f"the {self._name} section ends with: {dying[0].text}"
-            yield Case(WHOLE_SUITE, Outcome.FAILED, reason)
 
 
 def _checked(case: object) -> Case:

@@ -127,7 +127,10 @@ TRACED = re.compile(rf"{PREFIX}(?P<depth>{COMMAND})(?P<command>.*)")
 _BEFORE_A_QUOTE = re.compile(
     r"""["'`]|/\*|(?<!:)//|^# |(?<!\S)\d+ +\| |:\d+: (?:warning|error|note): """
 )
-_SOURCE_CODE = re.compile(r"(?<!\S)(?:/\*|//)|(?<!\S)\d+ +\| |:\d+: (?:warning|error|note): ")
+_SOURCE_CODE = re.compile(
+    r"(?<!\S)(?:/\*|//)|(?<!\S)\d+ +\| |:\d+: (?:warning|error|note): "
+    r"|HEAD (?:is now at|position was) "  # git shows the subject of a commit
+)
 _CLOSED_QUOTATION = re.compile(r""""[^"]*"|(?<!\w)['`][^'`]*['`]""")
 _QUOTE = re.compile(r"""["`]|(?<!\w)'""")
 _DOCKER_JSON = '{"log":"'
@@ -142,17 +145,18 @@ def is_quoted(found: re.Match[str]) -> bool:
     return bool(before and (_BEFORE_A_QUOTE.search(before) or TRACED.match(found.string)))
 
 
-def opens_a_quotation(before: str) -> bool:
+def opens_a_quotation(before: str, rest: str) -> bool:
     """Whether the text after this start of a line is in quotes, source code or a traced command.
 
     This excuses less than `is_quoted`, since a report may follow any unfinished line of output.
     """
     before = before.removeprefix(_DOCKER_JSON)[-_LONGEST_PREFIX:]
-    return bool(
-        _SOURCE_CODE.search(before)
-        or _QUOTE.search(_CLOSED_QUOTATION.sub("", before))
-        or traced_command(f"{before}x")
+    quote = found[0] if (found := _QUOTE.search(_CLOSED_QUOTATION.sub("", before))) else ""
+    # Reports have quotes of their own, which come in pairs.
+    is_closed = (
+        quote == "`" or (quote == '"' and '"' in rest) or (quote == "'" and rest.count("'") % 2)
     )
+    return bool(_SOURCE_CODE.search(before) or is_closed or traced_command(f"{before}x"))
 
 
 def traced_command(line: str) -> re.Match[str] | None:

@@ -12,7 +12,7 @@ from fabci.logs.cursor import Cursor
 from fabci.logs.decoding import BLOCK
 from fabci.logs.formats import junit
 from fabci.logs.formats.tap import TAP
-from fabci.logs.formats.trace import TRACE
+from fabci.logs.formats.trace import TRACE, ScriptEnding
 from fabci.logs.names import UniqueNames
 from fabci.logs.prefixes import TRACED
 from fabci.logs.registry import NothingRan, log_error
@@ -158,13 +158,15 @@ class LogReading:
         # The last command of a trace that is read as cases has been charged for the ending.
         is_charged = TRACE.name in self.formats and leftovers.last and leftovers.last.outcome.bad
         endings = [] if is_charged else [one.ending for one in content.unread]
-        statuses = {one.status: "script" for one in endings} | {self.expect.status or 0: "program"}
+        shown_status, last_error = self._untraced_ending(endings, leftovers.last)
+        statuses = {shown_status: "program"} | {one.status: "script" for one in endings}
+        statuses |= {self.expect.status or 0: "program"}
         for status, what in statuses.items():
             is_repeated = status == 1 and has_failed_as_a_whole
             if status and not is_repeated and not leftovers.explains_exit(status):
                 reason = f"{lead}, but its {what} ended with exit {status}"
                 yield Case(WHOLE_SUITE, Outcome.FAILED, reason)
-        lines = {one.fatal: "its trace ends with" for one in endings}
+        lines = {last_error: "it ends with"} | {one.fatal: "its trace ends with" for one in endings}
         lines |= {one.error: "it reports" for one in content.unread}
         lines |= {one.failed_test: "it reports" for one in content.unread if not leftovers.failed}
         for line, what in lines.items():
@@ -172,6 +174,18 @@ class LogReading:
                 yield Case(WHOLE_SUITE, Outcome.SKIPPED, remark(line, entry))
             elif line:
                 yield Case(WHOLE_SUITE, Outcome.FAILED, f"{lead}, but {what}: {line}")
+
+    def _untraced_ending(self, endings: list[ScriptEnding], last: Case | None) -> tuple[int, str]:
+        """Return the exit code or the error that ends the log, unless the user has given one."""
+        if self.expect.status is not None or self.expect.marker or not last:
+            return 0, ""
+        end = excerpt(self.path).rstrip()
+        shown = last.reason + "".join(output.excerpt for output in last.outputs)
+        for ending in endings:
+            line = ending.last_lines[-1].strip() if ending.last_lines else ""
+            if line and end.endswith(line) and not (last.outcome.bad and line in shown):
+                return ending.untraced()
+        return 0, ""
 
     def _why_nothing_was_read(self) -> str:
         if not any(block.strip() for block in self._blocks()):

@@ -21,6 +21,7 @@ from fabci.model.results import Better, Case, Measurement, Outcome, Output
 NEAR_LINES = 3
 """Lines after a row. Cleaning up kills processes too, so `Killed` counts only this close."""
 _MOST_UNKNOWN_LINES = 1000
+_LONGEST_BOX = 100
 _BOX = re.compile(r"-{70,}$")
 
 
@@ -33,11 +34,13 @@ class OtherOutput:
         self._unknown: list[str] = []
         """The lines since the last row that are not known to be harmless."""
         self._is_next_step = False
-        self._follows_rule = self._is_in_warning = False
+        self._follows_rule = False
+        self._open_box: list[str] = []
+        """The lines of a harmless message of Open MPI, until the rule that closes it."""
 
     def note_row(self) -> None:
         """The benchmark has gone on, so it has survived all that it printed before."""
-        self._unknown, self._is_next_step, self._is_in_warning = [], False, False
+        self._unknown, self._is_next_step, self._open_box = [], False, []
 
     def add(self, line: str, lines_since_row: int) -> None:
         if (
@@ -57,14 +60,16 @@ class OtherOutput:
     def _is_harmless(self, line: str) -> bool:
         """Open MPI puts a warning of many lines between two rules."""
         follows_rule, self._follows_rule = self._follows_rule, bool(_BOX.match(line))
-        if self._follows_rule:
-            self._is_in_warning = False
-        elif follows_rule and line.upper().startswith("WARNING"):
-            self._is_in_warning = True
         known = patterns().after_table
-        if self._is_in_warning or _matches(known.harmless, line):
+        if self._follows_rule:
+            self._open_box = []
+        elif self._open_box or (follows_rule and _matches(known.harmless_boxes, line)):
+            self._open_box.append(line)
+            return len(self._open_box) < _LONGEST_BOX
+        if _matches(known.harmless, line):
             return True
-        return _matches(known.routine, line) and not re.search(known.alarming, line)
+        is_routine = _matches(known.routine, line)
+        return is_routine and not re.search(known.alarming, re.sub(known.reassuring, "", line))
 
     def judge(self, case: Case, diagnostics: LogDiagnostics, *, has_last_line: bool) -> None:
         """Fail the table's case if this output shows that it died, or leaves its end in doubt."""
@@ -82,7 +87,9 @@ class OtherOutput:
     def _judge_unknown_lines(
         self, case: Case, diagnostics: LogDiagnostics, accepted: Sequence[Diagnostic]
     ) -> None:
-        lines = [line for line in self._unknown if not _is_part_of(line, accepted)]
+        lines = [
+            line for line in (*self._unknown, *self._open_box) if not _is_part_of(line, accepted)
+        ]
         if len(self._unknown) == _MOST_UNKNOWN_LINES:
             lines.append(f"{_MOST_UNKNOWN_LINES} lines or more of other text")
         entries = {line: diagnostics.acceptance(line, case.name) for line in lines}
@@ -125,6 +132,12 @@ MOST_MEASUREMENTS = 10_000
 """Per case. Rows after that are still checked."""
 _MOST_PROBLEMS = 3
 _NOT_EMPTY = line_starting(r"(.+)")
+_NOT_DEBUG = line_starting(
+    r"(?!\[[\d.]+\] \[[^\]\n]+\] +\S+ +UCX +(?:DEBUG|TRACE|INFO|REQ|DATA) "
+    r"|libfabric:\d+:\S+<(?:debug|trace|info)> |\S+:\d+:\d+ \[\d+\] NCCL (?:INFO|TRACE) )(.+)"
+)
+_FAR_LINES = 20
+"""From this many lines after a row, the debug lines of libraries are skipped in bulk."""
 _NUMBER = re.compile(r"-?(?:\d{1,30}(?:\.\d{1,30})?(?:e[+-]?\d{1,3})?|nan|inf)|N/A")
 _TYPE = re.compile(r"(?:b?float|half|double|u?int)\d*$")
 
@@ -287,7 +300,10 @@ class TableReader(abc.ABC):
 
     def cases(self, opens_other: OpensOtherSection) -> Iterator[Case]:
         cursor, after = self._cursor, Capture()
-        while not self.is_over and (found := cursor.find(_NOT_EMPTY)):
+        while not self.is_over:
+            is_far = bool(self.table and self.table.gap > _FAR_LINES)
+            if not (found := cursor.find(_NOT_DEBUG, after) if is_far else cursor.find(_NOT_EMPTY)):
+                break
             line = found[1]
             if line.startswith("+ ") or opens_other():
                 cursor.back()

@@ -19,6 +19,7 @@ _ONE_SIDE = r" *(Local|Remote) results: *$"
 # perftest prints these before its banner, so they are all that a run that never began leaves.
 _CANNOT_START = (
     r" {0,40}(?:Unable to find the Infiniband/RoCE device|Unable to init the socket connection"
+    r"|Unable to open file descriptor for socket connection"
     r"|Parser function exited with Error|Couldn't get context for the device)"
 )
 _FAILURE = (
@@ -27,7 +28,7 @@ _FAILURE = (
     r"|Unable to (?:Connect the HCA|set up|create RDMA_CM)|Couldn't (?:post|create IB|allocate MR)"
     r"|[Pp]oll .{0,20}CQ .{0,20}(?:failed|error)|Error occurred (?:in run_iter|while running)"
     r"|Test exited with Error|Did not get Message for|Error: (?:BW result|Msg rate) +is below"
-    r"|VALIDATION: FAILED)"
+    r"|VALIDATION: FAILED|Unable to (?:read (?:to|from)|write to) socket/rdma_cm)"
 )
 _LINES_AFTER = 8
 """How many lines after the table may still be perftest's. Its limits are checked last."""
