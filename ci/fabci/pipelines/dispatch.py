@@ -25,7 +25,7 @@ from fabci.pipelines.schedulers.local import LocalScheduler
 from fabci.pipelines.schedulers.recovery import record_id
 from fabci.pipelines.schedulers.script import ScriptJob, write_script
 from fabci.pipelines.shell_code import portable
-from fabci.pipelines.state import Attempt, PipelineState, Progress
+from fabci.pipelines.state import JobAttempt, JobProgress, PipelineState
 from fabci.pipelines.steps.trust import TRUSTED_COPY
 from fabci.reports.directory import OutputDirectory
 from fabci.results.store import RESULTS
@@ -128,7 +128,7 @@ class Dispatcher:
         submit = self.main.describe(Submission(job, script, self._logs, after))
         return [submit, f"# which runs: {command}"]
 
-    def submit(self, group: Sequence[Progress], parents: Sequence[Attempt]) -> None:
+    def submit(self, group: Sequence[JobProgress], parents: Sequence[JobAttempt]) -> None:
         """Submit the jobs of `group` as one allocation, and set the `attempt` of each.
 
         `parents` are the attempts that the scheduler must wait for.
@@ -142,7 +142,7 @@ class Dispatcher:
             job_out = self._site(first.site).host.new_path() if first.site else reports[0]
             job = replace(first, name=_attempt_name(group[0]))
             handle = scheduler.submit(Submission(job, self._command(first, job_out), self._logs))
-            group[0].attempt = Attempt(handle.id, str(handle.log), report=str(job_out))
+            group[0].attempt = JobAttempt(handle.id, str(handle.log), report=str(job_out))
             return
         number, is_packed = next(self._serial), len(group) > 1
         script_jobs = [
@@ -170,7 +170,7 @@ class Dispatcher:
         record_id(self._scripts, handle.id)
         for progress, script_job, report in zip(group, script_jobs, reports, strict=True):
             log = str(script_job.log or handle.log)
-            progress.attempt = Attempt(
+            progress.attempt = JobAttempt(
                 handle.id,
                 log,
                 str(script_job.result),
@@ -179,7 +179,7 @@ class Dispatcher:
                 command_digest(progress.job),
             )
 
-    def collect(self, job: Job, attempt: Attempt) -> Path | None:
+    def collect(self, job: Job, attempt: JobAttempt) -> Path | None:
         """Return the job's output directory, or None if it wrote no report.
 
         A site's directory is fetched first, which can raise HostError.
@@ -192,7 +192,7 @@ class Dispatcher:
     def _report_of(self, job: Job) -> Path:
         return self._reports / file_name(job.name)
 
-    def _prepare_report(self, progress: Progress, report: Path) -> None:
+    def _prepare_report(self, progress: JobProgress, report: Path) -> None:
         """Keep or remove the report of a job's earlier attempt.
 
         A fabci task continues from that report, and so repeats only its failed cases, if a marker
@@ -250,12 +250,12 @@ def command_digest(job: Job) -> str:
     return short_digest(job.command_line, 12)
 
 
-def _attempt_name(progress: Progress) -> str:
+def _attempt_name(progress: JobProgress) -> str:
     """Return the name for an attempt's log. Retries are numbered, so that earlier logs stay."""
     return progress.job.name + (f".{len(progress.earlier) + 1}" if progress.earlier else "")
 
 
-def _allocation_for(group: Sequence[Progress]) -> Job:
+def _allocation_for(group: Sequence[JobProgress]) -> Job:
     """Return the request for jobs that share an allocation, with the sum of their time limits."""
     first, *rest = (progress.job for progress in group)
     if not rest:

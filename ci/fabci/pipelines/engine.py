@@ -12,14 +12,14 @@ from fabci.execution.signals import POLL
 from fabci.model.errors import EXIT_INFRASTRUCTURE, FabciError, exit_code_for, explain
 from fabci.model.results import NotRunReason, Outcome
 from fabci.pipelines.dispatch import Dispatcher
-from fabci.pipelines.monitor import Ending, JobMonitor
-from fabci.pipelines.recording import held_back_by, lets_others_run
+from fabci.pipelines.monitor import JobEnding, JobMonitor
+from fabci.pipelines.recording import blocked_by, unblocks_dependents
 from fabci.pipelines.schedulers.api import SchedulerUnavailable
 from fabci.pipelines.schedulers.local import LocalScheduler
-from fabci.pipelines.state import Attempt, PipelineState, Progress
+from fabci.pipelines.state import JobAttempt, JobProgress, PipelineState
 
-_FAIL_FAST = Ending(Outcome.SKIPPED, "not run: --fail-fast", not_run=NotRunReason.FAIL_FAST)
-Conclude = Callable[[Progress, Attempt | None, Ending], None]
+_FAIL_FAST = JobEnding(Outcome.SKIPPED, "not run: --fail-fast", not_run=NotRunReason.FAIL_FAST)
+RecordEnding = Callable[[JobProgress, JobAttempt | None, JobEnding], None]
 """Records how an attempt ended: sets the job's `case`, or adds to `earlier` if it is retried."""
 
 
@@ -35,16 +35,16 @@ class Engine:
         context: Context,
         state: PipelineState,
         dispatcher: Dispatcher,
-        conclude: Conclude,
+        record_ending: RecordEnding,
         save_progress: Callable[[], None] = lambda: None,
     ) -> None:
         """`save_progress` is called after jobs are submitted, and before they are released."""
         self._save_progress = save_progress
-        self._context, self._dispatcher, self._conclude = context, dispatcher, conclude
+        self._context, self._dispatcher, self._record_ending = context, dispatcher, record_ending
         self._options, self._jobs = context.settings.pipeline, state.jobs
         self.monitor = JobMonitor(context)
         self._numbers = {progress.job.name: number for number, progress in enumerate(state.jobs)}
-        self._dependents: defaultdict[str, list[Progress]] = defaultdict(list)
+        self._dependents: defaultdict[str, list[JobProgress]] = defaultdict(list)
         for progress in state.jobs:
             for need in progress.job.needs:
                 self._dependents[need].append(progress)
@@ -94,7 +94,9 @@ class Engine:
                 raise
             except FabciError as problem:
                 is_infrastructure = exit_code_for(problem) == EXIT_INFRASTRUCTURE
-                self._finish(progress, Ending(Outcome.ERROR, explain(problem), is_infrastructure))
+                self._finish(
+                    progress, JobEnding(Outcome.ERROR, explain(problem), is_infrastructure)
+                )
         for number in postponed:
             heapq.heappush(self._candidates, number)
         if self._held:
@@ -111,8 +113,10 @@ class Engine:
             attempt, progress.attempt = progress.attempt, None
             if attempt and attempt.started:
                 self.monitor.flush_log(progress, attempt)
-                self._conclude(
-                    progress, attempt, Ending(Outcome.ERROR, reason, infrastructure, is_final=True)
+                self._record_ending(
+                    progress,
+                    attempt,
+                    JobEnding(Outcome.ERROR, reason, infrastructure, is_final=True),
                 )
         self._active.clear()
         return sum(not (progress.case or progress.earlier) for progress in self._jobs)
@@ -136,14 +140,14 @@ class Engine:
         schedulers = self._dispatcher.schedulers.values()
         return any(isinstance(one, LocalScheduler) and one.has_exited_job() for one in schedulers)
 
-    def _has_room(self, progress: Progress) -> bool:
+    def _has_room(self, progress: JobProgress) -> bool:
         scheduler, limit = self._dispatcher.scheduler_of(progress.job), self._options.jobs
         if isinstance(scheduler, LocalScheduler):
             return scheduler.has_room(progress.job)
         queued = (other.attempt for other in self._active.values() if not other.job.site)
         return not limit or len({attempt.id for attempt in queued if attempt}) < limit
 
-    def _parents(self, progress: Progress) -> list[Attempt] | None:
+    def _parents(self, progress: JobProgress) -> list[JobAttempt] | None:
         """Return the attempts that the job must wait for, or None if it cannot be submitted now."""
         if progress.case or progress.attempt:
             return None
@@ -158,10 +162,10 @@ class Engine:
             parents.append(attempt)
         return parents[::-1]
 
-    def _pack_with(self, first: Progress) -> list[Progress]:
+    def _pack_with(self, first: JobProgress) -> list[JobProgress]:
         """Return `first` and, if it is short, ready short jobs that need the same resources."""
 
-        def resources(progress: Progress) -> object:
+        def resources(progress: JobProgress) -> object:
             job = progress.job
             return (
                 job.short,
@@ -186,7 +190,7 @@ class Engine:
                     group.append(other)
         return group
 
-    def _submit(self, group: list[Progress], parents: list[Attempt]) -> None:
+    def _submit(self, group: list[JobProgress], parents: list[JobAttempt]) -> None:
         self._retry_during_outage(lambda: self._dispatcher.submit(group, parents))
         for progress in group:
             assert progress.attempt
@@ -198,7 +202,7 @@ class Engine:
             self._held += [progress.attempt.id] * (progress is group[0])
             self._reconsider(self._dependents[progress.job.name])
 
-    def _finish(self, progress: Progress, ending: Ending | None) -> None:
+    def _finish(self, progress: JobProgress, ending: JobEnding | None) -> None:
         """Record the end of an attempt, and then unblock, cancel or resubmit the job's dependents.
 
         `ending` is None for a packed job that never started, which is submitted again.
@@ -210,8 +214,8 @@ class Engine:
             progress.attempt, self._active[progress.job.name] = attempt, progress
             return
         if ending:
-            self._conclude(progress, attempt, ending)
-        if progress.case and lets_others_run(progress.case):
+            self._record_ending(progress, attempt, ending)
+        if progress.case and unblocks_dependents(progress.case):
             self._unblock_dependents(progress)
             return
         descendants = list(self._descendants(progress))
@@ -220,17 +224,17 @@ class Engine:
             other.attempt = None
             self._active.pop(other.job.name, None)
             if progress.case:
-                self._conclude(other, None, held_back_by(progress.job.name))
+                self._record_ending(other, None, blocked_by(progress.job.name))
         self._reconsider([progress])
         if progress.case and self._context.settings.fail_fast:
             self._skip_unstarted()
 
-    def _waits_for_others(self, progress: Progress) -> bool:
+    def _waits_for_others(self, progress: JobProgress) -> bool:
         return any(
             not self._jobs[self._numbers[need]].case for need in reversed(progress.job.needs)
         )
 
-    def _unblock_dependents(self, progress: Progress) -> None:
+    def _unblock_dependents(self, progress: JobProgress) -> None:
         """Start the queue time of dependents that now wait for nothing, and consider the others."""
         for other in self._dependents[progress.job.name]:
             if other.attempt and not other.attempt.queued and not self._waits_for_others(other):
@@ -249,9 +253,9 @@ class Engine:
         for progress in waiting:
             progress.attempt = None
             self._active.pop(progress.job.name, None)
-            self._conclude(progress, None, _FAIL_FAST)
+            self._record_ending(progress, None, _FAIL_FAST)
 
-    def _descendants(self, root: Progress) -> Iterator[Progress]:
+    def _descendants(self, root: JobProgress) -> Iterator[JobProgress]:
         """Yield the unfinished jobs that depend on `root`, directly or not."""
         seen, stack = set(), [root]
         while stack:
@@ -261,11 +265,11 @@ class Engine:
                     stack.append(other)
                     yield other
 
-    def _reconsider(self, jobs: list[Progress]) -> None:
+    def _reconsider(self, jobs: list[JobProgress]) -> None:
         for progress in jobs:
             heapq.heappush(self._candidates, self._numbers[progress.job.name])
 
-    def _cancel(self, jobs: list[Progress]) -> None:
+    def _cancel(self, jobs: list[JobProgress]) -> None:
         by_site: defaultdict[str, dict[str, None]] = defaultdict(dict)
         for progress in jobs:
             if progress.attempt:

@@ -23,16 +23,16 @@ from fabci.model.results import WHOLE_SUITE, Case, Suite
 from fabci.pipelines import resuming
 from fabci.pipelines.dispatch import Dispatcher
 from fabci.pipelines.engine import Engine
-from fabci.pipelines.monitor import Ending
+from fabci.pipelines.monitor import JobEnding
 from fabci.pipelines.recording import JobRecorder, forget_suites
 from fabci.pipelines.schedulers.api import LOCAL
 from fabci.pipelines.schedulers.recovery import ledger_entry
 from fabci.pipelines.schedulers.registry import chosen_scheduler, poll_jobs
 from fabci.pipelines.state import (
     VERSION,
-    Attempt,
+    JobAttempt,
+    JobProgress,
     PipelineState,
-    Progress,
     load_state,
     save_state,
     state_file,
@@ -69,7 +69,7 @@ def run_jobs(
             (context.report.out.path / LOCKS / f"jobs-{context.supervisor.run_id}").absolute()
         ),
         logs=str((logs or context.report.out.logs_of(title)).absolute()),
-        jobs=[Progress(job) for job in jobs],
+        jobs=[JobProgress(job) for job in jobs],
         directory=str(Path.cwd()),
         slurm=context.settings.slurm,
         pbs=context.settings.pbs,
@@ -96,8 +96,8 @@ def run_jobs(
                 forget_suites(context, state, recorder)
             with _guarded_jobs(context, state, journal) as save_progress:
                 dispatcher = Dispatcher(context, state)
-                conclude = JobRecorder(context, recorder, dispatcher).conclude
-                _run_engine(Engine(context, state, dispatcher, conclude, save_progress))
+                record_ending = JobRecorder(context, recorder, dispatcher).record_ending
+                _run_engine(Engine(context, state, dispatcher, record_ending, save_progress))
     return [progress.case for progress in state.jobs if progress.case]
 
 
@@ -141,7 +141,7 @@ def wait(context: Context, *, cancel: bool = False) -> None:
         load_state(out)
     if cancel and state_file(out).exists():
         _cancel_detached(load_state(out))  # If another fabci is waiting, it completes the report.
-    with alone(context, patient=cancel):
+    with pipeline_lock(context, blocking=cancel):
         if not state_file(out).exists():
             context.console.note(f"no job is left to wait for in {out}")
             context.report.suites += context.report.out.verdict().suites
@@ -171,7 +171,7 @@ def _collect(context: Context, state: PipelineState) -> None:
                 context,
                 state,
                 dispatcher,
-                JobRecorder(context, recorder, dispatcher).conclude,
+                JobRecorder(context, recorder, dispatcher).record_ending,
                 save_progress,
             ).run()
         finally:
@@ -211,7 +211,7 @@ def _run_engine(engine: Engine) -> None:
 
 @contextlib.contextmanager
 def _guarded_jobs(
-    context: Context, state: PipelineState, earlier: resuming.Journal | None
+    context: Context, state: PipelineState, earlier: resuming.SubmissionJournal | None
 ) -> Iterator[Callable[[], None]]:
     """Put the run's batch jobs in the ledger, and cancel any that are left when the block ends.
 
@@ -265,7 +265,7 @@ def _submit_detached(context: Context, state: PipelineState) -> None:
     The report is marked unfinished first, so that it cannot pass before `pipeline.wait`.
     """
 
-    def refuse(progress: Progress, _: Attempt | None, ending: Ending) -> None:
+    def refuse(progress: JobProgress, _: JobAttempt | None, ending: JobEnding) -> None:
         raise InfrastructureError(f"{progress.job.name}: {ending.reason}")
 
     refuse_if_detached(context)
@@ -300,12 +300,12 @@ def _cancel_detached(state: PipelineState) -> None:
 
 
 @contextlib.contextmanager
-def alone(context: Context, *, patient: bool) -> Iterator[None]:
+def pipeline_lock(context: Context, *, blocking: bool) -> Iterator[None]:
     """Hold the lock that lets only one fabci run or wait for this output directory's pipeline."""
     context.report.out.create()
     with FileLock(context.report.out.path / LOCKS / "pipeline") as lock:
         if not context.signals.wait_for(
-            lambda: lock.acquire(wait=False), None if patient else 0, what="the pipeline's lock"
+            lambda: lock.acquire(wait=False), None if blocking else 0, what="the pipeline's lock"
         ):
             raise UsageError(f"another fabci is running a pipeline in {context.report.out.path}")
         yield

@@ -17,7 +17,7 @@ from fabci.model.results import NotRunReason, Outcome
 from fabci.pipelines.schedulers.api import JobState, JobStatus, Scheduler
 from fabci.pipelines.schedulers.registry import poll_jobs
 from fabci.pipelines.schedulers.script import TIMED_OUT, start_marker
-from fabci.pipelines.state import Attempt, Progress
+from fabci.pipelines.state import JobAttempt, JobProgress
 from fabci.reports.summary import short_path
 
 _CAUSED_BY_THE_JOB = (JobState.TIMEOUT, JobState.OUT_OF_MEMORY)
@@ -34,7 +34,7 @@ _MAX_READ = 1 << 20
 
 
 @dataclass(frozen=True)
-class Ending:
+class JobEnding:
     """How an attempt ended, before the job's own report is taken into account."""
 
     outcome: Outcome
@@ -45,19 +45,19 @@ class Ending:
     not_run: NotRunReason | None = None
 
 
-def _from_exit_status(job: Job, status: int) -> Ending:
+def _from_exit_status(job: Job, status: int) -> JobEnding:
     if not status:
-        return Ending(Outcome.PASSED)
+        return JobEnding(Outcome.PASSED)
     if job.is_task and status == EXIT_INFRASTRUCTURE:
-        return Ending(Outcome.ERROR, f"ended with {describe(status)}", infrastructure=True)
-    return Ending(Outcome.FAILED, f"ended with {describe(status)}")
+        return JobEnding(Outcome.ERROR, f"ended with {describe(status)}", infrastructure=True)
+    return JobEnding(Outcome.FAILED, f"ended with {describe(status)}")
 
 
-def _from_result_file(job: Job, result: str) -> Ending:
+def _from_result_file(job: Job, result: str) -> JobEnding:
     return _timed_out(job) if result == TIMED_OUT else _from_exit_status(job, int(result))
 
 
-def _from_batch_job(job: Job, result: str, status: JobStatus) -> Ending:
+def _from_batch_job(job: Job, result: str, status: JobStatus) -> JobEnding:
     """Judge a batch job. It passes only if it recorded 0 and the scheduler does not disagree."""
     if status.state is JobState.VANISHED and result:
         return _from_result_file(job, result)
@@ -65,18 +65,18 @@ def _from_batch_job(job: Job, result: str, status: JobStatus) -> Ending:
         return _from_state(status)
     if not result:
         code_text = "" if status.code is None else f", with {describe(status.code)},"
-        return Ending(
+        return JobEnding(
             Outcome.ERROR, f"it ended{code_text} but wrote no result", infrastructure=True
         )
     if result == "0" and status.code:
         reason = f"it wrote exit 0, but the scheduler says {describe(status.code)}"
-        return Ending(Outcome.ERROR, reason, infrastructure=True)
+        return JobEnding(Outcome.ERROR, reason, infrastructure=True)
     return _from_result_file(job, result)
 
 
-def _from_state(status: JobStatus) -> Ending:
+def _from_state(status: JobStatus) -> JobEnding:
     reason = status.state.value + (f" ({status.detail})" if status.detail else "")
-    return Ending(
+    return JobEnding(
         Outcome.ERROR,
         reason,
         status.state not in _CAUSED_BY_THE_JOB,
@@ -84,17 +84,19 @@ def _from_state(status: JobStatus) -> Ending:
     )
 
 
-def _timed_out(job: Job) -> Ending:
-    return Ending(Outcome.ERROR, f"timed out after {job.timeout:g} s")
+def _timed_out(job: Job) -> JobEnding:
+    return JobEnding(Outcome.ERROR, f"timed out after {job.timeout:g} s")
 
 
-def _silent_too_long(job: Job) -> Ending:
-    return Ending(Outcome.ERROR, f"timed out: it printed nothing for {job.silence:g} s")
+def _silent_too_long(job: Job) -> JobEnding:
+    return JobEnding(Outcome.ERROR, f"timed out: it printed nothing for {job.silence:g} s")
 
 
-def _queued_too_long(limit: float, status: JobStatus | None) -> Ending:
+def _queued_too_long(limit: float, status: JobStatus | None) -> JobEnding:
     why = f" ({status.detail})" if status and status.detail else ""
-    return Ending(Outcome.ERROR, f"still in the queue after {limit:g} s{why}", infrastructure=True)
+    return JobEnding(
+        Outcome.ERROR, f"still in the queue after {limit:g} s{why}", infrastructure=True
+    )
 
 
 @dataclass
@@ -118,7 +120,7 @@ class JobMonitor:
         """The batch scheduler's last answer, by job id."""
         self._logs: defaultdict[str, _LogTail] = defaultdict(_LogTail)
         self._over_since: dict[str, float] = {}
-        self._exiting: dict[str, tuple[float, Ending | None]] = {}
+        self._exiting: dict[str, tuple[float, JobEnding | None]] = {}
         """The jobs that are finished or cancelled but still in the queue, by result file. Each has
         the time at which to stop waiting for it, and its ending if fabci cancelled it.
         """
@@ -130,8 +132,8 @@ class JobMonitor:
         self._last_event = time.monotonic()
 
     def finished_jobs(
-        self, active: Sequence[Progress], schedulers: Mapping[str, Scheduler]
-    ) -> Iterator[tuple[Progress, Ending | None]]:
+        self, active: Sequence[JobProgress], schedulers: Mapping[str, Scheduler]
+    ) -> Iterator[tuple[JobProgress, JobEnding | None]]:
         """Check the active jobs once, and yield each that is over with its ending.
 
         The ending is None for a packed job whose allocation ran out of time before it started.
@@ -162,7 +164,7 @@ class JobMonitor:
                 self.flush_log(progress, attempt)
                 yield progress, ending
 
-    def flush_log(self, progress: Progress, attempt: Attempt) -> None:
+    def flush_log(self, progress: JobProgress, attempt: JobAttempt) -> None:
         """Stream the remaining output of a job that has ended or has been cancelled."""
         self._stream_log(progress, attempt, to_the_end=True)
         self._logs.pop(attempt.log, None)
@@ -182,14 +184,16 @@ class JobMonitor:
             )
 
     def _local_ending(
-        self, progress: Progress, attempt: Attempt, scheduler: Scheduler
-    ) -> Ending | None:
+        self, progress: JobProgress, attempt: JobAttempt, scheduler: Scheduler
+    ) -> JobEnding | None:
         status = (scheduler.poll([attempt.id]) or {})[attempt.id]
         if status.code is not None:
             return _from_exit_status(progress.job, status.code)
         return _from_state(status) if status.state.is_over else None
 
-    def _batch_ending(self, progress: Progress, attempt: Attempt) -> tuple[bool, Ending | None]:
+    def _batch_ending(
+        self, progress: JobProgress, attempt: JobAttempt
+    ) -> tuple[bool, JobEnding | None]:
         """Return whether a batch job is over, and its ending as `finished_jobs` yields it."""
         status, result = self.statuses.get(attempt.id), ""
         # Skip the files of jobs that wait for others: they have none, and there may be thousands.
@@ -220,12 +224,12 @@ class JobMonitor:
             return True, None
         return True, _from_batch_job(progress.job, result, status)
 
-    def _await_exit(self, attempt: Attempt, ending: Ending | None) -> None:
+    def _await_exit(self, attempt: JobAttempt, ending: JobEnding | None) -> None:
         """Begin waiting for a job to leave the queue, so that a retry never runs beside it."""
         self._exiting[attempt.result] = time.monotonic() + _EXIT_TIMEOUT, ending
         self.poll_sooner()
 
-    def _exceeded_limit(self, progress: Progress, attempt: Attempt) -> Ending | None:
+    def _exceeded_limit(self, progress: JobProgress, attempt: JobAttempt) -> JobEnding | None:
         """Return an ending if the job has been queued, running or silent for too long."""
         job, now, status = progress.job, time.time(), self.statuses.get(attempt.id)
         if attempt.result in self._exiting:
@@ -246,7 +250,7 @@ class JobMonitor:
         is_silent = job.silence and now - self._logs[attempt.log].changed > job.silence
         return _silent_too_long(job) if is_silent else None
 
-    def _stream_log(self, progress: Progress, attempt: Attempt, *, to_the_end: bool) -> None:
+    def _stream_log(self, progress: JobProgress, attempt: JobAttempt, *, to_the_end: bool) -> None:
         """Print a job's new lines of output. Of a large burst, only the end is shown."""
         log, path = self._logs[attempt.log], Path(attempt.log)
         try:
@@ -281,7 +285,7 @@ class JobMonitor:
         if lines:
             self._show(progress, lines)
 
-    def _show(self, progress: Progress, lines: Sequence[str]) -> None:
+    def _show(self, progress: JobProgress, lines: Sequence[str]) -> None:
         text = self._context.supervisor.secrets.mask_log("\n".join(lines))
         self._context.console.note(
             "\n".join(f"{progress.job.name} | {line}" for line in text.split("\n"))

@@ -16,17 +16,17 @@ from fabci.execution.ledger import ledger_directory
 from fabci.model.errors import FabciError, InfrastructureError, UsageError
 from fabci.model.results import Case
 from fabci.pipelines.dispatch import command_digest, job_reports_directory
-from fabci.pipelines.recording import held_back_by, lets_others_run
+from fabci.pipelines.recording import blocked_by, unblocks_dependents
 from fabci.pipelines.schedulers.api import JobState
 from fabci.pipelines.schedulers.recovery import recorded_ids
 from fabci.pipelines.schedulers.registry import poll_jobs
-from fabci.pipelines.state import Attempt, PipelineState, Progress
+from fabci.pipelines.state import JobAttempt, JobProgress, PipelineState
 from fabci.results.store import LOCKS
 
 VERSION = 1
 
 
-class Journal(Struct):
+class SubmissionJournal(Struct):
     """The batch jobs that a run has submitted, stored for `--resume` in case the run dies.
 
     It holds no commands, and so no secrets.
@@ -38,7 +38,7 @@ class Journal(Struct):
     scripts: list[str]
     """The directories of the jobs' scripts: the run's own, and those of the runs that it resumed.
     """
-    attempts: dict[str, Attempt]
+    attempts: dict[str, JobAttempt]
     """By the job's name."""
 
 
@@ -48,15 +48,17 @@ def journal_file(context: Context, state: PipelineState) -> Path:
 
 def write_journal(context: Context, state: PipelineState, scripts: Sequence[str]) -> None:
     attempts = {p.job.name: p.attempt for p in state.jobs if p.attempt and p.attempt.result}
-    journal = Journal(VERSION, context.supervisor.run_id, state.scheduler, list(scripts), attempts)
+    journal = SubmissionJournal(
+        VERSION, context.supervisor.run_id, state.scheduler, list(scripts), attempts
+    )
     replace_atomically(journal_file(context, state), msgspec.json.encode(journal))
 
 
-def read_journal(context: Context, state: PipelineState) -> Journal | None:
+def read_journal(context: Context, state: PipelineState) -> SubmissionJournal | None:
     """Return the journal left by a run of this pipeline that died, or None if there is none."""
     path = journal_file(context, state)
     try:
-        journal = msgspec.json.decode(path.read_bytes(), type=Journal)
+        journal = msgspec.json.decode(path.read_bytes(), type=SubmissionJournal)
     except FileNotFoundError:
         return None
     except msgspec.DecodeError as error:
@@ -89,15 +91,15 @@ def restore_cases(context: Context, state: PipelineState, recorder: Recorder) ->
             progress.case = case
             continue
         ended = (by_name[need].case for need in job.needs)
-        if failed := next((c for c in ended if c and not lets_others_run(c)), None):
-            skip = held_back_by(failed.name)
+        if failed := next((c for c in ended if c and not unblocks_dependents(c)), None):
+            skip = blocked_by(failed.name)
             progress.case = Case(
                 job.name, skip.outcome, skip.reason, time.time(), not_run=skip.not_run
             )
             recorder.add(progress.case, may_excuse=False)
 
 
-def adopt_jobs(context: Context, state: PipelineState, journal: Journal) -> None:
+def adopt_jobs(context: Context, state: PipelineState, journal: SubmissionJournal) -> None:
     """Take over a dead run's jobs that are unfinished or have a result, and cancel the rest."""
     ledger = ledger_directory(Path(context.settings.state)) / f"{journal.run}.json"
     cleanup.remove_cleanup_commands(ledger, journal.scripts, context.signals.check)
@@ -107,8 +109,8 @@ def adopt_jobs(context: Context, state: PipelineState, journal: Journal) -> None
         raise InfrastructureError(f"{scheduler.name} does not answer")
     by_name, waiting = {progress.job.name: progress for progress in state.jobs}, set()
 
-    def may_succeed(need: Progress) -> bool:
-        return bool(need.attempt or (need.case and lets_others_run(need.case)))
+    def may_succeed(need: JobProgress) -> bool:
+        return bool(need.attempt or (need.case and unblocks_dependents(need.case)))
 
     for progress in state.jobs:
         attempt = journal.attempts.get(progress.job.name)

@@ -1,4 +1,4 @@
-"""What `run-pipeline` does around the jobs."""
+"""Implements `run-pipeline`, with its steps before and after the jobs, and the Slurm tasks."""
 
 import contextlib
 import functools
@@ -31,7 +31,7 @@ from fabci.results.attempts import RetryPlan, has_no_verdict
 from fabci.suites.naming import PROGRAM
 
 TITLE = "pipeline"
-_WHICH_JOBS = ("job", "tag", "use", "weekly", "config")
+_JOB_SELECTION_FLAGS = ("job", "tag", "use", "weekly", "config")
 
 
 class Tasks(Protocol):
@@ -56,6 +56,11 @@ def run_pipeline(
     is_fresh: bool,
     resume: bool,
 ) -> None:
+    """Run the `before` steps, the selected jobs and the `after` steps.
+
+    `config` is the value of --config. With `is_fresh` the report is replaced, and otherwise it is
+    added to.
+    """
     options, file = context.settings.pipeline, settings_file(config)
     origin = str(file or options.use or "the settings")
     every_job = plan(context.settings, origin)
@@ -86,16 +91,16 @@ def run_pipeline(
         if key := ci_change(os.environ) if options.supersede == "auto" else options.supersede:
             held.enter_context(superseding(context, key))
         if is_fresh:
-            held.enter_context(lifecycle.alone(context, patient=bool(key)))
+            held.enter_context(lifecycle.pipeline_lock(context, blocking=bool(key)))
         lifecycle.refuse_if_detached(context)
         if resume:
-            _go_on(context, title, chosen)
+            _prepare_resume(context, title, chosen)
         if is_fresh and not context.report.again:
             context.report.out.reset()
         context.report.task.start()
         change = examine(context) if options.examine_change else None
         if not detach:
-            held.push(functools.partial(_finalize, context, tasks, change))
+            held.push(functools.partial(_run_after_steps, context, tasks, change))
         if change and change.skip:
             with open_suite(context, title, {}) as recorder:
                 recorder.suite.may_be_empty = True
@@ -104,8 +109,8 @@ def run_pipeline(
         if change:
             remember_release(context, change)
             env |= {"RELEASE": str(change.is_release).lower(), "RELEASE_NUM": change.version}
-        _prepare(context, tasks, change, title)
-        # Without instances, the jobs of an AWS pipeline fail, where they would test this machine.
+        _run_before_steps(context, tasks, change, title)
+        # This makes an AWS pipeline's jobs fail without instances, rather than test this machine.
         if (fleet := fleet_file(context.settings)).exists() or (options.use or "").startswith(
             "aws-"
         ):
@@ -121,13 +126,16 @@ def _is_another_pipelines(context: Context, title: str, program: Mapping[str, st
     return any(s.properties.get(PROGRAM, program[PROGRAM]) != program[PROGRAM] for s in suites)
 
 
-def _go_on(context: Context, title: str, chosen: str) -> None:
-    """A job that has ended keeps its case, whether it passed or not."""
+def _prepare_resume(context: Context, title: str, chosen: str) -> None:
+    """Check that the report is from this pipeline, and plan to run its unfinished jobs.
+
+    A job that has ended keeps its case, whether it passed or not.
+    """
     found = {suite.name: suite for suite in context.report.out.read(of_any_build=True).suites}
     if title not in found:
         raise UsageError(f"--resume: {context.report.out.path} has no run of this pipeline")
     first, now = found[title].invocation, context.stored_invocation
-    differ = [n for n in _WHICH_JOBS if first and first.flags.get(n) != now.flags.get(n)]
+    differ = [n for n in _JOB_SELECTION_FLAGS if first and first.flags.get(n) != now.flags.get(n)]
     if first and (differ or found[title].properties.get("selected", chosen) != chosen):
         raise UsageError(f"--resume: that run had other jobs. It was: {first.command(resume=None)}")
     context.report.out.carry_over()
@@ -135,7 +143,10 @@ def _go_on(context: Context, title: str, chosen: str) -> None:
 
 
 def _checked(context: Context, jobs: list[Job], origin: str, tasks: Tasks) -> list[Job]:
-    """A mistake is refused now, and not hours later on a node."""
+    """Check every task and flag now, rather than hours later on a node.
+
+    Returns the jobs, with `has_report` set on those whose task must write one.
+    """
     options = context.settings.pipeline
     if not jobs:
         raise UsageError(f"{origin}: no job is part of this run")
@@ -153,9 +164,9 @@ def _checked(context: Context, jobs: list[Job], origin: str, tasks: Tasks) -> li
     ]
 
 
-def _prepare(context: Context, tasks: Tasks, change: Change | None, title: str) -> None:
-    """The first step that fails ends the pipeline."""
-    for words in _due(context, context.settings.pipeline.before, change):
+def _run_before_steps(context: Context, tasks: Tasks, change: Change | None, title: str) -> None:
+    """Run the `before` steps. The first that fails ends the pipeline."""
+    for words in _steps_to_run(context, context.settings.pipeline.before, change):
         if code := tasks.call(words):
             problem = f"not run: `{words[0]}` ended with exit {code}"
             with open_suite(context, title, {}):
@@ -164,14 +175,14 @@ def _prepare(context: Context, tasks: Tasks, change: Change | None, title: str) 
                 raise UsageError(problem) if code == EXIT_USAGE else Reported(problem, code)
 
 
-def _finalize(
+def _run_after_steps(
     context: Context, tasks: Tasks, change: Change | None, _: object, error: object, __: object
 ) -> None:
-    """Run the `after` steps. One that fails does not stop the next."""
-    steps = _due(context, context.settings.pipeline.after, change)
+    """Run the `after` steps, even if the pipeline or one of them fails."""
+    steps = _steps_to_run(context, context.settings.pipeline.after, change)
     try:
         if steps and (not error or tally_all(context.report.suites).bad):
-            # They archive and mail the report, in which the pipeline has to have ended.
+            # The steps archive and mail the report, so it must show the pipeline as finished.
             context.report.task.plan_steps(list(filter(None, map(tasks.planned, steps))))
             context.report.task.finish()
     finally:
@@ -179,43 +190,47 @@ def _finalize(
             tasks.call(words)
 
 
-def _due(context: Context, steps: Sequence[Step], change: Change | None) -> list[list[str]]:
-    occasions = {
+def _steps_to_run(
+    context: Context, steps: Sequence[Step], change: Change | None
+) -> list[list[str]]:
+    """Return the command line of each step whose `when` applies to this run."""
+    applies = {
         "always": True,
         "weekly": context.settings.middleware.weekly,
         "release": change and change.is_release and not change.skip,
     }
-    return [values.words(step.task) for step in steps if occasions[step.when]]
+    return [values.words(step.task) for step in steps if applies[step.when]]
 
 
 def slurm_batch(
     context: Context, command: str, name: str | None, nodes: int, cores: int, *, detach: bool
 ) -> None:
+    """Run shell code as one Slurm job, and report it."""
     name = name or f"batch-{short_digest(command)}"
     argv = shell_command(command, pipefail=context.settings.pipeline.pipefail)
     job = Job(name, argv, nodes=nodes, cores=cores)
-    _on_slurm(context, [job], f"slurm({name})", detach=detach)
+    _run_on_slurm(context, [job], f"slurm({name})", detach=detach)
 
 
 def slurm_build(
     context: Context, modes: Sequence[str], flags: Mapping[str, object], *, detach: bool
 ) -> None:
-    """`flags` are those of `build`."""
+    """Run `build` with these flags in each mode, as a Slurm job for each."""
     settings, jobs = context.settings, []
     known = settings.recipes[settings.project].modes
-    usual = settings.matrix.modes if settings.project == "libfabric" else known
+    default_modes = settings.matrix.modes if settings.project == "libfabric" else known
     label = "-".join(
         filter(None, [settings.project, compiler_label(settings.compiler), settings.hardware])
     )
-    for mode in dict.fromkeys(modes or usual):
+    for mode in dict.fromkeys(modes or default_modes):
         if mode not in known:
             raise UsageError(f"--modes: {unknown('mode', mode, known)}")
         words = Invocation("", "build", flags, {}).words(mode=mode)
         jobs.append(Job(f"{label}-{mode}", words, is_task=True, has_report=True))
-    _on_slurm(context, jobs, f"slurm-build({label})", detach=detach)
+    _run_on_slurm(context, jobs, f"slurm-build({label})", detach=detach)
 
 
-def _on_slurm(context: Context, jobs: Sequence[Job], title: str, *, detach: bool) -> None:
+def _run_on_slurm(context: Context, jobs: Sequence[Job], title: str, *, detach: bool) -> None:
     options = replace(context.settings.pipeline, scheduler="slurm")
     limits = {name: getattr(options, name) for name in ("timeout", "silence", "retries")}
     jobs = [replace(job, **limits) for job in jobs]

@@ -17,7 +17,7 @@ from fabci.results.migration import with_not_run_reason
 VERSION = 1
 
 
-class Attempt(Struct, omit_defaults=True):
+class JobAttempt(Struct, omit_defaults=True):
     """One submission of a job."""
 
     id: str
@@ -36,11 +36,11 @@ class Attempt(Struct, omit_defaults=True):
     ended: float = 0.0
 
 
-class Progress(Struct, omit_defaults=True):
+class JobProgress(Struct, omit_defaults=True):
     """A job and how far it has got."""
 
     job: Job
-    attempt: Attempt | None = None
+    attempt: JobAttempt | None = None
     """Set while the job is queued or running."""
     earlier: list[Case] = []
     """The cases of the attempts that failed and were retried."""
@@ -57,7 +57,7 @@ class PipelineState(Struct):
     scripts: str
     """The directory of the batch scripts and their result files."""
     logs: str
-    jobs: list[Progress]
+    jobs: list[JobProgress]
     directory: str
     """The working directory of the run."""
     slurm: Slurm
