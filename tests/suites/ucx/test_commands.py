@@ -32,7 +32,7 @@ PROGRAMS = """
 
 
 @pytest.fixture
-def kit(tmp_path, monkeypatch):
+def builder(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", cluster_node(tmp_path / "node"))
     ucx = tmp_path / "ucx"
     write_all(ucx / "share/ucx/perftest", CONFIG)
@@ -48,8 +48,8 @@ def kit(tmp_path, monkeypatch):
     return make
 
 
-def planned(suite, kit):
-    items = [kit.runnable(item) for item in suite(kit)]
+def planned(suite, builder):
+    items = [builder.runnable(item) for item in suite(builder)]
     assert len({item.name for item in items}) == len(items)
     return {item.name: item for item in items}
 
@@ -63,8 +63,8 @@ def env(test):
     return test.sides[-1].command.env
 
 
-def test_ucp_hello_is_transports_by_modes_by_memories(kit):
-    tests = planned(examples.ucp_hello, kit(EXECUTOR_NUMBER="3"))
+def test_ucp_hello_is_transports_by_modes_by_memories(builder):
+    tests = planned(examples.ucp_hello, builder(EXECUTOR_NUMBER="3"))
     assert len(tests) == 3 * 6 * 3
     plain, send = tests["ucp_hello[all -w host]"], tests["ucp_hello[shm,cuda -esend cuda-managed]"]
     assert words(send) == "ucp_hello_world -esend -m cuda-managed -n 127.0.0.1 -p {port}"
@@ -78,26 +78,26 @@ def test_ucp_hello_is_transports_by_modes_by_memories(kit):
     ]
 
 
-def test_uct_hello_covers_ports_and_interfaces(kit):
-    tests = planned(examples.uct_hello, kit())
+def test_uct_hello_covers_ports_and_interfaces(builder):
+    tests = planned(examples.uct_hello, builder())
     assert len(tests) == 3 * (2 * 3 + 2)
     assert {"uct_hello[-d mlx4_0:1 -t rc_verbs -z -m cuda]", "uct_hello[-d ib1 -t tcp -i]"} < set(
         tests
     )
 
 
-def test_client_server_and_io_demo_use_each_kind_of_address(kit):
-    pairs = planned(examples.ucp_client_server, kit())
+def test_client_server_and_io_demo_use_each_kind_of_address(builder):
+    pairs = planned(examples.ucp_client_server, builder())
     assert len(pairs) == 9 and all(test.stop_server for test in pairs.values())
     assert words(pairs["ucp_client_server[rdma cuda]"]).endswith("-m cuda -a 203.0.113.7 -p {port}")
-    demos = planned(examples.io_demo, kit())
+    demos = planned(examples.io_demo, builder())
     assert len(demos) == 7 and words(demos["io_demo[ethernet cuda]"]) == (
         "io_demo -o write,read -d 128:4194304 -P 2 -i 10000 -w 10 -m cuda -q 198.51.100.7 -p {port}"
     )
 
 
-def test_perftest_on_every_device(kit):
-    tests = planned(perftest.perftest, made := kit())
+def test_perftest_on_every_device(builder):
+    tests = planned(perftest.perftest, made := builder())
     transports = {
         device: env(tests[f"ucx_perftest[{device} ucp]"])["UCX_TLS"]
         for device in ("memory", "mlx5_0:1", "mlx4_0:1", "eno1", "ib1")
@@ -111,8 +111,8 @@ def test_perftest_on_every_device(kit):
     assert made.files[Path("work/sizes.batch")].count("-n 100\n") == 12
 
 
-def test_perftest_with_cuda_runs_the_cuda_tests_over_cuda_ipc(kit):
-    tests = planned(perftest.perftest, made := kit())
+def test_perftest_with_cuda_runs_the_cuda_tests_over_cuda_ipc(builder):
+    tests = planned(perftest.perftest, made := builder())
     cuda = [test for name, test in tests.items() if name.startswith("ucx_perftest[cuda")]
     assert len(cuda) == 8 and {env(test)["CUDA_VISIBLE_DEVICES"] for test in cuda} == {"2,0"}
     for test in cuda:
@@ -120,25 +120,25 @@ def test_perftest_with_cuda_runs_the_cuda_tests_over_cuda_ipc(kit):
     assert sum("msg_pow2_large" in words(test) for test in cuda) == 2
 
 
-def test_the_seed_decides_the_order_of_a_batch(kit):
+def test_the_seed_decides_the_order_of_a_batch(builder):
     def order(seed):
-        planned(perftest.perftest, made := kit(seed))
+        planned(perftest.perftest, made := builder(seed))
         return made.files
 
     assert order(1) == order(1) != order(2)
 
 
-def test_mpi(kit):
-    tests = planned(mpi.mpi_tests, kit())
+def test_mpi(builder):
+    tests = planned(mpi.mpi_tests, builder())
     assert len(tests) == 1 + 5 * 2 + 10
     line = words(tests["ucx_perftest[mlx4_0:1 ucp mpi]"])
     assert "-mca pml ob1" in line and "-np 2 -x UCX_NET_DEVICES=mlx4_0:1 -x UCX_TLS=rc_v" in line
     assert "libucm.so" in words(tests["memhooks[malloc_hooks bistro LD_PRELOAD]"])
 
 
-def test_mpi_ranks_cross_where_a_pair_would(kit, monkeypatch):
+def test_mpi_ranks_cross_where_a_pair_would(builder, monkeypatch):
     monkeypatch.setattr(UcxJob, "can_use_second_host", lambda _, tls, device: tls != "shm")
-    tests = planned(mpi.mpi_tests, kit())
+    tests = planned(mpi.mpi_tests, builder())
     line = words(tests["ucx_perftest[eno1 ucp mpi]"])
     assert "--host {server},{client}" in line and "plm_rsh_agent {ssh}" in line
     assert "--leave-session-attached" in line and "-x UCX_TCP_PORT_RANGE" in line
@@ -146,16 +146,16 @@ def test_mpi_ranks_cross_where_a_pair_would(kit, monkeypatch):
         assert "--host" not in words(tests[f"ucx_perftest[{name}]"])
 
 
-def test_static_cuda_must_fail_under_reloc_only(kit):
-    tests = planned(checks.malloc_hook, kit())
+def test_static_cuda_must_fail_under_reloc_only(builder):
+    tests = planned(checks.malloc_hook, builder())
     passes = [
         0 in tests[f"cuda_hook[static {m}]"].sides[0].expect.statuses for m in ("reloc", "bistro")
     ]
     assert passes == [False, True] and isinstance(tests["test_tcmalloc"], NotRun)
 
 
-def test_the_transport_check_runs_where_there_is_a_port(kit):
-    assert words(planned(checks.tl_check, kit())["transport selection"]).startswith(
+def test_the_transport_check_runs_where_there_is_a_port(builder):
+    assert words(planned(checks.tl_check, builder())["transport selection"]).startswith(
         "test_ucx_tls.py -p"
     )
 
@@ -168,19 +168,19 @@ def test_the_transport_check_runs_where_there_is_a_port(kit):
         ({"BUILD_NUMBER": "5", "JENKINS_TEST_PERF": "1"}, True),
     ],
 )
-def test_gtest(kit, environ, retries):
-    command = unit_tests.UNDER_VALGRIND.program(kit(**environ)).running(["a.b"])
+def test_gtest(builder, environ, retries):
+    command = unit_tests.UNDER_VALGRIND.program(builder(**environ)).run_command(["a.b"])
     assert ("-p 10 -i 2.0" in str(command)) == retries and "valgrind.supp" in str(command)
     assert command.env["CUDA_VISIBLE_DEVICES"] == "2" and "--gtest_random_seed=7" in command.argv
     assert command.env["LD_LIBRARY_PATH"].partition(":")[0].endswith("src/ucs/.libs")
 
 
-def test_a_program_that_is_gone_is_an_error_that_says_so(kit):
-    (gone, _) = planned(checks.ucs_dlopen, kit()).values()
+def test_a_program_that_is_gone_is_an_error_that_says_so(builder):
+    (gone, _) = planned(checks.ucs_dlopen, builder()).values()
     assert gone.outcome is Outcome.ERROR and "renamed or dropped" in gone.reason
 
 
-def test_freeze_is_on_request(kit):
-    settings = kit().job.settings
+def test_freeze_is_on_request(builder):
+    settings = builder().job.settings
     frozen = UcxJob(replace(settings, ucx=replace(settings.ucx, freeze=True)), 1, {})
     assert frozen.env["UCX_HANDLE_ERRORS"] == "freeze,bt"
