@@ -172,3 +172,33 @@ def test_many_debug_lines_hide_no_row_and_no_error():
     assert not case.outcome.bad and len(case.measurements) == 6
     assert "node lost" in problem(f"{OSU}{debug}node lost\n{debug}")
     assert "load of null" in problem(OSU + debug + debug.replace("destroy\n", f"{UBSAN}\n", 1))
+
+
+FAILING = "1..1\nnot ok 1 - ring\n"
+
+
+@pytest.mark.parametrize(
+    "verdict", ["make: *** [Makefile:3: ring] Error 1", "script returned exit code 1"]
+)
+def test_a_failed_test_explains_only_the_verdicts_after_it(verdict):
+    assert problem(f"{GTEST_PASSING}{FAILING}{verdict}\n") == "not ok"
+    assert verdict in problem(f"{verdict}\n{FAILING}")
+    assert verdict in problem(f"{GTEST_PASSING}{verdict}\n{FAILING}")
+
+
+def test_a_failed_test_does_not_explain_a_failed_installation():
+    assert "install] Error 1" in problem(f"{FAILING}make: *** [Makefile:9: install] Error 1\n")
+
+
+def test_a_pytest_may_provoke_a_crash_but_no_sanitizers_report():
+    log = "=== test session starts ===\nt.py::test_abort \n{}\nPASSED\n=== 1 passed in 0.50s ===\n"
+    assert not problem(log.format(CRASHES[0]))
+    assert "load of null" in problem(log.format(UBSAN))
+
+
+def test_the_defects_that_an_old_ctest_only_counts():
+    log = (
+        "Memory check project /b\n1/1 MemCheck #1: ring ....   Passed    0.10 sec\n\n"
+        "100% tests passed, 0 tests failed out of 1\nMemory checking results:\n"
+    )
+    assert not problem(log) and "Memory Leak - 2" in problem(f"{log}Memory Leak - 2\n")

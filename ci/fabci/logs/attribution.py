@@ -106,6 +106,8 @@ class LogDiagnostics:
         self._claimed_overflow = 0
         self.failed_by_format: Counter[str] = Counter()
         """How many failed tests each reader took. Counted only while the log has reports."""
+        self.before_any_failure: set[int] = set()
+        """The identities of the verdicts of make or a CI server that precede every failed test."""
 
     @property
     def has_reports(self) -> bool:
@@ -243,7 +245,8 @@ class Leftovers:
         if family.kind is Kind.RUNNER:  # any runner may have written its results as JUnit too
             were_read = sum(failed[name] for name in {family.format, "junit"} if family.format)
             return self.only_commands or diagnostic.failed_tests <= were_read
-        if not family.follows_failed_tests:
+        is_earlier = diagnostic.identity in self.diagnostics.before_any_failure
+        if is_earlier or not family.follows_failed_tests:
             return False
         if diagnostic.status is None:
             return self.failed > 0

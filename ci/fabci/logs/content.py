@@ -11,7 +11,7 @@ from fabci.logs import formats as shipped
 from fabci.logs.attribution import Leftovers, LogDiagnostics, suite_cases
 from fabci.logs.cursor import Cursor
 from fabci.logs.decoding import BLOCK
-from fabci.logs.diagnostics import IN_A_PROGRAM, IN_ANY_TEST
+from fabci.logs.diagnostics import IN_A_PROGRAM, IN_ANY_TEST, MOST_REPORTS, Kind
 from fabci.logs.formats import junit
 from fabci.logs.formats.gtest import GTEST
 from fabci.logs.formats.trace import TRACE, ScriptEnding
@@ -28,7 +28,10 @@ _LONG = 300
 
 
 class Unread:
-    def __init__(self, formats: Sequence[Format]) -> None:
+    def __init__(self, formats: Sequence[Format], diagnostics: LogDiagnostics) -> None:
+        self._diagnostics = diagnostics
+        self._verdicts: set[int] = set()
+        """The identities of the failed builds and steps that this text has reported so far."""
         signatures = "|".join(one.signature for one in formats if one.signature)
         self._signature = re.compile(signatures or "(?!)")
         self._hints = [hint for one in formats for hint in one.check_hints]
@@ -48,12 +51,18 @@ class Unread:
     def follow(self, found: Format) -> None:
         """The text from here on comes after results in this format."""
         self.ending.note_results()
+        # XML is written first and printed later, so it may tell of a failure that came before.
+        if not self._diagnostics.failed_by_format and found is not junit.JUNIT:
+            self._diagnostics.before_any_failure |= self._verdicts
         if found.failure:
             self._failures.add(found.failure)
 
     def add(self, piece: str) -> None:
         """Takes whole lines, each after a newline."""
         self.ending.add(piece)
+        if self._diagnostics.has_reports and len(self._verdicts) < MOST_REPORTS:
+            verdicts = self._diagnostics.find(piece, {Kind.BUILD, Kind.CI})
+            self._verdicts.update(one.identity for one in verdicts)
         if len(piece) > _LONG and self._has_only_hints and not any(h in piece for h in self._hints):
             return
         end = 0
@@ -131,7 +140,7 @@ class Content:
     def results(self, formats: Sequence[Format], *, doubt: bool) -> Iterator[Case]:
         streams = [("", self._blocks)] if formats == [junit.JUNIT] else separated(self._blocks)
         for source, blocks in streams:
-            self.unread.append(unread := Unread(formats))
+            self.unread.append(unread := Unread(formats, self._diagnostics))
             for name in self._found:
                 unread.follow(known_formats()[name])
             cases = self._stream(blocks, formats, doubt, unread)
@@ -145,14 +154,14 @@ class Content:
 
     def doubtful(self, format_: Format) -> Iterator[Case]:
         """Read again, and take what may only be noise for results."""
-        unread = Unread(detected_formats())
+        unread = Unread(detected_formats(), self._diagnostics)
         yield from self._stream(self._blocks, [format_], False, unread)
         if self._found:
             self.unread = [unread]
 
     def pass_over(self) -> None:
         """Take no results, and only see how the log ends."""
-        self.unread.append(unread := Unread(()))
+        self.unread.append(unread := Unread((), self._diagnostics))
         _pass_over(self._blocks(), unread)
 
     def _stream(

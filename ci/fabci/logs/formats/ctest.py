@@ -31,6 +31,7 @@ _SECONDS = r" *(\d{1,9}\.\d+) sec *$"
 _WHY_NOT_RUN = r"(?m)^(?:Unable to find|Failed test dependencies|Failed to |Test not available).*"
 _LIST_OF_TESTS = r"The following tests (?:FAILED|did not run):|\s+\d+ - .+ \(.+\)"
 _DEFECTS = r" *\d+/\d+ MemCheck: +#\d+: (.+?) \.{2,} *Defects: ([1-9]\d*)"
+_DEFECT_KIND = r"(?:Memory Leak|Uninitialized Memory \w+|Mismatched deallocation) - [1-9]\d* *$"
 
 
 @dataclass
@@ -158,6 +159,9 @@ class _CtestReader(RunnerReader):
             if defects := re.match(_DEFECTS, line):
                 has_failed, reason = True, f"ctest's memory checker found defects: {defects[2]}"
                 yield Case(f"{defects[1]} (memory check)", Outcome.FAILED, reason)
+            elif re.match(_DEFECT_KIND, line) and not has_failed:  # older versions name no test
+                has_failed, reason = True, f"ctest's memory checker found defects: {line}"
+                yield Case(WHOLE_SUITE, Outcome.FAILED, reason)
             elif line.startswith("Errors while running CTest"):
                 if not has_failed:
                     yield Case(WHOLE_SUITE, Outcome.FAILED, f"no test failed, but: {line}")

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from fabci.logs.diagnostics import Kind
 from fabci.logs.registry import (
     Format,
     NothingRan,
@@ -89,7 +90,10 @@ class _PytestReader(RunnerReader):
         yield from self._nested(self._other)
         if counts is None:
             yield from self._cut_short(shown.total())
-        elif "collected" not in (totals or "") or self._stopped:  # --collect-only runs nothing
+            return
+        if self._cursor.diagnostics.has_reports:  # with -s, tests show the crashes they provoke
+            self._cursor.diagnostics.claim(self._other.blocks(), {Kind.CRASH, Kind.LAUNCHER})
+        if "collected" not in (totals or "") or self._stopped:  # --collect-only runs nothing
             yield from self._check(counts, shown, totals or "")
 
     def _read(self) -> str | None:
