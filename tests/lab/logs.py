@@ -39,7 +39,7 @@ def read(log, accepted=(), **expect):
             try:
                 copy.writelines(clean_text(unpacked(io.BytesIO(data)), Secrets()))
             except DamagedLog as damage:
-                reading.trouble = str(damage)
+                reading.problem = str(damage)
         return list(reading.cases())
 
 

@@ -19,7 +19,6 @@ from fabci.config.pipeline import target_branch
 from fabci.context.context import Context
 from fabci.context.recorder import open_suite
 from fabci.logs.names import UniqueNames
-from fabci.logs.registry import plural
 from fabci.model.errors import UsageError
 from fabci.model.results import (
     COMPARE,
@@ -31,6 +30,7 @@ from fabci.model.results import (
     Suite,
     bad_cases,
 )
+from fabci.model.text import plural
 from fabci.reports.ci_systems import branch_of
 from fabci.reports.summary import short_path
 from fabci.results.identity import is_waived

@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 
 from fabci.analysis.baselines import SuiteBaseline
 from fabci.analysis.history.database import HistoryLimit, SuiteRun
-from fabci.logs.registry import plural
 from fabci.model.results import TESTS, Case, Outcome, Shift
+from fabci.model.text import plural
 from fabci.reports.summary import first_line
 from fabci.results.attempts import is_whole, lost_its_turn
 from fabci.results.identity import Selection

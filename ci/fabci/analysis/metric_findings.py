@@ -16,8 +16,8 @@ from fabci.analysis.history.database import SuiteRun
 from fabci.analysis.metrics import MetricKey
 from fabci.analysis.statistics import Samples, may_be_worse, metric_changes
 from fabci.config.settings import Settings
-from fabci.logs.registry import plural
 from fabci.model.results import Better, Case, Outcome, Point, Shift
+from fabci.model.text import plural
 from fabci.reports.summary import describe_change
 
 _MetricId = tuple[str, int | None, str, Better]

@@ -68,10 +68,10 @@ def measurements_in_logs(out: Path, case: Case) -> list[Measurement]:
     The last output that has a table is used, which for a pair is normally the client's.
     """
     from fabci.logs.content import known_formats  # slow: it loads every log reader
-    from fabci.logs.sections import figures_of, tables_of
+    from fabci.logs.sections import measurements_of, tables_of
 
     for output in (output for output in reversed(case.outputs) if output.log):
         for format_ in (one for one in known_formats().values() if one.is_table):
             if tables := tables_of(out / output.log, format_):
-                return figures_of(tables, tables[0].name if len(tables) == 1 else "")
+                return measurements_of(tables, tables[0].name if len(tables) == 1 else "")
     return []

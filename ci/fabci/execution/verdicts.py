@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fabci.logs.attribution import charge
-from fabci.logs.diagnostics import IN_A_LOG, IN_ANY_TEST, Diagnostic, Kind
+from fabci.logs.diagnostics import IN_A_LOG, IN_ANY_TEST, Diagnostic, DiagnosticKind
 from fabci.model.commands import Exit, Side, Test, Verdict
 from fabci.model.results import Case, Outcome
 
@@ -58,11 +58,11 @@ def apply_diagnostics(
     if is_negative or case.outcome is Outcome.SKIPPED:  # "not supported" is an exit code too
         kinds = IN_ANY_TEST
     elif not exit_ or exit_.stopped:  # a launcher or a runner that fabci stops complains of that
-        kinds = IN_ANY_TEST | {Kind.CRASH}
+        kinds = IN_ANY_TEST | {DiagnosticKind.CRASH}
     elif exit_.status:  # the other kinds only repeat that it has failed
-        kinds = IN_ANY_TEST | {Kind.LAUNCHER}
+        kinds = IN_ANY_TEST | {DiagnosticKind.LAUNCHER}
     if exit_ and exit_.stopped and exit_.status < 0:  # it had no chance to free its memory
-        kinds -= {Kind.LEAK}
+        kinds -= {DiagnosticKind.LEAK}
     counted = [
         one
         for one in found

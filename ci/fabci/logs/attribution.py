@@ -16,7 +16,7 @@ from fabci.logs.diagnostics import (
     IN_ANY_TEST,
     MOST_REPORTS,
     Diagnostic,
-    Kind,
+    DiagnosticKind,
     Scanner,
     is_for_test,
     scan_text,
@@ -34,52 +34,62 @@ def charge(case: Case, found: Iterable[Diagnostic], test: str | None = None, lea
     `test` is the name that the settings know it by, if that differs. `lead` goes before the
     reports, as in "server: ". Returns what the reason says of the reports that fail it.
     """
-    standing, remarks = [], []
+    unaccepted, remarks = [], []
     for diagnostic in found:
         if entry := diagnostic.acceptance(test or case.name):
             remarks.append(remark(diagnostic.reason, entry))
         else:
-            standing.append(diagnostic)
-    reason = f"{lead}: " * bool(lead) + describe(standing) if standing else ""
-    if standing:
+            unaccepted.append(diagnostic)
+    reason = f"{lead}: " * bool(lead) + describe(unaccepted) if unaccepted else ""
+    if unaccepted:
         earlier = case.reason if case.outcome.bad else ""
         case.reason = earlier if reason in earlier else _joined(earlier, reason)
         case.outcome = case.outcome if case.outcome.bad else Outcome.FAILED
-        case.leaked |= any(one.kind is Kind.LEAK for one in standing)
-        if not any(standing[0].text[:40] in output.excerpt for output in case.outputs):
-            case.outputs = [*case.outputs, Output(REPORT, excerpt=standing[0].report)]
+        case.leaked |= any(one.kind is DiagnosticKind.LEAK for one in unaccepted)
+        if not any(unaccepted[0].text[:40] in output.excerpt for output in case.outputs):
+            case.outputs = [*case.outputs, Output(REPORT, excerpt=unaccepted[0].report)]
     case.reason = _joined(case.reason, *list(dict.fromkeys(remarks))[:_MOST_REMARKS])
     return reason
 
 
 def describe(found: Sequence[Diagnostic]) -> str:
-    """The first report, and the first leak as well, since a known failure does not excuse that."""
-    shown = [found[0], *[one for one in found if one.kind is Kind.LEAK][:1]]
+    """Name the first report, and also the first leak, which no known failure excuses."""
+    shown = [found[0], *[one for one in found if one.kind is DiagnosticKind.LEAK][:1]]
     reasons = list(dict.fromkeys(one.reason for one in shown))
     more = sum(one.times for one in found) - len(reasons)
     return _joined(*reasons) + (f" (and {more} more)" if more > 0 else "")
 
 
 def remark(text: str, entry: AcceptedDiagnostic) -> str:
-    """The report is in quotes, so that a log of fabci's own output does not seem to hold it."""
+    """Return the remark for an accepted report.
+
+    The report is in quotes, so that a log of fabci's own output does not seem to hold it.
+    """
     return f"accepted: {entry.reason} (`{text}`)"
 
 
 def suite_cases(found: Iterable[Diagnostic], name: str = WHOLE_SUITE) -> Iterator[Case]:
-    """A case for each tool's reports of one kind that were printed outside any test.
+    """Yield a case for each tool whose reports were printed outside any test.
 
-    Where all of them are accepted it is a skip, so that it is shown and counts as no pass.
+    Leaks get a case of their own. Where all of a case's reports are accepted it is a skip, so that
+    it is shown and does not count as a pass.
     """
     groups: dict[str, list[Diagnostic]] = {}
     for one in found:
-        groups.setdefault(one.family.tool + " leaks" * (one.kind is Kind.LEAK), []).append(one)
+        groups.setdefault(
+            one.family.tool + " leaks" * (one.kind is DiagnosticKind.LEAK), []
+        ).append(one)
     for tool, group in groups.items():
         case = Case(f"{name} {tool}", Outcome.FAILED, "outside any test")
-        if standing := [one for one in group if not one.acceptance(None)]:
-            what = "leaks outside any test" if standing[0].kind is Kind.LEAK else case.reason
-            case.reason = f"{what}: {describe(standing)}"
-            case.outputs = [Output(REPORT, excerpt=standing[0].report)]
-            case.leaked = standing[0].kind is Kind.LEAK
+        if unaccepted := [one for one in group if not one.acceptance(None)]:
+            what = (
+                "leaks outside any test"
+                if unaccepted[0].kind is DiagnosticKind.LEAK
+                else case.reason
+            )
+            case.reason = f"{what}: {describe(unaccepted)}"
+            case.outputs = [Output(REPORT, excerpt=unaccepted[0].report)]
+            case.leaked = unaccepted[0].kind is DiagnosticKind.LEAK
         else:
             remarks = (remark(one.reason, e) for one in group if (e := one.acceptance(None)))
             case.outcome = Outcome.SKIPPED
@@ -88,7 +98,7 @@ def suite_cases(found: Iterable[Diagnostic], name: str = WHOLE_SUITE) -> Iterato
 
 
 class LogDiagnostics:
-    """The reports of one log that holds the output of many tests."""
+    """The reports in a log that holds the output of many tests, and which test printed each."""
 
     def __init__(
         self,
@@ -100,7 +110,7 @@ class LogDiagnostics:
         """`test_name` turns the name that the log gives a test into the one of the settings."""
         self._accepted, self._test_name = accepted, test_name
         self.has_ended_well = has_ended_well
-        """An exit code or a success marker says so, or will be checked, apart from the log."""
+        """The exit code was 0, or a success marker will be checked, so the end is not in doubt."""
         self._scanner = Scanner(accepted)
         self._claimed: Counter[int] = Counter()
         self._claimed_overflow = 0
@@ -119,19 +129,20 @@ class LogDiagnostics:
         self._scanner.add(piece)
 
     def watch(self, pieces: Iterable[str]) -> Iterator[str]:
+        """Scan each piece of a log on its way to a reader."""
         for piece in pieces:
             self.add(piece)
             yield piece
 
     def of_part(self, pieces: Iterable[str]) -> "LogDiagnostics":
-        """The reports in a part of this log that is read as a log of its own."""
+        """Return the reports in a part of this log that is read as a log of its own."""
         part = LogDiagnostics(self._accepted, test_name=self._test_name)
         for piece in pieces if self.has_reports else ():
             part.add(piece)
         return part
 
-    def claim(self, output: Iterable[str], kinds: Collection[Kind]) -> list[Diagnostic]:
-        """The reports of these kinds in one test's output, which are from now on that test's."""
+    def claim(self, output: Iterable[str], kinds: Collection[DiagnosticKind]) -> list[Diagnostic]:
+        """Return the reports of these kinds in a test's output, and count them as that test's."""
         found = [one for one in scan_text(output, self._accepted) if one.kind in kinds]
         for one in found:
             if one.identity in self._scanner.found or len(self._scanner.found) < MOST_REPORTS:
@@ -141,8 +152,12 @@ class LogDiagnostics:
         return found
 
     def charge_test(self, case: Case, output: Iterable[str]) -> str:
-        """For a test with a verdict of its own, which may have provoked a crash or an error."""
-        found = self.claim(output, IN_A_LOG - {Kind.CI}) if output else []
+        """Charge a test that has a verdict of its own, and return the reason that this adds.
+
+        Such a test may provoke a crash or an error on purpose, so those are claimed but do not fail
+        it.
+        """
+        found = self.claim(output, IN_A_LOG - {DiagnosticKind.CI}) if output else []
         return self.charge(case, [one for one in found if one.kind in IN_ANY_TEST])
 
     def follow(self, format_name: str, cases: Iterable[Case], *, charges: bool) -> Iterator[Case]:
@@ -157,22 +172,22 @@ class LogDiagnostics:
     def charge(self, case: Case, found: Sequence[Diagnostic], lead: str = "") -> str:
         return charge(case, found, self._test_name(case.name), lead) if found else ""
 
-    def find(self, text: str, kinds: Collection[Kind]) -> list[Diagnostic]:
-        """For the kinds that count only in some places, and are not looked for in the whole log."""
+    def find(self, text: str, kinds: Collection[DiagnosticKind]) -> list[Diagnostic]:
+        """Search a text for the kinds of report that count only in some places."""
         return scan_text(text, self._accepted, kinds) if text else []
 
     def acceptance(self, line: str, test: str | None) -> AcceptedDiagnostic | None:
-        """The entry that accepts a line which a reader objects to."""
+        """Return the entry of accepted_diagnostics that accepts a line, if there is one."""
         name = test and self._test_name(test)
         entries = (entry for entry in self._accepted if is_for_test(entry, name))
         return next((entry for entry in entries if re.search(entry.pattern, line)), None)
 
     def reports(self) -> list[Diagnostic]:
-        """All of them, once the whole log has been added."""
+        """Return all the reports. Call this only after the whole log has been added."""
         return self._scanner.finish()
 
     def outside_tests(self) -> list[Diagnostic]:
-        """Those that no test has claimed."""
+        """Return the reports that no test has claimed."""
         return [
             one
             for one in self.reports()
@@ -185,6 +200,7 @@ class LogDiagnostics:
         ]
 
     def has_seen(self, diagnostic: Diagnostic) -> bool:
+        """Say whether this log holds a report that was also found somewhere else."""
         return diagnostic.identity in self._claimed or diagnostic.identity in self._scanner.found
 
     def explains_exit(self, status: int) -> bool:
@@ -200,7 +216,14 @@ _MAKE_FAILED = 2
 
 
 @dataclass(frozen=True)
-class Leftovers:
+class FailureAccounting:
+    """Decides which of the failures outside a log's tests are caused by its failed tests.
+
+    A failed test makes its runner exit with 1, make stop and the CI server mark the build. Those
+    are the same failure again, and a known failure excuses them with the test. It excuses nothing
+    else.
+    """
+
     diagnostics: LogDiagnostics
     formats: Collection[str]
     only_commands: bool
@@ -212,6 +235,7 @@ class Leftovers:
     """Says whether one of the log's runners exits with a code when so many tests have failed."""
 
     def explains_exit(self, status: int) -> bool:
+        """Say whether the failures that are already in the report account for this exit code."""
         if self._ends_in_a_test:
             return True
         has_own_verdicts = bool(set(self.formats) - {"trace"})
@@ -226,12 +250,12 @@ class Leftovers:
         )
 
     def unexplained(self) -> list[Diagnostic]:
-        """The reports outside any test that are failures of their own."""
+        """Return the reports outside any test that are failures of their own."""
         return [one for one in self.diagnostics.outside_tests() if not self._explains(one)]
 
     @property
     def _ends_in_a_test(self) -> bool:
-        """The last test has no result. That is an error, which nothing excuses."""
+        """True if the last test has no result. That is an error, which nothing excuses."""
         is_error = bool(self.last and self.last.outcome is Outcome.ERROR)
         is_a_test = bool(self.last and not self.last.name.startswith(WHOLE_SUITE))
         return is_error and is_a_test and "junit" not in self.formats
@@ -242,7 +266,9 @@ class Leftovers:
 
     def _explains(self, diagnostic: Diagnostic) -> bool:
         family, failed = diagnostic.family, self.diagnostics.failed_by_format
-        if family.kind is Kind.RUNNER:  # any runner may have written its results as JUnit too
+        if (
+            family.kind is DiagnosticKind.RUNNER
+        ):  # any runner may have written its results as JUnit too
             were_read = sum(failed[name] for name in {family.format, "junit"} if family.format)
             return self.only_commands or diagnostic.failed_tests <= were_read
         is_earlier = diagnostic.identity in self.diagnostics.before_any_failure

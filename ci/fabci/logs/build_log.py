@@ -16,12 +16,14 @@ _BEFORE, _AFTER, _LONGEST_LINE = 3, 20, 500
 
 @dataclass(frozen=True)
 class BuildError:
+    """The line with an error, and that line with those around it."""
+
     line: str
     context: str
 
 
 def first_error(log: Path) -> BuildError | None:
-    """The first error, since a parallel make buries it under the output of other jobs."""
+    """Return the first error, which a parallel make buries under the output of other jobs."""
     before: deque[str] = deque(maxlen=_BEFORE)
     with log.open(encoding="utf-8", errors="replace") as file:
         lines = (printable(line).rstrip()[:_LONGEST_LINE] for line in file)

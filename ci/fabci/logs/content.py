@@ -8,10 +8,10 @@ import tempfile
 from collections.abc import Iterator, Sequence
 
 from fabci.logs import formats as shipped
-from fabci.logs.attribution import Leftovers, LogDiagnostics, suite_cases
+from fabci.logs.attribution import FailureAccounting, LogDiagnostics, suite_cases
 from fabci.logs.cursor import Cursor
 from fabci.logs.decoding import BLOCK
-from fabci.logs.diagnostics import IN_A_PROGRAM, IN_ANY_TEST, MOST_REPORTS, Kind
+from fabci.logs.diagnostics import IN_A_PROGRAM, IN_ANY_TEST, MOST_REPORTS, DiagnosticKind
 from fabci.logs.formats import junit
 from fabci.logs.formats.gtest import GTEST
 from fabci.logs.formats.trace import TRACE, ScriptEnding
@@ -27,7 +27,9 @@ _LONG = 300
 """From this size on, a search for each hint is quicker than one for all."""
 
 
-class Unread:
+class UnreadText:
+    """Checks the text that no reader took, so that passing results cannot hide a failure in it."""
+
     def __init__(self, formats: Sequence[Format], diagnostics: LogDiagnostics) -> None:
         self._diagnostics = diagnostics
         self._verdicts: set[int] = set()
@@ -49,7 +51,7 @@ class Unread:
         """A line with an error of a tool whose results came before it."""
 
     def follow(self, found: Format) -> None:
-        """The text from here on comes after results in this format."""
+        """Note that a section in this format comes next."""
         self.ending.note_results()
         # XML is written first and printed later, so it may tell of a failure that came before.
         if not self._diagnostics.failed_by_format and found is not junit.JUNIT:
@@ -58,10 +60,10 @@ class Unread:
             self._failures.add(found.failure)
 
     def add(self, piece: str) -> None:
-        """Takes whole lines, each after a newline."""
+        """Check whole lines, each of which starts with a newline."""
         self.ending.add(piece)
         if self._diagnostics.has_reports and len(self._verdicts) < MOST_REPORTS:
-            verdicts = self._diagnostics.find(piece, {Kind.BUILD, Kind.CI})
+            verdicts = self._diagnostics.find(piece, {DiagnosticKind.BUILD, DiagnosticKind.CI})
             self._verdicts.update(one.identity for one in verdicts)
         if len(piece) > _LONG and self._has_only_hints and not any(h in piece for h in self._hints):
             return
@@ -72,15 +74,15 @@ class Unread:
             self._check(piece[piece.rfind("\n", 0, found.start()) + 1 : end])
 
     def _check(self, line: str) -> None:
-        if not self.result and _says(self._signature.search(line)):
+        if not self.result and _is_unquoted(self._signature.search(line)):
             self.result = _short(line)
-        if not self.failed_test and self._reads_gtest and _says(_NAMED_AGAIN.search(line)):
+        if not self.failed_test and self._reads_gtest and _is_unquoted(_NAMED_AGAIN.search(line)):
             self.failed_test = _short(line)
-        if not self.error and any(_says(re.search(one, line)) for one in self._failures):
+        if not self.error and any(_is_unquoted(re.search(one, line)) for one in self._failures):
             self.error = _short(line)
 
 
-def _says(found: re.Match[str] | None) -> bool:
+def _is_unquoted(found: re.Match[str] | None) -> bool:
     return bool(found and not is_quoted(found))
 
 
@@ -111,7 +113,9 @@ def _import_shipped_formats() -> None:
         importlib.import_module(module.name)
 
 
-class Content:
+class LogContent:
+    """Reads the results in a log, or in the output of one of a runner's tests."""
+
     def __init__(
         self,
         blocks: Blocks,
@@ -122,50 +126,59 @@ class Content:
         diagnostics: LogDiagnostics,
         depth: int = 0,
     ) -> None:
-        """The names of the formats go to `found`. The caller puts each case's in `names`."""
+        """The names of the formats that yield cases are appended to `found`.
+
+        The caller adds each case's name to `names`. `depth` is the number of runners around this
+        text.
+        """
         self._blocks, self._log, self._names = blocks, log, names
         self._found, self._origin = found, origin
         self._diagnostics, self._depth = diagnostics, depth
-        self.unread: list[Unread] = []
+        self.unread: list[UnreadText] = []
         self._failures: set[int] = set()
 
     def note_failure(self, name: str) -> None:
-        """Lets a later copy in XML be left out. One that is not remembered only counts twice."""
+        """Remember a failure, so that its later copy in XML is left out.
+
+        Beyond the limit, such a failure only counts twice.
+        """
         if len(self._failures) < _MOST_FAILURES:
             self._failures.add(hash(name))
 
     def unread_result(self) -> str:
         return next((one.result for one in self.unread if one.result), "")
 
-    def results(self, formats: Sequence[Format], *, doubt: bool) -> Iterator[Case]:
+    def results(self, formats: Sequence[Format], *, checks_noise: bool) -> Iterator[Case]:
+        """Yield the cases of every section in these formats."""
         streams = [("", self._blocks)] if formats == [junit.JUNIT] else separated(self._blocks)
         for source, blocks in streams:
-            self.unread.append(unread := Unread(formats, self._diagnostics))
+            self.unread.append(unread := UnreadText(formats, self._diagnostics))
             for name in self._found:
                 unread.follow(known_formats()[name])
-            cases = self._stream(blocks, formats, doubt, unread)
+            cases = self._stream(blocks, formats, checks_noise, unread)
             yield from _from_source(cases, source) if source else cases
 
-    def commands(self, *, doubt: bool) -> Iterator[Case]:
+    def commands(self, *, checks_noise: bool) -> Iterator[Case]:
+        """Yield a case for each command of a `set -x` trace."""
         # Beside tables, the reports have been charged already.
         cursor = Cursor(self._blocks(), self._log, "", None if self._found else self._diagnostics)
-        for found, cases in Sections(cursor, [TRACE], doubt=doubt):
-            yield from self._noted(found, cases)
+        for found, cases in Sections(cursor, [TRACE], checks_noise=checks_noise):
+            yield from self._noting_format(found, cases)
 
-    def doubtful(self, format_: Format) -> Iterator[Case]:
-        """Read again, and take what may only be noise for results."""
-        unread = Unread(detected_formats(), self._diagnostics)
+    def including_noise(self, format_: Format) -> Iterator[Case]:
+        """Read the log again, and take as results the lines that may only be other output."""
+        unread = UnreadText(detected_formats(), self._diagnostics)
         yield from self._stream(self._blocks, [format_], False, unread)
         if self._found:
             self.unread = [unread]
 
-    def pass_over(self) -> None:
-        """Take no results, and only see how the log ends."""
-        self.unread.append(unread := Unread((), self._diagnostics))
+    def read_ending_only(self) -> None:
+        """Read no results, and only note how the log ends."""
+        self.unread.append(unread := UnreadText((), self._diagnostics))
         _pass_over(self._blocks(), unread)
 
     def _stream(
-        self, blocks: Blocks, formats: Sequence[Format], doubt: bool, unread: Unread
+        self, blocks: Blocks, formats: Sequence[Format], checks_noise: bool, unread: UnreadText
     ) -> Iterator[Case]:
         read_nested = functools.partial(self._read_nested, formats)
         cursor = Cursor(
@@ -176,14 +189,14 @@ class Content:
             read_nested=read_nested,
             is_nested=self._depth > 0,
         )
-        for found, cases in Sections(cursor, formats, doubt=doubt, unread=unread):
+        for found, cases in Sections(cursor, formats, checks_noise=checks_noise, unread=unread):
             unread.follow(found)
             if found is junit.JUNIT:
                 others = [one for one in formats if one is not junit.JUNIT]
-                rest = junit.after_tags(blocks(), cursor.tallied)
+                rest = junit.after_tags(blocks(), cursor.occurrences)
                 yield from self._from_xml_on(rest, others, unread)
                 return
-            yield from self._noted(found, cases)
+            yield from self._noting_format(found, cases)
 
     def _read_nested(self, outer: Sequence[Format], blocks: Blocks) -> Iterator[Case]:
         """Read the output of one of a runner's tests as a log of its own."""
@@ -192,16 +205,16 @@ class Content:
         diagnostics, failed, case = self._diagnostics.of_part(blocks()), 0, None
         found: list[str] = []
         depth, origin = self._depth + 1, junit.JunitOrigin()
-        content = Content(blocks, self._log, UniqueNames(), found, origin, diagnostics, depth)
+        content = LogContent(blocks, self._log, UniqueNames(), found, origin, diagnostics, depth)
         formats = [f for f in detected_formats() if depth <= _DEEPEST_RUNNER or not f.is_runner]
-        for case in content.results(formats, doubt=True):
+        for case in content.results(formats, checks_noise=True):
             failed += case.outcome.bad
             yield case
         self._diagnostics.failed_by_format.update(diagnostics.failed_by_format)
         if found:
             # A test may provoke a crash, but a program that prints results is meant to run to its
             # end. The runner's own case is charged for the other kinds of report.
-            reports = Leftovers(diagnostics, found, False, failed, case).unexplained()
+            reports = FailureAccounting(diagnostics, found, False, failed, case).unexplained()
             yield from suite_cases(one for one in reports if one.kind in IN_A_PROGRAM - IN_ANY_TEST)
         for error in (one.error for one in content.unread):
             if error and not diagnostics.acceptance(error, None):
@@ -210,8 +223,9 @@ class Content:
             yield log_error(f"the log holds results in an unrecognised layout: {line}")
 
     def _from_xml_on(
-        self, blocks: Iterator[str], others: Sequence[Format], unread: Unread
+        self, blocks: Iterator[str], others: Sequence[Format], unread: UnreadText
     ) -> Iterator[Case]:
+        """Read the rest of the log: first its XML documents, then the text between them."""
         with tempfile.SpooledTemporaryFile(BLOCK, "w+", encoding="utf-8", newline="\n") as text:
 
             def between() -> Iterator[str]:
@@ -221,7 +235,7 @@ class Content:
             cases = junit.read_junit(blocks, self._origin, self._log, text.write)
             cases = self._diagnostics.follow(junit.JUNIT.name, cases, charges=True)
             if self._found:
-                yield from self._noted(junit.JUNIT, self._new(cases))
+                yield from self._noting_format(junit.JUNIT, self._without_repeats(cases))
             else:
                 self._found.append(junit.JUNIT.name)
                 yield from cases
@@ -230,15 +244,15 @@ class Content:
             else:
                 _pass_over(between(), unread)
 
-    def _new(self, cases: Iterator[Case]) -> Iterator[Case]:
-        """XML often repeats the results that were just printed."""
-        was_read, failures = self._names.so_far(), set(self._failures)
+    def _without_repeats(self, cases: Iterator[Case]) -> Iterator[Case]:
+        """Leave out the cases of XML that only repeat results which were printed before."""
+        was_read, failures = self._names.snapshot(), set(self._failures)
         for case in cases:
             names = (case.name, case.name.removeprefix(f"{case.class_name}."))
             if not any(hash(n) in failures if case.outcome.bad else was_read(n) for n in names):
                 yield case
 
-    def _noted(self, found: Format, cases: Iterator[Case]) -> Iterator[Case]:
+    def _noting_format(self, found: Format, cases: Iterator[Case]) -> Iterator[Case]:
         if (first := next(cases, None)) is not None:
             if found.name not in self._found:
                 self._found.append(found.name)
@@ -246,7 +260,7 @@ class Content:
             yield from cases
 
 
-def _pass_over(blocks: Iterator[str], unread: Unread) -> None:
+def _pass_over(blocks: Iterator[str], unread: UnreadText) -> None:
     for block in untagged_lines(blocks):
         unread.add(f"\n{block}")
 

@@ -15,26 +15,32 @@ _ANY_LINE = re.compile(r"\n(.*)")
 
 
 def line_starting(pattern: str) -> re.Pattern[str]:
-    """A literal newline is found many times faster than `^`."""
+    """Compile a pattern for the start of a line. A newline is found much faster than `^`."""
     return re.compile(rf"\n(?:{pattern})")
 
 
 def less_indented(indent: str) -> re.Pattern[str]:
+    """Compile a pattern for the next line that has text and lacks this indentation."""
     return line_starting(rf"(?!{indent})(?= *\S)(.*)")
 
 
 class Sink(Protocol):
+    """Receives the lines that a search skips, each starting with a newline."""
+
     def add(self, piece: str) -> None: ...
 
 
 class Cursor:
-    """Sees lines without rank tags, and without the prefixes that it has been told of."""
+    """A position in a log, which is read a block at a time.
+
+    Its lines come without rank tags, and without the prefixes given to `remove_from_here_on`.
+    """
 
     def __init__(
         self,
         blocks: Iterator[str],
         log: str = "",
-        tally: str = "",
+        counted: str = "",
         diagnostics: LogDiagnostics | None = None,
         *,
         read_nested: Callable[[Blocks], Iterator[Case]] = lambda _: iter(()),
@@ -56,7 +62,7 @@ class Cursor:
         self._last = 0
         self._dropped = 0
         self._indent = ""
-        self._tally, self._tallied = tally, 0
+        self._counted, self._dropped_occurrences = counted, 0
 
     def find(self, pattern: re.Pattern[str], skipped: Sink | None = None) -> re.Match[str] | None:
         """Go past the next line that holds a match. The lines before it go to `skipped`."""
@@ -83,34 +89,39 @@ class Cursor:
 
     @property
     def line_before(self) -> str:
+        """The line before the one that was found last."""
         return self._text[self._text.rfind("\n", 0, self._last) + 1 : self._last]
 
     @property
     def position(self) -> int:
-        """Grows as lines are read."""
+        """The number of characters before the next line."""
         return self._dropped + self._at
 
     @property
-    def tallied(self) -> int:
-        """How often the text given as `tally` occurs before the next line."""
-        return self._tallied + self._text.count(self._tally, 0, self._at)
+    def occurrences(self) -> int:
+        """How often the text given as `counted` occurs before the next line."""
+        return self._dropped_occurrences + self._text.count(self._counted, 0, self._at)
 
     def back(self) -> None:
         """Make the line that was found last the next one again."""
         self._at = self._last
 
     def ahead(self, size: int) -> str:
-        """Up to `size` characters of what comes next, starting with a newline."""
+        """Return up to `size` characters of what comes next, starting with a newline."""
         while len(self._text) - self._at < size and self._read_more():
             pass
         return self._text[self._at : self._at + size]
 
     def remove_from_here_on(self, prefix: re.Pattern[str]) -> None:
+        """Remove a prefix from all later lines. The pattern includes the newline before it."""
         self._prefixes.append(prefix)
         self._replace_the_rest(prefix.sub("\n", self._text[self._at :]))
 
     def dedent(self, indent: str) -> None:
-        """Up to the first line without it: further on, indentation may mark a test's output."""
+        """Remove an indentation, up to the first line without it.
+
+        Further on, indentation may mark a test's output.
+        """
         self._indent = indent
         self._replace_the_rest(self._dedented(self._text[self._at :]))
 
@@ -126,8 +137,8 @@ class Cursor:
 
     def _drop(self, size: int) -> None:
         self._dropped += size
-        if self._tally and self._text.find(self._tally[0], 0, size) >= 0:  # many times quicker
-            self._tallied += self._text.count(self._tally, 0, size)
+        if self._counted and self._text.find(self._counted[0], 0, size) >= 0:  # many times quicker
+            self._dropped_occurrences += self._text.count(self._counted, 0, size)
 
     def _read_more(self) -> bool:
         if (block := next(self._blocks, None)) is None:
@@ -149,7 +160,10 @@ _KEPT = 256 << 10
 
 
 class Capture:
-    """Keeps the start and the end of any amount of text. Each piece starts with a newline."""
+    """Collects the output of one case, keeping the start and the end of any amount of text.
+
+    Each piece starts with a newline.
+    """
 
     __slots__ = ("_pieces", "_size", "left_out")
 
@@ -178,5 +192,5 @@ class Capture:
         return head_and_tail(self.text.lstrip("\n").rstrip(), self.left_out)
 
     def keep(self, size: int) -> None:
-        """Forget all but the start of `text`."""
+        """Forget all but the first `size` characters."""
         self._pieces, self._size = [self.text[:size]], size

@@ -35,7 +35,7 @@ _OVERLAP = 500
 """A longer line is scanned in parts, each of which repeats this much of the one before."""
 _LONGEST_TEXT = 300
 _MOST_LINES = 400
-"""Of one report."""
+"""The most lines that are kept of one report."""
 _MOST_OTHER_LINES = 12
 """Lines in a row that are not known to belong to a report, after which it counts as ended."""
 _XML_TEXT = re.compile(r".*(?:<(?:system-out|system-err|failure|error)\b[^>]*>|<!\[CDATA\[)")
@@ -45,7 +45,7 @@ _DIGITS = b"0123456789abcdef"
 _SEPARATORS_TO_SPACES = bytes.maketrans(b"./_,:;", b"      ")
 
 
-class Kind(enum.Enum):
+class DiagnosticKind(enum.Enum):
     """What a report is about, which decides where it counts."""
 
     LEAK = "leak"
@@ -62,7 +62,7 @@ class Kind(enum.Enum):
     """The verdict of a CI server."""
     RUNNER = "runner"
     """Another test runner's summary, with failures in it."""
-    LAST_WORDS = "last words"
+    POSSIBLE_CRASH = "possible crash"
     """Good runs print these too. They count next to a table, and explain a missing result."""
     LIBRARY_ERROR = "library error"
     """A program may recover from these. They count where they end a benchmark's table."""
@@ -70,11 +70,11 @@ class Kind(enum.Enum):
     """A script may go on after these. They count where they end its trace, or the log."""
 
 
-IN_ANY_TEST = frozenset({Kind.LEAK, Kind.CHECKER, Kind.SCHEDULER})
+IN_ANY_TEST = frozenset({DiagnosticKind.LEAK, DiagnosticKind.CHECKER, DiagnosticKind.SCHEDULER})
 """What fails even a test that provokes errors on purpose."""
-IN_A_PROGRAM = IN_ANY_TEST | {Kind.LAUNCHER, Kind.CRASH}
+IN_A_PROGRAM = IN_ANY_TEST | {DiagnosticKind.LAUNCHER, DiagnosticKind.CRASH}
 """What fails a program that is meant to run to its end."""
-IN_A_LOG = IN_A_PROGRAM | {Kind.BUILD, Kind.CI, Kind.RUNNER}
+IN_A_LOG = IN_A_PROGRAM | {DiagnosticKind.BUILD, DiagnosticKind.CI, DiagnosticKind.RUNNER}
 """What fails a whole log, unless something accounts for it."""
 
 
@@ -82,7 +82,7 @@ class Family(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
     """Some of one tool's messages, as diagnostics.toml describes them."""
 
     tool: str
-    kind: Kind
+    kind: DiagnosticKind
     hints: list[str]
     """Plain text, of which every line that a pattern matches holds at least one piece."""
     reports: list[str]
@@ -104,18 +104,19 @@ class Family(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
     is_forgiven_by_trace: bool = False
     """A script that goes on to trace another command has dealt with it."""
     follows_failed_tests: bool = False
-    """Failed tests are enough to cause it."""
+    """A failed test causes this message, so the same known failure excuses both."""
     may_be_provoked: bool = False
     """A test that expects to crash causes it."""
     blames_the_cluster: bool = False
+    """The machine is at fault, not the code under test."""
     exit_codes: list[int] = []
     """What the tool makes a program exit with, by default, once it has reported."""
     format: str = ""
-    """The log format whose reader takes the results that it sums up."""
+    """The log format whose failed cases account for a runner's summary, if there is one."""
 
 
 class AfterTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Patterns for the lines that may follow a benchmark's table."""
+    """Patterns for the lines after a benchmark's table. diagnostics.toml explains each list."""
 
     next_step: tuple[str, ...]
     harmless: tuple[str, ...]
@@ -126,6 +127,8 @@ class AfterTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Patterns(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The content of diagnostics.toml."""
+
     family: list[Family]
     after_table: AfterTable
 
@@ -142,20 +145,20 @@ class Diagnostic:
 
     family: Family
     text: str
-    """Its first line, without the log's prefix."""
+    """The first line, without the log's prefix."""
     report: str = ""
-    """All its lines."""
+    """All the lines."""
     status: int | None = None
     """The exit code that it names."""
     failed_tests: int = 1
-    """How many a runner's summary names."""
+    """The number of failed tests, if it is a runner's summary."""
     matching: Sequence[AcceptedDiagnostic] = ()
     """The entries of accepted_diagnostics whose pattern matches it."""
     times: int = 1
     """How often the log holds it."""
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> DiagnosticKind:
         return self.family.kind
 
     @property
@@ -165,37 +168,40 @@ class Diagnostic:
 
     @property
     def identity(self) -> int:
-        """Equal for the same report in a whole log, even as XML, and in one test's output."""
+        """A hash that is the same for one report in a whole log, in XML and in a test's output."""
         words = re.sub(r"\W", "", html.unescape(self.text.partition("</")[0]))[:100]
         return hash((self.family.tool, words, *self.matching))
 
     def acceptance(self, test: str | None) -> AcceptedDiagnostic | None:
-        """The entry that accepts it in this test. None stands for outside any test."""
+        """Return the entry that accepts it in this test. None stands for outside any test."""
         return next((entry for entry in self.matching if is_for_test(entry, test)), None)
 
 
 def is_for_test(entry: AcceptedDiagnostic, test: str | None) -> bool:
+    """Say whether an entry applies to a test. None stands for outside any test."""
     if entry.test is None:
         return True
     return test is not None and (entry.test == test or fnmatchcase(test, entry.test))
 
 
 @dataclass
-class _Reading:
+class _OpenReport:
     """A report whose lines are still being collected, or that may yet be withdrawn."""
 
     diagnostic: Diagnostic
     process: str | None
     lines: list[str]
     other_lines: list[str] = field(default_factory=list)
-    """Those since the last that is known to be part of it."""
+    """The lines since the last one that is known to be part of the report."""
 
 
 class Scanner:
-    """Reads a log once, piece by piece, in bounded memory."""
+    """Finds the reports in a log. It reads the log once, piece by piece, in bounded memory."""
 
     def __init__(
-        self, accepted: Sequence[AcceptedDiagnostic] = (), kinds: frozenset[Kind] = IN_A_LOG
+        self,
+        accepted: Sequence[AcceptedDiagnostic] = (),
+        kinds: frozenset[DiagnosticKind] = IN_A_LOG,
     ) -> None:
         self._accepted, self._kinds = accepted, kinds
         self.has_reports = False
@@ -204,13 +210,14 @@ class Scanner:
         self.overflow: Diagnostic | None = None
         """Stands for the reports beyond MOST_REPORTS that not every test would accept."""
         self._partial_line = ""
-        self._open: _Reading | None = None
-        self._provisional: list[_Reading] = []
+        self._open: _OpenReport | None = None
+        self._provisional: list[_OpenReport] = []
         self._shown: Counter[tuple[Family | str, str | None]] = Counter()
         """How many reports each process has printed, by family and by tool."""
         self._summed_up: Counter[tuple[str, str | None]] = Counter()
 
     def add(self, piece: str) -> None:
+        """Scan the next piece of the log, which may end in the middle of a line."""
         text, at = self._partial_line + piece, 0
         if "<" in text and "<std" in text:  # the search for one character is much quicker
             text = prefixes.OPEN_MPI_TAG.sub("", text)
@@ -226,6 +233,7 @@ class Scanner:
         self._pass_over(text, at, end)
 
     def finish(self) -> list[Diagnostic]:
+        """End the log, and return each different report once."""
         if self._partial_line:
             self.add("\n")
         self._close()
@@ -235,7 +243,7 @@ class Scanner:
         return [*self.found.values(), *filter(None, [self.overflow])]
 
     def _pass_over(self, text: str, start: int, end: int) -> None:
-        """Lines without a hint can only belong to a report, or withdraw one."""
+        """Read lines without a hint, which can only continue a report or withdraw one."""
         while self._open and start < end:
             line_end = text.index("\n", start)
             if not self._continues(text[start:line_end]):
@@ -264,7 +272,7 @@ class Scanner:
         groups = found.groupdict()
         process = groups.get("process")
         self._summed_up[pattern, process] += int(groups.get("count") or 1)
-        shown = self._shown[family if family.kind is Kind.LEAK else family.tool, process]
+        shown = self._shown[family if family.kind is DiagnosticKind.LEAK else family.tool, process]
         if self._summed_up[pattern, process] <= shown:
             return True
         self._summed_up[pattern, process] = shown + 1  # it is about to count as one itself
@@ -280,7 +288,7 @@ class Scanner:
             self._shown.clear()
             self._summed_up.clear()
         self._shown.update([(family, process), (family.tool, process)])
-        self._open = _Reading(diagnostic, process, [*filter(None, [family.heading]), line])
+        self._open = _OpenReport(diagnostic, process, [*filter(None, [family.heading]), line])
         if not family.body and not family.end:
             self._close()
 
@@ -318,6 +326,7 @@ class Scanner:
             self._keep(reading)
 
     def _withdraw(self, text: str) -> None:
+        """Drop the provisional reports that this later text shows to be harmless."""
         for family in {reading.diagnostic.family for reading in self._provisional}:
             later = re.finditer(family.withdrawn_by, text) if family.withdrawn_by else ()
             processes = {found.groupdict().get("process") for found in later}
@@ -330,7 +339,7 @@ class Scanner:
                     if reading.diagnostic.family is not family or reading.process not in processes
                 ]
 
-    def _keep(self, reading: _Reading) -> None:
+    def _keep(self, reading: _OpenReport) -> None:
         diagnostic = reading.diagnostic
         if known := self.found.get(identity := diagnostic.identity):
             known.times += 1
@@ -344,9 +353,9 @@ class Scanner:
 def scan_text(
     text: Iterable[str],
     accepted: Sequence[AcceptedDiagnostic] = (),
-    kinds: Collection[Kind] = IN_A_LOG,
+    kinds: Collection[DiagnosticKind] = IN_A_LOG,
 ) -> list[Diagnostic]:
-    """The reports in a text, which is given as one string or in pieces."""
+    """Return the reports in a text, which is given as one string or in pieces."""
     scanner = Scanner(accepted, frozenset(kinds))
     for piece in [text] if isinstance(text, str) else text:
         scanner.add(piece)
@@ -356,14 +365,15 @@ def scan_text(
 def scan_file(
     log: Path,
     accepted: Sequence[AcceptedDiagnostic] = (),
-    kinds: Collection[Kind] = IN_A_LOG,
+    kinds: Collection[DiagnosticKind] = IN_A_LOG,
     secrets: Secrets | None = None,
 ) -> list[Diagnostic]:
-    """The reports in the log of a process that fabci ran. The log may be of any size."""
+    """Return the reports in the log of a process that fabci ran. It may be of any size."""
     return scan_text(text_of(log, secrets), accepted, kinds)
 
 
 def text_of(log: Path, secrets: Secrets | None = None) -> Iterator[str]:
+    """Yield a log as clean text, in blocks."""
     with log.open("rb") as file:
         yield from clean_text(iter(lambda: file.read(BLOCK), b""), secrets or Secrets(), "utf-8")
 
@@ -378,14 +388,14 @@ def _prefix() -> re.Pattern[str]:
 
 
 @functools.lru_cache(maxsize=256)
-def _families(kinds: frozenset[Kind], hints: tuple[str, ...]) -> list[Family]:
+def _families(kinds: frozenset[DiagnosticKind], hints: tuple[str, ...]) -> list[Family]:
     """Return the families of these kinds that have one of these hints."""
     families = (family for family in patterns().family if family.kind in kinds)
     return [family for family in families if any(hint in family.hints for hint in hints)]
 
 
 @functools.cache
-def _hints(kinds: frozenset[Kind]) -> list[tuple[str, bytes]]:
+def _hints(kinds: frozenset[DiagnosticKind]) -> list[tuple[str, bytes]]:
     """Return each hint, with its longest word."""
     hints = {hint for family in patterns().family if family.kind in kinds for hint in family.hints}
     return [(hint, max(_words(hint), key=len, default=b"")) for hint in sorted(hints)]
@@ -397,7 +407,9 @@ def _words(text: str) -> set[bytes]:
     return set(b" ".join(different_lines).translate(_SEPARATORS_TO_SPACES).split())
 
 
-def _lines_with_hints(text: str, end: int, kinds: frozenset[Kind]) -> dict[int, tuple[str, ...]]:
+def _lines_with_hints(
+    text: str, end: int, kinds: frozenset[DiagnosticKind]
+) -> dict[int, tuple[str, ...]]:
     """Return the hints that each line holds, by where the line starts.
 
     Without their numbers, most lines of a log are repeats, and the rest have few different words.

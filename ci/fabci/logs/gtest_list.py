@@ -1,4 +1,4 @@
-"""What `--gtest_list_tests` prints and writes, and the filters that select from it."""
+"""Reads the listings of `--gtest_list_tests`, and builds and applies googletest filters."""
 
 import functools
 import re
@@ -94,11 +94,15 @@ def is_disabled(name: str) -> bool:
 
 
 def filter_for(names: Iterable[str]) -> str:
-    """A filter has no way to escape its own signs, so any character stands in for those."""
+    """Return a filter that selects these tests.
+
+    A filter cannot escape its own signs, so the wildcard `?` stands in for those.
+    """
     return ":".join(name.replace("-", "?").replace(":", "?").replace("*", "?") for name in names)
 
 
 def matches(name: str, gtest_filter: str) -> bool:
+    """Say whether a filter selects a test, as googletest would."""
     wanted, unwanted = _compiled(gtest_filter)
     return bool(wanted.fullmatch(name)) and not unwanted.fullmatch(name)
 

@@ -1,4 +1,4 @@
-"""Makes the names in a suite unique, the same way each time: CI servers drop a repeated one."""
+"""Makes the case names in a suite unique, because CI servers drop a repeated name."""
 
 from collections.abc import Callable
 
@@ -9,18 +9,23 @@ _MOST_REMEMBERED = 300_000
 
 
 class UniqueNames:
+    """Numbers repeated names. The same names in the same order always get the same numbers."""
+
     def __init__(self) -> None:
         self._uses: dict[int, int] = {}
         """By hash, which bounds the memory. A collision only adds a number to a name."""
         self._position = 0
 
-    def so_far(self) -> Callable[[str], bool]:
-        """Tells whether a name is among those given out up to now."""
+    def snapshot(self) -> Callable[[str], bool]:
+        """Return a function that says whether a name had been given out before this call."""
         known = set(self._uses)
         return lambda name: hash(name) in known
 
     def of(self, name: str) -> str:
-        """The second of a name is `name #2`. In a vast suite, late ones get their position."""
+        """Return the name, or `name #2` for its second use.
+
+        Once too many names are remembered, each further one gets its position in the suite.
+        """
         self._position += 1
         if not name.isprintable():
             name = " ".join(printable(name).split())

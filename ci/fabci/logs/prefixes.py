@@ -70,13 +70,16 @@ _TIME = re.compile(
 _MOST_HOSTS = 64
 
 
-def like(prefix: str) -> re.Pattern[str]:
-    """Matches a newline and this prefix as it is on other lines, at other times and ranks."""
+def matching_any_line(prefix: str) -> re.Pattern[str]:
+    """Compile a pattern for a newline and this prefix, with any time and any rank in it."""
     return _line_start(_general(prefix.rstrip()), prefix)
 
 
 def on_any_host(prefix: str, host: str, lines: str) -> re.Pattern[str] | None:
-    """`like`, for all the hosts that these lines start with, if there are several."""
+    """Like `matching_any_line`, for every host that starts one of these lines.
+
+    Returns None if there is only one host.
+    """
     if not (found := re.fullmatch(r"([\w.@-]+)(?::|( +)\|)\s+", host)):
         return None
     before, _, after = prefix.rstrip().rpartition(found[1])
@@ -93,12 +96,12 @@ def on_any_host(prefix: str, host: str, lines: str) -> re.Pattern[str] | None:
 
 
 def source(prefix: str) -> str:
-    """The host, branch or rank that a prefix names. Empty if it only tells the time."""
+    """Return the host, branch or rank that a prefix names, or "" if it only has the time."""
     return " ".join(_TIME.sub("", prefix).split()).rstrip(":| ")
 
 
 def of_same_source(prefix: str) -> re.Pattern[str]:
-    """Matches a newline and this prefix at other times."""
+    """Compile a pattern for a newline and this prefix, with any time in it."""
     visible, pattern, at = prefix.rstrip(), "", 0
     for time in _TIME.finditer(visible):
         bracket = "[" if time[0].startswith("[") else ""
@@ -109,6 +112,7 @@ def of_same_source(prefix: str) -> re.Pattern[str]:
 
 
 def _general(text: str) -> str:
+    """Return a pattern for a prefix in which the parts that vary may have any value."""
     return _VARYING.sub(
         lambda part: _GENERAL[part.lastgroup] if part.lastgroup else re.escape(part[0]), text
     )
@@ -138,7 +142,7 @@ _LONGEST_PREFIX = 300
 
 
 def is_quoted(found: re.Match[str]) -> bool:
-    """Takes a match in one line."""
+    """Say whether a match in one line is in quotes, source code, a comment or a command."""
     if found.start() > _LONGEST_PREFIX:
         return True
     before = found.string[: found.start()].removeprefix(_DOCKER_JSON)
@@ -160,7 +164,7 @@ def opens_a_quotation(before: str, rest: str) -> bool:
 
 
 def traced_command(line: str) -> re.Match[str] | None:
-    """Matches a line of `set -x`, but not a sum such as "a + b"."""
+    """Match a line of `set -x`, but not a sum such as "a + b"."""
     traced = TRACED.match(line) if "+" in line else None
     host = (traced and traced["host"]) or ":"
     return traced if host.rstrip().endswith((":", "|")) else None

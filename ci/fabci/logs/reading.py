@@ -1,4 +1,4 @@
-"""Reads the clean copy of a log into cases, and makes sure that no bad log passes."""
+"""Reads the clean copy of a log into cases, and adds a failure if the log as a whole is bad."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fabci.config.settings import AcceptedDiagnostic
-from fabci.logs.attribution import Leftovers, LogDiagnostics, remark, suite_cases
-from fabci.logs.content import Content, detected_formats, known_formats
+from fabci.logs.attribution import FailureAccounting, LogDiagnostics, remark, suite_cases
+from fabci.logs.content import LogContent, detected_formats, known_formats
 from fabci.logs.cursor import Cursor
 from fabci.logs.decoding import BLOCK
 from fabci.logs.formats import junit
@@ -22,15 +22,15 @@ from fabci.model.text import excerpt
 MPI_MARKER = "Test Passed"
 """What the MPI scripts of libfabric's AWS jobs print last."""
 _PASSING_OUTPUT = 4_000_000
-"""Characters kept of all that passing cases print. CI servers trim or drop it, and count it
-against their limits all the same."""
+"""The most characters that are kept of the output of all passing cases. CI servers trim or drop
+that output, and count it against their limits all the same."""
 _LAUNCH = re.compile(r"(?:^|[\s/])(?:mpirun|mpiexec)\b(?! +(?:-V|--version|--help))")
-_ASKS_ONLY = ("which ", "command -v ", "type ", "ls ", "test ", "[", "'['", "echo ", "export ")
+_ONLY_NAMES_IT = ("which ", "command -v ", "type ", "ls ", "test ", "[", "'['", "echo ", "export ")
 
 
 @dataclass(frozen=True)
 class Expectations:
-    """What the user knows of a log."""
+    """What the user has said about a log, with flags such as --format and --status."""
 
     format: str | None = None
     marker: str | None = None
@@ -42,14 +42,16 @@ class Expectations:
 
 @dataclass
 class LogReading:
+    """One log file, and what was learned about it while its cases were read."""
+
     path: Path
     reference: str
-    """How cases refer to `path`."""
+    """The path that the cases give for their full log."""
     expect: Expectations = field(default_factory=Expectations)
-    trouble: str = ""
-    """What is wrong with it that its text does not show."""
+    problem: str = ""
+    """A fault of the log that its text does not show, such as damaged compression."""
     formats: list[str] = field(default_factory=list)
-    """Those that were found."""
+    """The names of the formats that were found in it."""
     origin: junit.JunitOrigin = field(default_factory=junit.JunitOrigin)
     accepted: Sequence[AcceptedDiagnostic] = ()
     test_name: Callable[[str], str] = str
@@ -58,11 +60,12 @@ class LogReading:
     _launches_mpi: bool = False
 
     def cases(self) -> Iterator[Case]:
+        """Yield each result with a unique name, and then the cases about the whole log."""
         names = UniqueNames()
         passed = bad = total = 0
         room, passing, path_only = _PASSING_OUTPUT, Outcome.PASSED, [self._whole_log(False)]
         self.diagnostics, last = self._scan(), None
-        content = Content(
+        content = LogContent(
             self._blocks, self.reference, names, self.formats, self.origin, self.diagnostics
         )
         cases = self._read(content)
@@ -84,10 +87,10 @@ class LogReading:
             case.name = names.of(case.name)
             yield case
         only_commands = self.expect.format == TRACE.name
-        leftovers = Leftovers(
+        accounting = FailureAccounting(
             self.diagnostics, self.formats, only_commands, bad, last, self._is_runners_exit
         )
-        for case in self._about_the_whole(content, leftovers, total, passed):
+        for case in self._about_the_whole(content, accounting, total, passed):
             case.name, case.outputs = names.of(case.name), [*case.outputs, self._whole_log(True)]
             yield case
 
@@ -101,23 +104,26 @@ class LogReading:
         diagnostics.add("\n")  # the last line may lack its own
         return diagnostics
 
-    def _read(self, content: Content) -> Iterator[Case]:
+    def _read(self, content: LogContent) -> Iterator[Case]:
         formats = known_formats()
         chosen = formats[self.expect.format] if self.expect.format else None
         if chosen is TRACE:
-            content.pass_over()
+            content.read_ending_only()
         else:
-            yield from content.results([chosen] if chosen else detected_formats(), doubt=not chosen)
+            yield from content.results(
+                [chosen] if chosen else detected_formats(), checks_noise=not chosen
+            )
         only_tables = all(formats[name].is_table for name in self.formats)
         if chosen is TRACE or (not chosen and only_tables and (not self.formats or self.marker)):
-            for case in content.commands(doubt=not chosen):
+            for case in content.commands(checks_noise=not chosen):
                 self._launches_mpi |= _is_launch(case)
                 yield case
         if not chosen and not self.formats:
-            yield from content.doubtful(TAP)
+            yield from content.including_noise(TAP)
 
     @property
     def marker(self) -> str:
+        """The text without which the log fails, or "" if none is required."""
         if self.expect.marker is None:
             return MPI_MARKER if self._launches_mpi else ""
         return self.expect.marker
@@ -127,9 +133,10 @@ class LogReading:
         return any(check(status, failed) for check in checks if check)
 
     def _about_the_whole(
-        self, content: Content, leftovers: Leftovers, total: int, passed: int
+        self, content: LogContent, accounting: FailureAccounting, total: int, passed: int
     ) -> Iterator[Case]:
-        problems = [log_error(self.trouble)] if self.trouble else []
+        """Yield the failures that belong to no test."""
+        problems = [log_error(self.problem)] if self.problem else []
         if line := content.unread_result():
             problems.append(log_error(f"the log holds results in an unrecognised layout: {line}"))
         if self.marker and not self._shows(self.marker):
@@ -142,33 +149,33 @@ class LogReading:
         may_be_empty = self.expect.allow_empty or "shard" in (self.origin.properties or {})
         if not problems and not total and not (self.formats and may_be_empty):
             problems.append(log_error(self._why_nothing_was_read()))
-        problems += suite_cases(leftovers.unexplained())
-        problems += self._bad_endings(content, leftovers, any(c.outcome.bad for c in problems))
-        has_failed = leftovers.failed or any(case.outcome.bad for case in problems)
+        problems += suite_cases(accounting.unexplained())
+        problems += self._bad_endings(content, accounting, any(c.outcome.bad for c in problems))
+        has_failed = accounting.failed or any(case.outcome.bad for case in problems)
         if not has_failed and not passed and not may_be_empty:
             reason = "nothing passed: every test was skipped. --allow-empty accepts that"
             problems.append(Case(WHOLE_SUITE, Outcome.FAILED, reason))
         yield from problems
 
     def _bad_endings(
-        self, content: Content, leftovers: Leftovers, has_failed_as_a_whole: bool
+        self, content: LogContent, accounting: FailureAccounting, has_failed_as_a_whole: bool
     ) -> Iterator[Case]:
-        """How its program or its script ended, unless the failed tests explain that."""
-        lead = "no failed test explains it" if leftovers.failed else "the log shows no failure"
+        """Yield a failure if the log's program or script ended badly, and no test explains it."""
+        lead = "no failed test explains it" if accounting.failed else "the log shows no failure"
         # The last command of a trace that is read as cases has been charged for the ending.
-        is_charged = TRACE.name in self.formats and leftovers.last and leftovers.last.outcome.bad
+        is_charged = TRACE.name in self.formats and accounting.last and accounting.last.outcome.bad
         endings = [] if is_charged else [one.ending for one in content.unread]
-        shown_status, last_error = self._untraced_ending(endings, leftovers.last)
+        shown_status, last_error = self._untraced_ending(endings, accounting.last)
         statuses = {shown_status: "program"} | {one.status: "script" for one in endings}
         statuses |= {self.expect.status or 0: "program"}
         for status, what in statuses.items():
             is_repeated = status == 1 and has_failed_as_a_whole
-            if status and not is_repeated and not leftovers.explains_exit(status):
+            if status and not is_repeated and not accounting.explains_exit(status):
                 reason = f"{lead}, but its {what} ended with exit {status}"
                 yield Case(WHOLE_SUITE, Outcome.FAILED, reason)
         lines = {last_error: "it ends with"} | {one.fatal: "its trace ends with" for one in endings}
         lines |= {one.error: "it reports" for one in content.unread}
-        lines |= {one.failed_test: "it reports" for one in content.unread if not leftovers.failed}
+        lines |= {one.failed_test: "it reports" for one in content.unread if not accounting.failed}
         for line, what in lines.items():
             if line and (entry := self.diagnostics.acceptance(line, None)):
                 yield Case(WHOLE_SUITE, Outcome.SKIPPED, remark(line, entry))
@@ -197,7 +204,7 @@ class LogReading:
         return f"the log is unrecognised: it is in none of the formats {', '.join(known_formats())}"
 
     def _shows(self, marker: str) -> bool:
-        """A traced command that only names the marker, such as grep, does not count."""
+        """Say whether the log has the marker. A traced command that names it does not count."""
         cursor, pattern = Cursor(self._blocks()), re.compile(re.escape(marker))
         while cursor.find(pattern):
             if not TRACED.match(cursor.line):
@@ -214,8 +221,11 @@ class LogReading:
 
 
 def _is_launch(case: Case) -> bool:
+    """Say whether a traced command runs mpirun or mpiexec, and does not only name it."""
     command = (case.outputs and case.outputs[0].command) or case.name
     is_assignment = re.fullmatch(r"\w+=(?:'[^']*'|\S*)", command)
     return (
-        bool(_LAUNCH.search(command)) and not command.startswith(_ASKS_ONLY) and not is_assignment
+        bool(_LAUNCH.search(command))
+        and not command.startswith(_ONLY_NAMES_IT)
+        and not is_assignment
     )

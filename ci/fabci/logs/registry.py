@@ -102,7 +102,3 @@ class NothingRan(Case):
     def reported_by(cls, runner: str, message: str) -> NothingRan:
         reason = f'{runner} ran no test: "{message.strip()}". --allow-empty accepts that'
         return cls(WHOLE_SUITE, Outcome.ERROR, reason)
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"

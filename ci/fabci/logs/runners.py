@@ -38,6 +38,7 @@ class FullOutput:
             self._lines, self._size = [], 0
 
     def blocks(self) -> Iterator[str]:
+        """Yield the whole output from its start."""
         if file := self._file:
             file.seek(0)
             yield from iter(lambda: file.read(BLOCK), "")
@@ -81,5 +82,5 @@ class RunnerReader(abc.ABC):
 
 
 def listed(counts: dict[str, int]) -> str:
-    """For example "2 PASS, 1 FAIL"."""
+    """Return counts as text, for example "2 PASS, 1 FAIL"."""
     return ", ".join(f"{count} {word}" for word, count in counts.items() if count) or "no test"

@@ -20,24 +20,36 @@ _NESTED = 8 << 10
 
 
 class _Opening(NamedTuple):
+    """The format that a line opens, and the prefix and indentation before it."""
+
     format: Format
     prefix: re.Pattern[str] | None = None
     indent: str = ""
 
 
 class Sections:
+    """Iterates over the sections of a log, as pairs of a format and its cases."""
+
     def __init__(
         self,
         cursor: Cursor,
         formats: Sequence[Format],
         *,
-        doubt: bool = True,
+        checks_noise: bool = True,
         unread: Sink | None = None,
     ) -> None:
-        """Without `doubt`, a line that only may open a section does. `unread` gets the rest."""
-        self._cursor, self._formats, self._doubt, self._unread = cursor, formats, doubt, unread
+        """Without `checks_noise`, every line that looks like the start of a section is one.
+
+        `unread` gets the lines that no reader takes.
+        """
+        self._cursor, self._formats, self._checks_noise, self._unread = (
+            cursor,
+            formats,
+            checks_noise,
+            unread,
+        )
         self._noise: tuple[_Opening | None, int] = (None, 0)
-        """What is known not to open a section, and up to which position."""
+        """An opening that was found to be other output, and up to which position that holds."""
         hints = [re.escape(hint) for one in formats for hint in one.hints]
         hints += [f"(?={one.start})" for one in formats if not one.hints]
         self._hints = re.compile("|".join(hints))
@@ -83,7 +95,7 @@ class Sections:
         return False
 
     def _opened(self, is_in_plugin: bool = False) -> _Opening | None:
-        """The format that the line found last opens, and what stands before it."""
+        """Return the section that the line found last opens, if it opens one."""
         line = self._cursor.line
         if not (found := self._bare.match(line) or self._prefixed.match(line)):
             return None
@@ -97,12 +109,13 @@ class Sections:
         return None if opening.indent and self._is_nested(opening) else opening
 
     def _behind(self, format_: Format, found: re.Match[str]) -> _Opening | None:
+        """Return the opening of a section behind a prefix, if that prefix is plausible."""
         text, host, indent = found["prefix"], found["host"], found["indent"] or ""
         if indent and text.isspace():
             text, indent = "", text + indent
         if indent and not format_.may_be_indented:
             return None
-        prefix = prefixes.like(text) if text else None
+        prefix = prefixes.matching_any_line(text) if text else None
         if host:
             prefix = prefixes.on_any_host(text, host, self._cursor.ahead(_NEIGHBOURS)) or prefix
         if prefix and (host or text.isspace()) and not self._is_shared(prefix):
@@ -110,7 +123,7 @@ class Sections:
         return _Opening(format_, prefix, indent)
 
     def _is_noise(self, noise: NoiseCheck | None, opening: _Opening, line: str) -> bool:
-        if not self._doubt or not noise:
+        if not self._checks_noise or not noise:
             return False
         position = self._cursor.position
         if self._noise[0] == opening and position < self._noise[1]:
@@ -124,7 +137,7 @@ class Sections:
         return bool(size)
 
     def _is_nested(self, opening: _Opening) -> bool:
-        """Indented lines that end at a result of their own format are part of that result."""
+        """Say whether indented lines are part of a result of the same format that follows them."""
         ahead = self._ahead(opening, _NESTED)
         if not ahead.lstrip("\n").startswith(opening.indent):
             return True
@@ -136,6 +149,7 @@ class Sections:
         return opening.prefix.sub("\n", text) if opening.prefix else text
 
     def _is_shared(self, prefix: re.Pattern[str]) -> bool:
+        """Say whether the line before or the line after has this prefix too."""
         cursor = self._cursor
         before, after = cursor.line_before, "\n" + cursor.ahead(_NEIGHBOURS).lstrip("\n")
         if not before and after == "\n":
@@ -144,15 +158,18 @@ class Sections:
 
 
 def tables_of(log: Path, format_: Format, noise: re.Pattern[str] | None = None) -> list[Case]:
-    """`noise` is taken out first, as a launcher may put it in the middle of a row."""
+    """Return the tables in the log of a benchmark that fabci itself ran.
+
+    `noise` is removed first, since a launcher may print it in the middle of a row.
+    """
     with log.open("rb") as file:
         text = clean_text(unpacked(file), Secrets())
         cursor = Cursor(iter([noise.sub("", "".join(text))]) if noise else text)
         return [table for _, tables in Sections(cursor, [format_]) for table in tables]
 
 
-def figures_of(tables: Iterable[Case], program: str) -> list[Measurement]:
-    """Each named after its table, less the name of the program."""
+def measurements_of(tables: Iterable[Case], program: str) -> list[Measurement]:
+    """Return the measurements, each named after its table without the program's name."""
     return [
         Measurement(
             f"{table.name.removeprefix(program)} {m.name}".strip(),

@@ -26,6 +26,8 @@ _HALF_LINE = LONGEST_LINE // 2
 
 
 class Untagger:
+    """Removes the rank tags of Open MPI and Hydra, and joins the lines that they cut up."""
+
     def __init__(self, name_ranks: bool = False) -> None:
         """With `name_ranks`, each line that had a tag starts with its rank in brackets."""
         self._name_ranks = name_ranks
@@ -38,6 +40,7 @@ class Untagger:
         return "".join(map(self._line, lines.split("\n")[:-1]))
 
     def rest(self) -> str:
+        """Return the lines that were still unfinished at the end of the log."""
         return "".join(f"{self._name(tag)}{line}\n" for tag, line in self._waiting.items())
 
     def _name(self, tag: str) -> str:
@@ -76,7 +79,7 @@ def _is_new_line(before: str, piece: str) -> bool:
 
 
 def _shape(text: str) -> list[bool]:
-    """Which words are numbers."""
+    """Say for each word whether it is a number."""
     return [word.lstrip("-")[:1].isdigit() for word in text.split()]
 
 
@@ -95,7 +98,7 @@ def _whole_lines(blocks: Iterator[str]) -> Iterator[str]:
 
 
 def _shortened(lines: str, left_out: int) -> str:
-    """`left_out` is what the first line has lost already."""
+    """Cut the middle out of long lines. The first has lost `left_out` characters already."""
     probes = range(0, len(lines) - _HALF_LINE + 1, _HALF_LINE)
     if all(lines.find("\n", at, at + _HALF_LINE) >= 0 for at in probes):
         return lines + "\n"
@@ -107,7 +110,7 @@ def _shortened(lines: str, left_out: int) -> str:
 
 
 def untagged_lines(blocks: Iterator[str], *, name_ranks: bool = False) -> Iterator[str]:
-    """Blocks of whole lines, none of them long."""
+    """Yield blocks of whole lines, without rank tags and without very long lines."""
     untagger = Untagger(name_ranks)
     yield from map(untagger.untag, _whole_lines(blocks))
     if rest := untagger.rest():
@@ -117,7 +120,7 @@ def untagged_lines(blocks: Iterator[str], *, name_ranks: bool = False) -> Iterat
 Blocks = Callable[[], Iterator[str]]
 """Gives a text from its start, each time that it is called."""
 
-_MOST = 64
+_MOST_SOURCES = 64
 _OPENS = (
     r"\[==========\] Running \d|# Test +Result *$|- name:   \S"
     r"|TAP version \d+ *$|1\.\.\d+ *$|(?:not )?ok 1\b|Test project /|=+ test session starts"
@@ -134,7 +137,10 @@ _UNLABELLED = re.compile(f"{_OPENS}|{_GOES_ON}|.*<testsuite")
 
 
 def separated(blocks: Blocks) -> list[tuple[str, Blocks]]:
-    """Each source that has a run of its own with its lines, and last all other lines."""
+    """Return the name and the lines of each source that has a run of its own.
+
+    All other lines come last, under an empty name.
+    """
     sources = _sources(blocks)
     if len(sources) < 2:
         return [("", blocks)]
@@ -145,7 +151,11 @@ def separated(blocks: Blocks) -> list[tuple[str, Blocks]]:
 
 
 def _sources(blocks: Blocks) -> dict[str, re.Pattern[str]]:
-    """Nothing if a source joins a run that it did not open: then one run has several."""
+    """Return a pattern for the prefix of each source that has a run of its own.
+
+    There are none if a source prints into a run that it did not open, since one run then spans
+    several sources.
+    """
     opened: dict[str, str] = {}
     running: dict[str, re.Pattern[str]] = {}
     for block in _labelled(blocks):
@@ -158,7 +168,7 @@ def _sources(blocks: Blocks) -> dict[str, re.Pattern[str]]:
                 continue
             if not (name := prefixes.source(found["prefix"])):
                 return running
-            if name not in opened and (not found["opens"] or len(opened) >= _MOST):
+            if name not in opened and (not found["opens"] or len(opened) >= _MOST_SOURCES):
                 return {}
             kind = (found["opens"] or "")[:3]
             if opened.setdefault(name, kind) != kind:  # one line alone may be noise

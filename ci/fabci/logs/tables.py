@@ -13,13 +13,13 @@ from dataclasses import dataclass
 
 from fabci.logs.attribution import LogDiagnostics, remark
 from fabci.logs.cursor import Capture, Cursor, line_starting
-from fabci.logs.diagnostics import IN_A_PROGRAM, Diagnostic, Kind, patterns, scan_text
+from fabci.logs.diagnostics import IN_A_PROGRAM, Diagnostic, DiagnosticKind, patterns, scan_text
 from fabci.logs.prefixes import traced_command
 from fabci.logs.registry import Format, OpensOtherSection, register
 from fabci.model.results import Better, Case, Measurement, Outcome, Output
 
 NEAR_LINES = 3
-"""Lines after a row. Cleaning up kills processes too, so `Killed` counts only this close."""
+"""`Killed` counts only within this many lines after a row, since a clean-up kills processes too."""
 _MOST_UNKNOWN_LINES = 1000
 _LONGEST_BOX = 100
 _BOX = re.compile(r"-{70,}$")
@@ -30,7 +30,7 @@ class OtherOutput:
 
     def __init__(self) -> None:
         self._text = Capture()
-        self._last_words = Capture()
+        self._near_last_row = Capture()
         self._unknown: list[str] = []
         """The lines since the last row that are not known to be harmless."""
         self._is_next_step = False
@@ -39,7 +39,7 @@ class OtherOutput:
         """The lines of a harmless message of Open MPI, until the rule that closes it."""
 
     def note_row(self) -> None:
-        """The benchmark has gone on, so it has survived all that it printed before."""
+        """Note a row, which shows that the benchmark survived all that it printed before."""
         self._unknown, self._is_next_step, self._open_box = [], False, []
 
     def add(self, line: str, lines_since_row: int) -> None:
@@ -53,12 +53,12 @@ class OtherOutput:
         self._text.add_line(line)
         if not self._is_harmless(line.strip()):
             if lines_since_row <= NEAR_LINES:
-                self._last_words.add_line(line)
+                self._near_last_row.add_line(line)
             if len(self._unknown) < _MOST_UNKNOWN_LINES:
                 self._unknown.append(line.strip())
 
     def _is_harmless(self, line: str) -> bool:
-        """Open MPI puts a warning of many lines between two rules."""
+        """Say whether a line is known to be harmless, alone or in a message of Open MPI."""
         follows_rule, self._follows_rule = self._follows_rule, bool(_BOX.match(line))
         known = patterns().after_table
         if self._follows_rule:
@@ -76,9 +76,13 @@ class OtherOutput:
         reports = (
             diagnostics.claim(self._text.text, IN_A_PROGRAM) if diagnostics.has_reports else []
         )
-        last_words = diagnostics.find(self._last_words.text, {Kind.LAST_WORDS})
-        found = [*reports, *(one for one in last_words if not _is_part_of(one.text, reports))]
-        deaths = [one for one in found if one.kind not in (Kind.LEAK, Kind.CHECKER)]
+        possible_crashes = diagnostics.find(
+            self._near_last_row.text, {DiagnosticKind.POSSIBLE_CRASH}
+        )
+        found = [*reports, *(one for one in possible_crashes if not _is_part_of(one.text, reports))]
+        deaths = [
+            one for one in found if one.kind not in (DiagnosticKind.LEAK, DiagnosticKind.CHECKER)
+        ]
         diagnostics.charge(case, deaths, "the benchmark died")
         diagnostics.charge(case, [one for one in found if one not in deaths])
         if not (case.outcome.bad or has_last_line or diagnostics.has_ended_well):
@@ -99,7 +103,7 @@ class OtherOutput:
             return
         case.outcome = Outcome.FAILED
         case.outputs.append(Output("after the table", excerpt=unknown[:2000]))
-        if errors := scan_text(unknown, kinds={Kind.LIBRARY_ERROR}):
+        if errors := scan_text(unknown, kinds={DiagnosticKind.LIBRARY_ERROR}):
             case.reason = f"the benchmark died: {errors[0].text}"
         else:
             first = unknown.partition("\n")[0][:200]
@@ -129,7 +133,7 @@ def _any_of(alternatives: tuple[str, ...]) -> re.Pattern[str]:
 
 
 MOST_MEASUREMENTS = 10_000
-"""Per case. Rows after that are still checked."""
+"""The most measurements of one case. Rows beyond that are still checked."""
 _MOST_PROBLEMS = 3
 _NOT_EMPTY = line_starting(r"(.+)")
 _NOT_DEBUG = line_starting(
@@ -144,6 +148,8 @@ _TYPE = re.compile(r"(?:b?float|half|double|u?int)\d*$")
 
 @dataclass(frozen=True)
 class TableColumn:
+    """One column of a benchmark's table."""
+
     name: str
     unit: str = ""
     better: Better | None = None
@@ -156,8 +162,11 @@ class TableColumn:
 SIZE = TableColumn("size")
 
 
-def figure(name: str, unit: str) -> TableColumn:
-    """A column whose unit says which way is better. Any other is a mere count."""
+def measured_column(name: str, unit: str) -> TableColumn:
+    """Return a column whose unit says whether higher or lower is better.
+
+    With any other unit, its values are not measurements.
+    """
     if unit in ("ns", "us", "ms", "s"):
         return TableColumn(name, unit, "lower")
     return TableColumn(name, unit, "higher" if unit == "%" or unit.endswith("/s") else None)
@@ -172,6 +181,8 @@ def above_zero(word: str) -> bool:
 
 
 class Table:
+    """One table that is being read, with its measurements and its problems."""
+
     def __init__(self, name: str, columns: Sequence[TableColumn] = ()) -> None:
         self.name, self.columns = name, columns
         self.rows = 0
@@ -182,8 +193,8 @@ class Table:
         self._measurements: list[Measurement] = []
         self._problems: list[str] = []
         self._size = -1
-        self._last_words = ("", "")
-        """Those that end the last two rows."""
+        self._row_endings = ("", "")
+        """The last word of each of the last two rows."""
 
     @property
     def has_problems(self) -> bool:
@@ -199,8 +210,8 @@ class Table:
             name = column.name + suffix
             self._measurements.append(Measurement(name, size, value, column.unit, column.better))
 
-    def offer(self, words: Sequence[str], suffix: str = "") -> bool:
-        """Take a line if it is a row, and fail if it is only part of one."""
+    def try_row(self, words: Sequence[str], suffix: str = "") -> bool:
+        """Take a line and return True if it is a row. Part of a row fails the table."""
         columns = self.columns
         if not columns or not words or not is_number(words[0]):
             return False
@@ -220,7 +231,7 @@ class Table:
             return False
         self.rows += 1
         self._size = int(size or -1)
-        self._last_words = (self._last_words[1], words[-1])
+        self._row_endings = (self._row_endings[1], words[-1])
         where = f" at size {size}" if size else ""
         pairs = list(zip(columns, words, strict=True))
         for column, word in pairs:
@@ -233,10 +244,10 @@ class Table:
         return True
 
     def check_last_digits(self) -> None:
-        """For a row that ends the log, in a table whose figures all have as many decimals."""
-        before, last = (len(word.partition(".")[2]) for word in self._last_words)
+        """Fail the table if the row that ends the log has fewer decimals than the one before."""
+        before, last = (len(word.partition(".")[2]) for word in self._row_endings)
         if last < before:
-            self.fail(f"the table is cut short in its last row, at {self._last_words[1]}")
+            self.fail(f"the table is cut short in its last row, at {self._row_endings[1]}")
 
     def case(self, log: str) -> Case:
         if not self.rows and not self._problems:
@@ -250,12 +261,15 @@ class Table:
         return case
 
     def _is_stray(self, words: Sequence[str]) -> bool:
-        """After other text, a few whole numbers are no row of a table that has decimals."""
-        has_decimals = "." in self._last_words[1]
+        """Say whether these are a few whole numbers from other output, in a table of decimals."""
+        has_decimals = "." in self._row_endings[1]
         return bool(self.gap and has_decimals and len(words) <= 3 and all(map(str.isdigit, words)))
 
     def _was_meant_as_a_row(self, words: Sequence[str]) -> bool:
-        """Other output may start with numbers too, but it does not go on where the table was."""
+        """Tell a damaged row from other output that starts with a number.
+
+        A row continues the table, with a larger size.
+        """
         if self.columns[0] != SIZE or not words[0].isdigit():
             return not self.rows
         doubled = str(max(1, 2 * self._size))
@@ -270,7 +284,7 @@ class Table:
 
 
 class TableReader(abc.ABC):
-    """Takes a tool's lines, and whatever else stands between them, until another tool's begin."""
+    """Reads one tool's tables, and the text between them, until another tool's results begin."""
 
     has_last_line = True
     """The tool marks the end of its tables, and the reader fails a table without that mark."""
@@ -282,15 +296,17 @@ class TableReader(abc.ABC):
         self.ends_in_a_row = False
 
     @abc.abstractmethod
-    def feed(self, line: str) -> Iterable[Case]: ...
+    def feed(self, line: str) -> Iterable[Case]:
+        """Read one line, and return the cases of the tables that it ends."""
 
     def finish(self) -> Iterable[Case]:
+        """End the section, and return the case of its last table."""
         if self.table and self.ends_in_a_row:
             self.table.check_last_digits()
         return self.begin(None)
 
     def begin(self, table: Table | None) -> list[Case]:
-        """Returns the case of the table before."""
+        """Start a table, or none, and return the case of the table before."""
         ended, self.table = self.table, table
         if not ended:
             return []

@@ -77,6 +77,11 @@ def head_and_tail(text: str, left_out: int = 0, head: int = _HEAD, tail: int = _
     return f"{text[:head]}\n[... {left_out} characters left out ...]\n{text[-tail:]}"
 
 
+def plural(count: int, noun: str) -> str:
+    """Return a count with its noun, as in "1 test" or "2 tests"."""
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def prefix_lines(text: str, prefix: str) -> str:
     return prefix + text.replace("\n", "\n" + prefix)
 

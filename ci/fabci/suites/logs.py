@@ -102,10 +102,10 @@ def _convert(
         reading = LogReading(copy, str(copy.relative_to(context.report.out.path)), expect)
         reading.accepted = recorder.accepted_diagnostics
         if path:
-            reading.trouble = aws_logs.missing_fabtests_log(path)
+            reading.problem = aws_logs.missing_fabtests_log(path)
             recorder.suite.host = aws_logs.host_of(path.name) or recorder.suite.host
         with context.signals.interruptible():
-            reading.trouble = keep_copy(context, file, copy) or reading.trouble
+            reading.problem = keep_copy(context, file, copy) or reading.problem
             recorder.add_converted(reading.cases())
         _describe_suite(recorder, reading)
         if reading.formats == ["trace"] and expect.status is None and not reading.marker:

@@ -14,9 +14,16 @@ from fabci.context.context import Context
 from fabci.context.recorder import Recorder
 from fabci.execution.files import file_name, mask_file
 from fabci.execution.machine.cpus import usable_cpus
-from fabci.logs.attribution import Leftovers, LogDiagnostics, charge, suite_cases
+from fabci.logs.attribution import FailureAccounting, LogDiagnostics, charge, suite_cases
 from fabci.logs.cursor import Capture
-from fabci.logs.diagnostics import IN_A_PROGRAM, IN_ANY_TEST, Diagnostic, Kind, scan_file, text_of
+from fabci.logs.diagnostics import (
+    IN_A_PROGRAM,
+    IN_ANY_TEST,
+    Diagnostic,
+    DiagnosticKind,
+    scan_file,
+    text_of,
+)
 from fabci.logs.names import UniqueNames
 from fabci.model.commands import Command, Side, Test, Verdict
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
@@ -136,7 +143,7 @@ def _unexcused(found: Sequence[Diagnostic], word: str) -> list[Diagnostic]:
 
     As with a known failure, XFAIL excuses all but leaks.
     """
-    kinds = {Kind.LEAK} if word == "XFAIL" else IN_ANY_TEST
+    kinds = {DiagnosticKind.LEAK} if word == "XFAIL" else IN_ANY_TEST
     return [one for one in found if one.kind in kinds]
 
 
@@ -154,8 +161,8 @@ def _cases_in_make_output(
     has_own_crashes = any(case.outcome is not Outcome.PASSED for case in recorded)
     outside = [
         one
-        for one in Leftovers(diagnostics, ["automake"], False, failed, None).unexplained()
-        if one.identity not in seen and not (has_own_crashes and one.kind is Kind.CRASH)
+        for one in FailureAccounting(diagnostics, ["automake"], False, failed, None).unexplained()
+        if one.identity not in seen and not (has_own_crashes and one.kind is DiagnosticKind.CRASH)
     ]
     return [*printed, *suite_cases(outside)]
 

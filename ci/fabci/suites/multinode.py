@@ -14,7 +14,7 @@ from fabci.config.references import selected_provider
 from fabci.context.context import Context
 from fabci.execution.files import short_digest
 from fabci.logs.formats.fabtests_programs import MULTINODE
-from fabci.logs.sections import figures_of, tables_of
+from fabci.logs.sections import measurements_of, tables_of
 from fabci.model import values
 from fabci.model.commands import SERVER, Command, Test, Verdict
 from fabci.model.errors import FabciError, UsageError
@@ -154,7 +154,7 @@ def _review(log: Path, verdict: Verdict) -> Verdict:
 
 
 def _measure(log: Path) -> list[Measurement]:
-    return figures_of(tables_of(log, MULTINODE), PROGRAM)
+    return measurements_of(tables_of(log, MULTINODE), PROGRAM)
 
 
 def _keep_under_original_name(context: Context, logs: Path) -> None:

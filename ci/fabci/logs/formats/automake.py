@@ -1,4 +1,4 @@
-"""What `make check` prints under automake's parallel and serial harnesses, and its TAP driver."""
+"""Reads the output of `make check` under the parallel and serial harnesses and the TAP driver."""
 
 import enum
 import functools
@@ -13,11 +13,11 @@ from fabci.logs.registry import (
     Format,
     OpensOtherSection,
     log_error,
-    plural,
     register,
 )
 from fabci.logs.runners import FullOutput, RunnerReader, listed
 from fabci.model.results import Case, Outcome
+from fabci.model.text import plural
 
 _VERDICTS = {
     "PASS": (Outcome.PASSED, ""),
@@ -46,8 +46,11 @@ _FAR = 256 << 10
 """How far to look for the summary that makes a line like `PASS: x` one of automake's."""
 
 
-class _Doubt(enum.IntEnum):
-    """Tests and compilers print lines that look like results. The totals decide which are."""
+class _Ambiguity(enum.IntEnum):
+    """How likely it is that a line which looks like a result is only output.
+
+    Tests and compilers print such lines. The totals decide which of them are results.
+    """
 
     NONE = 0
     PLAUSIBLE = 1
@@ -60,11 +63,11 @@ class _Doubt(enum.IntEnum):
 class _ResultLine(NamedTuple):
     word: str
     case: Case
-    doubt: _Doubt
+    ambiguity: _Ambiguity
 
 
 class _AutomakeReader(RunnerReader):
-    """Goes on from one directory to the next, until another tool's results begin."""
+    """Reads one directory after another, until another tool's results begin."""
 
     def __init__(self, cursor: Cursor, opens_other: OpensOtherSection) -> None:
         super().__init__(cursor, opens_other)
@@ -130,7 +133,7 @@ class _AutomakeReader(RunnerReader):
         return None if size else result
 
     def _take(self, result: re.Match[str]) -> Iterator[Case]:
-        """Under the serial harness, what came since the last result is this test's output."""
+        """Record a result. Under the serial harness, the lines since the last are its output."""
         self._is_running = True
         before, word, text = result.string[: result.start()], result[1], result[2].strip()
         outcome, reason = _VERDICTS[word]
@@ -140,8 +143,8 @@ class _AutomakeReader(RunnerReader):
         elif whole_script := re.match(r"(\S+) - (.*)", text):
             name, reason = whole_script.groups()
         case = Case(posixpath.join(self._directory, name), outcome, reason)
-        self._results.append(_ResultLine(word, case, doubt := _doubt(before, word, text)))
-        if doubt and not before[-1:].strip():
+        self._results.append(_ResultLine(word, case, ambiguity := _ambiguity(before, word, text)))
+        if ambiguity and not before[-1:].strip():
             self._output.add_line(result.string)
             return
         self._output.add_line(before)
@@ -185,7 +188,7 @@ class _AutomakeReader(RunnerReader):
             yield name, output, is_tap
 
     def _parallel_totals(self) -> dict[str, int] | None:
-        """None if they do not add up, as when they are cut short."""
+        """Read the totals. Return None if they do not add up, as when they are cut short."""
         totals: dict[str, int] = {}
         for line in self._lines():
             if count := re.match(_COUNT, line):
@@ -213,9 +216,11 @@ class _AutomakeReader(RunnerReader):
         results, output = self._results, self._output
         self._results, self._output, self._is_running = [], FullOutput(), False
         if totals is not None:
-            for doubt in (_Doubt.PROSE, _Doubt.MID_LINE, _Doubt.PLAUSIBLE):
+            for ambiguity in (_Ambiguity.PROSE, _Ambiguity.MID_LINE, _Ambiguity.PLAUSIBLE):
                 surplus = Counter(result.word for result in results) - Counter(totals)
-                results = [r for r in results if r.doubt is not doubt or r.word not in surplus]
+                results = [
+                    r for r in results if r.ambiguity is not ambiguity or r.word not in surplus
+                ]
         self._has_cases |= bool(results)
         self._has_summary |= totals is not None
         yield from (result.case for result in results)
@@ -232,12 +237,12 @@ class _AutomakeReader(RunnerReader):
             )
 
 
-def _doubt(before: str, word: str, text: str) -> _Doubt:
+def _ambiguity(before: str, word: str, text: str) -> _Ambiguity:
     if before:
-        return _Doubt.MID_LINE
+        return _Ambiguity.MID_LINE
     if " " not in text:
-        return _Doubt.PLAUSIBLE if word == "ERROR" else _Doubt.NONE
-    return _Doubt.PLAUSIBLE if re.match(r"\S+ (?:\d+\b|- )", text) else _Doubt.PROSE
+        return _Ambiguity.PLAUSIBLE if word == "ERROR" else _Ambiguity.NONE
+    return _Ambiguity.PLAUSIBLE if re.match(r"\S+ (?:\d+\b|- )", text) else _Ambiguity.PROSE
 
 
 def _is_underlined(line: str, ahead: Callable[[int], str]) -> bool:

@@ -1,19 +1,19 @@
-"""ctest's console output: plain, with -V or --output-on-failure, in parallel, and repeated."""
+"""Reads ctest's console output: plain, with -V or --output-on-failure, parallel or repeated."""
 
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from fabci.logs.diagnostics import IN_A_LOG, IN_ANY_TEST, Kind
+from fabci.logs.diagnostics import IN_A_LOG, IN_ANY_TEST, DiagnosticKind
 from fabci.logs.registry import (
     Format,
     NothingRan,
     log_error,
-    plural,
     register,
 )
 from fabci.logs.runners import FullOutput, RunnerReader
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
+from fabci.model.text import plural
 
 _PROJECT = r"(?:Test|Memory check) project (?:/|[A-Z]:)"
 _START = r" {1,40}Start +(\d{1,9}): (\S.*)"
@@ -49,7 +49,7 @@ class _CtestReader(RunnerReader):
         self._running: dict[str, _CtestAttempt] = {}
         self._results: dict[str, Case] = {}
         self._failed_output: dict[str, FullOutput] = {}
-        """Read last, since a test that failed may be run again."""
+        """The output of failed tests is read last, since they may be run again."""
         self._disabled: set[str] = set()
         self._planned = 0
         self._other = self._sink = FullOutput()
@@ -115,7 +115,9 @@ class _CtestReader(RunnerReader):
         """A later attempt excuses this one's failure or crash, but not a sanitizer's report."""
         case.outputs = [Output("test", log=self._cursor.log, excerpt=output.capture.excerpt())]
         if self._cursor.diagnostics.has_reports:
-            self._cursor.diagnostics.claim(output.blocks(), IN_A_LOG - IN_ANY_TEST - {Kind.CI})
+            self._cursor.diagnostics.claim(
+                output.blocks(), IN_A_LOG - IN_ANY_TEST - {DiagnosticKind.CI}
+            )
 
     def _all_results(self) -> Iterator[Case]:
         for number, case in self._results.items():
@@ -135,7 +137,10 @@ class _CtestReader(RunnerReader):
         return len(self._failed_output)
 
     def _check(self, last_line: str) -> Case | None:
-        """ctest's totals count skipped tests as passed, and leave out those that are disabled."""
+        """Compare the results with ctest's totals.
+
+        Those count skipped tests as passed, and leave out disabled ones.
+        """
         counted = len(self._results) - len(self._disabled)
         if totals := re.match(_TOTALS, last_line):
             failed, total = int(totals[1] or 0), int(totals[2])

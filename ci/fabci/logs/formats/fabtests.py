@@ -18,11 +18,10 @@ from fabci.logs.registry import (
     OpensOtherSection,
     exit_counts_failures,
     log_error,
-    plural,
     register,
 )
 from fabci.model.results import Case, Measurement, Outcome, Output
-from fabci.model.text import encoding_of, head_and_tail, without_terminal_codes
+from fabci.model.text import encoding_of, head_and_tail, plural, without_terminal_codes
 
 _RESULT = r"(?:Pass|Fail|Notrun|Excluded)(?: \[\d*/\d*\])?"
 _OUTCOMES = {
@@ -75,7 +74,7 @@ class _FabtestsTest(Struct, gc=False):
 
 
 class _FabtestsRun:
-    """One provider's tests, up to their totals."""
+    """Reads one provider's tests, up to their totals."""
 
     def __init__(self, cursor: Cursor) -> None:
         self._cursor = cursor
@@ -87,7 +86,7 @@ class _FabtestsRun:
         """What the script's shell has said of the processes of the test that is to come."""
 
     def add(self, piece: str) -> None:
-        """Takes the lines between those of the structure, in a log that holds diagnostics."""
+        """Take the lines between the script's own. Only a log with diagnostics needs this."""
         if self._sink:
             self._sink.add(piece)
         self._shell_messages.add("".join(_SHELL_MESSAGE.findall(piece)))
@@ -140,6 +139,7 @@ class _FabtestsRun:
         client_text: str,
         is_followed_by_a_name: str | None,
     ) -> list[Case]:
+        """Read a test from its `- name:` line on, and return the cases that are now complete."""
         is_plain = not (self._test or self._exits or self._cursor.diagnostics.has_reports)
         if result and is_followed_by_a_name and is_plain:
             log, case = self._cursor.log, self._counted(name.strip(), stamp, result, time)
@@ -175,7 +175,7 @@ class _FabtestsRun:
     def _field(self, key: str, value: str) -> list[Case]:
         ended = []
         if key in ("timestamp", "result") and (not self._test or self._test.result):
-            ended = self._begin(self._unglue("- name: ") or "(no name)", None, None, None)
+            ended = self._begin(self._split_off("- name: ") or "(no name)", None, None, None)
         if not (test := self._test):
             return ended
         if key == "timestamp":
@@ -188,12 +188,15 @@ class _FabtestsRun:
             test.commands[key[:6]] = value
         else:
             role = key.replace("_stdout", "")
-            is_glued = role == "client" and role not in test.commands
-            self._open(role, self._unglue("  client_cmd: ") if is_glued else None)
+            shares_a_line = role == "client" and role not in test.commands
+            self._open(role, self._split_off("  client_cmd: ") if shares_a_line else None)
         return ended
 
-    def _unglue(self, key: str) -> str:
-        """After output without a final newline, the script's next line starts in mid-line."""
+    def _split_off(self, key: str) -> str:
+        """Return the value of a key that the script printed at the end of a test's last line.
+
+        That happens when the test's output lacks its final newline.
+        """
         text = self._sink.text if self._sink else ""
         at = text.rfind(key, text.rfind("\n") + 1)
         if at < 0 or not self._sink:
@@ -218,11 +221,12 @@ class _FabtestsRun:
         return [case]
 
     def _counted(self, name: str, stamp: str | None, result: str, time: str | None) -> Case:
+        """Make a test's case, and count it for the check against the totals."""
         word, outcome, reason = _verdict(result)
         if word:
             self._seen[word] += 1
         duration = float(time or 0)
-        ended = _moment(stamp) if stamp else 0
+        ended = _timestamp(stamp) if stamp else 0
         return Case(name, outcome, reason, ended - duration if ended > duration else 0, duration)
 
     def _check(self, totals: dict[str, int]) -> Iterator[Case]:
@@ -245,7 +249,7 @@ def _listed(counts: dict[str, int]) -> str:
 
 @functools.lru_cache(maxsize=16)
 def _verdict(result: str) -> tuple[str | None, Outcome, str]:
-    """The script's word, and the outcome and reason that it stands for."""
+    """Return the script's word for a result, and the outcome and reason that it stands for."""
     word, _, fraction = result.partition(" ")
     if not word:
         return None, Outcome.ERROR, "the log is cut short: this test has no result"
@@ -261,15 +265,15 @@ def _output(role: str, command: str, text: str, log: str, left_out: int = 0) -> 
 
 
 def _measurements(outputs: list[str]) -> list[Measurement]:
-    """Both sides print the table. The client's is the last."""
+    """Return the client's measurements if it has any. Both sides print the table."""
     for output in reversed(outputs):
         if found := measurements_in(output):
             return found
     return []
 
 
-def _moment(stamp: str) -> int:
-    """0 if it is not a time in UTC."""
+def _timestamp(stamp: str) -> int:
+    """Return seconds since the epoch, or 0 if the text is not a time in UTC."""
     if not (found := _STAMP.fullmatch(stamp.strip())) or not (midnight := _midnight(found[1])):
         return 0
     return midnight + int(found[2]) * 3600 + int(found[3]) * 60 + int(found[4])
@@ -307,7 +311,7 @@ _TRACED_BY = re.compile(r"(\d+(?:\.\d+){3} )\+")
 
 
 def host_and_start_of_tests(log: Path) -> tuple[str | None, int | None]:
-    """The host that the log's lines name, and where the first line of the results starts."""
+    """Return the host that a log's lines name, and the byte at which fabtests' results start."""
     with log.open("rb") as file:
         start = file.read(4096)
     # An encoding that maps back to the same bytes, so that positions can be counted.

@@ -14,7 +14,6 @@ from fabci.logs.registry import (
     Format,
     OpensOtherSection,
     log_error,
-    plural,
     register,
 )
 from fabci.logs.tables import (
@@ -22,11 +21,12 @@ from fabci.logs.tables import (
     Table,
     TableColumn,
     TableReader,
-    figure,
     is_number,
+    measured_column,
     table_format,
 )
 from fabci.model.results import Case, Measurement, Outcome, Output
+from fabci.model.text import plural
 
 _HEADER = r"(?:    )?(?:name +)?bytes +#?iters +total +time +(\S.*)"
 _YAML_ROW = r"\s*- \{ (?:name: .*)?xfer_size: (\d{1,18}), .*"
@@ -35,16 +35,19 @@ _COUNTS = r"(\d{1,9}(?:\.\d)?[kmg]?) +\d[\d.]*[kmb]? +\d"
 _TOTAL_AND_TIME = r"[\d.]{0,30}[kmg]? *\d{1,30}\.\d\ds"
 _SEARCHED = 4 << 20
 _NAMED = {
-    "MB/sec": figure("bandwidth", "MB/s"),
-    "Gb/sec": figure("bandwidth", "Gb/s"),
-    "usec/xfer": figure("latency", "us"),
-    "Mxfers/sec": figure("message rate", "Mmsg/s"),
+    "MB/sec": measured_column("bandwidth", "MB/s"),
+    "Gb/sec": measured_column("bandwidth", "Gb/s"),
+    "usec/xfer": measured_column("latency", "us"),
+    "Mxfers/sec": measured_column("message rate", "Mmsg/s"),
 }
 
 
 @functools.lru_cache(maxsize=16)
 def _layout(headings: str) -> tuple[list[TableColumn], re.Pattern[str]]:
-    """Every figure has two decimals, so even those that have run together can be told apart."""
+    """Return the columns under these headings, and a pattern for a row.
+
+    Every figure has two decimals, so even those that have run together can be told apart.
+    """
     columns = [_NAMED.get(heading, TableColumn(heading)) for heading in headings.split()[:8]]
     figure_, anything = r" *(\d{1,30}\.\d\d|-?inf|-?nan)", r" *(\d{1,30}\.\d\d|(?<= )\S+)"
     figures = "".join(figure_ if column.better else anything for column in columns)
@@ -61,6 +64,7 @@ def _size(text: str) -> int:
 
 
 def measurements_of_log(log: Path) -> list[Measurement]:
+    """Return the measurements near the start of a log file, or none if it cannot be read."""
     try:
         with log.open(errors="replace", encoding="utf-8") as file:
             return measurements_in(file.read(_SEARCHED))
@@ -69,7 +73,7 @@ def measurements_of_log(log: Path) -> list[Measurement]:
 
 
 def measurements_in(output: str) -> list[Measurement]:
-    """The figures in one test's output. Whether the test passed is not for them to say."""
+    """Return the measurements in one test's output, without judging the test."""
     if "x" not in output:  # quick, and each of the three headers has one
         return []
     if "usec/xfer" in output and (header := _ANY_HEADER.search(output)):
@@ -150,7 +154,7 @@ class _MultinodeReader(TableReader):
                 yield from self.finish()
                 yield from self.begin(table := Table("fi_multinode"))
             headings = _MULTINODE_HEADING.findall(line.partition("Iteration")[2])
-            table.columns = [figure(name.lower(), unit) for name, unit in headings]
+            table.columns = [measured_column(name.lower(), unit) for name, unit in headings]
             self._missing = "Average"
         elif not table or not words:
             return

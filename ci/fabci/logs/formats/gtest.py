@@ -1,4 +1,4 @@
-"""googletest's console output, and UCX's dialect of it."""
+"""Reads googletest's console output, and UCX's variant of it."""
 
 import re
 from collections import Counter
@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from fabci.logs.cursor import Capture, Cursor
-from fabci.logs.diagnostics import Kind, scan_text
+from fabci.logs.diagnostics import DiagnosticKind, scan_text
 from fabci.logs.prefixes import is_quoted
 from fabci.logs.registry import (
     Format,
     OpensOtherSection,
     log_error,
-    plural,
     register,
 )
 from fabci.model.results import Case, Outcome, Output
+from fabci.model.text import plural
 
 _OUTCOMES = {"       OK ": Outcome.PASSED, "  FAILED  ": Outcome.FAILED}
 # Not tied to the start of a line: a test's last output may lack its newline.
@@ -55,15 +55,18 @@ class _GtestTest:
 
 
 class GtestOutput:
-    """That of one process."""
+    """Reads the output of one googletest process."""
 
     def __init__(self, cursor: Cursor, starts: Callable[[str], bool] | None = None) -> None:
-        """To follow it as it runs, `starts` hears of each seeming start and says if it is one."""
+        """`starts` is for following a running program.
+
+        It is called with the name on each `[ RUN ]` line, and says whether that test really starts.
+        """
         self._cursor, self._starts = cursor, starts
         self.is_cut_short = False
-        """It has ended without a summary."""
+        """The output ended without a summary."""
         self.crash = ""
-        """The line that tells of a crash in the test in which it has ended, if any does."""
+        """The line that reports a crash in the test in which the output ended, if any."""
         self.reports = ""
         """What a sanitizer or valgrind said in that test."""
         self.suite_in_set_up = ""
@@ -71,7 +74,7 @@ class GtestOutput:
         self.failures_outside_tests: list[str] = []
         """Failed checks in a set-up or tear-down that googletest's summary does not name."""
         self._failed_checks: dict[str, str] = {}
-        """The first of each phase of the global environment. "" stands for any test suite's."""
+        """The first failed check of the global set-up and tear-down, and under "" of any suite."""
         self._test: _GtestTest | None = None
         self._between = Capture()
         """What was printed since the last result."""
@@ -120,7 +123,7 @@ class GtestOutput:
         return self._test.output if self._test and not self._test.outcome else self._between
 
     def _result(self, test: _GtestTest, mark: str, rest: str) -> None:
-        """The last one counts, as a test may have printed the earlier ones."""
+        """Record a result. The last one counts, as the test may have printed earlier ones."""
         if test.outcome:
             test.output.add(self._between.text)
         self._between, test.result_is_ahead = Capture(), False
@@ -128,7 +131,7 @@ class GtestOutput:
         test.duration = int(time[1]) / 1000 if (time := _TIME.search(rest)) else 0.0
 
     def _is_output(self, mark: str, rest: str) -> bool:
-        """Whether the latest test printed this line. If so, its own result is still to come."""
+        """Say whether the latest test printed this line, so that its own result is yet to come."""
         test = self._test
         if self._starts:  # nothing can be looked ahead at, but the tests' names are known
             is_open = bool(test and not test.outcome)
@@ -177,7 +180,10 @@ class GtestOutput:
                 phase, start = heading["global"] or "", heading.end()
 
     def _outside_the_tests(self, *, suites_are_named: bool) -> Iterator[Case]:
-        """A failed test gives the same exit code as these, and must not hide them."""
+        """Return the errors for failed checks outside any test.
+
+        A failed test gives the same exit code as these, and must not hide them.
+        """
         self.failures_outside_tests = [
             f"googletest failed outside any test, in the global {phase}: {check}"
             if phase
@@ -203,7 +209,7 @@ class GtestOutput:
             yield log_error(f"the log is cut short: googletest's summary is missing{note}")
 
     def _summary_lines(self, opens_other: OpensOtherSection) -> Iterator[re.Match[str]]:
-        """Libraries and other processes may print in the middle of the summary."""
+        """Yield the lines of the summary, skipping what libraries and other processes print."""
         cursor, goes_on_at = self._cursor, 0
         while (line := cursor.next_line()) is not None:
             if found := _in_summary(line):
@@ -251,14 +257,14 @@ class GtestOutput:
 
 
 def _last_result(found: re.Match[str]) -> re.Match[str]:
-    """Marks before a result on the same line are the test's output."""
+    """Return the last result on a line. Any mark before it is the test's output."""
     rest = found["rest"]
     at = max(rest.rfind("[       OK ]"), rest.rfind("[  FAILED  ]"))
     return (at >= 0 and _MARK.match(rest, at)) or found
 
 
 def _in_summary(line: str) -> re.Match[str] | None:
-    """A result with a time belongs to the next run."""
+    """Match a line of the summary. A result with a time belongs to the next run."""
     found = _SUMMARY_LINE.search(line)
     return None if not found or _TIME.search(line) or is_quoted(found) else found
 
@@ -281,7 +287,9 @@ def _reason(outcome: Outcome, output: str) -> str:
 
 
 def _crash_in(output: str) -> str:
-    found = scan_text(output, kinds={Kind.CRASH, Kind.LAUNCHER, Kind.LAST_WORDS})
+    found = scan_text(
+        output, kinds={DiagnosticKind.CRASH, DiagnosticKind.LAUNCHER, DiagnosticKind.POSSIBLE_CRASH}
+    )
     return found[0].text if found else ""
 
 

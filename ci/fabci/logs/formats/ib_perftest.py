@@ -1,10 +1,10 @@
-"""The perftest package: ib_write_bw, ib_send_lat and their siblings."""
+"""Reads the tables of the perftest package: ib_write_bw, ib_send_lat and their siblings."""
 
 import re
 from collections.abc import Iterator
 
 from fabci.logs.cursor import Cursor
-from fabci.logs.tables import SIZE, Table, TableColumn, TableReader, figure, table_format
+from fabci.logs.tables import SIZE, Table, TableColumn, TableReader, measured_column, table_format
 from fabci.model.results import Case, Outcome
 
 _BANNER = (
@@ -78,7 +78,7 @@ class _PerftestReader(TableReader):
         elif self._is_closed:
             self.is_over = table.gap > _LINES_AFTER or not table.rows
         elif table.columns:
-            _offer(table, line.split())
+            _try_row(table, line.split())
         elif (connection := re.match(_CONNECTION, line)) and connection[1] != "RC":
             table.name = self._title = f"{self._title} ({connection[1]})"
         else:
@@ -96,7 +96,7 @@ class _PerftestReader(TableReader):
         yield from self.begin(None)
 
 
-def _offer(table: Table, words: list[str]) -> None:
+def _try_row(table: Table, words: list[str]) -> None:
     row = {column.name: word for column, word in zip(table.columns, words, strict=False)}
     is_zero = {name for name, word in row.items() if re.fullmatch(r"0(?:\.0+)?", word)}
     # The peak is printed as 0 when it is not measured, as with -D or many iterations.
@@ -104,7 +104,7 @@ def _offer(table: Table, words: list[str]) -> None:
         "N/A" if column.name == "BW peak" and column.name in is_zero else word
         for column, word in zip(table.columns, words, strict=False)
     ] + words[len(table.columns) :]
-    if table.offer(words) and is_zero & {"#iterations", "MsgRate"}:
+    if table.try_row(words) and is_zero & {"#iterations", "MsgRate"}:
         table.fail(f"no message was counted at size {words[0]}")
 
 
@@ -113,14 +113,14 @@ def _column(heading: re.Match[str]) -> TableColumn:
     if name == "#bytes":
         return SIZE
     if name == "tps average":
-        return figure(name, "transactions/s")
+        return measured_column(name, "transactions/s")
     if unit is None:
         return TableColumn(name, is_word=not name.startswith("#"))
     if unit == "Mpps":
         return TableColumn(name, unit, "higher")
     if name == "CPU_Util":
         return TableColumn(name, unit, "lower")
-    return figure(name, unit.replace("usec", "us").replace("/sec", "/s"))
+    return measured_column(name, unit.replace("usec", "us").replace("/sec", "/s"))
 
 
 IB_PERFTEST = table_format(

@@ -1,4 +1,4 @@
-"""JUnit XML from any producer, and googletest's XML."""
+"""Reads JUnit XML from any producer, and googletest's XML."""
 
 import itertools
 import math
@@ -10,9 +10,9 @@ from xml.parsers import expat
 
 from fabci.logs import prefixes
 from fabci.logs.cursor import Capture
-from fabci.logs.registry import Format, log_error, plural, register
+from fabci.logs.registry import Format, log_error, register
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
-from fabci.model.text import printable
+from fabci.model.text import plural, printable
 
 TAG = "<testsuite"
 _START = r"<\?xml .{0,200}<testsuites?[\s>/]|\s{0,8}<testsuites?(?:[\s>/]|$)"
@@ -44,7 +44,7 @@ _MOST_PROPERTIES = 100
 
 @dataclass
 class JunitOrigin:
-    """What every suite in the file says of its run."""
+    """The host and the properties that all the suites in a file share."""
 
     host: str | None = None
     properties: dict[str, str] | None = None
@@ -59,7 +59,7 @@ class _XmlTest:
     attempts: "list[_XmlTest]" = field(default_factory=list)
 
     def open(self, tag: str, attributes: dict[str, str]) -> Capture:
-        """Takes one of `_TEXTS`, and returns where its text goes."""
+        """Start one of the elements in `_TEXTS`, and return where its text goes."""
         if tag in _VERDICTS:
             self.messages.setdefault(tag, attributes.get("message", "").strip())
             self.infrastructure |= attributes.get("type") == "infrastructure"
@@ -73,11 +73,13 @@ class _XmlSuite:
     attributes: dict[str, str]
     bad_before: int
     held: int = 0
-    """Its cases, and those that its inner suites hold or have answered for."""
+    """The number of its cases, with those that its inner suites hold or declare."""
     counts_cases: bool = True
 
 
 class _XmlDocument:
+    """Turns the elements of one XML document into cases as they are parsed."""
+
     def __init__(self, origin: JunitOrigin, log: str) -> None:
         self.parser = expat.ParserCreate()
         self.parser.buffer_text = True
@@ -86,8 +88,8 @@ class _XmlDocument:
         self.parser.CharacterDataHandler = self._text
         self.cases: list[Case] = []
         self.done = False
-        self.undigested = 0
-        """Characters fed since the parser last had something to tell."""
+        self.unparsed = 0
+        """The number of characters fed since the parser last reported an element or text."""
         self._origin, self._log = origin, log
         self._open: list[str] = []
         self._suites: list[_XmlSuite] = []
@@ -99,7 +101,7 @@ class _XmlDocument:
     def _start(self, tag: str, attributes: dict[str, str]) -> None:
         parent = self._open[-1] if self._open else ""
         self._open.append(tag)
-        self.undigested, test = 0, self._test
+        self.unparsed, test = 0, self._test
         if len(self._open) > 200:
             raise expat.ExpatError("its elements are nested too deeply")
         if tag in ("testsuite", "testsuites"):
@@ -123,7 +125,7 @@ class _XmlDocument:
             self._properties[attributes.get("name", "")[:200]] = attributes.get("value", "")[:2000]
 
     def _text(self, text: str) -> None:
-        self.undigested = 0
+        self.unparsed = 0
         if self._sink:
             self._sink.add(text)
 
@@ -171,13 +173,16 @@ class _XmlDocument:
 
 
 def _counts_cases(suite: dict[str, str]) -> bool:
-    """In `tests`, pytest counts subtests too. Catch2 and doctest count assertions."""
+    """Say whether a suite's `tests` is its number of cases.
+
+    pytest counts subtests too. Catch2 and doctest count assertions.
+    """
     is_catch2 = suite.get("hostname") == "tbd"
     return not (suite.get("name") == "pytest" or is_catch2 or "doctest_version" in suite)
 
 
 def after_tags(blocks: Iterator[str], count: int) -> Iterator[str]:
-    """From the line on which `TAG` occurs after it has done so `count` times."""
+    """Yield the text from the line with the next `TAG` after the first `count` of them."""
     rest = ""
     for block in blocks:
         text, end = rest + block, 0
@@ -193,16 +198,19 @@ def after_tags(blocks: Iterator[str], count: int) -> Iterator[str]:
 def read_junit(
     blocks: Iterator[str], origin: JunitOrigin, log: str, outside: Callable[[str], object]
 ) -> Iterator[Case]:
-    """Takes any number of documents. Starting at the root leaves a DOCTYPE's entities unread."""
+    """Yield the cases of any number of documents, and pass the text between them to `outside`.
+
+    Parsing starts at each root element, so that a DOCTYPE's entities are never read.
+    """
     document = None
     for piece in _pieces(blocks):
         if not document and not _ROOT.match(piece):
             outside(piece)
             continue
         document = document or _XmlDocument(origin, log)
-        document.undigested += len(piece)
+        document.unparsed += len(piece)
         try:
-            if document.undigested > _LARGEST_TAG:
+            if document.unparsed > _LARGEST_TAG:
                 raise expat.ExpatError(f"one tag is larger than {_LARGEST_TAG >> 20} MiB")
             document.parser.Parse(piece)
         except expat.ExpatError as error:
@@ -220,7 +228,7 @@ def read_junit(
 
 
 def _pieces(blocks: Iterator[str]) -> Iterator[str]:
-    """Text that a parser accepts, cut wherever a document may start or end."""
+    """Yield text that the parser accepts, cut wherever a document may start or end."""
     rest, prefix, looked = "\n", None, False
     for block in itertools.chain(blocks, ["\n"]):
         text = rest + block
@@ -231,7 +239,11 @@ def _pieces(blocks: Iterator[str]) -> Iterator[str]:
         if not looked and (root := _ROOT.search(text)):
             looked, line = True, text[text.rfind("\n", 0, root.start()) + 1 : root.end()]
             found = _PREFIXED_ROOT.match(line)
-            prefix = prefixes.like(found["prefix"]) if found and found["prefix"].strip() else None
+            prefix = (
+                prefixes.matching_any_line(found["prefix"])
+                if found and found["prefix"].strip()
+                else None
+            )
         text = printable(prefix.sub("\n", text) if prefix else text)
         if "&#" in text:
             text = _CONTROL_REFERENCE.sub(_allowed_reference, text)
@@ -253,8 +265,8 @@ def _case(test: _XmlTest, suite: dict[str, str], log: str) -> Case:
     if tag in (None, "skipped") and (problem := _why_it_has_no_result(test, status)):
         outcome, reason = Outcome.ERROR, problem
     elif tag:
-        told = test.messages[tag] or texts.get(tag, "").strip().partition("\n")[0]
-        outcome, reason = _VERDICTS[tag], told[:2000] or _VERDICTS[tag].value
+        message = test.messages[tag] or texts.get(tag, "").strip().partition("\n")[0]
+        outcome, reason = _VERDICTS[tag], message[:2000] or _VERDICTS[tag].value
     elif status & {"fail", "failed", "failure", "error"}:
         outcome, reason = Outcome.FAILED, "its status says that it failed"
     elif status & {"notrun", "disabled", "suppressed", "skipped"}:
@@ -267,7 +279,7 @@ def _case(test: _XmlTest, suite: dict[str, str], log: str) -> Case:
         f"{class_name}.{name}" if class_name else name,
         outcome,
         reason,
-        _moment(attributes.get("timestamp", "")),
+        _timestamp(attributes.get("timestamp", "")),
         _number(attributes.get("time")),
         [Output(role, log=log, excerpt=text) for role, text in texts.items()],
         infrastructure=test.infrastructure and outcome is Outcome.ERROR,
@@ -278,7 +290,10 @@ def _case(test: _XmlTest, suite: dict[str, str], log: str) -> Case:
 
 
 def _why_it_has_no_result(test: _XmlTest, status: set[str]) -> str:
-    """Some producers write a test that they could not run, or finish, as passed or skipped."""
+    """Return why a test did not run to its end, or "".
+
+    Some producers write a test that they could not run or finish as passed or skipped.
+    """
     name, class_name = test.attributes.get("name"), test.attributes.get("classname")
     if not name and not class_name:  # pytest's element for the test that was running
         return "the run was interrupted or cut short: a test case has no name and no result"
@@ -295,13 +310,13 @@ def _why_it_has_no_result(test: _XmlTest, status: set[str]) -> str:
 
 
 def _is_a_listing(root: dict[str, str], case: dict[str, str]) -> bool:
-    """--gtest_list_tests writes XML too, with none of the attributes that tell of a run."""
+    """Recognise the XML of --gtest_list_tests, which lacks the attributes of a run."""
     is_bare = root.get("name") == "AllTests" and root.keys() == {"name", "tests"}
     return is_bare and not case.keys() & {"status", "time", "classname"}
 
 
 def _number(text: str | None) -> float:
-    """Some producers write 1,234.5, and some 0,5."""
+    """Parse a count or a time. Some producers write 1,234.5, and some 0,5."""
     text = (text or "").replace(",", "" if "." in (text or "") else ".")
     try:
         return number if math.isfinite(number := float(text)) and 0 < number < 1e9 else 0.0
@@ -309,7 +324,7 @@ def _number(text: str | None) -> float:
         return 0.0
 
 
-def _moment(text: str) -> float:
+def _timestamp(text: str) -> float:
     if not text:
         return 0.0
     try:

@@ -1,4 +1,4 @@
-"""What `meson test` prints, in the layouts before and after Meson 0.57."""
+"""Reads the output of `meson test`, in the layouts before and after Meson 0.57."""
 
 import re
 from collections import Counter
@@ -10,11 +10,11 @@ from fabci.logs.registry import (
     NothingRan,
     exit_counts_failures,
     log_error,
-    plural,
     register,
 )
 from fabci.logs.runners import MOST_UNNAMED, FullOutput, RunnerReader, listed
 from fabci.model.results import Case, Outcome
+from fabci.model.text import plural
 
 _STATUSES = {
     "OK": (Outcome.PASSED, "ok"),
@@ -90,7 +90,7 @@ class _MesonReader(RunnerReader):
         yield from self._check(totals)
 
     def _take(self, found: re.Match[str], repeats: bool) -> _MesonTest | None:
-        """Return None if the line cannot belong to this run."""
+        """Record a test's line, and return the test, or None if it cannot belong to this run."""
         number, planned, name, status, seconds, detail = found.groups()
         if self._planned not in (0, int(planned)):
             return None

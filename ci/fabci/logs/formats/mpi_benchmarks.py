@@ -10,7 +10,7 @@ from fabci.logs.tables import (
     TableColumn,
     TableReader,
     above_zero,
-    figure,
+    measured_column,
     table_format,
 )
 from fabci.model.results import WHOLE_SUITE, Case, Outcome
@@ -26,8 +26,8 @@ _HEADING = re.compile(
 _OSU_COLUMNS = {
     "Size": SIZE,
     "Iterations": TableColumn("Iterations"),
-    "MB/s": figure("bandwidth", "MB/s"),
-    "Messages/s": figure("message rate", "msg/s"),
+    "MB/s": measured_column("bandwidth", "MB/s"),
+    "Messages/s": measured_column("message rate", "msg/s"),
     "Validation": TableColumn("validation", is_word=True, is_wrong=lambda word: word != "Pass"),
 }
 _START_UP = re.compile(r"nprocs: \d+, min: (\d+) ms, max: (\d+) ms, avg: (\d+) ms")
@@ -44,7 +44,7 @@ class _OsuReader(TableReader):
     def feed(self, line: str) -> Iterator[Case]:
         table = self.table
         if not line.lstrip().startswith("#"):
-            if table and not table.offer(line.split()):
+            if table and not table.try_row(line.split()):
                 _read_prose(table, line)
         elif banner := re.match(_OSU_BANNER, line):
             self._title, self._settings = banner[1], ""
@@ -67,14 +67,14 @@ def _read_prose(table: Table, line: str) -> None:
     elif times := _START_UP.match(line):
         table.rows += 1
         for name, value in zip(("min", "max", "avg"), times.groups(), strict=True):
-            table.measure(figure(f"{name} start-up time", "ms"), None, value)
+            table.measure(measured_column(f"{name} start-up time", "ms"), None, value)
     elif line.startswith("This is a test with "):
         table.rows += 1
 
 
 def _osu_column(heading: re.Match[str]) -> TableColumn:
     if heading[1]:
-        return figure(heading[1].strip(" .").lower(), heading[2])
+        return measured_column(heading[1].strip(" .").lower(), heading[2])
     return _OSU_COLUMNS.get(heading[0], TableColumn(heading[0], is_word=True))
 
 
@@ -98,15 +98,15 @@ _WRONG = re.compile(
 _REFUSED = re.compile(r"# !! Benchmark (\S+) (invalid for \d+ processes)")
 _IMB_COLUMNS = {
     "#bytes": SIZE,
-    "Mbytes/sec": figure("bandwidth", "MB/s"),
-    "Msg/sec": figure("message rate", "msg/s"),
+    "Mbytes/sec": measured_column("bandwidth", "MB/s"),
+    "Msg/sec": measured_column("message rate", "msg/s"),
     "defects": TableColumn("defects", is_wrong=above_zero),
 }
 
 
 class _ImbReader(TableReader):
     has_last_line = False
-    """Until a banner promises one."""
+    """It becomes True with the banner of a program that prints a last line."""
 
     def __init__(self, cursor: Cursor) -> None:
         super().__init__(cursor)
@@ -119,7 +119,7 @@ class _ImbReader(TableReader):
             table.rows += 1
             name = f"{table.name}, {unmeasured[1]} bytes"
             yield Case(name, Outcome.SKIPPED, f"unmeasured: {unmeasured[2]}")
-        elif table and table.offer(line.split()):
+        elif table and table.try_row(line.split()):
             return
         elif _WRONG.match(line):
             if table:
@@ -166,7 +166,7 @@ class _ImbReader(TableReader):
 
 def _imb_column(heading: str) -> TableColumn:
     if found := re.fullmatch(r"(\w+)\[(.+)\]", heading):
-        return figure(found[1], found[2].replace("usec", "us"))
+        return measured_column(found[1], found[2].replace("usec", "us"))
     return _IMB_COLUMNS.get(heading, TableColumn(heading, is_word=not heading.startswith("#")))
 
 

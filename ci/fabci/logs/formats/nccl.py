@@ -1,4 +1,4 @@
-"""nccl-tests, and rccl-tests, which print the same."""
+"""Reads the tables of nccl-tests, and of rccl-tests, which have the same layout."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -10,8 +10,8 @@ from fabci.logs.tables import (
     TableColumn,
     TableReader,
     above_zero,
-    figure,
     is_number,
+    measured_column,
     table_format,
 )
 from fabci.model.results import Case
@@ -82,7 +82,7 @@ class _NcclReader(TableReader):
 
     def _end_row(self, table: Table) -> None:
         words, self._started_row = self._started_row.split(), ""
-        _offer(table, words)
+        _try_row(table, words)
 
     def finish(self) -> Iterator[Case]:
         self._started_row = ""
@@ -92,7 +92,7 @@ class _NcclReader(TableReader):
         yield from self.begin(None)
 
 
-def _offer(table: Table, words: list[str]) -> None:
+def _try_row(table: Table, words: list[str]) -> None:
     at = [number for number, column in enumerate(table.columns) if column.name in _VARIANT]
     # Some versions leave the operation empty where the collective has none.
     if at and len(words) == len(table.columns) - 1 > at[-1] and is_number(words[at[-1]]):
@@ -100,11 +100,11 @@ def _offer(table: Table, words: list[str]) -> None:
     unusual = [
         words[number] for number in at if number < len(words) and words[number] not in _USUAL
     ]
-    table.offer(words, f" ({' '.join(unusual)})" if unusual else "")
+    table.try_row(words, f" ({' '.join(unusual)})" if unusual else "")
 
 
 def _columns(above: str, header: str, units: Sequence[str] = ()) -> list[TableColumn]:
-    """A column that is not known, such as rccl-tests' `algo`, may hold any word."""
+    """Return the columns. An unknown one, such as rccl-tests' `algo`, may hold any word."""
     headings = header.lstrip(" #").split()
     places = [place for place in _PLACES if place in above] or _PLACES
     figures = [number for number, heading in enumerate(headings) if heading in _UNITS]
@@ -116,7 +116,9 @@ def _columns(above: str, header: str, units: Sequence[str] = ()) -> list[TableCo
             columns.append(SIZE)
         elif heading in _UNITS:
             name, unit = f"{place} {heading}", stated.get(number, _UNITS[heading])
-            columns.append(TableColumn(name, unit, "lower") if unit == "%" else figure(name, unit))
+            columns.append(
+                TableColumn(name, unit, "lower") if unit == "%" else measured_column(name, unit)
+            )
         elif heading == "timestamp":
             columns += [TableColumn("date", is_word=True), TableColumn("time of day", is_word=True)]
         elif heading == "#wrong":  # its forerunner `error` is a tiny float, even when all is well

@@ -1,19 +1,19 @@
-"""pytest's console output: a letter or a line for each test, with or without xdist."""
+"""Reads pytest's console output: a letter or a line for each test, with or without xdist."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from fabci.logs.diagnostics import Kind
+from fabci.logs.diagnostics import DiagnosticKind
 from fabci.logs.registry import (
     Format,
     NothingRan,
     log_error,
-    plural,
     register,
 )
 from fabci.logs.runners import MOST_UNNAMED, FullOutput, RunnerReader, listed
 from fabci.model.results import WHOLE_SUITE, Case, Outcome
+from fabci.model.text import plural
 
 # Results are counted under the words that the totals use.
 _OUTCOMES = {
@@ -64,7 +64,7 @@ _OWN_FAILURE = r"INTERNALERROR> |FAIL Required test coverage|ERROR: Coverage fai
 
 
 class _PytestReader(RunnerReader):
-    """Tests that the log does not name get a case each all the same, from pytest's totals."""
+    """Reads one session. Tests that the log does not name get a case each from the totals."""
 
     def cases(self) -> Iterator[Case]:
         self._named: list[tuple[str, Case]] = []
@@ -92,7 +92,9 @@ class _PytestReader(RunnerReader):
             yield from self._cut_short(shown.total())
             return
         if self._cursor.diagnostics.has_reports:  # with -s, tests show the crashes they provoke
-            self._cursor.diagnostics.claim(self._other.blocks(), {Kind.CRASH, Kind.LAUNCHER})
+            self._cursor.diagnostics.claim(
+                self._other.blocks(), {DiagnosticKind.CRASH, DiagnosticKind.LAUNCHER}
+            )
         if "collected" not in (totals or "") or self._stopped:  # --collect-only runs nothing
             yield from self._check(counts, shown, totals or "")
 
@@ -202,7 +204,7 @@ class _PytestReader(RunnerReader):
         yield case
 
     def _unnamed(self, word: str, total: int) -> Iterator[Case]:
-        """The cases that make up the total, beside those that have a name."""
+        """Yield the cases that the total counts beyond those that have a name."""
         named = Counter(case.name.partition("::")[0] for kind, case in self._named if kind == word)
         left = min(total, MOST_UNNAMED) - named.total()
         if _OUTCOMES[word].bad:
@@ -226,7 +228,10 @@ class _PytestReader(RunnerReader):
         yield log_error(f"the log is cut short: pytest's totals are missing after {done} ({cause})")
 
     def _check(self, counts: Counter[str], shown: Counter[str], totals: str) -> Iterator[Case]:
-        """Errors and skips in collection, and failed subtests, are counted but have no letter."""
+        """Compare the results with pytest's totals.
+
+        Errors and skips in collection, and failed subtests, are counted but have no letter.
+        """
         ran = sum(counts[word] for word in _OUTCOMES if word != "rerun")
         left = 0 if self._reached_the_end else (self._selected or 0) - ran
         is_at_the_last_test = "stopping after" in self._stopped and self._reached_the_end

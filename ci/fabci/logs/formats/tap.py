@@ -1,4 +1,4 @@
-"""The Test Anything Protocol, versions 12 to 14."""
+"""Reads the Test Anything Protocol, versions 12 to 14."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -9,10 +9,10 @@ from fabci.logs.registry import (
     OpensOtherSection,
     exit_counts_failures,
     log_error,
-    plural,
     register,
 )
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
+from fabci.model.text import plural
 
 _VERSION = re.compile(r"TAP version \d+ *$")
 _PLAN = re.compile(r"1\.\.(\d{1,12})(?: *#(.*))? *$")
@@ -28,6 +28,8 @@ _HIGHEST = 50_000_000
 
 
 class _TapDocument:
+    """Reads one plan with its results."""
+
     def __init__(self, cursor: Cursor) -> None:
         self._cursor = cursor
         self._plan: int | None = None
@@ -41,7 +43,7 @@ class _TapDocument:
         self._case: Case | None = None
         self._output, self._for_next = Capture(), Capture()
         self._printed, self._printed_for_next = Capture(), Capture()
-        """What a test answers for: all before its line, and the comments and YAML after it."""
+        """The output whose reports fail a test: all before its line, then comments and YAML."""
         self._in_yaml = self._in_subtest = False
 
     def cases(self, opens_other: OpensOtherSection) -> Iterator[Case]:
@@ -118,7 +120,7 @@ class _TapDocument:
         yield log_error(f"the tests gave up: {line.strip()}")
 
     def _note(self, line: str) -> None:
-        """Subtests come before their test's line. All other remarks come after it."""
+        """Assign a line to a test. Subtests come before their test's line, and comments after."""
         self._in_yaml = line.rstrip() == "  ---" and not self._in_subtest
         self._in_subtest |= line.startswith(("# Subtest", "    "))
         # After the last result, only YAML is sure to be that test's. All else is outside any test.
@@ -144,6 +146,7 @@ class _TapDocument:
         yield case
 
     def _against_plan(self) -> str:
+        """Return how the results differ from the plan, or ""."""
         results = plural(self._count, "result")
         if self._plan is None:
             return f"the log is cut short: there is no TAP plan for its {results}"
@@ -180,7 +183,7 @@ def _duration(text: str) -> float:
 
 
 def _noise(line: str, ahead: Callable[[int], str]) -> int:
-    """Builds print a bare `ok` too. It is a result if a later plan counts it."""
+    """Builds print a bare `ok` too, so it counts as a result only if a later plan counts it."""
     if _SURE_START.match(line):
         return 0
     results, later = [0], _LATER.finditer(ahead(2 * _FAR))

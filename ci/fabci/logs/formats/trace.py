@@ -1,10 +1,10 @@
-"""A shell's `set -x` trace: one case per command."""
+"""Reads a shell's `set -x` trace as a case for each command, and finds how a script ended."""
 
 import re
 from collections.abc import Callable, Iterator
 
 from fabci.logs.cursor import Capture, Cursor, line_starting
-from fabci.logs.diagnostics import IN_A_PROGRAM, Diagnostic, Kind, scan_text
+from fabci.logs.diagnostics import IN_A_PROGRAM, Diagnostic, DiagnosticKind, scan_text
 from fabci.logs.prefixes import COMMAND, TRACED, traced_command
 from fabci.logs.registry import Format, OpensOtherSection, register
 from fabci.model.results import Case, Outcome, Output
@@ -41,7 +41,7 @@ class ScriptEnding:
             if (traced := TRACED.match(line[1])) and self._take(traced):
                 output = line.end()
         if self._has_begun and not self.fatal:
-            errors = scan_text(lines[output:], kinds={Kind.SCRIPT_ERROR})
+            errors = scan_text(lines[output:], kinds={DiagnosticKind.SCRIPT_ERROR})
             errors = _unintended(errors, has_killed=self._has_killed)
             self.fatal = errors[0].text if errors else ""
         if end := lines[-1000:].strip():
@@ -60,7 +60,7 @@ class ScriptEnding:
             return 0, ""
         if (shown := _STATED_STATUS.search(last)) and not traced_command(last):
             return int(shown[1]), ""
-        errors = scan_text(last, kinds={Kind.SCRIPT_ERROR})
+        errors = scan_text(last, kinds={DiagnosticKind.SCRIPT_ERROR})
         return 0, errors[0].text if errors else ""
 
     def _take(self, traced: re.Match[str]) -> bool:
@@ -105,9 +105,9 @@ def _read(cursor: Cursor, _: OpensOtherSection) -> Iterator[Case]:
         if not found and (status := _EXIT.match(command)) and int(status[1]):
             case.outcome, case.reason = Outcome.FAILED, f"the script ended with exit {status[1]}"
         elif not found:
-            fatal = diagnostics.find(output.text, {Kind.SCRIPT_ERROR})
+            fatal = diagnostics.find(output.text, {DiagnosticKind.SCRIPT_ERROR})
             fatal = _unintended(fatal, has_killed=bool(_KILLS.match(command)))
-            fatal += diagnostics.claim(output.text, {Kind.BUILD})
+            fatal += diagnostics.claim(output.text, {DiagnosticKind.BUILD})
             diagnostics.charge(case, fatal, "the trace ends with")
         yield case
 

@@ -1,10 +1,17 @@
-"""ucx_perftest, as a table or as CSV, with or without batch files."""
+"""Reads the output of ucx_perftest, as a table or as CSV, with or without batch files."""
 
 import re
 from collections.abc import Iterator
 
 from fabci.logs.cursor import Cursor
-from fabci.logs.tables import Table, TableColumn, TableReader, figure, is_number, table_format
+from fabci.logs.tables import (
+    Table,
+    TableColumn,
+    TableReader,
+    is_number,
+    measured_column,
+    table_format,
+)
 from fabci.model.results import Case
 
 _BANNER = r"\| (Test|Message size): (.*)"
@@ -75,7 +82,7 @@ class _UcxPerftestReader(TableReader):
         if self.table and self.ends_in_a_row and _has_lost_digits(self._row):
             self.table.fail(f"the table is cut short in its last row, at {self._row[-1][1]}")
             self._row = []
-        self._settle()
+        self._record_last_row()
         return self.begin(None)
 
     def _header(self, headings: list[tuple[str, str]], names: int | None) -> Iterator[Case]:
@@ -88,7 +95,7 @@ class _UcxPerftestReader(TableReader):
         name, unit = _QUANTITIES.get(quantity, (quantity, ""))
         statistic = "typical" if _TYPICAL.fullmatch(statistic) else statistic
         statistic = statistic.replace("avg", "average").replace("_", " ")
-        return figure(f"{statistic} {self._time if name == 'latency' else name}", unit)
+        return measured_column(f"{statistic} {self._time if name == 'latency' else name}", unit)
 
     def _take(self, batch: list[str], text: str) -> Iterator[Case]:
         found = _ROW.match(text)
@@ -108,17 +115,17 @@ class _UcxPerftestReader(TableReader):
         self._awaits_final = bool(label) and label != "Final:"
 
     def _move_to(self, batch: list[str]) -> Iterator[Case]:
-        """The tests of a batch that differ only in their size make one table."""
+        """Go on to another test of a batch. Tests that differ only in their size make one table."""
         if batch == self._batch or not self.table:
             return
-        self._settle()
+        self._record_last_row()
         self._batch, self._size = batch, _size(batch[-1])
         name = " ".join(["ucx_perftest", *(batch if self._size is None else batch[:-1])])
         if self.table.rows and name != self.table.name:
             yield from self.begin(Table(name))
         self.table.name = name
 
-    def _settle(self) -> None:
+    def _record_last_row(self) -> None:
         if self.table and self._awaits_final:
             self.table.fail('the table is cut short: it has no "Final:" row')
         elif self.table:
@@ -128,7 +135,11 @@ class _UcxPerftestReader(TableReader):
 
 
 def _has_lost_digits(row: list[tuple[TableColumn, str]]) -> bool:
-    """The rate ends a row. Each thread adds the inverse of the time per message to it."""
+    """Say whether the message rate, which ends a row, was cut short.
+
+    Each thread adds the inverse of the time per message to the rate, so it cannot be much lower
+    than that.
+    """
     overall = {c.unit: float(v) for c, v in row if c.name.startswith("overall") and v != "N/A"}
     if "us" not in overall or "msg/s" not in overall:
         return False
@@ -136,7 +147,7 @@ def _has_lost_digits(row: list[tuple[TableColumn, str]]) -> bool:
 
 
 def _with_quantities(headings: list[str]) -> list[tuple[str, str]]:
-    """Each quantity's columns end with `overall`."""
+    """Pair each heading with its quantity. Each quantity's columns end with `overall`."""
     kinds = [*_QUANTITIES, ""]
     return [(h, kinds[min(3, headings[:n].count("overall"))]) for n, h in enumerate(headings)]
 

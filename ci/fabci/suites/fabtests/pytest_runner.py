@@ -220,7 +220,7 @@ class PytestRunner:
         expect = Expectations("junit", marker="", status=status, allow_empty=True)
         reading = LogReading(copy, str(copy.relative_to(self.context.report.out.path)), expect)
         with report.open("rb") as raw:
-            reading.trouble = keep_copy(self.context, raw, copy)
+            reading.problem = keep_copy(self.context, raw, copy)
         reading.accepted = recorder.accepted_diagnostics
         return reading
 

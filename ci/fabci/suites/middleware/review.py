@@ -12,8 +12,8 @@ from pathlib import Path
 
 from fabci.config.providers import Provider
 from fabci.logs.content import known_formats
-from fabci.logs.diagnostics import Kind, scan_text
-from fabci.logs.sections import figures_of, tables_of
+from fabci.logs.diagnostics import DiagnosticKind, scan_text
+from fabci.logs.sections import measurements_of, tables_of
 from fabci.model.commands import Verdict
 from fabci.model.errors import HostError
 from fabci.model.results import Case, Measurement, Outcome
@@ -87,7 +87,7 @@ class LibfabricProof:
 
 
 def _raise_if_cluster_failed(output: str) -> None:
-    for report in scan_text(output, kinds={Kind.LAUNCHER}):
+    for report in scan_text(output, kinds={DiagnosticKind.LAUNCHER}):
         if report.family.blames_the_cluster:
             raise HostError(report.text)
 
@@ -125,7 +125,7 @@ class OutputCheck:
         )
 
     def measurements(self, log: Path) -> list[Measurement]:
-        return figures_of(self._results(log), "")
+        return measurements_of(self._results(log), "")
 
     def _problem(self, log: Path, output: str) -> str | None:
         own, results = WITNESS_LINE.sub("", output), self._results(log)
