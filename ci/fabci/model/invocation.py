@@ -12,11 +12,13 @@ from fabci.model.secrets import Secrets
 
 _HOW_IT_RUNS = {"out", "retries", "jobs", "timeout", "fail_fast", "tap", "keep_cores"}
 _HOW_IT_RUNS |= {"no_stream", "resume", "detach", "supersede"}
-_PLACES = {"FABCI_CACHE", "FABCI_STATE"}
+_DIRECTORY_VARIABLES = {"FABCI_CACHE", "FABCI_STATE"}
 
 
 @dataclass(frozen=True)
 class Invocation:
+    """One call of a task, with what is needed to repeat it."""
+
     program: str
     task: str
     flags: Mapping[str, Any]
@@ -25,35 +27,36 @@ class Invocation:
     directory: str = ""
 
     def only_job(self, name: str) -> dict[str, object]:
-        """The changes that run one job of a pipeline again."""
+        """Return the changes to the flags that run just one job of a pipeline again."""
         rest: dict[str, object] = {"detach": None, "supersede": None, "resume": None}
         return (
             {**rest, "job": glob.escape(name), "tag": None} if self.task == "run-pipeline" else rest
         )
 
     def masked(self, secrets: Secrets) -> "Invocation":
-        """The call as it may be stored."""
+        """Return a copy without secrets, which may be stored."""
         return Invocation(**secrets.mask_all(msgspec.to_builtins(self, enc_hook=str)))
 
     @property
     def work(self) -> tuple[str, ...]:
-        """Its words, without the flags that change only how it runs and not what it tests."""
+        """The task and its flags, without those that change how it runs but not what it tests."""
         flags = {name: self.flags[name] for name in sorted(self.flags.keys() - _HOW_IT_RUNS)}
         return tuple(Invocation("", self.task, flags, {}).words())
 
     def is_like(self, other: "Invocation") -> bool:
         """Return True if the two calls test the same, by their flags and their variables."""
-        names = {*self.variables, *other.variables} - _PLACES
+        names = {*self.variables, *other.variables} - _DIRECTORY_VARIABLES
         return self.work == other.work and all(
             self.variables.get(name) == other.variables.get(name) for name in names
         )
 
     def command(self, **changes: object) -> str:
-        """The command line with some flags changed. None or False drops a flag."""
+        """Return the command line with some flags changed. None or False drops a flag."""
         assignments = [f"{name}={shlex.quote(value)}" for name, value in self.variables.items()]
         return " ".join([*assignments, shlex.join([self.program, *self.words(**changes)])])
 
     def words(self, **changes: object) -> list[str]:
+        """Return the task's name and its flags as arguments, with changes as in `command`."""
         words = [self.task]
         for name, value in {**self.flags, **changes}.items():
             flag = "--" + name.replace("_", "-")

@@ -16,10 +16,12 @@ TESTS, BUILD, COMPARISON = "tests", "build", "comparison"
 COMPARE = "compare"
 """The name of the suite that compares the others with a baseline."""
 WHOLE_SUITE = "(suite)"
-"""The name of a case that speaks for its suite as a whole."""
+"""The name of a case that reports on its suite as a whole, and not on one test."""
 
 
 class Outcome(enum.Enum):
+    """How a case ended."""
+
     PASSED = "passed"
     FAILED = "failed"
     """It ran and did the wrong thing."""
@@ -49,7 +51,7 @@ class NotRunReason(enum.Enum):
 
 
 NEVER_STARTED = (NotRunReason.FAIL_FAST, NotRunReason.PREREQUISITE, NotRunReason.CHANGED)
-# Looking a member up costs more than all else that is done to a case in passing.
+# Looking up an enum's member would be the slowest step of a loop over many cases.
 _PASSED, _SKIPPED = Outcome.PASSED, Outcome.SKIPPED
 Better = Literal["lower", "higher"]
 
@@ -69,7 +71,7 @@ Change = Literal["worse", "better", "same", "unknown"]
 
 
 class Point(Struct, gc=False):
-    """What a measurement came to in one run."""
+    """The value of a measurement in one earlier run."""
 
     started: float
     commit: str
@@ -88,10 +90,10 @@ class Shift(Struct, omit_defaults=True, gc=False):
     before: list[float] = []
     after: list[float] = []
     change: float | None = None
-    """Of the value, as a share of the baseline: 0.1 is 10% higher, whichever way is better."""
+    """The change as a fraction of the baseline: 0.1 is 10% higher, whichever way is better."""
     low: float | None = None
     high: float | None = None
-    """The ends of the interval of `change`."""
+    """`low` and `high` are the ends of the confidence interval of `change`."""
     trend: list[Point] = []
     """Earlier runs, the oldest first."""
 
@@ -110,6 +112,8 @@ class Output(Struct, omit_defaults=True, gc=False):
 
 
 class Case(Struct, omit_defaults=True, gc=False):
+    """The result of one test, build step or job."""
+
     name: str
     outcome: Outcome
     reason: str = ""
@@ -126,15 +130,16 @@ class Case(Struct, omit_defaults=True, gc=False):
     class_name: str = ""
     """The class that a merged JUnit file gave it. `name` starts with this and a dot."""
     earlier: "list[Case]" = []
-    """The attempts before this one, the first first."""
+    """The attempts before this one, the oldest first."""
     flaky: bool = False
     """It failed and then passed. Where the settings do not accept that, its outcome is failed."""
     shifts: list[Shift] = []
+    """How its measurements compare with the baseline."""
     leaked: bool = False
     """Its output holds a leak report, which a known failure does not excuse."""
     not_run: NotRunReason | None = None
     invocation: Invocation | None = None
-    """The task that runs this failure again, where that is not the one of its suite."""
+    """The call that runs this failure again, if that differs from its suite's."""
 
     def __post_init__(self) -> None:
         if not self.reason and self.outcome is not _PASSED:
@@ -145,7 +150,7 @@ class ShardScope(enum.Enum):
     """Which of the other shards of a suite belong in the same report."""
 
     OWN = "own"
-    """None for a worker's own report, and all once the report holds a second worker's."""
+    """No other shard is required, until the report holds results of a second worker."""
     ALL = "all"
     """The report merges the work of several workers."""
     SELECTED = "selected"
@@ -175,10 +180,12 @@ class Suite(Struct, omit_defaults=True):
     """The user accepts that no test passes, so that holds in a merged report too."""
     shard_scope: ShardScope = ShardScope.OWN
     unproved: str = ""
-    """Why this shard would fail if it were the whole suite. One shard has to be without."""
+    """Why no test passed in this shard. The suite fails if that is so in every shard."""
 
 
 class TaskState(enum.Enum):
+    """How far a task in the stored plan has come."""
+
     WAITING = "waiting"
     """It is a later task of a chain, or a later cell of Nox."""
     RUNNING = "running"
@@ -191,15 +198,17 @@ class TaskState(enum.Enum):
 
     @property
     def has_ended(self) -> bool:
-        """It did all of its work, so that its suites say how that went."""
+        """True if the task did all of its work, so that its suites hold its whole result."""
         return self in (TaskState.FINISHED, TaskState.PASSED_NOTHING)
 
 
 class PlannedTask(Struct, omit_defaults=True):
+    """A task that has to end before the report can pass."""
+
     id: str
     state: TaskState
     call: Invocation | None
-    """None if the disk had no room for it."""
+    """How the task was called. None if the disk had no room to store that."""
     cell: str = ""
     """The task's name with its compiler, mode and so on, once its settings are known."""
     group: str = ""
@@ -207,22 +216,24 @@ class PlannedTask(Struct, omit_defaults=True):
     host: str = ""
     started: float = 0.0
     reason: str = ""
-    """Why it broke off."""
+    """Why it ended before its work was done."""
     infrastructure: bool = False
     any_flags: bool = False
-    """A later call in the same cell makes up for it, whatever its other flags are."""
+    """A later call in the same cell replaces this one, whatever its other flags are."""
     can_rerun: bool = False
     """`rerun-failed` may call it."""
 
 
 class PlannedSuite(Struct, omit_defaults=True):
+    """A suite that has been started, with the tests that have to get a result."""
+
     task: str = ""
     """The id of the task that runs it."""
     finished: bool = False
     tests: list[str] = []
     """The names of the tests or jobs that have to get a result."""
     kept: list[Case] = []
-    """While it is unfinished: the cases of earlier runs, which stay unless they are run again."""
+    """The cases of earlier runs, held while the suite runs. They stay unless they run again."""
     recorded: int = 0
     """How many cases it has. While it is unfinished, results.json shows more after those."""
 
@@ -237,12 +248,14 @@ class Plan(Struct):
 
 
 class Report(Struct):
+    """The content of results.json."""
+
     format: str = FORMAT
     version: int = VERSION
     journal: str = ""
     """Names the journal that holds the changes since results.json was written."""
     verdict: str = ""
-    """For other programs to read. fabci works it out again each time."""
+    """The verdict, for other programs to read. fabci itself always computes it again."""
     ci_build: str = ""
     """Identifies the CI build that wrote the report. Another build starts a fresh one."""
     state: dict[str, Any] = {}
@@ -253,21 +266,22 @@ class Report(Struct):
 
 @dataclass
 class Tally:
-    """What one pass over some cases shows."""
+    """The number of cases with each outcome, and the time that they took."""
 
     passed: int = 0
     failed: int = 0
     errors: int = 0
     skipped: int = 0
     infrastructure: int = 0
-    """Those of the failures and errors for which the machine is to blame."""
+    """How many of the failures and errors were caused by the machine."""
     never_ran: int = 0
-    """Those of the skipped that lost their turn to another failure."""
+    """How many of the skipped cases were never started, as after --fail-fast."""
     known_failures: int = 0
     flaky: int = 0
     seconds: float = 0.0
     """The sum of the durations."""
     ended: float = 0.0
+    """The time at which the last case ended."""
 
     @property
     def bad(self) -> int:
@@ -325,6 +339,7 @@ def tally_all(suites: Iterable[Suite]) -> Tally:
 
 
 def bad_cases(suites: Iterable[Suite]) -> Iterator[tuple[Suite, Case]]:
+    """Yield each case that failed or had an error, with its suite."""
     for suite in suites:
         if tally(suite.cases).bad:
             yield from ((suite, case) for case in suite.cases if case.outcome.bad)
