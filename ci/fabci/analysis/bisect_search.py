@@ -53,6 +53,8 @@ MEASUREMENT_NOISE = NoiseModel(
 
 @dataclass
 class RunCounts:
+    """How many runs failed and passed, at one commit or at several."""
+
     failed: int = 0
     passed: int = 0
 

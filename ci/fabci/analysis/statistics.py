@@ -169,7 +169,7 @@ class SizeCurve:
 
 
 _NARROWEST_BAND = 3
-"""The fewest sizes whose median outvotes a spike."""
+"""The fewest sizes whose median is not affected by a spike at one of them."""
 _SPIKE = math.log(2)
 """With a single run, one size alone must move this much beyond its noise to count as changed."""
 

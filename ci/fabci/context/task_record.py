@@ -10,8 +10,7 @@ from msgspec.structs import replace
 
 from fabci.model.invocation import Invocation
 from fabci.model.results import Plan, PlannedTask, Suite, TaskState
-from fabci.reports import rendered
-from fabci.reports.directory import OutputDirectory
+from fabci.reports.directory import TAP, OutputDirectory
 from fabci.results.plan import makes_up_for, suite_of_task
 
 
@@ -50,7 +49,7 @@ class TaskRecord:
             return
         out, self.task.state = self.out, TaskState.RUNNING
         self._made_directory, self._had_report = not out.path.exists(), out.exists
-        self._had_tap = (out.path / rendered.TAP).exists()
+        self._had_tap = (out.path / TAP).exists()
         with out.starting(self.task) as plan:
             out.unpublish()
             self._replaced = self._made_up_for(plan)

@@ -1,30 +1,45 @@
-"""The output directory: the stored results, and the reports that are rendered from them."""
+"""The output directory: the stored results, and the files that are rendered from them."""
 
 import os
+import re
+import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
 
+from fabci.execution.files import discard_drafts, replace_atomically
 from fabci.model.results import Report
-from fabci.reports import rendered
 from fabci.reports.ci_systems import ci_build, put_step_summary
-from fabci.reports.throttle import Throttle
+from fabci.reports.junit import DECLARATION, render_junit
+from fabci.reports.markdown import render_markdown
+from fabci.reports.summary import release_title
+from fabci.reports.tap import render_tap
 from fabci.results.store import LOCKS, LOGS, RESULTS, ResultStore
 from fabci.results.verdict import Verdict, judge
 
+JUNIT, HTML, MARKDOWN, TAP = "junit.xml", "report.html", "summary.md", "results.tap"
+PAGES = (HTML, MARKDOWN, TAP)
+"""The files that are rendered only once, when a task ends."""
+_LATER_JUNIT = re.compile(r"junit-(\d+)\.xml")
 SPLIT = "split"
+"""The directory for the parts of logs that have been split."""
 DETACHED = f"{LOCKS}/pipeline.json"
 """The state of a pipeline whose jobs were left to run."""
 FLEET = f"{LOCKS}/fleet.json"
-"""Apart from results.json, because instances outlast a fresh report."""
+"""The EC2 instances. They are not in results.json, because they outlast a fresh report."""
 
 
 def own_files(directory: Path) -> set[Path]:
-    """What fabci writes into an output directory."""
-    names = (RESULTS, LOGS, SPLIT, LOCKS, rendered.JUNIT, *rendered.PAGES)
-    return {*(directory / name for name in names), *rendered.later_junit_files(directory)}
+    """Return the paths that fabci writes in an output directory."""
+    names = (RESULTS, LOGS, SPLIT, LOCKS, JUNIT, *PAGES)
+    return {*(directory / name for name in names), *_later_junit_files(directory)}
 
 
 class OutputDirectory(ResultStore):
-    """While a task runs, the only rendered file is a junit.xml that says it has not finished."""
+    """A result store that also keeps the rendered reports in step with its results.
+
+    While a task runs, the only rendered file is a junit.xml that says it has not finished.
+    """
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, ci_build(os.environ))
@@ -32,7 +47,7 @@ class OutputDirectory(ResultStore):
 
     def unpublish(self) -> None:
         """Remove the rendered files, so that none of them says "passed" if fabci is now killed."""
-        rendered.remove_all(self.path)
+        _remove_rendered_files(self.path)
 
     def write_junit(self) -> None:
         self._rendering.now(self._write_junit)
@@ -45,19 +60,22 @@ class OutputDirectory(ResultStore):
                 with self.editing():
                     pass
             report, verdict = self._judged()
-            rendered.write_junit(self.path, verdict)
-            rendered.write_pages(self.path, report, verdict, tap=tap)
+            _write_junit_files(self.path, verdict)
+            _write_pages(self.path, report, verdict, tap=tap)
             if to_ci:
-                put_step_summary(os.environ, self.path / rendered.MARKDOWN)
+                put_step_summary(os.environ, self.path / MARKDOWN)
 
     def _judged(self) -> tuple[Report, Verdict]:
-        """Unlike `verdict`, this counts the task that asks: the files may outlast it."""
+        """Return the report and its verdict, which takes the calling task into account.
+
+        `verdict` ignores that task, but the files must be right even if it is killed.
+        """
         report = self._stored()
         return report, judge(report.suites, report.plan)
 
     def _write_junit(self) -> None:
         with self._locked():
-            rendered.write_junit(self.path, self._judged()[1])
+            _write_junit_files(self.path, self._judged()[1])
 
     def _changes_were_written(self, *, is_small: bool) -> None:
         if is_small:
@@ -65,3 +83,97 @@ class OutputDirectory(ResultStore):
 
     def _report_is_outdated(self) -> None:
         self.unpublish()
+
+
+def _write_junit_files(directory: Path, verdict: Verdict) -> None:
+    """Write junit.xml, junit-2.xml and so on, and remove those that are no longer needed."""
+    files = 0
+    for pieces in render_junit(verdict):
+        files += 1
+        replace_atomically(directory / (JUNIT if files == 1 else f"junit-{files}.xml"), pieces)
+        pieces.clear()  # so that only one file at a time is in memory
+    for path, number in _later_junit_files(directory).items():
+        if number > files:
+            _remove_if_ours(path)
+
+
+def _later_junit_files(directory: Path) -> dict[Path, int]:
+    """Return the JUnit files that follow junit.xml, each with its number."""
+    named = ((path, _LATER_JUNIT.fullmatch(path.name)) for path in directory.glob("junit-*.xml"))
+    return {path: int(found[1]) for path, found in named if found}
+
+
+def _write_pages(directory: Path, report: Report, verdict: Verdict, *, tap: bool) -> None:
+    """Write report.html, summary.md and, with `tap`, results.tap."""
+    from fabci.reports.html import render_html
+
+    release = release_title(report)
+    replace_atomically(directory / HTML, render_html(verdict, report.ci_build, release))
+    replace_atomically(directory / MARKDOWN, render_markdown(verdict, release).encode())
+    if tap:
+        replace_atomically(directory / TAP, (line.encode() for line in render_tap(verdict)))
+
+
+def _remove_rendered_files(directory: Path) -> None:
+    """Remove every rendered file, and any temporary file left from writing one."""
+    for name in (JUNIT, *PAGES):
+        (directory / name).unlink(missing_ok=True)
+    for path in _later_junit_files(directory):
+        _remove_if_ours(path)
+    for pattern in ("junit*.xml", *PAGES):
+        discard_drafts(directory / pattern)
+
+
+def _remove_if_ours(path: Path) -> None:
+    """Remove a JUnit file only if fabci wrote it, as the user's tools may use such a name."""
+    with path.open("rb") as file:
+        if file.read(len(DECLARATION)) == DECLARATION:
+            path.unlink()
+
+
+_TIME_FRACTION = 0.02
+"""The largest fraction of a run's time that throttled work may take."""
+
+
+class Throttle:
+    """Limits how often a file is rewritten, so that keeping it current does not slow a run."""
+
+    def __init__(self, lock: threading.RLock) -> None:
+        self._lock = lock
+        self._cost = 0.0
+        self._due = 0.0
+        self._timer: threading.Timer | None = None
+
+    def soon(self, work: Callable[[], None]) -> None:
+        """Do the work now, or later if it was recently costly. It replaces any waiting work."""
+        with self._lock:
+            if (wait := self._due - time.monotonic()) <= 0:
+                self.now(work)
+                return
+            self.cancel()
+            self._timer = threading.Timer(wait, self._catch_up, [work])
+            self._timer.daemon = True
+            self._timer.start()
+
+    def now(self, work: Callable[[], None]) -> None:
+        with self._lock:
+            self.cancel()
+            started = time.monotonic()
+            work()
+            self._cost = time.monotonic() - started
+            self._due = started + self._cost / _TIME_FRACTION
+
+    def cancel(self) -> None:
+        with self._lock:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = None
+
+    def _catch_up(self, work: Callable[[], None]) -> None:
+        with self._lock:
+            if self._timer is not threading.current_thread():
+                return  # replaced while it waited for the lock
+            try:
+                self.now(work)
+            except Exception:
+                self._due = 0.0  # the next caller meets the same error, and can report it

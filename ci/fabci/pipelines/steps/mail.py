@@ -18,9 +18,9 @@ from fabci.model.errors import InfrastructureError, UsageError, explain
 from fabci.model.results import tally
 from fabci.model.text import head_and_tail, printable
 from fabci.pipelines.steps.summary import ReportSummary
+from fabci.reports.directory import HTML
 from fabci.reports.html import render_html
 from fabci.reports.html.page import headline
-from fabci.reports.rendered import HTML
 from fabci.reports.summary import verdict_line
 
 PASSWORD = "SMTP_PASSWORD"
