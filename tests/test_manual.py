@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 import msgspec
 import pytest
 
+from fabci import api
 from fabci.config.loading import load_settings
 from fabci.config.plugins import setting_types
 from fabci.model import results
@@ -132,6 +133,12 @@ def test_every_task_is_in_a_written_page():
     written = (page.read_text() for page in PAGES if page.name not in GENERATED)
     named = {word for text in written for span in code_spans(text) for word in span.split()}
     assert sorted(TASKS.keys() - named) == []
+
+
+def test_every_name_of_the_api_is_described():
+    rows = (row for table in tables((DOCS / "interface.md").read_text()) for row in table)
+    spans = (span for row in rows for span in code_spans(row.get("Name", "")))
+    assert sorted(re.search(r"\w+", span)[0] for span in spans) == sorted(api.__all__)
 
 
 def test_every_field_of_the_results_is_described():

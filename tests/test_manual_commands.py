@@ -250,6 +250,19 @@ def test_the_tutorial_on_real_libfabric(real):
     follow_the_tutorial(real, is_real=True)
 
 
+def use_the_plug_in(ws, decorator):
+    (code,) = (code for _, code in blocks((DOCS / "extending.md").read_text()) if decorator in code)
+    ws.write("checks.py", code)
+    ws.write("fabci.toml", 'plugins = ["checks.py"]\n')
+
+
+def test_the_example_of_a_log_format(ws):
+    use_the_plug_in(ws, "@log_format")
+    log = ws.write("console.txt", "== tally ==\nconnect: good\nreconnect: bad\n== end ==\n")
+    ws.run("junit-xml", "--log", log, code=1)
+    assert ws.outcomes() == {"connect": "passed", "reconnect": "failed"}
+
+
 def test_the_example_of_the_public_interface(ws):
     ((_, code),) = blocks((DOCS / "interface.md").read_text())
     ws.write("tasks.py", code)
