@@ -107,3 +107,18 @@ def test_the_main_job_runs_with_only_the_declared_dependencies(real, main_job, p
     assert_whole_page(real)
     assert "run-fabtests" in real.run("--list", program=programs / "inv").stdout
     assert "fabtests(gcc-reg-tcp)" in real.run("-l", program=programs / "nox").stdout
+
+
+def test_an_installed_plug_in_needs_no_settings(ws, wheel, tmp_path):
+    example = shutil.copytree(ROOT / "examples/plugin", tmp_path / "example")
+    shutil.copy(example / "echo", ws.path)
+    home = install(ws, wheel, offline=True)
+    subprocess.run([*PIP, "--python", home / "python", "install", *OFFLINE, example], check=True)
+    shutil.rmtree(example)
+    ws.write("fabci.toml", '[pipeline.jobs.mine]\ntask = "run-echo --size 12"\n')
+    spool = {"FABCI_SPOOL_DIRECTORY": str(tmp_path / "spool")}
+    ws.run("run-pipeline", "--scheduler", "spool", program=home / "fabci", env=spool)
+    assert ws.outcomes("mine/") == {"version": "passed", "latency": "passed"}
+    log = ws.write("tally.log", "== tally ==\nconnect: bad, no answer\n== end ==\n")
+    ws.run("new-report", "junit-xml", "--log", log, program=home / "fabci", code=1)
+    assert ws.outcomes() == {"connect": "failed"}

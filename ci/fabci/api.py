@@ -11,18 +11,42 @@ from fabci.pipelines.schedulers.api import (
     Submission,
     scheduler,
 )
+from fabci.runtime.task_result import TaskResult
+from fabci.suites.api import (
+    CLIENT,
+    PORT,
+    SERVER,
+    Command,
+    Metric,
+    Pair,
+    Program,
+    Skip,
+    SuiteContext,
+    suite,
+)
 
 __all__ = [
+    "CLIENT",
+    "PORT",
+    "SERVER",
     "Case",
+    "Command",
     "JobHandle",
     "JobState",
     "JobStatus",
     "Measurement",
+    "Metric",
     "Outcome",
+    "Pair",
+    "Program",
     "Scheduler",
     "SchedulerError",
     "SchedulerUnavailable",
+    "Skip",
     "Submission",
+    "SuiteContext",
+    "TaskResult",
     "log_format",
     "scheduler",
+    "suite",
 ]

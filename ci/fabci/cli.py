@@ -15,6 +15,7 @@ from invoke.program import Program
 from fabci.model.errors import EXIT_INFRASTRUCTURE, EXIT_USAGE, explain, nearest
 from fabci.tasks import namespace
 from fabci.tasks.core_flags import TIME_LIMITS
+from fabci.tasks.plugins import load_plugins_for
 
 _NO_EFFECT = "Has no effect on fabci's tasks."
 _CORE_HELP = {
@@ -23,6 +24,27 @@ _CORE_HELP = {
     "config": "Invoke's own configuration file. Give fabci's settings after the task's name.",
     "dry": "Give each task --dry-run. A task that has none is refused.",
 }
+_EVERYDAY_TASKS = {
+    "Set up": {
+        "init": "Add fabci's files to a checkout",
+        "doctor": "Show what this machine can run",
+    },
+    "Build and test": {
+        "build": "Build a project through the cache",
+        "run-fabtests": "Build libfabric and run fabtests",
+        "ucx.run-tests": "Build UCX and run its tests",
+        "run-gtest": "Run a googletest program",
+        "run-client-server-app": "Run a server and its client as one test",
+        "run-pipeline": "Run the jobs in fabci.toml, here or on a cluster",
+    },
+    "Afterwards": {
+        "summarize": "Print the report's failures and totals",
+        "rerun-failed": "Run only what has failed again",
+        "compare": "Show what has changed since the main branch",
+        "cleanup": "Remove what killed runs have left",
+    },
+}
+_MORE_HELP = "\nMore: fabci TASK --help, fabci --list (all tasks), fabci --help-all"
 _INVOKE_CONFIG_SUFFIXES = (".json", ".py", ".yaml", ".yml")
 
 
@@ -32,11 +54,31 @@ class _Program(Program):
 
         print(f"fabci {version('fabci')}")
 
+    def print_help(self) -> None:
+        """Invoke's own help lists every task, and is what `--help-all` prints."""
+        if self.args["help-all"].value:
+            super().print_help()
+            return
+        print(
+            "fabci builds and tests HPC network middleware.\n\nUsage: fabci TASK [FLAGS] [TASK ...]"
+        )
+        for heading, tasks in _EVERYDAY_TASKS.items():
+            print(f"\n{heading}")
+            print(*(f"  {name:<23}{purpose}" for name, purpose in tasks.items()), sep="\n")
+        print(_MORE_HELP)
+
+    def parse_cleanup(self) -> None:
+        if self.args["help-all"].value:
+            self.print_help()
+            raise Exit
+        super().parse_cleanup()
+
     def core_args(self) -> list[Argument]:
         arguments = super().core_args()
         for argument in arguments:
             argument.help = _CORE_HELP.get(argument.names[0], argument.help)
-        return arguments
+        more = Argument("help-all", kind=bool, help="Show every task, and these options.")
+        return [*arguments, more]
 
     def update_config(self, merge: bool = True) -> None:
         if self.args["command-timeout"].value:
@@ -106,6 +148,7 @@ def _run(program: Program) -> None:
 
 
 def main() -> None:
+    load_plugins_for(sys.argv)
     named = {word.replace("_", "-").removeprefix("--help=") for word in sys.argv}
     for name in namespace.task_names:
         namespace[name].may_be_called = name in named

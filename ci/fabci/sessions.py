@@ -147,7 +147,7 @@ def _run(
         cell = cell_of(task, settings_of(task, flags))
         record_refusal(name, flags, error, group, secrets, cell=cell, is_parsed=False)
         raise SystemExit(EXIT_USAGE) from None
-    code, skipped, _ = execute(task, flags, inherit=False, group=group)
+    code, skipped, *_ = execute(task, flags, inherit=False, group=group)
     if code == EXIT_USAGE or code > 128:
         raise SystemExit(code)  # Nox would go on to the next session, and then exit 1
     if code:

@@ -96,3 +96,11 @@ def test_the_last_words_of_a_job_that_runs_out_of_time_are_streamed(ws):
     code = "trap 'printf goodbye; exit' TERM; sleep 600 & wait"
     ws.write("fabci.toml", f'[[job]]\nname = "a"\ntimeout = 1\nrun = "{code}"\n')
     assert "a | goodbye" in ws.run("run-pipeline", code=1).stderr
+
+
+@pytest.mark.parametrize("arguments", [[], ["--help"], ["-h"]])
+def test_the_first_help_fits_on_a_screen_and_names_only_real_tasks(ws, arguments):
+    shown, listed = ws.run(*arguments).stdout, ws.run("--list").stdout
+    tasks = [line.split()[0] for line in shown.splitlines() if line.startswith("  ")]
+    assert len(shown.splitlines()) <= 30 and "run-fabtests" in tasks and "--list" in shown
+    assert all(f"  {task} " in listed for task in tasks if task != "fabci")

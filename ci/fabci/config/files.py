@@ -1,9 +1,11 @@
 """Finds the settings file and reads TOML."""
 
 import contextlib
+import functools
 import os
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+ENTRY_POINT_GROUP = "fabci.plugins"
 FILE_NAME = "fabci.toml"
 
 
@@ -50,3 +53,30 @@ def read_one_line(file: Path, key: str) -> str | None:
         if line and isinstance(value := tomllib.loads(line[0])[key], str):
             return value
     return None
+
+
+def may_have_plugins(config: str | None) -> bool:
+    """Look quickly for a sign of plug-ins, so that a start without any need not load the schema."""
+    if os.environ.get("FABCI_PLUGINS") or has_entry_points():
+        return True
+    file = settings_file(config)
+    with contextlib.suppress(UsageError):  # the task reports a file that cannot be read
+        return bool(file and file.is_file() and "plugins" in read_toml(file))
+    return False
+
+
+@functools.cache
+def has_entry_points() -> bool:
+    """Return True if an installed package may have a plug-in. Asking importlib is much slower."""
+    return any(f"[{ENTRY_POINT_GROUP}]".encode() in text for text in _entry_point_files())
+
+
+def _entry_point_files() -> Iterator[bytes]:
+    """Yield the contents of each installed package's entry_points.txt."""
+    for directory in sys.path:
+        with contextlib.suppress(OSError):
+            for name in os.listdir(directory or "."):  # noqa: PTH208
+                if name.endswith((".dist-info", ".egg-info")):
+                    path = f"{directory or '.'}/{name}/entry_points.txt"
+                    with contextlib.suppress(OSError), open(path, "rb", 0) as file:  # noqa: PTH123
+                        yield file.read()

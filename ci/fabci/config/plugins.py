@@ -4,7 +4,6 @@ A plug-in is a Python file or module that registers suites, log formats or sched
 imported. It is named by the setting `plugins`, or by an entry point in the group `fabci.plugins`.
 """
 
-import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -12,19 +11,18 @@ import os
 import re
 import sys
 import typing
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
-from fabci.config.files import read_toml, settings_file
+from fabci.config.files import ENTRY_POINT_GROUP, has_entry_points, read_toml, settings_file
 from fabci.config.notations import COMMAS, Plugins, is_plugin_file
 from fabci.config.schema import Origin, plain_keys, value_type, variable_for
 from fabci.config.settings import Settings
 from fabci.model.errors import FabciError, UsageError, explain
 
-ENTRY_POINT_GROUP = "fabci.plugins"
 _OPTION_TYPES = (str, int, float, bool, typing.Literal)
 
 _attempts: dict[str, str | None] = {}
@@ -116,24 +114,13 @@ def _load_entry_points() -> list[str | None]:
     global _entry_point_problems
     if _entry_point_problems is None:
         _entry_point_problems = []
-        if any(f"[{ENTRY_POINT_GROUP}]".encode() in text for text in _entry_point_files()):
+        if has_entry_points():
             from importlib.metadata import entry_points  # slow to import
 
             for one in entry_points(group=ENTRY_POINT_GROUP):
                 label = f"{one.name} ({one.value})"
                 _entry_point_problems.append(_try_import(label, one.module, one.load))
     return _entry_point_problems
-
-
-def _entry_point_files() -> Iterator[bytes]:
-    """Yield the contents of each installed package's entry_points.txt."""
-    for directory in sys.path:
-        with contextlib.suppress(OSError):
-            for name in os.listdir(directory or "."):  # noqa: PTH208
-                if name.endswith((".dist-info", ".egg-info")):
-                    path = f"{directory or '.'}/{name}/entry_points.txt"
-                    with contextlib.suppress(OSError), open(path, "rb", 0) as file:  # noqa: PTH123
-                        yield file.read()
 
 
 def _try_import(label: str, source: str, load: Callable[[], object]) -> str | None:

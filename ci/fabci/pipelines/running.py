@@ -35,10 +35,13 @@ _JOB_SELECTION_FLAGS = ("job", "tag", "use", "weekly", "config")
 
 
 class Tasks(Protocol):
-    """fabci's own, as a pipeline names them."""
+    """The tasks that a pipeline can name: fabci's own, and those in the user's tasks.py."""
 
     def check(self, words: Sequence[str]) -> None:
         """Raises UsageError for a task or flag that does not exist."""
+
+    def users_command(self, words: Sequence[str], *, on_site: bool = False) -> list[str] | None:
+        """The command that runs a task of the user's own tasks.py. None for one of fabci's."""
 
     def planned(self, words: Sequence[str]) -> Invocation | None:
         """The call as it goes into the stored plan. None if the task adds no results."""
@@ -158,10 +161,13 @@ def _checked(context: Context, jobs: list[Job], origin: str, tasks: Tasks) -> li
             tasks.check(words)
         except UsageError as problem:
             raise UsageError(f"{origin}: {owner}: {problem}") from None
-    return [
-        replace(job, has_report=True) if job.is_task and tasks.planned(job.argv) else job
-        for job in jobs
-    ]
+    return [_resolved(job, tasks) if job.is_task else job for job in jobs]
+
+
+def _resolved(job: Job, tasks: Tasks) -> Job:
+    if command := tasks.users_command(job.argv, on_site=bool(job.site)):
+        return replace(job, argv=command, is_task=False)
+    return replace(job, has_report=bool(tasks.planned(job.argv)))
 
 
 def _run_before_steps(context: Context, tasks: Tasks, change: Change | None, title: str) -> None:

@@ -1,4 +1,4 @@
-"""What the body of a task is given: its run, its flags, and ways to answer."""
+"""What the body of a task is given: its context, its flags, and ways to answer."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from fabci.model.errors import UsageError
 from fabci.reports.summary import problems, summary
 from fabci.results.verdict import Verdict
 from fabci.runtime.definition import Flag
+from fabci.runtime.task_result import TaskResult
 
 Value = TypeVar("Value")
 
@@ -28,6 +29,8 @@ class Call:
     """What they change of the settings, for the tasks that this one calls."""
     answer: str | None = None
     """Printed as the last line, in place of a summary, when the task succeeds."""
+    result: object = None
+    """What the task returns to Python. The default is its answer, or else its results."""
     exit_code: int = 0
     failed_step: Reported | None = None
     """The first failure of a task that this one called, such as a pipeline's `after` step."""
@@ -62,12 +65,15 @@ class Call:
         for line in lines:
             self.context.console.say(line)
 
-    def tell(self, answers: Iterable[object]) -> None:
-        """One per line, exactly as they are, for a script to read."""
-        for answer in answers:
-            self.context.console.answer(str(answer))
+    def print_answers(self, answers: Iterable[object]) -> None:
+        """Print lines exactly as they are, for a script to read. Python gets them as a list."""
+        lines = self.result = self.result if isinstance(self.result, list) else []
+        for answer in map(str, answers):
+            self.context.console.answer(answer)
+            lines.append(answer)
 
     def summarize(self, verdict: Verdict, *, verbose: bool = False) -> None:
+        self.result = self.result or TaskResult(verdict, self.context.report.out.path)
         for level, title, message in problems(verdict):
             self.context.console.annotate(level, title, message)
         self.say(summary(verdict, self.context.report.out.path, verbose=verbose))

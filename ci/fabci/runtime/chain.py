@@ -13,9 +13,9 @@ from typing import Any
 from fabci.config.loading import Override
 from fabci.context.task_record import new_id
 from fabci.model.errors import UsageError
-from fabci.runtime.definition import TASKS, TaskDefinition
+from fabci.runtime.definition import TASKS, TaskDefinition, Trait
 from fabci.runtime.planning import LaterTask
-from fabci.runtime.teardown_guard import COST_MONEY, ON_EXIT, TeardownGuard
+from fabci.runtime.teardown_guard import ON_EXIT, TeardownGuard
 
 _INHERITED = ("out", "config")
 
@@ -25,11 +25,11 @@ class Chain:
         self.id, self._is_dry = new_id(), is_dry
         self._ahead = list(_calls(argv[1:]))
         self._inherited: dict[str, str] = {}
-        self._launches = any(task.typed_name in COST_MONEY for task, _ in self._ahead)
+        self._launches = any(task.has(Trait.COSTS_MONEY) for task, _ in self._ahead)
         self._began = time.time()
         self._fleet: str | None = None
         """The directory of the instances that it has made."""
-        self._standby: TeardownGuard | None = None
+        self._guard: TeardownGuard | None = None
 
     @property
     def later(self) -> list[LaterTask]:
@@ -48,39 +48,39 @@ class Chain:
             del self._ahead[: names.index(task.typed_name) + 1]
         self._inherited |= {name: str(given[name]) for name in _INHERITED if name in given}
         if task.typed_name != ON_EXIT:
-            self._stand_by()
+            self._guard_teardown()
         return {**self._shared_with(task), **given}
 
     def settings_for(self, task: TaskDefinition) -> list[Override]:
         """Its instances stay the hosts, even where a later task has another --out."""
-        makes_more = task.typed_name in COST_MONEY and not self._standby
+        makes_more = task.has(Trait.COSTS_MONEY) and not self._guard
         return [Override("ec2.fleet", self._fleet, "")] if self._fleet and not makes_more else []
 
     def end(self, task: TaskDefinition, code: int, fleet: str | None) -> None:
         """`fleet` is the directory in which the task has made something in EC2."""
         self._fleet = None if task.typed_name == ON_EXIT else fleet or self._fleet
-        if task.typed_name == ON_EXIT and self._standby:
-            self._standby.dismiss()
-            self._standby = None
+        if task.typed_name == ON_EXIT and self._guard:
+            self._guard.dismiss()
+            self._guard = None
         elif fleet:
-            self._stand_by()
-        if self._standby and code:
-            self._standby.status = code
+            self._guard_teardown()
+        if self._guard and code:
+            self._guard.status = code
 
     def _shared_with(self, task: TaskDefinition) -> dict[str, Any]:
         shared: dict[str, Any] = {k: v for k, v in self._inherited.items() if k in task.flags}
-        if task.typed_name == ON_EXIT and self._launches and self._standby:
+        if task.typed_name == ON_EXIT and self._launches and self._guard:
             shared["made_after"] = repr(self._began)
         return shared
 
-    def _stand_by(self) -> None:
+    def _guard_teardown(self) -> None:
         own = next((flags for task, flags in self._ahead if task.typed_name == ON_EXIT), None)
         if own is None or self._is_dry:
             return
         made_after = repr(self._began) if self._launches else None
         flags = {**self._inherited, "fleet": self._fleet, "made_after": made_after, **own}
-        if not (earlier := self._standby) or earlier.flags != flags:
-            self._standby = TeardownGuard(flags)
+        if not (earlier := self._guard) or earlier.flags != flags:
+            self._guard = TeardownGuard(flags)
             if earlier:
                 earlier.dismiss()
 

@@ -44,6 +44,7 @@ def conclude(
     code = code or (verdict.exit_code if verdict else 0)
     if call.answer is not None and not code:
         context.console.answer(call.answer)
+        call.result = call.result or call.answer
     elif verdict and code != errors.EXIT_USAGE:
         call.summarize(verdict)
     return code

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from fabci.model.errors import UsageError, unknown
 
 
 class Flag(NamedTuple):
-    """Values stay text until fabci parses them: Invoke's own conversion gives tracebacks."""
+    """A flag of a task. Its value stays text, as Invoke's own conversion gives tracebacks."""
 
     name: str
     help: str
@@ -35,51 +36,74 @@ class Flag(NamedTuple):
 CONFIG = Flag("config", "Settings file. Default: the nearest fabci.toml.")
 
 
+class Trait(enum.Flag):
+    """What a task declares about itself."""
+
+    NONE = 0
+    ADDS_RESULTS = enum.auto()
+    """It goes into the stored plan before it starts. Other tasks do when they open a suite."""
+    STORES_PLAN_ITSELF = enum.auto()
+    """It may first have to start a fresh report, or wait for another run to end."""
+    CAN_RERUN = enum.auto()
+    """`rerun-failed` may call it for the failures in its suites."""
+    KEEPS_PASSES = enum.auto()
+    """When `rerun-failed` calls it, it runs only what has not passed."""
+    RETRIES_TESTS = enum.auto()
+    """It is run again for its failed tests, as often as the setting `retries` says."""
+    ON_HOSTS = enum.auto()
+    """It uses the hosts of the settings, of a Slurm allocation, or of the report's EC2 fleet."""
+    ON_EC2 = enum.auto()
+    """It reads the variables of libfabric's AWS jobs, such as NODES."""
+    COSTS_MONEY = enum.auto()
+    """It creates something in EC2, so `on-exit` has to follow."""
+    USES_MIDDLEWARE = enum.auto()
+    """It needs the shipped definitions of MPIs and their suites, which take time to read."""
+    IGNORES_SETTINGS_FILE = enum.auto()
+    """It must not read fabci.toml or load its plug-ins, as those may be missing or untrusted."""
+    ALWAYS_RUNS = enum.auto()
+    """Neither a broken settings file nor having run already keeps it from running."""
+    NEEDS_ONLY_STATE = enum.auto()
+    """With broken settings, it runs with its flags and the state directory alone."""
+
+
+REPEATABLE = Trait.ADDS_RESULTS | Trait.CAN_RERUN
+RUNS_JOBS = REPEATABLE | Trait.KEEPS_PASSES
+TEST_SUITE = REPEATABLE | Trait.KEEPS_PASSES | Trait.RETRIES_TESTS | Trait.ON_HOSTS
+"""The traits of a task that runs tests. `ab` and `bisect` can call any that has them all."""
+
+
 class TaskDefinition:
+    """A task apart from Invoke. Its `body` is a function that takes a `Call`.
+
+    `inherits` names the state in the output directory that supplies the flags which are left out.
+    `project` is the one that the task is about, whichever the settings name.
+    """
+
     body: Any
 
-    def __init__(self, flags: Sequence[Flag], name: str, inherits: str, project: str) -> None:
+    def __init__(
+        self, flags: Sequence[Flag], name: str, traits: Trait, inherits: str, project: str
+    ) -> None:
         self.short_name = name.replace("_", "-")
         self.flags = {flag.name: flag for flag in (*flags, CONFIG)}
-        self.inherits = inherits
-        self.project = project
+        self.traits, self.inherits, self.project = traits, inherits, project
         self.collection = ""
-        self.reads_settings_file = True
-        self.must_run = False
-        """Neither a broken settings file nor having run already keeps it from running."""
-        self.needs_only_state = False
-        """With broken settings, it runs with its flags and the state directory alone."""
-        self.converts_results = False
-        """It adds results to the report without running tests, and is in the stored plan too."""
-        self.stores_plan_itself = False
-        """It may first have to start a fresh report, or wait for another run to end."""
 
     @property
     def typed_name(self) -> str:
+        """The name as it is typed on a command line, such as `ucx.run-tests`."""
         return ".".join(filter(None, [self.collection, self.short_name]))
 
-    @property
-    def can_rerun(self) -> bool:
-        """`rerun-failed` may call it."""
-        retries = self.flags.get("retries")  # that of `rerun-failed` is no setting
-        return bool(retries and retries.setting) or self.typed_name in ("build", "compare")
-
-    @property
-    def adds_results(self) -> bool:
-        """It goes into the stored plan before it starts. Other tasks do when they open a suite."""
-        return self.can_rerun or self.converts_results
-
-    @property
-    def is_on_ec2(self) -> bool:
-        """It reads the variables of libfabric's AWS jobs."""
-        return any(flag.setting == "ec2.label" for flag in self.flags.values())
+    def has(self, traits: Trait) -> bool:
+        """Return True if the task has any of these traits."""
+        return bool(self.traits & traits)
 
     def chosen_by(self, given: Mapping[str, Any]) -> TaskDefinition:
-        """The task that does the work."""
+        """Return the task that does the work, which for most is the task itself."""
         return self
 
     def parse(self, words: Sequence[str]) -> dict[str, Any]:
-        """Flags from a command line. Unlike in Invoke's parser, a later flag beats an earlier."""
+        """Parse the flags of a job or a cell. A later flag overrides an earlier one."""
         rest = deque(words)
         given = self.take(rest)
         if rest:
@@ -88,7 +112,7 @@ class TaskDefinition:
         return given
 
     def take(self, words: deque[str]) -> dict[str, Any]:
-        """Its flags, from the front of `words`."""
+        """Remove this task's flags from the front of `words`, and return them."""
         by_option = {flag.option: flag for flag in self.flags.values()}
         by_option |= {f"-{flag.short}": flag for flag in self.flags.values() if flag.short}
         given: dict[str, Any] = {}

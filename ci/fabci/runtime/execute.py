@@ -31,6 +31,7 @@ from fabci.results.verdict import judge
 from fabci.runtime.call import Call
 from fabci.runtime.chain import Chain
 from fabci.runtime.conclusion import complain, conclude
+from fabci.runtime.definition import Trait
 from fabci.runtime.planning import TaskGroup, cell_of, program_name, task_record
 from fabci.runtime.refusals import record_refusal
 from fabci.runtime.retries import go_on_from_report, retry
@@ -42,14 +43,19 @@ if TYPE_CHECKING:
 _NOT_OF_THE_CALL = ("FABCI_OUT", "FABCI_RERUN", "FABCI_HISTORY_RECORD")
 
 
-class Ending(NamedTuple):
+class TaskExit(NamedTuple):
+    """How a call of a task has ended."""
+
     code: int
     skipped: str | None = None
     """Why the task was skipped as a whole."""
     fleet: str | None = None
+    """The directory in which it has created something in EC2."""
+    result: object = None
+    """What the task returns when it is called from Python."""
 
 
-def execute_in_chain(task: TaskDefinition, chain: Chain, flags: Mapping[str, Any]) -> Ending:
+def execute_in_chain(task: TaskDefinition, chain: Chain, flags: Mapping[str, Any]) -> TaskExit:
     given = chain.begin(task, given_flags(flags))
     group = TaskGroup(chain.id, chain.later)
     ending = execute(task, given, under=chain.settings_for(task), group=group)
@@ -65,7 +71,7 @@ def execute(
     under: Sequence[Override] = (),
     group: TaskGroup | None = None,
     transcript: Path | None = None,
-) -> Ending:
+) -> TaskExit:
     """Run a task.
 
     `under` are the settings of a task that calls this one, which only its own flags beat.
@@ -93,7 +99,10 @@ def execute(
                 dry_run = bool(given.get("dry_run"))
                 hosts = held.enter_context(_hosts(task, settings, supervisor))
                 record = task_record(named.typed_name, flags, invocation, group, out, secrets)
-                record.task.cell, record.task.can_rerun = cell_of(task, settings), task.adds_results
+                record.task.cell, record.task.can_rerun = (
+                    cell_of(task, settings),
+                    task.has(Trait.ADDS_RESULTS),
+                )
                 until_the_end.callback(record.leave)
                 report = OpenReport(out, record)
                 context = Context(
@@ -121,35 +130,40 @@ def execute(
             code = max(code, complain(console, lost))
         if signals.received:
             code = Interrupted(signals.received).exit_code
-    return Ending(code, call.context.report.skipped, call.fleet) if call else Ending(code)
+    return (
+        TaskExit(code, call.context.report.skipped, call.fleet, call.result)
+        if call
+        else TaskExit(code)
+    )
 
 
 def _perform(task: TaskDefinition, call: Call) -> None:
-    context, retries = call.context, task.flags.get("retries")
-    context.report.can_rerun = task.can_rerun
+    context = call.context
+    context.report.can_rerun = task.has(Trait.CAN_RERUN)
     if allowance := task.flags.get("allow_empty"):
         setting = allowance.setting and operator.attrgetter(allowance.setting)(context.settings)
         context.report.allow_empty = bool(setting or call.flags.get("allow_empty"))
-    if not context.dry_run and task.adds_results and not task.stores_plan_itself:
+    if (
+        not context.dry_run
+        and task.has(Trait.ADDS_RESULTS)
+        and not task.has(Trait.STORES_PLAN_ITSELF)
+    ):
         context.report.task.start()
     elif not context.dry_run:
         with contextlib.suppress(FabciError, OSError):  # this task may have no use for the report
             if context.report.out.is_left_from_an_earlier_build:
                 context.report.out.unpublish()
-    if not retries or context.dry_run:
-        task.body(call)
-        return
-    if context.settings.rerun:
+    if task.has(Trait.KEEPS_PASSES) and context.settings.rerun and not context.dry_run:
         go_on_from_report(call)
     task.body(call)
-    if retries.setting == "retries" and context.settings.retries:  # a pipeline retries its jobs
+    if task.has(Trait.RETRIES_TESTS) and context.settings.retries and not context.dry_run:
         retry(call, task.body)
 
 
 def _hosts(task: TaskDefinition, settings: Settings, supervisor: Supervisor) -> Hosts:
     local = LocalHost(supervisor, describe_platform(), usable_cpus())
     names, options = [], settings.ssh
-    if "hosts" in task.flags:
+    if task.has(Trait.ON_HOSTS):
         nodes = allocated_nodes(os.environ)
         is_elsewhere = len(nodes) > 1 or not os.environ.get("SLURMD_NODENAME")
         names = read_hosts(settings.hosts) if settings.hosts else nodes * is_elsewhere
@@ -159,6 +173,6 @@ def _hosts(task: TaskDefinition, settings: Settings, supervisor: Supervisor) -> 
 
 
 def _variables(task: TaskDefinition, settings: Settings) -> dict[str, str]:
-    variables = variables_in_effect(on_ec2=task.is_on_ec2)
+    variables = variables_in_effect(on_ec2=task.has(Trait.ON_EC2))
     variables |= {"FABCI_EC2_FLEET": settings.ec2.fleet} if settings.ec2.fleet else {}
     return {name: value for name, value in variables.items() if name not in _NOT_OF_THE_CALL}

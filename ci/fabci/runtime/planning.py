@@ -15,7 +15,7 @@ from fabci.model.invocation import Invocation
 from fabci.model.secrets import Secrets
 from fabci.reports.directory import OutputDirectory
 from fabci.reports.summary import short_path
-from fabci.runtime.definition import TaskDefinition
+from fabci.runtime.definition import TaskDefinition, Trait
 from fabci.runtime.task_settings import given_flags
 
 LaterTask = tuple[TaskDefinition, dict[str, Any]]
@@ -49,7 +49,11 @@ def task_record(
         kept = {flag: value for flag, value in given_flags(flags).items() if flag != "out"}
         return dataclasses.replace(invocation, task=name, flags=kept)
 
-    due = [(task, its) for task, its in group.later if task.adds_results and not its.get("dry_run")]
+    due = [
+        (task, its)
+        for task, its in group.later
+        if task.has(Trait.ADDS_RESULTS) and not its.get("dry_run")
+    ]
     later = [call_of(task.typed_name, its) for task, its in due]
     for stored in (invocation, *later):
         secrets.learn_from_words(stored.words())

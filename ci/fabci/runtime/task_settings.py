@@ -15,6 +15,7 @@ from fabci.model.errors import UsageError
 from fabci.model.secrets import MASK
 from fabci.reports.console import Console
 from fabci.reports.directory import FLEET, OutputDirectory
+from fabci.runtime.definition import Trait
 
 if TYPE_CHECKING:
     from fabci.runtime.definition import TaskDefinition
@@ -41,7 +42,7 @@ def usable_settings(
     try:
         return _settings(task, given, inherit, under)
     except UsageError as problem:
-        if task.needs_only_state:
+        if task.has(Trait.NEEDS_ONLY_STATE):
             flags = [
                 *salvage_path("state", given.get("config")),
                 *under,
@@ -50,7 +51,7 @@ def usable_settings(
             settings = load_settings(os.devnull, flags, environ={}, plugins=False)
             console.warn(f"{problem}. Going on with only the flags and the state {settings.state}")
             return settings, given
-        if not task.must_run:
+        if not task.has(Trait.ALWAYS_RUNS):
             raise
         under = [*salvage_path("state", given.get("config")), *under]
         without = _settings(task, {**given, "config": os.devnull}, inherit, under, plugins=False)
@@ -70,18 +71,18 @@ def _settings(
 
     def load(flags: Mapping[str, Any]) -> Settings:
         return load_settings(
-            flags.get("config") if task.reads_settings_file else os.devnull,
+            os.devnull if task.has(Trait.IGNORES_SETTINGS_FILE) else flags.get("config"),
             [*fleet.overrides, *under, *overrides_of(task, flags)],
             task.project,
-            suites="mpi" in task.flags,
-            on_ec2=task.is_on_ec2,
+            suites=task.has(Trait.USES_MIDDLEWARE),
+            on_ec2=task.has(Trait.ON_EC2),
             stored=fleet.left,
-            plugins=plugins and task.reads_settings_file,
+            plugins=plugins and not task.has(Trait.IGNORES_SETTINGS_FILE),
         )
 
     fleet = _Fleet()
     settings = load(given)
-    if "hosts" in task.flags and (settings.ec2.fleet or Path(settings.out, FLEET).exists()):
+    if task.has(Trait.ON_HOSTS) and (settings.ec2.fleet or Path(settings.out, FLEET).exists()):
         fleet = _Fleet.of(task, settings, given)
         settings = load(given)
     # A call that is run again has among its flags all that it inherited.

@@ -11,9 +11,8 @@ from fabci.model.errors import EXIT_FAILED
 from fabci.model.invocation import Invocation
 
 ON_EXIT = "on-exit"
-COST_MONEY = ("create-instance", "ec2.create-pg")
 # It gets a line with the exit code, an empty one if it is not needed, or none if fabci is killed.
-_STANDBY = 'read -r code || code=137; [ -z "$code" ] || exec "$@" --status "$code"'
+_GUARD = 'read -r code || code=137; [ -z "$code" ] || exec "$@" --status "$code"'
 
 
 @dataclass(eq=False)
@@ -26,7 +25,7 @@ class TeardownGuard:
     def __post_init__(self) -> None:
         words = Invocation("", ON_EXIT, self.flags, {}).words(status=None)
         self._process = subprocess.Popen(
-            ["/bin/sh", "-c", _STANDBY, "fabci-on-exit", sys.executable, "-m", "fabci", *words],
+            ["/bin/sh", "-c", _GUARD, "fabci-on-exit", sys.executable, "-m", "fabci", *words],
             stdin=subprocess.PIPE,
             start_new_session=True,
         )
@@ -46,5 +45,5 @@ class TeardownGuard:
 _waiting: list[TeardownGuard] = []
 
 
-def is_standing_by() -> bool:
+def is_teardown_guarded() -> bool:
     return bool(_waiting)

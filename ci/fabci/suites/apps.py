@@ -70,7 +70,7 @@ def run_app(context: Context, kind: str, test: Test, *, pin: bool = False) -> No
         if context.dry_run or not context.hosts.names:
             return plan
         pinned = _pinned(test, list(context.hosts), pin=pin)
-        return dataclasses.replace(plan, items=[_provide_programs(context, pinned)])
+        return dataclasses.replace(plan, items=[provide_programs(context, pinned)])
 
     with context.hosts.only_first(hosts_needed([test])):
         program = [_identity(side.command) for side in test.sides]
@@ -119,19 +119,19 @@ def _pinned(test: Test, hosts: Sequence[Host], *, pin: bool) -> Test:
     return dataclasses.replace(test, sides=sides)
 
 
-def _provide_programs(context: Context, test: Test) -> Test:
+def provide_programs(context: Context, test: Test) -> Test:
     """Copy each program that is named by its path to the hosts that lack it.
 
     A side whose host lacks the working directory runs in a scratch directory.
     """
     sides = []
     for side in test.sides:
-        program, *arguments = side.command.argv
-        if "/" in program and (path := Path(os.path.abspath(program))).is_file():  # noqa: PTH100
+        (program, *arguments), here = side.command.argv, side.command.cwd or Path.cwd()
+        if "/" in program and (path := Path(os.path.abspath(here / program))).is_file():  # noqa: PTH100
             context.hosts.provide(path, exact=not Path(program).is_absolute())
             command = dataclasses.replace(side.command, argv=[str(path), *arguments])
             side = dataclasses.replace(side, command=command)
-        if context.hosts[side.host or 0].check_output("test", "-d", Path.cwd()) is None:
+        if context.hosts[side.host or 0].check_output("test", "-d", here) is None:
             side = dataclasses.replace(side, command=dataclasses.replace(side.command, cwd=None))
         sides.append(side)
     return dataclasses.replace(test, sides=sides)

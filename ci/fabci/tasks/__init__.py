@@ -3,9 +3,12 @@
 Tasks import what they use when they run, which keeps `inv --list` fast.
 """
 
+import sys
+
 from invoke.collection import Collection
 
 from fabci.runtime.definition import TASKS
+from fabci.suites.registry import PluginSuite, for_each_suite
 from fabci.tasks import (
     ec2,
     history,
@@ -30,12 +33,10 @@ from fabci.tasks.logs import junit_xml, parse_fabtests, parse_txt_junit_xml, spl
 from fabci.tasks.middleware import run_middleware, run_mpi_tests
 from fabci.tasks.pipeline import run_pipeline, slurm_batch
 from fabci.tasks.pipeline_steps import STEPS
+from fabci.tasks.plugins import load_plugins_for, task_of
 from fabci.tasks.reports import exit_status, new_report, rerun_failed, summarize
 from fabci.tasks.submitting import submit_jobs
 from fabci.tasks.ucx import run_gtest
-
-for _task in (junit_xml, parse_fabtests, parse_txt_junit_xml, split_files):
-    _task.converts_results = True
 
 namespace = Collection(
     build,
@@ -79,6 +80,16 @@ namespace = Collection(
 )
 
 TASKS.update({name: namespace[name] for name in namespace.task_names})
+
+
+def _add_task_of(suite: PluginSuite) -> None:
+    task = task_of(suite)
+    namespace.add_task(task)
+    TASKS[task.typed_name] = task
+
+
+for_each_suite(_add_task_of)
+load_plugins_for(sys.argv)
 watch_for_refusal(namespace)
 
 __all__ = [

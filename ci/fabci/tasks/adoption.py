@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fabci.model.errors import UsageError
-from fabci.runtime.definition import Flag
+from fabci.runtime.definition import Flag, Trait
 from fabci.tasks.builds import BUILD_FLAGS
 from fabci.tasks.definition import fabci_task
 from fabci.tasks.flags import DRY_RUN, OUT, TAP
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from fabci.runtime.call import Call
 
 
-@fabci_task(DRY_RUN)
+@fabci_task(DRY_RUN, traits=Trait.IGNORES_SETTINGS_FILE)
 def init(call: Call) -> None:
     """Write fabci.toml, tasks.py and noxfile.py for this checkout. Nothing is overwritten."""
     from fabci.scaffold import scaffold
@@ -23,7 +23,7 @@ def init(call: Call) -> None:
     call.say(scaffold(Path.cwd(), call.context.settings.recipes, dry_run=call.context.dry_run))
 
 
-@fabci_task()
+@fabci_task(traits=Trait.IGNORES_SETTINGS_FILE)
 def schema(call: Call) -> None:
     """Print the JSON Schema of fabci.toml."""
     from fabci.config.json_schema import schema_text
@@ -35,10 +35,7 @@ def schema(call: Call) -> None:
         raise
     except UsageError:
         pass  # The schema is of most use while the settings are broken.
-    call.tell([schema_text()])
-
-
-init.reads_settings_file = schema.reads_settings_file = False
+    call.print_answers([schema_text()])
 
 
 @fabci_task(
@@ -51,6 +48,7 @@ init.reads_settings_file = schema.reads_settings_file = False
     ),
     Flag("allow_empty", "Succeed even if Automake reports no test that passed.", kind=bool),
     *(TAP, OUT, DRY_RUN),
+    traits=Trait.ADDS_RESULTS,
 )
 def make_check(call: Call) -> None:
     """Build a project through the cache and run its `make check`, with a case for each test."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.runtime.definition import Flag
+from fabci.runtime.definition import TEST_SUITE, Flag
 from fabci.tasks.definition import fabci_task
 from fabci.tasks.flags import DRY_RUN, HOST_FLAGS, KEEP_CORES, OUT, RETRIES, TAP
 
@@ -43,6 +43,7 @@ _SHARED_FLAGS = (
     Flag("server_cpus", "CPUs to pin the server to, such as 0 or 0-3."),
     Flag("client_cpus", "CPUs to pin the client to."),
     *_SHARED_FLAGS,
+    traits=TEST_SUITE,
 )
 def run_client_server_app(call: Call) -> None:
     """Start a server, start its client the moment it is ready, and judge both as one case."""
@@ -71,6 +72,7 @@ def run_client_server_app(call: Call) -> None:
     Flag("expect", f"How it may end: {_ENDINGS}"),
     Flag("cpus", "CPUs to pin it to, such as 0 or 0-3."),
     *_SHARED_FLAGS,
+    traits=TEST_SUITE,
 )
 def run_loopback_app(call: Call) -> None:
     """Run one program, such as `ucx_perftest -l`, as one case."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fabci.runtime.definition import Flag
+from fabci.runtime.definition import REPEATABLE, Flag
 from fabci.tasks.definition import fabci_task
 from fabci.tasks.flags import DRY_RUN, OUT
 
@@ -67,6 +67,7 @@ def refuse_build_flags(call: Call) -> None:
     Flag("timeout", "Time limit for the build, such as 30m. Default: 2h.", "build.timeout"),
     OUT,
     DRY_RUN,
+    traits=REPEATABLE,
 )
 def build(call: Call) -> None:
     """Build a project through the cache. The last line printed is its install prefix."""
@@ -75,7 +76,8 @@ def build(call: Call) -> None:
     context = call.context
     project = _needed(call) if "needed_by" in call.flags else context.settings.project
     try:
-        call.answer = str(build_project(context, project).prefix)
+        call.result = build_project(context, project).prefix
+        call.answer = str(call.result)
     finally:
         # After a failed build too: the tests that follow must not fall back to an older one.
         if context.report.suites and context.settings.recipes[context.settings.project].providers:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import functools
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +20,7 @@ from invoke.program import Program
 from invoke.tasks import Task
 
 from fabci.model.errors import UsageError, unknown
-from fabci.runtime.definition import Flag, TaskDefinition
+from fabci.runtime.definition import Flag, TaskDefinition, Trait
 from fabci.tasks.core_flags import with_core_flags
 
 if TYPE_CHECKING:
@@ -38,19 +40,25 @@ class _Argument(Argument):
 
 
 class FabciTask(TaskDefinition, Task[Any]):
-    """Takes its flags as keyword arguments, and raises `invoke.Exit` unless it succeeds."""
+    """Takes its flags as keyword arguments. It returns its result, or raises `invoke.Exit`."""
 
     def __init__(
-        self, body: Body, flags: Sequence[Flag], name: str | None, inherits: str, project: str
+        self,
+        body: Body,
+        flags: Sequence[Flag],
+        name: str | None,
+        traits: Trait,
+        inherits: str = "",
+        project: str = "",
     ) -> None:
         Task.__init__(self, body, name=name, positional=(), auto_shortflags=False)
-        TaskDefinition.__init__(self, flags, self.name, inherits, project)
+        TaskDefinition.__init__(self, flags, self.name, traits, inherits, project)
         self.may_be_called = True
         """False spares the parser this task's flags."""
 
     def __eq__(self, other: object) -> bool:
         """Invoke would take tasks that a loop makes from one function for the same."""
-        return self is other and not self.must_run
+        return self is other and not self.has(Trait.ALWAYS_RUNS)
 
     def __hash__(self) -> int:
         return id(self)
@@ -70,13 +78,14 @@ class FabciTask(TaskDefinition, Task[Any]):
             for flag in (self.flags.values() if self.may_be_called else ())
         ]
 
-    def __call__(self, *args: Any, **flags: Any) -> None:
+    def __call__(self, *args: Any, **flags: Any) -> Any:
         if len(args) != 1 or not isinstance(args[0], InvokeContext):
             raise TypeError(f"{self.name} takes an Invoke context, then keyword arguments")
         if stray := sorted(flags.keys() - self.flags.keys()):
             raise TypeError(f"{self.name} has no flag {stray[0]}")
-        _call(self, args[0], with_core_flags(self, args[0], flags))
+        result = _call(self, args[0], with_core_flags(self, args[0], flags))
         self.times_called += 1
+        return result
 
 
 class Switch(FabciTask):
@@ -85,7 +94,8 @@ class Switch(FabciTask):
     def __init__(self, description: str, flag: Flag, tasks: Mapping[str, FabciTask]) -> None:
         every = {one.name: one for task in [*tasks.values()][::-1] for one in task.flags.values()}
         first = next(iter(tasks.values()))
-        super().__init__(first.body, [*every.values(), flag], first.name, "", "")
+        traits = functools.reduce(operator.and_, (task.traits for task in tasks.values()))
+        super().__init__(first.body, [*every.values(), flag], first.name, traits)
         self.__doc__ = description
         self._flag, self._tasks = flag, tasks
 
@@ -100,7 +110,7 @@ class Switch(FabciTask):
         return task
 
 
-def _call(task: FabciTask, invoke_context: InvokeContext, flags: Mapping[str, Any]) -> None:
+def _call(task: FabciTask, invoke_context: InvokeContext, flags: Mapping[str, Any]) -> object:
     from fabci.runtime.chain import Chain
     from fabci.runtime.execute import execute_in_chain
 
@@ -111,8 +121,10 @@ def _call(task: FabciTask, invoke_context: InvokeContext, flags: Mapping[str, An
     if not (chain := _chains.get(id(config))):
         chain = _chains[id(config)] = Chain(sys.argv, is_dry=bool(config.run.dry))
         weakref.finalize(config, _chains.pop, id(config))
-    if code := execute_in_chain(task, chain, flags).code:
-        raise Exit(code=code)
+    ended = execute_in_chain(task, chain, flags)
+    if ended.code:
+        raise Exit(code=ended.code)
+    return ended.result
 
 
 _chains: dict[int, Chain] = {}
@@ -138,13 +150,14 @@ def watch_for_refusal(namespace: Collection) -> None:
 
 
 def fabci_task(
-    *flags: Flag, name: str | None = None, inherits: str = "", project: str = ""
+    *flags: Flag,
+    name: str | None = None,
+    traits: Trait = Trait.NONE,
+    inherits: str = "",
+    project: str = "",
 ) -> Callable[[Body], FabciTask]:
-    """`inherits` names the state in the output directory that supplies flags left out.
-
-    `project` is the one that the task is about, whichever the settings name.
-    """
-    return lambda body: FabciTask(body, flags, name, inherits, project)
+    """Make a task of a function. `TaskDefinition` explains the arguments."""
+    return lambda body: FabciTask(body, flags, name, traits, inherits, project)
 
 
 def collection(name: str, *tasks: FabciTask) -> Collection:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from fabci.runtime.definition import Flag
+from fabci.runtime.definition import RUNS_JOBS, Flag, Trait
 from fabci.tasks.definition import fabci_task
 from fabci.tasks.flags import DRY_RUN, FAIL_FAST, OUT, TAP, table_flag
 from fabci.tasks.install import INSTALL_FLAGS, TARGET_FLAGS
@@ -41,23 +41,25 @@ _LAUNCH_FLAGS = (
 )
 
 
-@fabci_task(*_LAUNCH_FLAGS, OUT, DRY_RUN)
+@fabci_task(*_LAUNCH_FLAGS, OUT, DRY_RUN, traits=Trait.ON_EC2 | Trait.COSTS_MONEY)
 def create_instance(call: Call) -> None:
     """Launch EC2 instances, which become the hosts of later tasks. Prints their ids."""
     from fabci.cloud.launch import create_instances
-    from fabci.runtime.teardown_guard import is_standing_by
+    from fabci.runtime.teardown_guard import is_teardown_guarded
 
-    call.answer = " ".join(create_instances(call.context, is_kept=not is_standing_by())) or None
+    call.answer = (
+        " ".join(create_instances(call.context, is_kept=not is_teardown_guarded())) or None
+    )
     _note_fleet(call)
 
 
-@fabci_task(_LIFETIME, OWNER, REGION, OUT, DRY_RUN)
+@fabci_task(_LIFETIME, OWNER, REGION, OUT, DRY_RUN, traits=Trait.COSTS_MONEY)
 def create_pg(call: Call) -> None:
     """Create a cluster placement group for the next `create-instance`. Prints its name."""
     from fabci.cloud.launch import create_group
-    from fabci.runtime.teardown_guard import is_standing_by
+    from fabci.runtime.teardown_guard import is_teardown_guarded
 
-    call.answer = create_group(call.context, is_kept=not is_standing_by()) or None
+    call.answer = create_group(call.context, is_kept=not is_teardown_guarded()) or None
     _note_fleet(call)
 
 
@@ -66,10 +68,10 @@ def get_instance_ip(call: Call) -> None:
     """Print the instances' private addresses, one per line, in the order of their launch."""
     from fabci.cloud.launch import instance_addresses
 
-    call.tell(instance_addresses(call.context, _ids(call)))
+    call.print_answers(instance_addresses(call.context, _ids(call)))
 
 
-@fabci_task(_IDS, REGION, OUT, DRY_RUN)
+@fabci_task(_IDS, REGION, OUT, DRY_RUN, traits=Trait.ALWAYS_RUNS)
 def terminate_instances(call: Call) -> None:
     """Terminate instances, and wait until they are gone."""
     from fabci.cloud import teardown
@@ -91,6 +93,7 @@ def delete_pg(call: Call) -> None:
     _option("fleet", "Output directory whose instances to remove. Default: --out."),
     Flag("made_after", "Leave instances alone that are older than this, in Unix seconds."),
     *(TAP, OUT, DRY_RUN),
+    traits=Trait.ALWAYS_RUNS,
 )
 def on_exit(call: Call) -> None:
     """Convert logs, finish the report, and remove the instances. It runs even after a failure."""
@@ -135,6 +138,7 @@ def _convert_logs(call: Call) -> None:
     Flag("job", "Run only this job. Takes globs. Can be repeated.", "pipeline.select", list),
     Flag("retries", "How often a job's failed cases are tried again.", "pipeline.retries"),
     *(FAIL_FAST, TAP, OUT, DRY_RUN),
+    traits=RUNS_JOBS | Trait.ON_EC2,
 )
 def run_tests(call: Call) -> None:
     """Run an AWS pipeline for one OS, architecture and provider, and add it to the report."""
@@ -163,5 +167,4 @@ def _ids(call: Call) -> list[str]:
     return [name for given in call.values("ids", str) for name in given.replace(",", " ").split()]
 
 
-on_exit.must_run = terminate_instances.must_run = True
 TASKS = (create_pg, delete_pg, get_instance_ip, run_tests)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from fabci.runtime.definition import Flag
+from fabci.runtime.definition import TEST_SUITE, Flag
 from fabci.tasks.builds import BUILD_FLAGS, LAST_BUILD, PREFIX, PROVIDER, UTIL, refuse_build_flags
 from fabci.tasks.definition import fabci_task
 from fabci.tasks.flags import (
@@ -72,6 +72,7 @@ _option = functools.partial(table_flag, "fabtests")
     OUT,
     DRY_RUN,
     inherits=LAST_BUILD,
+    traits=TEST_SUITE,
 )
 def run_fabtests(call: Call) -> None:
     """Run fabtests on one provider, building libfabric first unless --prefix is given."""

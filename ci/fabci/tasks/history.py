@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fabci.runtime.definition import Flag
+from fabci.runtime.definition import REPEATABLE, Flag
 from fabci.tasks.definition import FabciTask, fabci_task
 from fabci.tasks.flags import DRY_RUN, OUT, TAP
 
@@ -72,6 +72,7 @@ def prune(call: Call) -> None:
     TAP,
     OUT,
     DRY_RUN._replace(help="Print the findings, and leave the report as it is."),
+    traits=REPEATABLE,
 )
 def compare(call: Call) -> None:
     """Compare the report with a baseline: new failures, fixes, lost coverage and slowdowns."""

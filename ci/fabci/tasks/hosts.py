@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.runtime.definition import Flag
+from fabci.runtime.definition import TEST_SUITE, Flag, Trait
 from fabci.tasks.builds import BUILD_FLAGS, LAST_BUILD, PREFIX, PROVIDER, UTIL, refuse_build_flags
 from fabci.tasks.definition import fabci_task
 from fabci.tasks.flags import DRY_RUN, HOSTS, INTERFACE, KEEP_CORES, OUT, RETRIES, TAP
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     ),
     OUT,
     DRY_RUN,
+    traits=Trait.ON_HOSTS,
 )
 def test_ssh(call: Call) -> None:
     """Wait until every host takes commands over SSH. One that never does is exit 65."""
@@ -51,6 +52,7 @@ def _option(name: str, help: str, short: str = "", kind: type = str) -> Flag:
     *(UTIL, INTERFACE, PREFIX, *BUILD_FLAGS),
     *(RETRIES, KEEP_CORES, TAP, OUT, DRY_RUN),
     inherits=LAST_BUILD,
+    traits=TEST_SUITE,
 )
 def run_multinode(call: Call) -> None:
     """Run fi_multinode in performance mode, with ranks on every host."""

@@ -6,7 +6,7 @@ import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fabci.runtime.definition import Flag
+from fabci.runtime.definition import Flag, Trait
 from fabci.tasks.definition import fabci_task
 from fabci.tasks.ec2 import OWNER, REGION
 from fabci.tasks.flags import DRY_RUN, OUT
@@ -28,6 +28,7 @@ def doctor(call: Call) -> None:
     OWNER._replace(help="Whose that is: the value of the tag fabci:owner. Default: USER@HOST."),
     DRY_RUN,
     OUT._replace(help="Accepted for uniformity: ledgers are not kept there."),
+    traits=Trait.NEEDS_ONLY_STATE,
 )
 def cleanup(call: Call) -> None:
     """Remove what killed runs left behind. Live runs are not touched."""
@@ -46,6 +47,3 @@ def cleanup(call: Call) -> None:
             call.say([step.text])
             call.exit_code = call.exit_code or EXIT_INFRASTRUCTURE * step.failed
     call.say([] if step else ["nothing to clean up"])
-
-
-cleanup.needs_only_state = True

@@ -6,7 +6,7 @@ import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fabci.runtime.definition import Flag
+from fabci.runtime.definition import Flag, Trait
 from fabci.tasks.definition import FabciTask, fabci_task
 from fabci.tasks.flags import DRY_RUN, HOSTS, OUT, table_flag
 
@@ -39,7 +39,7 @@ INSTALL_FLAGS = (
 _OUTPUT = Flag("output", "Write the script to this file. Default: print it.")
 
 
-@fabci_task(*TARGET_FLAGS, *INSTALL_FLAGS, _OUTPUT)
+@fabci_task(*TARGET_FLAGS, *INSTALL_FLAGS, _OUTPUT, traits=Trait.ON_EC2)
 def script_builder(call: Call) -> None:
     """Print the script that installs the EFA software, libfabric, fabtests, NCCL and Intel MPI."""
     from fabci.cloud.install.script import whole_script
@@ -47,7 +47,7 @@ def script_builder(call: Call) -> None:
     _deliver(call, whole_script(call.context.settings))
 
 
-@fabci_task(*TARGET_FLAGS, *_INSTALLER_FLAGS, _OUTPUT)
+@fabci_task(*TARGET_FLAGS, *_INSTALLER_FLAGS, _OUTPUT, traits=Trait.ON_EC2)
 def efa_software_components(call: Call) -> None:
     """Print a script that only downloads and runs the EFA installer."""
     from fabci.cloud.install.script import efa_script
@@ -58,6 +58,7 @@ def efa_software_components(call: Call) -> None:
 @fabci_task(
     HOSTS._replace(help="Install on these SSH hosts: a,b or node[01-04] or a host file."),
     *(*TARGET_FLAGS, *INSTALL_FLAGS, OUT, DRY_RUN),
+    traits=Trait.ON_EC2 | Trait.ON_HOSTS,
 )
 def install(call: Call) -> None:
     """Install the software on all hosts at once, and give them a key for reaching each other."""

@@ -45,7 +45,7 @@ def up(call: Call) -> None:
     lab = control.up(
         call.context, _name(call), shape, call.value("lifetime", values.duration, "8h")
     )
-    call.tell(control.exports(lab))
+    call.print_answers(control.exports(lab))
 
 
 @fabci_task(_NAME)

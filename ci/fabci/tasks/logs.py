@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.runtime.definition import Flag
+from fabci.runtime.definition import Flag, Trait
 from fabci.tasks.definition import fabci_task
 from fabci.tasks.flags import OUT, TAP
 
@@ -25,13 +25,24 @@ _STATUS = Flag("status", "Exit code of the program that wrote the log. Any but 0
 _ALLOW_EMPTY = Flag("allow_empty", "Succeed even if every test was skipped.", kind=bool)
 
 
-@fabci_task(_LOG, _FORMAT, _NAME, _MARKER, _NO_MARKER, _STATUS, _ALLOW_EMPTY, TAP, OUT)
+@fabci_task(
+    _LOG,
+    _FORMAT,
+    _NAME,
+    _MARKER,
+    _NO_MARKER,
+    _STATUS,
+    _ALLOW_EMPTY,
+    TAP,
+    OUT,
+    traits=Trait.ADDS_RESULTS,
+)
 def junit_xml(call: Call) -> None:
     """Add any log to the report: fabtests, gtest, TAP, JUnit, a trace or benchmark tables."""
     _convert(call, _expectations(call))
 
 
-@fabci_task(_LOG, _NAME, _STATUS, _ALLOW_EMPTY, TAP, OUT)
+@fabci_task(_LOG, _NAME, _STATUS, _ALLOW_EMPTY, TAP, OUT, traits=Trait.ADDS_RESULTS)
 def parse_fabtests(call: Call) -> None:
     """Add the output of runfabtests.sh to the report."""
     _convert(call, _expectations(call, "fabtests"))
@@ -40,6 +51,7 @@ def parse_fabtests(call: Call) -> None:
 @fabci_task(
     Flag("dir", "Directory of the logs. Default: where split-files puts its parts."),
     *(_FORMAT, _MARKER, _NO_MARKER, _ALLOW_EMPTY, TAP, OUT),
+    traits=Trait.ADDS_RESULTS,
 )
 def parse_txt_junit_xml(call: Call) -> None:
     """Add every .txt, .log and .tap file of a directory to the report."""
@@ -61,6 +73,7 @@ def parse_txt_junit_xml(call: Call) -> None:
     Flag("first", "Number of the first part. Default: 2."),
     Flag("strict", "Make a missing log an error instead of a warning.", kind=bool),
     OUT,
+    traits=Trait.ADDS_RESULTS,
 )
 def split_files(call: Call) -> None:
     """Split an AWS job's log into its installation and its tests, and number the other logs."""

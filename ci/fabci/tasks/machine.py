@@ -28,13 +28,13 @@ def get_ib_devices(call: Call) -> None:
 
     known = values.one_of(*PORT_STATES)
     state = call.value("state", lambda text: known(text.upper().removeprefix("PORT_")))
-    call.tell(_network().ib_ports(state))
+    call.print_answers(_network().ib_ports(state))
 
 
 @fabci_task()
 def get_active_ib_devices(call: Call) -> None:
     """Print the active InfiniBand ports, as DEVICE:PORT."""
-    call.tell(_network().ib_ports())
+    call.print_answers(_network().ib_ports())
 
 
 @fabci_task()
@@ -46,7 +46,7 @@ def check_machine(call: Call) -> None:
 @fabci_task()
 def get_active_ip_ifaces(call: Call) -> None:
     """Print the interfaces that are up and have an IPv4 address."""
-    call.tell(_network().active_interfaces())
+    call.print_answers(_network().active_interfaces())
 
 
 @fabci_task(Flag("iface", "Name of the interface.", positional=True))
@@ -56,19 +56,19 @@ def get_ifaddr(call: Call) -> None:
 
     if (addresses := _network().addresses(name := call.value("iface", str))) is None:
         raise UsageError(f'there is no interface "{name}"')
-    call.tell(addresses)
+    call.print_answers(addresses)
 
 
 @fabci_task()
 def get_rdma_device_ip_addr(call: Call) -> None:
     """Print the IPv4 address of an RDMA device, if one has any."""
-    call.tell(filter(None, [_network().rdma_address()]))
+    call.print_answers(filter(None, [_network().rdma_address()]))
 
 
 @fabci_task()
 def get_non_rdma_ip_addr(call: Call) -> None:
     """Print the address on the default route, if that is neither IPoIB nor RoCE."""
-    call.tell(filter(None, [_network().non_rdma_address()]))
+    call.print_answers(filter(None, [_network().non_rdma_address()]))
 
 
 @fabci_task(Flag("cpulist", "A list such as 0-3,17.", positional=True))
@@ -76,7 +76,7 @@ def expand_cpulist(call: Call) -> None:
     """Print each CPU of a list."""
     from fabci.model import values
 
-    call.tell(call.value("cpulist", values.cpu_list))
+    call.print_answers(call.value("cpulist", values.cpu_list))
 
 
 @fabci_task(Flag("index", "Which CPU, counting from 0. Past the end is the last.", positional=True))
@@ -88,7 +88,7 @@ def slice_affinity(call: Call) -> None:
     from fabci.model import values
 
     cpus = executor_cpus(os.environ) or sorted(os.sched_getaffinity(0))
-    call.tell([cpus[min(call.value("index", values.whole_number), len(cpus) - 1)]])
+    call.print_answers([cpus[min(call.value("index", values.whole_number), len(cpus) - 1)]])
 
 
 @fabci_task()
@@ -96,7 +96,7 @@ def parallel_jobs(call: Call) -> None:
     """Print how many jobs a build uses, within the affinity mask and the cgroup's quota."""
     from fabci.execution.machine.cpus import usable_cpus
 
-    call.tell([call.context.settings.build.jobs or len(usable_cpus())])
+    call.print_answers([call.context.settings.build.jobs or len(usable_cpus())])
 
 
 @fabci_task()
@@ -105,7 +105,7 @@ def have_ptrace(call: Call) -> None:
     from fabci.execution.machine.view import Machine, may_ptrace
 
     may = may_ptrace(Machine())
-    call.tell(["yes" if may else "no"])
+    call.print_answers(["yes" if may else "no"])
     call.exit_code = int(not may)
 
 
@@ -114,7 +114,7 @@ def module_load(call: Call) -> None:
     """Print the shell code that loads a module, for eval. Exit 65 if it cannot be loaded."""
     from fabci.execution.machine import modules
 
-    call.tell(modules.as_shell(modules.load(call.value("module", str))))
+    call.print_answers(modules.as_shell(modules.load(call.value("module", str))))
 
 
 @fabci_task(_MODULE)
@@ -122,7 +122,7 @@ def module_unload(call: Call) -> None:
     """Print the shell code that unloads a module, for eval."""
     from fabci.execution.machine import modules
 
-    call.tell(modules.as_shell(modules.unload(call.value("module", str))))
+    call.print_answers(modules.as_shell(modules.unload(call.value("module", str))))
 
 
 @fabci_task()
@@ -139,9 +139,9 @@ def try_load_cuda_env(call: Call) -> None:
         "gdrcopy": cuda.has_gdrcopy,
         "peer_memory": cuda.has_peer_memory,
     }
-    call.tell(modules.as_shell(cuda.env))
-    call.tell(f"have_{name}={'yes' if has else 'no'};" for name, has in found.items())
-    call.tell([f"num_gpus={cuda.gpus};"])
+    call.print_answers(modules.as_shell(cuda.env))
+    call.print_answers(f"have_{name}={'yes' if has else 'no'};" for name, has in found.items())
+    call.print_answers([f"num_gpus={cuda.gpus};"])
 
 
 @fabci_task()
@@ -151,7 +151,7 @@ def unload_cuda_env(call: Call) -> None:
 
     options = call.context.settings.ucx
     changes = modules.unload(options.cuda_module, modules.unload(options.gdrcopy_module))
-    call.tell(modules.as_shell(changes))
+    call.print_answers(modules.as_shell(changes))
 
 
 tasks = collection(

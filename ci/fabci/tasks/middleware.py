@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from fabci.runtime.definition import Flag
+from fabci.runtime.definition import TEST_SUITE, Flag, Trait
 from fabci.tasks import ucx
 from fabci.tasks.builds import BUILD_FLAGS, LAST_BUILD, PREFIX, PROVIDER, UTIL, refuse_build_flags
 from fabci.tasks.definition import Switch, fabci_task
@@ -62,6 +62,7 @@ _FLAGS = (
     _option("path", "NAME=DIR of something that only the site has, such as ccl.", list, "paths"),
     *_FLAGS,
     inherits=LAST_BUILD,
+    traits=TEST_SUITE | Trait.USES_MIDDLEWARE,
 )
 def run_middleware(call: Call) -> None:
     """Run middleware suites over the libfabric under test, on each provider under each MPI."""
@@ -76,6 +77,7 @@ def run_middleware(call: Call) -> None:
     *_FLAGS,
     name="run_mpi_tests",
     inherits=LAST_BUILD,
+    traits=TEST_SUITE | Trait.USES_MIDDLEWARE,
 )
 def _over_libfabric(call: Call) -> None:
     from msgspec.structs import replace

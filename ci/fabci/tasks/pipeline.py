@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from fabci.runtime.definition import Flag
+from fabci.runtime.definition import RUNS_JOBS, Flag, Trait
 from fabci.tasks.builds import BUILD_FLAGS
 from fabci.tasks.definition import fabci_task
 from fabci.tasks.flags import DRY_RUN, FAIL_FAST, OUT, TAP, table_flag
@@ -46,6 +46,7 @@ SCHEDULING_FLAGS = (
     Flag("resume", "Go on with the run in --out that was cut short.", kind=bool),
     SCHEDULER,
     *SCHEDULING_FLAGS,
+    traits=RUNS_JOBS | Trait.STORES_PLAN_ITSELF,
 )
 def run_pipeline(call: Call) -> None:
     """Run the settings' jobs as a graph, and merge what they report into a fresh report."""
@@ -60,9 +61,6 @@ def run_pipeline(call: Call) -> None:
         is_fresh=not call.flags.get("keep_report"),
         resume=bool(call.flags.get("resume")),
     )
-
-
-run_pipeline.stores_plan_itself = True
 
 
 def _detaches(call: Call) -> bool:
@@ -89,6 +87,7 @@ _FOR_EACH_BUILD = [flag for flag in BUILD_FLAGS if flag.name != "mode"]
     Flag("cores", "Cores on each. Default: 1."),
     *_TIME_LIMITS,
     *SCHEDULING_FLAGS[1:],
+    traits=RUNS_JOBS,
 )
 def slurm_batch(call: Call) -> None:
     """Run one command as a Slurm job, and report it."""
@@ -109,6 +108,7 @@ def slurm_batch(call: Call) -> None:
         "modes", "Modes, separated by commas. Default: the matrix's, or the project's.", kind=list
     ),
     *(*_FOR_EACH_BUILD, *_SLURM_FLAGS, *_TIME_LIMITS, *SCHEDULING_FLAGS),
+    traits=RUNS_JOBS,
 )
 def slurm_build(call: Call) -> None:
     """Build in several modes through the cache, each in a Slurm job of its own."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fabci.runtime.definition import Flag
+from fabci.runtime.definition import Flag, Trait
 from fabci.tasks.definition import fabci_task
 from fabci.tasks.flags import DRY_RUN, OUT, TAP
 from fabci.tasks.reports import RELEASE, VERBOSE
@@ -33,7 +33,9 @@ def checkout_upstream(call: Call) -> None:
     """Clone the target branch to upstream/PROJECT in the workspace, and print that path."""
     from fabci.pipelines.steps import workspace
 
-    call.tell([workspace.check_out(call.context, workspace.upstream(call.context.settings))])
+    call.print_answers(
+        [workspace.check_out(call.context, workspace.upstream(call.context.settings))]
+    )
 
 
 @fabci_task(_CI_RESOURCES, WORKSPACE, DRY_RUN)
@@ -41,7 +43,9 @@ def checkout_ci_resources(call: Call) -> None:
     """Clone the site's own repository to ci_resources in the workspace, and print that path."""
     from fabci.pipelines.steps import workspace
 
-    call.tell([workspace.check_out(call.context, workspace.ci_resources(call.context.settings))])
+    call.print_answers(
+        [workspace.check_out(call.context, workspace.ci_resources(call.context.settings))]
+    )
 
 
 @fabci_task(_CI_RESOURCES, UPSTREAM, TARGET, WORKSPACE, DRY_RUN)
@@ -53,7 +57,7 @@ def checkout_external_resources(call: Call) -> None:
         workspace.ci_resources(call.context.settings),
         workspace.upstream(call.context.settings),
     ]
-    call.tell(workspace.check_out(call.context, clone) for clone in clones)
+    call.print_answers(workspace.check_out(call.context, clone) for clone in clones)
 
 
 @fabci_task(TARGET)
@@ -113,16 +117,13 @@ def skip(call: Call) -> None:
     call.answer = "skip" if reason else "run"
 
 
-@fabci_task(*CHANGE_FLAGS, OUT, DRY_RUN)
+@fabci_task(*CHANGE_FLAGS, OUT, DRY_RUN, traits=Trait.IGNORES_SETTINGS_FILE)
 def trusted_settings(call: Call) -> None:
     """Write the target branch's settings file for an untrusted change, and print its path."""
     from fabci.pipelines.steps import trust
 
     path = trust.trusted_settings(call.context)
     call.answer = None if call.context.dry_run else str(path)
-
-
-trusted_settings.reads_settings_file = False
 
 
 @fabci_task(
@@ -157,6 +158,7 @@ def save_summary(call: Call) -> None:
     Flag("site", "NAME=[USER@]HOST:DIR of an output directory. Can be repeated.", kind=list),
     Flag("identity", "Private key to log in with.", "ssh.identity"),
     *(TAP, OUT, DRY_RUN),
+    traits=Trait.ADDS_RESULTS,
 )
 def gather_logs(call: Call) -> None:
     """Merge the reports of other clusters into this one. Missing results become errors in it."""

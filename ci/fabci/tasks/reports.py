@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.runtime.definition import TASKS, Flag
+from fabci.runtime.definition import TASKS, Flag, Trait
 from fabci.tasks.definition import fabci_task
 from fabci.tasks.flags import DRY_RUN, OUT, RETRIES, TAP
 
@@ -76,7 +76,7 @@ def rerun_failed(call: Call) -> None:
     given: dict[str, object] = {}
     if "retries" in call.flags:
         given["retries"] = call.value("retries", values.whole_number)
-    takes_retries = {name for name, task in TASKS.items() if "retries" in task.flags}
+    takes_retries = {name for name, task in TASKS.items() if task.has(Trait.KEEPS_PASSES)}
     call.exit_code = rerunning.rerun_failed(context, dict.fromkeys(takes_retries, given))
     if not context.dry_run:
         call.summarize(context.report.out.verdict())

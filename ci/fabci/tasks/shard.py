@@ -32,7 +32,7 @@ def _is_mine(call: Call) -> bool:
 def should_do_task(call: Call) -> None:
     """Print yes and exit 0 if a task is this worker's. Otherwise print no and exit 1."""
     mine = _is_mine(call)
-    call.tell(["yes" if mine else "no"])
+    call.print_answers(["yes" if mine else "no"])
     call.exit_code = int(not mine)
 
 
@@ -67,7 +67,7 @@ def get_my_tasks(call: Call) -> None:
     from fabci.suites.shards import Shard
 
     names = call.value("tasks", lambda text: text.replace(",", " ").split())
-    call.tell(Shard.of(call.context.settings).take(names, str))
+    call.print_answers(Shard.of(call.context.settings).take(names, str))
 
 
 @fabci_task(

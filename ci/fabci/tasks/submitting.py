@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
+from fabci.runtime.definition import RUNS_JOBS
 from fabci.tasks.builds import build
 from fabci.tasks.definition import fabci_task
 from fabci.tasks.flags import table_flag
@@ -39,7 +40,12 @@ _HOW = (
 _SET_FOR_EACH_JOB = ("project", "needed_by", "out", "config", "dry_run")
 
 
-@fabci_task(*_WHAT, _option("command", "Shell text to run in place of `eb` or `build`."), *_HOW)
+@fabci_task(
+    *_WHAT,
+    _option("command", "Shell text to run in place of `eb` or `build`."),
+    *_HOW,
+    traits=RUNS_JOBS,
+)
 def submit_jobs(call: Call) -> None:
     """Build recipes or easyconfigs and what they need, each in a job of its own."""
     _submit(call, None)
@@ -50,13 +56,14 @@ def resolve_dependencies(call: Call) -> None:
     """List what submit-jobs would build, in order."""
     from fabci.pipelines.submitting import jobs
 
-    call.tell(jobs.listing(call.context, partial(_build_settings, call)))
+    call.print_answers(jobs.listing(call.context, partial(_build_settings, call)))
 
 
 @fabci_task(
     *_WHAT,
     _option("template", "Shell command with %(spec)s, %(add_opts)s, %(output_dir)s, %(options)s."),
     *_HOW,
+    traits=RUNS_JOBS,
 )
 def build_easyconfigs_in_parallel(call: Call) -> None:
     """As submit-jobs, but each job runs your own command template."""

@@ -9,7 +9,7 @@ from fabci.config.loading import Override
 from fabci.model import values
 from fabci.model.errors import UsageError, unknown
 from fabci.runtime.call import Call
-from fabci.runtime.definition import TASKS, TaskDefinition
+from fabci.runtime.definition import TASKS, TEST_SUITE, TaskDefinition
 from fabci.runtime.execute import execute
 from fabci.runtime.task_settings import settings_of
 from fabci.tasks.builds import BUILD_FLAGS
@@ -54,13 +54,10 @@ def prepare(call: Call, *, one_at_a_time: bool = False) -> tuple[TrialRepository
 
 
 def _parse(call: Call, name: str, words: list[str]) -> tuple[TaskDefinition, dict[str, Any]]:
-    tasks = TASKS
-    suites = [
-        one for one, task in tasks.items() if {"hosts", "env"} <= set(getattr(task, "flags", ()))
-    ]
+    suites = [one for one, task in TASKS.items() if TEST_SUITE in task.traits]
     if name not in suites:
-        raise UsageError(f"{name} is no suite" if name in tasks else unknown("task", name, suites))
-    task: TaskDefinition = tasks[name]
+        raise UsageError(f"{name} is no suite" if name in TASKS else unknown("task", name, suites))
+    task = TASKS[name]
     flags = task.parse(words)
     for flag in (task.flags[one] for one in flags):
         if flag.name in _OWN:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.runtime.definition import Flag
+from fabci.runtime.definition import Flag, Trait
 from fabci.tasks.builds import BUILD_FLAGS
 from fabci.tasks.definition import fabci_task
 from fabci.tasks.flags import DRY_RUN, HOST_FLAGS, OUT, TAP, table_flag
@@ -35,6 +35,7 @@ _SHARED_FLAGS = (
     Flag("first_parent", "Take each merge as one commit.", kind=bool),
     Flag("threshold", "Bad means worse than good by more than this, such as 10%."),
     *_SHARED_FLAGS,
+    traits=Trait.ON_HOSTS,
 )
 def bisect(call: Call) -> None:
     """Find the commit that broke a test or slowed it down. The last line printed is its hash."""
@@ -69,6 +70,7 @@ def bisect(call: Call) -> None:
     table_flag("performance", "tolerance", "The smallest change that counts. Default: 5%."),
     table_flag("performance", "confidence", "For all measurements together. Default: 95%."),
     *_SHARED_FLAGS,
+    traits=Trait.ON_HOSTS,
 )
 def ab(call: Call) -> None:
     """Build two refs, run their benchmarks in turn, and fail if the head is slower."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.runtime.definition import Flag
+from fabci.runtime.definition import TEST_SUITE, Flag
 from fabci.tasks.builds import BUILD_FLAGS
 from fabci.tasks.definition import FabciTask, collection, fabci_task
 from fabci.tasks.flags import (
@@ -121,11 +121,14 @@ def _plain(name: str, description: str) -> FabciTask:
         _run(call, *BY_TASK[name])
 
     body.__doc__, body.__name__ = description, name.replace("-", "_")
-    return fabci_task(_MODE, *_FLAGS, project="ucx")(body)
+    return fabci_task(_MODE, *_FLAGS, traits=TEST_SUITE, project="ucx")(body)
 
 
 @fabci_task(
-    Flag("mode", "Run only the suites of one build: devel or release."), *_FLAGS, project="ucx"
+    Flag("mode", "Run only the suites of one build: devel or release."),
+    *_FLAGS,
+    project="ucx",
+    traits=TEST_SUITE,
 )
 def run_tests(call: Call) -> None:
     """Run all of UCX's suites, building what they need."""
@@ -148,6 +151,7 @@ def run_tests(call: Call) -> None:
     Flag("args", "Arguments for both sides, such as --args='-esend -m host'."),
     *(_MODE, *_FLAGS),
     project="ucx",
+    traits=TEST_SUITE,
 )
 def run_hello(call: Call) -> None:
     """Run one hello world example as a server and a client."""
@@ -173,6 +177,7 @@ def run_hello(call: Call) -> None:
     _MODE,
     *_FLAGS,
     project="ucx",
+    traits=TEST_SUITE,
 )
 def run_client_server(call: Call) -> None:
     """Run ucp_client_server on one address, with each kind of memory."""
@@ -196,7 +201,9 @@ def run_client_server(call: Call) -> None:
     )
 
 
-@fabci_task(Flag("args", "More arguments for both sides."), _MODE, *_FLAGS, project="ucx")
+@fabci_task(
+    Flag("args", "More arguments for both sides."), _MODE, *_FLAGS, project="ucx", traits=TEST_SUITE
+)
 def run_io_demo(call: Call) -> None:
     """Run io_demo on the RDMA, Ethernet and loopback addresses."""
     import dataclasses
@@ -221,6 +228,7 @@ def run_io_demo(call: Call) -> None:
     Flag("expected_runtime", "Seconds within which it must be over. Default: 300."),
     *(_MODE, *_FLAGS),
     project="ucx",
+    traits=TEST_SUITE,
 )
 def run_gtest_watchdog_test(call: Call) -> None:
     """Check that gtest's watchdog ends a test that hangs."""
@@ -281,6 +289,7 @@ def check_make_distcheck(call: Call) -> None:
     Flag("valgrind_args", "More arguments for valgrind.", "gtest.valgrind_args", list),
     *(_MODE, *_FLAGS),
     project="ucx",
+    traits=TEST_SUITE,
 )
 def run_gtest(call: Call) -> None:
     """Run a googletest program's tests in parallel batches."""
@@ -300,7 +309,7 @@ def run_gtest(call: Call) -> None:
         _run(call, catalogue.VALGRIND if options.valgrind else catalogue.GTEST)
 
 
-@fabci_task(Flag("project", "Whose tests: ucx."), _MODE, *_FLAGS, project="ucx")
+@fabci_task(Flag("project", "Whose tests: ucx."), _MODE, *_FLAGS, project="ucx", traits=TEST_SUITE)
 def run_mpi_tests(call: Call) -> None:
     """Run UCX's perftest and memory hook tests under Open MPI."""
     from fabci.model import values

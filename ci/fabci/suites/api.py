@@ -1,0 +1,133 @@
+"""The public names for writing a suite in Python. `fabci.api` exports them."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from fabci.config.plugins import register_table
+from fabci.model.commands import CLIENT, PORT, SERVER, Command
+from fabci.model.errors import UsageError
+from fabci.suites.registry import PluginSuite, register
+
+__all__ = [
+    "CLIENT",
+    "PORT",
+    "SERVER",
+    "Command",
+    "Metric",
+    "Pair",
+    "Program",
+    "Skip",
+    "SuiteContext",
+    "suite",
+]
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A figure that a test prints. Limits, the history, `compare` and `ab` then apply to it.
+
+    A test fails if it does not print the figure.
+    """
+
+    name: str
+    pattern: str
+    """A regular expression that is searched for in each line. Its first group, or the one named
+    `value`, is the number, and the last match counts. With a group named `size`, each message size
+    in bytes has a figure of its own."""
+    unit: str = ""
+    better: Literal["lower", "higher"] = "lower"
+
+    def __post_init__(self) -> None:
+        try:
+            compiled = re.compile(self.pattern)
+        except re.error as problem:
+            raise ValueError(f'the pattern of the metric "{self.name}": {problem}') from None
+        if compiled.groups <= ("size" in compiled.groupindex):
+            raise ValueError(f'the pattern of the metric "{self.name}" needs a group for its value')
+        if self.better not in ("lower", "higher"):
+            raise ValueError(f'`better` of the metric "{self.name}" must be "lower" or "higher"')
+
+
+@dataclass(frozen=True)
+class Program:
+    """A test that runs one command on the first host. It passes if that exits 0."""
+
+    name: str
+    command: Command
+    """Without a `cwd`, it runs in the directory in which fabci was started."""
+    _: KW_ONLY
+    metrics: Sequence[Metric] = ()
+    timeout: float = 120
+    """Seconds after which it is ended and fails. `--timeout` overrides this."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A test of a server on the first host and a client on the second. Both have to exit 0.
+
+    `PORT` in either command becomes a free port, and `SERVER` the server's address. The client
+    starts as soon as the server listens on that port, or on any port if it is given none.
+    """
+
+    name: str
+    server: Command
+    client: Command
+    _: KW_ONLY
+    metrics: Sequence[Metric] = ()
+    """These are read from the client's output."""
+    timeout: float = 120
+    ready: str | None = None
+    """A regular expression. If given, the client starts when the server prints such a line."""
+    stop_server: bool = False
+    """The server is not meant to exit, and is stopped when the client is done."""
+
+
+@dataclass(frozen=True)
+class Skip:
+    """A test that cannot run here. It is reported with the reason."""
+
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class SuiteContext:
+    """What a suite's function is told about the run that it plans for."""
+
+    cell: Mapping[str, str]
+    """The `compiler`, `mode` and `provider` that the settings and flags choose."""
+    hosts: Sequence[str]
+    """The names of the SSH hosts. It is empty when the tests run on this machine."""
+    builds: Mapping[str, Path]
+    """The install prefix of each recipe in `needs`. It has the same path on the hosts."""
+
+
+Function = TypeVar("Function", bound=Callable[..., Iterable[Program | Pair | Skip]])
+
+
+def suite(
+    name: str, *, options: type | None = None, needs: Sequence[str] = ()
+) -> Callable[[Function], Function]:
+    """Define the task `run-NAME` from a function that yields its tests.
+
+    The function is called as `function(context, options)`, or without `options` if it takes only
+    one argument. It must yield the same tests on every worker, and should start no process, since
+    it is called for a dry run too. The first line of its docstring is the task's help.
+
+    Each field of the dataclass `options` becomes a flag of the task and a key of the table
+    `[NAME]`. `needs` names recipes, such as "libfabric", that are built through the cache first.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
+        raise UsageError('write @suite("NAME"), with a name of small letters, digits and "-"')
+
+    def define(function: Function) -> Function:
+        recipes = (needs,) if isinstance(needs, str) else tuple(needs)
+        register(PluginSuite(name.replace("_", "-"), function, options, recipes))
+        if options:
+            register_table(name, options)
+        return function
+
+    return define
