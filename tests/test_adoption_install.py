@@ -115,7 +115,7 @@ def test_an_installed_plug_in_needs_no_settings(ws, wheel, tmp_path):
     home = install(ws, wheel, offline=True)
     subprocess.run([*PIP, "--python", home / "python", "install", *OFFLINE, example], check=True)
     shutil.rmtree(example)
-    ws.write("fabci.toml", '[pipeline.jobs.mine]\ntask = "run-echo --size 12"\n')
+    ws.write("fabci.toml", '[[job]]\nname = "mine"\ntask = "run-echo --size 12"\n')
     spool = {"FABCI_SPOOL_DIRECTORY": str(tmp_path / "spool")}
     ws.run("run-pipeline", "--scheduler", "spool", program=home / "fabci", env=spool)
     assert ws.outcomes("mine/") == {"version": "passed", "latency": "passed"}

@@ -71,7 +71,7 @@ def test_a_bad_option_is_refused(ws, echo):
 
 def test_runs_with_other_options_do_not_replace_each_other(ws, echo):
     ws.run("run-echo", "run-echo", "--size", "9")
-    assert set(ws.suites()) == {"echo-size=8", "echo-size=9"} or len(ws.suites()) == 2
+    assert list(ws.suites()) == ["echo(size=8)", "echo(size=9)"]
 
 
 def test_a_limit_fails_it_and_the_reproduce_line_runs_that_test(ws, echo):
@@ -85,23 +85,25 @@ def test_a_limit_fails_it_and_the_reproduce_line_runs_that_test(ws, echo):
 
 
 def test_shards_share_the_tests_and_all_of_them_are_needed(ws, echo):
-    ws.run("run-echo", "--shard", "1/2")
+    ws.run("run-echo", "--worker=0", "--nworkers=2")
     assert len(ws.cases()) == 1
-    ws.run("run-echo", "--shard", "2/2", "exit-status")
+    ws.run("run-echo", "--worker=1", "--nworkers=2", "exit-status")
     assert ws.outcomes() == PASSED
 
 
 def test_it_is_a_job_of_a_pipeline(ws, echo):
-    echo('[pipeline.jobs.mine]\ntask = "run-echo --size 12"\n')
+    echo('[[job]]\nname = "mine"\ntask = "run-echo --size 12"\n')
     ws.run("run-pipeline")
     assert ws.outcomes("mine/") == PASSED and "12 bytes" in client_log(ws)
 
 
 def test_a_pair_runs_on_two_hosts(ws, echo, tmp_path):
-    with lab(tmp_path / "lab") as hosts:
+    with lab(tmp_path) as hosts:
         ws.run("run-echo", "--hosts", ",".join(hosts.names), env=hosts.env)
         assert ws.outcomes() == PASSED
-        assert [one["host"] for one in ws.cases()["latency"]["outputs"]] == hosts.names
+        assert f"from {hosts.address(hosts.names[0])}," in client_log(ws)
+        (suite,) = ws.suites().values()
+        assert suite["properties"]["hosts"] == ",".join(hosts.names)
 
 
 FLAKY = """
@@ -131,7 +133,7 @@ def test_rerun_failed_runs_only_the_failed_test(ws):
     ("body", "said"),
     [
         ("return []", "no test"),
-        ("yield Skip('a', 'no device')", "no test"),
+        ("yield Skip('a', 'no device')", "nothing passed"),
         ("yield Program('a', sh('true')); raise KeyError('oops')", "checks.py, line 10"),
         ("yield Program('a', sh('true')); raise SystemExit(0)", "SystemExit"),
         ("yield 'true'", "no Program, Pair or Skip"),

@@ -175,8 +175,8 @@ def test_a_program_that_ends_well_fails_by_what_it_prints(ws, ucx):
 
 ON_THE_NODE = """
 import functools, pathlib
-from fabci.execution.machine import view
-view.Machine = functools.partial(view.Machine, pathlib.Path("node").absolute())
+from fabci.execution.machine import devices, view
+devices.Machine = view.Machine = functools.partial(view.Machine, pathlib.Path("node").absolute())
 from fabci.tasks import namespace
 """
 SCRIPT = """

@@ -258,7 +258,8 @@ class Recorder:
                 test = dataclasses.replace(test, timeout=entry.timeout)
             with context.console.running(test.name):
                 case = runner.run(test, cpus)
-            if case.outcome.bad and context.signals.received is None:
+            has_failed = case.outcome.bad or self._excused(case).outcome.bad  # as by a limit
+            if has_failed and context.signals.received is None:
                 case.reproduce = reproduce(test)
             outcomes.add(case.outcome)
             stored = self.add(case)
