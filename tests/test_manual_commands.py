@@ -11,7 +11,7 @@ import pytest
 from tests.lab.hosts import lab, require_lab
 from tests.lab.pipelines import job, toml
 from tests.lab.projects import commit, git
-from tests.lab.workspace import lacking, require
+from tests.lab.workspace import lacking, peer, require
 from tests.manual.commands import (
     ON_EC2,
     Shell,
@@ -254,6 +254,16 @@ def use_the_plug_in(ws, decorator):
     (code,) = (code for _, code in blocks((DOCS / "extending.md").read_text()) if decorator in code)
     ws.write("checks.py", code)
     ws.write("fabci.toml", 'plugins = ["checks.py"]\n')
+
+
+def test_the_example_of_a_suite(ws):
+    use_the_plug_in(ws, "@suite")
+    serve, call = peer("serve", "tcp"), peer("call", "tcp")
+    roles = f'--version) ;; --listen) {serve} "$2" ;; *) {call} "$2" && echo "latency $3" ;;'
+    ws.write("echo", f"#!/bin/sh\ncase $1 in {roles} esac\n", 0o755)
+    ws.run("run-echo", "--size", 64)
+    assert ws.outcomes() == {"version": "passed", "latency": "passed"}
+    assert [one["value"] for one in ws.cases()["latency"]["measurements"]] == [64]
 
 
 def test_the_example_of_a_log_format(ws):
