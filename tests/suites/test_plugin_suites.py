@@ -1,6 +1,5 @@
 """A suite written with `fabci.api` gets all that fabci's own suites have."""
 
-import shlex
 import shutil
 
 import pytest
@@ -78,10 +77,10 @@ def test_a_limit_fails_it_and_the_reproduce_line_runs_that_test(ws, echo):
     echo('[[limits]]\ntest = "latency"\nmeasurement = "latency"\nmax = 0.001\n')
     ws.run("run-echo", "--size", "24", code=1)
     assert ws.outcomes() == {"version": "passed", "latency": "failed"}
-    _, *words = shlex.split(ws.cases()["latency"]["reproduce"])
+    line = ws.cases()["latency"]["reproduce"]
     echo()
-    ws.run("new-report", *words)
-    assert ws.outcomes() == {"latency": "passed"} and "24 bytes" in client_log(ws)
+    assert "1 passed" in ws.run("-c", line, program="/bin/sh").stdout
+    assert "--size 24" in line.replace("=", " ")
 
 
 def test_shards_share_the_tests_and_all_of_them_are_needed(ws, echo):

@@ -54,7 +54,7 @@ def test_fabcis_tasks_return_their_results(ws):
 @task
 def both(c):
     prefix = fabci.build(c, source="{stand_in_libfabric(ws)}")
-    result = fabci.run_loopback_app(c, command=f"test -d {{prefix}}/lib")
+    result = fabci.run_loopback_app(c, command=f"test -d {{prefix}}/bin")
     print("got", prefix.is_dir(), result.verdict, result.failed, [1 for _ in result.cases])
 
 namespace.add_task(both)
