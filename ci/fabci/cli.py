@@ -111,7 +111,7 @@ def _refusal(reason: str) -> Exit:
 
 
 def _explain(error: ParseError) -> str:
-    """Invoke's message, with the nearest task or flag where it rejects a word."""
+    """Return Invoke's message, with the nearest task or flag where it rejects a word."""
     message = str(error)
     if not message.startswith("No idea what '"):
         return message
@@ -132,7 +132,7 @@ def _explain(error: ParseError) -> str:
 
 
 def _run(program: Program) -> None:
-    """Tasks see to their own output. This is for Invoke's: the help, the list and the version."""
+    """Run Invoke, and handle errors in writing its help or list. Tasks handle their own."""
     try:
         try:
             program.run(sys.argv)

@@ -22,13 +22,13 @@ class NoxRun:
 
     @functools.cached_property
     def id(self) -> str:
-        """The same in all of its workers."""
+        """An id of the Nox run, which is the same in all of its workers."""
         start = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()[19]
         return f"nox-{os.uname().nodename}-{self.pid}-{start.decode()}"
 
     @property
     def asks_for_ec2(self) -> bool:
-        """`nox -k tcp` selects those sessions too, and they cost money."""
+        """Return True if EC2 sessions were asked for, and not just matched, as by `nox -k tcp`."""
         given = self._options
         chosen = [*given.sessions, *given.tags, *filter(None, [given.keywords])]
         return "ec2" in " ".join(chosen or [os.environ.get("NOXSESSION", "")])

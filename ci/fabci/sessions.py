@@ -159,7 +159,7 @@ def _run(
 
 
 def _planned(words: list[str], posargs: list[str]) -> tuple[Any, dict[str, Any]]:
-    """A cell whose task does not take the `posargs` will be refused when its turn comes."""
+    """Describe a session for the plan. If `posargs` do not suit it, it is refused when it runs."""
     from fabci.tasks import namespace
 
     task = namespace[words[0]]
@@ -188,7 +188,7 @@ def _problem_of_all(report: Report, group: str) -> str:
 
 
 def _end_with(parent: int) -> None:
-    """`nox -j` leaves its workers running when it is terminated or killed."""
+    """End this worker when its parent ends. A killed `nox -j` would leave it running."""
     while os.getppid() == parent:
         time.sleep(_PARENT_CHECK)
     os.kill(os.getpid(), signal.SIGTERM)

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from fabci.model.commands import Verdict
+from fabci.model.commands import CaseVerdict
 from fabci.model.errors import UsageError
 from fabci.model.results import Outcome
 from fabci.suites.fabtests.commands import review_ubertest
@@ -86,4 +86,4 @@ def test_a_broken_pattern_names_its_place():
 )
 def test_ubertest_is_judged_by_its_totals(tmp_path, text, outcome):
     (tmp_path / "log").write_text(text)
-    assert review_ubertest(tmp_path / "log", Verdict(Outcome.PASSED)).outcome is outcome
+    assert review_ubertest(tmp_path / "log", CaseVerdict(Outcome.PASSED)).outcome is outcome

@@ -174,9 +174,14 @@ def test_a_program_that_ends_well_fails_by_what_it_prints(ws, ucx):
 
 
 ON_THE_NODE = """
-import functools, pathlib
-from fabci.execution.machine import devices, view
-devices.Machine = view.Machine = functools.partial(view.Machine, pathlib.Path("node").absolute())
+import pathlib
+from fabci.execution.machine import view
+
+class Node(view.Machine):
+    def __init__(self):
+        super().__init__(pathlib.Path("node").absolute())
+
+view.Machine = Node
 from fabci.tasks import namespace
 """
 SCRIPT = """

@@ -63,7 +63,7 @@ class Context:
         return self.supervisor.signals
 
     def with_settings(self, **changes: object) -> "Context":
-        """The same context, for a part of the task that builds or tests something else."""
+        """Return a copy with other settings, for a part of the task that tests something else."""
         return dataclasses.replace(self, settings=msgspec.structs.replace(self.settings, **changes))
 
     @property
@@ -71,19 +71,19 @@ class Context:
         return self.invocation.masked(self.supervisor.secrets)
 
     def pool(self, jobs: int | None, cpus: Sequence[int] = ()) -> Pool:
-        """`cpus` narrows those of this machine."""
+        """Return a pool that runs up to `jobs` tests at once, on `cpus` if any are given."""
         cores = [HostCores(h.facts.cpus, h.cpu_scope, h.port_scope) for h in self.hosts]
         chosen = [HostCores(cpus)] if cpus and not self.hosts.names else cores
         return Pool(self.signals, chosen, jobs, self.console.note)
 
     def reproduce(self, **changes: object) -> str:
-        """This task's command, writing elsewhere so that it leaves the report as it is."""
+        """Return a command that repeats this task with another output directory."""
         out = short_path(self.report.out.path.resolve()).removesuffix("-rerun")
         elsewhere = "fabci-out-rerun" if out in (".", "/") else f"{out}-rerun"
         return self.invocation.command(**changes, out=elsewhere)
 
     def writing_to(self, directory: Path) -> "Context":
-        """The same context, for a part of the task that has a report of its own."""
+        """Return a copy for a part of the task that has a report of its own."""
         report = dataclasses.replace(self.report, out=OutputDirectory(directory), suites=[])
         return dataclasses.replace(self, report=report)
 

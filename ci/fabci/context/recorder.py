@@ -1,4 +1,4 @@
-"""Takes the cases of one suite into the report."""
+"""Records the cases of one suite in the report."""
 
 import contextlib
 import dataclasses
@@ -29,6 +29,7 @@ from fabci.model.errors import (
 from fabci.model.results import (
     BUILD,
     COMPARE,
+    NOTHING_PASSED,
     TESTS,
     WHOLE_SUITE,
     Case,
@@ -122,7 +123,7 @@ class Recorder:
         return not self._goes_on or self._attempts.wants(self._mask_name(name))
 
     def forget(self, name: str) -> None:
-        """Void the earlier result of a test whose command has changed."""
+        """Discard the earlier result of a test whose command has changed."""
         if (place := self._attempts.forget(self._mask_name(name))) is not None:
             self._context.report.out.record(
                 PutCases(self.suite.name, place, [self._attempts.cases[place]])
@@ -132,7 +133,7 @@ class Recorder:
         self._attempts.expect_again(self._mask_name(name))
 
     def begin(self, *, resume: bool) -> None:
-        """To `resume` a suite keeps its logs, and the caller adds its earlier cases itself."""
+        """Store the suite. With `resume` its logs stay, and the caller adds the earlier cases."""
         out, suite = self._context.report.out, self.suite
         earlier = [] if resume else out.earlier_runs(suite.name)
         changes: list[Record] = []
@@ -170,7 +171,7 @@ class Recorder:
         if is_a_shard:
             self.suite.may_be_empty, self.suite.unproved = True, self._mask(cause)
             return
-        reason = f"nothing passed: {cause}"
+        reason = f"{NOTHING_PASSED}: {cause}"
         reason += "" if self._context.report.allow_empty is None else ". --allow-empty accepts that"
         self.add(Case(WHOLE_SUITE, Outcome.FAILED, reason, time.time(), reproduce=reproduce))
 
@@ -182,7 +183,7 @@ class Recorder:
         may_excuse: bool = True,
         is_rebuilt: bool = False,
     ) -> Case:
-        """Quick cases that come in thousands are saved a moment later, together.
+        """Record a case. Quick cases that come in thousands are saved in batches.
 
         Known failures are for tests. To excuse a job would hide all that depends on it.
         """
@@ -206,7 +207,7 @@ class Recorder:
         return case
 
     def add_converted(self, cases: Iterable[Case]) -> None:
-        """Take all the cases of a log that is masked already. There may be millions."""
+        """Record all the cases of a log that is masked already. There may be millions."""
         if self._context.settings.known_failures or self._context.settings.limits:
             cases = map(self._excused, cases)
         if self._context.settings.flaky == "fail":
@@ -235,7 +236,7 @@ class Recorder:
         *,
         as_steps: bool = False,
     ) -> bool:
-        """True if all that ran passed. Steps run even if they have before: others need them."""
+        """Run the tests, and return True if all passed. Steps run again in every attempt."""
         context, settings, outcomes = self._context, self._context.settings, set()
         if self._goes_on and not as_steps:
             context.console.expect(len(tests := [test for test in tests if self.wants(test.name)]))
@@ -275,7 +276,7 @@ class Recorder:
             self.suite.properties["hosts"] = ",".join(names)
 
     def account_for(self, not_started: Sequence[str]) -> None:
-        """After a signal, the loss of a host, or a failure under --fail-fast."""
+        """Report the tests that a signal, a lost host or --fail-fast kept from starting."""
         detail = f"; {len(not_started)} never started" if not_started else ""
         if number := self._context.signals.received:
             raise Interrupted(number, detail)

@@ -63,7 +63,7 @@ class TaskRecord:
         self._end(state=TaskState.PASSED_NOTHING if passed_nothing else TaskState.FINISHED)
 
     def break_off(self, reason: str, *, infrastructure: bool = False, any_flags: bool) -> None:
-        """With `any_flags`, the next call in the same cell makes up for this one."""
+        """Mark the task as unfinished. With `any_flags`, any later call in its cell replaces it."""
         self.start()
         self._end(
             state=TaskState.BROKE_OFF,
@@ -88,7 +88,7 @@ class TaskRecord:
             self.out.publish(tap=self._had_tap, to_ci=False)
 
     def plan_later_tasks(self) -> None:
-        """For a task without results of its own, whose failure ends its chain."""
+        """Store the rest of the chain, for a task that has no results of its own but can fail."""
         with self.out.editing() as report:
             self._add_later(report.plan)
 
@@ -108,7 +108,7 @@ class TaskRecord:
             report.plan.tasks = [*others, self.task]
 
     def _made_up_for(self, plan: Plan) -> list[PlannedTask]:
-        """The entries that this task takes the place of, and those that no longer say anything."""
+        """Return the plan's entries that this task replaces, and those that are obsolete."""
         forms = [self.task, replace(self.task, call=self.as_typed or self.task.call)]
         with_suites = {suite.task for suite in plan.suites.values()}
         # An unfinished suite keeps the report from passing until its own tests have run.

@@ -29,10 +29,10 @@ from fabci.model.commands import (
     SERVER,
     SPARE_PORT,
     SSH,
+    CaseVerdict,
     Ready,
     Side,
     Test,
-    Verdict,
     fill,
 )
 from fabci.model.errors import HostError, Interrupted
@@ -124,7 +124,10 @@ class Runner:
             try:
                 verdict = self._run_sides(_pinned(test, cpus), started, resources)
             except (CannotStart, Interrupted, HostError) as problem:
-                verdict, is_lost = Verdict(Outcome.ERROR, str(problem)), type(problem) is HostError
+                verdict, is_lost = (
+                    CaseVerdict(Outcome.ERROR, str(problem)),
+                    type(problem) is HostError,
+                )
             duration = time.monotonic() - clock
             diagnostics = [self._diagnostics(test, one) for one in started]
             is_clean = verdict.outcome is Outcome.PASSED and not any(diagnostics)
@@ -179,7 +182,7 @@ class Runner:
 
     def _run_sides(
         self, test: Test, started: list[_StartedSide], resources: contextlib.ExitStack
-    ) -> Verdict:
+    ) -> CaseVerdict:
         """Start the server, wait until it is ready, run the clients, and judge how all ended.
 
         Each side is added to `started` as it starts, so that the caller has its log after an error.

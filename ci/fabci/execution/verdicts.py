@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from fabci.logs.attribution import charge
 from fabci.logs.diagnostics import IN_A_LOG, IN_ANY_TEST, Diagnostic, DiagnosticKind
-from fabci.model.commands import Exit, Side, Test, Verdict
+from fabci.model.commands import CaseVerdict, Exit, Side, Test
 from fabci.model.results import Case, Outcome
 
 
@@ -26,10 +26,10 @@ def as_expected(side: Side, exit_: Exit) -> bool:
     return not exit_.stopped and exit_.status in side.expect.statuses
 
 
-def judge_exits(test: Test, observed: ObservedRun) -> Verdict:
+def judge_exits(test: Test, observed: ObservedRun) -> CaseVerdict:
     """Give a test's verdict from how its sides ended."""
     if not observed.overdue and (reason := _unsupported(test, observed.exits)):
-        return Verdict(Outcome.SKIPPED, f"not supported ({reason})")
+        return CaseVerdict(Outcome.SKIPPED, f"not supported ({reason})")
     problems = [observed.overdue] if observed.overdue else []
     for index, (side, exit_) in enumerate(zip(test.sides, observed.exits, strict=False)):
         if exit_.stopped and not exit_.crashed:
@@ -44,9 +44,9 @@ def judge_exits(test: Test, observed: ObservedRun) -> Verdict:
         on_purpose = 1 if test.stop_server else 0
         finished = [not exit_.stopped for exit_ in observed.exits[on_purpose:]]
         if len(observed.exits) == len(test.sides) and all(finished):
-            return Verdict(Outcome.PASSED)
+            return CaseVerdict(Outcome.PASSED)
         problems.append("not every side ran to its end")
-    return Verdict(Outcome.FAILED, "; ".join(problems))
+    return CaseVerdict(Outcome.FAILED, "; ".join(problems))
 
 
 def apply_diagnostics(

@@ -16,7 +16,7 @@ from fabci.logs.formats.trace import TRACE, ScriptEnding
 from fabci.logs.names import UniqueNames
 from fabci.logs.prefixes import TRACED
 from fabci.logs.registry import NothingRan, log_error
-from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
+from fabci.model.results import NOTHING_PASSED, WHOLE_SUITE, Case, Outcome, Output
 from fabci.model.text import excerpt
 
 MPI_MARKER = "Test Passed"
@@ -153,7 +153,7 @@ class LogReading:
         problems += self._bad_endings(content, accounting, any(c.outcome.bad for c in problems))
         has_failed = accounting.failed or any(case.outcome.bad for case in problems)
         if not has_failed and not passed and not may_be_empty:
-            reason = "nothing passed: every test was skipped. --allow-empty accepts that"
+            reason = f"{NOTHING_PASSED}: every test was skipped. --allow-empty accepts that"
             problems.append(Case(WHOLE_SUITE, Outcome.FAILED, reason))
         yield from problems
 

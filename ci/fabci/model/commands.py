@@ -164,7 +164,7 @@ class Ready:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CaseVerdict:
     """The outcome of one test, with the reason if it did not pass."""
 
     outcome: Outcome
@@ -191,7 +191,7 @@ class Test:
     """Seconds that the other sides get to print their own errors after one has failed."""
     skip_codes: Mapping[int, str] = field(default_factory=dict)
     """Exit codes that mean "not supported" when every side gives the same one."""
-    review: Callable[[Path, Verdict], Verdict] | None = None
+    review: Callable[[Path, CaseVerdict], CaseVerdict] | None = None
     """May change the verdict of a test that ended by itself, given the log of `reviewed_side`."""
     reviewed_side: int = -1
     scan_output: bool = True

@@ -17,6 +17,8 @@ COMPARE = "compare"
 """The name of the suite that compares the others with a baseline."""
 WHOLE_SUITE = "(suite)"
 """The name of a case that reports on its suite as a whole, and not on one test."""
+NOTHING_PASSED = "nothing passed"
+"""Starts the reason of the failure of a suite that has shown nothing to work."""
 
 
 class Outcome(enum.Enum):

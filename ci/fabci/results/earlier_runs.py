@@ -12,7 +12,16 @@ from msgspec.structs import replace
 
 from fabci.execution.files import remove_tree
 from fabci.model.invocation import Invocation
-from fabci.model.results import COMPARISON, WHOLE_SUITE, Case, Outcome, Output, Suite, tally
+from fabci.model.results import (
+    COMPARISON,
+    NOTHING_PASSED,
+    WHOLE_SUITE,
+    Case,
+    Outcome,
+    Output,
+    Suite,
+    tally,
+)
 from fabci.results.attempts import is_open, is_whole, really_failed, tested_another_build
 from fabci.results.identity import Selection
 
@@ -107,7 +116,8 @@ def cases_to_keep(earlier: Suite, new: Suite, taken: Collection[str] = ()) -> Ke
     for case in failures:
         call = case.invocation or earlier.invocation
         is_repeated = not is_partial or (call and new.invocation and call.is_like(new.invocation))
-        if is_repeated and not (really_failed(case) and 0 < counts.passed <= _MOST_SUSPECTS):
+        is_a_tests_fault = really_failed(case) and not case.reason.startswith(NOTHING_PASSED)
+        if is_repeated and not (is_a_tests_fault and 0 < counts.passed <= _MOST_SUSPECTS):
             continue
         is_named = case.name.startswith(_OF_AN_EARLIER_RUN) and case.name not in taken
         name = case.name if is_named else next(one for one in names if one not in used)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from fabci.model.results import Case, Outcome, ShardScope, Suite
+from fabci.model.results import NOTHING_PASSED, Case, Outcome, ShardScope, Suite
 from fabci.results.identity import identify
 from fabci.results.plan import derived_suite, no_result
 
@@ -87,4 +87,4 @@ def _errors(shards: ShardSet) -> Iterator[Case]:
         )
     elif all(suite.unproved for suite in shards.suites):
         cause = max((suite.unproved for suite in shards.suites), key=len)
-        yield Case(name, Outcome.FAILED, f"nothing passed in any shard: {cause}")
+        yield Case(name, Outcome.FAILED, f"{NOTHING_PASSED} in any shard: {cause}")

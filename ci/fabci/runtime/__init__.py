@@ -1,1 +1,4 @@
-"""One task's life: its settings, its chain, retries, and its end."""
+"""Runs one call of a task: loads its settings, plans it, retries it and reports its verdict.
+
+It knows nothing of Invoke or Nox. It may import any package but `tasks`.
+"""

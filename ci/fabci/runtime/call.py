@@ -54,7 +54,7 @@ class Call:
         ]
 
     def remember(self, state: str, flags: Iterable[Flag]) -> None:
-        """Leave those of `flags` that were given for the tasks that inherit `state`."""
+        """Store those of `flags` that were given, for later tasks that inherit `state`."""
         kept = {flag.name: self.flags[flag.name] for flag in flags if flag.name in self.flags}
         if "source" in kept:
             kept["source"] = self.context.settings.source  # absolute, for tasks run from elsewhere

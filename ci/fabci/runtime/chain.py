@@ -33,7 +33,7 @@ class Chain:
 
     @property
     def later(self) -> list[LaterTask]:
-        """Those that would add to the same report."""
+        """Return the later calls of the chain that would add to the same report."""
         planned = []
         for task, flags in self._ahead:
             if flags.get("out", self._inherited.get("out")) != self._inherited.get("out"):
@@ -42,7 +42,7 @@ class Chain:
         return planned
 
     def begin(self, task: TaskDefinition, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the flags, with those that it inherits."""
+        """Note that a task starts. Return its flags, with those that it inherits from the chain."""
         names = [other.typed_name for other, _ in self._ahead]  # `inv` has copies of the tasks
         if task.typed_name in names:
             del self._ahead[: names.index(task.typed_name) + 1]
@@ -52,12 +52,12 @@ class Chain:
         return {**self._shared_with(task), **given}
 
     def settings_for(self, task: TaskDefinition) -> list[Override]:
-        """Its instances stay the hosts, even where a later task has another --out."""
+        """Return settings that keep the chain's EC2 instances as hosts under any --out."""
         makes_more = task.has(Trait.COSTS_MONEY) and not self._guard
         return [Override("ec2.fleet", self._fleet, "")] if self._fleet and not makes_more else []
 
     def end(self, task: TaskDefinition, code: int, fleet: str | None) -> None:
-        """`fleet` is the directory in which the task has made something in EC2."""
+        """Note that a task has ended. `fleet` is where it has recorded EC2 instances, if it has."""
         self._fleet = None if task.typed_name == ON_EXIT else fleet or self._fleet
         if task.typed_name == ON_EXIT and self._guard:
             self._guard.dismiss()
@@ -86,7 +86,7 @@ class Chain:
 
 
 def _calls(argv: Sequence[str]) -> Iterator[LaterTask]:
-    """Those of fabci's own tasks."""
+    """Return the calls of fabci's own tasks on the command line."""
     words = deque(argv)
     while words:
         if task := TASKS.get(words.popleft().replace("_", "-")):

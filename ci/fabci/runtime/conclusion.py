@@ -58,7 +58,7 @@ def complain(console: Console, error: BaseException) -> int:
 
 
 def keep_resumable_report(out: OutputDirectory, call: Invocation) -> None:
-    """Before a refusal is recorded, which in a new CI build would start a fresh report."""
+    """Protect a report that can be resumed. In a new CI build, a refusal would reset it."""
     goes_on = call.task == "rerun-failed" or call.flags.get("resume")
     if out.exists and (goes_on or (out.path / DETACHED).exists()):
         out.carry_over()
@@ -105,7 +105,7 @@ def _end_in_plan(
 
 
 def _has_tests(context: Context) -> bool:
-    """Such a task may have had more suites to run than the one that was interrupted."""
+    """Return True if the task runs tests. If it is interrupted, it may have suites left to run."""
     return any(suite.kind == TESTS for suite in context.report.suites)
 
 

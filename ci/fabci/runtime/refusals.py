@@ -33,7 +33,7 @@ def record_refusal(
     cell: str = "",
     is_parsed: bool = True,
 ) -> None:
-    """Unless the task `is_parsed`, `flags` are only some of those given, so no call repeats it."""
+    """Record a refusal. Unless `is_parsed`, `flags` are incomplete, and it cannot be rerun."""
     group, secrets = group or TaskGroup(), secrets or Secrets()
     is_in_ci = bool(ci_build(os.environ))
     if not (is_in_ci or group.records_refusals):

@@ -46,7 +46,7 @@ def retry(call: Call, body: Callable[[Call], None]) -> None:
 
 
 def _resume(call: Call, suites: Iterable[Suite], wants: Callable[[str, Case], bool]) -> None:
-    """With the same seed, as that can decide which tests there are."""
+    """Prepare a rerun with the first run's seed, since that can decide which tests there are."""
     context = call.context
     context.report.again = RetryPlan(
         {suite.name: suite for suite in suites if suite.kind == TESTS}, wants

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def settings_of(task: TaskDefinition, flags: Mapping[str, Any]) -> Settings:
-    """Those that another task would run with."""
+    """Return the settings that another task would run with."""
     return _settings(task, given_flags(flags), inherit=False)[0]
 
 
@@ -103,7 +103,7 @@ def _settings(
 
 @dataclass
 class _Fleet:
-    """What the EC2 instances of an output directory change of the settings."""
+    """The settings that come from the EC2 instances recorded in an output directory."""
 
     overrides: Sequence[Override] = ()
     left: Mapping[Path, dict[str, Any]] | None = None

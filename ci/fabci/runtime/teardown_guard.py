@@ -1,4 +1,4 @@
-"""Sees that `on-exit` runs, however this process ends."""
+"""Makes sure that `on-exit` runs, however this process ends."""
 
 import atexit
 import contextlib

@@ -25,19 +25,19 @@ from fabci.logs.diagnostics import (
     text_of,
 )
 from fabci.logs.names import UniqueNames
-from fabci.model.commands import Command, Side, Test, Verdict
+from fabci.model.commands import CaseVerdict, Command, Side, Test
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 from fabci.model.text import excerpt, printable
 from fabci.suites.naming import build_choices, name_suite
 from fabci.suites.plan import SuitePlan, preview, run_plan
 
 _VERDICTS = {
-    "PASS": Verdict(Outcome.PASSED),
-    "FAIL": Verdict(Outcome.FAILED, "FAIL"),
-    "SKIP": Verdict(Outcome.SKIPPED, "SKIP"),
-    "XFAIL": Verdict(Outcome.SKIPPED, "XFAIL: it failed, as expected"),
-    "XPASS": Verdict(Outcome.FAILED, "XPASS: it passed, and is expected to fail"),
-    "ERROR": Verdict(Outcome.ERROR, "ERROR: a hard error"),
+    "PASS": CaseVerdict(Outcome.PASSED),
+    "FAIL": CaseVerdict(Outcome.FAILED, "FAIL"),
+    "SKIP": CaseVerdict(Outcome.SKIPPED, "SKIP"),
+    "XFAIL": CaseVerdict(Outcome.SKIPPED, "XFAIL: it failed, as expected"),
+    "XPASS": CaseVerdict(Outcome.FAILED, "XPASS: it passed, and is expected to fail"),
+    "ERROR": CaseVerdict(Outcome.ERROR, "ERROR: a hard error"),
 }
 _TRS_RESULT = re.compile(rf"^\s*:test-result:\s*({'|'.join(_VERDICTS)})\b", re.MULTILINE)
 _PRINTED_RESULT = re.compile(r"(X?PASS|X?FAIL|SKIP): (\S+)$")
@@ -58,13 +58,13 @@ def run_make_check(context: Context, *, allow_empty: bool) -> None:
     name = named.text
     make_logs: list[Path] = []  # empty unless make has ended by itself
 
-    def review(log: Path, verdict: Verdict) -> Verdict:
+    def review(log: Path, verdict: CaseVerdict) -> CaseVerdict:
         recorded = [word for path in tree.rglob("*.trs") for word in _results_in(path)]
         make_logs.append(log)
         printed = () if recorded else _serial_cases(log, LogDiagnostics())
         has_pass = "PASS" in recorded or any(one.outcome is Outcome.PASSED for one in printed)
         if verdict.outcome is Outcome.PASSED and not has_pass and not allow_empty:
-            return Verdict(Outcome.ERROR, _NONE_PASSED)
+            return CaseVerdict(Outcome.ERROR, _NONE_PASSED)
         return verdict
 
     def remove_earlier_results(_: Recorder) -> None:

@@ -16,7 +16,7 @@ from fabci.execution.files import short_digest
 from fabci.logs.formats.fabtests_programs import MULTINODE
 from fabci.logs.sections import measurements_of, tables_of
 from fabci.model import values
-from fabci.model.commands import SERVER, Command, Test, Verdict
+from fabci.model.commands import SERVER, CaseVerdict, Command, Test
 from fabci.model.errors import FabciError, UsageError
 from fabci.model.results import Measurement, Outcome
 from fabci.suites import library_under_test
@@ -142,14 +142,14 @@ def _program_from_ci_flag(ci: str) -> MultinodeProgram:
     return MultinodeProgram([*launcher, program], command.env)
 
 
-def _review(log: Path, verdict: Verdict) -> Verdict:
+def _review(log: Path, verdict: CaseVerdict) -> CaseVerdict:
     """Fail a run that exited 0, but reported a bad pattern or none."""
     if verdict.outcome is not Outcome.PASSED:
         return verdict
     tables = tables_of(log, MULTINODE)
     problems = [f"{table.name}: {table.reason}" for table in tables if table.outcome.bad]
     if problems or not tables:
-        return Verdict(Outcome.FAILED, "; ".join(problems) or "rank0 reported no pattern")
+        return CaseVerdict(Outcome.FAILED, "; ".join(problems) or "rank0 reported no pattern")
     return verdict
 
 

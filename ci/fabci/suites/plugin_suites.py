@@ -19,7 +19,7 @@ from fabci.context.context import Context
 from fabci.context.recorder import open_suite
 from fabci.execution.files import short_digest
 from fabci.model import values
-from fabci.model.commands import Command, Expect, Ready, Side, Test, Verdict
+from fabci.model.commands import CaseVerdict, Command, Expect, Ready, Side, Test
 from fabci.model.errors import FabciError, UsageError, explain, unknown
 from fabci.model.results import Measurement, Outcome
 from fabci.model.text import printable
@@ -195,12 +195,12 @@ def _measurement(metric: Metric, line: str) -> Measurement | None:
     )
 
 
-def _require_metrics(metrics: Sequence[Metric], log: Path, verdict: Verdict) -> Verdict:
+def _require_metrics(metrics: Sequence[Metric], log: Path, verdict: CaseVerdict) -> CaseVerdict:
     if verdict.outcome is not Outcome.PASSED:
         return verdict
     measured = {one.name for one in _measurements(metrics, log)}
     for metric in (one for one in metrics if one.name not in measured):
-        return Verdict(
+        return CaseVerdict(
             Outcome.FAILED, f'it printed no number for "{metric.name}": {metric.pattern}'
         )
     return verdict

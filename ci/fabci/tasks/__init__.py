@@ -1,6 +1,7 @@
 """fabci's Invoke tasks. A tasks.py needs only `from fabci.tasks import namespace`.
 
-Tasks import what they use when they run, which keeps `inv --list` fast.
+This package declares tasks and their flags, and may import any other. A task imports the code that
+does its work when it runs, which keeps `inv --list` fast.
 """
 
 import sys

@@ -87,7 +87,7 @@ def run_loopback_app(call: Call) -> None:
 
 
 def _side(call: Call, role: str, position: int, command: str, expect: str, cpus: str) -> Side:
-    """The last three arguments are the names of the flags that describe the side."""
+    """Build one side of a test. The last three arguments name the flags that describe it."""
     from fabci.model import values
     from fabci.suites import apps
 

@@ -48,7 +48,7 @@ UTIL = Flag("util", "Utility provider on top of --provider: rxm or rxd.", "util"
 
 
 def refuse_build_flags(call: Call) -> None:
-    """Where an installation is named, they would do nothing."""
+    """Refuse build flags beside an existing installation, where they would do nothing."""
     from fabci.model.errors import UsageError
 
     if prefix := call.context.settings.fabtests.prefix:

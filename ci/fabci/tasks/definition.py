@@ -132,7 +132,7 @@ _has_called_a_task = False
 
 
 def watch_for_refusal(namespace: Collection) -> None:
-    """Under `inv`, record in a CI build a command line that Invoke refuses. It tells no task."""
+    """In a CI build, record a command line that `inv` refuses before it calls any task."""
 
     def record() -> None:
         is_ours = getattr(sys.modules.get("tasks"), "namespace", None) is namespace

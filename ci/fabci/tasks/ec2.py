@@ -109,7 +109,7 @@ def on_exit(call: Call) -> None:
 
 
 def _convert_logs(call: Call) -> None:
-    """What is wrong with a log becomes a case of its own."""
+    """Convert the logs into suites. A log that cannot be read becomes a failed case."""
     import contextlib
     from pathlib import Path
 

@@ -6,7 +6,7 @@ OUT = Flag("out", "Directory of the report. Default: an earlier task's, else fab
 
 
 def table_flag(table: str, name: str, help: str, kind: type = str, key: str = "") -> Flag:
-    """For a key of a table of settings: `key`, or else its own name less any `no_`."""
+    """Make a flag that sets `key` in a table. The default key is its name without `no_`."""
     setting = f"{table}.{key or name.removeprefix('no_')}"
     return Flag(name, help, setting, kind, turns_off=name.startswith("no_"))
 

@@ -1,4 +1,4 @@
-"""Tasks that equip EC2 instances."""
+"""Tasks that install software on EC2 instances."""
 
 from __future__ import annotations
 

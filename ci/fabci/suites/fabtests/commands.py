@@ -23,13 +23,13 @@ from fabci.model.commands import (
     PORT,
     SERVER,
     SPARE_PORT,
+    CaseVerdict,
     Command,
     Exit,
     Expect,
     Ready,
     Side,
     Test,
-    Verdict,
 )
 from fabci.model.errors import UsageError
 from fabci.model.results import Outcome
@@ -236,24 +236,24 @@ def ranks_test(name: str, command: Command, hosts: Sequence[int], timeout: float
     )
 
 
-def review_ubertest(client_log: Path, verdict: Verdict) -> Verdict:
+def review_ubertest(client_log: Path, verdict: CaseVerdict) -> CaseVerdict:
     """Judge fi_ubertest by its totals, because it exits 0 even if some of its tests had errors."""
     totals = {name: int(count) for name, count in _TOTAL.findall(excerpt(client_log))}
     if "Success" not in totals:
         if verdict.outcome is Outcome.PASSED:
-            return Verdict(Outcome.ERROR, "the client printed no totals")
+            return CaseVerdict(Outcome.ERROR, "the client printed no totals")
         return verdict
     counts = ", ".join(f"{name} {count}" for name, count in totals.items() if count)
     broken = totals.get("ERROR", 0) + totals.get("EIO", 0)
     unsupported = totals.get("ENOSYS", 0) + totals.get("ENODATA", 0)
     # A configuration lists what the provider supports, so losing a part of it is a failure.
     if broken or (unsupported and totals["Success"]):
-        return Verdict(Outcome.FAILED, f"not all of its tests succeeded: {counts}")
+        return CaseVerdict(Outcome.FAILED, f"not all of its tests succeeded: {counts}")
     if verdict.outcome is not Outcome.PASSED:
         return verdict
     if not totals["Success"]:
-        return Verdict(Outcome.SKIPPED, "none of its tests ran")
-    return Verdict(Outcome.PASSED, counts)
+        return CaseVerdict(Outcome.SKIPPED, "none of its tests ran")
+    return CaseVerdict(Outcome.PASSED, counts)
 
 
 def check_addresses(script: str, options: Fabtests) -> None:

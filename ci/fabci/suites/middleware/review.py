@@ -14,7 +14,7 @@ from fabci.config.providers import Provider
 from fabci.logs.content import known_formats
 from fabci.logs.diagnostics import DiagnosticKind, scan_text
 from fabci.logs.sections import measurements_of, tables_of
-from fabci.model.commands import Verdict
+from fabci.model.commands import CaseVerdict
 from fabci.model.errors import HostError
 from fabci.model.results import Case, Measurement, Outcome
 from fabci.model.text import printable
@@ -109,18 +109,18 @@ class OutputCheck:
     _tables: dict[Path, list[Case]] = field(default_factory=dict, init=False)
     """The results in each log, which are parsed once for both the verdict and the measurements."""
 
-    def verdict(self, log: Path, verdict: Verdict) -> Verdict:
+    def verdict(self, log: Path, verdict: CaseVerdict) -> CaseVerdict:
         output = printable(log.read_bytes().decode(errors="replace"))
         if verdict.outcome.bad or self.is_cut_short:
             _raise_if_cluster_failed(output)
         wrong = self.proof.contradiction(output) if self.proof else None
         if verdict.outcome is not Outcome.PASSED:
-            return Verdict(verdict.outcome, "; ".join(filter(None, [wrong, verdict.reason])))
+            return CaseVerdict(verdict.outcome, "; ".join(filter(None, [wrong, verdict.reason])))
         if problem := wrong or self._problem(log, output):
-            return Verdict(Outcome.FAILED, problem)
+            return CaseVerdict(Outcome.FAILED, problem)
         if not self.proof or self.is_cut_short:
             return verdict
-        return Verdict(
+        return CaseVerdict(
             Outcome.PASSED, ", ".join(filter(None, [self.proof.summary(output), self.caveat]))
         )
 

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from fabci.config.references import compiler_for
 from fabci.execution.machine.view import Env
-from fabci.model.commands import PORT, SERVER, Command, Expect, Ready, Side, Test, Verdict
+from fabci.model.commands import PORT, SERVER, CaseVerdict, Command, Expect, Ready, Side, Test
 from fabci.model.results import Outcome
 from fabci.model.text import printable
 from fabci.suites.plan import Item, NotRun
 from fabci.suites.ucx.installation import UcxInstallation
 from fabci.suites.ucx.job import UcxJob
 
-Review = Callable[[Path, Verdict], Verdict]
+Review = Callable[[Path, CaseVerdict], CaseVerdict]
 
 LOCALHOST = "127.0.0.1"
 IN_A_COPY = "has paths of the build compiled in, and the hosts do not share its tree"
@@ -41,10 +41,10 @@ def expecting(test: Test, /, **by_role: Expect) -> Test:
 def output_matches(*patterns: str) -> Review:
     """Return a review that fails a test unless each pattern matches a line of its output."""
 
-    def review(log: Path, verdict: Verdict) -> Verdict:
+    def review(log: Path, verdict: CaseVerdict) -> CaseVerdict:
         lacking = [pattern for pattern in patterns if _line_matching(log, pattern) is None]
         if verdict.outcome is Outcome.PASSED and lacking:
-            return Verdict(Outcome.FAILED, f'no line of the output matches "{lacking[0]}"')
+            return CaseVerdict(Outcome.FAILED, f'no line of the output matches "{lacking[0]}"')
         return verdict
 
     return review
@@ -53,9 +53,9 @@ def output_matches(*patterns: str) -> Review:
 def output_lacks(pattern: str, meaning: str) -> Review:
     """Return a review that fails a test if a line matches. `meaning` starts the reason."""
 
-    def review(log: Path, verdict: Verdict) -> Verdict:
+    def review(log: Path, verdict: CaseVerdict) -> CaseVerdict:
         if verdict.outcome is Outcome.PASSED and (line := _line_matching(log, pattern)):
-            return Verdict(Outcome.FAILED, f"{meaning}: {line}")
+            return CaseVerdict(Outcome.FAILED, f"{meaning}: {line}")
         return verdict
 
     return review

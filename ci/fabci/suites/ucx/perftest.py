@@ -18,7 +18,7 @@ from fabci.context.recorder import Recorder
 from fabci.execution.machine.view import Env
 from fabci.logs.formats.ucx_perftest import PERFTEST
 from fabci.logs.sections import tables_of
-from fabci.model.commands import SERVER, Test, Verdict
+from fabci.model.commands import SERVER, CaseVerdict, Test
 from fabci.model.results import Case, Measurement, NotRunReason, Outcome, Output
 from fabci.model.text import head_and_tail, printable
 from fabci.suites.plan import Item, NotRun
@@ -338,13 +338,13 @@ def _config(builder: UcxTestBuilder, name: str) -> str:
     return in_source if builder.has(in_source) and not builder.has(installed) else installed
 
 
-def _review(log: Path, verdict: Verdict) -> Verdict:
+def _review(log: Path, verdict: CaseVerdict) -> CaseVerdict:
     if verdict.outcome is not Outcome.PASSED:
         return verdict
     if not _measurements(log):
-        return Verdict(Outcome.FAILED, "it measured nothing")
+        return CaseVerdict(Outcome.FAILED, "it measured nothing")
     if error := error_outside_tests(log, log.with_suffix("").with_suffix(".server.log")):
-        return Verdict(Outcome.FAILED, f"an error outside its tests: {error}")
+        return CaseVerdict(Outcome.FAILED, f"an error outside its tests: {error}")
     return verdict
 
 
