@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from fabci.model.results import NEVER_STARTED, WHOLE_SUITE, Case, NotRunReason, Outcome, Suite
 
 REBUILT = "earlier_build"
-"""The property of a suite that was run again on another build. It names the first."""
+"""The property that names the first build, on a suite that was run again with another."""
 _OF_THE_BUILD = ("prefix", "modified")
 """The properties that tell which build a suite tested."""
 
@@ -28,7 +28,7 @@ def lost_its_turn(case: Case) -> bool:
 
 
 def is_whole(case: Case) -> bool:
-    """Return True if the case speaks for its whole suite, and not for one test."""
+    """Return True if the case is about its whole suite, such as a leak at exit, not one test."""
     return case.name.startswith(WHOLE_SUITE)
 
 
@@ -38,6 +38,7 @@ def really_failed(case: Case) -> bool:
 
 
 def has_no_verdict(case: Case) -> bool:
+    """Return True if the case never started, was cut short, or failed because of the machine."""
     return never_ran(case) or (case.outcome.bad and not really_failed(case))
 
 
@@ -47,7 +48,7 @@ def is_open(case: Case) -> bool:
 
 
 def stands_failed(case: Case) -> bool:
-    """Return True if the last of its attempts that came to a verdict is a failure."""
+    """Return True if the latest attempt that has a verdict is a failure."""
     judged = (one for one in reversed([*case.earlier, case]) if not has_no_verdict(one))
     return really_failed(next(judged, case))
 
@@ -59,13 +60,17 @@ def tested_another_build(earlier: Suite, new: Suite) -> bool:
 
 
 def build_of(suite: Suite) -> str:
-    """The most exact word that the suite has on what it tested."""
+    """Return the most specific property that identifies the build which the suite tested."""
     names = (suite.properties.get(key) for key in ("modified", "prefix", "commit"))
     return next(filter(None, names), "")
 
 
 def merged(old: Case, new: Case, *, is_rebuilt: bool = False) -> Case:
-    """Return `new` with `old` among its earlier attempts. A skip never makes up for a failure."""
+    """Return the case that results from the attempt `new` after the attempt `old`.
+
+    A pass after a failure is flaky, unless the build has changed. A skip leaves the failure in
+    place, unless it is the skip of a known failure.
+    """
     if never_ran(new) and not never_ran(old):
         return old
     is_worth_keeping = not never_ran(old) and (old.outcome.bad or new.outcome.bad or old.flaky)
@@ -96,7 +101,7 @@ class RetryPlan:
 
     suites: Mapping[str, Suite]
     wants: Callable[[str, Case], bool]
-    """Given a suite's name, whether its case is to run again. A test without a case always is."""
+    """Takes a suite's name and a case, and tells whether to run it again. New tests always run."""
 
 
 class AttemptMerger:
@@ -140,7 +145,10 @@ class AttemptMerger:
         return place
 
     def put(self, case: Case, judge: Callable[[Case], Case], *, is_rebuilt: bool) -> int | None:
-        """Store a case and return its index, or None if the earlier result stands."""
+        """Store a case and return its index, or None if the earlier result stands.
+
+        `judge` may change the case before it is stored, as when the settings fail flaky tests.
+        """
         self._suite_failures.pop(case.name, None)
         if (place := self._places.pop(case.name, None)) is None:
             self.cases.append(judge(case))
@@ -152,7 +160,10 @@ class AttemptMerger:
         return place
 
     def cleared_suite_failures(self) -> list[Case]:
-        """A pass for each suite-level failure that did not come back when all its tests ran."""
+        """Return a pass for each suite-level failure that did not come back in this attempt.
+
+        There are none unless some other case has passed and every other case has a verdict.
+        """
         if not self._suite_failures:
             return []
         others = [case for case in self.cases if case.name not in self._suite_failures]

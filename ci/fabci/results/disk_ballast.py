@@ -11,7 +11,7 @@ _SIZE = 4 << 20
 
 
 class DiskBallast:
-    """It is a nameless file, so it goes with the process."""
+    """Reserves disk space in an unnamed file, which the kernel frees when the process ends."""
 
     def __init__(self, directory: Path) -> None:
         self._close: weakref.finalize[[], DiskBallast] | None = None
@@ -21,7 +21,7 @@ class DiskBallast:
             self._close = weakref.finalize(self, held.pop_all().close)
 
     def give_up_for(self, error: OSError) -> bool:
-        """True if that has made room for another try."""
+        """Free the reserved space if `error` is a full disk or quota. Return True if it did."""
         if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self._close:
             return False
         self._close()
@@ -30,7 +30,7 @@ class DiskBallast:
 
 
 def is_full(directory: Path) -> bool:
-    """False where the file system does not count its blocks."""
+    """Return True if no block is free. A file system that reports no size is never full."""
     try:
         disk = os.statvfs(directory)
     except OSError:

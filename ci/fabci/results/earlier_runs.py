@@ -28,7 +28,7 @@ from fabci.results.identity import Selection
 _LOGS = "earlier-"
 """Starts the names of the directories, within a suite's logs, that hold earlier runs' logs."""
 _MOST_SUSPECTS = 250_000
-"""A converted log can have more cases than memory holds."""
+"""The most passes that are kept as suspects, as a converted log may not fit into memory."""
 _OF_AN_EARLIER_RUN = f"{WHOLE_SUITE} of an earlier run"
 
 
@@ -41,6 +41,7 @@ class KeptCases:
     """The names of suite-level failures, such as a leak at exit. Nobody knows which test caused
     one, so it is cleared only if all of the `suspects` run again."""
     suspects: set[str] = field(default_factory=set)
+    """The names of the tests that passed in the run which had such a failure."""
 
     def after(self, new: Iterable[Case]) -> Iterator[Case]:
         """The cases of the new run, followed by the kept ones that it has not replaced."""
@@ -79,7 +80,10 @@ def take_over(
 
 
 def beside(stored: Iterable[Case], own: Collection[Case]) -> KeptCases:
-    """The kept cases among those `stored`, for a retry that knows only its run's `own`."""
+    """Return the `stored` cases that a retry has to keep in addition to its run's `own` cases.
+
+    Those are the cases that `own` lacks, and the failures that `own` does not show as failures.
+    """
     has_failed = {case.name: case.outcome.bad for case in own}
     return KeptCases(
         [c for c in stored if c.name not in has_failed or c.outcome.bad > has_failed[c.name]]
@@ -87,13 +91,14 @@ def beside(stored: Iterable[Case], own: Collection[Case]) -> KeptCases:
 
 
 def for_call(suite: Suite, call: Invocation | None) -> tuple[list[Case], Callable[[Case], bool]]:
-    """The cases of a suite that `call` is to run again, and a test of which are that call's own.
+    """Return a suite's cases, and a function that tells whether `call` may run a case again.
 
-    Kept failures come from other calls, which `rerun-failed` makes one after the other.
+    A failure that was kept from an earlier run may belong to a call with other flags.
+    `rerun-failed` makes each of those calls in turn.
     """
     cases = list(suite.cases)
     if call and any(case.invocation and case.invocation.is_like(call) for case in cases):
-        # The suite is about to name this call, so the failures of the last one have to name theirs.
+        # This call is about to replace the suite's, so each open case has to record its own call.
         cases = [
             replace(case, invocation=case.invocation or suite.invocation) if is_open(case) else case
             for case in cases
@@ -102,9 +107,11 @@ def for_call(suite: Suite, call: Invocation | None) -> tuple[list[Case], Callabl
 
 
 def cases_to_keep(earlier: Suite, new: Suite, taken: Collection[str] = ()) -> KeptCases:
-    """A run discards the earlier passes that it selects, as such a test may be gone by now.
+    """Choose the cases of the run `earlier` that stay in the report when the run `new` starts.
 
-    `taken` holds names that other kept cases have already.
+    Failed tests stay, and so do tests that the new run does not select. A pass that it selects is
+    dropped, as the test may no longer exist, unless that test may have caused a suite-level
+    failure. `taken` holds the names that other kept cases already have.
     """
     chosen, kept, counts = Selection.of(new.properties), KeptCases(), tally(earlier.cases)
     is_partial = bool(chosen.filter or chosen.matching or chosen.selected)
@@ -138,7 +145,7 @@ def cases_to_keep(earlier: Suite, new: Suite, taken: Collection[str] = ()) -> Ke
 
 
 def replaces_failure(case: Case) -> bool:
-    """Return True if the test really ran. A skip does not make up for an earlier failure."""
+    """Return True if the case replaces an earlier failure: all do but an ordinary skip."""
     return case.outcome is not Outcome.SKIPPED or bool(case.known_failure)
 
 

@@ -16,7 +16,7 @@ _BLOCK = 1 << 20
 _SMALL = 2 << 20
 """A report up to this size is read whole."""
 _ALSO_IN_MEMORY = 24 << 20
-"""Until a spool is this large, the reports need not decode its cases again."""
+"""Up to this many bytes, a spool also keeps its cases in memory, to save decoding them."""
 _BATCH = 32
 _NEXT, _END = b",\n", b"\n]}"
 _decode_cases = msgspec.json.Decoder(list[Case]).decode
@@ -54,7 +54,7 @@ class _OpenFile:
 
 
 class CaseFile(StoredCases):
-    """The cases in a stretch of a file, followed by a few in memory."""
+    """Cases that are read on demand from a byte range of a file, then any added in memory."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class CaseFile(StoredCases):
 
     @property
     def size(self) -> int:
-        """The number of bytes in the file."""
+        """The number of bytes that the cases take up in the file."""
         return self._span[1] - self._span[0]
 
     def plus(self, cases: Sequence[Case]) -> "CaseFile":
@@ -102,7 +102,7 @@ class CaseFile(StoredCases):
 
 
 class Spool:
-    """A nameless file that takes cases faster than memory could hold them."""
+    """An unnamed temporary file for cases that may be too many to hold in memory."""
 
     def __init__(self, directory: Path) -> None:
         with tempfile.TemporaryFile(dir=directory) as file:
@@ -135,7 +135,7 @@ def encode_report(report: Report) -> Iterator[bytes]:
 
 
 def decode_report(path: Path) -> Report:
-    """The file as it is. `store.load_report` also applies the journal."""
+    """Read a results file without its journal. `store.load_report` applies the journal too."""
     file = _OpenFile(os.open(path, os.O_RDONLY), path)
     try:
         if file.size > _SMALL and (report := _by_lines(file)):
@@ -146,7 +146,7 @@ def decode_report(path: Path) -> Report:
 
 
 def _opening(holder: Report | Suite, key: str) -> bytes:
-    """One line with all of an object but the items and the end of its list `key`."""
+    """Encode an object as one line that ends with the opening bracket of its list `key`."""
     fields = msgspec.to_builtins(holder)
     del fields[key]
     return b'%b,"%b":[\n' % (_encode(fields)[:-1], key.encode())
@@ -169,7 +169,10 @@ def _decode_json(data: bytes, path: Path) -> Report:
 
 
 def _by_lines(file: _OpenFile) -> Report | None:
-    """None if the file is not laid out as `encode_report` does it."""
+    """Read a large report, leaving its cases in the file until they are needed.
+
+    Return None if the file does not have the line layout that `encode_report` writes.
+    """
 
     def opening(at: int, key: bytes) -> tuple[bytes, int]:
         end = file.find(b"\n", at) + 1

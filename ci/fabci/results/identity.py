@@ -13,13 +13,15 @@ _PREFIX = re.compile(r"\((.+?)-[0-9a-f]{6}(?:-|(?=\)$))")
 
 
 class Identity(NamedTuple):
+    """The parts of a suite's name, by which it is matched with the same suite in another run."""
+
     key: str
-    """The name without all that follows."""
+    """The suite's name without its job, its shard, and the prefix or digest of an installation."""
     job: str
     prefix: str
     """The last part of the path of an installation that fabci did not build."""
     name: str
-    """In full, but for the shard."""
+    """The suite's full name, without its shard or a suffix such as ` #2`."""
     worker: int
     nworkers: int
 
@@ -41,7 +43,7 @@ def identify(name: str, properties: Mapping[str, str]) -> Identity:
 
 
 def _without_job(name: str) -> tuple[str, str]:
-    """A slash within parentheses is part of a name, as in `log(node1/out)`."""
+    """Split `JOB/NAME` in two. A slash in parentheses, as in `log(node1/out)`, does not count."""
     depth, cut = 0, -1
     for at, character in enumerate(name):
         depth += (character == "(") - (character == ")")
@@ -54,13 +56,13 @@ class Selection(NamedTuple):
     """The properties by which a suite says that it was asked for only some of its tests."""
 
     filter: str = ""
-    """googletest's notation."""
+    """A filter in googletest's notation."""
     matching: str = ""
     """A regular expression."""
     selected: str = ""
     """A pipeline's jobs and tags."""
     excluding: str = ""
-    """What the user left out. Those tests are skips, and so lost where the baseline passed them."""
+    """The tests that the user excluded. They are reported as skips."""
 
     @classmethod
     def of(cls, properties: Mapping[str, str]) -> "Selection":
@@ -70,7 +72,10 @@ class Selection(NamedTuple):
         return " ".join(filter(None, self))
 
     def takes(self, test: str) -> bool:
-        """False when that cannot be told from the name."""
+        """Return True if the selection includes this test.
+
+        A selection of a pipeline's jobs gives False, since a test's name does not tell its job.
+        """
         if self.selected or (self.filter and not matches(test, self.filter)):
             return False
         try:
@@ -80,7 +85,7 @@ class Selection(NamedTuple):
 
 
 def cuts_short(case: Case) -> bool:
-    """Its suite may have more tests than this run of it shows."""
+    """Return True if the case shows that its suite may have stopped before all tests had run."""
     return case.outcome is not Outcome.PASSED and (
         case.infrastructure or lost_its_turn(case) or (case.outcome.bad and is_whole(case))
     )
@@ -91,6 +96,6 @@ def is_pipeline(properties: Mapping[str, str]) -> bool:
 
 
 def is_waived(suite: Suite) -> bool:
-    """A pipeline that found that the change needs no run."""
+    """Return True if the suite stands for a pipeline that the change did not need to run."""
     is_named_so = suite.name.partition("(")[0] == "pipeline"
     return is_named_so and suite.may_be_empty and not is_pipeline(suite.properties)

@@ -27,7 +27,7 @@ class PutSuite(Struct, tag=True):
 
 
 class UpdateSuite(Struct, tag=True):
-    """Changes all of a suite but its cases, and plans more tests."""
+    """Replaces every field of a suite except its cases, and adds `more_tests` to its plan."""
 
     suite: Suite
     more_tests: list[str] = []
@@ -71,7 +71,7 @@ def extend(last: Record, new: Record) -> bool:
 
 
 class Contents:
-    """A report in memory, in the form that records change."""
+    """A report in memory, to which the journal's records are applied."""
 
     def __init__(self, report: Report) -> None:
         self.head = replace(report, suites=[])
@@ -106,7 +106,10 @@ class Contents:
 
 
 class Journal:
-    """Version 1. Its file has the id that results.json gives, so the two cannot be mismatched."""
+    """The journal's file, in version 1 of its format.
+
+    Its name holds an id from results.json, so it is never applied to another version of that file.
+    """
 
     def __init__(self, directory: Path, identifier: str) -> None:
         self.path = directory / f"journal-1-{identifier}.jsonl"
@@ -114,7 +117,7 @@ class Journal:
         """The number of bytes that have been read or written."""
 
     def read_on(self) -> Iterator[Record]:
-        """The records that others have added. It stops at one that a killed writer cut short."""
+        """Yield the records added since the last read or write, up to the first damaged one."""
         try:
             file = self.path.open("rb")
         except (FileNotFoundError, NotADirectoryError):
@@ -132,7 +135,10 @@ class Journal:
                 yield record
 
     def append(self, lines: Iterable[bytes]) -> None:
-        """The caller holds the report's lock, and has read all that is whole."""
+        """Add lines, overwriting any record that a killed writer left incomplete.
+
+        The caller must hold the report's lock, and must have read every complete record.
+        """
         with os.fdopen(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.truncate(self.size)
             file.seek(self.size)

@@ -14,7 +14,7 @@ from fabci.model.results import Case, Outcome
 def applies(
     rule: KnownFailure | Limit, settings: Settings, test: str, cell: Mapping[str, str]
 ) -> bool:
-    """`cell` holds the suite's compiler, mode and provider."""
+    """Return True if the rule covers this test, given the compiler, mode and provider in `cell`."""
     axes = (cell.get("compiler"), cell.get("mode"), cell.get("provider"))
     named = rule.test == test or fnmatchcase(test, rule.test)
     return named and rule_matches(rule, settings, *axes)

@@ -12,7 +12,7 @@ from fabci.results.known_failures import applies
 
 
 def held_to_limits(case: Case, settings: Settings, cell: Mapping[str, str]) -> Case:
-    """A pass that is beyond a limit, or lacks what the limit is about, becomes a failure."""
+    """Turn a pass into a failure if a limited measurement is out of bounds or missing."""
     if case.outcome is not Outcome.PASSED:
         return case
     limits = [one for one in settings.limits if applies(one, settings, case.name, cell)]
@@ -21,9 +21,10 @@ def held_to_limits(case: Case, settings: Settings, cell: Mapping[str, str]) -> C
 
 
 def mistyped(limits: Sequence[Limit], suites: Sequence[Suite]) -> Iterator[str]:
-    """Warnings of limits that match no case, though their program or one spelt much like it ran.
+    """Yield a warning for each limit that matches no case and looks like a typing mistake.
 
-    Arguments are not compared: a filter or a shard may hold one test of a program and not the next.
+    Only the program's name is compared, and not its arguments, because a filter or a shard may
+    leave out some of a program's tests.
     """
     unused, words = {limit.test for limit in limits}, set[str]()
     measured: dict[str, str] = {}

@@ -22,9 +22,10 @@ def adopt(
     builds_too: bool = False,
     shards: ShardScope = ShardScope.ALL,
 ) -> list[Suite]:
-    """The suites of the report in `directory`, which lies below `out`'s logs, as `out` holds them.
+    """Return the suites of `report` with names and log paths that fit the report in `out`.
 
-    Test suites, or with `builds_too` all, are named `LABEL/NAME`. Nothing is saved.
+    `directory` is where `report` was written, and lies below `out`. Suites are renamed
+    `LABEL/NAME`, but builds only with `builds_too`. The caller saves them.
     """
     below = directory.absolute().relative_to(out.path.absolute())
 
@@ -52,7 +53,7 @@ def adopt(
 
 
 def keeping_failures(earlier: Sequence[Suite], new: Sequence[Suite]) -> list[Suite]:
-    """The suites of a job's new attempt, with the earlier one's failures that it did not repeat."""
+    """Return the suites of a job's new attempt, plus earlier failures that did not run again."""
 
     def key(suite: Suite) -> str:
         return identify(suite.name, suite.properties).key

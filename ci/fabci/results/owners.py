@@ -16,7 +16,7 @@ from fabci.model.results import PlannedTask, TaskState
 
 _BUILDS_REMEMBERED = 50
 _MARKERS = ("task", "pledge")
-"""Release 0.1 wrote the second kind for every task."""
+"""How the names of `mark_unstored` files start. Release 0.1 wrote a `pledge` for every task."""
 
 
 @dataclass
@@ -62,13 +62,17 @@ class Owners:
             return not lock.acquire(wait=False)
 
     def builds(self) -> list[str]:
-        """The CI builds whose reports were here, the latest last. This survives a damaged one."""
+        """Return digests of the CI builds that have used this directory, the latest last.
+
+        They have a file of their own, so they can be read even if results.json is damaged.
+        """
         try:
             return (self._directory / "builds").read_text("utf-8", "replace").splitlines()
         except (FileNotFoundError, NotADirectoryError):
             return []
 
     def hand_over(self, previous: str, ci_build: str) -> None:
+        """Record that the directory passes from the CI build `previous` to `ci_build`."""
         known = dict.fromkeys(
             filter(None, [*self.builds(), previous and short_digest(previous, 16)])
         )
@@ -88,7 +92,7 @@ class Owners:
             (self._directory / ".".join(parts)).write_bytes(msgspec.json.encode(call))
 
     def unstored_tasks(self, ci_build: str) -> dict[Path, PlannedTask | None]:
-        """The tasks that such files stand for. Those of another CI build are None."""
+        """Map each file from `mark_unstored` to its task, or to None if it is of another build."""
         found: dict[Path, PlannedTask | None] = {}
         for path in (one for kind in _MARKERS for one in self._directory.glob(f"{kind}.*.*.*")):
             _, build, identifier, cell = path.name.split(".", 3)

@@ -35,7 +35,7 @@ def makes_up_for(new: PlannedTask, old: PlannedTask) -> bool:
         return False
     if not new.call or not old.call or new.call.directory != old.call.directory:
         return False
-    # An earlier task planned it, and did not know which variables would apply to it.
+    # A waiting task was planned before its variables were known, so only its flags are compared.
     is_waiting = old.state is TaskState.WAITING
     return new.call.work == old.call.work if is_waiting else new.call.is_like(old.call)
 
@@ -51,7 +51,8 @@ def missing_tests(cases: Collection[Case], planned: Sequence[str]) -> list[Case]
 def with_gaps(suites: Sequence[Suite], plan: Plan, ignoring: Collection[str] = ()) -> list[Suite]:
     """Return the suites with an error wherever the plan has no result.
 
-    `ignoring` holds the ids and groups of the tasks that are asking, which cannot have ended yet.
+    `ignoring` holds the id and the group of the calling task. That task is still running, so
+    neither it nor the waiting tasks of its group count as missing.
     """
     shown = [_with_gaps(suite, plan.suites.get(suite.name)) for suite in suites]
     for name in sorted(plan.suites.keys() - {suite.name for suite in suites}):
@@ -60,7 +61,7 @@ def with_gaps(suites: Sequence[Suite], plan: Plan, ignoring: Collection[str] = (
     if not is_open:
         return shown
     failing = [suite.name for suite in shown if tally(suite.cases).bad]
-    # One error is enough for a task: a failure in a suite of its own says what became of it.
+    # An unfinished task gets no error of its own if one of its suites already shows a failure.
     explained = {plan.suites[name].task for name in failing if name in plan.suites}
     broken = [t for t in is_open if t.state is not TaskState.WAITING and t.id not in explained]
     shown += _uniquely_named([suite_of_task(task) for task in broken], shown)
@@ -90,7 +91,10 @@ def suite_of_task(task: PlannedTask) -> Suite:
 
 
 def tests_that_never_ran(suites: Sequence[Suite]) -> list[Suite]:
-    """An error for the tests that lost their turn to a failure which has since been cleared."""
+    """Return errors for the tests that were skipped without being started, as by --fail-fast.
+
+    They keep the report from passing after the failure that held them back has been cleared.
+    """
     cases = [
         no_result(suite.name, f"{count} of its cases never ran: `rerun-failed` runs them")
         for suite in suites
@@ -100,7 +104,7 @@ def tests_that_never_ran(suites: Sequence[Suite]) -> list[Suite]:
 
 
 def tasks_that_passed_nothing(plan: Plan) -> list[Suite]:
-    """An error for each, so that other tasks' passes do not hide them."""
+    """Return an error for each task that passed no test, so that other passes do not hide it."""
     with_suites = {suite.task for suite in plan.suites.values()}
     tasks = [t for t in plan.tasks if t.state is TaskState.PASSED_NOTHING and t.id in with_suites]
     errors = [suite_of_task(replace(task, reason="none of its tests passed")) for task in tasks]
@@ -110,7 +114,7 @@ def tasks_that_passed_nothing(plan: Plan) -> list[Suite]:
 def derived_suite(
     name: str, cases: list[Case], host: str, started: float, call: Invocation | None = None
 ) -> Suite:
-    """A suite that is worked out from the plan each time, and so never read back."""
+    """Make a suite of errors that is computed for each verdict, and dropped on reading a report."""
     return Suite(name, host, started or time.time(), cases, dict(_DERIVED), invocation=call)
 
 

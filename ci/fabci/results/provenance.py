@@ -20,7 +20,7 @@ class Checkout(NamedTuple):
 
     @property
     def properties(self) -> dict[str, str]:
-        """Those of a suite that tested it."""
+        """The properties to record on a suite that tested this checkout."""
         has_changes = self.is_modified or self.has_untracked_files
         return {"commit": self.commit, "uncommitted_changes": "yes" if has_changes else "no"}
 

@@ -26,7 +26,7 @@ class ShardSet:
 
     @property
     def is_merged(self) -> bool:
-        """The report speaks for the whole suite, and not for one worker or a choice of them."""
+        """True if the report has to hold every shard, and not only those of some workers."""
         scopes = {suite.shard_scope for suite in self.suites}
         is_converted = any("log" in suite.properties for suite in self.suites)
         if is_converted or ShardScope.ALL in scopes or len(self.by_worker) == self.nworkers:
@@ -48,7 +48,7 @@ def shard_sets(suites: Sequence[Suite]) -> list[ShardSet]:
 
 
 def own_shard(suites: Sequence[Suite]) -> dict[str, str]:
-    """The properties that describe a worker's whole report as one shard. None, for any other."""
+    """Return the `shard` and `listed` properties of one worker's report, or {} for any other."""
     sets = shard_sets(suites)
     shards = {(worker, one.nworkers) for one in sets for worker in one.by_worker}
     if len(shards) != 1:

@@ -49,7 +49,7 @@ _LONGEST_WAIT = 0.5
 
 class _FileVersion(NamedTuple):
     start: bytes
-    """It holds the journal's id, which changes at each write."""
+    """The file's first bytes. They hold the journal's id, which changes at each write."""
     modified: int
     size: int
 
@@ -84,7 +84,7 @@ class ResultStore:
         self.lost: Suite | None = None
         """The error that was recorded if the report was deleted under a running task."""
         self.asking: set[str] = set()
-        """The ids of the task, and its group, for which `read` and `verdict` answer."""
+        """The ids of the calling task and its group, which `read` and `verdict` do not wait for."""
         self._owners = Owners(path / LOCKS)
         self._lock, self._lock_depth = threading.RLock(), 0
         self._contents: Contents | None = None
@@ -92,7 +92,7 @@ class ResultStore:
         """The results.json that `_contents` is based on."""
         self._journal = Journal(path / LOCKS, "")
         self._is_unwritten = False
-        """The report in memory is ahead of both files, so the journal cannot go on from them."""
+        """True if the next change has to rewrite results.json, and cannot go to the journal."""
         self._waiting: list[Record] = []
         self._timer: threading.Timer | None = None
         self._running: set[str] = set()
@@ -109,7 +109,7 @@ class ResultStore:
 
     @property
     def is_left_from_an_earlier_build(self) -> bool:
-        """Another CI build wrote the report, and it has ended."""
+        """True if this CI build is new here, and finds a damaged report or an ended build's."""
         if not self._is_new_build() or not self.exists:
             return False
         with self._locked(), contextlib.suppress(DamagedReport):
@@ -118,7 +118,7 @@ class ResultStore:
 
     @property
     def has_journal(self) -> bool:
-        """results.json lags behind, as it does while a task runs, or after one was killed."""
+        """True if the journal has changes that results.json lacks, as in a live or killed run."""
         with self._lock:
             self._stored()
             return bool(self._journal.size) and not self.is_of_another_build
@@ -142,7 +142,10 @@ class ResultStore:
             raise UsageError(f"cannot use {self.path} for output: {explain(error)}") from None
 
     def read(self, *, of_any_build: bool = False) -> Report:
-        """The report, with an error for all that is missing. Another CI build's counts as empty."""
+        """Return the report, with an error for everything that was planned and has no result.
+
+        Another CI build's report is read as empty, unless `of_any_build` is set.
+        """
         report = self._stored(of_any_build=of_any_build)
         return replace(report, suites=with_gaps(report.suites, report.plan, self.asking))
 
@@ -158,7 +161,7 @@ class ResultStore:
             return False
 
     def earlier_runs(self, name: str) -> list[Suite]:
-        """The suite of this name, and those that once ran beside it as `name #2` and have ended."""
+        """Return the stored suite of this name, and any `name #2` and so on that is not running."""
         with self._lock:
             if any(journal.suite_of(record).startswith(name) for record in self._waiting):
                 self.flush()
@@ -172,7 +175,7 @@ class ResultStore:
 
     @contextlib.contextmanager
     def claim(self, name: str) -> Iterator[str]:
-        """Hold a suite's name. While another task runs a suite of that name, it is `name #2`."""
+        """Lock a suite's name and yield it. If another task holds it, yield `name #2` and so on."""
         self.create()
         for attempt in itertools.count(1):
             candidate = name if attempt == 1 else f"{name} #{attempt}"
@@ -190,7 +193,7 @@ class ResultStore:
             return not lock.acquire(wait=False)
 
     def record(self, *records: Record, may_wait: bool = False) -> None:
-        """Store changes. With `may_wait`, a moment later and together with the next ones."""
+        """Store changes. With `may_wait`, they are written a moment later, in one batch."""
         with self._lock:
             for record in records:
                 if not (self._waiting and journal.extend(self._waiting[-1], record)):
@@ -226,7 +229,7 @@ class ResultStore:
             self._write_results()
 
     def remove_if_unused(self, *, whole: bool) -> bool:
-        """Remove an empty report, with its directory if `whole`. Return False if it is in use."""
+        """Remove the report if it is empty, and its directory if `whole`. Return True if it was."""
         with self._locked():
             report = self._stored()
             if report.suites or report.state or report.plan.tasks:
@@ -238,7 +241,7 @@ class ResultStore:
             return True
 
     def carry_over(self) -> None:
-        """Make the report this CI build's, whichever wrote it."""
+        """Let this CI build continue the report, even if another build wrote it."""
         with self._locked():
             if self._is_stale(head := self._current().head):
                 self._refuse_if_in_use(f"the build {head.ci_build or 'of a user'}")
@@ -248,7 +251,7 @@ class ResultStore:
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[Report]:
-        """Change the report's state or its plan, and write all of it."""
+        """Yield the report so that its state or plan can be changed, then rewrite results.json."""
         with self._locked():
             self.flush()
             contents = self._current_of_this_build()
@@ -296,7 +299,7 @@ class ResultStore:
                 self._changes_were_written(is_small=bool(self._file and self._file.size <= _SMALL))
 
     def _changes_were_written(self, *, is_small: bool) -> None:
-        """A hook for the reports that are rendered from results.json."""
+        """Let a subclass update the reports that it renders from results.json."""
 
     def _report_is_outdated(self) -> None:
         """A hook that is called before a fresh report replaces the last one."""
@@ -339,7 +342,7 @@ class ResultStore:
 
     @contextlib.contextmanager
     def _surviving_a_full_disk(self) -> Iterator[None]:
-        """The error is raised even when the ballast has saved the report, as the run must end."""
+        """On a full disk, free the ballast and save the report. The error still ends the run."""
         try:
             yield
         except OSError as error:
@@ -399,7 +402,10 @@ class ResultStore:
         now.head.plan.id, self._is_unwritten = now.head.plan.id or before.head.plan.id, True
 
     def _current_of_this_build(self) -> Contents:
-        """A new CI build starts a fresh report. One that has lost the directory is refused."""
+        """Return the report to change, which is a fresh one if this CI build is new here.
+
+        Raise UsageError if another build has replaced this build's report.
+        """
         try:
             if not self._is_stale((contents := self._current()).head) or self._running:
                 if self.ci_build and not self._file:

@@ -53,7 +53,7 @@ class Verdict:
     suites: Sequence[Suite]
     """What reports show: the suites, with an error for whatever was planned and is missing."""
     counts: Tally
-    """Of all those. Where no test passed, builds and jobs are left out."""
+    """The totals of `suites`. If nothing failed and no test passed, only `_deciding` ones count."""
 
     @property
     def exit_code(self) -> int:
@@ -69,8 +69,8 @@ def judge(
 ) -> Verdict:
     """Judge suites against their plan, apart from the tasks that `ignoring` names.
 
-    `as_one_cell` is for one task's or job's part of a matrix. Such a cell may be skipped for a
-    missing compiler or device, whereas a whole report has to pass a test.
+    Set `as_one_cell` to judge one task or job, and not a whole report. One cell of a matrix may be
+    skipped for a missing compiler or device, whereas a whole report has to pass a test.
     """
     shown = with_gaps(suites, plan, ignoring) if plan else list(suites)
     counts, sets = tally_all(shown), shard_sets(shown)
@@ -90,7 +90,7 @@ def judge(
 
 
 def _deciding(suites: Sequence[Suite]) -> Sequence[Suite]:
-    """The suites in which something has to pass: tests, else jobs, comparisons or builds."""
+    """Return the suites that need a pass: tests, or else jobs, comparisons or builds, in turn."""
     tests = [suite for suite in suites if suite.kind == TESTS and not suite.of_jobs]
     jobs = [suite for suite in suites if suite.of_jobs]
     return tests or jobs or [suite for suite in suites if suite.kind == COMPARISON] or suites

@@ -26,7 +26,7 @@ class Call:
     flags: Mapping[str, Any]
     """Only the flags that were given."""
     overrides: Sequence[Override] = ()
-    """What they change of the settings, for the tasks that this one calls."""
+    """The settings that its flags and its caller override, to pass on to tasks that it calls."""
     answer: str | None = None
     """Printed as the last line, in place of a summary, when the task succeeds."""
     result: object = None
@@ -35,7 +35,7 @@ class Call:
     failed_step: Reported | None = None
     """The first failure of a task that this one called, such as a pipeline's `after` step."""
     fleet: str | None = None
-    """The directory in which it has made something in EC2."""
+    """The output directory that records the EC2 resources which the task has created, if any."""
 
     def value(self, name: str, parse: Callable[[str], Value], default: str | None = None) -> Value:
         """Parse a flag that is not a setting. Without a default, it is required."""
@@ -54,7 +54,7 @@ class Call:
         ]
 
     def remember(self, state: str, flags: Iterable[Flag]) -> None:
-        """Store those of `flags` that were given, for later tasks that inherit `state`."""
+        """Store the given `flags` under the key `state`, for later tasks to inherit."""
         kept = {flag.name: self.flags[flag.name] for flag in flags if flag.name in self.flags}
         if "source" in kept:
             kept["source"] = self.context.settings.source  # absolute, for tasks run from elsewhere

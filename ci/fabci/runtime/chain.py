@@ -1,7 +1,7 @@
 """What the tasks of one `inv` call have to know of each other.
 
-Invoke tells a task nothing of those after it, and drops them when it fails. So they are read from
-the command line.
+Invoke does not tell a task which tasks follow it, and skips them if it fails. So this module reads
+them from the command line, to store them in the plan and to make sure that `on-exit` runs.
 """
 
 import contextlib
@@ -21,6 +21,8 @@ _INHERITED = ("out", "config")
 
 
 class Chain:
+    """The tasks of one command line, such as `inv build run-fabtests on-exit`."""
+
     def __init__(self, argv: Sequence[str], *, is_dry: bool = False) -> None:
         self.id, self._is_dry = new_id(), is_dry
         self._ahead = list(_calls(argv[1:]))
@@ -28,7 +30,7 @@ class Chain:
         self._launches = any(task.has(Trait.COSTS_MONEY) for task, _ in self._ahead)
         self._began = time.time()
         self._fleet: str | None = None
-        """The directory of the instances that it has made."""
+        """The output directory that records the EC2 instances which the chain has created."""
         self._guard: TeardownGuard | None = None
 
     @property

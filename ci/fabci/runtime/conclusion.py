@@ -14,7 +14,10 @@ from fabci.runtime.call import Call
 def conclude(
     call: Call, code: int, problem: BaseException | None, *, records_refusals: bool
 ) -> int:
-    """Return the task's exit code. `code` is that of the `problem` which ended it, if one did."""
+    """Record how the task ended, write the reports, print the summary and return the exit code.
+
+    `problem` is the exception that ended the task, if any, and `code` is its exit code.
+    """
     context = call.context
     verdict = _own_verdict(context)
     code = code or (verdict.exit_code if verdict else 0) or call.exit_code
@@ -58,7 +61,10 @@ def complain(console: Console, error: BaseException) -> int:
 
 
 def keep_resumable_report(out: OutputDirectory, call: Invocation) -> None:
-    """Protect a report that can be resumed. In a new CI build, a refusal would reset it."""
+    """Take over a report that can be resumed, so that recording a usage error does not erase it.
+
+    Otherwise a new CI build would start a fresh report to hold that error.
+    """
     goes_on = call.task == "rerun-failed" or call.flags.get("resume")
     if out.exists and (goes_on or (out.path / DETACHED).exists()):
         out.carry_over()
@@ -75,7 +81,7 @@ def _end_in_plan(
     problem: BaseException | None,
     records_refusals: bool,
 ) -> bool:
-    """Return True if the report has changed."""
+    """Record in the stored plan how the task ended. Return True if the report has changed."""
     task, is_in_ci = context.report.task, bool(context.report.out.ci_build)
     has_failure = bool(verdict and verdict.counts.bad)
     if isinstance(problem, UsageError) and not has_failure:

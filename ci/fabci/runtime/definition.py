@@ -61,7 +61,7 @@ class Trait(enum.Flag):
     IGNORES_SETTINGS_FILE = enum.auto()
     """It must not read fabci.toml or load its plug-ins, as those may be missing or untrusted."""
     ALWAYS_RUNS = enum.auto()
-    """Neither a broken settings file nor having run already keeps it from running."""
+    """It runs even if the settings file is broken, or if it has run already."""
     NEEDS_ONLY_STATE = enum.auto()
     """With broken settings, it runs with its flags and the state directory alone."""
 
@@ -73,10 +73,11 @@ TEST_SUITE = REPEATABLE | Trait.KEEPS_PASSES | Trait.RETRIES_TESTS | Trait.ON_HO
 
 
 class TaskDefinition:
-    """A task apart from Invoke. Its `body` is a function that takes a `Call`.
+    """A task, independent of Invoke. Its `body` is a function that takes a `Call`.
 
-    `inherits` names the state in the output directory that supplies the flags which are left out.
-    `project` is the one that the task is about, whichever the settings name.
+    `inherits` is the key under which an earlier task stored its flags in the report. They fill in
+    the flags that this task is not given. `project` is the project that the task always works on,
+    whatever the settings say.
     """
 
     body: Any

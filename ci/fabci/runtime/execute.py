@@ -50,7 +50,7 @@ class TaskExit(NamedTuple):
     skipped: str | None = None
     """Why the task was skipped as a whole."""
     fleet: str | None = None
-    """The directory in which it has created something in EC2."""
+    """The output directory that records the EC2 resources which the task has created, if any."""
     result: object = None
     """What the task returns when it is called from Python."""
 
@@ -74,8 +74,9 @@ def execute(
 ) -> TaskExit:
     """Run a task.
 
-    `under` are the settings of a task that calls this one, which only its own flags beat.
-    With a `transcript` it prints to that file, and tells the CI system nothing.
+    `under` holds settings from the calling task, which this task's own flags override. With
+    `inherit`, it may take flags that an earlier task stored in the report. With a `transcript`, it
+    prints to that file and tells the CI system nothing.
     """
     secrets = Secrets()
     secrets.learn(os.environ)

@@ -42,12 +42,14 @@ class InnerTasks:
             raise UsageError("it would run itself. Give it another --config")
 
     def users_command(self, words: Sequence[str], *, on_site: bool = False) -> list[str] | None:
+        """Return the command for a task of the user's tasks.py, or None for one of fabci's."""
         if words[0] in TASKS:
             return None
         here = [sys.executable, "-m", "invoke", f"--search-root={Path.cwd()}"]
         return [*(["inv"] if on_site else here), *words]
 
     def planned(self, words: Sequence[str]) -> Invocation | None:
+        """Return the call to store in the plan for a step, or None if it adds no results."""
         context, task = self._call.context, TASKS.get(words[0])
         if not task or not task.has(Trait.ADDS_RESULTS):
             return None

@@ -43,7 +43,10 @@ def task_record(
     out: OutputDirectory,
     secrets: Secrets,
 ) -> TaskRecord:
-    """The task's entry in the plan. This also learns the secrets in its flags, and later tasks'."""
+    """Return the task's entry in the plan.
+
+    This also adds the secrets in its flags, and in those of later tasks, to `secrets`.
+    """
 
     def call_of(name: str, flags: Mapping[str, Any]) -> Invocation:
         kept = {flag: value for flag, value in given_flags(flags).items() if flag != "out"}
@@ -76,7 +79,10 @@ def cell_of(task: TaskDefinition, settings: Settings) -> str:
 
 
 def program_name() -> str:
-    """How the user can type this fabci. Under `make`, its virtual environment is not active."""
+    """Return the command that runs this fabci, which is a path if PATH does not lead to it.
+
+    That happens under `make`, which does not activate the virtual environment.
+    """
     beside_python = Path(sys.executable).with_name("fabci")
     on_path = shutil.which("fabci")
     if beside_python.exists() and (not on_path or not beside_python.samefile(on_path)):

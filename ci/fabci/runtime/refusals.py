@@ -1,6 +1,6 @@
-"""Records in the report that a task was refused before it had its settings.
+"""Records in the report that a task could not start, as with a wrong flag or broken settings.
 
-That is done in a CI build, and for a cell of Nox. At a terminal, the user simply types it again.
+That is done only in a CI build and for a cell of Nox. At a terminal, the user corrects the command.
 """
 
 import argparse
@@ -33,7 +33,10 @@ def record_refusal(
     cell: str = "",
     is_parsed: bool = True,
 ) -> None:
-    """Record a refusal. Unless `is_parsed`, `flags` are incomplete, and it cannot be rerun."""
+    """Record the error that kept a task from starting.
+
+    `is_parsed` is False if the command line could not be parsed, so `flags` may be incomplete.
+    """
     group, secrets = group or TaskGroup(), secrets or Secrets()
     is_in_ci = bool(ci_build(os.environ))
     if not (is_in_ci or group.records_refusals):
@@ -70,7 +73,11 @@ def record_unparsed_command(reason: str) -> None:
 
 
 def word_that_inv_refused(task_names: Collection[str], core_flags: Collection[str]) -> str | None:
-    """The first unknown task or flag on the command line, up to a task of the user's own."""
+    """Return the first unknown task or flag on the command line, or a task with a bad flag.
+
+    The search gives None once it reaches a task of the user's own, a task with a positional
+    argument, or one of Invoke's `core_flags`.
+    """
     words = deque(sys.argv[1:])
     while words and words[0].partition("=")[0] not in core_flags:
         if not (task := TASKS.get(name := words.popleft().replace("_", "-"))):

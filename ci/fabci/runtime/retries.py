@@ -9,6 +9,7 @@ from fabci.runtime.call import Call
 
 
 def go_on_from_report(call: Call) -> None:
+    """Make the task run only the cases that the report has as failed, in error or not started."""
     _resume(call, call.context.report.out.read().suites, lambda _, case: is_open(case))
 
 

@@ -39,6 +39,7 @@ def usable_settings(
     under: Sequence[Override],
     console: Console,
 ) -> tuple[Settings, dict[str, Any]]:
+    """Return the settings and flags. Broken settings are only a warning for clean-up tasks."""
     try:
         return _settings(task, given, inherit, under)
     except UsageError as problem:
@@ -67,7 +68,7 @@ def _settings(
     *,
     plugins: bool = True,
 ) -> tuple[Settings, dict[str, Any]]:
-    """The settings, and the flags with those that an earlier task left in the output directory."""
+    """Return the settings, and the given flags together with those inherited from the report."""
 
     def load(flags: Mapping[str, Any]) -> Settings:
         return load_settings(
@@ -85,7 +86,7 @@ def _settings(
     if task.has(Trait.ON_HOSTS) and (settings.ec2.fleet or Path(settings.out, FLEET).exists()):
         fleet = _Fleet.of(task, settings, given)
         settings = load(given)
-    # A call that is run again has among its flags all that it inherited.
+    # A rerun inherits nothing, as its stored flags include those that it inherited the first time.
     if inherit and task.inherits and not settings.rerun and not settings.fabtests.prefix:
         left = OutputDirectory(Path(settings.out)).read().state.get(task.inherits, {})
         if "source" in given:

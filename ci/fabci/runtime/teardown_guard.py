@@ -11,7 +11,8 @@ from fabci.model.errors import EXIT_FAILED
 from fabci.model.invocation import Invocation
 
 ON_EXIT = "on-exit"
-# It gets a line with the exit code, an empty one if it is not needed, or none if fabci is killed.
+# This script reads fabci's exit code from stdin and runs `on-exit` with it. An empty line dismisses
+# it. End of input means that fabci was killed, which it reports as 137.
 _GUARD = 'read -r code || code=137; [ -z "$code" ] || exec "$@" --status "$code"'
 
 
@@ -38,7 +39,7 @@ class TeardownGuard:
         self._process.communicate(b"\n")
 
     def _call(self) -> None:
-        with contextlib.suppress(KeyboardInterrupt):  # it goes on by itself
+        with contextlib.suppress(KeyboardInterrupt):  # the guard finishes without this process
             self._process.communicate(b"%d\n" % self.status)
 
 
