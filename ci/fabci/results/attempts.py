@@ -11,6 +11,7 @@ REBUILT = "earlier_build"
 """The property that names the first build, on a suite that was run again with another."""
 _OF_THE_BUILD = ("prefix", "modified")
 """The properties that tell which build a suite tested."""
+_NO_EXCUSE = " (it passed when run again, which does not excuse a leak)"
 
 
 def not_run(name: str, outcome: Outcome, why: NotRunReason, detail: str, when: float = 0) -> Case:
@@ -69,7 +70,7 @@ def merged(old: Case, new: Case, *, is_rebuilt: bool = False) -> Case:
     """Return the case that results from the attempt `new` after the attempt `old`.
 
     A pass after a failure is flaky, unless the build has changed. A skip leaves the failure in
-    place, unless it is the skip of a known failure.
+    place, unless it is the skip of a known failure. Only another build clears a leak.
     """
     if never_ran(new) and not never_ran(old):
         return old
@@ -83,12 +84,15 @@ def merged(old: Case, new: Case, *, is_rebuilt: bool = False) -> Case:
     ):
         return case
     failure = next(filter(really_failed, reversed(earlier)))
+    others = [one for one in earlier if one is not failure]
     if new.outcome is Outcome.SKIPPED:
         reason = f"{failure.reason} (and was skipped when run again: {new.reason})"
-        others = [one for one in earlier if one is not failure]
         return replace(failure, reason=reason, earlier=others)
     if is_rebuilt:
         return replace(case, reason="passed with another build")
+    if failure.leaked:
+        reason = failure.reason.removesuffix(_NO_EXCUSE) + _NO_EXCUSE
+        return replace(failure, reason=reason, earlier=others)
     before = failure.reason.partition("\n")[0]
     return replace(
         case, flaky=True, reason=f"flaky: passed on attempt {len(earlier) + 1}, after: {before}"
@@ -120,6 +124,9 @@ class AttemptMerger:
         # as a leak at exit, is cleared only if all the tests run again and it does not come back.
         whole = [case for case in cases if case.name in due and is_whole(case)]
         self._suite_failures = dict.fromkeys(case.name for case in whole if stands_failed(case))
+        passed = (case.name for case in cases if case.outcome is Outcome.PASSED)
+        self._suspects = set(passed) if self._suite_failures and not is_rebuilt else set()
+        self._suspects -= {case.name for case in cases if is_whole(case)}
         discarded = {case.name for case in whole} - self._suite_failures.keys()
         self.cases = [case for case in cases if case.name not in discarded]
         self._places = {case.name: number for number, case in enumerate(self.cases)}
@@ -150,6 +157,8 @@ class AttemptMerger:
         `judge` may change the case before it is stored, as when the settings fail flaky tests.
         """
         self._suite_failures.pop(case.name, None)
+        if case.outcome is not Outcome.SKIPPED:
+            self._suspects.discard(case.name)
         if (place := self._places.pop(case.name, None)) is None:
             self.cases.append(judge(case))
             return len(self.cases) - 1
@@ -162,9 +171,10 @@ class AttemptMerger:
     def cleared_suite_failures(self) -> list[Case]:
         """Return a pass for each suite-level failure that did not come back in this attempt.
 
-        There are none unless some other case has passed and every other case has a verdict.
+        There are none unless some other case has passed, every other case has a verdict, and
+        every test that passed before has run again.
         """
-        if not self._suite_failures:
+        if not self._suite_failures or self._suspects:
             return []
         others = [case for case in self.cases if case.name not in self._suite_failures]
         has_passed = any(case.outcome is Outcome.PASSED for case in others)

@@ -22,7 +22,13 @@ from fabci.model.results import (
     Suite,
     tally,
 )
-from fabci.results.attempts import is_open, is_whole, really_failed, tested_another_build
+from fabci.results.attempts import (
+    has_no_verdict,
+    is_open,
+    is_whole,
+    really_failed,
+    tested_another_build,
+)
 from fabci.results.identity import Selection
 
 _LOGS = "earlier-"
@@ -50,6 +56,9 @@ class KeptCases:
             old = left.pop(case.name, None)
             if not old or replaces_failure(case):
                 suspects.discard(case.name)
+                if old and really_failed(old) and has_no_verdict(case):
+                    failure = replace(old, earlier=[], invocation=None)
+                    case = replace(case, earlier=[*old.earlier, failure, *case.earlier])
             elif old.outcome.bad or case.name in suspects:
                 was_skipped = "(and was skipped when run again: "
                 before = old.reason.partition(was_skipped)[0].rstrip() or "passed earlier"

@@ -66,7 +66,8 @@ def keeping_failures(earlier: Sequence[Suite], new: Sequence[Suite]) -> list[Sui
         kept = cases_to_keep(old, replace(suite, properties={}))
         kept.cases = [c for c in kept.cases if really_failed(c) or c.name in kept.suspects]
         for case in kept.cases:  # the job's directory now holds the new attempt's logs
-            case.outputs = [replace(output, log="") for output in case.outputs]
+            for attempt in (*case.earlier, case):
+                attempt.outputs = [replace(output, log="") for output in attempt.outputs]
         if cases := list(kept.after(suite.cases)):
             merged[name] = replace(suite, cases=cases)
     return list(merged.values())

@@ -1,0 +1,31 @@
+"""What a later attempt can and cannot make of an earlier failure."""
+
+from fabci.model.results import WHOLE_SUITE, Case, NotRunReason, Outcome
+from fabci.results.attempts import AttemptMerger, merged, not_run
+from fabci.results.earlier_runs import KeptCases
+
+
+def test_only_another_build_clears_a_leak():
+    leak, clean = Case("a", Outcome.FAILED, "8 bytes", leaked=True), Case("a", Outcome.PASSED)
+    again = merged(merged(leak, clean), clean)
+    assert again.outcome is Outcome.FAILED and again.reason.count("does not excuse a leak") == 1
+    assert merged(again, clean, is_rebuilt=True).outcome is Outcome.PASSED
+
+
+def test_a_suites_failure_stays_while_a_test_that_passed_is_skipped_or_gone():
+    def cleared(**again):
+        passes = [Case(name, Outcome.PASSED) for name in "ab"]
+        merger = AttemptMerger([*passes, Case(WHOLE_SUITE, Outcome.FAILED, "a leak at exit")])
+        for name, outcome in again.items():
+            merger.put(Case(name, outcome), lambda case: case, is_rebuilt=False)
+        return bool(merger.cleared_suite_failures())
+
+    assert cleared(a=Outcome.PASSED, b=Outcome.PASSED)
+    assert not cleared(a=Outcome.PASSED, b=Outcome.SKIPPED)
+    assert not cleared(a=Outcome.PASSED)
+
+
+def test_an_interrupted_run_and_then_a_skip_leave_the_failure():
+    interrupted = not_run("a", Outcome.ERROR, NotRunReason.INTERRUPTED, "SIGINT")
+    (stored,) = KeptCases([Case("a", Outcome.FAILED, "exit 1")]).after([interrupted])
+    assert merged(stored, Case("a", Outcome.SKIPPED, "no device")).outcome is Outcome.FAILED
