@@ -12,11 +12,12 @@ from tests.lab.workspace import eventually, require
 
 EQUIP = """import json
 from fabci.cloud.install.provisioning import provision
+from fabci.runtime.definition import Trait
 from fabci.tasks import namespace
 from fabci.tasks.flags import HOSTS, OUT
 from fabci.tasks.definition import fabci_task
 
-@fabci_task(HOSTS, OUT)
+@fabci_task(HOSTS, OUT, traits=Trait.ON_HOSTS)
 def layer(call):
     "Print the settings that an installation leads to."
     call.answer = json.dumps(provision(call.context))

@@ -47,6 +47,7 @@ def no_plugins(monkeypatch, tmp_path):
     monkeypatch.setattr(plugins, "_attempts", {})
     monkeypatch.setattr(plugins, "_tables", {})
     monkeypatch.setattr(plugins, "_entry_point_problems", None)
+    monkeypatch.setattr(plugins, "has_entry_points", plugins.has_entry_points.__wrapped__)
     monkeypatch.chdir(tmp_path)
     yield
     plugins.settings_class.cache_clear()

@@ -56,8 +56,13 @@ def test_every_task_keeps_its_flags():
 def test_every_setting_keeps_its_type_default_and_variables():
     """The reference is generated from the code, and the manual's tests keep it current."""
     present = surface.settings((ROOT / "docs/settings-reference.md").read_text())
-    # The one default that has changed: this limit was raised, which only records more.
-    assert lost("settings", present) == ["[history] most_cases: default: 50000"]
+    # The one default that has changed is a limit that was raised, which only records more.
+    # The choice of schedulers has become open, since plug-ins add to it.
+    choices = ("choice: local", "choice: pbs", "choice: slurm", "type: choice")
+    assert lost("settings", present) == [
+        "[history] most_cases: default: 50000",
+        *(f"[pipeline] scheduler: {choice}" for choice in choices),
+    ]
     assert "default: 250000" in present["[history] most_cases"]
     old_tables = {key.rpartition(" ")[0] for key in RELEASED["settings"]}
     added = present.keys() - RELEASED["settings"].keys()

@@ -17,7 +17,7 @@ def test_a_suites_failure_stays_while_a_test_that_passed_is_skipped_or_gone():
         passes = [Case(name, Outcome.PASSED) for name in "ab"]
         merger = AttemptMerger([*passes, Case(WHOLE_SUITE, Outcome.FAILED, "a leak at exit")])
         for name, outcome in again.items():
-            merger.put(Case(name, outcome), lambda case: case, is_rebuilt=False)
+            merger.put(Case(name, outcome, "why"), lambda case: case, is_rebuilt=False)
         return bool(merger.cleared_suite_failures())
 
     assert cleared(a=Outcome.PASSED, b=Outcome.PASSED)

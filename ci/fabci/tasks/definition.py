@@ -146,6 +146,8 @@ def watch_for_refusal(namespace: Collection) -> None:
             record_unparsed_command(f'`inv` could not parse its command line at "{word}"')
 
     if Path(sys.argv[0]).name in ("inv", "invoke"):
+        import concurrent.futures.thread  # noqa: F401 (`record` needs it, and at exit it is too late)
+
         atexit.register(record)
 
 
