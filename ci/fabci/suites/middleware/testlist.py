@@ -16,7 +16,6 @@ from fabci.model.commands import FAILING_CODES, Command, Expect, Side, Test
 from fabci.model.errors import UsageError, unknown
 from fabci.model.results import Outcome
 from fabci.model.text import read_text
-from fabci.suites.middleware import testlist
 from fabci.suites.middleware.deployment import Deployment
 from fabci.suites.middleware.mpi import DEBUG_OUTPUT
 from fabci.suites.middleware.review import OutputCheck
@@ -224,10 +223,8 @@ def listed_tests(
     roots = _roots(deployment)
     if context.dry_run and not (roots[0] / "testlist").exists():
         return [NotRun(deployment.cell.name, f"its tests are known once {roots[0]} is built")]
-    lists = (suite.weekly_lists if options.weekly else []) or suite.lists or testlist.PLAIN_LISTS
-    every = [
-        test for test in testlist.read_testlists(roots, lists) if name_filter.selects(test.name)
-    ]
+    lists = (suite.weekly_lists if options.weekly else []) or suite.lists or PLAIN_LISTS
+    every = [test for test in read_testlists(roots, lists) if name_filter.selects(test.name)]
     assert deployment.mpi
     # Another MPI is tested against the standard only, and MPICH's known failures do not apply.
     strict = deployment.mpi.kind.style != "hydra"
@@ -266,7 +263,7 @@ def _roots(deployment: Deployment) -> Sequence[Path]:
 def _test(deployment: Deployment, root: Path, test: ListedTest) -> Test:
     options, program = deployment.context.settings.middleware, root / test.program
     limit, env = options.timeout or test.time_limit, dict(test.env)
-    if test.program == testlist.TEST_OF_THE_TIME_LIMIT:
+    if test.program == TEST_OF_THE_TIME_LIMIT:
         env["MPIEXEC_TIMEOUT"] = str(math.ceil(min(limit / 2, test.time_limit)))
     own = Command([str(program), *test.arguments, *options.args], env, program.parent)
     ppn = options.ppn or deployment.cell.suite.ppn
@@ -278,10 +275,10 @@ def _test(deployment: Deployment, root: Path, test: ListedTest) -> Test:
         alone=False,
         more=test.launcher_arguments,
     )
-    must_fail = test.expect is not testlist.ExpectedResult.NO_ERRORS
+    must_fail = test.expect is not ExpectedResult.NO_ERRORS
     review = OutputCheck(
         deployment.proof(test.ranks),
-        check=lambda output: testlist.judge(test, output),
+        check=lambda output: judge(test, output),
         is_cut_short=must_fail,
     )
     side = Side("launcher", command)
