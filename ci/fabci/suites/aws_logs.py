@@ -24,7 +24,6 @@ from fabci.logs.formats.fabtests import host_and_start_of_tests
 from fabci.model.errors import FabciError, MissingInput, UsageError
 from fabci.model.results import BUILD, Case, Outcome
 from fabci.reports.directory import SPLIT
-from fabci.suites import aws_logs
 
 RAW_PREFIX = "temp_execute_"
 RAW_FABTESTS = "runfabtests"
@@ -107,7 +106,7 @@ def split_files(context: Context, options: SplitOptions) -> None:
             found_host, cut = host_and_start_of_tests(whole)
             host = host or found_host or socket.gethostname().replace("_", "-")
             for part, start, end in _parts(name, cut, whole.stat().st_size):
-                target = options.target / aws_logs.numbered_name(sequence, host, part)
+                target = options.target / numbered_name(sequence, host, part)
                 replace_atomically(target, _read_range(whole, start, end))
                 written.add(target.name)
                 sequence += 1
@@ -121,7 +120,7 @@ def split_files(context: Context, options: SplitOptions) -> None:
         # Parts that an earlier run left here would be read as this run's.
         if options.target == context.report.out.path / SPLIT:
             for stale in options.target.iterdir():
-                if aws_logs.name_of(stale.name) and stale.name not in written:
+                if name_of(stale.name) and stale.name not in written:
                     stale.unlink()
 
 
@@ -144,8 +143,7 @@ def _sources(options: SplitOptions, environ: Mapping[str, str]) -> dict[str, Pat
     expected += ["ring_c_impi", "osu_impi"] if environ.get("RUN_IMPI_TESTS", "1") != "0" else []
     expected += ["nccl_tests"] if environ.get("BUILD_GDR") == "1" else []
     sources: dict[str, Path | None] = {
-        name: found.get(name, directory / aws_logs.raw_name(name))
-        for name in (*expected, *sorted(found))
+        name: found.get(name, directory / raw_name(name)) for name in (*expected, *sorted(found))
     }
     if options.log and log not in found.values():
         sources[RAW_FABTESTS] = log
