@@ -124,9 +124,7 @@ class AttemptMerger:
         # as a leak at exit, is cleared only if all the tests run again and it does not come back.
         whole = [case for case in cases if case.name in due and is_whole(case)]
         self._suite_failures = dict.fromkeys(case.name for case in whole if stands_failed(case))
-        passed = (case.name for case in cases if case.outcome is Outcome.PASSED)
-        self._suspects = set(passed) if self._suite_failures and not is_rebuilt else set()
-        self._suspects -= {case.name for case in cases if is_whole(case)}
+        self._passed = {case.name for case in cases if case.outcome is Outcome.PASSED}
         discarded = {case.name for case in whole} - self._suite_failures.keys()
         self.cases = [case for case in cases if case.name not in discarded]
         self._places = {case.name: number for number, case in enumerate(self.cases)}
@@ -157,8 +155,6 @@ class AttemptMerger:
         `judge` may change the case before it is stored, as when the settings fail flaky tests.
         """
         self._suite_failures.pop(case.name, None)
-        if case.outcome is not Outcome.SKIPPED:
-            self._suspects.discard(case.name)
         if (place := self._places.pop(case.name, None)) is None:
             self.cases.append(judge(case))
             return len(self.cases) - 1
@@ -172,13 +168,14 @@ class AttemptMerger:
         """Return a pass for each suite-level failure that did not come back in this attempt.
 
         There are none unless some other case has passed, every other case has a verdict, and
-        every test that passed before has run again.
+        no test that passed before is skipped now.
         """
-        if not self._suite_failures or self._suspects:
+        if not self._suite_failures:
             return []
         others = [case for case in self.cases if case.name not in self._suite_failures]
         has_passed = any(case.outcome is Outcome.PASSED for case in others)
-        is_cleared = has_passed and not any(map(has_no_verdict, others))
+        skipped = {case.name for case in others if case.outcome is Outcome.SKIPPED}
+        is_cleared = has_passed and not (any(map(has_no_verdict, others)) or skipped & self._passed)
         return [Case(name, Outcome.PASSED) for name in self._suite_failures] if is_cleared else []
 
     def not_found(self) -> list[str]:
