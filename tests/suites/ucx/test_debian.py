@@ -99,6 +99,7 @@ def test_a_failure_hides_no_later_suite_and_says_how_to_reproduce_it(ws, ucx):
     assert "WORKSPACE=/job" in command
     again = command[command.index("ucx.test-ucp-dlopen") :]
     assert "IB module was loaded" in ws.run(*again, code=1).stdout
+    ws.run("new-report")
     ucx("ucx.run-tests", "--fail-fast", prefix="fake", code=1)
     assert "modules by variable" not in ws.cases()
 
