@@ -240,7 +240,7 @@ def test_a_missing_source_fails_its_job_or_with_preparation_starts_none(eb):
     said = eb.run("submit-jobs", "--spec", spec, "--no-prepare", code=1).stderr
     assert "1 jobs failed: toy-1.2.3" in said
     assert list(eb.path.glob("fabci-out/logs/builds/toy-1.2.3/*.log"))
-    eb.run("submit-jobs", "--spec", spec, code=65)
+    eb.run("new-report", "submit-jobs", "--spec", spec, code=65)
     assert "cannot prepare toy-1.2.3" in eb.only_case()["reason"]
 
 
