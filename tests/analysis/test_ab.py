@@ -65,7 +65,7 @@ def test_not_enough_data_is_no_pass(ws, repo):
     base = repo.commit(benchmark())
     repo.commit()
     ws.run("run-loopback-app", "--command", "true")
-    assert "more --rounds" in ab(ws, base, "--test", "fi_probe", rounds=1, code=1).stdout
+    assert "Raise --rounds" in ab(ws, base, "--test", "fi_probe", rounds=1, code=1).stdout
     case = ws.cases()["fi_probe"]
     assert case["outcome"] == "skipped" and "not enough data" in case["reason"]
     ws.run("exit-status", code=1)
