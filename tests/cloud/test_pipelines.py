@@ -78,7 +78,8 @@ def test_a_nox_cell_launches_installs_tests_and_tears_down(ws, aws, small):
     listed = json.loads(ws.run("-l", "--json", "-t", "ec2", program="nox").stdout)
     assert len(listed) == 12
     unasked = ["-j", 2, "-k", "alinux and tcp", "--", "--out", "ec2-user"]
-    assert "skipped" in ws.run(*unasked, program="nox").text and not aws.calls
+    said = ws.run(*unasked, program="nox", code=1).text  # as no other cell has passed
+    assert "only for a selection that says ec2" in said and not aws.calls
     cell = "ec2(alinux-x86_64-tcp)"
     env = {"ENABLE_PLACEMENT_GROUP": "1", "TARGET_BRANCH": "v2.1.x"}
     ws.run("-s", cell, "--", "--job", "fabtests", program="nox", env=env)
