@@ -90,7 +90,7 @@ def test_a_nox_cell_launches_installs_tests_and_tears_down(ws, aws, small):
     ]
     addresses = [case["reason"] for case in suites["ec2"]["cases"]]
     (tests,) = (suite for name, suite in suites.items() if name.startswith("fabtests/"))
-    assert tests["properties"]["hosts"].split(",") == addresses
+    assert tests["properties"]["hosts"] == addresses[0]  # a unit test needs only one
     assert all(ws.log(*case["outputs"]) is not None for case in tests["cases"])
 
 

@@ -1,8 +1,8 @@
 """What a later attempt can and cannot make of an earlier failure."""
 
-from fabci.model.results import WHOLE_SUITE, Case, NotRunReason, Outcome
+from fabci.model.results import WHOLE_SUITE, Case, NotRunReason, Outcome, Suite
 from fabci.results.attempts import AttemptMerger, merged, not_run
-from fabci.results.earlier_runs import KeptCases
+from fabci.results.earlier_runs import KeptCases, cases_to_keep
 
 
 def test_only_another_build_clears_a_leak():
@@ -28,3 +28,12 @@ def test_an_interrupted_run_and_then_a_skip_leave_the_failure():
     interrupted = not_run("a", Outcome.ERROR, NotRunReason.INTERRUPTED, "SIGINT")
     (stored,) = KeptCases([Case("a", Outcome.FAILED, "exit 1")]).after([interrupted])
     assert merged(stored, Case("a", Outcome.SKIPPED, "no device")).outcome is Outcome.FAILED
+
+
+def test_only_a_new_fleet_discards_the_failure_of_an_instance():
+    def kept(fleet):
+        failed = [Case("10.0.0.5", Outcome.ERROR, "unreachable")]
+        earlier = Suite("ssh", "h", 1.0, properties={"fleet": "a"}, cases=failed)
+        return cases_to_keep(earlier, Suite("ssh", "h", 2.0, properties=fleet, cases=[])).cases
+
+    assert kept({"fleet": "a"}) and kept({}) and not kept({"fleet": "b"})

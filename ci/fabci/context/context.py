@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,9 +20,10 @@ from fabci.model.invocation import Invocation
 from fabci.model.results import Suite
 from fabci.reports.ci_systems import ci_url
 from fabci.reports.console import Console
-from fabci.reports.directory import OutputDirectory
+from fabci.reports.directory import FLEET, OutputDirectory
 from fabci.reports.summary import short_path
 from fabci.results.attempts import RetryPlan
+from fabci.results.earlier_runs import FLEET_ID
 from fabci.results.provenance import Checkouts
 
 
@@ -86,6 +88,13 @@ class Context:
         """Return a copy for a part of the task that has a report of its own."""
         report = dataclasses.replace(self.report, out=OutputDirectory(directory), suites=[])
         return dataclasses.replace(self, report=report)
+
+    def fleet_property(self) -> dict[str, str]:
+        """Return the id of the EC2 fleet in use, for a suite that has a case for each host."""
+        fleet = self.settings.ec2.fleet
+        if not fleet or not (file := Path(fleet, FLEET)).exists():
+            return {}
+        return {FLEET_ID: json.loads(file.read_bytes())["id"]}
 
     def provenance(self, *, has_source: bool = False) -> dict[str, str]:
         """The properties that tell what a suite tested. A build names its own source's commit."""

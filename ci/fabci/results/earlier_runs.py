@@ -31,6 +31,8 @@ from fabci.results.attempts import (
 )
 from fabci.results.identity import Selection
 
+FLEET_ID = "fleet"
+"""The property of a suite whose cases are EC2 instances. A run on a new fleet replaces them all."""
 _LOGS = "earlier-"
 """Starts the names of the directories, within a suite's logs, that hold earlier runs' logs."""
 _MOST_SUSPECTS = 250_000
@@ -124,7 +126,8 @@ def cases_to_keep(earlier: Suite, new: Suite, taken: Collection[str] = ()) -> Ke
     """
     chosen, kept, counts = Selection.of(new.properties), KeptCases(), tally(earlier.cases)
     is_partial = bool(chosen.filter or chosen.matching or chosen.selected)
-    if new.kind == COMPARISON or not (is_partial or counts.bad):
+    fleets = {suite.properties.get(FLEET_ID) for suite in (earlier, new)} - {None}
+    if new.kind == COMPARISON or len(fleets) > 1 or not (is_partial or counts.bad):
         return kept
     failures = [case for case in earlier.cases if is_whole(case) and case.outcome.bad]
     used = {*taken, *(case.name for case in failures)}

@@ -16,7 +16,7 @@ def wait_for_hosts(context: Context, timeout: float) -> None:
     if context.dry_run:
         context.console.say(f"# wait up to {timeout:g} s for {', '.join(names)}")
         return
-    with open_suite(context, "ssh", {}, len(names), kind=BUILD) as recorder:
+    with open_suite(context, "ssh", context.fleet_property(), len(names), kind=BUILD) as recorder:
         recorder.note_hosts()
         began, clock = time.time(), time.monotonic()
 

@@ -102,7 +102,9 @@ def provision(context: Context) -> dict[str, Any]:
     ec2, provider = settings.ec2, selected_provider(settings).label
     cell = {"label": ec2.label, "arch": ec2.arch, "provider": provider}
     name = f"install({'-'.join([*cell.values(), *(['gdr'] if ec2.gdr else [])])})"
-    with open_suite(context, name, cell, len(names), kind=BUILD) as recorder:
+    with open_suite(
+        context, name, cell | context.fleet_property(), len(names), kind=BUILD
+    ) as recorder:
         recorder.note_hosts()
         facts: Facts = {}
         if hosts := _connect(context, recorder):
