@@ -81,6 +81,14 @@ def eventually(condition, limit=300):
         time.sleep(0.02)
 
 
+def facts_of(process):
+    """Return a process's name and arguments, or nothing if it has ended meanwhile."""
+    try:
+        return [process.name(), *process.cmdline()]
+    except psutil.NoSuchProcess:
+        return []
+
+
 def peer(*arguments):
     return shlex.join([sys.executable, "-SI", str(ROOT / "tests/lab/peer.py"), *arguments])
 
