@@ -13,7 +13,7 @@ import pytest
 
 from tests.lab.hosts import lab, require_lab
 from tests.lab.stranger import as_stranger
-from tests.lab.workspace import BIN, eventually, facts_of
+from tests.lab.workspace import BIN, command_of, eventually
 
 MODES = pytest.mark.parametrize("mode", [(), ("--loopback",)], ids=["default", "loopback"])
 ESCAPE = "setsid env -i sleep 600 </dev/null >/dev/null 2>&1 &"
@@ -67,7 +67,7 @@ def test_a_lab_from_up_to_down(tmp_path, mode):
         assert nodes.read_text() == "h2\nh3\n"
         assert hosts.ssh("h1", f"squeue -ho %T; {ESCAPE}").stdout == "RUNNING\n"
 
-        eventually(lambda: [facts_of(one)[:1] for one in hosts.processes()].count(["sleep"]) == 2)
+        eventually(lambda: [command_of(one)[:1] for one in hosts.processes()].count(["sleep"]) == 2)
         assert machine() == before
         everything, run = whole_lab(hosts.workspace), record(hosts.workspace)["run"]
     assert not alive(everything) and not files(hosts.workspace)

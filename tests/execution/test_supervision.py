@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tests.lab.projects import stand_in_fabtests
-from tests.lab.workspace import eventually, facts_of
+from tests.lab.workspace import command_of, eventually
 
 # One child leaves the session and is orphaned; another loses its environment.
 ESCAPERS = """
@@ -91,7 +91,7 @@ def test_cleanup_spares_a_live_run_and_clears_one_that_died_with_its_watchdog(ws
     run = start_suite()
     assert "still running" in ws.run("cleanup").stdout
     for child in psutil.Process(run.pid).children():
-        if "fabci-watchdog" in facts_of(child):
+        if "fabci-watchdog" in command_of(child):
             child.kill()
     run.kill()
     ws.finish(run, -9)

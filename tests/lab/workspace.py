@@ -81,11 +81,11 @@ def eventually(condition, limit=300):
         time.sleep(0.02)
 
 
-def facts_of(process):
-    """Return a process's name and arguments, or nothing if it has ended meanwhile."""
+def command_of(process):
+    """Return a process's arguments, or nothing if it has ended meanwhile."""
     try:
-        return [process.name(), *process.cmdline()]
-    except psutil.NoSuchProcess:
+        return process.cmdline()
+    except psutil.Error:
         return []
 
 

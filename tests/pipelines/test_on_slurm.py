@@ -10,7 +10,7 @@ import pytest
 from tests.lab.hosts import lab
 from tests.lab.pipelines import job, toml, until
 from tests.lab.projects import stand_in_libfabric
-from tests.lab.workspace import BIN, eventually, facts_of
+from tests.lab.workspace import BIN, command_of, eventually
 
 ON_SLURM = ("run-pipeline", "--scheduler", "slurm")
 STUCK = [job("stuck", "touch running; sleep 600"), job("later", needs=["stuck"])]
@@ -142,7 +142,7 @@ def test_cleanup_after_sigkill_spares_other_jobs(slurm, cluster):
     slurm.write("fabci.toml", toml(*STUCK))
     running = slurm.start(*ON_SLURM)
     eventually((slurm.path / "running").exists)
-    (watchdog,) = [one for one in slurm.processes() if "fabci-watchdog" in facts_of(one)]
+    (watchdog,) = [one for one in slurm.processes() if "fabci-watchdog" in command_of(one)]
     watchdog.kill()
     running.kill()
     slurm.finish(running, -9)

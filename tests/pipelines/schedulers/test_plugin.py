@@ -1,16 +1,14 @@
 """Whole pipelines on a scheduler that a plug-in adds: the example's `spool`."""
 
-import contextlib
 import json
 import shutil
 
-import psutil
 import pytest
 
 from fabci.api import JobHandle, Scheduler, SchedulerError, scheduler
 from fabci.model.errors import UsageError
 from tests.lab.pipelines import job, toml, until
-from tests.lab.workspace import ROOT, eventually
+from tests.lab.workspace import ROOT, command_of, eventually
 
 EXAMPLE = ROOT / "examples/plugin/fabci_example/scheduler.py"
 LONG = [job("long", f"echo long >>runs; {until('go')}"), job("last", "true", needs=["long"])]
@@ -100,12 +98,6 @@ def crash(ws, **env):
     process.kill()
     ws.finish(process, code=None)
     return ledger
-
-
-def command_of(process):
-    with contextlib.suppress(psutil.Error):
-        return process.cmdline()
-    return []
 
 
 def test_cleanup_finds_the_plug_in_and_its_variables_in_the_ledger(ws):
