@@ -44,3 +44,27 @@ def cluster_node(root):
     write_all(root, _FILES)
     write_all(root / "bin", {name: f"#!/bin/sh\n{body}\n" for name, body in _TOOLS.items()}, 0o755)
     return f"{root}/bin:{os.environ['PATH']}"
+
+
+def net_interface(root, name, *, state="up", mtu=1500, dev_port=0):
+    values = {"operstate": state, "mtu": mtu, "dev_port": dev_port, "dev_id": "0x0"}
+    write_all(root / "sys/class/net" / name, {k: f"{v}\n" for k, v in values.items()})
+
+
+def rdma_port(root, device, number=1, *, state="4: ACTIVE", link_layer="Ethernet", **files):
+    """Writes a port into the sysfs below `root`. In the names of `files`, `__` stands for `/`."""
+    files = {"state": state, "link_layer": link_layer, **files}
+    port = root / "sys/class/infiniband" / device / "ports" / str(number)
+    write_all(port, {name.replace("__", "/"): f"{text}\n" for name, text in files.items()})
+    return port
+
+
+def roce_port(root, device, interface, address, **files):
+    """Writes a RoCE port with the GID table of a ConnectX: v1 and v2, link-local and then IPv4."""
+    port = rdma_port(root, device, **files)
+    net_interface(root, interface)
+    for gid in ("fe80::1", f"::ffff:{address}"):
+        for kind in ("IB/RoCE v1", "RoCE v2"):
+            index = len(list(port.glob("gids/*")))
+            entry = {"gids": gid, "gid_attrs/types": kind, "gid_attrs/ndevs": interface}
+            write_all(port, {f"{name}/{index}": f"{text}\n" for name, text in entry.items()})

@@ -7,6 +7,7 @@ import socket
 from dataclasses import dataclass, field
 
 from fabci.execution.machine import modules
+from fabci.execution.machine.rdma import RdmaPort, parse_ip_addr, rdma_ports
 from fabci.execution.machine.view import Machine
 from fabci.model.errors import InfrastructureError, MissingPart
 
@@ -141,13 +142,13 @@ class Network:
         return next((addresses[0] for addresses in plain if addresses), None)
 
     @functools.cached_property
+    def _ports(self) -> list[RdmaPort]:
+        return rdma_ports(self.machine)
+
+    @functools.cached_property
     def _port_states(self) -> dict[str, str]:
         if (listing := self.machine.check_output("ibv_devinfo", "-l")) is None:
-            files = self.machine.glob(f"{_DEVICES}/*/ports/*/state")
-            return {
-                f"{f.parts[-4]}:{f.parts[-2]}": self.machine.read(f).rpartition(" ")[2]
-                for f in files
-            }
+            return {port.name: port.state for port in self._ports}
         states = {}
         for device in " ".join(listing.splitlines()[1:]).split():
             summary = self.machine.check_output("ibv_devinfo", "-d", device) or ""
@@ -176,19 +177,16 @@ class Network:
                 )
                 for name, addresses in psutil.net_if_addrs().items()
             }
-        blocks = re.findall(r"^\d+: ([^\s:@]+)(.*)((?:\n[ \t].*)*)", text, re.MULTILINE)
-        return {
-            name: ("state UP" in heading, re.findall(r"\binet ([\d.]+)", body))
-            for name, heading, body in blocks
-        }
+        return parse_ip_addr(text)
 
     @functools.cached_property
     def _rdma_interfaces(self) -> list[tuple[str, str, bool]]:
         """Each RDMA device with its IP interface, and whether that is up."""
         if (text := self.machine.check_output("ibdev2netdev")) is None:
-            found = self.machine.glob(f"{_DEVICES}/*/device/net/*")
             return [
-                (p.parts[-4], p.name, self.machine.read(p / "operstate") == "up") for p in found
+                (port.device, interface.name, port.is_active and interface.is_up)
+                for port in self._ports
+                for interface in port.interfaces
             ]
         rows = re.findall(r"^(\S+) port \d+ ==> (\S+) \((\w+)\)", text, re.MULTILINE)
         return [(device, interface, state == "Up") for device, interface, state in rows]
