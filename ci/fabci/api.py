@@ -1,5 +1,6 @@
 """The public names for plug-ins. Everything else in `fabci` may change without notice."""
 
+import fabci.config.plugins  # noqa: F401 (it checks each table of options as it is declared)
 from fabci.logs.api import Case, Measurement, Outcome, log_format
 from fabci.pipelines.schedulers.api import (
     JobHandle,

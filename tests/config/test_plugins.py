@@ -45,7 +45,8 @@ class Options:
 def no_plugins(monkeypatch, tmp_path):
     """Each test starts, and leaves the process, without any plug-in."""
     monkeypatch.setattr(plugins, "_attempts", {})
-    monkeypatch.setattr(plugins, "_tables", {})
+    plugins.load_shipped_tables()
+    monkeypatch.setattr(plugins, "_tables", dict(plugins._tables))
     monkeypatch.setattr(plugins, "_entry_point_problems", None)
     monkeypatch.setattr(plugins, "has_entry_points", plugins.has_entry_points.__wrapped__)
     monkeypatch.chdir(tmp_path)

@@ -8,9 +8,8 @@ from msgspec import convert
 
 from fabci.config.files import tomllib
 from fabci.config.json_schema import SHIPPED, settings_schema
-from fabci.config.plugins import setting_types
+from fabci.config.plugins import setting_types, settings_class
 from fabci.config.schema import Origin
-from fabci.config.settings import Settings
 from fabci.model.errors import UsageError
 from tests.lab.workspace import ROOT
 
@@ -32,8 +31,8 @@ def problems(table):
 
 def fabci_accepts(table):
     try:
-        checked = Origin("file", Path(), is_file=True).check(table, Settings)
-        convert({"cache": "a", "state": "a", "out": "a", **checked}, Settings)
+        checked = Origin("file", Path(), is_file=True).check(table, settings_class())
+        convert({"cache": "a", "state": "a", "out": "a", **checked}, settings_class())
     except UsageError:
         return False
     return True

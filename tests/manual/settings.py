@@ -7,9 +7,8 @@ import msgspec
 
 from fabci.config import loading as reader
 from fabci.config.json_schema import default_of, field_docstrings
-from fabci.config.plugins import setting_types
+from fabci.config.plugins import load_shipped_tables, setting_types, settings_class
 from fabci.config.schema import value_type, variable_for
-from fabci.config.settings import Settings
 from tests.manual.pages import DOCS, NOTICE, anchor, prose, quoted, table
 from tests.manual.tasks import TASKS, home
 
@@ -65,9 +64,10 @@ One marked † is read only by tasks that take `--label`, and by the AWS pipelin
 variable can be set only in the file."""
 
 
-def all_tables(struct=Settings, path=(), is_list=False):
+def all_tables(struct=None, path=(), is_list=False):
     """The heading, the path and the plain fields of each table, in the order of the schema."""
-    plain, below = [], []
+    load_shipped_tables()
+    struct, plain, below = struct or settings_class(), [], []
     for field in msgspec.structs.fields(struct):
         kind, arguments, _, fields = value_type(field.type)
         if fields:

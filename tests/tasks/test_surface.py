@@ -5,13 +5,14 @@ import pytest
 from invoke import Collection, Program
 
 from fabci import tasks
-from fabci.config.plugins import setting_types
+from fabci.config.plugins import load_shipped_tables, setting_types
 
 TASKS = {name: tasks.namespace[name] for name in tasks.namespace.task_names}
 
 
 @pytest.mark.parametrize("name", TASKS)
 def test_every_flag_has_help_and_a_real_setting(capsys, monkeypatch, name):
+    load_shipped_tables()
     monkeypatch.setattr(sys, "argv", ["fabci", "task", "--help"])
     Program(namespace=Collection(task=TASKS[name])).run(exit=False)
     shown = " ".join(capsys.readouterr().out.split())

@@ -15,7 +15,7 @@ from typing import Any
 
 import msgspec
 
-from fabci.config.plugins import settings_class
+from fabci.config.plugins import declared_as, load_shipped_tables, settings_class
 from fabci.config.schema import value_type
 
 SHIPPED = Path(__file__).with_name("fabci.schema.json")
@@ -30,6 +30,7 @@ def schema_text() -> str:
 
 def settings_schema() -> Schema:
     """Return the schema in draft 7, which editors support best."""
+    load_shipped_tables()
     generated = msgspec.json.schema(settings_class())["$defs"]
     tables: dict[str, Schema] = {}
 
@@ -86,7 +87,7 @@ def _dashed(name: str) -> str:
 @functools.cache
 def field_docstrings(struct: type) -> dict[str, str]:
     """Read the docstring below each field from the source, since Python does not keep them."""
-    found = {}
+    struct, found = declared_as(struct), {}
     for node in _classes(struct.__module__):
         for pair in itertools.pairwise(node.body if node.name == struct.__name__ else []):
             match pair:
@@ -97,5 +98,8 @@ def field_docstrings(struct: type) -> dict[str, str]:
 
 @functools.cache
 def _classes(module: str) -> list[ast.ClassDef]:
-    nodes = ast.parse(inspect.getsource(sys.modules[module])).body
+    try:
+        nodes = ast.parse(inspect.getsource(sys.modules[module])).body
+    except (KeyError, OSError, TypeError):  # A plug-in may come without its source.
+        return []
     return [node for node in nodes if isinstance(node, ast.ClassDef)]

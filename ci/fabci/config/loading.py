@@ -15,7 +15,7 @@ import msgspec
 import platformdirs
 
 from fabci.config.files import read_one_line, read_toml, settings_file
-from fabci.config.plugins import load_for_file, setting_types, settings_class
+from fabci.config.plugins import load_for_file, load_shipped_tables, setting_types, settings_class
 from fabci.config.references import check_references
 from fabci.config.schema import Key, Origin, variable_for
 from fabci.config.settings import Settings
@@ -175,18 +175,21 @@ class _Layers:
 
     def add_table(self, path: Path, raw: dict[str, Any]) -> None:
         origin = Origin(str(path), path.absolute().parent, is_file=True)
+        for key in (key for key in raw if not hasattr(settings_class(), key.replace("-", "_"))):
+            load_shipped_tables(key)
         self._merge(self.merged, origin.check(raw, settings_class()), (), lambda _: origin)
 
     def add_overrides(self, overrides: Iterable[Override], directory: Path) -> None:
-        known = setting_types()
         layer: dict[str, Any] = {}
         origins: dict[Key, Origin] = {}
         for override in overrides:
             key = override.key.replace("-", "_")
+            if key not in setting_types():
+                load_shipped_tables(key)
             section, _, name = key.rpartition(".")
             origin = origins[tuple(key.split("."))] = Origin(override.given_by, directory)
             table = layer.setdefault(section, {}) if section else layer
-            table[name] = origin.check(override.value, known[key])
+            table[name] = origin.check(override.value, setting_types()[key])
         self._merge(self.merged, layer, (), origins.get)
 
     def error_for(self, key: Key, problem: object) -> UsageError:
@@ -238,6 +241,9 @@ def _variables(environ: Mapping[str, str]) -> Iterator[Override]:
     for name, value in environ.items():
         if not value or not name.startswith("FABCI_") or name in _OTHER_VARIABLES:
             continue
+        if name not in keys:
+            load_shipped_tables(name)
+            keys = {variable_for(key): key for key in setting_types()}
         if name in keys:
             yield Override(keys[name], value, name)
         elif guess := nearest(name, [*keys, *_OTHER_VARIABLES], cutoff=0.92):

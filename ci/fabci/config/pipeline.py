@@ -20,8 +20,6 @@ from fabci.model.commands import Command
 from fabci.model.errors import UsageError
 
 PlainName = Annotated[str, Meta(pattern=r"^\w[\w.+-]*$")]
-PbsFlavour = Literal["pro", "torque", "slurm"]
-"""`pro` is also OpenPBS. `slurm` is the PBS commands that come with Slurm."""
 
 
 class JobSpec(Struct, frozen=True):
@@ -111,26 +109,6 @@ class Pipeline(Struct, frozen=True):
     """A site's own names for the partitions that a pipeline names."""
     before: list[Step] = []
     after: list[Step] = []
-
-
-class Slurm(Struct, frozen=True):
-    """Options for every job that is submitted to Slurm."""
-
-    partition: Text | None = None
-    account: Text | None = None
-    options: Words = []
-
-
-class Pbs(Struct, frozen=True):
-    """Options for every job that is submitted to PBS."""
-
-    flavour: PbsFlavour | None = None
-    """Which PBS this is. By default it is read from `qstat --version`."""
-    queue: Text | None = None
-    account: Text | None = None
-    node_cores: Count | None = None
-    """The cores of a node, for jobs that take whole nodes. PBS cannot ask for all of them."""
-    options: Words = []
 
 
 class Job(Struct, frozen=True, omit_defaults=True):

@@ -21,8 +21,16 @@ from fabci.config.files import ENTRY_POINT_GROUP, has_entry_points, read_toml, s
 from fabci.config.notations import COMMAS, Plugins, is_plugin_file
 from fabci.config.schema import Origin, plain_keys, value_type, variable_for
 from fabci.config.settings import Settings
+from fabci.config.tables import (
+    SHIPPED_SCHEDULERS,
+    SHIPPED_SUITES,
+    for_each_table,
+    import_shipped,
+    modules_of,
+)
 from fabci.model.errors import FabciError, UsageError, explain
 
+_SHIPPED = (SHIPPED_SUITES, SHIPPED_SCHEDULERS)
 _OPTION_TYPES = (str, int, float, bool, typing.Literal)
 
 _attempts: dict[str, str | None] = {}
@@ -161,6 +169,20 @@ def _cause(error: BaseException, source: str) -> str:
     return f"{type(error).__name__}: {explain(error)}" if str(error) else type(error).__name__
 
 
+def load_shipped_tables(unknown: str = "") -> None:
+    """Import the shipped suites and schedulers, so that the settings have their tables.
+
+    Importing them all would slow every start. So the settings ask only when they meet an `unknown`
+    key or variable, and if that begins with a module's name, only that module is imported.
+    """
+    start = re.sub(r"[.-]", "_", unknown.removeprefix("FABCI_").lower()) + "_"
+    own = [full for name, full in modules_of(*_SHIPPED).items() if start.startswith(f"{name}_")]
+    for module in own:
+        importlib.import_module(module)
+    if not own:
+        import_shipped(*_SHIPPED)
+
+
 def register_table(name: str, options: type) -> None:
     """Make the settings accept the table `[name]`, with the fields of a dataclass as its keys.
 
@@ -172,12 +194,12 @@ def register_table(name: str, options: type) -> None:
         return
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", key):
         raise UsageError(f'"{name}" cannot name a table: use letters, digits, "-" and "_"')
+    if hasattr(Settings, key) or (key in modules_of(*_SHIPPED) and not _is_shipped(options)):
+        raise UsageError(f'"{name}" is one of fabci\'s own settings. Choose another name')
     if key in _tables:
         other = _tables[key].options.__module__
         owner = getattr(sys.modules.get(other), "__file__", other)
         raise UsageError(f"the table [{name}] already belongs to {owner}. Choose another name")
-    if hasattr(Settings, key):
-        raise UsageError(f'"{name}" is one of fabci\'s own settings. Choose another name')
     if not (isinstance(options, type) and dataclasses.is_dataclass(options)):
         raise UsageError(f"the options of [{name}] must be a dataclass, not {options!r}")
     hints = typing.get_type_hints(options, include_extras=True)
@@ -189,22 +211,35 @@ def register_table(name: str, options: type) -> None:
                 f'"{key}.{field}" and "{taken[variable]}" would both be set by {variable}. '
                 "Choose another name"
             )
-    struct = msgspec.defstruct(f"{key}_options", fields, frozen=True, module=__name__)
+    # A dataclass without a docstring is given its signature as one.
+    about = None if str(options.__doc__).startswith(f"{options.__name__}(") else options.__doc__
+    struct = msgspec.defstruct(
+        f"{key}_options", fields, frozen=True, module=__name__, namespace={"__doc__": about}
+    )
     _tables[key] = _Table(options, struct)
     settings_class.cache_clear()
     setting_types.cache_clear()
 
 
+def _is_shipped(options: type) -> bool:
+    return getattr(options, "__module__", "").startswith("fabci.")
+
+
+def declared_as(struct: type) -> type:
+    """Return the dataclass from which a table of the settings was made, or else `struct` itself."""
+    return next((table.options for table in _tables.values() if table.struct is struct), struct)
+
+
 def _field(table: str, field: dataclasses.Field[Any], hint: Any) -> tuple[str, Any, Any]:
     """Return a dataclass's field in the form that `msgspec.defstruct` takes."""
-    kind, arguments, _, _ = value_type(hint)
+    kind, arguments, notation, _ = value_type(hint)
     is_list = kind is list and bool(arguments)
     if (value_type(arguments[0]).kind if is_list else kind) not in _OPTION_TYPES:
         raise UsageError(
             f'the option "{table}.{field.name}" cannot have the type {hint}. Use str, int, '
             "float, bool or Literal, or a list or an Optional of one of these"
         )
-    if is_list:
+    if is_list and not notation.split:
         hint = Annotated[hint, COMMAS]
     if field.default_factory is not dataclasses.MISSING:
         return field.name, hint, msgspec.field(default_factory=field.default_factory)
@@ -236,11 +271,17 @@ def options_of(settings: Settings, name: str) -> Any:
 
 @functools.cache
 def settings_class() -> type[Settings]:
-    """Return `Settings`, or a subclass of it that has a field for each table of a plug-in."""
+    """Return `Settings`, or a subclass of it that has a field for each declared table."""
     if not _tables:
         return Settings
-    fields = [(key, table.struct, table.struct()) for key, table in _tables.items()]
-    made = msgspec.defstruct("Settings", fields, bases=(Settings,), module=Settings.__module__)
+    fields = [(key, table.struct, table.struct()) for key, table in sorted(_tables.items())]
+    made = msgspec.defstruct(
+        "Settings",
+        fields,
+        bases=(Settings,),
+        module=Settings.__module__,
+        namespace={"__doc__": Settings.__doc__},
+    )
     return typing.cast(type[Settings], made)
 
 
@@ -248,3 +289,6 @@ def settings_class() -> type[Settings]:
 def setting_types() -> dict[str, Any]:
     """Return the annotation of every dotted key that a flag or a variable can set."""
     return dict(plain_keys(settings_class()))
+
+
+for_each_table(register_table)

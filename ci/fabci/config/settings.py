@@ -31,10 +31,8 @@ from fabci.config.pipeline import (
     HardwareClass,
     JobSpec,
     Mail,
-    Pbs,
     Pipeline,
     Site,
-    Slurm,
     Submit,
     Summaries,
     Workspace,
@@ -314,8 +312,6 @@ class Settings(Struct, frozen=True):
     workspace: Workspace = Workspace()
     matrix: Matrix = Matrix()
     pipeline: Pipeline = Pipeline()
-    slurm: Slurm = Slurm()
-    pbs: Pbs = Pbs()
     job: list[JobSpec] = []
     classes: dict[str, HardwareClass] = {}
     sites: dict[str, Site] = {}

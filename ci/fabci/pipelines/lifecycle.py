@@ -71,8 +71,6 @@ def run_jobs(
         logs=str((logs or context.report.out.logs_of(title)).absolute()),
         jobs=[JobProgress(job) for job in jobs],
         directory=str(Path.cwd()),
-        slurm=context.settings.slurm,
-        pbs=context.settings.pbs,
         invocation=context.stored_invocation,
         env={**_NO_STEP_SUMMARY, "FABCI_HISTORY_RECORD": "false", **(env or {})},
         properties={"scheduler": setup.name, **context.provenance(), **(properties or {})},

@@ -1,11 +1,12 @@
 """The progress of a pipeline's jobs. A detached pipeline stores it in pipeline.json."""
 
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from fabci.config.pipeline import Job, Pbs, Slurm
+from fabci.config.pipeline import Job
 from fabci.execution.files import replace_atomically
 from fabci.model.errors import UsageError
 from fabci.model.invocation import Invocation
@@ -60,8 +61,6 @@ class PipelineState(Struct):
     jobs: list[JobProgress]
     directory: str
     """The working directory of the run."""
-    slurm: Slurm
-    pbs: Pbs
     invocation: Invocation
     """The call that started the run."""
     env: dict[str, str] = {}
@@ -71,12 +70,14 @@ class PipelineState(Struct):
     """The path of the ledger that holds the jobs of a detached pipeline."""
     setup: SchedulerSetup | None = None
     """Missing in older files, which have the scheduler's options only in `slurm` and `pbs`."""
+    slurm: dict[str, Any] = {}
+    pbs: dict[str, Any] = {}
 
     @property
     def scheduler_setup(self) -> SchedulerSetup:
         """The scheduler and its options, as they were when the pipeline was submitted."""
         options = self.pbs if self.scheduler == "pbs" else self.slurm
-        return self.setup or SchedulerSetup(self.scheduler, msgspec.to_builtins(options))
+        return self.setup or SchedulerSetup(self.scheduler, options)
 
 
 class _StateVersion(Struct):

@@ -1,15 +1,13 @@
 """The public names for writing a suite in Python. `fabci.api` exports them."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
-from fabci.config.plugins import register_table
 from fabci.model.commands import CLIENT, PORT, SERVER, Command
-from fabci.model.errors import UsageError
-from fabci.suites.registry import PluginSuite, register
+from fabci.suites.registry import suite
 
 __all__ = [
     "CLIENT",
@@ -103,31 +101,3 @@ class SuiteContext:
     """The names of the SSH hosts. It is empty when the tests run on this machine."""
     builds: Mapping[str, Path]
     """The install prefix of each recipe in `needs`. It has the same path on the hosts."""
-
-
-Function = TypeVar("Function", bound=Callable[..., Iterable[Program | Pair | Skip]])
-
-
-def suite(
-    name: str, *, options: type | None = None, needs: Sequence[str] = ()
-) -> Callable[[Function], Function]:
-    """Define the task `run-NAME` from a function that yields its tests.
-
-    The function is called as `function(context, options)`, or without `options` if it takes only
-    one argument. It must yield the same tests on every worker, and should start no process, since
-    it is called for a dry run too. The first line of its docstring is the task's help.
-
-    Each field of the dataclass `options` becomes a flag of the task and a key of the table
-    `[NAME]`. `needs` names recipes, such as "libfabric", that are built through the cache first.
-    """
-    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
-        raise UsageError('write @suite("NAME"), with a name of small letters, digits and "-"')
-
-    def define(function: Function) -> Function:
-        recipes = (needs,) if isinstance(needs, str) else tuple(needs)
-        register(PluginSuite(name.replace("_", "-"), function, options, recipes))
-        if options:
-            register_table(name, options)
-        return function
-
-    return define

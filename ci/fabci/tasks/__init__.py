@@ -8,8 +8,8 @@ import sys
 
 from invoke.collection import Collection
 
-from fabci.runtime.definition import TASKS
-from fabci.suites.registry import PluginSuite, for_each_suite
+from fabci.config.tables import SHIPPED_SUITES, import_shipped
+from fabci.suites.registry import for_each_suite
 from fabci.tasks import (
     ec2,
     history,
@@ -25,7 +25,7 @@ from fabci.tasks import (
 from fabci.tasks.adoption import init, make_check, schema
 from fabci.tasks.apps import run_client_server_app, run_loopback_app
 from fabci.tasks.builds import build, cache_list, cache_prune
-from fabci.tasks.definition import collection, watch_for_refusal
+from fabci.tasks.definition import collection, namespace, register, watch_for_refusal
 from fabci.tasks.ec2 import create_instance, on_exit, terminate_instances
 from fabci.tasks.fabtests import run_fabtests
 from fabci.tasks.hosts import run_multinode, test_ssh
@@ -39,7 +39,7 @@ from fabci.tasks.reports import exit_status, new_report, rerun_failed, summarize
 from fabci.tasks.submitting import submit_jobs
 from fabci.tasks.ucx import run_gtest
 
-namespace = Collection(
+register(
     build,
     cleanup,
     create_instance,
@@ -79,19 +79,10 @@ namespace = Collection(
     shard.tasks,
     ucx.tasks,
 )
-
-TASKS.update({name: namespace[name] for name in namespace.task_names})
-
-
-def _add_task_of(suite: PluginSuite) -> None:
-    task = task_of(suite)
-    namespace.add_task(task)
-    TASKS[task.typed_name] = task
-
-
-for_each_suite(_add_task_of)
+for_each_suite(lambda suite: register(task_of(suite)))
+import_shipped(SHIPPED_SUITES)
 load_plugins_for(sys.argv)
-watch_for_refusal(namespace)
+watch_for_refusal()
 
 __all__ = [
     "build",

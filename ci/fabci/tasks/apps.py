@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.runtime.definition import TEST_SUITE, Flag
-from fabci.tasks.definition import fabci_task
-from fabci.tasks.flags import DRY_RUN, HOST_FLAGS, KEEP_CORES, OUT, RETRIES, TAP
+from fabci.runtime.definition import Flag
+from fabci.tasks.definition import suite_task
+from fabci.tasks.flags import KEEP_CORES
 
 if TYPE_CHECKING:
     from fabci.model.commands import Side
@@ -18,16 +18,11 @@ _SHARED_FLAGS = (
     Flag("env", "NAME=VALUE for every process. Can be repeated.", kind=list),
     Flag("pin", "Pin each process to a CPU of its own, starting with the first.", kind=bool),
     Flag("name", "Name of the case. Default: the program and a digest of the commands."),
-    *HOST_FLAGS,
-    RETRIES,
     KEEP_CORES,
-    TAP,
-    OUT,
-    DRY_RUN,
 )
 
 
-@fabci_task(
+@suite_task(
     Flag("server", "The server's command. {port} becomes a free port, {server} its address."),
     Flag("client", "The client's command, with the same placeholders."),
     Flag(
@@ -43,7 +38,6 @@ _SHARED_FLAGS = (
     Flag("server_cpus", "CPUs to pin the server to, such as 0 or 0-3."),
     Flag("client_cpus", "CPUs to pin the client to."),
     *_SHARED_FLAGS,
-    traits=TEST_SUITE,
 )
 def run_client_server_app(call: Call) -> None:
     """Start a server, start its client the moment it is ready, and judge both as one case."""
@@ -67,12 +61,11 @@ def run_client_server_app(call: Call) -> None:
     apps.run_app(call.context, "client-server", test, pin=bool(call.flags.get("pin")))
 
 
-@fabci_task(
+@suite_task(
     Flag("command", "The program's command. {port} becomes a free port."),
     Flag("expect", f"How it may end: {_ENDINGS}"),
     Flag("cpus", "CPUs to pin it to, such as 0 or 0-3."),
     *_SHARED_FLAGS,
-    traits=TEST_SUITE,
 )
 def run_loopback_app(call: Call) -> None:
     """Run one program, such as `ucx_perftest -l`, as one case."""

@@ -20,8 +20,9 @@ from invoke.program import Program
 from invoke.tasks import Task
 
 from fabci.model.errors import UsageError, unknown
-from fabci.runtime.definition import Flag, TaskDefinition, Trait
+from fabci.runtime.definition import TASKS, TEST_SUITE, Flag, TaskDefinition, Trait
 from fabci.tasks.core_flags import with_core_flags
+from fabci.tasks.flags import SUITE_FLAGS
 
 if TYPE_CHECKING:
     from fabci.runtime.call import Call
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 
 
 Body = Callable[["Call"], None]
+namespace = Collection()
+"""Every task, as Invoke finds it. `register` fills it."""
 
 
 class _Argument(Argument):
@@ -131,7 +134,7 @@ _chains: dict[int, Chain] = {}
 _has_called_a_task = False
 
 
-def watch_for_refusal(namespace: Collection) -> None:
+def watch_for_refusal() -> None:
     """In a CI build, record a command line that `inv` refuses before it calls any task."""
 
     def record() -> None:
@@ -160,6 +163,33 @@ def fabci_task(
 ) -> Callable[[Body], FabciTask]:
     """Make a task of a function. `TaskDefinition` explains the arguments."""
     return lambda body: FabciTask(body, flags, name, traits, inherits, project)
+
+
+def suite_task(
+    *flags: Flag,
+    name: str | None = None,
+    traits: Trait = Trait.NONE,
+    inherits: str = "",
+    project: str = "",
+) -> Callable[[Body], FabciTask]:
+    """Make a task that runs tests. It gets the flags and traits that every suite has.
+
+    One of its own `flags` takes the place of a common flag of the same name.
+    """
+    own = {flag.name for flag in flags}
+    flags += tuple(flag for flag in SUITE_FLAGS if flag.name not in own)
+    return lambda body: FabciTask(body, flags, name, TEST_SUITE | traits, inherits, project)
+
+
+def register(*tasks: FabciTask | Collection) -> None:
+    """Make tasks known to Invoke, and to the pipelines and reports that call them by name."""
+    for task in tasks:
+        if isinstance(task, Collection):
+            namespace.add_collection(task)
+            TASKS.update({f"{task.name}.{name}": task[name] for name in task.task_names})
+        else:
+            namespace.add_task(task)
+            TASKS[task.typed_name] = task
 
 
 def collection(name: str, *tasks: FabciTask) -> Collection:

@@ -5,18 +5,13 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from fabci.runtime.definition import TEST_SUITE, Flag
+from fabci.runtime.definition import Flag
 from fabci.tasks.builds import BUILD_FLAGS, LAST_BUILD, PREFIX, PROVIDER, UTIL, refuse_build_flags
-from fabci.tasks.definition import fabci_task
+from fabci.tasks.definition import suite_task
 from fabci.tasks.flags import (
-    DRY_RUN,
     FAIL_FAST,
-    HOST_FLAGS,
     KEEP_CORES,
-    OUT,
-    RETRIES,
     SHARD_FLAGS,
-    TAP,
     table_flag,
 )
 
@@ -27,8 +22,8 @@ if TYPE_CHECKING:
 _option = functools.partial(table_flag, "fabtests")
 
 
-@fabci_task(
-    *(PREFIX, PROVIDER, UTIL, *HOST_FLAGS),
+@suite_task(
+    *(PREFIX, PROVIDER, UTIL),
     _option(
         "suite",
         "Test sets, separated by commas: quick (default), all, unit, negative, regression, "
@@ -62,17 +57,12 @@ _option = functools.partial(table_flag, "fabtests")
     _option("no_huge_pages", "Do not let malloc use transparent huge pages.", bool),
     _option("allow_empty", "Succeed even if no test, or no client/server test, passed.", bool),
     FAIL_FAST,
-    RETRIES,
     *SHARD_FLAGS,
     Flag("missing", "What a missing compiler or device is: error (default) or skip."),
     Flag("variant", "Tells this run from others in the report. Default: the options that differ."),
     *BUILD_FLAGS,
     KEEP_CORES,
-    TAP,
-    OUT,
-    DRY_RUN,
     inherits=LAST_BUILD,
-    traits=TEST_SUITE,
 )
 def run_fabtests(call: Call) -> None:
     """Run fabtests on one provider, building libfabric first unless --prefix is given."""

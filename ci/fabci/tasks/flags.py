@@ -32,3 +32,5 @@ INTERFACE = Flag(
     "interface", "Interface whose address tests use on each host, such as ib0.", "ssh.interface"
 )
 HOST_FLAGS = (HOSTS, INTERFACE)
+SUITE_FLAGS = (*HOST_FLAGS, RETRIES, TAP, OUT, DRY_RUN)
+"""The flags that `suite_task` gives every task that runs tests."""

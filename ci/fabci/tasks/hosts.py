@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.runtime.definition import TEST_SUITE, Flag, Trait
+from fabci.runtime.definition import Flag, Trait
 from fabci.tasks.builds import BUILD_FLAGS, LAST_BUILD, PREFIX, PROVIDER, UTIL, refuse_build_flags
-from fabci.tasks.definition import fabci_task
-from fabci.tasks.flags import DRY_RUN, HOSTS, INTERFACE, KEEP_CORES, OUT, RETRIES, TAP
+from fabci.tasks.definition import fabci_task, suite_task
+from fabci.tasks.flags import DRY_RUN, HOSTS, KEEP_CORES, OUT
 
 if TYPE_CHECKING:
     from fabci.runtime.call import Call
@@ -37,7 +37,7 @@ def _option(name: str, help: str, short: str = "", kind: type = str) -> Flag:
     return Flag(name, help, f"multinode.{name}", kind, short=short)
 
 
-@fabci_task(
+@suite_task(
     HOSTS._replace(short="h"),
     _option("processes_per_node", "Ranks on each host. Default: 1.", "n"),
     PROVIDER._replace(short="p"),
@@ -49,10 +49,8 @@ def _option(name: str, help: str, short: str = "", kind: type = str) -> Flag:
     _option("env", "NAME=VALUE for every rank. Can be repeated.", "E", list),
     _option("timeout", "Time limit, such as 90 or 5m. Default: 30m."),
     Flag("variant", "Tells this run from others in the report. Default: its variables."),
-    *(UTIL, INTERFACE, PREFIX, *BUILD_FLAGS),
-    *(RETRIES, KEEP_CORES, TAP, OUT, DRY_RUN),
+    *(UTIL, PREFIX, *BUILD_FLAGS, KEEP_CORES),
     inherits=LAST_BUILD,
-    traits=TEST_SUITE,
 )
 def run_multinode(call: Call) -> None:
     """Run fi_multinode in performance mode, with ranks on every host."""

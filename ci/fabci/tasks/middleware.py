@@ -5,18 +5,13 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from fabci.runtime.definition import TEST_SUITE, Flag, Trait
+from fabci.runtime.definition import Flag, Trait
 from fabci.tasks import ucx
 from fabci.tasks.builds import BUILD_FLAGS, LAST_BUILD, PREFIX, PROVIDER, UTIL, refuse_build_flags
-from fabci.tasks.definition import Switch, fabci_task
+from fabci.tasks.definition import Switch, suite_task
 from fabci.tasks.flags import (
-    DRY_RUN,
     FAIL_FAST,
-    HOST_FLAGS,
-    OUT,
-    RETRIES,
     SHARD_FLAGS,
-    TAP,
     table_flag,
 )
 
@@ -32,7 +27,7 @@ _FLAGS = (
     _option("mpi_home", "Directory of that MPI. Default: MPICH is built, and others are on PATH."),
     _option("launcher", "native (default), or srun."),
     _option("launcher_args", "More arguments for the launcher.", list),
-    *(PREFIX, PROVIDER, UTIL, *HOST_FLAGS),
+    *(PREFIX, PROVIDER, UTIL),
     _option("providers", "Several providers, separated by commas: tcp,verbs-rxm.", list),
     _option("home", "Directory of the suite's programs. Default: build them through the cache."),
     _option("filter", "Take only the tests whose name matches this regular expression."),
@@ -45,12 +40,11 @@ _FLAGS = (
     _option("timeout", "Time limit per test, such as 90 or 5m. Default: the suite's."),
     _option("missing", "What a missing MPI, program or device is: error (default) or skip."),
     Flag("variant", "Tells this run from others in the report. Default: the options that differ."),
-    *(FAIL_FAST, RETRIES, *SHARD_FLAGS, *BUILD_FLAGS),
-    *(TAP, OUT, DRY_RUN),
+    *(FAIL_FAST, *SHARD_FLAGS, *BUILD_FLAGS),
 )
 
 
-@fabci_task(
+@suite_task(
     _option(
         "test",
         "Suites, separated by commas: imb, osu, mpichtestsuite, shmem, multinode, oneccl, "
@@ -62,7 +56,7 @@ _FLAGS = (
     _option("path", "NAME=DIR of something that only the site has, such as ccl.", list, "paths"),
     *_FLAGS,
     inherits=LAST_BUILD,
-    traits=TEST_SUITE | Trait.USES_MIDDLEWARE,
+    traits=Trait.USES_MIDDLEWARE,
 )
 def run_middleware(call: Call) -> None:
     """Run middleware suites over the libfabric under test, on each provider under each MPI."""
@@ -72,12 +66,12 @@ def run_middleware(call: Call) -> None:
     driver.run_middleware(call.context, call.flags.get("variant"))
 
 
-@fabci_task(
+@suite_task(
     Flag("test", "ring, osu-short, or both (default).", "middleware.test", list),
     *_FLAGS,
     name="run_mpi_tests",
     inherits=LAST_BUILD,
-    traits=TEST_SUITE | Trait.USES_MIDDLEWARE,
+    traits=Trait.USES_MIDDLEWARE,
 )
 def _over_libfabric(call: Call) -> None:
     from msgspec.structs import replace

@@ -12,19 +12,15 @@ from typing import TYPE_CHECKING
 
 from fabci.config.files import may_have_plugins
 from fabci.model.errors import EXIT_USAGE, UsageError
-from fabci.runtime.definition import CONFIG, TASKS, TEST_SUITE, Flag, Trait
+from fabci.runtime.definition import CONFIG, TASKS, Flag, Trait
 from fabci.suites.registry import PluginSuite
 from fabci.tasks.builds import BUILD_FLAGS, PROVIDER
-from fabci.tasks.definition import FabciTask
+from fabci.tasks.definition import FabciTask, suite_task
 from fabci.tasks.flags import (
-    DRY_RUN,
     FAIL_FAST,
-    HOST_FLAGS,
     KEEP_CORES,
-    OUT,
-    RETRIES,
     SHARD_FLAGS,
-    TAP,
+    SUITE_FLAGS,
 )
 
 if TYPE_CHECKING:
@@ -33,7 +29,7 @@ if TYPE_CHECKING:
 _RESERVED = (
     Flag("filter", "Run only the tests whose names match this regular expression."),
     Flag("allow_empty", "Pass even if no test runs.", kind=bool),
-    *(*HOST_FLAGS, *SHARD_FLAGS, RETRIES, FAIL_FAST, KEEP_CORES, TAP, OUT, DRY_RUN),
+    *(*SHARD_FLAGS, FAIL_FAST, KEEP_CORES),
 )
 _REPLACEABLE = (
     Flag("timeout", "Time limit of each test, such as 90 or 5m. Default: the test's own."),
@@ -90,7 +86,7 @@ def task_of(suite: PluginSuite) -> FabciTask:
         run_plugin_suite(call.context, suite, choices)
 
     body.__doc__ = inspect.getdoc(suite.function) or f"Run the suite {suite.name}."
-    return FabciTask(body, [*own.values(), *common.values(), *_RESERVED], name, TEST_SUITE)
+    return suite_task(*own.values(), *common.values(), *_RESERVED, name=name)(body)
 
 
 def _option_flags(suite: PluginSuite) -> dict[str, Flag]:
@@ -100,7 +96,7 @@ def _option_flags(suite: PluginSuite) -> dict[str, Flag]:
         raise UsageError(f"the options of the suite {suite.name} must be a dataclass")
     hints, flags = typing.get_type_hints(suite.options), {}
     for field in (field for field in dataclasses.fields(suite.options) if field.init):
-        if field.name in ("help", *(flag.name for flag in (*_RESERVED, CONFIG))):
+        if field.name in ("help", *(flag.name for flag in (*_RESERVED, *SUITE_FLAGS, CONFIG))):
             raise UsageError(f'the option "{field.name}" has the name of a flag of every suite')
         hint, setting = hints[field.name], f"{suite.name.replace('-', '_')}.{field.name}"
         forms = {typing.get_origin(one) or one for one in (hint, *typing.get_args(hint))}

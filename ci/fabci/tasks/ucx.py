@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fabci.runtime.definition import TEST_SUITE, Flag
+from fabci.runtime.definition import Flag
 from fabci.tasks.builds import BUILD_FLAGS
-from fabci.tasks.definition import FabciTask, collection, fabci_task
+from fabci.tasks.definition import FabciTask, collection, fabci_task, suite_task
 from fabci.tasks.flags import (
     DRY_RUN,
     FAIL_FAST,
-    HOST_FLAGS,
     KEEP_CORES,
     OUT,
-    RETRIES,
     SHARD_FLAGS,
     TAP,
 )
@@ -53,11 +51,9 @@ _FLAGS = (
     Flag("variant", "Tells this run from others in the report."),
     _ALLOW_EMPTY,
     FAIL_FAST,
-    RETRIES,
-    *HOST_FLAGS,
     *SHARD_FLAGS,
     *_BUILD,
-    *(KEEP_CORES, TAP, OUT, DRY_RUN),
+    KEEP_CORES,
 )
 _PLAIN = {
     "run-ucx-info": "Run ucx_info with all of its reports.",
@@ -121,14 +117,13 @@ def _plain(name: str, description: str) -> FabciTask:
         _run(call, *BY_TASK[name])
 
     body.__doc__, body.__name__ = description, name.replace("-", "_")
-    return fabci_task(_MODE, *_FLAGS, traits=TEST_SUITE, project="ucx")(body)
+    return suite_task(_MODE, *_FLAGS, project="ucx")(body)
 
 
-@fabci_task(
+@suite_task(
     Flag("mode", "Run only the suites of one build: devel or release."),
     *_FLAGS,
     project="ucx",
-    traits=TEST_SUITE,
 )
 def run_tests(call: Call) -> None:
     """Run all of UCX's suites, building what they need."""
@@ -146,12 +141,11 @@ def run_tests(call: Call) -> None:
     )
 
 
-@fabci_task(
+@suite_task(
     Flag("api", "Which example: ucp (default) or uct."),
     Flag("args", "Arguments for both sides, such as --args='-esend -m host'."),
     *(_MODE, *_FLAGS),
     project="ucx",
-    traits=TEST_SUITE,
 )
 def run_hello(call: Call) -> None:
     """Run one hello world example as a server and a client."""
@@ -172,12 +166,11 @@ def run_hello(call: Call) -> None:
     )
 
 
-@fabci_task(
+@suite_task(
     Flag("address", "The server's address. Default: 127.0.0.1, or the first host's."),
     _MODE,
     *_FLAGS,
     project="ucx",
-    traits=TEST_SUITE,
 )
 def run_client_server(call: Call) -> None:
     """Run ucp_client_server on one address, with each kind of memory."""
@@ -201,9 +194,7 @@ def run_client_server(call: Call) -> None:
     )
 
 
-@fabci_task(
-    Flag("args", "More arguments for both sides."), _MODE, *_FLAGS, project="ucx", traits=TEST_SUITE
-)
+@suite_task(Flag("args", "More arguments for both sides."), _MODE, *_FLAGS, project="ucx")
 def run_io_demo(call: Call) -> None:
     """Run io_demo on the RDMA, Ethernet and loopback addresses."""
     import dataclasses
@@ -222,13 +213,12 @@ def run_io_demo(call: Call) -> None:
     )
 
 
-@fabci_task(
+@suite_task(
     Flag("watchdog_timeout", "Seconds after which the watchdog must act. Default: 5."),
     Flag("sleep_time", "Seconds that the test sleeps. Default: 60."),
     Flag("expected_runtime", "Seconds within which it must be over. Default: 300."),
     *(_MODE, *_FLAGS),
     project="ucx",
-    traits=TEST_SUITE,
 )
 def run_gtest_watchdog_test(call: Call) -> None:
     """Check that gtest's watchdog ends a test that hangs."""
@@ -274,7 +264,7 @@ def check_make_distcheck(call: Call) -> None:
     build_tasks.distcheck(call.context, allow_empty=_allows_empty(call))
 
 
-@fabci_task(
+@suite_task(
     Flag(
         "binary", "Any googletest program. Default: UCX's, built through the cache.", "gtest.binary"
     ),
@@ -289,7 +279,6 @@ def check_make_distcheck(call: Call) -> None:
     Flag("valgrind_args", "More arguments for valgrind.", "gtest.valgrind_args", list),
     *(_MODE, *_FLAGS),
     project="ucx",
-    traits=TEST_SUITE,
 )
 def run_gtest(call: Call) -> None:
     """Run a googletest program's tests in parallel batches."""
@@ -309,7 +298,7 @@ def run_gtest(call: Call) -> None:
         _run(call, catalogue.VALGRIND if options.valgrind else catalogue.GTEST)
 
 
-@fabci_task(Flag("project", "Whose tests: ucx."), _MODE, *_FLAGS, project="ucx", traits=TEST_SUITE)
+@suite_task(Flag("project", "Whose tests: ucx."), _MODE, *_FLAGS, project="ucx")
 def run_mpi_tests(call: Call) -> None:
     """Run UCX's perftest and memory hook tests under Open MPI."""
     from fabci.model import values

@@ -7,11 +7,11 @@ import subprocess
 
 import pytest
 
-from fabci.config.pipeline import Job, Pbs
+from fabci.config.pipeline import Job
 from fabci.model.commands import Command
 from fabci.model.errors import InfrastructureError, UsageError
 from fabci.pipelines.schedulers.api import JobState, JobStatus, Submission
-from fabci.pipelines.schedulers.pbs import PbsScheduler, run_marker
+from fabci.pipelines.schedulers.pbs import Pbs, PbsScheduler, run_marker
 from fabci.pipelines.schedulers.recovery import cancel_all
 
 PRO, TORQUE = Pbs("pro"), Pbs("torque")

@@ -5,12 +5,12 @@ import signal
 
 import pytest
 
-from fabci.config.pipeline import Job, Slurm
+from fabci.config.pipeline import Job
 from fabci.model.commands import Command
 from fabci.model.errors import InfrastructureError, UsageError
 from fabci.pipelines.schedulers.api import JobState, JobStatus, Submission
 from fabci.pipelines.schedulers.recovery import cancel_all
-from fabci.pipelines.schedulers.slurm import SlurmScheduler
+from fabci.pipelines.schedulers.slurm import Slurm, SlurmScheduler
 from tests.lab.workspace import eventually
 
 BATCH = ("slurm-batch", "--name", "job", "--command", "true")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from fabci.config.pipeline import Job
-from fabci.config.plugins import register_table
+from fabci.config.tables import declare_table
 from fabci.model.commands import Command
 from fabci.model.errors import InfrastructureError, UsageError
 
@@ -219,15 +219,10 @@ def scheduler(
             raise UsageError(f'`variables` of the scheduler "{name}" must be a list of names')
         if name == LOCAL or name in REGISTERED:
             raise UsageError(f'two schedulers are named "{name}". Give the plug-in\'s another name')
-        if options and not is_built_in_table(options):
-            register_table(name, options)
+        if options:
+            declare_table(name, options)
         cls.name = name
         REGISTERED[name] = Registration(cls, options)
         return cls
 
     return register
-
-
-def is_built_in_table(options: type) -> bool:
-    """Whether these options are a field of `Settings` already, and so in the published schema."""
-    return getattr(options, "__module__", "").startswith("fabci.config.")

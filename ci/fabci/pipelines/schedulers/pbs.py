@@ -10,7 +10,8 @@ import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fabci.config.pipeline import Job, Pbs, PbsFlavour
+from fabci.config.notations import Count, Text, Words
+from fabci.config.pipeline import Job
 from fabci.execution.files import file_name, short_digest
 from fabci.model.errors import InfrastructureError, MissingPart, UsageError
 from fabci.pipelines.schedulers import qstat
@@ -22,7 +23,13 @@ from fabci.pipelines.schedulers.api import (
     Submission,
     scheduler,
 )
-from fabci.pipelines.schedulers.qstat import Attributes, has_finished, number_of, status_of
+from fabci.pipelines.schedulers.qstat import (
+    Attributes,
+    PbsFlavour,
+    has_finished,
+    number_of,
+    status_of,
+)
 from fabci.pipelines.schedulers.slurm import SLURM_VARIABLES, inherited_variables_to_unset
 from fabci.pipelines.schedulers.tools import ToolOutput, call, chunks, require, scheduler_error
 
@@ -45,6 +52,19 @@ _NOT_EXPORTED = re.compile(
     r"PBS_(?!CONF_FILE$|DEFAULT$|SERVER$).*|SLURM_(?!CONF).*|ENVIRONMENT|NCPUS|TMPDIR"
     r"|CUDA_VISIBLE_DEVICES|HOSTNAME|PWD|OLDPWD|SHLVL|_|SHELLOPTS|BASHOPTS|E?UID|PPID"
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class Pbs:
+    """Options for every job that is submitted to PBS."""
+
+    flavour: PbsFlavour | None = None
+    """Which PBS this is. By default it is read from `qstat --version`."""
+    queue: Text | None = None
+    account: Text | None = None
+    node_cores: Count | None = None
+    """The cores of a node, for jobs that take whole nodes. PBS cannot ask for all of them."""
+    options: Words = dataclasses.field(default_factory=list)
 
 
 @scheduler("pbs", options=Pbs)

@@ -3,10 +3,12 @@
 import json
 import re
 import signal
+from typing import Literal
 
-from fabci.config.pipeline import PbsFlavour
 from fabci.pipelines.schedulers.api import JobState, JobStatus
 
+PbsFlavour = Literal["pro", "torque", "slurm"]
+"""`pro` is also OpenPBS. `slurm` is the PBS commands that come with Slurm."""
 Attributes = dict[str, str]
 """One job's attributes. Names are lower case: Pro has `Exit_status`, and Torque `exit_status`."""
 

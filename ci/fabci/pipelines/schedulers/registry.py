@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import os
-import pkgutil
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ import msgspec
 
 from fabci.config.plugins import load_named, loaded_plugins, options_of
 from fabci.config.settings import Settings
+from fabci.config.tables import SHIPPED_SCHEDULERS, modules_of
 from fabci.model.errors import UsageError, unknown
 from fabci.model.secret_names import is_secret
 from fabci.pipelines.schedulers.api import (
@@ -22,7 +22,6 @@ from fabci.pipelines.schedulers.api import (
     JobStatus,
     Registration,
     Scheduler,
-    is_built_in_table,
 )
 
 
@@ -63,9 +62,7 @@ def chosen_scheduler(settings: Settings) -> SchedulerSetup:
         return SchedulerSetup(name)
     cls, options_class = _find(name)
     options: dict[str, Any] = {}
-    if options_class and is_built_in_table(options_class):
-        options = msgspec.to_builtins(getattr(settings, name))
-    elif options_class:
+    if options_class:
         options = msgspec.to_builtins(options_of(settings, name), enc_hook=str)
     for key, value in options.items():
         if isinstance(value, str) and is_secret(key.upper(), value):
@@ -86,9 +83,9 @@ def poll_jobs(scheduler: Scheduler, ids: Iterable[str]) -> dict[str, JobStatus] 
 
 def _find(name: str, plugins: Sequence[str] = ()) -> Registration:
     """Look a scheduler up. A shipped one is in the module of this package that has its name."""
-    shipped = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
+    shipped = modules_of(SHIPPED_SCHEDULERS)
     if name in shipped:
-        importlib.import_module(f"{__package__}.{name}")
+        importlib.import_module(shipped[name])
     problem = None
     for plugin in plugins:
         if name not in REGISTERED:
@@ -100,9 +97,9 @@ def _find(name: str, plugins: Sequence[str] = ()) -> Registration:
         return REGISTERED[name]
     if problem:
         raise problem
-    for module in shipped:
+    for module in shipped.values():
         with contextlib.suppress(UsageError):  # A plug-in has taken its name.
-            importlib.import_module(f"{__package__}.{module}")
+            importlib.import_module(module)
     raise UsageError(f"pipeline.scheduler: {unknown('scheduler', name, [LOCAL, *REGISTERED])}")
 
 

@@ -6,9 +6,10 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from fabci.config.pipeline import Slurm
+from fabci.config.notations import Text, Words
 from fabci.execution.files import file_name
 from fabci.model.errors import InfrastructureError, UsageError
 from fabci.pipelines.schedulers.api import (
@@ -46,6 +47,15 @@ def inherited_variables_to_unset() -> dict[str, None]:
     """Return the changes to the environment that hide an enclosing Slurm job from ours."""
     inherited = (name for name in os.environ if name.startswith(_UNSET_PREFIXES))
     return {name: None for name in inherited if name not in (*SLURM_VARIABLES, "SLURM_JWT")}
+
+
+@dataclass(frozen=True)
+class Slurm:
+    """Options for every job that is submitted to Slurm."""
+
+    partition: Text | None = None
+    account: Text | None = None
+    options: Words = field(default_factory=list)
 
 
 @scheduler("slurm", options=Slurm)
