@@ -143,7 +143,7 @@ def test_every_name_of_the_api_is_described():
 
 def test_every_field_of_the_results_is_described():
     text = (DOCS / "results.md").read_text().partition("## The format of results.json")[2]
-    kinds = ("Report", "Suite", "Case", "Output", "Measurement", "Shift", "Point")
+    kinds = ("Report", "Suite", "Case", "Output", "Measurement", "MetricChange", "TrendPoint")
     fields = {one.name for kind in kinds for one in msgspec.structs.fields(getattr(results, kind))}
     assert sorted(fields - set(code_spans(text))) == []
 

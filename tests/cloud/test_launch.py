@@ -14,7 +14,7 @@ import pytest
 from fabci.cloud import removal
 from fabci.cloud.api import AwsTimeouts
 from fabci.cloud.fleet import VERSION, Fleet
-from fabci.cloud.launch import Launcher, addresses
+from fabci.cloud.launch import FleetLauncher, addresses
 from fabci.cloud.request import InstanceSpec, LaunchRequest, user_data
 from fabci.config.ec2 import Ec2
 from fabci.config.settings import Settings
@@ -34,7 +34,7 @@ class Attempt:
             VERSION, os.urandom(8).hex(), aws.region, aws.endpoint, aws.timeouts, 4e9
         )
         self.written = []
-        self.launcher = Launcher(
+        self.launcher = FleetLauncher(
             aws, self.fleet, lambda: self.written.append(list(self.fleet.instances)), print
         )
 

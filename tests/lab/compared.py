@@ -2,7 +2,7 @@
 
 from fabci.analysis.statistics import Samples, metric_changes
 from fabci.config.settings import Performance
-from fabci.model.results import COMPARISON, Case, Outcome, Output, Point, Suite
+from fabci.model.results import COMPARISON, Case, Outcome, Output, Suite, TrendPoint
 
 START = 1_798_192_800.0
 SIZES = (64, 256, 1024, 4096, 65536, 1 << 20)
@@ -38,7 +38,8 @@ def benchmark(name, factors, runs=8):
     found = metric_changes(samples, Performance())
     for shift in found:
         shift.trend = [
-            Point(START + 86400 * n, f"{n + 1}" * 40, value) for n, value in enumerate(shift.before)
+            TrendPoint(START + 86400 * n, f"{n + 1}" * 40, value)
+            for n, value in enumerate(shift.before)
         ]
     if any(shift.verdict == "worse" for shift in found):
         return Case(name, Outcome.FAILED, "it is slower", shifts=found)

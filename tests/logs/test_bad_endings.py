@@ -5,7 +5,7 @@ The samples are model-written, after the wording of each tool in public reports.
 
 import pytest
 
-from fabci.logs.diagnostics import scan_text
+from fabci.logs.scanner import scan_text
 from tests.lab.logs import DISGUISES, problem, read
 from tests.lab.samples import FABTESTS_PASSING, GTEST_PASSING, IB_BANDWIDTH, NCCL, OSU
 

@@ -7,8 +7,9 @@ import pytest
 
 from fabci.config.settings import AcceptedDiagnostic, KnownFailure
 from fabci.logs.content import known_formats
-from fabci.logs.diagnostics import MOST_REPORTS, Scanner, patterns, scan_file, scan_text
-from fabci.results.known_failures import excuse
+from fabci.logs.diagnostics import diagnostic_patterns
+from fabci.logs.scanner import MOST_REPORTS, DiagnosticScanner, scan_file, scan_text
+from fabci.results.rules import apply_known_failure
 from tests.lab.logs import DISGUISES, problem, read, verdicts
 from tests.lab.samples import (
     FABTESTS_PASSING,
@@ -174,7 +175,10 @@ def failed(log, **expect):
 def despite_known_failures(log, **expect):
     """The reasons of what still fails if every test is a known failure."""
     known, cases = KnownFailure("*", "old"), read(log, **expect)
-    cases = [case if case.name.startswith("(suite)") else excuse(case, known) for case in cases]
+    cases = [
+        case if case.name.startswith("(suite)") else apply_known_failure(case, known)
+        for case in cases
+    ]
     return " / ".join(case.reason for case in cases if case.outcome.bad)
 
 
@@ -370,7 +374,7 @@ def test_many_reports_take_bounded_memory_and_hide_none():
 
 def test_the_pieces_of_a_log_may_end_anywhere(tmp_path):
     text = ASAN + LSAN + VALGRIND + UBSAN.rstrip()
-    scanner = Scanner()
+    scanner = DiagnosticScanner()
     for character in text:
         scanner.add(character)
     (tmp_path / "log").write_text(text.replace("ERROR", "\x1b[31mERROR\x1b[0m"))
@@ -379,5 +383,5 @@ def test_the_pieces_of_a_log_may_end_anywhere(tmp_path):
 
 
 def test_every_runners_summary_names_a_format():
-    runners = [family for family in patterns().family if family.kind.value == "runner"]
-    assert {family.format for family in runners if family.format} <= known_formats().keys()
+    runners = [rule for rule in diagnostic_patterns().rule if rule.kind.value == "runner"]
+    assert {rule.format for rule in runners if rule.format} <= known_formats().keys()

@@ -10,7 +10,7 @@ from fabci.config.loading import load_settings
 from fabci.config.pipeline import JobSpec, Pipeline
 from fabci.model.errors import UsageError
 from fabci.pipelines import jobs, shell_code
-from fabci.pipelines.shell_code import portable
+from fabci.pipelines.shell_code import with_pipefail_shell
 
 SHELLS = [["dash"], ["bash", "--posix"], ["busybox", "sh"], ["mksh"]]
 VALUES = [
@@ -123,7 +123,7 @@ def test_options_of_a_template_stay_words_in_backticks(tmp_path):
 )
 def test_a_failure_in_a_pipeline_fails_the_job_unless_that_is_turned_off(code, tmp_path):
     def status(**keys):
-        return run(portable(job_of(code, **keys).argv), tmp_path).returncode
+        return run(with_pipefail_shell(job_of(code, **keys).argv), tmp_path).returncode
 
     off = Pipeline(pipefail=False)
     assert status() == status(options=off, pipefail=True) == 3
@@ -132,12 +132,12 @@ def test_a_failure_in_a_pipeline_fails_the_job_unless_that_is_turned_off(code, t
 
 @pytest.mark.parametrize("code", ["a || b", "grep 'a|b' f # c | d", "case a in a|b) c >|d;; esac"])
 def test_code_without_a_pipeline_needs_only_sh(code):
-    assert portable(job_of(code).argv) == ["sh", "-ec", code]
+    assert with_pipefail_shell(job_of(code).argv) == ["sh", "-ec", code]
 
 
 def test_code_with_a_pipeline_prints_what_it_does_under_sh(tmp_path):
     code = "echo -n 'a\\tb' {a,b} $0 | cat; x=$(false; echo went on); echo $x"
-    with_it, without = (portable(job_of(code, pipefail=on).argv) for on in (True, False))
+    with_it, without = (with_pipefail_shell(job_of(code, pipefail=on).argv) for on in (True, False))
     ours, plain = run(with_it, tmp_path), run(without, tmp_path)
     assert (ours.stdout, ours.returncode) == (plain.stdout, plain.returncode)
 
@@ -146,7 +146,9 @@ def test_a_host_without_pipefail_says_so(tmp_path):
     if run(["sh", "-o", "pipefail", "-c", ":"], tmp_path).returncode == 0:
         pytest.skip("this sh has pipefail")
     (tmp_path / "sh").symlink_to(shutil.which("sh"))
-    done = run(portable(job_of("false | true").argv), tmp_path, env={"PATH": str(tmp_path)})
+    done = run(
+        with_pipefail_shell(job_of("false | true").argv), tmp_path, env={"PATH": str(tmp_path)}
+    )
     assert done.returncode == 65 and "pipefail = false" in done.stderr
 
 

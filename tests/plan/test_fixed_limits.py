@@ -2,7 +2,7 @@ import pytest
 
 from fabci.config.settings import Limit
 from fabci.model.results import Case, Measurement, Outcome, Suite
-from fabci.results.limits import mistyped
+from fabci.results.rules import mistyped_limits
 
 FIGURE = Measurement("latency", 8, 1.0, "us", "lower")
 CASES = [
@@ -26,5 +26,5 @@ CASES = [
     ],
 )
 def test_only_a_likely_mistake_is_warned_of(test, hint):
-    warnings = mistyped([Limit(test, "*", max=1)], [Suite("s", "host", 0, CASES)])
+    warnings = mistyped_limits([Limit(test, "*", max=1)], [Suite("s", "host", 0, CASES)])
     assert [one.partition("no test. ")[2] for one in warnings] == ([hint] if hint else [])

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
-from fabci.model.results import Case, Outcome, Output, Shift, Suite
+from fabci.model.results import Case, MetricChange, Outcome, Output, Suite
 from fabci.model.secrets import Secrets
 from fabci.reports.console import Console
 from fabci.reports.junit import LARGEST_FILE, render_junit
@@ -143,16 +143,18 @@ def test_many_long_attempts_still_fit_a_junit_file():
     ("shift", "line"),
     [
         (
-            Shift("latency", 4096, "us", "lower", "worse", [1.1, 1.2, 9], [1.5], 0.25, 0.18, 0.33),
+            MetricChange(
+                "latency", 4096, "us", "lower", "worse", [1.1, 1.2, 9], [1.5], 0.25, 0.18, 0.33
+            ),
             "latency at 4 KiB: 1.2 -> 1.5 us, +25% (+18% to +33%)",
         ),
         (
-            Shift("rate", 1536, "MB/s", "higher", "unknown", [12345.6], [12000], -0.028),
+            MetricChange("rate", 1536, "MB/s", "higher", "unknown", [12345.6], [12000], -0.028),
             "rate at 1.5 KiB: 12346 -> 12000 MB/s, -2.8%, not enough data",
         ),
-        (Shift("drops", None, "", "lower", "worse", [0, 0], [7]), "drops: 0 -> 7"),
+        (MetricChange("drops", None, "", "lower", "worse", [0, 0], [7]), "drops: 0 -> 7"),
         (
-            Shift("t", 4100, "s", "lower", "unknown", [], [1]),
+            MetricChange("t", 4100, "s", "lower", "unknown", [], [1]),
             "t at 4100 B: nothing -> 1 s, not enough data",
         ),
     ],

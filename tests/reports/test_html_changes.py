@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from fabci.model.results import Case, Outcome, Output, Point, Shift, Suite
+from fabci.model.results import Case, MetricChange, Outcome, Output, Suite, TrendPoint
 from fabci.reports.html import render_html
 from fabci.results.verdict import judge
 from tests.lab.compared import START, benchmark, comparison, flaky, retried
@@ -82,12 +82,12 @@ def test_one_run_against_one_is_not_enough_data(show):
 
 @pytest.mark.parametrize("text", ["</script><img src=x>", "__proto__"])
 def test_odd_shifts_stay_text_and_draw_without_complaint(show, text):
-    trend = [Point(0, text, 1.0), Point(START, "", math.nan)]
+    trend = [TrendPoint(0, text, 1.0), TrendPoint(START, "", math.nan)]
     odd = [
-        Shift(text, 0, text, "lower", "worse", [0, 0], [5], trend=trend),
-        Shift(text, 1, text, "lower", "unknown", [], [math.inf], math.nan),
-        Shift(text, 2, text, "lower", "unknown", [-1, 1e-9], [1e12], 3.0, -1.0, 1e21),
-        Shift("barrier", None, "us", "lower", "same", [1, 1], [1], 0.0, -0.01, 0.01, trend),
+        MetricChange(text, 0, text, "lower", "worse", [0, 0], [5], trend=trend),
+        MetricChange(text, 1, text, "lower", "unknown", [], [math.inf], math.nan),
+        MetricChange(text, 2, text, "lower", "unknown", [-1, 1e-9], [1e12], 3.0, -1.0, 1e21),
+        MetricChange("barrier", None, "us", "lower", "same", [1, 1], [1], 0.0, -0.01, 0.01, trend),
     ]
     suite = comparison(Case("a", Outcome.FAILED, "why", shifts=odd))
     suite.properties = {"before": text, "after": text}

@@ -1,15 +1,15 @@
 """What a later attempt can and cannot make of an earlier failure."""
 
 from fabci.model.results import WHOLE_SUITE, Case, NotRunReason, Outcome, Suite
-from fabci.results.attempts import AttemptMerger, merged, not_run
+from fabci.results.attempts import AttemptMerger, merge_attempt, not_run
 from fabci.results.earlier_runs import KeptCases, cases_to_keep
 
 
 def test_only_another_build_clears_a_leak():
     leak, clean = Case("a", Outcome.FAILED, "8 bytes", leaked=True), Case("a", Outcome.PASSED)
-    again = merged(merged(leak, clean), clean)
+    again = merge_attempt(merge_attempt(leak, clean), clean)
     assert again.outcome is Outcome.FAILED and again.reason.count("does not excuse a leak") == 1
-    assert merged(again, clean, is_rebuilt=True).outcome is Outcome.PASSED
+    assert merge_attempt(again, clean, is_rebuilt=True).outcome is Outcome.PASSED
 
 
 def test_a_suites_failure_stays_while_a_test_that_passed_is_skipped():
@@ -27,7 +27,7 @@ def test_a_suites_failure_stays_while_a_test_that_passed_is_skipped():
 def test_an_interrupted_run_and_then_a_skip_leave_the_failure():
     interrupted = not_run("a", Outcome.ERROR, NotRunReason.INTERRUPTED, "SIGINT")
     (stored,) = KeptCases([Case("a", Outcome.FAILED, "exit 1")]).after([interrupted])
-    assert merged(stored, Case("a", Outcome.SKIPPED, "no device")).outcome is Outcome.FAILED
+    assert merge_attempt(stored, Case("a", Outcome.SKIPPED, "no device")).outcome is Outcome.FAILED
 
 
 def test_only_a_new_fleet_discards_the_failure_of_an_instance():

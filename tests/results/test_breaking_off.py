@@ -9,7 +9,7 @@ from fabci.context.task_record import TaskRecord, planned_task
 from fabci.model.invocation import Invocation
 from fabci.model.results import Case, Outcome, Suite
 from fabci.reports.directory import OutputDirectory
-from fabci.results import store
+from fabci.results import report_file
 from tests.lab.projects import stand_in_libfabric
 from tests.lab.workspace import eventually
 
@@ -89,13 +89,13 @@ def test_junit_does_not_pass_before_its_task_has_ended(tmp_path):
 
 
 def fill_the_disk_once(monkeypatch):
-    write = store.replace_atomically
+    write = report_file.replace_atomically
 
     def full_once(*_, **__):
-        monkeypatch.setattr(store, "replace_atomically", write)
+        monkeypatch.setattr(report_file, "replace_atomically", write)
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(store, "replace_atomically", full_once)
+    monkeypatch.setattr(report_file, "replace_atomically", full_once)
 
 
 def test_a_full_disk_ends_the_run_with_the_last_case_saved(tmp_path, monkeypatch):

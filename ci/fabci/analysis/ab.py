@@ -23,7 +23,7 @@ from fabci.analysis.trials import (
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder, open_suite
 from fabci.model.errors import FabciError, UsageError
-from fabci.model.results import COMPARISON, WHOLE_SUITE, Case, Change, Outcome, Output, Shift
+from fabci.model.results import COMPARISON, WHOLE_SUITE, Case, Change, MetricChange, Outcome, Output
 from fabci.reports.summary import describe_change
 
 _VERDICT_WORDS: dict[Change, str] = {
@@ -247,7 +247,9 @@ def _is_new(key: TestKey, base: Trial, head: Trial) -> bool:
     return is_absent and not head.problem_of(key)
 
 
-def _verdict(test: _Benchmark, found: Sequence[Shift], tolerance: float) -> tuple[Outcome, str]:
+def _verdict(
+    test: _Benchmark, found: Sequence[MetricChange], tolerance: float
+) -> tuple[Outcome, str]:
     if test.error:
         return Outcome.ERROR, test.error
     counts = Counter(change.verdict for change in found)

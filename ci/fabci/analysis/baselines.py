@@ -11,9 +11,10 @@ from fabci.analysis.history.database import SuiteRun, suite_run_of
 from fabci.config.settings import Settings
 from fabci.model.errors import UsageError, explain
 from fabci.model.results import COMPARISON, TESTS, Suite
-from fabci.results.attempts import is_open
-from fabci.results.identity import is_pipeline, is_waived
-from fabci.results.store import RESULTS, load_report
+from fabci.results.attempts import needs_rerun
+from fabci.results.identity import is_pipeline, is_skipped_pipeline
+from fabci.results.report_file import RESULTS
+from fabci.results.store import load_report
 
 Item = TypeVar("Item")
 
@@ -38,7 +39,7 @@ class SuiteBaseline:
 
 def comparable(settings: Settings, suites: Iterable[Suite], file: str = "") -> list[SuiteRun]:
     """Return the suites that can be compared: all but comparisons and those that were waived."""
-    kept = (one for one in suites if one.kind != COMPARISON and not is_waived(one))
+    kept = (one for one in suites if one.kind != COMPARISON and not is_skipped_pipeline(one))
     return [suite_run_of(settings, suite, file) for suite in kept]
 
 
@@ -99,7 +100,7 @@ def from_history(
             # in an earlier run.
             tested = {one.identity.job for one in suites_of_task if one.kind == TESTS}
             jobs -= {
-                name for name, case in job_cases.items() if name in tested or not is_open(case)
+                name for name, case in job_cases.items() if name in tested or not needs_rerun(case)
             }
     left = (one for one in missing if one.unique_id not in taken and one.identity.name not in names)
     return [*pairs, *_missing_suites(left)]

@@ -63,7 +63,7 @@ class RunCounts:
         return self.failed + self.passed
 
 
-class Candidates:
+class CulpritProbabilities:
     """The chance of each commit that it is the first bad one, given the runs so far.
 
     Sets of commits are bit masks, which keeps a range of thousands of commits fast.
@@ -235,64 +235,64 @@ class BisectSearch:
     """Fork points before the range at which the test does not pass, or cannot run."""
 
     def __post_init__(self) -> None:
-        self.candidates = Candidates(self.span, self.noise)
+        self.probabilities = CulpritProbabilities(self.span, self.noise)
         self._most_runs = max(_MOST_RUNS, self.repeat)
         self._last_failed = False
 
     def run(self) -> dict[str, float]:
         """Return the first bad commit, or the candidates for it, each with its chance."""
-        if self.reruns_good and self.candidates.count(self.span.good) < self.repeat:
+        if self.reruns_good and self.probabilities.count(self.span.good) < self.repeat:
             self._try(self.span.good)
         while True:
             if (
-                self.candidates.chance_of_no_culprit > _NO_CULPRIT_LIMIT
-                or not self.candidates.count(self.span.bad)
+                self.probabilities.chance_of_no_culprit > _NO_CULPRIT_LIMIT
+                or not self.probabilities.count(self.span.bad)
             ):
                 self._compare_ends()
-            elif sha := self.candidates.choose(self._most_runs):
+            elif sha := self.probabilities.choose(self._most_runs):
                 self._try(sha)
             elif self._drop_a_branch():
                 continue
             elif (
-                self.candidates.chance_of_no_culprit > RISK
-                and self.candidates.count(self.span.bad) < self._most_runs
+                self.probabilities.chance_of_no_culprit > RISK
+                and self.probabilities.count(self.span.bad) < self._most_runs
             ):
                 self._compare_ends()
             elif self.reruns_good and self._last_failed:
                 self._check_machine()
             else:
-                return self.candidates.remaining()
+                return self.probabilities.remaining()
 
     def _compare_ends(self) -> None:
         """Run one end of the range, to establish that the bad end really is worse."""
-        candidates, good, bad = self.candidates, self.span.good, self.span.bad
-        count = candidates.count(bad)
+        probabilities, good, bad = self.probabilities, self.span.good, self.span.bad
+        count = probabilities.count(bad)
         never_failed = (
-            count >= max(_RUNS_TO_SEE_FAILURE, self.repeat) and not candidates.runs[bad].failed
+            count >= max(_RUNS_TO_SEE_FAILURE, self.repeat) and not probabilities.runs[bad].failed
         )
         if (
             never_failed
             or count >= self._most_runs
-            or candidates.chance_of_no_culprit > 1 - 10 * RISK
+            or probabilities.chance_of_no_culprit > 1 - 10 * RISK
         ):
             raise NoDifference
         # Until bad has failed, there is nothing to compare.
-        compares = self.reruns_good and count and candidates.runs[bad].failed
-        self._try(good if compares and candidates.count(good) < count else bad)
+        compares = self.reruns_good and count and probabilities.runs[bad].failed
+        self._try(good if compares and probabilities.count(good) < count else bad)
 
     def _check_machine(self) -> None:
         """Rerun the good commit, since a run can break the machine so that all later runs fail."""
-        if self.candidates.count(self.span.good) > self._most_runs:
+        if self.probabilities.count(self.span.good) > self._most_runs:
             raise NoDifference
         self._try(self.span.good)
 
     def _try(self, sha: str) -> None:
         try:
-            for _ in range(max(1, self.repeat - self.candidates.count(sha))):
+            for _ in range(max(1, self.repeat - self.probabilities.count(sha))):
                 self._last_failed = self.fails(sha)
-                self.candidates.record(sha, failed=self._last_failed)
+                self.probabilities.record(sha, failed=self._last_failed)
         except Untestable:
-            self.candidates.skipped.add(sha)
+            self.probabilities.skipped.add(sha)
 
     def _drop_a_branch(self) -> bool:
         """Drop a candidate's branch if the test does not pass at its fork point. Return if one was.
@@ -300,21 +300,21 @@ class BisectSearch:
         Commits before the good one are assumed to be good, but they may lack the test, or a fix
         that it needs.
         """
-        span, candidates = self.span, self.candidates
-        for sha in (sha for sha in candidates.remaining() if sha not in span.after_good):
+        span, probabilities = self.span, self.probabilities
+        for sha in (sha for sha in probabilities.remaining() if sha not in span.after_good):
             roots = (one for one in span.parents[sha] if one not in span.parents)
             for root in (root for root in roots if not self._passes(root)):
-                candidates.drop_branch(root)
+                probabilities.drop_branch(root)
                 self.dropped.append(root)
                 return True
         return False
 
     def _passes(self, root: str) -> bool:
-        candidates = self.candidates
-        while root not in candidates.skipped and candidates.count(root) < self._most_runs:
+        probabilities = self.probabilities
+        while root not in probabilities.skipped and probabilities.count(root) < self._most_runs:
             if (
-                candidates.count(root)
-                and not RISK < (bad := candidates.chance_root_is_bad(root)) < 1 - RISK
+                probabilities.count(root)
+                and not RISK < (bad := probabilities.chance_root_is_bad(root)) < 1 - RISK
             ):
                 return bad < RISK
             self._try(root)

@@ -110,11 +110,11 @@ class _Bisection:
         )
 
     def find(self) -> str | None:
-        candidates = self._search.candidates
+        probabilities = self._search.probabilities
         try:
             first_runs = self._criterion.begin()
             for trial in first_runs:
-                candidates.record(self._span.good, failed=trial is not first_runs[-1])
+                probabilities.record(self._span.good, failed=trial is not first_runs[-1])
             found = self._search.run()
         except NoDifference:
             self._add_commits()
@@ -158,42 +158,42 @@ class _Bisection:
 
     def _label(self, sha: str) -> str:
         """Return "good", "bad" or "undecided" for a commit that was run."""
-        search, candidates = self._search, self._search.candidates
-        if not self._has_culprit or not candidates.is_counted(sha):
-            is_root = candidates.count(sha) and sha not in (*self._span.parents, *search.dropped)
+        search, probabilities = self._search, self._search.probabilities
+        if not self._has_culprit or not probabilities.is_counted(sha):
+            is_root = probabilities.count(sha) and sha not in (*self._span.parents, *search.dropped)
             return "good" if is_root and self._has_culprit else "undecided"
-        chance = candidates.chance_of_bad(sha)
+        chance = probabilities.chance_of_bad(sha)
         return "bad" if chance > 0.95 else "good" if chance < 0.05 else "undecided"
 
     @property
     def _has_culprit(self) -> bool:
         """Whether the runs so far show that some commit in the range is to blame."""
-        return self._search.candidates.chance_of_no_culprit < 0.03
+        return self._search.probabilities.chance_of_no_culprit < 0.03
 
     def _record_progress(self) -> None:
         """Record which commits are still candidates when the search is interrupted."""
         if self._has_culprit:
-            found = self._search.candidates.remaining()
+            found = self._search.probabilities.remaining()
             self._add(VERDICT, Outcome.SKIPPED, f"so far, {self._format_candidates(found)}")
 
     def _ambiguity(self, found: Mapping[str, float]) -> str:
-        is_plain_skip = found.keys() & self._search.candidates.skipped
+        has_untestable = found.keys() & self._search.probabilities.skipped
         cause = (
             "some commits cannot be tested"
-            if is_plain_skip
+            if has_untestable
             else "more runs did not tell them apart"
         )
         return "\n".join([f"{cause}, so {self._format_candidates(found)}", *self._caveats()])
 
     def _format_candidates(self, found: Mapping[str, float]) -> str:
-        skipped, named = self._search.candidates.skipped, list(found)[:_MOST_NAMED]
+        skipped, named = self._search.probabilities.skipped, list(found)[:_MOST_NAMED]
         lines = [f"{self._revision(sha)}{' (skipped)' * (sha in skipped)}" for sha in named]
         lines += [f"and {len(found) - len(named)} more"] * (len(found) > len(named))
         return "\n".join([f"it is one of these {len(found)}:", *lines])
 
     def _caveats(self) -> list[str]:
-        candidates = self._search.candidates
-        good = [runs for sha, runs in candidates.runs.items() if self._label(sha) == "good"]
+        probabilities = self._search.probabilities
+        good = [runs for sha, runs in probabilities.runs.items() if self._label(sha) == "good"]
         failed, total = sum(runs.failed for runs in good), sum(runs.total for runs in good)
         lines = [f"{failed} of {total} runs at good commits were bad too."] if failed else []
         return lines + [

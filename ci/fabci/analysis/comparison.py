@@ -33,7 +33,7 @@ from fabci.model.results import (
 from fabci.model.text import plural
 from fabci.reports.ci_systems import branch_of
 from fabci.reports.summary import short_path
-from fabci.results.identity import is_waived
+from fabci.results.identity import is_skipped_pipeline
 from fabci.results.verdict import judge
 
 
@@ -64,7 +64,7 @@ def compare(context: Context, request: CompareRequest) -> int:
     current = baselines.comparable(settings, suites)
     branch = branch_of(target_branch(settings.change))
     before = ", ".join(map(short_path, request.files)) or branch
-    if not current and any(map(is_waived, suites)):
+    if not current and any(map(is_skipped_pipeline, suites)):
         return _not_compared(context, before, "the change needed no run", is_allowed=True)
     if not current:
         raise UsageError(

@@ -8,11 +8,11 @@ from fnmatch import fnmatchcase
 
 from fabci.analysis.baselines import SuiteBaseline
 from fabci.analysis.history.database import HistoryLimit, SuiteRun
-from fabci.model.results import TESTS, Case, Outcome, Shift
+from fabci.model.results import TESTS, Case, MetricChange, Outcome
 from fabci.model.text import plural
 from fabci.reports.summary import first_line
-from fabci.results.attempts import is_whole, lost_its_turn
-from fabci.results.identity import Selection
+from fabci.results.attempts import is_suite_level, skipped_by_fail_fast
+from fabci.results.identity import CaseSelection
 
 _MOST_LISTED = 20
 
@@ -48,7 +48,7 @@ class ComparisonFinding:
     detail: str
     cause: Case | None = None
     """The case of this run whose output and reproduce line explain the finding."""
-    shifts: list[Shift] = field(default_factory=list)
+    shifts: list[MetricChange] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -123,7 +123,7 @@ def baseline_outcomes(pair: SuiteBaseline) -> BaselineOutcomes:
         for case in run.cases():
             if is_narrower and case.reason.startswith("excluded by"):
                 continue
-            if is_whole(case):
+            if is_suite_level(case):
                 if case.outcome.bad and not expected.used:
                     expected.suite_failures.add(_reason_start(case))
             elif not (case.name in expected.outcomes or _is_inconclusive(case)):
@@ -133,7 +133,7 @@ def baseline_outcomes(pair: SuiteBaseline) -> BaselineOutcomes:
                 if case.measurements:
                     expected.benchmarks.add(case.name)
         expected.used.append(run)
-        if run.selection in (Selection(), pair.first.selection) and run.is_complete():
+        if run.selection in (CaseSelection(), pair.first.selection) and run.is_complete():
             seen.add(shard)
             expected.covers_suite = True
             if _has_every_shard(seen):
@@ -157,7 +157,7 @@ class OutcomeComparison:
         not_seen, found, same = dict(self.expected.outcomes), [], 0
         stopped: Case | None = None
         for case in (case for shard in self._pair.current for case in shard.cases()):
-            if lost_its_turn(case) or (is_whole(case) and case.outcome is not _PASSED):
+            if skipped_by_fail_fast(case) or (is_suite_level(case) and case.outcome is not _PASSED):
                 stopped = case if not stopped or stopped.infrastructure else stopped
                 if case.outcome.bad:
                     is_old = _reason_start(case) in self.expected.suite_failures
@@ -174,8 +174,8 @@ class OutcomeComparison:
         self._note_earlier_failures(found)
         if self._pair.first.kind == TESTS:
             found += self._missing_tests(not_seen, stopped)
-        if truncation_warnings := list(self._truncation_findings()):
-            found += truncation_warnings
+        if truncations := list(self._truncation_findings()):
+            found += truncations
         elif self._pair.current and not self.expected.covers_suite:
             detail = "the tests that its baseline left out, because it was filtered or cut short"
             found.append(self._finding(FindingKind.NOT_COMPARED, "", detail))
@@ -286,7 +286,7 @@ class OutcomeComparison:
         ran, failed = Counter[str](), Counter[str]()
         for run in recent_runs(self._pair, self._runs) if broken else ():
             for case in run.cases_named(broken):
-                if not (_is_inconclusive(case) or is_whole(case)):
+                if not (_is_inconclusive(case) or is_suite_level(case)):
                     ran[case.name] += 1
                     failed[case.name] += case.outcome.bad or case.flaky
         for name, count in (+failed).items():
@@ -325,7 +325,7 @@ def _is_excused(case: Case) -> bool:
 
 def _is_inconclusive(case: Case) -> bool:
     """Return whether a case says nothing about the code: the machine failed, or it never ran."""
-    return case.infrastructure or lost_its_turn(case)
+    return case.infrastructure or skipped_by_fail_fast(case)
 
 
 def _reason_start(case: Case) -> str:

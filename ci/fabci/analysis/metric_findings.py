@@ -16,12 +16,12 @@ from fabci.analysis.history.database import SuiteRun
 from fabci.analysis.metrics import MetricKey
 from fabci.analysis.statistics import Samples, may_be_worse, metric_changes
 from fabci.config.settings import Settings
-from fabci.model.results import Better, Case, Outcome, Point, Shift
+from fabci.model.results import Better, Case, MetricChange, Outcome, TrendPoint
 from fabci.model.text import plural
 from fabci.reports.summary import describe_change
 
 _MetricId = tuple[str, int | None, str, Better]
-_Trends = dict[tuple[str, _MetricId], list[Point]]
+_Trends = dict[tuple[str, _MetricId], list[TrendPoint]]
 
 
 def metric_findings(
@@ -33,7 +33,7 @@ def metric_findings(
     """
     runs = settings.history.runs
     samples: list[Samples] = []
-    owners: list[tuple[SuiteBaseline, Case, list[list[Point]]]] = []
+    owners: list[tuple[SuiteBaseline, Case, list[list[TrendPoint]]]] = []
     for pair in (pair for pair in pairs if pair.earlier):
         cases = [case for shard in pair.current for case in shard.cases() if _has_metrics(case)]
         trends = _trends(pair, {case.name for case in cases}, runs) if cases else {}
@@ -113,12 +113,12 @@ def _trends(pair: SuiteBaseline, names: Collection[str], runs: int) -> _Trends:
         for case in filter(_has_metrics, run.cases_named(names)):
             for metric, value in _metric_values(case).items():
                 if len(trend := trends.setdefault((case.name, metric), [])) < runs:
-                    trend.append(Point(run.started, run.commit, value))
+                    trend.append(TrendPoint(run.started, run.commit, value))
     return trends
 
 
-def _verdict(found: Sequence[Shift], tolerance: float) -> tuple[FindingKind, str]:
-    def with_verdict(verdict: str) -> list[Shift]:
+def _verdict(found: Sequence[MetricChange], tolerance: float) -> tuple[FindingKind, str]:
+    def with_verdict(verdict: str) -> list[MetricChange]:
         chosen = (one for one in found if one.verdict == verdict)
         return sorted(chosen, key=lambda one: -abs(one.change or 0))
 

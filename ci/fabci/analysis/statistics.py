@@ -16,7 +16,7 @@ from itertools import pairwise
 from statistics import NormalDist, fmean, median
 
 from fabci.config.settings import Performance
-from fabci.model.results import Better, Change, Shift
+from fabci.model.results import Better, Change, MetricChange
 
 _EXACT_UP_TO = 200
 """Above this many degrees of freedom, a series in their inverse is as accurate."""
@@ -201,7 +201,7 @@ class _ScaledMetric:
             pairs = [p for p in zip(before, after, strict=True) if all(map(math.isfinite, p))]
             before, after = [p[0] for p in pairs], [p[1] for p in pairs]
         before, after = ([float(v) for v in side if math.isfinite(v)] for side in (before, after))
-        self.result = Shift(
+        self.result = MetricChange(
             samples.name, samples.size, samples.unit, samples.better, "unknown", before, after
         )
         self.column: ScaledValues | None = None
@@ -235,7 +235,7 @@ def rounding_step(values: Sequence[float]) -> float:
     return max(10.0 ** -next(exact, 15), max(map(abs, values)) * 1e-15)
 
 
-def may_be_worse(result: Shift, tolerance: float) -> bool:
+def may_be_worse(result: MetricChange, tolerance: float) -> bool:
     """Return whether an undecided metric is worse by over twice the tolerance plus rounding."""
     if result.verdict != "unknown" or result.change is None:
         return False
@@ -347,7 +347,7 @@ def _judge_curve(sizes: Sequence[_ScaledMetric], risk: float, options: Performan
 
 def metric_changes(
     samples: Sequence[Samples], options: Performance, *, paired: bool = False
-) -> list[Shift]:
+) -> list[MetricChange]:
     """Return the change and verdict of each metric, in the order of `samples`.
 
     The chance of any false alarm among all of them is 1 - `options.confidence`. With `paired`, the

@@ -35,9 +35,10 @@ from fabci.model.values import exactly
 from fabci.reports.console import Console
 from fabci.reports.directory import OutputDirectory
 from fabci.reports.summary import first_line, format_duration, short_path
-from fabci.results.attempts import is_whole
-from fabci.results.merging import adopt
-from fabci.results.store import RESULTS, load_report
+from fabci.results.attempts import is_suite_level
+from fabci.results.merging import import_suites
+from fabci.results.report_file import RESULTS
+from fabci.results.store import load_report
 
 Flags = Mapping[str, Any]
 PREFIX, TREE = "{prefix}", "{tree}"
@@ -275,7 +276,7 @@ class TrialRunner:
         """Fill in the trial from the report that its task wrote."""
         out, transcript = self._context.report.out, trial.directory / _TRANSCRIPT
         if (trial.directory / RESULTS).exists():
-            trial.suites = adopt(out, load_report(trial.directory), trial.directory, "")
+            trial.suites = import_suites(out, load_report(trial.directory), trial.directory, "")
         error_text = error_text or _last_error_in(transcript)
         failed = list(bad_cases(trial.suites))
         lost = next((case for _, case in failed if case.infrastructure), None)
@@ -302,7 +303,7 @@ class TrialRunner:
         axes = (suite.properties.get(axis) for axis in _AXES)
         cell = " ".join(filter(None, [suite.name.lstrip("/").partition("(")[0], *axes]))
         for case in suite.cases:
-            if is_whole(case):
+            if is_suite_level(case):
                 trial.suite_reason = trial.suite_reason or case.reason
                 continue
             if self.task.runs_user_command and case.outcome is Outcome.PASSED:

@@ -150,7 +150,7 @@ class BuildRunner:
                 if not problem and not (self.entry.prefix / name).exists():
                     problem = f"the build did not install {name}"
             if not problem:
-                self.entry.seal(self.context.supervisor.secrets.mask_all(properties))
+                self.entry.mark_finished(self.context.supervisor.secrets.mask_all(properties))
         finally:
             if not self.entry.manifest():
                 remove_tree(self.entry.path)

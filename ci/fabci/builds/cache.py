@@ -63,7 +63,7 @@ class CacheEntry:
         is_moved = MASK not in built_at and Path(built_at).resolve() != self.prefix.resolve()
         return not is_moved and manifest.installed == self._installed()
 
-    def seal(self, properties: dict[str, str]) -> None:
+    def mark_finished(self, properties: dict[str, str]) -> None:
         """Make the files read-only and write the manifest, which marks the build as finished."""
         for path, status in _files(self.path):
             if stat.S_ISREG(status.st_mode):

@@ -132,10 +132,10 @@ def _from_remote(context: Context, location: str, ref: str, immutable: bool) -> 
 
     def known() -> Commit | None:
         """Look in the mirror. A hash may have come with another ref, so it may lack files."""
-        is_whole = _HASH.fullmatch(ref) and GitRepository(mirror, is_git_dir=True).query(
+        is_complete = _HASH.fullmatch(ref) and GitRepository(mirror, is_git_dir=True).query(
             "rev-list", "-1", "--objects", ref
         )
-        return _resolve(mirror, ref if is_whole else local_ref, location) if immutable else None
+        return _resolve(mirror, ref if is_complete else local_ref, location) if immutable else None
 
     if context.dry_run:
         return known()

@@ -11,10 +11,10 @@ from fabci.builds.cache import CACHE_TAG
 from fabci.execution.files import sha256_of
 from fabci.execution.git import GitRepository
 from fabci.reports.directory import own_files
-from fabci.results.store import LOCKS
+from fabci.results.report_file import INTERNAL_DIR
 
 _NOT_SOURCE = {".git", ".hg", ".svn", ".nox", "__pycache__", "autom4te.cache", ".deps", ".libs"}
-_NOT_SOURCE_IF_IT_HOLDS = (LOCKS, CACHE_TAG, "pyvenv.cfg", "CMakeCache.txt")
+_NOT_SOURCE_IF_IT_HOLDS = (INTERNAL_DIR, CACHE_TAG, "pyvenv.cfg", "CMakeCache.txt")
 _CONFIGURE_OUTPUT = {"config.status", "config.log", "libtool", "stamp-h1", ".dirstamp"}
 _OBJECTS = {".o", ".lo", ".la", ".a", ".so"}
 
@@ -25,7 +25,7 @@ def source_files(root: Path, ours: Sequence[Path] = ()) -> list[Path]:
     `ours` are fabci's own directories and files, which are left out if they lie inside `root`.
     """
     skipped = {path.resolve() for path in ours}
-    if (root / LOCKS).is_dir():
+    if (root / INTERNAL_DIR).is_dir():
         skipped |= own_files(root)
     files, depth = [], len(root.parts)
     pending = list(_files(root, skipped, configured=False))

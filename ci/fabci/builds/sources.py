@@ -157,7 +157,7 @@ def _directory(context: Context, recipe: Recipe, root: Path) -> Source:
     settings = context.settings
     # What fabci.toml says about a build is in the key already. The rest is no cause to rebuild.
     ours = [Path(settings.out), Path(settings.cache), Path(settings.state), root / FILE_NAME]
-    files = snapshot.source_files(root, [*ours, *_adoption_files(root)])
+    files = snapshot.source_files(root, [*ours, *_files_from_init(root)])
     with context.signals.interruptible():
         digest = snapshot.digest_of(root, files)
 
@@ -171,7 +171,7 @@ def _directory(context: Context, recipe: Recipe, root: Path) -> Source:
     return Source(str(root), digest, unpack, checkout.properties if checkout else {})
 
 
-def _adoption_files(root: Path) -> list[Path]:
+def _files_from_init(root: Path) -> list[Path]:
     """Return the other files that `init` writes. A script counts only if it imports fabci."""
     scripts = [path for name in ("tasks.py", "noxfile.py") if (path := root / name).is_file()]
     ours = [path for path in scripts if _IMPORTS_FABCI.search(path.read_bytes())]

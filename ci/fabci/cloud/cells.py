@@ -9,8 +9,9 @@ from fabci.context.context import Context
 from fabci.model.errors import EXIT_USAGE
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Suite, tally_all
 from fabci.reports.directory import OutputDirectory
-from fabci.results.merging import adopt
-from fabci.results.store import RESULTS, load_report
+from fabci.results.merging import import_suites
+from fabci.results.report_file import RESULTS
+from fabci.results.store import load_report
 
 
 def run_cell(context: Context, use: str, pipeline: Callable[[str], int]) -> int:
@@ -32,10 +33,14 @@ def run_cell(context: Context, use: str, pipeline: Callable[[str], int]) -> int:
         out.remove([name, *earlier])
         directory = out.logs_of(name)
         if context.settings.rerun and (directory / RESULTS).exists():
-            OutputDirectory(directory).carry_over()
+            OutputDirectory(directory).continue_in_this_build()
         code = pipeline(str(directory))
         ran = code != EXIT_USAGE and (directory / RESULTS).exists()
-        suites = adopt(out, load_report(directory), directory, name, builds_too=True) if ran else []
+        suites = (
+            import_suites(out, load_report(directory), directory, name, builds_too=True)
+            if ran
+            else []
+        )
         if code and not tally_all(suites).bad:
             now = time.time()
             case = Case(WHOLE_SUITE, Outcome.ERROR, f"its pipeline ended with exit {code}", now)

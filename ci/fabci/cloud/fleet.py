@@ -34,7 +34,7 @@ class Fleet(Struct, omit_defaults=True):
     """The value of the tag fabci:run on its resources."""
     region: str
     endpoint: str
-    patience: AwsTimeouts
+    timeouts: AwsTimeouts = msgspec.field(name="patience")
     """The timeouts for calls about this fleet, also when no settings are at hand."""
     expires: float
     began: float = 0.0
@@ -59,7 +59,7 @@ class Fleet(Struct, omit_defaults=True):
         return not (self.instances or self.group or self.is_unsure)
 
     def connect(self, clock: Clock) -> Aws:
-        return Aws(self.region, self.patience, clock, self.endpoint)
+        return Aws(self.region, self.timeouts, clock, self.endpoint)
 
 
 class _FleetVersion(Struct):

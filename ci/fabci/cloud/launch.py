@@ -42,7 +42,7 @@ class _InstanceEnded(InfrastructureError):
 
 
 @dataclass(frozen=True)
-class Launcher:
+class FleetLauncher:
     """Creates a fleet's resources, and saves the fleet before and after each request."""
 
     aws: Aws
@@ -258,7 +258,7 @@ def _is_stale(context: Context, path: Path, fleet: Fleet, clock: Clock) -> bool:
 @contextlib.contextmanager
 def _guarded_launcher(
     context: Context, earlier: Fleet | None, *, is_kept: bool
-) -> Iterator[Launcher]:
+) -> Iterator[FleetLauncher]:
     """Yield a launcher, and remove whatever it has created if the block raises.
 
     The run's ledger has an entry for the worst case before the block starts, in case this process
@@ -282,7 +282,7 @@ def _guarded_launcher(
     ledger.add(undo)
     recovery.remove_from_ledger(state, fleet)
     try:
-        yield Launcher(aws, fleet, lambda: fleets.save(path, fleet), context.console.note)
+        yield FleetLauncher(aws, fleet, lambda: fleets.save(path, fleet), context.console.note)
         context.signals.check()
         recovery.add_to_ledger(state, path, fleet, is_kept=is_kept)
     except BaseException:

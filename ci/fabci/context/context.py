@@ -24,7 +24,7 @@ from fabci.reports.directory import FLEET, OutputDirectory
 from fabci.reports.summary import short_path
 from fabci.results.attempts import RetryPlan
 from fabci.results.earlier_runs import FLEET_ID
-from fabci.results.provenance import Checkouts
+from fabci.results.provenance import CheckoutCache
 
 
 @dataclass
@@ -43,7 +43,7 @@ class OpenReport:
     """The user accepts that no test passes. None if the task has no such flag."""
     can_rerun: bool = False
     """`rerun-failed` may call this task once more."""
-    checkouts: Checkouts = field(default_factory=Checkouts)
+    checkouts: CheckoutCache = field(default_factory=CheckoutCache)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from fabci.config.settings import AcceptedDiagnostic
 from fabci.context.context import Context
+from fabci.execution.files import disk_is_full
 from fabci.execution.runner import Runner
 from fabci.model import values
 from fabci.model.commands import Test
@@ -44,18 +45,29 @@ from fabci.results import earlier_runs
 from fabci.results.attempts import (
     REBUILT,
     AttemptMerger,
-    build_of,
-    is_whole,
+    build_id,
+    is_suite_level,
     not_run,
     tested_another_build,
 )
-from fabci.results.disk_ballast import is_full
 from fabci.results.earlier_runs import KeptCases
 from fabci.results.file_format import CaseFile
-from fabci.results.journal import PutCases, PutSuite, Record, RemoveSuite, UpdateSuite, finished
-from fabci.results.known_failures import accepted_diagnostics, excuse, has_expired, known_failure
-from fabci.results.limits import held_to_limits
+from fabci.results.journal import (
+    JournalRecord,
+    PutCases,
+    PutSuite,
+    RemoveSuite,
+    UpdateSuite,
+    finished,
+)
 from fabci.results.plan import missing_tests
+from fabci.results.rules import (
+    accepted_diagnostics,
+    apply_known_failure,
+    apply_limits,
+    has_expired,
+    known_failure,
+)
 
 Masked = TypeVar("Masked", Case, Output)
 _QUICK, _FEW = 1.0, 16
@@ -99,7 +111,7 @@ class Recorder:
 
     def _go_on_from(self, earlier: Suite, wants: Callable[[str, Case], bool]) -> None:
         suite, is_rebuilt = self.suite, tested_another_build(earlier, self.suite)
-        cases, is_due = earlier_runs.for_call(earlier, suite.invocation)
+        cases, is_due = earlier_runs.cases_for_call(earlier, suite.invocation)
         self._attempts = AttemptMerger(
             cases, lambda case: is_due(case) and wants(suite.name, case), is_rebuilt=is_rebuilt
         )
@@ -108,7 +120,7 @@ class Recorder:
         fresh = (self.logs / f"attempt-{number}" for number in itertools.count(2))
         self.logs = next(path for path in fresh if not path.exists())
         if is_rebuilt:
-            suite.properties.setdefault(REBUILT, build_of(earlier))
+            suite.properties.setdefault(REBUILT, build_id(earlier))
             self._context.console.warn(
                 f"{suite.name}: what has passed did so with an earlier build"
             )
@@ -136,12 +148,14 @@ class Recorder:
         """Store the suite. With `resume` its logs stay, and the caller adds the earlier cases."""
         out, suite = self._context.report.out, self.suite
         earlier = [] if resume else out.earlier_runs(suite.name)
-        changes: list[Record] = []
+        changes: list[JournalRecord] = []
         if self._goes_on and (again := self._context.report.again):
             stored = (one.cases for one in earlier if one.name == suite.name)
-            self._kept = earlier_runs.beside(next(stored, ()), again.suites[suite.name].cases)
+            self._kept = earlier_runs.kept_during_retry(
+                next(stored, ()), again.suites[suite.name].cases
+            )
         elif not resume:
-            self._kept = earlier_runs.take_over(earlier, suite, out.path, out.logs_of)
+            self._kept = earlier_runs.keep_earlier_cases(earlier, suite, out.path, out.logs_of)
             changes += [RemoveSuite(one.name) for one in earlier if one.name != suite.name]
         if suite.kind == TESTS and not (resume or self._goes_on):
             # A comparison that found nothing says nothing about the new results.
@@ -187,7 +201,7 @@ class Recorder:
 
         Known failures are for tests. To excuse a job would hide all that depends on it.
         """
-        if case.outcome is Outcome.FAILED and is_full(self._context.report.out.path):
+        if case.outcome is Outcome.FAILED and disk_is_full(self._context.report.out.path):
             reason = f"{case.reason}, while the disk of its log was full"
             case = replace(case, outcome=Outcome.ERROR, reason=reason, infrastructure=True)
         if case.outcome is Outcome.ERROR and self._context.signals.received and not case.not_run:
@@ -298,7 +312,7 @@ class Recorder:
     def finish(self) -> None:
         context, suite, planned = self._context, self.suite, list(self._planned)
         was_cut_short = context.signals.received or any(
-            is_whole(case) and case.outcome.bad and case.started >= self._began
+            is_suite_level(case) and case.outcome.bad and case.started >= self._began
             for case in self._attempts.cases
         )
         for case in [] if was_cut_short else missing_tests(suite.cases, planned):
@@ -314,7 +328,9 @@ class Recorder:
             suite.cases = self._converted.plus(self._attempts.cases)
         if self._kept.cases or self._converted is not None:
             stored = replace(suite, cases=self._with_kept_cases())
-            end: Record = PutSuite(stored, finished(stored, context.report.task.task.id, planned))
+            end: JournalRecord = PutSuite(
+                stored, finished(stored, context.report.task.task.id, planned)
+            )
         else:
             end = UpdateSuite(replace(suite, cases=[]), finished=True)
         context.report.out.record(end, may_wait=self._is_one_of_many)
@@ -337,11 +353,11 @@ class Recorder:
         settings, cell = self._context.settings, self.suite.properties
         if not (settings.known_failures or settings.limits):
             return case
-        if self.suite.kind != TESTS or is_whole(case) or case.infrastructure:
+        if self.suite.kind != TESTS or is_suite_level(case) or case.infrastructure:
             return case
-        case = held_to_limits(case, settings, cell)
+        case = apply_limits(case, settings, cell)
         entry = known_failure(settings, case.name, cell)
-        return excuse(case, entry) if entry else case
+        return apply_known_failure(case, entry) if entry else case
 
     def _judged(self, case: Case) -> Case:
         if case.flaky and case.outcome is Outcome.PASSED and self._context.settings.flaky == "fail":

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from fabci.model.invocation import Invocation
 from fabci.model.results import Plan, PlannedTask, Suite, TaskState
 from fabci.reports.directory import TAP, OutputDirectory
-from fabci.results.plan import makes_up_for, suite_of_task
+from fabci.results.plan import does_work_of, suite_of_task
 
 
 def new_id() -> str:
@@ -41,7 +41,7 @@ class TaskRecord:
     _had_tap: bool = False
 
     def __post_init__(self) -> None:
-        self.out.asking = {self.task.id, self.task.group} - {""}
+        self.out.ignored_tasks = {self.task.id, self.task.group} - {""}
 
     def start(self) -> None:
         """Store the plan, unless that has been done."""
@@ -122,7 +122,7 @@ class TaskRecord:
             if task.state.has_ended and task.id not in with_suites:
                 return task.group != self.task.group
             old = replace(task, any_flags=True) if task.id in killed_in_a_suite else task
-            return any(makes_up_for(form, old) for form in forms)
+            return any(does_work_of(form, old) for form in forms)
 
         return list(filter(is_replaced, plan.tasks))
 

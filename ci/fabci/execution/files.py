@@ -95,3 +95,12 @@ def mask_file(log: Path, secrets: Secrets) -> None:
             if (masked := secrets.mask_bytes(data)) != data:
                 file.seek(start)
                 file.write(masked)
+
+
+def disk_is_full(directory: Path) -> bool:
+    """Return True if no block is free. A file system that reports no size is never full."""
+    try:
+        disk = os.statvfs(directory)
+    except OSError:
+        return False
+    return bool(disk.f_blocks) and not (disk.f_bavail if os.geteuid() else disk.f_bfree)

@@ -21,7 +21,8 @@ from fabci.execution.locks import hold_fixed_port, loopback_for, reserve_port
 from fabci.execution.relay import relay
 from fabci.execution.supervisor import CannotStart, Supervisor
 from fabci.execution.verdicts import ObservedRun, apply_diagnostics, as_expected, judge_exits
-from fabci.logs.diagnostics import Diagnostic, scan_file
+from fabci.logs.diagnostics import Diagnostic
+from fabci.logs.scanner import scan_file
 from fabci.model.commands import (
     CLIENT,
     LOOPBACK,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from fabci.logs.attribution import charge
+from fabci.logs.attribution import attribute_diagnostics
 from fabci.logs.diagnostics import IN_A_LOG, IN_ANY_TEST, Diagnostic, DiagnosticKind
 from fabci.model.commands import CaseVerdict, Exit, Side, Test
 from fabci.model.results import Case, Outcome
@@ -64,13 +64,11 @@ def apply_diagnostics(
     if exit_ and exit_.stopped and exit_.status < 0:  # it had no chance to free its memory
         kinds -= {DiagnosticKind.LEAK}
     counted = [
-        one
-        for one in found
-        if one.kind in kinds and not (is_negative and one.family.may_be_provoked)
+        one for one in found if one.kind in kinds and not (is_negative and one.rule.may_be_provoked)
     ]
     has_failed = case.outcome.bad
-    reason = charge(case, counted, lead=role if len(test.sides) > 1 else "")
-    is_the_tools_code = exit_ and any(exit_.status in one.family.exit_codes for one in counted)
+    reason = attribute_diagnostics(case, counted, lead=role if len(test.sides) > 1 else "")
+    is_the_tools_code = exit_ and any(exit_.status in one.rule.exit_codes for one in counted)
     if has_failed and is_the_tools_code and not reason:
         case.reason += (
             "; the tool's exit code hides the program's own, "

@@ -76,7 +76,13 @@ def log_format(
         signature = rf"(?<=[\]>:|] ){start}"
         register(
             Format(
-                name, (), start, read, signature=signature, is_plugin=True, charges_diagnostics=True
+                name,
+                (),
+                start,
+                read,
+                signature=signature,
+                is_plugin=True,
+                attributes_diagnostics=True,
             )
         )
         return function

@@ -11,16 +11,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from fabci.config.settings import AcceptedDiagnostic
-from fabci.logs.diagnostics import (
-    IN_A_LOG,
-    IN_ANY_TEST,
-    MOST_REPORTS,
-    Diagnostic,
-    DiagnosticKind,
-    Scanner,
-    is_for_test,
-    scan_text,
-)
+from fabci.logs.diagnostics import IN_A_LOG, IN_ANY_TEST, Diagnostic, DiagnosticKind, is_for_test
+from fabci.logs.scanner import MOST_REPORTS, DiagnosticScanner, scan_text
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 
 REPORT = "report"
@@ -28,7 +20,9 @@ REPORT = "report"
 _MOST_REMARKS = 3
 
 
-def charge(case: Case, found: Iterable[Diagnostic], test: str | None = None, lead: str = "") -> str:
+def attribute_diagnostics(
+    case: Case, found: Iterable[Diagnostic], test: str | None = None, lead: str = ""
+) -> str:
     """Fail a case for the reports that are not accepted, and remark on those that are.
 
     `test` is the name that the settings know it by, if that differs. `lead` goes before the
@@ -76,9 +70,9 @@ def suite_cases(found: Iterable[Diagnostic], name: str = WHOLE_SUITE) -> Iterato
     """
     groups: dict[str, list[Diagnostic]] = {}
     for one in found:
-        groups.setdefault(
-            one.family.tool + " leaks" * (one.kind is DiagnosticKind.LEAK), []
-        ).append(one)
+        groups.setdefault(one.rule.tool + " leaks" * (one.kind is DiagnosticKind.LEAK), []).append(
+            one
+        )
     for tool, group in groups.items():
         case = Case(f"{name} {tool}", Outcome.FAILED, "outside any test")
         if unaccepted := [one for one in group if not one.acceptance(None)]:
@@ -111,7 +105,7 @@ class LogDiagnostics:
         self._accepted, self._test_name = accepted, test_name
         self.has_ended_well = has_ended_well
         """The exit code was 0, or a success marker will be checked, so the end is not in doubt."""
-        self._scanner = Scanner(accepted)
+        self._scanner = DiagnosticScanner(accepted)
         self._claimed: Counter[int] = Counter()
         self._claimed_overflow = 0
         self.failed_by_format: Counter[str] = Counter()
@@ -151,26 +145,28 @@ class LogDiagnostics:
                 self._claimed_overflow += one.times
         return found
 
-    def charge_test(self, case: Case, output: Iterable[str]) -> str:
+    def attribute_to_test(self, case: Case, output: Iterable[str]) -> str:
         """Charge a test that has a verdict of its own, and return the reason that this adds.
 
         Such a test may provoke a crash or an error on purpose, so those are claimed but do not fail
         it.
         """
         found = self.claim(output, IN_A_LOG - {DiagnosticKind.CI}) if output else []
-        return self.charge(case, [one for one in found if one.kind in IN_ANY_TEST])
+        return self.attribute_diagnostics(case, [one for one in found if one.kind in IN_ANY_TEST])
 
-    def follow(self, format_name: str, cases: Iterable[Case], *, charges: bool) -> Iterator[Case]:
-        """Count a reader's failures. With `charges`, charge each case for its excerpts' reports."""
+    def count_failures(
+        self, format_name: str, cases: Iterable[Case], *, attributes: bool
+    ) -> Iterator[Case]:
+        """Count a reader's failures. With `attributes`, also check each case's excerpts."""
         for case in cases:
-            if charges and case.outputs and not case.name.startswith(WHOLE_SUITE):
-                self.charge_test(case, "\n".join(output.excerpt for output in case.outputs))
+            if attributes and case.outputs and not case.name.startswith(WHOLE_SUITE):
+                self.attribute_to_test(case, "\n".join(output.excerpt for output in case.outputs))
             if case.outcome.bad:
                 self.failed_by_format[format_name] += 1
             yield case
 
-    def charge(self, case: Case, found: Sequence[Diagnostic], lead: str = "") -> str:
-        return charge(case, found, self._test_name(case.name), lead) if found else ""
+    def attribute_diagnostics(self, case: Case, found: Sequence[Diagnostic], lead: str = "") -> str:
+        return attribute_diagnostics(case, found, self._test_name(case.name), lead) if found else ""
 
     def find(self, text: str, kinds: Collection[DiagnosticKind]) -> list[Diagnostic]:
         """Search a text for the kinds of report that count only in some places."""
@@ -205,7 +201,7 @@ class LogDiagnostics:
 
     def explains_exit(self, status: int) -> bool:
         """True if a sanitizer or valgrind has reported, and exits with this code when it has."""
-        return any(status in one.family.exit_codes for one in self.reports())
+        return any(status in one.rule.exit_codes for one in self.reports())
 
 
 def _joined(*parts: str) -> str:
@@ -262,17 +258,17 @@ class FailureAccounting:
 
     @property
     def _make_has_failed(self) -> bool:
-        return any(one.family.tool in ("make", "ninja") for one in self.diagnostics.reports())
+        return any(one.rule.tool in ("make", "ninja") for one in self.diagnostics.reports())
 
     def _explains(self, diagnostic: Diagnostic) -> bool:
-        family, failed = diagnostic.family, self.diagnostics.failed_by_format
+        rule, failed = diagnostic.rule, self.diagnostics.failed_by_format
         if (
-            family.kind is DiagnosticKind.RUNNER
+            rule.kind is DiagnosticKind.RUNNER
         ):  # any runner may have written its results as JUnit too
-            were_read = sum(failed[name] for name in {family.format, "junit"} if family.format)
+            were_read = sum(failed[name] for name in {rule.format, "junit"} if rule.format)
             return self.only_commands or diagnostic.failed_tests <= were_read
         is_earlier = diagnostic.identity in self.diagnostics.before_any_failure
-        if is_earlier or not family.follows_failed_tests:
+        if is_earlier or not rule.follows_failed_tests:
             return False
         if diagnostic.status is None:
             return self.failed > 0

@@ -11,18 +11,19 @@ from fabci.logs import formats as shipped
 from fabci.logs.attribution import FailureAccounting, LogDiagnostics, suite_cases
 from fabci.logs.cursor import Cursor
 from fabci.logs.decoding import BLOCK
-from fabci.logs.diagnostics import IN_A_PROGRAM, IN_ANY_TEST, MOST_REPORTS, DiagnosticKind
+from fabci.logs.diagnostics import IN_A_PROGRAM, IN_ANY_TEST, DiagnosticKind
 from fabci.logs.formats import junit
 from fabci.logs.formats.gtest import GTEST
 from fabci.logs.formats.trace import TRACE, ScriptEnding
 from fabci.logs.names import UniqueNames
 from fabci.logs.prefixes import is_quoted
 from fabci.logs.registry import Format, log_error, registered
+from fabci.logs.scanner import MOST_REPORTS
 from fabci.logs.sections import Sections
-from fabci.logs.streams import Blocks, separated, untagged_lines
+from fabci.logs.streams import Blocks, split_by_source, untagged_lines
 from fabci.model.results import Case
 
-_NAMED_AGAIN = re.compile(r"\[  FAILED  \] [\w/]+\.\w")
+_GTEST_FAILED_TEST = re.compile(r"\[  FAILED  \] [\w/]+\.\w")
 _LONG = 300
 """From this size on, a search for each hint is quicker than one for all."""
 
@@ -50,7 +51,7 @@ class UnreadText:
         self.error = ""
         """A line with an error of a tool whose results came before it."""
 
-    def follow(self, found: Format) -> None:
+    def note_section(self, found: Format) -> None:
         """Note that a section in this format comes next."""
         self.ending.note_results()
         # XML is written first and printed later, so it may tell of a failure that came before.
@@ -76,7 +77,11 @@ class UnreadText:
     def _check(self, line: str) -> None:
         if not self.result and _is_unquoted(self._signature.search(line)):
             self.result = _short(line)
-        if not self.failed_test and self._reads_gtest and _is_unquoted(_NAMED_AGAIN.search(line)):
+        if (
+            not self.failed_test
+            and self._reads_gtest
+            and _is_unquoted(_GTEST_FAILED_TEST.search(line))
+        ):
             self.failed_test = _short(line)
         if not self.error and any(_is_unquoted(re.search(one, line)) for one in self._failures):
             self.error = _short(line)
@@ -150,11 +155,13 @@ class LogContent:
 
     def results(self, formats: Sequence[Format], *, checks_noise: bool) -> Iterator[Case]:
         """Yield the cases of every section in these formats."""
-        streams = [("", self._blocks)] if formats == [junit.JUNIT] else separated(self._blocks)
+        streams = (
+            [("", self._blocks)] if formats == [junit.JUNIT] else split_by_source(self._blocks)
+        )
         for source, blocks in streams:
             self.unread.append(unread := UnreadText(formats, self._diagnostics))
             for name in self._found:
-                unread.follow(known_formats()[name])
+                unread.note_section(known_formats()[name])
             cases = self._stream(blocks, formats, checks_noise, unread)
             yield from _from_source(cases, source) if source else cases
 
@@ -190,11 +197,11 @@ class LogContent:
             is_nested=self._depth > 0,
         )
         for found, cases in Sections(cursor, formats, checks_noise=checks_noise, unread=unread):
-            unread.follow(found)
+            unread.note_section(found)
             if found is junit.JUNIT:
                 others = [one for one in formats if one is not junit.JUNIT]
                 rest = junit.after_tags(blocks(), cursor.occurrences)
-                yield from self._from_xml_on(rest, others, unread)
+                yield from self._read_xml_and_rest(rest, others, unread)
                 return
             yield from self._noting_format(found, cases)
 
@@ -222,7 +229,7 @@ class LogContent:
         if line := content.unread_result():
             yield log_error(f"the log holds results in an unrecognised layout: {line}")
 
-    def _from_xml_on(
+    def _read_xml_and_rest(
         self, blocks: Iterator[str], others: Sequence[Format], unread: UnreadText
     ) -> Iterator[Case]:
         """Read the rest of the log: first its XML documents, then the text between them."""
@@ -233,7 +240,7 @@ class LogContent:
                 return iter(lambda: text.read(BLOCK), "")
 
             cases = junit.read_junit(blocks, self._origin, self._log, text.write)
-            cases = self._diagnostics.follow(junit.JUNIT.name, cases, charges=True)
+            cases = self._diagnostics.count_failures(junit.JUNIT.name, cases, attributes=True)
             if self._found:
                 yield from self._noting_format(junit.JUNIT, self._without_repeats(cases))
             else:

@@ -159,7 +159,7 @@ class Cursor:
 _KEPT = 256 << 10
 
 
-class Capture:
+class BoundedOutput:
     """Collects the output of one case, keeping the start and the end of any amount of text.
 
     Each piece starts with a newline.

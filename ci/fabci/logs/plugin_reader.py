@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from fabci.logs.cursor import Capture, Cursor
+from fabci.logs.cursor import BoundedOutput, Cursor
 from fabci.logs.registry import OpensOtherSection, log_error
 from fabci.logs.runners import FullOutput, RunnerReader
 from fabci.model.errors import explain
@@ -31,7 +31,7 @@ class PluginReader(RunnerReader):
     ) -> None:
         super().__init__(cursor, opens_other)
         self._name, self._function, self._starts, self._ends = name, function, starts, ends
-        self._since_case = Capture()
+        self._since_case = BoundedOutput()
         """The lines that the function has read since it last yielded."""
         self._body = FullOutput()
         """The lines between `starts` and `ends`, which may hold other tools' results too."""
@@ -77,7 +77,7 @@ class PluginReader(RunnerReader):
     def _with_output(self, cases: Iterator[Case]) -> Iterator[Case]:
         """Charge each case for the reports in the lines that led to it."""
         for number, case in enumerate(cases):
-            output, self._since_case = self._since_case, Capture()
+            output, self._since_case = self._since_case, BoundedOutput()
             # A function that reads every line first does not show which of several cases printed
             # what. The reports then count as printed outside any test.
             if self._is_exhausted and not number and (second := next(cases, None)):
@@ -86,7 +86,7 @@ class PluginReader(RunnerReader):
             if case.outcome.bad and not case.outputs and (excerpt := output.excerpt()):
                 case.outputs = [Output("test", log=self._cursor.log, excerpt=excerpt)]
             if self._cursor.diagnostics.has_reports:
-                self._cursor.diagnostics.charge_test(case, output.text)
+                self._cursor.diagnostics.attribute_to_test(case, output.text)
             yield case
 
 

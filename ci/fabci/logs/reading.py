@@ -90,7 +90,7 @@ class LogReading:
         accounting = FailureAccounting(
             self.diagnostics, self.formats, only_commands, bad, last, self._is_runners_exit
         )
-        for case in self._about_the_whole(content, accounting, total, passed):
+        for case in self._log_level_cases(content, accounting, total, passed):
             case.name, case.outputs = names.of(case.name), [*case.outputs, self._whole_log(True)]
             yield case
 
@@ -132,7 +132,7 @@ class LogReading:
         checks = (known_formats()[name].explains_exit for name in self.formats)
         return any(check(status, failed) for check in checks if check)
 
-    def _about_the_whole(
+    def _log_level_cases(
         self, content: LogContent, accounting: FailureAccounting, total: int, passed: int
     ) -> Iterator[Case]:
         """Yield the failures that belong to no test."""
@@ -163,8 +163,10 @@ class LogReading:
         """Yield a failure if the log's program or script ended badly, and no test explains it."""
         lead = "no failed test explains it" if accounting.failed else "the log shows no failure"
         # The last command of a trace that is read as cases has been charged for the ending.
-        is_charged = TRACE.name in self.formats and accounting.last and accounting.last.outcome.bad
-        endings = [] if is_charged else [one.ending for one in content.unread]
+        is_attributed = (
+            TRACE.name in self.formats and accounting.last and accounting.last.outcome.bad
+        )
+        endings = [] if is_attributed else [one.ending for one in content.unread]
         shown_status, last_error = self._untraced_ending(endings, accounting.last)
         statuses = {shown_status: "program"} | {one.status: "script" for one in endings}
         statuses |= {self.expect.status or 0: "program"}

@@ -55,7 +55,7 @@ class Format:
     is_runner: bool = False
     """Its tests may print results in other formats, or run this same runner."""
     is_plugin: bool = False
-    charges_diagnostics: bool = False
+    attributes_diagnostics: bool = False
     """Its reader charges each test for the reports in its output. For any other reader, that is
     done from the excerpts of its cases."""
     explains_exit: Callable[[int, int], bool] | None = None

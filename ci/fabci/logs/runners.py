@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator
 from typing import IO
 
-from fabci.logs.cursor import Capture, Cursor
+from fabci.logs.cursor import BoundedOutput, Cursor
 from fabci.logs.decoding import BLOCK
 from fabci.logs.registry import OpensOtherSection
 from fabci.model.results import Case, Outcome, Output
@@ -19,14 +19,14 @@ class FullOutput:
     """All that one test printed. Beyond the size of a block, it is kept in a temporary file."""
 
     def __init__(self) -> None:
-        self.capture = Capture()
+        self.bounded = BoundedOutput()
         self.is_blank = True
         self._lines: list[str] = []
         self._size = 0
         self._file: IO[str] | None = None
 
     def add_line(self, line: str) -> None:
-        self.capture.add_line(line)
+        self.bounded.add_line(line)
         self.is_blank = self.is_blank and not line.strip()
         self._lines.append(f"{line}\n")
         self._size += len(line) + 1
@@ -60,12 +60,12 @@ class RunnerReader(abc.ABC):
     def _attach(self, case: Case, output: FullOutput) -> None:
         """Show the output with the case."""
         if not output.is_blank:
-            excerpt = output.capture.excerpt()
+            excerpt = output.bounded.excerpt()
             case.outputs.append(Output("test", log=self._cursor.log, excerpt=excerpt))
             diagnostics = self._cursor.diagnostics
             # Every case is charged for the reports in its excerpt, but this one lacks the middle.
-            if diagnostics.has_reports and excerpt not in output.capture.text:
-                diagnostics.charge_test(case, output.blocks())
+            if diagnostics.has_reports and excerpt not in output.bounded.text:
+                diagnostics.attribute_to_test(case, output.blocks())
 
     def _nested(self, output: FullOutput, test: Case | None = None) -> Iterator[Case]:
         """Yield the results in the output. A test that skipped all of its own is marked skipped."""
@@ -81,6 +81,6 @@ class RunnerReader(abc.ABC):
             test.outcome, test.reason = Outcome.SKIPPED, "every test that it ran was skipped"
 
 
-def listed(counts: dict[str, int]) -> str:
+def format_counts(counts: dict[str, int]) -> str:
     """Return counts as text, for example "2 PASS, 1 FAIL"."""
     return ", ".join(f"{count} {word}" for word, count in counts.items() if count) or "no test"

@@ -75,10 +75,10 @@ class Sections:
             if indent:
                 cursor.dedent(indent)
             before = cursor.position
-            cases = found.read(cursor, functools.partial(self._is_opens_other, found))
+            cases = found.read(cursor, functools.partial(self._opens_other_section, found))
             if cursor.diagnostics.has_reports:
-                charges = not found.charges_diagnostics
-                cases = cursor.diagnostics.follow(found.name, cases, charges=charges)
+                attributes = not found.attributes_diagnostics
+                cases = cursor.diagnostics.count_failures(found.name, cases, attributes=attributes)
             yield found, cases
             if cursor.position == before:
                 cursor.next_line()
@@ -87,7 +87,7 @@ class Sections:
         if self._unread:
             self._unread.add(f"\n{self._cursor.line}")
 
-    def _is_opens_other(self, current: Format) -> bool:
+    def _opens_other_section(self, current: Format) -> bool:
         if opened := self._hints.search(self._cursor.line) and self._opened(current.is_plugin):
             return opened != _Opening(current)
         if not (current.failure and re.search(current.failure, self._cursor.line)):
@@ -100,7 +100,11 @@ class Sections:
         if not (found := self._bare.match(line) or self._prefixed.match(line)):
             return None
         format_ = self._formats[int(str(found.lastgroup)[1:])]
-        opening = _Opening(format_) if found.re is self._bare else self._behind(format_, found)
+        opening = (
+            _Opening(format_)
+            if found.re is self._bare
+            else self._opening_after_prefix(format_, found)
+        )
         noise = format_.noise
         if is_in_plugin or self._cursor.is_nested:
             noise = format_.nested_noise or noise
@@ -108,7 +112,7 @@ class Sections:
             return None
         return None if opening.indent and self._is_nested(opening) else opening
 
-    def _behind(self, format_: Format, found: re.Match[str]) -> _Opening | None:
+    def _opening_after_prefix(self, format_: Format, found: re.Match[str]) -> _Opening | None:
         """Return the opening of a section behind a prefix, if that prefix is plausible."""
         text, host, indent = found["prefix"], found["host"], found["indent"] or ""
         if indent and text.isspace():

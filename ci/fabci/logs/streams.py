@@ -2,7 +2,7 @@
 
 mpirun tags each piece of output that it gets from a rank, whether or not that starts a line, so
 `untagged_lines` removes the tags and puts the lines together again. Where several hosts each ran
-tests of their own, `separated` gives each host's lines as a log of their own.
+tests of their own, `split_by_source` gives each host's lines as a log of their own.
 """
 
 import functools
@@ -125,7 +125,7 @@ _OPENS = (
     r"\[==========\] Running \d|# Test +Result *$|- name:   \S"
     r"|TAP version \d+ *$|1\.\.\d+ *$|(?:not )?ok 1\b|Test project /|=+ test session starts"
 )
-_GOES_ON = (
+_CONTINUES = (
     r"\[(?: RUN      |       OK |  FAILED  )\] |  result: \w|# Total Pass |fi_\w.*: +(?:Pass|Fail)"
     r"|(?:not )?ok \d| +Start +\d+: |(?:collecting \.\.\. )?collected \d"
 )
@@ -133,10 +133,10 @@ _HINT = re.compile(
     r"\[[ =][ =R]|# T|- name: |result: |Pass|Fail|TAP v|1\.\.|ok \d|<testsuite"
     r"|Test project|Start |= test session|collected "
 )
-_UNLABELLED = re.compile(f"{_OPENS}|{_GOES_ON}|.*<testsuite")
+_UNLABELLED = re.compile(f"{_OPENS}|{_CONTINUES}|.*<testsuite")
 
 
-def separated(blocks: Blocks) -> list[tuple[str, Blocks]]:
+def split_by_source(blocks: Blocks) -> list[tuple[str, Blocks]]:
     """Return the name and the lines of each source that has a run of its own.
 
     All other lines come last, under an empty name.
@@ -179,7 +179,7 @@ def _sources(blocks: Blocks) -> dict[str, re.Pattern[str]]:
 
 @functools.cache
 def _prefixed() -> re.Pattern[str]:
-    return re.compile(rf"{prefixes.PREFIX}(?:(?P<opens>{_OPENS})|{_GOES_ON})")
+    return re.compile(rf"{prefixes.PREFIX}(?:(?P<opens>{_OPENS})|{_CONTINUES})")
 
 
 def _labelled(blocks: Blocks) -> Iterator[str]:

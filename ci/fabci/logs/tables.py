@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from fabci.logs.attribution import LogDiagnostics, remark
-from fabci.logs.cursor import Capture, Cursor, line_starting
-from fabci.logs.diagnostics import IN_A_PROGRAM, Diagnostic, DiagnosticKind, patterns, scan_text
+from fabci.logs.cursor import BoundedOutput, Cursor, line_starting
+from fabci.logs.diagnostics import IN_A_PROGRAM, Diagnostic, DiagnosticKind, diagnostic_patterns
 from fabci.logs.prefixes import traced_command
 from fabci.logs.registry import Format, OpensOtherSection, register
+from fabci.logs.scanner import scan_text
 from fabci.model.results import Better, Case, Measurement, Outcome, Output
 
 NEAR_LINES = 3
@@ -25,12 +26,12 @@ _LONGEST_BOX = 100
 _BOX = re.compile(r"-{70,}$")
 
 
-class OtherOutput:
+class TextAroundTable:
     """What is printed between and after the rows of one table, up to the start of the next step."""
 
     def __init__(self) -> None:
-        self._text = Capture()
-        self._near_last_row = Capture()
+        self._text = BoundedOutput()
+        self._near_last_row = BoundedOutput()
         self._unknown: list[str] = []
         """The lines since the last row that are not known to be harmless."""
         self._is_next_step = False
@@ -45,7 +46,7 @@ class OtherOutput:
     def add(self, line: str, lines_since_row: int) -> None:
         if (
             self._is_next_step
-            or _matches(patterns().after_table.next_step, line.strip())
+            or _matches(diagnostic_patterns().after_table.next_step, line.strip())
             or traced_command(line)
         ):
             self._is_next_step = True
@@ -60,7 +61,7 @@ class OtherOutput:
     def _is_harmless(self, line: str) -> bool:
         """Say whether a line is known to be harmless, alone or in a message of Open MPI."""
         follows_rule, self._follows_rule = self._follows_rule, bool(_BOX.match(line))
-        known = patterns().after_table
+        known = diagnostic_patterns().after_table
         if self._follows_rule:
             self._open_box = []
         elif self._open_box or (follows_rule and _matches(known.harmless_boxes, line)):
@@ -83,8 +84,8 @@ class OtherOutput:
         deaths = [
             one for one in found if one.kind not in (DiagnosticKind.LEAK, DiagnosticKind.CHECKER)
         ]
-        diagnostics.charge(case, deaths, "the benchmark died")
-        diagnostics.charge(case, [one for one in found if one not in deaths])
+        diagnostics.attribute_diagnostics(case, deaths, "the benchmark died")
+        diagnostics.attribute_diagnostics(case, [one for one in found if one not in deaths])
         if not (case.outcome.bad or has_last_line or diagnostics.has_ended_well):
             self._judge_unknown_lines(case, diagnostics, found)
 
@@ -118,9 +119,9 @@ def _is_part_of(line: str, reports: Sequence[Diagnostic]) -> bool:
 
 
 def _is_total(line: str, diagnostic: Diagnostic) -> bool:
-    family = diagnostic.family
-    is_heading = bool(family.heading) and family.heading in line
-    return is_heading or any(re.search(total, line) for total in family.totals)
+    rule = diagnostic.rule
+    is_heading = bool(rule.heading) and rule.heading in line
+    return is_heading or any(re.search(total, line) for total in rule.totals)
 
 
 def _matches(alternatives: tuple[str, ...], line: str) -> bool:
@@ -188,8 +189,8 @@ class Table:
         self.rows = 0
         self.gap = 0
         """Lines since the last row."""
-        self.output = Capture()
-        self.other_output = OtherOutput()
+        self.output = BoundedOutput()
+        self.text_around = TextAroundTable()
         self._measurements: list[Measurement] = []
         self._problems: list[str] = []
         self._size = -1
@@ -311,11 +312,11 @@ class TableReader(abc.ABC):
         if not ended:
             return []
         case = ended.case(self._cursor.log)
-        ended.other_output.judge(case, self._cursor.diagnostics, has_last_line=self.has_last_line)
+        ended.text_around.judge(case, self._cursor.diagnostics, has_last_line=self.has_last_line)
         return [case]
 
     def cases(self, opens_other: OpensOtherSection) -> Iterator[Case]:
-        cursor, after = self._cursor, Capture()
+        cursor, after = self._cursor, BoundedOutput()
         while not self.is_over:
             is_far = bool(self.table and self.table.gap > _FAR_LINES)
             if not (found := cursor.find(_NOT_DEBUG, after) if is_far else cursor.find(_NOT_EMPTY)):
@@ -331,17 +332,17 @@ class TableReader(abc.ABC):
             if not self.table:
                 continue
             if self.table is not table:
-                after = Capture()
+                after = BoundedOutput()
             if self.ends_in_a_row:
-                self.table.other_output.note_row()
+                self.table.text_around.note_row()
             else:
-                self.table.other_output.add(line, self.table.gap)
+                self.table.text_around.add(line, self.table.gap)
             self.table.gap = 0 if self.ends_in_a_row or not self.table.rows else self.table.gap + 1
             # What follows the last row belongs to the table only if it tells what went wrong.
             after.add_line(line)
             if self.ends_in_a_row or self.table.has_problems or not self.table.rows:
                 self.table.output.add(after.text)
-                after = Capture()
+                after = BoundedOutput()
         yield from self.finish()
 
 
@@ -368,6 +369,6 @@ def table_format(
             failure=failure,
             check_hints=check_hints,
             is_table=True,
-            charges_diagnostics=True,
+            attributes_diagnostics=True,
         )
     )

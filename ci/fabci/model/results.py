@@ -72,7 +72,7 @@ class Measurement(Struct, gc=False):
 Change = Literal["worse", "better", "same", "unknown"]
 
 
-class Point(Struct, gc=False):
+class TrendPoint(Struct, gc=False):
     """The value of a measurement in one earlier run."""
 
     started: float
@@ -80,7 +80,7 @@ class Point(Struct, gc=False):
     value: float
 
 
-class Shift(Struct, omit_defaults=True, gc=False):
+class MetricChange(Struct, omit_defaults=True, gc=False):
     """How one measurement compares with its baseline."""
 
     name: str
@@ -96,7 +96,7 @@ class Shift(Struct, omit_defaults=True, gc=False):
     low: float | None = None
     high: float | None = None
     """`low` and `high` are the ends of the confidence interval of `change`."""
-    trend: list[Point] = []
+    trend: list[TrendPoint] = []
     """Earlier runs, the oldest first."""
 
 
@@ -135,7 +135,7 @@ class Case(Struct, omit_defaults=True, gc=False):
     """The attempts before this one, the oldest first."""
     flaky: bool = False
     """It failed and then passed. Where the settings do not accept that, its outcome is failed."""
-    shifts: list[Shift] = []
+    shifts: list[MetricChange] = []
     """How its measurements compare with the baseline."""
     leaked: bool = False
     """Its output holds a leak report, which a known failure does not excuse."""

@@ -24,11 +24,11 @@ from fabci.pipelines.schedulers.api import LOCAL, Scheduler, Submission
 from fabci.pipelines.schedulers.local import LocalScheduler
 from fabci.pipelines.schedulers.recovery import record_id
 from fabci.pipelines.schedulers.script import ScriptJob, write_script
-from fabci.pipelines.shell_code import portable
+from fabci.pipelines.shell_code import with_pipefail_shell
 from fabci.pipelines.state import JobAttempt, JobProgress, PipelineState
 from fabci.pipelines.steps.trust import TRUSTED_COPY
 from fabci.reports.directory import OutputDirectory
-from fabci.results.store import RESULTS
+from fabci.results.report_file import RESULTS
 
 _UNLIMITED_JOBS = 1 << 16
 """The job limit for a site that has a queue of its own."""
@@ -204,7 +204,7 @@ class Dispatcher:
         )
         if job.is_task and not job.site and marker.exists():
             if (report / RESULTS).exists():
-                OutputDirectory(report).carry_over()
+                OutputDirectory(report).continue_in_this_build()
             return
         if progress.earlier or self._context.report.again:
             remove_tree(report)
@@ -223,7 +223,11 @@ class Dispatcher:
             remote = self._sites.get(job.site)
             work = remote.work if isinstance(remote, RemoteSite) else None
             return site_command(job, self._context.settings.sites[job.site], env, self._here, work)
-        argv = [sys.executable, "-m", "fabci", *job.argv] if job.is_task else portable(job.argv)
+        argv = (
+            [sys.executable, "-m", "fabci", *job.argv]
+            if job.is_task
+            else with_pipefail_shell(job.argv)
+        )
         return Command(argv, env, Path(job.directory) if job.directory else self._here)
 
     def _site(self, name: str) -> RemoteSite:
@@ -277,7 +281,7 @@ def site_command(
     if not directory.is_relative_to(here):
         raise UsageError(f"{directory} is outside the checkout that is copied to {job.site}")
     given = {k: v for k, v in variables_in_effect().items() if not k.startswith(_MACHINE_SPECIFIC)}
-    argv = [site.fabci, *job.argv] if job.is_task else portable(job.argv)
+    argv = [site.fabci, *job.argv] if job.is_task else with_pipefail_shell(job.argv)
     if site.scheduler == "slurm":
         chosen = {
             "name": "batch",

@@ -23,7 +23,7 @@ RecordEnding = Callable[[JobProgress, JobAttempt | None, JobEnding], None]
 """Records how an attempt ended: sets the job's `case`, or adds to `earlier` if it is retried."""
 
 
-class Engine:
+class PipelineEngine:
     """Runs the jobs of a `PipelineState`, and updates their progress in it.
 
     A batch scheduler is given jobs together with their dependencies, before those have ended. The

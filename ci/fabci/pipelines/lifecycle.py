@@ -22,7 +22,7 @@ from fabci.model.errors import FabciError, InfrastructureError, Interrupted, Usa
 from fabci.model.results import WHOLE_SUITE, Case, Suite
 from fabci.pipelines import resuming
 from fabci.pipelines.dispatch import Dispatcher
-from fabci.pipelines.engine import Engine
+from fabci.pipelines.engine import PipelineEngine
 from fabci.pipelines.monitor import JobEnding
 from fabci.pipelines.recording import JobRecorder, forget_suites
 from fabci.pipelines.schedulers.api import LOCAL
@@ -38,7 +38,7 @@ from fabci.pipelines.state import (
     state_file,
 )
 from fabci.results.plan import no_result
-from fabci.results.store import LOCKS
+from fabci.results.report_file import INTERNAL_DIR
 
 _NO_STEP_SUMMARY = {"GITHUB_STEP_SUMMARY": ""} if "GITHUB_STEP_SUMMARY" in os.environ else {}
 """Keeps the jobs from adding to GitHub's summary page, which the pipeline writes."""
@@ -66,7 +66,9 @@ def run_jobs(
         setup.name,
         setup=setup,
         scripts=str(
-            (context.report.out.path / LOCKS / f"jobs-{context.supervisor.run_id}").absolute()
+            (
+                context.report.out.path / INTERNAL_DIR / f"jobs-{context.supervisor.run_id}"
+            ).absolute()
         ),
         logs=str((logs or context.report.out.logs_of(title)).absolute()),
         jobs=[JobProgress(job) for job in jobs],
@@ -95,7 +97,9 @@ def run_jobs(
             with _guarded_jobs(context, state, journal) as save_progress:
                 dispatcher = Dispatcher(context, state)
                 record_ending = JobRecorder(context, recorder, dispatcher).record_ending
-                _run_engine(Engine(context, state, dispatcher, record_ending, save_progress))
+                _run_engine(
+                    PipelineEngine(context, state, dispatcher, record_ending, save_progress)
+                )
     return [progress.case for progress in state.jobs if progress.case]
 
 
@@ -109,7 +113,7 @@ def is_detached(context: Context) -> bool:
     return state_file(context.report.out.path).exists()
 
 
-def kept_ledger(context: Context, run_id: str) -> Ledger:
+def detached_ledger(context: Context, run_id: str) -> Ledger:
     """Return the ledger that holds a run's jobs once the run has detached."""
     return Ledger(Path(context.settings.state), f"pipeline-{run_id}")
 
@@ -165,7 +169,7 @@ def _collect(context: Context, state: PipelineState) -> None:
                     recorder.expect_again(case.name)
         dispatcher = Dispatcher(context, state)
         try:
-            Engine(
+            PipelineEngine(
                 context,
                 state,
                 dispatcher,
@@ -195,7 +199,7 @@ def status(context: Context) -> Iterator[str]:
         yield f"{progress.job.name:<{width}}  {text}"
 
 
-def _run_engine(engine: Engine) -> None:
+def _run_engine(engine: PipelineEngine) -> None:
     """Run the jobs. On a signal or an error, cancel them and record those that had started."""
     try:
         engine.run()
@@ -276,8 +280,8 @@ def _submit_detached(context: Context, state: PipelineState) -> None:
     ledger.add(undo)
     try:
         Path(state.scripts).mkdir(parents=True)
-        Engine(context, state, Dispatcher(context, state), refuse).submit_all(pack=False)
-        kept = kept_ledger(context, context.supervisor.run_id)
+        PipelineEngine(context, state, Dispatcher(context, state), refuse).submit_all(pack=False)
+        kept = detached_ledger(context, context.supervisor.run_id)
         kept.add(undo)
         kept.keep(time.time() + context.settings.pipeline.keep)
         state.ledger = str(kept.path)
@@ -301,7 +305,7 @@ def _cancel_detached(state: PipelineState) -> None:
 def pipeline_lock(context: Context, *, blocking: bool) -> Iterator[None]:
     """Hold the lock that lets only one fabci run or wait for this output directory's pipeline."""
     context.report.out.create()
-    with FileLock(context.report.out.path / LOCKS / "pipeline") as lock:
+    with FileLock(context.report.out.path / INTERNAL_DIR / "pipeline") as lock:
         if not context.signals.wait_for(
             lambda: lock.acquire(wait=False), None if blocking else 0, what="the pipeline's lock"
         ):

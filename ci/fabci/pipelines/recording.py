@@ -30,7 +30,7 @@ from fabci.pipelines.dispatch import Dispatcher
 from fabci.pipelines.monitor import JobEnding
 from fabci.pipelines.state import JobAttempt, JobProgress, PipelineState
 from fabci.results.attempts import REBUILT
-from fabci.results.merging import adopt, keeping_failures
+from fabci.results.merging import import_suites, with_earlier_failures
 from fabci.results.store import load_report
 from fabci.results.verdict import Status, Verdict, judge
 
@@ -112,7 +112,9 @@ class JobRecorder:
         # Only the pipeline's whole report can show whether all the shards are there.
         own = [replace(suite, shard_scope=ShardScope.SELECTED) for suite in report.suites]
         verdict = judge(own, as_one_cell=True)
-        suites = adopt(self._context.report.out, report, directory, job.name, shards=self._shards)
+        suites = import_suites(
+            self._context.report.out, report, directory, job.name, shards=self._shards
+        )
         return suites, _combine_with_verdict(verdict, ending)
 
     def _with_earlier_failures(
@@ -122,7 +124,7 @@ class JobRecorder:
         earlier = self._failed_attempts.pop(job.name, None) or self._earlier.get(job.name, [])
         if not tally_all(earlier).bad:
             return suites, ending
-        merged = keeping_failures(earlier, suites)
+        merged = with_earlier_failures(earlier, suites)
         if ending.outcome is Outcome.PASSED and (left := tally_all(merged).bad):
             reason = f"ended with exit 0, but {left} of its earlier failures did not run again"
             ending = JobEnding(Outcome.FAILED, reason)
@@ -132,18 +134,20 @@ class JobRecorder:
         """Fail a job that exited 0 for what a sanitizer, a launcher or a runner printed in it."""
         if not log.exists() or not log.stat().st_size:
             return
-        from fabci.logs import attribution, diagnostics  # These are slow to import.
+        from fabci.logs import attribution, diagnostics, scanner  # These are slow to import.
 
         secrets = self._context.supervisor.secrets
         # A fabci within the job has judged its own tests, and prints those that it excused.
         kinds = diagnostics.IN_ANY_TEST if suites else diagnostics.IN_A_LOG
-        found = diagnostics.scan_file(log, self._recorder.accepted_diagnostics, kinds, secrets)
+        found = scanner.scan_file(log, self._recorder.accepted_diagnostics, kinds, secrets)
         cases = (one for suite in suites if found for one in suite.cases)
         judged = [one for each in cases for one in (each, *each.earlier) if one.reason]
         reported = "\n".join(
             f"{one.reason} {' '.join(o.excerpt for o in one.outputs)}" for one in judged
         )
-        if attribution.charge(case, [one for one in found if one.text[:40] not in reported]):
+        if attribution.attribute_diagnostics(
+            case, [one for one in found if one.text[:40] not in reported]
+        ):
             case.reproduce = self._context.reproduce(**self._context.invocation.only_job(job.name))
 
     def _case(self, job: Job, attempt: JobAttempt | None, ending: JobEnding) -> Case:

@@ -20,9 +20,9 @@ from fabci.model.invocation import Invocation
 from fabci.model.results import COMPARISON, TESTS, Suite, TaskState, tally_all
 from fabci.model.secrets import MASK
 from fabci.pipelines.lifecycle import refuse_if_detached
-from fabci.results.attempts import is_open, is_whole
+from fabci.results.attempts import is_suite_level, needs_rerun
 from fabci.results.plan import NOT_STARTED
-from fabci.results.store import LOCKS
+from fabci.results.report_file import INTERNAL_DIR
 from fabci.results.verdict import judge
 
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -39,7 +39,7 @@ def rerun_failed(context: Context, given: FlagsByTask) -> int:
         raise UsageError(f"there is no report in {context.report.out.path}")
     with _rerun_lock(context):
         report = context.report.out.read(of_any_build=True)
-        failed = [suite for suite in report.suites if any(map(is_open, suite.cases))]
+        failed = [suite for suite in report.suites if any(map(needs_rerun, suite.cases))]
         failed = [suite for suite in failed if suite.name != NOT_STARTED]
         _refuse_if_running(context, failed)
         waiting = [task for task in report.plan.tasks if task.state is TaskState.WAITING]
@@ -55,7 +55,7 @@ def rerun_failed(context: Context, given: FlagsByTask) -> int:
             return 0
         if not failed and not first:
             context.console.note(f"nothing has failed in {context.report.out.path}")
-        context.report.out.carry_over()
+        context.report.out.continue_in_this_build()
         code = max((_run_child(context, command) for command in again), default=0)
         # As in a chain, a task that never started runs only once all before it have passed.
         while first and not (code := code or _exit_code_so_far(context)):
@@ -84,7 +84,7 @@ def _rerun_commands(context: Context, suites: Sequence[Suite], given: FlagsByTas
     calls: dict[str, Invocation] = {}
     for suite in suites:
         # A failure that was kept from an earlier run of the suite has a call of its own.
-        own = [case.invocation or suite.invocation for case in suite.cases if is_open(case)]
+        own = [case.invocation or suite.invocation for case in suite.cases if needs_rerun(case)]
         calls |= {str(call): call for call in own or [suite.invocation] if call}
     return [_command(context, call, given, resumes=True) for call in calls.values()]
 
@@ -109,7 +109,7 @@ def _suites_to_rerun(
 
 @contextlib.contextmanager
 def _rerun_lock(context: Context) -> Iterator[None]:
-    with FileLock(context.report.out.path / LOCKS / "rerun") as lock:
+    with FileLock(context.report.out.path / INTERNAL_DIR / "rerun") as lock:
         if not lock.acquire(wait=False):
             raise UsageError(f"another `rerun-failed` is running in {context.report.out.path}")
         yield
@@ -147,7 +147,9 @@ def _command(context: Context, call: Invocation, given: FlagsByTask, *, resumes:
 
 def _print_dry_run(context: Context, suites: Sequence[Suite], commands: Sequence[Command]) -> None:
     for suite in suites:
-        names = [case.name for case in suite.cases if is_open(case) and not is_whole(case)]
+        names = [
+            case.name for case in suite.cases if needs_rerun(case) and not is_suite_level(case)
+        ]
         context.console.say(f"# {suite.name}: {', '.join(names) or 'what has not passed'}")
     for command in commands:
         context.console.say(f"cd {Command([str(command.cwd)])} && {command}")

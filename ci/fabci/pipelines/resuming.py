@@ -21,7 +21,7 @@ from fabci.pipelines.schedulers.api import JobState
 from fabci.pipelines.schedulers.recovery import recorded_ids
 from fabci.pipelines.schedulers.registry import poll_jobs
 from fabci.pipelines.state import JobAttempt, JobProgress, PipelineState
-from fabci.results.store import LOCKS
+from fabci.results.report_file import INTERNAL_DIR
 
 VERSION = 1
 
@@ -43,7 +43,7 @@ class SubmissionJournal(Struct):
 
 
 def journal_file(context: Context, state: PipelineState) -> Path:
-    return context.report.out.path / LOCKS / f"submitted-{file_name(state.title)}.json"
+    return context.report.out.path / INTERNAL_DIR / f"submitted-{file_name(state.title)}.json"
 
 
 def write_journal(context: Context, state: PipelineState, scripts: Sequence[str]) -> None:

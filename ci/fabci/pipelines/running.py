@@ -24,7 +24,7 @@ from fabci.pipelines import lifecycle
 from fabci.pipelines.jobs import selected
 from fabci.pipelines.planning import plan
 from fabci.pipelines.shell_code import shell_command
-from fabci.pipelines.steps.change import Change, examine, remember_release
+from fabci.pipelines.steps.change import Change, examine_change, remember_release
 from fabci.pipelines.superseding import superseding
 from fabci.reports.ci_systems import ci_change
 from fabci.results.attempts import RetryPlan, has_no_verdict
@@ -34,13 +34,13 @@ TITLE = "pipeline"
 _JOB_SELECTION_FLAGS = ("job", "tag", "use", "weekly", "config")
 
 
-class Tasks(Protocol):
+class PipelineTasks(Protocol):
     """The tasks that a pipeline can name: fabci's own, and those in the user's tasks.py."""
 
     def check(self, words: Sequence[str]) -> None:
         """Raises UsageError for a task or flag that does not exist."""
 
-    def users_command(self, words: Sequence[str], *, on_site: bool = False) -> list[str] | None:
+    def user_task_command(self, words: Sequence[str], *, on_site: bool = False) -> list[str] | None:
         """The command that runs a task of the user's own tasks.py. None for one of fabci's."""
 
     def planned(self, words: Sequence[str]) -> Invocation | None:
@@ -53,7 +53,7 @@ class Tasks(Protocol):
 def run_pipeline(
     context: Context,
     config: str | None,
-    tasks: Tasks,
+    tasks: PipelineTasks,
     *,
     detach: bool,
     is_fresh: bool,
@@ -101,7 +101,7 @@ def run_pipeline(
         if is_fresh and not context.report.again:
             context.report.out.reset()
         context.report.task.start()
-        change = examine(context) if options.examine_change else None
+        change = examine_change(context) if options.examine_change else None
         if not detach:
             held.push(functools.partial(_run_after_steps, context, tasks, change))
         if change and change.skip:
@@ -141,11 +141,11 @@ def _prepare_resume(context: Context, title: str, chosen: str) -> None:
     differ = [n for n in _JOB_SELECTION_FLAGS if first and first.flags.get(n) != now.flags.get(n)]
     if first and (differ or found[title].properties.get("selected", chosen) != chosen):
         raise UsageError(f"--resume: that run had other jobs. It was: {first.command(resume=None)}")
-    context.report.out.carry_over()
+    context.report.out.continue_in_this_build()
     context.report.again = RetryPlan(found, lambda _, case: has_no_verdict(case))
 
 
-def _checked(context: Context, jobs: list[Job], origin: str, tasks: Tasks) -> list[Job]:
+def _checked(context: Context, jobs: list[Job], origin: str, tasks: PipelineTasks) -> list[Job]:
     """Check every task and flag now, rather than hours later on a node.
 
     Returns the jobs, with `has_report` set on those whose task must write one.
@@ -164,13 +164,15 @@ def _checked(context: Context, jobs: list[Job], origin: str, tasks: Tasks) -> li
     return [_resolved(job, tasks) if job.is_task else job for job in jobs]
 
 
-def _resolved(job: Job, tasks: Tasks) -> Job:
-    if command := tasks.users_command(job.argv, on_site=bool(job.site)):
+def _resolved(job: Job, tasks: PipelineTasks) -> Job:
+    if command := tasks.user_task_command(job.argv, on_site=bool(job.site)):
         return replace(job, argv=command, is_task=False)
     return replace(job, has_report=bool(tasks.planned(job.argv)))
 
 
-def _run_before_steps(context: Context, tasks: Tasks, change: Change | None, title: str) -> None:
+def _run_before_steps(
+    context: Context, tasks: PipelineTasks, change: Change | None, title: str
+) -> None:
     """Run the `before` steps. The first that fails ends the pipeline."""
     for words in _steps_to_run(context, context.settings.pipeline.before, change):
         if code := tasks.call(words):
@@ -182,7 +184,12 @@ def _run_before_steps(context: Context, tasks: Tasks, change: Change | None, tit
 
 
 def _run_after_steps(
-    context: Context, tasks: Tasks, change: Change | None, _: object, error: object, __: object
+    context: Context,
+    tasks: PipelineTasks,
+    change: Change | None,
+    _: object,
+    error: object,
+    __: object,
 ) -> None:
     """Run the `after` steps, even if the pipeline or one of them fails."""
     steps = _steps_to_run(context, context.settings.pipeline.after, change)

@@ -41,7 +41,7 @@ class FillValue(NamedTuple):
     """The text is several words, which are quoted already."""
 
 
-def literal(text: str) -> str:
+def escape_template(text: str) -> str:
     """Escape shell code so that it can be part of a template."""
     return text.replace("%", "%%")
 
@@ -141,7 +141,7 @@ def _quoting_error(value: FillValue, problem: str) -> ValueError:
 
 
 def shell_command(code: str, *, pipefail: bool) -> list[str]:
-    """Return the arguments that run this code in `sh -e`. Pass them to `portable` to run them.
+    """Return the arguments that run this code in `sh -e`, to be passed to `with_pipefail_shell`.
 
     With `pipefail`, a failure anywhere in a shell pipeline fails that pipeline.
     """
@@ -149,7 +149,7 @@ def shell_command(code: str, *, pipefail: bool) -> list[str]:
     return [*(_WITH_PIPEFAIL if needs_it else ["sh"]), "-ec", code]
 
 
-def portable(argv: Sequence[str]) -> list[str]:
+def with_pipefail_shell(argv: Sequence[str]) -> list[str]:
     """Rewrite a command that needs pipefail so that the job's own host picks a shell that has it.
 
     Debian 12's sh, for one, does not.

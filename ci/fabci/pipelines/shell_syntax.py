@@ -58,7 +58,7 @@ class Slot:
 
 
 @dataclass
-class Syntax:
+class ShellSyntax:
     """What `read` found in a piece of shell code."""
 
     slots: list[Slot] = field(default_factory=list)
@@ -67,9 +67,9 @@ class Syntax:
 
 
 @functools.lru_cache(maxsize=256)
-def read(code: str) -> Syntax:
+def read(code: str) -> ShellSyntax:
     """Parse shell code. The result is cached, so callers must not change it."""
-    _ShellReader(code, syntax := Syntax()).commands()
+    _ShellReader(code, syntax := ShellSyntax()).commands()
     return syntax
 
 
@@ -87,7 +87,7 @@ class _ShellReader:
     """Each method reads one construct, from just after its opening up to just after its end."""
 
     text: str
-    syntax: Syntax
+    syntax: ShellSyntax
     nesting: int = 0
     documents: tuple[HereDocument, ...] = ()
     obstacle: str = ""

@@ -14,7 +14,7 @@ from fabci.execution.files import file_name, replace_atomically
 from fabci.execution.ledger import LedgerOwner
 from fabci.execution.locks import locked
 from fabci.execution.process_tree import is_alive
-from fabci.pipelines.lifecycle import kept_ledger
+from fabci.pipelines.lifecycle import detached_ledger
 
 
 class _LatestRun(msgspec.Struct):
@@ -33,7 +33,7 @@ def superseding(context: Context, key: str) -> Iterator[None]:
     """
     path = Path(context.settings.state, "pipelines", f"{file_name(key)}.json")
     this_run = _LatestRun(1, context.supervisor.run_id, context.supervisor.ledger.lease)
-    kept = kept_ledger(context, this_run.run).path
+    kept = detached_ledger(context, this_run.run).path
     with locked(path.with_name(".lock")):
         older = _read(path)
         replace_atomically(path, msgspec.json.encode(this_run))
@@ -70,5 +70,5 @@ def _stop_older_run(context: Context, older: _LatestRun, here: LedgerOwner, key:
         context.signals.wait_for(
             lambda: not is_alive(lease.pid, lease.started), what="the superseded run to end"
         )
-    for step in cleanup.release(kept_ledger(context, older.run).path):
+    for step in cleanup.release(detached_ledger(context, older.run).path):
         (context.console.warn if step.failed else context.console.note)(step.text)

@@ -119,7 +119,9 @@ def names_a_request(ref: str) -> bool:
 
 def annotations(environ: Mapping[str, str], level: Level, title: str, message: str) -> list[str]:
     """Return the lines for standard output that make GitHub or Azure display a message."""
-    title, message = (_defused(text[:_LONGEST_ANNOTATION]) for text in (title, message))
+    title, message = (
+        _without_inline_commands(text[:_LONGEST_ANNOTATION]) for text in (title, message)
+    )
     lines = []
     if _on_github(environ):
         escaped = _one_line(title, "%25").replace(":", "%3A").replace(",", "%2C")
@@ -134,7 +136,7 @@ def without_commands(environ: Mapping[str, str], text: str) -> str:
     """Alter text so that GitHub and Azure do not run the workflow commands that it may hold."""
     if not (_on_github(environ) or _on_azure(environ)):
         return text
-    return re.sub(r"(?m)^([^\S\n]*):(?=:)", r"\1: ", _defused(text))
+    return re.sub(r"(?m)^([^\S\n]*):(?=:)", r"\1: ", _without_inline_commands(text))
 
 
 def put_step_summary(environ: Mapping[str, str], markdown: Path) -> None:
@@ -163,7 +165,7 @@ def _on_azure(environ: Mapping[str, str]) -> bool:
     return bool(environ.get("TF_BUILD")) or environ.get("RUNNING_IN_AZURE") == "yes"
 
 
-def _defused(text: str) -> str:
+def _without_inline_commands(text: str) -> str:
     """Break up `##[` and `##vso[`, which GitHub and Azure take for commands anywhere in a line."""
     return re.sub(r"##(?=(?i:vso)?\[)", "## ", text)
 

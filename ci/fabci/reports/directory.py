@@ -14,7 +14,8 @@ from fabci.reports.junit import DECLARATION, render_junit
 from fabci.reports.markdown import render_markdown
 from fabci.reports.summary import release_title
 from fabci.reports.tap import render_tap
-from fabci.results.store import LOCKS, LOGS, RESULTS, ResultStore
+from fabci.results.report_file import INTERNAL_DIR, LOGS, RESULTS
+from fabci.results.store import ResultStore
 from fabci.results.verdict import Verdict, judge
 
 JUNIT, HTML, MARKDOWN, TAP = "junit.xml", "report.html", "summary.md", "results.tap"
@@ -23,15 +24,15 @@ PAGES = (HTML, MARKDOWN, TAP)
 _LATER_JUNIT = re.compile(r"junit-(\d+)\.xml")
 SPLIT = "split"
 """The directory for the parts of logs that have been split."""
-DETACHED = f"{LOCKS}/pipeline.json"
+DETACHED = f"{INTERNAL_DIR}/pipeline.json"
 """The state of a pipeline whose jobs were left to run."""
-FLEET = f"{LOCKS}/fleet.json"
+FLEET = f"{INTERNAL_DIR}/fleet.json"
 """The EC2 instances. They are not in results.json, because they outlast a fresh report."""
 
 
 def own_files(directory: Path) -> set[Path]:
     """Return the paths that fabci writes in an output directory."""
-    names = (RESULTS, LOGS, SPLIT, LOCKS, JUNIT, *PAGES)
+    names = (RESULTS, LOGS, SPLIT, INTERNAL_DIR, JUNIT, *PAGES)
     return {*(directory / name for name in names), *_later_junit_files(directory)}
 
 
@@ -54,7 +55,7 @@ class OutputDirectory(ResultStore):
 
     def publish(self, *, tap: bool = False, to_ci: bool = True) -> None:
         """Render every report."""
-        with self._locked():
+        with self._file.locked():
             self._rendering.cancel()
             if self.has_journal:
                 with self.editing():
@@ -74,7 +75,7 @@ class OutputDirectory(ResultStore):
         return report, judge(report.suites, report.plan)
 
     def _write_junit(self) -> None:
-        with self._locked():
+        with self._file.locked():
             _write_junit_files(self.path, self._judged()[1])
 
     def _changes_were_written(self, *, is_small: bool) -> None:

@@ -13,9 +13,9 @@ from statistics import median
 from fabci.model.results import (
     COMPARISON,
     Case,
+    MetricChange,
     Outcome,
     Report,
-    Shift,
     Suite,
     Tally,
     bad_cases,
@@ -238,7 +238,7 @@ def _format_percent(share: float) -> str:
     return f"{share:+.1%}" if abs(share) < 0.0995 else f"{share:+.0%}"
 
 
-def describe_change(change: Shift) -> str:
+def describe_change(change: MetricChange) -> str:
     """Return text such as "latency at 4 KiB: 1.2 -> 1.5 us, +25% (+18% to +33%)"."""
     where = "" if change.size is None else f" at {_format_size(change.size)}"
     before, after = _format_median(change.before), _format_median(change.after)
@@ -279,16 +279,18 @@ RELEASE = "release"
 """The key under which a pipeline step notes the version in a report's state."""
 
 
-def noted_version(report: Report) -> str:
+def stored_version(report: Report) -> str:
     return str(report.state.get(RELEASE, {}).get("version", ""))
 
 
 def release_title(report: Report) -> str:
     """Return a title such as `Release 2.1.0`, or "" unless the report is that of a release."""
     return (
-        title_for(noted_version(report)) if report.state.get(RELEASE, {}).get("is_release") else ""
+        release_title_for(stored_version(report))
+        if report.state.get(RELEASE, {}).get("is_release")
+        else ""
     )
 
 
-def title_for(version: str) -> str:
+def release_title_for(version: str) -> str:
     return f"Release {version}".strip()

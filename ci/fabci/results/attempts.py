@@ -23,12 +23,12 @@ def never_ran(case: Case) -> bool:
     return case.not_run in NEVER_STARTED
 
 
-def lost_its_turn(case: Case) -> bool:
+def skipped_by_fail_fast(case: Case) -> bool:
     """Return True if --fail-fast stopped the run before this case, which tells nothing about it."""
     return case.not_run is NotRunReason.FAIL_FAST
 
 
-def is_whole(case: Case) -> bool:
+def is_suite_level(case: Case) -> bool:
     """Return True if the case is about its whole suite, such as a leak at exit, not one test."""
     return case.name.startswith(WHOLE_SUITE)
 
@@ -43,12 +43,12 @@ def has_no_verdict(case: Case) -> bool:
     return never_ran(case) or (case.outcome.bad and not really_failed(case))
 
 
-def is_open(case: Case) -> bool:
+def needs_rerun(case: Case) -> bool:
     """Return True if `rerun-failed` has to run the case."""
     return case.outcome.bad or never_ran(case)
 
 
-def stands_failed(case: Case) -> bool:
+def last_verdict_is_failure(case: Case) -> bool:
     """Return True if the latest attempt that has a verdict is a failure."""
     judged = (one for one in reversed([*case.earlier, case]) if not has_no_verdict(one))
     return really_failed(next(judged, case))
@@ -60,13 +60,13 @@ def tested_another_build(earlier: Suite, new: Suite) -> bool:
     return any(earlier.properties.get(key, now) != now for key, now in known.items())
 
 
-def build_of(suite: Suite) -> str:
+def build_id(suite: Suite) -> str:
     """Return the most specific property that identifies the build which the suite tested."""
     names = (suite.properties.get(key) for key in ("modified", "prefix", "commit"))
     return next(filter(None, names), "")
 
 
-def merged(old: Case, new: Case, *, is_rebuilt: bool = False) -> Case:
+def merge_attempt(old: Case, new: Case, *, is_rebuilt: bool = False) -> Case:
     """Return the case that results from the attempt `new` after the attempt `old`.
 
     A pass after a failure is flaky, unless the build has changed. A skip leaves the failure in
@@ -80,7 +80,7 @@ def merged(old: Case, new: Case, *, is_rebuilt: bool = False) -> Case:
     if (
         new.outcome.bad
         or (new.known_failure and new.outcome is Outcome.SKIPPED)
-        or not (stands_failed(old) or old.flaky)
+        or not (last_verdict_is_failure(old) or old.flaky)
     ):
         return case
     failure = next(filter(really_failed, reversed(earlier)))
@@ -114,7 +114,7 @@ class AttemptMerger:
     def __init__(
         self,
         earlier: Iterable[Case] = (),
-        wants: Callable[[Case], bool] = is_open,
+        wants: Callable[[Case], bool] = needs_rerun,
         *,
         is_rebuilt: bool = False,
     ) -> None:
@@ -122,32 +122,34 @@ class AttemptMerger:
         due = {case.name for case in cases if wants(case)}
         # A suite-level error, such as an interruption, is discarded. A suite-level failure, such
         # as a leak at exit, is cleared only if all the tests run again and it does not come back.
-        whole = [case for case in cases if case.name in due and is_whole(case)]
-        self._suite_failures = dict.fromkeys(case.name for case in whole if stands_failed(case))
+        whole = [case for case in cases if case.name in due and is_suite_level(case)]
+        self._suite_failures = dict.fromkeys(
+            case.name for case in whole if last_verdict_is_failure(case)
+        )
         self._passed = {case.name for case in cases if case.outcome is Outcome.PASSED}
         discarded = {case.name for case in whole} - self._suite_failures.keys()
         self.cases = [case for case in cases if case.name not in discarded]
-        self._places = {case.name: number for number, case in enumerate(self.cases)}
-        self._settled = set() if self._suite_failures else self._places.keys() - due
-        self._settled |= {case.name for case in self.cases if is_whole(case)} - due
+        self._indexes = {case.name: number for number, case in enumerate(self.cases)}
+        self._final = set() if self._suite_failures else self._indexes.keys() - due
+        self._final |= {case.name for case in self.cases if is_suite_level(case)} - due
         for case in self.cases if is_rebuilt else ():
             if case.outcome is Outcome.PASSED and not case.reason:
                 case.reason = "passed with an earlier build"
 
     def wants(self, name: str) -> bool:
-        return name not in self._settled
+        return name not in self._final
 
     def expect_again(self, name: str) -> None:
         """Treat the next case of this name as another attempt at the last one."""
-        self._settled.discard(name)
-        self._places[name] = max(n for n, case in enumerate(self.cases) if case.name == name)
+        self._final.discard(name)
+        self._indexes[name] = max(n for n, case in enumerate(self.cases) if case.name == name)
 
     def forget(self, name: str) -> int | None:
         """Void the result of a test whose command has changed. Returns the index of its case."""
-        self._settled.discard(name)
-        if (place := self._places.get(name)) is not None:
-            self.cases[place] = not_run(name, Outcome.ERROR, NotRunReason.CHANGED, "it has changed")
-        return place
+        self._final.discard(name)
+        if (index := self._indexes.get(name)) is not None:
+            self.cases[index] = not_run(name, Outcome.ERROR, NotRunReason.CHANGED, "it has changed")
+        return index
 
     def put(self, case: Case, judge: Callable[[Case], Case], *, is_rebuilt: bool) -> int | None:
         """Store a case and return its index, or None if the earlier result stands.
@@ -155,14 +157,16 @@ class AttemptMerger:
         `judge` may change the case before it is stored, as when the settings fail flaky tests.
         """
         self._suite_failures.pop(case.name, None)
-        if (place := self._places.pop(case.name, None)) is None:
+        if (index := self._indexes.pop(case.name, None)) is None:
             self.cases.append(judge(case))
             return len(self.cases) - 1
-        old = self.cases[place]
+        old = self.cases[index]
         if not self.wants(case.name) and (old.outcome.bad or not case.outcome.bad):
             return None
-        self.cases[place] = judge(merged(old, case, is_rebuilt=is_rebuilt or self.is_rebuilt))
-        return place
+        self.cases[index] = judge(
+            merge_attempt(old, case, is_rebuilt=is_rebuilt or self.is_rebuilt)
+        )
+        return index
 
     def cleared_suite_failures(self) -> list[Case]:
         """Return a pass for each suite-level failure that did not come back in this attempt.
@@ -180,5 +184,5 @@ class AttemptMerger:
 
     def not_found(self) -> list[str]:
         """The names of the failures that were to run again, and have not."""
-        left = (self.cases[place] for name, place in self._places.items() if self.wants(name))
-        return [case.name for case in left if case.outcome.bad and not is_whole(case)]
+        left = (self.cases[index] for name, index in self._indexes.items() if self.wants(name))
+        return [case.name for case in left if case.outcome.bad and not is_suite_level(case)]

@@ -24,12 +24,12 @@ from fabci.model.results import (
 )
 from fabci.results.attempts import (
     has_no_verdict,
-    is_open,
-    is_whole,
+    is_suite_level,
+    needs_rerun,
     really_failed,
     tested_another_build,
 )
-from fabci.results.identity import Selection
+from fabci.results.identity import CaseSelection
 
 FLEET_ID = "fleet"
 """The property of a suite whose cases are EC2 instances. A run on a new fleet replaces them all."""
@@ -69,7 +69,7 @@ class KeptCases:
         yield from (case for case in left.values() if suspects or case.name not in self.clearable)
 
 
-def take_over(
+def keep_earlier_cases(
     earlier: Sequence[Suite], new: Suite, out: Path, logs_of: Callable[[str], Path]
 ) -> KeptCases:
     """Choose which cases of `earlier` runs to keep, move their logs aside, and remove the rest."""
@@ -90,7 +90,7 @@ def take_over(
     return kept
 
 
-def beside(stored: Iterable[Case], own: Collection[Case]) -> KeptCases:
+def kept_during_retry(stored: Iterable[Case], own: Collection[Case]) -> KeptCases:
     """Return the `stored` cases that a retry has to keep in addition to its run's `own` cases.
 
     Those are the cases that `own` lacks, and the failures that `own` does not show as failures.
@@ -101,7 +101,9 @@ def beside(stored: Iterable[Case], own: Collection[Case]) -> KeptCases:
     )
 
 
-def for_call(suite: Suite, call: Invocation | None) -> tuple[list[Case], Callable[[Case], bool]]:
+def cases_for_call(
+    suite: Suite, call: Invocation | None
+) -> tuple[list[Case], Callable[[Case], bool]]:
     """Return a suite's cases, and a function that tells whether `call` may run a case again.
 
     A failure that was kept from an earlier run may belong to a call with other flags.
@@ -111,7 +113,9 @@ def for_call(suite: Suite, call: Invocation | None) -> tuple[list[Case], Callabl
     if call and any(case.invocation and case.invocation.is_like(call) for case in cases):
         # This call is about to replace the suite's, so each open case has to record its own call.
         cases = [
-            replace(case, invocation=case.invocation or suite.invocation) if is_open(case) else case
+            replace(case, invocation=case.invocation or suite.invocation)
+            if needs_rerun(case)
+            else case
             for case in cases
         ]
     return cases, lambda case: not (case.invocation and call) or case.invocation.is_like(call)
@@ -124,12 +128,12 @@ def cases_to_keep(earlier: Suite, new: Suite, taken: Collection[str] = ()) -> Ke
     dropped, as the test may no longer exist, unless that test may have caused a suite-level
     failure. `taken` holds the names that other kept cases already have.
     """
-    chosen, kept, counts = Selection.of(new.properties), KeptCases(), tally(earlier.cases)
+    chosen, kept, counts = CaseSelection.of(new.properties), KeptCases(), tally(earlier.cases)
     is_partial = bool(chosen.filter or chosen.matching or chosen.selected)
     fleets = {suite.properties.get(FLEET_ID) for suite in (earlier, new)} - {None}
     if new.kind == COMPARISON or len(fleets) > 1 or not (is_partial or counts.bad):
         return kept
-    failures = [case for case in earlier.cases if is_whole(case) and case.outcome.bad]
+    failures = [case for case in earlier.cases if is_suite_level(case) and case.outcome.bad]
     used = {*taken, *(case.name for case in failures)}
     names = (f"{_OF_AN_EARLIER_RUN} {number}" for number in itertools.count(1))
     for case in failures:
@@ -143,8 +147,8 @@ def cases_to_keep(earlier: Suite, new: Suite, taken: Collection[str] = ()) -> Ke
         kept.cases.append(replace(case, name=name, invocation=call))
         kept.clearable |= {name} if is_repeated else set()
     is_rebuilt = tested_another_build(earlier, new)
-    for case in (case for case in earlier.cases if not is_whole(case)):
-        if case.outcome.bad or (is_partial and is_open(case)):
+    for case in (case for case in earlier.cases if not is_suite_level(case)):
+        if case.outcome.bad or (is_partial and needs_rerun(case)):
             kept.cases.append(replace(case, invocation=case.invocation or earlier.invocation))
         elif is_partial and not chosen.takes(case.name):
             is_outdated = is_rebuilt and case.outcome is Outcome.PASSED and not case.reason

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from fabci.logs.gtest_list import matches
 from fabci.model.results import Case, Outcome, Suite
-from fabci.results.attempts import is_whole, lost_its_turn
+from fabci.results.attempts import is_suite_level, skipped_by_fail_fast
 
 _SHARD = re.compile(r"-?worker(\d+)of(\d+)(?=\)$)")
 _PREFIX = re.compile(r"\((.+?)-[0-9a-f]{6}(?:-|(?=\)$))")
 
 
-class Identity(NamedTuple):
+class SuiteIdentity(NamedTuple):
     """The parts of a suite's name, by which it is matched with the same suite in another run."""
 
     key: str
@@ -26,7 +26,7 @@ class Identity(NamedTuple):
     nworkers: int
 
 
-def identify(name: str, properties: Mapping[str, str]) -> Identity:
+def identify(name: str, properties: Mapping[str, str]) -> SuiteIdentity:
     name, worker, nworkers = re.sub(r" #\d+$", "", name), 0, 1
     if shard := _SHARD.search(name):
         name, worker, nworkers = _SHARD.sub("", name), int(shard[1]), int(shard[2])
@@ -39,7 +39,7 @@ def identify(name: str, properties: Mapping[str, str]) -> Identity:
         start, variant = f"gtest({binary}", properties.get("variant")
         digest = rf"^{re.escape(start)}-[0-9a-f]{{6}}(?=[-)])"
         key = re.sub(digest, lambda _: f"{start}-{variant}" if variant else start, key)
-    return Identity(key, job, prefix, name, worker, nworkers)
+    return SuiteIdentity(key, job, prefix, name, worker, nworkers)
 
 
 def _without_job(name: str) -> tuple[str, str]:
@@ -52,7 +52,7 @@ def _without_job(name: str) -> tuple[str, str]:
     return name[: max(cut, 0)], name[cut + 1 :]
 
 
-class Selection(NamedTuple):
+class CaseSelection(NamedTuple):
     """The properties by which a suite says that it was asked for only some of its tests."""
 
     filter: str = ""
@@ -65,7 +65,7 @@ class Selection(NamedTuple):
     """The tests that the user excluded. They are reported as skips."""
 
     @classmethod
-    def of(cls, properties: Mapping[str, str]) -> "Selection":
+    def of(cls, properties: Mapping[str, str]) -> "CaseSelection":
         return cls(*(properties.get(name, "") for name in cls._fields))
 
     def __str__(self) -> str:
@@ -84,10 +84,12 @@ class Selection(NamedTuple):
             return True
 
 
-def cuts_short(case: Case) -> bool:
+def shows_early_stop(case: Case) -> bool:
     """Return True if the case shows that its suite may have stopped before all tests had run."""
     return case.outcome is not Outcome.PASSED and (
-        case.infrastructure or lost_its_turn(case) or (case.outcome.bad and is_whole(case))
+        case.infrastructure
+        or skipped_by_fail_fast(case)
+        or (case.outcome.bad and is_suite_level(case))
     )
 
 
@@ -95,7 +97,7 @@ def is_pipeline(properties: Mapping[str, str]) -> bool:
     return "scheduler" in properties
 
 
-def is_waived(suite: Suite) -> bool:
+def is_skipped_pipeline(suite: Suite) -> bool:
     """Return True if the suite stands for a pipeline that the change did not need to run."""
     is_named_so = suite.name.partition("(")[0] == "pipeline"
     return is_named_so and suite.may_be_empty and not is_pipeline(suite.properties)

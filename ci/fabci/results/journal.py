@@ -46,9 +46,9 @@ class RemoveSuite(Struct, tag=True):
     suite: str
 
 
-Record = PutSuite | UpdateSuite | PutCases | RemoveSuite
+JournalRecord = PutSuite | UpdateSuite | PutCases | RemoveSuite
 _encode = msgspec.json.Encoder().encode
-_decode = msgspec.json.Decoder(Record).decode
+_decode = msgspec.json.Decoder(JournalRecord).decode
 
 
 def finished(suite: Suite, task: str = "", tests: Iterable[str] = ()) -> PlannedSuite:
@@ -56,11 +56,11 @@ def finished(suite: Suite, task: str = "", tests: Iterable[str] = ()) -> Planned
     return PlannedSuite(task, True, list(tests), recorded=len(suite.cases))
 
 
-def suite_of(record: Record) -> str:
+def suite_of(record: JournalRecord) -> str:
     return record.suite if isinstance(record.suite, str) else record.suite.name
 
 
-def extend(last: Record, new: Record) -> bool:
+def extend(last: JournalRecord, new: JournalRecord) -> bool:
     """Add the cases of `new` to `last` and return True, if they come right after its own."""
     if type(last) is not PutCases or type(new) is not PutCases or len(last.cases) >= _BATCH:
         return False
@@ -70,7 +70,7 @@ def extend(last: Record, new: Record) -> bool:
     return True
 
 
-class Contents:
+class LoadedReport:
     """A report in memory, to which the journal's records are applied."""
 
     def __init__(self, report: Report) -> None:
@@ -80,7 +80,7 @@ class Contents:
     def report(self) -> Report:
         return replace(self.head, suites=list(self.suites.values()))
 
-    def apply(self, record: Record) -> None:
+    def apply(self, record: JournalRecord) -> None:
         planned = self.head.plan.suites
         if isinstance(record, PutSuite):
             cases = record.suite.cases
@@ -116,7 +116,7 @@ class Journal:
         self.size = 0
         """The number of bytes that have been read or written."""
 
-    def read_on(self) -> Iterator[Record]:
+    def read_new(self) -> Iterator[JournalRecord]:
         """Yield the records added since the last read or write, up to the first damaged one."""
         try:
             file = self.path.open("rb")
@@ -151,7 +151,7 @@ class Journal:
             path.unlink(missing_ok=True)
 
 
-def encode(record: Record) -> tuple[Iterable[bytes], int]:
+def encode(record: JournalRecord) -> tuple[Iterable[bytes], int]:
     """A record's lines, and about how many bytes they have."""
     if not isinstance(record, PutSuite):
         line = _encode(record) + b"\n"

@@ -13,7 +13,7 @@ from fabci.results.identity import identify
 from fabci.results.store import ResultStore
 
 
-def adopt(
+def import_suites(
     out: ResultStore,
     report: Report,
     directory: Path,
@@ -38,7 +38,7 @@ def adopt(
         case.invocation = None
         return case
 
-    def adopted(suite: Suite) -> Suite:
+    def imported(suite: Suite) -> Suite:
         cases = map(moved, suite.cases)
         return replace(
             suite,
@@ -49,10 +49,10 @@ def adopt(
             cases=out.spool.take(cases) if isinstance(suite.cases, StoredCases) else list(cases),
         )
 
-    return [adopted(suite) for suite in report.suites]
+    return [imported(suite) for suite in report.suites]
 
 
-def keeping_failures(earlier: Sequence[Suite], new: Sequence[Suite]) -> list[Suite]:
+def with_earlier_failures(earlier: Sequence[Suite], new: Sequence[Suite]) -> list[Suite]:
     """Return the suites of a job's new attempt, plus earlier failures that did not run again."""
 
     def key(suite: Suite) -> str:

@@ -27,7 +27,7 @@ NOT_STARTED = "not-started"
 _DERIVED = {"derived_from": "plan"}
 
 
-def makes_up_for(new: PlannedTask, old: PlannedTask) -> bool:
+def does_work_of(new: PlannedTask, old: PlannedTask) -> bool:
     """Return True if the task `new` does the work that was planned as `old`."""
     if old.any_flags and new.call and old.cell in (new.cell, new.call.task):
         return True
@@ -48,31 +48,35 @@ def missing_tests(cases: Collection[Case], planned: Sequence[str]) -> list[Case]
     return [no_result(name, "it was planned, and has no result") for name in missing]
 
 
-def with_gaps(suites: Sequence[Suite], plan: Plan, ignoring: Collection[str] = ()) -> list[Suite]:
+def with_missing_results(
+    suites: Sequence[Suite], plan: Plan, ignoring: Collection[str] = ()
+) -> list[Suite]:
     """Return the suites with an error wherever the plan has no result.
 
     `ignoring` holds the id and the group of the calling task. That task is still running, so
     neither it nor the waiting tasks of its group count as missing.
     """
-    shown = [_with_gaps(suite, plan.suites.get(suite.name)) for suite in suites]
+    shown = [_with_missing_cases(suite, plan.suites.get(suite.name)) for suite in suites]
     for name in sorted(plan.suites.keys() - {suite.name for suite in suites}):
         shown.append(Suite(name, "", 0, [no_result(WHOLE_SUITE, "its results are missing")]))
-    is_open = [task for task in plan.tasks if not task.state.has_ended and task.id not in ignoring]
-    if not is_open:
+    unfinished = [
+        task for task in plan.tasks if not task.state.has_ended and task.id not in ignoring
+    ]
+    if not unfinished:
         return shown
     failing = [suite.name for suite in shown if tally(suite.cases).bad]
     # An unfinished task gets no error of its own if one of its suites already shows a failure.
     explained = {plan.suites[name].task for name in failing if name in plan.suites}
-    broken = [t for t in is_open if t.state is not TaskState.WAITING and t.id not in explained]
+    broken = [t for t in unfinished if t.state is not TaskState.WAITING and t.id not in explained]
     shown += _uniquely_named([suite_of_task(task) for task in broken], shown)
-    waiting = [t for t in is_open if t.state is TaskState.WAITING and t.group not in ignoring]
+    waiting = [t for t in unfinished if t.state is TaskState.WAITING and t.group not in ignoring]
     if waiting and not failing and not broken:
         shown += _uniquely_named([_not_started(waiting)], shown)
     return shown
 
 
-def without_gaps(suites: Sequence[Suite], plan: Plan) -> list[Suite]:
-    """Undo `with_gaps`, for a report that is read back from results.json."""
+def without_missing_results(suites: Sequence[Suite], plan: Plan) -> list[Suite]:
+    """Undo `with_missing_results`, for a report that is read back from results.json."""
     own = [suite for suite in suites if suite.name in plan.suites or not is_derived(suite)]
     for suite in own:
         if (planned := plan.suites.get(suite.name)) and not planned.finished:
@@ -126,7 +130,7 @@ def is_derived(suite: Suite) -> bool:
     return suite.properties == _DERIVED
 
 
-def _with_gaps(suite: Suite, planned: PlannedSuite | None) -> Suite:
+def _with_missing_cases(suite: Suite, planned: PlannedSuite | None) -> Suite:
     if not planned or (planned.finished and len(suite.cases) >= planned.recorded):
         return suite
     missing = missing_tests(suite.cases, planned.tests)

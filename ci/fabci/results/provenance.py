@@ -25,21 +25,21 @@ class Checkout(NamedTuple):
         return {"commit": self.commit, "uncommitted_changes": "yes" if has_changes else "no"}
 
 
-class Checkouts:
+class CheckoutCache:
     """Asks git about each checkout once."""
 
     def __init__(self) -> None:
         self._known: dict[Path, Checkout | None] = {}
 
     def around(self, directory: Path) -> Checkout | None:
-        if not (top := top_of(directory)):
+        if not (top := checkout_root(directory)):
             return None
         if top not in self._known:
             self._known[top] = _examine(top)
         return self._known[top]
 
 
-def top_of(directory: Path) -> Path | None:
+def checkout_root(directory: Path) -> Path | None:
     """The top directory of the checkout that holds `directory`."""
     lineage = (directory, *directory.parents)
     return next((one for one in lineage if os.path.lexists(one / ".git")), None)

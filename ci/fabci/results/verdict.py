@@ -24,7 +24,7 @@ from fabci.model.results import (
     tally,
     tally_all,
 )
-from fabci.results.plan import tasks_that_passed_nothing, tests_that_never_ran, with_gaps
+from fabci.results.plan import tasks_that_passed_nothing, tests_that_never_ran, with_missing_results
 from fabci.results.shards import ShardSet, shard_errors, shard_sets
 
 
@@ -53,7 +53,7 @@ class Verdict:
     suites: Sequence[Suite]
     """What reports show: the suites, with an error for whatever was planned and is missing."""
     counts: Tally
-    """The totals of `suites`. If nothing failed and no test passed, only `_deciding` ones count."""
+    """The totals of `suites`. If no case failed and no test passed, passed builds are left out."""
 
     @property
     def exit_code(self) -> int:
@@ -72,14 +72,14 @@ def judge(
     Set `as_one_cell` to judge one task or job, and not a whole report. One cell of a matrix may be
     skipped for a missing compiler or device, whereas a whole report has to pass a test.
     """
-    shown = with_gaps(suites, plan, ignoring) if plan else list(suites)
+    shown = with_missing_results(suites, plan, ignoring) if plan else list(suites)
     counts, sets = tally_all(shown), shard_sets(shown)
     if not counts.bad and (errors := tests_that_never_ran(shown) + shard_errors(sets)):
         shown, counts = shown + errors, counts + tally_all(errors)
     if counts.bad:
         is_machine = counts.infrastructure == counts.bad
         return Verdict(Status.INFRASTRUCTURE_ERROR if is_machine else Status.FAILED, shown, counts)
-    deciding = _deciding(shown)
+    deciding = _suites_needing_a_pass(shown)
     if any(map(_has_passed_a_test, deciding)):
         if plan and (errors := tasks_that_passed_nothing(plan)):
             return Verdict(Status.FAILED, shown + errors, counts + tally_all(errors))
@@ -89,7 +89,7 @@ def judge(
     return Verdict(status, shown, tally_all(deciding))
 
 
-def _deciding(suites: Sequence[Suite]) -> Sequence[Suite]:
+def _suites_needing_a_pass(suites: Sequence[Suite]) -> Sequence[Suite]:
     """Return the suites that need a pass: tests, or else jobs, comparisons or builds, in turn."""
     tests = [suite for suite in suites if suite.kind == TESTS and not suite.of_jobs]
     jobs = [suite for suite in suites if suite.of_jobs]

@@ -67,7 +67,7 @@ def keep_resumable_report(out: OutputDirectory, call: Invocation) -> None:
     """
     goes_on = call.task == "rerun-failed" or call.flags.get("resume")
     if out.exists and (goes_on or (out.path / DETACHED).exists()):
-        out.carry_over()
+        out.continue_in_this_build()
 
 
 def _own_verdict(context: Context) -> Verdict | None:

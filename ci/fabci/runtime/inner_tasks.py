@@ -41,7 +41,7 @@ class InnerTasks:
         if name == "run-pipeline" and "config" not in flags:
             raise UsageError("it would run itself. Give it another --config")
 
-    def users_command(self, words: Sequence[str], *, on_site: bool = False) -> list[str] | None:
+    def user_task_command(self, words: Sequence[str], *, on_site: bool = False) -> list[str] | None:
         """Return the command for a task of the user's tasks.py, or None for one of fabci's."""
         if words[0] in TASKS:
             return None
@@ -63,7 +63,7 @@ class InnerTasks:
 
         After a step that costs money, `on-exit` runs whether the pipeline names it or not.
         """
-        command = self.users_command(words)
+        command = self.user_task_command(words)
         code = self._call_users_task(words[0], command) if command else self._call_own_task(words)
         if code and not self._call.failed_step:
             self._call.failed_step = Reported(f"its step `{words[0]}` ended with exit {code}", code)

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from fabci.model.results import TESTS, Case, Suite
-from fabci.results.attempts import RetryPlan, is_open, is_whole, never_ran, really_failed
+from fabci.results.attempts import RetryPlan, is_suite_level, needs_rerun, never_ran, really_failed
 from fabci.runtime.call import Call
 
 
 def go_on_from_report(call: Call) -> None:
     """Make the task run only the cases that the report has as failed, in error or not started."""
-    _resume(call, call.context.report.out.read().suites, lambda _, case: is_open(case))
+    _resume(call, call.context.report.out.read().suites, lambda _, case: needs_rerun(case))
 
 
 def retry(call: Call, body: Callable[[Call], None]) -> None:
@@ -23,7 +23,10 @@ def retry(call: Call, body: Callable[[Call], None]) -> None:
             for suite in context.report.suites
             if suite.kind == TESTS
             for case in suite.cases
-            if really_failed(case) and not is_whole(case) and not case.flaky and not case.leaked
+            if really_failed(case)
+            and not is_suite_level(case)
+            and not case.flaky
+            and not case.leaked
         }
         due = {key for key in failed if tries[key] < context.settings.retries}
         is_hopeless = context.settings.fail_fast and due != failed

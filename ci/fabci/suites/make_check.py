@@ -14,17 +14,16 @@ from fabci.context.context import Context
 from fabci.context.recorder import Recorder
 from fabci.execution.files import file_name, mask_file
 from fabci.execution.machine.cpus import usable_cpus
-from fabci.logs.attribution import FailureAccounting, LogDiagnostics, charge, suite_cases
-from fabci.logs.cursor import Capture
-from fabci.logs.diagnostics import (
-    IN_A_PROGRAM,
-    IN_ANY_TEST,
-    Diagnostic,
-    DiagnosticKind,
-    scan_file,
-    text_of,
+from fabci.logs.attribution import (
+    FailureAccounting,
+    LogDiagnostics,
+    attribute_diagnostics,
+    suite_cases,
 )
+from fabci.logs.cursor import BoundedOutput
+from fabci.logs.diagnostics import IN_A_PROGRAM, IN_ANY_TEST, Diagnostic, DiagnosticKind
 from fabci.logs.names import UniqueNames
+from fabci.logs.scanner import scan_file, text_of
 from fabci.model.commands import CaseVerdict, Command, Side, Test
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 from fabci.model.text import excerpt, printable
@@ -132,7 +131,7 @@ def _parallel_cases(
                 case.outputs = [
                     Output("test", "", "", str(kept.relative_to(context.report.out.path)), shown)
                 ]
-            charge(case, counted)
+            attribute_diagnostics(case, counted)
             yield case
         if len(results) != 1:  # the log does not tell which of the results a report belongs to
             yield from suite_cases(_unexcused(found, ""), f"{WHOLE_SUITE} {name}:")
@@ -169,7 +168,7 @@ def _cases_in_make_output(
 
 def _serial_cases(log: Path, diagnostics: LogDiagnostics) -> Iterator[Case]:
     """Yield the results of the older, serial harness, which prints each after its test's output."""
-    output = Capture()
+    output = BoundedOutput()
     with log.open(encoding="utf-8", errors="replace") as lines:
         for line in lines:
             if not (found := _PRINTED_RESULT.match(line)):
@@ -177,8 +176,10 @@ def _serial_cases(log: Path, diagnostics: LogDiagnostics) -> Iterator[Case]:
                 continue
             case = _case(found[2], found[1])
             if diagnostics.has_reports:
-                charge(case, _unexcused(diagnostics.claim(output.text, IN_A_PROGRAM), found[1]))
-            output = Capture()
+                attribute_diagnostics(
+                    case, _unexcused(diagnostics.claim(output.text, IN_A_PROGRAM), found[1])
+                )
+            output = BoundedOutput()
             yield case
 
 

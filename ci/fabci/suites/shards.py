@@ -20,7 +20,8 @@ from fabci.execution.locks import locked
 from fabci.model.errors import UsageError, explain
 from fabci.model.results import TESTS, WHOLE_SUITE, Outcome, Suite, tally
 from fabci.model.text import encoding_of
-from fabci.results.store import RESULTS, load_report
+from fabci.results.report_file import RESULTS
+from fabci.results.store import load_report
 
 FORMAT, VERSION = "fabci-durations", 1
 

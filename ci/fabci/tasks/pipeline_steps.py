@@ -96,9 +96,9 @@ def generate_release_num(call: Call) -> None:
 )
 def release(call: Call) -> None:
     """Print true if the change is a release, else false, and note that for the summaries."""
-    from fabci.pipelines.steps.change import examine, remember_release
+    from fabci.pipelines.steps.change import examine_change, remember_release
 
-    change = examine(call.context)
+    change = examine_change(call.context)
     remember_release(call.context, change)
     call.answer = "true" if change.is_release else "false"
 
@@ -110,9 +110,9 @@ def release(call: Call) -> None:
 )
 def skip(call: Call) -> None:
     """Print skip if the change needs no testing, else run."""
-    from fabci.pipelines.steps.change import examine
+    from fabci.pipelines.steps.change import examine_change
 
-    if reason := examine(call.context).skip:
+    if reason := examine_change(call.context).skip:
         call.context.console.note(reason)
     call.answer = "skip" if reason else "run"
 

@@ -86,12 +86,12 @@ def rerun_failed(call: Call) -> None:
 def exit_status(call: Call) -> None:
     """Exit with the verdict of the whole report, which Make and Nox flatten."""
     from fabci.reports.summary import verdict_line
-    from fabci.results.limits import mistyped
     from fabci.results.plan import is_derived
+    from fabci.results.rules import mistyped_limits
 
     context, out = call.context, call.context.report.out
     verdict = out.verdict()
-    for warning in mistyped(context.settings.limits, verdict.suites):
+    for warning in mistyped_limits(context.settings.limits, verdict.suites):
         context.console.warn(warning)
     if out.is_left_from_an_earlier_build or out.has_journal:  # no task has rendered these results
         _render(call, to_ci=False)

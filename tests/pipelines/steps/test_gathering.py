@@ -6,7 +6,7 @@ import pytest
 
 from fabci.model.results import BUILD, Case, Outcome, Output, Suite
 from fabci.reports.directory import OutputDirectory
-from fabci.results.merging import adopt
+from fabci.results.merging import import_suites
 from fabci.results.store import load_report
 from tests.lab.hosts import lab
 
@@ -32,7 +32,7 @@ def site_report(path, *names):
 def test_adopted_suites_point_into_their_own_directory(tmp_path):
     out = OutputDirectory(tmp_path)
     there = site_report(tmp_path / "logs/a", "ze")
-    build, tests = adopt(out, load_report(there), there, "gpu")
+    build, tests = import_suites(out, load_report(there), there, "gpu")
     assert (build.name, tests.name) == ("build(x)", "gpu/ze") and not out.exists
     assert [output.log for output in next(iter(tests.cases)).outputs] == ["logs/a/logs/ze.log", ""]
 

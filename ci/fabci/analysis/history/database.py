@@ -16,7 +16,7 @@ import msgspec
 from fabci.config.settings import Settings
 from fabci.model.errors import explain
 from fabci.model.results import Case, Measurement, Outcome, Suite
-from fabci.results.identity import Identity, Selection, cuts_short, identify
+from fabci.results.identity import CaseSelection, SuiteIdentity, identify, shows_early_stop
 from fabci.results.migration import with_not_run_reason
 
 VERSION = 1
@@ -183,12 +183,12 @@ class SuiteRun:
     """Returns the limit that has kept some of its cases out of the history, or None."""
 
     @functools.cached_property
-    def identity(self) -> Identity:
+    def identity(self) -> SuiteIdentity:
         return identify(self.name, self.properties)
 
     @property
-    def selection(self) -> Selection:
-        return Selection.of(self.properties)
+    def selection(self) -> CaseSelection:
+        return CaseSelection.of(self.properties)
 
     @property
     def unique_id(self) -> tuple[str, str, float]:
@@ -207,7 +207,7 @@ def suite_run_of(settings: Settings, suite: Suite, file: str = "") -> SuiteRun:
         hardware=hardware_of(settings, suite),
         cases=lambda: suite.cases,
         cases_named=lambda names: (case for case in suite.cases if case.name in names),
-        is_complete=lambda: not any(map(cuts_short, suite.cases)),
+        is_complete=lambda: not any(map(shows_early_stop, suite.cases)),
         run=file,
     )
 
@@ -254,7 +254,7 @@ def _cut_by(db: sqlite3.Connection, suite: sqlite3.Row) -> HistoryLimit | None:
         return HistoryLimit(limit) if limit else None
     # Earlier versions of fabci did not store the limit. Unless one of the cases explains why the
     # run is incomplete, history.most_cases must have cut it.
-    return None if any(map(cuts_short, _cases(db, suite["id"]))) else HistoryLimit.MOST_CASES
+    return None if any(map(shows_early_stop, _cases(db, suite["id"]))) else HistoryLimit.MOST_CASES
 
 
 def _cases_named(db: sqlite3.Connection, suite: int, names: Collection[str]) -> Iterator[Case]:

@@ -17,7 +17,7 @@ from fabci.analysis.history.database import (
     writing,
 )
 from fabci.config.settings import History, Settings
-from fabci.results.identity import Selection, identify
+from fabci.results.identity import CaseSelection, identify
 
 _SHRINK_TO = 0.9
 """A full history shrinks to this fraction of its limit, so that few runs have to shrink it."""
@@ -30,7 +30,7 @@ class _StoredRun(NamedTuple):
     label: str
     """The suite and its branch, for messages."""
     properties: dict[str, str]
-    is_whole: bool
+    is_complete: bool
     is_baseline: bool
     """Whether `compare` may still read it, because no later run on its branch replaces it."""
 
@@ -62,7 +62,9 @@ def _shrink(db: sqlite3.Connection, most_bytes: float) -> list[_StoredRun]:
     """
     emptied = []
     runs = _stored_runs(db)
-    for run in sorted(runs, key=lambda r: (r.is_baseline, r.is_baseline and r.is_whole, r.started)):
+    for run in sorted(
+        runs, key=lambda r: (r.is_baseline, r.is_baseline and r.is_complete, r.started)
+    ):
         if _used_bytes(db) <= most_bytes:
             break
         if not run.is_baseline:
@@ -84,10 +86,12 @@ def _stored_runs(
     cursor.row_factory = sqlite3.Row
     for row in cursor.execute(f"SELECT * FROM suites WHERE {where} ORDER BY started DESC", values):
         properties, task = decode_properties(row["properties"]), row["run"]
-        identity, selection = identify(row["name"], properties), Selection.of(properties)
+        identity, selection = identify(row["name"], properties), CaseSelection.of(properties)
         columns = ("project", "branch", "key", "job", "hardware")
         suite = (*(row[column] for column in columns), identity.worker, identity.nworkers)
-        is_replaced = any(latest.get((suite, s), task) != task for s in (selection, Selection()))
+        is_replaced = any(
+            latest.get((suite, s), task) != task for s in (selection, CaseSelection())
+        )
         is_baseline = row["standing"] == CLEAN and bool(row["branch"]) and not is_replaced
         if is_baseline and row["whole"]:
             latest[suite, selection] = task

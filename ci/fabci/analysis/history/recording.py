@@ -28,8 +28,8 @@ from fabci.model.errors import FabciError, explain
 from fabci.model.results import COMPARISON, Suite
 from fabci.model.text import printable
 from fabci.reports.ci_systems import branch_of, ci_build, ci_trigger, names_a_request
-from fabci.results.identity import cuts_short, identify, is_waived
-from fabci.results.provenance import Checkout, Checkouts, top_of
+from fabci.results.identity import identify, is_skipped_pipeline, shows_early_stop
+from fabci.results.provenance import Checkout, CheckoutCache, checkout_root
 
 _GIT_SOURCE = re.compile(r"(.*) at (\S+) \(([0-9a-f]{12})\)", re.DOTALL)
 
@@ -56,8 +56,8 @@ class OriginFinder:
     def __init__(self, context: Context) -> None:
         self._settings, self._ci = context.settings, ci_trigger(os.environ)
         # Nothing is reused from the start of the run, because a checkout may have changed since.
-        self._checkouts = Checkouts()
-        self._here = top_of(Path(context.settings.change.repo or Path.cwd()))
+        self._checkouts = CheckoutCache()
+        self._here = checkout_root(Path(context.settings.change.repo or Path.cwd()))
         given = {*context.invocation.flags, *context.invocation.variables}
         self._source_is_given = bool(given & {"source", "FABCI_SOURCE"})
 
@@ -81,7 +81,7 @@ class OriginFinder:
             if not (recipe and (location, ref) == (recipe.source, recipe.ref)):
                 return self._of_ref(location, ref, commit)
         elif source.startswith("/") and not Path(source).is_file():
-            return self._of_checkout(top_of(Path(source)), suite.started)
+            return self._of_checkout(checkout_root(Path(source)), suite.started)
         elif source and self._source_is_given and not self._ci:
             return SuiteOrigin()
         # The suite has no source, or tests a release that the settings pin. Then the only code that
@@ -95,7 +95,7 @@ class OriginFinder:
         if is_unnamed and self._ci and self._ci.commit.startswith(commit):
             return SuiteOrigin(self._ci.branch, commit)
         if ref == "HEAD" and location.startswith("/"):
-            checkout = None if self._ci else self._checkout(top_of(Path(location)))
+            checkout = None if self._ci else self._checkout(checkout_root(Path(location)))
             is_there = checkout and checkout.commit.startswith(commit)
             return SuiteOrigin(checkout.branch if checkout and is_there else "", commit)
         return SuiteOrigin(branch_of(ref), commit)
@@ -124,7 +124,11 @@ def record(context: Context) -> None:
 
     Any problem with the history is only a warning.
     """
-    suites = [one for one in context.report.suites if one.kind != COMPARISON and not is_waived(one)]
+    suites = [
+        one
+        for one in context.report.suites
+        if one.kind != COMPARISON and not is_skipped_pipeline(one)
+    ]
     if not suites:
         return
     try:
@@ -189,7 +193,7 @@ def _add(db: sqlite3.Connection, context: Context, suite: Suite, origin: SuiteOr
     def rows() -> Iterator[tuple[object, ...]]:
         nonlocal whole
         for position, case in enumerate(itertools.islice(suite.cases, most)):
-            whole = whole and not cuts_short(case)
+            whole = whole and not shows_early_stop(case)
             yield (
                 *(number, position, case.name, case.outcome.value),
                 case.reason[:_LONGEST_REASON].partition("\n")[0],

@@ -15,7 +15,7 @@ from fabci.logs.registry import (
     log_error,
     register,
 )
-from fabci.logs.runners import FullOutput, RunnerReader, listed
+from fabci.logs.runners import FullOutput, RunnerReader, format_counts
 from fabci.model.results import Case, Outcome
 from fabci.model.text import plural
 
@@ -232,8 +232,8 @@ class _AutomakeReader(RunnerReader):
         elif totals is not None and shown != Counter(totals):
             self._has_cases = True
             yield log_error(
-                f"part of the log is missing: automake's totals are {listed(totals)}, "
-                f"but it shows {listed(shown)}"
+                f"part of the log is missing: automake's totals are {format_counts(totals)}, "
+                f"but it shows {format_counts(shown)}"
             )
 
 

@@ -113,7 +113,7 @@ class _CtestReader(RunnerReader):
 
     def _set_aside(self, case: Case, output: FullOutput) -> None:
         """A later attempt excuses this one's failure or crash, but not a sanitizer's report."""
-        case.outputs = [Output("test", log=self._cursor.log, excerpt=output.capture.excerpt())]
+        case.outputs = [Output("test", log=self._cursor.log, excerpt=output.bounded.excerpt())]
         if self._cursor.diagnostics.has_reports:
             self._cursor.diagnostics.claim(
                 output.blocks(), IN_A_LOG - IN_ANY_TEST - {DiagnosticKind.CI}
@@ -187,7 +187,7 @@ def _case(name: str, status: str, output: FullOutput) -> Case:
     elif status in ("Skipped", "Not Run (Disabled)"):
         outcome, reason = Outcome.SKIPPED, "skipped" if status == "Skipped" else "disabled"
     elif status.startswith("Not Run"):
-        why = re.search(_WHY_NOT_RUN, output.capture.text)
+        why = re.search(_WHY_NOT_RUN, output.bounded.text)
         outcome, reason = Outcome.ERROR, f"ctest says {status}" + (f": {why[0]}" if why else "")
     else:
         outcome, reason = Outcome.FAILED, f"ctest says {status or 'nothing of its result'}"

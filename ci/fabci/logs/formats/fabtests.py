@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from fabci.logs import prefixes
-from fabci.logs.cursor import Capture, Cursor, line_starting
+from fabci.logs.cursor import BoundedOutput, Cursor, line_starting
 from fabci.logs.decoding import BLOCK
 from fabci.logs.formats.fabtests_programs import measurements_in
 from fabci.logs.registry import (
@@ -70,7 +70,7 @@ class _FabtestsTest(Struct, gc=False):
     exits: str = ""
     shell_messages: str = ""
     commands: dict[str, str] = {}
-    outputs: dict[str, Capture] = {}
+    outputs: dict[str, BoundedOutput] = {}
 
 
 class _FabtestsRun:
@@ -79,10 +79,10 @@ class _FabtestsRun:
     def __init__(self, cursor: Cursor) -> None:
         self._cursor = cursor
         self._test: _FabtestsTest | None = None
-        self._sink: Capture | None = None
+        self._sink: BoundedOutput | None = None
         self._seen = dict.fromkeys(_OUTCOMES, 0)
         self._exits = ""
-        self._shell_messages = Capture()
+        self._shell_messages = BoundedOutput()
         """What the script's shell has said of the processes of the test that is to come."""
 
     def add(self, piece: str) -> None:
@@ -163,14 +163,17 @@ class _FabtestsRun:
         self._test = _FabtestsTest(name.strip(), stamp, result, time, self._exits)
         self._exits = ""
         if self._cursor.diagnostics.has_reports:
-            self._test.shell_messages, self._shell_messages = self._shell_messages.text, Capture()
+            self._test.shell_messages, self._shell_messages = (
+                self._shell_messages.text,
+                BoundedOutput(),
+            )
         return ended
 
     def _open(self, role: str, command: str | None, text: str = "") -> None:
         if (test := self._test) and len(test.outputs) < _MOST_SIDES:
             if command:
                 test.commands[role] = command.strip()
-            self._sink = test.outputs[role] = Capture(text)
+            self._sink = test.outputs[role] = BoundedOutput(text)
 
     def _field(self, key: str, value: str) -> list[Case]:
         ended = []
@@ -210,14 +213,16 @@ class _FabtestsRun:
             return []
         case = self._counted(test.name, test.stamp, test.result or "", test.time)
         case.reason += f": {test.exits}" if test.exits else ""
-        texts = [_STRAY.sub("", capture.text) for capture in test.outputs.values()]
-        for (role, capture), text in zip(test.outputs.items(), texts, strict=True):
+        texts = [_STRAY.sub("", bounded.text) for bounded in test.outputs.values()]
+        for (role, bounded), text in zip(test.outputs.items(), texts, strict=True):
             command = test.commands.get(role[:6], "")
-            case.outputs.append(_output(role, command, text, self._cursor.log, capture.left_out))
+            case.outputs.append(_output(role, command, text, self._cursor.log, bounded.left_out))
         case.measurements = _measurements(texts)
         if self._cursor.diagnostics.has_reports:
             own = "".join(line for text in texts for line in _INDENTED.findall(text))
-            self._cursor.diagnostics.charge_test(case, own + test.shell_messages * case.outcome.bad)
+            self._cursor.diagnostics.attribute_to_test(
+                case, own + test.shell_messages * case.outcome.bad
+            )
         return [case]
 
     def _counted(self, name: str, stamp: str | None, result: str, time: str | None) -> Case:
@@ -300,7 +305,7 @@ FABTESTS = register(
         _read,
         signature=r"# Total Fail +\d+ *$|(?<!\S)fi_\w.{0,300}: +Fail(?: \[\d*/\d*\])? *$",
         check_hints=("Fail",),
-        charges_diagnostics=True,
+        attributes_diagnostics=True,
         explains_exit=exit_counts_failures,
     )
 )

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from fabci.logs.cursor import Capture, Cursor
+from fabci.logs.cursor import BoundedOutput, Cursor
 from fabci.logs.registry import (
     Format,
     OpensOtherSection,
@@ -196,7 +196,7 @@ _RESULT = (
 
 
 def _read(cursor: Cursor, opens_other: OpensOtherSection) -> Iterator[Case]:
-    name, av_type, output = "", "", Capture()
+    name, av_type, output = "", "", BoundedOutput()
     done = failed = 0
     summary = None
     for number, line in enumerate(iter(cursor.next_line, None)):
@@ -208,7 +208,7 @@ def _read(cursor: Cursor, opens_other: OpensOtherSection) -> Iterator[Case]:
             cursor.back()
             break
         if test:
-            name, output, line = test[1] + av_type, Capture(), test[2]
+            name, output, line = test[1] + av_type, BoundedOutput(), test[2]
         elif found := re.match(_AV_TYPE, line):  # fi_av_test runs its tests once for each
             av_type = f" ({found[1]})"
         if name and (result := re.search(_RESULT, line)):
@@ -242,7 +242,7 @@ def _case(name: str, result: re.Match[str]) -> Case:
     return Case(name, Outcome.SKIPPED, f"{word}: {why}".rstrip(": "))
 
 
-def _with_output(case: Case, output: Capture, cursor: Cursor) -> Case:
+def _with_output(case: Case, output: BoundedOutput, cursor: Cursor) -> Case:
     if excerpt := output.excerpt():
         case.outputs = [Output("test", log=cursor.log, excerpt=excerpt)]
     return case

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from fabci.logs.cursor import Capture, Cursor
-from fabci.logs.diagnostics import DiagnosticKind, scan_text
+from fabci.logs.cursor import BoundedOutput, Cursor
+from fabci.logs.diagnostics import DiagnosticKind
 from fabci.logs.prefixes import is_quoted
 from fabci.logs.registry import (
     Format,
@@ -14,6 +14,7 @@ from fabci.logs.registry import (
     log_error,
     register,
 )
+from fabci.logs.scanner import scan_text
 from fabci.model.results import Case, Outcome, Output
 from fabci.model.text import plural
 
@@ -45,7 +46,7 @@ _FAR, _NEAR = 256 << 10, 8 << 10
 @dataclass
 class _GtestTest:
     name: str
-    output: Capture = field(default_factory=Capture)
+    output: BoundedOutput = field(default_factory=BoundedOutput)
     outcome: Outcome | None = None
     duration: float = 0.0
     ucx_skip: str = ""
@@ -76,7 +77,7 @@ class GtestOutput:
         self._failed_checks: dict[str, str] = {}
         """The first failed check of the global set-up and tear-down, and under "" of any suite."""
         self._test: _GtestTest | None = None
-        self._between = Capture()
+        self._between = BoundedOutput()
         """What was printed since the last result."""
         self._planned: int | None = None
         self._started = 0
@@ -103,7 +104,7 @@ class GtestOutput:
                 yield from self._end()
                 yield Case(_name(rest), Outcome.SKIPPED, "disabled")
             elif mark in ("  FAILED  ", "  SKIPPED ") and _TIME.search(rest):  # --gtest_brief
-                output, self._between = self._between, Capture()
+                output, self._between = self._between, BoundedOutput()
                 yield from self._end()
                 self._test = _GtestTest(_name(rest), output, owns_output=False)
                 self._result(self._test, mark, rest)
@@ -119,14 +120,14 @@ class GtestOutput:
         yield from self._cut_short()
 
     @property
-    def _sink(self) -> Capture:
+    def _sink(self) -> BoundedOutput:
         return self._test.output if self._test and not self._test.outcome else self._between
 
     def _result(self, test: _GtestTest, mark: str, rest: str) -> None:
         """Record a result. The last one counts, as the test may have printed earlier ones."""
         if test.outcome:
             test.output.add(self._between.text)
-        self._between, test.result_is_ahead = Capture(), False
+        self._between, test.result_is_ahead = BoundedOutput(), False
         test.outcome = _OUTCOMES.get(mark, Outcome.SKIPPED)
         test.duration = int(time[1]) / 1000 if (time := _TIME.search(rest)) else 0.0
 
@@ -155,7 +156,7 @@ class GtestOutput:
     def _end(self, note: str = "") -> Iterator[Case]:
         if ": Failure" in (between := self._between.text):
             self._note_failures_outside(between)
-        test, self._test, self._between = self._test, None, Capture()
+        test, self._test, self._between = self._test, None, BoundedOutput()
         if not test:
             return
         text, outcome = test.output.text, test.outcome or Outcome.ERROR
@@ -167,7 +168,7 @@ class GtestOutput:
         if excerpt := test.output.excerpt():
             case.outputs = [Output("test", log=self._cursor.log, excerpt=excerpt)]
         if test.owns_output and self._cursor.diagnostics.has_reports:
-            self.reports = self._cursor.diagnostics.charge_test(case, text)
+            self.reports = self._cursor.diagnostics.attribute_to_test(case, text)
         yield case
 
     def _note_failures_outside(self, text: str) -> None:
@@ -307,6 +308,6 @@ GTEST = register(
         signature=r"\[ RUN      \] [\w/]+\.\w|\[==========\] Running \d+ tests? from "
         r"|\[  FAILED  \] (?:\d+ tests?, listed|[\w/]+\.\w.{0,500} \(\d+ ms\))",
         check_hints=("[ RUN ", "[=====", "FAILED"),
-        charges_diagnostics=True,
+        attributes_diagnostics=True,
     )
 )

@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 from xml.parsers import expat
 
 from fabci.logs import prefixes
-from fabci.logs.cursor import Capture
+from fabci.logs.cursor import BoundedOutput
 from fabci.logs.registry import Format, log_error, register
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 from fabci.model.text import plural, printable
@@ -27,7 +27,7 @@ _ATTEMPTS = {
 }
 """Surefire's elements for a test's other attempts, and the verdicts that they stand for."""
 _CTEST_COULD_NOT_RUN = ("Unable to find executable", "Required Files Missing", "Fixture dependency")
-_BROKEN_OFF = {
+_UNFINISHED_STATUSES = {
     "interrupted",
     "cancelled",
     "canceled",
@@ -54,16 +54,16 @@ class JunitOrigin:
 class _XmlTest:
     attributes: dict[str, str]
     messages: dict[str, str] = field(default_factory=dict)
-    texts: dict[str, Capture] = field(default_factory=dict)
+    texts: dict[str, BoundedOutput] = field(default_factory=dict)
     infrastructure: bool = False
     attempts: "list[_XmlTest]" = field(default_factory=list)
 
-    def open(self, tag: str, attributes: dict[str, str]) -> Capture:
+    def open(self, tag: str, attributes: dict[str, str]) -> BoundedOutput:
         """Start one of the elements in `_TEXTS`, and return where its text goes."""
         if tag in _VERDICTS:
             self.messages.setdefault(tag, attributes.get("message", "").strip())
             self.infrastructure |= attributes.get("type") == "infrastructure"
-        sink = self.texts.setdefault(_TEXTS[tag], Capture())
+        sink = self.texts.setdefault(_TEXTS[tag], BoundedOutput())
         sink.add("\n")
         return sink
 
@@ -96,7 +96,7 @@ class _XmlDocument:
         self._properties: dict[str, str] = {}
         self._bad = 0
         self._test: _XmlTest | None = None
-        self._sink: Capture | None = None
+        self._sink: BoundedOutput | None = None
 
     def _start(self, tag: str, attributes: dict[str, str]) -> None:
         parent = self._open[-1] if self._open else ""
@@ -112,7 +112,7 @@ class _XmlDocument:
             self._test = _XmlTest(
                 {"name": WHOLE_SUITE}, {tag: attributes.get("message", "").strip()}
             )
-            self._sink = self._test.texts[tag] = Capture()
+            self._sink = self._test.texts[tag] = BoundedOutput()
         elif test and parent == "testcase" and tag in _TEXTS:
             self._sink = test.open(tag, attributes)
         elif test and parent == "testcase" and tag in _ATTEMPTS:
@@ -259,7 +259,7 @@ def _allowed_reference(found: re.Match[str]) -> str:
 def _case(test: _XmlTest, suite: dict[str, str], log: str) -> Case:
     attributes, name = test.attributes, test.attributes.get("name") or "(no name)"
     class_name = (attributes.get("classname") or suite.get("name", ""))[:500]
-    texts = {role: text for role, capture in test.texts.items() if (text := capture.excerpt())}
+    texts = {role: text for role, bounded in test.texts.items() if (text := bounded.excerpt())}
     tag = next((tag for tag in _VERDICTS if tag in test.messages), None)
     status = {attributes.get("status", "").lower(), attributes.get("result", "").lower()}
     if tag in (None, "skipped") and (problem := _why_it_has_no_result(test, status)):
@@ -297,7 +297,7 @@ def _why_it_has_no_result(test: _XmlTest, status: set[str]) -> str:
     name, class_name = test.attributes.get("name"), test.attributes.get("classname")
     if not name and not class_name:  # pytest's element for the test that was running
         return "the run was interrupted or cut short: a test case has no name and no result"
-    if words := status & _BROKEN_OFF:
+    if words := status & _UNFINISHED_STATUSES:
         return f"it did not finish: its status is {min(words)}"
     # ctest counts a test as failed unless it was disabled, or skipped by a SKIP_ property.
     message = test.messages.get("skipped", "")

@@ -12,7 +12,7 @@ from fabci.logs.registry import (
     log_error,
     register,
 )
-from fabci.logs.runners import MOST_UNNAMED, FullOutput, RunnerReader, listed
+from fabci.logs.runners import MOST_UNNAMED, FullOutput, RunnerReader, format_counts
 from fabci.model.results import Case, Outcome
 from fabci.model.text import plural
 
@@ -134,8 +134,8 @@ class _MesonReader(RunnerReader):
                     yield Case(f"({word} test {number + 1})", outcome, "the log does not name it")
         if shown != Counter(totals):
             yield log_error(
-                f"part of the log is missing: meson's totals are {listed(totals)}, "
-                f"but it shows {listed(shown)}"
+                f"part of the log is missing: meson's totals are {format_counts(totals)}, "
+                f"but it shows {format_counts(shown)}"
             )
         elif (left := self._planned - shown.total()) > 0:
             yield log_error(f"meson stopped early: {plural(left, 'test')} never ran")

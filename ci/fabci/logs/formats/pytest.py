@@ -11,7 +11,7 @@ from fabci.logs.registry import (
     log_error,
     register,
 )
-from fabci.logs.runners import MOST_UNNAMED, FullOutput, RunnerReader, listed
+from fabci.logs.runners import MOST_UNNAMED, FullOutput, RunnerReader, format_counts
 from fabci.model.results import WHOLE_SUITE, Case, Outcome
 from fabci.model.text import plural
 
@@ -248,7 +248,7 @@ class _PytestReader(RunnerReader):
         ):
             yield log_error(
                 f"part of the log is missing: pytest's totals are {totals}, "
-                f"but it shows {listed(shown)}"
+                f"but it shows {format_counts(shown)}"
             )
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
-from fabci.logs.cursor import Capture, Cursor
+from fabci.logs.cursor import BoundedOutput, Cursor
 from fabci.logs.registry import (
     Format,
     OpensOtherSection,
@@ -41,8 +41,8 @@ class _TapDocument:
         self._used = bytearray()
         self._problem = ""
         self._case: Case | None = None
-        self._output, self._for_next = Capture(), Capture()
-        self._printed, self._printed_for_next = Capture(), Capture()
+        self._output, self._for_next = BoundedOutput(), BoundedOutput()
+        self._printed, self._printed_for_next = BoundedOutput(), BoundedOutput()
         """The output whose reports fail a test: all before its line, then comments and YAML."""
         self._in_yaml = self._in_subtest = False
 
@@ -90,8 +90,8 @@ class _TapDocument:
     def _next(self, number: str | None, case: Case) -> Iterator[Case]:
         yield from self._flush()
         self._count += 1
-        self._case, self._output, self._for_next = case, self._for_next, Capture()
-        self._printed, self._printed_for_next = self._printed_for_next, Capture()
+        self._case, self._output, self._for_next = case, self._for_next, BoundedOutput()
+        self._printed, self._printed_for_next = self._printed_for_next, BoundedOutput()
         self._in_subtest, self._is_numbered = False, bool(number)
         at = int(number) if number else self._count
         if self._closed:
@@ -142,7 +142,7 @@ class _TapDocument:
             if case.outcome is Outcome.FAILED and (message := _MESSAGE.search(text)):
                 case.reason = re.sub(r"^['\"]|['\"]$", "", message[1].rstrip()) or case.reason
         if self._cursor.diagnostics.has_reports:
-            self._cursor.diagnostics.charge_test(case, self._printed.text)
+            self._cursor.diagnostics.attribute_to_test(case, self._printed.text)
         yield case
 
     def _against_plan(self) -> str:
@@ -212,7 +212,7 @@ TAP = register(
         _noise,
         signature=r"(?:^not ok \d+\b|(?<=\S )not ok \d+(?: - | *$))(?!.*# *(?i:todo|skip))",
         check_hints=("not ok",),
-        charges_diagnostics=True,
+        attributes_diagnostics=True,
         explains_exit=exit_counts_failures,
     )
 )

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Callable, Iterator
 
-from fabci.logs.cursor import Capture, Cursor, line_starting
-from fabci.logs.diagnostics import IN_A_PROGRAM, Diagnostic, DiagnosticKind, scan_text
+from fabci.logs.cursor import BoundedOutput, Cursor, line_starting
+from fabci.logs.diagnostics import IN_A_PROGRAM, Diagnostic, DiagnosticKind
 from fabci.logs.prefixes import COMMAND, TRACED, traced_command
 from fabci.logs.registry import Format, OpensOtherSection, register
+from fabci.logs.scanner import scan_text
 from fabci.model.results import Case, Outcome, Output
 
 _COMMAND = line_starting(rf"{COMMAND}(.*)")
@@ -93,14 +94,14 @@ def _unintended(errors: list[Diagnostic], *, has_killed: bool) -> list[Diagnosti
 def _read(cursor: Cursor, _: OpensOtherSection) -> Iterator[Case]:
     found, diagnostics = cursor.find(_COMMAND), cursor.diagnostics
     while found:
-        command, output = found[1].strip(), Capture()
+        command, output = found[1].strip(), BoundedOutput()
         found = cursor.find(_COMMAND, output)
         excerpt = output.excerpt()
         case = Case(command[:_LONGEST_NAME], Outcome.PASSED)
         if excerpt or len(command) > _LONGEST_NAME:
             case.outputs = [Output("shell", command, log=cursor.log, excerpt=excerpt)]
         if excerpt and diagnostics.has_reports:
-            diagnostics.charge(case, diagnostics.claim(output.text, IN_A_PROGRAM))
+            diagnostics.attribute_diagnostics(case, diagnostics.claim(output.text, IN_A_PROGRAM))
         # A trace shows no exit codes. A script that went on has forgiven what came before.
         if not found and (status := _EXIT.match(command)) and int(status[1]):
             case.outcome, case.reason = Outcome.FAILED, f"the script ended with exit {status[1]}"
@@ -108,7 +109,7 @@ def _read(cursor: Cursor, _: OpensOtherSection) -> Iterator[Case]:
             fatal = diagnostics.find(output.text, {DiagnosticKind.SCRIPT_ERROR})
             fatal = _unintended(fatal, has_killed=bool(_KILLS.match(command)))
             fatal += diagnostics.claim(output.text, {DiagnosticKind.BUILD})
-            diagnostics.charge(case, fatal, "the trace ends with")
+            diagnostics.attribute_diagnostics(case, fatal, "the trace ends with")
         yield case
 
 
@@ -118,5 +119,7 @@ def _noise(line: str, _: Callable[[int], str]) -> int:
 
 
 TRACE = register(
-    Format("trace", ("+",), COMMAND, _read, _noise, may_be_indented=False, charges_diagnostics=True)
+    Format(
+        "trace", ("+",), COMMAND, _read, _noise, may_be_indented=False, attributes_diagnostics=True
+    )
 )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fabci.execution.ssh import shell
 from fabci.model.commands import TOO_MUCH_OUTPUT, Command
-from fabci.results.store import RESULTS
+from fabci.results.report_file import RESULTS
 
 TIMED_OUT = "timeout"
 """What the result file holds, in place of an exit code, if the job ran out of time."""

@@ -45,7 +45,7 @@ class AutoconfPackage(NamedTuple):
 
 @dataclass(frozen=True)
 class Change:
-    """What `examine` found out about the change under test."""
+    """What `examine_change` found out about the change under test."""
 
     skip: str
     """The reason why the change needs no tests, or empty if it needs them."""
@@ -56,7 +56,7 @@ class Change:
     """The name of the target branch."""
 
 
-def examine(context: Context) -> Change:
+def examine_change(context: Context) -> Change:
     """Classify the change. If git cannot tell what changed, warn, and test it as no release."""
     target, package = target_branch(context.settings.change), package_of(context)
     try:

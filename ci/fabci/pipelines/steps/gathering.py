@@ -17,8 +17,9 @@ from fabci.execution.ssh.host import SshHost
 from fabci.model.errors import FabciError, InfrastructureError, UsageError, explain
 from fabci.model.results import BUILD, WHOLE_SUITE, Case, Outcome, Suite, tally_all
 from fabci.reports.summary import totals
-from fabci.results.merging import adopt
-from fabci.results.store import LOGS, RESULTS, load_report
+from fabci.results.merging import import_suites
+from fabci.results.report_file import LOGS, RESULTS
+from fabci.results.store import load_report
 from fabci.results.verdict import Status, judge
 
 _SITE = re.compile(r"(?P<name>\w[\w.-]*)=(?P<host>(?:[^@:]+@)?\[[^]]+\]|[^:]+):(?P<path>.+)", re.A)
@@ -118,7 +119,7 @@ def _merge(context: Context, site: ReportSource) -> None:
     """Add a site's suites to the report, in place of any that were gathered from it before."""
     copy = _copy_of(context, site)
     report = load_report(copy)
-    suites = adopt(context.report.out, report, copy, site.name)
+    suites = import_suites(context.report.out, report, copy, site.name)
     present = context.report.out.read().suites
     earlier = {suite.name for suite in present if suite.properties.get(_SITE_PROPERTY) == site.name}
     taken = {suite.name for suite in present} - earlier

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fabci.context.context import Context
 from fabci.model.results import Report
 from fabci.pipelines.steps.change import package_of
-from fabci.reports.summary import noted_version, release_title, summary, title_for
+from fabci.reports.summary import release_title, release_title_for, stored_version, summary
 from fabci.results.verdict import Verdict
 
 
@@ -26,7 +26,7 @@ class ReportSummary:
 def release_of(context: Context, report: Report, *, forced: bool) -> str:
     """Return the release's title. With `forced` there is one, whatever an earlier step found."""
     if forced:
-        return title_for(noted_version(report) or package_of(context).version)
+        return release_title_for(stored_version(report) or package_of(context).version)
     return release_title(report)
 
 

@@ -20,7 +20,7 @@ from fabci.execution.locks import locked
 from fabci.model.errors import InfrastructureError, UsageError
 from fabci.pipelines.steps.change import REMOTES, source_directory, tracking_refs
 from fabci.reports.directory import OutputDirectory
-from fabci.results.store import LOCKS
+from fabci.results.report_file import INTERNAL_DIR
 
 _TRUSTED, TRUSTED_COPY = "trusted", "fabci-trusted.toml"
 _FLAGS = {"out": "out", **{n: f"change.{n}" for n in ("repo", "base", "target", "upstream")}}
@@ -43,7 +43,7 @@ def trusted_settings(context: Context) -> Path:
     directory = source_directory(settings.change)
     if not (checkout := GitRepository.around(directory)):
         raise UsageError(f"{directory} is not a git checkout, so it has no target branch")
-    trusted_directory = context.report.out.path / LOCKS / _TRUSTED
+    trusted_directory = context.report.out.path / INTERNAL_DIR / _TRUSTED
     names = _candidates(checkout, directory)
     if named := context.invocation.flags.get("config") or os.environ.get("FABCI_CONFIG"):
         file = Path(os.path.abspath(str(named)))  # noqa: PTH100

@@ -17,14 +17,14 @@ from fabci.execution.files import short_digest
 from fabci.model.commands import Command
 from fabci.model.errors import InfrastructureError, UsageError
 from fabci.model.text import excerpt
-from fabci.pipelines.shell_code import always_quoted, literal
+from fabci.pipelines.shell_code import always_quoted, escape_template
 from fabci.pipelines.submitting.easybuild_query import (
     EasybuildOption,
     EasybuildReply,
     EasybuildRequest,
 )
 from fabci.pipelines.submitting.packages import PackageBuild, Resolution, unused_name
-from fabci.results.store import LOCKS
+from fabci.results.report_file import INTERNAL_DIR
 
 # These chose the jobs. In a job, they would submit more, or change a dependency.
 _NOT_FOR_JOBS = re.compile(r"--(enable-|disable-)?(job|robot|try)(-.*)?|--hidden|--easystack")
@@ -42,7 +42,7 @@ def resolve(context: Context, specs: Sequence[str], *, prepare: bool, for_jobs: 
     generated = {Path(one.path).name: one.text for one in reply.easyconfigs if one.text}
     generated_directory = (
         context.report.out.path.absolute()
-        / LOCKS
+        / INTERNAL_DIR
         / f"easyconfigs-{short_digest(str(generated), 12)}"
     )
     if generated and for_jobs:
@@ -59,9 +59,10 @@ def resolve(context: Context, specs: Sequence[str], *, prepare: bool, for_jobs: 
             ["--hidden"] * one.hidden,
         )
     options = " ".join(_forwarded(reply.options, submit))
+    directory, eb = shlex.quote(str(Path.cwd())), submit.command or _eb()
     template = (
-        f"cd {literal(shlex.quote(str(Path.cwd())))} && {literal(submit.command or _eb())} "
-        f"%(spec)s {literal(options)} %(add_opts)s --testoutput=%(output_dir)s"
+        f"cd {escape_template(directory)} && {escape_template(eb)} "
+        f"%(spec)s {escape_template(options)} %(add_opts)s --testoutput=%(output_dir)s"
     )
     # Without resolving anything, a job still reads its toolchain's easyconfig.
     env = {

@@ -11,7 +11,7 @@ from fabci.builds.cache import Cache
 from fabci.config.files import settings_file
 from fabci.config.settings import Settings
 from fabci.context.context import Context
-from fabci.pipelines.shell_code import literal
+from fabci.pipelines.shell_code import escape_template
 from fabci.pipelines.submitting.packages import PackageBuild, Resolution, unused_name
 
 BuildSettings = Callable[[str, Sequence[str]], Settings]
@@ -47,13 +47,13 @@ def resolve(
             Cache(Path(context.settings.cache)).use(context, prefix.parent)
     config = settings_file(str(context.invocation.flags.get("config", "")))
     command = submit.command or shlex.join([sys.executable, "-m", "fabci", "build"])
-    after = ["--project %(spec)s", literal(shlex.join(options)), "%(add_opts)s"]
+    after = ["--project %(spec)s", escape_template(shlex.join(options)), "%(add_opts)s"]
     return Resolution(
         list(graph.packages.values()),
         installed,
         context.settings,
         shlex.join(options),
-        template=" ".join(filter(None, [literal(command), *after])),
+        template=" ".join(filter(None, [escape_template(command), *after])),
         env={"FABCI_CONFIG": str(config.absolute())} if config else {},
     )
 

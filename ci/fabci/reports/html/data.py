@@ -12,7 +12,7 @@ from statistics import median
 import msgspec
 from msgspec.structs import replace
 
-from fabci.model.results import Case, Outcome, Output, Shift, Suite, Tally
+from fabci.model.results import Case, MetricChange, Outcome, Output, Suite, Tally
 
 
 @dataclass
@@ -216,7 +216,7 @@ _MOST_RUNS = 60
 _LEAST_BYTES = len(b'[0,"same",[],[],0.0,0.0,0.0,[]]')
 
 
-def _metric_changes(changes: Sequence[Shift], budget: PageBudget) -> bytes | None:
+def _metric_changes(changes: Sequence[MetricChange], budget: PageBudget) -> bytes | None:
     """Encode the changes and charge `budget`, without trends if need be. Return None if too big."""
     if len(changes) * _LEAST_BYTES > budget.measurements:
         return None
@@ -229,7 +229,7 @@ def _metric_changes(changes: Sequence[Shift], budget: PageBudget) -> bytes | Non
     return None
 
 
-def _encode_changes(changes: Sequence[Shift], trends: bool) -> bytes:
+def _encode_changes(changes: Sequence[MetricChange], trends: bool) -> bytes:
     """Encode [[[name, unit, better, rows], ...], [[started, commit], ...], trends left out]."""
     runs: dict[tuple[float, str], int] = {}
     series: dict[tuple[str, str, str], list[object]] = {}

@@ -17,8 +17,9 @@ from fabci.execution.process_tree import GRACE
 from fabci.execution.relay import RelayOptions, relay
 from fabci.execution.supervisor import Process
 from fabci.logs.attribution import suite_cases
-from fabci.logs.diagnostics import IN_A_PROGRAM, scan_file
+from fabci.logs.diagnostics import IN_A_PROGRAM
 from fabci.logs.reading import Expectations, LogReading
+from fabci.logs.scanner import scan_file
 from fabci.model.commands import CLIENT, SERVER, Command, Exit
 from fabci.model.errors import FabciError, HostError, Interrupted, UsageError
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from fabci.config.providers import Provider
 from fabci.logs.content import known_formats
-from fabci.logs.diagnostics import DiagnosticKind, scan_text
+from fabci.logs.diagnostics import DiagnosticKind
+from fabci.logs.scanner import scan_text
 from fabci.logs.sections import measurements_of, tables_of
 from fabci.model.commands import CaseVerdict
 from fabci.model.errors import HostError
@@ -88,7 +89,7 @@ class LibfabricProof:
 
 def _raise_if_cluster_failed(output: str) -> None:
     for report in scan_text(output, kinds={DiagnosticKind.LAUNCHER}):
-        if report.family.blames_the_cluster:
+        if report.rule.blames_the_cluster:
             raise HostError(report.text)
 
 

@@ -29,7 +29,7 @@ _running: dict[Path, _Running] = {}
 """This process's tasks, by directory. A pipeline's own steps run within its process."""
 
 
-class Owners:
+class DirectoryUsers:
     def __init__(self, directory: Path) -> None:
         """`directory` is the output directory's `.fabci`."""
         self._directory = directory
@@ -71,7 +71,7 @@ class Owners:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
-    def hand_over(self, previous: str, ci_build: str) -> None:
+    def record_handover(self, previous: str, ci_build: str) -> None:
         """Record that the directory passes from the CI build `previous` to `ci_build`."""
         known = dict.fromkeys(
             filter(None, [*self.builds(), previous and short_digest(previous, 16)])
@@ -81,7 +81,7 @@ class Owners:
             lines = [*(one for one in known if one != own), own][-_BUILDS_REMEMBERED:]
             replace_atomically(self._directory / "builds", "\n".join(lines).encode(), durable=True)
 
-    def has_had(self, ci_build: str) -> bool:
+    def was_used_by(self, ci_build: str) -> bool:
         return short_digest(ci_build, 16) in self.builds()
 
     def mark_unstored(self, task: PlannedTask, ci_build: str) -> None:
