@@ -114,6 +114,11 @@ def test_intels_pipeline_has_every_stage(tmp_path, monkeypatch, weekly):
     assert sites == {"daos": "daos", "gpu": "ze"}
 
 
+def test_intels_fabtests_run_strict(tmp_path):
+    fabtests = [job.argv for job in shipped("intel", tmp_path) if job.argv[0] == "run-fabtests"]
+    assert fabtests and all(namespace[task].parse(flags)["strict"] for task, *flags in fabtests)
+
+
 def test_each_of_intels_tests_waits_for_its_own_build_only(tmp_path):
     jobs = {job.name: job for job in shipped("intel", tmp_path)}
     for job in (job for job in jobs.values() if job.argv[0] != "build"):
