@@ -1,6 +1,9 @@
 """Stand-ins for the tools and files of a machine with InfiniBand and GPUs, with invented names."""
 
 import os
+import subprocess
+
+from tests.lab.workspace import lacking
 
 _TOOLS = {
     "ibv_devinfo": r"""
@@ -68,3 +71,13 @@ def roce_port(root, device, interface, address, **files):
             index = len(list(port.glob("gids/*")))
             entry = {"gids": gid, "gid_attrs/types": kind, "gid_attrs/ndevs": interface}
             write_all(port, {f"{name}/{index}": f"{text}\n" for name, text in entry.items()})
+
+
+def with_sysfs(root):
+    """Goes before a command, which then sees the /sys/class and /sys/bus that are below `root`."""
+    as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
+    mount = 'for one in class bus; do mkdir -p "$0/sys/$one"; mount --bind "$0/sys/$one" /sys/$one'
+    enter = ["unshare", *as_root, "--mount", "sh", "-ec", f'{mount}; done; exec "$@"', str(root)]
+    if subprocess.run([*enter, "true"], capture_output=True).returncode:
+        lacking("mount namespaces")
+    return enter

@@ -114,7 +114,7 @@ def test_a_provider_specific_set(ws):
     shown = run(
         ws, "--provider", "efa", "--suite", "provider", "--dry-run", prov_efa={"fi_rnr": ""}
     )
-    assert "/fi_rnr -p efa -s" in shown.stdout
+    assert "/fi_rnr -p efa '-E=" in shown.stdout
 
 
 def test_bad_usage_loses_no_earlier_result(ws):

@@ -9,6 +9,8 @@ import fcntl
 import os
 import random
 import socket
+import struct
+import uuid
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
@@ -138,6 +140,15 @@ def hold_fixed_port(port: int, signals: Signals, scope: str = "") -> socket.sock
 def loopback_for(port: int) -> str:
     """Return the address that is reserved along with `port`. Linux answers on all of 127/8."""
     return f"127.{port // 256}.{port % 256}.1"
+
+
+def psm_uuid_for(port: int) -> str:
+    """Return a random UUID for which psm2 and psm3 start their name server on `port`.
+
+    They take the sum of the UUID's eight 16-bit words as the port.
+    """
+    words = [random.getrandbits(16) for _ in range(7)]
+    return str(uuid.UUID(bytes=struct.pack("<8H", *words, (port - sum(words)) % 2**16)))
 
 
 def is_free(port: int) -> bool:

@@ -17,7 +17,7 @@ from fabci.config.settings import AcceptedDiagnostic
 from fabci.execution.files import file_name
 from fabci.execution.host import Host, RunningProcess
 from fabci.execution.hosts import Hosts
-from fabci.execution.locks import hold_fixed_port, loopback_for, reserve_port
+from fabci.execution.locks import hold_fixed_port, loopback_for, psm_uuid_for, reserve_port
 from fabci.execution.relay import relay
 from fabci.execution.supervisor import CannotStart, Supervisor
 from fabci.execution.verdicts import ObservedRun, apply_diagnostics, as_expected, judge_exits
@@ -26,7 +26,9 @@ from fabci.logs.scanner import scan_file
 from fabci.model.commands import (
     CLIENT,
     LOOPBACK,
+    NAME_SERVER_PORT,
     PORT,
+    PSM_UUID,
     SERVER,
     SPARE_PORT,
     SSH,
@@ -176,6 +178,9 @@ class Runner:
             values |= {PORT: str(port), LOOPBACK: loopback_for(port)}
         if test.uses(SPARE_PORT):
             values[SPARE_PORT] = str(resources.enter_context(reserve_port(self.ports, is_free)))
+        if test.uses(NAME_SERVER_PORT) or test.uses(PSM_UUID):
+            port = resources.enter_context(reserve_port(self.ports, is_free))
+            values |= {NAME_SERVER_PORT: str(port), PSM_UUID: psm_uuid_for(port)}
         values[SERVER] = fill(test.server_address, values) or server
         for pattern in test.leftovers:
             resources.enter_context(first.removing(fill(pattern, values)))

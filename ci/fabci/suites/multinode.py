@@ -20,6 +20,7 @@ from fabci.model.commands import SERVER, CaseVerdict, Command, Test
 from fabci.model.errors import FabciError, UsageError
 from fabci.model.results import Measurement, Outcome
 from fabci.suites import library_under_test
+from fabci.suites.fabtests.addressing import FabricAddresses, fabric_addresses, own_name_server
 from fabci.suites.fabtests.commands import ranks_test
 from fabci.suites.fabtests.installation import FabtestsInstallation
 from fabci.suites.naming import build_choices, name_suite
@@ -88,6 +89,7 @@ def run_multinode(context: Context, ci: str | None, variant: str | None) -> None
             context, name, cell | named.properties, may_skip=False
         ):
             library_under_test.require_devices(context, [provider.core])
+            fabric = fabric_of_ranks(context, provider)
             build = library_under_test.libfabric(context) if ci is None else None
         program = built_program(build) if build else _program_from_ci_flag(ci or "")
         properties = library_under_test.suite_properties(build, cell) if build else cell
@@ -97,7 +99,7 @@ def run_multinode(context: Context, ci: str | None, variant: str | None) -> None
             uses_all_hosts=True,
             # Making the test asks a host for the program's usage, which may fail.
             complete=lambda plan, _: dataclasses.replace(
-                plan, items=[multinode_test(context, program, provider)]
+                plan, items=[multinode_test(context, program, provider, fabric)]
             ),
             collect=lambda recorder: _keep_under_original_name(context, recorder.logs),
             require_pass=leave_to_verdict,
@@ -110,16 +112,36 @@ def built_program(build: BuildResult) -> MultinodeProgram:
     return MultinodeProgram([installation.program(PROGRAM)], installation.env())
 
 
-def multinode_test(context: Context, program: MultinodeProgram, provider: Provider) -> Test:
+def fabric_of_ranks(context: Context, provider: Provider) -> FabricAddresses:
+    """Find the hosts' RDMA ports. The ranks meet out of band, so these need no address."""
+    return fabric_addresses(context, provider, context.settings.multinode.env, is_needed=False)
+
+
+def multinode_test(
+    context: Context,
+    program: MultinodeProgram,
+    provider: Provider,
+    fabric: FabricAddresses | None = None,
+) -> Test:
+    """Return the test. `fabric` is the result of `fabric_of_ranks`, if the caller has that."""
+    fabric = fabric or fabric_of_ranks(context, provider)
     options = context.settings.multinode
     hosts = _hosts_of_ranks(context)
     argv = [*program.argv, "-n", str(len(hosts)), "-s", SERVER, "-p", str(provider)]
     argv += [program.capability_flag(context), options.capability]
     argv += ["-z", options.pattern] if options.pattern else []
     argv += ["-I", str(options.iterations), "-T"]
-    command = Command(argv, {**program.env, **options.env})
+    command = Command(
+        argv, {**own_name_server(provider), **fabric.env, **program.env, **options.env}
+    )
     test = ranks_test(PROGRAM, command, hosts, options.timeout)
-    return dataclasses.replace(test, review=_review, reviewed_side=0, measure=_measure)
+    return dataclasses.replace(
+        test,
+        server_address=next(iter(fabric.addresses), ""),
+        review=_review,
+        reviewed_side=0,
+        measure=_measure,
+    )
 
 
 def _hosts_of_ranks(context: Context) -> list[int]:

@@ -34,6 +34,7 @@ from fabci.model.commands import (
 from fabci.model.errors import UsageError
 from fabci.model.results import Outcome
 from fabci.model.text import excerpt
+from fabci.suites.fabtests.addressing import own_name_server
 from fabci.suites.fabtests.installation import NEGATIVE, FabtestsInstallation
 
 _NOT_SUPPORTED = {errno.ENODATA: "ENODATA", errno.ENOSYS: "ENOSYS"}
@@ -194,7 +195,7 @@ class FabtestsTestBuilder:
         self, words: Sequence[str], *arguments: str, env: dict[str, str] | None = None
     ) -> Command:
         argv = [self.installation.program(words[0]), *words[1:], *arguments]
-        return Command(argv, self.env(env))
+        return Command(argv, self.env({**own_name_server(self.provider), **(env or {})}))
 
     def _huge_pages(self) -> dict[str, str]:
         """Return the variable that makes malloc use huge pages, where that is safe.

@@ -26,6 +26,7 @@ from fabci.suites.fabtests.installation import NEGATIVE, FabtestsInstallation
 from fabci.suites.plan import NotRun
 from fabci.suites.shards import Shard
 
+_EFA_LOSES_DATAGRAMS = "it waits for every packet, and efa may drop datagrams"
 # Bash matches POSIX extended expressions. These are the parts that Python spells differently.
 _POSIX = {
     "[:alpha:]": "a-zA-Z",
@@ -133,7 +134,7 @@ def _likely_causes(context: Context, skips: Sequence[Case]) -> list[str]:
     has_address = settings.fabtests.server_interface or (
         context.hosts.names and (settings.ssh.interface or settings.ssh.addresses)
     )
-    if provider.core in HARDWARE and not has_address:
+    if provider.core in HARDWARE and not (has_address or settings.fabtests.oob):
         causes.append(
             f"The address in use is probably not on the {provider.core} device: name the fabric's "
             "interface with --interface on --hosts, or give its address as --server-interface"
@@ -229,11 +230,16 @@ def excludes_for(
     installation: FabtestsInstallation, provider: Provider, options: Fabtests
 ) -> list[Exclude]:
     """Return the excludes in force. As upstream, any of the user's replace the provider's file."""
-    if options.exclude or options.exclude_files or not options.default_excludes:
+    if not options.default_excludes:
         return user_excludes(options)
+    # runfabtests.py has a dgram_pingpong of its own for efa, which allows for lost packets.
+    is_lossy = provider.core == "efa" and options.runner != "pytest"
+    built_in = list(parse_excludes("dgram_pingpong", _EFA_LOSES_DATAGRAMS)) if is_lossy else []
+    if options.exclude or options.exclude_files:
+        return [*user_excludes(options), *built_in]
     device = None if options.memory == "host" else options.device
     file = installation.exclude_file(provider, device)
-    return list(read_exclude_file(file)) if file else []
+    return [*(read_exclude_file(file) if file else []), *built_in]
 
 
 def _complex_config(

@@ -15,6 +15,7 @@ from fabci.model.results import WHOLE_SUITE
 from fabci.model.values import exactly
 from fabci.suites import library_under_test
 from fabci.suites.fabtests import pytest_command
+from fabci.suites.fabtests.addressing import implied_options, with_fabric_addresses
 from fabci.suites.fabtests.commands import MULTINODE_RANKS, SHARED_MEMORY, SINGLE_SETS
 from fabci.suites.fabtests.installation import KNOWN_SETS, NEGATIVE, FabtestsInstallation
 from fabci.suites.fabtests.selection import (
@@ -38,6 +39,8 @@ def run_fabtests(context: Context, variant: str | None, *, skip_if_missing: bool
     """
     settings, options = context.settings, context.settings.fabtests
     provider = selected_provider(settings)
+    # `options` stays as the user gave it, so that what fabci fills in is in no suite's name.
+    context = context.with_settings(fabtests=implied_options(options, provider))
     _check_usage(context, provider)
     cell, shard = library_under_test.cell_of(settings, provider), Shard.of(settings)
     parts = [*library_under_test.name_parts_of_cell(settings, cell), *_variant(options, variant)]
@@ -51,6 +54,10 @@ def run_fabtests(context: Context, variant: str | None, *, skip_if_missing: bool
         ):
             device = [] if options.memory == "host" else [options.device]
             library_under_test.require_devices(context, [provider.core, *device])
+            hosts_used = _hosts_for_sets(options, provider)
+            with context.hosts.only_first(hosts_used):
+                addressed = with_fabric_addresses(context, provider, has_pairs=hosts_used > 1)
+            context = context.with_settings(fabtests=addressed)
             if options.runner == "pytest" and not context.dry_run:
                 pytest_command.require_packages(options)
             build = library_under_test.libfabric(context)
@@ -77,7 +84,7 @@ def run_fabtests(context: Context, variant: str | None, *, skip_if_missing: bool
         jobs=options.jobs,
         reproduce=functools.partial(_reproduce, context, shard),
         set_up=lambda recorder: library_under_test.check_provider(
-            context, recorder, build, provider, options.env
+            context, recorder, build, provider, addressed.env
         ),
     )
     with_tests = _with_pytest_suite if options.runner == "pytest" else _with_listed_tests
