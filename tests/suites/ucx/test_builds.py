@@ -48,6 +48,19 @@ def test_a_configuration_is_built_once_and_its_gtest_only_when_needed(ws, tally)
 
 
 @pytest.mark.slow
+def test_an_old_releases_gtest_is_compiled_with_the_users_flags_too(ws, tally):
+    declared = FILES["configure.ac"].replace("AC_OUTPUT", "AC_SUBST([CXXFLAGS])\nAC_OUTPUT")
+    ws.write("configure.ac", declared)
+    ws.write("ucp_version.h", "#define UCP_API_MAJOR 1\n#define UCP_API_MINOR 13\n")
+    header = "apidir = $(includedir)/ucp/api\napi_DATA = ucp_version.h\n"
+    ws.write("Makefile.am", FILES["Makefile.am"] + header)
+    rules = FILES["test/gtest/Makefile.am"].replace("echo gtest", "echo $(CXXFLAGS)")
+    ws.write("test/gtest/Makefile.am", rules)
+    ws.run("ucx.test-memtrack", "--build-env", "CXXFLAGS=-O1 -DMINE")
+    assert tally() == ["configure-devel", "-O1", "-DMINE", "-Wno-error"]
+
+
+@pytest.mark.slow
 def test_distcheck_fails_for_a_file_that_is_not_distributed(ws, tally):
     ws.run("ucx.check-make-distcheck")
     assert tally() == ["configure-release", "gtest"]

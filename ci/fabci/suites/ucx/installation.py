@@ -81,7 +81,9 @@ class UcxInstallation:
             )
         # Older releases' tests trip over warnings that their compilers did not have yet.
         is_old = self.version and self.version < _CLEAN_WITH_GCC_12
-        build_deferred(context, self.build, GTEST, ["CXXFLAGS=-Wno-error"] if is_old else [])
+        # A variable on make's command line replaces the configured one, so that is repeated.
+        flags = f"{self.configured('CXXFLAGS')} -Wno-error".strip()
+        build_deferred(context, self.build, GTEST, [f"CXXFLAGS={flags}"] if is_old else [])
 
 
 def check_given(context: Context) -> None:
