@@ -24,7 +24,8 @@ PARTS = {
     "container": ("test_container.py",),
     "mpich": ("builds/test_middleware.py",),
     "mpi": ("suites/middleware/",),  # after mpich, whose build it finds in the cache
-    "ucx": ("suites/ucx/test_from_source.py",),
+    "ucx": ("suites/ucx/test_from_source.py::test_the_devel_",),
+    "ucx-release": ("suites/ucx/test_from_source.py::test_the_release_",),
     "faults-local": (f"{_CAMPAIGN}[local-",),
     "faults-ssh": (f"{_CAMPAIGN}[ssh-",),
     "faults-cluster": (f"{_CAMPAIGN}[slurm-", f"{_CAMPAIGN}[moto-"),

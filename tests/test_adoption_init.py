@@ -9,7 +9,7 @@ from jsonschema import validate
 from fabci.config.files import tomllib
 from fabci.scaffold import find_checkout
 from tests.lab.commits import Libfabric
-from tests.lab.projects import HELLO, commit, git, quick_project, stand_in_libfabric
+from tests.lab.projects import HELLO, UNOPTIMISED, commit, git, quick_project, stand_in_libfabric
 from tests.lab.workspace import require
 
 WRITTEN = ("fabci.toml", "fabci.schema.json", "tasks.py", "noxfile.py")
@@ -70,7 +70,7 @@ def test_libfabric(checkout):
 def test_real_libfabric(ws):
     (real := Libfabric(ws)).git("checkout", "-q", real.commits[0])
     ws.run("init", cwd=real.path)
-    ws.finish(ws.start("smoke", program="inv", cwd=real.path), timeout=1800)
+    ws.finish(ws.start("smoke", program="inv", cwd=real.path, env=UNOPTIMISED), timeout=1800)
     out = "libfabric/fabci-out"
     assert ws.suites(out)["build(libfabric-gcc-dbg)"]["properties"]["source"] == str(real.path)
     assert list(ws.outcomes("fabtests(gcc-dbg-tcp-unit)", out).values()).count("passed") > 5

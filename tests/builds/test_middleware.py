@@ -75,7 +75,8 @@ def test_nccl_tests_ask_for_the_mpi(ws):
 @pytest.mark.slow
 def test_mpichs_own_tests_pass_on_mpich_over_the_libfabric_under_test(real):
     require("g++", "unshare", "ip")
-    mpich = Path(real.run("build", "--project", "mpich").stdout.strip())
+    built = real.finish(real.start("build", "--project", "mpich"), timeout=7200)
+    mpich = Path(built.stdout.strip())
     flags = ["--project", "mpich-tests", "--compiler", mpich / "bin/mpicc"]
     entry = Path(real.run("build", *flags).stdout.strip()).parent
     lists = ["testlist", "testlist.dtp", "testlist.cvar"]

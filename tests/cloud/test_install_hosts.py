@@ -184,6 +184,7 @@ def test_real_libfabric(real, tmp_path, preinstalled):
     site = Site(tmp_path / "site")
     site.real_libfabric(real.cache)
     few = [f"--disable-{name}" for name in ("efa", "opx", "psm2", "psm3", "ucx", "usnic", "lpp")]
+    few += ["--disable-static", "--disable-dependency-tracking", "CFLAGS=-O0"]  # for speed
     given = {"libfabric_path": prefix} if preinstalled else {"configure_flags": few}
     real.write("fabci.toml", toml({"install": site.settings(impi=False, **given)}))
     with lab(tmp_path, 2, *site.lab_flags) as hosts:

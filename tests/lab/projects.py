@@ -2,6 +2,12 @@
 
 import subprocess
 
+UNOPTIMISED = {
+    "FABCI_BUILD_ENV": "CFLAGS=-O0",
+    "FABCI_BUILD_CONFIGURE_FLAGS": "--disable-static --disable-dependency-tracking",
+}
+"""Variables that shorten a real build, for tests that cannot use the one in the shared cache."""
+
 HELLO = """#include <stdio.h>
 int main(void) {
 #ifdef LOUD

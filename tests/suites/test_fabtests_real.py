@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.lab.projects import UNOPTIMISED
 from tests.lab.stranger import as_stranger
 from tests.lab.workspace import require
 
@@ -37,7 +38,7 @@ def test_the_main_job(main_job):
 def test_the_main_job_as_another_user_than_root(real_cache, ws):
     home = ws.path.parent
     shutil.copytree(real_cache / "downloads", ws.cache / "downloads")  # it has no network
-    options = {"within": as_stranger(home), "env": {"HOME": home}}
+    options = {"within": as_stranger(home), "env": {"HOME": home, **UNOPTIMISED}}
     result = ws.run("new-report", "run-fabtests", program="inv", **options)
     assert result.stdout.endswith("PASSED: 75 passed, 0 failed, 28 skipped\n")
     assert (ws.path / "fabci-out/results.json").stat().st_uid != 0
@@ -128,6 +129,7 @@ def test_the_standard_and_multinode_sets(real):
 @pytest.mark.slow
 def test_clang_with_loadable_providers_through_nox(real):
     require("clang")
+    real.env |= UNOPTIMISED
     real.run("-s", "fabtests(clang-dl-tcp)", "--", "--filter", "^fi_(msg|rdm)$", program="nox")
     prefix = Path(real.suites()["fabtests(clang-dl-tcp)"]["properties"]["prefix"])
     assert b"clang version" in (prefix / "lib/libfabric/libtcp-fi.so").read_bytes()
