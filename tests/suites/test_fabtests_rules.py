@@ -57,6 +57,8 @@ def test_the_providers_excludes_apply_unless_the_user_gives_others(ws):
 
     assert skipped() == "a"
     assert skipped("--util", "rxm") == "b"
+    ws.write("ofi/share/fabtests/test_configs/tcp/io_uring.exclude", "d\n")
+    assert skipped("--env", "FI_TCP_IO_URING=1") == "d"
     assert skipped("--exclude", "b,d", "--exclude-file", "mine.exclude") == "bcd"
     assert skipped("--no-default-excludes") == ""
 

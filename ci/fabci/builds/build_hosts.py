@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fabci.builds.cache import CacheEntry
+from fabci.builds.device_memory import check_source
 from fabci.builds.sources import Source
 from fabci.builds.steps import BuildConfiguration, BuildStep
 from fabci.config.references import compiler_for
@@ -142,6 +143,8 @@ class BuildRunner:
             for part in configuration.parts:
                 if not (self.entry.source / part.directory).is_dir():
                     raise FabciError(f"{source.description} has no {part.directory} directory")
+            if configuration.providers:
+                check_source(self.context.settings.fabtests, self.entry.source)
             with self.build_host.staged(self.entry, configuration.needs.values()):
                 problem = self._run_steps(
                     steps, outputs, clock + self.context.settings.build.timeout

@@ -13,6 +13,7 @@ from pathlib import Path, PurePosixPath
 
 from fabci.builds.build_hosts import BuildHost, BuildRunner
 from fabci.builds.cache import BUILDS, Cache, CacheEntry
+from fabci.builds.device_memory import device_flags
 from fabci.builds.providers import choose_providers
 from fabci.builds.sources import Source, find_source
 from fabci.builds.steps import BuildConfiguration, BuildStep, deferred_steps
@@ -196,6 +197,7 @@ def _configure(
     settings, recipe = context.settings, context.settings.recipes[project]
     is_main_project = project == settings.project
     flags = settings.build.configure_flags if is_main_project else []
+    flags = [*flags, *(device_flags(settings.fabtests, flags) if recipe.providers else [])]
     return BuildConfiguration(
         recipe=recipe,
         mode=mode,

@@ -240,6 +240,8 @@ class Runner:
         verdict = judge_exits(test, observed)
         if test.review and not observed.overdue:
             verdict = test.review(started[test.reviewed_side].process.log, verdict)
+        if verdict.outcome is Outcome.PASSED:
+            verdict = next(filter(None, map(_printed_failure, started)), verdict)
         if verdict.outcome is not Outcome.PASSED:
             self.hosts.ping()  # a peer often notices the loss of a host before ssh does
         return verdict
@@ -341,6 +343,17 @@ class Runner:
             excerpt=test.noise.sub("", shown) if test.noise else shown,
             backtrace=trace,
         )
+
+
+def _printed_failure(one: _StartedSide) -> CaseVerdict | None:
+    """Return a failure if a side printed a line that matches its `fails`."""
+    if one.side.fails:
+        with one.process.log.open(encoding="utf-8", errors="replace") as log:
+            for line in map(printable, log):
+                if any(re.search(pattern, line) for pattern in one.side.fails):
+                    reason = f"{one.side.role} printed: {line.strip()[:300]}"
+                    return CaseVerdict(Outcome.FAILED, reason)
+    return None
 
 
 def _pinned(test: Test, cpus: Sequence[int]) -> Test:

@@ -132,6 +132,8 @@ class Side:
     expect: Expect = Expect()
     host: int | None = 0
     """An index into the run's hosts, which wraps around. None means the machine fabci runs on."""
+    fails: Sequence[str] = ()
+    """Regular expressions. A line of this side's output that matches one fails the test."""
 
 
 @dataclass(frozen=True)

@@ -162,8 +162,8 @@ def test_dmabuf_commands(middleware, hosts):
     lines = middleware.commands("dmabuf", "--hosts", hosts, "--provider", "verbs-rxm")
     assert len(lines) == 24 and lines[7].endswith(f"# on {hosts[-1]}")
     assert list(map(program_of, lines[6:8])) == [
-        "ofi/bin/fi_xe_rdmabw -m device -d 0 -p verbs -t write",
-        "ofi/bin/fi_xe_rdmabw -m malloc -p verbs -t write {server}",
+        "ofi/bin/fi_xe_rdmabw -v -m device -d 0 -p verbs -t write",
+        "ofi/bin/fi_xe_rdmabw -v -m malloc -p verbs -t write {server}",
     ]
 
 
@@ -172,7 +172,7 @@ def test_dmabuf_output(middleware, ws, site):
     library(ws.path / "ofi/lib/libfabric.so.1")
     client = f"{peer('call', 'tcp', '19876')} >/dev/null; exec {site}/program"
     server = peer("serve", "tcp", "19876")
-    script = f'#!/bin/sh\ncase "$*" in *127.0.0.1) {client} ;; esac\nexec {server}\n'
+    script = f'#!/bin/sh\ncase "$*" in *127.0.0.1) {client} ;; esac\necho "$SEES"; exec {server}\n'
     ws.write("ofi/bin/fi_xe_rdmabw", script, 0o755)
     flags = ["run-middleware", "--test", "dmabuf", "--prefix", "ofi", "--filter", "H2H read"]
     assert "ze needs an Intel GPU" in ws.run(*flags, "--missing", "skip", "--out", "o").text
@@ -180,6 +180,8 @@ def test_dmabuf_output(middleware, ws, site):
     ws.run(*flags, env={"SAYS": table}, within=own_network())
     ws.run(*flags, env={"SAYS": f"{table}Completion with error\n"}, within=own_network(), code=1)
     assert ws.only_case()["reason"] == "it printed: Completion with error"
+    ws.run(*flags, env={"SAYS": table, "SEES": "3 mismatches found"}, within=own_network(), code=1)
+    assert ws.only_case()["reason"] == "server printed: 3 mismatches found"
 
 
 def test_multinode_performance(middleware):

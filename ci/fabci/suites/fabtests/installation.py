@@ -127,12 +127,15 @@ class FabtestsInstallation:
             "FI_PROVIDER_PATH": ":".join(loadable) or None,
         }
 
-    def exclude_file(self, provider: Provider, device: str | None) -> Path | None:
-        """Return the exclude file. As upstream, a utility provider's replaces the core's."""
+    def exclude_file(self, provider: Provider, feature: str | None) -> Path | None:
+        """Return the exclude file. As upstream, a utility provider's replaces the core's.
+
+        `feature`, such as `cuda` or `io_uring`, may have a file of its own.
+        """
         name = f"ofi_{provider.util}" if provider.util else provider.core
-        for_device = [f"{name}/{device}.exclude", f"{name}/{name}-{device}.exclude"]
+        for_feature = [f"{name}/{feature}.exclude", f"{name}/{name}-{feature}.exclude"]
         return self._first(
-            *(for_device if device else []),
+            *(for_feature if feature else []),
             f"{name}/{provider.core}/exclude",
             f"{name}/{name}.exclude",
             f"{name}/exclude",

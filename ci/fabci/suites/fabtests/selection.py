@@ -4,6 +4,7 @@ Unit tests pass without sending a byte, and negative tests pass even where the p
 nothing at all. So a run that selected client/server pairs has to pass one of them.
 """
 
+import os
 import re
 import warnings
 from collections import Counter
@@ -11,6 +12,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fabci.builds.device_memory import requested_device
 from fabci.config.providers import HARDWARE, Provider
 from fabci.config.references import selected_provider
 from fabci.config.settings import Settings
@@ -26,6 +28,7 @@ from fabci.suites.fabtests.installation import NEGATIVE, FabtestsInstallation
 from fabci.suites.plan import NotRun
 from fabci.suites.shards import Shard
 
+_IO_URING = "FI_TCP_IO_URING"
 _EFA_LOSES_DATAGRAMS = "it waits for every packet, and efa may drop datagrams"
 # Bash matches POSIX extended expressions. These are the parts that Python spells differently.
 _POSIX = {
@@ -145,16 +148,8 @@ def _likely_causes(context: Context, skips: Sequence[Case]) -> list[str]:
 def _device_memory(context: Context) -> str | None:
     """Return the kind of device memory that --memory, a test set or fabtests' own -D asks for."""
     options = context.settings.fabtests
-    if options.memory != "host":
-        return options.device
-    for name in options.suite:
-        if name.endswith("_memory"):
-            return name.removesuffix("_memory")
-    words = iter([*options.server_args, *options.client_args])
-    for word in words:
-        if word.startswith("-D"):
-            return word[2:].strip() or next(words, None)
-    return None
+    sets = (name.removesuffix("_memory") for name in options.suite if name.endswith("_memory"))
+    return requested_device(options) or next(sets, None)
 
 
 @dataclass(frozen=True)
@@ -237,9 +232,16 @@ def excludes_for(
     built_in = list(parse_excludes("dgram_pingpong", _EFA_LOSES_DATAGRAMS)) if is_lossy else []
     if options.exclude or options.exclude_files:
         return [*user_excludes(options), *built_in]
-    device = None if options.memory == "host" else options.device
-    file = installation.exclude_file(provider, device)
+    file = installation.exclude_file(provider, _feature(provider, options))
     return [*(read_exclude_file(file) if file else []), *built_in]
+
+
+def _feature(provider: Provider, options: Fabtests) -> str | None:
+    """Return the device or the feature in use for which a provider may have an exclude file."""
+    if options.memory != "host":
+        return options.device
+    uring = options.env.get(_IO_URING, os.environ.get(_IO_URING, "")).lower()
+    return "io_uring" if provider.core == "tcp" and uring in ("1", "yes", "true", "on") else None
 
 
 def _complex_config(

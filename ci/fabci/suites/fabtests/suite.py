@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from pathlib import Path
 
+from fabci.builds import device_memory
 from fabci.config.providers import Provider
 from fabci.config.references import selected_provider
 from fabci.config.suites import Fabtests
@@ -42,6 +43,8 @@ def run_fabtests(context: Context, variant: str | None, *, skip_if_missing: bool
     # `options` stays as the user gave it, so that what fabci fills in is in no suite's name.
     context = context.with_settings(fabtests=implied_options(options, provider))
     _check_usage(context, provider)
+    if not skip_if_missing:  # otherwise the lack of the device itself comes first, as a skip
+        device_memory.check_before_building(settings)
     cell, shard = library_under_test.cell_of(settings, provider), Shard.of(settings)
     parts = [*library_under_test.name_parts_of_cell(settings, cell), *_variant(options, variant)]
     program = [_non_default_options(options), build_choices(settings)]
@@ -61,6 +64,7 @@ def run_fabtests(context: Context, variant: str | None, *, skip_if_missing: bool
             if options.runner == "pytest" and not context.dry_run:
                 pytest_command.require_packages(options)
             build = library_under_test.libfabric(context)
+            device_memory.check_prefix(options, build.prefix)
             if options.complex_config and not context.dry_run:
                 context.hosts.provide(Path(options.complex_config))
     except library_under_test.CannotRun:

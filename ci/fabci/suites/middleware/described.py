@@ -125,7 +125,8 @@ def _test(deployment: Deployment, variant: _Variant) -> Test:
     limit = options.timeout or test.timeout or suite.timeout
     ranks, sides = 1, [Side("test", command(None))]
     if suite.runner == "pair":
-        sides = [Side("server", command(None)), Side("client", command(test.client), host=1)]
+        server = Side("server", command(None), fails=[*suite.fails, *test.fails])
+        sides = [server, Side("client", command(test.client), host=1)]
     elif suite.runner == "mpi":
         ppn = options.ppn or test.ppn or suite.ppn
         ranks = options.ranks or test.ranks or suite.ranks or max(2, ppn * deployment.host_count)
