@@ -13,6 +13,7 @@ from fabci.config.notations import (
     FilePath,
     Names,
     Regex,
+    Size,
     Text,
     Words,
 )
@@ -91,6 +92,12 @@ class Ucx(Struct, frozen=True):
     missing: Missing = "skip"
     freeze: bool = False
     valgrind: bool = True
+    ib_transports: Names = []
+    """Transports, such as `rc_verbs` and `ud_verbs`, to test one by one on the RDMA ports."""
+    perftest_iterations: Count = 100
+    """For each size of message in host memory."""
+    perftest_max_size: Size | None = None
+    """`ucx_perftest` leaves out larger messages."""
     cuda_module: str = "dev/cuda11.4"
     gdrcopy_module: str = "dev/gdrcopy2.3_cuda11.4"
     mpi_module: str = "hpcx-gcc"

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from fabci.builds.builder import BuildResult
 from fabci.config.settings import Settings
+from fabci.config.suites import Ucx
 from fabci.model.results import Outcome
 from fabci.suites.plan import NotRun
 from fabci.suites.ucx import checks, examples, mpi, perftest, unit_tests
@@ -38,8 +39,9 @@ def builder(tmp_path, monkeypatch):
     write_all(ucx / "share/ucx/perftest", CONFIG)
     write_all(ucx, dict.fromkeys(PROGRAMS.split(), "#!/bin/sh\n"), 0o755)
 
-    def make(seed=7, **environ):
-        settings = Settings(cache="c", state="s", out="o", worker=2, nworkers=3)
+    def make(seed=7, options=None, **environ):
+        options = Ucx(**options or {})
+        settings = Settings(cache="c", state="s", out="o", worker=2, nworkers=3, ucx=options)
         job = UcxJob(settings, seed, environ, tmp_path / "node")
         return UcxTestBuilder(
             UcxInstallation(ucx, ucx, ucx, BuildResult(ucx, {})), job, Path("work"), Path("scratch")
@@ -109,6 +111,31 @@ def test_perftest_on_every_device(builder):
         "tag -t tag_bw",
     ]
     assert made.files[Path("work/sizes.batch")].count("-n 100\n") == 12
+
+
+def test_named_transports_are_tested_one_by_one_and_have_to_be_there(builder, tmp_path):
+    offered = "#!/bin/sh\nprintf '#  Transport: %s\\n' tcp rc_verbs ud_verbs\n"
+    write_all(tmp_path / "ucx", {"bin/ucx_info": offered}, 0o755)
+    made, tests = builder(options={"ib_transports": ["rc_verbs", "ud_verbs", "dc_mlx5"]}), {}
+    for suite in (examples.ucp_hello, examples.uct_hello, examples.ucp_client_server):
+        tests |= planned(suite, made)
+    tests |= planned(perftest.perftest, made)
+    for name in ("ucp_hello[{} -w host]", "ucp_client_server[rdmacm {} host]"):
+        chosen = [env(tests[name.format(one)])["UCX_TLS"] for one in ("rc_verbs", "ud_verbs")]
+        assert chosen == ["rc_v", "ud_verbs"]
+    assert "-d mlx5_0:1 -x ud_verbs" in words(tests["ucx_perftest[mlx5_0:1 ud_verbs uct]"])
+    assert "uct_hello[-d mlx4_0:1 -t ud_verbs -z -m host]" in tests
+    refused = {name: item for name, item in tests.items() if isinstance(item, NotRun)}
+    assert refused.keys() == {name for name in tests if "dc_mlx5" in name}
+    for item in refused.values():
+        assert item.outcome is Outcome.ERROR and "lists rc_verbs, tcp, ud_verbs" in item.reason
+
+
+def test_perftest_can_be_shortened(builder):
+    made = builder(options={"perftest_iterations": 3, "perftest_max_size": "1K"})
+    planned(perftest.perftest, made)
+    lines = made.files[Path("work/sizes.batch")].splitlines()
+    assert set(lines) == {f"{2**n} -s {2**n} -n 3" for n in range(11)}
 
 
 def test_perftest_with_cuda_runs_the_cuda_tests_over_cuda_ipc(builder):

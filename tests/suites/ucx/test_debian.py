@@ -39,6 +39,26 @@ def test_the_eighteen_hello_pairs_on_two_workers(ws, ucx):
     assert "NVIDIA" in ws.cases()["ucp_hello[cuda]"]["reason"]
 
 
+@pytest.mark.slow
+def test_a_uct_hello_that_sends_nothing_fails_though_both_sides_exit_0(ws, ucx):
+    ucx("ucx.run-hello", "--api", "uct", "--args=-d lo -t tcp -i -s 1000000", code=1)
+    (case,) = (case for name, case in ws.cases().items() if name.startswith("uct_hello"))
+    assert [output["status"] for output in case["outputs"]] == ["exit 0", "exit 0"]
+    assert "UCT TEST SUCCESS" in case["reason"]
+
+
+@pytest.mark.slow
+def test_a_shortened_perftest_does_not_replace_the_results_of_another(ws, ucx):
+    for size in ("1K", "8K", "1K"):
+        ucx(
+            "ucx.run-ucx-perftest",
+            "--only",
+            "memory uct",
+            env={"FABCI_UCX_PERFTEST_MAX_SIZE": size},
+        )
+    assert len(ws.suites()) == 2
+
+
 UNTROUBLED = """
 import socket, sys
 address = ("127.0.0.1", int(sys.argv[-1]))

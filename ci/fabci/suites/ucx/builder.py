@@ -1,6 +1,7 @@
 """The helpers with which UCX's suites describe their tests, and what those must print."""
 
 import dataclasses
+import functools
 import random
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -214,6 +215,24 @@ class UcxTestBuilder:
         client = self.command(*argv, *to_server, "-p", PORT, env=env)
         sides = [Side("server", server), Side("client", client, host=int(crosses))]
         return Test(name, sides, self.job.settings.ucx.timeout, Ready([PORT]), pin=True)
+
+    def over(self, transport: str, test: Test) -> Item:
+        """Return a test of an RDMA transport, or an error if this UCX does not offer that."""
+        if not transport or not self._transports or transport in self._transports:
+            return test
+        return NotRun(
+            test.name,
+            f"UCX does not offer {transport}: ucx_info -d lists {', '.join(self._transports)}. "
+            "If it was built before the headers of libibverbs and librdmacm were installed, "
+            "ucx.make-clean removes that build",
+            Outcome.ERROR,
+        )
+
+    @functools.cached_property
+    def _transports(self) -> list[str]:
+        """What UCX offers on the first host. It is empty in a dry run that has no build."""
+        listed = self.check_output(self.installed("bin/ucx_info"), "-d") or ""
+        return sorted(set(re.findall(r"Transport: (\S+)", listed)))
 
     def runnable(self, item: Item) -> Item:
         """Return the item, or a `NotRun` in its place if it needs a file that is missing."""

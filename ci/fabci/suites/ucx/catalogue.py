@@ -69,6 +69,7 @@ class UcxSuite:
     """Checks for other requirements, and returns their variables. It may raise MissingPart."""
     is_one_gtest: bool = False
     """Its test starts the gtest program directly, so that program has to be built."""
+    runs_perftest: bool = False
     hosts: int | None = 1
     """How many of the run's hosts its tests can use. None means all."""
     arguments: Sequence[object] = ()
@@ -112,13 +113,15 @@ _GTEST_RUNS = (
 )
 # By task, in the order in which `run-tests` takes them.
 IN_RUN_TESTS = {
-    "run-mpi-tests": [UcxSuite("mpi", mpi.mpi_tests, RELEASE, _with_mpi, hosts=2)],
+    "run-mpi-tests": [
+        UcxSuite("mpi", mpi.mpi_tests, RELEASE, _with_mpi, runs_perftest=True, hosts=2)
+    ],
     "run-ucx-info": [UcxSuite("ucx-info", checks.ucx_info)],
     "run-ucx-tl-check": [UcxSuite("tl-check", checks.tl_check)],
     "run-ucp-hello": [UcxSuite("ucp-hello", examples.ucp_hello, hosts=2)],
     "run-uct-hello": [UcxSuite("uct-hello", examples.uct_hello, hosts=2)],
     "run-ucp-client-server": [UcxSuite("client-server", examples.ucp_client_server, hosts=2)],
-    "run-ucx-perftest": [UcxSuite("perftest", perftest.perftest, hosts=2)],
+    "run-ucx-perftest": [UcxSuite("perftest", perftest.perftest, runs_perftest=True, hosts=2)],
     "run-io-demo": [IO_DEMO],
     "test-profiling": [UcxSuite("profiling", checks.profiling, RELEASE)],
     "test-ucs-dlopen": [UcxSuite("ucs-dlopen", checks.ucs_dlopen)],

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fabci.config.references import compiler_label
+from fabci.config.suites import Ucx
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder, Reported, open_suite
 from fabci.execution.files import short_digest
@@ -71,7 +72,12 @@ class UcxNaming:
         settings = with_workspace(self.context).settings
         gtest = [settings.gtest.args, sorted(settings.gtest.env.items())] * suite.needs_gtest
         built = settings.ucx.tree if settings.ucx.prefix else build_choices(settings)
-        return [built, list(suite.arguments), gtest]
+        # A pass of a shortened perftest must not replace a failure of the whole one.
+        amount, usual = (
+            (u.perftest_iterations, u.perftest_max_size) for u in (settings.ucx, Ucx())
+        )
+        shortened = [amount] if suite.runs_perftest and amount != usual else []
+        return [built, list(suite.arguments), gtest, *shortened]
 
     def reproduce(self, suite: UcxSuite, **changes: object) -> str:
         """Return a reproduce line. For a failure in `run-tests`, it calls the suite's own task."""

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from fabci.execution.machine.view import Env
 from fabci.model.commands import ANY_EXIT, PORT, SERVER, Expect, Ready, Test
 from fabci.suites.plan import Item, NotRun
-from fabci.suites.ucx.builder import LOCALHOST, UcxTestBuilder, expecting
+from fabci.suites.ucx.builder import LOCALHOST, UcxTestBuilder, expecting, output_matches
+from fabci.suites.ucx.job import ucx_tls_for
 
 _TRANSPORTS = ("all", "tcp,cuda", "shm,cuda")
 _MODES = ("-w", "-f", "-b", "-erecv", "-esend", "-ekeepalive")
@@ -50,6 +51,8 @@ def hello(
     device = next((name for flag, name in itertools.pairwise(arguments) if flag == "-d"), None)
     test = builder.pair(f"{api}_hello[{label or text}]", argv, ["-n", SERVER], env, device)
     test = dataclasses.replace(test, timeout=min(test.timeout, _HELLO_LIMIT))
+    if api == "uct":  # it exits 0 without sending if the transport does not support the message
+        test = dataclasses.replace(test, review=output_matches("UCT TEST SUCCESS"), reviewed_side=0)
     if not dies:
         return test
     return expecting(test, **{"server": ANY_EXIT, "client": ANY_EXIT, dies: _KILLED})
@@ -64,6 +67,12 @@ def ucp_hello(builder: UcxTestBuilder) -> Iterator[Item]:
     for tls, mode, memory in itertools.product(_TRANSPORTS, _MODES, memories):
         env = {**_UCP_HELLO, "UCX_TLS": tls}
         yield hello(builder, "ucp", [mode, "-m", memory], env, f"{tls} {mode} {memory}")
+    for transport, mode in itertools.product(builder.job.ib_transports, _MODES):
+        env = {**_UCP_HELLO, "UCX_TLS": ucx_tls_for(transport)}
+        test = hello(builder, "ucp", [mode, "-m", "host"], env, f"{transport} {mode} host")
+        yield builder.over(transport, test)
+    if builder.job.settings.ucx.ib_transports and not builder.job.ib_transports:
+        yield NotRun("ucp_hello[infiniband]", "no InfiniBand port is active")
     yield from no_cuda
 
 
@@ -72,9 +81,11 @@ def uct_hello(builder: UcxTestBuilder) -> Iterator[Item]:
     memories, no_cuda = _memories(builder, "uct_hello")
     if not no_cuda and not cuda.has_peer_memory:
         memories, no_cuda = ["host"], [NotRun("uct_hello[cuda]", "no peer memory module is loaded")]
+    transports = builder.job.ib_transports or ["rc_verbs"]
     for send in _SEND_FUNCTIONS:
-        for port, memory in itertools.product(network.ib_ports(), memories):
-            yield hello(builder, "uct", ["-d", port, "-t", "rc_verbs", send, "-m", memory])
+        for port, transport, memory in itertools.product(network.ib_ports(), transports, memories):
+            test = hello(builder, "uct", ["-d", port, "-t", transport, send, "-m", memory])
+            yield builder.over(transport, test)
         for interface in network.active_interfaces():
             yield hello(builder, "uct", ["-d", interface, "-t", "tcp", send])
     if not network.ib_ports():
@@ -88,18 +99,27 @@ def client_server(
     builder: UcxTestBuilder, address: str, label: str | None = None
 ) -> Iterator[Test]:
     for memory in _memories(builder, "")[0]:
-        name = f"ucp_client_server[{label or address} {memory}]"
-        test = builder.pair(
-            name, [builder.example("ucp_client_server"), "-m", memory], ["-a", address]
-        )
-        ready = Ready([PORT], log="server is listening on")
-        yield dataclasses.replace(test, ready=ready, stop_server=True)
+        yield _client_server(builder, address, label or address, memory)
+
+
+def _client_server(
+    builder: UcxTestBuilder, address: str, label: str, memory: str, env: Env | None = None
+) -> Test:
+    argv = [builder.example("ucp_client_server"), "-m", memory]
+    test = builder.pair(f"ucp_client_server[{label} {memory}]", argv, ["-a", address], env)
+    ready = Ready([PORT], log="server is listening on")
+    return dataclasses.replace(test, ready=ready, stop_server=True)
 
 
 def ucp_client_server(builder: UcxTestBuilder) -> Iterator[Item]:
     addresses, absent = _addresses(builder, "ucp_client_server")
     for label, address in addresses.items():
         yield from client_server(builder, address, label)
+    for transport in builder.job.ib_transports if "rdma" in addresses else ():
+        # Left to itself, UCP connects and sends over TCP if it cannot use the RDMA device.
+        env = {"UCX_TLS": ucx_tls_for(transport), "UCX_SOCKADDR_TLS_PRIORITY": "rdmacm"}
+        test = _client_server(builder, addresses["rdma"], f"rdmacm {transport}", "host", env)
+        yield builder.over(transport, test)
     yield from (*absent, *_memories(builder, "ucp_client_server")[1])
 
 

@@ -24,7 +24,14 @@ _VARIABLES = (
     "JENKINS_TEST_PERF",
 )
 _WITHIN_A_HOST = re.compile(r"self|sh?m|mm|posix|sysv|cma|knem|xpmem|(cuda|gdr|rocm|ze)(_\w+)?")
+_WITH_UD_FOR_CONNECTING = {"rc_verbs": "rc_v", "rc_mlx5": "rc_x"}
+"""UCP cannot set up an RC connection over RC itself. These names in UCX_TLS allow UD for that."""
 _FIRST_PORT, _PORTS, _PORTS_APART = 33000, 1000, 100
+
+
+def ucx_tls_for(transport: str) -> str:
+    """Return the UCX_TLS with which UCP sends data over this transport and no other."""
+    return _WITH_UD_FOR_CONNECTING.get(transport, transport)
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,12 @@ class UcxJob:
     @functools.cached_property
     def _second_network(self) -> Network:
         return Network(Machine(self.root, self.hosts[1] if self.hosts else None))
+
+    @property
+    def ib_transports(self) -> list[str]:
+        """The transports that the user wants tested one by one, or none without an active port."""
+        wanted = list(dict.fromkeys(self.settings.ucx.ib_transports))
+        return wanted if wanted and self.network.ib_ports() else []
 
     def can_use_second_host(self, transports: str | None, device: str | None) -> bool:
         """Return whether the second host can reach the first with this UCX_TLS, on this device."""

@@ -58,7 +58,7 @@ def _perftest(builder: UcxTestBuilder) -> Iterator[Item]:
         yield NotRun("ucx_perftest[mpi]", "this ucx_perftest is built without MPI")
         return
     for device in perftest.devices(builder):
-        name = f"ucx_perftest[{device.name} ucp mpi"
+        name = f"ucx_perftest[{device.label} ucp mpi"
         place = _place(builder, device)
         yield perftest.measured(builder, _launch(builder, f"{name}]", 2, ucp, device.env, place))
         yield perftest.measured(

@@ -18,11 +18,13 @@ from fabci.context.recorder import Recorder
 from fabci.execution.machine.view import Env
 from fabci.logs.formats.ucx_perftest import PERFTEST
 from fabci.logs.sections import tables_of
+from fabci.model import values
 from fabci.model.commands import SERVER, CaseVerdict, Test
 from fabci.model.results import Case, Measurement, NotRunReason, Outcome, Output
 from fabci.model.text import head_and_tail, printable
 from fabci.suites.plan import Item, NotRun
 from fabci.suites.ucx.builder import UcxTestBuilder
+from fabci.suites.ucx.job import ucx_tls_for
 
 _HEADING = re.compile(r"\+([^-+\s][^+\s]*?)-*(?:\+-+)*\+$")
 _ROW = re.compile(r"(Final:|\[thread \d+\])?\s*\d[\d,]*\s+(?:\d[\d,]*\.\d+|inf|-?nan)\s")
@@ -216,6 +218,12 @@ class PerftestDevice:
     transports: Sequence[str]
     """The arguments that choose the transports of UCT's tests."""
     env: Env
+    transport: str = ""
+    """One of the user's `ib_transports`. It is empty for what test_jenkins.sh chooses."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.transport}".strip()
 
 
 def devices(builder: UcxTestBuilder) -> Iterator[PerftestDevice]:
@@ -226,7 +234,11 @@ def devices(builder: UcxTestBuilder) -> Iterator[PerftestDevice]:
 
     yield device("memory", ["-x", "posix"], "shm", "all")
     for port in builder.job.network.ib_ports():
-        if "mlx5" in port:
+        if chosen := builder.job.ib_transports:
+            for transport in chosen:
+                one = device(port, ["-x", transport], ucx_tls_for(transport))
+                yield dataclasses.replace(one, transport=transport)
+        elif "mlx5" in port:
             listed = (line.split() for line in builder.lines_of(_config(builder, "transports")))
             tls = ",".join(words[2] for words in listed if len(words) > 2).replace("mlx5", "x")
             yield device(port, ["-b", _config(builder, "transports")], tls)
@@ -238,32 +250,35 @@ def devices(builder: UcxTestBuilder) -> Iterator[PerftestDevice]:
 
 def ucp_command(builder: UcxTestBuilder) -> list[str]:
     types = _types(builder, "ucp", ["ucp", "ucp_rma"], cuda=False)
-    return _command(builder, types, _sizes(builder, "sizes", "-n 100"))
+    return _command(builder, types, _host_sizes(builder))
 
 
 def perftest(builder: UcxTestBuilder) -> Iterator[Item]:
     ucp = ucp_command(builder)
-    uct = _command(
-        builder, _types(builder, "uct", ["uct"], cuda=False), _sizes(builder, "sizes", "-n 100")
-    )
+    uct = _command(builder, _types(builder, "uct", ["uct"], cuda=False), _host_sizes(builder))
     for one in devices(builder):
-        yield _pair(
-            builder, f"{one.name} uct", [*uct, "-d", one.name, *one.transports], one.env, one.name
-        )
-        yield _pair(builder, f"{one.name} ucp", ucp, one.env, one.name)
-        threaded = _pair(builder, f"{one.name} ucp 2 threads", [*ucp, "-T", "2"], one.env, one.name)
-        # Two polling threads are very slow if they share a core, so each gets one if possible.
-        yield dataclasses.replace(threaded, cores_per_side=2 if len(builder.job.cpus) >= 4 else 1)
-        yield measured(
-            builder,
-            builder.single(f"ucx_perftest[{one.name} ucp loopback]", *ucp, "-l", env=one.env),
-        )
+        yield from (builder.over(one.transport, test) for test in _on(builder, one, uct, ucp))
     if not builder.job.network.ib_ports():
         yield NotRun("ucx_perftest[infiniband]", "no InfiniBand port is active")
     if missing := builder.job.cuda.missing:
         yield NotRun("ucx_perftest[cuda]", missing)
     else:
         yield from _with_cuda(builder)
+
+
+def _on(
+    builder: UcxTestBuilder, device: PerftestDevice, uct: Sequence[str], ucp: Sequence[str]
+) -> Iterator[Test]:
+    def pair(kind: str, *argv: str) -> Test:
+        return _pair(builder, f"{device.label} {kind}", argv, device.env, device.name)
+
+    yield pair("uct", *uct, "-d", device.name, *device.transports)
+    yield pair("ucp", *ucp)
+    # Two polling threads are very slow if they share a core, so each gets one if possible.
+    cores = 2 if len(builder.job.cpus) >= 4 else 1
+    yield dataclasses.replace(pair("ucp 2 threads", *ucp, "-T", "2"), cores_per_side=cores)
+    name = f"ucx_perftest[{device.label} ucp loopback]"
+    yield measured(builder, builder.single(name, *ucp, "-l", env=device.env))
 
 
 def _with_cuda(builder: UcxTestBuilder) -> Iterator[Test]:
@@ -311,9 +326,21 @@ def _types(builder: UcxTestBuilder, name: str, files: Sequence[str], *, cuda: bo
     return _batch(builder, name, sources, lambda line: line if ("cuda" in line) == cuda else "")
 
 
+def _host_sizes(builder: UcxTestBuilder) -> str:
+    return _sizes(builder, "sizes", f"-n {builder.job.settings.ucx.perftest_iterations}")
+
+
 def _sizes(builder: UcxTestBuilder, name: str, iterations: str) -> str:
     """Return a batch file of message sizes with fewer iterations, which no flag can override."""
-    return _batch(builder, name, ["msg_pow2"], lambda line: re.sub(r"-n +\d+", iterations, line))
+    limit = builder.job.settings.ucx.perftest_max_size
+
+    def edit(line: str) -> str:
+        size = re.search(r"-s +(\d+)", line)
+        if limit and size and int(size[1]) > values.size(limit):
+            return ""
+        return re.sub(r"-n +\d+", iterations, line)
+
+    return _batch(builder, name, ["msg_pow2"], edit)
 
 
 def _batch(
