@@ -94,3 +94,22 @@ def test_no_cut_after_the_banner_passes():
 )
 def test_failures(log, reason):
     assert reason in problem(FABTESTS_PASSING + log)
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        (" 2  100  0.00  0.00  0.001200", ""),
+        (" 8388608  5  0.03  0.02  0.000000", ""),
+        (" 65536  1000  0.00  0.00  0.000000", "no message"),
+        (" 65536  1000  0.00  0.00  0.180244", "only one"),
+        (" 64  1000  9.00  9.00  0.000000", "only one"),
+    ],
+)
+def test_a_zero_fails_unless_rounding_explains_it(row, reason):
+    (case,) = read(table(GBITS, row))
+    assert case.outcome.bad == bool(reason) and reason in case.reason
+
+
+def test_a_latency_of_zero_fails():
+    assert "t_typical is zero" in problem(IB_LATENCY.replace("1.10", "0.00"))

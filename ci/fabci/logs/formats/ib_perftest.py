@@ -104,8 +104,27 @@ def _try_row(table: Table, words: list[str]) -> None:
         "N/A" if column.name == "BW peak" and column.name in is_zero else word
         for column, word in zip(table.columns, words, strict=False)
     ] + words[len(table.columns) :]
-    if table.try_row(words) and is_zero & {"#iterations", "MsgRate"}:
+    if not table.try_row(words):
+        return
+    # On a slow link, the rate of large messages and the bandwidth of small ones round to zero.
+    if "#iterations" in is_zero or ("MsgRate" in is_zero and "BW average" in is_zero):
         table.fail(f"no message was counted at size {words[0]}")
+    elif zero := [name for name in ("t_typical", "t_avg") if name in is_zero]:
+        table.fail(f"{zero[0]} is zero at size {words[0]}")
+    elif {"MsgRate", "BW average"} <= row.keys() and not _agree(row):
+        table.fail(f"only one of BW average and MsgRate is zero at size {words[0]}")
+
+
+def _agree(row: dict[str, str]) -> bool:
+    """Return False if the bandwidth or the rate is zero, and rounding cannot explain that."""
+    try:
+        size, bandwidth, rate = (float(row[name]) for name in ("size", "BW average", "MsgRate"))
+    except (KeyError, ValueError):
+        return True
+    # The bounds hold for both MiB/s and Gb/s, which differ by a factor of 119.
+    if not bandwidth:
+        return rate * size < 1
+    return bool(rate) or bandwidth < size * 1e-6
 
 
 def _column(heading: re.Match[str]) -> TableColumn:
