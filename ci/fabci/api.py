@@ -15,6 +15,7 @@ from fabci.pipelines.schedulers.api import (
 from fabci.runtime.task_result import TaskResult
 from fabci.suites.api import (
     CLIENT,
+    MESSAGE_SIZE,
     PORT,
     SERVER,
     Command,
@@ -28,6 +29,7 @@ from fabci.suites.api import (
 
 __all__ = [
     "CLIENT",
+    "MESSAGE_SIZE",
     "PORT",
     "SERVER",
     "Case",

@@ -141,6 +141,11 @@ def test_rerun_failed_runs_only_the_failed_test(ws):
         ("yield Program('a', sh('echo t nan'), metrics=[Metric('t', 't (.*)')])", "no number"),
         ("yield Program('a', sh('sleep 100'), timeout=0.2)", "0.2"),
         ("yield Pair('a', sh('echo up; exit 3'), sh('true'), ready='up')", "3"),
+        ("yield Program('a', sh('true'), log_format='tap')", "holds no tap result"),
+        ("yield Program('a', sh('echo 1..1; echo not ok 1 - b'), log_format='tap')", "b"),
+        ("yield Program('a', sh('true'), log_format='perftset')", 'mean "perftest"'),
+        ("yield Program('a', sh('true'), sizes=[1])", "MESSAGE_SIZE"),
+        ("yield Program('a', Command(['no_b']), package='b')", "no no_b. Install the package b"),
     ],
 )
 def test_a_suite_that_shows_nothing_good_is_not_green(ws, body, said):
@@ -148,6 +153,38 @@ def test_a_suite_that_shows_nothing_good_is_not_green(ws, body, said):
     done = ws.run("run-mine", code=None)
     assert done.returncode and said in done.text, done.text
     assert ws.run("exit-status", code=None).returncode
+
+
+def test_the_runs_at_each_size_make_one_case_that_ends_at_a_failure(ws):
+    plugin(
+        ws,
+        """
+@suite("mine")
+def mine(context):
+    command = sh(f"echo t {MESSAGE_SIZE}.5; test {MESSAGE_SIZE} != 64")
+    for name, sizes in {"good": [1, 8], "bad": [8, 64, 512]}.items():
+        yield Program(name, command, sizes=sizes, metrics=[Metric("t", "t (.*)")])
+""",
+    )
+    ws.run("run-mine", code=1)
+    good, bad = (ws.cases()[name] for name in ("good", "bad"))
+    assert good["outcome"] == "passed" and bad["reason"].startswith("at 64 bytes: ")
+    assert [(one["size"], one["value"]) for one in good["measurements"]] == [(1, 1.5), (8, 8.5)]
+    assert [ws.log(output) for output in bad["outputs"]] == ["t 8.5\n", "t 64.5\n"]
+
+
+def test_exclusive_tests_take_turns(ws):
+    plugin(
+        ws,
+        """
+@suite("mine")
+def mine(context):
+    for name in "abc":
+        yield Program(name, sh("mkdir busy && sleep 0.1 && rmdir busy"), exclusive=True)
+""",
+    )
+    ws.run("run-mine", "--jobs", "3")
+    assert list(ws.outcomes().values()) == ["passed"] * 3
 
 
 def test_a_suite_gets_the_builds_that_it_needs(ws):

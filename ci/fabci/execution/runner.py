@@ -120,6 +120,8 @@ class Runner:
 
         A signal or the loss of a host makes the case an error.
         """
+        if test.sizes:
+            return self._run_each_size(test, cpus)
         began, clock = time.time(), time.monotonic()
         started: list[_StartedSide] = []
         is_lost = False
@@ -145,6 +147,25 @@ class Runner:
             if test.measure and not case.measurements:
                 case.measurements = test.measure(one.process.log)
         return case
+
+    def _run_each_size(self, test: Test, cpus: Sequence[int]) -> Case:
+        """Run a test at each of its sizes until one does not pass, and join the cases."""
+        whole = Case(test.name, Outcome.PASSED, started=time.time())
+        for size in test.sizes:
+            case = self.run(test.at_size(size), cpus)
+            sized = [replace(m, size=size) if m.size is None else m for m in case.measurements]
+            whole = replace(
+                case,
+                name=test.name,
+                reason=case.reason and f"at {size} bytes: {case.reason}",
+                started=whole.started,
+                duration=round(whole.duration + case.duration, 3),
+                outputs=[*whole.outputs, *case.outputs],
+                measurements=[*whole.measurements, *sized],
+            )
+            if case.outcome is not Outcome.PASSED:
+                break
+        return whole
 
     def _host(self, side: Side) -> Host:
         return self.hosts.local if side.host is None else self.hosts[side.host]

@@ -27,6 +27,8 @@ CLIENT = "{client}"
 """The address of the host that the first client runs on. With one side, that of the next host."""
 SSH = "{ssh}"
 """A program that starts commands on the run's hosts, for launchers to call in place of ssh."""
+MESSAGE_SIZE = "{message_size}"
+"""Each of a test's `sizes` in turn, in bytes."""
 
 PLACEHOLDERS = (PORT, SPARE_PORT, LOOPBACK, SERVER)
 _PLACEHOLDER = re.compile(r"\{[a-z_]+\}")
@@ -215,6 +217,14 @@ class Test:
     """The names of resources that only one test on a machine may use at a time."""
     leftovers: Sequence[str] = ()
     """Globs of files that the test leaves outside its directory when it is killed."""
+    sizes: Sequence[int] = ()
+    """If there are any, the sides run once for each MESSAGE_SIZE, and the runs make one case."""
+
+    def at_size(self, size: int) -> "Test":
+        """Return the run for one of `sizes`. It has a name, and so logs, of its own."""
+        values = {MESSAGE_SIZE: str(size)}
+        sides = [dataclasses.replace(one, command=one.command.filled(values)) for one in self.sides]
+        return dataclasses.replace(self, name=f"{self.name}.{size}", sides=sides, sizes=())
 
     def texts(self) -> Iterator[str]:
         """Yield every string that may hold a placeholder for a port or an address to reserve."""

@@ -1,16 +1,20 @@
 """The public names for writing a suite in Python. `fabci.api` exports them."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from fabci.model.commands import CLIENT, PORT, SERVER, Command
+from fabci.model.commands import CLIENT, MESSAGE_SIZE, PORT, SERVER, Command
 from fabci.suites.registry import suite
+
+if TYPE_CHECKING:
+    from fabci.execution.machine.rdma import RdmaPort
 
 __all__ = [
     "CLIENT",
+    "MESSAGE_SIZE",
     "PORT",
     "SERVER",
     "Command",
@@ -49,21 +53,38 @@ class Metric:
             raise ValueError(f'`better` of the metric "{self.name}" must be "lower" or "higher"')
 
 
+@dataclass(frozen=True, kw_only=True)
+class _TestOptions:
+    """The keyword arguments that `Program` and `Pair` share."""
+
+    metrics: Sequence[Metric] = ()
+    """These are read from the output of the program, or of the client."""
+    timeout: float = 120
+    """Seconds after which it is ended and fails. `--timeout` overrides this."""
+    log_format: str | None = None
+    """The name of a log format, such as "perftest". That same output must hold a result in this
+    format that passed, and none that failed. Their measurements become the test's."""
+    sizes: Sequence[int] = ()
+    """For a benchmark that takes one message size at a time. It runs once for each, with that as
+    `MESSAGE_SIZE` and with a `timeout` of its own, and the runs make one case."""
+    package: str | None = None
+    """The package that its programs come from. If a host lacks one of them, the task ends with
+    exit 65 and names this package, since nothing is wrong with the code under test."""
+    exclusive: bool = False
+    """For benchmarks. Such tests take turns on their first host, even in separate tasks."""
+
+
 @dataclass(frozen=True)
-class Program:
+class Program(_TestOptions):
     """A test that runs one command on the first host. It passes if that exits 0."""
 
     name: str
     command: Command
     """Without a `cwd`, it runs in the directory in which fabci was started."""
-    _: KW_ONLY
-    metrics: Sequence[Metric] = ()
-    timeout: float = 120
-    """Seconds after which it is ended and fails. `--timeout` overrides this."""
 
 
 @dataclass(frozen=True)
-class Pair:
+class Pair(_TestOptions):
     """A test of a server on the first host and a client on the second. Both have to exit 0.
 
     `PORT` in either command becomes a free port, and `SERVER` the server's address. The client
@@ -74,9 +95,6 @@ class Pair:
     server: Command
     client: Command
     _: KW_ONLY
-    metrics: Sequence[Metric] = ()
-    """These are read from the client's output."""
-    timeout: float = 120
     ready: str | None = None
     """A regular expression. If given, the client starts when the server prints such a line."""
     stop_server: bool = False
@@ -101,3 +119,19 @@ class SuiteContext:
     """The names of the SSH hosts. It is empty when the tests run on this machine."""
     builds: Mapping[str, Path]
     """The install prefix of each recipe in `needs`. It has the same path on the hosts."""
+    _find_port: Callable[[int, str | None, int | None], "RdmaPort | None"] = field(
+        default=lambda *_: None, repr=False
+    )
+
+    def rdma_port(
+        self, host: int = 0, device: str | None = None, port: int | None = None
+    ) -> "RdmaPort | None":
+        """Return the active RDMA port of the server's host (0) or the client's (1).
+
+        `device`, `port` and the user's `--interface` narrow the choice. If that leaves no port, or
+        several, the task ends with an error that says so. A dry run asks no host, and gets None.
+
+        The result has `device`, `number` and `is_software`, which is true for Soft-RoCE. Its
+        `interface`, IPv4 `address` and RoCE v2 `gid_index` are None where there is no such thing.
+        """
+        return self._find_port(host, device, port)

@@ -187,6 +187,8 @@ def preview(test: Item, hosts: Sequence[str] = ()) -> str:
         place = f"  # on {hosts[side.host % len(hosts)]}" if hosts and side.host is not None else ""
         return f"{side.command.filled(known)}{ending}{place}"
 
+    if test.sizes:
+        return "\n".join(preview(test.at_size(size), hosts) for size in test.sizes)
     first, *clients = test.sides
     lines = [f"# {test.name}", line(first, " &" if clients else "")]
     if clients:

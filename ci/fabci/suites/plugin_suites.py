@@ -18,10 +18,16 @@ from fabci.config.references import compiler_label
 from fabci.context.context import Context
 from fabci.context.recorder import open_suite
 from fabci.execution.files import short_digest
+from fabci.execution.host import Host
+from fabci.execution.machine.rdma import RdmaPort, rdma_ports, verbs_port
+from fabci.execution.machine.view import Machine
+from fabci.logs.content import known_formats
+from fabci.logs.registry import Format
+from fabci.logs.sections import measurements_of, tables_of
 from fabci.model import values
-from fabci.model.commands import CaseVerdict, Command, Expect, Ready, Side, Test
-from fabci.model.errors import FabciError, UsageError, explain, unknown
-from fabci.model.results import Measurement, Outcome
+from fabci.model.commands import MESSAGE_SIZE, CaseVerdict, Command, Expect, Ready, Side, Test
+from fabci.model.errors import FabciError, MissingPart, UsageError, explain, unknown
+from fabci.model.results import Case, Measurement, Outcome, tally
 from fabci.model.text import printable
 from fabci.suites.api import Metric, Pair, Program, Skip, SuiteContext
 from fabci.suites.apps import app_side, default_readiness, provide_programs
@@ -66,21 +72,24 @@ def run_plugin_suite(context: Context, suite: PluginSuite, choices: RunChoices) 
         sorted(choices.env.items()),
         build_choices(settings) * bool(suite.needs),
     ]
-    properties = dict(cell)
+    properties, ports = dict(cell), _PortFinder(context)
     try:
         builds = {recipe: build_for_hosts(context, recipe) for recipe in suite.needs}
         prefixes = {recipe: build.prefix for recipe, build in builds.items()}
-        items = _items(
-            context, suite, SuiteContext(cell, context.hosts.names, prefixes), options, choices
-        )
+        told = SuiteContext(cell, context.hosts.names, prefixes, ports.find)
+        items, packages = _items(context, suite, told, options, choices)
     except FabciError as problem:
-        if context.dry_run or isinstance(problem, UsageError):
+        # A machine's fault is recorded with the task, and leaves the report when that runs again.
+        if context.dry_run or isinstance(problem, UsageError) or problem is ports.problem:
             raise
         name = name_suite(context, suite.name, parts, program, shard)
         with open_suite(context, name.text, properties | name.properties):
             raise
     if builds:  # the last recipe is the one under test, and the others are what it needs
         properties = {**builds[suite.needs[-1]].properties, **cell}
+    if ports.found:  # without a build, such a suite has no compiler, mode or provider
+        properties = (properties if builds else {}) | {"rdma_ports": ",".join(ports.found)}
+        program.append(ports.found)  # a pass on one rail must not replace a failure on another
     with context.hosts.only_first(hosts_needed(runnable_tests(items))):
         name = name_suite(context, suite.name, [*parts, *context.hosts.name_parts], program, shard)
         if choices.filter:
@@ -95,29 +104,78 @@ def run_plugin_suite(context: Context, suite: PluginSuite, choices: RunChoices) 
             jobs=choices.jobs,
             allow_empty=bool(context.report.allow_empty),
             reproduce=functools.partial(_reproduce, context, shard),
-            complete=functools.partial(_with_programs_on_hosts, context),
+            complete=functools.partial(_with_programs_on_hosts, context, packages),
         )
         run_plan(context, plan)
 
 
+@dataclass
+class _PortFinder:
+    """Answers `SuiteContext.rdma_port`."""
+
+    context: Context
+    found: list[str] = dataclasses.field(default_factory=list)
+    """The names of the ports that the suite was given."""
+    problem: FabciError | None = None
+
+    def find(self, index: int, device: str | None, number: int | None) -> RdmaPort | None:
+        if self.context.dry_run:
+            return None
+        try:
+            host = self.context.hosts[index]
+            port = verbs_port(
+                rdma_ports(_machine(host)),
+                host.name or "this machine",
+                device=device,
+                number=number,
+                interface=self.context.settings.ssh.interface,
+                address=host.address,
+            )
+        except FabciError as problem:
+            self.problem = problem
+            raise
+        self.found.append(port.name)
+        return port
+
+
+def _machine(host: Host) -> Machine:
+    return Machine(host=host if host.name else None)
+
+
 def _name_parts(options: object, env: Mapping[str, str]) -> list[str]:
-    """Runs with different options must not replace each other's results."""
-    fields = vars(options) if hasattr(options, "__dict__") else {}
-    if dataclasses.is_dataclass(options):
-        fields = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
-    parts = [f"{key}={value}" for key, value in [*fields.items(), *sorted(env.items())]]
-    return parts if len("-".join(parts)) <= _LONGEST_PART else [short_digest(str(parts))]
+    """Runs with different options must not replace each other's results.
+
+    If the name would be too long, it has only the options that are not at their defaults.
+    """
+    fields = dataclasses.fields(options) if dataclasses.is_dataclass(options) else ()
+    changed = [one for one in fields if getattr(options, one.name) != _default_of(one)]
+    for named in (fields, changed):
+        pairs = [(one.name, getattr(options, one.name)) for one in named] + sorted(env.items())
+        parts = [f"{k}={','.join(map(str, v)) if isinstance(v, list) else v}" for k, v in pairs]
+        if len("-".join(parts)) <= _LONGEST_PART:
+            return parts
+    return [short_digest(str(parts))]
+
+
+def _default_of(field: dataclasses.Field[object]) -> object:
+    factory = field.default_factory
+    return field.default if factory is dataclasses.MISSING else factory()
 
 
 def _items(
     context: Context, suite: PluginSuite, told: SuiteContext, options: object, choices: RunChoices
-) -> list[Item]:
-    """Call the plug-in's function. Whatever goes wrong in it becomes one clear error."""
+) -> tuple[list[Item], dict[str, str]]:
+    """Call the plug-in's function. Whatever goes wrong in it becomes one clear error.
+
+    Return the tests, and the package of each test that names one.
+    """
     takes_options = len(inspect.signature(suite.function).parameters) > 1
     try:
         with context.signals.interruptible():
             tests = list(suite.function(told, *[options] * takes_options))
         items = [_item(test, choices) for test in tests]
+    except FabciError:  # from `told`, and worded for the user
+        raise
     except (Exception, SystemExit) as error:
         _log.debug("the suite %s failed", suite.name, exc_info=True)
         file = inspect.getsourcefile(suite.function)
@@ -133,7 +191,7 @@ def _items(
     for side in (side for test in runnable_tests(items) for side in test.sides):
         context.supervisor.secrets.learn(side.command.env)
         context.supervisor.secrets.learn_from_words(side.command.argv)
-    return items
+    return items, {one.name: one.package for one in tests if getattr(one, "package", None)}
 
 
 def _item(test: object, choices: RunChoices) -> Item:
@@ -152,12 +210,26 @@ def _item(test: object, choices: RunChoices) -> Item:
         made = Test(
             test.name, sides, test.timeout, ready, stop_server=test.stop_server, linger=_LINGER
         )
+    if bool(test.sizes) != made.uses(MESSAGE_SIZE):
+        raise ValueError(f'"{test.name}" must have both `sizes` and MESSAGE_SIZE, or neither')
+    if not all(isinstance(size, int) and size >= 0 for size in test.sizes):
+        raise ValueError(f'the `sizes` of "{test.name}" must be numbers of bytes')
+    output = _OutputReader(test.metrics, _log_format(test.log_format))
+    is_read = test.metrics or test.log_format
     return dataclasses.replace(
         made,
         timeout=choices.timeout or made.timeout,
-        measure=functools.partial(_measurements, test.metrics) if test.metrics else None,
-        review=functools.partial(_require_metrics, test.metrics) if test.metrics else None,
+        measure=output.measurements if is_read else None,
+        review=output.review if is_read else None,
+        sizes=list(dict.fromkeys(test.sizes)),
+        exclusive=["benchmark"] if test.exclusive else [],
     )
+
+
+def _log_format(name: str | None) -> Format | None:
+    if name and name not in known_formats():
+        raise ValueError(unknown("log format", name, known_formats()))
+    return known_formats()[name] if name else None
 
 
 def _side(role: str, command: Command, host: int, choices: RunChoices) -> Side:
@@ -168,6 +240,38 @@ def _side(role: str, command: Command, host: int, choices: RunChoices) -> Side:
     side = app_side(role, plain, Expect(), dict(choices.env), command.cpus, host)
     placed = dataclasses.replace(side.command, cwd=Path(command.cwd or "").absolute())
     return dataclasses.replace(side, command=placed)
+
+
+@dataclass(frozen=True)
+class _OutputReader:
+    """Takes the measurements from a test's output, and fails the test if any are missing."""
+
+    metrics: Sequence[Metric]
+    log_format: Format | None
+
+    def measurements(self, log: Path) -> list[Measurement]:
+        results = self._results(log)
+        formatted = results[0].measurements if len(results) == 1 else measurements_of(results, "")
+        return [*formatted, *_measurements(self.metrics, log)]
+
+    def review(self, log: Path, verdict: CaseVerdict) -> CaseVerdict:
+        results = self._results(log)
+        if failure := next((case for case in results if case.outcome.bad), None):
+            reasons = filter(None, [verdict.reason, f"{failure.name}: {failure.reason}"])
+            return CaseVerdict(Outcome.FAILED, "; ".join(reasons))
+        if verdict.outcome is not Outcome.PASSED:
+            return verdict
+        if self.log_format and not tally(results).passed:
+            return CaseVerdict(Outcome.FAILED, f"its output holds no {self.log_format.name} result")
+        measured = {one.name for one in _measurements(self.metrics, log)}
+        for metric in (one for one in self.metrics if one.name not in measured):
+            return CaseVerdict(
+                Outcome.FAILED, f'it printed no number for "{metric.name}": {metric.pattern}'
+            )
+        return verdict
+
+    def _results(self, log: Path) -> list[Case]:
+        return tables_of(log, self.log_format) if self.log_format else []
 
 
 def _measurements(metrics: Sequence[Metric], log: Path) -> list[Measurement]:
@@ -195,22 +299,29 @@ def _measurement(metric: Metric, line: str) -> Measurement | None:
     )
 
 
-def _require_metrics(metrics: Sequence[Metric], log: Path, verdict: CaseVerdict) -> CaseVerdict:
-    if verdict.outcome is not Outcome.PASSED:
-        return verdict
-    measured = {one.name for one in _measurements(metrics, log)}
-    for metric in (one for one in metrics if one.name not in measured):
-        return CaseVerdict(
-            Outcome.FAILED, f'it printed no number for "{metric.name}": {metric.pattern}'
-        )
-    return verdict
-
-
-def _with_programs_on_hosts(context: Context, plan: SuitePlan, _logs: Path) -> SuitePlan:
-    if context.dry_run or not context.hosts.names:
+def _with_programs_on_hosts(
+    context: Context, packages: Mapping[str, str], plan: SuitePlan, _logs: Path
+) -> SuitePlan:
+    if context.dry_run:
+        return plan
+    _require_packages(context, runnable_tests(plan.items), packages)
+    if not context.hosts.names:
         return plan
     items = [provide_programs(context, one) if isinstance(one, Test) else one for one in plan.items]
     return dataclasses.replace(plan, items=items)
+
+
+def _require_packages(context: Context, tests: Sequence[Test], packages: Mapping[str, str]) -> None:
+    needed = {
+        (context.hosts[side.host or 0], side.command.argv[0], side.command.env.get("PATH")): package
+        for test in tests
+        if (package := packages.get(test.name))
+        for side in test.sides
+    }
+    for (host, program, path), package in needed.items():
+        if not _machine(host).has_program(program, {"PATH": path} if path else None):
+            where = host.name or "this machine"
+            raise MissingPart(f"{where} has no {program}. Install the package {package} there")
 
 
 def _reproduce(context: Context, shard: Shard, test: str | None) -> str:

@@ -102,7 +102,7 @@ def _option_flags(suite: PluginSuite) -> dict[str, Flag]:
         forms = {typing.get_origin(one) or one for one in (hint, *typing.get_args(hint))}
         kind = list if list in forms else bool if bool in forms else str
         is_on = kind is bool and field.default is True
-        has_default = field.default is not dataclasses.MISSING and kind is not bool
+        has_default = field.default not in (dataclasses.MISSING, None) and kind is not bool
         help = field.metadata.get("help") or f"Turns off {setting}." * is_on or f"Sets {setting}."
         help += f" Default: {field.default}." * has_default
         name = f"no_{field.name}" if is_on else field.name

@@ -99,6 +99,8 @@ class RdmaPort:
     """Those with an address come first. VLANs and IPoIB partitions give a port several."""
     counters: Mapping[str, int] = field(default_factory=dict)
     """The files of `counters/` and `hw_counters/`, by name. They count every process's traffic."""
+    is_software: bool = False
+    """Soft-RoCE or Soft-iWARP, which are far slower than an adapter."""
 
     @property
     def name(self) -> str:
@@ -202,6 +204,39 @@ def choose_port(
     return choices[0]
 
 
+def verbs_port(
+    ports: Sequence[RdmaPort],
+    where: str,
+    *,
+    device: str | None = None,
+    number: int | None = None,
+    interface: str | None = None,
+    address: str | None = None,
+) -> RdmaPort:
+    """Choose as `choose_port` does, for a program that is given a device and needs no IP address.
+
+    `device` and `number` are the user's `--device` and `--port`.
+    """
+    named = [one for one in ports if device in (None, one.device) and number in (None, one.number)]
+    if ports and not named:
+        wanted = f"{device or ''}{f' with port {number}' if number else ''}".lstrip()
+        listed = ", ".join(port.name for port in ports)
+        raise NoActivePort(f"{where} has no RDMA device {wanted}. Its ports are {listed}")
+    try:
+        return choose_port(named, where, interface, address)
+    except SeveralPorts as problem:
+        raise SeveralPorts(f"{problem}, or with --device and --port") from None
+    except NoFabricAddress:
+        first, *others = (port for port in named if port.is_active)
+    if others:
+        raise SeveralPorts(
+            f"{where} has several active RDMA ports: "
+            f"{', '.join(port.name for port in (first, *others))}. "
+            f"Choose one, as in --device {first.device} --port {first.number}"
+        )
+    return first
+
+
 def parse_ip_addr(text: str) -> dict[str, tuple[bool, list[str]]]:
     """Parse the output of `ip addr`: whether each interface is up, and its IPv4 addresses."""
     blocks = re.findall(r"^\d+: ([^\s:@]+)(.*)((?:\n[ \t].*)*)", text, re.MULTILINE)
@@ -253,6 +288,7 @@ class _Sysfs:
             node_guid=self.files.get(f"infiniband/{device}/node_guid", ""),
             interfaces=sorted(interfaces, key=lambda one: not (one.is_up and one.addresses)),
             counters={name: int(value) for name, value in counters.items() if value.isdecimal()},
+            is_software=f"infiniband/{device}/parent" in self.files or device.startswith("siw"),
         )
 
     def _directory(self, path: str) -> dict[str, str]:
