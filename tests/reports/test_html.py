@@ -11,6 +11,7 @@ from fabci.model.results import BUILD, Case, Measurement, Outcome, Output, Store
 from fabci.reports.html import render_html
 from fabci.results.verdict import judge
 from tests.lab.browser import Browser
+from tests.lab.fabric import faulty_fabric
 from tests.lab.workspace import eventually
 
 PASSED, FAILED, ERROR, SKIPPED = Outcome.PASSED, Outcome.FAILED, Outcome.ERROR, Outcome.SKIPPED
@@ -417,3 +418,13 @@ def test_one_enormous_log_keeps_its_head_and_tail():
     cases = Generated(1, bad=1, text="head" + "x" * 20_000_000 + "tail")
     ((_, (_, (output,), _), _),) = embedded(b"".join(render_html(judge([stored("s", cases)]))))
     assert re.fullmatch(r"headx+ \[.* characters left out.*\] x+tail", output["excerpt"])
+
+
+def test_the_heat_map_shows_each_link_and_leads_to_its_case(show):
+    page = show([faulty_fabric()])
+    assert page.texts(".heat-map tbody tr:nth-child(2) td") == ["600", "", "! 2.5", "?"]
+    assert page.texts(".heat-map tbody th.failed") == ["h4"]
+    faster, slower = page.each("button.heat.passed", "getComputedStyle(e).backgroundColor")[:2]
+    assert faster != slower and not page.visible("#plots")
+    page.click("button.heat.failed")
+    assert "h1 <-> h3" in page.run("return document.activeElement.textContent")

@@ -13,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from fabci.model.results import Case, MetricChange, Outcome, Output, Suite, Tally
+from fabci.reports.heat_map import heat_map
 
 
 @dataclass
@@ -45,6 +46,7 @@ class PageBudget:
 
 
 _ROWS_PER_CHUNK = 200
+_MOST_HEAT_MAP_ROWS = 50
 _BAD = (Outcome.FAILED, Outcome.ERROR)
 
 # The groups of cases, most important first. Each has a function that gives the most cases that a
@@ -75,7 +77,9 @@ def render_data(suites: Sequence[Suite], tallies: Sequence[Tally]) -> Iterator[b
 
 
 def _describe(suite: Suite, counts: Tally) -> dict[str, object]:
+    links = heat_map(suite, _MOST_HEAT_MAP_ROWS)
     return {
+        **({"heat_map": links} if links else {}),
         "name": suite.name,
         "host": suite.host,
         "kind": suite.kind,

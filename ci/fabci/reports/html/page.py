@@ -32,6 +32,7 @@ _SCRIPTS = (
     "curves",
     "bars",
     "plots",
+    "heat_map",
     "metric_changes",
     "main",
 )

@@ -6,6 +6,7 @@ function main() {
   const list = new CaseList(report);
   showOmissions(report);
   showMatrix(report, list);
+  showHeatMaps(report, list);
   showTimeline(report, list);
   showPlots(report);
   byId("navigation").hidden = false;

@@ -76,7 +76,8 @@ function plotFigure(plot) {
 }
 
 function showPlots({ cases }) {
-  const measured = cases.filter((item) => item.measurements.length);
+  // A heat map already shows the figures of every link.
+  const measured = cases.filter((item) => item.measurements.length && !item.suite.heat_map);
   if (!measured.length) return;
   measured.sort((a, b) => a.suite.index - b.suite.index);
   const styles = new Map([...new Set(measured.map(sourceOf))].map((source, i) => [source, i]));
