@@ -25,6 +25,8 @@ PAGE_OF = {
     "suites": "suites.md#your-own-mpi-suites",
     "ucx": "suites.md#ucx",
     "gtest": "suites.md#googletest",
+    "fabric": "fabric.md#checking-a-cluster",
+    "perftest": "fabric.md#rdma-benchmarks",
     "ssh": "hosts.md#connections",
     **dict.fromkeys(["pipeline", "job", "classes"], "pipelines.md#jobs"),
     **dict.fromkeys(["slurm", "pbs"], "pipelines.md#slurm-and-pbs"),

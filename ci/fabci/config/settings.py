@@ -38,6 +38,7 @@ from fabci.config.pipeline import (
     Workspace,
 )
 from fabci.config.suites import (
+    Fabric,
     Fabtests,
     Gtest,
     Middleware,
@@ -297,6 +298,7 @@ class Settings(Struct, frozen=True):
     ssh: Ssh = Ssh()
     fabtests: Fabtests = Fabtests()
     multinode: Multinode = Multinode()
+    fabric: Fabric = Fabric()
     middleware: Middleware = Middleware()
     gtest: Gtest = Gtest()
     ucx: Ucx = Ucx()

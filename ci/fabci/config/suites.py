@@ -1,8 +1,8 @@
 """The settings for the test suites, and for the MPI installations that some of them run on."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from fabci.config.notations import (
     CommandLine,
@@ -64,6 +64,23 @@ class Multinode(Struct, frozen=True):
     pattern: Literal["full_mesh", "ring", "gather", "broadcast"] | None = None
     env: Environment = {}
     timeout: Duration = 1800.0
+
+
+class Fabric(Struct, frozen=True):
+    """What `check-fabric` measures, and what it takes for a fault."""
+
+    transport: Literal["auto", "rdma", "tcp"] = "auto"
+    device: Text | None = None
+    port: Count | None = None
+    gid_index: Annotated[int, Meta(ge=0, le=255)] | None = None
+    rounds: Count | None = None
+    duration: Duration | None = None
+    timeout: Duration = 5.0
+    slow: Annotated[float, Meta(ge=0, le=1)] = 0.5
+    min_bandwidth: Annotated[float, Meta(ge=0)] = 0.0
+    min_locked_memory: Size | None = None
+    healthy: FilePath | None = None
+    jobs: Count = 256
 
 
 class Gtest(Struct, frozen=True):

@@ -108,6 +108,15 @@ class Hosts:
         """Return a separate set of hosts that has the same supervisor."""
         return Hosts(self._supervisor, self.local, names, options, self._known_hosts)
 
+    def subset(self, names: Sequence[str]) -> "Hosts":
+        """Return some of the hosts that are connected, so that the loss of another is no error.
+
+        They share their connections with this object, which also closes them.
+        """
+        chosen = self.others(names, self._options)
+        chosen._connected = {name: self._connected[name] for name in names}
+        return chosen
+
     def only_local(self) -> "Hosts":
         return Hosts(self._supervisor, self.local)
 

@@ -27,6 +27,7 @@ from fabci.tasks.apps import run_client_server_app, run_loopback_app
 from fabci.tasks.builds import build, cache_list, cache_prune
 from fabci.tasks.definition import collection, namespace, register, watch_for_refusal
 from fabci.tasks.ec2 import create_instance, on_exit, terminate_instances
+from fabci.tasks.fabric import check_fabric
 from fabci.tasks.fabtests import run_fabtests
 from fabci.tasks.hosts import run_multinode, test_ssh
 from fabci.tasks.housekeeping import cleanup, doctor
@@ -41,6 +42,7 @@ from fabci.tasks.ucx import run_gtest
 
 register(
     build,
+    check_fabric,
     cleanup,
     create_instance,
     doctor,
@@ -88,6 +90,7 @@ __all__ = [
     "build",
     "cache_list",
     "cache_prune",
+    "check_fabric",
     "cleanup",
     "create_instance",
     "doctor",
