@@ -7,7 +7,7 @@ INV := $(BIN)/inv
 PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: run build matrix ec2 ec2-up ec2-test ec2-down doctor cleanup setup lint bench
+.PHONY: run build matrix run-rdma matrix-rdma ec2 ec2-up ec2-test ec2-down doctor cleanup setup lint bench
 .PHONY: test test-and-lint fast-tests test-full
 
 run: setup
@@ -19,6 +19,19 @@ build: setup
 matrix: setup
 	$(INV) new-report
 	$(BIN)/nox -- $(ARGS); status=$$?; $(INV) summarize exit-status && exit $$status
+
+# Starts two hosts with Soft-RoCE devices, which are removed however the rest of the line ends.
+# LAB holds more flags for lab.up.
+RDMA_LAB = trap 'status=$$?; $(INV) lab.down --name make-$$$$ && exit $$status; exit 65' EXIT; \
+	trap 'exit 130' INT; trap 'exit 143' TERM HUP; \
+	lab=$$($(INV) lab.up --rdma --name make-$$$$ $(LAB)) && eval "$$lab"
+
+run-rdma: packages-rdma $(VENV)/.run
+	@$(RDMA_LAB) && $(MAKE) --no-print-directory -o setup run PROVIDER=$(or $(PROVIDER),verbs)
+
+matrix-rdma: packages-rdma $(VENV)/.run
+	@export FABCI_MATRIX_PROVIDERS=$${FABCI_MATRIX_PROVIDERS:-verbs,verbs-rxm,verbs-rxd}; \
+	$(RDMA_LAB) && $(MAKE) --no-print-directory -o setup matrix
 
 # The trap runs however the recipes end, and hands their exit code on.
 ec2: setup

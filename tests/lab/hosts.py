@@ -12,7 +12,10 @@ import psutil
 from fabci.execution.machine.packages import find_program
 from tests.lab.workspace import Workspace, lacking, require
 
-_SLURM = ("munged", "slurmctld", "slurmd", "sinfo")
+_PROGRAMS = {
+    "--slurm": ("munged", "slurmctld", "slurmd", "sinfo"),
+    "--rdma": ("qemu-system-x86_64", "mke2fs", "apt-get"),
+}
 # Under sshd, only an outermost bash reads ~/.bashrc, which may be slow or print something.
 _DEFAULTS = ("--lifetime", "2h", "--sshd-option", "SetEnv SHLVL=1")
 
@@ -30,7 +33,7 @@ class Lab:
         self.names = self.env.pop("FABCI_HOSTS").split(",")
         self.config = Path(self.env["FABCI_SSH_CONFIG"])
         self._record = json.loads(self.config.with_name("lab.json").read_text())
-        self.in_namespaces = not self._record["shape"]["loopback"]
+        self.in_namespaces = not any(map(self._record["shape"].get, ("loopback", "guests")))
         self._root = psutil.Process(self._record["pid"])
         self._own = set(self._root.children(recursive=True))
 
@@ -74,16 +77,16 @@ class Lab:
 def require_lab(*flags):
     """Skip, or in CI fail, without the programs that `lab.up` needs for these flags."""
     require("ssh", "ssh-keygen")
-    for name in ["sshd", *(_SLURM if "--slurm" in flags else ())]:
+    for name in ["sshd", *(name for flag in flags for name in _PROGRAMS.get(flag, ()))]:
         if not find_program(name):
             lacking(name)
 
 
 @contextlib.contextmanager
-def lab(tmp_path, count=2, *flags):
+def lab(tmp_path, count=2, *flags, cache=None):
     """`flags` go to `lab.up`. Afterwards, checks that `lab.down` left nothing."""
     require_lab(*flags)
-    workspace = Workspace(Path(tempfile.mkdtemp(prefix="lab", dir=tmp_path)))
+    workspace = Workspace(Path(tempfile.mkdtemp(prefix="lab", dir=tmp_path)), cache)
     try:
         up = workspace.run("lab.up", "--count", count, *_DEFAULTS, *flags, code=None)
         if "--private needs namespaces" in up.stderr:

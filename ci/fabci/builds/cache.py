@@ -1,4 +1,4 @@
-"""The cache of builds, downloads and git repositories, shared by concurrent runs."""
+"""The cache of builds, downloads, git repositories and guest images, shared by concurrent runs."""
 
 import contextlib
 import os
@@ -15,7 +15,8 @@ from fabci.execution.files import remove_tree, replace_atomically, short_digest
 from fabci.execution.locks import FileLock
 from fabci.model.secrets import MASK
 
-BUILDS, DOWNLOADS, REPOSITORIES = "builds", "downloads", "git"
+BUILDS, DOWNLOADS, REPOSITORIES, IMAGES = "builds", "downloads", "git", "images"
+_OTHER_KINDS = {DOWNLOADS: "download", REPOSITORIES: "git repository", IMAGES: "lab image"}
 CACHE_TAG = "CACHEDIR.TAG"
 _MANIFEST = "entry.json"
 _VERSION = 1
@@ -82,7 +83,7 @@ class CacheEntry:
 
 @dataclass(frozen=True)
 class CacheItem:
-    """A build, a download or a git repository, for listing and pruning."""
+    """A build, a download, a git repository or an image, for listing and pruning."""
 
     path: Path
     size: int
@@ -127,7 +128,7 @@ class Cache:
     def items(self) -> list[CacheItem]:
         """Return all that is in the cache, the most recently used first."""
         items = []
-        for kind in (BUILDS, DOWNLOADS, REPOSITORIES):
+        for kind in (BUILDS, *_OTHER_KINDS):
             for path in (self.root / kind).glob("*"):
                 with contextlib.suppress(FileNotFoundError):  # pruned meanwhile
                     if path.is_dir():
@@ -149,12 +150,11 @@ class Cache:
 
 
 def _item(kind: str, path: Path) -> CacheItem:
-    size = sum(status.st_size for _, status in _files(path))
+    # An image's disk is a sparse file.
+    size = sum(one.st_blocks * 512 if kind == IMAGES else one.st_size for _, one in _files(path))
     idle = max(0.0, time.time() - path.stat().st_mtime)
     if kind != BUILDS:
-        return CacheItem(
-            path, size, idle, "download" if kind == DOWNLOADS else "git repository", True
-        )
+        return CacheItem(path, size, idle, _OTHER_KINDS[kind], True)
     if manifest := CacheEntry(path).manifest():
         return CacheItem(path, size, idle, f"build of {manifest.properties['source']}", True)
     return CacheItem(path, size, idle, "unfinished build", False)

@@ -14,6 +14,7 @@ from typing import Protocol, TypeVar
 
 from fabci.execution import backtraces, locks, short_commands
 from fabci.execution.ledger import Files
+from fabci.execution.machine.packages import find_program
 from fabci.execution.signals import join
 from fabci.execution.supervisor import Process, Supervisor
 from fabci.model.commands import Command, Exit
@@ -59,6 +60,8 @@ class HostFacts:
     cpus: Sequence[int]
     is_root: bool
     can_pin: bool
+    shows_rdma: bool
+    """The host has an RDMA device, and iproute2's `rdma` can list the resources of processes."""
 
 
 class Host(abc.ABC):
@@ -106,6 +109,10 @@ class Host(abc.ABC):
 
         This never connects, because that could use up the one connection that a server accepts.
         """
+
+    @abc.abstractmethod
+    def rdma_resources(self, process: RunningProcess, kinds: Sequence[str]) -> str:
+        """Return what `rdma resource show KIND` says of a process and its descendants."""
 
     @abc.abstractmethod
     def backtrace(
@@ -162,7 +169,10 @@ class LocalHost(Host):
     def __init__(self, supervisor: Supervisor, platform: str, cpus: Sequence[int]) -> None:
         self.name, self.address = "", "127.0.0.1"
         self.facts = HostFacts(
-            socket.gethostname(), platform, _boot(), _network(), cpus, os.geteuid() == 0, True
+            *(socket.gethostname(), platform, _boot(), _network(), cpus),
+            is_root=os.geteuid() == 0,
+            can_pin=True,
+            shows_rdma=_shows_rdma(),
         )
         self._supervisor = supervisor
 
@@ -197,6 +207,14 @@ class LocalHost(Host):
         assert isinstance(process, Process)
         return _listens(process, ports)
 
+    def rdma_resources(self, process: RunningProcess, kinds: Sequence[str]) -> str:
+        assert isinstance(process, Process)
+        # The kernel names the thread that made a resource as its owner.
+        tasks = (Path(f"/proc/{member.pid}/task") for member in process.tree.members())
+        threads = [thread.name for directory in tasks for thread in _entries(directory)]
+        owners = ",".join([str(process.pid), *threads])
+        return "".join(_show_rdma(kind, "pid", owners) or "" for kind in kinds)
+
     def backtrace(
         self, process: RunningProcess, cwd: Path, since: float, *, keep_core: bool
     ) -> str:
@@ -224,6 +242,23 @@ def _boot() -> str:
 @functools.cache
 def _network() -> str:
     return str(Path("/proc/self/ns/net").readlink())
+
+
+@functools.cache
+def _shows_rdma() -> bool:
+    return bool(_entries(Path("/sys/class/infiniband"))) and _show_rdma("cm_id") is not None
+
+
+def _show_rdma(*arguments: str) -> str | None:
+    return short_commands.check_output(
+        find_program("rdma") or "rdma", "resource", "show", *arguments
+    )
+
+
+def _entries(directory: Path) -> list[Path]:
+    with contextlib.suppress(OSError):
+        return list(directory.iterdir())
+    return []
 
 
 def _listens(server: Process, ports: Collection[int] | None) -> bool:

@@ -5,7 +5,6 @@ A side is one of the test's commands, such as its server or a client.
 
 import contextlib
 import dataclasses
-import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from fabci.execution.files import file_name
 from fabci.execution.host import Host, RunningProcess
 from fabci.execution.hosts import Hosts
 from fabci.execution.locks import hold_fixed_port, loopback_for, psm_uuid_for, reserve_port
+from fabci.execution.readiness import ReadinessWatch
 from fabci.execution.relay import relay
 from fabci.execution.supervisor import CannotStart, Supervisor
 from fabci.execution.verdicts import ObservedRun, apply_diagnostics, as_expected, judge_exits
@@ -33,66 +33,16 @@ from fabci.model.commands import (
     SPARE_PORT,
     SSH,
     CaseVerdict,
-    Ready,
     Side,
     Test,
     fill,
 )
 from fabci.model.errors import HostError, Interrupted
 from fabci.model.results import Case, Outcome, Output
-from fabci.model.text import excerpt, printable
+from fabci.model.text import excerpt
 
-_CHUNK = 1 << 20
-_LONGEST_LINE = 1 << 16
 _SKIP_AGREEMENT_SECONDS = 2.0
 """How long the other sides get to exit with "not supported" too, after one side has."""
-
-
-class ReadinessWatch:
-    """Watches a server for signs that it is ready.
-
-    It never connects, because that could use up the one connection that the server accepts. Create
-    it before the server starts, so that a file left by an earlier run does not count.
-    """
-
-    def __init__(self, ready: Ready, host: Host, cwd: Path) -> None:
-        self._ready, self._host = ready, host
-        self._ports = None if ready.any_socket else {int(port) for port in ready.ports}
-        self._file = cwd / ready.file if ready.file else None
-        self._file_before = self._file_state()
-        self._pattern = re.compile(ready.log, re.MULTILINE) if ready.log else None
-        self._log_offset = 0
-        self._open_line = b""
-        self._created = time.monotonic()
-
-    def is_ready(self, server: RunningProcess) -> bool:
-        if server.exit:
-            server.catch_up()
-        if self._logged(server.log) or self._file_state() not in (None, self._file_before):
-            return True
-        if server.exit:
-            return False
-        if self._ports != set() and self._host.listens(server, self._ports):
-            return True
-        delay = self._ready.delay
-        return delay is not None and time.monotonic() - self._created >= delay
-
-    def _logged(self, log: Path) -> bool:
-        if not self._pattern:
-            return False
-        with log.open("rb") as file:
-            end = log.stat().st_size
-            file.seek(self._log_offset)
-            while self._log_offset < end and (fresh := file.read(_CHUNK)):
-                self._log_offset += len(fresh)
-                data = self._open_line + fresh
-                self._open_line = data.rpartition(b"\n")[2][-_LONGEST_LINE:]
-                if self._pattern.search(printable(data.decode("utf-8", "replace"))):
-                    return True
-        return False
-
-    def _file_state(self) -> object:
-        return self._host.file_state(self._file) if self._file else None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import os
 import pwd
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +25,29 @@ RESTORE_LAB_DIRECTORY = """
 """
 
 
+class GuestSpec(Struct, frozen=True):
+    """How the hosts of a lab with RDMA, which are QEMU guests, are equipped."""
+
+    memory: int
+    """MiB for each guest."""
+    cpus: int | None
+    """CPUs for each guest. None divides the machine's cores among the guests."""
+    kernel: str | None
+    """The name of a package, or an absolute path. None is the distribution's usual kernel."""
+    packages: list[str]
+    """Packages for the image, besides those that every guest has."""
+    is_emulated: bool
+
+    def flags(self) -> list[str]:
+        return [
+            *("--rdma", "--guest-memory", f"{self.memory}M"),
+            *(["--guest-cpus", str(self.cpus)] if self.cpus else []),
+            *(["--kernel", self.kernel] if self.kernel else []),
+            *(word for name in self.packages for word in ("--package", name)),
+            *(["--emulate"] if self.is_emulated else []),
+        ]
+
+
 class LabSpec(Struct, frozen=True):
     """The kind of lab that was asked for. Labs with equal specifications are interchangeable."""
 
@@ -33,6 +56,11 @@ class LabSpec(Struct, frozen=True):
     slurm: bool
     private: list[str]
     sshd_options: list[str]
+    guests: GuestSpec | None = None
+
+    @property
+    def in_namespaces(self) -> bool:
+        return not (self.loopback or self.guests)
 
     def flags(self) -> list[str]:
         """Return the flags of `lab.up` that ask for this lab."""
@@ -42,6 +70,7 @@ class LabSpec(Struct, frozen=True):
             *(["--slurm"] if self.slurm else []),
             *(word for path in self.private for word in ("--private", path)),
             *(word for option in self.sshd_options for word in ("--sshd-option", option)),
+            *(self.guests.flags() if self.guests else []),
         ]
 
 
@@ -87,7 +116,7 @@ class Lab(Struct):
 
     @property
     def shortcut(self) -> Path:
-        """A short link to the directory, for Slurm: the path of a socket has at most 107 bytes."""
+        """A short link to the directory, since the path of a socket has at most 107 bytes."""
         return Path("/tmp", f"fabci-lab-{self.run}")
 
     def host(self, name: str) -> LabHost:
@@ -107,6 +136,18 @@ def host_count(text: str) -> int:
     if not 1 <= (count := values.integer(text)) <= MOST_HOSTS:
         raise ValueError(f"a lab has 1 to {MOST_HOSTS} hosts, not {count}")
     return count
+
+
+def mac_address(address: str) -> str:
+    """Return the Ethernet address of the lab's network card that has this IPv4 address."""
+    return "02:00:" + ":".join(f"{int(part):02x}" for part in address.split("."))
+
+
+def static_neighbours(device: str, addresses: Iterable[str]) -> list[str]:
+    """Return `ip` commands with which a disconnected host is silent, and causes no ARP failure."""
+    return [
+        f"neighbour add {a} lladdr {mac_address(a)} dev {device} nud permanent" for a in addresses
+    ]
 
 
 def user() -> str:

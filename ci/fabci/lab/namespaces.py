@@ -13,8 +13,10 @@ from fabci.lab.layout import (
     Lab,
     LabHost,
     init_command,
+    mac_address,
     program,
     shell,
+    static_neighbours,
 )
 from fabci.model.errors import InfrastructureError
 
@@ -124,9 +126,9 @@ def _write_network(lab: Lab) -> None:
     names[2:2] = [f"{host.address} {host.name}" for host in lab.hosts]
     lab.path("hosts").write_text("\n".join([*names, ""]))
     lab.path("resolv.conf").write_text("nameserver 127.0.0.1\n")
-    links = [f"link add name lab address {_mac(GATEWAY)} type bridge"]
+    links = [f"link add name lab address {mac_address(GATEWAY)} type bridge"]
     for host in lab.hosts:
-        peer = f"name eth0 address {_mac(host.address)} netns {host.name}"
+        peer = f"name eth0 address {mac_address(host.address)} netns {host.name}"
         links += [
             f"netns add {host.name}",
             f"link add name {host.name} type veth peer {peer}",
@@ -138,15 +140,10 @@ def _write_network(lab: Lab) -> None:
 
 
 def _interface(lab: Lab, device: str, address: str) -> list[str]:
-    # With static neighbours, a disconnected host is silent and causes no ARP failure.
     others = sorted({GATEWAY, *(host.address for host in lab.hosts)} - {address})
     return [
         "link set dev lo up",
         f"address add {address}/24 broadcast + dev {device}",
         f"link set dev {device} up",
-        *(f"neighbour add {one} lladdr {_mac(one)} dev {device} nud permanent" for one in others),
+        *static_neighbours(device, others),
     ]
-
-
-def _mac(address: str) -> str:
-    return "02:00:" + ":".join(f"{int(part):02x}" for part in address.split("."))

@@ -13,6 +13,8 @@ from fabci.model.errors import InfrastructureError, UsageError
 CONFIG = "ssh_config"
 DIRECT_CONFIG = "ssh_config.direct"
 """The config that is mounted over `CONFIG` on hosts in namespaces, which need no proxy."""
+_FOR_GUESTS = ("    KexAlgorithms curve25519-sha256", "    Ciphers chacha20-poly1305@openssh.com")
+"""The algorithms that take an emulated CPU the least time."""
 _RESERVED = ("port", "listenaddress", "pidfile", "hostkey")
 
 
@@ -28,11 +30,10 @@ def sshd_option(text: str) -> str:
 def check(options: Sequence[str]) -> None:
     """Raise unless OpenSSH is installed, knows the user and accepts each of the options."""
     program("ssh")
-    sshd = program("sshd")
     user()
     for option in options:
         # sshd always fails here, as it has no keys, so only its message shows a bad option.
-        trial = [sshd, "-t", "-f", os.devnull, "-h", os.devnull, "-o", option]
+        trial = [program("sshd"), "-t", "-f", os.devnull, "-h", os.devnull, "-o", option]
         errors = run_command(trial).stderr
         if found := re.search(r"^command-line:? line 0: (.*)|^(.* command-line option)", errors):
             raise UsageError(f'--sshd-option: sshd refuses "{option}": {found[1] or found[2]}')
@@ -54,30 +55,39 @@ def pid_file(lab: Lab, host: LabHost) -> Path:
 
 def server(lab: Lab, host: LabHost, session_env: Mapping[str, str]) -> InitStep:
     """Write a host's sshd_config, and return the step that starts its sshd."""
-    variables = [f'"{k}={v}"' for k, v in {lab.variable: host.name, **session_env}.items()]
-    options = []
+    config, env = lab.path(host.name, "sshd_config"), {lab.variable: host.name, **session_env}
+    listen = f"{host.address}:{host.port}"
+    config.write_text(server_config(lab, listen, lab.path(), pid_file(lab, host), env))
+    argv = [program("sshd"), "-D", "-e", "-f", str(config)]
+    return InitStep(argv, log=str(lab.path(host.name, "sshd.log")))
+
+
+def server_config(
+    lab: Lab, listen: str, keys: Path, pid: Path, session_env: Mapping[str, str]
+) -> str:
+    """Return an sshd_config. The paths are those of the host that the sshd runs on."""
+    variables = [f'"{name}={value}"' for name, value in session_env.items()]
+    options = []  # these come first, because the first value of a keyword counts
     for option in lab.shape.sshd_options:
         if found := re.fullmatch(r"SetEnv[ \t=]+(.*)", option, re.IGNORECASE):
-            variables.append(found[1])  # sshd reads only the first SetEnv
+            variables.insert(0, found[1])
         else:
-            options += ["-o", option]
+            options.append(option)
     lines = [
-        f"ListenAddress {host.address}:{host.port}",
-        f'HostKey "{lab.path("host_key")}"',
-        f'PidFile "{pid_file(lab, host)}"',
-        f'AuthorizedKeysFile "{lab.path("user_key.pub")}"',
+        *options,
+        f"ListenAddress {listen}",
+        f'HostKey "{keys / "host_key"}"',
+        f'PidFile "{pid}"',
+        f'AuthorizedKeysFile "{keys / "user_key.pub"}"',
         "AuthenticationMethods publickey",
         "PermitRootLogin prohibit-password",
         "StrictModes no",
         "UsePAM no",
         "PrintMotd no",
         "Subsystem sftp internal-sftp",
-        f"SetEnv {' '.join(variables)}",
+        *([f"SetEnv {' '.join(variables)}"] if variables else []),
     ]
-    config = lab.path(host.name, "sshd_config")
-    config.write_text("\n".join([*lines, ""]))
-    argv = [program("sshd"), "-D", "-e", "-f", str(config), *options]
-    return InitStep(argv, log=str(lab.path(host.name, "sshd.log")))
+    return "\n".join([*lines, ""])
 
 
 def client_config(lab: Lab, enter: Sequence[str] = ()) -> str:
@@ -95,7 +105,7 @@ def client_config(lab: Lab, enter: Sequence[str] = ()) -> str:
             lines.append(f"    ProxyCommand {proxy.replace('%', '%%')}")
     lines += [
         "Host *",
-        f'    User "{user()}"',
+        f'    User "{"root" if lab.shape.guests else user()}"',
         f'    IdentityFile "{lab.path("user_key")}"',
         "    IdentitiesOnly yes",
         "    IdentityAgent none",
@@ -104,5 +114,6 @@ def client_config(lab: Lab, enter: Sequence[str] = ()) -> str:
         "    StrictHostKeyChecking yes",
         "    UpdateHostKeys no",
         "    BatchMode yes",
+        *(_FOR_GUESTS if lab.shape.guests else ()),
     ]
     return "\n".join([*lines, ""])

@@ -143,14 +143,18 @@ class Ready:
     """Signs that a server can take clients. Any one of them is enough."""
 
     ports: Sequence[str] = ()
-    """One of the server's own sockets listens (TCP) or is bound (UDP) on one of these."""
+    """The server itself listens (TCP or rdma_cm) or is bound (UDP) on one of these."""
     any_socket: bool = False
+    queue_pair: bool = False
+    """One of the server's RDMA queue pairs is ready to send, as a datagram server's is."""
     log: str | None = None
     """A regular expression that a line of the server's output matches."""
     file: str | None = None
     """A file that the server creates or changes."""
     delay: float | None = None
     """Seconds after which a server that gave no sign counts as ready."""
+    delay_if_rdma_is_hidden: float | None = None
+    """Replaces `delay` on a host that cannot show rdma_cm listeners and queue pairs."""
 
     def filled(self, values: Mapping[str, str]) -> "Ready":
         return dataclasses.replace(
@@ -164,6 +168,7 @@ class Ready:
         signs = [
             self.ports and f"a socket on port {' or '.join(self.ports)}",
             self.any_socket and "a listening or bound socket",
+            self.queue_pair and "a queue pair",
             self.log and f"a line matching {self.log}",
             self.file and f"the file {self.file}",
             self.delay is not None and f"{self.delay:g} s",

@@ -1,4 +1,4 @@
-"""The CPUs that this process may use."""
+"""The CPUs and the memory that this process may use."""
 
 import math
 import os
@@ -14,6 +14,22 @@ def usable_cpus(
     """Return the affinity mask, cut to the tightest CPU quota of this process's control groups."""
     cpus = sorted(os.sched_getaffinity(0))
     return cpus[: min(_quotas(cgroups, membership), default=None)]
+
+
+def available_memory(
+    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> int:
+    """Return the bytes that are free, or the tightest limit of a control group if that is less."""
+    import psutil  # slow to import
+
+    limits = [
+        int(word)
+        for directory in _control_groups("memory", cgroups, membership)
+        for name in ("memory.max", "memory.limit_in_bytes")
+        for word in _words(directory / name)
+        if word.isdecimal()
+    ]
+    return min([psutil.virtual_memory().available, *limits])
 
 
 def executor_number(environ: Mapping[str, str]) -> int | None:
@@ -39,18 +55,22 @@ def executor_cpus(environ: Mapping[str, str]) -> list[int]:
 
 
 def _quotas(cgroups: Path, membership: Path) -> Iterator[int]:
+    for directory in _control_groups("cpu", cgroups, membership):
+        limit = _words(directory / "cpu.max") or [
+            *_words(directory / "cpu.cfs_quota_us"),
+            *_words(directory / "cpu.cfs_period_us"),
+        ]
+        if len(limit) == 2 and limit[0].isdecimal():  # no quota is "max", or -1
+            yield math.ceil(int(limit[0]) / int(limit[1]))
+
+
+def _control_groups(controller: str, cgroups: Path, membership: Path) -> Iterator[Path]:
+    """Yield the directories of this process's groups for a controller, and of those above them."""
     for line in [*_words(membership), "0::/"]:
         _, controllers, group = [*line.split(":", 2), "", ""][:3]
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        below = Path(group.lstrip("/"))
-        for directory in (cgroups / controllers / part for part in (below, *below.parents)):
-            limit = _words(directory / "cpu.max") or [
-                *_words(directory / "cpu.cfs_quota_us"),
-                *_words(directory / "cpu.cfs_period_us"),
-            ]
-            if len(limit) == 2 and limit[0].isdecimal():  # no quota is "max", or -1
-                yield math.ceil(int(limit[0]) / int(limit[1]))
+        if not controllers or controller in controllers.split(","):
+            below = Path(group.lstrip("/"))
+            yield from (cgroups / controllers / part for part in (below, *below.parents))
 
 
 def _words(path: Path) -> list[str]:

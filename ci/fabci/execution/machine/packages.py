@@ -17,7 +17,7 @@ from pathlib import Path
 from fabci.model.errors import EXIT_INFRASTRUCTURE
 
 OPT_OUT = "FABCI_NO_INSTALL"
-JOBS = ("venv", "run", "test", "full")
+JOBS = ("venv", "run", "rdma", "test", "full")
 """The targets of `make`. Each needs the packages of those before it too."""
 
 
@@ -84,8 +84,18 @@ PACKAGES = (
     DebianPackage(
         "environment-modules", "/usr/share/modules/init", "tests of environment modules", "test"
     ),
-    DebianPackage("openssh-client", "ssh", "SSH hosts", "test", is_for_users=True),
+    DebianPackage("openssh-client", "ssh", "SSH hosts", "rdma", is_for_users=True),
     DebianPackage("openssh-server", "sshd", "the lab's hosts", "test"),
+    *(
+        DebianPackage(package, sign, purpose, "rdma", is_for_users=True)
+        for package, sign, purpose in (
+            ("qemu-system-x86", "qemu-system-x86_64", "the lab's RDMA hosts"),
+            ("e2fsprogs", "mke2fs", "the image of the lab's RDMA hosts"),
+            ("zstd", "zstd", "the modules of Ubuntu's kernel, for the lab's RDMA hosts"),
+            ("libibverbs-dev", "/usr/include/infiniband/verbs.h", "builds with verbs"),
+            ("librdmacm-dev", "/usr/include/rdma/rdma_cma.h", "builds with verbs"),
+        )
+    ),
     DebianPackage("munge", "munged", "the lab's Slurm", "test"),
     DebianPackage("slurmctld", "slurmctld", "the lab's Slurm", "test"),
     DebianPackage("slurmd", "slurmd", "the lab's Slurm", "test"),
@@ -155,6 +165,7 @@ def install(job: str) -> int:
     for command in apt_commands(needs):
         # A failed update is no reason to stop: one broken third-party source fails it.
         quiet = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", *command, "-qq"]
+        quiet += ["-o", "DPkg::Lock::Timeout=600"]  # as when a new machine is updating itself
         subprocess.run(quiet, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, check=False)
     importlib.invalidate_caches()
     if needs := missing_packages(job):

@@ -10,7 +10,7 @@ import os
 import re
 import tempfile
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -90,9 +90,12 @@ class SshHost(Host):
     def describe(self) -> None:
         """Find out the host's `facts` and `address`."""
         fields = [" ".join(one.split()) for one in self._call("_facts").split("|")]
-        hostname, platform, boot, network, cpus, reached_at, uid, taskset = fields
+        hostname, platform, boot, network, cpus, reached_at, uid, taskset, rdma = fields
         self.facts = HostFacts(
-            hostname, platform, boot, network, values.cpu_list(cpus), uid == "0", bool(taskset)
+            *(hostname, platform, boot, network, values.cpu_list(cpus)),
+            is_root=uid == "0",
+            can_pin=bool(taskset),
+            shows_rdma=bool(rdma),
         )
         self.address = self._test_address(reached_at)
 
@@ -187,6 +190,10 @@ class SshHost(Host):
     def listens(self, process: RunningProcess, ports: Collection[int] | None) -> bool:
         assert isinstance(process, RemoteProcess)
         return process.listens(ports)
+
+    def rdma_resources(self, process: RunningProcess, kinds: Sequence[str]) -> str:
+        assert isinstance(process, RemoteProcess)
+        return process.rdma_resources(kinds)
 
     def backtrace(
         self, process: RunningProcess, cwd: Path, since: float, *, keep_core: bool

@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from fabci.execution.process_tree import GRACE
@@ -61,6 +61,10 @@ class RemoteProcess:
         addresses = (self._session.call("_sockets", self._connection.wait) or "").split()
         open_ = {int(address.rpartition(":")[2], 16) for address in addresses}
         return bool(open_ if ports is None else open_ & set(ports))
+
+    def rdma_resources(self, kinds: Sequence[str]) -> str:
+        assert self._session
+        return self._session.call(f"_rdma_resources {' '.join(kinds)}", self._connection.wait) or ""
 
     def catch_up(self) -> None:
         """Wait for one round trip, since the last output may arrive just after the exit status."""

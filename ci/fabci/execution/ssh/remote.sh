@@ -74,6 +74,19 @@ _sockets() {
         ($4 == "0A" || $4 == "07") && $10 in own { printf "%s ", $2 }'
 }
 
+_show_rdma() { PATH=$PATH:/usr/sbin:/sbin rdma resource show "$@" 2>/dev/null; }
+
+# The members' RDMA resources of the given kinds. Their owners are the threads that made them.
+_rdma_resources() {
+    _owners=$_leader
+    for _one in $(_members); do
+        for _thread in "/proc/${_one%:*}/task/"*; do
+            [ ! -d "$_thread" ] || _owners=$_owners,${_thread##*/}
+        done
+    done
+    for _kind; do _show_rdma "$_kind" pid "$_owners"; done
+}
+
 # Runs a command, and ends all that it started when told to, or when standard input ends.
 # A pipeline, because a shell has its background jobs ignore SIGINT and SIGQUIT.
 _supervise() {
@@ -151,7 +164,9 @@ _facts() {
     read -r _boot </proc/sys/kernel/random/boot_id
     _cpus=$(awk '/^Cpus_allowed_list/ { print $2 }' /proc/self/status)
     _ns=$(ls -ln /proc/self/ns/net 2>/dev/null)
+    set -- /sys/class/infiniband/*
+    _rdma=$([ -e "$1" ] && _show_rdma cm_id >/dev/null && echo yes)
     set -- $SSH_CONNECTION
     echo "$(uname -n)|$(uname -m) ${_os:-Linux} $(getconf GNU_LIBC_VERSION 2>/dev/null)|$_boot" \
-        "|${_ns##* }|$_cpus|$3|$(id -u)|$(command -v taskset)"
+        "|${_ns##* }|$_cpus|$3|$(id -u)|$(command -v taskset)|$_rdma"
 }

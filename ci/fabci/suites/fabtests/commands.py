@@ -123,7 +123,7 @@ class FabtestsTestBuilder:
         if self.options.oob:
             server = self._command(words, *server_args, f"-E={PORT}")
             client = self._command(words, *client_args, f"-E={PORT}", self._server)
-            return self._two_sided(line, server, client, Ready([PORT], delay=self._ready_delay))
+            return self._two_sided(line, server, client, Ready([PORT], delay=self._longest_start))
 
         # Shared memory takes addresses as the names of its regions, so each test gets its own.
         by_name = self.provider.core in SHARED_MEMORY
@@ -138,10 +138,9 @@ class FabtestsTestBuilder:
             words, *client_args, "-s", client_address, "-P", PORT, server_address
         )
         region = f"/dev/shm/{server_address}:{PORT}" if by_name else None
-        ready = Ready([PORT, str(BUILT_IN_OOB_PORT)], file=region, delay=self._ready_delay)
         names = {server_address, client_address} if by_name else set()
         return dataclasses.replace(
-            self._two_sided(line, server, client, ready),
+            self._two_sided(line, server, client, self._ready_in_band(region)),
             fixed_port=BUILT_IN_OOB_PORT,
             exclusive=shared_memory_locks(names - {LOOPBACK}),
             leftovers=[f"/dev/shm/{LOOPBACK}:*"] if LOOPBACK in names else [],
@@ -153,14 +152,27 @@ class FabtestsTestBuilder:
         )
         return dataclasses.replace(test, ready=ready)
 
-    @property
-    def _ready_delay(self) -> float:
-        """Seconds after which a server counts as ready, even if it shows no socket or file.
+    def _ready_in_band(self, region: str | None) -> Ready:
+        """Return the signs of a server that its client reaches through the provider itself."""
+        ready = Ready([PORT, str(BUILT_IN_OOB_PORT)], file=region, delay=self._longest_start)
+        if self.provider.core == "verbs":
+            return dataclasses.replace(
+                ready, queue_pair=True, delay_if_rdma_is_hidden=self._usual_start
+            )
+        if self.provider.core in (*_OVER_SOCKETS, "shm"):
+            return ready
+        return dataclasses.replace(ready, delay=self._usual_start)
 
-        A server on RDMA hardware never shows one, so it gets a short delay.
-        """
-        is_visible = self.options.oob or self.provider.core in (*_OVER_SOCKETS, "shm")
-        return 10.0 if is_visible else 1.0
+    @property
+    def _longest_start(self) -> float:
+        """Seconds to wait for a server's sign. A test that fabci does not know may give none."""
+        is_quick = self.provider.core in SOFTWARE and self.options.memory == "host"
+        return 10.0 if is_quick else self.options.timeout / 2
+
+    @property
+    def _usual_start(self) -> float:
+        """Seconds to give a server whose signs cannot be seen. A GPU takes long to set up."""
+        return 1.0 if self.options.memory == "host" else 10.0
 
     def _ubertest(self, line: str) -> Test:
         words = [*shlex.split(line), "-q", PORT, *(["-f"] if self.options.fork else [])]

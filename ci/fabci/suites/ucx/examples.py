@@ -27,7 +27,7 @@ _KILLED = Expect(frozenset({-signal.SIGKILL}))
 _HELLO_LIMIT = 120.0
 _IO_DEMO = ("-o", "write,read", "-d", "128:4194304", "-P", "2", "-i", "10000", "-w", "10")
 _RDMACM_START_UP = 15.0
-"""Seconds to wait for a listener on an RDMA address, which has no socket that Linux shows."""
+"""Seconds to give a listener on an RDMA address, if the host cannot show such listeners."""
 
 
 def hello(
@@ -135,7 +135,8 @@ def io_demo(builder: UcxTestBuilder, arguments: Sequence[str] = ()) -> Iterator[
         if memory == "host" or address != LOCALHOST:
             argv = [program, *arguments, *_IO_DEMO, "-m", memory, "-q"]
             test = builder.pair(f"io_demo[{label} {memory}]", argv, [address])
-            ready = Ready([PORT], delay=_RDMACM_START_UP if label == "rdma" else None)
+            delay = _RDMACM_START_UP if label == "rdma" else None
+            ready = Ready([PORT], delay_if_rdma_is_hidden=delay)
             yield dataclasses.replace(test, ready=ready, stop_server=True)
     yield from (*absent, *no_cuda)
 
