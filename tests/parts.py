@@ -26,6 +26,10 @@ PARTS = {
     "mpi": ("suites/middleware/",),  # after mpich, whose build it finds in the cache
     "ucx": ("suites/ucx/test_from_source.py::test_the_devel_",),
     "ucx-release": ("suites/ucx/test_from_source.py::test_the_release_",),
+    "rdma-ucx": ("rdma/test_ucx.py",),
+    "rdma-mpi": ("rdma/test_mpi.py",),
+    "rdma-fabtests": ("rdma/test_fabtests.py",),
+    "rdma": ("rdma/",),
     "faults-local": (f"{_CAMPAIGN}[local-",),
     "faults-ssh": (f"{_CAMPAIGN}[ssh-",),
     "faults-cluster": (f"{_CAMPAIGN}[slurm-", f"{_CAMPAIGN}[moto-"),

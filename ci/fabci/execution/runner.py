@@ -5,6 +5,7 @@ A side is one of the test's commands, such as its server or a client.
 
 import contextlib
 import dataclasses
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ from fabci.model.commands import (
 )
 from fabci.model.errors import HostError, Interrupted
 from fabci.model.results import Case, Outcome, Output
-from fabci.model.text import excerpt
+from fabci.model.text import excerpt, printable
 
 _SKIP_AGREEMENT_SECONDS = 2.0
 """How long the other sides get to exit with "not supported" too, after one side has."""
