@@ -1,5 +1,7 @@
 """What a later attempt can and cannot make of an earlier failure."""
 
+import pytest
+
 from fabci.model.results import WHOLE_SUITE, Case, NotRunReason, Outcome, Suite
 from fabci.results.attempts import AttemptMerger, merge_attempt, not_run
 from fabci.results.earlier_runs import KeptCases, cases_to_keep
@@ -12,16 +14,33 @@ def test_only_another_build_clears_a_leak():
     assert merge_attempt(again, clean, is_rebuilt=True).outcome is Outcome.PASSED
 
 
-def test_a_suites_failure_stays_while_a_test_that_passed_is_skipped():
-    def cleared(**again):
-        passes = [Case(name, Outcome.PASSED) for name in "ab"]
-        merger = AttemptMerger([*passes, Case(WHOLE_SUITE, Outcome.FAILED, "a leak at exit")])
-        for name, outcome in again.items():
-            merger.put(Case(name, outcome, "why"), lambda case: case, is_rebuilt=False)
-        return bool(merger.cleared_suite_failures())
+def cleared_by_a_retry(earlier, new):
+    merger = AttemptMerger(earlier)
+    for case in new:
+        merger.put(case, lambda case: case, is_rebuilt=False)
+    return bool(merger.cleared_suite_failures())
 
-    assert cleared(a=Outcome.PASSED, b=Outcome.PASSED)
-    assert not cleared(a=Outcome.PASSED, b=Outcome.SKIPPED)
+
+def cleared_by_a_new_run(earlier, new):
+    kept = cases_to_keep(Suite("s", "h", 1.0, earlier), Suite("s", "h", 2.0, []))
+    return not any(case.reason == "a leak at exit" for case in kept.after(new))
+
+
+@pytest.mark.parametrize("cleared", [cleared_by_a_retry, cleared_by_a_new_run])
+@pytest.mark.parametrize(
+    ("b", "expected"),
+    [
+        ([Case("b", Outcome.PASSED)], True),
+        ([Case("b", Outcome.SKIPPED, "no device")], False),
+        ([Case("b", Outcome.SKIPPED, "known failure", known_failure="bug 5")], False),
+        ([not_run("b", Outcome.ERROR, NotRunReason.INTERRUPTED, "SIGINT")], False),
+        ([Case("b", Outcome.PASSED), Case("c", Outcome.ERROR, "lost", infrastructure=True)], False),
+    ],
+)
+def test_a_suites_failure_is_cleared_only_by_a_whole_run_of_its_tests(cleared, b, expected):
+    passes = [Case(name, Outcome.PASSED) for name in "ab"]
+    earlier = [*passes, Case(WHOLE_SUITE, Outcome.FAILED, "a leak at exit")]
+    assert cleared(earlier, [Case("a", Outcome.PASSED), *b]) is expected
 
 
 def test_an_interrupted_run_and_then_a_skip_leave_the_failure():

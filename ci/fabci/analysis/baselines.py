@@ -12,6 +12,7 @@ from fabci.config.settings import Settings
 from fabci.model.errors import UsageError, explain
 from fabci.model.results import COMPARISON, TESTS, Suite
 from fabci.results.attempts import needs_rerun
+from fabci.results.file_format import UnreadableReport
 from fabci.results.identity import is_pipeline, is_skipped_pipeline
 from fabci.results.report_file import RESULTS
 from fabci.results.store import load_report
@@ -111,8 +112,8 @@ def _read(path: Path) -> list[Suite]:
         return load_report(path / RESULTS if path.is_dir() else path).suites
     except OSError as error:
         raise UsageError(f"--baseline: cannot read {explain(error)}") from None
-    except UsageError as error:
-        raise UsageError(f"--baseline: {str(error).partition('. Move it')[0]}") from None
+    except UnreadableReport as error:
+        raise UsageError(f"--baseline: {error.problem}") from None
 
 
 def _project(settings: Settings, run: SuiteRun) -> str | None:

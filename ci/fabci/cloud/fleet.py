@@ -13,7 +13,7 @@ from fabci.cloud.api import Aws, AwsTimeouts, Clock
 from fabci.config.settings import Settings
 from fabci.context.context import Context
 from fabci.execution.cleanup import local_time
-from fabci.execution.files import replace_atomically
+from fabci.execution.files import read_versioned, replace_atomically
 from fabci.execution.locks import FileLock
 from fabci.execution.signals import POLL
 from fabci.model.errors import HostError, UsageError
@@ -62,10 +62,6 @@ class Fleet(Struct, omit_defaults=True):
         return Aws(self.region, self.timeouts, clock, self.endpoint)
 
 
-class _FleetVersion(Struct):
-    version: int
-
-
 def fleet_file(settings: Settings) -> Path:
     return Path(settings.ec2.fleet or settings.out, FLEET)
 
@@ -73,10 +69,7 @@ def fleet_file(settings: Settings) -> Path:
 def load(path: Path) -> Fleet | None:
     """Return the stored fleet, or None if there is none. Raise UsageError if it is unreadable."""
     try:
-        data = path.read_bytes()
-        if (version := msgspec.json.decode(data, type=_FleetVersion).version) > VERSION:
-            raise UsageError(f"{path} has format version {version}: upgrade fabci")
-        return msgspec.json.decode(data, type=Fleet)
+        return read_versioned(path, Fleet, VERSION)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

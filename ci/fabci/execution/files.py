@@ -10,11 +10,20 @@ import threading
 from collections.abc import Iterable
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import TypeVar
 
+import msgspec
+
+from fabci.model.errors import UsageError
 from fabci.model.secrets import Secrets
 
 _BLOCK = 1 << 20
 LONGEST_SECRET = 64 << 10
+_Stored = TypeVar("_Stored")
+
+
+class _Versioned(msgspec.Struct):
+    version: int
 
 
 def replace_atomically(path: Path, data: bytes | Iterable[bytes], *, durable: bool = False) -> None:
@@ -95,6 +104,14 @@ def mask_file(log: Path, secrets: Secrets) -> None:
             if (masked := secrets.mask_bytes(data)) != data:
                 file.seek(start)
                 file.write(masked)
+
+
+def read_versioned(path: Path, kind: type[_Stored], newest: int) -> _Stored:
+    """Decode a JSON file that has a `version`. Raise UsageError if that is above `newest`."""
+    data = path.read_bytes()
+    if (version := msgspec.json.decode(data, type=_Versioned).version) > newest:
+        raise UsageError(f"{path} has format version {version}: upgrade fabci")
+    return msgspec.json.decode(data, type=kind)
 
 
 def disk_is_full(directory: Path) -> bool:

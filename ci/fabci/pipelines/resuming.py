@@ -11,7 +11,7 @@ from msgspec import Struct
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder
 from fabci.execution import cleanup
-from fabci.execution.files import file_name, remove_tree, replace_atomically
+from fabci.execution.files import file_name, read_versioned, remove_tree, replace_atomically
 from fabci.execution.ledger import ledger_directory
 from fabci.model.errors import FabciError, InfrastructureError, UsageError
 from fabci.model.results import Case
@@ -58,13 +58,11 @@ def read_journal(context: Context, state: PipelineState) -> SubmissionJournal | 
     """Return the journal left by a run of this pipeline that died, or None if there is none."""
     path = journal_file(context, state)
     try:
-        journal = msgspec.json.decode(path.read_bytes(), type=SubmissionJournal)
+        journal = read_versioned(path, SubmissionJournal, VERSION)
     except FileNotFoundError:
         return None
     except msgspec.DecodeError as error:
         raise UsageError(f"{path} is damaged ({error}). Run `cleanup`, then remove it") from None
-    if journal.version > VERSION:
-        raise UsageError(f"{path} has format version {journal.version}: upgrade fabci")
     if journal.scheduler != state.scheduler:
         raise UsageError(f"that run was on {journal.scheduler}: give it as --scheduler")
     return journal

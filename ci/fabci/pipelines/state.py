@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from fabci.config.pipeline import Job
-from fabci.execution.files import replace_atomically
+from fabci.execution.files import read_versioned, replace_atomically
 from fabci.model.errors import UsageError
 from fabci.model.invocation import Invocation
 from fabci.model.results import Case
@@ -80,10 +80,6 @@ class PipelineState(Struct):
         return self.setup or SchedulerSetup(self.scheduler, options)
 
 
-class _StateVersion(Struct):
-    version: int
-
-
 def state_file(out: Path) -> Path:
     return out / DETACHED
 
@@ -96,10 +92,7 @@ def load_state(out: Path) -> PipelineState:
     """Read the detached pipeline of an output directory. Raises UsageError if that fails."""
     path = state_file(out)
     try:
-        data = path.read_bytes()
-        if (version := msgspec.json.decode(data, type=_StateVersion).version) > VERSION:
-            raise UsageError(f"{path} has format version {version}: upgrade fabci")
-        state = msgspec.json.decode(data, type=PipelineState)
+        state = read_versioned(path, PipelineState, VERSION)
         for case in (case for one in state.jobs for case in (one.case, *one.earlier) if case):
             with_not_run_reason(case)
         return state
@@ -107,5 +100,5 @@ def load_state(out: Path) -> PipelineState:
         raise UsageError(f"{out} has no detached pipeline. `summarize` shows its report") from None
     except msgspec.DecodeError as error:
         raise UsageError(
-            f"{path} is damaged ({error}). `cleanup` cancels its jobs in time"
+            f"{path} is damaged ({error}). `cleanup` cancels its jobs once pipeline.keep has passed"
         ) from None

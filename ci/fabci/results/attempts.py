@@ -1,4 +1,4 @@
-"""Running a suite again: which cases need it, and what a case is after several attempts."""
+"""Decides which cases need to run again, and merges the attempts at a case into one result."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -11,11 +11,12 @@ REBUILT = "earlier_build"
 """The property that names the first build, on a suite that was run again with another."""
 _OF_THE_BUILD = ("prefix", "modified")
 """The properties that tell which build a suite tested."""
+_WAS_SKIPPED = "(and was skipped when run again: "
 _NO_EXCUSE = " (it passed when run again, which does not excuse a leak)"
 
 
 def not_run(name: str, outcome: Outcome, why: NotRunReason, detail: str, when: float = 0) -> Case:
-    """The case of a test that never started."""
+    """Return the case for a test that never started."""
     return Case(name, outcome, f"not run: {detail}", when, not_run=why)
 
 
@@ -66,6 +67,18 @@ def build_id(suite: Suite) -> str:
     return next(filter(None, names), "")
 
 
+def kept_after_skip(old: Case, skip: Case) -> Case:
+    """Return the earlier result of a test, with a note that its latest attempt was skipped."""
+    before = old.reason.partition(_WAS_SKIPPED)[0].rstrip() or "passed earlier"
+    return replace(old, reason=f"{before} {_WAS_SKIPPED}{skip.reason})")
+
+
+def from_earlier_build(case: Case) -> Case:
+    """Return a case that is kept after the build has changed. A plain pass then says so."""
+    is_plain_pass = case.outcome is Outcome.PASSED and not case.reason
+    return replace(case, reason="passed with an earlier build") if is_plain_pass else case
+
+
 def merge_attempt(old: Case, new: Case, *, is_rebuilt: bool = False) -> Case:
     """Return the case that results from the attempt `new` after the attempt `old`.
 
@@ -86,8 +99,7 @@ def merge_attempt(old: Case, new: Case, *, is_rebuilt: bool = False) -> Case:
     failure = next(filter(really_failed, reversed(earlier)))
     others = [one for one in earlier if one is not failure]
     if new.outcome is Outcome.SKIPPED:
-        reason = f"{failure.reason} (and was skipped when run again: {new.reason})"
-        return replace(failure, reason=reason, earlier=others)
+        return replace(kept_after_skip(failure, new), earlier=others)
     if is_rebuilt:
         return replace(case, reason="passed with another build")
     if failure.leaked:
@@ -97,6 +109,29 @@ def merge_attempt(old: Case, new: Case, *, is_rebuilt: bool = False) -> Case:
     return replace(
         case, flaky=True, reason=f"flaky: passed on attempt {len(earlier) + 1}, after: {before}"
     )
+
+
+class SuiteFailureCheck:
+    """Decides whether a new run clears a suite-level failure, such as a leak at exit.
+
+    Nobody knows which test caused such a failure. So it is cleared only if every suspect has a new
+    result that is not a skip, some test has passed, and every case has a verdict.
+    """
+
+    def __init__(self, suspects: Iterable[str]) -> None:
+        """`suspects` are the tests that passed in the run which had the failure."""
+        self._suspects = set(suspects)
+        self._has_passed = self._is_cut_short = False
+
+    def add(self, case: Case) -> None:
+        self._has_passed |= case.outcome is Outcome.PASSED
+        self._is_cut_short |= has_no_verdict(case)
+        if case.outcome is not Outcome.SKIPPED:
+            self._suspects.discard(case.name)
+
+    @property
+    def is_cleared(self) -> bool:
+        return self._has_passed and not (self._is_cut_short or self._suspects)
 
 
 @dataclass(frozen=True)
@@ -126,17 +161,17 @@ class AttemptMerger:
         self._suite_failures = dict.fromkeys(
             case.name for case in whole if last_verdict_is_failure(case)
         )
-        self._passed = {case.name for case in cases if case.outcome is Outcome.PASSED}
         discarded = {case.name for case in whole} - self._suite_failures.keys()
         self.cases = [case for case in cases if case.name not in discarded]
+        if is_rebuilt:
+            self.cases = list(map(from_earlier_build, self.cases))
+        self._suspects = [case.name for case in self.cases if case.outcome is Outcome.PASSED]
         self._indexes = {case.name: number for number, case in enumerate(self.cases)}
         self._final = set() if self._suite_failures else self._indexes.keys() - due
         self._final |= {case.name for case in self.cases if is_suite_level(case)} - due
-        for case in self.cases if is_rebuilt else ():
-            if case.outcome is Outcome.PASSED and not case.reason:
-                case.reason = "passed with an earlier build"
 
     def wants(self, name: str) -> bool:
+        """Return False for a test whose earlier result stands, so that it need not run."""
         return name not in self._final
 
     def expect_again(self, name: str) -> None:
@@ -145,7 +180,7 @@ class AttemptMerger:
         self._indexes[name] = max(n for n, case in enumerate(self.cases) if case.name == name)
 
     def forget(self, name: str) -> int | None:
-        """Void the result of a test whose command has changed. Returns the index of its case."""
+        """Discard the result of a test whose command has changed, and return its case's index."""
         self._final.discard(name)
         if (index := self._indexes.get(name)) is not None:
             self.cases[index] = not_run(name, Outcome.ERROR, NotRunReason.CHANGED, "it has changed")
@@ -171,18 +206,17 @@ class AttemptMerger:
     def cleared_suite_failures(self) -> list[Case]:
         """Return a pass for each suite-level failure that did not come back in this attempt.
 
-        There are none unless some other case has passed, every other case has a verdict, and
-        no test that passed before is skipped now.
+        A test that no longer exists keeps its earlier pass here, so it does not block that.
         """
         if not self._suite_failures:
             return []
-        others = [case for case in self.cases if case.name not in self._suite_failures]
-        has_passed = any(case.outcome is Outcome.PASSED for case in others)
-        skipped = {case.name for case in others if case.outcome is Outcome.SKIPPED}
-        is_cleared = has_passed and not (any(map(has_no_verdict, others)) or skipped & self._passed)
-        return [Case(name, Outcome.PASSED) for name in self._suite_failures] if is_cleared else []
+        check = SuiteFailureCheck(self._suspects)
+        for case in self.cases:
+            if case.name not in self._suite_failures:
+                check.add(case)
+        return [Case(name, Outcome.PASSED) for name in self._suite_failures if check.is_cleared]
 
     def not_found(self) -> list[str]:
-        """The names of the failures that were to run again, and have not."""
+        """Return the names of the failed tests that were to run again, and have not."""
         left = (self.cases[index] for name, index in self._indexes.items() if self.wants(name))
         return [case.name for case in left if case.outcome.bad and not is_suite_level(case)]

@@ -23,8 +23,11 @@ from fabci.model.results import (
     tally,
 )
 from fabci.results.attempts import (
+    SuiteFailureCheck,
+    from_earlier_build,
     has_no_verdict,
     is_suite_level,
+    kept_after_skip,
     needs_rerun,
     really_failed,
     tested_another_build,
@@ -46,27 +49,26 @@ class KeptCases:
 
     cases: list[Case] = field(default_factory=list)
     clearable: set[str] = field(default_factory=set)
-    """The names of suite-level failures, such as a leak at exit. Nobody knows which test caused
-    one, so it is cleared only if all of the `suspects` run again."""
+    """The names of suite-level failures, which the new run clears if `SuiteFailureCheck` agrees."""
     suspects: set[str] = field(default_factory=set)
     """The names of the tests that passed in the run which had such a failure."""
 
     def after(self, new: Iterable[Case]) -> Iterator[Case]:
-        """The cases of the new run, followed by the kept ones that it has not replaced."""
-        left, suspects = {case.name: case for case in self.cases}, set(self.suspects)
+        """Yield the cases of the new run, and then the kept ones that it has not replaced."""
+        left, check = {case.name: case for case in self.cases}, SuiteFailureCheck(self.suspects)
         for case in new:
+            if self.clearable:
+                check.add(case)
             old = left.pop(case.name, None)
             if not old or replaces_failure(case):
-                suspects.discard(case.name)
                 if old and really_failed(old) and has_no_verdict(case):
                     failure = replace(old, earlier=[], invocation=None)
                     case = replace(case, earlier=[*old.earlier, failure, *case.earlier])
-            elif old.outcome.bad or case.name in suspects:
-                was_skipped = "(and was skipped when run again: "
-                before = old.reason.partition(was_skipped)[0].rstrip() or "passed earlier"
-                case = replace(old, reason=f"{before} {was_skipped}{case.reason})")
+            elif old.outcome.bad or case.name in self.suspects:
+                case = kept_after_skip(old, case)
             yield case
-        yield from (case for case in left.values() if suspects or case.name not in self.clearable)
+        cleared = self.clearable if check.is_cleared else ()
+        yield from (case for case in left.values() if case.name not in cleared)
 
 
 def keep_earlier_cases(
@@ -151,9 +153,7 @@ def cases_to_keep(earlier: Suite, new: Suite, taken: Collection[str] = ()) -> Ke
         if case.outcome.bad or (is_partial and needs_rerun(case)):
             kept.cases.append(replace(case, invocation=case.invocation or earlier.invocation))
         elif is_partial and not chosen.takes(case.name):
-            is_outdated = is_rebuilt and case.outcome is Outcome.PASSED and not case.reason
-            reason = "passed with an earlier build" if is_outdated else case.reason
-            kept.cases.append(replace(case, reason=reason))
+            kept.cases.append(from_earlier_build(case) if is_rebuilt else case)
         elif kept.clearable and case.outcome is Outcome.PASSED:
             kept.cases.append(case)
             kept.suspects.add(case.name)

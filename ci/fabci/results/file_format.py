@@ -23,7 +23,15 @@ _decode_cases = msgspec.json.Decoder(list[Case]).decode
 _encode = msgspec.json.Encoder().encode
 
 
-class DamagedReport(UsageError):
+class UnreadableReport(UsageError):
+    """A file cannot be read as a report. `problem` is the message without the advice."""
+
+    def __init__(self, problem: str, advice: str = "") -> None:
+        super().__init__(f"{problem}. {advice}" if advice else problem)
+        self.problem = problem
+
+
+class DamagedReport(UnreadableReport):
     """The file is empty or cut short, or holds what no fabci writes."""
 
 
@@ -164,7 +172,7 @@ def _decode_json(data: bytes, path: Path) -> Report:
     if header.format != FORMAT:
         raise _foreign_file(path, f'its format is "{header.format}"')
     if header.version > VERSION:
-        raise UsageError(f"{path} has format version {header.version}: upgrade fabci")
+        raise UnreadableReport(f"{path} has format version {header.version}: upgrade fabci")
     return msgspec.json.decode(data, type=Report)
 
 
@@ -199,11 +207,12 @@ def _by_lines(file: _OpenFile) -> Report | None:
 
 def _damaged(path: Path, why: object) -> DamagedReport:
     return DamagedReport(
-        f"{path} is not a fabci report ({why}). Move it away, or run `new-report`, which does that"
+        f"{path} is not a fabci report ({why})",
+        "Move it away, or run `new-report`, which does that",
     )
 
 
-def _foreign_file(path: Path, why: object) -> UsageError:
-    return UsageError(
-        f"{path} is not a fabci report ({why}). Move it away, or choose another --out"
+def _foreign_file(path: Path, why: object) -> UnreadableReport:
+    return UnreadableReport(
+        f"{path} is not a fabci report ({why})", "Move it away, or choose another --out"
     )

@@ -17,6 +17,7 @@ from fabci.execution.ssh.host import SshHost
 from fabci.model.errors import FabciError, InfrastructureError, UsageError, explain
 from fabci.model.results import BUILD, WHOLE_SUITE, Case, Outcome, Suite, tally_all
 from fabci.reports.summary import totals
+from fabci.results.file_format import UnreadableReport
 from fabci.results.merging import import_suites
 from fabci.results.report_file import LOGS, RESULTS
 from fabci.results.store import load_report
@@ -99,9 +100,8 @@ def _fetch(context: Context, host: SshHost, site: ReportSource) -> None:
         try:
             report = load_report(draft / RESULTS)
             tally_all(report.suites)  # a large report's cases are only decoded now
-        except UsageError as error:
-            cause = str(error).replace(str(draft), there).partition(". Move it away")[0]
-            raise InfrastructureError(cause) from None
+        except UnreadableReport as error:
+            raise InfrastructureError(error.problem.replace(str(draft), there)) from None
         if not report.suites:
             raise InfrastructureError(f"the report in {there} is empty")
         ours = context.report.out.read().ci_build
