@@ -351,7 +351,7 @@ def test_a_recipes_source_is_fetched_before_its_job(ws, prepares):
     ("arguments", "message"),
     [
         (["submit-jobs", "--spec", "mpihc"], 'unknown recipe "mpihc". Did you mean "mpich"?'),
-        (["submit-jobs", "--spec", "ucx", "--spec", "a.eb"], "Submit them apart"),
+        (["submit-jobs", "--spec", "ucx", "--spec", "a.eb"], "Submit them separately"),
         (["submit-jobs", "--spec", "a.eb", "--robot", "none"], "none is not a directory"),
         (["submit-jobs", "--options=--mdoe dbg"], '--options: unknown flag "--mdoe"'),
         (["submit-jobs", "--options=--out there"], "--out cannot be passed on"),

@@ -39,7 +39,7 @@ class SuiteBaseline:
 
 
 def comparable(settings: Settings, suites: Iterable[Suite], file: str = "") -> list[SuiteRun]:
-    """Return the suites that can be compared: all but comparisons and those that were waived."""
+    """Return the suites that can be compared: all but comparisons and skipped pipelines."""
     kept = (one for one in suites if one.kind != COMPARISON and not is_skipped_pipeline(one))
     return [suite_run_of(settings, suite, file) for suite in kept]
 
@@ -152,8 +152,8 @@ def _assign_runs(
 ) -> None:
     """Divide earlier runs among suites that have the same key.
 
-    Each suite takes the runs that match it in each of `traits` in turn, and then in name. Those
-    without a match are paired in order.
+    Runs are matched with suites by each of `traits` in turn (job, hardware, prefix), and last by
+    name. Suites and runs that have no match are paired in order.
     """
     if not traits:
         names = _grouped(runs, lambda one: one.run).values()

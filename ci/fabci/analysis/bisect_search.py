@@ -14,7 +14,7 @@ from fabci.analysis.revisions import CommitRange
 RISK = 0.001
 """The accepted chance of being wrong about whether a commit is good or bad."""
 _SMALL_DOUBT = 0.05
-"""While a commit that is built is in more doubt than this, it is rerun before another is built."""
+"""A built commit whose verdict is more uncertain than this is rerun before another is built."""
 _PRIOR_OF_NO_CULPRIT = 0.05
 Rates = Sequence[tuple[float, float, float]]
 """Rows of the failure rate of bad commits, that of good commits, and the row's prior weight."""
@@ -106,20 +106,27 @@ class CulpritProbabilities:
     def choose(self, most_runs: int) -> str | None:
         """Return the commit to run next, or None if no commit that can still be run is in doubt."""
 
-        def doubt(sha: str) -> float:
+        def uncertainty(sha: str) -> float:
             return min(chances[sha], 1 - chances[sha])
 
         def preference(sha: str) -> tuple[float, float]:
             """Prefer commits far from skipped ones, whose neighbours often do not build either."""
             distance = min((abs(chances[sha] - chances[one]) for one in avoided), default=1)
-            return min(doubt(sha), distance), doubt(sha)
+            return min(uncertainty(sha), distance), uncertainty(sha)
 
         chances = {sha: self.chance_of_bad(sha) for sha in self._members(self._in_search)}
         avoided = self.skipped & chances.keys()
-        left = [sha for sha in chances if doubt(sha) > RISK and sha not in avoided]
-        built = max((s for s in left if 0 < self.count(s) < most_runs), key=doubt, default=None)
+        left = [sha for sha in chances if uncertainty(sha) > RISK and sha not in avoided]
+        built = max(
+            (s for s in left if 0 < self.count(s) < most_runs), key=uncertainty, default=None
+        )
         new = max((sha for sha in left if not self.count(sha)), key=preference, default=None)
-        if built and new and doubt(built) < _SMALL_DOUBT and doubt(new) > 4 * doubt(built):
+        if (
+            built
+            and new
+            and uncertainty(built) < _SMALL_DOUBT
+            and uncertainty(new) > 4 * uncertainty(built)
+        ):
             return new
         return built or new
 

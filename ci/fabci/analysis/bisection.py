@@ -94,12 +94,8 @@ class _Bisection:
         criterion: OutcomeCriterion,
         request: BisectRequest,
     ) -> None:
-        self._context, self._recorder, self._span, self._criterion = (
-            context,
-            recorder,
-            span,
-            criterion,
-        )
+        self._context, self._recorder = context, recorder
+        self._span, self._criterion = span, criterion
         self._revision = repository.revision
         self._search = BisectSearch(
             span,

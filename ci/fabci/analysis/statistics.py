@@ -88,7 +88,12 @@ class _Fit:
         self.step = column.step
         self.means: list[float] = []
         self.residuals: list[float] = []
-        self.weight = self.unpooled = self.spike = 0.0
+        self.weight = 0.0
+        """The sum of 1/n over the sides, which turns a variance into that of the change."""
+        self.unpooled = 0.0
+        """The variance of the change if each side has a variance of its own, as in Welch's test."""
+        self.spike = 0.0
+        """The furthest that any value lies from the median of its side."""
         self.degrees = 0
         for side in column.sides:
             centre = median(side)
@@ -290,13 +295,13 @@ def _judge(
     one: _ScaledMetric,
     own: ChangeEstimate,
     margin: float,
-    doubt: float,
+    spike_margin: float,
     moved: Sequence[tuple[float, float]],
     options: Performance,
 ) -> None:
     """Set one size's verdict and interval. `moved` has the intervals of its bands that changed."""
     low, high = own.value - margin, own.value + margin
-    certain = abs(own.value) > margin + doubt
+    certain = abs(own.value) > margin + spike_margin
     matters = abs(one.as_fraction(own.value)) > options.tolerance
     agreeing = [ends for ends in moved if ends[0] * own.value > 0]
     if matters and agreeing and not certain:
@@ -341,8 +346,8 @@ def _judge_curve(sizes: Sequence[_ScaledMetric], risk: float, options: Performan
                 and min(len(one.result.before), len(one.result.after)) == 1
             )
             own = curve.size(at)
-            doubt = max(_SPIKE, curve.spike) if single else 0.0
-            _judge(one, own, own.margin(left), doubt, moved[at], options)
+            spike_margin = max(_SPIKE, curve.spike) if single else 0.0
+            _judge(one, own, own.margin(left), spike_margin, moved[at], options)
 
 
 def metric_changes(

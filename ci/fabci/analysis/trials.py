@@ -287,10 +287,8 @@ class TrialRunner:
             self._add_cases(trial, suite)
         failed_build = next((case for suite, case in failed if suite.kind == BUILD), None)
         if failed_build and not trial.cases:
-            trial.untestable, trial.outputs = (
-                f"does not build: {failed_build.reason}",
-                failed_build.outputs,
-            )
+            trial.untestable = f"does not build: {failed_build.reason}"
+            trial.outputs = failed_build.outputs
         elif code == EXIT_USAGE or not trial.suites:
             trial.untestable = error_text or f"{self.task.name} reported nothing"
             trial.is_usage_error = code == EXIT_USAGE

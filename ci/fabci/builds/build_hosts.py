@@ -132,7 +132,7 @@ class BuildRunner:
         steps: Iterator[BuildStep],
         properties: dict[str, str],
     ) -> Case:
-        """Build from scratch. The entry is sealed if that succeeds, and removed otherwise."""
+        """Build from scratch. The entry is marked finished if that succeeds, or else removed."""
         began, clock = time.time(), time.monotonic()
         outputs: list[Output] = []
         remove_tree(self.entry.path)

@@ -115,7 +115,7 @@ class Cache:
     def lock_for_writing(
         self, context: Context, path: Path, what: str, part: str = "fill"
     ) -> Iterator[FileLock]:
-        """Hold the right to check and create `path`, or one part of it, so that it is made once."""
+        """Lock `path`, or one part of it, so that only one process checks for it and creates it."""
         self.use(context, path)
         with self._lock(path, part) as lock:
             if not context.signals.wait_for(lambda: lock.acquire(wait=False), timeout=1):

@@ -73,7 +73,7 @@ def check_out(context: Context, commit: Commit, destination: Path) -> None:
 
 
 def with_history(context: Context, commits: Sequence[Commit]) -> Path:
-    """Return a git directory that has all these commits, with as much history as can be had."""
+    """Return a git directory that has all these commits, with all the history that is available."""
     cache = Cache(Path(context.settings.cache))
     fetched = [one for one in commits if one.repository.parent == cache.root / REPOSITORIES]
     if not fetched:
@@ -131,7 +131,7 @@ def _from_remote(context: Context, location: str, ref: str, immutable: bool) -> 
     local_ref = f"refs/fabci/{short_digest(ref, 32)}"
 
     def known() -> Commit | None:
-        """Look in the mirror. A hash may have come with another ref, so it may lack files."""
+        """Look in the mirror. A commit that was fetched for another ref may lack its files."""
         is_complete = _HASH.fullmatch(ref) and GitRepository(mirror, is_git_dir=True).query(
             "rev-list", "-1", "--objects", ref
         )

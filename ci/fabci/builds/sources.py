@@ -155,7 +155,7 @@ def _directory(context: Context, recipe: Recipe, root: Path) -> Source:
             f"the source {root} has no {', '.join(build_files[:-1])} or {build_files[-1]}"
         )
     settings = context.settings
-    # What fabci.toml says about a build is in the key already. The rest is no cause to rebuild.
+    # The build settings in fabci.toml are in the cache key already, and the others need no rebuild.
     ours = [Path(settings.out), Path(settings.cache), Path(settings.state), root / FILE_NAME]
     files = snapshot.source_files(root, [*ours, *_files_from_init(root)])
     with context.signals.interruptible():

@@ -33,7 +33,7 @@ _RELEVANT_VARIABLES = """
 """.split()  # noqa: SIM905
 # A make that runs fabci passes its own flags and variables down in these.
 _NEVER_INHERITED = ("MAKEFLAGS", "MFLAGS", "MAKELEVEL", "MAKEOVERRIDES", "DESTDIR", "CC", "CXX")
-# A sanitizer or a kind of device memory that the library has, its tests need too.
+# fabtests must be built with the same sanitizers and kinds of device memory as the library.
 _FOR_FABTESTS_TOO = (
     *(f"--with-{memory}" for memory in ("cuda", "ze", "rocr", "neuron", "synapseai")),
     *(f"--enable-{tool}" for tool in ("asan", "lsan", "tsan", "ubsan")),

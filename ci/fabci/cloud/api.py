@@ -74,7 +74,7 @@ class Clock:
 
 
 class AwsError(InfrastructureError):
-    """A call to AWS failed. If AWS rejected the user's input, the exit code is that of misuse."""
+    """A call to AWS failed. If AWS rejected the user's input, it exits as a usage error."""
 
     def __init__(self, message: str, code: str = "", *, may_have_acted: bool = False) -> None:
         super().__init__(message)

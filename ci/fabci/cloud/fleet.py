@@ -38,7 +38,7 @@ class Fleet(Struct, omit_defaults=True):
     """The timeouts for calls about this fleet, also when no settings are at hand."""
     expires: float
     began: float = 0.0
-    """When the last task that created any of its resources did so."""
+    """When a task last began to create resources for it."""
     security_group: str = ""
     group: str = ""
     """The name of the placement group, from the moment that it is requested."""

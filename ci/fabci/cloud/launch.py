@@ -179,7 +179,7 @@ def create_instances(context: Context, *, is_kept: bool) -> list[str]:
         context.report.out.remove((TEARDOWN, STOPPED))
         with open_suite(context, "ec2", properties, kind=BUILD) as recorder:
             began = time.time()
-            with _guarded_launcher(context, earlier, is_kept=is_kept) as launcher:
+            with _launcher_with_rollback(context, earlier, is_kept=is_kept) as launcher:
                 fleet, request = launcher.fleet, LaunchRequest.of(spec, launcher.aws)
                 for warning in request.warnings:
                     context.console.warn(warning)
@@ -207,7 +207,7 @@ def create_group(context: Context, *, is_kept: bool) -> str:
     with _locked_fleet(context, "a placement group") as earlier:
         if earlier and earlier.group:
             return earlier.group
-        with _guarded_launcher(context, None, is_kept=is_kept) as launcher:
+        with _launcher_with_rollback(context, None, is_kept=is_kept) as launcher:
             launcher.create_group(context.settings.ec2)
     return launcher.fleet.group
 
@@ -256,7 +256,7 @@ def _is_stale(context: Context, path: Path, fleet: Fleet, clock: Clock) -> bool:
 
 
 @contextlib.contextmanager
-def _guarded_launcher(
+def _launcher_with_rollback(
     context: Context, earlier: Fleet | None, *, is_kept: bool
 ) -> Iterator[FleetLauncher]:
     """Yield a launcher, and remove whatever it has created if the block raises.
@@ -265,10 +265,8 @@ def _guarded_launcher(
     is killed. Afterwards, the fleet has a ledger of its own.
     """
     options, state = context.settings.ec2, Path(context.settings.state)
-    path, aws = (
-        fleets.fleet_file(context.settings),
-        connect(context, Clock(context.signals.check), earlier),
-    )
+    path = fleets.fleet_file(context.settings)
+    aws = connect(context, Clock(context.signals.check), earlier)
     now = aws.clock.now()
     fleet = earlier or Fleet(
         fleets.VERSION, context.supervisor.run_id, aws.region, aws.endpoint, aws.timeouts, now
@@ -276,10 +274,10 @@ def _guarded_launcher(
     fleet.began, fleet.expires = now, now + options.lifetime
     fleet.security_group = options.security_group or ""
     worst_case = replace(fleet, group=f"fabci-{fleet.id}", is_unsure=True, asked=now)
-    undo, ledger = recovery.undo_for(path, worst_case), context.supervisor.ledger
+    entry, ledger = recovery.ledger_entry_for(path, worst_case), context.supervisor.ledger
     fleets.save(path, fleet)
     context.supervisor.start_watchdog()
-    ledger.add(undo)
+    ledger.add(entry)
     recovery.remove_from_ledger(state, fleet)
     try:
         yield FleetLauncher(aws, fleet, lambda: fleets.save(path, fleet), context.console.note)
@@ -294,9 +292,9 @@ def _guarded_launcher(
         with contextlib.suppress(OSError):
             fleets.save(path, fleet)
         recovery.add_to_ledger(state, path, fleet, is_kept=False)
-        ledger.remove(undo)
+        ledger.remove(entry)
         raise
-    ledger.remove(undo)
+    ledger.remove(entry)
 
 
 def _ssh_key_file(context: Context) -> str | None:

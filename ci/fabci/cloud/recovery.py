@@ -28,7 +28,7 @@ _CREDENTIAL_VARIABLES = (
 )
 
 
-def undo_for(path: Path, fleet: Fleet) -> CleanupCommand:
+def ledger_entry_for(path: Path, fleet: Fleet) -> CleanupCommand:
     """Return a ledger entry that removes a fleet.
 
     It holds a copy of the fleet, in case the output directory is gone by then.
@@ -44,7 +44,7 @@ def add_to_ledger(state: Path, path: Path, fleet: Fleet, *, is_kept: bool) -> No
     if fleet.is_empty:
         remove_from_ledger(state, fleet)
     else:
-        _ledger(state, fleet, fleet.expires if is_kept else None).add(undo_for(path, fleet))
+        _ledger(state, fleet, fleet.expires if is_kept else None).add(ledger_entry_for(path, fleet))
 
 
 def remove_from_ledger(state: Path, fleet: Fleet) -> None:
@@ -79,9 +79,10 @@ def run_tags_in_ledgers(state: Path, now: float) -> set[str]:
 
 def _entries(state: Path) -> Iterator[tuple[LedgerFile, str, Fleet]]:
     for record in readable_ledgers(state):
-        for undo in record.resources:
-            if isinstance(undo, CleanupCommand) and undo.module == _MODULE:
-                yield record, undo.arguments[0], msgspec.json.decode(undo.arguments[1], type=Fleet)
+        for entry in record.resources:
+            if isinstance(entry, CleanupCommand) and entry.module == _MODULE:
+                path, copy = entry.arguments[:2]
+                yield record, path, msgspec.json.decode(copy, type=Fleet)
 
 
 def recover(path: Path, copy: Fleet, clock: Clock) -> None:

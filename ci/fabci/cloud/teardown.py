@@ -40,7 +40,7 @@ TEARDOWN, STOPPED = "ec2-teardown", "stopped-early"
 def terminate_instances(context: Context, ids: Sequence[str]) -> None:
     """Terminate the given instances, or by default those of the output directory."""
     _refuse_if_in_use(context, ids)
-    with _removing(context, is_partial=bool(ids)) as fleet:
+    with _fleet_for_removal(context, is_partial=bool(ids)) as fleet:
         names = list(dict.fromkeys(ids or (fleet.instances if fleet else ())))
         if context.dry_run:
             context.console.say(f"# terminate {', '.join(names) or 'no instance'}")
@@ -55,7 +55,7 @@ def terminate_instances(context: Context, ids: Sequence[str]) -> None:
 
 def delete_group(context: Context, name: str | None) -> None:
     """Delete the named placement group, or by default that of the output directory."""
-    with _removing(context, is_partial=True) as fleet:
+    with _fleet_for_removal(context, is_partial=True) as fleet:
         own = fleet.group if fleet else ""
         if not (name := name or own):
             context.console.say(f"{context.report.out.path} has no placement group")
@@ -96,7 +96,7 @@ def on_exit(context: Context, status: int, since: float, convert_logs: Callable[
         delete_group(context, None)
         return status
     steps = _TeardownSteps(context)
-    with steps.attempt("instances", only_if_failed=True), _removing(context) as fleet:
+    with steps.attempt("instances", only_if_failed=True), _fleet_for_removal(context) as fleet:
         aws, asked = None, set()
         with steps.attempt("credentials", only_if_failed=True):
             aws = fleet.connect(teardown_clock(context)) if fleet and not fleet.is_empty else None
@@ -213,11 +213,11 @@ def _load_fleet(context: Context, path: Path) -> Fleet | None:
 
 
 @contextlib.contextmanager
-def _removing(context: Context, *, is_partial: bool = False) -> Iterator[Fleet | None]:
+def _fleet_for_removal(context: Context, *, is_partial: bool = False) -> Iterator[Fleet | None]:
     """Lock and yield the fleet for removal, and afterwards store what is left of it.
 
     Whatever the block fails to remove is handed to `cleanup` at once. With `is_partial`, the rest
-    keeps its status instead: kept, held by a live run, or leaked. Write errors are ignored, because
+    keeps its ledger entry, and so its owner and expiry, instead. Write errors are ignored, because
     a full disk must not prevent a removal.
     """
     path, state = fleets.fleet_file(context.settings), Path(context.settings.state)
@@ -281,7 +281,7 @@ def sweep(
 ) -> Iterator[CleanupMessage]:
     """Remove an owner's expired resources, except those whose run tag is `in_ledgers`.
 
-    Those are left for their ledgers to decide.
+    `cleanup` deals with those through their ledgers.
     """
 
     def check_expiry(

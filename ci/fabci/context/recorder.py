@@ -43,7 +43,7 @@ from fabci.model.results import (
 )
 from fabci.results import earlier_runs
 from fabci.results.attempts import (
-    REBUILT,
+    EARLIER_BUILD,
     AttemptMerger,
     build_id,
     is_suite_level,
@@ -120,7 +120,7 @@ class Recorder:
         fresh = (self.logs / f"attempt-{number}" for number in itertools.count(2))
         self.logs = next(path for path in fresh if not path.exists())
         if is_rebuilt:
-            suite.properties.setdefault(REBUILT, build_id(earlier))
+            suite.properties.setdefault(EARLIER_BUILD, build_id(earlier))
             self._context.console.warn(
                 f"{suite.name}: what has passed did so with an earlier build"
             )

@@ -1,4 +1,4 @@
-"""Charges each diagnostic to the test that printed it, and keeps those that no test printed.
+"""Attributes each diagnostic to the test that printed it, and keeps those that no test printed.
 
 The whole log is scanned separately from its readers, so that no layout can hide a report. Tests
 then claim the reports in their own output. What is left over was printed outside any test, and
@@ -111,7 +111,7 @@ class LogDiagnostics:
         self.failed_by_format: Counter[str] = Counter()
         """How many failed tests each reader took. Counted only while the log has reports."""
         self.before_any_failure: set[int] = set()
-        """The identities of the verdicts of make or a CI server that precede every failed test."""
+        """The identities of the errors of make or a CI server that precede every failed test."""
 
     @property
     def has_reports(self) -> bool:
@@ -146,10 +146,10 @@ class LogDiagnostics:
         return found
 
     def attribute_to_test(self, case: Case, output: Iterable[str]) -> str:
-        """Charge a test that has a verdict of its own, and return the reason that this adds.
+        """Fail a test for the reports in its output, and return what that adds to its reason.
 
-        Such a test may provoke a crash or an error on purpose, so those are claimed but do not fail
-        it.
+        This is for a test that has a verdict of its own. It may provoke a crash or an error on
+        purpose, so those count as its output, but do not fail it.
         """
         found = self.claim(output, IN_A_LOG - {DiagnosticKind.CI}) if output else []
         return self.attribute_diagnostics(case, [one for one in found if one.kind in IN_ANY_TEST])
@@ -200,7 +200,7 @@ class LogDiagnostics:
         return diagnostic.identity in self._claimed or diagnostic.identity in self._scanner.found
 
     def explains_exit(self, status: int) -> bool:
-        """True if a sanitizer or valgrind has reported, and exits with this code when it has."""
+        """Return True if this is the exit code of a sanitizer or valgrind that has reported."""
         return any(status in one.rule.exit_codes for one in self.reports())
 
 
@@ -262,9 +262,8 @@ class FailureAccounting:
 
     def _explains(self, diagnostic: Diagnostic) -> bool:
         rule, failed = diagnostic.rule, self.diagnostics.failed_by_format
-        if (
-            rule.kind is DiagnosticKind.RUNNER
-        ):  # any runner may have written its results as JUnit too
+        if rule.kind is DiagnosticKind.RUNNER:
+            # Any runner may have written its results as JUnit too.
             were_read = sum(failed[name] for name in {rule.format, "junit"} if rule.format)
             return self.only_commands or diagnostic.failed_tests <= were_read
         is_earlier = diagnostic.identity in self.diagnostics.before_any_failure

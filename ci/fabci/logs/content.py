@@ -1,4 +1,4 @@
-"""Reads all that a log holds: each source's sections of text, its XML, and the text in between."""
+"""Reads the content of a log: the sections from each host or rank, any XML, and all other text."""
 
 import functools
 import importlib
@@ -24,7 +24,7 @@ from fabci.logs.streams import Blocks, split_by_source, untagged_lines
 from fabci.model.results import Case
 
 _GTEST_FAILED_TEST = re.compile(r"\[  FAILED  \] [\w/]+\.\w")
-_LONG = 300
+_LONG_PIECE = 300
 """From this size on, a search for each hint is quicker than one for all."""
 
 
@@ -34,7 +34,7 @@ class UnreadText:
     def __init__(self, formats: Sequence[Format], diagnostics: LogDiagnostics) -> None:
         self._diagnostics = diagnostics
         self._verdicts: set[int] = set()
-        """The identities of the failed builds and steps that this text has reported so far."""
+        """The identities of the errors of make or a CI server in this text so far."""
         signatures = "|".join(one.signature for one in formats if one.signature)
         self._signature = re.compile(signatures or "(?!)")
         self._hints = [hint for one in formats for hint in one.check_hints]
@@ -54,7 +54,7 @@ class UnreadText:
     def note_section(self, found: Format) -> None:
         """Note that a section in this format comes next."""
         self.ending.note_results()
-        # XML is written first and printed later, so it may tell of a failure that came before.
+        # A script may print a JUnit file after make has failed for a test in it, so XML is exempt.
         if not self._diagnostics.failed_by_format and found is not junit.JUNIT:
             self._diagnostics.before_any_failure |= self._verdicts
         if found.failure:
@@ -66,7 +66,11 @@ class UnreadText:
         if self._diagnostics.has_reports and len(self._verdicts) < MOST_REPORTS:
             verdicts = self._diagnostics.find(piece, {DiagnosticKind.BUILD, DiagnosticKind.CI})
             self._verdicts.update(one.identity for one in verdicts)
-        if len(piece) > _LONG and self._has_only_hints and not any(h in piece for h in self._hints):
+        if (
+            len(piece) > _LONG_PIECE
+            and self._has_only_hints
+            and not any(h in piece for h in self._hints)
+        ):
             return
         end = 0
         while found := self._hint.search(piece, end):
@@ -167,12 +171,12 @@ class LogContent:
 
     def commands(self, *, checks_noise: bool) -> Iterator[Case]:
         """Yield a case for each command of a `set -x` trace."""
-        # Beside tables, the reports have been charged already.
+        # If tables were read from this log, their readers have attributed its reports already.
         cursor = Cursor(self._blocks(), self._log, "", None if self._found else self._diagnostics)
         for found, cases in Sections(cursor, [TRACE], checks_noise=checks_noise):
-            yield from self._noting_format(found, cases)
+            yield from self._recording_format(found, cases)
 
-    def including_noise(self, format_: Format) -> Iterator[Case]:
+    def results_without_noise_check(self, format_: Format) -> Iterator[Case]:
         """Read the log again, and take as results the lines that may only be other output."""
         unread = UnreadText(detected_formats(), self._diagnostics)
         yield from self._stream(self._blocks, [format_], False, unread)
@@ -182,7 +186,7 @@ class LogContent:
     def read_ending_only(self) -> None:
         """Read no results, and only note how the log ends."""
         self.unread.append(unread := UnreadText((), self._diagnostics))
-        _pass_over(self._blocks(), unread)
+        _skip_as_unread(self._blocks(), unread)
 
     def _stream(
         self, blocks: Blocks, formats: Sequence[Format], checks_noise: bool, unread: UnreadText
@@ -203,7 +207,7 @@ class LogContent:
                 rest = junit.after_tags(blocks(), cursor.occurrences)
                 yield from self._read_xml_and_rest(rest, others, unread)
                 return
-            yield from self._noting_format(found, cases)
+            yield from self._recording_format(found, cases)
 
     def _read_nested(self, outer: Sequence[Format], blocks: Blocks) -> Iterator[Case]:
         """Read the output of one of a runner's tests as a log of its own."""
@@ -220,7 +224,7 @@ class LogContent:
         self._diagnostics.failed_by_format.update(diagnostics.failed_by_format)
         if found:
             # A test may provoke a crash, but a program that prints results is meant to run to its
-            # end. The runner's own case is charged for the other kinds of report.
+            # end. The runner's own case fails for the other kinds of report.
             reports = FailureAccounting(diagnostics, found, False, failed, case).unexplained()
             yield from suite_cases(one for one in reports if one.kind in IN_A_PROGRAM - IN_ANY_TEST)
         for error in (one.error for one in content.unread):
@@ -242,14 +246,14 @@ class LogContent:
             cases = junit.read_junit(blocks, self._origin, self._log, text.write)
             cases = self._diagnostics.count_failures(junit.JUNIT.name, cases, attributes=True)
             if self._found:
-                yield from self._noting_format(junit.JUNIT, self._without_repeats(cases))
+                yield from self._recording_format(junit.JUNIT, self._without_repeats(cases))
             else:
                 self._found.append(junit.JUNIT.name)
                 yield from cases
             if others:
                 yield from self._stream(between, others, True, unread)
             else:
-                _pass_over(between(), unread)
+                _skip_as_unread(between(), unread)
 
     def _without_repeats(self, cases: Iterator[Case]) -> Iterator[Case]:
         """Leave out the cases of XML that only repeat results which were printed before."""
@@ -259,7 +263,7 @@ class LogContent:
             if not any(hash(n) in failures if case.outcome.bad else was_read(n) for n in names):
                 yield case
 
-    def _noting_format(self, found: Format, cases: Iterator[Case]) -> Iterator[Case]:
+    def _recording_format(self, found: Format, cases: Iterator[Case]) -> Iterator[Case]:
         if (first := next(cases, None)) is not None:
             if found.name not in self._found:
                 self._found.append(found.name)
@@ -267,7 +271,7 @@ class LogContent:
             yield from cases
 
 
-def _pass_over(blocks: Iterator[str], unread: UnreadText) -> None:
+def _skip_as_unread(blocks: Iterator[str], unread: UnreadText) -> None:
     for block in untagged_lines(blocks):
         unread.add(f"\n{block}")
 

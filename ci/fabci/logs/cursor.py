@@ -156,7 +156,7 @@ class Cursor:
         return True
 
 
-_KEPT = 256 << 10
+_KEPT_AT_EACH_END = 256 << 10
 
 
 class BoundedOutput:
@@ -175,11 +175,11 @@ class BoundedOutput:
     def add(self, piece: str) -> None:
         self._pieces.append(piece)
         self._size += len(piece)
-        if self._size > 4 * _KEPT:
+        if self._size > 4 * _KEPT_AT_EACH_END:
             text = "".join(self._pieces)
-            self._pieces = [text[:_KEPT], text[-_KEPT:]]
-            self.left_out += self._size - 2 * _KEPT
-            self._size = 2 * _KEPT
+            self._pieces = [text[:_KEPT_AT_EACH_END], text[-_KEPT_AT_EACH_END:]]
+            self.left_out += self._size - 2 * _KEPT_AT_EACH_END
+            self._size = 2 * _KEPT_AT_EACH_END
 
     def add_line(self, line: str) -> None:
         self.add("\n" + line)

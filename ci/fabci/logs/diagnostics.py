@@ -50,20 +50,20 @@ class DiagnosticKind(enum.Enum):
 
 
 IN_ANY_TEST = frozenset({DiagnosticKind.LEAK, DiagnosticKind.CHECKER, DiagnosticKind.SCHEDULER})
-"""What fails even a test that provokes errors on purpose."""
+"""The kinds that fail even a test that provokes errors on purpose."""
 IN_A_PROGRAM = IN_ANY_TEST | {DiagnosticKind.LAUNCHER, DiagnosticKind.CRASH}
-"""What fails a program that is meant to run to its end."""
+"""The kinds that fail a program that is meant to run to its end."""
 IN_A_LOG = IN_A_PROGRAM | {DiagnosticKind.BUILD, DiagnosticKind.CI, DiagnosticKind.RUNNER}
-"""What fails a whole log, unless something accounts for it."""
+"""The kinds that fail a whole log, unless a failed test explains them."""
 
 
 class DiagnosticRule(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
-    """Some of one tool's messages, as diagnostics.toml describes them."""
+    """One `[[rule]]` of diagnostics.toml, which recognises some of one tool's messages."""
 
     tool: str
     kind: DiagnosticKind
     hints: list[str]
-    """Plain text, of which every line that a pattern matches holds at least one piece."""
+    """Strings of which every line that a pattern matches contains at least one."""
     reports: list[str]
     """Patterns for the first line of a report. The group `text` is what to show of it, `process`
     the process that printed it, `status` an exit code and `count` a number of failed tests."""
@@ -81,7 +81,7 @@ class DiagnosticRule(msgspec.Struct, frozen=True, eq=False, forbid_unknown_field
     withdrawn_by: str = ""
     """A pattern for a later line which shows that the report is to be ignored."""
     is_forgiven_by_trace: bool = False
-    """A script that goes on to trace another command has dealt with it."""
+    """It is ignored if `set -x` shows a later command, since the script has then handled it."""
     follows_failed_tests: bool = False
     """A failed test causes this message, so the same known failure excuses both."""
     may_be_provoked: bool = False

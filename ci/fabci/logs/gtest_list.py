@@ -64,7 +64,8 @@ def listed_tests(lines: Iterable[str]) -> list[str]:
         if test := _TEST.fullmatch(line):
             if not suite and not hides_a_suite:
                 raise UnreadableListing(f'the test "{test[1]}" is listed under no suite')
-            # Under the wrong suite a test is never run, which is an error, unless it is there too.
+            # A test filed under the wrong suite never runs, which is reported as an error. So the
+            # guess is safe, unless that suite has a test of the same name.
             if hides_a_suite and not (suite and is_logged and suite + test[1] not in names):
                 raise _mixed(hides_a_suite)
             if not whole.endswith("\n"):

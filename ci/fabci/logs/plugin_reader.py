@@ -75,7 +75,7 @@ class PluginReader(RunnerReader):
         self._is_exhausted = True
 
     def _with_output(self, cases: Iterator[Case]) -> Iterator[Case]:
-        """Charge each case for the reports in the lines that led to it."""
+        """Treat the lines that were read before each case as its output, and check them."""
         for number, case in enumerate(cases):
             output, self._since_case = self._since_case, BoundedOutput()
             # A function that reads every line first does not show which of several cases printed

@@ -13,10 +13,10 @@ _CLOCK = (
 )
 _ADDRESS = r"\d{1,3}(?:\.\d{1,3}){3}"
 _GAP = r"(?: {1,2}?|\t)"
-UNMISTAKABLE = rf"(?:\[?(?:{_CLOCK}|{_ADDRESS})\]?:?{_GAP})"
+CLOCK_OR_ADDRESS = rf"(?:\[?(?:{_CLOCK}|{_ADDRESS})\]?:?{_GAP})"
 _PART = "|".join(
     (
-        UNMISTAKABLE,
+        CLOCK_OR_ADDRESS,
         rf"(?:{_CLOCK})?\[\d+,\d+\]<stdout>: ??",
         rf"\[[^\]\n]{{1,80}}\]:?{_GAP}",  # a Jenkins branch, a rank, seconds since boot
         r" {0,6}\d{1,10}(?:\.\d{1,9} |: |\t)",  # epoch seconds, `srun -l`, ctest, `cat -n`
@@ -152,7 +152,7 @@ def is_quoted(found: re.Match[str]) -> bool:
 def opens_a_quotation(before: str, rest: str) -> bool:
     """Whether the text after this start of a line is in quotes, source code or a traced command.
 
-    This excuses less than `is_quoted`, since a report may follow any unfinished line of output.
+    This is stricter than `is_quoted`, since a report may follow any unfinished line of output.
     """
     before = before.removeprefix(_DOCKER_JSON)[-_LONGEST_PREFIX:]
     quote = found[0] if (found := _QUOTE.search(_CLOSED_QUOTATION.sub("", before))) else ""

@@ -25,7 +25,17 @@ _PASSING_OUTPUT = 4_000_000
 """The most characters that are kept of the output of all passing cases. CI servers trim or drop
 that output, and count it against their limits all the same."""
 _LAUNCH = re.compile(r"(?:^|[\s/])(?:mpirun|mpiexec)\b(?! +(?:-V|--version|--help))")
-_ONLY_NAMES_IT = ("which ", "command -v ", "type ", "ls ", "test ", "[", "'['", "echo ", "export ")
+_COMMANDS_THAT_RUN_NOTHING = (
+    "which ",
+    "command -v ",
+    "type ",
+    "ls ",
+    "test ",
+    "[",
+    "'['",
+    "echo ",
+    "export ",
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +44,7 @@ class Expectations:
 
     format: str | None = None
     marker: str | None = None
-    """Text without which the log fails. Empty means none, and None leaves it to the content."""
+    """Text without which the log fails. "" requires none, and None lets the content decide."""
     status: int | None = None
     """The exit code of what wrote the log."""
     allow_empty: bool = False
@@ -119,7 +129,7 @@ class LogReading:
                 self._launches_mpi |= _is_launch(case)
                 yield case
         if not chosen and not self.formats:
-            yield from content.including_noise(TAP)
+            yield from content.results_without_noise_check(TAP)
 
     @property
     def marker(self) -> str:
@@ -139,7 +149,7 @@ class LogReading:
         problems = [log_error(self.problem)] if self.problem else []
         if line := content.unread_result():
             problems.append(log_error(f"the log holds results in an unrecognised layout: {line}"))
-        if self.marker and not self._shows(self.marker):
+        if self.marker and not self._has_marker(self.marker):
             reason = f'the success marker "{self.marker}" is missing'
             problems.append(Case(WHOLE_SUITE, Outcome.FAILED, reason))
         elif self.marker and not total:
@@ -162,7 +172,7 @@ class LogReading:
     ) -> Iterator[Case]:
         """Yield a failure if the log's program or script ended badly, and no test explains it."""
         lead = "no failed test explains it" if accounting.failed else "the log shows no failure"
-        # The last command of a trace that is read as cases has been charged for the ending.
+        # If a trace was read as cases, its last command has already failed for a bad ending.
         is_attributed = (
             TRACE.name in self.formats and accounting.last and accounting.last.outcome.bad
         )
@@ -205,7 +215,7 @@ class LogReading:
             return f"the log is unrecognised: it holds no {self.expect.format} results"
         return f"the log is unrecognised: it is in none of the formats {', '.join(known_formats())}"
 
-    def _shows(self, marker: str) -> bool:
+    def _has_marker(self, marker: str) -> bool:
         """Say whether the log has the marker. A traced command that names it does not count."""
         cursor, pattern = Cursor(self._blocks()), re.compile(re.escape(marker))
         while cursor.find(pattern):
@@ -228,6 +238,6 @@ def _is_launch(case: Case) -> bool:
     is_assignment = re.fullmatch(r"\w+=(?:'[^']*'|\S*)", command)
     return (
         bool(_LAUNCH.search(command))
-        and not command.startswith(_ONLY_NAMES_IT)
+        and not command.startswith(_COMMANDS_THAT_RUN_NOTHING)
         and not is_assignment
     )

@@ -34,8 +34,8 @@ class Format:
 
     name: str
     hints: tuple[str, ...]
-    """Plain text, of which every line that opens a section holds a piece. This makes other lines
-    quick to skip. Without hints, `start` is searched for."""
+    """Strings of which every line that opens a section contains at least one. This makes other
+    lines quick to skip. Without hints, `start` is searched for."""
     start: str
     """A regular expression for the start of a line that opens a section."""
     read: Callable[[Cursor, OpensOtherSection], Iterator[Case]]
@@ -49,15 +49,15 @@ class Format:
     failure: str = ""
     """A regular expression for the tool's errors, which count outside its sections once it ran."""
     check_hints: tuple[str, ...] = ()
-    """Plain text, of which every line that matches `signature` or `failure` holds a piece."""
+    """Strings of which every line that matches `signature` or `failure` contains at least one."""
     may_be_indented: bool = True
     is_table: bool = False
     is_runner: bool = False
     """Its tests may print results in other formats, or run this same runner."""
     is_plugin: bool = False
     attributes_diagnostics: bool = False
-    """Its reader charges each test for the reports in its output. For any other reader, that is
-    done from the excerpts of its cases."""
+    """Its reader fails each test for the diagnostics in that test's output. For any other reader,
+    the excerpts of its cases are checked instead."""
     explains_exit: Callable[[int, int], bool] | None = None
     """Takes an exit code other than 1 and the number of failed tests, and says whether the tool
     exits with that code because of them."""

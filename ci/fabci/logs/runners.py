@@ -63,7 +63,7 @@ class RunnerReader(abc.ABC):
             excerpt = output.bounded.excerpt()
             case.outputs.append(Output("test", log=self._cursor.log, excerpt=excerpt))
             diagnostics = self._cursor.diagnostics
-            # Every case is charged for the reports in its excerpt, but this one lacks the middle.
+            # Every case's excerpt is checked for reports later, but this one lacks the middle.
             if diagnostics.has_reports and excerpt not in output.bounded.text:
                 diagnostics.attribute_to_test(case, output.blocks())
 

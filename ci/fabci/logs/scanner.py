@@ -22,7 +22,7 @@ from fabci.model.secrets import Secrets
 from fabci.model.text import head_and_tail
 
 MOST_REPORTS = 2000
-"""Different reports that are remembered of one log. Any more are only counted."""
+"""The most distinct reports that are kept from one log. Any more are only counted."""
 _LONGEST_LINE = 16 << 10
 _OVERLAP = 500
 """A longer line is scanned in parts, each of which repeats this much of the one before."""
@@ -34,7 +34,7 @@ _MOST_OTHER_LINES = 12
 _XML_TEXT = re.compile(r".*(?:<(?:system-out|system-err|failure|error)\b[^>]*>|<!\[CDATA\[)")
 _SHORT_TEXT = 2000
 _DIGITS = b"0123456789abcdef"
-"""The hexadecimal ones are included, since debug logs are full of addresses."""
+"""The digits that `_words` removes. They are hexadecimal, as debug logs are full of addresses."""
 _SEPARATORS_TO_SPACES = bytes.maketrans(b"./_,:;", b"      ")
 
 
@@ -67,7 +67,7 @@ class DiagnosticScanner:
         self._open: _OpenReport | None = None
         self._provisional: list[_OpenReport] = []
         self._shown: Counter[tuple[DiagnosticRule | str, str | None]] = Counter()
-        """How many reports each process has printed, by family and by tool."""
+        """How many reports each process has printed, by rule and by tool."""
         self._summed_up: Counter[tuple[str, str | None]] = Counter()
 
     def add(self, piece: str) -> None:
@@ -77,14 +77,14 @@ class DiagnosticScanner:
             text = prefixes.OPEN_MPI_TAG.sub("", text)
         end = text.rfind("\n") + 1
         self._partial_line = text[end:]
-        if len(self._partial_line) > _LONGEST_LINE:  # it cannot wait for its end
+        if len(self._partial_line) > _LONGEST_LINE:  # too long to hold until its end comes
             self._partial_line, text, end = text[-_OVERLAP:], f"{text}\n", len(text) + 1
         for start, hints in sorted(_lines_with_hints(text, end, self._kinds).items()):
-            self._pass_over(text, at, start)
+            self._read_unhinted_lines(text, at, start)
             at = text.index("\n", start) + 1
             for part in range(start, max(start + 1, at - _OVERLAP), _LONGEST_LINE - _OVERLAP):
-                self._take(text[part : min(at - 1, part + _LONGEST_LINE)], hints)
-        self._pass_over(text, at, end)
+                self._read_hinted_line(text[part : min(at - 1, part + _LONGEST_LINE)], hints)
+        self._read_unhinted_lines(text, at, end)
 
     def finish(self) -> list[Diagnostic]:
         """End the log, and return each different report once."""
@@ -96,7 +96,7 @@ class DiagnosticScanner:
         self._provisional = []
         return [*self.found.values(), *filter(None, [self.overflow])]
 
-    def _pass_over(self, text: str, start: int, end: int) -> None:
+    def _read_unhinted_lines(self, text: str, start: int, end: int) -> None:
         """Read lines without a hint, which can only continue a report or withdraw one."""
         while self._open and start < end:
             line_end = text.index("\n", start)
@@ -106,7 +106,7 @@ class DiagnosticScanner:
         if self._provisional and start < end:
             self._withdraw(text[start:end])
 
-    def _take(self, line: str, hints: tuple[str, ...]) -> None:
+    def _read_hinted_line(self, line: str, hints: tuple[str, ...]) -> None:
         if "<" in line and (markup := _XML_TEXT.match(line)):
             line = line[markup.end() :]
         matched = _match(line, _rules_with_hints(self._kinds, hints))
@@ -120,7 +120,7 @@ class DiagnosticScanner:
             self._begin(line, *matched)
 
     def _is_summed_up(self, rule: DiagnosticRule, pattern: str, found: re.Match[str]) -> bool:
-        """True for a total that the reports before it account for."""
+        """Return True for a summary line that only counts reports which were already found."""
         if pattern not in rule.totals:
             return False
         groups = found.groupdict()
@@ -245,7 +245,7 @@ def _prefix() -> re.Pattern[str]:
 def _rules_with_hints(
     kinds: frozenset[DiagnosticKind], hints: tuple[str, ...]
 ) -> list[DiagnosticRule]:
-    """Return the families of these kinds that have one of these hints."""
+    """Return the rules of these kinds that have one of these hints."""
     rules = (rule for rule in diagnostic_patterns().rule if rule.kind in kinds)
     return [rule for rule in rules if any(hint in rule.hints for hint in hints)]
 

@@ -13,9 +13,9 @@ from fabci.logs.registry import Format, NoiseCheck
 from fabci.model.results import Case, Measurement
 from fabci.model.secrets import Secrets
 
-_NEIGHBOURS = 2000
+_PREFIX_LOOK_AHEAD = 2000
 """How far to look for a line that shares a prefix."""
-_NESTED = 8 << 10
+_NESTING_LOOK_AHEAD = 8 << 10
 """How far to look for the result that indented lines belong to."""
 
 
@@ -42,12 +42,8 @@ class Sections:
 
         `unread` gets the lines that no reader takes.
         """
-        self._cursor, self._formats, self._checks_noise, self._unread = (
-            cursor,
-            formats,
-            checks_noise,
-            unread,
-        )
+        self._cursor, self._formats = cursor, formats
+        self._checks_noise, self._unread = checks_noise, unread
         self._noise: tuple[_Opening | None, int] = (None, 0)
         """An opening that was found to be other output, and up to which position that holds."""
         hints = [re.escape(hint) for one in formats for hint in one.hints]
@@ -66,7 +62,7 @@ class Sections:
         cursor = self._cursor
         while cursor.find(self._hints, self._unread):
             if not (opened := self._opened()):
-                self._pass_over()
+                self._skip_as_unread()
                 continue
             found, prefix, indent = opened
             cursor.back()
@@ -83,7 +79,7 @@ class Sections:
             if cursor.position == before:
                 cursor.next_line()
 
-    def _pass_over(self) -> None:
+    def _skip_as_unread(self) -> None:
         if self._unread:
             self._unread.add(f"\n{self._cursor.line}")
 
@@ -91,7 +87,7 @@ class Sections:
         if opened := self._hints.search(self._cursor.line) and self._opened(current.is_plugin):
             return opened != _Opening(current)
         if not (current.failure and re.search(current.failure, self._cursor.line)):
-            self._pass_over()  # the reader itself reports its tool's errors
+            self._skip_as_unread()  # the reader itself reports its tool's errors
         return False
 
     def _opened(self, is_in_plugin: bool = False) -> _Opening | None:
@@ -121,7 +117,9 @@ class Sections:
             return None
         prefix = prefixes.matching_any_line(text) if text else None
         if host:
-            prefix = prefixes.on_any_host(text, host, self._cursor.ahead(_NEIGHBOURS)) or prefix
+            prefix = (
+                prefixes.on_any_host(text, host, self._cursor.ahead(_PREFIX_LOOK_AHEAD)) or prefix
+            )
         if prefix and (host or text.isspace()) and not self._is_shared(prefix):
             return None
         return _Opening(format_, prefix, indent)
@@ -142,7 +140,7 @@ class Sections:
 
     def _is_nested(self, opening: _Opening) -> bool:
         """Say whether indented lines are part of a result of the same format that follows them."""
-        ahead = self._ahead(opening, _NESTED)
+        ahead = self._ahead(opening, _NESTING_LOOK_AHEAD)
         if not ahead.lstrip("\n").startswith(opening.indent):
             return True
         end = less_indented(opening.indent).search(ahead)
@@ -155,7 +153,7 @@ class Sections:
     def _is_shared(self, prefix: re.Pattern[str]) -> bool:
         """Say whether the line before or the line after has this prefix too."""
         cursor = self._cursor
-        before, after = cursor.line_before, "\n" + cursor.ahead(_NEIGHBOURS).lstrip("\n")
+        before, after = cursor.line_before, "\n" + cursor.ahead(_PREFIX_LOOK_AHEAD).lstrip("\n")
         if not before and after == "\n":
             return True
         return bool(prefix.match(after) or prefix.match(f"\n{before}\n"))

@@ -1,4 +1,4 @@
-"""Sorts out a log in which the output of several ranks, hosts or CI branches is mixed.
+"""Untangles a log in which the output of several ranks, hosts or CI branches is mixed.
 
 mpirun tags each piece of output that it gets from a rank, whether or not that starts a line, so
 `untagged_lines` removes the tags and puts the lines together again. Where several hosts each ran
@@ -13,7 +13,7 @@ from fabci.logs import prefixes
 from fabci.model.text import head_and_tail
 
 _HYDRA = re.compile(r"(\[\d{1,7}\] )")
-_HYDRA_LINE = re.compile(rf"{prefixes.UNMISTAKABLE}{{0,2}}\[\d{{1,7}}\] ")
+_HYDRA_LINE = re.compile(rf"{prefixes.CLOCK_OR_ADDRESS}{{0,2}}\[\d{{1,7}}\] ")
 _MAY_BE_HYDRA = re.compile(r"\[\d{1,7}\] ")
 _STARTS_A_LINE = re.compile(
     r" ?(?:#[ -]|- name: |  (?:timestamp|result|time): "
@@ -118,7 +118,7 @@ def untagged_lines(blocks: Iterator[str], *, name_ranks: bool = False) -> Iterat
 
 
 Blocks = Callable[[], Iterator[str]]
-"""Gives a text from its start, each time that it is called."""
+"""A function that returns a text in blocks, from its start each time that it is called."""
 
 _MOST_SOURCES = 64
 _OPENS = (

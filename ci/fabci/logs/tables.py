@@ -81,11 +81,11 @@ class TextAroundTable:
             self._near_last_row.text, {DiagnosticKind.POSSIBLE_CRASH}
         )
         found = [*reports, *(one for one in possible_crashes if not _is_part_of(one.text, reports))]
-        deaths = [
+        fatal = [
             one for one in found if one.kind not in (DiagnosticKind.LEAK, DiagnosticKind.CHECKER)
         ]
-        diagnostics.attribute_diagnostics(case, deaths, "the benchmark died")
-        diagnostics.attribute_diagnostics(case, [one for one in found if one not in deaths])
+        diagnostics.attribute_diagnostics(case, fatal, "the benchmark died")
+        diagnostics.attribute_diagnostics(case, [one for one in found if one not in fatal])
         if not (case.outcome.bad or has_last_line or diagnostics.has_ended_well):
             self._judge_unknown_lines(case, diagnostics, found)
 
@@ -157,7 +157,7 @@ class TableColumn:
     """Set if its values are measurements."""
     is_word: bool = False
     is_wrong: Callable[[str], bool] | None = None
-    """Set if it tells whether the data arrived intact."""
+    """For a validation column, a function that says whether a value reports corrupt data."""
 
 
 SIZE = TableColumn("size")

@@ -155,10 +155,8 @@ class Dispatcher:
             )
             for index, (progress, report) in enumerate(zip(group, reports, strict=True))
         ]
-        mask, max_log = (
-            self._context.supervisor.secrets.mask,
-            self._context.supervisor.log_limit.limit,
-        )
+        mask = self._context.supervisor.secrets.mask
+        max_log = self._context.supervisor.log_limit.limit
         needed = [Path(parent.result) for parent in parents]
         script = write_script(
             self._scripts / f"{number}.sh", script_jobs, needed, lambda t: mask(t) != t, max_log
@@ -198,10 +196,8 @@ class Dispatcher:
         A fabci task continues from that report, and so repeats only its failed cases, if a marker
         file shows that its command is unchanged. Any other job starts afresh.
         """
-        job, marker = (
-            progress.job,
-            report.with_name(f".{report.name}.{command_digest(progress.job)}"),
-        )
+        job = progress.job
+        marker = report.with_name(f".{report.name}.{command_digest(job)}")
         if job.is_task and not job.site and marker.exists():
             if (report / RESULTS).exists():
                 OutputDirectory(report).continue_in_this_build()

@@ -94,7 +94,7 @@ def run_jobs(
                 state.logs = str(logs or recorder.logs.absolute())
                 resuming.restore_cases(context, state, recorder)
                 forget_suites(context, state, recorder)
-            with _guarded_jobs(context, state, journal) as save_progress:
+            with _jobs_in_ledger(context, state, journal) as save_progress:
                 dispatcher = Dispatcher(context, state)
                 record_ending = JobRecorder(context, recorder, dispatcher).record_ending
                 _run_engine(
@@ -212,7 +212,7 @@ def _run_engine(engine: PipelineEngine) -> None:
 
 
 @contextlib.contextmanager
-def _guarded_jobs(
+def _jobs_in_ledger(
     context: Context, state: PipelineState, earlier: resuming.SubmissionJournal | None
 ) -> Iterator[Callable[[], None]]:
     """Put the run's batch jobs in the ledger, and cancel any that are left when the block ends.
@@ -227,9 +227,9 @@ def _guarded_jobs(
     context.supervisor.start_watchdog()
     ledger, directories = context.supervisor.ledger, [state.scripts]
     directories += earlier.scripts if earlier else []
-    undos = [ledger_entry(state.scheduler_setup, scripts) for scripts in directories]
-    for undo in undos:
-        ledger.add(undo)
+    entries = [ledger_entry(state.scheduler_setup, scripts) for scripts in directories]
+    for entry in entries:
+        ledger.add(entry)
     try:
         Path(state.scripts).mkdir(parents=True)
         if earlier:
@@ -238,9 +238,9 @@ def _guarded_jobs(
         save_progress()
         yield save_progress
     finally:
-        for undo, scripts in zip(undos, directories, strict=True):
-            undo.release(ledger.lease)  # if this fails, `cleanup` needs the scripts' directory
-            ledger.remove(undo)
+        for entry, scripts in zip(entries, directories, strict=True):
+            entry.release(ledger.lease)  # if this fails, `cleanup` needs the scripts' directory
+            ledger.remove(entry)
             remove_tree(Path(scripts))
         resuming.journal_file(context, state).unlink(missing_ok=True)
 
@@ -275,22 +275,22 @@ def _submit_detached(context: Context, state: PipelineState) -> None:
     unfinished = no_result(WHOLE_SUITE, reason, time.time())
     remove_tree(context.report.out.logs_of(state.title))
     context.report.out.save(Suite(state.title, socket.gethostname(), time.time(), [unfinished]))
-    undo, ledger = ledger_entry(state.scheduler_setup, state.scripts), context.supervisor.ledger
+    entry, ledger = ledger_entry(state.scheduler_setup, state.scripts), context.supervisor.ledger
     context.supervisor.start_watchdog()
-    ledger.add(undo)
+    ledger.add(entry)
     try:
         Path(state.scripts).mkdir(parents=True)
         PipelineEngine(context, state, Dispatcher(context, state), refuse).submit_all(pack=False)
         kept = detached_ledger(context, context.supervisor.run_id)
-        kept.add(undo)
+        kept.add(entry)
         kept.keep(time.time() + context.settings.pipeline.keep)
         state.ledger = str(kept.path)
         save_state(context.report.out.path, state)
     except BaseException:
-        undo.release(ledger.lease)
-        ledger.remove(undo)
+        entry.release(ledger.lease)
+        ledger.remove(entry)
         raise
-    ledger.remove(undo)
+    ledger.remove(entry)
     context.console.say(f"Submitted {len(state.jobs)} jobs. See pipeline.status, .wait and .cancel")
 
 

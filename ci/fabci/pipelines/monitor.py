@@ -225,7 +225,7 @@ class JobMonitor:
         return True, _from_batch_job(progress.job, result, status)
 
     def _await_exit(self, attempt: JobAttempt, ending: JobEnding | None) -> None:
-        """Begin waiting for a job to leave the queue, so that a retry never runs beside it."""
+        """Begin waiting for a job to leave the queue, so that a retry never overlaps with it."""
         self._exiting[attempt.result] = time.monotonic() + _EXIT_TIMEOUT, ending
         self.poll_sooner()
 
@@ -270,7 +270,7 @@ class JobMonitor:
                 )
             return
         if start > log.offset and data:
-            # The gap ends with a whole line, so that no part of a secret comes after it.
+            # Skip to the end of a line, since the tail of a secret would not be masked.
             cut, _, data = data.partition(b"\n")
             missed = start - log.offset + len(cut) + 1 + len(log.partial_line.encode())
             self._show(

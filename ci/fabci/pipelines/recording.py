@@ -29,7 +29,7 @@ from fabci.model.text import excerpt
 from fabci.pipelines.dispatch import Dispatcher
 from fabci.pipelines.monitor import JobEnding
 from fabci.pipelines.state import JobAttempt, JobProgress, PipelineState
-from fabci.results.attempts import REBUILT
+from fabci.results.attempts import EARLIER_BUILD
 from fabci.results.merging import import_suites, with_earlier_failures
 from fabci.results.store import load_report
 from fabci.results.verdict import Status, Verdict, judge
@@ -43,7 +43,7 @@ class JobRecorder:
         self._out = context.report.out.path.absolute()
         self._builds: set[str] = set()
         self._earlier: defaultdict[str, list[Suite]] = defaultdict(list)
-        """The test suites of each job's last attempt. Their failures have to run again."""
+        """The test suites of each job's last attempt, by job. Their failed tests must run again."""
         self._failed_attempts: dict[str, list[Suite]] = {}
         """The same for a job that is being retried. These are not in the report."""
         for suite in context.report.out.read().suites:
@@ -76,8 +76,8 @@ class JobRecorder:
             self._check_diagnostics(case, job, Path(attempt.log), suites)
         may_retry = attempt and len(progress.earlier) < job.retries and not ending.is_final
         if case.outcome.bad and any(each.leaked for _, each in (("", case), *bad_cases(suites))):
-            may_retry = False  # a second attempt without the leak would excuse it
-        is_rebuilt = any(REBUILT in suite.properties for suite in suites)
+            may_retry = False  # a second attempt without the leak would hide it
+        is_rebuilt = any(EARLIER_BUILD in suite.properties for suite in suites)
         if not (is_retried := case.outcome.bad and may_retry):
             self._save_suites(
                 suites, in_place_of=self._earlier.pop(job.name, []) if attempt else []
@@ -164,10 +164,8 @@ class JobRecorder:
         log = Path(attempt.log).absolute()
         output = Output(f"job {attempt.id}" if attempt.result else "job", job.command_line)
         if attempt.started:
-            case.started, case.duration = (
-                attempt.started,
-                round(max(0, (attempt.ended or now) - attempt.started), 3),
-            )
+            case.started = attempt.started
+            case.duration = round(max(0, (attempt.ended or now) - attempt.started), 3)
         if log.exists():
             if attempt.result:
                 if ending.outcome.bad:

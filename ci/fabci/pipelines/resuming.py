@@ -73,10 +73,8 @@ def restore_cases(context: Context, state: PipelineState, recorder: Recorder) ->
 
     A job whose command has changed starts afresh, and so do all the jobs that depend on it.
     """
-    cases, mask = (
-        {case.name: case for case in recorder.suite.cases},
-        context.supervisor.secrets.mask,
-    )
+    cases = {case.name: case for case in recorder.suite.cases}
+    mask = context.supervisor.secrets.mask
     by_name, changed = {progress.job.name: progress for progress in state.jobs}, set[str]()
     for progress in state.jobs:
         case, job = cases.get(context.supervisor.secrets.mask_name(progress.job.name)), progress.job
@@ -122,8 +120,8 @@ def adopt_jobs(context: Context, state: PipelineState, journal: SubmissionJourna
     followed = {progress.attempt.id for progress in state.jobs if progress.attempt}
     for scripts in map(Path, journal.scripts):
         ids = recorded_ids(scripts)
-        if strays := set(scheduler.unfinished_jobs(scripts, ids) or ()) - followed:
-            scheduler.cancel(sorted(strays))
+        if unfollowed := set(scheduler.unfinished_jobs(scripts, ids) or ()) - followed:
+            scheduler.cancel(sorted(unfollowed))
     for name in sorted(waiting):
         with contextlib.suppress(FabciError):  # most have been released, and PBS objects to that
             scheduler.release([name])

@@ -38,16 +38,16 @@ class PipelineTasks(Protocol):
     """The tasks that a pipeline can name: fabci's own, and those in the user's tasks.py."""
 
     def check(self, words: Sequence[str]) -> None:
-        """Raises UsageError for a task or flag that does not exist."""
+        """Raise UsageError for a task or flag that does not exist."""
 
     def user_task_command(self, words: Sequence[str], *, on_site: bool = False) -> list[str] | None:
-        """The command that runs a task of the user's own tasks.py. None for one of fabci's."""
+        """Return the command that runs a task from tasks.py, or None for one of fabci's."""
 
     def planned(self, words: Sequence[str]) -> Invocation | None:
-        """The call as it goes into the stored plan. None if the task adds no results."""
+        """Return the call to store in the plan, or None if the task adds no results."""
 
     def call(self, words: Sequence[str]) -> int:
-        """Returns its exit code."""
+        """Run the task, and return its exit code."""
 
 
 def run_pipeline(
@@ -67,7 +67,9 @@ def run_pipeline(
     options, file = context.settings.pipeline, settings_file(config)
     origin = str(file or options.use or "the settings")
     every_job = plan(context.settings, origin)
-    jobs = _checked(context, selected(every_job, options.select, options.tags), origin, tasks)
+    jobs = _with_checked_tasks(
+        context, selected(every_job, options.select, options.tags), origin, tasks
+    )
     env = {"FABCI_CONFIG": str(file.absolute())} if file else {}
     env |= {"WEEKLY": "true"} if context.settings.middleware.weekly else {}
     env |= {"FABCI_PIPELINE_USE": options.use} if options.use else {}
@@ -114,9 +116,8 @@ def run_pipeline(
             env |= {"RELEASE": str(change.is_release).lower(), "RELEASE_NUM": change.version}
         _run_before_steps(context, tasks, change, title)
         # This makes an AWS pipeline's jobs fail without instances, rather than test this machine.
-        if (fleet := fleet_file(context.settings)).exists() or (options.use or "").startswith(
-            "aws-"
-        ):
+        fleet = fleet_file(context.settings)
+        if fleet.exists() or (options.use or "").startswith("aws-"):
             env["FABCI_EC2_FLEET"] = str(fleet.parents[1])
         properties = {"release": change.version} if change and change.is_release else {}
         properties |= program | ({"selected": chosen} if len(jobs) < len(every_job) else {})
@@ -145,7 +146,9 @@ def _prepare_resume(context: Context, title: str, chosen: str) -> None:
     context.report.again = RetryPlan(found, lambda _, case: has_no_verdict(case))
 
 
-def _checked(context: Context, jobs: list[Job], origin: str, tasks: PipelineTasks) -> list[Job]:
+def _with_checked_tasks(
+    context: Context, jobs: list[Job], origin: str, tasks: PipelineTasks
+) -> list[Job]:
     """Check every task and flag now, rather than hours later on a node.
 
     Returns the jobs, with `has_report` set on those whose task must write one.
@@ -161,10 +164,10 @@ def _checked(context: Context, jobs: list[Job], origin: str, tasks: PipelineTask
             tasks.check(words)
         except UsageError as problem:
             raise UsageError(f"{origin}: {owner}: {problem}") from None
-    return [_resolved(job, tasks) if job.is_task else job for job in jobs]
+    return [_with_task_details(job, tasks) if job.is_task else job for job in jobs]
 
 
-def _resolved(job: Job, tasks: PipelineTasks) -> Job:
+def _with_task_details(job: Job, tasks: PipelineTasks) -> Job:
     if command := tasks.user_task_command(job.argv, on_site=bool(job.site)):
         return replace(job, argv=command, is_task=False)
     return replace(job, has_report=bool(tasks.planned(job.argv)))

@@ -20,8 +20,8 @@ _ENDS_IN_VARIABLE = re.compile(r"\$\w+\Z")
 _REFERENCES = {Quoting.BARE: '"${%s}"', Quoting.SINGLE: "'\"${%s}\"'", Quoting.DOUBLE: "${%s}"}
 
 _WITH_PIPEFAIL = ["sh", "-o", "pipefail"]
-# With these options bash keeps dash's ways: it reads no BASH_ENV, expands no braces, knows escapes
-# in echo, and keeps -e in $(...). `--posix` will not do, as its echo then prints a -n.
+# With these options bash behaves like dash: it reads no BASH_ENV, expands no braces, knows escapes
+# in echo, and keeps -e in $(...). `--posix` is not used, because its echo then prints a -n.
 _BASH_LIKE_DASH = "bash -p +B -O xpg_echo -O expand_aliases -O inherit_errexit"
 _CHOOSE_SHELL = (
     '(set -o pipefail) 2>/dev/null && exec sh -o pipefail "$@"; '

@@ -263,7 +263,7 @@ class _ShellReader:
             self._note(quoting, obstacle)
 
     def _forbid(self, first: int, obstacle: str) -> None:
-        """Give an obstacle to the slots from number `first` on."""
+        """Mark the slots from number `first` on as places where a value cannot be quoted."""
         slots = self.syntax.slots
         slots[first:] = [replace(slot, obstacle=obstacle) for slot in slots[first:]]
 

@@ -43,9 +43,8 @@ def superseding(context: Context, key: str) -> Iterator[None]:
         yield
     finally:
         with locked(path.with_name(".lock")):
-            if (
-                _read(path) == this_run and not kept.exists()
-            ):  # a detached one can still be superseded
+            # A detached run keeps its record, since a later run can still supersede it.
+            if _read(path) == this_run and not kept.exists():
                 path.unlink()
 
 

@@ -161,7 +161,7 @@ def _on_github(environ: Mapping[str, str]) -> bool:
 
 
 def _on_azure(environ: Mapping[str, str]) -> bool:
-    """UCX's pipelines set RUNNING_IN_AZURE, which reaches into their containers."""
+    # UCX's containers lack Azure's TF_BUILD, so its pipelines pass them RUNNING_IN_AZURE.
     return bool(environ.get("TF_BUILD")) or environ.get("RUNNING_IN_AZURE") == "yes"
 
 

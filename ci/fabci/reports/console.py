@@ -205,8 +205,8 @@ class Console:
                 stream.write(line)
                 stream.flush()
             except OSError as error:
-                # A closed terminal or pipe must not cost the reports, or change the exit code
-                # when Python flushes at exit.
+                # A closed terminal or pipe must not keep the reports from being written, or change
+                # the exit code when Python flushes at exit.
                 if stream is sys.stdout:
                     self._stdout_error = error
                 with open(os.devnull, "w") as nowhere:  # noqa: PTH123

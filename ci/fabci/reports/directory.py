@@ -60,23 +60,23 @@ class OutputDirectory(ResultStore):
             if self.has_journal:
                 with self.editing():
                     pass
-            report, verdict = self._judged()
+            report, verdict = self._report_and_verdict()
             _write_junit_files(self.path, verdict)
             _write_pages(self.path, report, verdict, tap=tap)
             if to_ci:
                 put_step_summary(os.environ, self.path / MARKDOWN)
 
-    def _judged(self) -> tuple[Report, Verdict]:
-        """Return the report and its verdict, which takes the calling task into account.
+    def _report_and_verdict(self) -> tuple[Report, Verdict]:
+        """Return the report, and a verdict in which the calling task counts as unfinished.
 
-        `verdict` ignores that task, but the files must be right even if it is killed.
+        `verdict` ignores that task, but the files must not show a pass if it is then killed.
         """
         report = self._stored()
         return report, judge(report.suites, report.plan)
 
     def _write_junit(self) -> None:
         with self._file.locked():
-            _write_junit_files(self.path, self._judged()[1])
+            _write_junit_files(self.path, self._report_and_verdict()[1])
 
     def _changes_were_written(self, *, is_small: bool) -> None:
         if is_small:
@@ -152,7 +152,7 @@ class Throttle:
                 self.now(work)
                 return
             self.cancel()
-            self._timer = threading.Timer(wait, self._catch_up, [work])
+            self._timer = threading.Timer(wait, self._run_postponed, [work])
             self._timer.daemon = True
             self._timer.start()
 
@@ -170,11 +170,11 @@ class Throttle:
                 self._timer.cancel()
             self._timer = None
 
-    def _catch_up(self, work: Callable[[], None]) -> None:
+    def _run_postponed(self, work: Callable[[], None]) -> None:
         with self._lock:
             if self._timer is not threading.current_thread():
                 return  # replaced while it waited for the lock
             try:
                 self.now(work)
             except Exception:
-                self._due = 0.0  # the next caller meets the same error, and can report it
+                self._due = 0.0  # the next caller gets the same error, and can report it

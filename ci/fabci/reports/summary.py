@@ -107,7 +107,7 @@ def problems(verdict: Verdict) -> Iterator[tuple[Level, str, str]]:
 
 
 def known_failures(suites: Sequence[Suite]) -> Iterator[tuple[Suite, Case, str]]:
-    """Yield the known failures with a note. Those that now pass come first, as lists get cut."""
+    """Yield the known failures with a note. Passes come first, since long lists are cut."""
     listed = [suite for suite in suites if tally(suite.cases).known_failures]
     for passed, suite in itertools.product((True, False), listed):
         for case in (case for case in suite.cases if case.known_failure):
@@ -261,7 +261,7 @@ def change_lines(case: Case) -> list[str]:
 
 
 def changes_without_failure(suites: Sequence[Suite]) -> Iterator[tuple[Suite, Case, str]]:
-    """Yield the changed measurements of cases that did not fail, which no failure shows."""
+    """Yield the changed measurements of the cases that did not fail, and so are not listed."""
     for suite in (suite for suite in suites if suite.kind == COMPARISON):
         for case in (case for case in suite.cases if not case.outcome.bad):
             yield from ((suite, case, line) for line in change_lines(case))

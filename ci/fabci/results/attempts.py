@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from fabci.model.results import NEVER_STARTED, WHOLE_SUITE, Case, NotRunReason, Outcome, Suite
 
-REBUILT = "earlier_build"
+EARLIER_BUILD = "earlier_build"
 """The property that names the first build, on a suite that was run again with another."""
-_OF_THE_BUILD = ("prefix", "modified")
+_BUILD_PROPERTIES = ("prefix", "modified")
 """The properties that tell which build a suite tested."""
 _WAS_SKIPPED = "(and was skipped when run again: "
-_NO_EXCUSE = " (it passed when run again, which does not excuse a leak)"
+_LEAK_NOTE = " (it passed when run again, which does not excuse a leak)"
 
 
 def not_run(name: str, outcome: Outcome, why: NotRunReason, detail: str, when: float = 0) -> Case:
@@ -56,7 +56,7 @@ def last_verdict_is_failure(case: Case) -> bool:
 
 
 def tested_another_build(earlier: Suite, new: Suite) -> bool:
-    keys = [key for key in _OF_THE_BUILD if key in new.properties] or ["commit"]
+    keys = [key for key in _BUILD_PROPERTIES if key in new.properties] or ["commit"]
     known = {key: new.properties[key] for key in keys if key in new.properties}
     return any(earlier.properties.get(key, now) != now for key, now in known.items())
 
@@ -103,7 +103,7 @@ def merge_attempt(old: Case, new: Case, *, is_rebuilt: bool = False) -> Case:
     if is_rebuilt:
         return replace(case, reason="passed with another build")
     if failure.leaked:
-        reason = failure.reason.removesuffix(_NO_EXCUSE) + _NO_EXCUSE
+        reason = failure.reason.removesuffix(_LEAK_NOTE) + _LEAK_NOTE
         return replace(failure, reason=reason, earlier=others)
     before = failure.reason.partition("\n")[0]
     return replace(

@@ -1,7 +1,4 @@
-"""Who is using an output directory: the tasks that run in it, and the CI builds that have had it.
-
-All of this is called under the report's lock.
-"""
+"""Tracks who uses an output directory: its running tasks, and the CI builds that wrote to it."""
 
 import contextlib
 from dataclasses import dataclass, field
@@ -30,6 +27,8 @@ _running: dict[Path, _Running] = {}
 
 
 class DirectoryUsers:
+    """The lock and marker files that record this. Change them only under the report's lock."""
+
     def __init__(self, directory: Path) -> None:
         """`directory` is the output directory's `.fabci`."""
         self._directory = directory
@@ -53,6 +52,7 @@ class DirectoryUsers:
             running.lock.__exit__()
 
     def others_are_running(self) -> bool:
+        """Return True if another process has a task running in the directory."""
         with contextlib.ExitStack() as held:
             if running := _running.get(self._key):
                 lock = running.lock

@@ -41,7 +41,7 @@ class _Header(msgspec.Struct):
 
 
 class _OpenFile:
-    """Stays readable after its path has been replaced, for as long as cases refer to it."""
+    """An open file, which stays readable after it is replaced, as long as cases refer to it."""
 
     def __init__(self, fd: int, path: Path) -> None:
         self.fd, self.path = fd, path
@@ -117,6 +117,7 @@ class Spool:
             self._file = _OpenFile(os.dup(file.fileno()), directory)
 
     def take(self, cases: Iterable[Case]) -> CaseFile:
+        """Append the cases to the file, and return a collection that reads them back."""
         counted, rest = Tally(), iter(cases)
         decoded: list[Case] | None = []
         with os.fdopen(self._file.fd, "ab", _BLOCK, closefd=False) as file:
@@ -146,7 +147,7 @@ def decode_report(path: Path) -> Report:
     """Read a results file without its journal. `store.load_report` applies the journal too."""
     file = _OpenFile(os.open(path, os.O_RDONLY), path)
     try:
-        if file.size > _SMALL and (report := _by_lines(file)):
+        if file.size > _SMALL and (report := _decode_lazily(file)):
             return report
         return _decode_json(b"".join(file.blocks(0, file.size)), path)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -176,7 +177,7 @@ def _decode_json(data: bytes, path: Path) -> Report:
     return msgspec.json.decode(data, type=Report)
 
 
-def _by_lines(file: _OpenFile) -> Report | None:
+def _decode_lazily(file: _OpenFile) -> Report | None:
     """Read a large report, leaving its cases in the file until they are needed.
 
     Return None if the file does not have the line layout that `encode_report` writes.

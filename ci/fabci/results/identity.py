@@ -1,4 +1,4 @@
-"""What makes a suite the same one in another run, and how much of it a run has covered."""
+"""Matches a suite with the same suite in another run, and tells which of its tests a run chose."""
 
 import re
 from collections.abc import Mapping
@@ -27,6 +27,7 @@ class SuiteIdentity(NamedTuple):
 
 
 def identify(name: str, properties: Mapping[str, str]) -> SuiteIdentity:
+    """Split a suite's name, such as `JOB/gtest(unit-worker1of4) #2`, into its parts."""
     name, worker, nworkers = re.sub(r" #\d+$", "", name), 0, 1
     if shard := _SHARD.search(name):
         name, worker, nworkers = _SHARD.sub("", name), int(shard[1]), int(shard[2])
@@ -53,7 +54,7 @@ def _without_job(name: str) -> tuple[str, str]:
 
 
 class CaseSelection(NamedTuple):
-    """The properties by which a suite says that it was asked for only some of its tests."""
+    """The filters that a suite was run with, from its properties. All are empty for a full run."""
 
     filter: str = ""
     """A filter in googletest's notation."""

@@ -52,7 +52,7 @@ _decode = msgspec.json.Decoder(JournalRecord).decode
 
 
 def finished(suite: Suite, task: str = "", tests: Iterable[str] = ()) -> PlannedSuite:
-    """The plan's entry for a suite that has ended."""
+    """Return the plan's entry for a suite that has ended."""
     return PlannedSuite(task, True, list(tests), recorded=len(suite.cases))
 
 
@@ -75,6 +75,7 @@ class LoadedReport:
 
     def __init__(self, report: Report) -> None:
         self.head = replace(report, suites=[])
+        """Everything in the report but its suites."""
         self.suites = {suite.name: suite for suite in report.suites}
 
     def report(self) -> Report:
@@ -152,7 +153,7 @@ class Journal:
 
 
 def encode(record: JournalRecord) -> tuple[Iterable[bytes], int]:
-    """A record's lines, and about how many bytes they have."""
+    """Return a record's lines, and about how many bytes they have."""
     if not isinstance(record, PutSuite):
         line = _encode(record) + b"\n"
         return [line], len(line)

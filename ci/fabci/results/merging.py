@@ -1,4 +1,4 @@
-"""Takes the results of another output directory into this one."""
+"""Merges the results of another output directory, such as a job's, into this report."""
 
 import os
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Opens reports that were written before the plan was stored with them."""
+"""Upgrades reports from the first release, which stored no plan and no `not_run` field."""
 
 import msgspec
 
@@ -36,6 +36,7 @@ def add_plan(report: Report) -> None:
 
 
 def with_not_run_reason(case: Case) -> Case:
+    """Fill in `not_run` from the start of the reason, in the case and its earlier attempts."""
     for attempt in (case, *case.earlier):
         if attempt.outcome is not Outcome.PASSED and not attempt.not_run:
             found = (why for start, why in _REASONS.items() if attempt.reason.startswith(start))

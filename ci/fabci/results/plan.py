@@ -1,4 +1,4 @@
-"""The stored plan: which tasks it holds, and an error for each part of it that has no result."""
+"""Compares a report with its stored plan, and makes an error for each part that has no result."""
 
 import time
 from collections.abc import Collection, Iterator, Sequence
@@ -41,7 +41,7 @@ def does_work_of(new: PlannedTask, old: PlannedTask) -> bool:
 
 
 def missing_tests(cases: Collection[Case], planned: Sequence[str]) -> list[Case]:
-    """An error for each planned test that has no case."""
+    """Return an error for each planned test that has no case."""
     missing = dict.fromkeys(planned)
     for case in cases if missing else ():
         missing.pop(case.name, None)
@@ -85,7 +85,7 @@ def without_missing_results(suites: Sequence[Suite], plan: Plan) -> list[Suite]:
 
 
 def suite_of_task(task: PlannedTask) -> Suite:
-    """The error that stands for a task which broke off, or has not ended."""
+    """Return a suite with one error, for a task that stopped early or has not ended."""
     case = no_result(WHOLE_SUITE, task.reason or UNFINISHED, task.started)
     case.infrastructure = task.infrastructure
     case.reproduce = task.call.command() if task.call else ""

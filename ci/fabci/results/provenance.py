@@ -1,4 +1,4 @@
-"""What git says of a checkout, so that a report can tell which code it tested."""
+"""Reads a git checkout's commit and state, so that a report can tell which code it tested."""
 
 import contextlib
 import os
@@ -10,6 +10,8 @@ from fabci.execution.git import GitRepository
 
 
 class Checkout(NamedTuple):
+    """The state of a git checkout."""
+
     commit: str
     branch: str
     """Empty if HEAD is detached."""
@@ -32,6 +34,7 @@ class CheckoutCache:
         self._known: dict[Path, Checkout | None] = {}
 
     def around(self, directory: Path) -> Checkout | None:
+        """Return the checkout that holds `directory`, or None if there is none with a commit."""
         if not (top := checkout_root(directory)):
             return None
         if top not in self._known:
@@ -40,7 +43,7 @@ class CheckoutCache:
 
 
 def checkout_root(directory: Path) -> Path | None:
-    """The top directory of the checkout that holds `directory`."""
+    """Return the top directory of the checkout that holds `directory`."""
     lineage = (directory, *directory.parents)
     return next((one for one in lineage if os.path.lexists(one / ".git")), None)
 

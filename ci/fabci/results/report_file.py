@@ -181,7 +181,7 @@ class ReportFile:
             self.rewrite()
             return
         self._needs_rewrite = True
-        with self._surviving_a_full_disk():
+        with self._saving_on_full_disk():
             self._journal.append(line for lines, _ in encoded for line in lines)
         self._needs_rewrite = False
 
@@ -196,14 +196,14 @@ class ReportFile:
         verdict = judge(list(self._loaded.suites.values()), head.plan)
         report = replace(head, suites=list(verdict.suites), verdict=verdict.status.value)
         discard_drafts(self.path / RESULTS)
-        with self._surviving_a_full_disk():
+        with self._saving_on_full_disk():
             replace_atomically(self.path / RESULTS, encode_report(report), durable=True)
         self._version, self._needs_rewrite = self._identify_file(), False
         self._journal = Journal(self.path / INTERNAL_DIR, head.journal)
         self._journal.remove_all()
 
     @contextlib.contextmanager
-    def _surviving_a_full_disk(self) -> Iterator[None]:
+    def _saving_on_full_disk(self) -> Iterator[None]:
         """On a full disk, free the ballast and save the report. The error still ends the run."""
         try:
             yield

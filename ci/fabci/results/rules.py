@@ -22,13 +22,13 @@ def _applies(
 
 
 def known_failure(settings: Settings, test: str, cell: Mapping[str, str]) -> KnownFailure | None:
-    """The first entry for this test that has not expired, else the first that has."""
+    """Return the first entry for this test that has not expired, or else the first that has."""
     entries = [entry for entry in settings.known_failures if _applies(entry, settings, test, cell)]
     return min(entries, key=has_expired, default=None)
 
 
 def accepted_diagnostics(settings: Settings, cell: Mapping[str, str]) -> list[AcceptedDiagnostic]:
-    """The entries that are in force for a suite with this compiler, mode and provider."""
+    """Return the entries that are in force for a suite with this compiler, mode and provider."""
     axes = (cell.get("compiler"), cell.get("mode"), cell.get("provider"))
     return [
         entry
@@ -42,7 +42,7 @@ def has_expired(entry: KnownFailure | AcceptedDiagnostic) -> bool:
 
 
 def apply_known_failure(case: Case, entry: KnownFailure) -> Case:
-    """A known failure becomes a skip, never a pass. An error or a leak is not excused."""
+    """Turn a known failure into a skip, and never a pass. An error or a leak is not excused."""
     if case.outcome is Outcome.FAILED and case.leaked:
         note = "a known failure does not excuse a leak: see accepted_diagnostics"
         return replace(case, reason=f"{case.reason} ({note})")

@@ -58,7 +58,7 @@ def own_shard(suites: Sequence[Suite]) -> dict[str, str]:
 
 
 def shard_errors(sets: Sequence[ShardSet]) -> list[Suite]:
-    """A suite with a case for each thing that is wrong with the merged shards, if there is any."""
+    """Return a suite with a case for each problem of the merged shards, or none if all is well."""
     cases = [case for one in sets if one.is_merged for case in _errors(one)]
     if not cases:
         return []
@@ -82,7 +82,7 @@ def _errors(shards: ShardSet) -> Iterator[Case]:
         first, second = (", ".join(listings[n]) for n in (0, other))
         yield no_result(
             name,
-            f"the shards listed different tests, or dealt them by different durations, so some "
+            f"the shards listed different tests, or divided them by different durations, so some "
             f"may not have run: worker 0 listed {first}, and worker {other} listed {second}",
         )
     elif all(suite.unproved for suite in shards.suites):

@@ -55,12 +55,15 @@ def load_report(path: Path) -> Report:
 
 
 class ResultStore:
-    """The report in an output directory. Each change is made under a lock, on the latest state."""
+    """The report in an output directory. Each change is made under a lock, on the latest state.
+
+    `ci_build` identifies the CI build that this process belongs to. It is empty outside CI.
+    """
 
     def __init__(self, path: Path, ci_build: str = "") -> None:
         self.path, self.ci_build = path, ci_build
         self.ignored_tasks: set[str] = set()
-        """The ids of the calling task and its group, which `read` and `verdict` do not wait for."""
+        """The ids of the calling task and its group. Their results do not count as missing."""
         self._users = DirectoryUsers(path / INTERNAL_DIR)
         self._running: set[str] = set()
         """The ids of the tasks that were started through this object, and have not ended."""
@@ -85,7 +88,7 @@ class ResultStore:
 
     @property
     def is_left_from_an_earlier_build(self) -> bool:
-        """True if this CI build is new here, and finds a damaged report or an ended build's."""
+        """True if this CI build is new here, and the report is damaged or a finished build's."""
         if not self._is_new_build() or not self.exists:
             return False
         with self._file.locked(), contextlib.suppress(DamagedReport):
@@ -138,8 +141,8 @@ class ResultStore:
             if any(journal.suite_of(record).startswith(name) for record in self._waiting):
                 self.flush()
             contents = self._file.current()
-            twins = [one for one in contents.suites if one.startswith(f"{name} #")]
-            names = [name, *(one for one in twins if not self.is_running(one))]
+            numbered = [one for one in contents.suites if one.startswith(f"{name} #")]
+            names = [name, *(one for one in numbered if not self.is_running(one))]
             suites = [contents.suites[one] for one in names if one in contents.suites]
             planned = contents.head.plan.suites
             plan = Plan(suites={s.name: planned[s.name] for s in suites if s.name in planned})
@@ -191,6 +194,7 @@ class ResultStore:
         self.save(in_place_of=[one.name for one in self._stored().suites if one.name in names])
 
     def remember(self, key: str, value: Any) -> None:
+        """Store a value in the report's state, for later tasks to read."""
         with self.editing() as report:
             report.state[key] = value
 
@@ -229,7 +233,7 @@ class ResultStore:
         """Yield the report so that its state or plan can be changed, then rewrite results.json."""
         with self._file.locked():
             self.flush()
-            contents = self._current_of_this_build()
+            contents = self._report_to_change()
             paths = self._take_unstored_tasks(contents.head.plan)
             yield contents.head
             self._file.rewrite()
@@ -266,7 +270,7 @@ class ResultStore:
                 self._timer.cancel()
             self._timer = None
             with self._file.locked():
-                contents = self._current_of_this_build()
+                contents = self._report_to_change()
                 records, self._waiting = self._waiting, []
                 for record in records:
                     contents.apply(record)
@@ -277,14 +281,15 @@ class ResultStore:
         """Let a subclass update the reports that it renders from results.json."""
 
     def _report_is_outdated(self) -> None:
-        """A hook that is called before a fresh report replaces the last one."""
+        """Let a subclass remove its rendered reports, which no longer show the results."""
 
     def _flush_later(self) -> None:
-        # The task's next change meets the same trouble, and can report it.
+        # The task's next change gets the same error, and can report it.
         with contextlib.suppress(OSError, UsageError):
             self.flush()
 
     def _stored(self, *, of_any_build: bool = False) -> Report:
+        """Return the report as it is stored, without errors for the results that are missing."""
         with self._lock:
             self.flush()
             try:
@@ -300,12 +305,13 @@ class ResultStore:
             return report
 
     def _take_unstored_tasks(self, plan: Plan, *, of_any_build: bool = False) -> list[Path]:
+        """Add the tasks that exist only as marker files to `plan`, and return those files."""
         found = self._users.unstored_tasks("" if of_any_build else self.ci_build)
         known = {task.id for task in plan.tasks}
         plan.tasks += [task for task in found.values() if task and task.id not in known]
         return list(found)
 
-    def _current_of_this_build(self) -> LoadedReport:
+    def _report_to_change(self) -> LoadedReport:
         """Return the report to change, which is a fresh one if this CI build is new here.
 
         Raise UsageError if another build has replaced this build's report.
@@ -328,6 +334,7 @@ class ResultStore:
         return self._start_afresh()
 
     def _start_afresh(self) -> LoadedReport:
+        """Remove the report and its logs, and return an empty one. A damaged file is set aside."""
         try:
             old, is_damaged = self._file.current(), False
         except DamagedReport:
@@ -356,6 +363,7 @@ class ResultStore:
             )
 
     def _is_stale(self, report: Report) -> bool:
+        """Return True if this is a CI build, and it did not write the report."""
         return bool(self.ci_build) and report.ci_build != self.ci_build
 
     def _is_new_build(self) -> bool:

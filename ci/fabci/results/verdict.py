@@ -1,6 +1,6 @@
 """The one function that decides whether a report passes.
 
-A pass is proved, by five rules. The first two are applied here, and the others as cases are stored.
+A report must meet five rules. The first two are applied here, and the others as cases are stored.
 
 Complete     Everything in the stored plan has a result (`plan`, `shards`).
 Substantial  A test has passed. Builds and jobs count only where no test was planned.
@@ -35,7 +35,7 @@ class Status(enum.Enum):
     NO_TEST_PASSED = "no-test-passed"
     FAILED = "failed"
     INFRASTRUCTURE_ERROR = "infrastructure-error"
-    """The machine is to blame for all that went wrong."""
+    """Every failure was caused by the machine, and none by the code under test."""
 
 
 _EXIT_CODES = {
@@ -49,6 +49,8 @@ _EXIT_CODES = {
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether a report passes, with the suites and totals that show why."""
+
     status: Status
     suites: Sequence[Suite]
     """What reports show: the suites, with an error for whatever was planned and is missing."""
@@ -111,7 +113,7 @@ def _may_all_be_empty(
     def may_be_empty(suite: Suite) -> bool:
         if suite.allow_empty:
             return True
-        # Jobs or shards cannot all rely on another one to test something.
+        # One job or shard may be empty, but here all of them are, so nothing was tested.
         if is_merged.get(suite.name, bool(suite.job)):
             return False
         if any(case.not_run is NotRunReason.MISSING_PART for case in suite.cases):

@@ -155,10 +155,8 @@ class _HostInstaller:
         log.parent.mkdir(parents=True, exist_ok=True)
         log.touch()
         output = Output(host.label("install"), log=str(log.relative_to(context.report.out.path)))
-        case, clock = (
-            Case(host.name, Outcome.PASSED, "", time.time(), 0, [output]),
-            time.monotonic(),
-        )
+        case = Case(host.name, Outcome.PASSED, "", time.time(), 0, [output])
+        clock = time.monotonic()
         facts: Facts = {}
         try:
             with context.console.running(host.name):

@@ -42,7 +42,7 @@ _COUNT = rf"# (TOTAL|{_WORD}): +(\d{{1,9}}) *$"
 _DIRECTORY = r"\S*make(?:\[\d+\])?: (Entering|Leaving) directory [`'](.*)'"
 _GLOBAL_LOG = r"   \S.*: \S+\.log *$"
 _TAP_DIRECTIVE = r"(.*?) +# (?:SKIP|TODO)\b *(.*)"
-_FAR = 256 << 10
+_LOOK_AHEAD = 256 << 10
 """How far to look for the summary that makes a line like `PASS: x` one of automake's."""
 
 
@@ -128,7 +128,7 @@ class _AutomakeReader(RunnerReader):
             return result
         position = self._cursor.position
         ahead = self._cursor.ahead if position >= self._noise_up_to else lambda _: "\n..."
-        if size := _noise(line, ahead, is_nested=self._cursor.is_nested):
+        if size := _noise_length(line, ahead, is_nested=self._cursor.is_nested):
             self._noise_up_to = max(self._noise_up_to, position + size)
         return None if size else result
 
@@ -251,7 +251,7 @@ def _is_underlined(line: str, ahead: Callable[[int], str]) -> bool:
     return bool(re.match(rf"\n={{{size}}} *\n *\n", ahead(size + 8)))
 
 
-def _noise(line: str, ahead: Callable[[int], str], *, is_nested: bool) -> int:
+def _noise_length(line: str, ahead: Callable[[int], str], *, is_nested: bool) -> int:
     """Many scripts print `PASS: x` or `All 3 tests passed`. What follows tells them apart."""
     if re.match(_SERIAL_SUMMARY, line):
         return int(not re.match(_REST_OF_BANNER, ahead(1000)))
@@ -262,7 +262,7 @@ def _noise(line: str, ahead: Callable[[int], str], *, is_nested: bool) -> int:
     near = ahead(4000)
     if result[1] == "ERROR" and not re.match(rf"\n(?:{_RESULT}|={{10}})", near):
         return 1
-    text = ahead(_FAR)
+    text = ahead(_LOOK_AHEAD)
     marks = rf"\n(?:({_SUMMARY}|{_SERIAL_SUMMARY[:-1]}\n)|{_BEGIN}|{_SUBDIRECTORY[:-1]}\n)"
     if (mark := re.search(marks, text)) and mark[1]:
         return 0
@@ -284,8 +284,8 @@ AUTOMAKE = register(
         ),
         f"{_RESULT}|{_SUBDIRECTORY}|{_BEGIN}|{_SUMMARY}|{_SERIAL_SUMMARY}",
         lambda cursor, opens_other: _AutomakeReader(cursor, opens_other).cases(),
-        functools.partial(_noise, is_nested=False),
-        functools.partial(_noise, is_nested=True),
+        functools.partial(_noise_length, is_nested=False),
+        functools.partial(_noise_length, is_nested=True),
         is_runner=True,
     )
 )

@@ -94,7 +94,7 @@ class _CtestReader(RunnerReader):
         case = _case(name, status, attempt.output)
         if before := self._results.get(number):
             if output := self._failed_output.pop(number, None):
-                self._set_aside(before, output)
+                self._keep_as_earlier_attempt(before, output)
             case.earlier, before.earlier = before.earlier, []
             case.earlier += [before] if before.outcome.bad else []
             case.flaky = case.outcome is Outcome.PASSED and bool(case.earlier)
@@ -111,7 +111,7 @@ class _CtestReader(RunnerReader):
             self._attach(case, attempt.output)
             yield from self._nested(attempt.output, case)
 
-    def _set_aside(self, case: Case, output: FullOutput) -> None:
+    def _keep_as_earlier_attempt(self, case: Case, output: FullOutput) -> None:
         """A later attempt excuses this one's failure or crash, but not a sanitizer's report."""
         case.outputs = [Output("test", log=self._cursor.log, excerpt=output.bounded.excerpt())]
         if self._cursor.diagnostics.has_reports:
@@ -194,7 +194,7 @@ def _case(name: str, status: str, output: FullOutput) -> Case:
     return Case(name, outcome, reason, 0, float(seconds[1]) if seconds else 0.0)
 
 
-def _noise(line: str, ahead: Callable[[int], str]) -> int:
+def _noise_length(line: str, ahead: Callable[[int], str]) -> int:
     """Other programs print "Start 1: ..." too. It is ctest's if more of ctest's lines follow."""
     if not re.match(_START, line):
         return 0
@@ -207,7 +207,7 @@ CTEST = register(
         (" project ", " Start ", "Test #", "Test  ", "% tests passed", _NO_TESTS),
         _OPENING,
         lambda cursor, opens_other: _CtestReader(cursor, opens_other).cases(),
-        _noise,
+        _noise_length,
         is_runner=True,
         explains_exit=lambda status, _: status == _EXIT_FOR_FAILURES,
     )

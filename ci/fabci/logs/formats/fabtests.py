@@ -58,7 +58,7 @@ _INDENTED = re.compile(r"\n    .*")
 _SHELL_MESSAGE = re.compile(r"\n\S*runfabtests\S*: line \d+: .*")
 _STAMP = re.compile(r"(\d{4}-?\d\d-?\d\d)[-T ](\d\d):?(\d\d):?(\d\d)(?:Z|\+00:?00)?")
 _MOST_SIDES = 64
-_PADDED = 70
+_SHORTEST_RESULT_LINE = 70
 """A line of results is at least this long."""
 
 
@@ -83,7 +83,7 @@ class _FabtestsRun:
         self._seen = dict.fromkeys(_OUTCOMES, 0)
         self._exits = ""
         self._shell_messages = BoundedOutput()
-        """What the script's shell has said of the processes of the test that is to come."""
+        """The shell's notices, such as "Killed", for the test whose result is printed next."""
 
     def add(self, piece: str) -> None:
         """Take the lines between the script's own. Only a log with diagnostics needs this."""
@@ -100,7 +100,7 @@ class _FabtestsRun:
         ):
             if found["name"] is not None and not totals:
                 verbose = True
-                yield from self._named(*found.groups()[:9])
+                yield from self._read_test(*found.groups()[:9])
             elif found["key"]:
                 yield from self._field(found["key"], found["value"].strip())
             elif found["total"]:
@@ -127,7 +127,7 @@ class _FabtestsRun:
                 f"the log is cut short: runfabtests.sh's totals are missing after {done}"
             )
 
-    def _named(
+    def _read_test(
         self,
         name: str,
         stamp: str | None,
@@ -142,7 +142,7 @@ class _FabtestsRun:
         """Read a test from its `- name:` line on, and return the cases that are now complete."""
         is_plain = not (self._test or self._exits or self._cursor.diagnostics.has_reports)
         if result and is_followed_by_a_name and is_plain:
-            log, case = self._cursor.log, self._counted(name.strip(), stamp, result, time)
+            log, case = self._cursor.log, self._count_case(name.strip(), stamp, result, time)
             if server is not None:
                 case.outputs.append(_output("server", server, server_text, log))
                 if client is not None:
@@ -211,7 +211,7 @@ class _FabtestsRun:
         test, self._test, self._sink = self._test, None, None
         if not test:
             return []
-        case = self._counted(test.name, test.stamp, test.result or "", test.time)
+        case = self._count_case(test.name, test.stamp, test.result or "", test.time)
         case.reason += f": {test.exits}" if test.exits else ""
         texts = [_STRAY.sub("", bounded.text) for bounded in test.outputs.values()]
         for (role, bounded), text in zip(test.outputs.items(), texts, strict=True):
@@ -225,7 +225,7 @@ class _FabtestsRun:
             )
         return [case]
 
-    def _counted(self, name: str, stamp: str | None, result: str, time: str | None) -> Case:
+    def _count_case(self, name: str, stamp: str | None, result: str, time: str | None) -> Case:
         """Make a test's case, and count it for the check against the totals."""
         word, outcome, reason = _verdict(result)
         if word:
@@ -245,7 +245,7 @@ class _FabtestsRun:
 
 
 def _is_result_line(line: str) -> bool:
-    return line.startswith("fi_") or len(line) >= _PADDED
+    return line.startswith("fi_") or len(line) >= _SHORTEST_RESULT_LINE
 
 
 def _listed(counts: dict[str, int]) -> str:

@@ -33,7 +33,7 @@ _YAML_ROW = r"\s*- \{ (?:name: .*)?xfer_size: (\d{1,18}), .*"
 _ANY_HEADER = re.compile(r"iters +total +time +(\S.*)")
 _COUNTS = r"(\d{1,9}(?:\.\d)?[kmg]?) +\d[\d.]*[kmb]? +\d"
 _TOTAL_AND_TIME = r"[\d.]{0,30}[kmg]? *\d{1,30}\.\d\ds"
-_SEARCHED = 4 << 20
+_SEARCHED_CHARACTERS = 4 << 20
 _NAMED = {
     "MB/sec": measured_column("bandwidth", "MB/s"),
     "Gb/sec": measured_column("bandwidth", "Gb/s"),
@@ -67,7 +67,7 @@ def measurements_of_log(log: Path) -> list[Measurement]:
     """Return the measurements near the start of a log file, or none if it cannot be read."""
     try:
         with log.open(errors="replace", encoding="utf-8") as file:
-            return measurements_in(file.read(_SEARCHED))
+            return measurements_in(file.read(_SEARCHED_CHARACTERS))
     except OSError:
         return []
 

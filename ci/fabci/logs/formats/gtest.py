@@ -39,7 +39,7 @@ _PHASE = re.compile(
     r"|\d+ tests? from (?P<suite>\S+?)(?:, where .*)?$|)",
     re.MULTILINE,
 )
-_FAR, _NEAR = 256 << 10, 8 << 10
+_LOOK_AHEAD, _SHORT_LOOK_AHEAD = 256 << 10, 8 << 10
 """How far to look for the result of a test that has none, and of one that seems to have one."""
 
 
@@ -134,7 +134,7 @@ class GtestOutput:
     def _is_output(self, mark: str, rest: str) -> bool:
         """Say whether the latest test printed this line, so that its own result is yet to come."""
         test = self._test
-        if self._starts:  # nothing can be looked ahead at, but the tests' names are known
+        if self._starts:  # a running program allows no looking ahead, but its tests are known
             is_open = bool(test and not test.outcome)
             if mark == " RUN      ":
                 return is_open or not self._starts(_name(rest))
@@ -143,7 +143,7 @@ class GtestOutput:
             return False
         if test.result_is_ahead or not (test.outcome or mark in (" RUN      ", "=" * 10)):
             return True
-        ahead = self._cursor.ahead(_NEAR if test.outcome else _FAR)
+        ahead = self._cursor.ahead(_SHORT_LOOK_AHEAD if test.outcome else _LOOK_AHEAD)
         if f"] {test.name}" not in ahead or f"] {test.name} " in f"{self._cursor.line} ":
             return False
         own = rf"\[( RUN      |       OK |  FAILED  |  SKIPPED )\] {re.escape(test.name)}(?![^\s,])"
@@ -217,7 +217,7 @@ class GtestOutput:
                 yield found
                 continue
             if cursor.position > goes_on_at and not _ANY_MARK.search(line):
-                mark = _ANY_MARK.search(cursor.ahead(_FAR))
+                mark = _ANY_MARK.search(cursor.ahead(_LOOK_AHEAD))
                 goes_on_at = cursor.position + mark.start() if mark and _in_summary(mark[0]) else 0
             if cursor.position > goes_on_at or opens_other():
                 cursor.back()

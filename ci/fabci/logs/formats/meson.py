@@ -143,7 +143,7 @@ class _MesonReader(RunnerReader):
             yield NothingRan.reported_by("meson", "Ok: 0")
 
 
-def _noise(line: str, ahead: Callable[[int], str]) -> int:
+def _noise_length(line: str, ahead: Callable[[int], str]) -> int:
     """Totals open a run only under --quiet, and then come with Meson's last line."""
     return int(bool(re.match(_FIRST_TOTAL, line)) and "\nFull log written to " not in ahead(600))
 
@@ -154,7 +154,7 @@ MESON = register(
         (*(f" {status} " for status in _STATUSES), " RUNNING", "Ok:  ", "OK:  ", "tests defined."),
         f"{_TEST}|{_FIRST_TOTAL}|{_NO_TESTS}",
         lambda cursor, opens_other: _MesonReader(cursor, opens_other).cases(),
-        _noise,
+        _noise_length,
         is_runner=True,
         explains_exit=exit_counts_failures,
     )

@@ -121,7 +121,7 @@ def _columns(above: str, header: str, units: Sequence[str] = ()) -> list[TableCo
             )
         elif heading == "timestamp":
             columns += [TableColumn("date", is_word=True), TableColumn("time of day", is_word=True)]
-        elif heading == "#wrong":  # its forerunner `error` is a tiny float, even when all is well
+        elif heading == "#wrong":  # older versions' `error` is not checked: it is rarely 0
             columns.append(TableColumn(f"{place} #wrong", is_wrong=above_zero))
         else:
             columns.append(TableColumn(heading, is_word=heading not in ("count", "root")))

@@ -23,8 +23,8 @@ _TIME = re.compile(r"# *time=(\d{1,12}(?:\.\d+)?)(ms)?|\n  duration_ms: (\d{1,12
 _MESSAGE = re.compile(r"\n  message: +(?![|> ])(.*)")
 _SURE_START = re.compile(r"TAP version|1\.\.|(?:not )?ok +1\b|Bail out!")
 _LATER = re.compile(r"\n(?:TAP version|1\.\.(\d{1,12})|(?:not )?ok(?=\s)( +1\b)?)")
-_FAR, _MANY = 64 << 10, 1000
-_HIGHEST = 50_000_000
+_LOOK_AHEAD, _MOST_UNPLANNED = 64 << 10, 1000
+_HIGHEST_TEST_NUMBER = 50_000_000
 
 
 class _TapDocument:
@@ -43,7 +43,7 @@ class _TapDocument:
         self._case: Case | None = None
         self._output, self._for_next = BoundedOutput(), BoundedOutput()
         self._printed, self._printed_for_next = BoundedOutput(), BoundedOutput()
-        """The output whose reports fail a test: all before its line, then comments and YAML."""
+        """What to scan for diagnostics: the output before a result, and its comments and YAML."""
         self._in_yaml = self._in_subtest = False
 
     def cases(self, opens_other: OpensOtherSection) -> Iterator[Case]:
@@ -71,7 +71,7 @@ class _TapDocument:
             elif not _VERSION.match(line):
                 self._note(line)
         yield from self._flush()
-        if problem := not self._bailed_out and (self._problem or self._against_plan()):
+        if problem := not self._bailed_out and (self._problem or self._plan_mismatch()):
             yield log_error(problem)
 
     @property
@@ -96,7 +96,7 @@ class _TapDocument:
         at = int(number) if number else self._count
         if self._closed:
             self._problem = "the TAP plan is in the middle of the results"
-        elif not 0 < at <= _HIGHEST:
+        elif not 0 < at <= _HIGHEST_TEST_NUMBER:
             self._problem = f"the TAP test number {at} is out of range"
         else:
             self._used.extend(bytes(max(0, at - len(self._used))))
@@ -145,7 +145,7 @@ class _TapDocument:
             self._cursor.diagnostics.attribute_to_test(case, self._printed.text)
         yield case
 
-    def _against_plan(self) -> str:
+    def _plan_mismatch(self) -> str:
         """Return how the results differ from the plan, or ""."""
         results = plural(self._count, "result")
         if self._plan is None:
@@ -182,11 +182,11 @@ def _duration(text: str) -> float:
     return float(found[1]) / (1000 if found[2] else 1) if found[1] else float(found[3]) / 1000
 
 
-def _noise(line: str, ahead: Callable[[int], str]) -> int:
+def _noise_length(line: str, ahead: Callable[[int], str]) -> int:
     """Builds print a bare `ok` too, so it counts as a result only if a later plan counts it."""
     if _SURE_START.match(line):
         return 0
-    results, later = [0], _LATER.finditer(ahead(2 * _FAR))
+    results, later = [0], _LATER.finditer(ahead(2 * _LOOK_AHEAD))
     for found in later:
         if found[1] or found[2] or "TAP" in found[0]:
             planned, following = int(found[1] or 0), next(later, None)
@@ -194,9 +194,9 @@ def _noise(line: str, ahead: Callable[[int], str]) -> int:
                 planned = 0  # the plan is that of the results after it
             return results[-planned] if 0 < planned <= len(results) else max(1, found.start())
         results.append(max(1, found.start()))
-        if len(results) > _MANY and found.start() < _FAR:
+        if len(results) > _MOST_UNPLANNED and found.start() < _LOOK_AHEAD:
             return 0
-    return _FAR
+    return _LOOK_AHEAD
 
 
 def _read(cursor: Cursor, opens_other: OpensOtherSection) -> Iterator[Case]:
@@ -209,7 +209,7 @@ TAP = register(
         ("ok", "1..", "TAP version", "Bail out!"),
         r"TAP version \d+ *$|1\.\.\d{1,12}(?: *#.*)? *$|(?:not )?ok(?: +\d| +[^\s]|$)|Bail out!",
         _read,
-        _noise,
+        _noise_length,
         signature=r"(?:^not ok \d+\b|(?<=\S )not ok \d+(?: - | *$))(?!.*# *(?i:todo|skip))",
         check_hints=("not ok",),
         attributes_diagnostics=True,

@@ -102,7 +102,7 @@ def _read(cursor: Cursor, _: OpensOtherSection) -> Iterator[Case]:
             case.outputs = [Output("shell", command, log=cursor.log, excerpt=excerpt)]
         if excerpt and diagnostics.has_reports:
             diagnostics.attribute_diagnostics(case, diagnostics.claim(output.text, IN_A_PROGRAM))
-        # A trace shows no exit codes. A script that went on has forgiven what came before.
+        # A trace shows no exit codes. If the script went on, it has handled any earlier error.
         if not found and (status := _EXIT.match(command)) and int(status[1]):
             case.outcome, case.reason = Outcome.FAILED, f"the script ended with exit {status[1]}"
         elif not found:
@@ -113,13 +113,19 @@ def _read(cursor: Cursor, _: OpensOtherSection) -> Iterator[Case]:
         yield case
 
 
-def _noise(line: str, _: Callable[[int], str]) -> int:
+def _noise_length(line: str, _: Callable[[int], str]) -> int:
     """A sentence in a list with `+` for bullets opens no trace."""
     return int(bool(_PROSE.match(line) and _SMALL_WORD.search(line)))
 
 
 TRACE = register(
     Format(
-        "trace", ("+",), COMMAND, _read, _noise, may_be_indented=False, attributes_diagnostics=True
+        "trace",
+        ("+",),
+        COMMAND,
+        _read,
+        _noise_length,
+        may_be_indented=False,
+        attributes_diagnostics=True,
     )
 )

@@ -13,7 +13,7 @@ from fabci.results.report_file import RESULTS
 TIMED_OUT = "timeout"
 """What the result file holds, in place of an exit code, if the job ran out of time."""
 # A shell runs a trap once its command has ended, so the job stays until its processes are gone.
-_FRAME = """_since=0 _leader= _own= _copier=
+_JOB_FUNCTIONS = """_since=0 _leader= _own= _copier=
 trap 'kill -KILL $guard; [ -z "$_copier" ] || end_job; exit 143' TERM
 end_job() {
     (_end 300)
@@ -41,7 +41,7 @@ finish() {
     [ "$2" = 0 ] || [ "$status" = 0 ] || [ $((_now - began)) -lt "$2" ] || status=timeout
     [ ! -e "$1.flood" ] || status=$flooded
     end_job
-    # Its dependents must not start if it has hidden a failure from its exit code.
+    # A failure in the job's report fails it despite exit 0, so that its dependents do not start.
     [ "$status" != 0 ] || ! grep -Eqs '"outcome":"(failed|error)"' "$3" || status=1
     echo "$status" >"$1.new" && mv "$1.new" "$1"
 }"""
@@ -87,7 +87,12 @@ def write_script(
         secret_env[name := f"JOB_SECRET_{len(secret_env)}"] = text
         return f'"${name}"'
 
-    lines = ["#!/bin/sh", shell.functions(), f"max_log={max_log} flooded={TOO_MUCH_OUTPUT}", _FRAME]
+    lines = [
+        "#!/bin/sh",
+        shell.functions(),
+        f"max_log={max_log} flooded={TOO_MUCH_OUTPUT}",
+        _JOB_FUNCTIONS,
+    ]
     lines += [f'[ "$(cat {_quoted(result)})" = 0 ] || exit 1' for result in needed]
     variable = f"FABCI_RUN_{secrets.token_hex(8)}"
     for number, job in enumerate(jobs):

@@ -20,7 +20,7 @@ _OUTAGE = re.compile(
 
 
 def scheduler_error(message: str) -> SchedulerError:
-    """Return the exception for a tool's error message, which may indicate a passing outage."""
+    """Return the exception for a tool's error message, which may indicate a temporary outage."""
     return SchedulerUnavailable(message) if _OUTAGE.search(message) else SchedulerError(message)
 
 

@@ -57,7 +57,7 @@ class Change:
 
 
 def examine_change(context: Context) -> Change:
-    """Classify the change. If git cannot tell what changed, warn, and test it as no release."""
+    """Classify the change. If git gives no diff, warn, and treat it as an ordinary change."""
     target, package = target_branch(context.settings.change), package_of(context)
     try:
         paths = find_diff(context).paths()

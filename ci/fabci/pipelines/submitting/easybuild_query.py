@@ -80,7 +80,7 @@ def _query_easybuild(request: EasybuildRequest, scratch: Path) -> EasybuildReply
     for name in (name for name in _BUILD_NOTHING if getattr(options, name)):
         flag = "--" + name.replace("_", "-")
         raise UsageError(f"with EasyBuild's {flag}, jobs would pass and build nothing")
-    # In place: EasyBuild's settings hold this very list.
+    # The list is changed in place, because EasyBuild's settings refer to it.
     robot[:0] = request.robot
     named = (Path(spec).absolute() for spec in request.specs if Path(spec).exists())
     robot += [str(path if path.is_dir() else path.parent) for path in named]

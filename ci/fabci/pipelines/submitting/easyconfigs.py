@@ -26,7 +26,8 @@ from fabci.pipelines.submitting.easybuild_query import (
 from fabci.pipelines.submitting.packages import PackageBuild, Resolution, unused_name
 from fabci.results.report_file import INTERNAL_DIR
 
-# These chose the jobs. In a job, they would submit more, or change a dependency.
+# These options have already decided which jobs to run. Passed on to a job, they would make it
+# submit more jobs, or change one of its dependencies.
 _NOT_FOR_JOBS = re.compile(r"--(enable-|disable-)?(job|robot|try)(-.*)?|--hidden|--easystack")
 _BAD_OPTION = 2
 
@@ -64,7 +65,7 @@ def resolve(context: Context, specs: Sequence[str], *, prepare: bool, for_jobs: 
         f"cd {escape_template(directory)} && {escape_template(eb)} "
         f"%(spec)s {escape_template(options)} %(add_opts)s --testoutput=%(output_dir)s"
     )
-    # Without resolving anything, a job still reads its toolchain's easyconfig.
+    # A job resolves no dependencies, but still has to find its toolchain's easyconfig.
     env = {
         "EASYBUILD_ROBOT_PATHS": os.pathsep.join(
             [str(generated_directory)] * bool(generated) + reply.robot

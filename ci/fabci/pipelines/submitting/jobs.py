@@ -80,7 +80,7 @@ def _resolve(context: Context, build_settings: BuildSettings, *, for_jobs: bool)
         resolution = easyconfigs.resolve(context, specs, prepare=prepare, for_jobs=for_jobs)
     else:
         raise UsageError(
-            "--spec: recipes and easyconfigs take different options. Submit them apart"
+            "--spec: recipes and easyconfigs take different options. Submit them separately"
         )
     for name in resolution.installed:
         context.console.note(f"{name} is installed already")

@@ -126,7 +126,7 @@ class GtestBatch:
 
     def _output(self, process: RunningProcess) -> Iterator[bytes]:
         """Yield the log as it grows, until the process has ended or has been stopped as hung."""
-        yield b"\n"  # so that what it prints first is not taken for a sign of an encoding
+        yield b"\n"  # so that its first output is not mistaken for a byte order mark
         with self._log.open("rb") as log:
             while not process.exit:
                 left = self._since + self._program.timeout - time.monotonic()
@@ -139,13 +139,13 @@ class GtestBatch:
                     self._stop_hung(process)
             process.stop()  # a child that it left could go on writing for ever
             yield from iter(lambda: log.read(BLOCK), b"")
-        self._host.check()  # or the log may lack its end
+        self._host.check()  # if the host was lost, the log may be incomplete
 
     def _stop_hung(self, process: RunningProcess) -> None:
         host, self._hung = self._host, True
         if not self._program.is_under_valgrind:
             self._stack = host.stack_of_hung(process)
-        if not self._stack:  # leaves a core file, and valgrind prints the stack
+        if not self._stack:  # SIGQUIT leaves a core file, or makes valgrind print the stack
             process.send(signal.SIGQUIT)
             host.wait(
                 lambda: process.exit, min(_CORE_DUMP_TIMEOUT, max(2.0, self._program.timeout))
@@ -197,8 +197,7 @@ class GtestBatch:
         return True
 
     def _blame_waiting_tests(self, output: GtestOutput, what: str, ended: Exit) -> bool:
-        """Fail the tests that a new process would not reach either, and return whether there are
-        any.
+        """Fail the tests that a new process would not reach either. Return True if there are any.
 
         That is so if the process ended before its first test, or while setting up a test suite.
         """

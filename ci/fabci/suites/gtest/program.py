@@ -36,7 +36,7 @@ _UNSET = dict.fromkeys(
 _RUN_DISABLED = "also_run_disabled_tests"
 
 _MIN_LISTING_TIMEOUT = 60.0
-"""The least time limit for listing the tests, in seconds, however short that of a test is."""
+"""Listing the tests gets at least this many seconds, even if the limit for a test is shorter."""
 
 
 @dataclass(frozen=True)

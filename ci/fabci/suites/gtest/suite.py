@@ -74,7 +74,7 @@ def run_binary(context: Context, variant: str | None, *, allow_empty: bool) -> N
     """Run the program that --binary names."""
     settings, options = context.settings, context.settings.gtest
     assert options.binary
-    # A name without a slash is a file here if there is one, as other flags take it.
+    # A name without a slash is looked for in the working directory first, and then on PATH.
     found = options.binary if Path(options.binary).exists() else shutil.which(options.binary)
     binary, shard = Path(found or options.binary).absolute(), Shard.of(settings)
     is_only_on_hosts = not found and context.hosts.names and Path(options.binary).is_absolute()
@@ -101,7 +101,7 @@ def run_binary(context: Context, variant: str | None, *, allow_empty: bool) -> N
     parts = [binary.name, variant or short_digest(str(command))]
     parts += ["valgrind"] if options.valgrind else []
     name = name_suite(context, "gtest", [*parts, *context.hosts.name_parts], command, shard)
-    # Unlike the name's digest, this one is the same wherever the binary lies.
+    # Unlike the digest in the name, this one does not depend on the binary's path.
     arguments = [*options.args, *sorted(options.env.items())]
     named = variant or (short_digest(str(arguments)) if arguments else "")
     facts = {
@@ -191,7 +191,7 @@ class _BatchRunner:
     def run(self, names: Sequence[str], start_up: float) -> None:
         settings, suite = self._context.settings, self._suite
         history = DurationHistory(Path(settings.state), suite.history)
-        # A seed that is given asks for the same batches as before, which history would change.
+        # With --seed the batches must be the same as before, and newer durations would change them.
         remembered = {} if settings.seed else history.read()
         durations = {**remembered, **suite.shard.durations} if suite.shard.durations else remembered
         jobs, all_cores = settings.gtest.jobs, len(self._context.hosts[0].facts.cpus)
