@@ -25,7 +25,7 @@ def line(count):
 
 def search(span, fails, noise=TEST_NOISE, **options):
     made = BisectSearch(span, noise, fails, reruns_good=noise is TEST_NOISE, **options)
-    return list(made.run()), made.candidates.runs
+    return list(made.run()), made.probabilities.runs
 
 
 @given(st.data())

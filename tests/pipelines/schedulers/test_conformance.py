@@ -93,7 +93,7 @@ def cluster(tmp_path_factory):
 def example_scheduler(monkeypatch, state):
     """Loads the example plug-in so that other tests see neither its name nor its table."""
     monkeypatch.setenv("XDG_STATE_HOME", str(state))
-    monkeypatch.setattr(api, "register_table", lambda name, options: None)
+    monkeypatch.setattr(api, "declare_table", lambda name, options: None)
     monkeypatch.setitem(api.REGISTERED, "spool", None)  # so that it is removed afterwards
     del api.REGISTERED["spool"]
     runpy.run_path(str(ROOT / "examples/plugin/fabci_example/scheduler.py"))
