@@ -11,6 +11,7 @@ import pytest
 
 from fabci.config.pipeline import Job
 from fabci.execution.host import LocalHost
+from fabci.execution.machine.packages import find_program
 from fabci.execution.signals import Signals
 from fabci.execution.supervisor import Supervisor
 from fabci.lab.slurm import has_pbs_clients
@@ -24,7 +25,7 @@ from fabci.pipelines.schedulers.recovery import cancel_all
 from fabci.pipelines.schedulers.registry import SchedulerSetup
 from fabci.pipelines.schedulers.script import ScriptJob, write_script
 from tests.lab.hosts import lab
-from tests.lab.workspace import ROOT, eventually, lacking
+from tests.lab.workspace import ROOT, command_of, eventually, lacking
 
 EVERY = pytest.mark.parametrize("bench", ["local", "slurm", "pbs", "spool"], indirect=True)
 BATCH = pytest.mark.parametrize("bench", ["slurm", "pbs", "spool"], indirect=True)
@@ -219,7 +220,8 @@ def test_describing_a_job_submits_nothing(bench):
 def test_a_controller_that_hangs_gives_no_answer_until_it_is_back(bench, cluster):
     handle = bench.hold("true")
     root = psutil.Process(json.loads(cluster.config.with_name("lab.json").read_text())["pid"])
-    (controller,) = (one for one in root.children(recursive=True) if one.name() == "slurmctld")
+    daemon = [find_program("slurmctld"), "-D", "-c"]
+    (controller,) = (one for one in root.children(recursive=True) if command_of(one) == daemon)
     controller.suspend()
     try:
         assert bench.scheduler.poll([handle.id]) is None
