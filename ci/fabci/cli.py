@@ -8,8 +8,10 @@ import signal
 import sys
 from pathlib import Path
 
+from invoke.collection import Collection
 from invoke.exceptions import Exit, ParseError
 from invoke.parser.argument import Argument
+from invoke.parser.context import ParserContext
 from invoke.program import Program
 
 from fabci.model.errors import EXIT_INFRASTRUCTURE, EXIT_USAGE, explain, nearest
@@ -46,6 +48,17 @@ _EVERYDAY_TASKS = {
 }
 _MORE_HELP = "\nMore: fabci TASK --help, fabci --list (all tasks), fabci --help-all"
 _INVOKE_CONFIG_SUFFIXES = (".json", ".py", ".yaml", ".yml")
+
+
+class _Tasks(Collection):
+    def to_contexts(self, ignore_unknown_help: bool | None = None) -> list[ParserContext]:
+        """Give the parser only the tasks on the command line, as it copies each that it gets."""
+        named = {word.replace("_", "-").removeprefix("--help=") for word in sys.argv}
+        return [
+            ParserContext(name, aliases, self[name].get_arguments(ignore_unknown_help))
+            for name, aliases in self.task_names.items()
+            if named.intersection([name, *aliases])
+        ]
 
 
 class _Program(Program):
@@ -149,10 +162,9 @@ def _run(program: Program) -> None:
 
 def main() -> None:
     load_plugins_for(sys.argv)
-    named = {word.replace("_", "-").removeprefix("--help=") for word in sys.argv}
-    for name in namespace.task_names:
-        namespace[name].may_be_called = name in named
-    program = _Program(namespace=namespace, name="fabci", binary="fabci", binary_names=["fabci"])
+    tasks = _Tasks()
+    tasks.tasks, tasks.collections = namespace.tasks, namespace.collections
+    program = _Program(namespace=tasks, name="fabci", binary="fabci", binary_names=["fabci"])
     try:
         _run(program)
     finally:

@@ -56,8 +56,6 @@ class FabciTask(TaskDefinition, Task[Any]):
     ) -> None:
         Task.__init__(self, body, name=name, positional=(), auto_shortflags=False)
         TaskDefinition.__init__(self, flags, self.name, traits, inherits, project)
-        self.may_be_called = True
-        """False spares the parser this task's flags."""
 
     def __eq__(self, other: object) -> bool:
         """Invoke would take tasks that a loop makes from one function for the same."""
@@ -78,7 +76,7 @@ class FabciTask(TaskDefinition, Task[Any]):
                 help=flag.help,
                 positional=flag.positional and not asks_for_help,
             )
-            for flag in (self.flags.values() if self.may_be_called else ())
+            for flag in self.flags.values()
         ]
 
     def __call__(self, *args: Any, **flags: Any) -> Any:
