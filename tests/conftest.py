@@ -1,7 +1,10 @@
+import collections
 import contextlib
+import gc
 import hashlib
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -11,6 +14,7 @@ from hypothesis import settings
 from fabci.execution.files import remove_tree
 from tests import parts
 from tests.lab.aws import Server
+from tests.lab.browser import Browser
 from tests.lab.schema import validator
 from tests.lab.workspace import ROOT, Workspace, from_pypi, is_foreign, lacking, require
 
@@ -20,12 +24,42 @@ settings.load_profile("seeded")
 _BUILD_TOOLS = ("autoreconf", "automake", "libtoolize", "apt-get")
 _BUILD_CODE = ("ci/fabci/builds", "ci/fabci/execution/machine/toolchain.py")
 """The code that makes a build. Recipes and compilers are in fabci's own key for it."""
+_ONCE_FOR_ALL_WORKERS = ("kept_cache", "browser", "moto_server")
+_WEIGHTS = {"kept_cache": 1000, "cluster": 5, "hosts": 3, "browser": 3, "ws": 1, "tmp_path": 0.2}
+"""Roughly how much time each fixture adds to a test. Only the order of the groups depends on it."""
+_QUICKER_BUILD = {
+    "enable_static": "no",
+    "enable_dependency_tracking": "no",
+    "FABCI_BUILD_CCACHE": "false",
+}
+"""These halve the time of a first build, and leave its shared library and programs as they are.
+
+configure takes its options from such variables too. Flags would change the build's key.
+"""
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--part", choices=(parts.FAST, *parts.FULL), help="run only this part (see tests/parts.py)"
     )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Make collection cheap, since every worker repeats it.
+
+    Most of it is rewriting assertions, so the byte code is kept whatever PYTHONDONTWRITEBYTECODE
+    says. What is collected stays to the end, so the garbage collector need not search it.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "dont_write_bytecode", False)
+        gc.disable()
+        try:
+            return (yield)
+        finally:
+            gc.freeze()
+            gc.set_threshold(50_000)  # as in fabci itself
+            gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -40,20 +74,35 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.xdist_group(group))
         (chosen if config.getoption("part") in (None, part) else others).append(item)
     config.hook.pytest_deselected(items=others)
-    # The main job goes first, so that it does the download and the build, as `make run` does.
-    items[:] = sorted(chosen, key=lambda item: "main_job" not in item.fixturenames)
+    items[:] = _longest_first(chosen)
+
+
+def _longest_first(items):
+    """Order the groups of tests so that the last ones are short, and the workers end together.
+
+    Real libfabric goes first, as it may have to be built. The main job is the first of all, so
+    that it does the download and the build, as `make run` does.
+    """
+    weights = collections.Counter()
+    for item in items:
+        weights[_worker_group(item)] += sum(_WEIGHTS.get(name, 0) for name in item.fixturenames)
+
+    def place(item):
+        group = _worker_group(item)
+        return "main_job" not in item.fixturenames, -weights[group], group or ""
+
+    return sorted(items, key=place)
 
 
 def _worker_group(item):
-    """A file's tests stay with one worker, and so do all that need the real libfabric.
+    """A file's tests stay with one worker, and so do all that share a costly session fixture.
 
     The fault campaign is one long file, so its tests go to whichever worker is free.
     """
     if item.path.parent.name == "campaign":
         return None
-    if "kept_cache" in item.fixturenames:
-        return "libfabric"
-    return f"{item.path.parent.name}.{item.path.stem}"
+    shared = (name for name in _ONCE_FOR_ALL_WORKERS if name in item.fixturenames)
+    return next(shared, f"{item.path.parent.name}.{item.path.stem}")
 
 
 @pytest.fixture(autouse=True)
@@ -106,7 +155,7 @@ def kept_cache(pytestconfig):
 def real_cache(kept_cache, tmp_path_factory):
     """A cache that holds real libfabric."""
     require(*_BUILD_TOOLS)
-    Workspace(tmp_path_factory.mktemp("build"), kept_cache).run("build", fork=False)
+    Workspace(tmp_path_factory.mktemp("build"), kept_cache).run("build", env=_QUICKER_BUILD)
     return kept_cache
 
 
@@ -116,7 +165,9 @@ def main_job(kept_cache, tmp_path_factory):
     require(*_BUILD_TOOLS)
     workspace = Workspace(tmp_path_factory.mktemp("main-job"), kept_cache)
     tasks = ("new-report", "run-fabtests")
-    return workspace, workspace.run(*tasks, program="inv", fork=False, code=None)
+    return workspace, workspace.run(
+        *tasks, program="inv", fork=False, env=_QUICKER_BUILD, code=None
+    )
 
 
 @pytest.fixture(scope="session")
@@ -130,6 +181,13 @@ def moto_server(tmp_path_factory):
     server = Server(tmp_path_factory.mktemp("moto"))
     yield server
     server.close()
+
+
+@pytest.fixture(scope="session")
+def browser(tmp_path_factory):
+    chromium = Browser(tmp_path_factory.mktemp("chromium"))
+    yield chromium
+    chromium.close()
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import nox
 SUPPORTED = nox.project.python_versions(nox.project.load_toml("pyproject.toml"))
 ENDS = [SUPPORTED[0], SUPPORTED[-1]]
 QUICK = """
-    tests/model tests/plan tests/logs tests/tasks tests/analysis/history
+    tests/model tests/config/test_matrix.py tests/logs tests/tasks tests/analysis/history
     tests/builds/test_cache.py tests/suites/test_shards.py
     tests/suites/test_fabtests_files.py tests/suites/middleware/test_testlist.py
     tests/execution/test_pairs.py tests/execution/test_supervision.py tests/pipelines/test_local.py

@@ -15,6 +15,11 @@ _OFFLINE = (
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND",
 )
+# Pages of the browser's own, and spare processes and frames, which double the cost of a test.
+_UNUSED_FEATURES = (
+    *("WebUIOmniboxPopup", "WebUIOmniboxAimPopup", "PreloadTopChromeWebUI", "InitialWebUI"),
+    *("RenderDocument", "BackForwardCache", "SpareRendererForSitePerProcess"),
+)
 
 
 def _start_chromium(profile):
@@ -30,7 +35,7 @@ def _start_chromium(profile):
     flags = ["--headless", "--disable-gpu", "--disable-dev-shm-usage", f"--user-data-dir={profile}"]
     if os.geteuid() == 0:  # the sandbox refuses to run as root
         flags.append("--no-sandbox")
-    for flag in (*flags, *_OFFLINE):
+    for flag in (*flags, *_OFFLINE, f"--disable-features={','.join(_UNUSED_FEATURES)}"):
         options.add_argument(flag)
     options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
     return webdriver.Chrome(options, service)

@@ -5,14 +5,17 @@ environment, directory and standard streams, runs the console script, and exits 
 """
 
 import atexit
+import collections
 import contextlib
 import ctypes
 import gc
 import importlib
 import io
+import mmap
 import os
 import pickle
 import pkgutil
+import re
 import runpy
 import socket
 import sys
@@ -42,6 +45,49 @@ def _import_fabci():
             # A broken module fails again, with its traceback, in the commands that need it.
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
+
+
+def _fill_caches():
+    """Work out once what each command would cache, as far as it depends only on fabci's code."""
+    with contextlib.suppress(Exception):  # as for a broken module
+        import msgspec
+
+        from fabci.config import schema, settings
+        from fabci.logs import diagnostics
+
+        dict(schema.plain_keys(settings.Settings))
+        diagnostics.patterns()
+        for name, module in list(sys.modules.items()):
+            for value in vars(module).values() if name.startswith("fabci.") else ():
+                if isinstance(value, type) and issubclass(value, msgspec.Struct):
+                    with contextlib.suppress(TypeError, NameError):  # not all are for decoding
+                        msgspec.json.Decoder(value)
+
+
+class _SharedPatterns:
+    """Compiles in the server the regular expressions that its copies keep compiling."""
+
+    def __init__(self):
+        re._MAXCACHE = sys.maxsize
+        self._message = mmap.mmap(-1, 1 << 20)  # shared with the copies
+        self._uses = collections.Counter()
+        self._known = len(re._cache)
+
+    def send(self):
+        """In a copy, name the patterns that it has added to the cache of `re`."""
+        added = [key[1:] for key in list(re._cache)[self._known :]]
+        if len(data := pickle.dumps(added)) <= len(self._message):
+            self._message[: len(data)] = data
+
+    def learn(self):
+        """In the server, once the copy has ended."""
+        with contextlib.suppress(pickle.UnpicklingError, EOFError):  # it was killed
+            for key in pickle.loads(self._message):
+                self._uses[key] += 1
+                if self._uses[key] == 2:
+                    re.compile(*key)
+        self._message[0] = 0
+        self._known = len(re._cache)
 
 
 def _variables_read_by(function):
@@ -130,20 +176,24 @@ def _serve(connection):
     """
     connection.send(pickle.dumps(_variables_read_by(_import_fabci)))
     boto_models.share_between_sessions()
+    _fill_caches()
+    patterns = _SharedPatterns()
     # A user's plug-in or tasks.py may have a package of this name.
     for name in [name for name in sys.modules if name.partition(".")[0] == "tests"]:
         del sys.modules[name]
-    gc.freeze()  # so that a copy does not write to, and so duplicate, all of the server's memory
     while True:
+        gc.freeze()  # so that a copy does not write to, and so duplicate, all of this memory
         request, descriptors, _, _ = socket.recv_fds(connection, MAX_REQUEST, 3)
         if not request:
             return None
         if not (pid := os.fork()):
+            atexit.register(patterns.send)
             return *pickle.loads(request), descriptors
         for descriptor in descriptors:
             os.close(descriptor)
         connection.send(pickle.dumps(pid))
         connection.send(pickle.dumps(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
+        patterns.learn()
 
 
 if __name__ == "__main__":

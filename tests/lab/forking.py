@@ -23,6 +23,8 @@ from tests.lab import fork_server
 PROGRAMS = ("fabci", "inv", "nox")
 _READ_AT_START_UP = ("PYTHON", "LD_", "LC_", "LANG", "TZ", "GLIBC_")
 """The prefixes of the variables that Python and the C library read only when they start."""
+_READ_AGAIN_BY_FABCI = {"FABCI_CONFIG", "FABCI_PLUGINS"}
+"""Importing the tasks loads the plug-ins. Unlike `inv` and `nox`, `fabci` then does so again."""
 _PADDING = "x" * fork_server.MAX_REQUEST
 _servers = []
 
@@ -64,9 +66,10 @@ class _Server:
         assert answer, "the fork server has ended; try TEST_FABCI_FORK=0"
         return pickle.loads(answer)
 
-    def can_run_in(self, env):
+    def can_run(self, program, env):
         """True if a new Python with this environment would start as the server did."""
         changed = {name for name, _ in env.items() ^ self.env.items()}
+        changed -= _READ_AGAIN_BY_FABCI if program == "fabci" else set()
         return (
             not changed & self.read_at_import
             and not any(name.startswith(_READ_AT_START_UP) for name in changed)
@@ -128,4 +131,4 @@ def fork(argv, env, cwd, usual_env):
     server = next((server for server in _servers if not server.is_busy), None)
     if server is None:
         _servers.append(server := _Server(usual_env))
-    return ForkedProcess(server, argv, request) if server.can_run_in(env) else None
+    return ForkedProcess(server, argv, request) if server.can_run(Path(argv[0]).name, env) else None

@@ -10,7 +10,6 @@ import pytest
 from fabci.model.results import BUILD, Case, Measurement, Outcome, Output, StoredCases, Suite, Tally
 from fabci.reports.html import render_html
 from fabci.results.verdict import judge
-from tests.lab.browser import Browser
 from tests.lab.fabric import faulty_fabric
 from tests.lab.workspace import eventually
 
@@ -74,13 +73,6 @@ def stored(name, cases):
 
 def embedded(html):
     return json.loads(re.search(rb'type="application/json">(.*?)</script>', html)[1])["cases"]
-
-
-@pytest.fixture(scope="session")
-def browser(tmp_path_factory):
-    chromium = Browser(tmp_path_factory.mktemp("chromium"))
-    yield chromium
-    chromium.close()
 
 
 @pytest.fixture

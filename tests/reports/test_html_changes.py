@@ -9,7 +9,7 @@ from fabci.reports.html import render_html
 from fabci.results.verdict import judge
 from tests.lab.compared import START, benchmark, comparison, flaky, retried
 from tests.lab.workspace import eventually
-from tests.reports.test_html import browser, embedded, show  # noqa: F401
+from tests.reports.test_html import embedded, show  # noqa: F401
 
 # ruff: noqa: F811
 

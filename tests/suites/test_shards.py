@@ -15,6 +15,13 @@ def named(seconds):
     return names, {name: s for name, s in zip(names, seconds, strict=True) if s is not None}
 
 
+@given(st.integers(0, 40), st.integers(1, 9))
+def test_every_item_runs_once_and_no_worker_idles_needlessly(count, workers):
+    shares = [Shard(worker, workers).take(range(count), str) for worker in range(workers)]
+    assert sorted(item for share in shares for item in share) == list(range(count))
+    assert max(map(len, shares)) - min(map(len, shares)) <= 1
+
+
 @given(SECONDS, st.integers(1, 9))
 def test_every_item_goes_to_one_worker(seconds, workers):
     names, known = named(seconds)

@@ -40,9 +40,6 @@ from fabci.pipelines.state import (
 from fabci.results.plan import no_result
 from fabci.results.report_file import INTERNAL_DIR
 
-_NO_STEP_SUMMARY = {"GITHUB_STEP_SUMMARY": ""} if "GITHUB_STEP_SUMMARY" in os.environ else {}
-"""Keeps the jobs from adding to GitHub's summary page, which the pipeline writes."""
-
 
 def run_jobs(
     context: Context,
@@ -60,6 +57,8 @@ def run_jobs(
     `env` is given to every job. A dry run and a detached run return no cases.
     """
     setup = chosen_scheduler(context.settings)
+    # The pipeline writes GitHub's summary page, so its jobs must not add to it.
+    no_summary = {"GITHUB_STEP_SUMMARY": ""} if "GITHUB_STEP_SUMMARY" in os.environ else {}
     state = PipelineState(
         VERSION,
         title,
@@ -74,7 +73,7 @@ def run_jobs(
         jobs=[JobProgress(job) for job in jobs],
         directory=str(Path.cwd()),
         invocation=context.stored_invocation,
-        env={**_NO_STEP_SUMMARY, "FABCI_HISTORY_RECORD": "false", **(env or {})},
+        env={**no_summary, "FABCI_HISTORY_RECORD": "false", **(env or {})},
         properties={"scheduler": setup.name, **context.provenance(), **(properties or {})},
     )
     for job in jobs:

@@ -1,12 +1,9 @@
 import msgspec
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from fabci.config.matrix import cells
 from fabci.config.settings import Settings
 from fabci.model.errors import UsageError
-from fabci.suites.shards import Shard
 
 
 def expand(**matrix):
@@ -42,10 +39,3 @@ def test_exclusions_match_on_every_axis_they_name_and_inclusions_come_after():
 def test_two_cells_cannot_share_a_name():
     with pytest.raises(UsageError, match="both named"):
         expand(compilers=["/opt/a/gcc", "/opt/b/gcc"])
-
-
-@given(st.integers(0, 40), st.integers(1, 9))
-def test_every_item_runs_once_and_no_worker_idles_needlessly(count, workers):
-    shares = [Shard(worker, workers).take(range(count), str) for worker in range(workers)]
-    assert sorted(item for share in shares for item in share) == list(range(count))
-    assert max(map(len, shares)) - min(map(len, shares)) <= 1
