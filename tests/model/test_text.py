@@ -7,8 +7,23 @@ from fabci.logs.decoding import clean_text
 from fabci.model.secrets import Secrets
 from fabci.model.text import read_text
 
-UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+USUAL = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
+UNICODE = [*USUAL, "utf-16-le", "utf-16-be"]
 LOG = "PASS: größe\nlatency 3 µs\n" * 20
+WESTERN = [
+    'sender = "Jörg Müller"\ntitle = "“µs” €"\n',
+    '# 3 µs\nmode = "dbg"\n',
+    "h1\n",
+    "~{abc~} +AGE- a+b-c\n",
+    'mode = "dbg"\n' * 400 + "# café\n",
+]
+SYMBOLS = [
+    "[==========] ±3 → ✓ ### $$$ ^^^\n",
+    "1..1\nok 1 - ping ✅ 🚀\n",
+    "a\n┌──┬──┐\n",
+    "# Привет\n",
+    "# 設定\n",
+]
 
 
 def decoded(data, *encoding):
@@ -16,11 +31,49 @@ def decoded(data, *encoding):
     return "".join(clean_text(blocks, Secrets(), *encoding))
 
 
+def read(directory, data):
+    (directory / "file").write_bytes(data)
+    return read_text(directory / "file")
+
+
 @pytest.mark.parametrize("encoding", [*UNICODE, "cp1252"])
 def test_a_file_that_a_person_wrote_keeps_its_letters(tmp_path, encoding):
-    text = 'sender = "Jörg Müller"\ntitle = "“µs” €"\n'
-    (tmp_path / "file").write_bytes(text.encode(encoding))
-    assert read_text(tmp_path / "file") == text
+    for text in ["", *WESTERN, *(SYMBOLS if encoding in USUAL else ())]:
+        assert read(tmp_path, text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize("encoding", ["shift_jis", "euc_jp", "gbk", "big5"])
+@pytest.mark.parametrize("lines", [1, 2, 10])
+def test_comments_in_a_legacy_encoding_leave_the_settings_readable(tmp_path, encoding, lines):
+    text = '# 設定\nmode = "dbg"\n' * lines
+    assert read(tmp_path, text.encode(encoding)).splitlines()[1::2] == ['mode = "dbg"'] * lines
+
+
+def test_a_setting_that_names_an_encoding_does_not_change_that_of_its_file(tmp_path):
+    text = 'encoding = "latin-1"\nname = "é"\n'
+    assert read(tmp_path, text.encode()) == text
+
+
+@pytest.mark.parametrize("encoding", UNICODE)
+def test_short_logs_and_logs_of_symbols_are_read(encoding):
+    for text in [*WESTERN, *(SYMBOLS if encoding in USUAL else ())]:
+        assert decoded(text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        b"ok\0\n",
+        b"1..1\0\n# ab\0cd\0\n",
+        b"\0\0",
+        b"\0\0\0",
+        bytes(6000),
+        b"ok\n\xe9\xff\n",
+        b"ok\n\xe2\x82\n",
+    ],
+)
+def test_damage_to_a_short_log_spoils_nothing_else(damage):
+    assert decoded(damage + "ok 1 µ\n".encode()).endswith("ok 1 µ\n")
 
 
 @pytest.mark.parametrize("encoding", UNICODE)
@@ -50,11 +103,12 @@ def test_binary_data_in_a_programs_output_hides_none_of_its_text():
     assert decoded(numbers + LOG.encode(), "utf-8").endswith(LOG)
 
 
-def test_ascii_settings_do_not_load_the_detector(tmp_path):
+def test_listing_tasks_and_reading_the_shipped_settings_do_not_load_the_library(tmp_path):
     (tmp_path / "fabci.toml").write_text('mode = "dbg"')
     code = (
-        "import sys; from fabci.config.loading import load_settings;"
+        "import os, sys, fabci.tasks; from fabci.config.loading import load_settings;"
+        "os.remove('fabci.toml');"
         "print(load_settings(suites=True).mode, 'charset_normalizer' in sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
-    assert done.stdout == b"dbg False\n"
+    assert done.stdout == b"reg False\n"

@@ -4,7 +4,6 @@
 looks up the image, the network cards and the subnets.
 """
 
-import codecs
 import email
 import gzip
 import re
@@ -26,6 +25,7 @@ from fabci.config.ec2 import Ec2
 from fabci.config.references import selected_provider
 from fabci.config.settings import Settings
 from fabci.model.errors import UsageError, explain, unknown
+from fabci.model.text import encoding_of
 
 _LARGEST_USER_DATA = 16 << 10
 _IS_MIME = re.compile(rb"(?i)(?:[\w-]+:.*\n(?:[ \t].*\n)*)*?mime-version:")
@@ -59,11 +59,10 @@ def _read_user_data(path: Path) -> bytes:
     try:
         data = path.read_bytes()
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            data = data.decode("utf-16").encode()
+        text = data.decode(encoding_of(data), "surrogateescape")  # a script may hold binary data
     except (OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
         raise UsageError(f"cannot read the user data {path}: {explain(error)}") from None
-    data = data.removeprefix(codecs.BOM_UTF8)
+    data = text.removeprefix("\ufeff").encode(errors="surrogateescape")
     return data.replace(b"\r\n", b"\n") if data.partition(b"\n")[0].endswith(b"\r") else data
 
 

@@ -20,6 +20,7 @@ else:
 
 ENTRY_POINT_GROUP = "fabci.plugins"
 FILE_NAME = "fabci.toml"
+_PACKAGE = Path(__file__).parents[1]
 
 
 def settings_file(config: str | None = None) -> Path | None:
@@ -38,7 +39,8 @@ def settings_file(config: str | None = None) -> Path | None:
 def read_toml(path: Path) -> dict[str, Any]:
     logger.info("reading settings from %s", path)
     try:
-        return tomllib.loads(read_text(path))
+        is_shipped = _PACKAGE in path.parents  # fabci's own files are known to be UTF-8
+        return tomllib.loads(path.read_text("utf-8") if is_shipped else read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path}: not valid TOML: {error}") from None
     except RecursionError:
@@ -60,8 +62,10 @@ def may_have_plugins(config: str | None) -> bool:
     if os.environ.get("FABCI_PLUGINS") or has_entry_points():
         return True
     file = settings_file(config)
-    with contextlib.suppress(UsageError):  # the task reports a file that cannot be read
-        return bool(file and file.is_file() and "plugins" in read_toml(file))
+    with contextlib.suppress(OSError, UsageError):  # the task reports a file that cannot be read
+        # Searching the bytes spares most starts the decoding. UTF-16 has NULs between its letters.
+        if file and file.is_file() and b"plugins" in file.read_bytes().replace(b"\0", b""):
+            return "plugins" in read_toml(file)
     return False
 
 

@@ -8,11 +8,12 @@ from typing import IO, Any
 
 from fabci.model.errors import FabciError
 from fabci.model.secrets import Secrets
-from fabci.model.text import encoding_of, without_terminal_codes
+from fabci.model.text import encoding_of, without_marks, without_terminal_codes
 
 BLOCK = 256 << 10
 _HELD_BACK = 64 << 10
 """Of a line longer than a block, this much waits for the rest of a secret or a colour code."""
+_SAMPLE = 4096
 _DECLARED_LATIN = re.compile(rb"""<\?xml[^>]*encoding=["'](?i:iso-8859-1|windows-1252)["']""")
 """An XML file can state its own encoding."""
 
@@ -72,6 +73,12 @@ def _opener(start: bytes) -> Callable[[Any], Any] | None:
     return None
 
 
+def encoding_of_log(start: bytes) -> str:
+    """Return the encoding of a log from its start, which may end within a UTF-16 code unit."""
+    sample = start[: min(_SAMPLE, len(start) // 2 * 2)]
+    return "cp1252" if _DECLARED_LATIN.match(sample) else encoding_of(sample)
+
+
 def clean_text(blocks: Iterator[bytes], secrets: Secrets, encoding: str = "") -> Iterator[str]:
     """Yield a log's text, without NULs, colour codes and secrets.
 
@@ -80,9 +87,7 @@ def clean_text(blocks: Iterator[bytes], secrets: Secrets, encoding: str = "") ->
     Raises `DamagedLog` after it has yielded all that could be read.
     """
     first = next(blocks, b"")
-    if not encoding:
-        encoding = "cp1252" if _DECLARED_LATIN.match(first) else encoding_of(first)
-    decoder = codecs.getincrementaldecoder(encoding)("replace")
+    decoder = codecs.getincrementaldecoder(encoding or encoding_of_log(first))("replace")
 
     def clean(text: str) -> str:
         return secrets.mask_log(without_terminal_codes(text))
@@ -90,7 +95,7 @@ def clean_text(blocks: Iterator[bytes], secrets: Secrets, encoding: str = "") ->
     rest = ""
     try:
         for block in itertools.chain([first], blocks):
-            text = rest + decoder.decode(block).replace("\0", "").replace("\ufeff", "")
+            text = rest + without_marks(decoder.decode(block))
             if end := text.rfind("\n") + 1:
                 ready, rest = clean(text[:end]), text[end:]
             else:

@@ -165,7 +165,7 @@ def tables_of(log: Path, format_: Format, noise: re.Pattern[str] | None = None) 
     `noise` is removed first, since a launcher may print it in the middle of a row.
     """
     with log.open("rb") as file:
-        text = clean_text(unpacked(file), Secrets())
+        text = clean_text(unpacked(file), Secrets(), "utf-8")
         cursor = Cursor(iter([noise.sub("", "".join(text))]) if noise else text)
         return [table for _, tables in Sections(cursor, [format_]) for table in tables]
 

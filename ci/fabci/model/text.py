@@ -1,6 +1,5 @@
 """Turns bytes into text, and cleans and shortens text for reports."""
 
-import codecs
 import re
 from pathlib import Path
 
@@ -22,25 +21,27 @@ _LARGEST_FILE = 4 << 20
 _HEAD, _TAIL = 2 << 10, 8 << 10
 
 
-def encoding_of(start: bytes) -> str:
-    """Return the Unicode encoding of a log that starts with these bytes.
+def encoding_of(data: bytes, *more_encodings: str) -> str:
+    """Return the Unicode encoding, or the one of `more_encodings`, in which `data` is clean text.
 
-    In doubt it is UTF-8, in which a few invalid bytes spoil nothing around them.
+    In doubt it is UTF-8, in which invalid bytes spoil nothing around them.
     """
-    # The sample holds whole code units, even if the log was cut short within one.
-    return _detect(start[: min(4096, len(start) // 4 * 4)], _UNICODE, most_noise=0.05)
-
-
-def _detect(data: bytes, candidates: list[str], most_noise: float) -> str:
-    """Choose an encoding. One in which the text looks noisier than `most_noise` is ruled out."""
-    if data.isascii() and b"\0" not in data:
-        return "utf-8"  # There is nothing to choose, and the import would slow every start.
     from charset_normalizer import from_bytes
 
     best = from_bytes(
-        data, cp_isolation=candidates, threshold=most_noise, preemptive_behaviour=False
+        data, cp_isolation=[*_UNICODE, *more_encodings], threshold=0.05, preemptive_behaviour=False
     ).best()
-    return codecs.lookup(best.encoding).name if best and best.encoding != "utf_8" else "utf-8-sig"
+    return best.encoding if best else "utf_8"
+
+
+def decode(data: bytes) -> str:
+    """Return the text of a whole file."""
+    return without_marks(data.decode(encoding_of(data, "cp1252"), "replace"))
+
+
+def without_marks(text: str) -> str:
+    """Remove byte order marks and NULs."""
+    return text.replace("\0", "").replace("\ufeff", "")
 
 
 def read_text(path: Path) -> str:
@@ -52,9 +53,8 @@ def read_text(path: Path) -> str:
         raise UsageError(f"cannot read {explain(error)}") from None
     if len(data) > _LARGEST_FILE:
         raise UsageError(f"{path} is larger than {_LARGEST_FILE >> 20} MiB. Is it the right file?")
-    text = data.decode(_detect(data, [*_UNICODE, "cp1252"], most_noise=100), "replace")
     # DOS editors end a file with Ctrl-Z, and text copied from a web page has no-break spaces.
-    return _unix_lines(text.removesuffix("\x1a").replace("\xa0", " "))
+    return _unix_lines(decode(data).removesuffix("\x1a").replace("\xa0", " "))
 
 
 def printable(text: str) -> str:

@@ -19,7 +19,7 @@ from fabci.execution.files import file_name, replace_atomically
 from fabci.execution.locks import locked
 from fabci.model.errors import UsageError, explain
 from fabci.model.results import TESTS, WHOLE_SUITE, Outcome, Suite, tally
-from fabci.model.text import encoding_of
+from fabci.model.text import decode
 from fabci.results.report_file import RESULTS
 from fabci.results.store import load_report
 
@@ -35,7 +35,7 @@ _SHORTEST = 0.001
 @functools.lru_cache(maxsize=4)
 def _decode_durations(path: Path, data: bytes) -> dict[str, float]:
     try:
-        content = msgspec.json.decode(data.decode(encoding_of(data)), type=dict[str, object])
+        content = msgspec.json.decode(decode(data), type=dict[str, object])
         if content.get("format") == FORMAT:
             if msgspec.convert(content.get("version"), int) > VERSION:
                 raise UsageError(f"{path} has format version {content['version']}: upgrade fabci")

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from fabci.logs import prefixes
 from fabci.logs.cursor import BoundedOutput, Cursor, line_starting
-from fabci.logs.decoding import BLOCK
+from fabci.logs.decoding import BLOCK, encoding_of_log
 from fabci.logs.formats.fabtests_programs import measurements_in
 from fabci.logs.registry import (
     Format,
@@ -21,7 +21,7 @@ from fabci.logs.registry import (
     register,
 )
 from fabci.model.results import Case, Measurement, Outcome, Output
-from fabci.model.text import encoding_of, head_and_tail, plural, without_terminal_codes
+from fabci.model.text import head_and_tail, plural, without_marks, without_terminal_codes
 
 _RESULT = r"(?:Pass|Fail|Notrun|Excluded)(?: \[\d*/\d*\])?"
 _OUTCOMES = {
@@ -318,23 +318,21 @@ _TRACED_BY = re.compile(r"(\d+(?:\.\d+){3} )\+")
 def host_and_start_of_tests(log: Path) -> tuple[str | None, int | None]:
     """Return the host that a log's lines name, and the byte at which fabtests' results start."""
     with log.open("rb") as file:
-        start = file.read(4096)
-    # An encoding that maps back to the same bytes, so that positions can be counted.
-    encoding = encoding_of(start).replace("utf-8-sig", "utf-8")
-    if encoding in ("utf-16", "utf-32"):
-        encoding += "-le" if start.startswith(codecs.BOM_UTF16_LE) else "-be"
-    errors = "surrogateescape" if encoding == "utf-8" else "replace"
+        encoding = encoding_of_log(file.read(BLOCK))
+    # Each line is encoded again to count its bytes, so invalid ones have to be kept.
+    errors = "replace" if encoding.startswith(("utf_16", "utf_32")) else "surrogateescape"
+    encoder = codecs.getincrementalencoder(encoding)(errors)
     opening = re.compile(rf"{prefixes.PREFIX}(?:{FABTESTS.start})")
     hint = re.compile("|".join(map(re.escape, FABTESTS.hints)))
     at, prefix = 0, ""
     with log.open(encoding=encoding, errors=errors, newline="") as lines:
         while line := lines.readline(BLOCK):
-            clean = without_terminal_codes(line.replace("\0", "")).lstrip("\ufeff")
+            clean = without_terminal_codes(without_marks(line))
             if hint.search(clean) and (found := opening.match(clean)):
                 return _host(found["prefix"]), at
             if not prefix and (traced := _TRACED_BY.match(clean)):
                 prefix = traced[1]
-            at += len(line.encode(encoding, errors))
+            at += len(encoder.encode(line))
     return _host(prefix), None
 
 
