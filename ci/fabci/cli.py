@@ -1,9 +1,7 @@
 """The `fabci` program: `inv` with fabci's tasks built in."""
 
 import gc
-import itertools
 import os
-import re
 import signal
 import sys
 from pathlib import Path
@@ -14,9 +12,10 @@ from invoke.parser.argument import Argument
 from invoke.parser.context import ParserContext
 from invoke.program import Program
 
-from fabci.model.errors import EXIT_INFRASTRUCTURE, EXIT_USAGE, explain, nearest
+from fabci.model.errors import EXIT_INFRASTRUCTURE, EXIT_USAGE, explain
 from fabci.tasks import namespace
 from fabci.tasks.core_flags import TIME_LIMITS
+from fabci.tasks.parsing import explain_refusal
 from fabci.tasks.plugins import load_plugins_for
 
 _NO_EFFECT = "Has no effect on fabci's tasks."
@@ -112,7 +111,7 @@ class _Program(Program):
         try:
             super().parse_tasks()
         except ParseError as error:
-            raise _refusal(_explain(error)) from None
+            raise _refusal(explain_refusal(error, sys.argv, namespace.task_names)) from None
 
 
 def _refusal(reason: str) -> Exit:
@@ -121,27 +120,6 @@ def _refusal(reason: str) -> Exit:
 
     record_unparsed_command(reason)
     return Exit(f"fabci: {reason}", EXIT_USAGE)
-
-
-def _explain(error: ParseError) -> str:
-    """Return Invoke's message, with the nearest task or flag where it rejects a word."""
-    message = str(error)
-    if not message.startswith("No idea what '"):
-        return message
-    word = message.removeprefix("No idea what '").removesuffix("' is!")
-    known = error.context.flags if error.context else {}
-    options = [one.partition("=")[0] for one in sys.argv]
-    used = [known[option] for option in options if option in known]
-    for before, after in itertools.pairwise(sys.argv):
-        # Invoke takes a value only at a flag's first use, by either of its names.
-        if after == word and before in known and used.count(known[before]) > 1:
-            return f"--{known[before].names[0]} is given twice"
-    flag = word.startswith("-")
-    choices = list(known if flag and known else namespace.task_names)
-    guess = nearest(word, choices, cutoff=0.6)
-    hint = f'Did you mean "{guess}"?' if guess else "See fabci --help."
-    shown = re.sub("=.+", "=...", word, flags=re.DOTALL)  # it may be a secret that lost its --env
-    return f'unknown {"flag" if flag else "task"} "{shown}". {hint}'
 
 
 def _run(program: Program) -> None:

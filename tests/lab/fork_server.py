@@ -28,7 +28,7 @@ MAX_REQUEST = 1 << 16
 """The most bytes that a command's arguments and environment may take."""
 _LIBRARIES = (
     *("invoke.main", "nox.__main__", "sh", "boto3", "rich.live", "rich.progress_bar"),
-    *("importlib.metadata", "urllib.request", "lzma"),
+    *("importlib.metadata", "urllib.request", "lzma", "charset_normalizer"),
 )
 """What the console scripts import, and what fabci imports only inside functions."""
 _NOT_FOR_IMPORT = ("pytest_plugin",)

@@ -296,7 +296,7 @@ def test_jobs_that_nox_runs_side_by_side_make_a_green_report(ws):
     ("program", "words", "settings"),
     [
         ("inv", ["run-gtest", "--bniary", "x"], ""),
-        ("inv", ["run-gtets"], ""),
+        ("inv", ["--echo", "run-gtets"], ""),
         ("nox", [], "tiemout = 3"),
         ("fabci", APP, "[broken"),
     ],

@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from fabci.model.errors import UsageError
+from fabci.tasks import namespace
+
 TOUCH = ("run-loopback-app", "--command", "touch ran")
 
 
@@ -104,3 +107,30 @@ def test_the_first_help_fits_on_a_screen_and_names_only_real_tasks(ws, arguments
     tasks = [line.split()[0] for line in shown.splitlines() if line.startswith("  ")]
     assert len(shown.splitlines()) <= 30 and "run-fabtests" in tasks and "--list" in shown
     assert all(f"  {task} " in listed for task in tasks if task != "fabci")
+
+
+def test_the_flags_of_a_job_override_earlier_ones_and_its_lists_grow():
+    words = "-z ring --pattern=gather --env A=1 --dry-run --env=B=--mode --out -x --variant="
+    assert namespace["run-multinode"].parse(words.split()) == {
+        "pattern": "gather",
+        "env": ["A=1", "B=--mode"],
+        "dry_run": True,
+        "out": "-x",
+        "variant": "",
+    }
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("--mode dbg --mode", "--mode needs a value"),
+        ("--mode dbg --mode --dry-run", "--mode needs a value"),
+        ("--dry-run=no", "--dry-run takes no value"),
+        ("--mode dbg -- --mode reg", 'unknown flag "--"'),
+        ("--mode dbg A_TOKEN=hunter22", 'unknown flag "A_TOKEN".'),
+    ],
+)
+def test_the_flags_of_a_job_are_refused_with_the_cause(words, said):
+    with pytest.raises(UsageError) as refusal:
+        namespace["build"].parse(words.split())
+    assert str(refusal.value).startswith(said)

@@ -6,7 +6,6 @@ them from the command line, to store them in the plan and to make sure that `on-
 
 import contextlib
 import time
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -89,8 +88,9 @@ class Chain:
 
 def _calls(argv: Sequence[str]) -> Iterator[LaterTask]:
     """Return the calls of fabci's own tasks on the command line."""
-    words = deque(argv)
+    words = list(argv)
     while words:
-        if task := TASKS.get(words.popleft().replace("_", "-")):
+        if task := TASKS.get(words.pop(0).replace("_", "-")):
             with contextlib.suppress(UsageError):  # a word of the user's own task
-                yield task, task.take(words)
+                flags, words = task.take(words)
+                yield task, flags

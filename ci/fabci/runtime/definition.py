@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -105,31 +104,15 @@ class TaskDefinition:
 
     def parse(self, words: Sequence[str]) -> dict[str, Any]:
         """Parse the flags of a job or a cell. A later flag overrides an earlier one."""
-        rest = deque(words)
-        given = self.take(rest)
+        given, rest = self.take(words)
         if rest:
             options = (flag.option for flag in self.flags.values())
             raise UsageError(unknown("flag", rest[0].partition("=")[0], options))
         return given
 
-    def take(self, words: deque[str]) -> dict[str, Any]:
-        """Remove this task's flags from the front of `words`, and return them."""
-        by_option = {flag.option: flag for flag in self.flags.values()}
-        by_option |= {f"-{flag.short}": flag for flag in self.flags.values() if flag.short}
-        given: dict[str, Any] = {}
-        while words and (flag := by_option.get(words[0].partition("=")[0])):
-            option, equals, attached = words.popleft().partition("=")
-            if flag.kind is bool:
-                if equals:
-                    raise UsageError(f"{option} takes no value")
-                given[flag.name] = True
-            elif not (equals or words):
-                raise UsageError(f"{option} needs a value")
-            elif flag.kind is list:
-                given.setdefault(flag.name, []).append(attached if equals else words.popleft())
-            else:
-                given[flag.name] = attached if equals else words.popleft()
-        return given
+    def take(self, words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+        """Return this task's flags from the front of `words`, and the words that follow them."""
+        raise NotImplementedError  # `fabci.tasks` does it with Invoke's parser
 
 
 TASKS: dict[str, TaskDefinition] = {}

@@ -7,8 +7,7 @@ import argparse
 import contextlib
 import os
 import sys
-from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -70,22 +69,3 @@ def record_unparsed_command(reason: str) -> None:
         name = next((word for word in words if word in TASKS), "fabci")
         given = {flag: value for flag, value in vars(flags).items() if value}
         record_refusal(name, given, UsageError(reason), is_parsed=False)
-
-
-def word_that_inv_refused(task_names: Collection[str], core_flags: Collection[str]) -> str | None:
-    """Return the first unknown task or flag on the command line, or a task with a bad flag.
-
-    The search gives None once it reaches a task of the user's own, a task with a positional
-    argument, or one of Invoke's `core_flags`.
-    """
-    words = deque(sys.argv[1:])
-    while words and words[0].partition("=")[0] not in core_flags:
-        if not (task := TASKS.get(name := words.popleft().replace("_", "-"))):
-            return None if name in task_names else name.partition("=")[0]
-        try:
-            task.take(words)
-        except UsageError:
-            return name
-        if any(flag.positional for flag in task.flags.values()):
-            break
-    return None

@@ -15,14 +15,13 @@ from invoke.collection import Collection
 from invoke.context import Context as InvokeContext
 from invoke.exceptions import Exit
 from invoke.parser.argument import Argument
-from invoke.parser.context import to_flag
-from invoke.program import Program
 from invoke.tasks import Task
 
 from fabci.model.errors import UsageError, unknown
 from fabci.runtime.definition import TASKS, TEST_SUITE, Flag, TaskDefinition, Trait
 from fabci.tasks.core_flags import with_core_flags
 from fabci.tasks.flags import SUITE_FLAGS
+from fabci.tasks.parsing import FlagArgument, refusal_by_inv, take_flags
 
 if TYPE_CHECKING:
     from fabci.runtime.call import Call
@@ -32,14 +31,6 @@ if TYPE_CHECKING:
 Body = Callable[["Call"], None]
 namespace = Collection()
 """Every task, as Invoke finds it. `register` fills it."""
-
-
-class _Argument(Argument):
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Argument:
-        """Invoke copies every flag of every task, whichever is called. Only lists can change."""
-        twin = object.__new__(_Argument)
-        twin.__dict__ = {k: v.copy() if type(v) is list else v for k, v in vars(self).items()}
-        return twin
 
 
 class FabciTask(TaskDefinition, Task[Any]):
@@ -68,16 +59,12 @@ class FabciTask(TaskDefinition, Task[Any]):
         # Invoke would take --help for the value of a positional flag.
         asks_for_help = bool({"--help", "-h"} & set(sys.argv))
         return [
-            _Argument(
-                names=list(filter(None, [flag.option[2:], flag.short])),
-                attr_name=flag.name if "_" in flag.name else None,
-                kind=flag.kind,
-                default=[] if flag.kind is list else None,
-                help=flag.help,
-                positional=flag.positional and not asks_for_help,
-            )
+            FlagArgument(flag._replace(positional=False) if asks_for_help else flag)
             for flag in self.flags.values()
         ]
+
+    def take(self, words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+        return take_flags(self.flags, list(words))
 
     def __call__(self, *args: Any, **flags: Any) -> Any:
         if len(args) != 1 or not isinstance(args[0], InvokeContext):
@@ -137,14 +124,12 @@ def watch_for_refusal() -> None:
 
     def record() -> None:
         is_ours = getattr(sys.modules.get("tasks"), "namespace", None) is namespace
-        if not is_ours or _has_called_a_task or sys.argv[1:2] in ([], ["-l"], ["--list"]):
+        if not is_ours or _has_called_a_task:
             return
-        from fabci.runtime.refusals import record_unparsed_command, word_that_inv_refused
+        if reason := refusal_by_inv(namespace, sys.argv[1:]):
+            from fabci.runtime.refusals import record_unparsed_command
 
-        arguments = [*Program().core_args(), *Program().task_args()]
-        core_flags = {to_flag(name) for argument in arguments for name in argument.names}
-        if word := word_that_inv_refused(namespace.task_names, core_flags | {"--"}):
-            record_unparsed_command(f'`inv` could not parse its command line at "{word}"')
+            record_unparsed_command(reason)
 
     if Path(sys.argv[0]).name in ("inv", "invoke"):
         import concurrent.futures.thread  # noqa: F401 (`record` needs it, and at exit it is too late)
