@@ -156,9 +156,12 @@ def _perform(task: TaskDefinition, call: Call) -> None:
                 context.report.out.unpublish()
     if task.has(Trait.KEEPS_PASSES) and context.settings.rerun and not context.dry_run:
         go_on_from_report(call)
-    task.body(call)
-    if task.has(Trait.RETRIES_TESTS) and context.settings.retries and not context.dry_run:
-        retry(call, task.body)
+    try:
+        task.body(call)
+        if task.has(Trait.RETRIES_TESTS) and context.settings.retries and not context.dry_run:
+            retry(call, task.body)
+    except SystemExit as error:  # its code could be 0, and fabci's own tasks never raise it
+        raise FabciError(f"a plug-in called sys.exit({error.code!r})") from None
 
 
 def _hosts(task: TaskDefinition, settings: Settings, supervisor: Supervisor) -> Hosts:

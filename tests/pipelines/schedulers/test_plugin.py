@@ -123,6 +123,13 @@ def test_resume_follows_the_jobs_of_a_run_that_died(ws):
     ws.run("cleanup")
 
 
+def test_a_scheduler_that_exits_with_0_fails_the_run(ws):
+    ws.write("minimal.py", MINIMAL.replace("return JobHandle(", "raise SystemExit(0)  # "))
+    ws.write("fabci.toml", toml(job("a", "true"), before='plugins = ["minimal.py"]\n'))
+    assert "called sys.exit(0)" in ws.run("run-pipeline", "--scheduler", "minimal", code=1).text
+    ws.run("exit-status", code=1)
+
+
 def test_three_methods_in_tasks_py_are_enough(ws):
     ws.write("tasks.py", (ws.path / "tasks.py").read_text() + MINIMAL)
     ws.write("fabci.toml", toml(job("good", "true"), job("bad", "false")))
