@@ -112,6 +112,8 @@ class _Program(Program):
             super().parse_tasks()
         except ParseError as error:
             raise _refusal(explain_refusal(error, sys.argv, namespace.task_names)) from None
+        if self.core.remainder and not self.args.complete.value:
+            raise _refusal('the words after "--" would be ignored. Give them to a flag of the task')
 
 
 def _refusal(reason: str) -> Exit:

@@ -37,6 +37,7 @@ def test_listing_tasks_imports_nothing_heavy():
         (["build", "--mode", "reg", "--mode", "dbg"], "--mode is given twice"),
         (["build", "--mode=reg", "--mode=dbg"], "--mode is given twice"),
         (["build", "--dry-run=no"], "--dry-run takes no value"),
+        (["build", "--", "--mode", "dbg"], 'the words after "--" would be ignored'),
         (["build", "--mode"], "--mode needs a value"),
         (["run-multinode", "-z", "ring", "--pattern", "ring"], "--pattern is given twice"),
         (["run-multinode", "--pattern=ring", "-z", "gather"], "--pattern is given twice"),
