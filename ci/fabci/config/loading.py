@@ -17,7 +17,7 @@ import platformdirs
 from fabci.config.files import read_one_line, read_toml, settings_file
 from fabci.config.plugins import load_for_file, load_shipped_tables, setting_types, settings_class
 from fabci.config.references import check_references
-from fabci.config.schema import Key, Origin, variable_for
+from fabci.config.schema import Key, Origin, fields_of, variable_for
 from fabci.config.settings import Settings
 from fabci.model.debug_log import check_log_level, configure_log
 from fabci.model.errors import UsageError, nearest, unknown
@@ -174,7 +174,7 @@ class _Layers:
         self._origins: dict[Key, Origin] = {}
 
     def add_table(self, path: Path, raw: dict[str, Any]) -> None:
-        origin = Origin(str(path), path.absolute().parent, is_file=True)
+        origin = Origin(str(path), path.absolute().parent, True, fields_of(settings_class()))
         for key in (key for key in raw if not hasattr(settings_class(), key.replace("-", "_"))):
             load_shipped_tables(key)
         self._merge(self.merged, origin.check(raw, settings_class()), (), lambda _: origin)

@@ -11,7 +11,7 @@ import os
 import re
 import types
 import typing
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -19,7 +19,7 @@ import msgspec
 
 from fabci.config.notations import NOT_BLANK, Notation
 from fabci.model import values
-from fabci.model.errors import UsageError, unknown
+from fabci.model.errors import UsageError, nearest, unknown
 
 Key = tuple[str | int, ...]
 """The way to a value in the settings, such as ("known_failures", 0, "test")."""
@@ -91,6 +91,8 @@ class Origin(NamedTuple):
     """Relative paths start here."""
     is_file: bool = False
     """A file has many keys, and real numbers and booleans. The others give only text."""
+    top_keys: Collection[str] = ()
+    """The keys of the file's top level, which in TOML easily end up under the table above them."""
 
     def error(self, key: Key, problem: object) -> UsageError:
         path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in key).lstrip(".")
@@ -134,17 +136,24 @@ class Origin(NamedTuple):
         fields, table = fields_of(struct), {}
         for written, value in raw.items():
             if (name := written.replace("-", "_")) not in fields:
-                for section in (one for one in fields if name in fields_of(fields[one])):
-                    raise ValueError(
-                        f'unknown key "{name}". Did you mean "{name}" under [{section}]?'
-                    )
-                raise ValueError(unknown("key", name, fields))
+                raise ValueError(self._unknown_key(name, value, fields, key))
             table[name] = self.check(value, fields[name], (*key, name))
         # Fields without a default come first. Those of the top level are given by the loader.
         required = struct.__struct_fields__[: len(fields) - len(struct.__struct_defaults__)]
         for name in (name for name in required if key and name not in table):
             raise ValueError(f'the key "{name}" is required')
         return table
+
+    def _unknown_key(self, name: str, value: object, fields: dict[str, Any], key: Key) -> str:
+        """Name the key that was probably meant, which may belong to another table."""
+        is_table = isinstance(value, dict)
+        for section in (one for one in fields if name in fields_of(fields[one])):
+            if not (is_table and nearest(name, fields)):
+                return f'unknown key "{name}". Did you mean "{name}" under [{section}]?'
+        problem = unknown("key", name, fields)
+        if key and name in self.top_keys:
+            problem += f' There is a "{name}" at the top level, outside any table.'
+        return problem
 
 
 def _convert(raw: Any, annotation: Any) -> Any:
