@@ -29,7 +29,7 @@ from tests.manual.pages import (
     tables,
 )
 from tests.manual.references import GENERATED
-from tests.manual.tasks import TASKS
+from tests.manual.tasks import TASKS, help_of
 
 EACH_PAGE = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 MOVING = tables((DOCS / "ci.md").read_text())
@@ -106,7 +106,7 @@ def test_the_task_reference_has_every_flag_under_its_task():
         assert everywhere in {flag.option for flag in task.flags.values()}, name
         for flag in task.flags.values():
             assert (flag.name.upper() if flag.positional else flag.option) in shown, name
-            assert prose(flag.help) in text, (name, flag.name)
+            assert help_of(flag) in text, (name, flag.name)
 
 
 def test_every_key_is_explained():

@@ -61,9 +61,9 @@ _INTRODUCTION = f"""# Settings reference
 [Settings](settings.md) explains the [types](settings.md#types) and which layer wins. Each table
 links to the page that explains it, and a key that has a flag links to that flag's description.
 
-Variables after the `FABCI_` one are those of [the original scripts](ci.md), the strongest first.
-One marked † is read only by tasks that take `--label`, and by the AWS pipelines. A key without a
-variable can be set only in the file."""
+Each table gives the form of its variables, with `KEY` in capitals. A table without any can be set
+only in the file. Other variables are those of [the original scripts](ci.md), the strongest first.
+One marked † is read only by tasks that take `--label`, and by the AWS pipelines."""
 
 
 def all_tables(struct=None, path=(), is_list=False):
@@ -111,12 +111,17 @@ def render():
     for heading, path, owner, fields in found:
         title = page_of(path).read_text().partition("\n")[0].removeprefix("# ")
         about = f"{prose(owner.__doc__ or '')} See [{title}]({link_of(path)})."
+        keys = [".".join([*path, field.name]) for field in fields]
+        (has_variables,) = {key in setting_types() for key in keys}
+        about += f" Variables: `{variable_for('.'.join([*path, 'KEY']))}`." * has_variables
         columns = {
             "Key": [f"`{field.name}`" for field in fields],
             "Type": [_type(field.type) for field in fields],
             "Default": [_default(path, field) for field in fields],
-            "Variables": [_variables(".".join([*path, field.name])) for field in fields],
-            "Meaning": [meaning(owner, path, field.name) for field in fields],
+            "Meaning": [
+                " ".join(filter(None, [meaning(owner, path, field.name), _older_variables(key)]))
+                for field, key in zip(fields, keys, strict=True)
+            ],
         }
         columns = {name: cells for name, cells in columns.items() if any(cells)}
         rows = zip(*columns.values(), strict=True)
@@ -153,9 +158,7 @@ def _default(path, field):
     return f"`{json.dumps(value)}`"
 
 
-def _variables(key):
-    if key not in setting_types():
-        return ""
+def _older_variables(key):
     older = [name for name in reversed(LEGACY) if LEGACY[name] == key]
     marked = (quoted([name]) + "†" * (name in reader._AWS_VARIABLES) for name in older)
-    return ", ".join([quoted([variable_for(key)]), *marked])
+    return f"({', '.join(marked)})" if older else ""

@@ -63,6 +63,11 @@ def home(flag):
     return next(f"`{name}`" for name in _ORDER if flag in TASKS[name].flags.values())
 
 
+def help_of(flag):
+    """Return a flag's help, without what `VALUE...` already says."""
+    return prose(flag.help.replace(" Can be repeated.", ""))
+
+
 def _index():
     """Link to every task outside a collection, and to the first task of each collection."""
     plain, collections = [], []
@@ -97,11 +102,13 @@ def _section(name, flags):
     whole = [f"`{model}`"] if model else []
     whole += [title for title in GROUPS if set(by_home.get(title, ())) == set(GROUPS[title])]
     shared = [f"- All of {', '.join(_link(title.lower()) for title in whole)}."] if whole else []
-    shared += [
-        f"- From {_link(title.lower())}: {quoted(flag.option for flag in some)}."
+    others = [
+        f"[`{flag.option}`](#{anchor(title)})"
         for title, some in by_home.items()
         if title not in whole
+        for flag in some
     ]
+    shared += [f"- Also {', '.join(others)}."] if others else []
     return [prose(TASKS[name].__doc__), "\n".join(filter(None, [_describe(own), *shared]))]
 
 
@@ -109,7 +116,7 @@ def _describe(flags):
     lines = []
     for flag in flags:
         setting = f" (`{flag.setting}`)" if flag.setting else ""
-        lines.append(f"- {_usage(flag)}{setting}: {prose(flag.help)}")
+        lines.append(f"- {_usage(flag)}{setting}: {help_of(flag)}")
     return "\n".join(lines)
 
 
