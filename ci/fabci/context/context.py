@@ -57,7 +57,7 @@ class Context:
     hosts: Hosts
     dry_run: bool
     held: contextlib.ExitStack
-    """What is entered here is released when the task ends."""
+    """Holds resources until the task ends."""
     report: OpenReport
 
     @property

@@ -71,7 +71,7 @@ from fabci.results.rules import (
 
 Masked = TypeVar("Masked", Case, Output)
 _QUICK, _FEW = 1.0, 16
-"""Seconds and cases. A case that is slower, or one of so few, is never saved later."""
+"""Saving a case may be put off only if it took under _QUICK seconds and is one of over _FEW."""
 
 
 class Reported(FabciError):
@@ -158,7 +158,7 @@ class Recorder:
             self._kept = earlier_runs.keep_earlier_cases(earlier, suite, out.path, out.logs_of)
             changes += [RemoveSuite(one.name) for one in earlier if one.name != suite.name]
         if suite.kind == TESTS and not (resume or self._goes_on):
-            # A comparison that found nothing says nothing about the new results.
+            # An earlier comparison without findings does not hold for the new results.
             found = [one for one in out.earlier_runs(COMPARE) if not tally(one.cases).bad]
             changes += [RemoveSuite(one.name) for one in found]
         planned = PlannedSuite(self._context.report.task.task.id, kept=self._kept.cases)

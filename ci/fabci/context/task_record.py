@@ -44,7 +44,7 @@ class TaskRecord:
         self.out.ignored_tasks = {self.task.id, self.task.group} - {""}
 
     def start(self) -> None:
-        """Store the plan, unless that has been done."""
+        """Store the plan, unless it is stored already."""
         if self.is_started:
             return
         out, self.task.state = self.out, TaskState.RUNNING
@@ -132,7 +132,7 @@ class TaskRecord:
         present |= {self.as_typed.work} if self.as_typed else set()
         new = {task.call.work: task for task in self.later if task.call}
         new = {work: task for work, task in new.items() if work not in present}
-        # A task that an earlier chain never reached is now this chain's to run.
+        # This chain takes over the tasks that an earlier chain never reached.
         waiting = [task for task in plan.tasks if task.state is TaskState.WAITING]
         taken = [task for task in waiting if task.call and task.call.work in new]
         self._replaced += taken

@@ -181,7 +181,7 @@ class Supervisor:
             finally:
                 ended = process.stop()
                 self.ledger.remove(entry, save=False)
-            # The lost output may have told of a failure, or its loss may have caused one.
+            # The lost output may have shown a failure, or its loss may have caused one.
             if writer.has_failed and ended.status in (0, -signal.SIGPIPE, 128 + signal.SIGPIPE):
                 raise InfrastructureError(
                     f"{log}: output was lost. Check that its disk is not full or over quota"

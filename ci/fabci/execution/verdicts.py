@@ -57,9 +57,9 @@ def apply_diagnostics(
     is_negative = any(side.expect.statuses != {0} for side in test.sides)
     if is_negative or case.outcome is Outcome.SKIPPED:  # "not supported" is an exit code too
         kinds = IN_ANY_TEST
-    elif not exit_ or exit_.stopped:  # a launcher or a runner that fabci stops complains of that
+    elif not exit_ or exit_.stopped:  # launchers and runners print errors when fabci stops them
         kinds = IN_ANY_TEST | {DiagnosticKind.CRASH}
-    elif exit_.status:  # the other kinds only repeat that it has failed
+    elif exit_.status:  # other diagnostics add nothing to a failure
         kinds = IN_ANY_TEST | {DiagnosticKind.LAUNCHER}
     if exit_ and exit_.stopped and exit_.status < 0:  # it had no chance to free its memory
         kinds -= {DiagnosticKind.LEAK}

@@ -18,7 +18,7 @@ COMPARE = "compare"
 WHOLE_SUITE = "(suite)"
 """The name of a case that reports on its suite as a whole, and not on one test."""
 NOTHING_PASSED = "nothing passed"
-"""Starts the reason of the failure of a suite that has shown nothing to work."""
+"""The start of the reason with which a suite fails if none of its tests passed."""
 
 
 class Outcome(enum.Enum):
@@ -237,7 +237,7 @@ class PlannedSuite(Struct, omit_defaults=True):
     kept: list[Case] = []
     """The cases of earlier runs, held while the suite runs. They stay unless they run again."""
     recorded: int = 0
-    """How many cases it has. While it is unfinished, results.json shows more after those."""
+    """How many real cases it has. results.json adds errors for the missing ones after those."""
 
 
 class Plan(Struct):

@@ -340,7 +340,7 @@ def _value_pattern(attribute_quote: str, name_is_quoted: bool) -> re.Pattern[str
     apostrophe = "(?!)" if attribute_quote else r"""'\\''|'"'"'"""
     single, double = rf"(?:{apostrophe}|(?!'){one})*", rf'(?:\\"|(?!["\\]){one}|\\(?!"))*'
     bare = rf"""(?:{apostrophe}|\\ |(?![\s'"]|[:;](?!\S)){one})+"""
-    # A quote that the next attribute follows ends a value, and opens none.
+    # A quote just before the next attribute ends a value, and does not start one.
     opens = r"""(?!\s+[\w:.-]+=["'])"""
     forms = [rf"&{name};((?:(?!&{name};){one})*)" for name in ("quot", "apos", "#34", "#39")]
     if attribute_quote != "'":

@@ -1,4 +1,4 @@
-"""What the body of a task is given: its context, its flags, and ways to answer."""
+"""The argument of a task's function: its context, its flags, and how it prints a result."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from fabci.runtime.call import Call
 
 
 def go_on_from_report(call: Call) -> None:
-    """Make the task run only the cases that the report has as failed, in error or not started."""
+    """Make the task run only the cases that failed, had an error or never started."""
     _resume(call, call.context.report.out.read().suites, lambda _, case: needs_rerun(case))
 
 
