@@ -113,6 +113,9 @@ def fabric_addresses(
                 raise
             context.console.warn(str(problem))
         return FabricAddresses()
+    if first := ports[0]:
+        where = f" on {hosts[0].name}" if is_remote else ""
+        context.console.note(f"fabric{where}: {first.interface} ({first.name}, {first.address})")
     addresses = [(port and port.address) or h.address for h, port in zip(hosts, ports, strict=True)]
     if is_verbs and ssh.interface and all(ports) and not given:
         return FabricAddresses(addresses, {_VERBS_INTERFACE: ssh.interface})
