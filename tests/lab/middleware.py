@@ -1,9 +1,12 @@
 """Stand-ins for MPIs and middleware that cannot be had, around a real dynamic loader."""
 
+import re
 import subprocess
 
 from tests.lab.workspace import require
 
+RING_BYTES = sum(32**power for power in range(5))
+"""What each rank of fabci's ring sends."""
 VERSIONS = {
     "ompi4": "mpirun (Open MPI) 4.1.4",
     "ompi5": "mpirun (Open MPI) 5.0.8",
@@ -29,6 +32,13 @@ int main(void) {
     return code ? atoi(code) : 0;
 }
 """
+
+
+def traced_bytes(case):
+    """The bytes that a case says went through libfabric."""
+    found = re.search(r"([\d,]+) bytes in libfabric's trace", case["reason"])
+    assert found, case["reason"]
+    return int(found[1].replace(",", ""))
 
 
 def compile_c(source, output, *flags):

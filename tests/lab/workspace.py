@@ -66,6 +66,14 @@ def from_pypi(prefix, *packages):
     return prefix
 
 
+def from_conda_forge(prefix, package):
+    require("micromamba")
+    create = ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", package]
+    if subprocess.run(create, capture_output=True).returncode:
+        lacking(package)
+    return prefix
+
+
 def eventually(condition, limit=300):
     """Wait until `condition` returns something true, and return that.
 

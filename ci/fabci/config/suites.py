@@ -21,6 +21,7 @@ from fabci.config.notations import (
 Missing = Literal["skip", "error"]
 MpiKind = Literal["ompi", "mpich", "impi", "sos", "oshmem"]
 Reader = Literal["none", "imb", "osu", "nccl", "perftest", "ucx-perftest", "gtest", "tap"]
+TrafficRule = Literal["auto", "required", "optional"]
 ANY_PROVIDER = "any"
 
 
@@ -179,6 +180,8 @@ class SuiteTest(Struct, frozen=True):
     reader: Reader | None = None
     passes: list[Regex] = []
     fails: list[Regex] = []
+    traffic: TrafficRule | None = None
+    trace: bool | None = None
 
 
 class SuiteDefinition(Struct, frozen=True):
@@ -213,10 +216,18 @@ class SuiteDefinition(Struct, frozen=True):
     reader: Reader = "none"
     passes: list[Regex] = []
     provider_passes: dict[str, list[Regex]] = {}
+    provider_passes_hosts: Count = 1
+    """`provider_passes` applies only if the ranks are on at least this many hosts."""
     fails: list[Regex] = []
     witness: bool = True
     provider_line: Regex | None = None
     mpi_uses_fabric: bool = True
+    collectives: Literal["nccl", "oneccl"] | None = None
+    """The library that the programs use beside the MPI, whose other paths are closed too."""
+    traffic: TrafficRule = "auto"
+    """`auto` fails a known bypass, `required` also a likely one, and `optional` neither."""
+    trace: bool = False
+    """Count each transfer with libfabric's trace hook, which slows the programs."""
     tests: dict[str, SuiteTest] = {}
 
     @property

@@ -170,6 +170,8 @@ class Runner:
         if test.fixed_port:
             signals = self.supervisor.signals
             port_lock.enter_context(hold_fixed_port(test.fixed_port, signals, first.port_scope))
+        if test.before_start:
+            test.before_start()
         deadline = time.monotonic() + test.timeout
         observed = ObservedRun()
         with contextlib.ExitStack() as processes:

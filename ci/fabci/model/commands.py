@@ -204,6 +204,8 @@ class Test:
     """Seconds that the other sides get to print their own errors after one has failed."""
     skip_codes: Mapping[int, str] = field(default_factory=dict)
     """Exit codes that mean "not supported" when every side gives the same one."""
+    before_start: Callable[[], None] | None = None
+    """Called before each attempt at the test, as to read counters that `review` compares."""
     review: Callable[[Path, CaseVerdict], CaseVerdict] | None = None
     """May change the verdict of a test that ended by itself, given the log of `reviewed_side`."""
     reviewed_side: int = -1

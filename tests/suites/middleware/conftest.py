@@ -3,11 +3,17 @@ import shutil
 import pytest
 
 from tests.lab.middleware import stand_in_site
+from tests.lab.workspace import from_conda_forge
 
 
 @pytest.fixture(scope="session")
 def site(tmp_path_factory):
     return stand_in_site(tmp_path_factory.mktemp("site"))
+
+
+@pytest.fixture(scope="session")
+def open_mpi_5_home(tmp_path_factory):
+    return from_conda_forge(tmp_path_factory.mktemp("conda") / "ompi5", "openmpi=5")
 
 
 class Middleware:

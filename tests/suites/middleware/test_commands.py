@@ -100,7 +100,8 @@ def test_nccl(middleware, ws):
     middleware.install("bin/all_reduce_perf")
     (line,) = middleware.commands("nccl", "--hosts", "a,b", "--provider", "efa")
     assert program_of(line) == "HOME/bin/all_reduce_perf -b 8 -e 1G -f 2 -g 1 -c 1 -n 100"
-    for part in ("-np 16 ", "ppr:8:node", "OMPI_MCA_pml=ob1", "FI_EFA_USE_DEVICE_RDMA=1"):
+    closed = ("NCCL_P2P_DISABLE=1", "NCCL_SHM_DISABLE=1")
+    for part in ("-np 16 ", "ppr:8:node", "OMPI_MCA_pml=ob1", "FI_EFA_USE_DEVICE_RDMA=1", *closed):
         assert part in line
     chosen = "n:1:1 [0] NCCL INFO NET/OFI Selected Provider is tcp (found 1 nics)\n"
     middleware("nccl", "--ppn", "2", says=chosen + samples.NCCL)

@@ -20,7 +20,13 @@ def ring(middleware):
 
 
 def test_a_pass_says_what_was_used(ring):
-    assert ring(code=0) == "2 ranks on 1 host used the libfabric under test through tcp"
+    used = "2 ranks on 1 host used the libfabric under test through tcp"
+    assert ring(code=0) == f"{used}; other paths closed; traffic not measured"
+
+
+def test_a_bypass_fails(ring):
+    reason = ring("--env", "I_MPI_FABRICS=shm:ofi")
+    assert reason.startswith("the data bypassed libfabric: I_MPI_FABRICS=shm:ofi leaves shared")
 
 
 def test_another_libfabric_is_caught(ring, ws):
@@ -62,4 +68,4 @@ provider_line = '^over (\\w+)$'
 tests.one.command = "{home}/bin/mine"
 """
     middleware("mine", says="hello\nover tcp\nbye\n", toml=toml)
-    assert ws.only_case()["reason"].endswith("through tcp")
+    assert "through tcp;" in ws.only_case()["reason"]

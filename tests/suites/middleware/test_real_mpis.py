@@ -1,14 +1,16 @@
 """Real MPIs over real libfabric, on hosts that lack the cache."""
 
-import subprocess
+import re
 
 import pytest
 
 from tests.lab.hosts import lab
-from tests.lab.workspace import eventually, from_pypi, lacking, require
+from tests.lab.middleware import RING_BYTES, traced_bytes
+from tests.lab.workspace import eventually, from_pypi, require
 
 pytestmark = pytest.mark.slow
 USED = "2 ranks on 2 hosts used the libfabric under test through tcp"
+CLOSED = f"{USED}; other paths closed; traffic not measured"
 
 
 @pytest.fixture(scope="module")
@@ -31,11 +33,16 @@ def run(real, hosts, intel_mpi_home):
     eventually(lambda: not hosts.processes())
 
 
+def assert_ring_was_proved(case, used=USED):
+    assert re.fullmatch(f"{used}; traffic seen: .*; other paths closed", case["reason"])
+    assert 2 * RING_BYTES <= traced_bytes(case) < 2.1 * RING_BYTES
+
+
 @pytest.mark.parametrize("mpi", ["ompi", "mpich", "impi"])
 @pytest.mark.parametrize("util", ["", "rxm"])
 def test_ring(run, mpi, util):
     cases = run("ring", "--mpi", mpi, *(["--util", util] if util else []))
-    assert cases["ring"]["reason"] == USED + (util and f";ofi_{util}")
+    assert_ring_was_proved(cases["ring"], USED + (util and f";ofi_{util}"))
 
 
 def test_intel_mpis_own_libfabric_is_caught(run, intel_mpi_home):
@@ -61,7 +68,7 @@ def test_imb_under_intel_mpi(run):
     run("imb", "--group", "1,3", "--ranks", "2", "--args=-msglog 0:3", "--exclude", "MT")
     cases = run("imb", "--ranks", "2", "--filter", "MT", "--args=-count 4 -repeat 5")
     for name in ("MPI1", "P2P", "NBC", "RMA", "MT"):
-        assert cases[name]["reason"] == USED and cases[name]["measurements"]
+        assert cases[name]["reason"] == CLOSED and cases[name]["measurements"]
 
 
 @pytest.mark.parametrize("mpi", ["mpich", "impi"])
@@ -77,25 +84,22 @@ def test_an_openshmem_program(run):
     require("oshcc")
     cases = run("shmem", "--mpi", "oshmem", "--filter", "ring")
     assert cases["ring"]["reason"].startswith("4 ranks on 2 hosts")
+    assert cases["ring"]["reason"].endswith("only loaded: Open MPI's OpenSHMEM moves data with UCX")
 
 
 def test_oneccl(run, tmp_path):
     ccl = from_pypi(tmp_path / "ccl", "oneccl", "oneccl-devel")
-    assert run("oneccl", "--path", f"ccl={ccl}")["allreduce"]["reason"] == USED
+    case = run("oneccl", "--path", f"ccl={ccl}")["allreduce"]
+    assert case["reason"].startswith(USED) and traced_bytes(case) > 0
 
 
-def test_open_mpi_5_with_an_rpath_to_its_own_libfabric(run, real, tmp_path):
-    require("micromamba")
-    home = tmp_path / "ompi5"
-    create = ["micromamba", "create", "-qy", "-p", home, "-c", "conda-forge", "openmpi=5"]
-    if subprocess.run(create, capture_output=True).returncode:
-        lacking("Open MPI 5")
-    flags = ["--mpi-home", home]
+def test_open_mpi_5_with_an_rpath_to_its_own_libfabric(run, real, open_mpi_5_home):
+    flags = ["--mpi-home", open_mpi_5_home]
     with (real.path / "fabci.toml").open("a") as settings:
         print('mpis.ompi.env.OMPI_CC = "gcc"', file=settings, flush=True)
         assert "used another library" in run("ring", *flags, code=1)["ring"]["reason"]
         print("mpis.ompi.preload = true", file=settings, flush=True)
-    assert run("ring", *flags)["ring"]["reason"] == USED
+    assert_ring_was_proved(run("ring", *flags)["ring"])
 
 
 def test_srun(real, tmp_path, intel_mpi_home):
@@ -108,4 +112,6 @@ def test_srun(real, tmp_path, intel_mpi_home):
         )
         assert cluster.run("squeue", "-h", "-t", "PD,R").stdout == ""
     suites = [suite for name, suite in real.suites().items() if name.startswith("ring(")]
-    assert [suite["cases"][0]["reason"] for suite in suites] == [USED] * 3
+    assert len(suites) == 3
+    for suite in suites:
+        assert_ring_was_proved(suite["cases"][0])

@@ -12,17 +12,28 @@ from msgspec.structs import replace
 
 from fabci.builds.builder import BuildResult
 from fabci.builds.delivery import build_for_hosts
+from fabci.config.suites import TrafficRule
 from fabci.context.context import Context
 from fabci.execution.machine.view import Env
 from fabci.model.commands import Command
 from fabci.model.errors import MissingPart
 from fabci.suites import library_under_test
 from fabci.suites.fabtests.installation import FabtestsInstallation
+from fabci.suites.middleware.data_paths import COLLECTIVES, DataPaths
 from fabci.suites.middleware.mpi import LAUNCHERS, MpiInstallation, MpiJob, find_mpi
-from fabci.suites.middleware.review import WITNESS, LibfabricProof, witnessed
-from fabci.suites.middleware.selection import PLACEHOLDER, MiddlewareCell
+from fabci.suites.middleware.review import LibfabricProof
+from fabci.suites.middleware.selection import MPI_DIRECTORIES, PLACEHOLDER, MiddlewareCell
+from fabci.suites.middleware.traffic import COUNTED_PROVIDERS, TRACEABLE_PROVIDERS, PortCounters
+from fabci.suites.middleware.witness import WITNESS, witness_env, witnessed
 
 _PROVIDERS_WITH_INTERFACE = ("tcp", "udp", "sockets", "verbs")
+_FIND_SHARED_WINDOWS = """
+    while IFS= read -r word; do
+        program=$(command -v -- "$word") && [ -f "$program" ] &&
+            grep -qsi mpi_win_allocate_shared "$program" && printf '%s\\n' "$word"
+    done
+    true
+"""
 
 
 @dataclass
@@ -39,6 +50,7 @@ class Deployment:
     """The values of the placeholders. A site path that the user has not given has no entry."""
     build: BuildResult | None = None
     work: Path = Path("SCRATCH")
+    _with_shared_windows: set[str] = field(default_factory=set)
 
     @classmethod
     def set_up(cls, context: Context, cell: MiddlewareCell, nodes: Sequence[str]) -> "Deployment":
@@ -103,11 +115,58 @@ class Deployment:
         ).split()
         return {one for one, word in zip(programs, answers, strict=False) if word == "no"}
 
-    def with_environment(self, command: Command, own: Env) -> Command:
-        """Add the suite's variables and directory to a command. The user's variables win."""
+    def find_shared_windows(self, words: Iterable[str]) -> None:
+        """Note which words of the tests' commands are programs with MPI_Win_allocate_shared.
+
+        Open MPI 4 cannot run those unless its shared memory is left open.
+        """
+        context, mpi = self.context, self.mpi
+        if not (mpi and mpi.kind.style == "ompi" and mpi.major < 5):
+            return
+        host = context.hosts.local if context.dry_run else context.hosts[0]
+        listed = os.fsencode("".join(f"{word}\n" for word in set(words)))
+        found = host.check_output("sh", "-c", _FIND_SHARED_WINDOWS, data=listed or b"\n")
+        self._with_shared_windows = set((found or "").splitlines())
+
+    def data_paths(self, argv: Sequence[str], ranks: int, ppn: int) -> list[DataPaths]:
+        """Return the paths of the libraries that can move a test's data."""
+        suite, mpi = self.cell.suite, self.mpi
+        kinds = [mpi.kind.paths] if mpi and suite.mpi_uses_fabric else []
+        kinds += [COLLECTIVES[suite.collectives]] if suite.collectives else []
+        return [
+            kind(
+                self.cell.provider,
+                mpi.major if mpi else 0,
+                one_rank_per_host=ppn == 1 and ranks <= self.host_count,
+                needs_shared_windows=not self._with_shared_windows.isdisjoint(argv),
+            )
+            for kind in kinds
+        ]
+
+    def port_counters(self, ranks: int) -> PortCounters | None:
+        """Return counters for a test that has its hosts to itself, if they can show its traffic."""
+        context, suite = self.context, self.cell.suite
+        has_a_peer = ranks > 1 or suite.runner == "pair"
+        if context.dry_run or not has_a_peer or self.cell.provider.core not in COUNTED_PROVIDERS:
+            return None
+        hosts = list(dict.fromkeys(context.hosts))
+        return PortCounters(hosts) if len(hosts) > 1 and suite.witness else None
+
+    def with_environment(
+        self, command: Command, own: Env, paths: Sequence[DataPaths], *, trace: bool = False
+    ) -> Command:
+        """Add the suite's variables and directory to a command. The user's variables win.
+
+        The variables close the other `paths`. With `trace`, libfabric logs each transfer.
+        """
         suite, options = self.cell.suite, self.context.settings.middleware
         by_provider = [suite.provider_env.get(key, {}) for key in self.cell.provider_keys]
-        layers: list[Env] = [*self._mpi_env(), suite.env, *by_provider, own]
+        switches = {name: value for one in paths for name, value in one.switches.items()}
+        closing = {name: value for name, value in switches.items() if value}
+        layers: list[Env] = [*self._mpi_env(closing), suite.env, *by_provider, own]
+        if suite.witness:
+            is_traceable = self.cell.provider.core in TRACEABLE_PROVIDERS
+            layers.append(witness_env(switches, trace=trace and is_traceable))
         filled = {k: v and self.fill(v) for layer in layers for k, v in layer.items()}
         env = {**self._fabric_env(), **filled, **command.env, **options.env}
         directory = Path(self.fill(suite.directory)) if suite.directory else self.work
@@ -147,20 +206,23 @@ class Deployment:
         launcher = LAUNCHERS["srun" if is_srun else self.mpi.kind.style]
         return dataclasses.replace(launcher(self.mpi, job), cwd=command.cwd)
 
-    def proof(self, ranks: int) -> LibfabricProof | None:
+    def proof(
+        self,
+        ranks: int,
+        paths: Sequence[DataPaths],
+        rule: TrafficRule,
+        counters: PortCounters | None = None,
+    ) -> LibfabricProof | None:
         """Return what a test's output has to show, or None if the suite turns that check off."""
-        suite, provider = self.cell.suite, self.cell.provider
+        suite = self.cell.suite
         if not suite.witness:
             return None
-        if suite.provider_line or not self.mpi:
-            return LibfabricProof(provider, suite.provider_line, ranks)
-        is_one_job = suite.runner == "mpi"  # MPICH's tests spawn more
-        return LibfabricProof(
-            provider,
-            self.mpi.kind.provider_line,
-            ranks,
-            self.mpi.kind.names_provider_once and is_one_job,
-        )
+        line, is_named_once = suite.provider_line, False
+        if self.mpi and not line:
+            is_one_job = suite.runner == "mpi"  # MPICH's tests spawn more
+            line = self.mpi.kind.provider_line
+            is_named_once = self.mpi.kind.names_provider_once and is_one_job
+        return LibfabricProof(self.cell.provider, line, ranks, is_named_once, paths, rule, counters)
 
     def _define_placeholders(self) -> None:
         context, suite, prefix = self.context, self.cell.suite, self.libfabric.prefix
@@ -176,6 +238,10 @@ class Deployment:
             "second_host": hosts[1 % len(hosts)],
             **({"mpi": str(self.mpi.home)} if self.mpi else {}),
         }
+        if self.mpi and any(f"{{{name}}}" in str(suite) for name in MPI_DIRECTORIES):
+            is_here = context.dry_run or self.mpi.compiler(context.hosts.local)
+            found = self.mpi.build_directories(context.hosts.local if is_here else context.hosts[0])
+            self.values |= dict(zip(MPI_DIRECTORIES, map(str, found), strict=True))
         usual = {name: os.environ.get(f"{name.upper()}_ROOT") for name in suite.site_paths}
         for name, path in {**usual, **suite.paths, **context.settings.middleware.paths}.items():
             if path:
@@ -217,13 +283,14 @@ class Deployment:
         context = context.with_settings(compiler=self.mpi.name, compilers=compilers)
         return build_for_hosts(context, recipe, given, on_hosts=not here)
 
-    def _mpi_env(self) -> list[Env]:
+    def _mpi_env(self, closing: Env) -> list[Env]:
+        """Return the MPI's variables. `closing` beats those of its module, but not the user's."""
         if not (mpi := self.mpi):
-            return []
+            return [closing]
         usage = mpi.kind.fabric_env if self.cell.suite.mpi_uses_fabric else mpi.kind.non_fabric_env
         preload = {"LD_PRELOAD": "{library}"} if mpi.options.preload else {}
         own = {name: value for name, value in mpi.env.items() if name != "LD_LIBRARY_PATH"}
-        return [own, usage, preload, mpi.options.env]
+        return [own, usage, closing, preload, mpi.options.env]
 
     def _fabric_env(self) -> dict[str, str | None]:
         suite, core = self.cell.suite, self.cell.provider.core

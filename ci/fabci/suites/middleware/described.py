@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,10 +54,12 @@ def described_tests(deployment: Deployment, name_filter: NameFilter) -> list[Ite
         for file in _files(deployment, one)
         if name_filter.selects(file.name)
     ]
-    programs = [one.command(deployment).argv[0] for one in variants]
+    commands = [one.command(deployment).argv for one in variants]
+    programs = [argv[0] for argv in commands]
     missing_programs = deployment.missing_programs(
         [program for program in programs if program.startswith("/")]
     )
+    deployment.find_shared_windows(itertools.chain(*commands))
     items: list[Item] = []
     for variant, program in zip(variants, programs, strict=True):
         test = variant.test
@@ -116,38 +118,42 @@ def _test(deployment: Deployment, variant: _Variant) -> Test:
     options = deployment.context.settings.middleware
     env = {name: deployment.fill(value, variant.values) for name, value in test.env.items()}
 
+    ranks, ppn = 1, options.ppn or test.ppn or suite.ppn
+    if suite.runner == "mpi":
+        ranks = options.ranks or test.ranks or suite.ranks or max(2, ppn * deployment.host_count)
+    paths = deployment.data_paths(variant.command(deployment).argv, ranks, ppn)
+    trace = suite.trace if test.trace is None else test.trace
+
     def command(text: str | None) -> Command:
         own = variant.command(deployment, text)
-        return deployment.with_environment(
-            dataclasses.replace(own, argv=[*own.argv, *options.args]), env
-        )
+        own = dataclasses.replace(own, argv=[*own.argv, *options.args])
+        return deployment.with_environment(own, env, paths, trace=trace)
+
+    def with_ranks(patterns: Iterable[str]) -> list[str]:
+        return [pattern.replace("{ranks}", str(ranks)) for pattern in patterns]
 
     limit = options.timeout or test.timeout or suite.timeout
-    ranks, sides = 1, [Side("test", command(None))]
+    sides = [Side("test", command(None))]
     if suite.runner == "pair":
         server = Side("server", command(None), fails=[*suite.fails, *test.fails])
         sides = [server, Side("client", command(test.client), host=1)]
     elif suite.runner == "mpi":
-        ppn = options.ppn or test.ppn or suite.ppn
-        ranks = options.ranks or test.ranks or suite.ranks or max(2, ppn * deployment.host_count)
-        sides = [
-            Side(
-                "launcher", deployment.under_launcher(command(None), ranks, ppn, limit, alone=True)
-            )
-        ]
+        launch = deployment.under_launcher(command(None), ranks, ppn, limit, alone=True)
+        sides = [Side("launcher", launch)]
     by_provider = (suite.provider_passes.get(key, []) for key in deployment.cell.provider_keys)
-    passes = [*suite.passes, *itertools.chain(*by_provider), *test.passes]
+    counters = deployment.port_counters(ranks)
     review = OutputCheck(
-        deployment.proof(ranks),
+        deployment.proof(ranks, paths, test.traffic or suite.traffic, counters),
         test.reader or suite.reader,
-        [pattern.replace("{ranks}", str(ranks)) for pattern in passes],
+        with_ranks([*suite.passes, *test.passes]),
         [*suite.fails, *test.fails],
-        caveat=deployment.mpi.kind.caveat if deployment.mpi else "",
+        passes_on_hosts=(suite.provider_passes_hosts, with_ranks(itertools.chain(*by_provider))),
     )
     return Test(
         variant.name,
         sides,
         limit,
+        before_start=counters.start if counters else None,
         review=review.verdict,
         noise=DEBUG_OUTPUT,
         measure=review.measurements,

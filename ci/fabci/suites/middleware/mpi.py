@@ -24,6 +24,7 @@ from fabci.execution.machine import modules
 from fabci.execution.machine.view import Env, version_in
 from fabci.model.commands import SSH, Command
 from fabci.model.errors import MissingPart
+from fabci.suites.middleware import data_paths
 
 DEBUG_OUTPUT = re.compile(
     r"""^(?:
@@ -55,13 +56,11 @@ class MpiKind:
     provider_line: str
     """A regular expression whose group is the provider that the MPI says it chose."""
     fabric_env: Mapping[str, str]
-    """Variables that send all traffic through libfabric, even within a host, and print the
-    provider.
-    """
+    """Variables that choose the libfabric and the provider, and have the MPI name the provider."""
+    paths: type[data_paths.DataPaths]
+    """Closes the paths that go around libfabric, such as shared memory."""
     non_fabric_env: Mapping[str, str] = field(default_factory=dict)
     """Variables that keep the MPI off libfabric, for suites in which another library uses it."""
-    caveat: str = ""
-    """A limit of what a pass proves, which is added to the reason of each passed test."""
     names_provider_once: bool = False
     """Only rank 0 prints the provider."""
 
@@ -76,13 +75,11 @@ _OPEN_MPI = MpiKind(
     # Open MPI 4 says `prov`, and its `provider` is the domain when the mtl is verbose.
     r"mtl:ofi:prov(?:ider)?: ([\w;]+)",
     {
-        "OMPI_MCA_pml": "cm",
-        "OMPI_MCA_mtl": "ofi",
         "OMPI_MCA_mtl_ofi_provider_include": "{provider}",
         "OMPI_MCA_btl_ofi_provider_include": "{provider}",
-        "OMPI_MCA_osc": "^ucx",
         "OMPI_MCA_opal_common_ofi_verbose": "100",
     },
+    data_paths.OpenMpiPaths,
     {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "tcp,self"},
 )
 _MPICH = MpiKind(
@@ -93,11 +90,8 @@ _MPICH = MpiKind(
     r"HYDRA build details",
     "pmi2",
     r"libfabric provider: ([\w;]+)",
-    {
-        "MPIR_CVAR_NOLOCAL": "1",
-        "MPIR_CVAR_CH4_OFI_ENABLE_ATOMICS": "0",
-        "MPIR_CVAR_DEBUG_SUMMARY": "1",
-    },
+    {"MPIR_CVAR_CH4_OFI_ENABLE_ATOMICS": "0", "MPIR_CVAR_DEBUG_SUMMARY": "1"},
+    data_paths.MpichPaths,
     names_provider_once=True,
 )
 KINDS = {
@@ -111,11 +105,8 @@ KINDS = {
         r"Intel\(R\) MPI",
         "pmi2",
         r"libfabric provider: ([\w;]+)",
-        {
-            "I_MPI_FABRICS": "ofi",
-            "I_MPI_OFI_LIBRARY": "{library}",
-            "I_MPI_DEBUG": "1",
-        },
+        {"I_MPI_OFI_LIBRARY": "{library}", "I_MPI_DEBUG": "1"},
+        data_paths.IntelMpiPaths,
         names_provider_once=True,
     ),
     "sos": replace(
@@ -125,12 +116,13 @@ KINDS = {
         names_provider_once=False,
         provider_line=r"OFI provider: ([\w;]+)",
         fabric_env={"SHMEM_OFI_PROVIDER": "{provider}", "SHMEM_DEBUG": "1"},
+        paths=data_paths.SandiaShmemPaths,
     ),
     "oshmem": replace(
         _OPEN_MPI,
         title="Open MPI's OpenSHMEM",
         compilers=("oshcc",),
-        caveat="only for its MPI layer: Open MPI's OpenSHMEM moves data with UCX",
+        paths=data_paths.OpenMpiShmemPaths,
     ),
 }
 
@@ -174,6 +166,21 @@ class MpiInstallation:
         cc = next(found, None)
         known = {name: value for name, value in env.items() if value is not None}
         return Compiler(str(cc), env=known) if cc else None
+
+    def build_directories(self, host: Host) -> tuple[Path, Path]:
+        """Return the directories of mpi.h and libmpi, for a build that does not use the wrapper.
+
+        The wrapper is asked, because distributions keep them apart from the MPI's programs. Debian
+        has Open MPI's below /usr/lib/x86_64-linux-gnu/openmpi.
+        """
+        wrapper = self.compiler(host)
+        shown = wrapper and host.check_output(wrapper.cc, "-show", env=wrapper.env)
+
+        def first(option: str, usual: str) -> Path:
+            named = re.findall(rf'(?:^|\s){option}(?:"([^"]+)"|(\S+))', shown or "")
+            return Path("".join(named[0])) if named else self.home / usual
+
+        return first("-I", "include"), first("-L", "lib")
 
 
 def find_mpi(context: Context, name: str, libfabric: BuildResult) -> MpiInstallation:

@@ -1,8 +1,7 @@
 """Judges a middleware test by its output, after its exit status has been judged.
 
 Besides the suite's own signs of success, the output has to prove that the test used the libfabric
-under test and the provider that was asked for. Each rank runs under witness.sh, which prints the
-library that it loaded.
+under test and the provider that was asked for, and must not show that the data went around them.
 """
 
 import re
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fabci.config.providers import Provider
+from fabci.config.suites import TrafficRule
 from fabci.logs.content import known_formats
 from fabci.logs.diagnostics import DiagnosticKind
 from fabci.logs.scanner import scan_text
@@ -18,21 +18,18 @@ from fabci.logs.sections import measurements_of, tables_of
 from fabci.model.commands import CaseVerdict
 from fabci.model.errors import HostError
 from fabci.model.results import Case, Measurement, Outcome
-from fabci.model.text import printable
+from fabci.model.text import plural, printable
+from fabci.suites.middleware.data_paths import Bypass, DataPaths, OpenPath
+from fabci.suites.middleware.traffic import PortCounters, Traffic, measured_traffic
+from fabci.suites.middleware.witness import WITNESS_LINE, RankReports
 
-WITNESS = Path(__file__).with_name("witness.sh")
-WITNESS_LINE = re.compile(r"fabci: a rank on (\S+) used (.*)\n?")
 _EXPECTED_LIBRARY = "the libfabric under test"
-
-
-def witnessed(prefix: Path, argv: Sequence[str]) -> list[str]:
-    """Return `argv` wrapped in witness.sh. `prefix` holds the libfabric under test."""
-    return ["sh", str(WITNESS), str(prefix), *argv]
+_WAY_OUT = 'If this test need not use libfabric, give it traffic = "optional"'
 
 
 @dataclass(frozen=True)
 class LibfabricProof:
-    """Checks a test's output for which libfabric and which provider its ranks used."""
+    """Checks which libfabric and provider a test's ranks used, and whether the data took them."""
 
     provider: Provider
     provider_line: str | None
@@ -40,15 +37,19 @@ class LibfabricProof:
     ranks: int
     is_named_once: bool = False
     """Only rank 0 names the provider, so a second such line comes from a second job."""
+    paths: Sequence[DataPaths] = ()
+    """The paths of each library that moves the test's data. Empty if fabci knows none of them."""
+    rule: TrafficRule = "auto"
+    counters: PortCounters | None = None
 
     def contradiction(self, output: str) -> str | None:
         """Return the evidence that another library or provider was used, if there is any.
 
         It is shown for a failed test too, since it may be the cause.
         """
-        for host, finding in WITNESS_LINE.findall(output):
+        for host, finding in RankReports.parse(output).libraries:
             if finding.startswith("another"):
-                return f"wrong libfabric: a rank on {host} used {finding.strip()}"
+                return f"wrong libfabric: a rank on {host} used {finding}"
         for name in self.providers(output):
             core, _, util = name.partition(";")
             asked = self.provider
@@ -58,14 +59,14 @@ class LibfabricProof:
         return None
 
     def missing_evidence(self, output: str, *, may_be_silent: bool = False) -> str | None:
-        """Return what the output fails to prove, or None if it proves everything.
+        """Return why the output does not show the right library and provider, or None.
 
         With `may_be_silent`, ranks that are aborted on purpose need not name their library, but
         they must have reached MPI_Init.
         """
-        findings = WITNESS_LINE.findall(output)
+        findings = RankReports.parse(output).libraries
         for host, finding in findings:
-            if finding.strip() != _EXPECTED_LIBRARY:
+            if finding != _EXPECTED_LIBRARY:
                 return f"a rank on {host} used no shared libfabric, so it tested nothing of it"
         if len(findings) < self.ranks and not may_be_silent:
             return f"only {len(findings)} of {self.ranks} ranks showed which libfabric they used"
@@ -75,16 +76,57 @@ class LibfabricProof:
             return f"it ran as {jobs} separate jobs: the launcher does not suit this MPI"
         return None
 
-    def summary(self, output: str) -> str:
-        hosts = len({host for host, _ in WITNESS_LINE.findall(output)})
+    def verdict(self, output: str) -> CaseVerdict:
+        """Judge the path of the data, in a test that has passed every other check."""
+        reports = RankReports.parse(output)
+        open_paths = [path for one in self.paths for path in one.open_paths(reports, output)]
+        is_measurable = all(one.can_use_libfabric for one in self.paths)
+        traffic = measured_traffic(reports, output, self.counters) if is_measurable else []
+        has_a_peer = self.ranks > 1 or self.counters is not None  # a pair counts as one rank
+        if has_a_peer and self.rule != "optional" and (bad := self._bypass(open_paths, traffic)):
+            return bad
+        who = f"{self.ranks} ranks on {plural(reports.host_count, 'host')}"
         through = "".join(f" through {name}" for name in self.providers(output)[:1])
-        who = f"{self.ranks} ranks on {hosts} host{'s' * (hosts > 1)}" if self.ranks > 1 else "it"
-        return f"{who} used {_EXPECTED_LIBRARY}{through}"
+        used = f"{who if self.ranks > 1 else 'it'} used {_EXPECTED_LIBRARY}{through}"
+        return CaseVerdict(Outcome.PASSED, f"{used}; {self._proved(open_paths, traffic)}")
 
     def providers(self, output: str) -> list[str]:
         """Return the provider of each line that names one."""
         found = re.finditer(self.provider_line, output, re.MULTILINE) if self.provider_line else ()
         return [match[1] for match in found if match[1]]
+
+    def _bypass(self, paths: Sequence[OpenPath], traffic: Sequence[Traffic]) -> CaseVerdict | None:
+        """Return the verdict of a test whose data is known to have gone another way."""
+        for bypass, outcome in [
+            (Bypass.CERTAIN, Outcome.FAILED),
+            (Bypass.UNAVOIDABLE, Outcome.SKIPPED),
+        ]:
+            if taken := [path.description for path in paths if path.bypass is bypass]:
+                return CaseVerdict(outcome, f"the data bypassed libfabric: {taken[0]}. {_WAY_OUT}")
+        if self.rule != "required":
+            return None
+        if idle := [one.description for one in traffic if not one.amount]:
+            signs = "; ".join([*idle, *(path.description for path in paths)])
+            return CaseVerdict(Outcome.FAILED, f"the data bypassed libfabric: {signs}")
+        likely = [path.description for path in paths if path.bypass is Bypass.LIKELY]
+        if likely and not any(one.is_libfabrics for one in traffic):
+            doubt = f"nothing shows that the data went through libfabric: {likely[0]}"
+            return CaseVerdict(Outcome.FAILED, f"{doubt}. {_WAY_OUT}")
+        return None
+
+    def _proved(self, paths: Sequence[OpenPath], traffic: Sequence[Traffic]) -> str:
+        """Say how much was proved: traffic seen, other paths closed, or only loaded."""
+        still_open = "; ".join(path.description for path in paths)
+        seen = [one.description for one in traffic if one.is_libfabrics or not paths]
+        is_closed = bool(self.paths) and not paths
+        if seen and all(one.amount for one in traffic):
+            closed = "; other paths closed" if is_closed else ""
+            rest = f", but {still_open}" if paths else closed
+            return f"traffic seen: {' and '.join(seen)}{rest}"
+        idle = [f"no traffic seen: {one.description}" for one in traffic if not one.amount]
+        if is_closed:
+            return f"other paths closed; {idle[0] if idle else 'traffic not measured'}"
+        return "; ".join([f"only loaded: {still_open or 'its other paths are unknown'}", *idle[:1]])
 
 
 def _raise_if_cluster_failed(output: str) -> None:
@@ -104,7 +146,8 @@ class OutputCheck:
     fails: Sequence[str] = ()
     check: Callable[[str], str | None] | None = None
     """Returns what else is wrong with the output, or None."""
-    caveat: str = ""
+    passes_on_hosts: tuple[int, Sequence[str]] = (1, ())
+    """More expressions that must match, if the ranks were on at least this many hosts."""
     is_cut_short: bool = False
     """The test aborts on purpose, so witness.sh may print nothing for its ranks."""
     _tables: dict[Path, list[Case]] = field(default_factory=dict, init=False)
@@ -119,11 +162,11 @@ class OutputCheck:
             return CaseVerdict(verdict.outcome, "; ".join(filter(None, [wrong, verdict.reason])))
         if problem := wrong or self._problem(log, output):
             return CaseVerdict(Outcome.FAILED, problem)
-        if not self.proof or self.is_cut_short:
-            return verdict
-        return CaseVerdict(
-            Outcome.PASSED, ", ".join(filter(None, [self.proof.summary(output), self.caveat]))
-        )
+        if not self.proof:
+            return CaseVerdict(Outcome.PASSED, "which libfabric it used was not checked")
+        if self.is_cut_short:
+            return CaseVerdict(Outcome.PASSED, "it aborts on purpose, so its data was not followed")
+        return self.proof.verdict(output)
 
     def measurements(self, log: Path) -> list[Measurement]:
         return measurements_of(self._results(log), "")
@@ -138,7 +181,9 @@ class OutputCheck:
             if found := re.search(pattern, own, re.MULTILINE):
                 line = own[own.rfind("\n", 0, found.start()) + 1 :].partition("\n")[0]
                 return f"it printed: {line.strip()[:300]}"
-        for pattern in self.passes:
+        least, more = self.passes_on_hosts
+        has_fewer_hosts = 0 < RankReports.parse(output).host_count < least
+        for pattern in [*self.passes, *(() if has_fewer_hosts else more)]:
             if not re.search(pattern, own, re.MULTILINE):
                 return f'no line of its output matches "{pattern}"'
         if problem := self.check and self.check(own):

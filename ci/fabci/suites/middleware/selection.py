@@ -24,6 +24,8 @@ _COMMON_PLACEHOLDERS = (
     "first_host",
     "second_host",
 )
+MPI_DIRECTORIES = ("mpi_include", "mpi_lib")
+"""The placeholders for the directories of mpi.h and libmpi."""
 _DEFAULT_MPI = "ompi"
 
 
@@ -93,7 +95,7 @@ def _check_suite(key: str, suite: SuiteDefinition, settings: Settings) -> None:
         *suite.needs,
         *suite.site_paths,
         *suite.paths,
-        *["mpi"] * suite.uses_mpi,
+        *["mpi", *MPI_DIRECTORIES] * suite.uses_mpi,
     }
     tables = [suite.env, suite.build_env, *suite.provider_env.values()]
     texts = [suite.directory, *suite.prepare, *suite.libraries]

@@ -236,6 +236,7 @@ def listed_tests(
     errors = make_programs(context, deployment.build, programs, logs) if deployment.build else {}
     if deployment.build and not context.dry_run:
         context.hosts.provide(roots[0])
+    deployment.find_shared_windows(str(roots[0] / program) for program in programs)
     items: list[Item] = []
     for test in in_shard:
         if reason := reasons[test.name]:
@@ -267,8 +268,9 @@ def _test(deployment: Deployment, root: Path, test: ListedTest) -> Test:
         env["MPIEXEC_TIMEOUT"] = str(math.ceil(min(limit / 2, test.time_limit)))
     own = Command([str(program), *test.arguments, *options.args], env, program.parent)
     ppn = options.ppn or deployment.cell.suite.ppn
+    paths = deployment.data_paths(own.argv, test.ranks, ppn)
     command = deployment.under_launcher(
-        deployment.with_environment(own, {}),
+        deployment.with_environment(own, {}, paths),
         test.ranks,
         ppn,
         limit,
@@ -277,7 +279,7 @@ def _test(deployment: Deployment, root: Path, test: ListedTest) -> Test:
     )
     must_fail = test.expect is not ExpectedResult.NO_ERRORS
     review = OutputCheck(
-        deployment.proof(test.ranks),
+        deployment.proof(test.ranks, paths, deployment.cell.suite.traffic),
         check=lambda output: judge(test, output),
         is_cut_short=must_fail,
     )
