@@ -25,7 +25,6 @@ from tests.manual.pages import (
     blocks,
     code_spans,
     links,
-    prose,
     tables,
 )
 from tests.manual.references import GENERATED

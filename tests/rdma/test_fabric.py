@@ -1,10 +1,10 @@
 """`check-fabric` over RDMA, on four Soft-RoCE guests with real faults."""
 
 import pytest
-from tests.rdma.conftest import workspace_on
 
 from tests.lab.fabric import bad_cases, fault, healthy_hosts
 from tests.lab.hosts import lab
+from tests.rdma.conftest import workspace_on
 
 pytestmark = pytest.mark.slow
 # The guests share this machine's cores, so only a large difference counts as slow.
