@@ -62,7 +62,8 @@ def test_four_guests_from_up_to_down(tmp_path, kept_cache):
             outside.setblocking(False)
             connect = f"timeout 3 bash -c ': </dev/tcp/10.0.2.2/{outside.getsockname()[1]}'"
             assert hosts.ssh("h1", connect).returncode != 0
-            pytest.raises(BlockingIOError, outside.accept)
+            with pytest.raises(BlockingIOError):
+                outside.accept()
         assert hosts.ssh("h1", "ip route show default").stdout == ""
         assert hosts.ssh("h1", "touch /only-here; ssh h2 test -e /only-here").returncode == 1
 
