@@ -6,13 +6,25 @@ from pathlib import Path
 
 import platformdirs
 
-from tests.benchmarks import fabtests, growth, history, hosts, logs, matrix, pipelines, startup, ucx
+from tests.benchmarks import (
+    fabtests,
+    growth,
+    history,
+    hosts,
+    logs,
+    matrix,
+    pipelines,
+    rdma,
+    startup,
+    ucx,
+)
 from tests.lab.workspace import Workspace
 
 BENCHMARKS = {
     "startup": startup,
     "fabtests": fabtests,
     "hosts": hosts,
+    "rdma": rdma,
     "logs": logs,
     "history": history,
     "growth": growth,

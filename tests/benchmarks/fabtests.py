@@ -1,24 +1,14 @@
 """The quick suite under fabci and under upstream's runfabtests.sh."""
 
-import os
-import re
 from collections import Counter
 from pathlib import Path
 
 from tests.benchmarks.measure import Figure, timed
+from tests.lab.runfabtests import differences, isolated, verdicts_of, verdicts_of_report
 from tests.lab.workspace import BIN
 
 TARGET = 0.60
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-_ROW = re.compile(r'^(fi_.*) -p "\w+": *(Pass|Fail|Notrun|Excluded)$', re.MULTILINE)
-_OUTCOMES = {"Pass": "passed", "Fail": "failed", "Notrun": "skipped", "Excluded": "skipped"}
-
-
-def isolated(*argv):
-    """runfabtests.sh kills every fi_* process it can see, so it sees only its own."""
-    as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
-    enter = ["unshare", *as_root, "--pid", "--net", "--fork", "--mount-proc", "--kill-child"]
-    return [*enter, "sh", "-c", 'PATH=$PATH:/usr/sbin ip link set lo up && "$@"', "sh", *argv]
 
 
 def upstream(ws, prefix, provider, env):
@@ -30,15 +20,10 @@ def upstream(ws, prefix, provider, env):
     return seconds, verdicts_of(text)
 
 
-def verdicts_of(text):
-    return {name: _OUTCOMES[result] for name, result in _ROW.findall(text)}
-
-
 def fabci(ws, prefix, provider, flags):
     task = ["new-report", "run-fabtests", "--prefix", prefix, "--provider", provider, *flags]
     seconds, _ = timed(isolated(BIN / "inv", *task), ws, check=False)
-    outcomes = ws.outcomes().items()
-    return seconds, {re.sub(r"(GOOD|SERVER)_ADDR", "127.0.0.1", n): o for n, o in outcomes}
+    return seconds, verdicts_of_report(ws, "127.0.0.1")
 
 
 def run(ws):
@@ -46,7 +31,7 @@ def run(ws):
     for provider in ("tcp", "udp"):
         theirs, expected = upstream(ws, prefix, provider, {})
         ours, verdicts = fabci(ws, prefix, provider, [])
-        differing = sorted(expected.items() ^ verdicts.items())
+        differing = differences(expected, verdicts)
         measured = f"{dict(Counter(verdicts.values()))}, differences: {differing or 'none'}"
         yield Figure(
             f"{provider} verdicts", measured, "as upstream", bool(expected) and not differing
@@ -56,11 +41,11 @@ def run(ws):
         helped, _ = upstream(ws, prefix, provider, HUGE_PAGES)
         yield ratio(f"{provider}, both with huge pages", ours, helped)
         plain, _ = fabci(ws, prefix, provider, ["--no-huge-pages"])
-        yield ratio(f"{provider}, neither with huge pages", plain, theirs, judged=False)
+        yield ratio(f"{provider}, neither with huge pages", plain, theirs, None)
 
 
-def ratio(what, ours, theirs, judged=True):
+def ratio(what, ours, theirs, target=TARGET):
     measured = f"{ours:.0f} s against {theirs:.0f} s, ratio {ours / theirs:.2f}"
-    if not judged:
+    if not target:
         return Figure(what, measured)
-    return Figure(what, measured, f"ratio at most {TARGET:.2f}", ours / theirs <= TARGET)
+    return Figure(what, measured, f"ratio at most {target:.2f}", ours / theirs <= target)

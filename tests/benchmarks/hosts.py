@@ -1,9 +1,5 @@
 """Commands, ranks and fabtests on lab hosts."""
 
-import os
-import re
-import shlex
-import shutil
 import statistics
 import time
 from collections import Counter
@@ -16,8 +12,9 @@ from fabci.execution.signals import Signals
 from fabci.execution.supervisor import Supervisor
 from fabci.model.commands import Command
 from fabci.model.secrets import Secrets
-from tests.benchmarks.fabtests import HUGE_PAGES, verdicts_of
+from tests.benchmarks.fabtests import HUGE_PAGES, ratio
 from tests.benchmarks.measure import Figure, timed
+from tests.lab import runfabtests
 from tests.lab.hosts import lab
 from tests.lab.middleware import compile_c
 from tests.lab.workspace import BIN
@@ -82,35 +79,17 @@ def quick_suite(ws, hosts):
     prefix = Path(ws.run("build").stdout.strip())
     task = ["new-report", "run-fabtests", "--prefix", prefix, "--hosts", "h1,h2"]
     ours, _ = timed([BIN / "inv", *task], ws, env=hosts.env, check=False)
-    verdicts = {
-        re.sub(r"(GOOD|SERVER)_ADDR", hosts.address("h1"), name): outcome
-        for name, outcome in ws.outcomes().items()
-    }
-    theirs, expected = upstream(ws, hosts, prefix, [], {})
-    differing = sorted(expected.items() ^ verdicts.items())
+    addresses = hosts.address("h1"), hosts.address("h2")
+    verdicts = runfabtests.verdicts_of_report(ws, addresses[0])
+
+    def upstream(**options):
+        argv = runfabtests.between_hosts(ws, hosts, prefix, "tcp", addresses, **options)
+        return timed(argv, ws, check=False)
+
+    theirs, text = upstream()
+    differing = runfabtests.differences(runfabtests.verdicts_of(text), verdicts)
     measured = f"{dict(Counter(verdicts.values()))}, differences: {differing or 'none'}"
-    yield Figure("tcp verdicts over SSH", measured, "as upstream", bool(expected) and not differing)
-    measured = f"{ours:.0f} s against {theirs:.0f} s, ratio {ours / theirs:.2f}"
-    yield Figure(
-        "tcp over SSH, each with its defaults",
-        measured,
-        f"ratio at most {TARGET}",
-        ours / theirs <= TARGET,
-    )
-    shared = ["ControlMaster=auto", f"ControlPath={ws.tmp}/%n", "ControlPersist=5"]
-    helped, _ = upstream(ws, hosts, prefix, shared, HUGE_PAGES)
-    measured = f"{ours:.0f} s against {helped:.0f} s, ratio {ours / helped:.2f}"
-    yield Figure("tcp over SSH, upstream with shared connections and huge pages", measured)
-
-
-def upstream(ws, hosts, prefix, ssh_options, env):
-    ssh = [shutil.which("ssh"), "-F", str(hosts.config), *(f"-o{one}" for one in ssh_options)]
-    shim = ws.write("shim/ssh", f'#!/bin/sh\nexec {shlex.join(ssh)} "$@"\n', 0o755)
-    server, client = hosts.address("h1"), hosts.address("h2")
-    argv = [prefix / "bin/runfabtests.sh", "-p", prefix / "bin", "-s", server, "-c", client]
-    argv += ["-g", server, "-f", prefix / "share/fabtests/test_configs/tcp/tcp.exclude"]
-    variables = {"LD_LIBRARY_PATH": prefix / "lib", **env}
-    argv += [word for name, value in variables.items() for word in ("-E", f"{name}={value}")]
-    path = {"PATH": f"{shim.parent}:{os.environ['PATH']}"}
-    seconds, text = timed([*argv, "tcp", "h1", "h2"], ws, env=path, check=False)
-    return seconds, verdicts_of(text)
+    yield Figure("tcp verdicts over SSH", measured, "as upstream", bool(verdicts) and not differing)
+    yield ratio("tcp over SSH, each with its defaults", ours, theirs, TARGET)
+    helped, _ = upstream(ssh_options=runfabtests.shared_connections(ws), env=HUGE_PAGES)
+    yield ratio("tcp over SSH, upstream with shared connections and huge pages", ours, helped, None)

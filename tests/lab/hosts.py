@@ -12,6 +12,8 @@ import psutil
 from fabci.execution.machine.packages import find_program
 from tests.lab.workspace import Workspace, lacking, require
 
+FABRIC = ("198.19.0.1", "198.19.0.2")
+"""The addresses of the first two RDMA guests on their fabric."""
 _PROGRAMS = {
     "--slurm": ("munged", "slurmctld", "slurmd", "sinfo"),
     "--rdma": ("qemu-system-x86_64", "mke2fs", "apt-get"),

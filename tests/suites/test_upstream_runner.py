@@ -8,10 +8,10 @@ from collections import Counter
 
 import pytest
 
-from tests.benchmarks.fabtests import isolated
 from tests.lab import samples
 from tests.lab.logs import read
 from tests.lab.projects import stand_in_fabtests
+from tests.lab.runfabtests import isolated
 from tests.lab.workspace import eventually, lacking
 
 SOME = r"^fi_(av_test|dgram$|dgram g00n13s|msg$|rdm_pingpong -I 5$)"

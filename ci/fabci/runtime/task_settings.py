@@ -119,9 +119,8 @@ class _Fleet:
             return cls()
         hosts, layer = found
         if any(task.flags[name].chooses_build for name in given if name != "project"):
-            layer.pop(
-                "fabtests", None
-            )  # build flags ask for another libfabric than the installed one
+            # Build flags ask for another libfabric than the installed one.
+            layer.pop("fabtests", None)
         chosen = {"hosts": hosts, "ec2.fleet": path.parents[1]}
         return cls([Override(*one, str(path)) for one in chosen.items()], {path: layer})
 
