@@ -107,6 +107,12 @@ def middleware(shell, ws, command):
     assert "mpirun" in shell.type(dry(command)).stdout
 
 
+@way("inv check-fabric")
+def fabric(shell, ws, command):
+    """tests/rdma and tests/suites run it on real hosts."""
+    assert "node16" in shell.type(dry(command)).stdout
+
+
 @way("inv ucx.run-tests")
 def ucx(shell, ws, command):
     """UCX's builds take most of an hour. tests/suites/ucx has them."""

@@ -15,7 +15,8 @@ from tests.lab.workspace import ROOT
 
 SCHEMA = settings_schema()
 FILES = [ROOT / "fabci.toml", *sorted((ROOT / "ci/fabci").rglob("*.toml"))]
-FILES = [path for path in FILES if path.name != "diagnostics.toml"]  # patterns, not settings
+NOT_SETTINGS = ("diagnostics.toml", "soft_roce.toml")
+FILES = [path for path in FILES if path.name not in NOT_SETTINGS]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 VALUES = [
     *(True, 0, 1, -1, 0.75, 10**6, "", "word", "10m", "1h 30m", "10x", "/a", "a/../b", "A=b"),

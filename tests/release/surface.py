@@ -27,24 +27,30 @@ def _flags(context):
 
 def settings(reference):
     """Each key's type, default and variables, from the text of the settings reference."""
-    found, table, columns = {}, "", []
+    found, table, columns, prefix = {}, "", [], None
     for line in reference.splitlines():
         if line.startswith("## "):
             table = "" if line == "## Top level" else line.removeprefix("## ").strip("`") + " "
+            prefix = None
+        if form := re.search(r"Variables: `(\w+)KEY`", line):
+            prefix = form[1]
         cells = [cell.strip() for cell in re.split(r"(?<!\\)\|", line)[1:-1]]
         if cells[:1] == ["Key"]:
             columns = cells
         elif cells and cells[0].startswith("`"):
             row = dict(zip(columns, cells, strict=True))
-            found[table + row["Key"].strip("`")] = sorted(_facts(row))
+            found[table + row["Key"].strip("`")] = sorted(_facts(row, prefix))
     return found
 
 
-def _facts(row):
+def _facts(row, prefix):
     yield "type: " + re.sub(r"`[^`]*`( or `[^`]*`)*", "choice", row["Type"])
     yield from (f"choice: {choice}" for choice in re.findall(r"`([^`]*)`", row["Type"]))
     yield "default: " + row.get("Default", "").strip("`")
-    yield from (f"variable: {name}" for name in re.findall(r"`(\w+)`", row.get("Variables", "")))
+    if prefix:
+        yield f"variable: {prefix}{row['Key'].strip('`').upper()}"
+    if older := re.search(r"\(`[^()]*\)$", row.get("Meaning", "")):
+        yield from (f"variable: {name}" for name in re.findall(r"`(\w+)`", older[0]))
 
 
 def exports():

@@ -27,9 +27,9 @@ ONE_UBERTEST = """{
 def test_the_main_job_without_the_variations_of_its_tests(real):
     chosen = ["--filter", r"^(?!.*(multi_ep|rma_bw -e rdm| -[vU]\b))"]
     result = real.run("new-report", "run-fabtests", *chosen, program="inv", fork=False)
-    assert Counter(real.outcomes("fabtests").values()) == {"passed": 30, "skipped": 20}
-    assert result.stdout.endswith("PASSED: 31 passed, 0 failed, 20 skipped\n")
-    assert [real.junit().get(key) for key in ("tests", "failures", "errors")] == ["51", "0", "0"]
+    assert Counter(real.outcomes("fabtests").values()) == {"passed": 33, "skipped": 24}
+    assert result.stdout.endswith("PASSED: 34 passed, 0 failed, 24 skipped\n")
+    assert [real.junit().get(key) for key in ("tests", "failures", "errors")] == ["58", "0", "0"]
     assert "bytes" in real.log(real.cases()["fi_msg_pingpong -I 5"]["outputs"][1])
 
 
