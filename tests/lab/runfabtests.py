@@ -23,7 +23,9 @@ def verdicts_of(text):
 
 def verdicts_of_report(ws, address):
     """Return fabci's verdicts under the names that the script gives the tests."""
-    return {re.sub(r"(GOOD|SERVER)_ADDR", address, n): o for n, o in ws.outcomes().items()}
+    return {
+        re.sub(r"(GOOD|SERVER)_ADDR", address, n): o for n, o in ws.outcomes("fabtests").items()
+    }
 
 
 def differences(expected, verdicts):

@@ -139,3 +139,12 @@ def test_each_psm3_test_has_its_own_uuid_and_name_server_port(ws):
     for text in (first, second):
         assert 20000 <= sum(struct.unpack("<8H", uuid.UUID(text).bytes)) % 2**16 <= 20099
     assert uuids("--env", "FI_PSM3_UUID=mine") == [{"mine"}, {"mine"}]
+
+
+@SLOW
+def test_a_host_that_does_not_show_its_rdma_listeners_is_named(ws, node):
+    rdma = ws.write("bin/rdma", "#!/bin/sh\nexit 1\n", 0o755)
+    ws.env["PATH"] = f"{rdma.parent}:{ws.env['PATH']}"
+    slow_server = {"functional": {"fi_x": 'case "$*" in *-P*) ;; *) sleep 3 ;; esac'}}
+    result = run(ws, node, "--provider", "verbs", **slow_server)
+    assert "this machine cannot run `rdma resource show`" in result.stderr

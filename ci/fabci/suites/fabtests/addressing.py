@@ -75,6 +75,17 @@ def with_fabric_addresses(context: Context, provider: Provider, *, has_pairs: bo
     )
 
 
+def warn_of_hidden_servers(context: Context, provider: Provider) -> None:
+    """Say so if servers on verbs will get a fixed time to start, and how to avoid that."""
+    if provider.core != "verbs" or context.settings.fabtests.oob or context.dry_run:
+        return
+    if not (server := context.hosts[0]).facts.shows_rdma:
+        context.console.warn(
+            f"{server.name or 'this machine'} cannot run `rdma resource show`, so each server gets "
+            "a fixed time to start. Install iproute2 there, or give --oob"
+        )
+
+
 def fabric_addresses(
     context: Context, provider: Provider, env: Mapping[str, str], *, is_needed: bool
 ) -> FabricAddresses:

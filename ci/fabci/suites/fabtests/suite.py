@@ -16,7 +16,11 @@ from fabci.model.results import WHOLE_SUITE
 from fabci.model.values import exactly
 from fabci.suites import library_under_test
 from fabci.suites.fabtests import pytest_command
-from fabci.suites.fabtests.addressing import implied_options, with_fabric_addresses
+from fabci.suites.fabtests.addressing import (
+    implied_options,
+    warn_of_hidden_servers,
+    with_fabric_addresses,
+)
 from fabci.suites.fabtests.commands import MULTINODE_RANKS, SHARED_MEMORY, SINGLE_SETS
 from fabci.suites.fabtests.installation import KNOWN_SETS, NEGATIVE, FabtestsInstallation
 from fabci.suites.fabtests.selection import (
@@ -60,6 +64,8 @@ def run_fabtests(context: Context, variant: str | None, *, skip_if_missing: bool
             hosts_used = _hosts_for_sets(options, provider)
             with context.hosts.only_first(hosts_used):
                 addressed = with_fabric_addresses(context, provider, has_pairs=hosts_used > 1)
+                if hosts_used > 1 and options.runner == "native":
+                    warn_of_hidden_servers(context, provider)
             context = context.with_settings(fabtests=addressed)
             if options.runner == "pytest" and not context.dry_run:
                 pytest_command.require_packages(options)

@@ -1,0 +1,69 @@
+"""fabtests on the verbs providers, beside upstream's runfabtests.sh in the same guests."""
+
+import shutil
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.lab import runfabtests
+from tests.lab.hosts import FABRIC
+
+pytestmark = pytest.mark.slow
+PROVIDERS = {"verbs": "verbs", "verbs-rxm": "verbs;ofi_rxm", "verbs-rxd": "verbs;ofi_rxd"}
+LATE_SERVER = """#!/bin/sh
+case "$*" in *" -P "*) ;; *) sleep 5 ;; esac
+exec "$0.real" "$@"
+"""
+
+
+@pytest.fixture
+def prefix(on_guests):
+    built = on_guests.run("build", "--out", "built", env={"FABCI_PROVIDER": "verbs"})
+    return Path(built.stdout.strip())
+
+
+@pytest.mark.parametrize("provider", PROVIDERS, ids=lambda name: f"{name}-quick")
+def test_the_verdicts_are_upstreams(on_guests, guests, prefix, provider):
+    ws = on_guests
+    ws.run("run-fabtests", "--provider", provider)
+    verdicts = runfabtests.verdicts_of_report(ws, FABRIC[0])
+    assert Counter(verdicts.values())["passed"] > 30
+
+    runfabtests.copy_to_guests(guests, prefix)
+    shared = runfabtests.shared_connections(ws)
+    argv = runfabtests.between_hosts(
+        ws, guests, prefix, PROVIDERS[provider], FABRIC, ssh_options=shared
+    )
+    theirs = subprocess.run(argv, cwd=ws.path, capture_output=True, text=True).stdout
+    assert runfabtests.differences(runfabtests.verdicts_of(theirs), verdicts) == {}
+
+
+def test_multinode(on_guests):
+    on_guests.run("run-multinode", "--provider", "verbs-rxm", "-n", 2, "-z", "ring", "-I", 2)
+    case = on_guests.cases()["fi_multinode"]
+    assert case["outcome"] == "passed" and len(case["outputs"]) == 4
+    assert f"-s {FABRIC[0]}" in case["outputs"][0]["command"]
+
+
+def test_clients_wait_for_a_server_that_starts_late(on_guests, prefix):
+    """fi_msg listens through rdma_cm, and fi_dgram has only a queue pair.
+
+    If fabci missed their signs, it would wait for half of the time-out.
+    """
+    late = on_guests.path / "late"
+    shutil.copytree(prefix, late, symlinks=True, ignore=shutil.ignore_patterns("*.a", "fi_*"))
+    for name in ("fi_msg", "fi_dgram"):
+        shutil.copy(prefix / "bin" / name, late / f"bin/{name}.real")
+        on_guests.write(f"late/bin/{name}", LATE_SERVER, 0o755)
+    flags = ["--prefix", late, "--filter", "^fi_(msg|dgram)$", "--timeout", "2h"]
+    on_guests.run("run-fabtests", "--provider", "verbs", *flags)
+    assert on_guests.outcomes("fabtests") == {"fi_msg": "passed", "fi_dgram": "passed"}
+
+
+def test_any_server_that_listens_through_rdma_cm_is_seen(on_guests):
+    server = f"sh -c 'sleep 3; exec rping -s -a {FABRIC[0]} -p {{port}} -C 2'"
+    client = f"rping -c -v -a {FABRIC[0]} -p {{port}} -C 2"
+    on_guests.run("run-client-server-app", "--server", server, "--client", client)
+    assert on_guests.log(on_guests.only_case()["outputs"][1]).count("ping data") == 2
