@@ -68,6 +68,25 @@ def test_mistakes_name_the_file_the_key_and_the_way_out(load, text, message):
     assert message in str(caught.value)
 
 
+def test_a_file_of_known_failures_adds_to_the_users_own(load, tmp_path, monkeypatch):
+    entry = '[[known_failures]]\ntest = "{}"\nreason = "why"\n'
+    (site := tmp_path / "site.toml").write_text(entry.format("of the site"))
+    monkeypatch.setenv("FABCI_KNOWN_FAILURES_FILE", str(site))
+    both = load(entry.format("own")).known_failures
+    assert [one.test for one in both] == ["own", "of the site"]
+
+    for text, message in [
+        ('mode = "dbg"', "site.toml: mode: this file can hold only"),
+        (entry.format("x") + 'provider = "verps"', 'site.toml: known_failures.*"verps"'),
+    ]:
+        site.write_text(text)
+        with pytest.raises(UsageError, match=message):
+            load("")
+    site.unlink()
+    with pytest.raises(UsageError, match=r"cannot read .*site\.toml"):
+        load("")
+
+
 def test_mistakes_in_flags_and_variables_name_them(load, monkeypatch):
     with pytest.raises(UsageError, match='--build__jobs: "many" is not a whole number'):
         load(build__jobs="many")

@@ -58,7 +58,7 @@ def test_clients_wait_for_a_server_that_starts_late(on_guests, prefix):
         shutil.copy(prefix / "bin" / name, late / f"bin/{name}.real")
         on_guests.write(f"late/bin/{name}", LATE_SERVER, 0o755)
     flags = ["--prefix", late, "--filter", "^fi_(msg|dgram)$", "--timeout", "2h"]
-    on_guests.run("run-fabtests", "--provider", "verbs", *flags)
+    on_guests.run("run-fabtests", "--provider", "verbs", "--no-default-excludes", *flags)
     assert on_guests.outcomes("fabtests") == {"fi_msg": "passed", "fi_dgram": "passed"}
 
 

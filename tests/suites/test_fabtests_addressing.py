@@ -145,6 +145,15 @@ def test_each_psm3_test_has_its_own_uuid_and_name_server_port(ws):
 def test_a_host_that_does_not_show_its_rdma_listeners_is_named(ws, node):
     rdma = ws.write("bin/rdma", "#!/bin/sh\nexit 1\n", 0o755)
     ws.env["PATH"] = f"{rdma.parent}:{ws.env['PATH']}"
-    slow_server = {"functional": {"fi_x": 'case "$*" in *-P*) ;; *) sleep 3 ;; esac'}}
+    slow_server = {"functional": {"fi_x": 'case "$*" in *" -P "*) ;; *) sleep 3 ;; esac'}}
     result = run(ws, node, "--provider", "verbs", **slow_server)
     assert "this machine cannot run `rdma resource show`" in result.stderr
+
+
+def test_msg_sockets_keeps_its_own_port_on_verbs(ws):
+    """The provider binds a port that -B names, and the test then cannot."""
+    shown = {
+        provider: dry_run(ws, "--provider", provider, functional={"fi_msg_sockets": SHOW})
+        for provider in ("verbs", "tcp")
+    }
+    assert "{spare_port}" in shown["tcp"] and "{spare_port}" not in shown["verbs"]

@@ -128,6 +128,7 @@ def load_settings(
         if project:
             layers.add_overrides([Override("project", project, "the task")], here)
         layers.add_overrides(flags, here)
+        layers.add_known_failures_file()
         settings = msgspec.convert(layers.merged, settings_class())
         check_references(settings, layers.error_for)
         return settings
@@ -191,6 +192,20 @@ class _Layers:
             table = layer.setdefault(section, {}) if section else layer
             table[name] = origin.check(override.value, setting_types()[key])
         self._merge(self.merged, layer, (), origins.get)
+
+    def add_known_failures_file(self) -> None:
+        """Put the entries of `known_failures_file` after those that the layers gave."""
+        if not (name := self.merged.get("known_failures_file")):
+            return
+        path = Path(name)
+        origin = Origin(name, path.parent, True, fields_of(settings_class()))
+        table = origin.check(read_toml(path), settings_class())
+        if others := sorted(table.keys() - {"known_failures"}):
+            raise origin.error((others[0],), "this file can hold only [[known_failures]]")
+        entries = self.merged.setdefault("known_failures", [])
+        for entry in table.get("known_failures", []):
+            self._origins["known_failures", len(entries)] = origin
+            entries.append(entry)
 
     def error_for(self, key: Key, problem: object) -> UsageError:
         """Return an error that names the file, variable or flag that set `key`."""

@@ -318,6 +318,8 @@ class Settings(Struct, frozen=True):
     classes: dict[str, HardwareClass] = {}
     sites: dict[str, Site] = {}
     known_failures: list[KnownFailure] = []
+    known_failures_file: FilePath | None = None
+    """A file of more `[[known_failures]]`, such as those of one cluster."""
     accepted_diagnostics: list[AcceptedDiagnostic] = []
     limits: list[Limit] = []
     compilers: dict[str, Compiler] = {}

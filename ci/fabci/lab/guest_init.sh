@@ -38,6 +38,14 @@ hostname "h$number"
 /usr/bin/ip -batch "/etc/fabci/h$number.links"
 rdma link add rxe0 type rxe netdev eth1
 
+# Soft-RoCE grants completion queues until memory runs out, and the kernel then kills processes.
+# fi_cq_test opens as many as it can, so the device gets a limit, as hardware has.
+mount -t cgroup2 none /sys/fs/cgroup
+echo +rdma >/sys/fs/cgroup/cgroup.subtree_control
+mkdir /sys/fs/cgroup/all
+echo "rxe0 hca_object=2048" >/sys/fs/cgroup/all/rdma.max
+echo $$ >/sys/fs/cgroup/all/cgroup.procs
+
 # The memory that RDMA registers counts as locked.
 ulimit -l unlimited
 ulimit -n 65536

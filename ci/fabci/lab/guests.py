@@ -61,6 +61,7 @@ _KERNEL_ARGUMENTS = (
 _ARCHIVE = "files.tar"
 _READY = b"the guest is ready"
 _SOFT_ROCE = Path(__file__).with_name("soft_roce.toml")
+_KNOWN_FAILURES = Path(__file__).with_name("known_failures.toml")
 
 
 def memory_in_mib(text: str) -> int:
@@ -98,7 +99,7 @@ def has_kvm(device: Path = Path("/dev/kvm"), cpuinfo: Path = Path("/proc/cpuinfo
 
 def settings_variables() -> Mapping[str, str]:
     """Return the variables that set fabci up for Soft-RoCE."""
-    return _soft_roce("settings")
+    return {"FABCI_KNOWN_FAILURES_FILE": str(_KNOWN_FAILURES), **_soft_roce("settings")}
 
 
 def lab_command(lab: Lab, image: GuestImage) -> list[str]:

@@ -131,7 +131,10 @@ class FabtestsTestBuilder:
         client_address = self.options.client_interface or (
             CLIENT if self._hosts_used > 1 else server_address
         )
-        if words[0].endswith("msg_sockets"):  # the one client that binds a fixed port
+        # This one client binds a fixed port. verbs would try to bind a port from -B twice.
+        binds_port = words[0].endswith("msg_sockets")
+        keeps_port = binds_port and self.provider.core == "verbs"
+        if binds_port and not keeps_port:
             client_args += ["-B", SPARE_PORT]
         server = self._command(words, *server_args, "-s", server_address, "-B", PORT)
         client = self._command(
@@ -142,7 +145,7 @@ class FabtestsTestBuilder:
         return dataclasses.replace(
             self._two_sided(line, server, client, self._ready_in_band(region)),
             fixed_port=BUILT_IN_OOB_PORT,
-            exclusive=shared_memory_locks(names - {LOOPBACK}),
+            exclusive=[*shared_memory_locks(names - {LOOPBACK}), *[DEFAULT_PORT] * keeps_port],
             leftovers=[f"/dev/shm/{LOOPBACK}:*"] if LOOPBACK in names else [],
         )
 
