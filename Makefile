@@ -7,8 +7,8 @@ INV := $(BIN)/inv
 PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: run build matrix run-rdma matrix-rdma ec2 ec2-up ec2-test ec2-down doctor cleanup setup lint bench
-.PHONY: test test-and-lint fast-tests test-full
+.PHONY: run build matrix run-rdma matrix-rdma ec2 ec2-up ec2-test ec2-down doctor cleanup setup
+.PHONY: lint bench test test-and-lint fast-tests test-full
 
 run: setup
 	$(INV) new-report run-fabtests $(ARGS)

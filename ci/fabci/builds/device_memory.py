@@ -26,10 +26,11 @@ _PROGRAMS = ("fi_rdm_pingpong", "fi_rdm")
 @dataclass(frozen=True)
 class _Device:
     library: str
-    """The start of its runtime library's name. Only code that is built for the device has that."""
+    """The name of its runtime library, which appears only in binaries built for the device."""
     since: str
     """The first fabtests whose -D takes the device's name."""
     variable: str = ""
+    """This and the next two fields lead to the toolkit's directory, and are tried in order."""
     compiler: str = ""
     usual_directory: str = ""
 

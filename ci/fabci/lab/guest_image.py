@@ -139,7 +139,7 @@ class _ImageBuilder:
         for name in ("lists/partial", "packages/partial", "kernel-packages"):
             (self.work / name).mkdir(parents=True)
         (self.work / "apt.conf").write_text(_APT_CONFIG.format(self.work))
-        # An update fails if one third-party source does. The downloads show whether it was enough.
+        # One broken third-party source fails the update, so only the downloads are checked.
         update = Command(self._apt("apt-get", "update"))
         self.context.supervisor.run(update, self.work / "update.log", self._timeout)
         modules = self._take_kernel(kernel)
@@ -275,7 +275,7 @@ def _link_alternatives(root: Path) -> None:
 
 
 def _quickest_to_boot(kernel: bytes) -> bytes:
-    """Return a kernel uncompressed if QEMU can start it so, which halves an emulated boot."""
+    """Return a kernel uncompressed if QEMU can boot that, which halves an emulated boot."""
     with contextlib.suppress(struct.error, lzma.LZMAError):
         # The offsets are those of the x86 boot protocol's header.
         (setup_sectors,), (payload,) = (

@@ -204,7 +204,7 @@ def _write_archive(lab: Lab) -> None:
         "root/.ssh/known_hosts": f"* {lab.path('host_key.pub').read_text()}",
     }
     for number, host in enumerate(lab.hosts, 1):
-        files[f"etc/fabci/{host.name}.links"] = _lines(_links(number, len(lab.hosts)))
+        files[f"etc/fabci/{host.name}.links"] = _lines(_network_commands(number, len(lab.hosts)))
         files[f"etc/fabci/{host.name}.sshd_config"] = ssh.server_config(
             lab, "0.0.0.0:22", Path("/etc/fabci"), Path("/run/sshd.pid"), _soft_roce("guests")
         )
@@ -216,7 +216,7 @@ def _write_archive(lab: Lab) -> None:
             archive.addfile(member, io.BytesIO(text.encode()))
 
 
-def _links(number: int, count: int) -> list[str]:
+def _network_commands(number: int, count: int) -> list[str]:
     """Return the `ip` commands that set up a guest's network."""
     # ssh0 gets no address, or MPI and UCX would try to reach the other guests through it.
     lines = [

@@ -144,7 +144,7 @@ def mac_address(address: str) -> str:
 
 
 def static_neighbours(device: str, addresses: Iterable[str]) -> list[str]:
-    """Return `ip` commands with which a disconnected host is silent, and causes no ARP failure."""
+    """Return `ip` commands for static ARP entries, so that a cut host only falls silent."""
     return [
         f"neighbour add {a} lladdr {mac_address(a)} dev {device} nud permanent" for a in addresses
     ]

@@ -76,10 +76,10 @@ def run_plugin_suite(context: Context, suite: PluginSuite, choices: RunChoices) 
     try:
         builds = {recipe: build_for_hosts(context, recipe) for recipe in suite.needs}
         prefixes = {recipe: build.prefix for recipe, build in builds.items()}
-        told = SuiteContext(cell, context.hosts.names, prefixes, ports.find)
-        items, packages = _items(context, suite, told, options, choices)
+        suite_context = SuiteContext(cell, context.hosts.names, prefixes, ports.find)
+        items, packages = _items(context, suite, suite_context, options, choices)
     except FabciError as problem:
-        # A machine's fault is recorded with the task, and leaves the report when that runs again.
+        # A missing port is an error of the task and not of a suite, so the next run clears it.
         if context.dry_run or isinstance(problem, UsageError) or problem is ports.problem:
             raise
         name = name_suite(context, suite.name, parts, program, shard)
@@ -163,7 +163,11 @@ def _default_of(field: dataclasses.Field[object]) -> object:
 
 
 def _items(
-    context: Context, suite: PluginSuite, told: SuiteContext, options: object, choices: RunChoices
+    context: Context,
+    suite: PluginSuite,
+    suite_context: SuiteContext,
+    options: object,
+    choices: RunChoices,
 ) -> tuple[list[Item], dict[str, str]]:
     """Call the plug-in's function. Whatever goes wrong in it becomes one clear error.
 
@@ -172,9 +176,9 @@ def _items(
     takes_options = len(inspect.signature(suite.function).parameters) > 1
     try:
         with context.signals.interruptible():
-            tests = list(suite.function(told, *[options] * takes_options))
+            tests = list(suite.function(suite_context, *[options] * takes_options))
         items = [_item(test, choices) for test in tests]
-    except FabciError:  # from `told`, and worded for the user
+    except FabciError:  # `suite_context` raised it, with a message for the user
         raise
     except (Exception, SystemExit) as error:
         _log.debug("the suite %s failed", suite.name, exc_info=True)

@@ -28,7 +28,6 @@ describe() {{ show "net/$1/mtu" "net/$1/operstate" "net/$1/dev_port" "net/$1/dev
 exec 2>/dev/null
 cd "$1/sys/class" && [ -d infiniband ] || exit 0
 for device in infiniband/*; do
-    show "$device/node_guid"
     show "$device/parent" && describe "$value"
     for net in "$device"/device/net/*; do
         [ -e "$net" ] && printf '%s\\n' "$net" && describe "${{net##*/}}"
@@ -54,7 +53,7 @@ _RECEIVED = ("port_rcv_packets", "rcvd_pkts", "rx_pkts")
 
 
 class NoActivePort(MissingPart):
-    """A machine has no active RDMA port that would do."""
+    """A machine has no active RDMA port, or none that the user's flags allow."""
 
 
 class NoFabricAddress(MissingPart):
@@ -62,7 +61,7 @@ class NoFabricAddress(MissingPart):
 
 
 class SeveralPorts(UsageError):
-    """A machine has several RDMA ports that would do, so the user has to choose."""
+    """A machine has several suitable RDMA ports, so the user has to choose."""
 
 
 @dataclass(frozen=True)
@@ -94,9 +93,8 @@ class RdmaPort:
     """InfiniBand or Ethernet. An EFA says Unknown."""
     rate: str = ""
     """As the kernel prints it, such as `100 Gb/sec (4X EDR)`."""
-    node_guid: str = ""
     interfaces: Sequence[PortInterface] = ()
-    """Those with an address come first. VLANs and IPoIB partitions give a port several."""
+    """Interfaces with an address come first. VLANs and IPoIB partitions give a port several."""
     counters: Mapping[str, int] = field(default_factory=dict)
     """The files of `counters/` and `hw_counters/`, by name. They count every process's traffic."""
     is_software: bool = False
@@ -162,13 +160,13 @@ def fabric_port(
     settles a choice if one of the ports has it: pass `Host.address`, which is the address that the
     user configured or that ssh reached. Raises NoActivePort, NoFabricAddress or SeveralPorts.
     """
-    return choose_port(rdma_ports(machine), _name(machine), interface, address)
+    return _choose_port(rdma_ports(machine), _name(machine), interface, address)
 
 
-def choose_port(
+def _choose_port(
     ports: Sequence[RdmaPort], where: str, interface: str | None = None, address: str | None = None
 ) -> RdmaPort:
-    """Do what `fabric_port` does, among ports that have been read. `where` names the machine."""
+    """Choose from `ports` by the rules of `fabric_port`. `where` names the machine in errors."""
     if not (active := [port for port in ports if port.is_active]):
         states = ", ".join(f"{port.name} is {port.state}" for port in ports)
         advice = ". Check the cable, the interface and the subnet manager" if ports else ""
@@ -213,7 +211,7 @@ def verbs_port(
     interface: str | None = None,
     address: str | None = None,
 ) -> RdmaPort:
-    """Choose as `choose_port` does, for a program that is given a device and needs no IP address.
+    """Choose as `fabric_port` does, for a program that is given a device and needs no IP address.
 
     `device` and `number` are the user's `--device` and `--port`.
     """
@@ -223,7 +221,7 @@ def verbs_port(
         listed = ", ".join(port.name for port in ports)
         raise NoActivePort(f"{where} has no RDMA device {wanted}. Its ports are {listed}")
     try:
-        return choose_port(named, where, interface, address)
+        return _choose_port(named, where, interface, address)
     except SeveralPorts as problem:
         raise SeveralPorts(f"{problem}, or with --device and --port") from None
     except NoFabricAddress:
@@ -267,7 +265,7 @@ def _name(machine: Machine) -> str:
 
 @dataclass(frozen=True)
 class _Sysfs:
-    """What the script printed."""
+    """The parsed output of `_SCRIPT`."""
 
     files: Mapping[str, str]
     """The first line of each file, by its path below /sys/class."""
@@ -285,7 +283,6 @@ class _Sysfs:
             state=self.files[f"{path}/state"].rpartition(" ")[2],
             link_layer=self.files.get(f"{path}/link_layer", ""),
             rate=self.files.get(f"{path}/rate", ""),
-            node_guid=self.files.get(f"infiniband/{device}/node_guid", ""),
             interfaces=sorted(interfaces, key=lambda one: not (one.is_up and one.addresses)),
             counters={name: int(value) for name, value in counters.items() if value.isdecimal()},
             is_software=f"infiniband/{device}/parent" in self.files or device.startswith("siw"),

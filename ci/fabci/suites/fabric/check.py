@@ -29,6 +29,7 @@ from fabci.model.fabric import (
     link_name,
 )
 from fabci.model.results import Case, Measurement, NotRunReason, Outcome
+from fabci.model.text import plural
 from fabci.reports.heat_map import heat_map_lines
 from fabci.reports.summary import short_path
 from fabci.results.attempts import not_run
@@ -40,7 +41,7 @@ from fabci.suites.fabric.probes import link_test
 from fabci.suites.fabric.rounds import HostPair, Round, plan_rounds, restricted_to
 from fabci.suites.naming import SuiteName, name_suite
 
-HEALTHY_HOSTS = "healthy-hosts.txt"
+_HEALTHY_HOSTS = "healthy-hosts.txt"
 _MOST_NAMED = 20
 _OPEN_FILES = 1 << 16
 
@@ -55,12 +56,12 @@ def check_fabric(context: Context) -> None:
         return
     healthy_file = _prepare_healthy_file(context)
     _allow_more_open_files(context)
-    context.console.note(f"== {_scope(names, planned)}")
+    context.console.note(f"== {_describe_plan(names, planned)}")
     states, transport = inspect_hosts(context, names)
     hosts = {host.name: host for host in states}
     rounds = restricted_to(planned, [host.name for host in states if not host.faults])
     pairs = list(dict.fromkeys(itertools.chain(*planned, *rounds)))
-    name = _name(context, names)
+    name = _suite_name(context, names)
     properties = {**name.properties, "transport": transport, "hosts": ",".join(names)}
     with open_suite(context, name.text, properties, len(names) + len(pairs)) as recorder:
         recorder.plan([*names, *itertools.starmap(link_name, pairs)])
@@ -84,7 +85,7 @@ def check_fabric(context: Context) -> None:
     _conclude(context, host_cases, link_cases, healthy_file)
 
 
-def _name(context: Context, names: Sequence[str]) -> SuiteName:
+def _suite_name(context: Context, names: Sequence[str]) -> SuiteName:
     """Name the suite by what the user chose, since what is detected changes when hosts fail."""
     options = context.settings.fabric
     chosen = [options.transport != "auto" and options.transport, context.settings.ssh.interface]
@@ -92,9 +93,9 @@ def _name(context: Context, names: Sequence[str]) -> SuiteName:
     return name_suite(context, "fabric", [*parts, *context.hosts.name_parts], sorted(names))
 
 
-def _scope(names: Sequence[str], rounds: Sequence[Round]) -> str:
+def _describe_plan(names: Sequence[str], rounds: Sequence[Round]) -> str:
     count, every = sum(map(len, rounds)), len(names) * (len(names) - 1) // 2
-    in_rounds = f"in {len(rounds)} round{'s' * (len(rounds) > 1)}"
+    in_rounds = f"in {plural(len(rounds), 'round')}"
     if count == every:
         return f"{len(names):,} hosts, and their {count:,} pair{'s' * (count > 1)} {in_rounds}"
     partners = Counter(host for pairs in rounds for pair in pairs for host in pair)
@@ -108,12 +109,12 @@ def _preview(names: Sequence[str], rounds: Sequence[Round]) -> Iterator[str]:
     yield "# check the device, port, MTU and locked memory of each host"
     for number, pairs in enumerate(rounds, 1):
         yield f"# round {number}: {', '.join(itertools.starmap(link_name, pairs))}"
-    yield f"# {_scope(names, rounds)}"
+    yield f"# {_describe_plan(names, rounds)}"
 
 
 def _prepare_healthy_file(context: Context) -> Path:
     """Remove an earlier check's file, so that a check that breaks off leaves none to be trusted."""
-    path = Path(context.settings.fabric.healthy or context.report.out.path / HEALTHY_HOSTS)
+    path = Path(context.settings.fabric.healthy or context.report.out.path / _HEALTHY_HOSTS)
     if path.exists() and not path.is_file():
         raise UsageError(f"--healthy: {path} is not a regular file")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -123,7 +124,7 @@ def _prepare_healthy_file(context: Context) -> Path:
 
 
 def _allow_more_open_files(context: Context) -> None:
-    """Each connection holds pipes, so a few hundred hosts pass the usual soft limit of 1,024."""
+    """Each connection holds pipes, so a few hundred hosts exceed the usual soft limit of 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
     context.held.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
@@ -180,9 +181,9 @@ def _record(
     links: Sequence[Link],
     standard: SpeedStandard,
 ) -> tuple[dict[str, Case], dict[HostPair, Case]]:
-    """Record the cases that are not `recorded` yet. Return all as they are stored."""
-    of_sound_hosts = [link for link in links if not any(hosts[n].faults for n in link.hosts)]
-    blamed = diagnosis.hosts_to_blame(of_sound_hosts, standard)
+    """Record the cases that are not `recorded` yet. Return those of all hosts and all links."""
+    between_good_hosts = [link for link in links if not any(hosts[n].faults for n in link.hosts)]
+    blamed = diagnosis.hosts_to_blame(between_good_hosts, standard)
     host_cases = {
         name: recorded.get(name)
         or _add(context, recorder, _host_case(host, blamed.get(name, ()), standard))
@@ -256,11 +257,11 @@ def _conclude(
         if bad := [case.name for case in cases if case.outcome.bad]:
             more = f" and {len(bad) - _MOST_NAMED} more" * (len(bad) > _MOST_NAMED)
             context.console.say(f"{title}: {', '.join(bad[:_MOST_NAMED])}{more}")
-    sound = [name for name, case in hosts.items() if not case.outcome.bad]
+    good_hosts = [name for name, case in hosts.items() if not case.outcome.bad]
     is_good = {pair: case.outcome is Outcome.PASSED for pair, case in links.items()}
-    healthy = diagnosis.healthy_hosts(sound, is_good)
+    healthy = diagnosis.healthy_hosts(good_hosts, is_good)
     replace_atomically(healthy_file, "".join(f"{name}\n" for name in healthy).encode())
-    left_out = [name for name in sound if name not in healthy]
+    left_out = [name for name in good_hosts if name not in healthy]
     named = ", ".join(left_out) if len(left_out) <= _MOST_NAMED else f"{len(left_out)} hosts"
     context.console.say(
         f"Healthy hosts: {len(healthy)} of {len(hosts)}, in {short_path(healthy_file)}"

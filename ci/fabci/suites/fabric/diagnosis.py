@@ -10,7 +10,8 @@ from fabci.model.fabric import BANDWIDTH_UNIT, FORWARD, LATENCY, REVERSE, format
 from fabci.model.results import Case, Outcome
 from fabci.suites.fabric.rounds import HostPair
 
-# A busy host alone can delay a message by a time slice of its scheduler.
+# A slow latency exceeds the median by both of these. The margin is there because a busy host can
+# delay a message by a time slice of its scheduler, even on a good link.
 _LATENCY_FACTOR, _LATENCY_MARGIN_US = 10, 1000
 
 
@@ -45,14 +46,15 @@ class Link:
 
 @dataclass(frozen=True)
 class SpeedStandard:
-    """What a link has to reach."""
+    """The bandwidth and latency that a link has to reach, or else it is slow."""
 
     bandwidth: float
     """The cluster's median, or 0 if no link works."""
     latency: float
     share: float
-    """The share of the median bandwidth below which a link is slow. 0 turns the medians off."""
+    """The share of the median bandwidth below which a link is slow. With 0, no median is used."""
     floor: float
+    """The least bandwidth whatever the median is, from `--min-bandwidth`."""
 
     @classmethod
     def of(cls, links: Collection[Link], share: float, floor: float) -> "SpeedStandard":

@@ -37,11 +37,11 @@ class HostState:
     """The program that measures its links, on tcp."""
     interface: str | None = None
     mtu: int | None = None
-    """That of the interface."""
+    """The MTU of the interface."""
     port_mtu: int | None = None
     """The active MTU of the RDMA port, if the host has ibv_devinfo to tell it."""
     locked_memory: float | None = None
-    """The soft limit of the commands that fabci starts, in bytes."""
+    """The bytes that a command which fabci starts there may lock."""
 
     def __str__(self) -> str:
         port = self.port
@@ -61,33 +61,33 @@ def inspect_hosts(context: Context, names: Sequence[str]) -> tuple[list[HostStat
     settings, problems = context.settings, context.hosts.wait_for_all(0)
     hosts = [HostState(name, [str(problems[name])] if problems[name] else []) for name in names]
 
-    def on_sound_hosts(step: Callable[[Context, HostState], None]) -> None:
-        def unless_it_fails(host: HostState) -> None:
+    def on_good_hosts(step: Callable[[Context, HostState], None]) -> None:
+        def run_and_note_faults(host: HostState) -> None:
             try:
                 step(context, host)
                 context.hosts.reached(host.name).check()
             except InfrastructureError as problem:
                 host.faults.append(str(problem))
 
-        on_each([host for host in hosts if not host.faults], unless_it_fails)
+        on_each([host for host in hosts if not host.faults], run_and_note_faults)
 
-    on_sound_hosts(_survey)
+    on_good_hosts(_read_limit_and_ports)
     transport: str = settings.fabric.transport
     if transport == "auto":
         is_asked_for = settings.fabric.device or settings.fabric.port
         has_rdma = any(_has_rc(port) for host in hosts for port in host.ports)
         transport = "rdma" if is_asked_for or has_rdma else "tcp"
     if transport == "rdma":
-        on_sound_hosts(_prepare_for_rdma)
+        on_good_hosts(_prepare_for_rdma)
     else:
-        _build_tcp_probe(context, hosts, on_sound_hosts)
+        _build_tcp_probe(context, hosts, on_good_hosts)
     compare_mtus(hosts)
     check_locked_memory(hosts, settings, transport)
     return hosts, transport
 
 
 def _has_rc(port: RdmaPort) -> bool:
-    """EFA and usNIC, which have no reliable connections, show neither of these link layers."""
+    """Tell whether a port has RC, by its link layer. EFA and usNIC, which lack it, show others."""
     return port.link_layer in ("InfiniBand", "Ethernet")
 
 
@@ -95,7 +95,7 @@ def _machine(context: Context, host: HostState) -> Machine:
     return Machine(host=context.hosts.reached(host.name))
 
 
-def _survey(context: Context, host: HostState) -> None:
+def _read_limit_and_ports(context: Context, host: HostState) -> None:
     machine = _machine(context, host)
     if found := re.search(r"(?m)^Max locked memory +(\w+)", machine.read("proc/self/limits")):
         host.locked_memory = int(found[1]) if found[1].isdecimal() else math.inf
@@ -129,17 +129,17 @@ def _prepare_for_rdma(context: Context, host: HostState) -> None:
 def _build_tcp_probe(
     context: Context,
     hosts: Sequence[HostState],
-    on_sound_hosts: Callable[[Callable[[Context, HostState], None]], None],
+    on_good_hosts: Callable[[Callable[[Context, HostState], None]], None],
 ) -> None:
-    """Give each host the probe, and ask that for the host's interface.
+    """Copy the probe to each host, and run it there to find the host's interface and MTU.
 
-    The probe is built here. Only for a platform on which that build does not run is it built on a
-    host, so that hosts seldom need a compiler.
+    The probe is built on this machine, so that hosts seldom need a compiler. If a host cannot run
+    that build, the probe is built again on one host of its platform.
     """
     if all(host.faults for host in hosts):
         return
     local = build_project(context, _PROBE_RECIPE).prefix
-    on_sound_hosts(lambda context, host: _try_tcp_probe(context, host, local))
+    on_good_hosts(lambda context, host: _try_tcp_probe(context, host, local))
     builds: dict[str, Path] = {}
     for host in (host for host in hosts if not (host.faults or host.tcp_probe)):
         remote = context.hosts.reached(host.name)

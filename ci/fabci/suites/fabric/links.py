@@ -56,7 +56,10 @@ def measure_links(
 
 
 def _to_confirm(links: Collection[Link], standard: SpeedStandard) -> list[HostPair]:
-    """Return the slow links. Of a slow host's, which take a round each, a few will do."""
+    """Return the slow links to measure again.
+
+    Only a few links of a slow host are among them, because each would need a round of its own.
+    """
     blamed = hosts_to_blame(links, standard)
     examples = {
         link.hosts

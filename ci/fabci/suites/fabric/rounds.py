@@ -9,8 +9,8 @@ HostPair = tuple[str, str]
 """Two hosts, in the order in which the user listed them."""
 Round = list[HostPair]
 
-MOST_HOSTS_IN_FULL = 128
-SAMPLED_ROUNDS = 16
+_MOST_HOSTS_WITHOUT_SAMPLING = 128
+_SAMPLED_ROUNDS = 16
 _FEWEST_PARTNERS = 3
 
 
@@ -21,11 +21,12 @@ def plan_rounds(hosts: Sequence[str], count: int | None = None) -> list[Round]:
     partner, but for one if their number is odd. Any two successive rounds link all hosts together,
     so even a sample finds a network that is split in two.
     """
+    # The circle method: one seat stays, the others rotate, and opposite seats form a pair.
     seats: list[int | None] = [*range(len(hosts)), *[None] * (len(hosts) % 2)]
-    everything = len(seats) - 1
-    usual = everything if len(hosts) <= MOST_HOSTS_IN_FULL else SAMPLED_ROUNDS
-    count = min(count or usual, everything)
-    if count < everything:
+    all_rounds = len(seats) - 1
+    usual = all_rounds if len(hosts) <= _MOST_HOSTS_WITHOUT_SAMPLING else _SAMPLED_ROUNDS
+    count = min(count or usual, all_rounds)
+    if count < all_rounds:
         # Hosts with neighbouring names share a switch, so a host's partners are drawn from all.
         # The sample is the same in every run, so that a second run measures a bad link again.
         random.Random(0).shuffle(seats)
@@ -39,7 +40,7 @@ def plan_rounds(hosts: Sequence[str], count: int | None = None) -> list[Round]:
 
 
 def restricted_to(rounds: Sequence[Round], hosts: Sequence[str]) -> list[Round]:
-    """Drop the pairs that have any other host. A host that is left with too few gets new ones."""
+    """Keep only the pairs among `hosts`. A host that is left with too few partners gets more."""
     position = {host: number for number, host in enumerate(hosts)}
     kept = [[(a, b) for a, b in pairs if a in position and b in position] for pairs in rounds]
     planned = set(itertools.chain(*kept))

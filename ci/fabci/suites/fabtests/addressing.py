@@ -25,7 +25,7 @@ _CHOOSE_THEIR_OWN_DEVICE = ("psm2", "psm3", "opx", "ucx", "usnic")
 """These work with any address that the hosts can reach, and some even without an RDMA port."""
 _VERBS_INTERFACE = "FI_VERBS_IFACE"
 # The first process on a host to open one of these providers starts a name server on a fixed port.
-# Any other test would use that one, until its owner exits.
+# Other tests would share that name server, and lose it when the first process exits.
 _NAME_SERVERS = {
     "psm2": ("FI_PSM2_UUID", PSM_UUID),
     "psm3": ("FI_PSM3_UUID", PSM_UUID),
@@ -76,7 +76,7 @@ def with_fabric_addresses(context: Context, provider: Provider, *, has_pairs: bo
 
 
 def warn_of_hidden_servers(context: Context, provider: Provider) -> None:
-    """Say so if servers on verbs will get a fixed time to start, and how to avoid that."""
+    """Warn if fabci cannot see when a server on verbs is ready, and so waits a fixed time."""
     if provider.core != "verbs" or context.settings.fabtests.oob or context.dry_run:
         return
     if not (server := context.hosts[0]).facts.shows_rdma:

@@ -123,7 +123,7 @@ class FabtestsTestBuilder:
         if self.options.oob:
             server = self._command(words, *server_args, f"-E={PORT}")
             client = self._command(words, *client_args, f"-E={PORT}", self._server)
-            return self._two_sided(line, server, client, Ready([PORT], delay=self._longest_start))
+            return self._two_sided(line, server, client, Ready([PORT], delay=self._readiness_limit))
 
         # Shared memory takes addresses as the names of its regions, so each test gets its own.
         by_name = self.provider.core in SHARED_MEMORY
@@ -131,10 +131,11 @@ class FabtestsTestBuilder:
         client_address = self.options.client_interface or (
             CLIENT if self._hosts_used > 1 else server_address
         )
-        # This one client binds a fixed port. verbs would try to bind a port from -B twice.
+        # Only fi_msg_sockets has a client that binds a fixed port, which -B moves. verbs would
+        # bind a port from -B twice, so there the client keeps the default port, under a lock.
         binds_port = words[0].endswith("msg_sockets")
-        keeps_port = binds_port and self.provider.core == "verbs"
-        if binds_port and not keeps_port:
+        uses_default_port = binds_port and self.provider.core == "verbs"
+        if binds_port and not uses_default_port:
             client_args += ["-B", SPARE_PORT]
         server = self._command(words, *server_args, "-s", server_address, "-B", PORT)
         client = self._command(
@@ -145,7 +146,10 @@ class FabtestsTestBuilder:
         return dataclasses.replace(
             self._two_sided(line, server, client, self._ready_in_band(region)),
             fixed_port=BUILT_IN_OOB_PORT,
-            exclusive=[*shared_memory_locks(names - {LOOPBACK}), *[DEFAULT_PORT] * keeps_port],
+            exclusive=[
+                *shared_memory_locks(names - {LOOPBACK}),
+                *[DEFAULT_PORT] * uses_default_port,
+            ],
             leftovers=[f"/dev/shm/{LOOPBACK}:*"] if LOOPBACK in names else [],
         )
 
@@ -157,24 +161,24 @@ class FabtestsTestBuilder:
 
     def _ready_in_band(self, region: str | None) -> Ready:
         """Return the signs of a server that its client reaches through the provider itself."""
-        ready = Ready([PORT, str(BUILT_IN_OOB_PORT)], file=region, delay=self._longest_start)
+        ready = Ready([PORT, str(BUILT_IN_OOB_PORT)], file=region, delay=self._readiness_limit)
         if self.provider.core == "verbs":
             return dataclasses.replace(
-                ready, queue_pair=True, delay_if_rdma_is_hidden=self._usual_start
+                ready, queue_pair=True, delay_if_rdma_is_hidden=self._fixed_delay
             )
         if self.provider.core in (*_OVER_SOCKETS, "shm"):
             return ready
-        return dataclasses.replace(ready, delay=self._usual_start)
+        return dataclasses.replace(ready, delay=self._fixed_delay)
 
     @property
-    def _longest_start(self) -> float:
-        """Seconds to wait for a server's sign. A test that fabci does not know may give none."""
+    def _readiness_limit(self) -> float:
+        """Seconds after which the client starts anyway. An unknown server may show no sign."""
         is_quick = self.provider.core in SOFTWARE and self.options.memory == "host"
         return 10.0 if is_quick else self.options.timeout / 2
 
     @property
-    def _usual_start(self) -> float:
-        """Seconds to give a server whose signs cannot be seen. A GPU takes long to set up."""
+    def _fixed_delay(self) -> float:
+        """Seconds to give a server whose readiness is not visible. A GPU takes long to set up."""
         return 1.0 if self.options.memory == "host" else 10.0
 
     def _ubertest(self, line: str) -> Test:

@@ -29,7 +29,7 @@ _WAY_OUT = 'If this test need not use libfabric, give it traffic = "optional"'
 
 @dataclass(frozen=True)
 class LibfabricProof:
-    """Checks which libfabric and provider a test's ranks used, and whether the data took them."""
+    """Checks which libfabric and provider a test's ranks used, and the path of the data."""
 
     provider: Provider
     provider_line: str | None
@@ -109,7 +109,7 @@ class LibfabricProof:
             signs = "; ".join([*idle, *(path.description for path in paths)])
             return CaseVerdict(Outcome.FAILED, f"the data bypassed libfabric: {signs}")
         likely = [path.description for path in paths if path.bypass is Bypass.LIKELY]
-        if likely and not any(one.is_libfabrics for one in traffic):
+        if likely and not any(one.counts_only_libfabric for one in traffic):
             doubt = f"nothing shows that the data went through libfabric: {likely[0]}"
             return CaseVerdict(Outcome.FAILED, f"{doubt}. {_WAY_OUT}")
         return None
@@ -117,7 +117,7 @@ class LibfabricProof:
     def _proved(self, paths: Sequence[OpenPath], traffic: Sequence[Traffic]) -> str:
         """Say how much was proved: traffic seen, other paths closed, or only loaded."""
         still_open = "; ".join(path.description for path in paths)
-        seen = [one.description for one in traffic if one.is_libfabrics or not paths]
+        seen = [one.description for one in traffic if one.counts_only_libfabric or not paths]
         is_closed = bool(self.paths) and not paths
         if seen and all(one.amount for one in traffic):
             closed = "; other paths closed" if is_closed else ""

@@ -23,7 +23,7 @@ class Traffic:
     amount: int
     description: str
     """The amount and its source, such as "5,230 packets sent by the RDMA ports"."""
-    is_libfabrics: bool = True
+    counts_only_libfabric: bool = True
     """False if it would also count what went around libfabric."""
 
 
@@ -56,7 +56,9 @@ class PortCounters:
         if not changes or min(changes) < 0:  # a counter was reset
             return None
         sent = sum(changes)
-        return Traffic(sent, f"{sent:,} packets sent by the RDMA ports", is_libfabrics=False)
+        return Traffic(
+            sent, f"{sent:,} packets sent by the RDMA ports", counts_only_libfabric=False
+        )
 
     def _read(self) -> list[dict[str, int]]:
         return [
