@@ -68,7 +68,7 @@ class Multinode(Struct, frozen=True):
 
 
 class Fabric(Struct, frozen=True):
-    """What `check-fabric` measures, and what it takes for a fault."""
+    """What `check-fabric` measures, and what it counts as a fault."""
 
     transport: Literal["auto", "rdma", "tcp"] = "auto"
     device: Text | None = None
@@ -113,7 +113,7 @@ class Ucx(Struct, frozen=True):
     ib_transports: Names = []
     """Transports, such as `rc_verbs` and `ud_verbs`, to test one by one on the RDMA ports."""
     perftest_iterations: Count = 100
-    """For each size of message in host memory."""
+    """How many messages of each size `ucx_perftest` sends from host memory."""
     perftest_max_size: Size | None = None
     """`ucx_perftest` leaves out larger messages."""
     cuda_module: str = "dev/cuda11.4"
@@ -225,7 +225,7 @@ class SuiteDefinition(Struct, frozen=True):
     collectives: Literal["nccl", "oneccl"] | None = None
     """The library that the programs use beside the MPI, whose other paths are closed too."""
     traffic: TrafficRule = "auto"
-    """`auto` fails a known bypass, `required` also a likely one, and `optional` neither."""
+    """`auto` fails a known bypass of libfabric, `required` also a likely one, `optional` none."""
     trace: bool = False
     """Count each transfer with libfabric's trace hook, which slows the programs."""
     tests: dict[str, SuiteTest] = {}

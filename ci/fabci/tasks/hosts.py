@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     traits=Trait.ON_HOSTS,
 )
 def test_ssh(call: Call) -> None:
-    """Wait until every host takes commands over SSH. One that never does is exit 65."""
+    """Wait until every host takes commands over SSH. Exit 65 if one never does."""
     from fabci.model import values
     from fabci.suites.reachability import wait_for_hosts
 

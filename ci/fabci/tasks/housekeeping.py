@@ -25,9 +25,9 @@ def doctor(call: Call) -> None:
 
 @fabci_task(
     REGION._replace(help="Also remove what has expired in EC2 in this region, by its tags."),
-    OWNER._replace(help="Whose that is: the value of the tag fabci:owner. Default: USER@HOST."),
+    OWNER._replace(help="Take only EC2 resources with this fabci:owner tag. Default: USER@HOST."),
     DRY_RUN,
-    OUT._replace(help="Accepted for uniformity: ledgers are not kept there."),
+    OUT._replace(help="Has no effect, since ledgers are in the state directory."),
     traits=Trait.NEEDS_ONLY_STATE,
 )
 def cleanup(call: Call) -> None:

@@ -55,7 +55,7 @@ def _guests(call: Call) -> GuestSpec | None:
     Flag("rdma", "Give each host an RDMA device. The hosts are then QEMU guests.", kind=bool),
     *_GUEST_FLAGS,
     Flag("loopback", "Put the hosts on loopback addresses, even as root.", kind=bool),
-    Flag("private", "Directory that each host has an empty one of. Repeatable.", kind=list),
+    Flag("private", "Directory that is separate and empty on each host. Repeatable.", kind=list),
     Flag("sshd_option", "Setting for every sshd, such as 'MaxSessions 2'. Repeatable.", kind=list),
     Flag("lifetime", "Time after which the lab ends by itself. Default: 8h."),
 )

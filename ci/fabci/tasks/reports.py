@@ -84,7 +84,7 @@ def rerun_failed(call: Call) -> None:
 
 @fabci_task(OUT)
 def exit_status(call: Call) -> None:
-    """Exit with the verdict of the whole report, which Make and Nox flatten."""
+    """Exit with the verdict of the whole report. Make and Nox lose a task's exit code."""
     from fabci.reports.summary import verdict_line
     from fabci.results.plan import is_derived
     from fabci.results.rules import mistyped_limits
