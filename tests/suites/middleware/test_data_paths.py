@@ -211,7 +211,12 @@ def test_a_test_that_sent_nothing(hosts, rule, moved, expected):
         (MpichPaths, "aab", ["had MPIR_CVAR_NOLOCAL=0"], "passed: only loaded"),
         (OpenMpiPaths, "aa", ["had OMPI_MCA_osc=sm", "linked MPI_Win_allocate"], UNPROVED),
         (OpenMpiPaths, "aa", ["had OMPI_MCA_coll=^hcoll"], "passed: only loaded"),
+        (OpenMpiPaths, "ab", ["had OMPI_MCA_pml=ucx,cm"], UNPROVED),
+        (OpenMpiPaths, "ab", ["had OMPI_MCA_pml=ucx,cm", "moved 9 bytes"], "passed: traffic seen"),
+        (OpenMpiPaths, "ab", ["had OMPI_MCA_mtl=psm2,ofi"], UNPROVED),
         (NcclPaths, "aa", ["had NCCL_SHM_DISABLE=0"], UNPROVED),
+        (NcclPaths, "ab", ["had NCCL_NET=Socket"], UNPROVED),
+        (NcclPaths, "ab", ["had NCCL_NET=Libfabric"], CLOSED),
     ],
 )
 def test_a_likely_bypass_fails_a_test_that_requires_traffic(kind, hosts, lines, expected):
@@ -228,7 +233,8 @@ def test_an_optional_test_may_bypass_but_claims_nothing():
     [
         ("ab", 10, 1510, [], "passed: traffic seen: 3,000 packets sent by the RDMA ports; other"),
         ("ab", 10, 10, [], f"{BYPASSED}0 packets sent by the RDMA ports"),
-        ("ab", 10, 1510, ["had OMPI_MCA_pml="], "passed: only loaded"),  # they may be UCX's
+        ("ab", 10, 1510, ["had OMPI_MCA_pml="], UNPROVED),  # they may be UCX's
+        ("ab", 10, 1510, ["had OMPI_MCA_coll="], "passed: only loaded"),
         ("aa", 10, 10, [], CLOSED),
         ("ab", 0, 0, [], CLOSED),  # the driver does not count
         ("ab", 10, 5, [], CLOSED),  # the counter was reset

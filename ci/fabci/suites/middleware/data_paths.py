@@ -93,14 +93,15 @@ class OpenMpiPaths(DataPaths):
         }
 
     def open_paths(self, reports: RankReports, output: str) -> Iterator[OpenPath]:
-        for framework, others in [
-            ("pml", ("ob1", "ucx", "yalla", "ubcl")),
-            ("mtl", ("psm", "psm2", "portals4")),
-            ("coll", _OTHER_COLLS),
+        # One pml and one mtl carry all messages, and they win by priority even if `ofi` is loaded.
+        for framework, others, bypass in [
+            ("pml", ("ob1", "ucx", "yalla", "ubcl"), Bypass.LIKELY),
+            ("mtl", ("psm", "psm2", "portals4"), Bypass.LIKELY),
+            ("coll", _OTHER_COLLS, Bypass.POSSIBLE),
         ]:
             if allowed := self._allowed(framework, others, reports):
                 path = f"the {framework} {allowed[0]}"
-                yield self._opened_by(f"OMPI_MCA_{framework}", reports, path)
+                yield self._opened_by(f"OMPI_MCA_{framework}", reports, path, bypass)
         if Window.SHARED in reports.linked:
             yield OpenPath("the windows of MPI_Win_allocate_shared are shared memory")
         if Window.SHARED not in reports.called:
@@ -295,7 +296,8 @@ class NcclPaths(DataPaths):
                 paths |= {"NCCL_NET": "another network"}
         for name, path in paths.items():
             if name in reports.changed:
-                takes_all = path in ("P2P", "SHM") and reports.are_on_one_host
+                is_on_host = path in ("P2P", "SHM") and reports.are_on_one_host
+                takes_all = is_on_host or name == "NCCL_NET"
                 bypass = Bypass.LIKELY if takes_all else Bypass.POSSIBLE
                 yield self._opened_by(name, reports, path, bypass)
 
