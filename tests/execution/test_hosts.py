@@ -226,6 +226,16 @@ def test_what_a_login_prints_is_no_part_of_a_commands_output(ws, tmp_path):
     assert ws.log(ws.only_case()["outputs"][0]) == "own\n"
 
 
+def test_the_path_of_ssh_is_a_program_on_hosts_that_share_no_files(ws, tmp_path):
+    """Open MPI's daemons look for it."""
+    (scratch := tmp_path / "scratch").mkdir()
+    with lab(tmp_path, 2, "--private", scratch) as apart:
+        flags = ["--hosts", "h1,h2", "--command", "{ssh} h2 {ssh} h1 true"]
+        env = {**apart.env, "FABCI_SSH_SCRATCH": str(scratch)}
+        ws.run("run-loopback-app", *flags, env=env, code=1)
+    assert "works only on the host where the test started" in ws.log(ws.only_case()["outputs"][0])
+
+
 def test_more_ranks_than_sshd_takes_sessions_or_logins(ws, tmp_path):
     limits = ["--sshd-option", "MaxSessions 3", "--sshd-option", "MaxStartups 1"]
     listen = python("import socket, time; s = socket.create_server(('', 0)); time.sleep(600)")

@@ -57,6 +57,11 @@ done <>calls
 """
 _EVENT = re.compile(r"(call|gone) (\w+)([ 0-9a-f]*)")
 _INSTALL = "cat >ssh && chmod +x ssh && mkfifo calls && test -x ssh && type od && type mktemp"
+_REFUSING_SSH = """#!/bin/sh
+echo "fabci: this ssh works only on the host where the test started" >&2
+exit 255
+"""
+_INSTALL_IF_MISSING = "[ -x ssh ] || { cat >ssh && chmod +x ssh; }"
 _ANSWER = 'read -r status && cat >"$1/output" && echo "$status" 1<>"$1/status"'
 
 
@@ -123,6 +128,7 @@ class _RelayServer:
     problem: BaseException | None = None
     _closing: threading.Event = field(default_factory=threading.Event)
     _gone: set[str] = field(default_factory=set)
+    _with_ssh: set[Host] = field(default_factory=set)
 
     def close(self) -> None:
         with self.supervisor.changed:
@@ -165,6 +171,7 @@ class _RelayServer:
         if not (host := self.options.aliases.get(name) or next(known, None)):
             self._refuse(call, f"{name} is not one of this run's hosts")
             return
+        self._provide_ssh(host)
         log = self.logs.with_name(f"{self.logs.name}.{file_name(host.name or name)}.{number}.log")
         with host.start(Command(["sh", "-c", command], self.options.env), log) as process:
             process.await_start()
@@ -180,6 +187,16 @@ class _RelayServer:
                     self._closing.wait()
         if not log.stat().st_size:
             log.unlink()
+
+    def _provide_ssh(self, host: Host) -> None:
+        """Put a program at the path of the caller's ssh on a host that does not share its files.
+
+        Open MPI passes that path on to its daemons, which never run it but abort without it.
+        """
+        if self.caller.name and host is not self.caller and host not in self._with_ssh:
+            script = _REFUSING_SSH.encode()
+            host.check_output("sh", "-c", _INSTALL_IF_MISSING, cwd=self.directory, data=script)
+            self._with_ssh.add(host)
 
     def _is_over(self, call: str) -> bool:
         return self._closing.is_set() or call in self._gone
