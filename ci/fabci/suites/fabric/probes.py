@@ -17,6 +17,8 @@ from fabci.suites.fabric.inspection import PERFTEST, HostState
 _TCP_SECONDS, _RDMA_SECONDS = 0.25, 2
 _START_SECONDS = 30
 """How long both programs may take to start and to end, on a busy host."""
+_SOFTWARE_START_SECONDS = 180
+"""The same for Soft-RoCE, whose hosts may be emulated guests that share a few cores."""
 _TCP_FIGURE = re.compile(r"^(latency|from the server|to the server): ([\d.e+-]+) ", re.MULTILINE)
 _TCP_NAMES = {"latency": LATENCY, "from the server": FORWARD, "to the server": REVERSE}
 _MB_IN_A_MIB = (1 << 20) / 1e6
@@ -24,9 +26,10 @@ _MB_IN_A_MIB = (1 << 20) / 1e6
 
 def link_test(server: HostState, client: HostState, options: Fabric) -> Test:
     """Return the test of a link. It passes only with a bandwidth for each direction."""
+    is_software = any(host.port and host.port.is_software for host in (server, client))
+    to_start = _SOFTWARE_START_SECONDS if is_software else _START_SECONDS
     if server.port:
         seconds: float = math.ceil(options.duration or _RDMA_SECONDS)
-        is_software = any(host.port and host.port.is_software for host in (server, client))
         argvs = [_perftest(host, options, seconds, is_software) for host in (server, client)]
         measure, explain = _perftest_figures, _perftest_problem
     else:
@@ -41,7 +44,7 @@ def link_test(server: HostState, client: HostState, options: Fabric) -> Test:
             Side("server", Command(argvs[0]), host=0),
             Side("client", Command([*argvs[1], SERVER]), host=1),
         ],
-        timeout=_START_SECONDS + 3 * seconds + options.timeout,
+        timeout=to_start + 3 * seconds + options.timeout,
         ready=Ready(ports=[PORT]),
         failure_grace=0.2,
         measure=measure,
