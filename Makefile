@@ -22,16 +22,20 @@ matrix: setup
 
 # Starts two hosts with Soft-RoCE devices, which are removed however the rest of the line ends.
 # LAB holds more flags for lab.up.
-RDMA_LAB = trap 'status=$$?; $(INV) lab.down --name make-$$$$ && exit $$status; exit 65' EXIT; \
-	trap 'exit 130' INT; trap 'exit 143' TERM HUP; \
+# setsid keeps a second Ctrl-C from lab.down.
+RDMA_LAB = trap 'status=$$?; trap "" INT QUIT TERM HUP PIPE; \
+	    setsid --wait $(INV) lab.down --name make-$$$$ && exit $$status; exit 65' EXIT; \
+	trap 'exit 130' INT QUIT; trap 'exit 143' TERM HUP PIPE; \
 	lab=$$($(INV) lab.up --rdma --name make-$$$$ $(LAB)) && eval "$$lab"
+# A recipe that names $(MAKE) itself would run even with `make -n`.
+IN_RDMA_LAB = $(RDMA_LAB) && $(MAKE) --no-print-directory -o setup
 
 run-rdma: packages-rdma $(VENV)/.run
-	@$(RDMA_LAB) && $(MAKE) --no-print-directory -o setup run PROVIDER=$(or $(PROVIDER),verbs)
+	@$(IN_RDMA_LAB) run PROVIDER=$(or $(PROVIDER),verbs)
 
 matrix-rdma: packages-rdma $(VENV)/.run
 	@export FABCI_MATRIX_PROVIDERS=$${FABCI_MATRIX_PROVIDERS:-verbs,verbs-rxm,verbs-rxd}; \
-	$(RDMA_LAB) && $(MAKE) --no-print-directory -o setup matrix
+	$(IN_RDMA_LAB) matrix
 
 # The trap runs however the recipes end, and hands their exit code on.
 ec2: setup
