@@ -42,6 +42,11 @@ def test_osu_validation_fails_and_keeps_its_rows():
     assert figures(case) == {("avg latency", 16): 2.0, ("avg latency", 32): 2.1}
 
 
+def test_a_share_of_no_time_may_be_nan():
+    (case,) = read("# Size  Overall(us)  Overlap(%)\n1  1.50  -nan\n")
+    assert case.outcome.value == "passed" and figures(case) == {("overall", 1): 1.5}
+
+
 def test_imb_tables_are_told_apart_by_benchmark_and_processes():
     pingpong, barrier = read(IMB)
     assert (pingpong.name, barrier.name) == (
@@ -110,6 +115,10 @@ def test_the_tables_of_fabtests():
         (OSU[: OSU.index("512")], "no row"),
         (OSU[: OSU.index("3.50")], "cut short"),
         (OSU + "40", "cut short"),
+        (OSU.replace("3.50", "-nan"), "min latency is -nan at size 2048"),
+        ("# Size  Latency (us)\n1  1.50\n2  NaN\n4  1.60\n", "latency is NaN at size 2"),
+        (IMB.replace("2048.00", "nan"), "bandwidth is nan at size 4096"),
+        (NCCL.replace("2500", "nan"), "time is nan at size 2048"),
         ("# Size  Latency (us)\n1  1.50\n2  1.6", "cut short"),
         (OSU + "mpirun noticed that process rank 1 exited on signal 11\n", "died"),
         (IMB[: IMB.index("# Benchmarking Barrier")], "never reached MPI_Finalize"),

@@ -143,7 +143,7 @@ _NOT_DEBUG = line_starting(
 )
 _FAR_LINES = 20
 """From this many lines after a row, the debug lines of libraries are skipped in bulk."""
-_NUMBER = re.compile(r"-?(?:\d{1,30}(?:\.\d{1,30})?(?:e[+-]?\d{1,3})?|nan|inf)|N/A")
+_NUMBER = re.compile(r"-?(?:\d{1,30}(?:\.\d{1,30})?(?:e[+-]?\d{1,3})?|(?i:nan)|inf)|N/A")
 _TYPE = re.compile(r"(?:b?float|half|double|u?int)\d*$")
 
 
@@ -238,6 +238,8 @@ class Table:
         for column, word in pairs:
             if column.is_wrong and column.is_wrong(word):
                 self.fail(f"validation failed{where}: {column.name} is {word}")
+            elif column.better and column.unit != "%" and word.lower().endswith("nan"):
+                self.fail(f"{column.name} is {word}{where}")  # a share of no time may be 0/0
             elif column.better:
                 self.measure(column, int(size) if size else None, word, suffix)
         if not any(column.better and word[-1].isdigit() for column, word in pairs):
