@@ -8,7 +8,7 @@ from fabci.builds.device_memory import check_prefix, device_flags
 from fabci.config.suites import Fabtests
 from fabci.model.errors import UsageError
 from tests.lab.hardware import write_all
-from tests.lab.projects import stand_in_libfabric
+from tests.lab.projects import stand_in_fabtests, stand_in_libfabric
 
 CUDA, ROCR = Fabtests(memory="d2d"), Fabtests(memory="h2d", device="rocr")
 
@@ -37,6 +37,35 @@ def test_both_the_programs_and_the_library_need_the_device(tmp_path):
         check_prefix(ROCR, tmp_path)
     write_all(tmp_path, {"lib64/libfabric.so.1": "\x7fELF\0libhsa-runtime64.so.1\0"})
     check_prefix(ROCR, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        (Fabtests(memory="d2d", client_args=["-D", "rocr"]), "rocr"),
+        (Fabtests(server_args=["-Dcuda"], client_args=["-Drocr"]), "rocr"),
+        (Fabtests(client_args=["-D", "hip"]), "hip"),
+    ],
+)
+def test_every_device_that_a_side_names_must_be_known(tmp_path, options, name):
+    program = "\x7fELF\0Specify device interface: e.g. cuda, ze (default: None).\0libcudart.so\0"
+    write_all(tmp_path, {"bin/fi_rdm": program})
+    with pytest.raises(UsageError, match=f"do not know the device {name}, and would test host"):
+        check_prefix(options, tmp_path)
+
+
+def test_each_side_can_have_its_own_kind_of_device(monkeypatch):
+    monkeypatch.setenv("CUDA_HOME", "/opt/cuda")
+    options = Fabtests(server_args=["-D", "ze"], client_args=["-D", "cuda", "-D", "hip"])
+    assert device_flags(options, []) == ["--with-ze", "--with-cuda=/opt/cuda"]
+
+
+def test_a_device_that_no_test_would_use_is_refused(ws):
+    prefix = stand_in_fabtests(ws, unit={"fi_u": "true"})
+    flags = ["run-fabtests", "--prefix", prefix, "--dry-run", "--device", "rocr"]
+    assert "--device rocr would test host memory" in ws.run(*flags, code=2).stderr
+    ws.run(*flags, "--memory", "host")
+    ws.run(*flags, env={"FABCI_FABTESTS_MEMORY": "d2d"})
 
 
 @pytest.mark.slow

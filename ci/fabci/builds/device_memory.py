@@ -4,6 +4,7 @@ Without that support, fabtests skip every pair. A fabtests that does not know a 
 all prints a line, and then tests host memory.
 """
 
+import itertools
 import os
 import re
 import shutil
@@ -44,27 +45,31 @@ _DEVICES = {
 }
 
 
-def requested_device(options: Fabtests) -> str | None:
-    """Return the kind of device memory that --memory or fabtests' own -D asks for."""
-    if options.memory != "host":
-        return options.device
+def requested_devices(options: Fabtests) -> list[str]:
+    """Return each kind of device memory that --memory or fabtests' own -D asks for."""
     words = iter([*options.server_args, *options.client_args])
     names = [word[2:].strip() or next(words, "") for word in words if word.startswith("-D")]
-    return next((name for name in map(str.lower, names) if name in _DEVICES), None)
+    own = [] if options.memory == "host" else [options.device]
+    return list(dict.fromkeys([*own, *filter(None, map(str.lower, names))]))
+
+
+def _known_devices(options: Fabtests) -> list[str]:
+    """A newer fabtests may have devices that fabci does not know, and cannot build for."""
+    return [name for name in requested_devices(options) if name in _DEVICES]
 
 
 def device_flags(options: Fabtests, user_flags: Sequence[str]) -> list[str]:
-    """Return configure's flag for the requested device, unless the user's flags have it."""
-    if not (name := requested_device(options)):
-        return []
-    flag = f"--with-{name}"
-    given = [one for one in user_flags if one.partition("=")[0] in (flag, f"--without-{name}")]
-    if given and given[-1] in (f"--without-{name}", f"{flag}=no"):
-        raise UsageError(f"cannot test {name} memory with a build that has {given[-1]}")
-    if given:
-        return []
-    directory = _toolkit(_DEVICES[name])
-    return [f"{flag}={directory}" if directory else flag]
+    """Return configure's flag for each requested device, unless the user's flags have it."""
+    flags = []
+    for name in _known_devices(options):
+        flag, refusal = f"--with-{name}", f"--without-{name}"
+        given = [one for one in user_flags if one.partition("=")[0] in (flag, refusal)]
+        if given and given[-1] in (refusal, f"{flag}=no"):
+            raise UsageError(f"cannot test {name} memory with a build that has {given[-1]}")
+        if not given:
+            directory = _toolkit(_DEVICES[name])
+            flags.append(f"{flag}={directory}" if directory else flag)
+    return flags
 
 
 def _toolkit(device: _Device) -> str | None:
@@ -79,8 +84,8 @@ def _toolkit(device: _Device) -> str | None:
 
 
 def check_before_building(settings: Settings) -> None:
-    """Raise UsageError if the prefix, or the release that will be built, lacks the device."""
-    if not (name := requested_device(settings.fabtests)):
+    """Raise UsageError if the prefix, or the release that will be built, lacks a device."""
+    if not requested_devices(settings.fabtests):
         return
     if prefix := settings.fabtests.prefix:
         check_prefix(settings.fabtests, Path(prefix))
@@ -88,39 +93,42 @@ def check_before_building(settings: Settings) -> None:
         is_checkout = checkout_around("libfabric", any_name=False)
         ref = settings.ref or ("" if is_checkout else settings.recipes["libfabric"].ref) or ""
         release = re.match(r"v(\d+\.\d+)\.", ref)
-        if release and Version(release[1]) < Version(_DEVICES[name].since):
-            raise UsageError(_too_old(name, f"libfabric {ref}"))
+        for name in _known_devices(settings.fabtests):
+            if release and Version(release[1]) < Version(_DEVICES[name].since):
+                raise _unknown_device(name, f"libfabric {ref}")
 
 
 def check_source(options: Fabtests, source: Path) -> None:
-    """Raise UsageError if the fabtests in a libfabric source tree do not know the device."""
-    name, shared = requested_device(options), source / "fabtests/common/shared.c"
-    if name and shared.is_file() and f'"{name}"'.encode() not in shared.read_bytes():
-        raise UsageError(_too_old(name, "this source"))
+    """Raise UsageError if the fabtests in a libfabric source tree do not know a device."""
+    shared = source / "fabtests/common/shared.c"
+    for name in requested_devices(options):
+        if shared.is_file() and f'"{name}"'.encode() not in shared.read_bytes():
+            raise _unknown_device(name, "this source")
 
 
 def check_prefix(options: Fabtests, prefix: Path) -> None:
-    """Raise UsageError if the fabtests or the libfabric in a prefix lack the requested device.
+    """Raise UsageError if the fabtests or the libfabric in a prefix lack a requested device.
 
     This reads the files and runs nothing, so it works on a machine without the device.
     """
-    if not (name := requested_device(options)):
-        return
     programs = [path for one in _PROGRAMS if (path := prefix / "bin" / one).is_file()][:1]
-    for path in [*programs, *sorted(prefix.glob("lib*/libfabric.so.1"))]:
-        content = path.read_bytes()
+    files = [*programs, *sorted(prefix.glob("lib*/libfabric.so.1"))]
+    for name, path in itertools.product(requested_devices(options), files):
+        content, device = path.read_bytes(), _DEVICES.get(name)
         listed = b" ".join(_NAMES_IN_USAGE.findall(content))
         if listed and name.encode() not in re.findall(rb"\w+", listed):
-            raise UsageError(_too_old(name, str(prefix)))
-        if content.startswith(b"\x7fELF") and _DEVICES[name].library.encode() not in content:
+            raise _unknown_device(name, str(prefix))
+        if device and content.startswith(b"\x7fELF") and device.library.encode() not in content:
             raise UsageError(
                 f"cannot test {name} memory: {path} was built without it. Configure both libfabric "
                 f"and fabtests with --with-{name}. fabci does that when it builds them"
             )
 
 
-def _too_old(name: str, where: str) -> str:
-    return (
+def _unknown_device(name: str, where: str) -> UsageError:
+    device = _DEVICES.get(name)
+    way_out = f"fabtests {device.since} or newer" if device else f"one of {', '.join(_DEVICES)}"
+    return UsageError(
         f"the fabtests in {where} do not know the device {name}, and would test host memory "
-        f"in its place. Use fabtests {_DEVICES[name].since} or newer"
+        f"in its place. Use {way_out}"
     )

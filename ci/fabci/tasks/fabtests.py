@@ -67,8 +67,12 @@ _option = functools.partial(table_flag, "fabtests")
 def run_fabtests(call: Call) -> None:
     """Run fabtests on one provider, building libfabric first unless --prefix is given."""
     from fabci.model import values
-    from fabci.suites.fabtests import suite
+    from fabci.model.errors import UsageError
+    from fabci.suites.fabtests import selection, suite
 
     refuse_build_flags(call)
+    device, memory = call.flags.get("device"), call.flags.get("memory")
+    if device and not (memory or selection.device_memory_in_use(call.context)):
+        raise UsageError(f"--device {device} would test host memory. Add --memory h2d or d2d")
     missing = call.value("missing", values.one_of("error", "skip"), "error")
     suite.run_fabtests(call.context, call.flags.get("variant"), skip_if_missing=missing == "skip")

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fabci.builds.device_memory import requested_device
+from fabci.builds.device_memory import requested_devices
 from fabci.config.providers import HARDWARE, Provider
 from fabci.config.references import selected_provider
 from fabci.config.settings import Settings
@@ -128,7 +128,7 @@ def _likely_causes(context: Context, skips: Sequence[Case]) -> list[str]:
     if all(case.known_failure for case in skips):
         return []
     settings, causes = context.settings, []
-    if device := _device_memory(context):
+    if device := device_memory_in_use(context):
         causes.append(
             f"The tests ask for {device} memory, and libfabric or fabtests is probably built "
             f"without {device.upper()}: configure both with --with-{device}"
@@ -145,11 +145,11 @@ def _likely_causes(context: Context, skips: Sequence[Case]) -> list[str]:
     return causes
 
 
-def _device_memory(context: Context) -> str | None:
+def device_memory_in_use(context: Context) -> str | None:
     """Return the kind of device memory that --memory, a test set or fabtests' own -D asks for."""
     options = context.settings.fabtests
     sets = (name.removesuffix("_memory") for name in options.suite if name.endswith("_memory"))
-    return requested_device(options) or next(sets, None)
+    return next(iter([*requested_devices(options), *sets]), None)
 
 
 @dataclass(frozen=True)
