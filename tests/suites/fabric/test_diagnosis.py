@@ -95,6 +95,19 @@ def test_two_slow_senders_among_four_do_not_set_the_median():
     assert cluster.bad_hosts == {1: "slow", 2: "slow"} and cluster.healthy == [3, 4]
 
 
+@pytest.mark.parametrize(("between", "share", "bad"), [(50, 0.5, 16), (250, 0.5, 0), (50, 0, 0)])
+def test_a_slow_path_between_two_switches_is_found_though_most_links_take_it(between, share, bad):
+    cluster = Cluster(8, lambda a, b, _: 1000 if (a <= 4) == (b <= 4) else between, share=share)
+    assert not cluster.bad_hosts and len(cluster.bad_links) == bad
+    assert cluster.healthy == list(range(1, 5 if bad else 9))
+
+
+def test_two_slow_hosts_among_four_are_found():
+    cluster = Cluster(4, lambda a, b, _: 50 if {a, b} & {3, 4} else 1000)
+    assert cluster.bad_hosts == {3: "slow", 4: "slow"} and cluster.healthy == [1, 2]
+    assert "a typical host's best link" in cluster.standard.problem(cluster.links[0])
+
+
 def test_only_the_floor_finds_a_cluster_that_is_slow_everywhere():
     assert len(Cluster(3, lambda *_: 100).healthy) == 3
     cluster = Cluster(3, lambda *_: 100, floor=500)

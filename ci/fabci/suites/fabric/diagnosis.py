@@ -13,6 +13,8 @@ from fabci.suites.fabric.rounds import HostPair
 # A slow latency exceeds the median by both of these. The margin is there because a busy host can
 # delay a message by a time slice of its scheduler, even on a good link.
 _LATENCY_FACTOR, _LATENCY_MARGIN_US = 10, 1000
+_SPREAD_OF_A_SOUND_NETWORK = 5
+"""How many times the median a host's best link may be, as under an oversubscribed switch."""
 
 
 @dataclass
@@ -55,6 +57,9 @@ class SpeedStandard:
     """The share of the median bandwidth below which a link is slow. With 0, no median is used."""
     floor: float
     """The least bandwidth whatever the median is, from `--min-bandwidth`."""
+    best: float
+    """The median of each host's best link. It stays high if only the links between switches are
+    slow, though those are most of the links."""
 
     @classmethod
     def of(cls, links: Collection[Link], share: float, floor: float) -> "SpeedStandard":
@@ -64,17 +69,20 @@ class SpeedStandard:
         three links.
         """
         bandwidths = _by_host(links, lambda link: link.bandwidths)
+        both_ways = _by_host(links, lambda link: sorted(link.bandwidths)[:1])
         latencies = _by_host(links, lambda link: [link.latency] if link.latency else [])
         return cls(
             median_high(map(median_high, bandwidths)) if bandwidths else 0,
             median_low(map(median_low, latencies)) if latencies else 0,
             share,
             floor,
+            median_high(map(max, both_ways)) if both_ways else 0,
         )
 
     @property
     def least_bandwidth(self) -> float:
-        return max(self.share * self.bandwidth, self.floor)
+        usual = max(self.bandwidth, self.best / _SPREAD_OF_A_SOUND_NETWORK)
+        return max(self.share * usual, self.floor)
 
     def shortfall(self, link: Link) -> str | None:
         """Say how a link that works is too slow, or return None if it is not."""
@@ -90,6 +98,8 @@ class SpeedStandard:
             )
         if worst < self.floor:
             return f"{measured}, under --min-bandwidth {self.floor:g}"
+        if worst < self.least_bandwidth:
+            return f"{measured}, where a typical host's best link has {_with_unit(self.best)}"
         longest = max(_LATENCY_FACTOR * self.latency, self.latency + _LATENCY_MARGIN_US)
         if self.share and link.latency and link.latency > longest:
             return f"a latency of {link.latency:.0f} us, where the median is {self.latency:.3g} us"
