@@ -76,6 +76,24 @@ def test_the_address_on_a_host_with_two_ports(ws, node, flags, address):
 
 
 @SLOW
+@pytest.mark.parametrize("flags", [[], ["--oob", "--server-interface", "127.0.0.9"]])
+def test_the_interface_chooses_the_device_of_datagram_endpoints_too(ws, node, flags):
+    """The provider applies FI_VERBS_IFACE only to connected endpoints."""
+    roce_port(node, "mlx5_1", "ens2", "127.0.0.6")
+    shown = run(ws, node, "--provider", "verbs-rxd", "--interface", "ens2", "--dry-run", *flags)
+    assert "FI_VERBS_DEVICE_NAME=mlx5_1" in shown.text and "FI_VERBS_IFACE=ens2" in shown.text
+
+
+@SLOW
+def test_a_pass_on_one_interface_does_not_replace_a_failure_on_another(ws, node):
+    roce_port(node, "mlx5_1", "ens2", "127.0.0.6")
+    unit = {"unit": {"fi_u": '[ "$FI_VERBS_IFACE" = ens2 ]'}}
+    run(ws, node, "--provider", "verbs", "--interface", "ens1", code=1, **unit)
+    run(ws, node, "--provider", "verbs", "--interface", "ens2", **unit)
+    ws.run("exit-status", code=1)
+
+
+@SLOW
 def test_runfabtests_py_gets_the_address_too(ws, node):
     ws.write("ofi/bin/runfabtests.py", "")
     shown = run(ws, node, "--provider", "verbs", "--runner", "pytest", "--dry-run").stdout

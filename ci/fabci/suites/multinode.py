@@ -23,7 +23,7 @@ from fabci.suites import library_under_test
 from fabci.suites.fabtests.addressing import FabricAddresses, fabric_addresses, own_name_server
 from fabci.suites.fabtests.commands import ranks_test
 from fabci.suites.fabtests.installation import FabtestsInstallation
-from fabci.suites.naming import build_choices, name_suite
+from fabci.suites.naming import build_choices, name_suite, network_choices
 from fabci.suites.plan import SuitePlan, leave_to_verdict, run_plan
 
 PROGRAM = "fi_multinode"
@@ -80,7 +80,7 @@ def run_multinode(context: Context, ci: str | None, variant: str | None) -> None
         context,
         "multinode",
         list(filter(None, [*parts, *chosen])),
-        [command, build_choices(settings)],
+        [command, build_choices(settings), *network_choices(settings)],
     )
     name = named.text
     build = None

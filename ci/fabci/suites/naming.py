@@ -75,3 +75,8 @@ def build_choices(settings: Settings) -> list[object]:
     has_no_upstream = not settings.recipes[settings.project].source
     source = settings.source or checkout_around(settings.project, any_name=has_no_upstream)
     return [source, options.configure_flags, sorted(options.env.items())]
+
+
+def network_choices(settings: Settings) -> list[str]:
+    """Return the user's interface, if any. A pass on one must not replace a failure on another."""
+    return [settings.ssh.interface] if settings.ssh.interface else []

@@ -24,6 +24,8 @@ from fabci.model.commands import NAME_SERVER_PORT, PSM_UUID
 _CHOOSE_THEIR_OWN_DEVICE = ("psm2", "psm3", "opx", "ucx", "usnic")
 """These work with any address that the hosts can reach, and some even without an RDMA port."""
 _VERBS_INTERFACE = "FI_VERBS_IFACE"
+_VERBS_DEVICE = "FI_VERBS_DEVICE_NAME"
+"""Datagram endpoints, and so rxd, ignore the interface. Without this they use the first device."""
 # The first process on a host to open one of these providers starts a name server on a fixed port.
 # Other tests would share that name server, and lose it when the first process exits.
 _NAME_SERVERS = {
@@ -59,13 +61,16 @@ def with_fabric_addresses(context: Context, provider: Provider, *, has_pairs: bo
     """Return fabtests' options, with the fabric's addresses for those that the user left out."""
     options = context.settings.fabtests
     is_on_one_host = len(set(context.hosts.names)) < 2
-    if options.server_interface and (options.client_interface or options.oob or is_on_one_host):
+    is_addressed = bool(
+        options.server_interface and (options.client_interface or options.oob or is_on_one_host)
+    )
+    if is_addressed and not context.settings.ssh.interface:
         return options
     # rxd uses datagrams, which need no rdma_cm and so no IP address on the port.
-    is_needed = has_pairs and not options.oob and provider.util != "rxd"
+    is_needed = has_pairs and not (is_addressed or options.oob) and provider.util != "rxd"
     found = fabric_addresses(context, provider, options.env, is_needed=is_needed)
     options = replace(options, env={**found.env, **options.env})
-    if not found.addresses:
+    if is_addressed or not found.addresses:
         return options
     server, client = found.addresses[0], found.addresses[1 % len(found.addresses)]
     return replace(
@@ -129,5 +134,8 @@ def fabric_addresses(
         context.console.note(f"fabric{where}: {first.interface} ({first.name}, {first.address})")
     addresses = [(port and port.address) or h.address for h, port in zip(hosts, ports, strict=True)]
     if is_verbs and ssh.interface and all(ports) and not given:
-        return FabricAddresses(addresses, {_VERBS_INTERFACE: ssh.interface})
+        chosen, devices = {_VERBS_INTERFACE: ssh.interface}, {p.device for p in ports if p}
+        if len(devices) == 1 and _VERBS_DEVICE not in os.environ:
+            chosen[_VERBS_DEVICE] = devices.pop()
+        return FabricAddresses(addresses, chosen)
     return FabricAddresses(addresses)

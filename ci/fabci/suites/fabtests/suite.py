@@ -28,7 +28,7 @@ from fabci.suites.fabtests.selection import (
     select_tests,
     user_excludes,
 )
-from fabci.suites.naming import build_choices, name_suite
+from fabci.suites.naming import build_choices, name_suite, network_choices
 from fabci.suites.plan import (
     SuitePlan,
     run_plan,
@@ -51,7 +51,7 @@ def run_fabtests(context: Context, variant: str | None, *, skip_if_missing: bool
         device_memory.check_before_building(settings)
     cell, shard = library_under_test.cell_of(settings, provider), Shard.of(settings)
     parts = [*library_under_test.name_parts_of_cell(settings, cell), *_variant(options, variant)]
-    program = [_non_default_options(options), build_choices(settings)]
+    program = [_non_default_options(options), build_choices(settings), *network_choices(settings)]
     with context.hosts.only_first(_hosts_for_sets(options, provider)):
         name = name_suite(context, "fabtests", [*parts, *context.hosts.name_parts], program, shard)
     suite_name = name.text

@@ -24,7 +24,7 @@ from fabci.suites.middleware.deployment import Deployment
 from fabci.suites.middleware.described import described_tests
 from fabci.suites.middleware.selection import MiddlewareCell, NameFilter, cells
 from fabci.suites.middleware.testlist import listed_tests
-from fabci.suites.naming import build_choices, name_suite
+from fabci.suites.naming import build_choices, name_suite, network_choices
 from fabci.suites.plan import (
     Item,
     NotRun,
@@ -107,7 +107,8 @@ class _CellRunner:
         self._nodes = nodes
         axes = library_under_test.cell_of(context.settings, cell.provider)
         self._axes = axes | ({"mpi": cell.mpi} if cell.mpi else {})
-        program = [_variant(context, None), build_choices(context.settings)]
+        settings = context.settings
+        program = [_variant(context, None), build_choices(settings), *network_choices(settings)]
         named = [*library_under_test.name_parts_of_cell(context.settings, self._axes), *parts]
         name = name_suite(context, cell.name, named, program, shard)
         self._name, self._properties = name.text, self._axes | name.properties
