@@ -1,4 +1,4 @@
-"""`machine.*`: questions about this machine, answered on standard output for scripts to read."""
+"""`machine.*`: questions about a machine, answered on standard output for scripts to read."""
 
 from __future__ import annotations
 
@@ -12,15 +12,28 @@ if TYPE_CHECKING:
     from fabci.runtime.call import Call
 
 _MODULE = Flag("module", "Name of the module.", positional=True)
+# The setting `hosts` says where tests run. A script that has it set still asks about this machine.
+_HOST = Flag("host", "Ask this SSH host. Default: this machine.")
 
 
-def _network() -> Network:
+def _network(call: Call) -> Network:
+    from fabci.config.hosts import is_host_name
     from fabci.execution.machine.devices import Network
+    from fabci.execution.machine.view import Machine
+    from fabci.model.errors import UsageError
 
-    return Network()
+    if (name := call.flags.get("host")) is None:
+        return Network()
+    if not is_host_name(name):
+        raise UsageError(f'--host: "{name}" is not the name of one host')
+    context = call.context
+    hosts = context.held.enter_context(context.hosts.others([name], context.settings.ssh))
+    return Network(Machine(host=hosts[0]))
 
 
-@fabci_task(Flag("state", "PORT_ACTIVE, PORT_INIT, PORT_ARMED or PORT_DOWN.", positional=True))
+@fabci_task(
+    Flag("state", "PORT_ACTIVE, PORT_INIT, PORT_ARMED or PORT_DOWN.", positional=True), _HOST
+)
 def get_ib_devices(call: Call) -> None:
     """Print the InfiniBand ports that are in a state, as DEVICE:PORT."""
     from fabci.execution.machine.devices import PORT_STATES
@@ -28,47 +41,47 @@ def get_ib_devices(call: Call) -> None:
 
     known = values.one_of(*PORT_STATES)
     state = call.value("state", lambda text: known(text.upper().removeprefix("PORT_")))
-    call.print_answers(_network().ib_ports(state))
+    call.print_answers(_network(call).ib_ports(state))
 
 
-@fabci_task()
+@fabci_task(_HOST)
 def get_active_ib_devices(call: Call) -> None:
     """Print the active InfiniBand ports, as DEVICE:PORT."""
-    call.print_answers(_network().ib_ports())
+    call.print_answers(_network(call).ib_ports())
 
 
-@fabci_task()
+@fabci_task(_HOST)
 def check_machine(call: Call) -> None:
     """Exit 65 if an InfiniBand port is stuck in INIT."""
-    _network().check()
+    _network(call).check()
 
 
-@fabci_task()
+@fabci_task(_HOST)
 def get_active_ip_ifaces(call: Call) -> None:
     """Print the interfaces that are up and have an IPv4 address."""
-    call.print_answers(_network().active_interfaces())
+    call.print_answers(_network(call).active_interfaces())
 
 
-@fabci_task(Flag("iface", "Name of the interface.", positional=True))
+@fabci_task(Flag("iface", "Name of the interface.", positional=True), _HOST)
 def get_ifaddr(call: Call) -> None:
     """Print an interface's IPv4 addresses."""
     from fabci.model.errors import UsageError
 
-    if (addresses := _network().addresses(name := call.value("iface", str))) is None:
+    if (addresses := _network(call).addresses(name := call.value("iface", str))) is None:
         raise UsageError(f'there is no interface "{name}"')
     call.print_answers(addresses)
 
 
-@fabci_task()
+@fabci_task(_HOST)
 def get_rdma_device_ip_addr(call: Call) -> None:
     """Print the IPv4 address of an RDMA device, if one has any."""
-    call.print_answers(filter(None, [_network().rdma_address()]))
+    call.print_answers(filter(None, [_network(call).rdma_address()]))
 
 
-@fabci_task()
+@fabci_task(_HOST)
 def get_non_rdma_ip_addr(call: Call) -> None:
     """Print the address on the default route, if that is neither IPoIB nor RoCE."""
-    call.print_answers(filter(None, [_network().non_rdma_address()]))
+    call.print_answers(filter(None, [_network(call).non_rdma_address()]))
 
 
 @fabci_task(Flag("cpulist", "A list such as 0-3,17.", positional=True))

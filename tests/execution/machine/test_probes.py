@@ -27,6 +27,8 @@ def test_the_tasks_on_a_node_with_infiniband(ws, tmp_path):
     assert answer("machine.check-machine") == []
     assert "mlx4_0:2" in answer("machine.check-machine", code=65, SECOND="INIT")
     answer("machine.get-ifaddr", "eth9", code=2)
+    assert answer("machine.get-ifaddr", "ib1", FABCI_HOSTS="h1") == ["203.0.113.7"]
+    assert "--host:" in answer("machine.check-machine", "--host", "h1,h2", code=2)
 
 
 def test_the_rdma_address_needs_a_real_guid(tmp_path, monkeypatch):
