@@ -11,10 +11,13 @@ from tests.lab.workspace import Workspace, require
 pytestmark = pytest.mark.slow
 FILTER = "test_string.*:test_bitops.*:self/test_ucp_tag_match.send_recv_exp/*"
 # UCX's own -O3 takes four times as long to compile, and static libraries compile each file again.
-SETTINGS = """
+# The tests on RDMA guests use the same build, and copy gtest, which is far smaller without -g.
+BUILD = """
 [build]
-configure_flags = ["--enable-compiler-opt=0", "--disable-static"]
-
+configure_flags = ["--enable-compiler-opt=0", "--disable-static", "CXXFLAGS=-g0"]
+ccache = false
+"""
+KNOWN_FAILURES = """
 [[known_failures]]
 test = "memhooks?malloc_hooks*"
 reason = "UCX 1.13.1 under Debian's Open MPI"
@@ -30,7 +33,7 @@ def run_tests(tmp_path, cache, mode, configurations):
     """Run the suites of one mode, and return how many tests passed in each."""
     require("autoreconf", "valgrind", "strace", "mpirun", "mpicc")
     ws = Workspace(tmp_path, cache)
-    ws.write("fabci.toml", SETTINGS)
+    ws.write("fabci.toml", BUILD + KNOWN_FAILURES)
     # This one downloads the source, which the tests cannot do from their own network.
     said = ws.finish(ws.start("ucx.prepare", "--mode", mode), timeout=3600).stderr
     process = ws.start("ucx.run-tests", "--mode", mode, "--filter", FILTER, within=own_network())
