@@ -301,6 +301,20 @@ libfabric:7:1::ofi_rxm:ep_data:trace_readmsg():9<trace> buf 0x1 len 20 addr 0 ra
     assert not witness(tmp_path, "true", trace=True)[1].traced_bytes
 
 
+def test_a_benchmark_that_gave_up_on_a_size_says_so(tmp_path):
+    (log := tmp_path / "log").write_text("""\
+# Benchmarking PingPong
+       #bytes #repetitions      t[usec]   Mbytes/sec
+            0           66     53078.87         0.00
+        16384 time-out.; Time limit (secs_per_sample * msg_sizes_list_len) is over
+""")
+    verdict = OutputCheck(None, "imb").verdict(log, CaseVerdict(Outcome.PASSED))
+    assert verdict.outcome is Outcome.PASSED
+    assert verdict.reason.endswith(
+        "; it skipped 1 result, starting with IMB PingPong, 16384 bytes (unmeasured: time-out)"
+    )
+
+
 def test_no_shipped_benchmark_is_traced():
     for suite in SHIPPED.values():
         assert not (suite.get("trace") and suite.get("reader"))

@@ -68,7 +68,7 @@ def test_imb_under_intel_mpi(run):
     run("imb", "--group", "1,3", "--ranks", "2", "--args=-msglog 0:3", "--exclude", "MT")
     cases = run("imb", "--ranks", "2", "--filter", "MT", "--args=-count 4 -repeat 5")
     for name in ("MPI1", "P2P", "NBC", "RMA", "MT"):
-        assert cases[name]["reason"] == CLOSED and cases[name]["measurements"]
+        assert cases[name]["reason"].startswith(CLOSED) and cases[name]["measurements"]
 
 
 @pytest.mark.parametrize("mpi", ["mpich", "impi"])

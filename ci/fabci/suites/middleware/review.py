@@ -162,14 +162,23 @@ class OutputCheck:
             return CaseVerdict(verdict.outcome, "; ".join(filter(None, [wrong, verdict.reason])))
         if problem := wrong or self._problem(log, output):
             return CaseVerdict(Outcome.FAILED, problem)
+        proved = self._what_was_proved(output)
+        skipped = [case for case in self._results(log) if case.outcome is Outcome.SKIPPED]
+        if skipped and proved.outcome is Outcome.PASSED:
+            count, first = plural(len(skipped), "result"), skipped[0]
+            left_out = f"it skipped {count}, starting with {first.name} ({first.reason})"
+            return CaseVerdict(Outcome.PASSED, f"{proved.reason}; {left_out}")
+        return proved
+
+    def measurements(self, log: Path) -> list[Measurement]:
+        return measurements_of(self._results(log), "")
+
+    def _what_was_proved(self, output: str) -> CaseVerdict:
         if not self.proof:
             return CaseVerdict(Outcome.PASSED, "which libfabric it used was not checked")
         if self.is_cut_short:
             return CaseVerdict(Outcome.PASSED, "it aborts on purpose, so its data was not followed")
         return self.proof.verdict(output)
-
-    def measurements(self, log: Path) -> list[Measurement]:
-        return measurements_of(self._results(log), "")
 
     def _problem(self, log: Path, output: str) -> str | None:
         own, results = WITNESS_LINE.sub("", output), self._results(log)
