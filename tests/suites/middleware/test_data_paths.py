@@ -262,6 +262,7 @@ def test_the_witness_reports_the_switches_that_a_rank_really_had(tmp_path):
     switches = {"KEPT": "^a,b", "CHANGED": "1", "REMOVED": "1", "WATCHED": "", "OMPI_MCA_osc": "x"}
     parameters = 'echo "osc=sm (override)" >"$OMPI_MCA_mpi_show_mca_params_file"'
     env = {"KEPT": "^a,b", "CHANGED": "a $(b) *", "OMPI_MCA_osc": "x"}
+    env |= {"OMPI_MCA_pml": "cm", "OMPI_MCA_mtl": "ofi"}
     _, reports = witness(tmp_path, "sh", "-c", parameters, switches=switches, **env)
     assert reports.changed == {"CHANGED": "a $(b) *", "REMOVED": "", "OMPI_MCA_osc": "sm"}
 

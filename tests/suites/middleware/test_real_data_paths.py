@@ -61,6 +61,14 @@ def test_that_bypass_is_real(run):
     assert traced_bytes(case) < WINDOW_BYTES / 100 and "in shared memory" in case["reason"]
 
 
+def test_a_bypass_through_the_pml_ob1_fails_a_test_that_requires_traffic(run):
+    bypass = ["pml=^ucx", "pml_ob1_priority=100", "btl=self,vader"]
+    flags = [f"--env=OMPI_MCA_{one}" for one in bypass]
+    case = run("{home}/lazy none", *flags, settings='traffic = "required"', code=1)
+    assert case["reason"].startswith("nothing shows that the data went through libfabric")
+    assert "OMPI_MCA_pml=^ucx leaves the pml ob1 open" in case["reason"]
+
+
 def test_a_shared_window_still_works_and_claims_less(run):
     case = run("env {home}/shared shared")
     assert "only loaded: the windows of MPI_Win_allocate_shared" in case["reason"]
@@ -148,7 +156,7 @@ witness = false
 reader = "none"
 ppn = 2
 passes = ["2 ranks are done"]
-tests.all_reduce_perf.command = "{home}/bin/all_reduce_perf create"
+tests.all_reduce_perf.command = "{home}/bin/all_reduce_perf none"
 """,
     )
     real.run("run-middleware", "--test", "nccl")

@@ -16,9 +16,12 @@ trap 'rm -rf "$trace"' EXIT
 trap 'exit 143' TERM
 ulimit -c 0
 
-# Rank 0 of Open MPI writes down the parameters in force, wherever they were set.
-case $FABCI_WITNESS_SWITCHES:$OMPI_MCA_mpi_show_mca_params in
-*OMPI_MCA_*:) export OMPI_MCA_mpi_show_mca_params=all OMPI_MCA_mpi_show_mca_params_file="$trace/mca" ;;
+# Rank 0 of Open MPI writes down the parameters in force, wherever they were set. Version 4.1 crashes
+# doing so if it has unloaded the mtl ofi, so with another pml or mtl only the variables are read.
+case $FABCI_WITNESS_SWITCHES:$OMPI_MCA_pml:$OMPI_MCA_mtl:$OMPI_MCA_mpi_show_mca_params in
+*OMPI_MCA_*:cm:ofi:)
+    export OMPI_MCA_mpi_show_mca_params=all OMPI_MCA_mpi_show_mca_params_file="$trace/mca"
+    ;;
 esac
 
 run() { LD_DEBUG=bindings,libs LD_DEBUG_OUTPUT=$trace/ld "$@"; }
