@@ -7,8 +7,9 @@ from tests.lab.hosts import lab
 from tests.rdma.conftest import workspace_on
 
 pytestmark = pytest.mark.slow
-# The guests share this machine's cores, so only a large difference counts as slow.
-TOLERANT = {"FABCI_FABRIC_SLOW": "0.1"}
+# The guests share this machine's cores, so only a large difference counts as slow, and only a long
+# silence as a lost host.
+TOLERANT = {"FABCI_FABRIC_SLOW": "0.1", "FABCI_SSH_TIMEOUT": "300"}
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,7 @@ def test_a_healthy_fabric_has_every_host_and_pair_measured(ws, hosts):
 def test_a_cut_host_is_named_and_the_others_are_measured(ws, hosts):
     hosts.cut("h3")
     try:
-        done = ws.run("check-fabric", env={"FABCI_SSH_TIMEOUT": "20"}, code=65)
+        done = ws.run("check-fabric", env={"FABCI_SSH_TIMEOUT": "45"}, code=65)
     finally:
         hosts.mend("h3")
     assert list(bad_cases(ws)) == ["h3"] and "Bad hosts: h3" in done.stdout
@@ -64,6 +65,7 @@ def test_a_blocked_link_is_dead_and_a_slowed_one_is_slow(ws, hosts):
     found = bad_cases(ws)
     assert sorted(found) == ["h1 <-> h3", "h2 <-> h4"]
     assert found["h1 <-> h3"].startswith("dead: ") and found["h2 <-> h4"].startswith("slow: ")
+    assert " -D 8 " in ws.cases()["h1 <-> h3"]["outputs"][0]["command"]
     assert "Bad hosts" not in done.stdout and healthy_hosts(ws) == ["h1", "h2"]
 
 

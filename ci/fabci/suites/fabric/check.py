@@ -163,7 +163,8 @@ class _LinkMeter:
             accepted=self.recorder.accepted_diagnostics,
         )
         server, client = (self.hosts[name] for name in link.hosts)
-        case = runner.run(link_test(server, client, settings.fabric))
+        has_failed = any(attempt.outcome.bad for attempt in link.attempts)
+        case = runner.run(link_test(server, client, settings.fabric, has_failed=has_failed))
         return None if self._has_lost_a_host(link) else case
 
     def _has_lost_a_host(self, link: Link) -> bool:

@@ -15,6 +15,8 @@ from fabci.model.results import Measurement, Outcome
 from fabci.suites.fabric.inspection import PERFTEST, HostState
 
 _TCP_SECONDS, _RDMA_SECONDS = 0.25, 2
+_LONGER_AFTER_A_FAILURE = 4
+"""On a very slow RDMA link, the usual time can end before any message is acknowledged."""
 _START_SECONDS = 30
 """How long both programs may take to start and to end, on a busy host."""
 _SOFTWARE_START_SECONDS = 180
@@ -24,12 +26,13 @@ _TCP_NAMES = {"latency": LATENCY, "from the server": FORWARD, "to the server": R
 _MB_IN_A_MIB = (1 << 20) / 1e6
 
 
-def link_test(server: HostState, client: HostState, options: Fabric) -> Test:
+def link_test(server: HostState, client: HostState, options: Fabric, *, has_failed: bool) -> Test:
     """Return the test of a link. It passes only with a bandwidth for each direction."""
     is_software = any(host.port and host.port.is_software for host in (server, client))
     to_start = _SOFTWARE_START_SECONDS if is_software else _START_SECONDS
     if server.port:
         seconds: float = math.ceil(options.duration or _RDMA_SECONDS)
+        seconds *= _LONGER_AFTER_A_FAILURE if has_failed else 1
         argvs = [_perftest(host, options, seconds, is_software) for host in (server, client)]
         measure, explain = _perftest_figures, _perftest_problem
     else:
