@@ -131,6 +131,11 @@ def test_named_transports_are_tested_one_by_one_and_have_to_be_there(builder, tm
         assert item.outcome is Outcome.ERROR and "lists rc_verbs, tcp, ud_verbs" in item.reason
 
 
+@pytest.mark.parametrize(("options", "limit"), [({}, 120), ({"timeout": 400.0}, 400)])
+def test_a_hello_world_gets_two_minutes_unless_a_limit_is_given(builder, options, limit):
+    assert examples.hello(builder(options=options), "ucp", ["-w"]).timeout == limit
+
+
 def test_perftest_can_be_shortened(builder):
     made = builder(options={"perftest_iterations": 3, "perftest_max_size": "1K"})
     planned(perftest.perftest, made)

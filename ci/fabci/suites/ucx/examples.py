@@ -5,6 +5,7 @@ import itertools
 import signal
 from collections.abc import Iterator, Sequence
 
+from fabci.config.suites import Ucx
 from fabci.execution.machine.view import Env
 from fabci.model.commands import ANY_EXIT, PORT, SERVER, Expect, Ready, Test
 from fabci.suites.plan import Item, NotRun
@@ -25,6 +26,7 @@ _SHORT_TIMEOUTS = {"UCX_UD_TIMEOUT": "15s", "UCX_RC_TIMEOUT": "1ms", "UCX_RC_RET
 _KILLED_SIDE = {"send": "server", "recv": "client", "keepalive": "client"}
 _KILLED = Expect(frozenset({-signal.SIGKILL}))
 _HELLO_LIMIT = 120.0
+"""Seconds for a hello world, unless the user has changed the time limit."""
 _IO_DEMO = ("-o", "write,read", "-d", "128:4194304", "-P", "2", "-i", "10000", "-w", "10")
 _RDMACM_START_UP = 15.0
 """Seconds to give a listener on an RDMA address, if the host cannot show such listeners."""
@@ -50,7 +52,8 @@ def hello(
     env = {**(env or {}), **(_SHORT_TIMEOUTS if dies else {})}
     device = next((name for flag, name in itertools.pairwise(arguments) if flag == "-d"), None)
     test = builder.pair(f"{api}_hello[{label or text}]", argv, ["-n", SERVER], env, device)
-    test = dataclasses.replace(test, timeout=min(test.timeout, _HELLO_LIMIT))
+    if test.timeout == Ucx().timeout:
+        test = dataclasses.replace(test, timeout=_HELLO_LIMIT)
     if api == "uct":  # it exits 0 without sending if the transport does not support the message
         test = dataclasses.replace(test, review=output_matches("UCT TEST SUCCESS"), reviewed_side=0)
     if not dies:
