@@ -60,6 +60,11 @@ def _check_size(text: str) -> None:
         raise ValueError(f'"{text}" is less than 1K')
 
 
+def _check_message_size(text: str) -> None:
+    if values.size(text) < 8:
+        raise ValueError(f'"{text}" is less than the smallest message, of 8 bytes')
+
+
 def _pairs(raw: Any, parse: Callable[[str], tuple[str, str]] = values.pair) -> Any:
     """Make a table of a list of NAME=VALUE, or of one string of them."""
     items = values.words(raw) if isinstance(raw, str) else raw
@@ -109,6 +114,9 @@ Duration = Annotated[
     ),
 ]
 Size = Annotated[str, _notation("size", 'A size, such as "500M".', _SIZE_SCHEMA, check=_check_size)]
+MessageSize = Annotated[
+    str, _notation("size", 'A size, such as "64K".', _SIZE_SCHEMA, check=_check_message_size)
+]
 PortRange = Annotated[
     str,
     _notation("ports", 'A range such as "20000-29999".', _PORTS_SCHEMA, check=values.port_range),

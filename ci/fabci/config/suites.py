@@ -11,6 +11,7 @@ from fabci.config.notations import (
     Environment,
     Executable,
     FilePath,
+    MessageSize,
     Names,
     Regex,
     Size,
@@ -114,7 +115,7 @@ class Ucx(Struct, frozen=True):
     """Transports, such as `rc_verbs` and `ud_verbs`, to test one by one on the RDMA ports."""
     perftest_iterations: Count = 100
     """How many messages of each size `ucx_perftest` sends from host memory."""
-    perftest_max_size: Size | None = None
+    perftest_max_size: MessageSize | None = None
     """`ucx_perftest` leaves out larger messages."""
     cuda_module: str = "dev/cuda11.4"
     gdrcopy_module: str = "dev/gdrcopy2.3_cuda11.4"
