@@ -65,8 +65,13 @@ _end() {
 
 _net() { cat /proc/net/tcp /proc/net/tcp6 /proc/net/udp /proc/net/udp6 2>/dev/null; }
 
-# The addresses on which the members listen (TCP) or are bound (UDP).
+# The next two are polled while a server starts, and take their time from it. Finding the members
+# is the costly part, so each first checks that anybody has what is asked for.
+
+# The addresses on which the members listen (TCP) or are bound (UDP). $1 matches the ports of
+# interest, in hexadecimal.
 _sockets() {
+    grep -qsE ":($1) " /proc/net/tcp /proc/net/tcp6 /proc/net/udp /proc/net/udp6 || return 0
     _fds=
     for _one in $(_members); do _fds="$_fds /proc/${_one%:*}/fd"; done
     [ -z "$_fds" ] || { ls -ln $_fds 2>/dev/null; _net; } | awk '
@@ -74,18 +79,24 @@ _sockets() {
         ($4 == "0A" || $4 == "07") && $10 in own { printf "%s ", $2 }'
 }
 
-_show_rdma() { PATH=$PATH:/usr/sbin:/sbin rdma resource show "$@" 2>/dev/null; }
-
 # The members' RDMA resources of the given kinds. Their owners are the threads that made them.
 _rdma_resources() {
-    _owners=$_leader
-    for _one in $(_members); do
-        for _thread in "/proc/${_one%:*}/task/"*; do
-            [ ! -d "$_thread" ] || _owners=$_owners,${_thread##*/}
+    for _kind; do
+        case $(_show_rdma "$_kind") in
+        *"state LISTEN"*" pid "* | *"state RTS"*" pid "*) ;;
+        *) continue ;;
+        esac
+        _owners=$_leader
+        for _one in $(_members); do
+            for _thread in "/proc/${_one%:*}/task/"*; do
+                [ ! -d "$_thread" ] || _owners=$_owners,${_thread##*/}
+            done
         done
+        _show_rdma "$_kind" pid "$_owners"
     done
-    for _kind; do _show_rdma "$_kind" pid "$_owners"; done
 }
+
+_show_rdma() { PATH=$PATH:/usr/sbin:/sbin rdma resource show "$@" 2>/dev/null; }
 
 # Runs a command, and ends all that it started when told to, or when standard input ends.
 # A pipeline, because a shell has its background jobs ignore SIGINT and SIGQUIT.
