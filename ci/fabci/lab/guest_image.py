@@ -106,9 +106,13 @@ def provide_image(context: Context, spec: GuestSpec) -> GuestImage:
     """Return the image for these guests from the cache, building it first if it is not there."""
     platform = describe_platform()
     kernel = spec.kernel or ("linux-image-generic" if "ubuntu" in platform else "linux-image-amd64")
-    inputs = [platform, _PACKAGES, spec.packages, _MODULES, _INIT.read_text(), kernel]
+    inputs = [platform, _PACKAGES, spec.packages, _MODULES, _OPTIONAL_MODULES, _DISK_SIZE]
+    inputs += [_INIT.read_text(), kernel]
     if kernel.startswith("/"):
         inputs.append(sha256_of(Path(kernel)))
+        # Someone who works on a driver installs new modules beside the same kernel.
+        modules = sorted(_modules_of(Path(kernel)).rglob("*.ko*"))
+        inputs += [f"{path} {path.stat().st_mtime_ns}" for path in modules]
     cache = Cache(Path(context.settings.cache))
     image = GuestImage(cache.root.absolute() / IMAGES / f"guest-{short_digest(str(inputs), 16)}")
     with cache.lock_for_writing(context, image.path, "the guests' image"):
@@ -123,6 +127,13 @@ def provide_image(context: Context, spec: GuestSpec) -> GuestImage:
                 remove_tree(image.path)
                 raise
     return image
+
+
+def _modules_of(kernel: Path) -> Path:
+    """Return the directory in which the modules of an unpacked kernel belong."""
+    if kernel.name == "vmlinuz":
+        return kernel.parent
+    return kernel.parent.parent / "lib/modules" / kernel.name.removeprefix("vmlinuz-")
 
 
 @dataclass(frozen=True)
@@ -154,7 +165,7 @@ class _ImageBuilder:
     def _take_kernel(self, kernel: str) -> Path:
         """Copy the kernel into the image, and return the directory of its modules."""
         if kernel.startswith("/") and not kernel.endswith(".deb"):
-            file, root = Path(kernel), Path(kernel).parent.parent
+            file = Path(kernel)
         else:
             root = self._empty_root("kernel")
             self._unpack([Path(kernel)] if kernel.startswith("/") else self._download(kernel), root)
@@ -162,8 +173,7 @@ class _ImageBuilder:
             if not files:
                 raise UsageError(f"--kernel: {kernel} holds no kernel")
             file = files[0]
-        version = file.name.removeprefix("vmlinuz-")
-        modules = file.parent if file.name == "vmlinuz" else root / "lib/modules" / version
+        modules = _modules_of(file)
         if not (modules / "modules.builtin").is_file():
             raise UsageError(
                 f"--kernel: the modules of {kernel} are not in {modules}. "

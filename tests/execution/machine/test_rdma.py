@@ -48,7 +48,7 @@ def test_roce_needs_no_ip_and_has_the_v2_gid_of_its_address(root):
         "192.0.2.5",
         3,
     )
-    assert (port.packets_sent, port.packets_received, len(port.counters)) == (7, 9, 2)
+    assert (port.packets_sent, len(port.counters)) == (7, 2)
 
 
 def test_a_software_device_has_a_parent_and_only_hw_counters(root):

@@ -49,7 +49,6 @@ exit 0
 """
 # The names of the packet counters: the InfiniBand standard's, Soft-RoCE's and EFA's.
 _SENT = ("port_xmit_packets", "sent_pkts", "tx_pkts")
-_RECEIVED = ("port_rcv_packets", "rcvd_pkts", "rx_pkts")
 
 
 class NoActivePort(MissingPart):
@@ -131,11 +130,6 @@ class RdmaPort:
     def packets_sent(self) -> int | None:
         """None if the driver does not count them."""
         return next((self.counters[name] for name in _SENT if name in self.counters), None)
-
-    @property
-    def packets_received(self) -> int | None:
-        """None if the driver does not count them."""
-        return next((self.counters[name] for name in _RECEIVED if name in self.counters), None)
 
 
 def rdma_ports(machine: Machine) -> list[RdmaPort]:
