@@ -22,10 +22,13 @@ def verdicts_of(text):
 
 
 def verdicts_of_report(ws, address):
-    """Return fabci's verdicts under the names that the script gives the tests."""
-    return {
-        re.sub(r"(GOOD|SERVER)_ADDR", address, n): o for n, o in ws.outcomes("fabtests").items()
-    }
+    """Return fabci's verdicts under the script's names for the tests. It has no known failures."""
+    verdicts = {}
+    for name, case in ws.cases("fabtests").items():
+        is_excused = case.get("known_failure") and case["outcome"] == "skipped"
+        verdict = "failed" if is_excused else case["outcome"]
+        verdicts[re.sub(r"(GOOD|SERVER)_ADDR", address, name)] = verdict
+    return verdicts
 
 
 def differences(expected, verdicts):

@@ -24,7 +24,7 @@ def prefix(on_guests):
     return Path(built.stdout.strip())
 
 
-@pytest.mark.parametrize("provider", PROVIDERS, ids=lambda name: f"{name}-quick")
+@pytest.mark.parametrize("provider", PROVIDERS)
 def test_the_verdicts_are_upstreams(on_guests, guests, prefix, provider):
     ws = on_guests
     ws.run("run-fabtests", "--provider", provider)
@@ -32,6 +32,8 @@ def test_the_verdicts_are_upstreams(on_guests, guests, prefix, provider):
     assert Counter(verdicts.values())["passed"] > 30
 
     runfabtests.copy_to_guests(guests, prefix)
+    # The script gives a server one second, which an emulated guest does not always manage.
+    ws.write("shim/sleep", f"#!/bin/sh\nexec {shutil.which('sleep')} 3\n", 0o755)
     shared = runfabtests.shared_connections(ws)
     argv = runfabtests.between_hosts(
         ws, guests, prefix, PROVIDERS[provider], FABRIC, ssh_options=shared

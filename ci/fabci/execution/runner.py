@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from fabci.config.settings import AcceptedDiagnostic
 from fabci.execution.files import file_name
-from fabci.execution.host import Host, RunningProcess
+from fabci.execution.host import Host, RunningProcess, on_each
 from fabci.execution.hosts import Hosts
 from fabci.execution.locks import hold_fixed_port, loopback_for, psm_uuid_for, reserve_port
 from fabci.execution.readiness import ReadinessWatch
@@ -141,7 +141,7 @@ class Runner:
         first, involved = self._host(test.sides[0]), set(map(self._host, test.sides))
 
         def is_free(port: int) -> bool:
-            return all(host.port_is_free(port) for host in involved)
+            return all(on_each(list(involved), lambda host: host.port_is_free(port)))
 
         server, client = self._addresses(test)
         values = {CLIENT: client}

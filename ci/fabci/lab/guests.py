@@ -57,6 +57,8 @@ _KERNEL_ARGUMENTS = (
     *("cryptomgr.notests", "mitigations=off", "rodata=off", "lsm=capability", "audit=0"),
     *("acpi=noirq", "initcall_blacklist=tracer_init_tracefs"),
     *("init_on_alloc=0", "transparent_hugepage=always"),
+    # fabci polls /proc/net, which walks these tables.
+    *("thash_entries=512", "uhash_entries=256"),
 )
 _ARCHIVE = "files.tar"
 _READY = b"the guest is ready"

@@ -182,7 +182,7 @@ class SshHost(Host):
             self._control.send(f"_remove_noted {note}")
 
     def port_is_free(self, port: int) -> bool:
-        return not self._call(f"_net | awk '$2 ~ /:{port:04X}$/ {{ print 1; exit }}'")
+        return not self._call(f"_net {port:04X}")
 
     def file_state(self, path: Path) -> object:
         return self._call(f"stat -Lc '%i %y' -- {self._quoted([path])} 2>/dev/null") or None

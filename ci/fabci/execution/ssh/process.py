@@ -58,7 +58,7 @@ class RemoteProcess:
 
     def listens(self, ports: Collection[int] | None) -> bool:
         assert self._session
-        pattern = ".*" if ports is None else "|".join(f"{port:04X}" for port in ports)
+        pattern = "...." if ports is None else "|".join(f"{port:04X}" for port in ports)
         request = f"_sockets '{pattern}'"
         addresses = (self._session.call(request, self._connection.wait) or "").split()
         open_ = {int(address.rpartition(":")[2], 16) for address in addresses}

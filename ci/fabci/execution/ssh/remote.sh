@@ -63,18 +63,21 @@ _end() {
     done
 }
 
-_net() { cat /proc/net/tcp /proc/net/tcp6 /proc/net/udp /proc/net/udp6 2>/dev/null; }
+# The sockets whose own port matches $1, in hexadecimal.
+_net() {
+    grep -hsE "^ *[0-9]+: [0-9A-F]+:($1) " /proc/net/tcp /proc/net/tcp6 /proc/net/udp /proc/net/udp6
+}
 
 # The next two are polled while a server starts, and take their time from it. Finding the members
 # is the costly part, so each first checks that anybody has what is asked for.
 
-# The addresses on which the members listen (TCP) or are bound (UDP). $1 matches the ports of
-# interest, in hexadecimal.
+# The addresses with such a port on which the members listen (TCP) or are bound (UDP).
 _sockets() {
-    grep -qsE ":($1) " /proc/net/tcp /proc/net/tcp6 /proc/net/udp /proc/net/udp6 || return 0
+    _open=$(_net "$1")
+    [ -n "$_open" ] || return 0
     _fds=
     for _one in $(_members); do _fds="$_fds /proc/${_one%:*}/fd"; done
-    [ -z "$_fds" ] || { ls -ln $_fds 2>/dev/null; _net; } | awk '
+    [ -z "$_fds" ] || { ls -ln $_fds 2>/dev/null; echo "$_open"; } | awk '
         /socket:\[/ { gsub(/[^0-9]/, "", $NF); own[$NF] = 1; next }
         ($4 == "0A" || $4 == "07") && $10 in own { printf "%s ", $2 }'
 }
