@@ -43,25 +43,25 @@ def test_the_verdicts_are_upstreams(on_guests, guests, prefix, provider):
 
 
 def test_multinode(on_guests):
-    on_guests.run("run-multinode", "--provider", "verbs-rxm", "-n", 2, "-z", "ring", "-I", 2)
+    flags = ["-n", 2, "-z", "full_mesh", "-I", 2]
+    on_guests.run("run-multinode", "--provider", "verbs-rxm", *flags)
     case = on_guests.cases()["fi_multinode"]
     assert case["outcome"] == "passed" and len(case["outputs"]) == 4
     assert f"-s {FABRIC[0]}" in case["outputs"][0]["command"]
 
 
-def test_clients_wait_for_a_server_that_starts_late(on_guests, prefix):
-    """fi_msg listens through rdma_cm, and fi_dgram has only a queue pair.
-
-    If fabci missed their signs, it would wait for half of the time-out.
-    """
+@pytest.mark.parametrize(
+    ("provider", "program"), [("verbs", "fi_msg"), ("verbs-rxd", "fi_rdm")], ids=["listener", "qp"]
+)
+def test_clients_wait_for_a_server_that_starts_late(on_guests, prefix, provider, program):
+    """If fabci missed the server's sign, it would wait for half of the time-out."""
     late = on_guests.path / "late"
     shutil.copytree(prefix, late, symlinks=True, ignore=shutil.ignore_patterns("*.a", "fi_*"))
-    for name in ("fi_msg", "fi_dgram"):
-        shutil.copy(prefix / "bin" / name, late / f"bin/{name}.real")
-        on_guests.write(f"late/bin/{name}", LATE_SERVER, 0o755)
-    flags = ["--prefix", late, "--filter", "^fi_(msg|dgram)$", "--timeout", "2h"]
-    on_guests.run("run-fabtests", "--provider", "verbs", "--no-default-excludes", *flags)
-    assert on_guests.outcomes("fabtests") == {"fi_msg": "passed", "fi_dgram": "passed"}
+    shutil.copy(prefix / "bin" / program, late / f"bin/{program}.real")
+    on_guests.write(f"late/bin/{program}", LATE_SERVER, 0o755)
+    flags = ["--prefix", late, "--filter", f"^{program}$", "--timeout", "2h"]
+    on_guests.run("run-fabtests", "--provider", provider, *flags)
+    assert on_guests.outcomes("fabtests") == {program: "passed"}
 
 
 def test_any_server_that_listens_through_rdma_cm_is_seen(on_guests):
