@@ -26,7 +26,8 @@ from fabci.model.errors import InfrastructureError, UsageError
 _PACKAGES = """
     base-files bash busybox-static coreutils dash findutils grep gzip iproute2 libc-bin mawk netbase
     openssh-client openssh-server procps sed tar util-linux
-    ibverbs-providers ibverbs-utils libatomic1 libnuma1 librdmacm1 libstdc++6 perftest rdmacm-utils
+    ibverbs-providers ibverbs-utils perftest rdmacm-utils
+    libatomic1 libgomp1 libnuma1 librdmacm1 libstdc++6
 """.split()  # noqa: SIM905
 _MODULES = """
     virtio_pci virtio_blk virtio_net crc32c_generic ext4 crc32_generic rdma_rxe ib_uverbs rdma_ucm
