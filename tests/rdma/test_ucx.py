@@ -14,7 +14,7 @@ GTESTS = [
     *(f"rc_verbs/uct_p2p_rma_test.{name}/0" for name in ("put_short", "get_bcopy")),
     "rc_verbs/test_rc.tx_cq_moderation/0",
     *(f"ud_verbs/test_ud.{name}/0" for name in ("basic_tx", "duplex_tx", "crep_drop1")),
-    *(f"{name}/test_ucp_tag_match.send_recv_exp/0" for name in ("rc", "ud")),
+    *(f"{name}/test_ucp_tag_match.send_recv_exp_medium/0" for name in ("rc", "ud")),
 ]
 
 

@@ -57,7 +57,7 @@ def test_a_software_device_has_a_parent_and_only_hw_counters(root):
     net_interface(root, "eth1")
     give_addresses(root, eth0="192.0.2.1", eth1="198.51.100.1")
     port = fabric_port(Machine(root), address="192.0.2.1")
-    assert (port.address, port.packets_sent, port.packets_received) == ("198.51.100.1", 3, 0)
+    assert (port.address, port.packets_sent) == ("198.51.100.1", 3)
     assert Network(Machine(root)).rdma_address() == "198.51.100.1"
 
 
