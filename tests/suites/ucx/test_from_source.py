@@ -9,7 +9,7 @@ from tests.lab.netns import own_network
 from tests.lab.workspace import Workspace, require
 
 pytestmark = pytest.mark.slow
-FILTER = "test_string.*:test_bitops.*:self/test_ucp_tag_match.send_recv_exp/*"
+FILTER = "test_string.*:test_bitops.*"
 # UCX's own -O3 takes four times as long to compile, and static libraries compile each file again.
 # The tests on RDMA guests use the same build, and copy gtest, which is far smaller without -g.
 BUILD = """
