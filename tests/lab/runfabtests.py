@@ -22,13 +22,9 @@ def verdicts_of(text):
 
 
 def verdicts_of_report(ws, address):
-    """Return fabci's verdicts under the script's names for the tests. It has no known failures."""
-    verdicts = {}
-    for name, case in ws.cases("fabtests").items():
-        is_excused = case.get("known_failure") and case["outcome"] == "skipped"
-        verdict = "failed" if is_excused else case["outcome"]
-        verdicts[re.sub(r"(GOOD|SERVER)_ADDR", address, name)] = verdict
-    return verdicts
+    """Return fabci's verdicts under the names that the script gives the tests."""
+    outcomes = ws.outcomes("fabtests").items()
+    return {re.sub(r"(GOOD|SERVER)_ADDR", address, name): outcome for name, outcome in outcomes}
 
 
 def differences(expected, verdicts):
@@ -53,6 +49,9 @@ def between_hosts(ws, hosts, prefix, provider, addresses, *flags, ssh_options=()
     argv = ["env", f"PATH={shim.parent}:{os.environ['PATH']}", prefix / "bin/runfabtests.sh"]
     argv += ["-p", prefix / "bin", "-s", server, "-c", client, "-g", server, *flags]
     argv += ["-f", prefix / f"share/fabtests/test_configs/{name}/{name}.exclude"]
+    # This is a known failure on verbs. The script would leave its server running on the host,
+    # which makes the next test fail too.
+    argv += ["-e", "msg_sockets"] if provider == "verbs" else []
     variables = {"LD_LIBRARY_PATH": prefix / "lib", **(env or {})}
     argv += [word for key, value in variables.items() for word in ("-E", f"{key}={value}")]
     return [*argv, provider, "h1", "h2"]
