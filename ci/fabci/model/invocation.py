@@ -45,7 +45,8 @@ class Invocation:
 
     def is_like(self, other: "Invocation") -> bool:
         """Return True if the two calls test the same, by their flags and their variables."""
-        names = {*self.variables, *other.variables} - _DIRECTORY_VARIABLES
+        # Someone who has lost a host may well try again with a longer time-out for ssh.
+        names = {*self.variables, *other.variables} - _DIRECTORY_VARIABLES - {"FABCI_SSH_TIMEOUT"}
         return self.work == other.work and all(
             self.variables.get(name) == other.variables.get(name) for name in names
         )
