@@ -211,7 +211,8 @@ def test_slurm_batch_and_cancel(slurm):
     slurm.run("slurm-batch", "--command", "echo $SLURM_JOB_NUM_NODES", "--nodes", 2, "--name", "n")
     output = slurm.only_case()["outputs"][0]
     assert slurm.log(output) == "2\n" and output["log"].endswith(f"/n-{output['role'][4:]}.out")
-    slurm.run("slurm-batch", "--command", "sleep 600", "--name", "n", "--detach")
+    slurm.run("slurm-batch", "--command", "touch running; sleep 600", "--name", "n", "--detach")
+    eventually((slurm.path / "running").exists)
     slurm.run("pipeline.cancel", code=65)
     assert slurm.only_case()["reason"].startswith("it was cancelled")
 
