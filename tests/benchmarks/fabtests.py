@@ -31,17 +31,19 @@ def run(ws):
     for provider in ("tcp", "udp"):
         theirs, expected = upstream(ws, prefix, provider, {})
         ours, verdicts = fabci(ws, prefix, provider, [])
-        differing = differences(expected, verdicts)
-        measured = f"{dict(Counter(verdicts.values()))}, differences: {differing or 'none'}"
-        yield Figure(
-            f"{provider} verdicts", measured, "as upstream", bool(expected) and not differing
-        )
+        yield same_verdicts(f"{provider} verdicts", expected, verdicts)
         yield ratio(f"{provider}, each with its defaults", ours, theirs)
         # fabci turns huge pages on by default. These two show how much of the gain that is.
         helped, _ = upstream(ws, prefix, provider, HUGE_PAGES)
         yield ratio(f"{provider}, both with huge pages", ours, helped)
         plain, _ = fabci(ws, prefix, provider, ["--no-huge-pages"])
         yield ratio(f"{provider}, neither with huge pages", plain, theirs, None)
+
+
+def same_verdicts(what, expected, verdicts):
+    differing = differences(expected, verdicts)
+    measured = f"{dict(Counter(verdicts.values()))}, differences: {differing or 'none'}"
+    return Figure(what, measured, "as upstream", bool(expected) and not differing)
 
 
 def ratio(what, ours, theirs, target=TARGET):

@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from collections import Counter
 from pathlib import Path
 
 from fabci.config.settings import Ssh
@@ -12,7 +11,7 @@ from fabci.execution.signals import Signals
 from fabci.execution.supervisor import Supervisor
 from fabci.model.commands import Command
 from fabci.model.secrets import Secrets
-from tests.benchmarks.fabtests import HUGE_PAGES, ratio
+from tests.benchmarks.fabtests import HUGE_PAGES, ratio, same_verdicts
 from tests.benchmarks.measure import Figure, timed
 from tests.lab import runfabtests
 from tests.lab.hosts import lab
@@ -87,9 +86,7 @@ def quick_suite(ws, hosts):
         return timed(argv, ws, check=False)
 
     theirs, text = upstream()
-    differing = runfabtests.differences(runfabtests.verdicts_of(text), verdicts)
-    measured = f"{dict(Counter(verdicts.values()))}, differences: {differing or 'none'}"
-    yield Figure("tcp verdicts over SSH", measured, "as upstream", bool(verdicts) and not differing)
+    yield same_verdicts("tcp verdicts over SSH", runfabtests.verdicts_of(text), verdicts)
     yield ratio("tcp over SSH, each with its defaults", ours, theirs, TARGET)
     helped, _ = upstream(ssh_options=runfabtests.shared_connections(ws), env=HUGE_PAGES)
     yield ratio("tcp over SSH, upstream with shared connections and huge pages", ours, helped, None)

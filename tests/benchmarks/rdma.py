@@ -1,10 +1,9 @@
 """The start of a lab of RDMA guests, and fabtests' functional set on verbs in it."""
 
 import statistics
-from collections import Counter
 from pathlib import Path
 
-from tests.benchmarks.fabtests import ratio
+from tests.benchmarks.fabtests import ratio, same_verdicts
 from tests.benchmarks.measure import Figure, timed
 from tests.lab import runfabtests
 from tests.lab.hosts import FABRIC, lab
@@ -46,9 +45,7 @@ def functional_set(ws, hosts, prefix):
         return timed(argv, ws, check=False)
 
     theirs, text = upstream()
-    differing = runfabtests.differences(runfabtests.verdicts_of(text), verdicts)
-    measured = f"{dict(Counter(verdicts.values()))}, differences: {differing or 'none'}"
-    yield Figure("verbs verdicts", measured, "as upstream", bool(verdicts) and not differing)
+    yield same_verdicts("verbs verdicts", runfabtests.verdicts_of(text), verdicts)
     yield ratio("verbs, each with its defaults", ours, theirs, TARGET)
     helped, _ = upstream(ssh_options=runfabtests.shared_connections(ws))
     yield ratio("verbs, upstream with shared connections", ours, helped, None)

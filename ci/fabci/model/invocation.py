@@ -12,7 +12,8 @@ from fabci.model.secrets import Secrets
 
 _HOW_IT_RUNS = {"out", "retries", "jobs", "timeout", "fail_fast", "tap", "keep_cores"}
 _HOW_IT_RUNS |= {"no_stream", "resume", "detach", "supersede"}
-_DIRECTORY_VARIABLES = {"FABCI_CACHE", "FABCI_STATE"}
+_VARIABLES_OF_HOW_IT_RUNS = {"FABCI_CACHE", "FABCI_STATE", "FABCI_SSH_TIMEOUT"}
+"""These do not change what is tested. Someone who has lost a host may raise ssh's time-out."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,7 @@ class Invocation:
 
     def is_like(self, other: "Invocation") -> bool:
         """Return True if the two calls test the same, by their flags and their variables."""
-        # Someone who has lost a host may well try again with a longer time-out for ssh.
-        names = {*self.variables, *other.variables} - _DIRECTORY_VARIABLES - {"FABCI_SSH_TIMEOUT"}
+        names = {*self.variables, *other.variables} - _VARIABLES_OF_HOW_IT_RUNS
         return self.work == other.work and all(
             self.variables.get(name) == other.variables.get(name) for name in names
         )
