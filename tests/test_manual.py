@@ -31,7 +31,7 @@ from tests.manual.references import GENERATED
 from tests.manual.tasks import TASKS, help_of
 
 EACH_PAGE = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-MOVING = tables((DOCS / "ci.md").read_text())
+MOVING = tables((DOCS / "migration.md").read_text())
 _CALL = re.compile(r"""(?:^|\$\(|[|;&] )(?:\w+=\S+ )*(?:fabci|inv) (?!-)""")
 
 

@@ -18,12 +18,12 @@ PAGE_OF = {
     **dict.fromkeys(["build", "compilers"], "builds.md"),
     "recipes": "builds.md#your-own-recipes",
     "submit": "builds.md#builds-as-jobs",
-    "fabtests": "suites.md#fabtests",
-    "multinode": "suites.md#fi_multinode",
-    "middleware": "suites.md#mpi-and-middleware",
-    "mpis": "suites.md#mpis",
-    "suites": "suites.md#your-own-mpi-suites",
-    "ucx": "suites.md#ucx",
+    "fabtests": "libfabric.md#fabtests",
+    "multinode": "libfabric.md#fi_multinode",
+    "middleware": "mpi.md#mpi-and-middleware",
+    "mpis": "mpi.md#mpis",
+    "suites": "mpi.md#your-own-mpi-suites",
+    "ucx": "ucx.md#ucx",
     "gtest": "suites.md#googletest",
     "fabric": "fabric.md#checking-a-cluster",
     "perftest": "fabric.md#rdma-benchmarks",
@@ -62,8 +62,8 @@ _INTRODUCTION = f"""# Settings reference
 links to the page that explains it, and a key that has a flag links to that flag's description.
 
 Each table gives the form of its variables, with `KEY` in capitals. A table without any can be set
-only in the file. Other variables are those of [the original scripts](ci.md), the strongest first.
-One marked † is read only by tasks that take `--label`, and by the AWS pipelines."""
+only in the file. Other variables are those of [the original scripts](migration.md), the strongest
+first. One marked † is read only by tasks that take `--label`, and by the AWS pipelines."""
 
 
 def all_tables(struct=None, path=(), is_list=False):

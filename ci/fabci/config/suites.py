@@ -93,7 +93,9 @@ class Gtest(Struct, frozen=True):
     alone: list[Text] = []
     args: Words = []
     env: Environment = {}
+    """Variables for the program."""
     timeout: Duration = 900.0
+    """The time limit of each test."""
     jobs: Count | None = None
     shuffle: bool = False
     valgrind: bool = False
