@@ -69,15 +69,18 @@ def build_project(
     project: str,
     build_host: BuildHost | None = None,
     given: Mapping[str, BuildResult] | None = None,
+    *,
+    known_as: str = "",
 ) -> BuildResult:
     """Build `project` and what it needs, unless the cache has them or they are `given`.
 
-    A failed build is recorded in the report and raises Reported.
+    A failed build is recorded in the report and raises Reported. `known_as` keeps it apart there
+    from another version of the project that the task builds too.
     """
     build_host = build_host or BuildHost(context)
     settings, recipe = context.settings, context.settings.recipes[project]
     label, properties = _identify(context, project, build_host)
-    name, mode = f"build({label})", properties["mode"]
+    name, mode = f"build({label}{known_as and f' {known_as}'})", properties["mode"]
     if recipe.system == "autotools" and (bad := re.search(r"[^\w/.+@,=-]", settings.cache)):
         raise UsageError(
             f"autotools cannot build below {settings.cache}, which contains {bad[0]!r}. "

@@ -16,16 +16,17 @@ def build_for_hosts(
     given: Mapping[str, BuildResult] | None = None,
     *,
     on_hosts: bool = False,
+    known_as: str = "",
 ) -> BuildResult:
     """Build a project once for each platform among the hosts.
 
     Commands name the prefix of the returned build, and each host gets its own in its place. `given`
     replaces projects that this one needs. `on_hosts` builds remotely even for the local platform,
-    for a compiler that only the hosts have.
+    for a compiler that only the hosts have. `known_as` is as in `build_project`.
     """
     hosts, here = context.hosts, context.hosts.local.facts.platform
     if context.dry_run or not hosts.names:
-        return build_project(context, project, given=given)
+        return build_project(context, project, given=given, known_as=known_as)
     builds = {}
     for platform, host in {host.facts.platform: host for host in hosts.remote}.items():
         build_host = (
@@ -33,7 +34,7 @@ def build_for_hosts(
             if platform == here and not on_hosts
             else RemoteBuildHost(context, host)
         )
-        builds[platform] = build_project(context, project, build_host, given)
+        builds[platform] = build_project(context, project, build_host, given, known_as=known_as)
     prefixes = {platform: build.prefix for platform, build in builds.items()}
     first = builds.get(here) or next(iter(builds.values()))
     hosts.provide(first.prefix, builds=prefixes)

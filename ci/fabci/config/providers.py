@@ -9,7 +9,7 @@ from fabci.model.errors import unknown
 SOFTWARE = ("tcp", "udp", "shm", "sockets", "sm2", "net", "lnx")
 HARDWARE = ("verbs", "efa", "psm2", "psm3", "opx", "cxi", "usnic", "ucx", "lpp")
 UTILITY = ("rxm", "rxd", "mrail")
-HOOKS = ("perf", "trace", "profile", "hook_debug", "hook_hmem", "dmabuf_peer_mem")
+HOOKS = ("perf", "trace", "profile", "monitor", "hook_debug", "hook_hmem", "dmabuf_peer_mem")
 
 
 @dataclass(frozen=True)
