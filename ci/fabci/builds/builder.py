@@ -17,6 +17,7 @@ from fabci.builds.device_memory import device_flags
 from fabci.builds.providers import choose_providers
 from fabci.builds.sources import Source, find_source
 from fabci.builds.steps import BuildConfiguration, BuildStep, deferred_steps
+from fabci.config.instrumentation import INSTRUMENTED, base_mode
 from fabci.config.references import compiler_label
 from fabci.context.context import Context
 from fabci.context.recorder import Reported, open_suite
@@ -167,8 +168,8 @@ def build_deferred(
 
 def _identify(context: Context, project: str, build_host: BuildHost) -> tuple[str, dict[str, str]]:
     """Return a build's label, and the properties that the label is made of."""
-    settings, modes = context.settings, context.settings.recipes[project].modes
-    mode = settings.mode if settings.mode in modes else next(iter(modes), "reg")
+    settings, recipe = context.settings, context.settings.recipes[project]
+    mode = settings.mode if settings.mode in INSTRUMENTED else base_mode(recipe, settings.mode)
     compiler = compiler_label(settings.compiler)
     properties = {"project": project, "compiler": compiler, "mode": mode}
     return f"{project}-{compiler}-{mode}{build_host.label}", properties

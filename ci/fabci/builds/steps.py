@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fabci.builds.cache import CacheEntry
+from fabci.builds.instrumenting import InstrumentedCompilers
 from fabci.builds.providers import ProviderChoice
+from fabci.config.instrumentation import INSTRUMENTED, base_mode
 from fabci.config.settings import Part, Recipe
 from fabci.execution.files import short_digest
 from fabci.execution.machine.toolchain import Toolchain, describe_platform
@@ -75,6 +77,17 @@ class BuildConfiguration:
     def parts(self) -> list[Part]:
         return [Part(".", self.recipe.flags, self.recipe.modes), *self.recipe.then]
 
+    @property
+    def _base_mode(self) -> str:
+        return base_mode(self.recipe, self.mode)
+
+    @property
+    def _instrumented(self) -> InstrumentedCompilers | None:
+        if self.mode not in INSTRUMENTED:
+            return None
+        is_plain_make = self.recipe.system == "make"
+        return InstrumentedCompilers(INSTRUMENTED[self.mode], self.toolchain, is_plain_make)
+
     def key(self, source_digest: str) -> str:
         """Return the cache key, which changes with anything that can change the result."""
         inherited = {name: os.environ[name] for name in _RELEVANT_VARIABLES if name in os.environ}
@@ -89,9 +102,10 @@ class BuildConfiguration:
             {name: str(prefix) for name, prefix in self.needs.items()},
             describe_platform(),
             self.hardware,
-            *filter(None, [self.recipe.configure.get(self.mode), self.recipe.deferred]),
+            *filter(None, [self.recipe.configure.get(self._base_mode), self.recipe.deferred]),
             *((name, value) for name in _KEYED_IF_SET if (value := getattr(self.recipe, name))),
             *(_mpi_identity(self.toolchain) if self.recipe.mpi else ()),
+            *(self._instrumented.identity if self._instrumented else ()),
         ]
         return short_digest(json.dumps(inputs, sort_keys=True), 16)
 
@@ -104,12 +118,16 @@ class BuildConfiguration:
             yield BuildStep(
                 "remove", Command(["rm", "-rf", "--", *recipe.remove], env, entry.source)
             )
+        if self._instrumented:
+            plain = self._plain_environment(entry, jobs, ccache=ccache)
+            for name, command in self._instrumented.preparations(self.tree(entry), plain):
+                yield BuildStep(name, command)
         for index, part in enumerate(self.parts):
             flags = [self._fill(flag, entry) for flag in self._flags(part)]
             source, tree = entry.source / part.directory, self.tree(entry) / part.directory
             build = _PartBuild(source, tree, entry.prefix, flags, jobs)
             if index == 0:
-                build.script = recipe.configure.get(self.mode, build.script)
+                build.script = recipe.configure.get(self._base_mode, build.script)
                 build.deferred = recipe.deferred
                 build.runs = [[self._fill(word, entry) for word in run] for run in recipe.make]
             for name, argv, cwd in _BUILD_SYSTEMS[recipe.system](build):
@@ -128,12 +146,17 @@ class BuildConfiguration:
         return entry.source if self.recipe.system == "make" else entry.tree
 
     def _flags(self, part: Part) -> list[str]:
-        own = [*part.flags, *part.modes.get(self.mode, [])]
+        own = [*part.flags, *part.modes.get(self._base_mode, [])]
         flags = [_VARIABLE.sub(self._variable, flag) for flag in own]
         if part.directory == ".":
             return [*(self.providers.flags() if self.providers else []), *flags, *self.flags]
         if part.directory == "fabtests" and self.providers:
-            passed_on = [flag for flag in self.flags if flag.partition("=")[0] in _FOR_FABTESTS_TOO]
+            of_library = [*self.recipe.modes.get(self.mode, [])] if self._instrumented else []
+            passed_on = [
+                flag
+                for flag in (*of_library, *self.flags)
+                if flag.partition("=")[0] in _FOR_FABTESTS_TOO
+            ]
             return [*self.providers.fabtests_flags(), *flags, *passed_on]
         return flags
 
@@ -154,6 +177,15 @@ class BuildConfiguration:
 
     def environment(self, entry: CacheEntry, jobs: int, *, ccache: bool) -> dict[str, str | None]:
         """Return the changes to the environment with which every step runs."""
+        env = self._plain_environment(entry, jobs, ccache=ccache)
+        if not self._instrumented:
+            return env
+        ldflags = env.get("LDFLAGS") or os.environ.get("LDFLAGS", "")
+        return self._instrumented.environment(self.tree(entry), env, ldflags)
+
+    def _plain_environment(
+        self, entry: CacheEntry, jobs: int, *, ccache: bool
+    ) -> dict[str, str | None]:
         # Makefiles pass $(CXX) on as one word, and ccache cannot see the compiler in a wrapper.
         ccache = ccache and self.recipe.system != "make" and not self.recipe.mpi
         launcher = ["ccache"] if ccache and shutil.which("ccache") else []

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
+from fabci.config.instrumentation import INSTRUMENTED, modes_of
 from fabci.config.providers import Provider, configure_name, parse_provider, utility_name
 from fabci.config.schema import Key
 from fabci.config.settings import (
@@ -56,7 +57,7 @@ def _selection(settings: Settings) -> Iterator[_Check]:
     yield ("project",), partial(_one_of, "project", settings.project, settings.recipes)
     # For a recipe that has no mode "reg", that default stands for its first mode.
     if (recipe := settings.recipes.get(settings.project)) and settings.mode != "reg":
-        yield ("mode",), partial(_one_of, "mode", settings.mode, recipe.modes)
+        yield ("mode",), partial(_one_of, "mode", settings.mode, modes_of(recipe))
     yield ("compiler",), partial(compiler_for, settings.compiler, settings.compilers)
     yield ("provider",), partial(parse_provider, settings.provider, extra)
     yield ("util",), partial(selected_provider, settings)
@@ -68,7 +69,7 @@ def _selection(settings: Settings) -> Iterator[_Check]:
 
 def _matrix(settings: Settings) -> Iterator[_Check]:
     matrix = settings.matrix
-    modes = settings.recipes["libfabric"].modes
+    modes = modes_of(settings.recipes["libfabric"])
     axes: dict[str, Callable[[str], object]] = {
         "compiler": lambda name: compiler_for(name, settings.compilers),
         "mode": lambda name: _one_of("mode", name, modes),
@@ -93,7 +94,8 @@ def _matrix(settings: Settings) -> Iterator[_Check]:
     for index, limit in enumerate(settings.limits):
         yield ("limits", index), partial(_has_bound, limit)
     for mode in matrix.ucx_modes:
-        yield ("matrix", "ucx_modes"), partial(_one_of, "mode", mode, ("devel", "release"))
+        known = ("devel", "release", *INSTRUMENTED)
+        yield ("matrix", "ucx_modes"), partial(_one_of, "mode", mode, known)
     for index, exclusion in enumerate(matrix.exclude):
         yield ("matrix", "exclude", index), partial(_names_an_axis, exclusion)
     for index, inclusion in enumerate(matrix.include):

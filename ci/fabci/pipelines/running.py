@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from fabci.cloud.fleet import fleet_file
 from fabci.config.files import settings_file
+from fabci.config.instrumentation import modes_of, plain_modes_of
 from fabci.config.pipeline import Job, Step
 from fabci.config.references import compiler_label
 from fabci.context.context import Context
@@ -233,8 +234,9 @@ def slurm_build(
 ) -> None:
     """Run `build` with these flags in each mode, as a Slurm job for each."""
     settings, jobs = context.settings, []
-    known = settings.recipes[settings.project].modes
-    default_modes = settings.matrix.modes if settings.project == "libfabric" else known
+    recipe = settings.recipes[settings.project]
+    known, plain = modes_of(recipe), plain_modes_of(recipe)
+    default_modes = settings.matrix.modes if settings.project == "libfabric" else plain
     label = "-".join(
         filter(None, [settings.project, compiler_label(settings.compiler), settings.hardware])
     )

@@ -27,7 +27,7 @@ _BUILD_FLAGS = (
     Flag("ref", "Git branch, tag, commit, or pull request as pr/123.", "ref"),
     Flag("sha256", "Checksum of the tarball.", "sha256"),
     Flag("compiler", "gcc (default), clang, a name under [compilers], or a path.", "compiler"),
-    Flag("mode", "For libfabric: reg (default), dbg or dl.", "mode"),
+    Flag("mode", "For libfabric: reg (default), dbg or dl. For all: asan, tsan or cov.", "mode"),
     Flag("enable", "Providers that must be built, separated by commas.", "build.enable", list),
     Flag("disable", "Providers to leave out, separated by commas.", "build.disable", list),
     Flag(
