@@ -29,7 +29,7 @@ def test_log_text_stays_text_in_markdown():
 def test_markdown_stays_below_what_github_takes():
     big = Case("x" * 5000, Outcome.FAILED, "\u20ac" * 50_000, known_failure="k")
     text = render_markdown(judge([Suite(f"{n}" * 999, "h", 0, [big] * 5) for n in range(300)]))
-    assert len(text.encode()) < 1 << 20 and "1475 more cases failed" in text
+    assert len(text.encode()) < 1 << 20 and "1375 more cases failed" in text
 
 
 def test_prove_and_fabci_agree_with_the_tap_that_is_written(tmp_path):

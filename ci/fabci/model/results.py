@@ -142,6 +142,10 @@ class Case(Struct, omit_defaults=True, gc=False):
     not_run: NotRunReason | None = None
     invocation: Invocation | None = None
     """The call that runs this failure again, if that differs from its suite's."""
+    hosts: list[str] = []
+    """The hosts that it ran on. Empty if it did not run, or if that is not known, as for a log."""
+    axes: dict[str, str] = {}
+    """For a job, its cell of the job's matrix."""
 
     def __post_init__(self) -> None:
         if not self.reason and self.outcome is not _PASSED:
@@ -183,6 +187,8 @@ class Suite(Struct, omit_defaults=True):
     shard_scope: ShardScope = ShardScope.OWN
     unproved: str = ""
     """Why no test passed in this shard. The suite fails if that is so in every shard."""
+    runners: list[str] = []
+    """The names of its cases that run the others, as `make check` does, and so fail with them."""
 
 
 class TaskState(enum.Enum):

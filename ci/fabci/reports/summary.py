@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
 
+from msgspec.structs import replace
+
 from fabci.model.results import (
     COMPARISON,
     Case,
@@ -23,6 +25,8 @@ from fabci.model.results import (
 )
 from fabci.model.text import prefix_lines
 from fabci.reports.ci_systems import MOST_ANNOTATIONS, Level
+from fabci.reports.counts import count_by_role, describe
+from fabci.reports.failures import Failure, Rank, cases_in, group_failures
 from fabci.results.verdict import Status, Verdict
 
 LABELS = {
@@ -39,23 +43,29 @@ _VERDICTS = {
     Status.INFRASTRUCTURE_ERROR: "FAILED",
 }
 FLAKY = "FLAKY"
-_MOST_FAILURES = 100
+_MOST_FAILURES, _MOST_NAMES = 100, 20
 
 
 def summary(verdict: Verdict, out: Path, *, verbose: bool = False) -> Iterator[str]:
-    """Yield the lines that end a task: the failures in full, and then the totals.
+    """Yield the lines that end a task: each different failure in full, and then the totals.
 
-    `verbose` lists every case, and shows every failure however many there are.
+    `verbose` lists every case, and shows every failed one in full, however many there are.
     """
     suites = verdict.suites
     for suite in suites if verbose else ():
         yield f"== {suite.name}"
         yield from map(case_line, suite.cases)
-    for suite, case in itertools.islice(bad_cases(suites), None if verbose else _MOST_FAILURES):
-        yield f"\n{LABELS[case.outcome]} {suite.name}: {case.name}"
-        yield prefix_lines(f"{case.reason}\n{case_details(case, out)}".rstrip(), "  ")
-    if not verbose and (more := verdict.counts.bad - _MOST_FAILURES) > 0:
-        yield f"\n... and {more} more. `summarize --verbose` shows them all."
+    if verbose:
+        for suite, case in bad_cases(sorted(suites, key=lambda suite: suite.of_jobs)):
+            yield _heading(suite, case)
+            yield prefix_lines(f"{case.reason}\n{case_details(case, out)}".rstrip(), "  ")
+    else:
+        shown = group_failures(suites)[:_MOST_FAILURES]
+        for failure in shown:
+            yield _heading(failure.suite, failure.case)
+            yield prefix_lines(f"{failure.case.reason}\n{_details(failure, out)}".rstrip(), "  ")
+        if more := verdict.counts.bad - cases_in(shown):
+            yield f"\n... and {more} more. `summarize --verbose` shows them all."
     yield ""
     for label, found in (
         ("", known_failures(suites)),
@@ -75,6 +85,30 @@ def summary(verdict: Verdict, out: Path, *, verbose: bool = False) -> Iterator[s
     yield verdict_line(verdict)
 
 
+def _heading(suite: Suite, case: Case) -> str:
+    return f"\n{LABELS[case.outcome]} {suite.name}: {case.name}"
+
+
+def _details(failure: Failure, out: Path) -> str:
+    return "\n".join(filter(None, [same_failure(failure), failure_details(failure, out)]))
+
+
+def same_failure(failure: Failure, most: int = _MOST_NAMES) -> str:
+    """Return lines that name the tests and cells of a group, or "" if it has just one case."""
+    if len(failure.members) == 1:
+        return ""
+    return "\n  ".join([f"the same in {failure.extent}", *failure.listing(most)])
+
+
+def failure_details(failure: Failure, out: Path | None = None) -> str:
+    """Return the details of a group's first case, with only the end of a wrapper's output."""
+    case = failure.case
+    if failure.rank is Rank.WRAPPER:
+        ends = [replace(one, excerpt=one.excerpt.rpartition("\n")[2]) for one in case.outputs]
+        case = replace(case, outputs=ends)
+    return case_details(case, out)
+
+
 def case_line(case: Case) -> str:
     passed = case.outcome is Outcome.PASSED
     label = FLAKY if case.flaky and passed else LABELS[case.outcome]
@@ -90,12 +124,16 @@ def first_line(text: str, longest: int = 160) -> str:
 def problems(verdict: Verdict) -> Iterator[tuple[Level, str, str]]:
     """Yield the level, title and message of each annotation for the CI system."""
     suites, bad = verdict.suites, verdict.counts.bad
-    shown = bad if bad <= MOST_ANNOTATIONS else MOST_ANNOTATIONS - 1
-    for suite, case in itertools.islice(bad_cases(suites), shown):
-        reproduce = f"\nreproduce: {case.reproduce}" if case.reproduce else ""
-        yield "error", f"{suite.name}: {case.name}", case.reason + reproduce
-    if bad > shown:
-        yield "error", "fabci", f"{bad - shown} more cases failed"
+    failures = group_failures(suites)
+    if len(failures) > MOST_ANNOTATIONS or cases_in(failures) < bad:
+        del failures[MOST_ANNOTATIONS - 1 :]
+    for failure in failures:
+        case = failure.case
+        lines = [case.reason, same_failure(failure, _MOST_NAMES // 2)]
+        lines += [f"reproduce: {case.reproduce}"] if case.reproduce else []
+        yield "error", f"{failure.suite.name}: {case.name}", "\n".join(filter(None, lines))
+    if more := bad - cases_in(failures):
+        yield "error", "fabci", f"{more} more cases failed"
     elif verdict.status is Status.NO_TEST_PASSED:
         yield "error", "fabci", verdict_line(verdict)
     warnings = itertools.chain(
@@ -125,7 +163,11 @@ def flaky_cases(suites: Sequence[Suite]) -> Iterator[tuple[Suite, Case, str]]:
 
 
 def verdict_line(verdict: Verdict) -> str:
-    return f"{_VERDICTS[verdict.status]}: {totals(verdict.counts)}"
+    """Return the verdict and the totals. Those of tests, builds and jobs are given apart."""
+    by_role = count_by_role(verdict.suites)
+    if len(by_role) < 2:
+        return f"{_VERDICTS[verdict.status]}: {totals(verdict.counts)}"
+    return f"{_VERDICTS[verdict.status]}: {'; '.join(itertools.starmap(describe, by_role.items()))}"
 
 
 def totals(counts: Tally) -> str:
@@ -185,6 +227,8 @@ def case_details(case: Case, out: Path | None = None, *, brief_attempts: bool = 
         last = Outcome.PASSED if case.flaky else case.outcome
         lines.append(f"attempt {attempts} of {attempts}: {last.value}")
     lines += [prefix_lines(line, "  " if case.earlier else "") for line in _outputs(case, out)]
+    if case.hosts and case.outcome.bad:
+        lines.append(f"ran on: {', '.join(case.hosts)}")
     if case.reproduce:
         lines.append(f"reproduce: {case.reproduce}")
     return "\n".join(lines)
