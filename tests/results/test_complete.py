@@ -92,7 +92,7 @@ def test_jobs_count_as_passes_only_where_no_test_was_planned(ws):
     assert is_green(ws)
     skipped = job("cell", task="run-fabtests --compiler gcc-0 --missing skip")
     ws.write("fabci.toml", toml(job("plain"), skipped))
-    assert "NO TEST PASSED: 0 passed" in ws.run("run-pipeline", code=1).stdout
+    assert "NO TEST PASSED: 1 test skipped" in ws.run("run-pipeline", code=1).stdout
     assert not is_green(ws)
     ws.write("fabci.toml", toml(job("test", task=" ".join(APP)), skipped))
     ws.run("run-pipeline")

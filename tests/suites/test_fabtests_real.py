@@ -28,7 +28,7 @@ def test_the_main_job_without_the_variations_of_its_tests(real):
     chosen = ["--filter", r"^(?!.*(multi_ep|rma_bw -e rdm| -[vU]\b))"]
     result = real.run("new-report", "run-fabtests", *chosen, program="inv", fork=False)
     assert Counter(real.outcomes("fabtests").values()) == {"passed": 33, "skipped": 24}
-    assert result.stdout.endswith("PASSED: 34 passed, 0 failed, 24 skipped\n")
+    assert result.stdout.endswith("PASSED: 33 tests passed, 24 skipped; 1 build passed\n")
     assert [real.junit().get(key) for key in ("tests", "failures", "errors")] == ["58", "0", "0"]
     assert "bytes" in real.log(real.cases()["fi_msg_pingpong -I 5"]["outputs"][1])
 
@@ -38,7 +38,7 @@ def test_the_main_job(main_job):
     ws, result = main_job
     assert result.returncode == 0, result.text
     assert Counter(ws.outcomes("fabtests").values()) == {"passed": 74, "skipped": 28}
-    assert result.stdout.endswith("PASSED: 75 passed, 0 failed, 28 skipped\n")
+    assert result.stdout.endswith("PASSED: 74 tests passed, 28 skipped; 1 build passed\n")
     assert [ws.junit().get(key) for key in ("tests", "failures", "errors")] == ["103", "0", "0"]
     assert "bytes" in ws.log(ws.cases()["fi_msg_pingpong -I 5"]["outputs"][1])
     assert not ws.leftovers()
@@ -50,7 +50,7 @@ def test_the_main_job_as_another_user_than_root(real_cache, ws):
     shutil.copytree(real_cache / "downloads", ws.cache / "downloads")  # it has no network
     options = {"within": as_stranger(home), "env": {"HOME": home, **UNOPTIMISED}}
     result = ws.run("new-report", "run-fabtests", program="inv", **options)
-    assert result.stdout.endswith("PASSED: 75 passed, 0 failed, 28 skipped\n")
+    assert result.stdout.endswith("PASSED: 74 tests passed, 28 skipped; 1 build passed\n")
     assert (ws.path / "fabci-out/results.json").stat().st_uid != 0
 
 
