@@ -21,6 +21,8 @@ from tests.lab.workspace import require
             ["ci@n1.site", "ci@n2.site", "10.0.0.1", "fe80::1%ib0"],
         ),
         ("", []),
+        ("a:4,b:4", ["a", "b"]),
+        ("n[1-2]:4,10.0.0.1:2,fe80::1", ["n1", "n2", "10.0.0.1", "fe80::1"]),
         ("a,,b,", ["a", "b"]),
         ("n[1, 3 5]-ib", ["n1-ib", "n3-ib", "n5-ib"]),
         ("[1-2][3,4]", ["13", "14", "23", "24"]),
@@ -44,6 +46,39 @@ def test_a_host_file_is_read_as_launchers_and_editors_write_it(tmp_path, encodin
 def test_what_is_no_host_is_refused(text):
     with pytest.raises(UsageError, match="--hosts"):
         read_hosts([text])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "node01 slots = 4",
+        "node01\tslots =4 max-slots= 8",
+        "node01 4",
+        "node01 4 all.q@node01.site UNDEFINED",
+        "node01 4 all.q@node01.site 0,0:0,1",
+        "node01 4 all.q@node01.site <NULL>",
+        "node01:4 ifhn=node01-ib",
+        "node01:2:binding=map=0,3",
+        "node01 node01",
+    ],
+)
+def test_only_the_host_is_taken_from_a_line(tmp_path, line):
+    (tmp_path / "hosts").write_text(f"{line}\nnode02\n")
+    assert read_hosts([str(tmp_path / "hosts")]) == ["node01", "node02"]
+
+
+@pytest.mark.parametrize(
+    "line", ["a 4 b 4", "a slots 4", "a slots=", "slots=4", "4", "rank 0=a slot=1", "a b slots=2"]
+)
+def test_a_line_that_could_be_misread_is_named(tmp_path, line):
+    (tmp_path / "hosts").write_text(f"node01\n{line}\n")
+    with pytest.raises(UsageError, match="hosts, line 2"):
+        read_hosts([str(tmp_path / "hosts")])
+
+
+def test_slots_in_a_list_are_not_taken_for_a_host():
+    with pytest.raises(UsageError, match='"4" is a number'):
+        read_hosts(["node01 4"])
 
 
 def test_a_bad_file_is_named(tmp_path):

@@ -12,6 +12,12 @@ from fabci.model.text import read_text
 # A name holds nothing that ssh could take for an option, or a ProxyCommand's shell for code.
 _NAME = re.compile(r"(?:\w[\w.-]*@)?(?:\w[\w.-]*|[0-9a-fA-F]*:[0-9a-fA-F:.]*:[\w.%]*)", re.ASCII)
 _SLOTS = re.compile(r"^([^:]+):\d+$")
+_SETTING = re.compile(r"(?<!\S)[A-Za-z][\w-]*\s*=\s*[^\s=]+")
+"""Open MPI's `slots = 4` or `max_slots=8`, or Hydra's `ifhn=node01-ib`."""
+_INTEL_SETTINGS = re.compile(r"^([^\s:]+(?::\d+)?):[A-Za-z]\w*=\S*$")
+"""Intel MPI's `node01:2:binding=map=0,3`."""
+_AFTER_A_HOST = re.compile(r"\d+(?: \S+@\S+(?: \S+)?)?")
+"""A number of slots. In Grid Engine's PE_HOSTFILE, a queue and a processor range follow it."""
 
 
 def read_hosts(given: Iterable[str]) -> list[str]:
@@ -34,23 +40,39 @@ def is_host_name(text: str) -> bool:
 
 
 def _host_file(path: Path) -> list[str]:
-    """Read a host file of Open MPI, Hydra or PBS. Slots are ignored, and a host counts once."""
+    """Read a launcher's or a scheduler's host file. Slots are ignored, and a host counts once."""
     names = []
     for number, line in enumerate(read_text(path).splitlines(), 1):
-        words = [word for word in line.partition("#")[0].split() if "=" not in word]
-        for word in words:
-            names += _expand(_SLOTS.sub(r"\1", word), f"{path}, line {number}")
+        names += _hosts_in_line(line.partition("#")[0].strip(), f"{path}, line {number}")
     if not names:
         raise UsageError(f"the host file {path} names no host")
     return list(dict.fromkeys(names))
 
 
+def _hosts_in_line(line: str, origin: str) -> list[str]:
+    """Return the hosts of a line that has one host and its slots, or else nothing but hosts."""
+    if not line:
+        return []
+    words = _SETTING.sub("", _INTEL_SETTINGS.sub(r"\1", line)).split()
+    if words and _AFTER_A_HOST.fullmatch(" ".join(words[1:])):
+        return _expand(words[0], origin)
+    is_a_list = not _SETTING.search(line) and not any(word.isdecimal() for word in words[1:])
+    if not words or "=" in "".join(words) or not (len(words) == 1 or is_a_list):
+        raise UsageError(
+            f'{origin}: cannot tell which host "{line}" names. '
+            'Write "HOST", "HOST:SLOTS", "HOST SLOTS" or "HOST slots=SLOTS"'
+        )
+    return _expand(" ".join(words), origin)
+
+
 def _expand(text: str, origin: str) -> list[str]:
     try:
         listed = re.sub(r"\s*,\s*|\s+", ",", text.strip())
-        names = expand_hostlist(listed)
+        names = [_SLOTS.sub(r"\1", name) for name in expand_hostlist(listed)]
     except ValueError as problem:
         raise UsageError(f'{origin}: "{text}" is not a list of hosts: {problem}') from None
+    for number in filter(str.isdecimal, _PATTERN.findall(listed)):  # ssh takes it for an address
+        raise UsageError(f'{origin}: "{number}" is a number, and not a host name')
     for name in names:
         if not is_host_name(name):
             raise UsageError(f'{origin}: "{name}" is not a host name')
