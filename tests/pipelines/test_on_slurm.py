@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import signal
+import subprocess
 
 import psutil
 import pytest
@@ -10,7 +11,7 @@ import pytest
 from tests.lab.hosts import lab
 from tests.lab.pipelines import job, toml, until
 from tests.lab.projects import stand_in_libfabric
-from tests.lab.workspace import BIN, command_of, eventually
+from tests.lab.workspace import BIN, ROOT, command_of, eventually
 
 ON_SLURM = ("run-pipeline", "--scheduler", "slurm")
 STUCK = [job("stuck", "touch running; sleep 600"), job("later", needs=["stuck"])]
@@ -95,6 +96,19 @@ def test_a_job_that_prints_without_end_is_ended_also_in_a_pack(slurm):
     for case in (cases["alone"], cases["packed"]):
         assert case["reason"] == "ended with too much output"
         assert len(slurm.log(case["outputs"][0])) < 100 << 10
+
+
+@pytest.mark.slow
+def test_results_logs_and_reports_are_seen_despite_a_cache_of_missing_files(slurm):
+    library, source = slurm.tmp / "cache.so", ROOT / "tests/lab/negative_cache.c"
+    subprocess.run(["gcc", "-shared", "-fPIC", source, "-o", library], check=True)
+    task = job("task", task="run-loopback-app --command true", cores=1)
+    jobs = [job("run", "sleep 0.5; echo said"), task]
+    slurm.write("fabci.toml", toml(*({**one, "env": {"LD_PRELOAD": ""}} for one in jobs)))
+    cached = {"LD_PRELOAD": str(library), "NEGATIVE_CACHE": str(slurm.path / "fabci-out")}
+    env = {**cached, "FABCI_PIPELINE_RESULT_DELAY": "1"}
+    assert "run | said" in slurm.run(*ON_SLURM, env=env, fork=False).stderr
+    assert list(slurm.outcomes("task/").values()) == ["passed"]
 
 
 def test_a_job_that_is_cancelled_from_outside(slurm, cluster):

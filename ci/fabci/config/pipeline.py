@@ -99,6 +99,8 @@ class Pipeline(Struct, frozen=True):
     queue_timeout: Duration = 86400.0
     outage: Duration = 900.0
     poll: Duration = 10.0
+    result_delay: Duration = 90.0
+    """How long a shared file system may take to show the result of a batch job that has ended."""
     pack: Count = 20
     stream: bool = True
     pipefail: bool = True

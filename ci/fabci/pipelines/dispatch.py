@@ -1,6 +1,5 @@
 """Builds each job's command and submits it: locally, to a batch scheduler, or to a remote site."""
 
-import itertools
 import os
 import shlex
 import sys
@@ -20,10 +19,11 @@ from fabci.execution.ssh import copies
 from fabci.execution.ssh.host import SshHost
 from fabci.model.commands import Command
 from fabci.model.errors import HostError, UsageError
-from fabci.pipelines.schedulers.api import LOCAL, Scheduler, Submission
+from fabci.pipelines.schedulers.api import LOCAL, QueueFull, Scheduler, Submission
 from fabci.pipelines.schedulers.local import LocalScheduler
 from fabci.pipelines.schedulers.recovery import record_id
 from fabci.pipelines.schedulers.script import ScriptJob, write_script
+from fabci.pipelines.shared_files import refresh
 from fabci.pipelines.shell_code import with_pipefail_shell
 from fabci.pipelines.state import JobAttempt, JobProgress, PipelineState
 from fabci.pipelines.steps.trust import TRUSTED_COPY
@@ -100,7 +100,7 @@ class Dispatcher:
             else state.scheduler_setup.create()
         }
         """The scheduler of each site, by name. The empty name is that of the pipeline's own."""
-        self._serial = itertools.count(len(list(self._scripts.glob("*.sh"))) + 1)
+        self._script_count = len(list(self._scripts.glob("*.sh")))
 
     @property
     def main(self) -> Scheduler:
@@ -144,7 +144,8 @@ class Dispatcher:
             handle = scheduler.submit(Submission(job, self._command(first, job_out), self._logs))
             group[0].attempt = JobAttempt(handle.id, str(handle.log), report=str(job_out))
             return
-        number, is_packed = next(self._serial), len(group) > 1
+        self._script_count += 1
+        number, is_packed = self._script_count, len(group) > 1
         script_jobs = [
             ScriptJob(
                 self._command(progress.job, report),
@@ -164,7 +165,12 @@ class Dispatcher:
         # The job's tests must run on its own allocation, and not on the controller's hosts.
         script = Command(script.argv, {**script.env, "FABCI_HOSTS": None})
         after = [parent.id for parent in parents]
-        handle = scheduler.submit(Submission(_allocation_for(group), script, self._logs, after))
+        try:
+            handle = scheduler.submit(Submission(_allocation_for(group), script, self._logs, after))
+        except QueueFull:  # This may go on for hours, so leave no script for each try.
+            Path(script.argv[0]).unlink()
+            self._script_count -= 1
+            raise
         record_id(self._scripts, handle.id)
         for progress, script_job, report in zip(group, script_jobs, reports, strict=True):
             log = str(script_job.log or handle.log)
@@ -175,6 +181,7 @@ class Dispatcher:
                 str(report),
                 is_packed,
                 command_digest(progress.job),
+                scheduler_log="" if is_packed else str(handle.scheduler_log or ""),
             )
 
     def collect(self, job: Job, attempt: JobAttempt) -> Path | None:
@@ -185,6 +192,8 @@ class Dispatcher:
         report = self._report_of(job)
         if job.site:
             self._site(job.site).fetch_report(self._context, attempt.report, report)
+        elif attempt.result:
+            refresh(report / RESULTS, self._reports.parent)
         return report if (report / RESULTS).exists() else None
 
     def _report_of(self, job: Job) -> Path:

@@ -14,11 +14,13 @@ from fabci.model.results import NotRunReason, Outcome
 from fabci.pipelines.dispatch import Dispatcher
 from fabci.pipelines.monitor import JobEnding, JobMonitor
 from fabci.pipelines.recording import blocked_by, unblocks_dependents
-from fabci.pipelines.schedulers.api import SchedulerUnavailable
+from fabci.pipelines.schedulers.api import QueueFull, SchedulerUnavailable
 from fabci.pipelines.schedulers.local import LocalScheduler
 from fabci.pipelines.state import JobAttempt, JobProgress, PipelineState
 
 _FAIL_FAST = JobEnding(Outcome.SKIPPED, "not run: --fail-fast", not_run=NotRunReason.FAIL_FAST)
+_SHORTEST_PAUSE = 0.5
+"""Seconds before a job that a full queue refused is submitted again."""
 RecordEnding = Callable[[JobProgress, JobAttempt | None, JobEnding], None]
 """Records how an attempt ended: sets the job's `case`, or adds to `earlier` if it is retried."""
 
@@ -53,6 +55,9 @@ class PipelineEngine:
         """A heap of the indexes of the jobs that may be ready to submit."""
         self._held: list[str] = []
         """The ids of the batch jobs that are submitted and not yet released."""
+        self._full_since: float | None = None
+        """Since when the batch scheduler has refused jobs because its queue is full."""
+        self._next_try = 0.0
         self._site_count = len({progress.job.site for progress in state.jobs})
         Path(state.logs).mkdir(parents=True, exist_ok=True)
 
@@ -60,10 +65,17 @@ class PipelineEngine:
         """Submit and follow jobs until every one has a result."""
         while True:
             self.submit_all()
-            if not self._active:
+            if not self._active and not self._candidates:
                 return
             self._context.supervisor.wait(self._has_local_exit, POLL)
             self._collect_results()
+
+    def submit_for_detaching(self) -> None:
+        """Submit every job in an allocation of its own, waiting for room in a full queue."""
+        self.submit_all(pack=False)
+        while self._candidates:
+            self._context.supervisor.wait(lambda: False, self._next_try - time.monotonic())
+            self.submit_all(pack=False)
 
     def _collect_results(self) -> None:
         for progress, ending in self.monitor.finished_jobs(
@@ -93,6 +105,9 @@ class PipelineEngine:
             except SchedulerUnavailable:
                 raise
             except FabciError as problem:
+                if isinstance(problem, QueueFull) and self._wait_for_room(problem):
+                    heapq.heappush(self._candidates, number)
+                    continue
                 is_infrastructure = exit_code_for(problem) == EXIT_INFRASTRUCTURE
                 self._finish(
                     progress, JobEnding(Outcome.ERROR, explain(problem), is_infrastructure)
@@ -136,6 +151,20 @@ class PipelineEngine:
                 what="the scheduler to answer again",
             )
 
+    def _wait_for_room(self, refusal: QueueFull) -> bool:
+        """Put off submissions for a while. Return False if the refusal has to count as final."""
+        now = time.monotonic()
+        if refusal.may_never_fit and not self._active:
+            return False
+        if self._full_since is None:
+            self._full_since = now
+        if (waited := now - self._full_since) > self._options.queue_timeout:
+            return False
+        if not self._next_try:
+            self._context.console.note(f"waiting for room in the queue: {refusal}")
+        self._next_try = now + min(self._options.poll, max(_SHORTEST_PAUSE, waited / 2))
+        return True
+
     def _has_local_exit(self) -> bool:
         schedulers = self._dispatcher.schedulers.values()
         return any(isinstance(one, LocalScheduler) and one.has_exited_job() for one in schedulers)
@@ -144,6 +173,8 @@ class PipelineEngine:
         scheduler, limit = self._dispatcher.scheduler_of(progress.job), self._options.jobs
         if isinstance(scheduler, LocalScheduler):
             return scheduler.has_room(progress.job)
+        if time.monotonic() < self._next_try:
+            return False
         queued = (other.attempt for other in self._active.values() if not other.job.site)
         return not limit or len({attempt.id for attempt in queued if attempt}) < limit
 
@@ -192,6 +223,8 @@ class PipelineEngine:
 
     def _submit(self, group: list[JobProgress], parents: list[JobAttempt]) -> None:
         self._retry_during_outage(lambda: self._dispatcher.submit(group, parents))
+        if not group[0].job.site:
+            self._full_since = None
         for progress in group:
             assert progress.attempt
             self._active[progress.job.name] = progress

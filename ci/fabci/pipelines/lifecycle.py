@@ -40,6 +40,8 @@ from fabci.pipelines.state import (
 from fabci.results.plan import no_result
 from fabci.results.report_file import INTERNAL_DIR
 
+_RESULT_DELAY_AFTER_CANCEL = 5.0
+
 
 def run_jobs(
     context: Context,
@@ -150,6 +152,10 @@ def wait(context: Context, *, cancel: bool = False) -> None:
         state = load_state(out)
         for progress in state.jobs if cancel else ():
             progress.job = replace(progress.job, retries=0)
+        if cancel:  # Most jobs that have no result now will never have one.
+            options = context.settings.pipeline
+            delay = min(options.result_delay, _RESULT_DELAY_AFTER_CANCEL)
+            context = context.with_settings(pipeline=replace(options, result_delay=delay))
         context.report.can_rerun = True
         _collect(dataclasses.replace(context, invocation=state.invocation), state)
 
@@ -279,7 +285,7 @@ def _submit_detached(context: Context, state: PipelineState) -> None:
     ledger.add(entry)
     try:
         Path(state.scripts).mkdir(parents=True)
-        PipelineEngine(context, state, Dispatcher(context, state), refuse).submit_all(pack=False)
+        PipelineEngine(context, state, Dispatcher(context, state), refuse).submit_for_detaching()
         kept = detached_ledger(context, context.supervisor.run_id)
         kept.add(entry)
         kept.keep(time.time() + context.settings.pipeline.keep)

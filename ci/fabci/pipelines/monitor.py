@@ -3,6 +3,8 @@
 import codecs
 import contextlib
 import math
+import os
+import shutil
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +18,8 @@ from fabci.model.errors import EXIT_INFRASTRUCTURE, InfrastructureError, explain
 from fabci.model.results import NotRunReason, Outcome
 from fabci.pipelines.schedulers.api import JobState, JobStatus, Scheduler
 from fabci.pipelines.schedulers.registry import poll_jobs
-from fabci.pipelines.schedulers.script import TIMED_OUT, start_marker
+from fabci.pipelines.schedulers.script import TIMED_OUT, no_result_marker, start_marker
+from fabci.pipelines.shared_files import Listings, refresh
 from fabci.pipelines.state import JobAttempt, JobProgress
 from fabci.reports.summary import short_path
 
@@ -25,8 +28,6 @@ _CAUSED_BY_THE_JOB = (JobState.TIMEOUT, JobState.OUT_OF_MEMORY)
 _MIN_POLL_INTERVAL = 0.25
 _FILE_CHECK_INTERVAL = 0.2
 """Seconds between checks of the jobs' logs and result files."""
-_RESULT_DELAY = 5.0
-"""Seconds that a shared file system gets to show the result file of a job that has ended."""
 _EXIT_TIMEOUT = 120.0
 """Seconds that a finished or cancelled job gets to leave the scheduler's queue."""
 _LONGEST_LINE = 1 << 16
@@ -126,6 +127,7 @@ class JobMonitor:
         """
         self._last_answer = self._last_event = time.monotonic()
         self._last_poll = self._last_file_check = 0.0
+        self._listings = Listings()
 
     def poll_sooner(self) -> None:
         """Poll the scheduler more often for a while, because a change of state is likely."""
@@ -145,6 +147,7 @@ class JobMonitor:
             self._poll_if_due(
                 schedulers[""], [progress.attempt.id for progress in queued if progress.attempt]
             )
+        self._listings = Listings()  # after the poll, so a job that has ended has its files in it
         for progress in active:
             scheduler = schedulers[progress.job.site]
             if not (attempt := progress.attempt) or (scheduler.is_batch and not checks_files):
@@ -154,7 +157,7 @@ class JobMonitor:
             else:
                 ending = self._local_ending(progress, attempt, scheduler)
                 is_over = ending is not None
-            if attempt.started and checks_files and not is_over:
+            if attempt.started and checks_files and not is_over and self._has_log(attempt):
                 self._stream_log(progress, attempt, to_the_end=False)
             if not is_over and (ending := self._exceeded_limit(progress, attempt)):
                 scheduler.cancel([attempt.id])
@@ -166,8 +169,15 @@ class JobMonitor:
 
     def flush_log(self, progress: JobProgress, attempt: JobAttempt) -> None:
         """Stream the remaining output of a job that has ended or has been cancelled."""
+        if attempt.result:
+            refresh(log := Path(attempt.log), log.parent)
+            _append_scheduler_log(attempt)
         self._stream_log(progress, attempt, to_the_end=True)
         self._logs.pop(attempt.log, None)
+
+    def _has_log(self, attempt: JobAttempt) -> bool:
+        is_known = not attempt.result or self._logs[attempt.log].offset > 0
+        return is_known or self._listings.has(Path(attempt.log))
 
     def _poll_if_due(self, scheduler: Scheduler, ids: Sequence[str]) -> None:
         """Poll the scheduler, at an interval that grows with the time since the last event."""
@@ -195,13 +205,14 @@ class JobMonitor:
         self, progress: JobProgress, attempt: JobAttempt
     ) -> tuple[bool, JobEnding | None]:
         """Return whether a batch job is over, and its ending as `finished_jobs` yields it."""
-        status, result = self.statuses.get(attempt.id), ""
+        status, result, path = self.statuses.get(attempt.id), "", Path(attempt.result)
         # Skip the files of jobs that wait for others: they have none, and there may be thousands.
         if attempt.queued or (status and status.state is not JobState.PENDING):
             with contextlib.suppress(OSError):
-                path = Path(attempt.result)
-                attempt.started = attempt.started or _modified_at(start_marker(path))
-                result, attempt.ended = path.read_text().strip(), _modified_at(path)
+                if not attempt.started and self._listings.has(start_marker(path)):
+                    attempt.started = _modified_at(start_marker(path))
+                if self._listings.has(path):
+                    result, attempt.ended = path.read_text().strip(), _modified_at(path)
         if result and attempt.is_packed:
             return True, _from_result_file(progress.job, result)
         if result and attempt.result not in self._exiting:
@@ -217,8 +228,8 @@ class JobMonitor:
             return False, None
         since = self._over_since.setdefault(attempt.result, time.monotonic())
         result_may_be_late = not result and status.state in (JobState.ENDED, JobState.VANISHED)
-        if result_may_be_late and time.monotonic() - since < _RESULT_DELAY:
-            self.poll_sooner()
+        may_wait = time.monotonic() - since < self._options.result_delay
+        if result_may_be_late and may_wait and not self._listings.has(no_result_marker(path)):
             return False, None
         if attempt.is_packed and not attempt.started and status.state is JobState.TIMEOUT:
             return True, None
@@ -232,7 +243,7 @@ class JobMonitor:
     def _exceeded_limit(self, progress: JobProgress, attempt: JobAttempt) -> JobEnding | None:
         """Return an ending if the job has been queued, running or silent for too long."""
         job, now, status = progress.job, time.time(), self.statuses.get(attempt.id)
-        if attempt.result in self._exiting:
+        if attempt.result in self._exiting or attempt.result in self._over_since:
             return None
         if not attempt.started:
             limit = self._options.queue_timeout
@@ -254,13 +265,14 @@ class JobMonitor:
         """Print a job's new lines of output. Of a large burst, only the end is shown."""
         log, path = self._logs[attempt.log], Path(attempt.log)
         try:
-            if (size := path.stat().st_size) < log.offset and to_the_end and self._options.stream:
-                self._show(
-                    progress, [f"[... the rest is left out here: see {short_path(path)} ...]"]
-                )
-            if size <= log.offset and not (to_the_end and log.partial_line):
-                return
-            with path.open("rb") as file:
+            with path.open("rb") as file:  # Unlike stat, opening gets the size from an NFS server.
+                size = os.fstat(file.fileno()).st_size
+                if size < log.offset and to_the_end and self._options.stream:
+                    self._show(
+                        progress, [f"[... the rest is left out here: see {short_path(path)} ...]"]
+                    )
+                if size <= log.offset and not (to_the_end and log.partial_line):
+                    return
                 start = file.seek(max(log.offset, size - _MAX_READ))
                 data = file.read(max(0, size - start)) if self._options.stream else b""
         except OSError as error:
@@ -290,6 +302,19 @@ class JobMonitor:
         self._context.console.note(
             "\n".join(f"{progress.job.name} | {line}" for line in text.split("\n"))
         )
+
+
+def _append_scheduler_log(attempt: JobAttempt) -> None:
+    """Move the output that the scheduler kept for itself to the end of the job's log."""
+    if not attempt.scheduler_log:
+        return
+    path = Path(attempt.scheduler_log)
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as own:
+        if os.fstat(own.fileno()).st_size:
+            with Path(attempt.log).open("ab") as log:
+                log.write(b"\n[the scheduler's own output for this job]\n")
+                shutil.copyfileobj(own, log)
+        path.unlink()
 
 
 def _modified_at(path: Path) -> float:

@@ -20,6 +20,7 @@ from fabci.pipelines.recording import blocked_by, unblocks_dependents
 from fabci.pipelines.schedulers.api import JobState
 from fabci.pipelines.schedulers.recovery import recorded_ids
 from fabci.pipelines.schedulers.registry import poll_jobs
+from fabci.pipelines.shared_files import Listings
 from fabci.pipelines.state import JobAttempt, JobProgress, PipelineState
 from fabci.results.report_file import INTERNAL_DIR
 
@@ -104,6 +105,7 @@ def adopt_jobs(context: Context, state: PipelineState, journal: SubmissionJourna
     if statuses is None:
         raise InfrastructureError(f"{scheduler.name} does not answer")
     by_name, waiting = {progress.job.name: progress for progress in state.jobs}, set()
+    listings = Listings()
 
     def may_succeed(need: JobProgress) -> bool:
         return bool(need.attempt or (need.case and unblocks_dependents(need.case)))
@@ -113,7 +115,7 @@ def adopt_jobs(context: Context, state: PipelineState, journal: SubmissionJourna
         if progress.case or not attempt or attempt.command != command_digest(progress.job):
             continue
         now = statuses[attempt.id].state
-        is_alive = Path(attempt.result).exists() or not now.is_over
+        is_alive = listings.has(Path(attempt.result)) or not now.is_over
         if is_alive and all(may_succeed(by_name[need]) for need in progress.job.needs):
             progress.attempt = attempt
             waiting |= {attempt.id} if now is JobState.PENDING else set()

@@ -35,6 +35,8 @@ class JobAttempt(Struct, omit_defaults=True):
     """The time from which it has waited only for resources. 0 while it waits for other jobs."""
     started: float = 0.0
     ended: float = 0.0
+    scheduler_log: str = ""
+    """A file in which the scheduler delivers more of the job's output when the job ends."""
 
 
 class JobProgress(Struct, omit_defaults=True):

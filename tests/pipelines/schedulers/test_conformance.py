@@ -1,14 +1,22 @@
-"""The same scenarios for this machine, real Slurm, PBS's commands over it, and a plug-in."""
+"""The same scenarios for this machine, real Slurm, PBS's commands over it, and a plug-in.
+
+With TEST_FABCI_SCHEDULER=slurm or pbs, they run on the site's own server and nowhere else. The
+table of that name in the settings file TEST_FABCI_SITE then gives the queue and account, and
+pytest's --basetemp must be a directory that the nodes share.
+"""
 
 import contextlib
 import itertools
 import json
+import os
 import runpy
 import tempfile
+import time
 
 import psutil
 import pytest
 
+from fabci.config.loading import Override, load_settings
 from fabci.config.pipeline import Job
 from fabci.execution.host import LocalHost
 from fabci.execution.machine.packages import find_program
@@ -22,14 +30,24 @@ from fabci.pipelines.schedulers import api
 from fabci.pipelines.schedulers.api import JobState, JobStatus, Submission
 from fabci.pipelines.schedulers.local import LocalScheduler
 from fabci.pipelines.schedulers.recovery import cancel_all
-from fabci.pipelines.schedulers.registry import SchedulerSetup
-from fabci.pipelines.schedulers.script import ScriptJob, write_script
+from fabci.pipelines.schedulers.registry import SchedulerSetup, chosen_scheduler
+from fabci.pipelines.schedulers.script import ScriptJob, start_marker, write_script
 from tests.lab.hosts import lab
 from tests.lab.workspace import ROOT, command_of, eventually, lacking
 
-EVERY = pytest.mark.parametrize("bench", ["local", "slurm", "pbs", "spool"], indirect=True)
-BATCH = pytest.mark.parametrize("bench", ["slurm", "pbs", "spool"], indirect=True)
-CLUSTER = pytest.mark.parametrize("bench", ["slurm", "pbs"], indirect=True)
+SITE = os.environ.get("TEST_FABCI_SCHEDULER")
+_SITE_VARIABLES = {name: value for name, value in os.environ.items() if name.startswith("SLURM_")}
+
+
+def on(*schedulers):
+    return pytest.mark.parametrize("bench", [SITE] if SITE else schedulers, indirect=True)
+
+
+EVERY = on("local", "slurm", "pbs", "spool")
+BATCH = on("slurm", "pbs", "spool")
+CLUSTER = on("slurm", "pbs")
+LAB_ONLY = pytest.mark.skipif(bool(SITE), reason="it needs the lab's own cluster")
+UNKNOWN = "9999999"
 SECRET = "s3cret, 'quoted'\r\n$(second) \\line"
 
 
@@ -42,11 +60,12 @@ class Bench:
         self.scripts.mkdir(parents=True)
         self.logs.mkdir()
         self.ids, self._serial = [], itertools.count()
-        self.tells_codes = scheduler.name != "pbs"
+        self.is_real_pbs = scheduler.name == "pbs" and scheduler.flavour != "slurm"
+        self.tells_codes = scheduler.name != "pbs" or self.is_real_pbs
         """Slurm's qstat says only that a job is over."""
 
     def submission(self, code, name="job", env=None, after=(), **resources):
-        job = Job(name, ["sh", "-ec", code], **resources)
+        job = Job(name, ["sh", "-ec", code], **({"timeout": 600} if SITE else {}) | resources)
         command = Command(job.argv, env or {}, self.path)
         if self.scheduler.is_batch:
             script = self.scripts / f"{next(self._serial)}.sh"
@@ -101,10 +120,20 @@ def example_scheduler(monkeypatch, state):
     return SchedulerSetup("spool").create()
 
 
+def sites_scheduler(monkeypatch):
+    for name, value in _SITE_VARIABLES.items():
+        monkeypatch.setenv(name, value)
+    chosen = Override("pipeline.scheduler", SITE, "TEST_FABCI_SCHEDULER")
+    settings = load_settings(os.environ.get("TEST_FABCI_SITE", os.devnull), [chosen])
+    return chosen_scheduler(settings).create()
+
+
 @pytest.fixture
 def bench(request, tmp_path, monkeypatch):
     with contextlib.ExitStack() as held:
-        if request.param == "local":
+        if SITE:
+            scheduler = sites_scheduler(monkeypatch)
+        elif request.param == "local":
             monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
             supervisor = held.enter_context(Supervisor(tmp_path / "state", Signals(), Secrets()))
             scheduler = LocalScheduler(LocalHost(supervisor, "", [0]), jobs=4)
@@ -165,11 +194,35 @@ def test_a_job_waits_for_its_release_and_for_its_parents_to_succeed(bench):
     bench.endings(child, failing)
     assert child.log.read_text() == "made\n"
     assert bench.status(held).state is JobState.PENDING
-    stuck = JobState.NEVER if bench.tells_codes else JobState.PENDING
-    eventually(lambda: bench.status(orphan).state is stuck)
+    stuck = {JobState.NEVER if bench.tells_codes else JobState.PENDING}
+    stuck |= {JobState.CANCELLED, JobState.VANISHED} if SITE else set()  # a server may delete it
+    eventually(lambda: bench.status(orphan).state in stuck)
     assert not (bench.path / "held").exists() and not (bench.path / "orphan").exists()
 
 
+@pytest.mark.slow
+@BATCH
+def test_jobs_that_are_cancelled_as_they_start_leave_no_process(bench):
+    beat = 'while :; do echo >>"$0"; sleep 0.05; done'
+    for number in range(8):
+        handle = bench.start(f"setsid sh -c '{beat}' beats & sleep 600", name=f"job{number}")
+        began = start_marker(bench.scripts / f"{number}.result")
+        eventually(lambda: began.name in os.listdir(bench.scripts))  # noqa: B023, PTH208
+        bench.scheduler.cancel([handle.id])
+        bench.endings(handle)
+        # Only a script that got TERM and saw the end of its processes writes one of these.
+        written = {f"{number}.result", f"{number}.result.none"}
+        assert bench.is_real_pbs or written & set(os.listdir(bench.scripts))  # noqa: PTH208
+
+    def is_quiet():
+        (beats := bench.path / "beats").write_text("")
+        time.sleep(0.5)
+        return not beats.read_text()
+
+    eventually(is_quiet, 30)
+
+
+@LAB_ONLY
 @CLUSTER
 def test_a_job_gets_the_nodes_cores_queue_and_time_that_it_asks_for(bench, cluster):
     handle = bench.hold("true", "sized", nodes=2, cores=3, partition="b", timeout=61)
@@ -180,19 +233,21 @@ def test_a_job_gets_the_nodes_cores_queue_and_time_that_it_asks_for(bench, clust
 @BATCH
 def test_jobs_that_are_gone_trouble_no_other(bench):
     cancelled, kept = bench.hold("true"), bench.hold("true")
-    bench.scheduler.cancel([cancelled.id, "999999"])
-    bench.scheduler.release([cancelled.id, "999999"])
+    gone = [cancelled.id] if SITE else [cancelled.id, UNKNOWN]  # there it may be someone's job
+    bench.scheduler.cancel(gone)
+    bench.scheduler.release(gone)
     bench.endings(cancelled)
-    answer = bench.scheduler.poll([cancelled.id, "999999", kept.id])
+    answer = bench.scheduler.poll([cancelled.id, UNKNOWN, kept.id])
     assert answer[cancelled.id].state.is_over and answer[cancelled.id].code != 0
-    assert (answer["999999"].state, answer[kept.id].state) == (JobState.VANISHED, JobState.PENDING)
-    assert bench.scheduler.poll(["999999"]) == {"999999": JobStatus(JobState.VANISHED)}
+    assert (answer[UNKNOWN].state, answer[kept.id].state) == (JobState.VANISHED, JobState.PENDING)
+    assert bench.scheduler.poll([UNKNOWN]) == {UNKNOWN: JobStatus(JobState.VANISHED)}
 
 
 @pytest.mark.slow
 @CLUSTER
 def test_a_refusal_gives_the_cause(bench):
-    with pytest.raises(FabciError, match=r"did not take it.*invalid partition specified: no;touch"):
+    cause = "(queue|destination)" if bench.is_real_pbs else "invalid partition specified: no;touch"
+    with pytest.raises(FabciError, match=f"did not take it.*{cause}"):
         bench.hold("true", partition="no;touch x")
     assert not list(bench.path.rglob("x"))
 
@@ -202,7 +257,7 @@ def test_recovery_cancels_the_jobs_of_one_run(bench, tmp_path):
     other = Bench(bench.scheduler, tmp_path / "other")
     ours, theirs = bench.hold("true"), other.hold("true")
     bench.ids.append(theirs.id)
-    (bench.scripts / "ids").write_text(f"{ours.id}\n999999\n")
+    (bench.scripts / "ids").write_text(f"{ours.id}\n{'' if SITE else UNKNOWN}\n")
     cancel_all(SchedulerSetup(bench.scheduler.name).create(), bench.scripts)
     assert bench.status(ours).state.is_over and bench.status(theirs).state is JobState.PENDING
 
@@ -216,6 +271,7 @@ def test_describing_a_job_submits_nothing(bench):
 
 
 @pytest.mark.slow
+@LAB_ONLY
 @CLUSTER
 def test_a_controller_that_hangs_gives_no_answer_until_it_is_back(bench, cluster):
     handle = bench.hold("true")
@@ -231,7 +287,8 @@ def test_a_controller_that_hangs_gives_no_answer_until_it_is_back(bench, cluster
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("bench", ["pbs"], indirect=True)
+@LAB_ONLY
+@on("pbs")
 def test_a_pipeline_runs_through_qsub(bench, cluster, ws):
     ws.write(
         "fabci.toml",

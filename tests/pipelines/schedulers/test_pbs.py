@@ -10,9 +10,10 @@ import pytest
 from fabci.config.pipeline import Job
 from fabci.model.commands import Command
 from fabci.model.errors import InfrastructureError, UsageError
-from fabci.pipelines.schedulers.api import JobState, JobStatus, Submission
+from fabci.pipelines.schedulers.api import JobState, JobStatus, QueueFull, Submission
 from fabci.pipelines.schedulers.pbs import Pbs, PbsScheduler, run_marker
 from fabci.pipelines.schedulers.recovery import cancel_all
+from tests.lab.pipelines import job, toml
 
 PRO, TORQUE = Pbs("pro"), Pbs("torque")
 INVALID_JSON = '{"Jobs":{"9.srv":{"job_state":"F","Variable_List":{"BUILD":042},"Exit_status":2}}}'
@@ -144,8 +145,8 @@ def test_a_job_gets_its_environment_by_its_script(
     assert "s3cret" not in str(tools.calls()) + (tools.path / "env").read_text()
 
     on_the_node = {"PATH": os.defpath, "PBS_JOBID": "9.srv.org", "PBS_NODEFILE": "/aux/9.srv"}
-    job = subprocess.run(["sh", tools.path / "spooled"], env=on_the_node, cwd="/")
-    assert job.returncode == 3
+    ended = subprocess.run(["sh", tools.path / "spooled"], env=on_the_node, cwd="/")
+    assert ended.returncode == 3
     assert handle.log.read_bytes().decode() == f"{secret}|042||{hosts}|{tools.path}|\n"
 
 
@@ -228,7 +229,7 @@ TORQUE_JOBS = [
 )
 def test_states(tools, options, table, queries):
     jobs = {f"{number}.srv.example.org": row[0] for number, row in enumerate(table)}
-    text = "".join(full(one, **job) for one, job in jobs.items())
+    text = "".join(full(one, **shown) for one, shown in jobs.items())
     unknown = f"qstat: Unknown Job Id {'Error ' * (options is TORQUE)}99.srv\n"
     replies = dict.fromkeys(queries, tools.reply(err="qstat: invalid option -- 'F'\n", code=2))
     replies[queries[-1]] = tools.reply(
@@ -268,6 +269,73 @@ def test_a_pipeline_gets_its_verdict_despite_invalid_json(ws, tools):
     ws.write("fabci.toml", '[[job]]\nname = "job"\nrun = "echo said; exit 2"')
     result = ws.run("run-pipeline", "--scheduler", "pbs", code=1)
     assert ws.only_case()["reason"] == "ended with exit 2" and "job | said" in result.text
+
+
+def run_at_once(tools, first=""):
+    """A PBS Pro without history, whose jobs run while they are released."""
+    unknown = 'for id; do case $id in *.srv) echo "qstat: Unknown Job Id $id" >&2 ;; esac; done'
+    tools.define("qstat", f"{unknown}; exit 153")
+    number = 'id=$(grep -c ^qsub "$D/calls").srv'
+    tools.define("qsub", f'{first}\n{number}; cat >"$D/$id"; : >"$D/queued"; echo $id')
+    run = 'env -i PBS_JOBID=$id sh "$D/$id"'
+    tools.define("qrls", f'for id; do {run}; done; rm "$D/queued"')
+
+
+ON_PBS = ("run-pipeline", "--scheduler", "pbs")
+FULL = "qsub: would exceed queue workq's per-user limit\n"
+
+
+@pytest.mark.parametrize(
+    ("said", "may_never_fit"),
+    [
+        (FULL, False),
+        ("qsub: would exceed complex's per-group limit of jobs in 'Q' state", False),
+        ("qsub: Maximum number of jobs for user ci already in queue workq", False),
+        ("qsub: Maximum number of jobs already in queue for user MSG=total number", False),
+        ("qsub: would exceed per-user limit on resource ncpus in queue workq", True),
+        ("qsub: would exceed user ci's limit on resource ncpus in complex", True),
+    ],
+)
+def test_a_full_queue_is_told_from_a_refusal(tools, tmp_path, said, may_never_fit):
+    tools.define("qsub", tools.reply(err=said, code=38))
+    with pytest.raises(QueueFull) as refusal:
+        PbsScheduler(PRO).submit(submission(tmp_path))
+    assert refusal.value.may_never_fit == may_never_fit
+
+
+def test_jobs_wait_for_room_in_a_full_queue(ws, tools):
+    run_at_once(tools, f'[ ! -e "$D/queued" ] || {{ {tools.reply(err=FULL, code=38)}; }}')
+    jobs = toml(job("a", "touch a"), job("b", "test -e a", needs=["a"]), before='pbs.flavour="pro"')
+    ws.write("fabci.toml", jobs)
+    assert "waiting for room in the queue" in ws.run(*ON_PBS).stderr
+    assert ws.outcomes() == {"a": "passed", "b": "passed"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("said", "flags"),
+    [
+        (FULL, ["--queue-timeout", "0.2"]),
+        ("qsub: would exceed limit on resource ncpus in complex", []),
+    ],
+)
+def test_a_job_for_which_there_is_never_room_is_an_error(ws, tools, said, flags):
+    run_at_once(tools, tools.reply(err=said, code=38))
+    ws.write("fabci.toml", toml(job("a"), before='pbs.flavour = "pro"'))
+    ws.run(*ON_PBS, *flags, code=65)
+    assert said.strip() in ws.only_case()["reason"]
+
+
+def test_the_output_that_pbs_delivers_is_shown_masked_and_checked(ws, tools):
+    run_at_once(tools)
+    report = "==7==ERROR: AddressSanitizer: heap-use-after-free on address 0x1"
+    code = f'printf "%s\\n" "node 2 has $A_TOKEN" "{report}" >fabci-out/logs/pipeline/a.pbs'
+    settings = toml(job("a", code, env={"A_TOKEN": "hush-hush"}), before='pbs.flavour = "pro"')
+    ws.write("fabci.toml", settings)
+    assert "a | node 2 has ***" in ws.run(*ON_PBS, code=1).stderr
+    assert "AddressSanitizer" in ws.only_case()["reason"]
+    assert "node 2 has ***" in ws.log(ws.only_case()["outputs"][0])
+    assert not list(ws.path.rglob("*.pbs"))
 
 
 def test_a_server_without_history_is_asked_without_x_until_it_has_one(tools):

@@ -114,7 +114,7 @@ def test_a_vanished_job_is_judged_by_its_result(ws, tools):
 @pytest.mark.slow
 def test_a_vanished_job_without_a_result_is_an_error(ws, tools):
     queue(tools, "")
-    ws.run(*BATCH, code=65)
+    ws.run(*BATCH, env={"FABCI_PIPELINE_RESULT_DELAY": "0.2"}, code=65)
     assert error_of(ws) == "it vanished from the scheduler without a result"
 
 

@@ -48,6 +48,15 @@ class SchedulerUnavailable(SchedulerError):
     """
 
 
+class QueueFull(SchedulerError):
+    """A limit on queued jobs refused a submission. fabci tries again until there is room."""
+
+    def __init__(self, message: str, *, may_never_fit: bool = False) -> None:
+        """With `may_never_fit`, the limit is on resources, and the job alone may exceed it."""
+        super().__init__(message)
+        self.may_never_fit = may_never_fit
+
+
 class JobState(enum.Enum):
     """The state of a job. All but PENDING and RUNNING are final.
 
@@ -116,6 +125,9 @@ class JobHandle:
     log: Path
     """The file that gets the job's standard output and error while it runs. No two submissions
     share one, even if they have the same name. It need not exist until the job starts."""
+    scheduler_log: Path | None = None
+    """A file beside `log` in which the scheduler delivers any other output of the job. fabci moves
+    its content to the end of `log` once the job is over."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.id, str) or self.id.split() != [self.id]:

@@ -114,7 +114,9 @@ class PbsScheduler(Scheduler):
         )
         if found := _JOB_ID.findall(answer.out):
             self._held.add(found[-1])
-            return JobHandle(found[-1], log_of(submission, number_of(found[-1])))
+            own = submission.directory / _own_output(submission.job)
+            own.unlink(missing_ok=True)  # of an earlier attempt, since this one is still held
+            return JobHandle(found[-1], log_of(submission, number_of(found[-1])), own)
         if (again := self._without_ended_parents(submission)).after != submission.after:
             return self.submit(again)
         cause = answer.error_text if answer.status else f"no job id in {answer.out.strip()!r}"
@@ -229,6 +231,11 @@ def log_of(submission: Submission, number: str) -> Path:
     return submission.directory / f"{file_name(submission.job.name)}-{number}.out"
 
 
+def _own_output(job: Job) -> str:
+    """Return the name of PBS's output file, which gets what `pbsdsh` starts and PBS's messages."""
+    return f"{file_name(job.name)}.pbs"
+
+
 def qsub_arguments(submission: Submission, options: Pbs, flavour: PbsFlavour) -> list[str]:
     """Return the qsub command, to run in the submission's directory on `wrapper_script`."""
     job = submission.job
@@ -237,7 +244,7 @@ def qsub_arguments(submission: Submission, options: Pbs, flavour: PbsFlavour) ->
             f'job "{job.name}": PBS takes one queue, not "{queue}". '
             "Name one in [pipeline.partitions] or pbs.queue"
         )
-    output = f"{file_name(job.name)}.pbs"  # relative: PBS reads a host name before a colon
+    output = _own_output(job)  # relative: PBS reads a host name before a colon
     if flavour == "slurm":
         output = str(submission.directory.absolute() / output).replace("%", "%%")
     chosen = {

@@ -10,17 +10,24 @@ from pathlib import Path
 
 from fabci.execution.short_commands import run_command
 from fabci.model.errors import MissingPart
-from fabci.pipelines.schedulers.api import SchedulerError, SchedulerUnavailable
+from fabci.pipelines.schedulers.api import QueueFull, SchedulerError, SchedulerUnavailable
 
 _TIMEOUT = 120.0
 _IDS_PER_COMMAND = 500
 _OUTAGE = re.compile(
     r"unable to contact|timed out|connection refused|cannot connect|zero bytes were", re.IGNORECASE
 )
+# The words of PBS Pro and Torque, and the names of Slurm's limits on submitted jobs.
+_TOO_MANY_JOBS = re.compile(
+    r"Maximum number of jobs .*already in|would exceed .*'s per-\w+ limit|(?:Max|Grp)SubmitJob"
+)
+_TOO_MANY_RESOURCES = re.compile(r"would exceed .*limit on resource")
 
 
 def scheduler_error(message: str) -> SchedulerError:
-    """Return the exception for a tool's error message, which may indicate a temporary outage."""
+    """Return the exception for a tool's error message, which may be about something temporary."""
+    if _TOO_MANY_JOBS.search(message) or _TOO_MANY_RESOURCES.search(message):
+        return QueueFull(message, may_never_fit=not _TOO_MANY_JOBS.search(message))
     return SchedulerUnavailable(message) if _OUTAGE.search(message) else SchedulerError(message)
 
 
