@@ -109,7 +109,7 @@ class ProjectCheckout:
 
     def lists_tests(self) -> bool:
         """Return whether any Automake file sets TESTS."""
-        fragments = (name for name in source_files(self.root) if name.suffix in (".am", ".mk"))
+        fragments = (name for name in source_files(self.root) if name.endswith((".am", ".mk")))
         return any(_TESTS.search(_read_if_present(self.root / name)) for name in fragments)
 
     def has_check(self) -> bool:

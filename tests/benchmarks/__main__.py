@@ -7,6 +7,8 @@ from pathlib import Path
 import platformdirs
 
 from tests.benchmarks import (
+    bisection,
+    edits,
     fabtests,
     growth,
     history,
@@ -22,6 +24,8 @@ from tests.lab.workspace import Workspace
 
 BENCHMARKS = {
     "startup": startup,
+    "edits": edits,
+    "bisection": bisection,
     "fabtests": fabtests,
     "hosts": hosts,
     "rdma": rdma,

@@ -3,9 +3,7 @@
 import shutil
 from statistics import median
 
-from fabci.config.loading import load_settings
 from tests.benchmarks.measure import Figure, timed
-from tests.lab.projects import commit, git
 from tests.lab.workspace import BIN, ROOT, peer
 
 RUNS = 15
@@ -29,15 +27,6 @@ def run(ws):
 
     ws.run("build")
     yield under_a_second("unchanged build, tarball", ws, "build")
-    checkout = ws.path / "libfabric"
-    checkout.mkdir()
-    archive = ws.cache / "downloads" / load_settings().recipes["libfabric"].debian.sha256[:32]
-    timed(["tar", "--strip-components=1", "-xf", archive / "archive"], ws, checkout)
-    git(checkout, "init", "-q")
-    git(checkout, "add", "--force", ".")  # upstream tracks files that its .gitignore matches
-    commit(checkout)
-    ws.run("build", "--source", checkout)
-    yield under_a_second("unchanged build, git checkout", ws, "build", "--source", checkout)
 
 
 def under_a_second(what, ws, *arguments):

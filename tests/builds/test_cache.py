@@ -80,7 +80,9 @@ def test_a_build_that_runs_out_of_time_fails(ws, build):
 def test_a_prefix_that_was_written_to_is_rebuilt(build):
     (build() / "bin/hello").unlink()
     assert build.greeting() == "hello"
-    assert build.count() == 2
+    (program := build() / "bin/hello").chmod(0o755)
+    program.write_text("#!/bin/sh\necho tampered\n")
+    assert build.greeting() == "hello"
 
 
 def test_a_calling_makes_variables_do_not_leak_in(ws, build):

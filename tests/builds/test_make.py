@@ -67,7 +67,7 @@ def test_a_subdirectory_becomes_the_source_less_what_is_removed(ws, build, recip
     for source in ("whole", "whole/test/inner"):
         entry = build("--source", source).parent
         assert listing(entry / "source") == ["configure", "hello.c"]
-        assert listing(entry) == ["build", "entry.json", "prefix", "source"]
+        assert listing(entry) == ["build", "entry.json", "packages.json", "prefix", "source"]
     assert (ws.path / "whole/test/inner/bundled").exists()
 
 

@@ -1,33 +1,21 @@
-"""Runs the steps of a build, on this machine or on a remote host, and turns them into a case."""
+"""Where the steps of a build run: on this machine, or on a remote host."""
 
 import contextlib
 import os
-import shutil
-import time
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fabci.builds.cache import CacheEntry
-from fabci.builds.device_memory import check_source
-from fabci.builds.sources import Source
-from fabci.builds.steps import BuildConfiguration, BuildStep
+from fabci.builds.steps import BuildStep
 from fabci.config.references import compiler_for
 from fabci.context.context import Context
-from fabci.context.recorder import Recorder
-from fabci.execution.files import file_name, mask_file, remove_tree
-from fabci.execution.machine.packages import PACKAGES, install_hint
 from fabci.execution.machine.toolchain import Toolchain, find_toolchain
-from fabci.logs.build_log import first_error
 from fabci.model.commands import Exit
-from fabci.model.errors import FabciError, InfrastructureError, MissingPart
-from fabci.model.results import Case, Outcome, Output
-from fabci.model.text import excerpt
+from fabci.model.errors import MissingPart
 
 if TYPE_CHECKING:
     from fabci.execution.ssh.host import SshHost
-_AUTOTOOLS = ("autoconf", "automake", "libtool")
 
 
 class BuildHost:
@@ -41,6 +29,14 @@ class BuildHost:
         self._context = context
         self.facts = context.hosts.local.facts
 
+    @property
+    def jobs(self) -> int:
+        return self._context.settings.build.jobs or len(self.facts.cpus)
+
+    @property
+    def uses_ccache(self) -> bool:
+        return self._context.settings.build.ccache and self.can_use_ccache
+
     def toolchain(self) -> Toolchain:
         return find_toolchain(self._context.settings.compiler, self._context.settings)
 
@@ -49,10 +45,10 @@ class BuildHost:
         """Make the entry's source available for the block. What is built ends up in the entry."""
         yield
 
-    def run_step(self, step: BuildStep, log: Path, limit: float, lock_fd: int) -> Exit:
+    def run_step(self, step: BuildStep, log: Path, limit: float, lock_fds: Sequence[int]) -> Exit:
         assert step.command.cwd
         step.command.cwd.mkdir(parents=True, exist_ok=True)
-        return self._context.supervisor.run(step.command, log, limit, keep_fds=[lock_fd])
+        return self._context.supervisor.run(step.command, log, limit, keep_fds=lock_fds)
 
 
 class RemoteBuildHost(BuildHost):
@@ -102,7 +98,7 @@ class RemoteBuildHost(BuildHost):
         for archive in entry.prefix.rglob("*.la"):  # libtool would look where it was built
             archive.unlink()
 
-    def run_step(self, step: BuildStep, log: Path, limit: float, lock_fd: int) -> Exit:
+    def run_step(self, step: BuildStep, log: Path, limit: float, lock_fds: Sequence[int]) -> Exit:
         ended, cwd = self._host.run(step.command, log, limit), step.command.cwd
         assert cwd
         wanted = ["config.log"] if ended.status else ["config.h"] if step.check else []
@@ -111,108 +107,3 @@ class RemoteBuildHost(BuildHost):
                 cwd.mkdir(parents=True, exist_ok=True)
                 (cwd / name).write_bytes(os.fsencode(text))
         return ended
-
-
-@dataclass
-class BuildRunner:
-    """Runs the steps of one build in a cache entry, and returns the outcome as a case."""
-
-    context: Context
-    recorder: Recorder
-    entry: CacheEntry
-    lock_fd: int
-    """The entry's lock. Every step inherits it, so no new build starts while a killed one writes.
-    """
-    build_host: BuildHost
-
-    def build(
-        self,
-        source: Source,
-        configuration: BuildConfiguration,
-        steps: Iterator[BuildStep],
-        properties: dict[str, str],
-    ) -> Case:
-        """Build from scratch. The entry is marked finished if that succeeds, or else removed."""
-        began, clock = time.time(), time.monotonic()
-        outputs: list[Output] = []
-        remove_tree(self.entry.path)
-        self.entry.path.mkdir()
-        try:
-            with self.context.console.running(f"source: {source.description}", announce=True):
-                source.unpack(self.entry.source)
-            for part in configuration.parts:
-                if not (self.entry.source / part.directory).is_dir():
-                    raise FabciError(f"{source.description} has no {part.directory} directory")
-            if configuration.providers:
-                check_source(self.context.settings.fabtests, self.entry.source)
-            with self.build_host.staged(self.entry, configuration.needs.values()):
-                problem = self._run_steps(
-                    steps, outputs, clock + self.context.settings.build.timeout
-                )
-            for name in configuration.recipe.creates:
-                if not problem and not (self.entry.prefix / name).exists():
-                    problem = f"the build did not install {name}"
-            if not problem:
-                self.entry.mark_finished(self.context.supervisor.secrets.mask_all(properties))
-        finally:
-            if not self.entry.manifest():
-                remove_tree(self.entry.path)
-        return self._case(problem, began, clock, outputs)
-
-    def resume(self, steps: Iterator[BuildStep]) -> Case:
-        """Run further steps in an entry that is already built."""
-        began, clock = time.time(), time.monotonic()
-        outputs: list[Output] = []
-        problem = self._run_steps(steps, outputs, clock + self.context.settings.build.timeout)
-        return self._case(problem, began, clock, outputs)
-
-    def _case(self, problem: str, began: float, clock: float, outputs: list[Output]) -> Case:
-        outcome = Outcome.FAILED if problem else Outcome.PASSED
-        case = Case("build", outcome, problem, began, round(time.monotonic() - clock, 3), outputs)
-        if problem:
-            case.outputs, case.reproduce = outputs[-1:], self.context.reproduce()
-        return case
-
-    def _run_steps(self, steps: Iterator[BuildStep], outputs: list[Output], deadline: float) -> str:
-        """Run the steps until one fails. Return what went wrong, or an empty string."""
-        for step in steps:
-            assert step.command.cwd
-            log = (
-                self.recorder.logs
-                / f"{len(outputs) + 1}-{file_name(step.name.replace(' ', '-'))}.log"
-            )
-            with self.context.console.running(step.name, announce=True):
-                left = deadline - time.monotonic()
-                ended = self.build_host.run_step(step, log, left, self.lock_fd)
-            relative = str(log.relative_to(self.context.report.out.path))
-            outputs.append(output := Output(step.name, str(step.command), str(ended), relative))
-            if ended.stopped:
-                problem = (
-                    f"timed out after {self.context.settings.build.timeout:g} s in {step.name}"
-                )
-            elif ended.status:
-                problem = f"{step.name} ended with {ended}"
-            elif not (problem := (step.check and step.check()) or ""):
-                continue
-            output.excerpt = excerpt(log)
-            self._keep_config_log(step.command.cwd, log)
-            _raise_if_infrastructure(step, output.excerpt)
-            if ended.status > 0 and (error := first_error(log)):
-                output.excerpt = error.context
-                return f"{problem}: {error.line}"
-            return problem
-        return ""
-
-    def _keep_config_log(self, tree: Path, log: Path) -> None:
-        if (tree / "config.log").is_file():
-            copy = Path(shutil.copyfile(tree / "config.log", log.with_name("config.log")))
-            mask_file(copy, self.context.supervisor.secrets)
-
-
-def _raise_if_infrastructure(step: BuildStep, output: str) -> None:
-    """Raise for a failure that is the machine's fault, and says nothing about the source."""
-    if "No space left on device" in output:
-        raise InfrastructureError(f"{step.name} ran out of disk space in {step.command.cwd}")
-    lacking = [need for need in PACKAGES if need.package in _AUTOTOOLS and not need.is_installed]
-    if step.name.endswith("autogen") and lacking:
-        raise InfrastructureError(f"autogen needs the autotools. Run: {install_hint(lacking)}")

@@ -3,6 +3,7 @@
 Directories and single programs that a recipe leaves out can be made later, on demand.
 """
 
+import itertools
 import os
 import re
 import shlex
@@ -11,8 +12,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from fabci.builds.build_hosts import BuildHost, BuildRunner
+from fabci.builds.build_hosts import BuildHost
+from fabci.builds.build_runner import BuildRunner
 from fabci.builds.cache import BUILDS, Cache, CacheEntry
+from fabci.builds.dev_packages import packages_have_changed
 from fabci.builds.device_memory import device_flags
 from fabci.builds.providers import choose_providers
 from fabci.builds.sources import Source, find_source
@@ -97,6 +100,13 @@ def build_project(
             raise
 
     cache, entry = Cache(Path(settings.cache)), _entry(context, label, configuration, source)
+    # A task may ask for the same build several times.
+    is_clean = settings.build.clean and project == settings.project
+    is_clean = is_clean and all(suite.name != name for suite in context.report.suites)
+    if is_clean and entry.path.exists() and not context.dry_run:
+        if entry.manifest() and not cache.remove(entry.path):
+            entry.mark_replaced()
+        entry = _entry(context, label, configuration, source)
     properties |= {
         "source": source.description,
         **source.properties,
@@ -105,10 +115,8 @@ def build_project(
         "platform": build_host.facts.platform,
         "prefix": str(entry.prefix),
     }
-    jobs = settings.build.jobs or len(build_host.facts.cpus)
-    ccache = settings.build.ccache and build_host.can_use_ccache
-    steps = configuration.steps(entry, jobs, ccache=ccache)
     if context.dry_run:
+        steps = configuration.steps(entry, build_host.jobs, ccache=build_host.uses_ccache)
         _show(context, name, entry, source, steps)
         return BuildResult(entry.prefix, properties, entry, configuration)
 
@@ -118,7 +126,7 @@ def build_project(
         else:
             with open_suite(context, name, properties, kind=BUILD) as recorder:
                 runner = BuildRunner(context, recorder, entry, lock.fd, build_host)
-                case = recorder.add(runner.build(source, configuration, steps, properties))
+                case = recorder.add(runner.build(source, configuration, properties, clean=is_clean))
             if case.outcome is not Outcome.PASSED:
                 raise Reported(f"not run: {name} failed", EXIT_FAILED)
     return BuildResult(entry.prefix, properties, entry, configuration)
@@ -143,13 +151,12 @@ def build_deferred(
         return
     if (platform := build.properties.get("platform")) != context.hosts.local.facts.platform:
         raise MissingPart(f"{directory} is made on demand, which cannot be done for {platform}")
-    jobs = options.jobs or len(usable_cpus())
-    env = configuration.environment(entry, jobs, ccache=options.ccache) if configuration else {}
-    steps = deferred_steps(entry.tree / directory, jobs, arguments, env)
     done = entry.path / f"made-{file_name(directory)}"
     name = f"build({label_of(entry.path)} {directory})"
     if context.dry_run:
-        _show_steps(context, steps)
+        jobs = options.jobs or len(usable_cpus())
+        env = configuration.environment(entry, jobs, ccache=options.ccache) if configuration else {}
+        _show_steps(context, deferred_steps(entry.tree / directory, jobs, arguments, env))
         return
     # Under a lock of its own, so that tests of the rest of the build need not wait for it.
     with Cache(Path(context.settings.cache)).lock_for_writing(
@@ -158,9 +165,8 @@ def build_deferred(
         if done.exists():
             return
         with open_suite(context, name, build.properties, kind=BUILD) as recorder:
-            case = recorder.add(
-                BuildRunner(context, recorder, entry, lock.fd, BuildHost(context)).resume(steps)
-            )
+            runner = BuildRunner(context, recorder, entry, lock.fd, BuildHost(context))
+            case = recorder.add(runner.make_deferred(configuration, directory, arguments))
         if case.outcome is not Outcome.PASSED:
             raise Reported(f"not run: {name} failed", EXIT_FAILED)
         done.touch()
@@ -178,8 +184,17 @@ def _identify(context: Context, project: str, build_host: BuildHost) -> tuple[st
 def _entry(
     context: Context, label: str, configuration: BuildConfiguration, source: Source
 ) -> CacheEntry:
-    key = configuration.key(source.digest)
-    return CacheEntry(Path(context.settings.cache, BUILDS, f"{file_name(label)}-{key}"))
+    """Return the entry for a build, whether it exists or not.
+
+    Only configure can tell which development packages a build depends on. So one key may have
+    several entries, which are numbered, and the first that fits this machine is taken.
+    """
+    digests = (f"{source.digest}{number or ''}" for number in itertools.count())
+    names = (f"{file_name(label)}-{configuration.key(digest)}" for digest in digests)
+    entries = (CacheEntry(Path(context.settings.cache, BUILDS, name)) for name in names)
+    return next(
+        one for one in entries if not (one.is_replaced() or packages_have_changed(one.path))
+    )
 
 
 def label_of(entry_path: Path) -> str:

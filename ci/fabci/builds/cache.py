@@ -1,24 +1,37 @@
 """The cache of builds, downloads, git repositories and guest images, shared by concurrent runs."""
 
 import contextlib
+import math
 import os
+import shutil
 import stat
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
 from fabci.context.context import Context
-from fabci.execution.files import remove_tree, replace_atomically, short_digest
-from fabci.execution.locks import FileLock
+from fabci.execution.files import list_tree, remove_tree, replace_atomically, short_digest
+from fabci.execution.locks import FileLock, locked
 from fabci.model.secrets import MASK
 
 BUILDS, DOWNLOADS, REPOSITORIES, IMAGES = "builds", "downloads", "git", "images"
-_OTHER_KINDS = {DOWNLOADS: "download", REPOSITORIES: "git repository", IMAGES: "lab image"}
+WARM_TREES = "warmed"
+"""As long as BUILDS, so that an entry's path can replace a warm tree's inside a program."""
+_OTHER_KINDS = {
+    WARM_TREES: "warm tree",
+    DOWNLOADS: "download",
+    REPOSITORIES: "git repository",
+    IMAGES: "lab image",
+}
+WARM_STATE = "state.json"
 CACHE_TAG = "CACHEDIR.TAG"
 _MANIFEST = "entry.json"
+_REPLACED = "replaced"
+_SIZE = "size-of-builds"
 _VERSION = 1
 
 
@@ -66,17 +79,31 @@ class CacheEntry:
 
     def mark_finished(self, properties: dict[str, str]) -> None:
         """Make the files read-only and write the manifest, which marks the build as finished."""
-        for path, status in _files(self.path):
-            if stat.S_ISREG(status.st_mode):
-                path.chmod(stat.S_IMODE(status.st_mode) & ~0o222)
+        for name, status in list_tree(self.path).items():
+            if stat.S_ISREG(status.st_mode) and status.st_mode & 0o222:
+                (self.path / name).chmod(stat.S_IMODE(status.st_mode) & ~0o222)
         manifest = Manifest(_VERSION, properties, self._installed())
         replace_atomically(self.path / _MANIFEST, msgspec.json.encode(manifest), durable=True)
 
+    def mark_replaced(self) -> None:
+        """Hand the build out no more, but leave it as it is for the runs that are using it."""
+        (self.path / _REPLACED).touch()
+
+    def is_replaced(self) -> bool:
+        return (self.path / _REPLACED).exists()
+
+    def stop_sharing(self) -> None:
+        """Give the entry its own source and tree, before something runs that may write to them."""
+        for root in (self.source, self.tree):
+            for name, status in list_tree(root).items():
+                if stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
+                    Path(shutil.copy2(root / name, self.path / "copy")).replace(root / name)
+
     def _installed(self) -> str:
         listing = sorted(
-            f"{path.relative_to(self.prefix)} {status.st_size} {int(status.st_mtime)}"
-            for path, status in _files(self.prefix)
-            if "__pycache__" not in path.parts and not stat.S_ISLNK(status.st_mode)
+            f"{name} {status.st_size} {int(status.st_mtime)}"
+            for name, status in list_tree(self.prefix).items()
+            if "__pycache__" not in name.split("/") and stat.S_ISREG(status.st_mode)
         )
         return short_digest("\n".join(listing), 32)
 
@@ -86,7 +113,8 @@ class CacheItem:
     """A build, a download, a git repository or an image, for listing and pruning."""
 
     path: Path
-    size: int
+    sizes: Mapping[int, int]
+    """The size of each file, by its inode. Builds share files."""
     idle: float
     """Seconds since it was last used."""
     description: str
@@ -101,9 +129,7 @@ class Cache:
 
     def use(self, context: Context, path: Path) -> None:
         """Keep `path` from being pruned until the task ends."""
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if not (tag := self.root / path.parent.name / CACHE_TAG).exists():
-            tag.write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
+        self._create(path.parent)
         lock = context.held.enter_context(self._lock(path, "use"))
         context.signals.wait_for(
             lambda: lock.acquire(shared=True, wait=False), what=f"the pruning of {path}"
@@ -125,71 +151,110 @@ class Cache:
                 )
             yield lock
 
-    def items(self) -> list[CacheItem]:
-        """Return all that is in the cache, the most recently used first."""
+    @contextlib.contextmanager
+    def lock_if_free(self, path: Path) -> Iterator[FileLock | None]:
+        """Lock `path` against all other use and against pruning, or yield None if it is in use."""
+        self._create(path.parent)
+        with self._lock(path, "use") as lock:
+            yield lock if lock.acquire(wait=False) else None
+
+    def grow(self, added: int, most: int) -> list[str]:
+        """Note that builds take `added` more bytes. Beyond `most`, remove the least recently used.
+
+        Measuring the cache is slow, so that is done only when the running total is too large.
+        """
+        record, removed = self.root / _SIZE, []
+        with locked(self.root / "locks" / _SIZE):
+            try:
+                total = int(record.read_text()) + added
+            except (FileNotFoundError, ValueError):
+                total = None
+            if total is None or total > most:
+                kinds = (BUILDS, WARM_TREES)
+                if (total := _total(items := self.items(kinds))) > most:
+                    # Leave some room, or else every build would measure the cache.
+                    removed = list(prune(self, items, math.inf, most * 4 // 5, dry_run=False))
+                    total = _total(self.items(kinds))
+            replace_atomically(record, f"{total}\n".encode())
+        return removed
+
+    def items(self, kinds: Iterable[str] = (BUILDS, *_OTHER_KINDS)) -> list[CacheItem]:
+        """Return what is in the cache, the most recently used first."""
         items = []
-        for kind in (BUILDS, *_OTHER_KINDS):
+        for kind in kinds:
             for path in (self.root / kind).glob("*"):
                 with contextlib.suppress(FileNotFoundError):  # pruned meanwhile
                     if path.is_dir():
                         items.append(_item(kind, path))
         return sorted(items, key=lambda item: item.idle)
 
-    def remove(self, item: CacheItem, *, dry_run: bool = False) -> bool:
+    def remove(self, path: Path, *, dry_run: bool = False) -> bool:
         """Remove an item. Return False, and keep it, if a run is using it."""
-        with self._lock(item.path, "use") as lock:
+        with self._lock(path, "use") as lock:
             if not lock.acquire(wait=False):
                 return False
             if not dry_run:
-                (item.path / _MANIFEST).unlink(missing_ok=True)  # first, in case we are killed
-                remove_tree(item.path)
+                for mark in (_MANIFEST, WARM_STATE):  # first, in case we are killed
+                    (path / mark).unlink(missing_ok=True)
+                remove_tree(path)
             return True
+
+    def _create(self, directory: Path) -> None:
+        directory.mkdir(parents=True, exist_ok=True)
+        if not (tag := directory / CACHE_TAG).exists():
+            tag.write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
 
     def _lock(self, path: Path, purpose: str) -> FileLock:
         return FileLock(self.root / "locks" / f"{path.name}.{purpose}")
 
 
 def _item(kind: str, path: Path) -> CacheItem:
-    # An image's disk is a sparse file.
-    size = sum(one.st_blocks * 512 if kind == IMAGES else one.st_size for _, one in _files(path))
+    sizes = {
+        one.st_ino: one.st_blocks * 512 if kind == IMAGES else one.st_size  # a disk is sparse
+        for one in list_tree(path).values()
+        if not stat.S_ISDIR(one.st_mode)
+    }
     idle = max(0.0, time.time() - path.stat().st_mtime)
     if kind != BUILDS:
-        return CacheItem(path, size, idle, _OTHER_KINDS[kind], True)
+        return CacheItem(path, sizes, idle, _OTHER_KINDS[kind], True)
     if manifest := CacheEntry(path).manifest():
-        return CacheItem(path, size, idle, f"build of {manifest.properties['source']}", True)
-    return CacheItem(path, size, idle, "unfinished build", False)
+        return CacheItem(path, sizes, idle, f"build of {manifest.properties['source']}", True)
+    return CacheItem(path, sizes, idle, "unfinished build", False)
 
 
-def _files(root: Path) -> Iterator[tuple[Path, os.stat_result]]:
-    for directory, _, names in os.walk(root):
-        for path in (Path(directory, name) for name in names):
-            with contextlib.suppress(FileNotFoundError):
-                yield path, path.lstat()
+def size_of(path: Path) -> int:
+    return sum(status.st_size for status in list_tree(path).values())
+
+
+def _total(items: Iterable[CacheItem]) -> int:
+    return sum({inode: size for item in items for inode, size in item.sizes.items()}.values())
 
 
 def list_cache(cache: Cache) -> Iterator[str]:
     """Yield a line for each item in the cache, and one with the total."""
     items = cache.items()
     for item in items:
-        yield f"{_size(item.size):>9}  {_age(item.idle):>4} idle  {_name(item)}  {item.description}"
-    yield f"{_size(sum(item.size for item in items)):>9}  in {len(items)} items at {cache.root}"
+        size = _size(_total([item]))
+        yield f"{size:>9}  {_age(item.idle):>4} idle  {_name(item)}  {item.description}"
+    yield f"{_size(_total(items)):>9}  in {len(items)} items at {cache.root}"
 
 
-def prune_cache(
-    cache: Cache, max_idle: float, max_size: int | None, *, dry_run: bool
+def prune(
+    cache: Cache, items: list[CacheItem], max_idle: float, max_size: int | None, *, dry_run: bool
 ) -> Iterator[str]:
     """Remove unfinished builds, what has been idle too long, then the oldest until the rest fits.
 
     Yield a line for each item, and one with the total.
     """
-    items = sorted(cache.items(), key=lambda item: (item.finished, -item.idle))
-    before = left = sum(item.size for item in items)
-    for item in items:
+    holders = Counter(inode for item in items for inode in item.sizes)
+    before = left = _total(items)
+    for item in sorted(items, key=lambda item: (item.finished, -item.idle)):
         if item.finished and item.idle < max_idle and (max_size is None or left <= max_size):
             continue
-        if cache.remove(item, dry_run=dry_run):
-            left -= item.size
-            yield f"{'would remove' if dry_run else 'removed'} {_name(item)} ({_size(item.size)})"
+        if cache.remove(item.path, dry_run=dry_run):
+            holders.subtract(item.sizes.keys())
+            left -= (freed := sum(size for inode, size in item.sizes.items() if not holders[inode]))
+            yield f"{'would remove' if dry_run else 'removed'} {_name(item)} ({_size(freed)})"
         else:
             yield f"kept {_name(item)}: in use"
     yield f"{_size(before - left)} {'to free' if dry_run else 'freed'}, {_size(left)} left"

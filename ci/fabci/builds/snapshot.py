@@ -1,15 +1,20 @@
 """The source files of a directory: which they are, their digest, and a copy of them."""
 
+# For thousands of files, pathlib would take longer than hashing them.
+# ruff: noqa: PTH112, PTH113, PTH114, PTH115, PTH116, PTH118
+
 import hashlib
 import os
 import shutil
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from fabci.builds.cache import CACHE_TAG
-from fabci.execution.files import sha256_of
+from fabci.execution.files import list_tree, sha256_of
 from fabci.execution.git import GitRepository
+from fabci.model.errors import FabciError
 from fabci.reports.directory import own_files
 from fabci.results.report_file import INTERNAL_DIR
 
@@ -17,9 +22,30 @@ _NOT_SOURCE = {".git", ".hg", ".svn", ".nox", "__pycache__", "autom4te.cache", "
 _NOT_SOURCE_IF_IT_HOLDS = (INTERNAL_DIR, CACHE_TAG, "pyvenv.cfg", "CMakeCache.txt")
 _CONFIGURE_OUTPUT = {"config.status", "config.log", "libtool", "stamp-h1", ".dirstamp"}
 _OBJECTS = {".o", ".lo", ".la", ".a", ".so"}
+_LINK = "link "
 
 
-def source_files(root: Path, ours: Sequence[Path] = ()) -> list[Path]:
+@dataclass(frozen=True)
+class SourceFiles:
+    """The files of a source directory, as they were when they were listed."""
+
+    root: Path
+    digests: Mapping[str, str]
+    """For each file, a text that changes with its content, executable bit or link target."""
+
+    @property
+    def digest(self) -> str:
+        listing = "".join(f"{name}\0{content}\0" for name, content in self.digests.items())
+        return hashlib.sha256(os.fsencode(listing)).hexdigest()
+
+    def copy(self, names: Collection[str], destination: Path, *, keep_times: bool = True) -> None:
+        """Copy some of the files, and raise if one of them has changed since it was listed."""
+        copy_files(self.root, names, destination, keep_times=keep_times)
+        if digests(destination, names) != {name: self.digests[name] for name in names}:
+            raise FabciError(f"{self.root} changed while it was being copied. Run the build again")
+
+
+def source_files(root: Path, ours: Sequence[Path] = ()) -> list[str]:
     """List the tracked and untracked files, without ignored ones and those that were generated.
 
     `ours` are fabci's own directories and files, which are left out if they lie inside `root`.
@@ -27,47 +53,56 @@ def source_files(root: Path, ours: Sequence[Path] = ()) -> list[Path]:
     skipped = {path.resolve() for path in ours}
     if (root / INTERNAL_DIR).is_dir():
         skipped |= own_files(root)
-    files, depth = [], len(root.parts)
+    files, start = [], len(os.path.join(root, ""))
     pending = list(_files(root, skipped, configured=False))
     while pending:
         path = pending.pop()
-        name = Path(*path.parts[depth:])
+        name = path[start:]
         # A link to a directory elsewhere brings that directory's files, which can change too.
-        if path.is_dir() and _points_outside(name, path) and not _loops(path):
-            pending += _files(path, skipped, configured=False)
+        if os.path.isdir(path) and _points_outside(name, path) and not _loops(Path(path)):
+            pending += _files(Path(path), skipped, configured=False)
         else:
             files.append(name)
-    return sorted(files, key=lambda name: name.parts)
+    return sorted(files, key=lambda name: name.split("/"))
 
 
-def digest_of(root: Path, files: Sequence[Path]) -> str:
-    """Return a digest of the files' names, contents, link targets and executable bits."""
-    digest = hashlib.sha256()
-    for name in files:
-        path = root / name
-        if path.is_symlink() and not _points_outside(name, path):
-            content = f"link {path.readlink()}"
-        elif path.is_file():
-            content = f"{bool(path.stat().st_mode & stat.S_IXUSR)} {sha256_of(path)}"
+def digests(root: Path, names: Iterable[str] | None = None) -> dict[str, str]:
+    """Return `SourceFiles.digests` for the named files, or else for all that are below `root`."""
+    if names is None:
+        names = [name for name, one in list_tree(root).items() if not stat.S_ISDIR(one.st_mode)]
+    found = {}
+    for name in names:
+        if (target := _link_target(name, path := f"{root}/{name}")) is not None:
+            found[name] = f"{_LINK}{target}"
         else:
-            content = f"link {path.resolve()}"
-        digest.update(os.fsencode(f"{name}\0{content}\0"))
-    return digest.hexdigest()
+            found[name] = f"{bool(os.stat(path).st_mode & stat.S_IXUSR)} {sha256_of(path)}"
+    return found
 
 
-def copy_files(root: Path, files: Sequence[Path], destination: Path) -> None:
-    """Copy the files with their times, so that make does not regenerate what a release ships."""
-    destination.mkdir()
-    for name in files:
-        path, copy = root / name, destination / name
+def is_link(digest: str) -> bool:
+    return digest.startswith(_LINK)
+
+
+def copy_files(
+    root: Path, names: Iterable[str], destination: Path, *, keep_times: bool = True
+) -> None:
+    """Copy the files. With their times, make does not regenerate what a release ships."""
+    destination.mkdir(exist_ok=True)
+    for name in names:
+        path, copy = f"{root}/{name}", destination / name
         copy.parent.mkdir(parents=True, exist_ok=True)
-        if path.is_symlink() and not _points_outside(name, path):
-            copy.symlink_to(path.readlink())
-        elif path.is_file():
-            shutil.copy2(path, copy)
-            copy.chmod(copy.stat().st_mode | stat.S_IWUSR)
+        if (target := _link_target(name, path)) is not None:
+            copy.symlink_to(target)
         else:
-            copy.symlink_to(path.resolve())
+            (shutil.copy2 if keep_times else shutil.copy)(path, copy)
+            copy.chmod(copy.stat().st_mode | stat.S_IWUSR)
+
+
+def _link_target(name: str, path: str) -> Path | None:
+    """Return where the copy of a file must link to. A file elsewhere is copied instead."""
+    if os.path.islink(path) and not _points_outside(name, path):
+        return Path(path).readlink()
+    return None if os.path.isfile(path) else Path(path).resolve()
 
 
 def _loops(link: Path) -> bool:
@@ -76,11 +111,11 @@ def _loops(link: Path) -> bool:
     return any(above.resolve().is_relative_to(target) for above in link.parents)
 
 
-def _points_outside(name: Path, link: Path) -> bool:
-    return os.path.normpath(name.parent / link.readlink()).startswith(("..", "/"))
+def _points_outside(name: str, link: str) -> bool:
+    return os.path.normpath(Path(name).parent / os.readlink(link)).startswith(("..", "/"))
 
 
-def _files(directory: Path, skipped: set[Path], configured: bool) -> Iterator[Path]:
+def _files(directory: Path, skipped: set[Path], configured: bool) -> Iterator[str]:
     if (directory / ".git").exists() and (listed := _git_files(directory, skipped)) is not None:
         yield from listed
         return
@@ -99,10 +134,10 @@ def _files(directory: Path, skipped: set[Path], configured: bool) -> Iterator[Pa
         ):
             continue
         elif path.is_symlink() or path.is_file():
-            yield path
+            yield str(path)
 
 
-def _git_files(directory: Path, skipped: set[Path]) -> list[Path] | None:
+def _git_files(directory: Path, skipped: set[Path]) -> list[str] | None:
     repository = GitRepository(directory)
     tracked = repository.check_output("ls-files", "-z")
     others = ["ls-files", "-z", "--others", "--exclude-standard"]
@@ -114,14 +149,14 @@ def _git_files(directory: Path, skipped: set[Path]) -> list[Path] | None:
     generated = {p for p in parents if p.name in _NOT_SOURCE or _is_generated(directory / p)}
     names |= {str(path) for path in new if generated.isdisjoint(path.parents)}
     inside = tuple(f"{path}/" for path in skipped if directory in path.parents)
-    files: list[Path] = []
-    for path in (directory / name for name in names):
+    files: list[str] = []
+    for path in (os.path.join(directory, name.rstrip("/")) for name in names):
         if f"{path}/".startswith(inside):
             continue
-        if path.is_file() or path.is_symlink():
+        if os.path.isfile(path) or os.path.islink(path):
             files.append(path)
-        elif path.is_dir():  # a submodule
-            files += _files(path, skipped, configured=False)
+        elif os.path.isdir(path):  # a submodule
+            files += _files(Path(path), skipped, configured=False)
     return files
 
 

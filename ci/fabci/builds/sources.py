@@ -22,7 +22,7 @@ from fabci.config.settings import DebianSource, Recipe
 from fabci.context.context import Context
 from fabci.execution.files import remove_tree, sha256_of
 from fabci.model.commands import Command
-from fabci.model.errors import FabciError, InfrastructureError, UsageError
+from fabci.model.errors import InfrastructureError, UsageError
 
 _NOT_FETCHED = "not fetched in a dry run"
 _MAKEFILES = ("Makefile", "makefile", "GNUmakefile")
@@ -44,6 +44,10 @@ class Source:
     """Creates a directory and puts a private copy of the source in it."""
     properties: Mapping[str, str] = field(default_factory=dict)
     """What reports say about it: its commit and any uncommitted changes, or its checksum."""
+    files: snapshot.SourceFiles | None = None
+    """If it is a directory, the files, which can then be compared and copied one by one."""
+    is_archive: bool = False
+    """Nobody edits a tarball, so its build needs no warm tree."""
 
 
 def find_source(context: Context, project: str) -> Source:
@@ -59,7 +63,7 @@ def find_source(context: Context, project: str) -> Source:
         (wanted if wanted.is_dir() else staging).rename(destination)
         remove_tree(staging)
 
-    return dataclasses.replace(whole, unpack=unpack)
+    return dataclasses.replace(whole, unpack=unpack, files=None)
 
 
 def _find(context: Context, project: str) -> Source:
@@ -157,18 +161,16 @@ def _directory(context: Context, recipe: Recipe, root: Path) -> Source:
     settings = context.settings
     # The build settings in fabci.toml are in the cache key already, and the others need no rebuild.
     ours = [Path(settings.out), Path(settings.cache), Path(settings.state), root / FILE_NAME]
-    files = snapshot.source_files(root, [*ours, *_files_from_init(root)])
+    names = snapshot.source_files(root, [*ours, *_files_from_init(root)])
     with context.signals.interruptible():
-        digest = snapshot.digest_of(root, files)
+        files = snapshot.SourceFiles(root, snapshot.digests(root, names))
 
     def unpack(destination: Path) -> None:
         with context.signals.interruptible():
-            snapshot.copy_files(root, files, destination)
-            if snapshot.digest_of(destination, files) != digest:
-                raise FabciError(f"{root} changed while it was being copied. Run the build again")
+            files.copy(names, destination)
 
     checkout = context.report.checkouts.around(root)
-    return Source(str(root), digest, unpack, checkout.properties if checkout else {})
+    return Source(str(root), files.digest, unpack, checkout.properties if checkout else {}, files)
 
 
 def _files_from_init(root: Path) -> list[Path]:
@@ -203,7 +205,7 @@ def _tarball(context: Context, description: str, archive: Path, sha256: str) -> 
         if (destination / "debian.upstream").is_dir() and not (destination / "debian").exists():
             (destination / "debian.upstream").rename(destination / "debian")
 
-    return Source(description, sha256, unpack, {"source_sha256": sha256})
+    return Source(description, sha256, unpack, {"source_sha256": sha256}, is_archive=True)
 
 
 def _git(context: Context, location: str, ref: str, immutable: bool) -> Source:

@@ -3,6 +3,7 @@
 It knows autotools, CMake and plain make, and compilers that are MPI wrappers, such as mpicc.
 """
 
+import enum
 import json
 import os
 import re
@@ -40,13 +41,24 @@ _FOR_FABTESTS_TOO = (
     *(f"--with-{memory}" for memory in ("cuda", "ze", "rocr", "neuron", "synapseai")),
     *(f"--enable-{tool}" for tool in ("asan", "lsan", "tsan", "ubsan")),
 )
-_NO_OP_MAKEFILE = "GNUmakefile"
+NO_OP_MAKEFILE = "GNUmakefile"
 """GNU make reads this in place of the Makefile beside it, which turns off a deferred directory."""
 
-_Commands = Iterator[tuple[str, list[str], Path]]
-"""The name, arguments and directory of each step."""
 _MPI_CXX = {"mpicc": "mpicxx", "mpigcc": "mpigxx", "mpiicc": "mpiicpc", "mpiicx": "mpiicpx"}
 _MPI_CC = re.compile("|".join(_MPI_CXX))
+
+
+class StepKind(enum.Enum):
+    """What a step is for, which decides whether an incremental build repeats it."""
+
+    CONFIGURE = enum.auto()
+    MAKE = enum.auto()
+    INSTALL = enum.auto()
+    OTHER = enum.auto()
+
+
+_Commands = Iterator[tuple[StepKind, str, list[str], Path]]
+"""The kind, name, arguments and directory of each step."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,9 @@ class BuildStep:
     command: Command
     check: Callable[[], str | None] | None = None
     """Runs after the command has succeeded, and says what is wrong, if anything."""
+    kind: StepKind = StepKind.OTHER
+    part: int = 0
+    """The index of the recipe's part that the step builds."""
 
 
 @dataclass(frozen=True)
@@ -130,16 +145,26 @@ class BuildConfiguration:
                 build.script = recipe.configure.get(self._base_mode, build.script)
                 build.deferred = recipe.deferred
                 build.runs = [[self._fill(word, entry) for word in run] for run in recipe.make]
-            for name, argv, cwd in _BUILD_SYSTEMS[recipe.system](build):
+            for kind, name, argv, cwd in _BUILD_SYSTEMS[recipe.system](build):
                 checked = self.providers if name == "configure" and index == 0 else None
                 yield BuildStep(
                     f"{part.directory} {name}" if index else name,
                     Command(argv, env, cwd),
                     (lambda: checked.dropped(entry.tree)) if checked else None,  # noqa: B023
+                    kind,
+                    index,
                 )
         for directory, patterns in recipe.copy.items():
             argv = ["sh", "-c", _COPY, "sh", str(entry.prefix / directory), *patterns]
             yield BuildStep(f"copy to {directory}", Command(argv, env, self.tree(entry)))
+
+    @property
+    def all_flags(self) -> list[str]:
+        return [flag for part in self.parts for flag in self._flags(part)]
+
+    @property
+    def can_be_incremental(self) -> bool:
+        return self.recipe.incremental and self.toolchain.is_local
 
     def tree(self, entry: CacheEntry) -> Path:
         """Return the build directory. A plain Makefile builds in the entry's copy of the source."""
@@ -215,7 +240,7 @@ def deferred_steps(
 ) -> Iterator[BuildStep]:
     """Yield the steps that make a directory which the first build left out."""
     env = {**dict.fromkeys(_NEVER_INHERITED), **env}
-    yield BuildStep("resume", Command(["rm", "-f", _NO_OP_MAKEFILE], env, directory))
+    yield BuildStep("resume", Command(["rm", "-f", NO_OP_MAKEFILE], env, directory))
     yield BuildStep("make", Command(["make", f"-j{jobs}", *arguments], env, directory))
 
 
@@ -242,20 +267,21 @@ def _autotools(build: _PartBuild) -> _Commands:
             autogen = ["./autogen.sh"]
         else:
             autogen = ["sh", "autogen.sh"] if own.exists() else ["autoreconf", "--install"]
-        yield "autogen", ["env", "NOCONFIGURE=1", *autogen], source
+        yield StepKind.CONFIGURE, "autogen", ["env", "NOCONFIGURE=1", *autogen], source
     # A relative path keeps the entry's name out of the objects, so ccache can reuse them.
     configure = os.path.relpath(source / build.script, tree)
     places = [f"--prefix={prefix}", f"--libdir={prefix}/lib"]
-    yield "configure", [configure, *places, *build.flags], tree
+    yield StepKind.CONFIGURE, "configure", [configure, *places, *build.flags], tree
     if build.deferred:
-        idle = f'for d; do mkdir -p "$d" && echo "%: ; @:" > "$d/{_NO_OP_MAKEFILE}" || exit; done'
-        yield "defer", ["sh", "-c", idle, "sh", *build.deferred], tree
+        idle = f'for d; do mkdir -p "$d" && echo "%: ; @:" > "$d/{NO_OP_MAKEFILE}" || exit; done'
+        yield StepKind.OTHER, "defer", ["sh", "-c", idle, "sh", *build.deferred], tree
     yield from _make_and_install(build)
 
 
 def _cmake(build: _PartBuild) -> _Commands:
     places = [f"-DCMAKE_INSTALL_PREFIX={build.prefix}", "-DCMAKE_INSTALL_LIBDIR=lib"]
     yield (
+        StepKind.CONFIGURE,
         "configure",
         ["cmake", "-S", str(build.source), "-B", ".", *places, *build.flags],
         build.tree,
@@ -263,8 +289,13 @@ def _cmake(build: _PartBuild) -> _Commands:
     if build.runs:
         yield from _make_and_install(build)
     else:
-        yield "make", ["cmake", "--build", ".", "--parallel", str(build.jobs)], build.tree
-        yield "install", ["cmake", "--install", "."], build.tree
+        yield (
+            StepKind.MAKE,
+            "make",
+            ["cmake", "--build", ".", "--parallel", str(build.jobs)],
+            build.tree,
+        )
+        yield StepKind.INSTALL, "install", ["cmake", "--install", "."], build.tree
 
 
 def _make(build: _PartBuild) -> _Commands:
@@ -276,10 +307,10 @@ def _make(build: _PartBuild) -> _Commands:
 def _make_and_install(build: _PartBuild, variables: Sequence[str] = ()) -> _Commands:
     parallel = ["make", f"-j{build.jobs}"]
     for run in build.runs:
-        yield " ".join(["make", *run]), [*parallel, *run, *variables], build.tree
+        yield StepKind.MAKE, " ".join(["make", *run]), [*parallel, *run, *variables], build.tree
     if not build.runs:
-        yield "make", [*parallel, *variables], build.tree
-        yield "install", ["make", "install", *variables], build.tree
+        yield StepKind.MAKE, "make", [*parallel, *variables], build.tree
+        yield StepKind.INSTALL, "install", ["make", "install", *variables], build.tree
 
 
 _BUILD_SYSTEMS: dict[str, Callable[[_PartBuild], _Commands]] = {

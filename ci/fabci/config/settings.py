@@ -117,6 +117,8 @@ class Recipe(Struct, frozen=True):
     then: list[Part] = []
     env: Environment = {}
     creates: list[str] = []
+    incremental: bool = True
+    """Build a directory or a git ref in a warm tree. If false, every build is cold."""
     mpi: bool = False
     """The compiler must be an MPI compiler wrapper."""
     providers: bool = False
@@ -133,6 +135,9 @@ class Build(Struct, frozen=True):
     jobs: Count | None = None
     timeout: Duration = 7200.0
     ccache: bool = True
+    clean: bool = False
+    cache_size: Size = "20G"
+    """Beyond this size, the builds and warm trees that were used least recently are removed."""
 
 
 class Ssh(Struct, frozen=True):

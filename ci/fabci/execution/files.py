@@ -67,6 +67,28 @@ def remove_tree(path: Path) -> None:
             shutil.rmtree(path)
 
 
+def list_tree(root: Path) -> dict[str, os.stat_result]:
+    """Return all that is below `root`, by relative name, with directories before their content.
+
+    Links are not followed, and what vanishes meanwhile is left out.
+    """
+    found, pending = {}, [""]
+    while pending:
+        above = pending.pop()
+        try:
+            listing = list(os.scandir(f"{root}/{above}"))
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            continue
+        for one in listing:
+            try:
+                found[above + one.name] = one.stat(follow_symlinks=False)
+            except FileNotFoundError:
+                continue
+            if one.is_dir(follow_symlinks=False):
+                pending.append(f"{above}{one.name}/")
+    return found
+
+
 def file_name(text: str) -> str:
     """Turn text into a readable file name that no other text maps to."""
     readable = re.sub(r"[^A-Za-z0-9_.+-]+", "_", text).strip("_.-")[:80]
@@ -85,9 +107,9 @@ def last_change(paths: Iterable[Path]) -> str:
     return datetime.fromtimestamp(latest, timezone.utc).isoformat()
 
 
-def sha256_of(path: Path) -> str:
+def sha256_of(path: Path | str) -> str:
     digest = hashlib.sha256()
-    with path.open("rb") as file:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
         while block := file.read(_BLOCK):
             digest.update(block)
     return digest.hexdigest()

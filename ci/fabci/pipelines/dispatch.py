@@ -74,7 +74,7 @@ class RemoteSite:
                 copies.send(context.supervisor, host, scratch / work.name, work.parent)
         if config and not site.config:
             # Use the settings file in the copy, so that its relative paths lead into the copy.
-            if (inside := Path(os.path.relpath(config, here))) in files:
+            if (inside := os.path.relpath(config, here)) in files:
                 host.path_map[Path(config)] = work / inside
             else:
                 hosts.provide(Path(config))

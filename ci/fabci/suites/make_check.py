@@ -101,6 +101,7 @@ def run_make_check(context: Context, *, allow_empty: bool) -> None:
         if not context.dry_run:
             cache = Cache(Path(context.settings.cache))
             held.enter_context(cache.lock_for_writing(context, entry.path, name, "check"))
+            entry.stop_sharing()
         run_plan(context, plan)
 
 

@@ -63,6 +63,7 @@ def refuse_build_flags(call: Call) -> None:
     Flag(
         "needed_by", "Build --project as it is built for this project, which needs it.", "project"
     ),
+    Flag("clean", "Build cold, whatever the cache holds.", "build.clean", bool),
     Flag("jobs", "Parallel make jobs. Default: the usable cores.", "build.jobs"),
     Flag("timeout", "Time limit for the build, such as 30m. Default: 2h.", "build.timeout"),
     OUT,
@@ -113,10 +114,10 @@ def cache_list(call: Call) -> None:
 )
 def cache_prune(call: Call) -> None:
     """Remove unfinished and old items from the cache. Items in use stay."""
-    from fabci.builds.cache import Cache, prune_cache
+    from fabci.builds.cache import Cache, prune
     from fabci.model import values
 
     max_idle = 0.0 if call.flags.get("all") else call.value("older_than", values.duration, "30d")
     max_size = min(call.values("max_size", values.size), default=None)
     cache = Cache(Path(call.context.settings.cache))
-    call.say(prune_cache(cache, max_idle, max_size, dry_run=call.context.dry_run))
+    call.say(prune(cache, cache.items(), max_idle, max_size, dry_run=call.context.dry_run))

@@ -6,7 +6,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from fabci.builds.builder import label_of
-from fabci.builds.cache import BUILDS, Cache
+from fabci.builds.cache import BUILDS, WARM_TREES, Cache
 from fabci.builds.sources import find_source
 from fabci.config.references import compiler_label
 from fabci.context.context import Context
@@ -36,11 +36,10 @@ def prepare(context: Context, mode: str | None) -> Path:
 def make_clean(context: Context, mode: str | None) -> list[str]:
     """Remove UCX's builds from the cache, and return the lines to print."""
     cache, lines = Cache(Path(context.settings.cache)), []
-    for item in cache.items():
+    for item in cache.items((BUILDS, WARM_TREES)):
         label = label_of(item.path)
-        is_ours = item.path.parent.name == BUILDS and label.startswith(f"{PROJECT}-")
-        if is_ours and label.endswith(f"-{mode}" if mode else ""):
-            gone = cache.remove(item, dry_run=context.dry_run)
+        if label.startswith(f"{PROJECT}-") and label.endswith(f"-{mode}" if mode else ""):
+            gone = cache.remove(item.path, dry_run=context.dry_run)
             done = "would remove" if context.dry_run else "removed"
             lines.append(f"{done} {item.path}" if gone else f"kept {item.path}: it is in use")
     return lines or ["the cache has no such build of UCX"]
