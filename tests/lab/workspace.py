@@ -24,6 +24,7 @@ _FOREIGN = (
     *("FABCI_", "FI_", "GITHUB_", "CI_", "BUILD_", "MAKE", "PROVIDER", "worker", "nworkers"),
     *("TF_BUILD", "RUNNING_IN_AZURE", "RUN_IMPI_TESTS", "SYSTEM_PULLREQUEST_"),
     *("WORKSPACE", "EXECUTOR_NUMBER", "RUN_TESTS", "JENKINS_", "GTEST_", "UCX_", "LMOD_", "MODULE"),
+    *("ASAN_CHECK", "VALGRIND_CHECK", "TEST_PERF", "PROTO_ENABLE"),
     *("WEEKLY", "I_MPI_", "OMPI_", "MPIR_", "CCL_", "SLURM_"),
     *("CHANGE_TARGET", "UPSTREAM", "JOB_NAME", "INTERNAL", "SMTP_PASSWORD"),
     *("NODES", "label", "ami_arch", "slave_", "TARGET_BRANCH", "PULL_REQUEST_"),

@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 _BUILD = [flag for flag in BUILD_FLAGS if flag.name not in ("project", "mode", "enable", "disable")]
 _MODE = Flag(
-    "mode", "Build to use: devel, release, mpi, java or cuda. Default: the suite's own.", "mode"
+    "mode",
+    "Build to use, such as devel, release, mpi or asan. Default: the suite's own.",
+    "mode",
 )
 _ALLOW_EMPTY = Flag("allow_empty", "Succeed even if no test passed.", kind=bool)
 _FLAGS = (
@@ -71,9 +73,16 @@ _PLAIN = {
     "test-init-mt": "Initialise UCP from many threads, ten times.",
     "test-memtrack": "Run the gtest of memory tracking.",
     "test-memtrack-limit": "Allocate below and above UCX_MEMTRACK_LIMIT.",
-    "test-unused-env-var": "Check that UCX warns of a variable that it does not use.",
+    "test-unused-env-var": "Check that UCX warns of an unused variable, and suggests another.",
     "test-env-var-aliases": "Check that the mlx5 variables can be set through their aliases.",
     "test-malloc-hook": "Test the memory hooks with tcmalloc and CUDA.",
+    "test-ucm-hooks": "Install the memory hooks while other threads call mmap, 30 times.",
+    "test-no-cuda-context": "Check that UCX works in a process that has no CUDA context.",
+    "test-namespace": "Run ucx_perftest over shared memory across user and PID namespaces.",
+    "run-configure-tests": "Check which modules configure chooses with and without verbs.",
+    "run-nt-buffer-transfer-tests": "Run the gtests of memory copying on the optimised build.",
+    "run-ucx-perftest-with-daemon": "Run ucx_perftest through its daemons on each BlueField port.",
+    "run-ucx-perftest-cuda-device": "Run ucx_perftest from CUDA kernels.",
     "run-gtest-default": "Run gtest, and its watchdog, mallopt, mmap_ptrs and valgrind runs.",
     "run-gtest-armclang": "Do what run-gtest-default does, on a build by armclang.",
     "run-gtest-release": "Run the gtests of object sizes and rendezvous on the release build.",
@@ -101,7 +110,7 @@ def _spread_flags(call: Call) -> None:
 
     settings, env = call.context.settings, dict(call.values("env", values.assignment))
     for flag in (flag for flag in _BUILD if flag.name in call.flags and flag.name != "compiler"):
-        if settings.ucx.prefix:
+        if settings.ucx.prefix and (flag.name == "ref" or "against" not in call.flags):
             raise UsageError(f"{flag.option} asks for a build, but a prefix is set too")
     gtest = replace(settings.gtest, env={**settings.gtest.env, **env})
     ucx = replace(settings.ucx, env={**settings.ucx.env, **env})
@@ -121,20 +130,23 @@ def _plain(name: str, description: str) -> FabciTask:
 
 
 @suite_task(
-    Flag("mode", "Run only the suites of one build: devel or release."),
+    Flag(
+        "mode", "Run only the suites of devel or release, or those of devel on asan, tsan or cov."
+    ),
     *_FLAGS,
     project="ucx",
 )
 def run_tests(call: Call) -> None:
     """Run all of UCX's suites, building what they need."""
+    from fabci.config.instrumentation import INSTRUMENTED
     from fabci.model import values
     from fabci.suites.ucx import driver
 
-    family = next(iter(call.values("mode", values.one_of("devel", "release"))), None)
+    mode = next(iter(call.values("mode", values.one_of("devel", "release", *INSTRUMENTED))), None)
     _spread_flags(call)
     driver.run_tests(
         call.context,
-        family,
+        mode,
         call.flags.get("variant"),
         allow_empty=_allows_empty(call),
         may_skip=call.flags.get("missing") == "skip",
@@ -192,6 +204,24 @@ def run_client_server(call: Call) -> None:
             hosts=hosts,
         ),
     )
+
+
+@suite_task(
+    Flag("against", "The other UCX: a prefix or a git ref. Can be repeated.", kind=list),
+    *(_MODE, *_FLAGS),
+    project="ucx",
+)
+def wire_compat(call: Call) -> None:
+    """Connect clients and servers of two versions of UCX, in both directions."""
+    from fabci.model.errors import UsageError
+    from fabci.suites.ucx import catalogue, installation
+
+    versions = list(dict.fromkeys(call.values("against", str)))
+    if not versions or "" in versions:
+        raise UsageError("--against is needed: the prefix or the git ref of the other UCX")
+    for version in versions:
+        installation.check_against(call.context, version)
+    _run(call, *map(catalogue.wire_compat_with, versions))
 
 
 @suite_task(Flag("args", "More arguments for both sides."), _MODE, *_FLAGS, project="ucx")
@@ -310,7 +340,7 @@ def run_mpi_tests(call: Call) -> None:
 
 tasks = collection(
     "ucx",
-    *(run_tests, run_hello, run_client_server, run_io_demo, run_gtest_watchdog_test),
+    *(run_tests, run_hello, run_client_server, run_io_demo, run_gtest_watchdog_test, wire_compat),
     *(prepare, make_clean, check_make_distcheck),
     *(_plain(name, description) for name, description in _PLAIN.items()),
 )

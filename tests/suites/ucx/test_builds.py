@@ -68,3 +68,58 @@ def test_distcheck_fails_for_a_file_that_is_not_distributed(ws, tally):
     makefile.write_text(makefile.read_text().replace("EXTRA_DIST = gtest.sh\n", ""))
     ws.run("ucx.check-make-distcheck", code=1)
     assert ws.outcomes()["distcheck"] == "failed"
+
+
+@pytest.mark.slow
+def test_only_the_builds_that_the_selection_needs_are_made(ws, tally):
+    ws.run("ucx.run-tests", "--only", "^ucx_info$")
+    assert tally() == ["configure-devel"] and list(ws.outcomes("ucx")) == ["ucx_info"]
+    ws.write("contrib/ucx_perftest_config/test_types_uct", "special -t put_bw\n")
+    ws.write("contrib/ucx_perftest_config/msg_pow2", "8 -s 8\n")
+    shown = ws.run("ucx.run-tests", "--only", "^special", "--dry-run").stdout
+    assert "# ucx_perftest[memory uct]" in shown and "configure-release" not in shown
+
+
+@pytest.mark.slow
+def test_gtest_is_not_made_for_a_tree_of_the_users_or_missed_in_a_dry_run(ws, tally):
+    prefix = ws.run("ucx.prepare").stdout.strip()
+    write_all(ws.tmp / "mine", {"test/gtest/gtest": GTEST}, 0o755)
+    ws.run("run-gtest", "--prefix", prefix, "--tree", ws.tmp / "mine")
+    assert "renamed" not in ws.run("ucx.run-gtest-default", "--dry-run").text
+    assert tally() == ["configure-devel"]
+
+
+def test_asan_check_takes_the_asan_build_or_refuses(ws, tally):
+    env = {"ASAN_CHECK": "yes"}
+    shown = ws.run("ucx.run-tests", "--dry-run", env=env).stdout
+    assert shown.count("contrib/configure-") == shown.count("--enable-asan") == 1
+    assert "ucx_info" not in shown and "ucx.watchdog(gcc-asan)" in shown
+    assert "ASAN_CHECK" in ws.run("run-mpi-tests", "--project", "ucx", env=env, code=2).text
+    assert "ASAN_CHECK" in ws.run("ucx.prepare", "--mode", "release", env=env, code=2).text
+
+
+CONFIGURE_TESTS = """run_configure_tests() {
+	../contrib/configure-release --with-fast
+	if ! grep -qwE '^build_modules=.*:fast' config.log; then exit 1; fi
+	../contrib/configure-release --without-fast
+	if grep -wE '^build_modules=.*:(fast|faster)' config.log; then exit 1; fi
+}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("modules", "outcomes"),
+    [
+        ("$(test $with_fast = no || echo :fast)", ["passed", "passed"]),
+        (":fast", ["passed", "failed"]),
+        (":fastest", ["failed", "passed"]),
+    ],
+)
+def test_the_configure_tests_are_the_scripts_and_build_nothing(ws, tally, modules, outcomes):
+    chosen = f'AC_ARG_WITH([fast])\nAC_SUBST([build_modules], [":cma{modules}"])\nAC_OUTPUT'
+    ws.write("configure.ac", FILES["configure.ac"].replace("AC_OUTPUT", chosen))
+    ws.write("contrib/test_jenkins.sh", CONFIGURE_TESTS)
+    ws.run("ucx.run-configure-tests", code=int("failed" in outcomes))
+    assert [ws.outcomes()[f"configure[--{one}-fast]"] for one in ("with", "without")] == outcomes
+    assert not list(ws.cache.glob("builds/ucx*")) and not (ws.path / "configure").exists()

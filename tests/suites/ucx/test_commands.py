@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from fabci.builds.builder import BuildResult
 from fabci.config.settings import Settings
 from fabci.config.suites import Ucx
+from fabci.execution.machine.devices import Network
 from fabci.model.results import Outcome
 from fabci.suites.plan import NotRun
 from fabci.suites.ucx import checks, examples, mpi, perftest, unit_tests
@@ -186,7 +187,8 @@ def test_static_cuda_must_fail_under_reloc_only(builder):
     assert passes == [False, True] and isinstance(tests["test_tcmalloc"], NotRun)
 
 
-def test_the_transport_check_runs_where_there_is_a_port(builder):
+def test_the_transport_check_needs_no_infiniband(builder, monkeypatch):
+    monkeypatch.setattr(Network, "ib_ports", lambda *_: [])
     assert words(planned(checks.tl_check, builder())["transport selection"]).startswith(
         "test_ucx_tls.py -p"
     )
@@ -198,6 +200,9 @@ def test_the_transport_check_runs_where_there_is_a_port(builder):
         ({}, True),
         ({"BUILD_NUMBER": "5"}, False),
         ({"BUILD_NUMBER": "5", "JENKINS_TEST_PERF": "1"}, True),
+        ({"BUILD_NUMBER": "5", "TEST_PERF": "1"}, True),
+        ({"TEST_PERF": "0"}, False),
+        ({"TEST_PERF": "1", "VALGRIND_CHECK": "yes"}, False),
     ],
 )
 def test_gtest(builder, environ, retries):

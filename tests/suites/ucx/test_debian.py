@@ -93,7 +93,7 @@ def test_a_suite_passes(ws, ucx, task, passes):
 
 def test_perftest_gives_measurements(ws, ucx):
     ucx("ucx.run-ucx-perftest", "--only", r"(uct|ucp|loopback)\]")
-    assert Counter(ran(ws).values()) == {"passed": 6 + 2 * (1 + 3 + 3)}
+    assert Counter(ran(ws).values()) == {"passed": 8 + 2 * (1 + 1 + 3 + 3)}
     figures = ws.cases()["ucx_perftest[lab0 ucp]"]["measurements"]
     assert ("tag_bw overall bandwidth", 8192) in {(one["name"], one["size"]) for one in figures}
 

@@ -52,7 +52,7 @@ def run_tests(tmp_path, cache, mode, configurations):
 
 def test_the_devel_suites_share_one_build_and_pass(tmp_path, kept_cache):
     passed = run_tests(tmp_path, kept_cache, "devel", configurations=1)
-    assert passed["ucx.ucp-hello"] == 18 and passed["ucx.gtest"] == passed["ucx.gtest-valgrind"] > 5
+    assert passed["ucx.ucp-hello"] == 21 and passed["ucx.gtest"] == passed["ucx.gtest-valgrind"] > 5
 
 
 def test_the_release_suites_share_two_builds_and_pass(tmp_path, kept_cache):

@@ -119,13 +119,14 @@ class Network:
         """Return an interface's IPv4 addresses, or None if there is no such interface."""
         return self._interfaces[interface][1] if interface in self._interfaces else None
 
-    def rdma_address(self) -> str | None:
-        """The address of the first RDMA device that is up and has one."""
+    def rdma_address(self, wanted: str | None = None) -> str | None:
+        """The address of the `wanted` RDMA device, or of the first that is up and has one."""
         if not self.machine.glob("dev/infiniband/rdma_cm"):
             return None
         for device, interface, is_up in self._rdma_interfaces:
             guid = self.machine.read(f"{_DEVICES}/{device}/node_guid")
-            if is_up and guid != _NO_GUID and (addresses := self.addresses(interface)):
+            is_usable = is_up and guid != _NO_GUID and wanted in (None, device)
+            if is_usable and (addresses := self.addresses(interface)):
                 return addresses[0]
         return None
 

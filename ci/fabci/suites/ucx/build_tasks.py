@@ -19,8 +19,8 @@ from fabci.model.results import WHOLE_SUITE, Case, Outcome, tally
 from fabci.suites.naming import build_choices, name_suite
 from fabci.suites.plan import preview
 from fabci.suites.shards import Shard
-from fabci.suites.ucx import catalogue
-from fabci.suites.ucx.installation import PROJECT, build_ucx, with_workspace
+from fabci.suites.ucx import catalogue, selection
+from fabci.suites.ucx.installation import PROJECT, build_ucx, read_script, with_workspace
 from fabci.suites.ucx.job import UcxJob
 
 _OLDEST_GCC = Version("4.8.5")
@@ -29,8 +29,9 @@ _OLDEST_GCC = Version("4.8.5")
 
 def prepare(context: Context, mode: str | None) -> Path:
     """Build UCX as most suites need it, and return its install prefix."""
-    chosen = catalogue.GTEST.configuration(UcxJob(context.settings, seed=1), mode)
-    return build_ucx(context, chosen.mode, chosen.env, chosen.compiler).prefix
+    job = UcxJob(context.settings, seed=1, read_script=lambda: read_script(context))
+    mode = selection.mode_for(context, job, mode)
+    return build_ucx(context, catalogue.GTEST.configuration(job, mode)).prefix
 
 
 def make_clean(context: Context, mode: str | None) -> list[str]:

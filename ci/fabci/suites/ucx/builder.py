@@ -43,7 +43,7 @@ def output_matches(*patterns: str) -> Review:
     """Return a review that fails a test unless each pattern matches a line of its output."""
 
     def review(log: Path, verdict: CaseVerdict) -> CaseVerdict:
-        lacking = [pattern for pattern in patterns if _line_matching(log, pattern) is None]
+        lacking = [pattern for pattern in patterns if line_matching(log, pattern) is None]
         if verdict.outcome is Outcome.PASSED and lacking:
             return CaseVerdict(Outcome.FAILED, f'no line of the output matches "{lacking[0]}"')
         return verdict
@@ -55,14 +55,14 @@ def output_lacks(pattern: str, meaning: str) -> Review:
     """Return a review that fails a test if a line matches. `meaning` starts the reason."""
 
     def review(log: Path, verdict: CaseVerdict) -> CaseVerdict:
-        if verdict.outcome is Outcome.PASSED and (line := _line_matching(log, pattern)):
+        if verdict.outcome is Outcome.PASSED and (line := line_matching(log, pattern)):
             return CaseVerdict(Outcome.FAILED, f"{meaning}: {line}")
         return verdict
 
     return review
 
 
-def _line_matching(log: Path, pattern: str) -> str | None:
+def line_matching(log: Path, pattern: str) -> str | None:
     with log.open(encoding="utf-8", errors="replace") as lines:
         return next(
             (line.strip() for line in map(printable, lines) if re.search(pattern, line)), None
@@ -85,6 +85,8 @@ class UcxTestBuilder:
     """A directory on the hosts, which is removed when the suite ends."""
     env: Env = field(default_factory=dict)
     """The variables that the suite's environment modules set."""
+    against: UcxInstallation | None = None
+    """The other version, in a test of wire compatibility."""
     preparations: list[Test] = field(default_factory=list)
     """Steps that run first and in order, on each worker that has any of the suite's tests."""
     files: dict[Path, str] = field(default_factory=dict)
@@ -123,18 +125,35 @@ class UcxTestBuilder:
         """Return an example's program: the build tree's, or else one compiled from the installed
         source.
         """
-        places = [self.ucx.prefix / place / f"{name}.c" for place in _EXAMPLES]
-        source = next(filter(Path.exists, places), None)
+        source = self.example_source(name)
         if self.has(built := self.built(f"examples/{name}")) or not source:
             return built
         return self.compiled(name, str(source), "-lucp", "-luct", "-lucs", for_pairs=True)
 
-    def compiled(self, name: str, source: str, *libraries: str, for_pairs: bool = False) -> str:
-        """Add a preparation that compiles a C file against UCX, and return the program's path."""
+    def example_source(self, name: str) -> Path | None:
+        places = [self.ucx.prefix / place / f"{name}.c" for place in _EXAMPLES]
+        return next(filter(Path.exists, places), None)
+
+    def compiled(
+        self,
+        name: str,
+        source: str,
+        *libraries: str,
+        for_pairs: bool = False,
+        run_path: bool = True,
+    ) -> str:
+        """Add a preparation that compiles a C file against UCX, and return the program's path.
+
+        Without `run_path`, only LD_LIBRARY_PATH decides which UCX the program loads.
+        """
         prefix, program = self.ucx.prefix, str(self.scratch / name)
         settings = self.job.settings
         compiler = compiler_for(settings.compiler, settings.compilers)
-        places = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath={prefix}/lib"]
+        places = [
+            f"-I{prefix}/include",
+            f"-L{prefix}/lib",
+            *[f"-Wl,-rpath={prefix}/lib"] * run_path,
+        ]
         argv = [compiler.cc, "-o", program, source, *libraries, *places]
         command = dataclasses.replace(self.command(*argv, env=compiler.env), cwd=self.scratch)
         steps = [f"compile {name}"]
@@ -247,7 +266,9 @@ class UcxTestBuilder:
         path = str(directory / name) if directory else name
         if not directory:
             self._absent[path] = f"needs {name} of a build tree: give --tree", Outcome.SKIPPED
-        elif self.ucx.prefix.exists() and not Path(path).exists():  # a dry run may have no build
+        elif not self.ucx.is_built or name.startswith(self.ucx.still_to_make):
+            return path
+        elif not Path(path).exists():
             ucx = f"UCX {self.ucx.version or ''}".strip()
             if self.ucx.tree:
                 reason = f"{ucx} has no {name}: it may have been renamed or dropped"

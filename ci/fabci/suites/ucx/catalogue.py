@@ -5,10 +5,22 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from fabci.builds.other_versions import version_label
 from fabci.execution.machine.view import Env
 from fabci.model.errors import MissingPart
 from fabci.suites.plan import Item
-from fabci.suites.ucx import checks, examples, mpi, perftest, unit_tests
+from fabci.suites.ucx import (
+    checks,
+    configure_tests,
+    examples,
+    facts,
+    mpi,
+    namespaces,
+    offload,
+    perftest,
+    unit_tests,
+    wire_compat,
+)
 from fabci.suites.ucx.builder import UcxTestBuilder
 from fabci.suites.ucx.installation import UcxBuildConfig
 from fabci.suites.ucx.job import UcxJob
@@ -29,7 +41,13 @@ def _devel(job: UcxJob) -> UcxBuildConfig:
 
 
 def _io_demo(job: UcxJob) -> UcxBuildConfig:
-    return _devel(job) if job.cuda.missing else UcxBuildConfig("cuda", job.cuda.env)
+    return _devel(job) if job.cuda.missing else _with_cuda(job)
+
+
+def _with_cuda(job: UcxJob) -> UcxBuildConfig:
+    has_doca = job.machine.glob(offload.DOCA) and job.script.has(facts.CUDA_DEVICE)
+    flags = [f"--with-doca-gpunetio=/{offload.DOCA}"] if has_doca else []
+    return UcxBuildConfig("cuda", job.cuda.env, flags=flags)
 
 
 def _release(job: UcxJob) -> UcxBuildConfig:
@@ -37,15 +55,27 @@ def _release(job: UcxJob) -> UcxBuildConfig:
 
 
 def _with_mpi(job: UcxJob) -> UcxBuildConfig:
-    return UcxBuildConfig("mpi", {**job.cuda.env, **mpi.open_mpi(job)})
+    """Return the build that the script makes for MPI, which has threads from UCX 1.20 on."""
+    env = {**job.cuda.env, **mpi.open_mpi(job)}
+    kind, *flags = job.script.words(facts.MPI_BUILD)
+    script = "" if kind == RELEASE else f"contrib/configure-{kind}"
+    return UcxBuildConfig("mpi", env, flags=flags, script=script)
+
+
+def _optimized(job: UcxJob) -> UcxBuildConfig:
+    return UcxBuildConfig("opt", job.cuda.env)
+
+
+def _with_assertions(job: UcxJob) -> UcxBuildConfig:
+    return UcxBuildConfig("compat", job.cuda.env)
 
 
 def _armclang(job: UcxJob) -> UcxBuildConfig:
-    env, module = job.cuda.env, job.settings.ucx.armclang_module
+    env: Env = job.cuda.env
     with contextlib.suppress(MissingPart):
-        env = job.machine.load(module, env)
+        env = job.load("armclang_module")
     if job.machine.check_output("armclang", "--version", env=env) is None:
-        raise job.missing_tool("armclang", module)
+        raise job.missing_tool("armclang", "armclang_module")
     return UcxBuildConfig("armclang", env, "armclang")
 
 
@@ -67,6 +97,12 @@ class UcxSuite:
     """Chooses a build in place of the family's. It may raise MissingPart."""
     needs: Callable[[UcxJob], Env] | None = None
     """Checks for other requirements, and returns their variables. It may raise MissingPart."""
+    only_if: facts.Fact | None = None
+    """What the script must have for the suite to exist. None means that every version has it."""
+    against: str = ""
+    """A prefix or a git ref of another UCX that its tests need too."""
+    needs_build: bool = True
+    """False if it needs only the source."""
     is_one_gtest: bool = False
     """Its test starts the gtest program directly, so that program has to be built."""
     runs_perftest: bool = False
@@ -81,9 +117,17 @@ class UcxSuite:
         `mode` is one that the user asks for in place of the usual.
         """
         if mode:
-            special = {"mpi": _with_mpi, "armclang": _armclang}.get(mode)
+            special = {"mpi": _with_mpi, "armclang": _armclang, "cuda": _with_cuda}.get(mode)
             return special(job) if special else UcxBuildConfig(mode, job.cuda.env)
         return (self.build or (_devel if self.family == DEVEL else _release))(job)
+
+    def exists_in(self, job: UcxJob) -> bool:
+        return not self.only_if or job.script.has(self.only_if)
+
+    @property
+    def has_its_own_build(self) -> bool:
+        """Whether it tests a compiler or an option that no development build has."""
+        return self.build in (_with_mpi, _armclang, _optimized) or not self.needs_build
 
     @property
     def needs_gtest(self) -> bool:
@@ -98,6 +142,13 @@ class UcxSuite:
         return isinstance(self.tests, GtestRun) and self.tests.filter is None
 
 
+def wire_compat_with(version: str) -> UcxSuite:
+    name = f"wire-compat-{version_label(version)}"
+    return UcxSuite(
+        name, wire_compat.wire_compat, RELEASE, _with_assertions, against=version, hosts=2
+    )
+
+
 WATCHDOG = UcxSuite("watchdog", unit_tests.watchdog, is_one_gtest=True)
 GTEST = UcxSuite("gtest", unit_tests.EVERYTHING, hosts=None)
 VALGRIND = UcxSuite(
@@ -109,6 +160,14 @@ _GTEST_RUNS = (
     GTEST,
     UcxSuite("gtest-mallopt", unit_tests.MALLOPT),
     UcxSuite("gtest-mmap-ptrs", unit_tests.MMAP_PTRS),
+    *(
+        UcxSuite(name, run, needs=_cuda, only_if=fact)
+        for name, run, fact in (
+            ("cuda-user-context", unit_tests.CUDA_USER_CONTEXT, facts.CUDA_USER_CONTEXT),
+            ("gtest-cuda-hooks", unit_tests.CUDA_HOOKS, facts.CUDA_HOOKS),
+            ("gtest-cuda-hooks-far-jump", unit_tests.CUDA_HOOKS_FAR_JUMP, facts.CUDA_HOOKS),
+        )
+    ),
     VALGRIND,
 )
 # By task, in the order in which `run-tests` takes them.
@@ -116,12 +175,39 @@ IN_RUN_TESTS = {
     "run-mpi-tests": [
         UcxSuite("mpi", mpi.mpi_tests, RELEASE, _with_mpi, runs_perftest=True, hosts=2)
     ],
+    "run-configure-tests": [
+        UcxSuite(
+            "configure",
+            configure_tests.configure_tests,
+            RELEASE,
+            only_if=facts.CONFIGURE_TESTS,
+            needs_build=False,
+        )
+    ],
     "run-ucx-info": [UcxSuite("ucx-info", checks.ucx_info)],
     "run-ucx-tl-check": [UcxSuite("tl-check", checks.tl_check)],
     "run-ucp-hello": [UcxSuite("ucp-hello", examples.ucp_hello, hosts=2)],
     "run-uct-hello": [UcxSuite("uct-hello", examples.uct_hello, hosts=2)],
     "run-ucp-client-server": [UcxSuite("client-server", examples.ucp_client_server, hosts=2)],
     "run-ucx-perftest": [UcxSuite("perftest", perftest.perftest, runs_perftest=True, hosts=2)],
+    "run-ucx-perftest-with-daemon": [
+        UcxSuite(
+            "perftest-daemon",
+            offload.with_daemons,
+            needs=offload.bluefield,
+            only_if=facts.PERFTEST_DAEMON,
+        )
+    ],
+    "run-ucx-perftest-cuda-device": [
+        UcxSuite(
+            "perftest-cuda-device",
+            offload.from_cuda_kernels,
+            build=_with_cuda,
+            needs=offload.doca,
+            only_if=facts.CUDA_DEVICE,
+            hosts=2,
+        )
+    ],
     "run-io-demo": [IO_DEMO],
     "test-profiling": [UcxSuite("profiling", checks.profiling, RELEASE)],
     "test-ucs-dlopen": [UcxSuite("ucs-dlopen", checks.ucs_dlopen)],
@@ -139,15 +225,40 @@ IN_RUN_TESTS = {
     ],
     "test-ucp-dlopen": [UcxSuite("ucp-dlopen", checks.ucp_dlopen, RELEASE)],
     "test-init-mt": [UcxSuite("init-mt", checks.init_mt)],
+    "test-no-cuda-context": [
+        UcxSuite(
+            "no-cuda-context", checks.no_cuda_context, needs=_cuda, only_if=facts.NO_CUDA_CONTEXT
+        )
+    ],
     "run-gtest-default": list(_GTEST_RUNS),
     "run-gtest-armclang": [
         dataclasses.replace(one, name=f"armclang-{one.name}", build=_armclang)
         for one in _GTEST_RUNS
     ],
     "run-gtest-release": [UcxSuite("gtest-release", unit_tests.RELEASE, RELEASE, hosts=None)],
+    "test-ucm-hooks": [UcxSuite("ucm-hooks", checks.ucm_hooks, RELEASE, only_if=facts.UCM_HOOKS)],
+    "run-nt-buffer-transfer-tests": [
+        UcxSuite(
+            "nt-buffer-transfer",
+            unit_tests.NT_BUFFER_TRANSFER,
+            RELEASE,
+            _optimized,
+            only_if=facts.NT_BUFFER_TRANSFER,
+        )
+    ],
 }
+RUN_GTEST = [
+    suite
+    for task in ("run-gtest-default", "test-memtrack", "test-memtrack-limit")
+    for suite in IN_RUN_TESTS[task]
+    if suite is not VALGRIND
+]
+"""What the script's run_gtest runs, and so all that ASAN_CHECK does."""
 BY_TASK = {
     **IN_RUN_TESTS,
     "test-malloc-hooks-mpi": [UcxSuite("memhooks", mpi.malloc_hooks, RELEASE, _with_mpi)],
+    "test-namespace": [
+        UcxSuite("namespace", namespaces.namespaces, RELEASE, needs=namespaces.user_namespaces)
+    ],
     "build-ucx-profiling": [UcxSuite("profiling-example", checks.build_profiling, RELEASE)],
 }

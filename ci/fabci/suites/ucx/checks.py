@@ -2,15 +2,18 @@
 
 import dataclasses
 import itertools
+import random
 import re
 import signal
 from collections.abc import Iterator
 from pathlib import Path
 
+from fabci.config.suites import Ucx
 from fabci.execution.machine.view import Env, may_ptrace
 from fabci.model.commands import FAILING_CODES, Expect, Test
 from fabci.model.results import Outcome
 from fabci.suites.plan import Item, NotRun
+from fabci.suites.ucx import facts
 from fabci.suites.ucx.builder import UcxTestBuilder, expecting, output_lacks, output_matches
 
 _INFO = "bin/ucx_info"
@@ -19,25 +22,24 @@ _WITHOUT_IB = "^ib,rdmacm"
 _ANY_FAILURE = Expect(FAILING_CODES | {-signal.SIGABRT})
 _SHARED_MEMORY_PER_THREAD = 5000 << 10
 _INIT_MT_RUNS, _INIT_MT_LIMIT = 10, 300.0
+_UCM_HOOK_LIMIT = 10.0
+"""Seconds for a run of test_hooks, unless the user has changed the time limit."""
+_ALIASED = [
+    (f"UCX_{transport}_{key}", f"UCX_RC_{key}")
+    for key in ("TM_ENABLE", "TM_LIST_SIZE", "TX_MAX_BB")
+    for transport in ("RC_MLX5", "DC_MLX5")
+]
 
 
 def ucx_info(builder: UcxTestBuilder) -> Iterator[Item]:
-    everything = "-s -f -c -v -y -d -b -p -w -e -uart -m 20M -T -M"
-    yield builder.single("ucx_info", builder.installed(_INFO), *everything.split())
+    everything = builder.job.script.words(facts.UCX_INFO)
+    yield builder.single("ucx_info", builder.installed(_INFO), *everything)
 
 
 def tl_check(builder: UcxTestBuilder) -> Iterator[Item]:
     """Check which transports UCX selects, and that it accepts many lanes."""
-    name, script = "transport selection", builder.source("test/apps/test_ucx_tls.py")
-    machine = builder.job.machine
-    if not builder.job.network.ib_ports():  # the script would pass without having checked anything
-        yield NotRun(name, "no InfiniBand port is active")
-    elif Path(script).is_file() and not machine.has_program(
-        interpreter := _interpreter(Path(script))
-    ):
-        yield NotRun(name, f"{Path(script).name} needs {interpreter}")
-    else:
-        yield builder.single(name, script, "-p", str(builder.ucx.prefix))
+    prefix = str(builder.ucx.prefix)
+    yield _python_test(builder, "transport selection", "test_ucx_tls.py", "-p", prefix)
     lanes = {"UCX_IB_NUM_PATHS": "8", "UCX_MAX_EAGER_LANES": "4", "UCX_MAX_RNDV_LANES": "4"}
     yield builder.single("many lanes", builder.installed(_INFO), "-u", "t", "-e", env=lanes)
 
@@ -90,7 +92,7 @@ def ucp_dlopen(builder: UcxTestBuilder) -> Iterator[Item]:
     modules = itertools.chain(
         prefix.glob("lib*/ucx/libuct_cma.so.0"), prefix.glob("lib/*/ucx/*_cma.*")
     )
-    if any(modules) or not prefix.exists():
+    if any(modules) or not builder.ucx.is_built:
         yield builder.single(
             name, builder.in_place("test/apps/test_ucp_dlopen"), review=output_matches("cma")
         )
@@ -102,6 +104,21 @@ def ucp_dlopen(builder: UcxTestBuilder) -> Iterator[Item]:
     )
     config = [builder.built("test/apps/test_ucp_config"), "-c", f"UCX_MODULES={_WITHOUT_IB}"]
     yield builder.single("modules by ucp_config_modify", *config, review=_NO_IB)
+
+
+def ucm_hooks(builder: UcxTestBuilder) -> Iterator[Item]:
+    """Install the memory hooks while threads call mmap. The seed decides how many threads."""
+    job, program = builder.job, builder.in_place("test/apps/test_hooks")
+    chance, cores = random.Random(job.seed), len(job.cpus)
+    for number in range(1, int(job.script.words(facts.UCM_HOOK_RUNS)[0]) + 1):
+        threads = chance.randint(1, 2 * cores)
+        test = builder.single(f"test_hooks[{number}]", program, "-n", str(threads))
+        limit = _UCM_HOOK_LIMIT if test.timeout == Ucx().timeout else test.timeout
+        yield dataclasses.replace(test, timeout=limit, cores_per_side=min(threads, cores))
+
+
+def no_cuda_context(builder: UcxTestBuilder) -> Iterator[Item]:
+    yield builder.single("test_no_cuda_ctx", builder.built("test/apps/test_no_cuda_ctx"))
 
 
 def init_mt(builder: UcxTestBuilder) -> Iterator[Item]:
@@ -141,13 +158,17 @@ def unused_env_var(builder: UcxTestBuilder) -> Iterator[Item]:
     yield builder.single(
         "unused variable", *argv, env=env, review=output_matches("unused.*UCX_IB_PORTS")
     )
+    if builder.job.script.has(facts.FUZZY_MATCH):
+        yield _python_test(builder, "fuzzy match", "test_fuzzy_match.py", "--ucx_info", argv[0])
 
 
 def env_var_aliases(builder: UcxTestBuilder) -> Iterator[Item]:
     """Check that the mlx5 variables can be set under both of their names."""
     info = builder.installed(_INFO)
-    if not builder.ucx.prefix.exists():
-        yield NotRun("aliases", "their commands are known once UCX is built")
+    if not builder.ucx.is_built:
+        names = [f"{one} through {alias}" for one, other in _ALIASED for alias in (other, one)]
+        for name in ("aliases", *dict(_ALIASED), *names):
+            yield NotRun(name, "its command is known once UCX is built")
         return
     if (built := builder.check_output(info, "-b")) is None:
         yield NotRun("aliases", "ucx_info -b failed", Outcome.ERROR)
@@ -156,15 +177,12 @@ def env_var_aliases(builder: UcxTestBuilder) -> Iterator[Item]:
         yield NotRun("aliases", "this UCX is built without hardware tag matching")
         return
     config = builder.check_output(info, "-c") or ""
-    for key, transport in itertools.product(
-        ("TM_ENABLE", "TM_LIST_SIZE", "TX_MAX_BB"), ("RC_MLX5", "DC_MLX5")
-    ):
-        variable = f"UCX_{transport}_{key}"
+    for variable, common in _ALIASED:
         if not (default := re.search(rf"^{variable}=(.+)", config, re.MULTILINE)):
             yield NotRun(variable, "it does not exist in UCX's configuration", Outcome.FAILED)
             continue
         value = _other_than(default[1])
-        for alias in (f"UCX_RC_{key}", variable):
+        for alias in (common, variable):
             review = output_matches(f"^{variable}={re.escape(value)}$")
             name = f"{variable} through {alias}"
             yield builder.single(name, info, "-c", env={alias: value}, review=review)
@@ -201,6 +219,16 @@ def _other_than(value: str) -> str:
     )
 
 
-def _interpreter(script: Path) -> str:
-    words = script.read_text(errors="replace").partition("\n")[0].removeprefix("#!").split()
-    return words[-1] if words and words[0].endswith("/env") else "".join(words[:1])
+def _python_test(builder: UcxTestBuilder, name: str, file: str, *arguments: str) -> Item:
+    """Return a test of a script in test/apps, or a skip if its Python or a module is missing."""
+    script, machine = builder.source(f"test/apps/{file}"), builder.job.machine
+    if Path(script).is_file():
+        text = Path(script).read_text(errors="replace")
+        words = text.partition("\n")[0].removeprefix("#!").split()
+        python = words[-1] if words and words[0].endswith("/env") else "".join(words[:1])
+        if not machine.has_program(python):
+            return NotRun(name, f"{file} needs {python}")
+        for module in re.findall(r"^from (pkg_resources|distutils)\b", text, re.MULTILINE):
+            if machine.check_output(python, "-c", f"import {module}") is None:
+                return NotRun(name, f"{file} needs the module {module}, which {python} lacks")
+    return builder.single(name, script, *arguments)

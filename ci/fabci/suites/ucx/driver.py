@@ -30,12 +30,13 @@ from fabci.suites.plan import (
     runnable_tests,
 )
 from fabci.suites.shards import ITEM, Shard
-from fabci.suites.ucx import catalogue, unit_tests
+from fabci.suites.ucx import selection, unit_tests
 from fabci.suites.ucx.builder import UcxTestBuilder
-from fabci.suites.ucx.catalogue import IN_RUN_TESTS, UcxSuite
-from fabci.suites.ucx.installation import UcxBuilds, with_workspace
+from fabci.suites.ucx.catalogue import DEVEL, IN_RUN_TESTS, RELEASE, UcxSuite
+from fabci.suites.ucx.installation import UcxBuilds, UcxInstallation, with_workspace
 from fabci.suites.ucx.job import UcxJob
 from fabci.suites.ucx.perftest import BatchResults, case_names_of
+from fabci.suites.ucx.script import UcxScript
 
 _MAX_REASONS = 3
 
@@ -62,6 +63,7 @@ class UcxNaming:
         if options.prefix:
             parts = [Path(options.prefix).name, short_digest(options.prefix)]
         parts += [self.variant, *(f"{name}={value}" for name, value in sorted(options.env.items()))]
+        parts += [self.job.protocols and f"UCX_PROTO_ENABLE={self.job.protocols}"]
         with self.context.hosts.only_first(suite.hosts):
             named = [*filter(None, parts), *self.context.hosts.name_parts]
         return name_suite(
@@ -83,10 +85,11 @@ class UcxNaming:
         """Return a reproduce line. For a failure in `run-tests`, it calls the suite's own task."""
         context, invocation = self.context, self.context.invocation
         changes |= {"seed": self.job.seed, **self.shard.flags_for_all}
+        changes |= {"against": [suite.against]} if suite.against else {}
         task = invocation.task
         if task == "ucx.run-tests":
             task = next(name for name, suites in IN_RUN_TESTS.items() if suite in suites)
-            changes |= {"mode": None, "project": "ucx" if task == "run-mpi-tests" else None}
+            changes |= {"mode": self.mode, "project": "ucx" if task == "run-mpi-tests" else None}
             task = task if changes["project"] else f"ucx.{task}"
         variables = {**self.job.variables, **invocation.variables}
         invocation = dataclasses.replace(invocation, task=task, variables=variables)
@@ -94,13 +97,15 @@ class UcxNaming:
 
 
 def run_tests(
-    context: Context, family: str | None, variant: str | None, *, allow_empty: bool, may_skip: bool
+    context: Context, mode: str | None, variant: str | None, *, allow_empty: bool, may_skip: bool
 ) -> None:
     """Run every suite. Each goes to one worker, except the big gtest runs, which are divided.
 
-    With `may_skip`, a missing compiler makes the whole task a skip, as a cell of a matrix needs.
+    `mode` is a family of suites, or an instrumented build to run the development suites on. With
+    `may_skip`, a missing compiler makes the whole task a skip, as a cell of a matrix needs.
     """
-    driver = UcxDriver(context, variant, allow_empty=allow_empty)
+    is_a_family = mode in (None, DEVEL, RELEASE)
+    driver = UcxDriver(context, variant, None if is_a_family else mode, allow_empty=allow_empty)
     whole_task = UcxSuite("run-tests", lambda _: ())
     if reason := driver.job.why_no_tests:
         context.console.warn(f"no test is run: {reason}")
@@ -112,9 +117,8 @@ def run_tests(
         return
     if not context.dry_run:
         _check_machine(context, driver.job)
-    suites = [one for task in catalogue.IN_RUN_TESTS.values() for one in task]
-    suites = [suite for suite in suites if family in (None, suite.family)]
-    shard = driver.shard
+    suites, shard = selection.of_run_tests(driver.job, mode), driver.shard
+    driver.report_gaps(whole_task)
     in_shard = shard.take(
         [one for one in suites if not one.is_shared], lambda one: f"ucx.{one.name}"
     )
@@ -154,10 +158,14 @@ class UcxDriver:
         allow_empty: bool = False,
     ) -> None:
         """`mode` overrides the build that each suite usually runs on."""
-        self._context, self._mode, self._allow_empty = context, mode, allow_empty
         hosts = context.hosts if context.hosts.names and not context.dry_run else None
-        self.job = UcxJob(context.settings, chosen_seed(context.settings), hosts=hosts)
+        seed = chosen_seed(context.settings)
+        self.job = UcxJob(context.settings, seed, hosts=hosts, read_script=self._read_script)
         executor_number(self.job.environ)  # a bad one is refused before any build
+        self._mode = mode = selection.mode_for(context, self.job, mode)
+        # In an instrumented mode, a given prefix is refused unless it has that instrumentation.
+        context = context.with_settings(mode=mode) if mode else context
+        self._context, self._allow_empty = context, allow_empty
         self.shard = Shard.of(context.settings)
         self._builds = UcxBuilds(context)
         self._naming = UcxNaming(context, self.job, self.shard, variant, mode)
@@ -165,6 +173,9 @@ class UcxDriver:
         """No test has passed or failed so far, and none has gone to another worker."""
         self._is_last_suite = False
         self._skip_reasons: list[str] = []
+
+    def _read_script(self) -> UcxScript:
+        return self._builds.script()
 
     def run_all(self, suites: Sequence[UcxSuite], whole: Sequence[UcxSuite] | None = None) -> None:
         """Run suites in order, going on after a failure.
@@ -177,10 +188,16 @@ class UcxDriver:
             context.console.say(
                 "# A dry run asks no host: these are the commands for this machine."
             )
-        if whole is not None and self.shard.nworkers > 1:
+        if whole is not None and self.shard.nworkers > 1 and not self.job.checks_with_valgrind:
             self._needs_a_verdict = False
-        chosen = [one for one in suites if not one.needs_gtest or re.search(only or "", one.name)]
-        if suites and not chosen and self._needs_a_verdict:
+        if not (suites := selection.of_a_task(context, self.job, suites)):
+            return
+        with self._recording_host_errors(suites[0], self.shard):
+            present = [one for one in suites if one.exists_in(self.job)]
+            chosen = self._matching(present)
+        if not present:
+            self.skip_all(suites[-1], selection.why_absent(self.job, suites[-1]))
+        elif not chosen and self._needs_a_verdict:
             self.skip_all(suites[-1], f'no suite matches "{only}"')
         for suite in chosen:
             self._is_last_suite = suite is chosen[-1]
@@ -193,6 +210,45 @@ class UcxDriver:
                     continue
             with contextlib.suppress(Reported), self._recording_host_errors(suite, shard):
                 self._run_one(suite, shard)
+
+    def _matching(self, suites: Sequence[UcxSuite]) -> list[UcxSuite]:
+        """Return the suites in which --only selects something, so that no other causes a build."""
+        options = self._context.settings.ucx
+        if not (only := options.only):
+            return list(suites)
+
+        def matches(suite: UcxSuite) -> bool:
+            if suite.needs_gtest or not callable(suite.tests):
+                return bool(re.search(only, suite.name))
+            if options.prefix:
+                return True
+            unbuilt = UcxInstallation.unbuilt(self.job.script.source, {})
+            items = suite.tests(UcxTestBuilder(unbuilt, self.job, Path(), Path("SCRATCH")))
+            return any(re.search(only, name) for item in items for name in case_names_of(item))
+
+        found = list(filter(matches, suites))
+        if not found and not options.prefix and not self.job.script.source:
+            # A dry run has not fetched the batch files, which name further cases.
+            return [suite for suite in suites if suite.runs_perftest]
+        return found
+
+    def report_gaps(self, whole_task: UcxSuite) -> None:
+        """Warn of what UCX's scripts do and fabci does not, and record a case for each."""
+        context, script = self._context, self.job.script
+        if context.dry_run and not (script.source or script.version):
+            context.console.say("# A dry run fetches no source: these are the tests of UCX 1.13.")
+        gaps = dict(script.gaps())
+        for reason in gaps.values():
+            context.console.warn(reason)
+        if not gaps or context.dry_run or self.shard.worker or context.settings.ucx.only:
+            return
+        suite = dataclasses.replace(whole_task, name="not-replaced")
+        name = self._naming.name(suite, Shard())
+        outcome = Outcome.ERROR if context.settings.ucx.missing == "error" else Outcome.SKIPPED
+        with open_suite(context, name, self._naming.properties(suite), len(gaps)) as recorder:
+            recorder.suite.may_be_empty = True
+            for gap, reason in gaps.items():
+                recorder.add(NotRun(gap, reason, outcome).case())
 
     def skip_all(self, suite: UcxSuite, reason: str) -> None:
         """Record that the task has nothing to run."""
@@ -249,7 +305,12 @@ class UcxDriver:
         try:
             configuration = suite.configuration(self.job, self._mode)
             env = {**configuration.env, **(suite.needs(self.job) if suite.needs else {})}
-            ucx = self._builds.get(configuration, with_gtest=suite.needs_gtest)
+            other = self._builds.other(configuration, suite.against) if suite.against else None
+            ucx = (
+                self._builds.get(configuration, with_gtest=suite.needs_gtest)
+                if suite.needs_build
+                else self._builds.source_only()
+            )
         except MissingPart as problem:
             self.skip(suite, str(problem), is_missing=not isinstance(problem, unit_tests.TurnedOff))
             return
@@ -264,7 +325,9 @@ class UcxDriver:
             "seed": str(self.job.seed),
         }
         properties |= {} if suite.is_shared or shard.nworkers > 1 else {ITEM: f"ucx.{suite.name}"}
-        builder = UcxTestBuilder(ucx, self.job, Path(), Path("SCRATCH"), env)
+        builder = UcxTestBuilder(ucx, self.job, Path(), Path("SCRATCH"), env, other)
+        if other:
+            properties["against"] = other.build.properties.get("source", str(other.prefix))
         if isinstance(suite.tests, unit_tests.GtestRun):
             self._run_gtest(suite, suite.tests, builder, shard, properties)
             return

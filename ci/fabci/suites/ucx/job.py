@@ -1,19 +1,23 @@
 """What UCX's suites know of the machine, which is the first host, and of the CI job."""
 
+import contextlib
 import functools
 import os
 import platform
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fabci.config.settings import Settings
+from fabci.config.suites import Ucx
 from fabci.execution.hosts import Hosts
 from fabci.execution.machine.cpus import executor_cpus, executor_number, usable_cpus
 from fabci.execution.machine.devices import Cuda, Network, find_cuda
-from fabci.execution.machine.view import Machine
+from fabci.execution.machine.view import Env, Machine
 from fabci.model.errors import MissingPart
+from fabci.suites.ucx import facts
+from fabci.suites.ucx.script import UcxScript
 
 _SIGNALS = "SIGILL,SIGSEGV,SIGBUS,SIGFPE,SIGPIPE,SIGABRT"
 _VARIABLES = (
@@ -22,6 +26,10 @@ _VARIABLES = (
     "EXECUTOR_NUMBER",
     "JENKINS_RUN_TESTS",
     "JENKINS_TEST_PERF",
+    "TEST_PERF",
+    "ASAN_CHECK",
+    "VALGRIND_CHECK",
+    "PROTO_ENABLE",
 )
 _WITHIN_A_HOST = re.compile(r"self|sh?m|mm|posix|sysv|cma|knem|xpmem|(cuda|gdr|rocm|ze)(_\w+)?")
 _WITH_UD_FOR_CONNECTING = {"rc_verbs": "rc_v", "rc_mlx5": "rc_x"}
@@ -44,6 +52,30 @@ class UcxJob:
     root: Path = Path("/")
     hosts: Hosts | None = None
     """None unless the tests run on SSH hosts."""
+    read_script: Callable[[], UcxScript] = UcxScript
+
+    @functools.cached_property
+    def script(self) -> UcxScript:
+        """What the UCX under test states. Its source is fetched when this is first needed."""
+        return self.read_script()
+
+    def modules(self, setting: str) -> list[str]:
+        """Return the names to try for a module: the user's, or else the script's and fabci's."""
+        name: str = getattr(self.settings.ucx, setting)
+        if name != getattr(Ucx(), setting):
+            return [name]
+        return list(dict.fromkeys([*self.script.words(facts.MODULES[setting]), name]))
+
+    def load(self, setting: str) -> Env:
+        """Return the variables of CUDA and of the first of `modules` that exists."""
+        first, *others = self.modules(setting)
+        try:
+            return self.machine.load(first, self.cuda.env)
+        except MissingPart:
+            for name in others:
+                with contextlib.suppress(MissingPart):
+                    return self.machine.load(name, self.cuda.env)
+            raise
 
     @property
     def machine(self) -> Machine:
@@ -77,7 +109,12 @@ class UcxJob:
     @functools.cached_property
     def cuda(self) -> Cuda:
         options = self.settings.ucx
-        return find_cuda(options.cuda_module, options.gdrcopy_module, self.machine)
+        cuda = find_cuda(options.cuda_module, options.gdrcopy_module, self.machine)
+        if not cuda.gpus:
+            return cuda
+        names = (self.modules("cuda_module")[0], self.modules("gdrcopy_module")[0])
+        stated = find_cuda(*names, self.machine)
+        return cuda if (stated.missing or not stated.env) and not cuda.missing else stated
 
     @property
     def variables(self) -> dict[str, str]:
@@ -97,13 +134,30 @@ class UcxJob:
     def why_no_tests(self) -> str:
         asked = self.environ.get("RUN_TESTS") or self.environ.get("JENKINS_RUN_TESTS")
         if self._is_interactive or asked:
-            return ""
+            return "RUN_TESTS is no" if asked == "no" and not self._is_interactive else ""
         return "BUILD_NUMBER is set, but neither RUN_TESTS nor JENKINS_RUN_TESTS is"
 
     @property
     def checks_performance(self) -> bool:
         default = "1" if self._is_interactive else ""
-        return (self.environ.get("JENKINS_TEST_PERF") or default) == "1"
+        asked = self.environ.get("TEST_PERF") or self.environ.get("JENKINS_TEST_PERF")
+        return (asked or default) == "1" and not self.checks_with_valgrind
+
+    @property
+    def checks_with_asan(self) -> bool:
+        return self.environ.get("ASAN_CHECK") == "yes"
+
+    @property
+    def checks_with_valgrind(self) -> bool:
+        """As in the script, ASAN_CHECK goes first if both are set."""
+        return self.environ.get("VALGRIND_CHECK") == "yes" and not self.checks_with_asan
+
+    @property
+    def protocols(self) -> str:
+        """The UCX_PROTO_ENABLE that PROTO_ENABLE asks for, if this UCX has that switch."""
+        asked = self.environ.get("PROTO_ENABLE", "")
+        switch = facts.PROTOCOL_SWITCHES.get(asked)
+        return asked[0] if switch and switch.function in self.script.functions else ""
 
     @property
     def why_no_valgrind(self) -> str:
@@ -121,11 +175,11 @@ class UcxJob:
         first = _FIRST_PORT + (executor_number(environ) or 0) % 300 * _PORTS_APART
         env: dict[str, str | None] = {
             **self.cuda.env,
+            **self._exported,
             "UCX_HANDLE_ERRORS": "freeze,bt" if self.settings.ucx.freeze else "bt",
             "UCX_ERROR_SIGNALS": _SIGNALS,
             "UCX_TCP_PORT_RANGE": f"{first}-{first + _PORTS}",
             "UCX_TCP_CM_REUSEADDR": "y",
-            "UCX_IB_ROCE_LOCAL_SUBNET": "y",
         }
         if author := environ.get("ghprbActualCommitAuthorEmail"):
             console = f"{environ.get('JOB_URL', '')}/{environ.get('BUILD_NUMBER', '1')}/console"
@@ -133,16 +187,28 @@ class UcxJob:
         return env
 
     @property
+    def _exported(self) -> dict[str, str]:
+        """The variables that the script exports for all tests. They are read from UCX 1.17 on."""
+        env = self.script.exports("set_ucx_common_test_env")
+        if env and not (self.checks_with_asan or self.checks_with_valgrind or self.protocols):
+            env |= self.script.exports("run_tests")
+        if self.hosts:  # the script's value confines RoCE to one device of one host
+            env.pop("UCX_IB_ROCE_SUBNET_PREFIX_LEN", None)
+        chosen = {"UCX_PROTO_ENABLE": self.protocols} if self.protocols else {}
+        return (env or {"UCX_IB_ROCE_LOCAL_SUBNET": "y"}) | chosen
+
+    @property
     def maven_repository(self) -> str:
         """The directory that keeps Maven's downloads from one build to the next."""
         workspace = self.environ.get("WORKSPACE")
         return str(Path(workspace, ".deps") if workspace else Path(self.settings.cache, "maven"))
 
-    def missing_tool(self, what: str, module: str) -> MissingPart:
-        """Return the error for a tool that neither PATH nor its module provides."""
+    def missing_tool(self, what: str, setting: str) -> MissingPart:
+        """Return the error for a tool that neither PATH nor the setting's module provides."""
         if self.hosts:
             name = self.hosts[0].name
             return MissingPart(f"PATH on {name} lacks {what}, and fabci loads no modules on hosts")
+        module = " or ".join(self.modules(setting))
         return MissingPart(f"neither the module {module} nor PATH has {what}")
 
     def gpus(self, count: int) -> dict[str, str]:

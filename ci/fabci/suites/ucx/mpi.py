@@ -8,15 +8,15 @@ from fabci.execution.machine.view import Env
 from fabci.model.commands import CLIENT, SERVER, SSH, Test
 from fabci.model.errors import MissingPart
 from fabci.suites.plan import Item, NotRun
-from fabci.suites.ucx import perftest
+from fabci.suites.ucx import facts, perftest
 from fabci.suites.ucx.builder import UcxTestBuilder
 from fabci.suites.ucx.job import UcxJob
 
+_MPIRUN = ("mpirun", "--bind-to", "none", "-x", "UCX_ERROR_SIGNALS", "-x", "UCX_HANDLE_ERRORS")
 # MPI itself keeps off UCX and off the fabric, so that only the program under test uses them.
-_MPIRUN = (
-    *("mpirun", "--bind-to", "none", "-x", "UCX_ERROR_SIGNALS", "-x", "UCX_HANDLE_ERRORS"),
-    *("-mca", "pml", "ob1", "-mca", "btl", "tcp,self"),
-    *("-mca", "orte_allowed_exit_without_sync", "1", "-mca", "coll", "^hcoll,ml"),
+_WITHOUT_UCX = (
+    *("-mca", "pml", "ob1", "-mca", "osc", "^ucx", "-mca", "btl", "tcp,self"),
+    *("-mca", "orte_allowed_exit_without_sync", "1", "-mca", "coll", "^hcoll,ml,ucc"),
 )
 _ON_ONE_HOST = ("-mca", "btl_tcp_if_include", "lo")
 _ON_TWO_HOSTS = (
@@ -24,18 +24,24 @@ _ON_TWO_HOSTS = (
     *("-mca", "plm_rsh_agent", SSH, "-mca", "plm_rsh_no_tree_spawn", "1"),
     "--leave-session-attached",  # a daemon that detaches is ended with its command
 )
-_HOOK_TESTS = ("malloc_hooks", "malloc_hooks_unmapped", "external_events", "flag_no_install")
+_WITH_CUDA: Sequence[tuple[facts.Fact, Env]] = (
+    (facts.MPI_CUDA, {}),
+    (facts.MPI_CUDA, {"UCX_TLS": "^cuda_ipc"}),
+    (facts.MPI_CUDA, {"UCX_RNDV_SCHEME": "put_ppln"}),
+    (facts.RMA_CUDA, {}),
+    (facts.RKEY_DESTROY, {"UCX_MEMTYPE_CACHE": "n"}),  # a cache would keep the memory in use
+)
 
 
 def open_mpi(job: UcxJob) -> Env:
     """Return the variables for Open MPI: its module's, or none if it is already on PATH."""
     env: Env = {}
     with contextlib.suppress(MissingPart):
-        env = job.machine.load(job.settings.ucx.mpi_module, job.cuda.env)
+        env = job.load("mpi_module")
     version = job.machine.check_output("mpirun", "--version", env=env) or ""
     has_compiler = job.machine.has_program("mpicc", env)
     if not has_compiler or not any(name in version for name in ("Open MPI", "OpenRTE")):
-        raise job.missing_tool("Open MPI's mpirun and mpicc", job.settings.ucx.mpi_module)
+        raise job.missing_tool("Open MPI's mpirun and mpicc", "mpi_module")
     return env
 
 
@@ -49,6 +55,19 @@ def mpi_tests(builder: UcxTestBuilder) -> Iterator[Item]:
         yield NotRun("installcheck", "needs a build tree: give --tree")
     yield from _perftest(builder)
     yield from malloc_hooks(builder)
+    yield from _cuda(builder)
+
+
+def _cuda(builder: UcxTestBuilder) -> Iterator[Item]:
+    """Yield the tests of device memory, in which MPI itself may use UCX."""
+    for fact, env in (one for one in _WITH_CUDA if builder.job.script.has(one[0])):
+        program = fact.pattern
+        name = "".join([program, *(f"[{key}={value}]" for key, value in env.items())])
+        if missing := builder.job.cuda.missing:
+            yield NotRun(name, missing)
+        else:
+            argv = [builder.built(f"test/mpi/{program}")]
+            yield _launch(builder, name, 2, argv, env, place=(), components=())
 
 
 def _perftest(builder: UcxTestBuilder) -> Iterator[Item]:
@@ -80,8 +99,8 @@ def _place(builder: UcxTestBuilder, device: perftest.PerftestDevice) -> Sequence
 def malloc_hooks(builder: UcxTestBuilder) -> Iterator[Item]:
     program = builder.in_place("test/mpi/test_memhooks")
     preload = {"LD_PRELOAD": builder.built("src/ucm/.libs/libucm.so")}
-    for mode in ("reloc", "bistro"):
-        for name in _HOOK_TESTS:
+    for mode in builder.job.script.words(facts.HOOK_MODES):
+        for name in builder.job.script.words(facts.HOOK_TESTS):
             yield _launch(
                 builder, f"memhooks[{name} {mode}]", 1, [program, "-t", name, "-m", mode], {}
             )
@@ -99,8 +118,11 @@ def _launch(
     argv: Sequence[str],
     exported: Env,
     place: Sequence[str] = _ON_ONE_HOST,
+    components: Sequence[str] = _WITHOUT_UCX,
 ) -> Test:
     exports = [word for key, value in exported.items() for word in ("-x", f"{key}={value}")]
     as_root = ["--allow-run-as-root"] if builder.job.machine.is_root else []
-    launcher = [*_MPIRUN, *place, *as_root, "--oversubscribe", "-np", str(ranks), *exports]
-    return dataclasses.replace(builder.single(name, *launcher, *argv), cores_per_side=ranks)
+    launcher = [*_MPIRUN, *components, *place, *as_root, "--oversubscribe", "-np", str(ranks)]
+    return dataclasses.replace(
+        builder.single(name, *launcher, *exports, *argv), cores_per_side=ranks
+    )

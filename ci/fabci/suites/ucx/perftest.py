@@ -23,6 +23,7 @@ from fabci.model.commands import SERVER, CaseVerdict, Test
 from fabci.model.results import Case, Measurement, NotRunReason, Outcome, Output
 from fabci.model.text import head_and_tail, printable
 from fabci.suites.plan import Item, NotRun
+from fabci.suites.ucx import facts
 from fabci.suites.ucx.builder import UcxTestBuilder
 from fabci.suites.ucx.job import ucx_tls_for
 
@@ -45,6 +46,7 @@ _WITHOUT_CONFIG = {
     "msg_pow2": [f"{size} -s {size} -n 100" for size in (8, 256, 8192)],
 }
 """Batch files to use with a distribution's package, which may leave UCX's own out."""
+_THREADS = re.compile(r" -T *(\d+)")
 _KEPT_METRICS = ("overall latency", "overall overhead", "overall bandwidth")
 
 
@@ -239,9 +241,9 @@ def devices(builder: UcxTestBuilder) -> Iterator[PerftestDevice]:
                 one = device(port, ["-x", transport], ucx_tls_for(transport))
                 yield dataclasses.replace(one, transport=transport)
         elif "mlx5" in port:
-            listed = (line.split() for line in builder.lines_of(_config(builder, "transports")))
+            listed = (line.split() for line in builder.lines_of(batch_file(builder, "transports")))
             tls = ",".join(words[2] for words in listed if len(words) > 2).replace("mlx5", "x")
-            yield device(port, ["-b", _config(builder, "transports")], tls)
+            yield device(port, ["-b", batch_file(builder, "transports")], tls)
         else:
             yield device(port, ["-x", "rc_verbs"], "rc_v")
     for interface in builder.job.network.active_interfaces():
@@ -272,13 +274,13 @@ def _on(
     def pair(kind: str, *argv: str) -> Test:
         return _pair(builder, f"{device.label} {kind}", argv, device.env, device.name)
 
-    yield pair("uct", *uct, "-d", device.name, *device.transports)
+    uct = [*uct, "-d", device.name, *device.transports]
+    yield pair("uct", *uct)
     yield pair("ucp", *ucp)
-    # Two polling threads are very slow if they share a core, so each gets one if possible.
-    cores = 2 if len(builder.job.cpus) >= 4 else 1
-    yield dataclasses.replace(pair("ucp 2 threads", *ucp, "-T", "2"), cores_per_side=cores)
-    name = f"ucx_perftest[{device.label} ucp loopback]"
-    yield measured(builder, builder.single(name, *ucp, "-l", env=device.env))
+    yield pair("ucp 2 threads", *ucp, "-T", "2")
+    for api, argv in (("uct", uct), ("ucp", ucp)):
+        name = f"ucx_perftest[{device.label} {api} loopback]"
+        yield measured(builder, builder.single(name, *argv, "-l", env=device.env))
 
 
 def _with_cuda(builder: UcxTestBuilder) -> Iterator[Test]:
@@ -293,11 +295,15 @@ def _with_cuda(builder: UcxTestBuilder) -> Iterator[Test]:
         for direct in "ny" if builder.job.cuda.has_peer_memory else "n":
             yield pair(usual, UCX_MEMTYPE_CACHE=cache, UCX_IB_GPU_DIRECT_RDMA=direct)
     yield pair(usual, UCX_TLS="self,shm,cma,cuda_copy")
-    large = _command(builder, types, _config(builder, "msg_pow2_large"))
+    large = _command(builder, types, batch_file(builder, "msg_pow2_large"))
     for cache in "yn":
         yield pair(large, UCX_TLS="self,sm,cuda_copy,cuda_ipc", UCX_CUDA_IPC_CACHE=cache)
     with_rma = _types(builder, "cuda-rma", ["ucp", "ucp_rma"], cuda=True)
     yield pair(_command(builder, with_rma, sizes), UCX_PROTO_ENABLE="y")
+    if builder.job.script.has(facts.CUDA_ATOMICS):
+        widths = builder.shuffled_file("atomic-sizes.batch", ["4 -s 4", "8 -s 8"])
+        argv = [*_command(builder, batch_file(builder, "test_types_ucp_amo"), widths), "-n", "1000"]
+        yield _pair(builder, "cuda atomics", argv, {**builder.job.gpus(2), "UCX_PROTO_ENABLE": "y"})
 
 
 def measured(builder: UcxTestBuilder, test: Test) -> BatchTest:
@@ -308,7 +314,12 @@ def measured(builder: UcxTestBuilder, test: Test) -> BatchTest:
     ]
     steps = steps_of(test.name.partition("[")[2].removesuffix("]"), lines)
     batch = BatchTest(**vars(test), steps=steps)
-    return dataclasses.replace(batch, review=_review, measure=_measurements)
+    # Two polling threads are very slow if they share a core, so each gets one if possible.
+    is_threaded = _THREADS.search(" ".join(itertools.chain(test.sides[-1].command.argv, *lines)))
+    cores = test.cores_per_side
+    if is_threaded and len(builder.job.cpus) >= 2 * cores * len(test.sides):
+        cores *= 2
+    return dataclasses.replace(batch, review=_review, measure=_measurements, cores_per_side=cores)
 
 
 def _pair(
@@ -350,16 +361,32 @@ def _batch(
         own = [edit(line) for source in sources for line in _WITHOUT_CONFIG[source]]
         if any(own):
             return builder.shuffled_file(f"{name}.batch", filter(None, own))
-    files = [_config(builder, source) for source in sources]
+    files = [batch_file(builder, source) for source in sources]
     lines = [edit(line) for file in files for line in builder.lines_of(file)]
-    return builder.shuffled_file(f"{name}.batch", filter(None, lines), *files)
+    return builder.shuffled_file(f"{name}.batch", _named_apart(filter(None, lines)), *files)
 
 
-def _config(builder: UcxTestBuilder, name: str) -> str:
+def _named_apart(lines: Iterable[str]) -> Iterator[str]:
+    """Rename a test that has the name of an earlier one, so that each has its own measurements.
+
+    UCX lists some tests twice, the second time with several threads.
+    """
+    seen = Counter[str]()
+    for line in lines:
+        name = listed = line.split()[0]
+        if seen[name] and (threads := _THREADS.search(line)):
+            name += f"_{threads[1]}_threads"
+        seen[name] += 1
+        yield line.replace(listed, name if seen[name] == 1 else f"{name}_{seen[name]}", 1)
+
+
+def batch_file(builder: UcxTestBuilder, name: str) -> str:
     """Return the path of one of UCX's batch files.
 
     UCX 1.13 has its RMA tests only in the source.
     """
+    if not builder.ucx.is_built and (source := builder.job.script.source):
+        return str(source / _IN_SOURCE / name)
     installed = builder.installed(f"{_CONFIG}/{name}")
     in_source = builder.source(f"{_IN_SOURCE}/{name}")
     return in_source if builder.has(in_source) and not builder.has(installed) else installed

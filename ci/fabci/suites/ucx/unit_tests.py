@@ -12,6 +12,7 @@ from fabci.model.commands import FAILING_CODES, Expect
 from fabci.model.errors import MissingPart
 from fabci.suites.gtest.program import VALGRIND, GtestProgram
 from fabci.suites.plan import Item
+from fabci.suites.ucx import facts
 from fabci.suites.ucx.builder import IN_A_COPY, UcxTestBuilder, expecting, output_matches
 from fabci.suites.ucx.installation import GTEST
 from fabci.suites.ucx.job import UcxJob
@@ -41,7 +42,7 @@ class TurnedOff(MissingPart):
 class GtestRun:
     """One way to run UCX's gtest: a filter, extra variables, and whether valgrind is used."""
 
-    filter: str | None = None
+    filter: str | facts.Fact | None = None
     """None means the user's filter, or all tests if there is none."""
     env: Env = field(default_factory=dict)
     valgrind: bool = False
@@ -66,19 +67,26 @@ class GtestRun:
         if searched:
             usual = builder.command().env.get("LD_LIBRARY_PATH", job.environ.get("LD_LIBRARY_PATH"))
             env["LD_LIBRARY_PATH"] = ":".join(filter(None, [*searched, usual]))
+        own = self.filter
+        if isinstance(own, facts.Fact):
+            own = ":".join(job.script.words(own))
         return GtestProgram(
             builder.command(
                 builder.built(BINARY), "-s", str(job.seed), *retries, *options.args, env=env
             ),
             options.timeout,
-            self.filter or options.filter or job.environ.get("GTEST_FILTER"),
+            own or options.filter or job.environ.get("GTEST_FILTER"),
             launcher,
             job.seed,
         )
 
 
 EVERYTHING, UNDER_VALGRIND = GtestRun(), GtestRun(valgrind=True)
-RELEASE = GtestRun("*test_obj_size*:*test_ucp_tag_match.rndv_rts_unexp*")
+RELEASE = GtestRun(facts.RELEASE_FILTER)
+NT_BUFFER_TRANSFER = GtestRun(facts.NT_BUFFER_FILTER)
+CUDA_USER_CONTEXT = GtestRun("*test_p2p_create_destroy_ctx*", {"GTEST_CLEAR_CUDA_CTX_": "y"})
+CUDA_HOOKS = GtestRun("cuda_hooks.*")
+CUDA_HOOKS_FAR_JUMP = GtestRun("cuda_hooks.*", {"UCX_MEM_BISTRO_FORCE_FAR_JUMP": "y"})
 MEMTRACK = GtestRun("test_memtrack.sanity", {"UCX_MEMTRACK_DEST": "stdout"})
 MALLOPT = GtestRun(
     "malloc_hook_cplusplus.mallopt",
@@ -132,7 +140,7 @@ def valgrind(job: UcxJob) -> Env:
     if found and found >= _OLDEST_VALGRIND:
         return {}
     try:
-        return job.machine.load(job.settings.ucx.valgrind_module, job.cuda.env)
+        return job.load("valgrind_module")
     except MissingPart as problem:
         state = f"{found} is older than {_OLDEST_VALGRIND}" if found else "is not installed"
         raise MissingPart(f"valgrind {state}, and {problem}") from None
