@@ -61,7 +61,7 @@ CHECKERS = {
     "shift exponent": UBSAN,
     "heap-use-after-free": ASAN,
     "data race": TSAN,
-    "Direct leak of 64": LSAN,
+    "vendor_init": LSAN,
     "Invalid read": VALGRIND,
     "possibly lost": POSSIBLY_LOST,
     "memory leaks": "==5==ERROR: LeakSanitizer: detected memory leaks\n",
@@ -287,7 +287,7 @@ def test_an_accepted_report_is_a_remark_and_hides_no_other(report, pattern):
 
 def test_each_leak_is_accepted_on_its_own():
     log = gtest(after=LSAN)
-    assert "leak of 8" in problem(log, accepted=accepting("vendor_init"))
+    assert "direct leak in av_open" in problem(log, accepted=accepting("vendor_init"))
     both = accepting("vendor_init", "av_open")
     assert verdicts(log, accepted=both, status=23)[-1] == ("(suite) LeakSanitizer leaks", "skipped")
     assert "exit 139" in problem(log, accepted=both, status=139)

@@ -51,7 +51,7 @@ def test_ubsan_fails_a_program_that_exits_0_unless_its_report_is_accepted(ws):
     compiled(ws, "-fsanitize=undefined")
     case = app(ws, "./faults overflow", code=1)
     assert case["outputs"][0]["status"] == "exit 0"
-    assert "runtime error: signed integer overflow" in case["reason"]
+    assert "Sanitizer: signed integer overflow in " in case["reason"]
     assert "runtime error" in case["outputs"][0]["excerpt"]
     for narrowing in ("test = 'other'", "expires = 2020-01-01", "provider = 'shm'"):
         ws.write("fabci.toml", accepting("overflow", narrowing))
@@ -60,15 +60,17 @@ def test_ubsan_fails_a_program_that_exits_0_unless_its_report_is_accepted(ws):
     assert app(ws, "./faults overflow", code=0)["reason"].startswith("accepted: bug 5")
 
 
-def test_a_leak_is_no_known_failure_and_its_exit_code_is_not_accepted_with_it(ws):
+def test_a_leak_is_no_known_failure_and_an_accepted_one_must_not_set_the_exit_code(ws):
     compiled(ws, "-fsanitize=address")
     ws.write("fabci.toml", KNOWN)
     case = app(ws, "./faults overrun", code=1)  # nothing has passed
     assert case["outcome"] == "skipped" and "heap-buffer-overflow" in case["reason"]
     assert "see accepted_diagnostics" in app(ws, "./faults leak", code=1)["reason"]
     ws.write("fabci.toml", accepting("in lose "))
-    assert "exitcode=0" in app(ws, "./faults leak", code=1)["reason"]
-    assert "Direct leak" in app(ws, "LSAN_OPTIONS=exitcode=0 ./faults leak", code=0)["reason"]
+    assert "direct leak" in app(ws, "./faults leak", code=0)["reason"]
+    # Behind another program, fabci does not see the sanitizer, and leaves its options alone.
+    assert "exitcode=0" in app(ws, "env ./faults leak", code=1)["reason"]
+    assert "direct leak" in app(ws, "env LSAN_OPTIONS=exitcode=0 ./faults leak", code=0)["reason"]
 
 
 def test_tsan_fails_a_program_whose_exit_code_is_lost(ws):
@@ -97,7 +99,8 @@ def test_valgrind_without_an_error_exit_code(ws):
 def test_a_negative_test_may_provoke_a_crash_but_no_sanitizer(ws, line, status, outcome):
     ws.write("program", f"#!/bin/sh\necho '{line}'; exit {status}\n", 0o755)
     case = app(ws, "./program", "--expect", status, code=int(outcome == "failed"))
-    assert case["outcome"] == outcome and (line in case.get("reason", "")) == (outcome == "failed")
+    shown = "division by zero in ep.c:3" if line == UBSAN else line
+    assert case["outcome"] == outcome and (shown in case.get("reason", "")) == (outcome == "failed")
 
 
 @pytest.mark.parametrize(

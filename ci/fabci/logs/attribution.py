@@ -17,7 +17,7 @@ from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 
 REPORT = "report"
 """The role of an output that shows a report which the case's other excerpts lack."""
-_MOST_REMARKS = 3
+_MOST_REMARKS = _MOST_SIGNATURES = 3
 
 
 def attribute_diagnostics(
@@ -47,10 +47,15 @@ def attribute_diagnostics(
 
 
 def describe(found: Sequence[Diagnostic]) -> str:
-    """Name the first report, and also the first leak, which no known failure excuses."""
+    """Name the first report, the first leak, which no known failure excuses, and some signatures.
+
+    So a bug that strikes first in every test does not hide the others.
+    """
     shown = [found[0], *[one for one in found if one.kind is DiagnosticKind.LEAK][:1]]
-    reasons = list(dict.fromkeys(one.reason for one in shown))
-    more = sum(one.times for one in found) - len(reasons)
+    # A bug that struck many times is one bug, in this test as in any other.
+    signatures = list(dict.fromkeys(one.signature for one in found if one.signature))
+    reasons = list(dict.fromkeys([*(one.reason for one in shown), *signatures[:_MOST_SIGNATURES]]))
+    more = len(signatures) + sum(one.times for one in found if not one.signature) - len(reasons)
     return _joined(*reasons) + (f" (and {more} more)" if more > 0 else "")
 
 

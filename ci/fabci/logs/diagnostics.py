@@ -90,6 +90,8 @@ class DiagnosticRule(msgspec.Struct, frozen=True, eq=False, forbid_unknown_field
     """The machine is at fault, not the code under test."""
     exit_codes: list[int] = []
     """What the tool makes a program exit with, by default, once it has reported."""
+    has_signature: bool = False
+    """Its reports are a sanitizer's, which `signatures` sums up."""
     format: str = ""
     """The log format whose failed cases account for a runner's summary, if there is one."""
 
@@ -135,6 +137,8 @@ class Diagnostic:
     """The entries of accepted_diagnostics whose pattern matches it."""
     times: int = 1
     """How often the log holds it."""
+    signature: str = ""
+    """For a sanitizer's report, its kind and its top frames. It is the same in every run."""
 
     @property
     def kind(self) -> DiagnosticKind:
@@ -142,6 +146,11 @@ class Diagnostic:
 
     @property
     def reason(self) -> str:
+        return self.signature or self.headline
+
+    @property
+    def headline(self) -> str:
+        """The first line, with the name of the tool."""
         tool = self.rule.tool
         return self.text if tool.lower() in self.text.lower() else f"{tool}: {self.text}"
 

@@ -18,6 +18,7 @@ from fabci.logs.diagnostics import (
     diagnostic_patterns,
 )
 from fabci.logs.prefixes import opens_a_quotation, traced_command
+from fabci.logs.signatures import signature
 from fabci.model.secrets import Secrets
 from fabci.model.text import head_and_tail
 
@@ -168,7 +169,9 @@ class DiagnosticScanner:
         if not pending:
             return
         diagnostic, rule = pending.diagnostic, pending.diagnostic.rule
-        lines = [diagnostic.reason, diagnostic.text, *pending.lines]
+        if rule.has_signature:
+            diagnostic.signature = signature(diagnostic.text, pending.lines)
+        lines = [diagnostic.reason, diagnostic.headline, diagnostic.text, *pending.lines]
         diagnostic.matching = [
             entry for entry in self._accepted if any(re.search(entry.pattern, x) for x in lines)
         ]
