@@ -5,7 +5,7 @@ import pytest
 from fabci.logs.attribution import describe
 from fabci.logs.scanner import scan_text
 
-USE_AFTER_FREE = """=={pid}==ERROR: AddressSanitizer: heap-use-after-free on address 0x60{pid} at pc 0x5
+USE_AFTER_FREE = """=={pid}==ERROR: AddressSanitizer: heap-use-after-free on address 0x{pid}
 READ of size {pid} at 0x60{pid} thread T0
     #0 0x55{pid} in __asan_memcpy (/cache/{pid}/bin/t+0xa{pid}) (BuildId: 0a{pid})
     #1 0x55{pid} in cq_copy.constprop.0 /cache/{pid}/source/cq.c:30:7
@@ -21,9 +21,7 @@ WITHOUT_SYMBOLS = """Direct leak of {pid} byte(s) in 2 object(s) allocated from:
     #0 0x7f{pid}  (/lib/libasan.so.8+0xb89cf)
     #1 0x7f{pid}  (/cache/{pid}/lib/libfabric.so.1+0x1a2b)
 """
-MISALIGNED = (
-    "[1,0] av.c:7:3: runtime error: load of misaligned address 0x{pid}1 for type 'uint64_t'\n"
-)
+MISALIGNED = "[1,0] av.c:7:3: runtime error: load of misaligned address 0x{pid}1 for type 'long'\n"
 RACE = """WARNING: ThreadSanitizer: data race (pid=5)
   Write of size 4 at 0x55 by thread T1:
     #0 {0} ep.c:5 (t+0x12)
@@ -42,7 +40,7 @@ SUMMARY: ThreadSanitizer: data race ep.c:5
         (WITHOUT_SYMBOLS, "LeakSanitizer: direct leak in libfabric.so.1+0x1a2b"),
         (
             MISALIGNED,
-            "UndefinedBehaviorSanitizer: load of misaligned address N for type 'uint64_t' in av.c:7",
+            "UndefinedBehaviorSanitizer: load of misaligned address N for type 'long' in av.c:7",
         ),
     ],
 )

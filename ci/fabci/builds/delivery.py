@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fabci.builds.build_hosts import BuildHost, RemoteBuildHost
 from fabci.builds.builder import BuildResult, build_at, build_project
+from fabci.builds.under_test import note_build
 from fabci.context.context import Context
 from fabci.model.errors import MissingInput
 
@@ -26,7 +27,9 @@ def build_for_hosts(
     """
     hosts, here = context.hosts, context.hosts.local.facts.platform
     if context.dry_run or not hosts.names:
-        return build_project(context, project, given=given, known_as=known_as)
+        build = build_project(context, project, given=given, known_as=known_as)
+        note_build(context, build)
+        return build
     builds = {}
     for platform, host in {host.facts.platform: host for host in hosts.remote}.items():
         build_host = (
@@ -38,14 +41,25 @@ def build_for_hosts(
     prefixes = {platform: build.prefix for platform, build in builds.items()}
     first = builds.get(here) or next(iter(builds.values()))
     hosts.provide(first.prefix, builds=prefixes)
+    for build in (first, *(other for other in builds.values() if other is not first)):
+        note_build(context, build)
     return dataclasses.replace(first, by_platform=prefixes)
 
 
-def prefix_for_hosts(context: Context, prefix: Path, *, exact: bool = True) -> BuildResult:
+def prefix_for_hosts(
+    context: Context, prefix: Path, *, exact: bool = True, is_under_test: bool = True
+) -> BuildResult:
     """Make an installation that the user names available to the hosts.
 
     If only the hosts have it, a copy is fetched from the first, so that it can be inspected here.
+    In an instrumented mode, one that `is_under_test` must have that instrumentation.
     """
+    build = _deliver(context, prefix, exact=exact)
+    note_build(context, build, is_given=is_under_test)
+    return build
+
+
+def _deliver(context: Context, prefix: Path, *, exact: bool) -> BuildResult:
     hosts = context.hosts
     if prefix.is_dir():
         if not context.dry_run:

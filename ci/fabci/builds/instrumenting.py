@@ -33,18 +33,27 @@ class InstrumentedCompilers:
 
     @property
     def flags(self) -> list[str]:
-        is_gcc = "Free Software Foundation" in self.toolchain.identity[1]
-        return [*self.instrumentation.flags, *(self.instrumentation.gcc_flags if is_gcc else ())]
+        tool = self.instrumentation
+        return [*tool.flags, *(tool.gcc_flags if self._is_gcc else ())]
+
+    @property
+    def _is_gcc(self) -> bool:
+        return "Free Software Foundation" in self.toolchain.identity[1]
 
     @property
     def identity(self) -> list[object]:
         """What the instrumentation adds to the key of a build."""
         linked_in = _SAVE_COUNTS.read_text() if self.instrumentation.counts else ""
-        return [self.flags, dict(self.instrumentation.build_env), linked_in]
+        return [
+            self.flags,
+            self._linker_flags(Path()),
+            dict(self.instrumentation.build_env),
+            linked_in,
+        ]
 
     def environment(self, tree: Path, plain: _Env, ldflags: str) -> dict[str, str | None]:
         """Return the environment `plain` of a build in `tree`, with the instrumentation added."""
-        env = {**self.instrumentation.build_env, **plain}
+        env = dict(plain)
         names = [name for name in _COMPILERS if plain.get(name)]
         if self.as_scripts:
             scripts = {name: str(tree / _DIRECTORY / name.lower()) for name in names}
@@ -52,9 +61,7 @@ class InstrumentedCompilers:
             arguments = " ".join(f"{name}={script}" for name, script in scripts.items())
             return {**env, **scripts, "MAKEFLAGS": arguments}
         env |= {name: " ".join([str(plain[name]), *self.flags]) for name in names}
-        if linker_flags := self._linker_flags(tree):
-            env["LDFLAGS"] = " ".join([ldflags, *linker_flags]).strip()
-        return env
+        return env | {"LDFLAGS": " ".join([ldflags, *self._linker_flags(tree)]).strip()}
 
     def preparations(self, tree: Path, plain: _Env) -> Iterator[tuple[str, Command]]:
         """Yield the named commands that create the files which `environment` refers to."""
@@ -66,13 +73,13 @@ class InstrumentedCompilers:
         for name in _COMPILERS if self.as_scripts else ():
             if compiler := plain.get(name):
                 # clang would warn of the linker's flags whenever it only compiles.
-                quiet = ["-Wno-unused-command-line-argument"] * self.instrumentation.counts
+                quiet = [] if self._is_gcc else ["-Wno-unused-command-line-argument"]
                 added = shlex.join([*self.flags, *self._linker_flags(tree), *quiet])
                 argv = ["sh", "-c", _WRITE_SCRIPT, "sh", name.lower(), f"{compiler} {added}"]
                 yield f"prepare {name}", Command(argv, {}, directory)
 
     def _linker_flags(self, tree: Path) -> list[str]:
-        if not self.instrumentation.counts:
-            return []
-        # A library that was unloaded would leave its signal handler behind.
-        return [f"-Wl,{tree / _DIRECTORY / 'save_counts.o'}", "-Wl,-z,nodelete"]
+        # Once a library is unloaded, the frames of its leaks have no names, and the signal handler
+        # of save_counts.c is gone.
+        linked_in = [f"-Wl,{tree / _DIRECTORY / 'save_counts.o'}"] * self.instrumentation.counts
+        return [*linked_in, "-Wl,-z,nodelete"]

@@ -36,7 +36,7 @@ def other_version(context: Context, project: str, version: str) -> BuildResult:
     A git ref is built through the cache, with the compiler, mode and flags of the run's own build.
     """
     if prefix := prefix_named_by(version):
-        return prefix_for_hosts(context, prefix)
+        return prefix_for_hosts(context, prefix, is_under_test=False)
     return build_for_hosts(at_ref(context, project, version), project, known_as=version)
 
 

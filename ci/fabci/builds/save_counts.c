@@ -8,7 +8,11 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
+
+#define NOWHERE "/dev/null"
 
 /* Each library has its own counts and its own copy of these functions. */
 __attribute__((visibility("hidden"))) void __gcov_dump(void);
@@ -20,10 +24,22 @@ static struct sigaction previous[NSIG];
 static char marker[4096];
 static pid_t owner;
 
-__attribute__((destructor)) static void remove_marker(void)
+static void remove_marker(void)
 {
     if (owner == getpid())
         unlink(marker);
+}
+
+/* With this priority it runs after the program's own destructors, and just before gcov's. */
+__attribute__((destructor(101))) static void finish(void)
+{
+    remove_marker();
+#ifdef __clang__ /* it has no GCOV_ERROR_FILE, and would complain about each file */
+    const char *directory = getenv("GCOV_PREFIX");
+
+    if (directory && !strcmp(directory, NOWHERE))
+        dup2(open(NOWHERE, O_WRONLY), STDERR_FILENO);
+#endif
 }
 
 static void save_counts(int number, siginfo_t *info, void *context)
@@ -50,9 +66,14 @@ __attribute__((constructor)) static void start(void)
     char host[256] = "";
     int file;
 
+    if (!directory) { /* the counts would go to where it was compiled, which is in the cache */
+        setenv("GCOV_PREFIX", NOWHERE, 1);
+        setenv("GCOV_ERROR_FILE", NOWHERE, 1);
+    }
     if (!directory || !test)
         return;
     owner = getpid();
+    mkdir(directory, 0777);
     gethostname(host, sizeof(host) - 1);
     snprintf(marker, sizeof(marker), "%s/%s.%d.unsaved", directory, host, (int)owner);
     file = open(marker, O_WRONLY | O_CREAT | O_TRUNC, 0644);

@@ -134,6 +134,7 @@ class BuildConfiguration:
                 "remove", Command(["rm", "-rf", "--", *recipe.remove], env, entry.source)
             )
         if self._instrumented:
+            env = {**self._instrumented.instrumentation.build_env, **env}
             plain = self._plain_environment(entry, jobs, ccache=ccache)
             for name, command in self._instrumented.preparations(self.tree(entry), plain):
                 yield BuildStep(name, command)

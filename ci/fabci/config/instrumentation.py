@@ -14,18 +14,27 @@ class Instrumentation:
     """The name of what is added, for messages. A sanitizer prints this name itself."""
     flags: Sequence[str]
     """Arguments for every call of the compiler, whether it compiles or links."""
-    symbols: Sequence[str]
-    """An instrumented program or library has one of these, with gcc or with clang."""
+    mark: str
+    """A name that every instrumented program and library holds, with gcc and with clang."""
     gcc_flags: Sequence[str] = ()
     """Further arguments that only gcc gets."""
     build_env: Mapping[str, str] = field(default_factory=dict)
     """Variables for the programs that a build runs, such as configure's probes."""
     options: Mapping[str, str] = field(default_factory=dict)
     """The runtime's options for tests, by variable. The sanitizer's own variable is the first."""
+    to_accept_reports: str = ""
+    """Options that keep a report out of the exit code, so that an accepted one fails nothing."""
+    to_allow_preloads: str = ""
+    """Options with which the runtime starts although another library was loaded before it."""
     suppressions: Mapping[str, str] = field(default_factory=dict)
     """For each variable, the name of a file of suppressions that a source tree may have."""
     counts: bool = False
     """The programs write gcov's counts."""
+
+    @property
+    def variable(self) -> str | None:
+        """The variable that holds the sanitizer's own options."""
+        return next(iter(self.options), None)
 
 
 # gcc documents that sanitizers cause false warnings, on which a project's -Werror would stop.
@@ -36,19 +45,24 @@ _FALSE_WARNINGS = tuple(
         *("format-truncation", "stringop-overflow", "stringop-truncation", "tsan"),
     )
 )
+# Tests of limits expect malloc to return NULL. clang needs a program to name the frames.
+_COMMON_OPTIONS = "allocator_may_return_null=1:symbolize=1:allow_addr2line=1"
 
 INSTRUMENTED = {
     "asan": Instrumentation(
         tool="AddressSanitizer",
         flags=("-g", "-fno-omit-frame-pointer", "-fsanitize=address,undefined"),
         gcc_flags=_FALSE_WARNINGS,
-        symbols=("__asan_init",),
+        mark="__asan_init",
         build_env={"ASAN_OPTIONS": "detect_leaks=0"},
         options={
-            # CUDA maps memory into the shadow gap. Tests of limits expect malloc to return NULL.
-            "ASAN_OPTIONS": "detect_leaks=1:protect_shadow_gap=0:allocator_may_return_null=1",
+            # CUDA maps memory into the shadow gap.
+            "ASAN_OPTIONS": f"{_COMMON_OPTIONS}:detect_leaks=1:protect_shadow_gap=0",
             "UBSAN_OPTIONS": "print_stacktrace=1",
         },
+        # An error that ends the process must not look like success then.
+        to_accept_reports="exitcode=0:abort_on_error=1",
+        to_allow_preloads="verify_asan_link_order=0",
         suppressions={
             "ASAN_OPTIONS": "asan.supp",
             "LSAN_OPTIONS": "lsan.supp",
@@ -59,15 +73,16 @@ INSTRUMENTED = {
         tool="ThreadSanitizer",
         flags=("-g", "-fno-omit-frame-pointer", "-fsanitize=thread"),
         gcc_flags=_FALSE_WARNINGS,
-        symbols=("__tsan_init",),
+        mark="__tsan_init",
         build_env={"TSAN_OPTIONS": "report_bugs=0"},
-        options={"TSAN_OPTIONS": "second_deadlock_stack=1:allocator_may_return_null=1"},
+        options={"TSAN_OPTIONS": f"{_COMMON_OPTIONS}:second_deadlock_stack=1"},
+        to_accept_reports="exitcode=0:abort_on_error=1",
         suppressions={"TSAN_OPTIONS": "tsan.supp"},
     ),
     "cov": Instrumentation(
         tool="gcov",
         flags=("-g", "--coverage", "-fprofile-update=atomic"),
-        symbols=("GCOV_PREFIX_STRIP",),  # a string of the runtime, which outlasts strip
+        mark="GCOV_FABCI_TEST",  # in builds/save_counts.c
         counts=True,
     ),
 }

@@ -41,7 +41,7 @@ from fabci.model.results import (
     Suite,
     tally,
 )
-from fabci.results import earlier_runs
+from fabci.results import coverage_data, earlier_runs
 from fabci.results.attempts import (
     EARLIER_BUILD,
     AttemptMerger,
@@ -52,6 +52,7 @@ from fabci.results.attempts import (
 )
 from fabci.results.earlier_runs import KeptCases
 from fabci.results.file_format import CaseFile
+from fabci.results.identity import INSTRUMENTED_WITH, CaseSelection
 from fabci.results.journal import (
     JournalRecord,
     PutCases,
@@ -159,7 +160,8 @@ class Recorder:
             changes += [RemoveSuite(one.name) for one in earlier if one.name != suite.name]
         if suite.kind == TESTS and not (resume or self._goes_on):
             # An earlier comparison without findings does not hold for the new results.
-            found = [one for one in out.earlier_runs(COMPARE) if not tally(one.cases).bad]
+            found = [*out.earlier_runs(COMPARE), *out.earlier_runs(coverage_data.SUITE)]
+            found = [one for one in found if not tally(one.cases).bad]
             changes += [RemoveSuite(one.name) for one in found]
         planned = PlannedSuite(self._context.report.task.task.id, kept=self._kept.cases)
         changes.append(PutSuite(replace(suite, cases=list(suite.cases)), planned))
@@ -378,6 +380,19 @@ class Recorder:
         return case
 
 
+def _instrumentation(context: Context, name: str, properties: Mapping[str, str]) -> dict[str, str]:
+    """Return the properties that name a suite's instrumentation and its coverage data."""
+    state = context.supervisor.instrumented
+    found = {INSTRUMENTED_WITH: "+".join(sorted(state.modes))} if state.modes else {}
+    if state.counts:
+        # A run of some of the tests keeps the others' results, and so their coverage.
+        is_partial = context.report.again or any(CaseSelection.of(properties)[:3])
+        earlier = coverage_data.data_names(context.report.out.earlier_runs(name))
+        names = [*(earlier if is_partial else ()), context.supervisor.run_id]
+        found[coverage_data.PROPERTY] = " ".join(dict.fromkeys(names))
+    return found
+
+
 @contextlib.contextmanager
 def open_suite(
     context: Context,
@@ -396,12 +411,16 @@ def open_suite(
     if context.settings.hardware:
         properties = {**properties, "hardware": context.settings.hardware}
     properties = {**context.provenance(has_source="source" in properties), **properties}
+    properties |= _instrumentation(context, name, properties) if kind == TESTS else {}
     report.task.start()
     with report.out.claim(context.supervisor.secrets.mask_name(name)) as claimed:
         recorder = Recorder(context, claimed, properties, kind)
         recorder.begin(resume=resume)
         report.suites.append(recorder.suite)
-        with context.console.suite(claimed, total):
+        variables = context.supervisor.instrumented.in_suite(
+            is_of_tests=kind == TESTS, accepts_reports=bool(recorder.accepted_diagnostics)
+        )
+        with context.console.suite(claimed, total), variables:
             try:
                 yield recorder
             except BaseException as error:

@@ -20,6 +20,7 @@ from typing import IO
 
 from fabci.config.settings import MAX_LOG
 from fabci.execution.files import mask_file
+from fabci.execution.instrumented import InstrumentedTests
 from fabci.execution.ledger import Directory, Ledger, MarkedProcesses, ProcessSession
 from fabci.execution.log_files import LogSizeLimit, LogWriter
 from fabci.execution.process_tree import ProcessTree, autogroup_of, is_alive, process_info
@@ -122,6 +123,7 @@ class Supervisor:
         self.secrets = known_secrets
         mask_in_log(known_secrets)
         self.ledger = Ledger(state, self.run_id)
+        self.instrumented = InstrumentedTests()
         self.changed = threading.Condition()
         """Notified whenever a process exits or a remote shell reports something."""
         self.log_limit = LogSizeLimit(values.size(max_log))
@@ -157,6 +159,7 @@ class Supervisor:
         self.signals.check()
         self.start_watchdog()
         self.secrets.learn(command.env)
+        command = self.instrumented.add_to(command, log)
         serial = next(self._serial)
         env = environment_with({**command.env, self._variable: str(serial)})
         log.parent.mkdir(parents=True, exist_ok=True)

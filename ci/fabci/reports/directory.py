@@ -10,6 +10,7 @@ from pathlib import Path
 from fabci.execution.files import discard_drafts, replace_atomically
 from fabci.model.results import Report
 from fabci.reports.ci_systems import ci_build, put_step_summary
+from fabci.reports.coverage import COBERTURA, remove_outdated_cobertura
 from fabci.reports.junit import DECLARATION, render_junit
 from fabci.reports.markdown import render_markdown
 from fabci.reports.summary import release_title
@@ -32,7 +33,7 @@ FLEET = f"{INTERNAL_DIR}/fleet.json"
 
 def own_files(directory: Path) -> set[Path]:
     """Return the paths that fabci writes in an output directory."""
-    names = (RESULTS, LOGS, SPLIT, INTERNAL_DIR, JUNIT, *PAGES)
+    names = (RESULTS, LOGS, SPLIT, INTERNAL_DIR, JUNIT, COBERTURA, *PAGES)
     return {*(directory / name for name in names), *_later_junit_files(directory)}
 
 
@@ -62,6 +63,7 @@ class OutputDirectory(ResultStore):
                     pass
             report, verdict = self._report_and_verdict()
             _write_junit_files(self.path, verdict)
+            remove_outdated_cobertura(self.path, verdict.suites)
             _write_pages(self.path, report, verdict, tap=tap)
             if to_ci:
                 put_step_summary(os.environ, self.path / MARKDOWN)

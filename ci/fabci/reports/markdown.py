@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from fabci.model.results import Case, Suite, tally
 from fabci.model.text import head_and_tail, printable
+from fabci.reports.coverage import coverage_markdown
 from fabci.reports.failures import Failure, cases_in, group_failures
 from fabci.reports.grid import Grid
 from fabci.reports.summary import (
@@ -38,6 +39,7 @@ def render_markdown(verdict: Verdict, release: str = "") -> str:
         lines += _failure(failure)
     if more := verdict.counts.bad - cases_in(shown):
         lines += ["", f"{more} more cases failed. `report.html` shows them."]
+    lines += coverage_markdown(suites)
     lines += _list("Flaky", flaky_cases(suites))
     lines += _list("Known failures", known_failures(suites))
     lines += _list("Measurements that changed", changes_without_failure(suites))

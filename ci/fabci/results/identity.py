@@ -8,6 +8,8 @@ from fabci.logs.gtest_list import matches
 from fabci.model.results import Case, Outcome, Suite
 from fabci.results.attempts import is_suite_level, skipped_by_fail_fast
 
+INSTRUMENTED_WITH = "instrumented"
+"""The property that holds the instrumented modes, such as asan, of what a suite has run."""
 _SHARD = re.compile(r"-?worker(\d+)of(\d+)(?=\)$)")
 _PREFIX = re.compile(r"\((.+?)-[0-9a-f]{6}(?:-|(?=\)$))")
 
@@ -40,6 +42,10 @@ def identify(name: str, properties: Mapping[str, str]) -> SuiteIdentity:
         start, variant = f"gtest({binary}", properties.get("variant")
         digest = rf"^{re.escape(start)}-[0-9a-f]{{6}}(?=[-)])"
         key = re.sub(digest, lambda _: f"{start}-{variant}" if variant else start, key)
+    # A build's figures say nothing about those of one that is instrumented otherwise.
+    mode = properties.get(INSTRUMENTED_WITH)
+    if mode and not (mode == properties.get("mode") and f"-{mode}" in key):
+        key = f"{key} with {mode}"
     return SuiteIdentity(key, job, prefix, name, worker, nworkers)
 
 

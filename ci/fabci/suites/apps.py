@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from fabci.builds.under_test import note_commands
 from fabci.context.context import Context
 from fabci.execution.backtraces import protect_from_core_dump
 from fabci.execution.files import short_digest
@@ -63,6 +64,7 @@ def run_app(context: Context, kind: str, test: Test, *, pin: bool = False) -> No
         )
     for side in test.sides:
         context.supervisor.secrets.learn(side.command.env)
+    note_commands(context, [side.command for side in test.sides])
     if not context.hosts.names:
         test = _pinned(test, [context.hosts.local], pin=pin)
 

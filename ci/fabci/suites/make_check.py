@@ -9,6 +9,7 @@ from pathlib import Path
 
 from fabci.builds.builder import build_project, label_of
 from fabci.builds.cache import Cache
+from fabci.builds.under_test import note_build
 from fabci.config.settings import AcceptedDiagnostic
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder
@@ -49,6 +50,7 @@ def run_make_check(context: Context, *, allow_empty: bool) -> None:
     options, build = context.settings.build, build_project(context, context.settings.project)
     entry, configuration = build.entry, build.configuration
     assert entry and configuration
+    note_build(context, build)
     tree, jobs = configuration.tree(entry), options.jobs or len(usable_cpus())
     env = configuration.environment(entry, jobs, ccache=options.ccache)
     named = name_suite(

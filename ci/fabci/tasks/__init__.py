@@ -25,6 +25,7 @@ from fabci.tasks import (
 from fabci.tasks.adoption import init, make_check, schema
 from fabci.tasks.apps import run_client_server_app, run_loopback_app
 from fabci.tasks.builds import build, cache_list, cache_prune
+from fabci.tasks.coverage import coverage
 from fabci.tasks.definition import collection, namespace, register, watch_for_refusal
 from fabci.tasks.ec2 import create_instance, on_exit, terminate_instances
 from fabci.tasks.fabric import check_fabric
@@ -44,6 +45,7 @@ register(
     build,
     check_fabric,
     cleanup,
+    coverage,
     create_instance,
     doctor,
     exit_status,
@@ -92,6 +94,7 @@ __all__ = [
     "cache_prune",
     "check_fabric",
     "cleanup",
+    "coverage",
     "create_instance",
     "doctor",
     "exit_status",

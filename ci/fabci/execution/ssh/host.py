@@ -125,6 +125,7 @@ class SshHost(Host):
     def start(self, command: Command, log: Path) -> Iterator[RunningProcess]:
         self._supervisor.signals.check()
         self._supervisor.secrets.learn(command.env)
+        command = self._supervisor.instrumented.add_to(command, log, self.directory)
         log.parent.mkdir(parents=True, exist_ok=True)
         mark = f"{next(_serial)}."
         cpus = command.cpus if self.facts.can_pin else ()

@@ -12,6 +12,7 @@ from html import escape
 from pathlib import Path
 
 from fabci.model.results import Suite, Tally, tally
+from fabci.reports.coverage import coverage_html
 from fabci.reports.html.data import render_data
 from fabci.results.verdict import Status, Verdict
 
@@ -49,6 +50,7 @@ def render_html(verdict: Verdict, ci_build: str = "", release: str = "") -> Iter
         "img-src data:; base-uri 'none'; form-action 'none'"
     )
     fields = {"style": style, "script": script, "policy": policy}
+    fields["coverage"] = coverage_html(suites)
     fields |= headline(verdict, tallies, ci_build, release)
     before, after = _asset("page.html").split("{{data}}")
     yield _fill(before, fields)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fabci.builds.under_test import note_commands
 from fabci.config.settings import Settings
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder, open_suite
@@ -91,6 +92,7 @@ def run_binary(context: Context, variant: str | None, *, allow_empty: bool) -> N
         [*VALGRIND, *options.valgrind_args] if options.valgrind else [],
         chosen_seed(settings) if options.shuffle or settings.seed else None,
     )
+    note_commands(context, [program.command])
 
     def reproduce(tests: str | None) -> str:
         chosen = {"filter": tests, **shard.flags_for_all} if tests else {}

@@ -256,9 +256,9 @@ def _roots(deployment: Deployment) -> Sequence[Path]:
     if deployment.build and (entry := deployment.build.entry):
         return [entry.tree, entry.source]
     home = Path(deployment.values["home"])
-    return [
-        home if deployment.context.dry_run else prefix_for_hosts(deployment.context, home).prefix
-    ]
+    if deployment.context.dry_run:
+        return [home]
+    return [prefix_for_hosts(deployment.context, home, is_under_test=False).prefix]
 
 
 def _test(deployment: Deployment, root: Path, test: ListedTest) -> Test:
