@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from statistics import median
 
+from fabci.builds.cache import CacheEntry
 from fabci.builds.relocation import Relocation
 from fabci.config.loading import load_settings
 from fabci.execution.files import list_tree, remove_tree
@@ -47,7 +48,9 @@ def run(ws):
             name.endswith(".o") and status.st_mtime_ns != earlier[name].st_mtime_ns
             for name, status in files.items()
         )
-        added = sum(one.st_size for one in files.values() if one.st_nlink == 1) / 1e6
+        shared = {one.st_ino for one in earlier.values()}
+        own = {one.st_ino: one.st_size for one in files.values() if one.st_ino not in shared}
+        added = sum(own.values()) / 1e6
         measured = f"{seconds:.2f} s, {compiled} files compiled, {added:.0f} MB more in the cache"
         yield Figure(f"{project}, a page of the manual", measured, "none compiled", not compiled)
 
@@ -84,4 +87,5 @@ def kept_tree(entry):
     for path in kept.rglob("*"):
         if not path.is_symlink():
             path.chmod(path.stat().st_mode | 0o200)
+    CacheEntry(kept).stop_sharing()
     return kept

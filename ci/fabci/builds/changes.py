@@ -19,7 +19,6 @@ _INCLUDED = re.compile(r"\.(h|hh|hpp|hxx|cuh|inl|inc)$")
 _BUILD_FILE = re.compile(
     r"\.(ac|am|in|m4|mk|cmake)$|(^|/)(CMakeLists\.txt|configure|autogen\.sh|GNUmakefile|[Mm]akefile)$"
 )
-_DEPENDENCY_FILE = re.compile(r"\.(Po|Plo|d)$")
 _NEVER_BUILT_FROM = re.compile(r"\.(md|rst|[1-9])$|^\.git")
 
 
@@ -43,7 +42,7 @@ def is_code(name: str) -> bool:
 
 def is_dependency_file(name: str) -> bool:
     """Tell whether a file is one in which a compiler lists what an object was made from."""
-    return bool(_DEPENDENCY_FILE.search(name))
+    return name.endswith((".Po", ".Plo", ".d"))
 
 
 def take_reads(root: Path, names: Iterable[str]) -> set[str]:

@@ -21,6 +21,7 @@ _NAMES_PACKAGES = re.compile(
     r"|^source/.*(\.cmake|\.mk|[Mm]akefile)$"
 )
 _PACKAGE_FILE = re.compile(r"(?:lib)?(.+?)(?:\.(?:h|hpp|so|a|pc)|-?[Cc]onfig\.cmake)")
+_SEPARATOR = re.compile(r"[-.+]")
 _USUAL_DIRECTORIES = ("include", "lib", "lib64")
 
 
@@ -85,7 +86,7 @@ def _package_files(directory: str, words: Collection[str], depth: int) -> Iterat
     """Yield the path, size and time of each file that belongs to a package among `words`."""
 
     def is_named(name: str) -> bool:
-        return re.split(r"[-.+]", name.lower())[0] in words
+        return _SEPARATOR.split(name.lower(), 1)[0] in words
 
     with contextlib.suppress(OSError), os.scandir(directory) as listing:
         for one in listing:
@@ -94,7 +95,7 @@ def _package_files(directory: str, words: Collection[str], depth: int) -> Iterat
                     with contextlib.suppress(FileNotFoundError):  # a link that leads nowhere
                         status = one.stat()
                         yield f"{one.path} {status.st_size} {int(status.st_mtime)}"
-            elif depth > 1 and _may_hold_packages(one, is_named(one.name)):
+            elif depth > 1 and one.is_dir() and _may_hold_packages(one, is_named(one.name)):
                 yield from _package_files(one.path, words, depth - 1)
 
 
@@ -102,4 +103,4 @@ def _may_hold_packages(one: os.DirEntry[str], is_named: bool) -> bool:
     """Accept `include/infiniband`, `lib/pkgconfig` and `lib/cmake/ucx`, but not `lib/python3`."""
     above = one.path.split("/")[-3:-1]
     is_wanted = is_named and ("include" in above or "cmake" in above)
-    return (is_wanted or one.name in ("pkgconfig", "cmake")) and one.is_dir()
+    return is_wanted or one.name in ("pkgconfig", "cmake")

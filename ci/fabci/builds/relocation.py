@@ -36,31 +36,45 @@ class Relocation:
     """The files in which the path was replaced."""
     written: int = 0
     """The size of the files that are not shared."""
+    _copies: dict[tuple[str, int, int], Path] = field(default_factory=dict)
+    """The edited files, by their base name, size and mode."""
+
+    def __post_init__(self) -> None:
+        self._old, self._new = (
+            os.fsencode("/".join(path.parts[-2:])) for path in (self.tree, self.entry)
+        )
+        assert len(self._old) == len(self._new)
 
     def copy(self, files: Mapping[str, os.stat_result]) -> None:
         """Copy these directories, links and files. A directory must come before its content."""
-        old, new = (os.fsencode("/".join(path.parts[-2:])) for path in (self.tree, self.entry))
-        assert len(old) == len(new)
-        for name, status in files.items():
-            if stat.S_ISREG(status.st_mode) and self._share(name, status):
-                continue
-            source, copy = self.tree / name, self.entry / name
-            if stat.S_ISDIR(status.st_mode):
-                copy.mkdir(parents=True, exist_ok=True)
+        # The prefix comes last, as an installed file may take the time of its twin in the tree.
+        for name in sorted(files, key=lambda name: name.startswith("prefix")):
+            if stat.S_ISDIR((status := files[name]).st_mode):
+                (self.entry / name).mkdir(parents=True, exist_ok=True)
             elif stat.S_ISLNK(status.st_mode):
-                copy.symlink_to(os.fsdecode(os.fsencode(source.readlink()).replace(old, new)))
-            elif stat.S_ISREG(status.st_mode):
-                data = source.read_bytes()
-                # Objects are most of a build, and their debug information alone may stay as it is.
-                if old in data and not (name.endswith(".o") and _only_in_debug_info(old, data)):
-                    data = data.replace(old, new)
-                    self.edited.add(name)
-                if name.startswith("prefix/") and self._has_piece_of_key(data):
-                    raise NotRelocatable(name)
-                copy.write_bytes(data)
-                copy.chmod(stat.S_IMODE(status.st_mode) & ~0o222)
-                os.utime(copy, ns=(status.st_mtime_ns, status.st_mtime_ns))
-                self.written += len(data)
+                target = os.fsencode((self.tree / name).readlink())
+                (self.entry / name).symlink_to(os.fsdecode(target.replace(self._old, self._new)))
+            elif stat.S_ISREG(status.st_mode) and not self._share(name, status):
+                self._copy_file(name, status)
+
+    def _copy_file(self, name: str, status: os.stat_result) -> None:
+        data, copy = (self.tree / name).read_bytes(), self.entry / name
+        mode, is_installed = stat.S_IMODE(status.st_mode) & ~0o222, name.startswith("prefix/")
+        twin = copy
+        # Objects are most of a build, and their debug information alone may stay as it is.
+        if self._old in data and not (name.endswith(".o") and _only_in_debug_info(self._old, data)):
+            data = data.replace(self._old, self._new)
+            self.edited.add(name)
+            twin = self._copies.setdefault((copy.name, len(data), mode), copy)
+        if is_installed and self._has_piece_of_key(data):
+            raise NotRelocatable(name)
+        if is_installed and twin != copy and twin.read_bytes() == data:
+            copy.hardlink_to(twin)
+            return
+        copy.write_bytes(data)
+        copy.chmod(mode)
+        os.utime(copy, ns=(status.st_mtime_ns, status.st_mtime_ns))
+        self.written += len(data)
 
     def _share(self, name: str, status: os.stat_result) -> bool:
         """Link to the previous entry's file, if that is still a copy of the tree's."""
