@@ -28,6 +28,7 @@ class BuildHost:
     def __init__(self, context: Context) -> None:
         self._context = context
         self.facts = context.hosts.local.facts
+        self.name = self.facts.hostname
 
     @property
     def jobs(self) -> int:
@@ -61,7 +62,7 @@ class RemoteBuildHost(BuildHost):
 
     def __init__(self, context: Context, host: "SshHost") -> None:
         self._context, self._host = context, host
-        self.facts = host.facts
+        self.facts, self.name = host.facts, host.name
         self.label = "-" + "-".join(host.facts.platform.split()[:3])
 
     def toolchain(self) -> Toolchain:

@@ -182,6 +182,7 @@ class BuildRunner:
         outcome = Outcome.FAILED if problem else Outcome.PASSED
         duration = round(time.monotonic() - self._clock, 3)
         case = Case("build", outcome, problem, self._began, duration, self._outputs)
+        case.hosts = [self.build_host.name]
         if problem:
             case.outputs, case.reproduce = self._outputs[-1:], self.context.reproduce()
         return case

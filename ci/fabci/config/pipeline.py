@@ -124,6 +124,8 @@ class Job(Struct, frozen=True, omit_defaults=True):
     """Empty means where fabci was started."""
     is_task: bool = False
     """`argv` follows the name of fabci's own program."""
+    axes: dict[str, str] = {}
+    """Its cell of the matrix."""
     has_report: bool = False
     """Its task always writes a report, so the job cannot pass without one."""
     tags: list[str] = []

@@ -15,9 +15,10 @@ from msgspec.structs import replace
 from fabci.config.settings import AcceptedDiagnostic
 from fabci.context.context import Context
 from fabci.execution.files import disk_is_full
+from fabci.execution.host import Host
 from fabci.execution.runner import Runner
 from fabci.model import values
-from fabci.model.commands import Test
+from fabci.model.commands import SSH, Test
 from fabci.model.errors import (
     EXIT_INFRASTRUCTURE,
     FabciError,
@@ -73,6 +74,11 @@ from fabci.results.rules import (
 Masked = TypeVar("Masked", Case, Output)
 _QUICK, _FEW = 1.0, 16
 """Saving a case may be put off only if it took under _QUICK seconds and is one of over _FEW."""
+
+
+def host_names(hosts: Iterable[Host]) -> list[str]:
+    """Return the names of hosts for `Case.hosts`: the user's, or this machine's own."""
+    return list(dict.fromkeys(host.name or socket.gethostname() for host in hosts))
 
 
 class Reported(FabciError):
@@ -208,6 +214,8 @@ class Recorder:
             case = replace(case, outcome=Outcome.ERROR, reason=reason, infrastructure=True)
         if case.outcome is Outcome.ERROR and self._context.signals.received and not case.not_run:
             case = replace(case, not_run=NotRunReason.INTERRUPTED)
+        if case.outputs and not case.hosts and self._runs_tests_itself:
+            case.hosts = self._all_hosts()
         case = self._masked(self._excused(case) if may_excuse else case)
         with self._lock:
             if (place := self._attempts.put(case, self._judged, is_rebuilt=is_rebuilt)) is None:
@@ -275,6 +283,7 @@ class Recorder:
                 test = dataclasses.replace(test, timeout=entry.timeout)
             with context.console.running(test.name):
                 case = runner.run(test, cpus)
+            case.hosts = self._hosts_of(test)
             has_failed = case.outcome.bad or self._excused(case).outcome.bad  # as by a limit
             if has_failed and context.signals.received is None:
                 case.reproduce = reproduce(test)
@@ -286,6 +295,24 @@ class Recorder:
         not_started = context.pool(jobs, cpus).run(tests, play)
         self.account_for([test.name for test in not_started])
         return outcomes <= {Outcome.PASSED}
+
+    @property
+    def _runs_tests_itself(self) -> bool:
+        """False for builds, jobs and converted logs, whose cases ran on other hosts than these."""
+        return self.suite.kind == TESTS and not self.suite.of_jobs and self._converted is None
+
+    def _all_hosts(self) -> list[str]:
+        hosts = self._context.hosts
+        return list(dict.fromkeys(hosts.names)) or host_names([hosts.local])
+
+    def _hosts_of(self, test: Test) -> list[str]:
+        """Return the hosts of a test's sides. A launcher may start processes on any of them."""
+        if test.uses(SSH) or test.sides[0].role == "launcher":
+            return self._all_hosts()
+        names, local = self._context.hosts.names, socket.gethostname()
+        places = (side.host for side in test.sides)
+        used = (local if at is None or not names else names[at % len(names)] for at in places)
+        return list(dict.fromkeys(used))
 
     def note_hosts(self) -> None:
         if names := self._context.hosts.names:
@@ -375,6 +402,7 @@ class Recorder:
 
         case = clean(case, "reason", "reproduce", "known_failure")
         case.name = self._mask_name(case.name)
+        case.axes = self._mask(case.axes) if case.axes else case.axes
         if any([one.command or one.excerpt or one.backtrace for one in case.outputs]):  # noqa: C419
             case.outputs = [clean(one, "command", "excerpt", "backtrace") for one in case.outputs]
         return case

@@ -205,6 +205,7 @@ def _job(cell: _JobCell, needs: list[str], settings: Settings) -> Job:
         env=env,
         directory=spec.directory or "",
         is_task=bool(spec.task),
+        axes=dict(cell.axes),
         tags=list(dict.fromkeys(filter(None, [*spec.tags, *cell.axes.values(), hardware]))),
         partition=",".join(dict.fromkeys(options.partitions.get(one, one) for one in named)),
         nodes=spec.nodes or kind.nodes or 1,

@@ -24,7 +24,11 @@ def plan(settings: Settings, origin: str) -> list[Job]:
     if settings.project == "ucx":
         return [
             replace(
-                template, name=f"ucx({one.id})", argv=ucx_arguments(one, settings), tags=one.tags
+                template,
+                name=f"ucx({one.id})",
+                argv=ucx_arguments(one, settings),
+                tags=one.tags,
+                axes=_build_axes(one),
             )
             for one in ucx_cells(settings)
         ]
@@ -34,10 +38,15 @@ def plan(settings: Settings, origin: str) -> list[Job]:
         needs = [] if cell.args or not _is_installed(cell.compiler, settings) else [build]
         if needs:
             argv = ["build", *_build_arguments(cell, matrix, settings)]
-            jobs[build] = replace(template, name=build, argv=argv)
+            jobs[build] = replace(template, name=build, argv=argv, axes=_build_axes(cell))
         name, argv = f"fabtests({cell.id})", fabtests_arguments(cell, matrix, settings)
-        jobs[name] = replace(template, name=name, argv=argv, needs=needs, tags=cell.tags)
+        axes = _build_axes(cell) | {"provider": cell.provider.label}
+        jobs[name] = replace(template, name=name, argv=argv, needs=needs, tags=cell.tags, axes=axes)
     return list(jobs.values())
+
+
+def _build_axes(cell: Cell | UcxCell) -> dict[str, str]:
+    return {"compiler": compiler_label(cell.compiler), "mode": cell.mode}
 
 
 def ucx_arguments(cell: UcxCell, settings: Settings) -> list[str]:

@@ -1,6 +1,7 @@
 """Records a case for each job, and merges the reports that jobs wrote into the pipeline's."""
 
 import os
+import socket
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -28,8 +29,10 @@ from fabci.model.results import (
 from fabci.model.text import excerpt
 from fabci.pipelines.dispatch import Dispatcher
 from fabci.pipelines.monitor import JobEnding
+from fabci.pipelines.schedulers.script import start_marker
 from fabci.pipelines.state import JobAttempt, JobProgress, PipelineState
 from fabci.results.attempts import EARLIER_BUILD
+from fabci.results.axes import as_properties
 from fabci.results.merging import import_suites, with_earlier_failures
 from fabci.results.store import load_report
 from fabci.results.verdict import Status, Verdict, judge
@@ -72,6 +75,7 @@ class JobRecorder:
                 ending = JobEnding(Outcome.ERROR, reason, infrastructure=True)
             suites, ending = self._with_earlier_failures(job, suites, ending)
         case = self._case(job, attempt, ending)
+        case.axes, case.hosts = dict(job.axes), _hosts_of(job, attempt, suites)
         if attempt and case.outcome is Outcome.PASSED and not job.has_report:
             self._check_diagnostics(case, job, Path(attempt.log), suites)
         may_retry = attempt and len(progress.earlier) < job.retries and not ending.is_final
@@ -115,6 +119,10 @@ class JobRecorder:
         suites = import_suites(
             self._context.report.out, report, directory, job.name, shards=self._shards
         )
+        # A build is listed once for all the jobs that use it, so it has only its own axes.
+        axes = as_properties(self._context.supervisor.secrets.mask_all(job.axes))
+        for suite in (suite for suite in suites if suite.kind != BUILD):
+            suite.properties = suite.properties | axes
         return suites, _combine_with_verdict(verdict, ending)
 
     def _with_earlier_failures(
@@ -191,6 +199,20 @@ class JobRecorder:
             self._builds.add(suite.name)
             self._context.report.out.save(suite, may_wait=True)  # written with the job's own case
             self._context.report.suites.append(suite)
+
+
+def _hosts_of(job: Job, attempt: JobAttempt | None, suites: list[Suite]) -> list[str]:
+    """Return the host on which a job's command ran. On a site, only its report tells that."""
+    if not attempt:
+        return []
+    if job.site:
+        return sorted({suite.host for suite in suites if suite.host})
+    if not attempt.result:
+        return [socket.gethostname()]
+    try:
+        return start_marker(Path(attempt.result)).read_text(errors="replace").split()
+    except OSError:  # It never started.
+        return []
 
 
 def unblocks_dependents(case: Case) -> bool:

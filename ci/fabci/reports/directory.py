@@ -13,6 +13,7 @@ from fabci.reports.ci_systems import ci_build, put_step_summary
 from fabci.reports.coverage import COBERTURA, remove_outdated_cobertura
 from fabci.reports.junit import DECLARATION, render_junit
 from fabci.reports.markdown import render_markdown
+from fabci.reports.recent_runs import RecentRuns, RecentRunsReader
 from fabci.reports.summary import release_title
 from fabci.reports.tap import render_tap
 from fabci.results.report_file import INTERNAL_DIR, LOGS, RESULTS
@@ -43,8 +44,10 @@ class OutputDirectory(ResultStore):
     While a task runs, the only rendered file is a junit.xml that says it has not finished.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, recent_runs: RecentRunsReader = lambda _: {}) -> None:
+        """`recent_runs` gives the earlier runs that report.html shows."""
         super().__init__(path, ci_build(os.environ))
+        self._recent_runs = recent_runs
         self._rendering = Throttle(self._lock)
 
     def unpublish(self) -> None:
@@ -64,7 +67,7 @@ class OutputDirectory(ResultStore):
             report, verdict = self._report_and_verdict()
             _write_junit_files(self.path, verdict)
             remove_outdated_cobertura(self.path, verdict.suites)
-            _write_pages(self.path, report, verdict, tap=tap)
+            _write_pages(self.path, report, verdict, self._recent_runs(verdict.suites), tap=tap)
             if to_ci:
                 put_step_summary(os.environ, self.path / MARKDOWN)
 
@@ -106,12 +109,14 @@ def _later_junit_files(directory: Path) -> dict[Path, int]:
     return {path: int(found[1]) for path, found in named if found}
 
 
-def _write_pages(directory: Path, report: Report, verdict: Verdict, *, tap: bool) -> None:
+def _write_pages(
+    directory: Path, report: Report, verdict: Verdict, recent: RecentRuns, *, tap: bool
+) -> None:
     """Write report.html, summary.md and, with `tap`, results.tap."""
     from fabci.reports.html import render_html
 
     release = release_title(report)
-    replace_atomically(directory / HTML, render_html(verdict, report.ci_build, release))
+    replace_atomically(directory / HTML, render_html(verdict, report.ci_build, release, recent))
     replace_atomically(directory / MARKDOWN, render_markdown(verdict, release).encode())
     if tap:
         replace_atomically(directory / TAP, (line.encode() for line in render_tap(verdict)))

@@ -1,12 +1,16 @@
 """The end of a task: its verdict, its entry in the stored plan, the reports and the summary."""
 
+from collections.abc import Sequence
+
+from fabci.config.settings import Settings
 from fabci.context.context import Context
 from fabci.model import errors
 from fabci.model.errors import FabciError, Interrupted, MissingInput, UsageError
 from fabci.model.invocation import Invocation
-from fabci.model.results import TESTS
+from fabci.model.results import TESTS, Suite
 from fabci.reports.console import Console
 from fabci.reports.directory import DETACHED, OutputDirectory
+from fabci.reports.recent_runs import RecentRuns
 from fabci.results.verdict import Status, Verdict, judge
 from fabci.runtime.call import Call
 
@@ -51,6 +55,15 @@ def conclude(
     elif verdict and code != errors.EXIT_USAGE:
         call.summarize(verdict)
     return code
+
+
+def recent_runs(settings: Settings, suites: Sequence[Suite]) -> RecentRuns:
+    """Return the earlier runs for report.html. A run that is kept out of the history has none."""
+    if not settings.history.record:
+        return {}
+    from fabci.analysis.history import recent
+
+    return recent.recent_runs(settings, suites)
 
 
 def complain(console: Console, error: BaseException) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import os
 from collections.abc import Mapping, Sequence
@@ -30,7 +31,7 @@ from fabci.reports.directory import OutputDirectory
 from fabci.results.verdict import judge
 from fabci.runtime.call import Call
 from fabci.runtime.chain import Chain
-from fabci.runtime.conclusion import complain, conclude
+from fabci.runtime.conclusion import complain, conclude, recent_runs
 from fabci.runtime.definition import Trait
 from fabci.runtime.planning import TaskGroup, cell_of, program_name, task_record
 from fabci.runtime.refusals import record_refusal
@@ -96,7 +97,7 @@ def execute(
                 variables = _variables(task, settings)
                 here = str(Path.cwd())
                 invocation = Invocation(program_name(), task.typed_name, given, variables, here)
-                out = OutputDirectory(Path(settings.out))
+                out = OutputDirectory(Path(settings.out), functools.partial(recent_runs, settings))
                 dry_run = bool(given.get("dry_run"))
                 hosts = held.enter_context(_hosts(task, settings, supervisor))
                 record = task_record(named.typed_name, flags, invocation, group, out, secrets)

@@ -13,6 +13,7 @@ from fabci.execution.files import short_digest
 from fabci.execution.host import Host
 from fabci.model.commands import PORT, Command, Expect, Ready, Side, Test
 from fabci.model.errors import UsageError
+from fabci.suites.cells import cell_of_program
 from fabci.suites.naming import name_suite
 from fabci.suites.plan import (
     SuitePlan,
@@ -77,10 +78,11 @@ def run_app(context: Context, kind: str, test: Test, *, pin: bool = False) -> No
     with context.hosts.only_first(hosts_needed([test])):
         program = [_identity(side.command) for side in test.sides]
         name = name_suite(context, kind, [test.name, *context.hosts.name_parts], program)
+        words = [word for side in test.sides for word in side.command.argv]
         plan = SuitePlan(
             name.text,
             [test],
-            name.properties,
+            name.properties | cell_of_program(context, words),
             jobs=1,
             complete=on_hosts,
             require_pass=leave_to_verdict,

@@ -68,7 +68,8 @@ def run_make_check(context: Context, *, allow_empty: bool) -> None:
             return CaseVerdict(Outcome.ERROR, _NONE_PASSED)
         return verdict
 
-    def remove_earlier_results(_: Recorder) -> None:
+    def set_up(recorder: Recorder) -> None:
+        recorder.suite.runners = [test.name]
         for earlier in list(tree.rglob("*.trs")):
             earlier.unlink()
 
@@ -95,7 +96,7 @@ def run_make_check(context: Context, *, allow_empty: bool) -> None:
         {**build.properties, **named.properties},
         jobs=1,
         preview=lambda _: [f"{preview(test)}  # in {tree}"],
-        set_up=remove_earlier_results,
+        set_up=set_up,
         collect=collect,
         require_pass=require_end_of_make,
     )

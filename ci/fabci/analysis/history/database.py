@@ -151,8 +151,9 @@ decode_properties = msgspec.json.Decoder(dict[str, str]).decode
 
 
 _measurements = msgspec.json.Decoder(list[Measurement]).decode
+_CaseRow = tuple[str, str, str, float | None, int, int, str, str | None]
 _CASES = (
-    "SELECT name, outcome, reason, infrastructure, flaky, known_failure, measurements"
+    "SELECT name, outcome, reason, duration, infrastructure, flaky, known_failure, measurements"
     " FROM cases WHERE suite = ?"
 )
 
@@ -267,12 +268,18 @@ def _cases(db: sqlite3.Connection, suite: int) -> Iterator[Case]:
     return _decode(db.execute(_CASES, [suite]).fetchall())
 
 
-def _decode(rows: Iterable[tuple[str, str, str, int, int, str, str | None]]) -> Iterator[Case]:
-    for name, outcome, reason, infrastructure, flaky, known_failure, measured in rows:
+def cases_of_run(db: sqlite3.Connection, suite: int, most: int) -> Iterator[Case]:
+    """Return the first `most` cases of the stored suite with this id."""
+    return _decode(db.execute(f"{_CASES} LIMIT ?", [suite, most]).fetchall())
+
+
+def _decode(rows: Iterable[_CaseRow]) -> Iterator[Case]:
+    for name, outcome, reason, duration, infrastructure, flaky, known_failure, measured in rows:
         case = Case(
             name,
             Outcome(outcome),
             reason or outcome,
+            duration=duration or 0.0,
             infrastructure=bool(infrastructure),
             known_failure=known_failure,
             measurements=_measurements(measured) if measured else [],

@@ -155,7 +155,7 @@ class _HostInstaller:
         log.parent.mkdir(parents=True, exist_ok=True)
         log.touch()
         output = Output(host.label("install"), log=str(log.relative_to(context.report.out.path)))
-        case = Case(host.name, Outcome.PASSED, "", time.time(), 0, [output])
+        case = Case(host.name, Outcome.PASSED, "", time.time(), 0, [output], hosts=[host.name])
         clock = time.monotonic()
         facts: Facts = {}
         try:

@@ -30,7 +30,7 @@ guard() {
 }
 end_guard() { [ -z "$guard" ] || kill -KILL "$guard" "-$guard" 2>/dev/null; guard=; }
 begin() {
-    _marker=$1=$2 _copier=$1=log.; : >"$3.began"; _clock; began=$_now
+    _marker=$1=$2 _copier=$1=log.; uname -n >"$3.began"; _clock; began=$_now
     guard=$($(command -v setsid) /bin/sh "$0" guard $$ "$@" </dev/null 2>/dev/null &)
 }
 # Runs the function $1 and sets $status. Its output goes through a pipe, as `> /dev/stderr` would
@@ -91,7 +91,7 @@ class ScriptJob:
 
 
 def start_marker(result: Path) -> Path:
-    """Return the file that a job creates when it starts, given its result file."""
+    """Return the file in which a job names its host when it starts, given its result file."""
     return result.with_name(f"{result.name}.began")
 
 

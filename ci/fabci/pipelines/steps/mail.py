@@ -15,10 +15,10 @@ from html import escape
 from fabci.config.pipeline import Mail
 from fabci.context.context import Context
 from fabci.model.errors import InfrastructureError, UsageError, explain
-from fabci.model.results import tally
 from fabci.model.text import head_and_tail, printable
 from fabci.pipelines.steps.summary import ReportSummary
 from fabci.reports.directory import HTML
+from fabci.reports.failures import group_failures
 from fabci.reports.html import render_html
 from fabci.reports.html.page import headline
 from fabci.reports.summary import verdict_line
@@ -105,8 +105,8 @@ def _message(mail: Mail, summary: ReportSummary) -> EmailMessage:
 def _html(summary: ReportSummary, text: str) -> str:
     """Render the headline of report.html and the text, without scripts, which mail readers drop."""
     report = summary.report
-    tallies = [tally(suite.cases) for suite in summary.verdict.suites]
-    fields = headline(summary.verdict, tallies, report.ci_build, summary.release)
+    failures = group_failures(summary.verdict.suites)
+    fields = headline(summary.verdict, failures, report.ci_build, summary.release)
     colour = {"passed": "#1a7f37", "skipped": "#59636e"}.get(fields["tone"], "#cf222e")
     return (
         '<!doctype html>\n<html lang="en"><body style="font-family: sans-serif">\n'

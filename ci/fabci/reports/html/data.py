@@ -12,8 +12,14 @@ from statistics import median
 import msgspec
 from msgspec.structs import replace
 
-from fabci.model.results import Case, MetricChange, Outcome, Output, Suite, Tally
+from fabci.model.results import Case, MetricChange, Outcome, Output, Suite, Tally, tally
+from fabci.reports.counts import Role, added_up, role_of, tallies_of
+from fabci.reports.failures import Failure
+from fabci.reports.grid import CellResult, Grid
 from fabci.reports.heat_map import heat_map
+from fabci.reports.html.history import history_rows
+from fabci.reports.recent_runs import RecentRuns
+from fabci.results.axes import label
 
 
 @dataclass
@@ -64,16 +70,69 @@ _PRIORITIES: tuple[tuple[Callable[[Tally], int], Callable[[Case], bool]], ...] =
 )
 
 
-def render_data(suites: Sequence[Suite], tallies: Sequence[Tally]) -> Iterator[bytes]:
-    """Yield the JSON object, with its suites and its cases, in chunks."""
-    described = [_describe(suite, counts) for suite, counts in zip(suites, tallies, strict=True)]
-    yield b'{"suites":%b,"cases":[' % _script_json(described)
-    rows = _rows(suites, tallies)
+_HISTORY_BYTES = 1_200_000
+_CaseKey = tuple[int, int]
+"""A suite's index, and a case's position among the failures of that suite."""
+
+
+def render_data(
+    suites: Sequence[Suite], failures: Sequence[Failure], recent: RecentRuns
+) -> Iterator[bytes]:
+    """Yield the JSON object, with its suites, grid, groups, history and cases, in chunks."""
+    grid, tallies = Grid(suites), [tally(suite.cases) for suite in suites]
+    cells = {cell: number for number, cell in enumerate(grid.cells)}
+
+    def cell_number(suite: Suite, case: Case | None = None) -> int | None:
+        return cells.get(grid.matrix.cell_of(suite, case))
+
+    groups = {
+        (member.suite, member.nth): number
+        for number, failure in enumerate(failures)
+        for member in failure.members
+    }
+
+    def placement(key: _CaseKey, case: Case) -> dict[str, object]:
+        """Return what ties a case to hosts, a group of failures and a cell, where it has those."""
+        suite = suites[key[0]]
+        found = {
+            "hosts": case.hosts or None,
+            "group": groups.get(key) if case.outcome in _BAD else None,
+            "cell": cell_number(suite, case) if case.axes else None,
+            "role": Role.BUILD.value if case.name in suite.build_steps else None,
+        }
+        return {name: value for name, value in found.items() if value is not None}
+
+    head = {
+        "suites": [
+            _describe(suite, counts)
+            | {"cell": cell_number(suite), "outside": grid.outside.get(index)}
+            for index, (suite, counts) in enumerate(zip(suites, tallies, strict=True))
+        ],
+        "cells": [{"name": label(cell), **vars(result)} for cell, result in grid.cells.items()],
+        "grid": {
+            "axes": grid.matrix.axes,
+            "headings": grid.headings,
+            "rows": [(name, [cells.get(cell or ()) for cell in row]) for name, row in grid.rows],
+        },
+        "groups": [{"rank": one.rank.name.lower(), "size": len(one.members)} for one in failures],
+    }
+    yield _script_json(head)[:-1] + b',"history":[%b],"cases":[' % _history(suites, recent)
+    rows = _rows(suites, tallies, placement)
     separator = b""
     while chunk := b",".join(itertools.islice(rows, _ROWS_PER_CHUNK)):
         yield separator + chunk
         separator = b","
     yield b"]}"
+
+
+def _history(suites: Sequence[Suite], recent: RecentRuns) -> bytes:
+    """Encode the earlier runs of the suites that fit."""
+    fitting, left = [], _HISTORY_BYTES
+    for row in map(_script_json, history_rows(suites, recent)):
+        if len(row) <= left:
+            fitting.append(row)
+            left -= len(row)
+    return b",".join(fitting)
 
 
 def _describe(suite: Suite, counts: Tally) -> dict[str, object]:
@@ -84,7 +143,8 @@ def _describe(suite: Suite, counts: Tally) -> dict[str, object]:
         "host": suite.host,
         "kind": suite.kind,
         "properties": suite.properties,
-        "flaky": counts.flaky,
+        "role": role_of(suite).value,
+        "result": CellResult.of(added_up(tallies_of(suite))),
         "counts": {
             "failed": counts.failed,
             "error": counts.errors,
@@ -94,7 +154,9 @@ def _describe(suite: Suite, counts: Tally) -> dict[str, object]:
     }
 
 
-def _rows(suites: Sequence[Suite], tallies: Sequence[Tally]) -> Iterator[bytes]:
+def _rows(
+    suites: Sequence[Suite], tallies: Sequence[Tally], placement: Callable[[_CaseKey, Case], object]
+) -> Iterator[bytes]:
     """Yield the rows of the cases that fit, the most important first.
 
     Suites share the budget equally. Small ones go first, and leave what they do not use to large
@@ -106,8 +168,8 @@ def _rows(suites: Sequence[Suite], tallies: Sequence[Tally]) -> Iterator[bytes]:
         for position, (wanted, index) in enumerate(queue):
             share = budget.take_share(len(queue) - position)
             cases = filter(belongs, suites[index].cases)
-            for case in itertools.islice(cases, min(wanted, share.cases)):
-                row = _case_row(index, case, share)
+            for nth, case in enumerate(itertools.islice(cases, min(wanted, share.cases))):
+                row = _case_row(index, case, placement((index, nth), case), share)
                 if row is None:
                     break
                 yield row
@@ -120,7 +182,7 @@ _NOTHING, _LEFT_OUT = b"[]", b"null"
 _ROW_OVERHEAD = len(b"[,null,null,null],")
 
 
-def _case_row(suite_index: int, case: Case, budget: PageBudget) -> bytes | None:
+def _case_row(suite_index: int, case: Case, placement: object, budget: PageBudget) -> bytes | None:
     """Encode a case and charge `budget`. Return None if not even its name and reason fit.
 
     The row is [brief, details, measurements], followed by the metric changes if the case is from a
@@ -136,6 +198,7 @@ def _case_row(suite_index: int, case: Case, budget: PageBudget) -> bytes | None:
             case.duration,
             int(case.infrastructure),
             _clip(case.known_failure, _LONGEST_LABEL),
+            placement,
             *((int(case.flaky), len(case.earlier) + 1) if case.flaky or case.earlier else ()),
         )
     )

@@ -11,9 +11,12 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from pathlib import Path
 
-from fabci.model.results import Suite, Tally, tally
+from fabci.model.results import Suite, Tally
+from fabci.reports.counts import Counts, Role, count_by_role, counted, describe
+from fabci.reports.failures import Failure, cases_in, causes, group_failures
 from fabci.reports.coverage import coverage_html
 from fabci.reports.html.data import render_data
+from fabci.reports.recent_runs import RecentRuns
 from fabci.results.verdict import Status, Verdict
 
 _ASSETS = Path(__file__).parent / "assets"
@@ -25,7 +28,9 @@ _SCRIPTS = (
     "theme",
     "omissions",
     "matrix",
+    "hosts",
     "search",
+    "links",
     "case",
     "list",
     "scales",
@@ -35,14 +40,17 @@ _SCRIPTS = (
     "plots",
     "heat_map",
     "metric_changes",
+    "history",
     "main",
 )
 
 
-def render_html(verdict: Verdict, ci_build: str = "", release: str = "") -> Iterator[bytes]:
+def render_html(
+    verdict: Verdict, ci_build: str = "", release: str = "", recent: RecentRuns | None = None
+) -> Iterator[bytes]:
     """Yield report.html in chunks."""
     suites = verdict.suites
-    tallies = [tally(suite.cases) for suite in suites]
+    failures = group_failures(suites)
     style = "\n".join(_asset(f"{name}.css") for name in _STYLES)
     script = "\n".join(['"use strict";', *(_asset(f"{name}.js") for name in _SCRIPTS)])
     policy = (
@@ -51,10 +59,10 @@ def render_html(verdict: Verdict, ci_build: str = "", release: str = "") -> Iter
     )
     fields = {"style": style, "script": script, "policy": policy}
     fields["coverage"] = coverage_html(suites)
-    fields |= headline(verdict, tallies, ci_build, release)
+    fields |= headline(verdict, failures, ci_build, release)
     before, after = _asset("page.html").split("{{data}}")
     yield _fill(before, fields)
-    yield from render_data(suites, tallies)
+    yield from render_data(suites, failures, recent or {})
     yield _fill(after, fields)
 
 
@@ -76,41 +84,54 @@ _MOST_NAMED = 3
 
 
 def headline(
-    verdict: Verdict, tallies: Sequence[Tally], ci_build: str, release: str = ""
+    verdict: Verdict, failures: Sequence[Failure], ci_build: str, release: str = ""
 ) -> dict[str, str]:
     """Return the template's fields for the verdict, the totals and the facts about the run."""
-    counts = sum(tallies, Tally())
-    tone, words, explanation = _verdict_text(verdict.status, counts)
+    by_role = count_by_role(verdict.suites)
+    tone, words, explanation = _verdict_text(verdict.status, by_role)
+    if 0 < causes(failures) < cases_in(failures) == verdict.counts.bad:
+        explanation += f" That comes down to {counted(causes(failures), 'distinct failure')}."
     facts = [escape(fact) for fact in (release, *_facts(verdict.suites, ci_build))]
     facts += map(_link, _values(verdict.suites, "ci_url")[:_MOST_NAMED])
     return {
         "tone": tone,
         "verdict": words,
         "explanation": explanation,
-        "totals": "\n".join(_totals(counts)),
+        "totals": "\n".join(_totals(by_role)),
         "facts": "\n".join(f"<li>{fact}</li>" for fact in facts if fact),
     }
 
 
-def _verdict_text(status: Status, counts: Tally) -> tuple[str, str, str]:
+def _verdict_text(status: Status, by_role: Counts) -> tuple[str, str, str]:
     """Return the verdict's CSS class, its heading, and a sentence that explains it."""
-    cases = _counted(counts.total, "case")
+    bad = ", ".join(
+        f"{one.bad:,} of {counted(one.total, role.value)}"
+        for role, one in by_role.items()
+        if one.bad
+    )
+    bad = " and ".join(bad.rsplit(", ", 1))
     if status is Status.INFRASTRUCTURE_ERROR:
         blame = "The machine is to blame, not the code under test."
-        return "error", "Infrastructure error", f"{counts.bad:,} of {cases} went wrong. {blame}"
+        return "error", "Infrastructure error", f"{bad} went wrong. {blame}"
     if status is Status.FAILED:
-        how = "failed or could not be judged" if counts.errors else "failed"
-        return "failed", "Failed", f"{counts.bad:,} of {cases} {how}."
+        how = (
+            "failed or could not be judged" if any(c.errors for c in by_role.values()) else "failed"
+        )
+        return "failed", "Failed", f"{bad} {how}."
     if status is Status.NO_TEST_PASSED:
         return "failed", "No test passed", "Nothing failed, but a run must pass at least one test."
     if status is Status.NOTHING_TO_RUN:
         return "skipped", "Nothing to run", "No test ran, which is allowed, as in an empty shard."
+    role, counts = next(iter(by_role.items()))
+    cases = counted(counts.total, role.value)
     rest = f"{counts.flaky:,} of them only after failing" if counts.flaky else "and none failed"
     return "passed", "Passed", f"{counts.passed:,} of {cases} passed, {rest}."
 
 
-def _totals(counts: Tally) -> list[str]:
-    known = _counted(counts.known_failures, "known failure") if counts.known_failures else ""
+def _totals(by_role: Counts) -> list[str]:
+    """Return the figures of the tests, or of what stands in for them, and a line on the rest."""
+    (role, counts), *others = by_role.items() or [(Role.TEST, Tally())]
+    known = counted(counts.known_failures, "known failure") if counts.known_failures else ""
     machine = f"{counts.infrastructure:,} from infrastructure" if counts.infrastructure else ""
     flaky = f"{counts.flaky:,} flaky" if counts.flaky else ""
     figures = (
@@ -121,6 +142,7 @@ def _totals(counts: Tally) -> list[str]:
     )
     remark = ", ".join(filter(None, (machine, flaky, known)))
     return [
+        f"<h3>{role.value.capitalize()}s</h3>",
         "<dl>",
         *(
             f'<div class="{tone if count else "none"}"><dt>{label}</dt><dd>{count:,}</dd></div>'
@@ -128,6 +150,10 @@ def _totals(counts: Tally) -> list[str]:
         ),
         "</dl>",
         f'<p class="quiet">{remark}</p>' if remark else "",
+        *(
+            f'<p class="{"failed signed" if c.bad else "quiet"}">{describe(r, c)}</p>'
+            for r, c in others
+        ),
     ]
 
 
@@ -139,7 +165,7 @@ def _facts(suites: Sequence[Suite], ci_build: str) -> list[str]:
     if "yes" in _values(suites, "uncommitted_changes"):
         commits = f"{commits} with uncommitted changes".lstrip()
     return [
-        _counted(len(suites), "suite"),
+        counted(len(suites), "suite"),
         _named(hosts, "host", ""),
         time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(started)) if started else "",
         commits,
@@ -154,7 +180,7 @@ def _values(suites: Sequence[Suite], name: str) -> list[str]:
 
 def _named(names: Sequence[str], noun: str, label: str) -> str:
     if len(names) > _MOST_NAMED:
-        return _counted(len(names), noun)
+        return counted(len(names), noun)
     return label + ", ".join(names) if names else ""
 
 
@@ -162,7 +188,3 @@ def _link(url: str) -> str:
     """Link only to a web page, because the address may come from a converted JUnit file."""
     is_a_page = url.startswith(("https://", "http://"))
     return f'<a href="{escape(url)}">CI build</a>' if is_a_page else escape(url)
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

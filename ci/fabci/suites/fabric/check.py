@@ -67,7 +67,7 @@ def check_fabric(context: Context) -> None:
         recorder.plan([*names, *itertools.starmap(link_name, pairs)])
         # What is known already is saved and shown before the measurements, which may take minutes.
         faulty = {
-            host.name: _add(context, recorder, _faulty_host_case(host))
+            host.name: _add(context, recorder, _faulty_host_case(host), [host.name])
             for host in states
             if host.faults
         }
@@ -187,17 +187,18 @@ def _record(
     blamed = diagnosis.hosts_to_blame(between_good_hosts, standard)
     host_cases = {
         name: recorded.get(name)
-        or _add(context, recorder, _host_case(host, blamed.get(name, ()), standard))
+        or _add(context, recorder, _host_case(host, blamed.get(name, ()), standard), [name])
         for name, host in hosts.items()
     }
     link_cases = {}
     for link in links:
         case = _link_case(link, standard, [n for n in link.hosts if host_cases[n].outcome.bad])
-        link_cases[link.hosts] = _add(context, recorder, case)
+        link_cases[link.hosts] = _add(context, recorder, case, link.hosts if link.attempts else ())
     return host_cases, link_cases
 
 
-def _add(context: Context, recorder: Recorder, case: Case) -> Case:
+def _add(context: Context, recorder: Recorder, case: Case, hosts: Sequence[str]) -> Case:
+    case.hosts = list(hosts)
     case.reproduce = context.reproduce() if case.outcome.bad else ""
     return recorder.add(case, one_of_many=True)
 

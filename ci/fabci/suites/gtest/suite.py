@@ -16,7 +16,7 @@ from pathlib import Path
 from fabci.builds.under_test import note_commands
 from fabci.config.settings import Settings
 from fabci.context.context import Context
-from fabci.context.recorder import Recorder, open_suite
+from fabci.context.recorder import Recorder, host_names, open_suite
 from fabci.execution.files import last_change, short_digest
 from fabci.execution.host import Host
 from fabci.execution.pool import Pool
@@ -24,6 +24,7 @@ from fabci.logs.gtest_list import filter_for, is_disabled, matches
 from fabci.model.commands import Command, Side, Test
 from fabci.model.errors import HostError, MissingInput, MissingPart
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, tally
+from fabci.suites.cells import cell_of_program
 from fabci.suites.gtest.batch import GtestBatch
 from fabci.suites.gtest.program import VALGRIND, GtestProgram, list_tests
 from fabci.suites.naming import name_suite
@@ -109,6 +110,7 @@ def run_binary(context: Context, variant: str | None, *, allow_empty: bool) -> N
     facts = {
         "binary": str(binary),
         "variant": named,
+        **cell_of_program(context, [str(binary), *options.args]),
         "modified": found and last_change([binary.resolve()]),
     }
     suite = GtestSuite(
@@ -249,6 +251,7 @@ class _BatchRunner:
 
         def record(case: Case) -> bool:
             nonlocal has_failed
+            case.hosts = host_names([host])
             if case.name.startswith(WHOLE_SUITE):
                 return self._record(case)
             if has_failed and case.outcome is Outcome.SKIPPED:

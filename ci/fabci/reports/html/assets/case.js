@@ -70,26 +70,54 @@ function attemptList(item, mark) {
   );
 }
 
-function caseDetails(item, mark) {
+const MOST_SIBLINGS = 200;
+
+/** Lists the cases that failed for the same cause: each test with links to it in its cells. */
+function siblingTable(item, siblings, mark) {
+  const testOf = (one) => (one.role === "job" && one.cell ? one.name.split("(")[0] : one.name);
+  const link = (one) =>
+    caseLink(
+      one,
+      { title: `${one.suite.name}: ${one.reason}`, "aria-current": one === item },
+      one.cell?.name ?? one.suite.name,
+    );
+  const rows = [...groupBy(siblings.slice(0, MOST_SIBLINGS), testOf)].map(([test, own]) =>
+    el("tr", {}, el("th", { scope: "row" }, mark(test)), el("td", {}, own.map(link))),
+  );
+  const more = siblings.length - MOST_SIBLINGS;
+  return el(
+    "div",
+    { class: "siblings" },
+    el("h3", {}, `The same in ${counted(siblings.length, "case")}`),
+    el("div", {}, el("table", {}, rows)),
+    more > 0 && el("p", { class: "quiet" }, `The order "each case" lists ${formatCount(more)} more.`),
+  );
+}
+
+function caseDetails(item, siblings, mark) {
   const note = (text) => el("p", { class: "quiet" }, text);
-  const { knownFailure, reason, suite } = item;
+  const { knownFailure, reason } = item;
   const parts = [
     reason && el("p", { class: "reason" }, mark(reason)),
     !reason.includes(knownFailure) && note(["Listed as a known failure: ", mark(knownFailure)]),
+    siblings.length > 1 && siblingTable(item, siblings, mark),
     item.metricChanges && metricChangeList(item),
     item.earlier.length ? attemptList(item, mark) : outputPanes(item, mark),
     item.measurementsLeftOut && note("The measurements are left out here. results.json has them."),
     item.textLeftOut && note("The log text is left out of this page. results.json has it."),
     item.detailsLeftOut && note("Commands and output are left out here. results.json has them."),
     item.reproduce && reproduceBox(item.reproduce),
-    item.started > 0 &&
-      note(["Started ", formatInstant(item.started), suite.host && ` on ${suite.host}`]),
+    item.history && historyDetails(item),
+    el(
+      "p",
+      { class: "facts quiet" },
+      item.started > 0 && el("span", {}, `Started ${formatInstant(item.started)}`),
+      item.hosts.length > 0 && el("span", { class: "hosts" }, "Ran on ", mark(item.hosts.join(", "))),
+      item.cell && el("span", {}, `Cell: ${item.cell.name}`),
+      caseLink(item, { class: "permalink" }, "Link to this case"),
+    ),
   ];
-  return el(
-    "div",
-    { class: "case-details" },
-    parts.some(Boolean) ? parts : note("Nothing more is known."),
-  );
+  return el("div", { class: "case-details" }, parts);
 }
 
 /** Scrolls each log to the first search match, or else to its end, where errors usually are. */
@@ -100,7 +128,8 @@ function scrollExcerpts(entry) {
   }
 }
 
-function caseEntry(item, mark, open) {
+/** `siblings` are the cases that the entry stands for, and include `item`. */
+function caseEntry(item, siblings, mark, open) {
   const badge = (text) => el("span", { class: "badge" }, text);
   const tone = item.flaky && !isBad(item) ? "flaky" : item.outcome;
   const summary = el(
@@ -111,11 +140,14 @@ function caseEntry(item, mark, open) {
       "span",
       { class: "title" },
       el("span", { class: "name" }, mark(item.name)),
+      siblings.length > 1 && badge(`same in ${counted(siblings.length, "case")}`),
+      item.group?.rank === "wrapper" && badge("its report has failures"),
       item.infrastructure && badge("infrastructure"),
       item.flaky && badge("flaky"),
       item.attempts > 1 && badge(`${item.attempts} attempts`),
       item.knownFailure && badge(nowPasses(item) ? "listed as a known failure" : "known failure"),
       item.metricChanges && verdictCounts(item.metricChanges.rows).map(badge),
+      item.history && historyStrip(item.history),
     ),
     el("span", { class: "quiet" }, mark(item.suite.name)),
     el("span", { class: "duration quiet" }, item.duration > 0 && formatDuration(item.duration)),
@@ -124,7 +156,7 @@ function caseEntry(item, mark, open) {
   const entry = lazyDetails(
     { class: `case ${tone}` },
     summary,
-    () => caseDetails(item, mark),
+    () => caseDetails(item, siblings, mark),
     open,
   );
   entry.addEventListener("toggle", () => entry.open && scrollExcerpts(entry));

@@ -19,10 +19,10 @@ const OUTCOME_FILTERS = {
 };
 
 class CaseList {
-  constructor({ suites, cases }) {
+  constructor({ suites, cells, cases }) {
     this.suites = suites;
     this.cases = cases;
-    this.onSuiteChange = () => {};
+    this.hosts = casesByHost(cases);
     const option = (value, label) => el("option", { value }, label);
     setChildren(
       byId("outcome"),
@@ -33,6 +33,15 @@ class CaseList {
       option("all", "All suites"),
       suites.map((s) => option(s.index, s.name)),
     );
+    const cellOptions = cells.map(({ index, name }) => option(`cell ${index}`, name));
+    const hostOptions = this.hosts.map(({ name }) => option(`host ${name}`, name));
+    setChildren(
+      byId("place"),
+      option("all", "All cells and hosts"),
+      cells.length > 0 && el("optgroup", { label: "Cells" }, cellOptions),
+      this.hosts.length > 1 && el("optgroup", { label: "Hosts" }, hostOptions),
+    );
+    byId("place").hidden = byId("place").length === 1;
     this.listen();
     this.filter();
     if (cases.length) showSection("cases");
@@ -40,11 +49,11 @@ class CaseList {
 
   listen() {
     byId("search").addEventListener("input", () => this.filter());
-    for (const id of ["outcome", "suite", "order"]) {
+    for (const id of ["outcome", "place", "suite", "order"]) {
       byId(id).addEventListener("change", () => this.filter());
     }
     byId("clear").addEventListener("click", () => {
-      this.showOnly("all");
+      this.showOnly();
       byId("search").focus();
     });
     byId("previous").addEventListener("click", () => this.goToPage(this.page - 1));
@@ -69,22 +78,24 @@ class CaseList {
     return this.suites[Number(byId("suite").value)];
   }
 
-  /** Drops the other filters, so that the list agrees with the cell that was chosen. */
-  showOnly(suiteValue) {
+  /** Sets one filter and drops the others, so that the list agrees with what was chosen. */
+  showOnly(key = "suite", value = "all") {
     byId("search").value = "";
-    byId("outcome").value = "all";
-    byId("suite").value = suiteValue;
+    for (const id of ["outcome", "place", "suite"]) byId(id).value = id === key ? value : "all";
     this.filter();
   }
 
-  toggleSuite(suite) {
-    this.showOnly(this.suite === suite ? "all" : suite.index);
-    if (this.suite) byId("count").scrollIntoView({ block: "center" });
+  toggle(key, value) {
+    if (byId(key).value === String(value)) return this.showOnly();
+    this.showOnly(key, value);
+    byId("count").scrollIntoView({ block: "center" });
   }
 
-  reveal(item) {
-    this.showOnly(item.suite.index);
-    const position = this.matching.indexOf(item);
+  /** Opens a case. If it is one of a group, it then stands for the group. */
+  reveal(item, { inItsSuite = true } = {}) {
+    this.showOnly("suite", inItsSuite ? item.suite.index : "all");
+    const position = this.entries.findIndex(({ siblings }) => siblings.includes(item));
+    this.entries[position].item = item;
     this.showPage(Math.floor(position / PAGE_SIZE));
     const entry = byId("list").children[position % PAGE_SIZE];
     entry.open = true;
@@ -95,16 +106,27 @@ class CaseList {
   filter() {
     const { suite } = this;
     const terms = searchTerms(byId("search").value);
-    const outcome = byId("outcome").value;
+    const [outcome, place, order] = ["outcome", "place", "order"].map((id) => byId(id).value);
     const [, wanted] = OUTCOME_FILTERS[outcome];
-    this.matching = this.cases.filter(
-      (item) => (!suite || item.suite === suite) && wanted(item) && caseMatches(item, terms),
+    const isThere = ({ cell, hosts }) =>
+      place === "all" ||
+      place === `cell ${cell?.index}` ||
+      hosts.some((host) => place === `host ${host}`);
+    const matching = this.cases.filter(
+      (item) =>
+        (!suite || item.suite === suite) && isThere(item) && wanted(item) && caseMatches(item, terms),
     );
-    if (byId("order").value === "slowest") this.matching.sort((a, b) => b.duration - a.duration);
+    if (order === "slowest") matching.sort((a, b) => b.duration - a.duration);
+    const groups = groupBy(matching, (item) => (order === "failures" && item.group) || item);
+    this.entries = [...groups.values()].map((siblings) => ({ item: siblings[0], siblings }));
+    this.matches = matching.length;
     this.mark = highlighter(terms);
-    byId("clear").hidden = !suite && !terms.length && outcome === "all";
+    byId("clear").hidden = !suite && !terms.length && outcome === "all" && place === "all";
     this.describe(suite);
-    this.onSuiteChange(suite);
+    for (const button of document.querySelectorAll(".cell")) {
+      const { filter, value } = button.dataset;
+      button.setAttribute("aria-pressed", byId(filter).value === value);
+    }
     this.showPage(0);
   }
 
@@ -124,19 +146,24 @@ class CaseList {
   }
 
   showPage(page) {
-    const total = this.matching.length;
+    const total = this.entries.length;
     const pages = Math.max(1, Math.ceil(total / PAGE_SIZE));
     this.page = Math.min(Math.max(page, 0), pages - 1);
     const first = this.page * PAGE_SIZE;
-    const shown = this.matching.slice(first, first + PAGE_SIZE);
+    const shown = this.entries.slice(first, first + PAGE_SIZE);
     setChildren(
       byId("list"),
-      shown.map((item) => caseEntry(item, this.mark, isBad(item) || total === 1)),
+      shown.map(({ item, siblings }) => {
+        const open = (isBad(item) && item.group?.rank !== "wrapper") || total === 1;
+        return caseEntry(item, siblings, this.mark, open);
+      }),
     );
 
     const range =
       pages > 1 ? `${formatCount(first + 1)}–${formatCount(first + shown.length)} of ` : "";
-    byId("count").textContent = total ? range + counted(total, "case") : "No case matches";
+    const cases = counted(this.matches, "case");
+    const what = total < this.matches ? `${counted(total, "row")} for ${cases}` : cases;
+    byId("count").textContent = total ? range + what : "No case matches";
     byId("pager").hidden = pages === 1;
     byId("previous").disabled = this.page === 0;
     byId("next").disabled = this.page === pages - 1;

@@ -1,101 +1,70 @@
-// The grid of compilers, modes and providers, and tiles for the suites that do not fit in it.
+// The grid of the matrix, which grid.py lays out, and tiles for the results that are in no cell.
 
-function belongsInGrid({ kind, properties }) {
-  if (kind === "comparison") return false;
-  return properties.compiler && properties.mode && (kind === "build" || properties.provider);
-}
+const TONES = ["failed", "error", "skipped", "flaky", "passed"];
+const worstFirst = (a, b) => TONES.indexOf(a.tone) - TONES.indexOf(b.tone);
 
-/**
- * Returns the CSS class of a suite's cell, the count of its worst outcome, and its other counts.
- * A suite in which nothing passed is never green.
- */
-function suiteStatus({ counts, flaky }) {
-  const [first, ...rest] = Object.keys(OUTCOMES).filter((outcome) => counts[outcome]);
-  const phrase = (outcome) =>
-    outcome === "error"
-      ? counted(counts.error, "error")
-      : `${formatCount(counts[outcome])} ${outcome}`;
-  const others = [...rest.map(phrase), flaky && `${formatCount(flaky)} flaky`].filter(Boolean);
-  const tone = first === "passed" && flaky ? "flaky" : (first ?? "skipped");
-  return [tone, first ? phrase(first) : "no cases", others.join(", ")];
-}
-
-function suiteCell(suite, label, list) {
-  const [tone, headline, rest] = suiteStatus(suite);
+/** A button that shows a result, and narrows the list to its cases by the filter `key`. */
+function resultButton(name, { tone, lines }, [key, value], list, { named = true } = {}) {
+  const [headline, ...rest] = lines[0].split(", ");
+  const others = [rest.join(", "), ...lines.slice(1)].filter(Boolean);
   return el(
     "button",
     {
       type: "button",
       class: `cell ${tone}`,
-      title: suite.name,
-      "data-suite": suite.index,
-      "aria-label": [suite.name, headline, rest].filter(Boolean).join(", "),
+      title: name,
+      "data-filter": key,
+      "data-value": value,
+      "aria-label": [name, ...lines].join(", "),
       "aria-pressed": false,
-      onclick: () => list.toggleSuite(suite),
+      onclick: () => list.toggle(key, value),
     },
-    label && el("span", {}, label),
+    named && el("span", {}, name),
     el("span", { class: "signed" }, headline),
-    el("small", { class: "quiet" }, rest || "\u00a0"),
+    others.map((line) => el("small", { class: "quiet" }, line)),
   );
 }
 
-/** Returns labels that tell apart the suites that share one cell of the grid. */
-function cellLabels(suites) {
-  const labels = suites.map(({ kind, properties: { project, variant, shard } }) =>
-    [kind === "build" && suites.length > 1 && project, variant, shard && `shard ${shard}`]
-      .filter(Boolean)
-      .join(", "),
-  );
-  return new Set(labels).size === labels.length ? labels : suites.map((suite) => suite.name);
-}
-
-function gridTable(suites, list) {
-  const natural = new Intl.Collator("en", { numeric: true }).compare;
-  // No provider is called "", so that is the column of the builds, and it sorts first.
-  const columnOf = (suite) => (suite.kind === "build" ? "" : suite.properties.provider);
-  const columns = [...groupBy(suites, columnOf).keys()].sort(natural);
-  const rows = groupBy(suites, ({ properties }) => `${properties.compiler} ${properties.mode}`);
-  const place = (here) => {
-    if (!here) return el("td", { class: "quiet" }, "not run");
-    here.sort((a, b) => natural(a.name, b.name));
-    return el(
-      "td",
-      {},
-      cellLabels(here).map((label, i) => suiteCell(here[i], label, list)),
-    );
+function gridTable({ axes, headings, rows }, cells, list) {
+  const place = (index) => {
+    if (index === null) return el("td", { class: "quiet" }, "not run");
+    const cell = cells[index];
+    const filter = ["place", `cell ${index}`];
+    return el("td", {}, resultButton(cell.name, cell, filter, list, { named: false }));
   };
-  const row = (name) => {
-    const places = groupBy(rows.get(name), columnOf);
-    return el(
-      "tr",
-      {},
-      el("th", { scope: "row" }, name),
-      columns.map((c) => place(places.get(c))),
-    );
-  };
-  const headings = columns.map((column) => el("th", { scope: "col" }, column || "build"));
+  const row = ([name, own]) => el("tr", {}, el("th", { scope: "row" }, name), own.map(place));
+  const columns = headings.map((heading) => el("th", { scope: "col" }, heading));
   return el(
     "table",
-    { "aria-label": "Results by compiler and mode, and by provider" },
-    el("thead", {}, el("tr", {}, el("td"), headings)),
-    el("tbody", {}, [...rows.keys()].sort(natural).map(row)),
+    { "aria-label": `Results by ${axes.join(", ")}` },
+    el("thead", {}, el("tr", {}, el("td"), columns)),
+    el("tbody", {}, rows.map(row)),
   );
 }
 
-function showMatrix({ suites }, list) {
+function showMatrix({ suites, cells, grid }, list) {
   if (!suites.length) return;
-  const placed = suites.filter(belongsInGrid);
-  if (placed.length) setChildren(byId("grid"), gridTable(placed, list));
-  else byId("matrix").querySelector("h2").textContent = "Suites";
-  const others = suites.filter((suite) => !belongsInGrid(suite));
+  const tiles = (some, resultOf) =>
+    some
+      .toSorted((a, b) => worstFirst(resultOf(a), resultOf(b)))
+      .map((one) => resultButton(one.name, resultOf(one), ["suite", one.index], list));
+  const outside = suites.filter((suite) => suite.outside);
   setChildren(
     byId("tiles"),
-    others.map((suite) => suiteCell(suite, suite.name, list)),
+    tiles(outside, (suite) => suite.outside),
   );
-  list.onSuiteChange = (chosen) => {
-    for (const cell of byId("matrix").querySelectorAll(".cell")) {
-      cell.setAttribute("aria-pressed", Number(cell.dataset.suite) === chosen?.index);
-    }
-  };
+  if (cells.length) {
+    setChildren(byId("grid"), gridTable(grid, cells, list));
+    const all = () =>
+      el(
+        "div",
+        { class: "tiles" },
+        tiles(suites, (suite) => suite.result),
+      );
+    const summary = el("summary", { class: "quiet" }, "By suite");
+    byId("matrix").append(lazyDetails({ id: "by-suite" }, summary, all));
+  } else {
+    byId("matrix").querySelector("h2").textContent = "Suites";
+  }
   showSection("matrix");
 }

@@ -17,5 +17,5 @@ function showOmissions({ suites, cases }) {
   byId("omissions").hidden = false;
   byId("omissions").textContent =
     `To stay small, this page leaves out ${parts.join("; ")}. The totals and the matrix count ` +
-    "every case. Search, timeline and plots cover only what is here. results.json has everything.";
+    "every case. Search, hosts, timeline and plots cover only what is here. results.json has everything.";
 }

@@ -37,12 +37,16 @@ function readMetricChanges([series, runs, trendsLeftOut]) {
   return { groups, rows: groups.flatMap(({ rows }) => rows), trendsLeftOut };
 }
 
-function readCase([brief, details, measurements, metricChanges], suites) {
+function readCase([brief, details, measurements, metricChanges], { suites, cells, groups }) {
   const [suite, outcome, name, reason, started, duration, infrastructure, knownFailure] = brief;
-  const [flaky = false, attempts = 1] = brief.slice(8);
+  const [placement, flaky = false, attempts = 1] = brief.slice(8);
   const [reproduce = "", outputs = [], textLeftOut = false, ...earlier] = details ?? [];
   return {
     suite: suites[suite],
+    role: placement.role ?? suites[suite].role,
+    cell: cells[placement.cell ?? suites[suite].cell],
+    group: groups[placement.group],
+    hosts: placement.hosts ?? [],
     outcome,
     name,
     reason,
@@ -68,23 +72,27 @@ function readCase([brief, details, measurements, metricChanges], suites) {
   };
 }
 
-function sortRank(item) {
-  if (isBad(item)) return item.infrastructure ? 1 : 0;
-  if (item.flaky || nowPasses(item)) return 2;
-  if (item.knownFailure) return 3;
-  return item.outcome === "passed" ? 4 : 5;
+/** Failures are in the order of their groups, which has causes before what follows from them. */
+function compareCases(a, b) {
+  const rank = (item) => {
+    if (isBad(item)) return item.group ? 0 : 1;
+    if (item.flaky || nowPasses(item)) return 2;
+    if (item.knownFailure) return 3;
+    return item.outcome === "passed" ? 4 : 5;
+  };
+  const byGroup = a.group && b.group ? a.group.index - b.group.index : 0;
+  return rank(a) - rank(b) || byGroup || a.suite.index - b.suite.index;
 }
 
-/** Returns the suites and the cases, with the failed cases first. */
+/** Returns the suites, the cells with their grid, and the cases, with the failed ones first. */
 function readReport() {
   const data = JSON.parse(byId("data").textContent);
   byId("data").remove();
-  const suites = data.suites.map((suite, index) => ({
-    ...suite,
-    index,
-    total: sum(Object.values(suite.counts)),
-  }));
-  const cases = data.cases.map((row) => readCase(row, suites));
-  cases.sort((a, b) => sortRank(a) - sortRank(b) || a.suite.index - b.suite.index);
-  return { suites, cases };
+  const numbered = (items) => items.map((item, index) => ({ ...item, index }));
+  const [suites, cells, groups] = [data.suites, data.cells, data.groups].map(numbered);
+  for (const suite of suites) suite.total = sum(Object.values(suite.counts));
+  const cases = data.cases.map((row) => readCase(row, { suites, cells, groups }));
+  cases.sort(compareCases);
+  attachHistory(data.history, cases);
+  return { suites, cells, grid: data.grid, cases };
 }

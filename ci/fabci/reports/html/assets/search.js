@@ -13,6 +13,7 @@ function caseMatches(item, terms) {
     item.name,
     item.suite.name,
     item.reason,
+    ...item.hosts,
     item.knownFailure,
     ...item.earlier.map(({ reason }) => reason),
     ...[...item.earlier, item]
