@@ -45,6 +45,7 @@ def test_libfabric_is_built_in_one_job_and_tested_on_two_nodes_in_another(real, 
     }
     server, client = real.cases()["fi_rdm"]["outputs"]
     assert (server["role"], client["role"]) == ("server on h2", "client on h3")
+    assert real.cases()["fi_rdm"]["hosts"] == ["h2", "h3"]
     assert (real.path / "fabci-out" / client["log"]).exists() and queue(cluster) == []
     assert "fi_msg" in (real.path / "fabci-out/junit.xml").read_text()
 

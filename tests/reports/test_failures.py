@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from fabci.config.settings import AcceptedDiagnostic
+from fabci.logs.attribution import remark
 from fabci.model.results import BUILD, Case, NotRunReason, Outcome, Output, Suite
 from fabci.reports.failures import group_failures
 from fabci.reports.junit import render_junit
@@ -14,6 +16,7 @@ from fabci.results.verdict import judge
 CELLS = [(compiler, mode) for compiler in ("gcc", "clang") for mode in ("reg", "dbg")]
 EXIT = "program ended with exit 1"
 OVERFLOW = "AddressSanitizer: heap-buffer-overflow in copy_iov < send_msg"
+ACCEPTED = remark(OVERFLOW, AcceptedDiagnostic("copy_iov", "reported upstream"))
 
 
 def failed(name, reason=EXIT, text="", trace="", **fields):
@@ -91,11 +94,12 @@ def test_what_differs_between_runs_does_not_split_a_failure(one, other):
         (failed("a"), failed("a", "program ended with exit 2")),
         (failed("a", trace="#0 0x1 in poll ()"), failed("a", trace="#0 0x1 in send ()")),
         (failed("a", OVERFLOW), failed("a", OVERFLOW.replace("copy_iov", "recv"))),
+        (failed("a", f"{EXIT}; {ACCEPTED}", "one"), failed("b", f"{EXIT}; {ACCEPTED}", "other")),
         (failed("a", OVERFLOW), failed("b", f"a.cc:3: Failure; {OVERFLOW}")),
         (failed("a", OVERFLOW), failed("b", f"timed out after 5 s; {OVERFLOW}")),
         (
-            failed("a", f"{OVERFLOW} (and 1 more)", "SUMMARY: ThreadSanitizer: data race in f"),
-            failed("b", f"{OVERFLOW} (and 1 more)", "SUMMARY: ThreadSanitizer: data race in g"),
+            failed("a", f"{OVERFLOW} (and 1 more)", "a.c:3:5: runtime error: division by zero"),
+            failed("b", f"{OVERFLOW} (and 1 more)", "b.c:9:5: runtime error: division by zero"),
         ),
         (
             failed("a", "LeakSanitizer: detected memory leaks", "#1 in open_cq"),

@@ -9,9 +9,11 @@ import pytest
 
 from fabci.model.results import BUILD, Case, Measurement, Outcome, Output, StoredCases, Suite, Tally
 from fabci.reports.html import render_html
+from fabci.reports.recent_runs import EarlierRun
 from fabci.results.verdict import judge
 from tests.lab.fabric import faulty_fabric
 from tests.lab.workspace import eventually
+from tests.reports.test_failures import pipeline
 
 PASSED, FAILED, ERROR, SKIPPED = Outcome.PASSED, Outcome.FAILED, Outcome.ERROR, Outcome.SKIPPED
 START = 1_798_192_800.0
@@ -80,14 +82,16 @@ def show(browser, tmp_path):
     """Opens a report. Every page must leave the console empty and ask for nothing but itself."""
     path = tmp_path / "report.html"
 
-    def opened(suites, ci_build="", **options):
-        path.write_bytes(b"".join(render_html(judge(suites), ci_build)))
+    def opened(suites, ci_build="", recent=None, **options):
+        path.write_bytes(b"".join(render_html(judge(suites), ci_build, recent=recent)))
         browser.open(path, **options)
         return browser
 
     yield opened
     assert browser.complaints() == []
-    assert {url for url in browser.requests() if url != "data:,"} == {path.as_uri()}
+    assert {url.partition("#")[0] for url in browser.requests() if url != "data:,"} == {
+        path.as_uri()
+    }
 
 
 @pytest.mark.parametrize(
@@ -112,8 +116,9 @@ def test_verdict_and_totals_need_no_javascript(show):
     page = show(matrix(), "CI_PIPELINE_ID=7", scripts=False)
     assert page.find("#verdict").text == "Failed"
     assert page.find("#totals dl").text.split() == [
-        *("Failed", "1", "Errors", "1", "Passed", "4", "Skipped", "2")
+        *("Failed", "1", "Errors", "0", "Passed", "3", "Skipped", "2")
     ]
+    assert page.texts("#totals h3, #totals .signed") == ["Tests", "1 build in error, 1 passed"]
     assert "CI_PIPELINE_ID=7" in page.find("#facts").text
     assert page.visible("#no-script") and not page.visible("#search")
 
@@ -155,7 +160,7 @@ def test_only_paths_below_logs_become_links(show, tmp_path):
     bad = ["javascript:alert(1)", "/etc/x", "//host.invalid/x", "file:///x", "logs/../../x"]
     outputs = [Output("server", log=path) for path in good + bad]
     page = show([suite("s", Case("a", FAILED, "why", outputs=outputs))])
-    targets = [unquote(urlsplit(url).path) for url in page.each("main a", "e.href")]
+    targets = [unquote(urlsplit(url).path) for url in page.each("main a:not(.permalink)", "e.href")]
     assert targets == [f"{tmp_path}/{path}" for path in good]
     assert page.texts("span.log") == bad
 
@@ -172,7 +177,7 @@ def test_only_paths_below_logs_become_links(show, tmp_path):
 def test_text_stays_text(show, text):
     figures = [Measurement(text, size, 1.0, text, "lower") for size in (1, 2, None)]
     output = Output(text, text, text, f"logs/{text}", text, text)
-    case = Case(text, FAILED, text, START, 1, [output], text, False, text, figures)
+    case = Case(text, FAILED, text, START, 1, [output], text, False, text, figures, hosts=[text])
     properties = dict.fromkeys(("compiler", "mode", "provider", "variant", text), text)
     page = show([Suite(text, text, START, [case], properties)], text)
     page.click(".cell")
@@ -237,22 +242,71 @@ def test_the_grid_places_suites_and_filters_the_list(show):
     rows = page.each("#grid tr", "[...e.cells].map(cell => cell.innerText.split(/\\s+/).join(' '))")
     assert [[cell.strip() for cell in row] for row in rows] == [
         ["", "build", "shm", "tcp"],
-        ["clang dbg", "1 error", "not run", "not run"],
-        [
-            "gcc reg",
-            "1 passed",
-            "shard 1/2 1 passed 1 skipped shard 2/2 1 skipped",
-            "1 failed 1 passed",
-        ],
+        ["clang dbg", "1 build in error", "not run", "not run"],
+        ["gcc reg", "1 build passed", "1 test passed 2 skipped", "1 test failed 1 passed"],
     ]
-    assert page.each(".cell.passed", "e.title") == ["build-gcc", "shm-1", "converted"]
+    assert page.each(".cell.passed", "e.title") == ["gcc reg", "gcc reg shm", "converted"]
     assert page.each("#tiles .cell", "e.title") == ["converted"]
     page.fill("#search", "disk")
-    page.click(".cell[title=tcp]")
+    page.click(".cell[title='gcc reg tcp']")
     assert page.texts(NAMES) == ["fi_rdm", "fi_msg"]
-    assert page.each(".cell[aria-pressed=true]", "e.title") == ["tcp"]
+    assert page.each(".cell[aria-pressed=true]", "e.title") == ["gcc reg tcp"]
     page.press(" ")
     assert len(page.texts(NAMES)) == 8
+
+
+def test_a_failure_in_four_cells_is_one_row_and_turns_all_four_red(show):
+    page = show(pipeline())
+    assert page.texts("#grid .cell.failed .signed") == ["1 test failed"] * 4
+    assert "Grouped by cause, that is 1 failure." in page.find("header").text
+    assert page.texts(".case.failed .name") == ["ring", "test(gcc-reg)"]
+    assert page.texts(".case[open] .name") == ["ring"]
+    assert page.texts(".siblings a") == ["gcc reg", "gcc dbg", "clang reg", "clang dbg"]
+    page.click(".siblings a:last-child")
+    eventually(lambda: "clang-3/bin/ring" in page.texts(".excerpt")[0], limit=10)
+    page.choose("#order", "Failures first, each case")
+    assert len(page.texts(".case.failed")) == 8
+    page.choose("#place", "gcc dbg")
+    assert page.texts(NAMES) == ["ring", "test(gcc-dbg)", "mine", "ping"]
+
+
+def test_a_link_opens_its_case_on_any_page_of_the_list(show):
+    name = 'a&case=b #1 100% "ü"'
+    page = show([suite("s/t(1)", *map(passing, "x" * 30), passing(name))])
+    page.fill("#search", "100%")
+    (link,) = page.each(".permalink", "e.href")
+    page.driver.get("about:blank")
+    page.driver.get(link)
+    assert page.texts(f"{NAMES}:is(.case[open] *):is(:focus *)") == [name]
+    page.run("location.hash = 'suite=s&case=gone'")
+    assert 'no case "gone"' in eventually(lambda: page.find("#no-case").text, limit=10)
+
+
+def test_the_worst_host_comes_first_and_leads_to_its_cases(show):
+    bad = [Case(f"t{n}", FAILED, "why", hosts=[f"n{n}", "n9"]) for n in (1, 2)]
+    page = show([suite("s", *bad, passing("ok", hosts=["n1", "n2"]), passing("n3", hosts=["n3"]))])
+    assert page.each("#hosts .cell", "e.ariaLabel") == [
+        *("n9, 2 tests failed", "n1, 1 test failed, 1 passed"),
+        *("n2, 1 test failed, 1 passed", "n3, 1 test passed"),
+    ]
+    page.click("#hosts .cell[title=n2]")
+    assert page.texts(NAMES) == ["t2", "ok"] and page.texts(".hosts") == ["Ran on n2, n9"]
+
+
+def test_a_case_shows_its_earlier_results_and_measurements(show):
+    def latency(value):
+        return [Measurement("latency", size, value * size, "us", "lower") for size in (1, 8)]
+
+    before = [passing("a", *latency(1)), Case("a", FAILED, "<b>hung"), passing("a", *latency(2))]
+    runs = [EarlierRun(START - 9 + n, f"c{n}", "main", False, [c]) for n, c in enumerate(before)]
+    now = Case("a", FAILED, "slow", measurements=latency(5))
+    page = show([suite("s", now, passing("new"))], recent={"s": runs})
+    assert page.each(".strip > *", "e.classList[1]") == ["passed", "failed", "passed"]
+    assert page.texts(".history > summary") == ["History: Failed in 1 of the last 3 runs"]
+    assert page.texts(".runs .failed td")[1:] == ["main c1", "Failed", "", "<b>hung"]
+    page.choose(".history select", "at 8 bytes")
+    values = [text.rpartition(": ")[2] for text in page.texts(".history .point title")]
+    assert values == ["8 us", "16 us", "40 us"]
 
 
 def test_the_timeline_has_lanes_and_leads_to_cases(show):
@@ -373,7 +427,7 @@ def test_twenty_thousand_cases_are_all_there_but_not_all_drawn(show):
 def test_the_page_says_what_it_left_out_and_keeps_true_totals(show):
     page = show([stored("s", Generated(60_000, bad=400, text="x" * 39_000))])
     assert page.texts("#totals dd") == ["400", "0", "59,600", "0"]
-    assert page.texts(".cell > *") == ["s", "400 failed", "59,600 passed"]
+    assert page.texts(".cell > *") == ["s", "400 tests failed", "59,600 passed"]
     notice = page.find("#omissions").text
     assert "10,000 cases (none of them failed" in notice and "the log text of 118 cases" in notice
     assert "results.json" in notice

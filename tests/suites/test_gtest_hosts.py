@@ -49,6 +49,7 @@ def test_batches_are_spread_over_the_hosts(ws, start):
     assert Counter(ws.outcomes().values()) == {"passed": 4, "failed": 1}
     roles = {case["outputs"][0]["role"] for case in suite["cases"]}
     assert roles == {"test on h1", "test on h2"}
+    assert all(c["hosts"] == [c["outputs"][0]["role"][-2:]] for c in suite["cases"])
     assert "--hosts" in ws.cases()["B.fail"]["reproduce"] and not list(ws.path.glob("core*"))
 
 

@@ -38,7 +38,7 @@ _VARYING = "|".join(
     )
 )
 _SANITIZER_REPORT = re.compile(r"\w+Sanitizer\b.*")
-_SANITIZER_SUMMARY = re.compile(r"SUMMARY: .*|\S+ runtime error: .*")
+_TESTS_OF_A_BATCH = re.compile(r" \(its \d+ tests: .*\)$")
 _PLAIN_EXIT = re.compile(r".* ended with exit \d+( before it was ready)?")
 _FRAME = re.compile(r"(?m)^#\d+ +(?:0x[0-9a-f]+ in )?(\S+)")
 
@@ -132,7 +132,7 @@ def group_failures(suites: Sequence[Suite]) -> list[Failure]:
             test = case.name.partition("(")[0] if case.axes else case.name
             test = f"{family} {test}" if is_suite_level(case) else test
             reason = evidence.stable(case.reason)
-            key = rank, evidence.cause(case, rank, reason, (family, test))
+            key = rank, suite.kind, evidence.cause(case, rank, reason, (family, test))
             group = groups.setdefault(key, Failure(suite, case, rank))
             wording = reasons.setdefault((key, reason), case.reason.partition("\n")[0][:300])
             group.members.append(Member(index, nth, test, label(cell) or suite.name, wording))
@@ -188,23 +188,30 @@ class _Evidence:
 
         Exit codes are left out: the sanitizer ends one side, and the other then fails in any way.
         """
-        clauses = [one for one in case.reason.split("; ") if not _PLAIN_EXIT.fullmatch(one)]
+        reason = _TESTS_OF_A_BATCH.sub("", case.reason)
+        clauses = [one for one in reason.split("; ") if not _PLAIN_EXIT.fullmatch(one)]
         signatures = {one: text for one in clauses if (text := _signature_in(one))}
         if not signatures:
             return frozenset()
         parts = {signatures.get(one) or self.stable(one) for one in clauses}
         if any(text.endswith(" more)") for text in signatures.values()):
             # The reason only counts the further reports, and those may differ.
-            further = (_SANITIZER_SUMMARY.findall(output.excerpt) for output in case.outputs)
-            parts |= {self.stable(line) for lines in further for line in lines}
+            parts.update(*(self._reports_in(output.excerpt) for output in case.outputs))
         return frozenset(parts)
+
+    def _reports_in(self, excerpt: str) -> list[str]:
+        from fabci.logs.scanner import scan_text  # slow to import, and seldom needed
+
+        self._left -= len(excerpt)
+        return [one.reason for one in scan_text(excerpt)] if self._left > 0 else [excerpt]
 
 
 def _signature_in(clause: str) -> str:
     """Return a sanitizer's report if it says where it happened, in terms that hold in any run."""
     text = found[0] if (found := _SANITIZER_REPORT.search(clause)) else ""
     says_where = " in " in text or _NAMES_SOURCE_LINE.search(text)
-    return text if says_where and not re.search(_ADDRESS, text) else ""
+    is_accepted = text.endswith("`)")  # a remark quotes it, and it is not why the test failed
+    return text if says_where and not is_accepted and not re.search(_ADDRESS, text) else ""
 
 
 def causes(failures: Sequence[Failure]) -> int:

@@ -90,7 +90,7 @@ def headline(
     by_role = count_by_role(verdict.suites)
     tone, words, explanation = _verdict_text(verdict.status, by_role)
     if 0 < causes(failures) < cases_in(failures) == verdict.counts.bad:
-        explanation += f" That comes down to {counted(causes(failures), 'distinct failure')}."
+        explanation += f" Grouped by cause, that is {counted(causes(failures), 'failure')}."
     facts = [escape(fact) for fact in (release, *_facts(verdict.suites, ci_build))]
     facts += map(_link, _values(verdict.suites, "ci_url")[:_MOST_NAMED])
     return {

@@ -90,7 +90,8 @@ function siblingTable(item, siblings, mark) {
     { class: "siblings" },
     el("h3", {}, `The same in ${counted(siblings.length, "case")}`),
     el("div", {}, el("table", {}, rows)),
-    more > 0 && el("p", { class: "quiet" }, `The order "each case" lists ${formatCount(more)} more.`),
+    more > 0 &&
+      el("p", { class: "quiet" }, `The order "each case" lists ${formatCount(more)} more.`),
   );
 }
 
@@ -112,7 +113,9 @@ function caseDetails(item, siblings, mark) {
       "p",
       { class: "facts quiet" },
       item.started > 0 && el("span", {}, `Started ${formatInstant(item.started)}`),
-      item.hosts.length > 0 && el("span", { class: "hosts" }, "Ran on ", mark(item.hosts.join(", "))),
+      item.hosts.length > 0 &&
+        el("span", { class: "hosts" }, "Ran on ", mark(item.hosts.join(", "))),
+      !item.hosts.length && item.suite.host && el("span", {}, `Recorded on ${item.suite.host}`),
       item.cell && el("span", {}, `Cell: ${item.cell.name}`),
       caseLink(item, { class: "permalink" }, "Link to this case"),
     ),

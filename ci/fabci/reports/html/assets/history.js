@@ -82,8 +82,8 @@ function historyFigures({ measurements, history }) {
 }
 
 function historyDetails(item) {
-  const content = () =>
-    el("div", {}, historyTable(item.history), el("div", { class: "figures" }, historyFigures(item)));
+  const figures = () => el("div", { class: "figures" }, historyFigures(item));
+  const content = () => el("div", {}, historyTable(item.history), figures());
   const summary = el("summary", {}, "History: ", historySentence(item.history));
   return lazyDetails({ class: "history" }, summary, content, item.measurements.length > 0);
 }

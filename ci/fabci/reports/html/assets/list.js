@@ -114,7 +114,10 @@ class CaseList {
       hosts.some((host) => place === `host ${host}`);
     const matching = this.cases.filter(
       (item) =>
-        (!suite || item.suite === suite) && isThere(item) && wanted(item) && caseMatches(item, terms),
+        (!suite || item.suite === suite) &&
+        isThere(item) &&
+        wanted(item) &&
+        caseMatches(item, terms),
     );
     if (order === "slowest") matching.sort((a, b) => b.duration - a.duration);
     const groups = groupBy(matching, (item) => (order === "failures" && item.group) || item);
