@@ -13,8 +13,8 @@ from pathlib import Path
 
 from fabci.model.results import Suite, Tally
 from fabci.reports.counts import Counts, Role, count_by_role, counted, describe
-from fabci.reports.failures import Failure, cases_in, causes, group_failures
 from fabci.reports.coverage import coverage_html
+from fabci.reports.failures import Failure, cases_in, causes, group_failures
 from fabci.reports.html.data import render_data
 from fabci.reports.recent_runs import RecentRuns
 from fabci.results.verdict import Status, Verdict

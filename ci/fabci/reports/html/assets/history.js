@@ -83,7 +83,7 @@ function historyFigures({ measurements, history }) {
 
 function historyDetails(item) {
   const figures = () => el("div", { class: "figures" }, historyFigures(item));
-  const content = () => el("div", {}, historyTable(item.history), figures());
+  const content = () => el("div", {}, figures(), historyTable(item.history));
   const summary = el("summary", {}, "History: ", historySentence(item.history));
   return lazyDetails({ class: "history" }, summary, content, item.measurements.length > 0);
 }
