@@ -13,7 +13,7 @@ SLOW = tuple(f"{file}::{name}" for file, names in slow.SLOW.items() for name in 
 
 _CAMPAIGN = "campaign/test_campaign.py::test_a_run_with_a_fault"
 PARTS = {
-    "fabtests": ("suites/test_fabtests_real.py", "suites/test_multinode.py"),
+    "fabtests": ("suites/test_fabtests_real", "suites/test_multinode.py"),
     "runners": ("suites/test_pytest_runner.py", "suites/test_upstream_runner.py"),
     "schedulers": ("pipelines/",),
     "cloud": ("cloud/",),

@@ -6,7 +6,7 @@ from fabci.model.commands import CaseVerdict
 from fabci.model.errors import UsageError
 from fabci.model.results import Outcome
 from fabci.suites.fabtests.commands import review_ubertest
-from fabci.suites.fabtests.installation import read_test_lists
+from fabci.suites.fabtests.lists import read_test_lists
 from fabci.suites.fabtests.selection import parse_excludes, read_exclude_file
 
 SCRIPT = """
@@ -27,8 +27,8 @@ if [[ $1 == "quick" ]]; then
 
 def test_lists_and_groups_come_from_the_script():
     lists = read_test_lists(SCRIPT)
-    assert lists.sets["simple"] == ["fi_a -x", "fi_b", "fi_c"]
-    assert lists.sets["negative"] == ["fi_no (way)"]
+    assert list(lists.sets["simple"]) == ["fi_a -x", "fi_b", "fi_c"]
+    assert list(lists.sets["negative"]) == ["fi_no (way)"]
     assert lists.expand(["quick", "unit"], "tcp") == ["unit", "negative", "simple"]
     assert lists.expand(["provider"], "efa") == ["prov_efa"]
 

@@ -102,6 +102,21 @@ def test_a_run_without_a_failed_test_can_still_fail(real, stand_in, program, cod
     assert reason in real.run(*PYTEST, *stand_in({"a": program}, helpers + code), code=1).text
 
 
+def test_a_newer_suite_can_use_xdists_hooks_call_ssh_as_it_collects_and_add_markers(real, stand_in):
+    marked = """
+import subprocess
+@pytest.mark.pr_ci
+@pytest.mark.parametrize("gpu", subprocess.getoutput("ssh 127.0.0.1 echo gpu0").split())
+def test_marked(gpu):
+    assert os.environ["FABTESTS_LOG_DIR"].startswith(os.environ["TMPDIR"])
+"""
+    flags = stand_in({"fails": "exit 1"}, marked)
+    with (flags[1] / "share/fabtests/pytest/conftest.py").open("a") as conftest:
+        conftest.write("\ndef pytest_configure_node(node): pass\n")
+    real.run(*PYTEST, *flags, "--suite", "pr_ci and not unit")
+    assert real.outcomes() == {"default.test_own.test_marked[gpu0]": "passed"}
+
+
 def test_ctrl_c_keeps_what_had_finished(real, stand_in):
     programs = {"passes": "", "hangs": f"touch {real.path}/began; exec sleep 600"}
     process = real.start(*PYTEST, *stand_in(programs))

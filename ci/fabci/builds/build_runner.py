@@ -163,6 +163,7 @@ class BuildRunner:
                 raise FabciError(f"{source.description} has no {part.directory} directory")
         if configuration.providers:
             check_source(self.context.settings.fabtests, place.source)
+            configuration.providers.check_source(place.source)
 
     def _steps(self, configuration: BuildConfiguration, place: CacheEntry) -> Iterator[BuildStep]:
         return configuration.steps(place, self.build_host.jobs, ccache=self.build_host.uses_ccache)

@@ -17,6 +17,7 @@ from fabci.builds.build_runner import BuildRunner
 from fabci.builds.cache import BUILDS, Cache, CacheEntry
 from fabci.builds.dev_packages import packages_have_changed
 from fabci.builds.device_memory import device_flags
+from fabci.builds.not_understood import say_not_understood
 from fabci.builds.providers import choose_providers
 from fabci.builds.sources import Source, find_source
 from fabci.builds.steps import BuildConfiguration, BuildStep, deferred_steps
@@ -120,13 +121,21 @@ def build_project(
         _show(context, name, entry, source, steps)
         return BuildResult(entry.prefix, properties, entry, configuration)
 
+    def with_findings() -> dict[str, str]:
+        providers = configuration.providers
+        found = providers.not_understood(entry.source) if providers else ()
+        return say_not_understood(context, found, properties)
+
     with cache.lock_for_writing(context, entry.path, name) as lock:
         if entry.is_usable():
+            properties = with_findings()
             _record_reuse(context, name, properties)
         else:
             with open_suite(context, name, properties, kind=BUILD) as recorder:
                 runner = BuildRunner(context, recorder, entry, lock.fd, build_host)
                 case = recorder.add(runner.build(source, configuration, properties, clean=is_clean))
+                properties = with_findings()
+                recorder.suite.properties |= context.supervisor.secrets.mask_all(properties)
             if case.outcome is not Outcome.PASSED:
                 raise Reported(f"not run: {name} failed", EXIT_FAILED)
     return BuildResult(entry.prefix, properties, entry, configuration)

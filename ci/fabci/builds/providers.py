@@ -1,18 +1,23 @@
 """Turning libfabric's providers on and off, and checking that configure obeyed."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fabci.config.providers import HARDWARE, configure_name
+from fabci.config.new_providers import providers_in
+from fabci.config.providers import HARDWARE, KNOWN, configure_name
 from fabci.config.references import selected_provider
 from fabci.config.settings import Settings
-from fabci.model.errors import UsageError
+from fabci.model.errors import UsageError, unknown
 
 _ALWAYS = ("tcp", "udp", "shm", "sockets", "rxm", "rxd")
 _TESTED_BY_FABTESTS_ITSELF = ("efa", "lpp")
 _LOADABLE_MODE = "dl"
+_RETIRED = ("psm", "gni", "bgq", "mlx", "rstream", "xnet", "tcp2")
+"""Providers of libfabric 1.x, which are no news. configure decides whether they are built."""
+_OPTIONS_OF_CONFIGURE = re.compile(r"^ac_user_opts='([^']*)'", re.MULTILINE)
+_OPTION = re.compile(r"--(enable|disable|with|without)-([\w.+-]+)")
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,33 @@ class ProviderChoice:
     def fabtests_flags(self) -> list[str]:
         return [f"--disable-{name}" for name in _TESTED_BY_FABTESTS_ITSELF if name in self.disabled]
 
+    def check_source(self, source: Path) -> None:
+        """Raise UsageError for a provider that the user named and the source does not have."""
+        in_tree = providers_in(source)
+        asked = [*self.enabled, *(name for name in self.disabled if name not in KNOWN)]
+        for name in asked if in_tree else ():
+            if name not in in_tree and needs_enabling(name):
+                raise UsageError(f"the source's configure.ac: {unknown('provider', name, in_tree)}")
+
+    def not_understood(self, source: Path) -> Iterator[str]:
+        """Yield a sentence for each provider that is new to fabci, and each flag that did nothing.
+
+        `source` has been configured. configure only warns of an option that it does not have.
+        """
+        for name in providers_in(source):
+            if name not in (*KNOWN, *_RETIRED, *self.enabled, *self.disabled):
+                yield (
+                    f"this libfabric has the provider {name}, which fabci does not know. configure "
+                    "decides whether to build it, unless --enable, --disable or --provider names it"
+                )
+        options, of_fabtests = _options_of(source), _options_of(source / "fabtests")
+        for found in filter(None, map(_OPTION.match, self.user_flags if options else ())):
+            kind = "with" if found[1].startswith("with") else "enable"
+            if (option := f"{kind}_{re.sub(r'[.+-]', '_', found[2])}") not in options:
+                hint = ". fabtests' has: give it in recipes.libfabric.then"
+                hint *= option in of_fabtests
+                yield f"this libfabric's configure has no option {found[0]}, and ignored it{hint}"
+
     def dropped(self, tree: Path) -> str | None:
         """Say which requested provider configure left out, if any. configure itself only warns."""
         header = (tree / "config.h").read_text("utf-8", "replace")
@@ -44,6 +76,18 @@ class ProviderChoice:
             if self.loadable and built_in and not _mentioned(name, self.user_flags):
                 return f"configure does not build {name} as a loadable library"
         return None
+
+
+def _options_of(source: Path) -> list[str]:
+    """Return the options of a generated configure, in its own spelling, such as `enable_debug`."""
+    script = source / "configure"
+    found = script.is_file() and _OPTIONS_OF_CONFIGURE.search(script.read_text("utf-8", "replace"))
+    return found[1].split() if found else []
+
+
+def libfabric_project(settings: Settings) -> str:
+    """Return the name of the recipe that gives libfabric, which may be a fork's."""
+    return settings.project if settings.recipes[settings.project].providers else "libfabric"
 
 
 def needs_enabling(name: str) -> bool:

@@ -15,6 +15,7 @@ import msgspec
 import platformdirs
 
 from fabci.config.files import read_one_line, read_toml, settings_file
+from fabci.config.new_providers import with_new_providers
 from fabci.config.plugins import load_for_file, load_shipped_tables, setting_types, settings_class
 from fabci.config.references import check_references
 from fabci.config.schema import Key, Origin, fields_of, variable_for
@@ -129,7 +130,7 @@ def load_settings(
             layers.add_overrides([Override("project", project, "the task")], here)
         layers.add_overrides(flags, here)
         layers.add_known_failures_file()
-        settings = msgspec.convert(layers.merged, settings_class())
+        settings = with_new_providers(msgspec.convert(layers.merged, settings_class()))
         check_references(settings, layers.error_for)
         return settings
 

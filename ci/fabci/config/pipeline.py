@@ -164,6 +164,8 @@ class ChangeRules(Struct, frozen=True):
     skip: Names | None = None
     """By default, this and `release` depend on the kind of project."""
     release: Names | None = None
+    providers: Names = []
+    """The providers under test. A change to another hardware provider then needs no tests."""
 
 
 class Mail(Struct, frozen=True):

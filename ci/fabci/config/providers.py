@@ -10,6 +10,8 @@ SOFTWARE = ("tcp", "udp", "shm", "sockets", "sm2", "net", "lnx")
 HARDWARE = ("verbs", "efa", "psm2", "psm3", "opx", "cxi", "usnic", "ucx", "lpp")
 UTILITY = ("rxm", "rxd", "mrail")
 HOOKS = ("perf", "trace", "profile", "monitor", "hook_debug", "hook_hmem", "dmabuf_peer_mem")
+KNOWN = (*SOFTWARE, *HARDWARE, *UTILITY, *HOOKS)
+"""The providers up to libfabric 2.7. Those of a newer tree are read from it."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def utility_name(text: str) -> str:
 
 def configure_name(text: str, extra: Sequence[str] = ()) -> str:
     """Return the name under which configure turns a provider on or off."""
-    known = (*SOFTWARE, *HARDWARE, *UTILITY, *HOOKS, *extra)
+    known = (*KNOWN, *extra)
     if (name := text.removeprefix("ofi_")) not in known:
         raise ValueError(unknown("provider", text, known))
     return name

@@ -30,8 +30,11 @@ class Fabtests(Struct, frozen=True):
     """Which of libfabric's fabtests run, and how."""
 
     prefix: FilePath | None = None
+    libfabric: FilePath | None = None
+    against: list[Text] = []
     suite: Names = field(default_factory=lambda: ["quick"])
     runner: Literal["native", "upstream", "pytest"] = "native"
+    runner_args: Words = []
     filter: Regex | None = None
     exclude: list[str] = []
     exclude_files: list[FilePath] = []

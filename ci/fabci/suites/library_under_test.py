@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fabci.builds.builder import BuildResult, read_build
 from fabci.builds.delivery import build_for_hosts, prefix_for_hosts
+from fabci.builds.providers import libfabric_project
 from fabci.config.providers import Provider, configure_name
 from fabci.config.references import compiler_label
 from fabci.config.settings import Settings
@@ -113,8 +114,7 @@ def libfabric(context: Context) -> BuildResult:
         return prefix_for_hosts(context, Path(prefix))
     if not context.hosts.names:
         find_toolchain(settings.compiler, settings)
-    is_a_fork = settings.recipes[settings.project].providers
-    return build_for_hosts(context, settings.project if is_a_fork else "libfabric")
+    return build_for_hosts(context, libfabric_project(settings))
 
 
 def suite_properties(build: BuildResult, cell: Mapping[str, str]) -> dict[str, str]:

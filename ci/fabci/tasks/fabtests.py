@@ -23,16 +23,28 @@ _option = functools.partial(table_flag, "fabtests")
 
 
 @suite_task(
-    *(PREFIX, PROVIDER, UTIL),
+    PREFIX,
+    _option(
+        "libfabric", "Test the library in this prefix. Only fabtests are built, against it."
+    )._replace(chooses_build=True),
+    _option(
+        "against",
+        "Run each pair with one side on this libfabric, both ways: a prefix or a git ref. "
+        "Can be repeated.",
+        list,
+    ),
+    *(PROVIDER, UTIL),
     _option(
         "suite",
         "Test sets, separated by commas: quick (default), all, unit, negative, regression, "
-        "functional, short, standard, complex, verify, multinode, provider.",
+        "functional, short, standard, complex, verify, multinode, threaded, provider. "
+        "With --runner pytest, also markers such as pr_ci, and expressions of them.",
         list,
     ),
     _option(
         "runner", "native (default), upstream for runfabtests.sh, or pytest for runfabtests.py."
     ),
+    _option("runner_args", "More arguments for runfabtests.sh or runfabtests.py.", list),
     _option("filter", "Take only the tests whose command line matches this regular expression."),
     _option("exclude", "Patterns of tests to skip, in place of the provider's own.", list),
     _option("exclude_file", "File of such patterns. Can be repeated.", list, "exclude_files"),
@@ -70,7 +82,8 @@ def run_fabtests(call: Call) -> None:
     from fabci.model.errors import UsageError
     from fabci.suites.fabtests import selection, suite
 
-    refuse_build_flags(call)
+    if not call.context.settings.fabtests.against:  # the other version may need a build
+        refuse_build_flags(call)
     device, memory = call.flags.get("device"), call.flags.get("memory")
     if device and not (memory or selection.device_memory_in_use(call.context)):
         raise UsageError(f"--device {device} would test host memory. Add --memory h2d or d2d")

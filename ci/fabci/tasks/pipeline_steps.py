@@ -106,6 +106,7 @@ def release(call: Call) -> None:
 @fabci_task(
     *CHANGE_FLAGS,
     Flag("paths", "Globs of the files that need no run.", "change.skip", list),
+    Flag("provider", "The providers under test. Default: any may be.", "change.providers", list),
     WEEKLY,
 )
 def skip(call: Call) -> None:

@@ -14,7 +14,7 @@ def change(upstream, tmp_path):
 
 def test_the_program_ends_with_its_answer(ws, change):
     done = ws.run("pipeline.skip", "--repo", change(MANUAL), "--base", "origin/main")
-    assert done.stdout == "skip\n" and "within fabtests/pytest, man" in done.stderr
+    assert done.stdout == "skip\n" and "within man, " in done.stderr
 
 
 def test_upstreams_own_commits_are_no_part_of_the_change(step, change, upstream):
@@ -50,10 +50,22 @@ def test_an_empty_diff_skips_but_not_weekly(step, change):
     assert step("skip", cwd=repo, env={"WEEKLY": "true"}).lines == ["run"]
 
 
+def test_a_provider_is_skipped_only_for_those_who_neither_test_nor_build_it(step, change, ws):
+    repo = change({"prov/efa/src/a.c": "", **MANUAL})
+
+    def answer(*flags, **env):
+        return step("skip", *flags, cwd=repo, env=env).lines[-1]
+
+    assert answer("--provider", "tcp,verbs-rxm") == answer(FABCI_PIPELINE_USE="intel") == "skip"
+    assert answer() == answer("--provider", "tcp,efa") == "run"
+    assert answer("--provider", "tcp", FABCI_BUILD_ENABLE="efa") == "run"
+    assert 'Did you mean "efa"' in step("skip", "--provider", "eaf", cwd=repo, code=2).stderr
+
+
 def test_paths_can_be_chosen(step, change):
-    repo = change({"README.md": "", **MANUAL})
+    repo = change({"notes.txt": "", **MANUAL})
     assert step("skip", cwd=repo).lines == ["run"]
-    assert step("skip", "--paths", "*.md,man", cwd=repo).lines == ["skip"]
+    assert step("skip", "--paths", "*.txt,man", cwd=repo).lines == ["skip"]
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,28 @@ LIBFABRIC = PathRules.of(ChangeRules(), "libfabric")
 @pytest.mark.parametrize(
     ("path", "skipped"),
     [
-        *((p, True) for p in ("man/a.md", "prov/efa/src/a\n.c", "prov/opx/a", "fabtests/pytest/a")),
-        *((p, False) for p in ("src/rman.c", "util/command.c", "manual", "x/man/a", "prov/efa2/a")),
+        *((p, True) for p in ("man/a\n.md", "NEWS.md", "fabtests/man/a")),
+        *(
+            (p, False)
+            for p in ("src/rman.c", "manual", "x/man/a", "prov/efa/a", "fabtests/pytest/a")
+        ),
     ],
 )
 def test_libfabrics_paths_start_at_the_root(path, skipped):
     assert bool(LIBFABRIC.reason_to_skip(["man/b.md", path])) == skipped
+
+
+@pytest.mark.parametrize(
+    ("path", "skipped"),
+    [
+        *((p, True) for p in ("prov/efa/src/a.c", "fabtests/pytest/efa/test_rdm.py")),
+        *((p, False) for p in ("prov/efa/configure.m4", "prov/efa/Makefile.include")),
+        *((p, False) for p in ("prov/efa2/a", "prov/verbs/a", "fabtests/pytest/efa/efa_common.py")),
+    ],
+)
+def test_an_unused_providers_files_need_no_tests_unless_every_build_reads_them(path, skipped):
+    rules = PathRules.of(ChangeRules(), "libfabric", ["efa"])
+    assert bool(rules.reason_to_skip(["man/b.md", path])) == skipped
 
 
 @pytest.mark.parametrize(

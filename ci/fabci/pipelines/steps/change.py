@@ -9,7 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fabci.builds.git_refs import run_git, without_credentials
+from fabci.builds.providers import choose_providers
 from fabci.config.pipeline import ChangeRules, plain_ref, target_branch
+from fabci.config.providers import HARDWARE, parse_provider
+from fabci.config.settings import Settings
 from fabci.context.context import Context
 from fabci.execution.files import replace_atomically
 from fabci.execution.git import GitRepository
@@ -25,7 +28,15 @@ _BUILD_FILES = ("Makefile.am", "configure.ac")
 # With these, a rename shows both of its paths, and the user's git settings cannot hide a path.
 _EVERY_PATH = ("-z", "--no-renames", "--ignore-submodules=untracked")
 
-_LIBFABRIC_SKIP = ("fabtests/pytest", "man", "prov/efa", "prov/opx")
+_LIBFABRIC_DOCUMENTS = ("man", "fabtests/man", "docs", "*.md", "AUTHORS", "CONTRIBUTORS")
+_OF_ONE_PROVIDER = (
+    "prov/{}",
+    "fabtests/test_configs/{}",
+    "fabtests/pytest/{}/conftest.py",
+    "fabtests/pytest/{}/test_*.py",
+)
+_IN_EVERY_BUILD = ("**/*.m4", "**/Makefile.include")
+"""autogen reads these even for a provider that is turned off."""
 _LIBFABRIC_RELEASE = ("**/Makefile.am", "**/configure.ac")
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
@@ -64,9 +75,25 @@ def examine_change(context: Context) -> Change:
     except InfrastructureError as problem:
         context.console.warn(f"cannot tell what changed, so it is run and is no release: {problem}")
         return Change("", False, package.version, target)
-    rules = PathRules.of(context.settings.change, package.name)
+    rules = PathRules.of(context.settings.change, package.name, _unused_providers(context.settings))
     skip = "" if context.settings.middleware.weekly else rules.reason_to_skip(paths)
     return Change(skip, rules.is_release(paths), package.version, target)
+
+
+def _unused_providers(settings: Settings) -> list[str]:
+    """Return the providers that are neither under test nor built.
+
+    The others are in the library whichever is tested, and some run below or on top of another one.
+    Unless the providers under test are named, any may be.
+    """
+    if not settings.change.providers:
+        return []
+    try:
+        tested = [parse_provider(n, settings.extra_providers) for n in settings.change.providers]
+    except ValueError as problem:
+        raise UsageError(f"change.providers: {problem}") from None
+    left_out = choose_providers(settings, settings.mode, settings.build.configure_flags).disabled
+    return [name for name in HARDWARE if name in left_out and all(name != p.core for p in tested)]
 
 
 def remember_release(context: Context, change: Change) -> None:
@@ -216,24 +243,36 @@ class PathRules:
 
     skip: Sequence[str]
     release: Sequence[str]
+    unused_providers: Sequence[str] = ()
+    """The providers of libfabric whose own files need no tests either."""
 
     @classmethod
-    def of(cls, rules: ChangeRules, project: str) -> "PathRules":
+    def of(
+        cls, rules: ChangeRules, project: str, unused_providers: Sequence[str] = ()
+    ) -> "PathRules":
         """Return the configured globs. libfabric has defaults for those that are not set."""
         is_libfabric = project.lower() == "libfabric"
-        skip, release = (_LIBFABRIC_SKIP, _LIBFABRIC_RELEASE) if is_libfabric else ((), ())
+        skip, release = (_LIBFABRIC_DOCUMENTS, _LIBFABRIC_RELEASE) if is_libfabric else ((), ())
         return cls(
             skip if rules.skip is None else rules.skip,
             release if rules.release is None else rules.release,
+            unused_providers if is_libfabric else (),
         )
 
     def reason_to_skip(self, paths: Sequence[str]) -> str:
         """Return why these paths need no tests, or an empty string if any of them does."""
         if not paths:
             return "nothing has changed"
-        if all(map(_any_of(self.skip).fullmatch, paths)):
-            return f"every changed file is within {', '.join(self.skip)}"
-        return ""
+        skipped, shared = _any_of(self.skip), _any_of(_IN_EVERY_BUILD)
+        rest = [path for path in paths if not skipped.fullmatch(path)]
+        reasons = [f"is within {', '.join(self.skip)}"] if len(rest) < len(paths) else []
+        for name in self.unused_providers:
+            own = _any_of([glob.format(name) for glob in _OF_ONE_PROVIDER])
+            others = [path for path in rest if shared.fullmatch(path) or not own.fullmatch(path)]
+            if len(others) < len(rest):
+                reasons.append(f"belongs to {name}, which is not under test")
+            rest = others
+        return "" if rest else f"every changed file {', or '.join(reasons)}"
 
     def is_release(self, paths: Sequence[str]) -> bool:
         return any(map(_any_of(self.release).fullmatch, paths))

@@ -26,7 +26,7 @@ _TRUSTED, TRUSTED_COPY = "trusted", "fabci-trusted.toml"
 _FLAGS = {"out": "out", **{n: f"change.{n}" for n in ("repo", "base", "target", "upstream")}}
 
 _WORK_PATH_KEYS = {
-    *("source", "repo", "prefix", "tree", "binary", "home", "mpi_home", "paths"),
+    *("source", "repo", "prefix", "libfabric", "tree", "binary", "home", "mpi_home", "paths"),
     *("directory", "root", "out", "output_dir", "cache", "state"),
 }
 """The keys whose paths name the code under test, or a place that a run writes to."""

@@ -35,7 +35,8 @@ from fabci.model.errors import UsageError
 from fabci.model.results import Outcome
 from fabci.model.text import excerpt
 from fabci.suites.fabtests.addressing import own_name_server
-from fabci.suites.fabtests.installation import NEGATIVE, FabtestsInstallation
+from fabci.suites.fabtests.installation import FabtestsInstallation
+from fabci.suites.fabtests.lists import NIC_AFFINITY, THREADED, Kind
 
 _NOT_SUPPORTED = {errno.ENODATA: "ENODATA", errno.ENOSYS: "ENOSYS"}
 _LOCALHOST = "127.0.0.1"
@@ -44,8 +45,6 @@ BUILT_IN_OOB_PORT = 3000
 DEFAULT_PORT, UBERTEST_PORT = "fabtests default port", "ubertest"
 """The names of locks on ports, each of which one test on a machine can use at a time."""
 MULTINODE_RANKS = 3
-SINGLE_SETS = ("unit", "regression", NEGATIVE)
-"""The sets whose tests are one process each."""
 SHARED_MEMORY = ("shm", "sm2")
 _OVER_SOCKETS = ("tcp", "udp", "sockets", "net")
 # The sides' extra arguments, server first. -H registers host memory as device memory is.
@@ -58,6 +57,12 @@ _MEMORY_ARGS = {
 
 MULTINODE_PORT = "multinode"
 """The name of the lock on fi_multinode's port, which no flag can change."""
+_THREADS = re.compile(r" -n *([1-9]\d*)")
+_EVERY_CORE = 1 << 16
+"""More cores than any host has. A side that asks for too many gets all there are, unpinned."""
+_NIC_AFFINITY_FILE = "/tmp/test_config.conf"
+"""fi_nic_affinity_test writes and removes this file, whose path no flag can change."""
+_AGAINST_BASELINE = 'nics=$("$1" --test baseline) && exec "$1" --expected "$nics" --test "$2"'
 _TOTAL = re.compile(r"^(Success|ENODATA|ENOSYS|EIO|ERROR) *: (\d+)$", re.MULTILINE)
 
 
@@ -76,13 +81,26 @@ class FabtestsTestBuilder:
     complex_config: Path | None
     hosts: int = 1
     is_remote: bool = False
+    of_clients: FabtestsInstallation | None = None
+    """Replaces `installation` for every side but the first."""
 
-    def make(self, test_set: str, line: str) -> Test:
-        if test_set in SINGLE_SETS:
-            return self._single(test_set, line)
-        if test_set == "complex":
+    def make(self, test_set: str, line: str, kind: Kind) -> Test:
+        test = self._make(test_set, line, kind)
+        if not self.of_clients:
+            return test
+        other = dataclasses.replace(self, installation=self.of_clients)._make(test_set, line, kind)
+        return dataclasses.replace(test, sides=[test.sides[0], *other.sides[1:]])
+
+    def _make(self, test_set: str, line: str, kind: Kind) -> Test:
+        if kind is Kind.NIC_AFFINITY:
+            return self._nic_affinity(line)
+        if kind.is_one_process:
+            return self._single(test_set, line, kind)
+        if kind is Kind.UBERTEST:
             return self._ubertest(line)
-        return self._multinode(line) if test_set == "multinode" else self._pair(line)
+        if kind is Kind.MULTINODE:
+            return self._multinode(line)
+        return self._threaded(line) if test_set == THREADED else self._pair(line)
 
     @property
     def _server(self) -> str:
@@ -106,16 +124,29 @@ class FabtestsTestBuilder:
     def env(self, own: dict[str, str] | None = None) -> dict[str, str | None]:
         return {**self.installation.env(), **self._huge_pages(), **(own or {}), **self.options.env}
 
-    def _single(self, test_set: str, line: str) -> Test:
+    def _single(self, test_set: str, line: str, kind: Kind) -> Test:
         words = [self.addresses().get(word, word) for word in shlex.split(line)]
         command = self._command(words, "-p", str(self.provider))
-        if test_set == NEGATIVE:
+        if kind is Kind.NEGATIVE:
             side = Side("test", command, Expect(frozenset({errno.ENODATA})))
             return dataclasses.replace(self._test(line, [side]), skip_codes={})
         test = self._test(line, [Side("test", command)])
         if test_set == "regression":  # these open fabtests' default port
             return dataclasses.replace(test, exclusive=[DEFAULT_PORT])
         return test
+
+    def _nic_affinity(self, name: str) -> Test:
+        """Return a test that compares verbs' NICs under a policy with those that it has without."""
+        program = self.installation.program("fi_nic_affinity_test")
+        argv = ["sh", "-c", _AGAINST_BASELINE, "sh", program, name.removeprefix(NIC_AFFINITY)]
+        test = self._test(name, [Side("test", Command(argv, self.env()))])
+        return dataclasses.replace(test, exclusive=["nic affinity"], leftovers=[_NIC_AFFINITY_FILE])
+
+    def _threaded(self, line: str) -> Test:
+        """Return a pair with a core for each thread, so that the threads really run at once."""
+        threads = int(found[1]) if (found := _THREADS.search(line)) else _EVERY_CORE
+        cores = self.options.cores_per_side or threads
+        return dataclasses.replace(self._pair(line), cores_per_side=cores)
 
     def _pair(self, line: str) -> Test:
         words = [*shlex.split(line), "-p", str(self.provider)]
@@ -290,6 +321,7 @@ def run_with_cores_and_ports(
     work: Callable[[], Exit],
     client_host: int = 0,
     exclusive: Sequence[str] = (),
+    cores_per_side: int = 0,
 ) -> Exit:
     """Call `work` while holding the cores and the fixed ports that any of the tests may use.
 
@@ -310,7 +342,7 @@ def run_with_cores_and_ports(
         [Side("server", Command([])), Side("client", Command([]), host=client_host)],
         builder.options.timeout,
         exclusive=[DEFAULT_PORT, UBERTEST_PORT, MULTINODE_PORT, *exclusive],
-        cores_per_side=builder.cores_per_side,
+        cores_per_side=cores_per_side or builder.cores_per_side,
     )
     if context.pool(builder.options.jobs).run([whole], run):  # only a signal keeps it from starting
         context.signals.check()

@@ -1,100 +1,33 @@
-"""An installed fabtests: its programs, its configuration files and its test lists.
-
-The lists are read out of runfabtests.sh, without running it.
-"""
+"""An installed fabtests: its programs, its configuration files and its test lists."""
 
 import os
-import re
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args, get_type_hints
 
+from fabci.builds.fabtests_only import find_library
 from fabci.config.providers import Provider
-from fabci.model.errors import UsageError, unknown
+from fabci.config.suites import Fabtests
+from fabci.model.errors import UsageError
 from fabci.model.text import read_text
+from fabci.suites.fabtests.lists import FabtestsLists, read_test_lists
 
-NEGATIVE = "negative"
-PROVIDER = "provider"
-KNOWN_SETS = (
-    *("quick", "all", "verify", NEGATIVE, PROVIDER),
-    *("unit", "regression", "functional", "short", "standard", "complex", "multinode"),
-)
-_ARRAY = re.compile(r"^[ \t]*(?:declare +-\w+ +)?(\w+)_tests=\(", re.MULTILINE)
-_WORD_OR_END = re.compile(
-    r"""
-    \#[^\n]* | \\\n | (?P<end> \) )
-    | (?P<word> (?: "(?:\\.|[^"\\])*" | '[^']*' | [^\s()"'\\] )+ )
-    """,
-    re.VERBOSE,
-)
-_QUICK = re.compile(r'"quick".*\n\s*(?:local +(?:-r +)?)?tests="([\w ]+)"')
-_ALL = re.compile(r"s/all/([\w,]+)/")
-
-
-@dataclass(frozen=True)
-class FabtestsLists:
-    """The tests that runfabtests.sh lists."""
-
-    sets: Mapping[str, Sequence[str]]
-    """Command lines by set. Provider-specific sets are named `prov_NAME`."""
-    groups: Mapping[str, Sequence[str]]
-    """Names that stand for several sets, such as `quick`."""
-
-    def expand(self, names: Sequence[str], provider: str) -> list[str]:
-        """Return the sets that `names` stand for, in order.
-
-        As upstream, `unit` includes `negative`.
-        """
-        chosen: list[str] = []
-        for name in names:
-            if name == PROVIDER:
-                if f"prov_{provider}" not in self.sets:
-                    raise ValueError(f"this fabtests has no tests specific to {provider}")
-                chosen.append(f"prov_{provider}")
-            elif name in self.groups or name in self.sets:
-                for member in self.groups.get(name, [name]):
-                    chosen += ["unit", NEGATIVE] if member == "unit" else [member]
-            else:
-                general = [known for known in self.sets if not known.startswith("prov_")]
-                raise ValueError(unknown("test set", name, [*general, *self.groups, PROVIDER]))
-        return [name for name in dict.fromkeys(chosen) if name in self.sets]
-
-
-def read_test_lists(script: str) -> FabtestsLists:
-    """Parse the text of runfabtests.sh. Raises ValueError if its lists cannot be read."""
-    sets = {
-        NEGATIVE if found[1] == "neg_unit" else found[1]: _array(script, found.end(), found[1])
-        for found in _ARRAY.finditer(script)
-    }
-    if not any(sets.values()):
-        raise ValueError("it holds no test lists such as unit_tests=( ... )")
-    quick, everything = _QUICK.search(script), _ALL.search(script)
-    groups = {
-        "quick": quick[1].split() if quick else ["unit", "functional", "short"],
-        "all": everything[1].split(",")
-        if everything
-        else [name for name in sets if name != "short" and not name.startswith("prov_")],
-        "verify": ["complex"],
-    }
-    return FabtestsLists(sets, groups)
-
-
-def _array(script: str, start: int, name: str) -> list[str]:
-    tests: list[str] = []
-    for token in _WORD_OR_END.finditer(script, start):
-        if token["end"]:
-            return tests
-        if token["word"]:
-            tests += filter(str.strip, shlex.split(token["word"]))
-    raise ValueError(f"the list {name}_tests never ends")
+IO_URING = "io_uring"
+_FOR_OTHER_SYSTEMS = ("freebsd.exclude", "osx.exclude")
+_EXCLUDES_NOT_INSTALLED = ("sm2",)
+"""The providers whose exclude file `make install` leaves out, up to libfabric 2.7."""
 
 
 @dataclass(frozen=True)
 class FabtestsInstallation:
-    """A prefix in which libfabric and fabtests are installed."""
+    """A prefix in which fabtests are installed."""
 
     prefix: Path
+    libfabric: Path | None = None
+    """The prefix of the library that the programs are to load. The default is their own."""
+    source: Path | None = None
+    """The source that they were built from, which has files that `make install` leaves out."""
 
     @property
     def script(self) -> Path:
@@ -117,9 +50,18 @@ class FabtestsInstallation:
         plain, prefixed = self.prefix / "bin" / name, self.prefix / "bin" / f"fi_{name}"
         return str(prefixed if prefixed.exists() and not plain.exists() else plain)
 
+    def programs(self, tests: Iterable[str]) -> list[str]:
+        """Return the installed programs that these tests start with, or else a typical one."""
+        named = (self.program(test.split()[0]) for test in tests)
+        found = [path for path in dict.fromkeys(named) if Path(path).is_file()]
+        return found or [self.program("fi_rdm")]
+
     def env(self) -> dict[str, str | None]:
         """Return the variables that make programs load this libfabric and its providers."""
-        libraries = [path for name in ("lib", "lib64") if (path := self.prefix / name).is_dir()]
+        prefix = self.libfabric or self.prefix
+        places = [library.parent] if (library := find_library(prefix)) else []
+        places += [prefix / "lib", prefix / "lib64"]
+        libraries = [path for path in dict.fromkeys(places) if path.is_dir()]
         loadable = [str(path / "libfabric") for path in libraries if (path / "libfabric").is_dir()]
         search = filter(None, [*map(str, libraries), os.environ.get("LD_LIBRARY_PATH")])
         return {
@@ -132,14 +74,31 @@ class FabtestsInstallation:
 
         `feature`, such as `cuda` or `io_uring`, may have a file of its own.
         """
-        name = f"ofi_{provider.util}" if provider.util else provider.core
-        for_feature = [f"{name}/{feature}.exclude", f"{name}/{name}-{feature}.exclude"]
-        return self._first(
-            *(for_feature if feature else []),
-            f"{name}/{provider.core}/exclude",
-            f"{name}/{name}.exclude",
-            f"{name}/exclude",
-        )
+        return self._first(*_exclude_names(provider, feature))
+
+    def not_understood(self, provider: Provider) -> Iterator[str]:
+        """Yield a sentence for each exclude file that might be for a provider, and is not read."""
+        directory = _directory_of(provider)
+        features = (*get_args(get_type_hints(Fabtests)["device"]), IO_URING)
+        known = {name for one in features for name in _exclude_names(provider, one)}
+        for name in self._names("*exclude", f"{directory}/*exclude"):
+            if name not in (*known, *_FOR_OTHER_SYSTEMS):
+                yield (
+                    f"fabci does not know when test_configs/{name} applies, and does not read it. "
+                    "--exclude-file does"
+                )
+        if directory in _EXCLUDES_NOT_INSTALLED and not (
+            self.source or self.exclude_file(provider, None)
+        ):
+            yield (
+                f"{self.prefix} lacks test_configs/{directory}/{directory}.exclude, which `make "
+                "install` leaves out. Give the one in fabtests' source as --exclude-file"
+            )
+
+    def configs_not_installed(self, provider: Provider) -> list[Path]:
+        """Return fi_ubertest's configurations that are only in the source, which hosts lack."""
+        found = filter(None, map(self._first, self._names(f"{_directory_of(provider)}/*.test")))
+        return [path for path in found if not path.is_relative_to(self.configs)]
 
     def complex_config(self, provider: Provider, depth: str) -> Path | None:
         """Return fi_ubertest's configuration for a provider. `depth` is quick, all or verify."""
@@ -147,5 +106,37 @@ class FabtestsInstallation:
             return self._first(f"ofi_{provider.util}/{provider.core}.test")
         return self._first(f"{provider.core}/{depth}.test")
 
+    @property
+    def _config_directories(self) -> list[Path]:
+        """The installed directory comes first. A source is all of libfabric, or fabtests alone."""
+        below = ("fabtests/test_configs", "test_configs")
+        return [self.configs, *(self.source / name for name in below if self.source)]
+
     def _first(self, *names: str) -> Path | None:
-        return next((path for name in names if (path := self.configs / name).is_file()), None)
+        paths = (directory / name for name in names for directory in self._config_directories)
+        return next((path for path in paths if path.is_file()), None)
+
+    def _names(self, *patterns: str) -> list[str]:
+        return sorted(
+            {
+                str(path.relative_to(directory))
+                for directory in self._config_directories
+                for pattern in patterns
+                for path in directory.glob(pattern)
+            }
+        )
+
+
+def _directory_of(provider: Provider) -> str:
+    return f"ofi_{provider.util}" if provider.util else provider.core
+
+
+def _exclude_names(provider: Provider, feature: str | None) -> list[str]:
+    """Return the names that a provider's exclude file may have, the most specific first."""
+    name = _directory_of(provider)
+    return [
+        *([f"{name}/{feature}.exclude", f"{name}/{name}-{feature}.exclude"] if feature else []),
+        f"{name}/{provider.core}/exclude",
+        f"{name}/{name}.exclude",
+        f"{name}/exclude",
+    ]

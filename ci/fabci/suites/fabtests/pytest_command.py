@@ -6,7 +6,7 @@ import re
 import shlex
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,20 +14,26 @@ from fabci.config.providers import Provider
 from fabci.config.settings import Settings
 from fabci.config.suites import Fabtests
 from fabci.model.commands import Command
-from fabci.model.errors import MissingPart, UsageError, unknown
+from fabci.model.errors import MissingPart, UsageError
 from fabci.suites.fabtests import pytest_plugin
 from fabci.suites.fabtests.commands import FabtestsTestBuilder, check_addresses
+from fabci.suites.fabtests.lists import NEGATIVE, PROVIDER
+from fabci.suites.fabtests.pytest_tree import PytestTree, is_device_marker
 
-DEVICE_SETS = ("cuda_memory", "neuron_memory")
-"""Also the marks of the tests that choose device memory for themselves."""
 REPORT = "junit.xml"
 EXCLUDES = "excludes"
-_SAME_SETS = ("quick", "all", "verify", "unit", "functional", "short", "standard", "multinode")
-_SETS = {**{name: name for name in (*_SAME_SETS, *DEVICE_SETS)}, "complex": "ubertest_all"}
-_UBERTEST_DEPTH = {"quick": "quick", "all": "all", "complex": "all", "verify": "verify"}
+_RENAMED_SETS = {"complex": "ubertest_all"}
+_ONLY_IN_THE_SHELL_SCRIPT = ("regression", NEGATIVE, PROVIDER)
+_DEPTHS = ("quick", "all", "verify")
+_UBERTEST_DEPTH = {
+    **{name: depth for depth in _DEPTHS for name in (depth, f"ubertest_{depth}")},
+    "ubertest": "quick",
+    "complex": "all",
+}
 _IN_PARALLEL = ("efa", "shm")
 _PACKAGES = {
     "pytest": "pytest",
+    "xdist": "pytest-xdist",  # the suite has a hook of xdist's, even for a serial run
     "yaml": "pyyaml",
     "retrying": "retrying",
     "junitparser": "junitparser",
@@ -38,9 +44,9 @@ _UNSET_VARIABLES = ("PYTEST_PLUGINS", "PYTEST_XDIST_WORKER", "GOOD_ADDR")
 def check_usage(settings: Settings, provider: Provider) -> None:
     options = settings.fabtests
     for name in options.suite:
-        if name not in _SETS:
-            raise UsageError(f"runfabtests.py: {unknown('test set', name, _SETS)}")
-        if name in DEVICE_SETS and options.memory != "host":
+        if name in _ONLY_IN_THE_SHELL_SCRIPT:
+            raise UsageError(f'runfabtests.py: unknown test set "{name}". Use --runner native')
+        if is_device_marker(name) and options.memory != "host":
             raise UsageError(f"the tests of {name} choose their own memory: drop --memory")
     for flag, given in {"--fork": options.fork, "--keep-cores": settings.keep_cores}.items():
         if given:
@@ -63,10 +69,10 @@ def check_usage(settings: Settings, provider: Provider) -> None:
             raise UsageError(f'runfabtests.py sets variables in a shell, which cannot set "{name}"')
 
 
-def require_packages(options: Fabtests) -> None:
+def require_packages() -> None:
     """Raise MissingPart unless the Python packages that runfabtests.py imports are installed."""
-    needed = _PACKAGES | ({"xdist": "pytest-xdist"} if _workers(options) > 1 else {})
-    if missing := [name for module, name in needed.items() if not importlib.util.find_spec(module)]:
+    missing = [name for module, name in _PACKAGES.items() if not importlib.util.find_spec(module)]
+    if missing:
         install = shlex.join([sys.executable, "-m", "pip", "install", *missing])
         raise MissingPart(
             f"runfabtests.py needs packages of fabci's extra `pytest`. Run: {install}"
@@ -102,31 +108,25 @@ class PytestCommand:
 
     @property
     def script(self) -> Path:
-        return self.builder.installation.prefix / "bin" / "runfabtests.py"
+        return PytestTree(self.builder.installation.prefix).script
 
     @property
     def env_on_hosts(self) -> dict[str, str | None]:
         unset = {name: value for name, value in self.builder.env().items() if value is None}
         return {**unset, **self._forwarded_env}
 
-    def collect_command(self, directory: Path) -> Command:
-        return self._command(directory, 1, ["--collect-only", "-qq"], {})
+    def collect_command(self, directory: Path, path: str) -> Command:
+        """Return the command that lists the tests. `path` is a PATH that finds the relay as ssh."""
+        return self._command(directory, 1, ["--collect-only", "-qq"], path)
 
     def run_command(self, directory: Path, path: str) -> Command:
-        """Return the command that runs the tests.
-
-        `path` is a PATH that finds fabci's relay as ssh.
-        """
-        workers = _workers(self.builder.options)
-        flags = ["-p", "xdist.plugin"] if workers > 1 else []
-        flags += ["-o", "junit_logging=out-err"]  # a test that passes may print a diagnostic too
+        """Return the command that runs the tests. `path` is as in `collect_command`."""
+        flags = ["-o", "junit_logging=out-err"]  # a test that passes may print a diagnostic too
         flags += ["--exitfirst"] if self.fail_fast else []
-        return self._command(directory, workers, flags, {"PATH": path})
+        return self._command(directory, _workers(self.builder.options), flags, path)
 
-    def _command(
-        self, directory: Path, workers: int, flags: Sequence[str], more: Mapping[str, str]
-    ) -> Command:
-        plugins = ["-p", "no:cacheprovider", "-p", pytest_plugin.__name__]
+    def _command(self, directory: Path, workers: int, flags: Sequence[str], path: str) -> Command:
+        plugins = ["-p", "no:cacheprovider", "-p", "xdist.plugin", "-p", pytest_plugin.__name__]
         env = {
             **dict.fromkeys(_UNSET_VARIABLES),
             # Some commands pass through a local shell first, which must not expand these.
@@ -137,7 +137,8 @@ class PytestCommand:
             "PYTHONUNBUFFERED": "1",
             pytest_plugin.DIRECTORY: str(directory),
             "TMPDIR": str(directory),
-            **more,
+            "FABTESTS_LOG_DIR": str(directory / "logs"),  # the default is in the home directory
+            "PATH": path,
         }
         argv = [sys.executable, str(self.script), "-v", "-t", self._sets, f"--nworkers={workers}"]
         argv += [f"--junit-xml={directory / REPORT}", f"--exclusion-file={directory / EXCLUDES}"]
@@ -146,7 +147,8 @@ class PytestCommand:
             self.endpoints.server,
             self.endpoints.client,
         ]
-        return Command([*argv, *self._shared_options(), *where], env, directory)
+        argv += [*self._shared_options(), *self.builder.options.runner_args]
+        return Command([*argv, *where], env, directory)
 
     def _shared_options(self) -> list[str]:
         options = self.builder.options
@@ -174,7 +176,7 @@ class PytestCommand:
 
     @property
     def _sets(self) -> str:
-        return ",".join(_SETS[name] for name in self.builder.options.suite)
+        return ",".join(_RENAMED_SETS.get(name, name) for name in self.builder.options.suite)
 
     @property
     def _config(self) -> Path | None:

@@ -31,14 +31,9 @@ from fabci.suites.fabtests.commands import (
     shared_memory_locks,
 )
 from fabci.suites.fabtests.installation import FabtestsInstallation
-from fabci.suites.fabtests.pytest_command import (
-    DEVICE_SETS,
-    EXCLUDES,
-    REPORT,
-    Endpoints,
-    PytestCommand,
-)
+from fabci.suites.fabtests.pytest_command import EXCLUDES, REPORT, Endpoints, PytestCommand
 from fabci.suites.fabtests.pytest_plugin import FOUND, PROGRESS, WANTED
+from fabci.suites.fabtests.pytest_tree import PytestTree, is_device_marker
 from fabci.suites.fabtests.selection import SelectedNames, excludes_for
 from fabci.suites.logs import keep_copy
 from fabci.suites.shards import Shard
@@ -86,6 +81,8 @@ class PytestRunner:
             raise UsageError(
                 f"this fabtests has no pytest suite: {self._command.script} does not exist"
             )
+        self.tree = PytestTree(self.installation.prefix)
+        self.tree.check_sets(options.suite)
         self._excludes = excludes_for(self.installation, self.provider, options)
         context.supervisor.secrets.learn(options.env)
         context.supervisor.secrets.learn(self._command.env_on_hosts)
@@ -139,18 +136,21 @@ class PytestRunner:
     def _select(self, scratch: Path, log: Path) -> list[str]:
         """Collect the tests, and return the names of this worker's."""
         options = self.context.settings.fabtests
-        ended = self.context.supervisor.run(
-            self._command.collect_command(scratch), log, _COLLECTION_TIMEOUT
-        )
+        with self._path_with_ssh(log.with_name("collection-ssh")) as path:  # it looks for GPUs
+            command = self._command.collect_command(scratch, path)
+            with self.context.supervisor.start(command, log) as process:
+                self._wait_unless_lost(lambda: process.exit, _COLLECTION_TIMEOUT)
+        ended = process.exit
         nothing_collected = 5
-        if ended.status not in (0, nothing_collected) or not (scratch / FOUND).exists():
+        is_complete = ended and not ended.stopped and ended.status in (0, nothing_collected)
+        if not is_complete or not (scratch / FOUND).exists():
             raise FabciError(f"{_NAME} could not collect its tests ({ended})\n{excerpt(log)}")
         (scratch / REPORT).unlink(missing_ok=True)
         names = {
             name: marks
             for name, marks in json.loads((scratch / FOUND).read_text()).items()
             if re.search(options.filter or "", name)
-            and (options.memory == "host" or set(marks).isdisjoint(DEVICE_SETS))
+            and (options.memory == "host" or not any(map(is_device_marker, marks)))
         }
         self.of_all_workers = SelectedNames(names, [n for n in names if "unit" not in names[n]])
         return self.shard.take(list(names), str)
@@ -167,16 +167,29 @@ class PytestRunner:
             self._early_end = problem
             return None
 
-    def _execute(self, scratch: Path, log: Path) -> Exit:
+    @contextlib.contextmanager
+    def _path_with_ssh(self, logs: Path) -> Iterator[str]:
+        """Give a PATH on which `ssh` is fabci's relay to the hosts, during the block."""
         context, endpoints, hosts = self.context, self._command.endpoints, self.context.hosts
         aliases = {endpoints.client: hosts[self._uses_two_hosts], endpoints.server: hosts[0]}
         relay_options = RelayOptions(self._command.env_on_hosts, aliases, daemons=False)
-        with relay(
-            context.supervisor, hosts, hosts.local, log.with_name("ssh"), relay_options
-        ) as agent:
-            path = f"{agent.parent}:{os.environ.get('PATH', os.defpath)}"
+        with relay(context.supervisor, hosts, hosts.local, logs, relay_options) as agent:
+            yield f"{agent.parent}:{os.environ.get('PATH', os.defpath)}"
+
+    def _wait_unless_lost(self, condition: Callable[[], object], limit: float) -> bool:
+        """The relay never answers a call to a host that is lost, so that has to end the wait."""
+
+        def unless_lost() -> object:
+            self.context.hosts.check()
+            return condition()
+
+        return self.context.supervisor.wait(unless_lost, limit)
+
+    def _execute(self, scratch: Path, log: Path) -> Exit:
+        with self._path_with_ssh(log.with_name("ssh")) as path:
             (scratch / PROGRESS).touch()
-            with context.supervisor.start(self._command.run_command(scratch, path), log) as process:
+            command = self._command.run_command(scratch, path)
+            with self.context.supervisor.start(command, log) as process:
                 try:
                     return self._follow(process, scratch / PROGRESS)
                 finally:
@@ -189,10 +202,9 @@ class PytestRunner:
         with progress.open("rb") as file:
 
             def has_progress() -> object:
-                context.hosts.check()
                 return process.exit or progress.stat().st_size > file.tell()
 
-            while context.supervisor.wait(has_progress, limit):
+            while self._wait_unless_lost(has_progress, limit):
                 ended = process.exit
                 if failed := set(filter(None, file.read().decode().splitlines())):
                     context.hosts.ping()  # a test often notices the loss of a host before ssh does

@@ -23,13 +23,16 @@ from fabci.model.commands import Test
 from fabci.model.errors import UsageError
 from fabci.model.results import Case, Outcome
 from fabci.model.text import read_text
-from fabci.suites.fabtests.commands import SINGLE_SETS, FabtestsTestBuilder
-from fabci.suites.fabtests.installation import NEGATIVE, FabtestsInstallation
+from fabci.suites.fabtests.commands import FabtestsTestBuilder
+from fabci.suites.fabtests.installation import IO_URING, FabtestsInstallation
+from fabci.suites.fabtests.lists import NEGATIVE, Kind
+from fabci.suites.fabtests.pytest_tree import is_device_marker
 from fabci.suites.plan import NotRun
 from fabci.suites.shards import Shard
 
 _IO_URING = "FI_TCP_IO_URING"
 _EFA_LOSES_DATAGRAMS = "it waits for every packet, and efa may drop datagrams"
+_ONLY_UPSTREAM = "fabci does not know how runfabtests.sh runs it. Use --runner upstream"
 # Bash matches POSIX extended expressions. These are the parts that Python spells differently.
 _POSIX = {
     "[:alpha:]": "a-zA-Z",
@@ -148,7 +151,7 @@ def _likely_causes(context: Context, skips: Sequence[Case]) -> list[str]:
 def device_memory_in_use(context: Context) -> str | None:
     """Return the kind of device memory that --memory, a test set or fabtests' own -D asks for."""
     options = context.settings.fabtests
-    sets = (name.removesuffix("_memory") for name in options.suite if name.endswith("_memory"))
+    sets = (name.removesuffix("_memory") for name in options.suite if is_device_marker(name))
     return next(iter([*requested_devices(options), *sets]), None)
 
 
@@ -160,8 +163,10 @@ class FabtestsSelection:
     skipped: Sequence[NotRun]
     sets: Mapping[str, str]
     """The set that each test is from, by name."""
+    kinds: Mapping[str, Kind]
     builder: FabtestsTestBuilder
     of_all_workers: SelectedNames
+    not_understood: Sequence[str]
 
 
 def user_excludes(options: Fabtests) -> list[Exclude]:
@@ -178,7 +183,9 @@ def select_tests(
     settings: Settings,
     shard: Shard,
     hosts: Sequence[str],
+    of_clients: FabtestsInstallation | None = None,
 ) -> FabtestsSelection:
+    """Choose the tests. With `of_clients`, only those that have a client."""
     options = settings.fabtests
     lists = installation.test_lists()
     try:
@@ -189,35 +196,40 @@ def select_tests(
         line: name
         for name in sets
         if options.negative or name != NEGATIVE
-        for line in lists.sets[name]
-        if re.search(options.filter or "", line)
+        for line, kind in lists.sets[name].items()
+        if re.search(options.filter or "", line) and not (of_clients and kind.is_one_process)
     }
+    kinds = {line: lists.sets[name][line] for line, name in lines.items()}
     excludes = excludes_for(installation, provider, options)
     config = _complex_config(installation, provider, options)
     builder = FabtestsTestBuilder(
-        installation, provider, options, config, len(hosts) or 1, bool(hosts)
+        installation, provider, options, config, len(hosts) or 1, bool(hosts), of_clients
     )
     tests, skipped = [], []
     for line, name in lines.items():
         if hit := next((one for one in excludes if one.pattern.search(line)), None):
             skipped.append(NotRun(line, f'excluded by "{hit.text}" ({hit.origin})'))
-        elif name == "complex" and not config:
+        elif kinds[line] is Kind.UNKNOWN and options.runner == "native":
+            skipped.append(NotRun(line, _ONLY_UPSTREAM, Outcome.ERROR))
+        elif kinds[line] is Kind.UBERTEST and not config:
             skipped.append(NotRun(line, f"fabtests has no such configuration for {provider}"))
         else:
-            tests.append(builder.make(name, line))
+            tests.append(builder.make(name, line, kinds[line]))
     unwanted = user_excludes(options)
     pairs = [
         line
-        for line, name in lines.items()
-        if name not in SINGLE_SETS and not any(one.pattern.search(line) for one in unwanted)
+        for line, kind in kinds.items()
+        if not kind.is_one_process and not any(one.pattern.search(line) for one in unwanted)
     ]
-    negative = [line for line, name in lines.items() if name == NEGATIVE]
+    negative = [line for line, kind in kinds.items() if kind is Kind.NEGATIVE]
     return FabtestsSelection(
         tests=shard.take(tests, lambda test: test.name),
         skipped=shard.take(skipped, lambda skip: skip.name),
         sets=lines,
+        kinds=kinds,
         builder=builder,
         of_all_workers=SelectedNames(lines, pairs, negative),
+        not_understood=lists.not_understood,
     )
 
 
@@ -241,7 +253,7 @@ def _feature(provider: Provider, options: Fabtests) -> str | None:
     if options.memory != "host":
         return options.device
     uring = options.env.get(_IO_URING, os.environ.get(_IO_URING, "")).lower()
-    return "io_uring" if provider.core == "tcp" and uring in ("1", "yes", "true", "on") else None
+    return IO_URING if provider.core == "tcp" and uring in ("1", "yes", "true", "on") else None
 
 
 def _complex_config(

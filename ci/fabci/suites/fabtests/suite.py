@@ -1,17 +1,23 @@
 """Runs fabtests against a build or a prefix."""
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fabci.builds import device_memory
+from fabci.builds.fabtests_only import require_library
+from fabci.builds.not_understood import say_not_understood
+from fabci.builds.other_versions import prefix_named_by
 from fabci.config.providers import Provider
 from fabci.config.references import selected_provider
 from fabci.config.suites import Fabtests
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder
 from fabci.execution.files import short_digest
-from fabci.model.errors import UsageError, nearest, unknown
+from fabci.model.commands import Test
+from fabci.model.errors import MissingInput, UsageError, nearest, unknown
 from fabci.model.results import WHOLE_SUITE
 from fabci.model.values import exactly
 from fabci.suites import library_under_test
@@ -21,18 +27,20 @@ from fabci.suites.fabtests.addressing import (
     warn_of_hidden_servers,
     with_fabric_addresses,
 )
-from fabci.suites.fabtests.commands import MULTINODE_RANKS, SHARED_MEMORY, SINGLE_SETS
-from fabci.suites.fabtests.installation import KNOWN_SETS, NEGATIVE, FabtestsInstallation
-from fabci.suites.fabtests.selection import (
-    require_a_pass,
-    select_tests,
-    user_excludes,
+from fabci.suites.fabtests.commands import MULTINODE_RANKS, SHARED_MEMORY, FabtestsTestBuilder
+from fabci.suites.fabtests.installation import FabtestsInstallation
+from fabci.suites.fabtests.libraries import (
+    CLIENT_SIDE,
+    SERVER_SIDE,
+    Combination,
+    Libraries,
+    OtherSide,
+    prove_library,
 )
-from fabci.suites.naming import build_choices, name_suite, network_choices
-from fabci.suites.plan import (
-    SuitePlan,
-    run_plan,
-)
+from fabci.suites.fabtests.lists import KNOWN_SETS, NEGATIVE, SINGLE_SETS
+from fabci.suites.fabtests.selection import require_a_pass, select_tests, user_excludes
+from fabci.suites.naming import SuiteName, build_choices, name_suite, network_choices
+from fabci.suites.plan import SuitePlan, run_plan, runnable_tests
 from fabci.suites.shards import Shard
 
 
@@ -49,66 +57,149 @@ def run_fabtests(context: Context, variant: str | None, *, skip_if_missing: bool
     _check_usage(context, provider)
     if not skip_if_missing:  # otherwise the lack of the device itself comes first, as a skip
         device_memory.check_before_building(settings)
-    cell, shard = library_under_test.cell_of(settings, provider), Shard.of(settings)
-    parts = [*library_under_test.name_parts_of_cell(settings, cell), *_variant(options, variant)]
-    program = [_non_default_options(options), build_choices(settings), *network_choices(settings)]
-    with context.hosts.only_first(_hosts_for_sets(options, provider)):
-        name = name_suite(context, "fabtests", [*parts, *context.hosts.name_parts], program, shard)
-    suite_name = name.text
-    try:
-        with library_under_test.recording_failure(
-            context, suite_name, cell | name.properties, may_skip=skip_if_missing
-        ):
-            device = [] if options.memory == "host" else [options.device]
-            library_under_test.require_devices(context, [provider.core, *device])
-            hosts_used = _hosts_for_sets(options, provider)
-            with context.hosts.only_first(hosts_used):
-                addressed = with_fabric_addresses(context, provider, has_pairs=hosts_used > 1)
-                if hosts_used > 1 and options.runner == "native":
-                    warn_of_hidden_servers(context, provider)
-            context = context.with_settings(fabtests=addressed)
-            if options.runner == "pytest" and not context.dry_run:
-                pytest_command.require_packages(options)
-            build = library_under_test.libfabric(context)
-            device_memory.check_prefix(options, build.prefix)
-            if options.complex_config and not context.dry_run:
-                context.hosts.provide(Path(options.complex_config))
-    except library_under_test.CannotRun:
-        return
+    libraries, versions = Libraries(context), dict.fromkeys(options.against)
+    sides: list[OtherSide | None] = [
+        OtherSide(one, role) for one in versions for role in (CLIENT_SIDE, SERVER_SIDE)
+    ]
+    with contextlib.suppress(library_under_test.CannotRun):
+        for other_side in sides or [None]:
+            suite = _Suite(options, provider, _variant(options, variant, other_side), other_side)
+            _run_suite(context, suite, libraries, skip_if_missing=skip_if_missing)
 
-    installation = FabtestsInstallation(build.prefix)
-    if context.dry_run and not options.prefix and not installation.script.exists():
+
+@dataclasses.dataclass(frozen=True)
+class _Suite:
+    """One suite of the task. There are two for each version in --against, and otherwise one."""
+
+    options: Fabtests
+    """As the user gave them."""
+    provider: Provider
+    variant: Sequence[str]
+    other_side: OtherSide | None
+
+    def name(self, context: Context, cell: Mapping[str, str]) -> SuiteName:
+        settings, options = context.settings, self.options
+        parts = [*library_under_test.name_parts_of_cell(settings, cell), *self.variant]
+        program = [
+            _non_default_options(options),
+            build_choices(settings),
+            *network_choices(settings),
+            *filter(None, [options.libfabric]),
+        ]
+        with context.hosts.only_first(_hosts_for_sets(options, self.provider)):
+            parts += context.hosts.name_parts
+            return name_suite(context, "fabtests", parts, program, Shard.of(settings))
+
+    @property
+    def properties(self) -> dict[str, str]:
+        options = self.options
+        left_out = [*options.exclude, *options.exclude_files, *[NEGATIVE] * (not options.negative)]
+        given = {
+            "variant": "-".join(self.variant),
+            "matching": options.filter,
+            "excluding": " ".join(left_out),
+            "against": self.other_side and self.other_side.version,
+        }
+        return {name: value for name, value in given.items() if value}
+
+    def reproduce(self, context: Context, shard: Shard, test: str | None) -> str:
+        against = {"against": [self.other_side.version]} if self.other_side else {}
+        if test is None or test.startswith(WHOLE_SUITE):
+            return context.reproduce(**against)
+        return context.reproduce(filter=exactly(test), **shard.flags_for_all, **against)
+
+
+def _run_suite(
+    context: Context, suite: _Suite, libraries: Libraries, *, skip_if_missing: bool
+) -> None:
+    options, provider, shard = suite.options, suite.provider, Shard.of(context.settings)
+    cell = library_under_test.cell_of(context.settings, provider)
+    name = suite.name(context, cell)
+    with library_under_test.recording_failure(
+        context, name.text, cell | name.properties, may_skip=skip_if_missing
+    ):
+        context = _with_addresses(context, provider)
+        if options.runner == "pytest" and not context.dry_run:
+            pytest_command.require_packages()
+        used = libraries.combination(suite.other_side)
+        installation = used.installation(used.server)
+        for prefix in dict.fromkeys(one.prefix for one in used.builds):
+            device_memory.check_prefix(options, prefix)
+        configs = installation.configs_not_installed(provider)
+        configs += [Path(options.complex_config)] if options.complex_config else []
+        for config in [] if context.dry_run else configs:
+            context.hosts.provide(config)
+
+    if not libraries.is_built(*used.builds):
         context.console.say(
-            f"# {suite_name}: its tests are known once {installation.script} is built"
+            f"# {name.text}: its tests are known once {installation.script} is built"
         )
         return
-    properties = library_under_test.suite_properties(build, cell) | name.properties
-    if named := "-".join(_variant(options, variant)):
-        properties["variant"] = named
-    properties |= {"matching": options.filter} if options.filter else {}
-    left_out = [*options.exclude, *options.exclude_files, *[NEGATIVE] * (not options.negative)]
-    properties |= {"excluding": " ".join(left_out)} if left_out else {}
+    properties = library_under_test.suite_properties(used.build, cell) | used.properties
+    properties |= name.properties | suite.properties
     plan = SuitePlan(
-        suite_name,
-        properties=properties,
+        name.text,
+        properties=say_not_understood(context, installation.not_understood(provider), properties),
         jobs=options.jobs,
-        reproduce=functools.partial(_reproduce, context, shard),
-        set_up=lambda recorder: library_under_test.check_provider(
-            context, recorder, build, provider, addressed.env
-        ),
+        reproduce=functools.partial(suite.reproduce, context, shard),
     )
-    with_tests = _with_pytest_suite if options.runner == "pytest" else _with_listed_tests
-    run_plan(context, with_tests(context, plan, installation, shard))
+    if options.runner == "pytest":
+        plan = _with_pytest_suite(context, plan, installation, shard)
+    else:
+        of_clients = used.installation(used.client) if suite.other_side else None
+        plan = _with_listed_tests(context, plan, installation, of_clients, shard)
+    set_up = functools.partial(_check_libraries, context, used, runnable_tests(plan.items))
+    run_plan(context, dataclasses.replace(plan, set_up=set_up))
+
+
+def _with_addresses(context: Context, provider: Provider) -> Context:
+    """Check the hosts' devices, and return a context that has the addresses on the fabric."""
+    options = context.settings.fabtests
+    device = [] if options.memory == "host" else [options.device]
+    library_under_test.require_devices(context, [provider.core, *device])
+    hosts_used = _hosts_for_sets(options, provider)
+    with context.hosts.only_first(hosts_used):
+        addressed = with_fabric_addresses(context, provider, has_pairs=hosts_used > 1)
+        if hosts_used > 1 and options.runner == "native":
+            warn_of_hidden_servers(context, provider)
+    return context.with_settings(fabtests=addressed)
+
+
+def _check_libraries(
+    context: Context, used: Combination, tests: Sequence[Test], recorder: Recorder
+) -> None:
+    """Raise unless each side's programs load its libfabric, and that offers the provider."""
+    options, provider = context.settings.fabtests, selected_provider(context.settings)
+    sides = {SERVER_SIDE: used.server}
+    sides |= {CLIENT_SIDE: used.client} if used.client.prefix != used.server.prefix else {}
+    for role, build in sides.items():
+        if used.is_mixed:
+            installation, library = used.installation(build), require_library(build.prefix)
+            env = FabtestsTestBuilder(installation, provider, options, None).env()
+            programs = installation.programs(test.name for test in tests)
+            with context.hosts.only_first(_hosts_for_sets(options, provider)):
+                for host in dict.fromkeys(context.hosts):
+                    prove_library(host, programs, library, env, recorder.logs / f"ldd-{role}")
+            who = f"the {role}s" if len(sides) > 1 else "the tests"
+            context.console.note(f"   {who} load {library}")
+        library_under_test.check_provider(context, recorder, build, provider, options.env)
 
 
 def _with_listed_tests(
-    context: Context, plan: SuitePlan, installation: FabtestsInstallation, shard: Shard
+    context: Context,
+    plan: SuitePlan,
+    installation: FabtestsInstallation,
+    of_clients: FabtestsInstallation | None,
+    shard: Shard,
 ) -> SuitePlan:
     """Add the tests of runfabtests.sh's lists to a plan, for fabci or that script to run."""
     settings, provider = context.settings, selected_provider(context.settings)
-    selection = select_tests(installation, provider, settings, shard, context.hosts.names)
+    selection = select_tests(
+        installation, provider, settings, shard, context.hosts.names, of_clients
+    )
     plan = dataclasses.replace(
         plan,
+        properties=say_not_understood(context, selection.not_understood, plan.properties),
         items=[*selection.skipped, *selection.tests],
         shard_properties=shard.properties,
         require_pass=lambda recorder: require_a_pass(context, recorder, selection.of_all_workers),
@@ -120,7 +211,8 @@ def _with_listed_tests(
     def execute(recorder: Recorder) -> None:
         due = [test for test in selection.tests if recorder.wants(test.name)]
         runner = UpstreamRunner(dataclasses.replace(selection, tests=due))
-        runner.run(context, recorder, functools.partial(_reproduce, context, shard))
+        assert plan.reproduce
+        runner.run(context, recorder, plan.reproduce)
 
     return dataclasses.replace(
         plan, preview=lambda _: UpstreamRunner(selection).preview(), execute=execute
@@ -137,11 +229,13 @@ def _with_pytest_suite(
     runner = PytestRunner(context, installation, provider, shard)
 
     def execute(recorder: Recorder) -> None:
+        assert plan.reproduce
         with context.hosts.only_first(_hosts_for_sets(context.settings.fabtests, provider)):
-            runner.run(recorder, functools.partial(_reproduce, context, shard))
+            runner.run(recorder, plan.reproduce)
 
     return dataclasses.replace(
         plan,
+        properties=say_not_understood(context, runner.tree.not_understood(), plan.properties),
         uses_all_hosts=True,
         preview=lambda _: runner.preview(),
         execute=execute,
@@ -167,6 +261,9 @@ def _check_usage(context: Context, provider: Provider) -> None:
         check_usage(context)
     if options.runner == "pytest":
         pytest_command.check_usage(context.settings, provider)
+    if options.runner_args and options.runner == "native":
+        raise UsageError("--runner-args is for upstream's scripts: add --runner upstream or pytest")
+    _check_other_libraries(context)
     for name in options.suite:  # a newer fabtests may have sets that are not listed here
         if name not in KNOWN_SETS and nearest(name, KNOWN_SETS, cutoff=0.8):
             raise UsageError(unknown("test set", name, KNOWN_SETS))
@@ -175,10 +272,29 @@ def _check_usage(context: Context, provider: Provider) -> None:
     library_under_test.check_usage(context, provider)
 
 
-def _variant(options: Fabtests, given: str | None) -> list[str]:
+def _check_other_libraries(context: Context) -> None:
+    options = context.settings.fabtests
+    if options.against and options.runner != "native":
+        raise UsageError(
+            "upstream's scripts give both sides of a test one environment, so --against needs "
+            "--runner native"
+        )
+    if options.against and set(options.suite) <= set(SINGLE_SETS):
+        raise UsageError("--against needs tests that have a server and a client: change --suite")
+    prefixes = [Path(options.libfabric)] if options.libfabric else []
+    for prefix in [*prefixes, *filter(None, map(prefix_named_by, options.against))]:
+        if prefix.is_dir():
+            require_library(prefix)
+        elif not context.hosts.names:
+            raise MissingInput(f"the prefix {prefix} is not a directory")
+
+
+def _variant(options: Fabtests, given: str | None, other_side: OtherSide | None) -> list[str]:
     """Return the parts of the suite's name that keep this run apart from a default one."""
     sets = [] if options.suite == ["quick"] else ["+".join(options.suite)]
-    return [*([given] if given else _non_default_options(options)), *sets]
+    library = ["with", Path(options.libfabric).name] if options.libfabric else []
+    other = other_side.name_parts if other_side else []
+    return [*library, *([given] if given else _non_default_options(options)), *sets, *other]
 
 
 def _non_default_options(options: Fabtests) -> list[str]:
@@ -187,12 +303,6 @@ def _non_default_options(options: Fabtests) -> list[str]:
     parts += [word for word in ("oob", "strict") if getattr(options, word)]
     parts += [f"{name}={value}" for name, value in sorted(options.env.items())]
     rest = [options.server_interface, options.client_interface, options.complex_config]
-    if any(rest := [*rest, *options.server_args, "", *options.client_args]):
+    if any(rest := [*rest, *options.server_args, "", *options.client_args, *options.runner_args]):
         parts.append(short_digest(str(rest)))
     return parts
-
-
-def _reproduce(context: Context, shard: Shard, name: str | None) -> str:
-    if name is None or name.startswith(WHOLE_SUITE):
-        return context.reproduce()
-    return context.reproduce(filter=exactly(name), **shard.flags_for_all)

@@ -21,7 +21,7 @@ from fabci.suites.fabtests.commands import (
     check_addresses,
     run_with_cores_and_ports,
 )
-from fabci.suites.fabtests.installation import NEGATIVE
+from fabci.suites.fabtests.lists import NEGATIVE, NIC_AFFINITY, Kind
 from fabci.suites.fabtests.selection import FabtestsSelection
 from fabci.suites.logs import keep_copy
 from fabci.suites.plan import preview
@@ -91,6 +91,7 @@ class UpstreamRunner:
         argv = ["bash", str(self.builder.installation.script), "-vvv"]
         argv += [word for flag, value in valued.items() if value for word in (flag, value)]
         argv += [flag for flag, given in switches.items() if given]
+        argv += options.runner_args
         # Its -p goes through eval, so a path with a space in it has to come by way of PATH.
         path = f"{self.builder.installation.script.parent}:{os.environ.get('PATH', os.defpath)}"
         return Command([*argv, str(self.builder.provider)], {"PATH": path, **self.builder.env()})
@@ -166,9 +167,14 @@ class UpstreamRunner:
         limit = (self.builder.options.timeout + _OVERHEAD_PER_TEST) * (
             len(self.selection.tests) + 1
         )
+        tests = self.selection.tests
         try:
             return run_with_cores_and_ports(
-                context, _NAME, self.builder, lambda: context.supervisor.run(command, log, limit)
+                context,
+                _NAME,
+                self.builder,
+                lambda: context.supervisor.run(command, log, limit),
+                cores_per_side=max(test.cores_per_side for test in tests),
             )
         except Interrupted:
             return None
@@ -183,16 +189,18 @@ class UpstreamRunner:
                 case.name = waiting.pop(name)
             elif case.reason == "Excluded" or (name in printed and not case.outcome.bad):
                 continue
+            elif name.startswith(NIC_AFFINITY) and name not in printed:
+                continue  # the script runs all of these, whatever is excluded
             yield case
 
     def _printed_name(self, line: str) -> str:
         """Return the name that runfabtests.sh prints for a line of its lists."""
-        test_set = self.selection.sets[line]
-        if test_set == "complex":
+        kind = self.selection.kinds[line]
+        if kind in (Kind.UBERTEST, Kind.NIC_AFFINITY):
             return line
         for placeholder, address in self.builder.addresses().items():
             line = line.replace(placeholder, address)
-        ranks = f" -n {MULTINODE_RANKS}" if test_set == "multinode" else ""
+        ranks = f" -n {MULTINODE_RANKS}" if kind is Kind.MULTINODE else ""
         return f'{line}{ranks} -p "{self.builder.provider}"'
 
 
