@@ -144,3 +144,8 @@ def test_causes_come_before_what_follows_from_them():
     assert [one.case.name for one in group_failures(suites)] == [
         *("unit", "lost", "lint", "make check", "blocked", "check")
     ]
+
+
+def test_failures_outside_a_matrix_are_listed_by_their_suites():
+    (one,) = group_failures([Suite(name, "node1", 0, [failed("a", OVERFLOW)]) for name in "st"])
+    assert (one.extent, one.listing(5)) == ("2 cases: 1 test in 2 suites", ["a in s, t"])

@@ -65,9 +65,13 @@ class Member(NamedTuple):
     """Its position among the failures of that suite."""
     test: str
     """Its name. For a job, that lacks the cell."""
-    place: str
-    """Its cell, or else its suite."""
+    cell: str
+    suite_name: str
     reason: str
+
+    @property
+    def place(self) -> str:
+        return self.cell or self.suite_name
 
 
 @dataclass
@@ -84,9 +88,9 @@ class Failure:
         """Text such as "8 cases: 2 tests in 4 cells"."""
         tests, places = {m.test for m in self.members}, {m.place for m in self.members}
         noun = role_of(self.suite, self.case).value
-        return f"{counted(len(self.members), 'case')}: {counted(len(tests), noun)}" + (
-            f" in {len(places):,} cells" if len(places) > 1 else ""
-        )
+        kind = "cells" if all(one.cell for one in self.members) else "suites"
+        where = f" in {len(places):,} {kind}" if len(places) > 1 else ""
+        return f"{counted(len(self.members), 'case')}: {counted(len(tests), noun)}{where}"
 
     def listing(self, most: int) -> list[str]:
         """Return lines that name the tests and their cells, with at most `most` of each.
@@ -135,7 +139,7 @@ def group_failures(suites: Sequence[Suite]) -> list[Failure]:
             key = rank, suite.kind, evidence.cause(case, rank, reason, (family, test))
             group = groups.setdefault(key, Failure(suite, case, rank))
             wording = reasons.setdefault((key, reason), case.reason.partition("\n")[0][:300])
-            group.members.append(Member(index, nth, test, label(cell) or suite.name, wording))
+            group.members.append(Member(index, nth, test, label(cell), suite.name, wording))
     return sorted(groups.values(), key=lambda group: group.rank)
 
 
