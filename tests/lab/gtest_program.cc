@@ -46,6 +46,7 @@ struct Scripted : testing::Test {
 };
 
 struct World : testing::Environment {
+    void SetUp() override { if (getenv("NO_WORLD")) GTEST_SKIP() << getenv("NO_WORLD"); }
     void TearDown() override { if (getenv("BAD_WORLD")) ADD_FAILURE(); }
 };
 

@@ -39,6 +39,20 @@ def test_outcomes_and_output_that_looks_like_results(ws, gtest):
     assert len(started(ws)) == 8 and len({pid for _, pid in started(ws)}) == 1
     assert "as told" in result.stdout and "--filter A.fail" in ws.cases()["A.fail"]["reproduce"]
     assert not list(ws.path.glob("core*"))
+    assert "GTEST_REPEAT is ignored" in result.stderr and "Use --nworkers" in result.stderr
+
+
+@pytest.mark.parametrize("why", ["no device", pytest.param("", marks=pytest.mark.slow)])
+def test_a_skip_in_the_global_set_up_skips_every_test(ws, gtest, why):
+    gtest("A.a B.b", "--jobs", "1", "--allow-empty", NO_WORLD=why)
+    reason = f"skipped in the global set-up: {why}".removesuffix(": ")
+    assert [(one["outcome"], one["reason"]) for one in ws.cases().values()] == [
+        ("skipped", reason)
+    ] * 2
+    (log,) = ws.path.glob("fabci-out/logs/*/batch-1.log")
+    ws.run("junit-xml", "--log", log, "--out", "converted", code=1)
+    assert ws.outcomes(out="converted")["(2 tests skipped)"] == "skipped"
+    assert "tear-down" in gtest("A.a", "--allow-empty", code=1, NO_WORLD=why, BAD_WORLD="1").stdout
 
 
 def test_a_crash_a_hang_and_an_exit_are_charged_to_their_own_tests(ws, gtest):

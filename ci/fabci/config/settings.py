@@ -293,6 +293,10 @@ class Settings(Struct, frozen=True):
     """A task keeps what its report has passed, and runs only the other tests."""
     ports: PortRange = "20000-29999"
     keep_cores: bool = False
+    wrapper: Text | None = None
+    gdb: Text | None = None
+    repeat: Count | None = None
+    until_fail: bool = False
     max_log: Size = MAX_LOG
     """A command that prints more is ended, and a larger log is not converted."""
     tap: bool = False

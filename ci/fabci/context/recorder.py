@@ -1,6 +1,7 @@
 """Records the cases of one suite in the report."""
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 import socket
@@ -8,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from msgspec.structs import replace
 
@@ -110,6 +111,7 @@ class Recorder:
         self._planned: dict[str, None] = {}
         self._kept = KeptCases()
         self._converted: CaseFile | None = None
+        self._divert: Callable[[Case], None] | None = None
         self._began = self.suite.started
         self._is_one_of_many = len(context.report.suites) > _FEW
         if context.report.again and (earlier := context.report.again.suites.get(name)):
@@ -150,6 +152,12 @@ class Recorder:
 
     def expect_again(self, name: str) -> None:
         self._attempts.expect_again(self._mask_name(name))
+
+    def for_repetition(self, logs: Path, take: Callable[[Case], None]) -> "Recorder":
+        """Return a recorder for one run of the tests, which gives its cases to `take` alone."""
+        other = copy.copy(self)
+        other.suite, other.logs, other._divert = replace(self.suite, cases=[]), logs, take
+        return other
 
     def begin(self, *, resume: bool) -> None:
         """Store the suite. With `resume` its logs stay, and the caller adds the earlier cases."""
@@ -217,6 +225,10 @@ class Recorder:
         if case.outputs and not case.hosts and self._runs_tests_itself:
             case.hosts = self._all_hosts()
         case = self._masked(self._excused(case) if may_excuse else case)
+        if self._divert:
+            cast("list[Case]", self.suite.cases).append(case)
+            self._divert(case)
+            return case
         with self._lock:
             if (place := self._attempts.put(case, self._judged, is_rebuilt=is_rebuilt)) is None:
                 return case

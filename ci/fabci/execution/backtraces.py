@@ -1,4 +1,4 @@
-"""Gets backtraces from gdb, for a local process that has crashed or hangs."""
+"""Gets backtraces from gdb, for a local process that has crashed."""
 
 import dataclasses
 import glob
@@ -65,14 +65,6 @@ def protect_from_core_dump(command: Command) -> Command:
     if command.cwd and (command.cwd / core_pattern()).is_file():
         return dataclasses.replace(command, may_dump_core=False)
     return command
-
-
-def stack_of_hung(supervisor: Supervisor, process: Process) -> str:
-    """Return the stacks of a live process, or nothing if gdb is missing or may not attach."""
-    if not shutil.which("gdb"):
-        return ""
-    text, _ = _run_gdb(supervisor, process.log.with_suffix(".stack"), "-p", str(process.pid))
-    return text if "#0 " in text else ""
 
 
 def discard_cores(pid: int, cwd: Path, since: float) -> None:

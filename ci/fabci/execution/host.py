@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import itertools
 import os
 import socket
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -12,12 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from fabci.execution import backtraces, locks, short_commands
+from fabci.execution import backtraces, locks, short_commands, stacks
 from fabci.execution.ledger import Files
 from fabci.execution.machine.packages import find_program
 from fabci.execution.signals import join
-from fabci.execution.supervisor import Process, Supervisor
+from fabci.execution.supervisor import CannotStart, Process, Supervisor
 from fabci.model.commands import Command, Exit
+from fabci.model.errors import HostError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -39,6 +41,9 @@ class RunningProcess(Protocol):
 
     def send(self, number: int) -> None:
         """Send a signal to the command itself, and to none of its children."""
+
+    def give_up(self) -> list[int]:
+        """Count the command as stopped by fabci, however it ends, and return its live pids."""
 
     def begin_stop(self) -> None:
         """Start stopping without waiting, so that many commands can stop at the same time."""
@@ -120,9 +125,24 @@ class Host(abc.ABC):
     ) -> str:
         """Return the backtrace of a process that dumped core, or the reason why there is none."""
 
-    @abc.abstractmethod
-    def stack_of_hung(self, process: RunningProcess) -> str:
-        """Return the stacks of a live process, or an empty string if gdb cannot get them."""
+    def take_stacks(self, processes: Sequence[RunningProcess]) -> list[str]:
+        """Return the stacks of all processes and threads of each command, which has timed out.
+
+        The commands cannot go on afterwards, and have to be stopped. The youngest process comes
+        first, as launchers and scripts only wait for it.
+        """
+        members = [sorted(process.give_up(), reverse=True) for process in processes]
+        found: dict[int, str] = {}
+        if pids := [pid for own in members for pid in own]:
+            with self._supervisor.scratch() as scratch:
+                with self.start(stacks.stacks_command(pids), scratch / "stacks") as script:
+                    script.await_start()
+                    self.wait(lambda: script.exit, stacks.TIMEOUT)
+                found = stacks.stacks_by_pid(script.log)
+        return [
+            stacks.save_stacks((found[pid] for pid in own if pid in found), process.log)
+            for process, own in zip(processes, members, strict=True)
+        ]
 
     def check(self) -> None:  # noqa: B027
         """Raise HostError if the host is already known to be lost."""
@@ -131,10 +151,17 @@ class Host(abc.ABC):
         """Contact the host, and raise HostError unless it answers."""
 
     def run(self, command: Command, log: Path, timeout: float) -> Exit:
-        """Run a command to its end. The result is `stopped` if it ran out of time."""
+        """Run a command to its end.
+
+        If it runs out of time, the result is `stopped`, and the log ends with its stacks.
+        """
         with self.start(command, log) as process:
             process.await_start()
-            self.wait(lambda: process.exit, timeout)
+            if not self.wait(lambda: process.exit, timeout):
+                (taken,) = self.take_stacks([process])
+                process.stop()
+                with log.open("a", encoding="utf-8") as file:
+                    file.write(f"\nfabci: timed out after {timeout:g} s\n{taken}\n")
         self.check()
         assert process.exit
         return process.exit
@@ -221,10 +248,6 @@ class LocalHost(Host):
         assert isinstance(process, Process)
         return backtraces.backtrace(self._supervisor, process, cwd, since, keep_core=keep_core)
 
-    def stack_of_hung(self, process: RunningProcess) -> str:
-        assert isinstance(process, Process)
-        return backtraces.stack_of_hung(self._supervisor, process)
-
 
 def on_each(items: Iterable[Item], work: Callable[[Item], Result]) -> list[Result]:
     """Call `work` for all items in parallel. Raise the first error, if any, once all are done."""
@@ -232,6 +255,18 @@ def on_each(items: Iterable[Item], work: Callable[[Item], Result]) -> list[Resul
         futures = [threads.submit(work, item) for item in items]
         join(futures)
     return [future.result() for future in futures]
+
+
+def take_stacks(running: Mapping[RunningProcess, Host]) -> dict[RunningProcess, str]:
+    """Call `Host.take_stacks` on all hosts at once. A host that is lost contributes nothing."""
+
+    def on(host: Host) -> Iterable[tuple[RunningProcess, str]]:
+        own = [process for process, where in running.items() if where is host]
+        with contextlib.suppress(HostError, CannotStart):
+            return zip(own, host.take_stacks(own), strict=True)
+        return ()
+
+    return dict(itertools.chain(*on_each(set(running.values()), on)))
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from msgspec import Struct
 
 from fabci.execution.files import remove_tree, replace_atomically
 from fabci.execution.process_tree import ProcessTree, is_alive, process_info
+from fabci.execution.shared_memory import SharedMemory
 from fabci.execution.short_commands import NO_TIMEOUT, run_command
 from fabci.model.debug_log import logger
 from fabci.model.errors import InfrastructureError
@@ -69,13 +70,15 @@ class ProcessSession(Struct, frozen=True, tag="session"):
     started: int
     autogroup: str = ""
     output_pipe: str = ""
+    shared_memory: SharedMemory | None = None
 
     def release(self, lease: LedgerOwner) -> None:
         # Without one of these proofs, the session's number may be someone else's by now.
         session = self.pid if self.autogroup or is_alive(self.pid, self.started) else None
-        _terminate(
-            ProcessTree(self.marker, self.started, session, self.autogroup, self.output_pipe), lease
+        tree = ProcessTree(
+            self.marker, self.started, session, self.autogroup, self.output_pipe, self.shared_memory
         )
+        _terminate(tree, lease)
 
     def __str__(self) -> str:
         return f"process group {self.pid}"

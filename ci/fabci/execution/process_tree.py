@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from fabci.execution.shared_memory import SharedMemory
+
 GRACE = 3.0
 """Seconds between TERM and KILL."""
 _KILL_WAIT = 10.0
@@ -76,6 +78,8 @@ class ProcessTree:
     """Tells the session from a later one with the same number. See `autogroup_of`."""
     output_pipe: str = ""
     """The name in /proc of the pipe that the command prints to."""
+    shared_memory: SharedMemory | None = None
+    """With this, the shared memory that the members have made is removed when they are stopped."""
 
     def members(self) -> list[ProcessInfo]:
         """Return the members that are alive."""
@@ -90,6 +94,12 @@ class ProcessTree:
 
         SIGKILL follows after `GRACE` seconds, or as soon as `hurry` returns true.
         """
+        survivors = self._signal_until_gone(hurry)
+        if self.shared_memory:
+            self.shared_memory.remove_noted()
+        return survivors
+
+    def _signal_until_gone(self, hurry: Callable[[], bool]) -> list[int]:
         start = time.monotonic()
         signalled: dict[tuple[int, int], int] = {}
         while True:
@@ -100,6 +110,9 @@ class ProcessTree:
             if not alive or waited > GRACE + _KILL_WAIT:
                 return sorted(pid for pid, _ in alive)
             number = signal.SIGKILL if waited > GRACE or hurry() else signal.SIGTERM
+            if self.shared_memory and number not in signalled.values():
+                self.shared_memory.note([pid for pid, _ in alive])
+                start = time.monotonic() - waited  # the members get all of their grace
             for identity in sorted(alive, key=lambda one: one[::-1]):
                 if signalled.get(identity) != number:
                     signalled[identity] = number

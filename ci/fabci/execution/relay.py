@@ -12,12 +12,13 @@ import itertools
 import math
 import re
 import threading
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fabci.execution.files import file_name
-from fabci.execution.host import Host
+from fabci.execution.host import Host, RunningProcess, take_stacks
 from fabci.execution.hosts import Hosts
 from fabci.execution.supervisor import CannotStart, Supervisor
 from fabci.model.commands import Command
@@ -25,6 +26,10 @@ from fabci.model.errors import FabciError, HostError, InfrastructureError, Inter
 
 _SSH_FAILED = 255
 _POLL = 0.01
+_TIMEOUT = re.compile(r"timeout (\d+) (.*)", re.DOTALL)
+_TIMED_OUT = 124
+_HEAD_START = 2.0
+"""A caller that has the same time limit as its command may reach it this many seconds earlier."""
 # This script holds the pipe `alive` open, so that its exit is noticed even if it is killed.
 _FAKE_SSH = """#!/bin/sh
 here=${0%/*} host=
@@ -39,7 +44,8 @@ done
 [ $# -gt 0 ] || { echo "fabci: this ssh needs a host and a command" >&2; exit 255; }
 call=$(mktemp -d "$here/XXXXXXXXXX") && mkfifo "$call/status" "$call/alive" || exit 255
 exec 3<>"$call/status" 4<>"$call/alive"
-printf '%s %s' "$host" "$*" >"$call/request" && echo "call ${call##*/}" >"$here/calls" || exit 255
+printf '%s\\0%s %s' "$RELAY_CALLER" "$host" "$*" >"$call/request" &&
+    echo "call ${call##*/}" >"$here/calls" || exit 255
 read -r status <&3
 cat "$call/output"
 exit "${status:-255}"
@@ -74,6 +80,14 @@ class RelayOptions:
     """Extra names for hosts, which take precedence over their own names and addresses."""
     daemons: bool = True
     """Whether what a command leaves running stays until the relay ends."""
+    running: dict[RunningProcess, Host] = field(default_factory=dict)
+    """The relay keeps the commands that it has started and not yet stopped in here."""
+    on_timeout: Callable[[str, Host, Path, str], None] | None = None
+    """With this, the relay itself enforces the limit of a command that starts with `timeout N`.
+
+    It first takes the stacks of all commands of the same test, which the caller of ssh names in the
+    variable RELAY_CALLER. It calls this for each, with the test, the host, the log and the stacks.
+    """
 
 
 @contextlib.contextmanager
@@ -129,6 +143,9 @@ class _RelayServer:
     _closing: threading.Event = field(default_factory=threading.Event)
     _gone: set[str] = field(default_factory=set)
     _with_ssh: set[Host] = field(default_factory=set)
+    _callers: dict[RunningProcess, str] = field(default_factory=dict)
+    _timed_out: dict[RunningProcess, threading.Event] = field(default_factory=dict)
+    """The commands that are over their time. The event is set once their stacks are taken."""
 
     def close(self) -> None:
         with self.supervisor.changed:
@@ -155,9 +172,10 @@ class _RelayServer:
             thread.join()
 
     def _handle(self, call: str, request: str, number: int) -> None:
+        caller, _, request = request.partition("\0")
         destination, _, command = request.partition(" ")
         try:
-            self._run_command(call, destination.rpartition("@")[2], command, number)
+            self._run_command(call, caller, destination.rpartition("@")[2], command, number)
         except (HostError, Interrupted) as problem:
             self.problem = self.problem or problem
         except (FabciError, OSError) as problem:
@@ -166,17 +184,29 @@ class _RelayServer:
             with contextlib.suppress(FabciError, Interrupted, OSError):
                 self._refuse(call, explain(problem))
 
-    def _run_command(self, call: str, name: str, command: str, number: int) -> None:
+    def _run_command(self, call: str, caller: str, name: str, command: str, number: int) -> None:
         known = (h for h in self.hosts if name in (h.address, h.name, h.facts.hostname))
         if not (host := self.options.aliases.get(name) or next(known, None)):
             self._refuse(call, f"{name} is not one of this run's hosts")
             return
         self._provide_ssh(host)
         log = self.logs.with_name(f"{self.logs.name}.{file_name(host.name or name)}.{number}.log")
-        with host.start(Command(["sh", "-c", command], self.options.env), log) as process:
-            process.await_start()
-            host.wait(lambda: process.exit or self._is_over(call), math.inf)
-            if ended := process.exit:
+        limit, began = math.inf, time.monotonic()
+        if self.options.on_timeout and (limited := _TIMEOUT.fullmatch(command)):
+            limit, command = int(limited[1]) or math.inf, limited[2]
+        with (
+            host.start(Command(["sh", "-c", command], self.options.env), log) as process,
+            self._listed(process, host, caller),
+        ):
+            host.wait(
+                lambda: process.exit or process in self._timed_out or self._is_over(call), limit
+            )
+            is_overdue = not process.exit and time.monotonic() - began > limit - _HEAD_START
+            if is_overdue or process in self._timed_out:
+                self._take_stacks(process)
+                process.stop()
+                self._answer(call, _TIMED_OUT, log.read_bytes())
+            elif ended := process.exit:
                 if self.options.daemons:
                     process.catch_up()
                 else:
@@ -187,6 +217,37 @@ class _RelayServer:
                     self._closing.wait()
         if not log.stat().st_size:
             log.unlink()
+
+    @contextlib.contextmanager
+    def _listed(self, process: RunningProcess, host: Host, caller: str) -> Iterator[None]:
+        process.await_start()
+        with self.supervisor.changed:
+            self.options.running[process], self._callers[process] = host, caller
+        try:
+            yield
+        finally:
+            with self.supervisor.changed:
+                del self.options.running[process], self._callers[process]
+
+    def _take_stacks(self, process: RunningProcess) -> None:
+        """Take the stacks of a command and its peers, or wait while a peer's thread does so."""
+        caller, taken = self._callers[process], threading.Event()
+        with self.supervisor.changed:
+            peers = {
+                other: host
+                for other, host in self.options.running.items()
+                if process not in self._timed_out
+                and other not in self._timed_out
+                and (other is process or (caller and self._callers[other] == caller))
+            }
+            self._timed_out |= dict.fromkeys(peers, taken)
+        try:
+            for peer, stacks in take_stacks(peers).items():
+                if stacks and self.options.on_timeout:
+                    self.options.on_timeout(caller, peers[peer], peer.log, stacks)
+        finally:
+            taken.set()
+        self._timed_out[process].wait()
 
     def _provide_ssh(self, host: Host) -> None:
         """Put a program at the path of the caller's ssh on a host that does not share its files.

@@ -5,22 +5,25 @@ A side is one of the test's commands, such as its server or a client.
 
 import contextlib
 import dataclasses
+import math
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from fabci.config.settings import AcceptedDiagnostic
 from fabci.execution.files import file_name
-from fabci.execution.host import Host, RunningProcess, on_each
+from fabci.execution.host import Host, RunningProcess, on_each, take_stacks
 from fabci.execution.hosts import Hosts
 from fabci.execution.locks import hold_fixed_port, loopback_for, psm_uuid_for, reserve_port
 from fabci.execution.readiness import ReadinessWatch
-from fabci.execution.relay import relay
+from fabci.execution.relay import RelayOptions, relay
+from fabci.execution.stacks import stacks_output
 from fabci.execution.supervisor import CannotStart, Supervisor
+from fabci.execution.terminal import start_on_terminal
 from fabci.execution.verdicts import ObservedRun, apply_diagnostics, as_expected, judge_exits
 from fabci.logs.diagnostics import Diagnostic
 from fabci.logs.scanner import scan_file
@@ -54,6 +57,21 @@ class _StartedSide:
     cwd: Path
 
 
+@dataclass
+class _TestProcesses:
+    """What has been started for a test. The caller has it even after an error."""
+
+    sides: list[_StartedSide] = field(default_factory=list)
+    relayed: dict[RunningProcess, Host] = field(default_factory=dict)
+    """The running commands that a launcher has started through SSH."""
+    stacks: dict[RunningProcess, tuple[Host, str]] = field(default_factory=dict)
+
+    def take_stacks(self) -> None:
+        hosts = {one.process: one.host for one in self.sides} | self.relayed
+        taken = take_stacks(hosts)
+        self.stacks = {process: (hosts[process], text) for process, text in taken.items() if text}
+
+
 @dataclass(frozen=True)
 class Runner:
     """Runs tests on a run's hosts, and writes their logs below `logs`."""
@@ -74,11 +92,12 @@ class Runner:
         if test.sizes:
             return self._run_each_size(test, cpus)
         began, clock = time.time(), time.monotonic()
-        started: list[_StartedSide] = []
+        running = _TestProcesses()
+        started = running.sides
         is_lost = False
         with contextlib.ExitStack() as resources:
             try:
-                verdict = self._run_sides(_pinned(test, cpus), started, resources)
+                verdict = self._run_sides(_pinned(test, cpus), running, resources)
             except (CannotStart, Interrupted, HostError) as problem:
                 verdict, is_lost = (
                     CaseVerdict(Outcome.ERROR, str(problem)),
@@ -87,7 +106,14 @@ class Runner:
             duration = time.monotonic() - clock
             diagnostics = [self._diagnostics(test, one) for one in started]
             is_clean = verdict.outcome is Outcome.PASSED and not any(diagnostics)
-            outputs = [self._output(test, one, began, with_text=not is_clean) for one in started]
+            outputs = [
+                self._output(test, one, began, running, with_text=not is_clean) for one in started
+            ]
+            outputs += [
+                stacks_output(host.label("remote command"), process.log, text, self.out)
+                for process, (host, text) in running.stacks.items()
+                if all(process is not one.process for one in started)
+            ]
         case = Case(test.name, verdict.outcome, verdict.reason, began, round(duration, 3), outputs)
         case.infrastructure = is_lost
         for one, found in zip(started, diagnostics, strict=True):
@@ -159,12 +185,10 @@ class Runner:
         return values
 
     def _run_sides(
-        self, test: Test, started: list[_StartedSide], resources: contextlib.ExitStack
+        self, test: Test, running: _TestProcesses, resources: contextlib.ExitStack
     ) -> CaseVerdict:
-        """Start the server, wait until it is ready, run the clients, and judge how all ended.
-
-        Each side is added to `started` as it starts, so that the caller has its log after an error.
-        """
+        """Start the server, wait until it is ready, run the clients, and judge how all ended."""
+        started = running.sides
         values, first = self._reserve(test, resources), self._host(test.sides[0])
         port_lock = resources.enter_context(contextlib.ExitStack())
         if test.fixed_port:
@@ -176,7 +200,11 @@ class Runner:
         observed = ObservedRun()
         with contextlib.ExitStack() as processes:
             if test.uses(SSH):
-                calls = relay(self.supervisor, self.hosts, first, self.logs / file_name(test.name))
+                stem, options = (
+                    self.logs / file_name(test.name),
+                    RelayOptions(running=running.relayed),
+                )
+                calls = relay(self.supervisor, self.hosts, first, stem, options)
                 values[SSH] = str(processes.enter_context(calls))
             # Scratch directories outlive the processes, because core files land in them.
             directories = [
@@ -192,7 +220,11 @@ class Runner:
                 for number in numbers:
                     side, host = test.sides[number], self._host(test.sides[number])
                     command = dataclasses.replace(side.command, cwd=directories[number])
-                    process = processes.enter_context(host.start(command, logs[number]))
+                    process = processes.enter_context(
+                        start_on_terminal(host, command, logs[number])
+                        if side.on_terminal
+                        else host.start(command, logs[number])
+                    )
                     started.append(_StartedSide(side, host, process, directories[number]))
                 for one in started:  # these run first, so that all sides stop at once
                     processes.callback(one.process.begin_stop)
@@ -209,7 +241,12 @@ class Runner:
                 start(*range(1, len(test.sides)))
                 if test.fixed_port and self._await_release(test.fixed_port, started, deadline):
                     port_lock.close()
+                if user := next((one for one in started if one.side.on_terminal), None):
+                    user.host.wait(lambda: user.process.exit, math.inf)
+                    deadline = time.monotonic() + test.timeout
                 observed.overdue = self._await_end(test, started, deadline)
+            if observed.overdue:
+                running.take_stacks()
         observed.exits = [one.process.exit for one in started if one.process.exit]
         verdict = judge_exits(test, observed)
         if test.review and not observed.overdue:
@@ -238,8 +275,9 @@ class Runner:
             observed.ready = watch.is_ready(server)
             return observed.ready or ended
 
+        limit = None if test.sides[0].on_terminal else test.timeout
         if not self.supervisor.signals.wait_for(
-            is_decided, test.timeout, what=f"the server of {test.name} to be ready"
+            is_decided, limit, what=f"the server of {test.name} to be ready"
         ):
             observed.overdue = (
                 f"{test.sides[0].role} was not ready after {test.timeout:g} s: "
@@ -301,13 +339,23 @@ class Runner:
             return []
         return scan_file(one.process.log, self.accepted, secrets=self.supervisor.secrets)
 
-    def _output(self, test: Test, one: _StartedSide, began: float, *, with_text: bool) -> Output:
+    def _output(
+        self,
+        test: Test,
+        one: _StartedSide,
+        began: float,
+        running: _TestProcesses,
+        *,
+        with_text: bool,
+    ) -> Output:
         process = one.process
-        trace = ""
+        _, trace = running.stacks.get(process, (None, ""))
         with contextlib.suppress(
             Interrupted, HostError
         ):  # the case matters more than its backtrace
-            trace = one.host.backtrace(process, one.cwd, began, keep_core=self.keep_cores)
+            if not (trace and process.exit and process.exit.stopped):
+                dumped = one.host.backtrace(process, one.cwd, began, keep_core=self.keep_cores)
+                trace = "\n\n".join(filter(None, [dumped, trace]))
         shown = excerpt(process.log) if with_text else ""
         return Output(
             role=one.side.role,

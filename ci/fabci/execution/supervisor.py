@@ -24,6 +24,7 @@ from fabci.execution.instrumented import InstrumentedTests
 from fabci.execution.ledger import Directory, Ledger, MarkedProcesses, ProcessSession
 from fabci.execution.log_files import LogSizeLimit, LogWriter
 from fabci.execution.process_tree import ProcessTree, autogroup_of, is_alive, process_info
+from fabci.execution.shared_memory import SharedMemory, existing_objects
 from fabci.execution.short_commands import environment_with
 from fabci.execution.signals import POLL, Signals
 from fabci.model import values
@@ -52,6 +53,7 @@ class Process:
         log: Path,
         writer: LogWriter,
         supervisor: "Supervisor",
+        shared_memory: SharedMemory,
     ) -> None:
         self.pid = child.pid
         self.log = log
@@ -59,7 +61,7 @@ class Process:
         info = process_info(child.pid)  # not reaped yet, so the pid is still ours
         started = info.started if info else 0
         self.tree = ProcessTree(
-            marker, started, child.pid, autogroup_of(child.pid), writer.pipe_name
+            marker, started, child.pid, autogroup_of(child.pid), writer.pipe_name, shared_memory
         )
         self._writer, self._supervisor = writer, supervisor
         self._stopping = self._is_log_too_large = False
@@ -72,6 +74,11 @@ class Process:
     def catch_up(self) -> None:
         """Wait until what the command has printed so far is in its log."""
         self._writer.catch_up()
+
+    def give_up(self) -> list[int]:
+        """Count the command as stopped by fabci, however it ends, and return its live pids."""
+        self._stopping = True
+        return [member.pid for member in self.tree.members()]
 
     def begin_stop(self) -> None:
         """Do nothing. Stopping in two steps saves time only over a network."""
@@ -168,13 +175,14 @@ class Supervisor:
             _check_program(command, cwd, env)
             writer = LogWriter(log, self._writer_env)
             stack.callback(writer.close)
+            memory = SharedMemory(self._variable, str(self._scratch / "shm"), existing_objects())
             with writer.pipe:
                 child = _spawn(command, cwd, env, writer.pipe, keep_fds)
             logger.info("started pid %d in %s, logging to %s: %s", child.pid, cwd, log, command)
-            process = Process(child, f"{self._variable}={serial}\0", log, writer, self)
+            process = Process(child, f"{self._variable}={serial}\0", log, writer, self, memory)
             tree = process.tree
             entry = ProcessSession(
-                tree.marker, process.pid, tree.since, tree.autogroup, tree.output_pipe
+                tree.marker, process.pid, tree.since, tree.autogroup, tree.output_pipe, memory
             )
             stack.callback(lambda: self.finish_log(log, process.exit))
             try:

@@ -29,6 +29,8 @@ SSH = "{ssh}"
 """A program that starts commands on the run's hosts, for launchers to call in place of ssh."""
 MESSAGE_SIZE = "{message_size}"
 """Each of a test's `sizes` in turn, in bytes."""
+WRAPPER = "{wrapper}"
+"""A word that marks the place for --wrapper, in a command that starts with a launcher."""
 
 PLACEHOLDERS = (PORT, SPARE_PORT, LOOPBACK, SERVER)
 _PLACEHOLDER = re.compile(r"\{[a-z_]+\}")
@@ -86,7 +88,7 @@ class Exit:
     @property
     def crashed(self) -> bool:
         """True if the process died of a signal that fabci did not send."""
-        ours = (-signal.SIGTERM, -signal.SIGKILL) if self.stopped else ()
+        ours = (-signal.SIGTERM, -signal.SIGKILL, -signal.SIGQUIT) if self.stopped else ()
         return self.status < 0 and self.status not in ours
 
     @property
@@ -136,6 +138,8 @@ class Side:
     """An index into the run's hosts, which wraps around. None means the machine fabci runs on."""
     fails: Sequence[str] = ()
     """Regular expressions. A line of this side's output that matches one fails the test."""
+    on_terminal: bool = False
+    """The user works with it, as with gdb. The test's time limit starts when it has ended."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import msgspec
 from fabci.model.secrets import Secrets
 
 _HOW_IT_RUNS = {"out", "retries", "jobs", "timeout", "fail_fast", "tap", "keep_cores"}
-_HOW_IT_RUNS |= {"no_stream", "resume", "detach", "supersede"}
+_HOW_IT_RUNS |= {"no_stream", "resume", "detach", "supersede", "repeat", "until_fail"}
 _VARIABLES_OF_HOW_IT_RUNS = {"FABCI_CACHE", "FABCI_STATE", "FABCI_SSH_TIMEOUT"}
 """These do not change what is tested. Someone who has lost a host may raise ssh's time-out."""
 

@@ -17,6 +17,8 @@ COMPARE = "compare"
 """The name of the suite that compares the others with a baseline."""
 WHOLE_SUITE = "(suite)"
 """The name of a case that reports on its suite as a whole, and not on one test."""
+WRAPPED = "wrapper"
+"""The property of a suite that ran under --wrapper or --gdb, whose times say nothing."""
 NOTHING_PASSED = "nothing passed"
 """The start of the reason with which a suite fails if none of its tests passed."""
 
@@ -142,6 +144,9 @@ class Case(Struct, omit_defaults=True, gc=False):
     not_run: NotRunReason | None = None
     invocation: Invocation | None = None
     """The call that runs this failure again, if that differs from its suite's."""
+    repetitions: int = 0
+    """Under --repeat or --until-fail, how often it passed or failed."""
+    failed_repetitions: int = 0
     hosts: list[str] = []
     """The hosts that it ran on. Empty if it did not run, or if that is not known, as for a log."""
     axes: dict[str, str] = {}

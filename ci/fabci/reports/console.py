@@ -51,6 +51,10 @@ class Console:
     def has_live_display(self) -> bool:
         return self._live is not None
 
+    def turn_off_live_display(self) -> None:
+        """Print plain lines from the next suite on, because a program needs the terminal."""
+        self._interactive = False
+
     def say(self, text: str) -> None:
         """Print a result for people on standard output."""
         self._write(sys.stdout, self._clean(text))

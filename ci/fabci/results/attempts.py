@@ -12,7 +12,7 @@ EARLIER_BUILD = "earlier_build"
 _BUILD_PROPERTIES = ("prefix", "modified")
 """The properties that tell which build a suite tested."""
 _WAS_SKIPPED = "(and was skipped when run again: "
-_LEAK_NOTE = " (it passed when run again, which does not excuse a leak)"
+_NO_EXCUSE = " (it passed when run again, which does not excuse {})"
 
 
 def not_run(name: str, outcome: Outcome, why: NotRunReason, detail: str, when: float = 0) -> Case:
@@ -83,7 +83,8 @@ def merge_attempt(old: Case, new: Case, *, is_rebuilt: bool = False) -> Case:
     """Return the case that results from the attempt `new` after the attempt `old`.
 
     A pass after a failure is flaky, unless the build has changed. A skip leaves the failure in
-    place, unless it is the skip of a known failure. Only another build clears a leak.
+    place, unless it is the skip of a known failure. Only another build clears a leak or a failed
+    repetition.
     """
     if never_ran(new) and not never_ran(old):
         return old
@@ -102,8 +103,9 @@ def merge_attempt(old: Case, new: Case, *, is_rebuilt: bool = False) -> Case:
         return replace(kept_after_skip(failure, new), earlier=others)
     if is_rebuilt:
         return replace(case, reason="passed with another build")
-    if failure.leaked:
-        reason = failure.reason.removesuffix(_LEAK_NOTE) + _LEAK_NOTE
+    if failure.leaked or failure.failed_repetitions:
+        note = _NO_EXCUSE.format("a leak" if failure.leaked else "a failed repetition")
+        reason = failure.reason.removesuffix(note) + note
         return replace(failure, reason=reason, earlier=others)
     before = failure.reason.partition("\n")[0]
     return replace(

@@ -29,6 +29,7 @@ from fabci.model.secrets import Secrets
 from fabci.reports.console import Console
 from fabci.reports.directory import OutputDirectory
 from fabci.results.verdict import judge
+from fabci.runtime import diagnosis
 from fabci.runtime.call import Call
 from fabci.runtime.chain import Chain
 from fabci.runtime.conclusion import complain, conclude, recent_runs
@@ -140,7 +141,8 @@ def execute(
 
 
 def _perform(task: TaskDefinition, call: Call) -> None:
-    context = call.context
+    runs_tests = any(flag.setting == "until_fail" for flag in task.flags.values())
+    context = call.context = diagnosis.checked(call.context, runs_tests=runs_tests)
     context.report.can_rerun = task.has(Trait.CAN_RERUN)
     if allowance := task.flags.get("allow_empty"):
         setting = allowance.setting and operator.attrgetter(allowance.setting)(context.settings)

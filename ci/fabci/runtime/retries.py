@@ -27,6 +27,7 @@ def retry(call: Call, body: Callable[[Call], None]) -> None:
             and not is_suite_level(case)
             and not case.flaky
             and not case.leaked
+            and not case.failed_repetitions
         }
         due = {key for key in failed if tries[key] < context.settings.retries}
         is_hopeless = context.settings.fail_fast and due != failed

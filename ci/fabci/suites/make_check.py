@@ -26,10 +26,12 @@ from fabci.logs.diagnostics import IN_A_PROGRAM, IN_ANY_TEST, Diagnostic, Diagno
 from fabci.logs.names import UniqueNames
 from fabci.logs.scanner import scan_file, text_of
 from fabci.model.commands import CaseVerdict, Command, Side, Test
+from fabci.model.errors import UsageError
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 from fabci.model.text import excerpt, printable
 from fabci.suites.naming import build_choices, name_suite
 from fabci.suites.plan import SuitePlan, preview, run_plan
+from fabci.suites.wrapper import Wrapper, libtool_in
 
 _VERDICTS = {
     "PASS": CaseVerdict(Outcome.PASSED),
@@ -41,6 +43,7 @@ _VERDICTS = {
 }
 _TRS_RESULT = re.compile(rf"^\s*:test-result:\s*({'|'.join(_VERDICTS)})\b", re.MULTILINE)
 _PRINTED_RESULT = re.compile(r"(X?PASS|X?FAIL|SKIP): (\S+)$")
+_LOG_COMPILE = re.compile(r"^(\w*LOG_COMPILE) = ((?:.*\\\n)*.*)", re.MULTILINE)
 _CUT_SHORT = "make check did not run to its end, so some tests may have no result"
 _NONE_PASSED = "Automake reports no test that passed. --allow-empty goes by make's exit code alone"
 
@@ -70,6 +73,9 @@ def run_make_check(context: Context, *, allow_empty: bool) -> None:
 
     def set_up(recorder: Recorder) -> None:
         recorder.suite.runners = [test.name]
+
+    def remove_earlier_results() -> None:
+        make_logs.clear()
         for earlier in list(tree.rglob("*.trs")):
             earlier.unlink()
 
@@ -88,8 +94,17 @@ def run_make_check(context: Context, *, allow_empty: bool) -> None:
         if not make_logs and recorder.wants(test.name):
             recorder.add(Case(WHOLE_SUITE, Outcome.ERROR, _CUT_SHORT, time.time()))
 
-    make = Side("make", Command(["make", "-k", f"-j{jobs}", "check"], env, tree))
-    test = Test("make check", [make], options.timeout, review=review, scan_output=False)
+    command = Command(["make", "-k", f"-j{jobs}", "check"], env, tree)
+    if (wrapper := Wrapper.of(context.settings)) and not wrapper.debugged:
+        command = _with_wrapper(command, wrapper, context.report.out.logs_of(name).absolute())
+    test = Test(
+        "make check",
+        [Side("make", command)],
+        options.timeout,
+        before_start=remove_earlier_results,
+        review=review,
+        scan_output=False,
+    )
     plan = SuitePlan(
         name,
         [test],
@@ -97,6 +112,7 @@ def run_make_check(context: Context, *, allow_empty: bool) -> None:
         jobs=1,
         preview=lambda _: [f"{preview(test)}  # in {tree}"],
         set_up=set_up,
+        wraps_itself=True,
         collect=collect,
         require_pass=require_end_of_make,
     )
@@ -106,6 +122,25 @@ def run_make_check(context: Context, *, allow_empty: bool) -> None:
             held.enter_context(cache.lock_for_writing(context, entry.path, name, "check"))
             entry.stop_sharing()
         run_plan(context, plan)
+
+
+def _with_wrapper(make: Command, wrapper: Wrapper, logs: Path) -> Command:
+    """Have Automake put the wrapper before each test, and before the project's own LOG_COMPILER."""
+    assert make.cwd
+    runners: dict[str, str] = {}
+    for makefile in make.cwd.rglob("Makefile"):
+        text = makefile.read_text("utf-8", "replace")
+        if "check-TESTS:" in text and not _LOG_COMPILE.search(text):
+            raise UsageError(f"--wrapper: {makefile} uses serial-tests, which take no wrapper")
+        runners |= {
+            name: " ".join(words.replace("\\\n", "").split())
+            for name, words in _LOG_COMPILE.findall(text)
+        }
+    if not runners and make.cwd.exists():  # a dry run may have no build
+        raise UsageError("--wrapper needs Automake's test harness, which this project does not use")
+    settings = [f'{name}=sh -c "$$TEST_WRAPPER" sh {words}' for name, words in runners.items()]
+    code = wrapper.shell_code(logs, libtool_in([make.cwd]))
+    return Command([*make.argv, *settings], {**make.env, "TEST_WRAPPER": code}, make.cwd)
 
 
 def _results_in(record: Path) -> list[str]:

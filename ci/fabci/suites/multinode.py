@@ -16,7 +16,7 @@ from fabci.execution.files import short_digest
 from fabci.logs.formats.fabtests_programs import MULTINODE
 from fabci.logs.sections import measurements_of, tables_of
 from fabci.model import values
-from fabci.model.commands import SERVER, CaseVerdict, Command, Test
+from fabci.model.commands import SERVER, WRAPPER, CaseVerdict, Command, Test
 from fabci.model.errors import FabciError, UsageError
 from fabci.model.results import Measurement, Outcome
 from fabci.suites import library_under_test
@@ -127,7 +127,17 @@ def multinode_test(
     fabric = fabric or fabric_of_ranks(context, provider)
     options = context.settings.multinode
     hosts = _hosts_of_ranks(context)
-    argv = [*program.argv, "-n", str(len(hosts)), "-s", SERVER, "-p", str(provider)]
+    argv = [
+        *program.argv[:-1],
+        WRAPPER,
+        program.argv[-1],
+        "-n",
+        str(len(hosts)),
+        "-s",
+        SERVER,
+        "-p",
+        str(provider),
+    ]
     argv += [program.capability_flag(context), options.capability]
     argv += ["-z", options.pattern] if options.pattern else []
     argv += ["-I", str(options.iterations), "-T"]

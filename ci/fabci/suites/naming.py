@@ -13,6 +13,7 @@ from fabci.context.context import Context
 from fabci.execution.files import short_digest
 from fabci.results.identity import identify
 from fabci.suites.shards import Shard
+from fabci.suites.wrapper import Wrapper
 
 PROGRAM = "program"
 """The property of a suite that holds the digest."""
@@ -48,6 +49,8 @@ def name_suite(
     one program, even after it has been rebuilt.
     """
     digest = digest_of(program)
+    if wrapper := Wrapper.of(context.settings):
+        parts = [*parts, wrapper.label]
 
     def name_with(*more: str) -> str:
         return str(context.supervisor.secrets.mask_all(f"{kind}({'-'.join([*parts, *more])})"))

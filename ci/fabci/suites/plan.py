@@ -5,6 +5,8 @@ does the rest, so that dry runs, retries, shards and the rule that something has
 for every suite.
 """
 
+import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,8 +15,11 @@ from pathlib import Path
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder, open_suite
 from fabci.model.commands import CLIENT, SERVER, SSH, Side, Test
+from fabci.model.errors import UsageError
 from fabci.model.results import Case, NotRunReason, Outcome, tally
 from fabci.results.attempts import not_run
+from fabci.suites.repetitions import repeat
+from fabci.suites.wrapper import Wrapper, without_wrapper
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,10 @@ class SuitePlan:
 
     The default is the task's own command for both.
     """
+    wraps_itself: bool = False
+    """The suite passes --wrapper on to the runner that starts its programs. --gdb is refused."""
+    has_tools: bool = False
+    """A command that starts with a bare name, such as make, is skipped under a wrapper."""
 
     complete: Callable[["SuitePlan", Path], "SuitePlan"] | None = None
     """Returns the full plan, given this one and the directory of the suite's logs.
@@ -90,14 +99,19 @@ def run_plan(context: Context, plan: SuitePlan) -> None:
 
     An error becomes a case of the suite, and is then raised as `Reported`.
     """
+    properties = dict(plan.properties)
+    if wrapper := Wrapper.of(context.settings):
+        context = wrapper.mark(context, properties)
+        _check_wrapper(wrapper, plan)
     if context.dry_run:
-        plan = _completed(plan, context.report.out.logs_of(plan.name))
-        usual = (preview(item, context.hosts.names) for item in (*plan.preparations, *plan.items))
-        for text in plan.preview(plan.items) if plan.preview else usual:
+        plan = _completed(plan, wrapper, logs := context.report.out.logs_of(plan.name))
+        items = _as_they_run(plan, wrapper, logs.absolute())
+        usual = (preview(item, context.hosts.names) for item in (*plan.preparations, *items))
+        for text in plan.preview(items) if plan.preview else usual:
             context.console.say(text)
         return
-    with open_suite(context, plan.name, plan.properties, len(plan.items)) as recorder:
-        plan = _completed(plan, recorder.logs)
+    with open_suite(context, plan.name, properties, len(plan.items)) as recorder:
+        plan = _completed(plan, wrapper, recorder.logs)
         recorder.plan((item.name for item in plan.items), plan.shard_properties)
         recorder.suite.build_steps = [step.name for step in plan.preparations]
         if plan.set_up:
@@ -109,8 +123,43 @@ def run_plan(context: Context, plan: SuitePlan) -> None:
             _require_pass(context, plan, recorder)
 
 
-def _completed(plan: SuitePlan, logs: Path) -> SuitePlan:
-    return plan.complete(plan, logs) if plan.complete else plan
+def _completed(plan: SuitePlan, wrapper: Wrapper | None, logs: Path) -> SuitePlan:
+    plan = plan.complete(plan, logs) if plan.complete else plan
+    if not wrapper:
+        return plan
+
+    def unless_a_tool(item: Item) -> Item:
+        reason = plan.has_tools and isinstance(item, Test) and wrapper.reason_to_skip(item)
+        return NotRun(item.name, reason) if reason else item
+
+    plan = dataclasses.replace(plan, items=list(map(unless_a_tool, plan.items)))
+    _check_wrapper(wrapper, plan)
+    return plan
+
+
+def _check_wrapper(wrapper: Wrapper, plan: SuitePlan) -> None:
+    if plan.wraps_itself and wrapper.debugged:
+        raise UsageError(f"--gdb: the programs of {plan.name} are started by another runner")
+    if plan.execute and not plan.wraps_itself:
+        raise UsageError(
+            f"{wrapper.flag}: the programs of {plan.name} are started by another runner, "
+            "which takes no wrapper"
+        )
+    tests = runnable_tests(plan.items)
+    wrapper.check_selection([[side.role for side in test.sides] for test in tests])
+    if wrapper.debugged and tests:
+        wrapper.apply(tests[0], Path())
+
+
+def _as_they_run(plan: SuitePlan, wrapper: Wrapper | None, directory: Path) -> list[Item]:
+    """Return the items with the wrapper, if any, in its place. Its files go into `directory`."""
+
+    def final(test: Test) -> Test:
+        if wrapper and not plan.wraps_itself:
+            return wrapper.apply(test, directory)
+        return without_wrapper(test)
+
+    return [final(item) if isinstance(item, Test) else item for item in plan.items]
 
 
 def _reproduce(context: Context, plan: SuitePlan, test: str | None = None) -> str:
@@ -136,16 +185,27 @@ def _run_items(context: Context, plan: SuitePlan, recorder: Recorder) -> None:
                 for test in tests:
                     recorder.add(not_run(test.name, Outcome.ERROR, NotRunReason.PREREQUISITE, why))
                 return
-        try:
-            if plan.execute:
-                plan.execute(recorder)
-            else:
-                recorder.run_tests(
-                    tests, lambda test: _reproduce(context, plan, test.name), plan.jobs, plan.cpus
-                )
-        finally:
-            if plan.collect:
-                plan.collect(recorder)
+        if (wrapper := Wrapper.of(context.settings)) and (tests or plan.execute):
+            wrapper.check_hosts(context)
+        repeat(context, recorder, lambda once: _run_once(context, plan, wrapper, once))
+
+
+def _run_once(
+    context: Context, plan: SuitePlan, wrapper: Wrapper | None, recorder: Recorder
+) -> None:
+    with contextlib.ExitStack() as held:
+        if plan.collect:
+            held.callback(plan.collect, recorder)
+        if plan.execute:
+            plan.execute(recorder)
+            return
+        files = held.enter_context(wrapper.directory(context, recorder.logs)) if wrapper else Path()
+        recorder.run_tests(
+            runnable_tests(_as_they_run(plan, wrapper, files)),
+            lambda test: _reproduce(context, plan, test.name),
+            plan.jobs,
+            plan.cpus,
+        )
 
 
 def _require_pass(context: Context, plan: SuitePlan, recorder: Recorder) -> None:
@@ -180,6 +240,7 @@ def preview(test: Item, hosts: Sequence[str] = ()) -> str:
     """
     if isinstance(test, NotRun):
         return f"# {test.name}: {test.reason}"
+    test = without_wrapper(test)
     known = {} if hosts else {SERVER: "127.0.0.1", CLIENT: "127.0.0.1"}
     known |= {SERVER: test.server_address} if test.server_address else {}
 

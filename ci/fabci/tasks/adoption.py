@@ -9,7 +9,7 @@ from fabci.model.errors import UsageError
 from fabci.runtime.definition import Flag, Trait
 from fabci.tasks.builds import BUILD_FLAGS
 from fabci.tasks.definition import fabci_task
-from fabci.tasks.flags import DRY_RUN, OUT, TAP
+from fabci.tasks.flags import DIAGNOSIS_FLAGS, DRY_RUN, OUT, TAP
 
 if TYPE_CHECKING:
     from fabci.runtime.call import Call
@@ -47,7 +47,7 @@ def schema(call: Call) -> None:
         "build.timeout",
     ),
     Flag("allow_empty", "Succeed even if Automake reports no test that passed.", kind=bool),
-    *(TAP, OUT, DRY_RUN),
+    *(*DIAGNOSIS_FLAGS, TAP, OUT, DRY_RUN),
     traits=Trait.ADDS_RESULTS,
 )
 def make_check(call: Call) -> None:

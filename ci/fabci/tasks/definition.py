@@ -20,7 +20,7 @@ from invoke.tasks import Task
 from fabci.model.errors import UsageError, unknown
 from fabci.runtime.definition import TASKS, TEST_SUITE, Flag, TaskDefinition, Trait
 from fabci.tasks.core_flags import with_core_flags
-from fabci.tasks.flags import SUITE_FLAGS
+from fabci.tasks.flags import DIAGNOSIS_FLAGS, SUITE_FLAGS
 from fabci.tasks.parsing import FlagArgument, refusal_by_inv, take_flags
 
 if TYPE_CHECKING:
@@ -160,7 +160,7 @@ def suite_task(
     One of its own `flags` takes the place of a common flag of the same name.
     """
     own = {flag.name for flag in flags}
-    flags += tuple(flag for flag in SUITE_FLAGS if flag.name not in own)
+    flags += tuple(flag for flag in (*DIAGNOSIS_FLAGS, *SUITE_FLAGS) if flag.name not in own)
     return lambda body: FabciTask(body, flags, name, TEST_SUITE | traits, inherits, project)
 
 

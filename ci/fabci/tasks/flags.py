@@ -32,5 +32,12 @@ INTERFACE = Flag(
     "interface", "Interface whose address tests use on each host, such as ib0.", "ssh.interface"
 )
 HOST_FLAGS = (HOSTS, INTERFACE)
+DIAGNOSIS_FLAGS = (
+    Flag("wrapper", "Run each test program under this command, such as valgrind.", "wrapper"),
+    Flag("gdb", "Open this side of one test in gdb, such as server or client.", "gdb"),
+    Flag("repeat", "Run each test this often. One failure fails it.", "repeat"),
+    Flag("until_fail", "Repeat until a test fails, at most --repeat times.", "until_fail", bool),
+)
+"""Every task that runs tests has these. An option of a plug-in may take the place of one."""
 SUITE_FLAGS = (*HOST_FLAGS, RETRIES, TAP, OUT, DRY_RUN)
 """The flags that `suite_task` gives every task that runs tests."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from fabci.runtime.definition import Flag
 from fabci.tasks.definition import collection, fabci_task
-from fabci.tasks.flags import DRY_RUN, OUT, SHARD_FLAGS, TAP
+from fabci.tasks.flags import DIAGNOSIS_FLAGS, DRY_RUN, OUT, SHARD_FLAGS, TAP
 
 if TYPE_CHECKING:
     from fabci.runtime.call import Call
@@ -40,7 +40,7 @@ def should_do_task(call: Call) -> None:
     *_WHICH,
     Flag("command", "The command line, which is run without a shell.", positional=True),
     Flag("timeout", "Time limit, such as 90 or 5m. Default: 4h."),
-    *(TAP, OUT, DRY_RUN),
+    *(*DIAGNOSIS_FLAGS, TAP, OUT, DRY_RUN),
 )
 def do_distributed_task(call: Call) -> None:
     """Run a command as a test if its task is this worker's."""

@@ -25,7 +25,7 @@ from fabci.analysis.history.database import (
 from fabci.config.settings import Settings
 from fabci.context.context import Context
 from fabci.model.errors import FabciError, explain
-from fabci.model.results import COMPARISON, Suite
+from fabci.model.results import COMPARISON, WRAPPED, Suite
 from fabci.model.text import printable
 from fabci.reports.ci_systems import branch_of, ci_build, ci_trigger, names_a_request
 from fabci.results.identity import identify, is_skipped_pipeline, shows_early_stop
@@ -127,7 +127,7 @@ def record(context: Context) -> None:
     suites = [
         one
         for one in context.report.suites
-        if one.kind != COMPARISON and not is_skipped_pipeline(one)
+        if one.kind != COMPARISON and not is_skipped_pipeline(one) and WRAPPED not in one.properties
     ]
     if not suites:
         return

@@ -35,6 +35,7 @@ _SHORT_COMMAND_TIMEOUT = 60.0
 _serial = itertools.count(1)
 _CORE_GUARD = 'if [ -e core ]; then ulimit -c 0; else ulimit -c "$(ulimit -Hc)"; fi'
 """Shell code that allows core dumps, unless one would overwrite a file."""
+_LIST_FILES = r"""for name in *; do [ ! -f "$name" ] || printf '%s\0' "$name"; done"""
 _GDB_WRAPPER = ("sh", "-c", 'DEBUGINFOD_URLS= "$@" 2>&1', "sh")
 # Only an ELF file can be the core. gdb's output then shows whether it is this process's.
 _FIND_CORE = """for name in "core.$1" core; do
@@ -142,6 +143,8 @@ class SshHost(Host):
                 path=self.map_paths(command.env.get("PATH") or ""),
                 marker=f"{self._variable}={mark}",
                 program=self.map_paths(command.argv[0]),
+                shm_notes=self.directory / f"shm.{self._number}",
+                shm_run=f"FABCI_RUN_{self._supervisor.run_id}",
             )
             logger.info(
                 "starting on %s in %s, logging to %s: %s",
@@ -202,9 +205,6 @@ class SshHost(Host):
         assert isinstance(process, RemoteProcess)
         return self._masked(_backtrace(self, process, cwd, keep_core=keep_core))
 
-    def stack_of_hung(self, process: RunningProcess) -> str:
-        return self._masked(_stack_of_hung(self, process.pid))
-
     def check_output(
         self,
         *argv: str | Path,
@@ -246,6 +246,14 @@ class SshHost(Host):
             output.seek(output.read(1 << 20).find(_OUTPUT_START) + len(_OUTPUT_START))
             sink.writelines(iter(lambda: output.read(1 << 20), b""))
             return PipeResult(status, session.error_text)
+
+    def fetch_files(self, directory: Path, here: Path) -> None:
+        """Copy the regular files of a directory, if there are any, into a local one."""
+        listed = self.check_output("sh", "-c", _LIST_FILES, cwd=directory) or ""
+        for name in (Path(name).name for name in listed.split("\0") if name):
+            here.mkdir(parents=True, exist_ok=True)
+            with (here / name).open("wb") as copy:
+                self.pipe(Command(["cat", f"./{name}"], cwd=directory), None, copy)
 
     def map_paths(self, text: str | Path) -> str:
         """Replace the local paths in a text by those of their copies on this host."""
@@ -352,8 +360,3 @@ def _backtrace(host: SshHost, process: RemoteProcess, cwd: Path, *, keep_core: b
     if text or host.directory in cwd.parents:
         host.check_output("rm", "-f", core, cwd=cwd)
     return (without_gdb_noise(text) if text else f"No backtrace: gdb failed on {host.name}.") + note
-
-
-def _stack_of_hung(host: SshHost, pid: int) -> str:
-    text = host.check_output(*_GDB_WRAPPER, *GDB, "-p", str(pid)) or ""
-    return without_gdb_noise(text) if "#0 " in text else ""

@@ -38,7 +38,7 @@ class RemoteProcess:
         self._supervisor, self._connection = supervisor, connection
         self._session: SshSession | None = None
         self._problem: BaseException | None = None
-        self._stopping = self._is_log_too_large = False
+        self._stopping = self._is_given_up = self._is_log_too_large = False
         self._held = contextlib.ExitStack()
         output = self._held.enter_context(log.open("ab"))
         self._earlier = output.tell()
@@ -76,6 +76,11 @@ class RemoteProcess:
     def send(self, number: int) -> None:
         if self._session and not self.exit:
             self._session.send(f"kill -{signal.Signals(number).name[3:]} {self.pid} 2>/dev/null")
+
+    def give_up(self) -> list[int]:
+        self._is_given_up = True
+        members = self._session and self._session.call("_members", self._connection.wait)
+        return [int(one.partition(":")[0]) for one in (members or "").split()]
 
     def begin_stop(self) -> None:
         self._opener.join()
@@ -132,7 +137,8 @@ class RemoteProcess:
                 os.truncate(self.log, self._earlier)  # drop what the login printed
             session.send("go")
         if self.pid and "status" in reported and not self.exit:
-            ended = Exit(_status(int(reported["status"]), session), stopped=self._stopping)
+            status = _status(int(reported["status"]), session)
+            ended = Exit(status, stopped=self._stopping or self._is_given_up)
             logger.info("%s ended on %s: %s", self.program, self._connection.name, ended)
             self.exit = Exit(TOO_MUCH_OUTPUT) if self._is_log_too_large else ended
         elif session.is_over and "status" not in reported and self.pid and "ended" not in reported:

@@ -42,13 +42,21 @@ _members() {
 }
 
 # Sends TERM, and KILL after $1 hundredths of a second. Leaves the survivors in $_alive.
+# With $_shm_notes, it also removes the shared memory that the processes have made.
 _end() {
     trap '' TERM
     _clock
-    _began=$_now _told= _nap=0.005
+    _began=$_now _told= _nap=0.005 _noted=
     while _alive=$(_members "$_told") && [ -n "$_alive" ] && [ $((_now - _began)) -lt 1300 ]; do
+        _is_late=$((_now - _began >= $1))
+        if [ -n "$_shm_notes" ] && [ "$_noted" != $_is_late ]; then
+            _note_shm $(echo "$_alive" | awk '{ gsub(/:[0-9]*/, ""); print }')
+            _noted=$_is_late _began=$((_began - _now))
+            _clock
+            _began=$((_began + _now)) # the processes get all of their time
+        fi
         for _one in $_alive; do
-            if [ $((_now - _began)) -ge "$1" ]; then
+            if [ $_is_late = 1 ]; then
                 kill -KILL "${_one%:*}"
             else
                 case " $_told" in
@@ -61,6 +69,7 @@ _end() {
         _told=$_alive _nap=0.05
         _clock
     done
+    [ -z "$_shm_notes" ] || _remove_shm
 }
 
 # The sockets whose own port matches $1, in hexadecimal.
@@ -104,7 +113,7 @@ _show_rdma() { PATH=$PATH:/usr/sbin:/sbin rdma resource show "$@" 2>/dev/null; }
 # Runs a command, and ends all that it started when told to, or when standard input ends.
 # A pipeline, because a shell has its background jobs ignore SIGINT and SIGQUIT.
 _supervise() {
-    _setsid=$(command -v setsid)
+    _setsid=$(command -v setsid) _shm_before=$(_list_shm)
     exec 3<&0 4>&1
     { (_launch "$@"); _say status $?; } | _watch 4>&-
 }
@@ -162,8 +171,25 @@ _keep() {
 
 _beat() { true 2>/dev/null >"$_directory/beat.$_number"; }
 
+_session_shells() { grep -lsF "${_marker}shell." /proc/[0-9]*/environ; }
+
+# Has each session end its own command, as only it can tell which shared memory is the command's.
+_end_sessions() {
+    _shells=$(_session_shells)
+    [ -n "$_shells" ] || return 0
+    kill -TERM $(echo "$_shells" | awk -F/ '{ print $3 }') 2>/dev/null
+    _clock
+    _began=$_now
+    while [ -n "$(_session_shells)" ] && [ $((_now - _began)) -lt 400 ]; do
+        sleep 0.02 2>/dev/null || sleep 1
+        _clock
+    done
+}
+
 _sweep() {
+    _end_sessions
     _end 300
+    (_shm_notes=$_directory/shm.$_number; _remove_shm)
     for _note in "$_directory/glob.$_number."*; do _remove_noted "$_note"; done
     rm -f "$_directory/host.$_number"
     set -- "$_directory"/host.* # of hosts that share the directory, the last removes it

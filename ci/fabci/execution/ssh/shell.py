@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from fabci.config.settings import Ssh
+from fabci.execution import shared_memory
 from fabci.execution.short_commands import run_command
 from fabci.model.errors import InfrastructureError
 
@@ -57,8 +58,9 @@ def script(body: str, **variables: object) -> bytes:
 
 @functools.cache
 def functions() -> str:
-    """Return the shell functions of remote.sh. Batch scripts use them too."""
-    lines = Path(__file__).with_name("remote.sh").read_text().splitlines()
+    """Return the shell functions of remote.sh and shared_memory.sh. Batch scripts use them too."""
+    files = Path(__file__).with_name("remote.sh"), shared_memory.SCRIPT
+    lines = [line for file in files for line in file.read_text().splitlines()]
     return "\n".join(line for line in lines if line and not line.startswith("#"))
 
 

@@ -33,6 +33,9 @@ _ANY_MARK = re.compile(r"\[(?:[ A-Z]{10}|={10})\] .*")
 _COUNT = re.compile(r"(\d{1,12}) tests?[.,]")
 _ASSERTION = re.compile(r"^(.{0,300}: (?:Failure|error: .*))\n?(.*)", re.MULTILINE)
 _SKIP_MESSAGE = re.compile(r": Skipped\n(.+)")
+_GLOBAL_SKIP = re.compile(
+    r"Global test environment set-up\.\n(?:(?!\[-{10}\]).*\n)*?.*:\d+: Skipped\n?(?!\[-{10}\])(.*)"
+)
 _FAILED_CHECK = re.compile(r"(?:\S:\d+|unknown file): Failure$", re.MULTILINE)
 _PHASE = re.compile(
     r"\[-{10}\] (?:Global test environment (?P<global>set-up|tear-down)"
@@ -74,6 +77,8 @@ class GtestOutput:
         """The test suite whose heading is the last thing that it printed before it ended."""
         self.failures_outside_tests: list[str] = []
         """Failed checks in a set-up or tear-down that googletest's summary does not name."""
+        self.global_skip = ""
+        """Why the global set-up has skipped all tests. googletest's summary calls them passed."""
         self._failed_checks: dict[str, str] = {}
         """The first failed check of the global set-up and tear-down, and under "" of any suite."""
         self._test: _GtestTest | None = None
@@ -156,6 +161,8 @@ class GtestOutput:
     def _end(self, note: str = "") -> Iterator[Case]:
         if ": Failure" in (between := self._between.text):
             self._note_failures_outside(between)
+        if not self._started and (skip := _GLOBAL_SKIP.search(between)):
+            self.global_skip = f"skipped in the global set-up: {skip[1]}".removesuffix(": ")
         test, self._test, self._between = self._test, None, BoundedOutput()
         if not test:
             return
@@ -245,6 +252,10 @@ class GtestOutput:
                     seen += number
                     name = f"({plural(number, 'test')} {outcome.value})"
                     yield Case(name, outcome, "the log does not name them")
+        if self.global_skip and not seen:
+            seen = ran
+            if not self._starts:
+                yield Case(f"({plural(ran, 'test')} skipped)", Outcome.SKIPPED, self.global_skip)
         yield from self._outside_the_tests(suites_are_named=outside > 0)
         if seen != ran or counts.get("FAILED", failed) != failed:
             yield log_error(

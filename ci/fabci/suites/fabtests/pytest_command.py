@@ -38,6 +38,8 @@ _PACKAGES = {
     "retrying": "retrying",
     "junitparser": "junitparser",
 }
+_WRAPPED = 'sh -c "$FABTESTS_WRAPPER" sh '
+"""The script pastes a program's directory into shell code, so these words can go before it."""
 _UNSET_VARIABLES = ("PYTEST_PLUGINS", "PYTEST_XDIST_WORKER", "GOOD_ADDR")
 
 
@@ -105,6 +107,8 @@ class PytestCommand:
     builder: FabtestsTestBuilder
     endpoints: Endpoints
     fail_fast: bool
+    wrapper: str = ""
+    """Shell code that runs its arguments under the user's wrapper."""
 
     @property
     def script(self) -> Path:
@@ -157,7 +161,7 @@ class PytestCommand:
             f"{name}={_shell_variable(f'FABTESTS_ENV_{name}')}" for name in self._test_env
         ]
         valued = {
-            "binpath": _shell_variable("FABTESTS_BIN"),
+            "binpath": _WRAPPED * bool(self.wrapper) + _shell_variable("FABTESTS_BIN"),
             "environments": " ".join(assignments),
             "timeout": math.ceil(options.timeout),
             "client-interface": self.endpoints.client_address,
@@ -195,6 +199,7 @@ class PytestCommand:
         """The tests' variables under other names, since each test's login shell may reset them."""
         forwarded = {f"FABTESTS_ENV_{name}": value for name, value in self._test_env.items()}
         forwarded["FABTESTS_BIN"] = str(self.script.parent)
+        forwarded |= {"FABTESTS_WRAPPER": self.wrapper} if self.wrapper else {}
         return forwarded | ({"FABTESTS_CONFIG": str(self._config)} if self._config else {})
 
 

@@ -36,6 +36,10 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         _file(FOUND).write_text(json.dumps(found))
 
 
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    os.environ["RELAY_CALLER"] = _name(item.nodeid)  # tells fabci's ssh whose command it is
+
+
 def pytest_runtest_logreport(report: pytest.TestReport) -> None:
     if "PYTEST_XDIST_WORKER" not in os.environ:  # their reports reach the main process too
         with _file(PROGRESS).open("a", encoding="utf-8") as file:

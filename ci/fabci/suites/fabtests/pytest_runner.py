@@ -7,14 +7,16 @@ import re
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fabci.config.providers import Provider
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder
+from fabci.execution.host import Host
 from fabci.execution.process_tree import GRACE
 from fabci.execution.relay import RelayOptions, relay
+from fabci.execution.stacks import stacks_output
 from fabci.execution.supervisor import Process
 from fabci.logs.attribution import suite_cases
 from fabci.logs.diagnostics import IN_A_PROGRAM
@@ -37,6 +39,7 @@ from fabci.suites.fabtests.pytest_tree import PytestTree, is_device_marker
 from fabci.suites.fabtests.selection import SelectedNames, excludes_for
 from fabci.suites.logs import keep_copy
 from fabci.suites.shards import Shard
+from fabci.suites.wrapper import Wrapper
 
 _NAME = "runfabtests.py"
 _COLLECTION_TIMEOUT = 300.0
@@ -68,6 +71,10 @@ class PytestRunner:
     """The error or signal that ended runfabtests.py early."""
     _confirmed_failures: set[str] = field(default_factory=set)
     """Tests after whose failure every host still answered, so a lost host is not the cause."""
+    _names_in_shard: list[str] | None = None
+    """Collected once, however often the tests are repeated."""
+    _stacks: dict[str, list[Output]] = field(default_factory=dict)
+    """For each test that has timed out, the stacks of its commands."""
 
     def __post_init__(self) -> None:
         context, options = self.context, self.context.settings.fabtests
@@ -88,16 +95,19 @@ class PytestRunner:
         context.supervisor.secrets.learn(self._command.env_on_hosts)
 
     def preview(self) -> list[str]:
+        if wrapper := Wrapper.of(self.context.settings):
+            self._command = replace(self._command, wrapper=wrapper.shell_code(Path("LOGS")))
         forwarded = Command([], self._command.env_on_hosts)
         command = self._command.run_command(Path("SCRATCH"), "RELAY:PATH")
         return [f"# on the hosts: {str(forwarded).strip()}", str(command)]
 
     def run(self, recorder: Recorder, reproduce: Callable[[str], str]) -> None:
         recorder.note_hosts()
-        with self.context.supervisor.scratch() as scratch:
-            names_in_shard = self._select(scratch, recorder.logs / "collection.log")
-            recorder.plan(names_in_shard, self.shard.properties)
-            if not (wanted := list(filter(recorder.wants, names_in_shard))):
+        with self.context.supervisor.scratch() as scratch, self._wrapped(recorder.logs):
+            if self._names_in_shard is None:
+                self._names_in_shard = self._select(scratch, recorder.logs / "collection.log")
+            recorder.plan(self._names_in_shard, self.shard.properties)
+            if not (wanted := list(filter(recorder.wants, self._names_in_shard))):
                 return
             (scratch / WANTED).write_text(json.dumps(wanted))
             (scratch / EXCLUDES).write_text("".join(self._exclude_lines()), encoding="utf-8")
@@ -112,8 +122,23 @@ class PytestRunner:
             cases = [case for reading in readings for case in reading.cases()]
         for case in (case for case in cases if case.outcome is Outcome.PASSED):
             case.outputs = [Output(one.role, log=one.log) for one in case.outputs]
+        for case in cases:
+            case.outputs = [*case.outputs, *self._stacks.pop(case.name, ())]
         cases += _console_diagnostics(log, readings, recorder)
         self._record(recorder, cases, wanted, reproduce)
+
+    @contextlib.contextmanager
+    def _wrapped(self, logs: Path) -> Iterator[None]:
+        """Have the commands of the block use the wrapper, if there is one."""
+        with contextlib.ExitStack() as held:
+            if wrapper := Wrapper.of(self.context.settings):
+                directory = held.enter_context(wrapper.directory(self.context, logs))
+                self._command = replace(self._command, wrapper=wrapper.shell_code(directory))
+            yield
+
+    def _note_timeout(self, test: str, host: Host, log: Path, stacks: str) -> None:
+        output = stacks_output(host.label("command"), log, stacks, self.context.report.out.path)
+        self._stacks.setdefault(test, []).append(output)
 
     def _endpoints(self) -> Endpoints:
         options, hosts = self.context.settings.fabtests, self.context.hosts
@@ -172,7 +197,9 @@ class PytestRunner:
         """Give a PATH on which `ssh` is fabci's relay to the hosts, during the block."""
         context, endpoints, hosts = self.context, self._command.endpoints, self.context.hosts
         aliases = {endpoints.client: hosts[self._uses_two_hosts], endpoints.server: hosts[0]}
-        relay_options = RelayOptions(self._command.env_on_hosts, aliases, daemons=False)
+        relay_options = RelayOptions(
+            self._command.env_on_hosts, aliases, daemons=False, on_timeout=self._note_timeout
+        )
         with relay(context.supervisor, hosts, hosts.local, logs, relay_options) as agent:
             yield f"{agent.parent}:{os.environ.get('PATH', os.defpath)}"
 

@@ -237,6 +237,7 @@ def _with_pytest_suite(
         plan,
         properties=say_not_understood(context, runner.tree.not_understood(), plan.properties),
         uses_all_hosts=True,
+        wraps_itself=True,
         preview=lambda _: runner.preview(),
         execute=execute,
         require_pass=lambda recorder: require_a_pass(context, recorder, runner.of_all_workers),

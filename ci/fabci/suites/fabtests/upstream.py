@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder
+from fabci.execution import stacks
 from fabci.execution.short_commands import check_output
 from fabci.logs.reading import Expectations, LogReading
 from fabci.model.commands import Command, Exit
@@ -44,6 +45,8 @@ def check_usage(context: Context) -> None:
         raise UsageError(
             "runfabtests.sh runs every test, one at a time: drop --fail-fast and --jobs"
         )
+    if settings.wrapper or settings.gdb:
+        raise UsageError("runfabtests.sh takes no --wrapper or --gdb. Use --runner native")
     check_addresses(_NAME, options)
 
 
@@ -160,7 +163,8 @@ class UpstreamRunner:
             context.console.warn(
                 f"{_KILL_WARNING}, other runs' too. No PID namespace is available here"
             )
-        return Command([*unshare, *command.argv], command.env, scratch)
+        env = {**command.env, **stacks.stand_in_for_timeout(scratch, command.env["PATH"] or "")}
+        return Command([*unshare, *command.argv], env, scratch)
 
     def _execute(self, context: Context, command: Command, log: Path) -> Exit | None:
         """Return how the script ended, or None if fabci received a signal."""
@@ -173,7 +177,7 @@ class UpstreamRunner:
                 context,
                 _NAME,
                 self.builder,
-                lambda: context.supervisor.run(command, log, limit),
+                lambda: context.hosts.local.run(command, log, limit),
                 cores_per_side=max(test.cores_per_side for test in tests),
             )
         except Interrupted:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import signal
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -12,6 +12,7 @@ from fabci.context.context import Context
 from fabci.execution.backtraces import discard_cores, protect_from_core_dump
 from fabci.execution.host import Host, RunningProcess
 from fabci.execution.signals import POLL
+from fabci.execution.terminal import start_on_terminal
 from fabci.logs.attribution import REPORT, LogDiagnostics, suite_cases
 from fabci.logs.cursor import Cursor
 from fabci.logs.decoding import BLOCK, clean_text
@@ -23,8 +24,7 @@ from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 from fabci.model.text import excerpt
 from fabci.suites.gtest.program import GtestProgram
 
-_CORE_DUMP_TIMEOUT = 30.0
-"""Seconds that a hung process gets to write its core file."""
+ROLE = "test"
 
 
 class GtestBatch:
@@ -38,12 +38,14 @@ class GtestBatch:
         names: Sequence[str],
         log: Path,
         record: Callable[[Case], bool],
-        accepted: Sequence[AcceptedDiagnostic] = (),
+        accepted: Sequence[AcceptedDiagnostic],
+        wrapper_files: Path,
     ) -> None:
         """`record` is called with each case, and returns whether to go on."""
+        self._stem = wrapper_files / log.stem
         self._context, self._program, self._log, self._record = context, program, log, record
         self._host, self._names = host, names
-        self._role = host.label("test")
+        self._role = host.label(ROLE)
         self._log_name = str(log.relative_to(context.report.out.path))
         self._waiting = dict.fromkeys(names)
         self._starts: dict[str, float] = {}
@@ -71,14 +73,16 @@ class GtestBatch:
     def _run_process(self) -> None:
         context, host, began = self._context, self._host, time.time()
         with contextlib.ExitStack() as held:
-            command = self._program.run_command(self._names)
+            command = self._program.run_command(self._names, self._stem)
             cwd = command.cwd
             if not cwd or (host.name and host.check_output("test", "-d", cwd) is None):
                 cwd = held.enter_context(host.scratch())
             command = protect_from_core_dump(dataclasses.replace(command, cwd=cwd))
             script = f"#!/bin/sh\n{context.supervisor.secrets.mask(str(command))}\n"
             self._log.with_suffix(".sh").write_text(script, errors="surrogateescape")
-            with self._progress_line, host.start(command, self._log) as process:
+            is_debugged = self._program.wrapper and self._program.wrapper.debugged
+            start = functools.partial(start_on_terminal, host) if is_debugged else host.start
+            with self._progress_line, start(command, self._log) as process:
                 process.await_start()
                 text = clean_text(self._output(process), context.supervisor.secrets, "utf-8")
                 text = self._diagnostics.watch(text)
@@ -143,13 +147,7 @@ class GtestBatch:
 
     def _stop_hung(self, process: RunningProcess) -> None:
         host, self._hung = self._host, True
-        if not self._program.is_under_valgrind:
-            self._stack = host.stack_of_hung(process)
-        if not self._stack:  # SIGQUIT leaves a core file, or makes valgrind print the stack
-            process.send(signal.SIGQUIT)
-            host.wait(
-                lambda: process.exit, min(_CORE_DUMP_TIMEOUT, max(2.0, self._program.timeout))
-            )
+        (self._stack,) = host.take_stacks([process])
         process.stop()
         host.check()
 
@@ -163,7 +161,7 @@ class GtestBatch:
             text = next((one.excerpt for one in case.outputs if one.role != REPORT), "")
             output.excerpt, output.backtrace = text, self._stack if status else ""
         if case.outcome.bad and case.name in self._names:
-            output.command = str(self._program.run_command([case.name]))
+            output.command = str(self._program.run_command([case.name], self._stem))
         case.outputs = [output, *[one for one in case.outputs if one.role == REPORT]]
         return self._record(case)
 
@@ -172,6 +170,10 @@ class GtestBatch:
         what = (
             f"timed out after {self._program.timeout:g} s" if self._hung else f"ended with {ended}"
         )
+        if output.global_skip and not output.is_cut_short:
+            for name in list(self._waiting):
+                del self._waiting[name]
+                self._report(Case(name, Outcome.SKIPPED, output.global_skip))
         is_explained = self._blame_running_test(output, unfinished, what, ended)
         is_explained = is_explained or self._blame_waiting_tests(output, what, ended)
         reports = [one for one in self._diagnostics.outside_tests() if one.kind in IN_A_PROGRAM]

@@ -13,6 +13,7 @@ from fabci.logs.gtest_list import UnreadableListing, filter_for, listed_tests, t
 from fabci.model.commands import Command
 from fabci.model.errors import FabciError, UsageError
 from fabci.model.text import excerpt, printable
+from fabci.suites.wrapper import Wrapper
 
 VALGRIND = (
     *("valgrind", "--tool=memcheck", "--leak-check=full", "--track-origins=yes"),
@@ -33,6 +34,16 @@ _UNSET = dict.fromkeys(
         *_BAZEL_VARIABLES,
     ]
 )
+_REPLACED_VARIABLES = {
+    "GTEST_TOTAL_SHARDS": ("1", "--nworkers"),
+    "GTEST_SHARD_INDEX": ("0", "--worker"),
+    "GTEST_REPEAT": ("1", "--repeat or --until-fail"),
+    "GTEST_SHUFFLE": ("0", "--shuffle"),
+    "GTEST_RANDOM_SEED": ("0", "--seed"),
+    "GTEST_FAIL_FAST": ("0", "--fail-fast"),
+    "GTEST_OUTPUT": ("", "junit.xml in the output directory"),
+}
+"""The value with which each changes nothing, and what takes its place."""
 _RUN_DISABLED = "also_run_disabled_tests"
 
 _MIN_LISTING_TIMEOUT = 60.0
@@ -52,6 +63,8 @@ class GtestProgram:
     """Words that go before the command when tests are run, such as valgrind and its flags."""
     seed: int | None = None
     """The seed to shuffle the tests with. None keeps their order."""
+    wrapper: Wrapper | None = None
+    """It goes between the launcher and the command."""
 
     def __post_init__(self) -> None:
         for word in self.command.argv[1:]:
@@ -81,12 +94,24 @@ class GtestProgram:
         flags += ["--gtest_list_tests", *([f"--gtest_filter={self.filter}"] if self.filter else [])]
         return self._with_argv([*self.command.argv, *flags])
 
-    def run_command(self, names: Sequence[str]) -> Command:
+    def run_command(self, names: Sequence[str], stem: Path = Path("wrapper")) -> Command:
+        """Return the command that runs some tests. `stem` starts the paths of a wrapper's files."""
         flags = ["--gtest_shuffle", f"--gtest_random_seed={self.seed}"] if self.seed else []
         if self._switch(_RUN_DISABLED) is None and self.runs_disabled_tests:
             flags.append(f"--gtest_{_RUN_DISABLED}")  # a host does not inherit the variable
         flags.append(f"--gtest_filter={filter_for(names)}")
-        return self._with_argv([*self.launcher, *self.command.argv, *flags])
+        command = self._with_argv([*self.command.argv, *flags])
+        command = self.wrapper.around(command, stem) if self.wrapper else command
+        return dataclasses.replace(command, argv=[*self.launcher, *command.argv])
+
+    def ignored_variables(self) -> list[str]:
+        """Return a warning for each of googletest's variables that is set, and has no effect."""
+        given = {**os.environ, **self.command.env}
+        return [
+            f"{name} is ignored, as fabci runs tests in batches. Use {flags}"
+            for name, (default, flags) in _REPLACED_VARIABLES.items()
+            if given.get(name) not in (None, "", default)
+        ]
 
     def _switch(self, name: str) -> bool | None:
         """Whether the arguments turn one of googletest's switches on, or None if they lack it."""

@@ -4,7 +4,10 @@ The tests are grouped so that few processes are started, and all cores finish at
 time.
 """
 
+import contextlib
+import dataclasses
 import itertools
+import math
 import os
 import random
 import shutil
@@ -22,16 +25,18 @@ from fabci.execution.host import Host
 from fabci.execution.pool import Pool
 from fabci.logs.gtest_list import filter_for, is_disabled, matches
 from fabci.model.commands import Command, Side, Test
-from fabci.model.errors import HostError, MissingInput, MissingPart
+from fabci.model.errors import HostError, MissingInput, MissingPart, UsageError
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, tally
 from fabci.suites.cells import cell_of_program
-from fabci.suites.gtest.batch import GtestBatch
+from fabci.suites.gtest.batch import ROLE, GtestBatch
 from fabci.suites.gtest.program import VALGRIND, GtestProgram, list_tests
 from fabci.suites.naming import name_suite
+from fabci.suites.repetitions import repeat
 from fabci.suites.shards import DurationHistory, Shard, balance, estimates
+from fabci.suites.wrapper import Wrapper
 
 _VALGRIND_START_UP = 20
-"""Roughly how many times slower a process starts under valgrind."""
+"""Roughly how many times slower a process starts under valgrind, or at most under a wrapper."""
 
 _MAX_TESTS = 500
 """The size of a batch is limited because googletest tries each name in a filter on every test."""
@@ -131,14 +136,18 @@ def run_gtest(context: Context, suite: GtestSuite) -> bool:
 
     Return whether any test passed or failed, or went to another worker.
     """
+    properties = dict(suite.properties)
+    if wrapper := Wrapper.of(context.settings):
+        context, suite = wrapper.mark(context, properties), _under(wrapper, suite)
     program = suite.program
     context.supervisor.secrets.learn(program.command.env)
+    for warning in program.ignored_variables():
+        context.console.warn(warning)
     if context.dry_run:
         context.console.say(
             f"# {suite.name}\n{program.list_command()}\n{program.run_command(['TESTS'])}"
         )
         return True
-    properties = dict(suite.properties)
     properties |= {"seed": str(program.seed)} if program.seed else {}
     properties |= {"filter": program.filter} if program.filter else {}
     with open_suite(context, suite.name, properties) as recorder:
@@ -160,7 +169,12 @@ def run_gtest(context: Context, suite: GtestSuite) -> bool:
             context.console.note(f"   shuffled with --seed {program.seed}")
         for name in skipped:
             recorder.add(Case(name, Outcome.SKIPPED, left_out[name], time.time()), one_of_many=True)
-        _BatchRunner(context, suite, recorder).run(due, start_up)
+        if wrapper and due:
+            wrapper.check_selection([[ROLE]] * len(due))
+            wrapper.check_hosts(context)
+        repeat(
+            context, recorder, lambda once: _BatchRunner(context, suite, once).run(due, start_up)
+        )
         counts = tally(recorder.suite.cases)
         recorder.suite.may_be_empty = suite.may_be_empty or (suite.may_all_skip and bool(enabled))
         if not (counts.passed or counts.bad or recorder.suite.may_be_empty):
@@ -169,6 +183,15 @@ def run_gtest(context: Context, suite: GtestSuite) -> bool:
             is_a_shard = len(in_shard) < len(enabled)
             recorder.nothing_passed(cause, suite.reproduce(None), is_a_shard=is_a_shard)
         return bool(counts.passed or counts.bad) or len(in_shard) < len(enabled)
+
+
+def _under(wrapper: Wrapper, suite: GtestSuite) -> GtestSuite:
+    """Return the suite as it runs under a wrapper, where its tests take other times."""
+    if suite.program.is_under_valgrind:
+        raise UsageError(f"{wrapper.flag} does not go with --valgrind")
+    timeout = math.inf if wrapper.debugged else suite.program.timeout
+    program = dataclasses.replace(suite.program, wrapper=wrapper, timeout=timeout)
+    return dataclasses.replace(suite, program=program, history=f"{suite.history}-{wrapper.label}")
 
 
 def _prepare_hosts(context: Context, suite: GtestSuite) -> None:
@@ -191,8 +214,16 @@ class _BatchRunner:
         self._reported: set[str] = set()
         self._hosts_used: set[str] = set()
         self._stopped = False
+        self._wrapper_files = recorder.logs
 
     def run(self, names: Sequence[str], start_up: float) -> None:
+        with contextlib.ExitStack() as held:
+            if wrapper := self._suite.program.wrapper:
+                files = wrapper.directory(self._context, self._recorder.logs)
+                self._wrapper_files = held.enter_context(files)
+            self._run_all(names, start_up)
+
+    def _run_all(self, names: Sequence[str], start_up: float) -> None:
         settings, suite = self._context.settings, self._suite
         history = DurationHistory(Path(settings.state), suite.history)
         # With --seed the batches must be the same as before, and newer durations would change them.
@@ -205,7 +236,8 @@ class _BatchRunner:
         alone, together = sorted(is_alone), [name for name in names if name not in is_alone]
         if suite.program.seed:
             random.Random(suite.program.seed).shuffle(together)
-        start_up *= _VALGRIND_START_UP if suite.program.is_under_valgrind else 1
+        is_slowed = suite.program.is_under_valgrind or suite.program.wrapper
+        start_up *= _VALGRIND_START_UP if is_slowed else 1
         try:
             batches = plan_batches(together, durations, pool.width, start_up)
             self._run_batches(pool, batches, 1, spread=True)
@@ -271,6 +303,7 @@ class _BatchRunner:
             log,
             record,
             self._recorder.accepted_diagnostics,
+            self._wrapper_files,
         ).run()
         return [*(case.name for case in suspect_skips), *left]
 

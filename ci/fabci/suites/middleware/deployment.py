@@ -15,7 +15,7 @@ from fabci.builds.delivery import build_for_hosts
 from fabci.config.suites import TrafficRule
 from fabci.context.context import Context
 from fabci.execution.machine.view import Env
-from fabci.model.commands import Command
+from fabci.model.commands import WRAPPER, Command
 from fabci.model.errors import MissingPart
 from fabci.suites import library_under_test
 from fabci.suites.fabtests.installation import FabtestsInstallation
@@ -170,7 +170,8 @@ class Deployment:
         filled = {k: v and self.fill(v) for layer in layers for k, v in layer.items()}
         env = {**self._fabric_env(), **filled, **command.env, **options.env}
         directory = Path(self.fill(suite.directory)) if suite.directory else self.work
-        argv = witnessed(self.libfabric.prefix, command.argv) if suite.witness else command.argv
+        argv = [WRAPPER, *command.argv]
+        argv = witnessed(self.libfabric.prefix, argv) if suite.witness else argv
         return Command(argv, env, command.cwd or directory)
 
     def under_launcher(

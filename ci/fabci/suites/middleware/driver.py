@@ -148,10 +148,10 @@ class _CellRunner:
             self._shard.properties,
             uses_all_hosts=True,  # hosts_for_suite has chosen them
             reproduce=self._reproduce,
-            preview=lambda _: [
+            preview=lambda final: [
                 f"# {self._name}",
                 *(f"{command}  # on each host" for command in _preparations(deployment)),
-                *(preview(item, context.hosts.names) for item in items),
+                *(preview(item, context.hosts.names) for item in final),
             ],
             set_up=functools.partial(self._prepare_hosts, deployment) if needs_hosts else None,
         )

@@ -374,7 +374,11 @@ class UcxDriver:
             preparations=builder.preparations,
             cpus=self.job.cpus,
             reproduce=reproduce,
-            preview=lambda _: [f"# {plan.name}", *map(preview, (*builder.preparations, *items))],
+            has_tools=True,
+            preview=lambda final: [
+                f"# {plan.name}",
+                *map(preview, (*builder.preparations, *final)),
+            ],
             set_up=set_up,
             collect=lambda recorder: batches.record(
                 recorder, len(items) + len(builder.preparations)

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from fabci.execution.machine.view import Env
-from fabci.model.commands import CLIENT, SERVER, SSH, Test
+from fabci.model.commands import CLIENT, SERVER, SSH, WRAPPER, Test
 from fabci.model.errors import MissingPart
 from fabci.suites.plan import Item, NotRun
 from fabci.suites.ucx import facts, perftest
@@ -124,5 +124,5 @@ def _launch(
     as_root = ["--allow-run-as-root"] if builder.job.machine.is_root else []
     launcher = [*_MPIRUN, *components, *place, *as_root, "--oversubscribe", "-np", str(ranks)]
     return dataclasses.replace(
-        builder.single(name, *launcher, *exports, *argv), cores_per_side=ranks
+        builder.single(name, *launcher, *exports, WRAPPER, *argv), cores_per_side=ranks
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from packaging.version import Version
 
 from fabci.execution.machine.view import Env, version_in
-from fabci.model.commands import FAILING_CODES, Expect
+from fabci.model.commands import FAILING_CODES, WRAPPER, Expect
 from fabci.model.errors import MissingPart
 from fabci.suites.gtest.program import VALGRIND, GtestProgram
 from fabci.suites.plan import Item
@@ -122,9 +122,9 @@ def watchdog(builder: UcxTestBuilder, times: Sequence[int] = (5, 60, 300)) -> It
     limit, sleep, expected = times
     env = {"WATCHDOG_GTEST_TIMEOUT_": str(limit), "WATCHDOG_GTEST_SLEEP_TIME_": str(sleep)}
     name = "test_watchdog.watchdog_timeout"
-    command = dataclasses.replace(GtestRun(name, env).program(builder), seed=None).run_command(
-        [name]
-    )
+    program = GtestRun(name, env).program(builder)
+    program = dataclasses.replace(program, seed=None, launcher=[*program.launcher, WRAPPER])
+    command = program.run_command([name])
     test = builder.single(
         "watchdog", *command.argv, env=command.env, review=output_matches(_WATCHDOG_MESSAGE)
     )
@@ -136,6 +136,8 @@ def valgrind(job: UcxJob) -> Env:
     """Return the variables for a valgrind that is new enough, loading its module if need be."""
     if reason := job.why_no_valgrind:
         raise TurnedOff(f"valgrind: {reason}")
+    if job.settings.wrapper or job.settings.gdb:
+        raise TurnedOff("valgrind: it does not go with --wrapper or --gdb")
     found = version_in(job.machine.check_output("valgrind", "--version") or "")
     if found and found >= _OLDEST_VALGRIND:
         return {}
