@@ -49,6 +49,23 @@ def test_counts_need_no_build_later_and_stay_out_of_the_cache(ws, system, compil
     assert hits(ws, "main.c")
 
 
+def test_code_that_is_never_loaded_counts_until_it_is_deleted(ws):
+    source = planted_project(ws)
+    makefile = (source / "Makefile").read_text()
+    ws.write("demo/Makefile", f"all: demo $(patsubst %.c,%.o,$(wildcard idle.c))\n{makefile}")
+    idle = ws.write("demo/idle.c", "int idle(void) { return 0; }\n")
+    run_sides(ws, "0")
+    ws.run("coverage")
+    assert hits(ws, "idle.c") == {1: 0}
+    idle.unlink()
+    ws.write("demo/lib/demo.c", f"\n{LIBRARY}")
+    ws.run("new-report")
+    run_sides(ws, "0")
+    ws.run("coverage")
+    assert not hits(ws, "idle.c")
+    assert [hits(ws)[line + 1] for line in SIDES] == [1, 0, 0]
+
+
 def test_cells_shards_and_other_reports_add_up_and_a_repeat_does_not(ws):
     require("clang")
     planted_project(ws)

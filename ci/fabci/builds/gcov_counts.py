@@ -37,8 +37,7 @@ from fabci.results.report_file import INTERNAL_DIR
 MERGE_OPTIONS = ("--merge-mode-functions=merge-use-line-min",)
 """Under #ifdef, a function may start on another line in each cell."""
 _TREES = ("source", "build")
-_PROBES = re.compile(r"conftest[^/]*$|/CMakeFiles/(\d[^/]*|CMakeTmp|CMakeScratch)/")
-"""The notes that are left from configure's and CMake's tests of the compiler."""
+_COMPILED_FILE = re.compile(rb"([^/\0-\x1f]+\.(?:c|cc|cpp|cxx|C|cu|[fF](?:90)?))\0")
 _ODD_HITS = ("negative", "suspicious")
 """A process that is stopped leaves counts that do not add up, and busy loops count billions."""
 _STAMP = slice(8, 12)
@@ -230,9 +229,14 @@ def _stage(entry: CacheEntry, counts: _Counts, alias: Path, stage: Path) -> None
     """Make a copy of the entry for each host, with the notes and that host's counts."""
     roots = {os.fsencode(root) for of_host in counts.values() for _, root in of_host.values()}
     # Code that no test has loaded has notes and no counts. It belongs in the totals.
-    every = (path for tree in _TREES for path in (entry.path / tree).rglob("*.gcno"))
-    unused = {path.relative_to(entry.path) for path in every if not _PROBES.search(str(path))}
-    unused = unused.difference(*counts.values())
+    files = [path.relative_to(entry.path) for t in _TREES for path in (entry.path / t).rglob("*")]
+    names = {os.fsencode(path.name) for path in files}
+    unused = [
+        notes
+        for notes in {path for path in files if path.suffix == ".gcno"}.difference(*counts.values())
+        # configure's tests, and files that were deleted after an earlier build, leave notes too.
+        if not names.isdisjoint(_COMPILED_FILE.findall((entry.path / notes).read_bytes()))
+    ]
     for number, of_host in enumerate(counts.values()):
         copy = stage / str(number)
         _link_sources(entry, copy)
