@@ -161,6 +161,8 @@ class Mpi(Struct, frozen=True):
     """The implementation. By default it is the name of this table."""
     home: FilePath | None = None
     recipe: Text | None = None
+    provider_mode: dict[str, Text] = {}
+    """The mode in which the recipe is built for a provider, or for `any`."""
     module: Text | None = None
     preload: bool = False
     args: Words = []
@@ -179,6 +181,10 @@ class SuiteTest(Struct, frozen=True):
     cadence: Literal["always", "weekly", "change", "never"] = "always"
     hosts: Count = 1
     """The smallest number of hosts that it can run on."""
+    hosts_by_name: bool = False
+    """The hosts get their ranks in the order of their names, which must differ."""
+    optional: bool = False
+    """It is a skip if its program is missing, as in an older version of the suite."""
     ranks: Count | None = None
     ppn: Count | None = None
     env: Environment = {}

@@ -16,6 +16,11 @@ def open_mpi_5_home(tmp_path_factory):
     return from_conda_forge(tmp_path_factory.mktemp("conda") / "ompi5", "openmpi=5")
 
 
+@pytest.fixture(scope="session")
+def mpich_5_home(tmp_path_factory):
+    return from_conda_forge(tmp_path_factory.mktemp("conda") / "mpich5", "mpich=5")
+
+
 class Middleware:
     """Runs suites on the stand-ins. Their devices are taken to be there."""
 

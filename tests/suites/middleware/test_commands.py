@@ -75,12 +75,33 @@ def test_osu_runs_each_program_with_its_ranks_and_keeps_the_figures(middleware, 
     middleware("osu", says=OMPI_TCP + samples.OSU, code=1)
     assert ws.outcomes() == {
         "pt2pt osu_bw": "passed",
+        "congestion *": "skipped",
         "collective osu_bcast": "passed",
         "one-sided osu_put_bw": "skipped",
         "startup *": "error",
     }
     bcast = ws.cases()["collective osu_bcast"]
     assert bcast["reason"].startswith("4 ranks") and len(bcast["measurements"]) == 6
+
+
+def test_osus_congestion_programs_get_their_hosts_in_the_order_of_the_names(middleware):
+    middleware.install(f"{OSU}/congestion/osu_bw_fan_in", f"{OSU}/pt2pt/osu_bw")
+    flags = ["--filter", "osu_bw", "--mpi", "mpich", "--hosts"]
+    plain, fan_in = middleware.commands("osu", *flags, "n9,n10")
+    assert "-hosts n9,n10 -localhost n9 " in plain
+    assert "-n 4 -ppn 2 -hosts n10,n9 -localhost n10 " in fan_in
+    assert fan_in.endswith("osu_bw_fan_in'  # on n10")
+    assert (
+        "needs 2 hosts with different names" in middleware("osu", *flags, "a,a", "--dry-run").text
+    )
+
+
+def test_an_optional_test_is_skipped_without_its_programs(middleware, ws):
+    middleware.install(f"{OSU}/pt2pt/osu_bw")
+    toml = "[suites.osu.tests.congestion]\nhosts = 1"
+    middleware("osu", "--filter", "osu_bw|congestion", says=OMPI_TCP + samples.OSU, toml=toml)
+    case = ws.cases()["congestion *"]
+    assert case["outcome"] == "skipped" and case["reason"].endswith("does not exist")
 
 
 @pytest.mark.parametrize(
@@ -135,13 +156,73 @@ def test_sandia_openshmem(middleware, ws):
     assert sorted(ws.outcomes().values()) == ["passed", *["skipped"] * 6]
 
 
+def test_sandia_openshmem_is_built_in_the_mode_that_the_provider_needs(ws, site):
+    flags = ["run-middleware", "--test", "shmem", "--prefix", site / "ofi", "--dry-run"]
+    ws.write("sos/configure", "", 0o755)
+    ws.write("fabci.toml", 'recipes.sos.source = "sos"\n')
+    shown = ws.run(*flags, "--providers", "verbs-rxm,tcp").stdout
+    verbs, tcp = re.findall(r".*/configure .*--with-ofi=.*", shown)
+    assert "--enable-ofi-mr=basic" in verbs and "--enable-ofi-mr" not in tcp
+    ws.write("fabci.toml", 'mpis.sos.provider_mode.any = "basic"\n')
+    assert 'Did you mean "basic-mr"?' in ws.run(*flags, code=2).stderr
+
+
+@pytest.mark.parametrize(("provider", "value"), [("shm", 1), ("tcp", 0)])
+def test_oneccls_switch_for_shm_is_on_only_for_that_provider(middleware, provider, value):
+    (line,) = middleware.commands("oneccl", "--provider", provider, "--path", "ccl=/ccl")
+    assert f" CCL_ATL_SHM={value} " in line
+
+
+CART_YAML = """ENV:
+  default:
+    - {interface}: "eth0"
+env_{provider}: !mux
+  sm:
+    {provider}: "sm"
+  ofi_tcp:
+    {provider}: "ofi+tcp"
+timeout: 600
+"""
+
+
+def install_daos(middleware, text):
+    middleware.install("lib/daos/TESTING/ftest/launch.py")
+    (middleware.home / "prereq/debug").mkdir(parents=True)
+    return middleware.ws.write(f"{middleware.home}/lib/daos/TESTING/ftest/cart/iv/a.yaml", text)
+
+
+@pytest.mark.parametrize(
+    ("provider", "interface", "flags"),
+    [
+        ("D_PROVIDER", "D_INTERFACE", ["--interface", "lo"]),
+        ("CRT_PHY_ADDR_STR", "OFI_INTERFACE", []),
+    ],
+)
+def test_carts_tests_get_the_provider_in_copies_of_their_files(
+    middleware, provider, interface, flags
+):
+    file = install_daos(
+        middleware, text := CART_YAML.format(provider=provider, interface=interface)
+    )
+    said = "RESULTS    : PASS 1 | ERROR 0 | FAIL 0 | SKIP 0 | WARN 0 | INTERRUPT 0\n"
+    flags = ["--filter", "server-client iv", "--provider", "tcp-rxm", *flags]
+    middleware("daos", *flags, says=said)
+    assert file.read_text() == text
+    assert file.with_suffix(".fabci-tcp.yaml").read_text() == (
+        text.replace(f'  sm:\n    {provider}: "sm"\n', "")
+        .replace("ofi+tcp", "ofi+tcp;ofi_rxm")
+        .replace("eth0", "lo" if "lo" in flags else "eth0")
+    )
+    file.write_text(text.replace(provider, "A_LATER_NAME"))
+    assert "fabci finds no provider in" in middleware("daos", *flags, says=said, code=1).text
+
+
 @pytest.mark.parametrize(
     ("counts", "code"),
     [("2 | ERROR 0 | FAIL 0", 0), ("1 | ERROR 1 | FAIL 0", 1), ("0 | ERROR 0 | FAIL 0", 1)],
 )
 def test_daos(middleware, ws, site, counts, code):
-    middleware.install("lib/daos/TESTING/ftest/launch.py")
-    (middleware.home / "prereq/debug").mkdir(parents=True)
+    install_daos(middleware, CART_YAML.format(provider="D_PROVIDER", interface="D_INTERFACE"))
     said = f"RESULTS    : PASS {counts} | SKIP 0 | WARN 0 | INTERRUPT 0 | CANCEL 0\n"
     middleware("daos", "--filter", "corpc", says=said, code=code)
     assert (middleware.home / "prereq/debug/ofi").readlink() == site / "ofi"
@@ -149,13 +230,11 @@ def test_daos(middleware, ws, site, counts, code):
 
 
 def test_daos_commands(middleware):
-    lines = middleware.commands("daos", "--hosts", "a,b", "--provider", "verbs-rxm")[1:]
-    assert len(lines) == 12 and all(
-        "CRT_PHY_ADDR_STR='ofi+verbs;ofi_rxm'" in line for line in lines
-    )
-    assert (
-        "./launch.py -s cart,iv,two_node --test_servers=a,b --test_clients=a  # on a" in lines[-2]
-    )
+    shown = middleware.commands("daos", "--hosts", "a,b", "--provider", "verbs-rxm")
+    launch = "./launch.py '--provider=ofi+verbs;ofi_rxm' --yaml_extension=fabci-verbs -s cart,"
+    lines = [line.partition(launch)[2] for line in shown if launch in line]
+    assert len(lines) == 12
+    assert lines[-2] == "iv,two_node --test_servers=a,b --test_clients=a  # on a"
 
 
 @pytest.mark.parametrize("hosts", ["a", "a,b"])

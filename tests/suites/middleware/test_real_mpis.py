@@ -71,13 +71,49 @@ def test_imb_under_intel_mpi(run):
         assert cases[name]["reason"].startswith(CLOSED) and cases[name]["measurements"]
 
 
-@pytest.mark.parametrize("mpi", ["mpich", "impi"])
-def test_a_slice_of_mpichs_suite(run, mpi):
+@pytest.mark.parametrize("mpi", ["mpich", "impi", "mpich5"])
+def test_a_slice_of_mpichs_suite(run, real, request, mpi):
+    if mpi == "mpich5":  # it also has UCX, which it prefers, and an RPATH to its own libfabric
+        home = request.getfixturevalue("mpich_5_home")
+        with (real.path / "fabci.toml").open("a") as settings:
+            print(f'[mpis.mpich5]\nkind = "mpich"\nhome = "{home}"', file=settings)
+            print('preload = true\nenv.MPICH_CC = "gcc"', file=settings)
     chosen = r"^(pt2pt/(sendrecv2|probenull)|init/(exitst1|initstat)|coll/allred2 4|rma/win_info )"
     cases = run("mpichtestsuite", "--mpi", mpi, "--filter", chosen)
     outcomes = {name.split()[0]: case["outcome"] for name, case in cases.items()}
     assert outcomes.pop("rma/win_info") == "skipped"
     assert list(outcomes.values()) == ["passed"] * 5
+
+
+PLACES = """#include <mpi.h>
+#include <stdio.h>
+int main(void) {
+    char host[MPI_MAX_PROCESSOR_NAME];
+    int rank, length;
+    MPI_Init(NULL, NULL);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Get_processor_name(host, &length);
+    printf("rank %d is on %s\\n", rank, host);
+    return MPI_Finalize();
+}
+"""
+
+
+@pytest.mark.parametrize("mpi", ["ompi", "impi"])
+def test_ranks_follow_the_hosts_names_where_a_test_needs_it(run, real, mpi):
+    real.write("places/places.c", PLACES)
+    real.write("places/Makefile", "places: places.c\n")
+    with (real.path / "fabci.toml").open("a") as settings:
+        settings.write("""
+            recipes.places = { system = "make", source = "places", mpi = true, \
+make = ["places"], copy.bin = ["places"] }
+            [suites.places]
+            recipe = "places"
+            ppn = 2
+            passes = ["rank 0 is on h1", "rank 1 is on h1", "rank 2 is on h2", "rank 3 is on h2"]
+            tests.sorted = { command = "{home}/bin/places", hosts_by_name = true }
+        """)
+    assert run("places", "--mpi", mpi, "--hosts", "h2,h1")["sorted"]["outcome"] == "passed"
 
 
 def test_an_openshmem_program(run):
@@ -91,6 +127,14 @@ def test_oneccl(run, tmp_path):
     ccl = from_pypi(tmp_path / "ccl", "oneccl", "oneccl-devel")
     case = run("oneccl", "--path", f"ccl={ccl}")["allreduce"]
     assert case["reason"].startswith(USED) and traced_bytes(case) > 0
+
+
+def test_oneccl_on_shm(real, intel_mpi_home, tmp_path):
+    ccl = from_pypi(tmp_path / "ccl", "oneccl", "oneccl-devel")
+    flags = ["--provider", "shm", "--path", f"ccl={ccl}", "--mpi-home", intel_mpi_home]
+    real.run("run-middleware", "--test", "oneccl", "--timeout", "5m", *flags)
+    case = real.cases("oneccl(")["allreduce"]
+    assert "through shm; traffic seen" in case["reason"] and traced_bytes(case) > 0
 
 
 def test_open_mpi_5_with_an_rpath_to_its_own_libfabric(run, real, open_mpi_5_home):

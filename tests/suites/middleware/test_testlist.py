@@ -119,6 +119,26 @@ libfabric provider: tcp;ofi_rxm - ::1/128
 MAXIMUM TAG: 2147483648
 ======================================
 """
+SUMMARY_5 = """==== Various sizes and limits ====
+sizeof(MPIDI_per_vci_t): 128
+==== collective selection ====
+MPIR_CVAR_DEVICE_COLLECTIVES: percoll
+MPIR: MPII_coll_generic_json
+MPID/shm: MPIDI_POSIX_coll_generic_json
+MPID/shm (GPU): MPIDI_POSIX_coll_generic_json
+==== OFI dynamic settings ====
+num_vcis: 1
+======================================
+MPICH 5.0.2 -  - Fri Sep 25 20:45:26 UTC 2026
+error checking    : enabled
+thread level      : MPI_THREAD_SINGLE
+threadcomm        : enabled
+==== data structure summary ====
+sizeof(MPIR_Comm): 1832
+================================
+"""
+MIXED_UP = "".join(sorted(2 * SUMMARY_5.splitlines(keepends=True), reverse=True))
+ALLOCATIONS = "  CLASS\t  MAX ALLOCATED\t CURR ALLOCATED\n MPL_MEM_COMM\t  8\t  0\t  8\t  1\n"
 PASS = " No Errors\n"
 
 
@@ -129,6 +149,11 @@ PASS = " No Errors\n"
         ("", f"{SUMMARY}[0] No errors\r\n", None),
         ("", f"[0] MPI startup(): libfabric provider: tcp\n{PASS}", None),
         ("", f"[n1:7] ../mtl_ofi_component.c:337: mtl:ofi:prov: tcp\n[1,0]<stdout>:{PASS}", None),
+        ("", f"Global config file: /etc/mpich.conf\n{SUMMARY_5}{PASS}{ALLOCATIONS}", None),
+        ("", SUMMARY_5.replace("threadcomm ", "a later one") + PASS, None),
+        ("", MIXED_UP + PASS, None),
+        ("", f"{SUMMARY_5}rank 1: wrong\n{PASS}", "unexpected output: rank 1: wrong"),
+        ("", f"MPI_Send: failed\n{SUMMARY_5}{PASS}", "unexpected output: MPI_Send: failed"),
         ("", "", 'it did not print "No Errors"'),
         ("", SUMMARY, 'it did not print "No Errors"'),
         ("", PASS * 2, "unexpected output: No Errors"),

@@ -241,15 +241,18 @@ class SandiaShmemPaths(DataPaths):
 class OneCclPaths(DataPaths):
     """oneCCL, which has the provider shm and, between GPUs, the algorithm `topo`.
 
-    Turning `topo` off also turns off the SYCL kernels, which work the same way.
+    Turning `topo` off also turns off the SYCL kernels, which work the same way. If shm is the
+    provider under test, oneCCL refuses to start unless its switch for shm is on.
     """
 
     @property
     def switches(self) -> Mapping[str, str]:
-        return {"CCL_ATL_SHM": "0", "CCL_TOPO_ALGO": "0"}
+        return {"CCL_ATL_SHM": "1" if self.provider.core == "shm" else "0", "CCL_TOPO_ALGO": "0"}
 
     def open_paths(self, reports: RankReports, output: str) -> Iterator[OpenPath]:
         paths = {"CCL_ATL_SHM": "the provider shm", "CCL_TOPO_ALGO": "copies between GPUs"}
+        if self.provider.core == "shm":
+            del paths["CCL_ATL_SHM"]
         for name, path in paths.items():
             if name in reports.changed and reports.ranks_share_a_host:
                 yield self._opened_by(name, reports, path)

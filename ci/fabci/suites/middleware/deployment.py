@@ -61,7 +61,7 @@ class Deployment:
         if context.settings.middleware.launcher != "srun":  # a login node has no devices
             library_under_test.require_devices(context, [cell.provider.core, *cell.suite.devices])
         libfabric = library_under_test.libfabric(context)
-        mpi = find_mpi(context, cell.mpi, libfabric) if cell.mpi else None
+        mpi = find_mpi(context, cell.mpi, libfabric, cell.mpi_mode) if cell.mpi else None
         deployment = cls(context, cell, nodes, libfabric, mpi)
         deployment._define_placeholders()
         return deployment
@@ -69,6 +69,13 @@ class Deployment:
     @property
     def host_count(self) -> int:
         return len(self.nodes or self.context.hosts.names) or 1
+
+    @property
+    def host_names(self) -> Sequence[str]:
+        """What each host calls itself. A dry run and srun know only the names that were given."""
+        if self.nodes or self.context.dry_run:
+            return self.nodes or self.context.hosts.names
+        return [host.facts.hostname for host in self.context.hosts]
 
     def fill(self, text: str, more: Mapping[str, str] | None = None) -> str:
         values = {**self.values, **(more or {})}
@@ -183,21 +190,26 @@ class Deployment:
         *,
         alone: bool,
         more: Sequence[str] = (),
+        by_name: bool = False,
     ) -> Command:
         """Return the command that starts `ranks` copies of `command`, with `ppn` on each host.
 
-        Ranks are bound to cores only if the test runs `alone` and there are cores for all.
+        Ranks are bound to cores only if the test runs `alone` and there are cores for all. With
+        `by_name`, the hosts get their ranks in the order of their names.
         """
         assert self.mpi
         context, options = self.context, self.context.settings.middleware
         is_srun, is_real = options.launcher == "srun", not context.dry_run
         hosts = [h.address for h in context.hosts.remote] if is_real and context.hosts.names else []
+        hosts = list(self.nodes or hosts or context.hosts.names)
+        if by_name and hosts:
+            hosts = [host for _, host in sorted(zip(self.host_names, hosts, strict=True))]
         job = MpiJob(
             command.argv,
             ranks,
             ppn,
             command.env,
-            self.nodes or hosts or context.hosts.names,
+            hosts,
             bind=alone and (is_srun or self._has_cores_for(ranks)),
             time_limit=limit,
             scratch=self.work,
@@ -235,6 +247,7 @@ class Deployment:
             "library": str(next(iter(libraries), prefix / "lib/libfabric.so.1")),
             "provider": str(self.cell.provider),
             "core": self.cell.provider.core,
+            "interface": context.settings.ssh.interface or "",
             "first_host": hosts[0],
             "second_host": hosts[1 % len(hosts)],
             **({"mpi": str(self.mpi.home)} if self.mpi else {}),

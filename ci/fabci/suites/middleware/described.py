@@ -11,8 +11,8 @@ from fabci.config.suites import SuiteTest
 from fabci.model import values
 from fabci.model.commands import Command, Side, Test
 from fabci.model.results import Outcome
+from fabci.suites.middleware.debug_output import DEBUG_OUTPUT
 from fabci.suites.middleware.deployment import Deployment
-from fabci.suites.middleware.mpi import DEBUG_OUTPUT
 from fabci.suites.middleware.review import OutputCheck
 from fabci.suites.middleware.selection import NameFilter
 from fabci.suites.plan import Item, NotRun
@@ -66,7 +66,8 @@ def described_tests(deployment: Deployment, name_filter: NameFilter) -> list[Ite
         if reason := name_filter.excludes(variant.name) or _reason_to_skip(deployment, test):
             items.append(NotRun(variant.name, reason))
         elif program in missing_programs and not deployment.context.dry_run:
-            items.append(NotRun(variant.name, f"{program} does not exist", Outcome.ERROR))
+            outcome = Outcome.SKIPPED if test.optional else Outcome.ERROR
+            items.append(NotRun(variant.name, f"{program} does not exist", outcome))
         else:
             items.append(_test(deployment, variant))
     return items
@@ -109,6 +110,8 @@ def _files(deployment: Deployment, variant: _Variant) -> list[_Variant]:
 def _reason_to_skip(deployment: Deployment, test: SuiteTest) -> str | None:
     if test.hosts > deployment.host_count:
         return f"needs {test.hosts} hosts"
+    if test.hosts_by_name and test.hosts > len(set(deployment.host_names)):
+        return f"needs {test.hosts} hosts with different names"
     return deployment.missing_site_path([test.command, test.client, test.files, *test.env.values()])
 
 
@@ -138,8 +141,12 @@ def _test(deployment: Deployment, variant: _Variant) -> Test:
         server = Side("server", command(None), fails=[*suite.fails, *test.fails])
         sides = [server, Side("client", command(test.client), host=1)]
     elif suite.runner == "mpi":
-        launch = deployment.under_launcher(command(None), ranks, ppn, limit, alone=True)
-        sides = [Side("launcher", launch)]
+        launch = deployment.under_launcher(
+            command(None), ranks, ppn, limit, alone=True, by_name=test.hosts_by_name
+        )
+        # Open MPI gives the first ranks to its launcher's host, wherever that is in the list.
+        names = deployment.host_names if test.hosts_by_name and not deployment.nodes else []
+        sides = [Side("launcher", launch, host=names.index(min(names)) if names else 0)]
     by_provider = (suite.provider_passes.get(key, []) for key in deployment.cell.provider_keys)
     counters = deployment.port_counters(ranks)
     review = OutputCheck(

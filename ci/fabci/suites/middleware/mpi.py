@@ -26,16 +26,6 @@ from fabci.model.commands import SSH, Command
 from fabci.model.errors import MissingPart
 from fabci.suites.middleware import data_paths
 
-DEBUG_OUTPUT = re.compile(
-    r"""^(?:
-        ====\ .*\ ====\n(?:[\w ()]+:\ [^:\n]*\n)*(?:={10,}\n)?
-        | (?:provider:\ \S+,\ score\ =|Required\ minimum\ FI_VERSION:).*\n
-        | \[\S+\]\ \S*_ofi_component\.c:\d+:\ (?:[bm]tl:ofi:provider_|fi_getinfo\(\):\ Suc).*\n
-    )""",
-    re.VERBOSE | re.MULTILINE,
-)
-"""The other lines that MPIs print when they are asked to name their provider."""
-
 _FIND = 'for name; do command -v "$name"; done; true'
 
 
@@ -90,7 +80,11 @@ _MPICH = MpiKind(
     r"HYDRA build details",
     "pmi2",
     r"libfabric provider: ([\w;]+)",
-    {"MPIR_CVAR_CH4_OFI_ENABLE_ATOMICS": "0", "MPIR_CVAR_DEBUG_SUMMARY": "1"},
+    {
+        "MPIR_CVAR_CH4_NETMOD": "ofi",  # a build with several, such as conda-forge's, may take UCX
+        "MPIR_CVAR_CH4_OFI_ENABLE_ATOMICS": "0",
+        "MPIR_CVAR_DEBUG_SUMMARY": "1",
+    },
     data_paths.MpichPaths,
     names_provider_once=True,
 )
@@ -183,10 +177,13 @@ class MpiInstallation:
         return first("-I", "include"), first("-L", "lib")
 
 
-def find_mpi(context: Context, name: str, libfabric: BuildResult) -> MpiInstallation:
+def find_mpi(
+    context: Context, name: str, libfabric: BuildResult, mode: str | None = None
+) -> MpiInstallation:
     """Find an MPI, or build it over the libfabric under test, and get it to the hosts.
 
     It is the one in the given home, else the module's, else the recipe's, else the one on PATH.
+    `mode` is the recipe's mode, if it is not to be that of the libfabric.
     """
     options = context.settings.mpis[name]
     kind = KINDS[options.kind or name]
@@ -194,7 +191,8 @@ def find_mpi(context: Context, name: str, libfabric: BuildResult) -> MpiInstalla
     given = context.settings.middleware.mpi_home or options.home
     home = Path(given) if given else None
     if not home and not options.module and options.recipe:
-        home = build_for_hosts(context, options.recipe, {"libfabric": libfabric}).prefix
+        in_mode = context.with_settings(mode=mode) if mode else context
+        home = build_for_hosts(in_mode, options.recipe, {"libfabric": libfabric}).prefix
         if context.dry_run and not home.exists():
             unbuilt = str(home / "bin/mpiexec.hydra")
             return MpiInstallation(name, kind, home, unbuilt, "", options, env)

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fabci.config.providers import Provider, parse_provider
@@ -21,6 +21,7 @@ _COMMON_PLACEHOLDERS = (
     "library",
     "provider",
     "core",
+    "interface",
     "first_host",
     "second_host",
 )
@@ -37,11 +38,19 @@ class MiddlewareCell:
     suite: SuiteDefinition
     provider: Provider
     mpi: str | None
+    mpi_modes: Mapping[str, str]
+    """The MPI's `provider_mode`."""
 
     @property
     def provider_keys(self) -> list[str]:
         """The keys that stand for this provider in a suite's tables, the most general first."""
         return list(dict.fromkeys([ANY_PROVIDER, self.provider.core, self.provider.label]))
+
+    @property
+    def mpi_mode(self) -> str | None:
+        """The mode of the MPI's recipe that this provider needs, if it needs one."""
+        keys = reversed(self.provider_keys)
+        return next((self.mpi_modes[key] for key in keys if key in self.mpi_modes), None)
 
 
 def cells(settings: Settings) -> list[MiddlewareCell]:
@@ -60,7 +69,9 @@ def cells(settings: Settings) -> list[MiddlewareCell]:
             dict.fromkeys(providers) or [selected_provider(settings)],
             dict.fromkeys(mpis) if suite.uses_mpi else [None],
         )
-        chosen += [MiddlewareCell(name, suite, provider, mpi) for provider, mpi in combinations]
+        for provider, mpi in combinations:
+            modes = settings.mpis[mpi].provider_mode if mpi else {}
+            chosen.append(MiddlewareCell(name, suite, provider, mpi, modes))
     _check_options(settings, chosen)
     return chosen
 
@@ -134,7 +145,13 @@ def _mpi(name: str, settings: Settings) -> str:
     if (mpi.kind or name) not in KINDS:
         raise UsageError(f"mpis.{name} needs a kind: {', '.join(KINDS)}")
     if mpi.recipe:
-        _valid_name(f"recipe in mpis.{name}:", mpi.recipe, settings.recipes)
+        recipe = _valid_name(f"recipe in mpis.{name}:", mpi.recipe, settings.recipes)
+        key, modes = f"mpis.{name}.provider_mode", settings.recipes[recipe].modes
+        for provider, mode in mpi.provider_mode.items():
+            if provider != ANY_PROVIDER:
+                _provider(key, provider, settings)
+            if mode not in modes:
+                raise UsageError(f"{key}: {unknown(f'mode of {recipe}', mode, modes)}")
     return name
 
 

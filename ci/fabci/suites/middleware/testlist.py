@@ -16,8 +16,8 @@ from fabci.model.commands import FAILING_CODES, Command, Expect, Side, Test
 from fabci.model.errors import UsageError, unknown
 from fabci.model.results import Outcome
 from fabci.model.text import read_text
+from fabci.suites.middleware.debug_output import DEBUG_OUTPUT
 from fabci.suites.middleware.deployment import Deployment
-from fabci.suites.middleware.mpi import DEBUG_OUTPUT
 from fabci.suites.middleware.review import OutputCheck
 from fabci.suites.middleware.selection import NameFilter
 from fabci.suites.plan import Item, NotRun
@@ -33,14 +33,10 @@ _HARMLESS = re.compile(
     | Warning:\ Permanently\ added\ .*\ known\ hosts
     | MPI\ startup\(\):                                     # Intel MPI, I_MPI_DEBUG
     | \[[^]\s]+:\d+\]\ \S*[bm]tl_ofi_component\.c:\d+:      # Open MPI, opal_common_ofi_verbose
-    | Required\ minimum\ FI_VERSION: | provider:\ \S+,\ score\ =    # MPICH's summary
+    | libfabric\ provider:                                  # MPICH, MPIR_CVAR_DEBUG_SUMMARY
     """,
     re.VERBOSE,
 )
-# The rest of MPICH's summary is `name: value` lines below headings, down to a rule.
-_SUMMARY_HEADING = re.compile(r"==== \w.* ====")
-_SUMMARY_RULE = re.compile(r"={10,}")
-_SUMMARY_LINE = re.compile(r"[\w ()]+: [^:]*|libfabric provider: .*")
 _NOT_STARTED = re.compile(
     r"execvp error on file|unable to launch the specified application"
     r"|error while loading shared libraries"
@@ -114,7 +110,7 @@ def judge(test: ListedTest, output: str) -> str | None:
     if _TIMED_OUT.search(output) and test.program != TEST_OF_THE_TIME_LIMIT:
         return "the launcher's time limit ended it"
     if test.expect in (ExpectedResult.NO_ERRORS, ExpectedResult.NO_ERRORS_AND_FAILURE_STATUS):
-        lines = list(_own_lines(output))
+        lines = _own_lines(output)
         verdict = next((i for i, line in enumerate(lines) if _NO_ERRORS.fullmatch(line)), None)
         if others := [line for index, line in enumerate(lines) if index != verdict]:
             return f"unexpected output: {others[0][:200]}"
@@ -123,17 +119,11 @@ def judge(test: ListedTest, output: str) -> str | None:
     return "the program did not start" if _NOT_STARTED.search(output) else None
 
 
-def _own_lines(output: str) -> Iterator[str]:
-    """Yield the lines that the test printed, without those of the launcher and the MPI."""
-    in_summary = False
-    for raw in output.splitlines():
-        line = _RANK_LABEL.sub("", raw).strip()
-        if _SUMMARY_HEADING.fullmatch(line):
-            in_summary = True
-        elif in_summary and _SUMMARY_RULE.fullmatch(line):
-            in_summary = False
-        elif line and not (_HARMLESS.match(line) or (in_summary and _SUMMARY_LINE.fullmatch(line))):
-            yield line
+def _own_lines(output: str) -> list[str]:
+    """Return the lines that the test printed, without those of the launcher and the MPI."""
+    lines = (_RANK_LABEL.sub("", raw).strip() for raw in output.splitlines())
+    text = "".join(f"{line}\n" for line in lines if line and not _HARMLESS.match(line))
+    return DEBUG_OUTPUT.sub("", text).splitlines()
 
 
 def _read_directory(
