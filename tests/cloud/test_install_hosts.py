@@ -70,7 +70,7 @@ def test_hosts_are_equipped_at_once_and_suites_use_that(ws, site, hosts, configu
     configure(tables, installer_url=site.installer("meeting", meet))
     layer = layer_of(ws)
     ((name, suite),) = ws.suites().items()
-    assert (name, suite["kind"]) == ("install(alinux-x86_64-tcp-gdr)", "build")
+    assert (name, suite["kind"]) == ("install(al2023-x86_64-tcp-gdr)", "build")
     assert ws.outcomes() == {"h1": "passed", "h2": "passed"}
     assert len(suite["properties"]["libfabric"]) == 40
     logs = {case["outputs"][0]["log"] for case in suite["cases"]}

@@ -1,7 +1,10 @@
 """The scripts, run on this machine in a home directory of their own."""
 
+import dataclasses
+import hashlib
 import http.server
 import itertools
+import os
 import shutil
 import subprocess
 import threading
@@ -104,7 +107,12 @@ def test_the_variants_and_the_files_pass_shellcheck(host, tmp_path, every):
     require("shellcheck")
     base = host.settings(ec2={"label": "ubuntu"})
     texts = ("repository", "fabtests_ref", "directory", "pull_request_ref", "etc_path")
-    hostile = {**dict.fromkeys(texts, f"~/{HOSTILE}\n"), "configure_flags": [HOSTILE, "a\\"]}
+    signed = {"installer_url": None}
+    hostile = {
+        **signed,
+        **dict.fromkeys(texts, f"~/{HOSTILE}\n"),
+        "configure_flags": [HOSTILE, "a\\"],
+    }
     scripts = {}
     for provider, branch, path, skip_kmod, gdr, impi in itertools.product(
         ("efa", "tcp"), ("main", "v1.8.x"), (None, HOSTILE), *[(False, True)] * 3
@@ -137,11 +145,63 @@ def test_a_second_run_replaces_the_first(host):
 
 
 @pytest.mark.parametrize(
-    ("branch", "version"), [("main", "latest"), ("v1.9.x", "latest"), ("v1.8.x", "1.7.1")]
+    ("label", "branch", "version"),
+    [
+        ("al2023", "main", "latest"),
+        ("rocky9", "v1.8.x", "latest"),
+        ("suse", "v1.9.x", "latest"),
+        ("alinux", "main", "1.49.0"),
+        ("rhel", "main", "1.33.0"),
+        ("centos", "main", "1.33.0"),
+        ("ubuntu", "main", "1.22.1"),
+        ("alinux", "v1.8.x", "1.7.1"),
+    ],
 )
-def test_the_branch_picks_the_installer(ws, branch, version):
-    said = ws.run("ec2.efa-software-components", "--target-branch", branch).stdout
-    assert f"/aws-efa-installer-{version}.tar.gz'" in said and "libfabric" not in said
+def test_the_label_and_the_branch_pick_the_installer(label, branch, version):
+    base = load_settings(os.devnull)
+    install, ec2 = replace(base.install, target_branch=branch), replace(base.ec2, label=label)
+    text = efa_script(replace(base, install=install, ec2=ec2)).text()
+    assert f"/aws-efa-installer-{version}.tar.gz'" in text and "libfabric" not in text
+    assert "    check_efa_signature\n    unpack_efa_installer\n" in text
+
+
+def test_awss_installer_runs_only_with_awss_signature(host):
+    require("gpg", "gpg-agent")
+    served, fingerprint = host.site.aws_server()
+    settings = host.settings()
+    real = efa_script(replace(settings, install=replace(settings.install, installer_url=None)))
+    ours = dataclasses.replace(
+        real, variables={**real.variables, "EFA_KEY_FINGERPRINT": fingerprint}
+    ).text()
+    # The signature is good and the server has its key, but that key is not AWS's.
+    assert "is not signed by AWS's key 4E9091BC" in host.run_text(real.text(), 65)
+    archive = served / "aws-efa-installer-latest.tar.gz"
+    genuine = archive.read_bytes()
+    archive.write_bytes(genuine + b"\0")
+    assert "is not signed by" in host.run_text(ours, 65)
+    archive.write_bytes(genuine)
+    signature = archive.with_suffix(".gz.sig")
+    signature.rename(served / "away")
+    assert "Set install.installer_sha256" in host.run_text(ours, 65)
+    assert not (host.home / "calls").exists() and not list(host.root.glob("work/aws-*"))
+    (served / "away").rename(signature)
+    assert "efa-installer is verified by its signature" in host.run_text(ours)
+    assert host.calls == ["efa_installer.sh -y"]
+
+
+def test_a_sites_own_installer_is_verified_by_its_checksum(host):
+    assert "does not have the checksum" in host.run(65, efa_script, installer_sha256="0" * 64)
+    assert not (host.home / "calls").exists()
+    checksum = hashlib.sha256((host.site.base / "efa.tar.gz").read_bytes()).hexdigest()
+    assert "verified by its checksum" in host.run(0, efa_script, installer_sha256=checksum.upper())
+    assert "efa-installer is not verified" in host.run(0, efa_script)
+
+
+def test_the_installer_gets_fresh_package_lists_and_may_have_either_profile(host):
+    write(host.home / "etc/os-release", "ID=ubuntu\n")
+    assert "left no zippy_efa.sh" in host.run(1, efa_script, {"PROFILE": "other.sh"})
+    assert host.calls == ["sudo apt-get update", "efa_installer.sh -y"]
+    host.run(env={"PROFILE": "efa.sh"}, impi=False)  # the builds fail unless it has been read
 
 
 def test_the_scripts_variables_choose_the_installer_and_the_pull_request(ws):
@@ -235,6 +295,15 @@ def test_the_nccl_stack(host):
     assert f"--with-libfabric={host.root}/libfabric" in host.flags("aws-ofi-nccl")
     assert f"--with-cuda={host.site.base}/cuda" in host.flags("libfabric")
     assert "GPUDirect needs CUDA" in host.run(65, cuda_path=host.home, **given)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_headers", [True, False])
+def test_hwlocs_headers_are_installed_for_the_nccl_plugin(host, has_headers):
+    header = write(host.site.base / "include/hwloc.h", "" if has_headers else "#error missing\n")
+    given = {"ec2": {"gdr": True}, "tables": host.site.nccl_stack(), "impi": False}
+    host.run(env={"CPATH": str(header.parent)}, **given)
+    assert host.calls[-1].endswith("install -y libhwloc-dev") != has_headers
 
 
 def test_intel_mpi_is_checked_before_it_runs(host):

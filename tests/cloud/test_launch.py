@@ -65,7 +65,7 @@ def sent_subnets(aws):
         ("shm", {"volume_size": 100}, "c5.18xlarge", X86, 0, "100"),
         ("efa", {"gdr": True}, "p4d.24xlarge", X86, 4, "64"),
         ("efa", {"arch": "aarch64"}, "c6gn.16xlarge", ARM, 1, "15"),
-        ("tcp", {"arch": "aarch64"}, "a1.4xlarge", ARM, 0, "15"),
+        ("tcp", {"arch": "aarch64"}, "c6g.4xlarge", ARM, 0, "15"),
         ("udp", {"instance_types": {"x86_64-udp": "m5.large"}}, "m5.large", X86, 0, "64"),
     ],
 )
@@ -113,7 +113,58 @@ def test_every_resource_is_tagged(aws, monkeypatch):
 def test_a_reservation_is_a_target_in_its_own_zone(aws):
     Attempt(aws, capacity_reservation="cr-1").launch().remove()
     assert aws.sent("RunInstances")[0].listed("CapacityReservation") == ["cr-1"]
-    assert sent_subnets(aws) == "d"
+    assert sent_subnets(aws) == "d" and not aws.sent("RunInstances")[0].listed("InstanceMarket")
+
+
+@pytest.mark.parametrize(
+    ("kind", "market", "is_placed"),
+    [
+        ({"reservationType": "capacity-block"}, "capacity-block", False),
+        ({"interruptible": "true"}, "interruptible-capacity-reservation", True),
+    ],
+)
+def test_a_reservations_kind_picks_the_market(aws, kind, market, is_placed):
+    aws.reservation |= kind
+    subnets = [aws.server.subnets["d"]]
+    Attempt(
+        aws, capacity_reservation="cr-1", subnets=subnets, placement_group=True
+    ).launch().remove()
+    (call,) = aws.sent("RunInstances")
+    assert call.parameters["InstanceMarketOptions.MarketType"] == market
+    assert call.listed("CapacityReservation") == ["cr-1"]
+    assert bool(call.listed("Placement.")) == is_placed
+
+
+@pytest.mark.parametrize(
+    ("facts", "code", "message"),
+    [
+        ({"instanceType": "p5.48xlarge"}, 2, "Give --instance-type p5.48xlarge"),
+        ({"state": "scheduled", "startDate": "2031-02-03T11:30:00Z"}, 65, "at 2031-02-03 11:30"),
+        ({"state": "expired"}, 65, "cr-1 is expired"),
+    ],
+)
+def test_a_reservation_that_cannot_be_used_is_not_waited_for(aws, facts, code, message):
+    aws.reservation |= facts
+    with pytest.raises(FabciError, match=message) as raised:
+        Attempt(aws, capacity_reservation="cr-1").launch()
+    assert raised.value.exit_code == code and not aws.sent("RunInstances")
+
+
+@pytest.mark.parametrize(
+    ("options", "image"),
+    [
+        ({"label": "ubuntu2204"}, X86),
+        ({"label": "ubuntu2404", "arch": "aarch64"}, ARM),
+        ({"label": "rhel9"}, "ami-0000000000000a910"),
+        ({"label": "rhel9", "arch": "aarch64"}, "ami-0000000000000b910"),
+        ({"label": "rocky9"}, "ami-0000000000000c906"),
+        ({"label": "alinux", "arch": "aarch64"}, ARM),
+        ({"label": "rhel9", "parameter": "/ec2-imagebuilder/alinux2-{arch}/latest"}, X86),
+    ],
+)
+def test_a_label_finds_its_image(aws, options, image):
+    attempt = Attempt(aws, **options)
+    assert LaunchRequest.of(InstanceSpec.of(attempt.settings), attempt.aws).image == image
 
 
 def test_efa_in_a_closed_security_group_gets_a_warning(aws):
@@ -128,6 +179,7 @@ def test_efa_in_a_closed_security_group_gets_a_warning(aws):
     ("provider", "options", "message"),
     [
         ("tcp", {"label": "rhel"}, "no parameter /ec2-imagebuilder/rhel7-x86_64/latest"),
+        ("tcp", {"label": "rocky9", "arch": "aarch64"}, "792107900819 has no image Rocky-9"),
         ("tcp", {"ami": ARM}, "is for aarch64"),
         ("tcp", {"ami": "ami-0123456789abcdef0"}, "ami-0123456789abcdef0"),
         ("efa", {"instance_type": "t3.micro"}, "t3.micro has no EFA"),

@@ -42,6 +42,7 @@ def mapped(ws, aws, site, tmp_path):
 def configure(ws, site, more=None, **install):
     image = {"os": "alinux2", "user": user()}
     tables = {"install": site.settings(**install), "ec2.images.alinux": image}
+    tables["ec2.images.al2023"] = image | {"os": "al2023"}
     ws.write("fabci.toml", toml(tables | (more or {})))
 
 
@@ -76,7 +77,7 @@ def test_the_scripts_variables_choose_the_jobs(ws):
 @pytest.mark.slow
 def test_a_nox_cell_launches_installs_tests_and_tears_down(ws, aws, small):
     listed = json.loads(ws.run("-l", "--json", "-t", "ec2", program="nox").stdout)
-    assert len(listed) == 12
+    assert len(listed) == 24
     unasked = ["-j", 2, "-k", "alinux and tcp", "--", "--out", "ec2-user"]
     said = ws.run(*unasked, program="nox", code=1).text  # as no other cell has passed
     assert "only for a selection that says ec2" in said and not aws.calls

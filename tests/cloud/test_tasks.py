@@ -72,7 +72,7 @@ def test_the_scripts_variables_work(ws, aws):
     env = {
         "PROVIDER": "efa",
         "NODES": "2",
-        "label": "alinux",
+        "label": "al2023",
         "ami_arch": "aarch64",
         "slave_security_group": aws.server.group,
         "slave_keypair": "ci",
@@ -259,7 +259,9 @@ def test_the_makefile_runs_on_exit_after_a_recipe_fails(ws, aws):
 
 
 def test_it_works_on_plain_moto(ws, aws):
-    ws.run("create-instance", "--nodes", 2, "on-exit", env={"AWS_ENDPOINT_URL": aws.server.back})
+    # The public parameters in moto name images that this server does not have.
+    env = {"AWS_ENDPOINT_URL": aws.server.back}
+    ws.run("create-instance", "--nodes", 2, "--label", "alinux", "on-exit", env=env)
     assert ws.outcomes("ec2-teardown") == {"instances": "passed"} and not aws.calls
 
 

@@ -1,7 +1,8 @@
 """A moto server on loopback, behind a front that does what moto does not, and injects faults.
 
 The front keeps placement groups and client tokens, terminates nothing when one id is wrong,
-lets instances take their time to shut down, and knows capacity reservations.
+lets instances take their time to shut down, and knows capacity reservations and the public
+parameters of images.
 """
 
 import io
@@ -20,6 +21,23 @@ from tests.lab import boto_models
 
 REGION, ZONES = "us-west-2", "abcd"
 X86, ARM = "ami-0000000000000aaaa", "ami-0000000000000bbbb"
+RED_HAT, ROCKY = "309956199498", "792107900819"
+PUBLIC = {
+    "ami-0000000000000a904": ("x86_64", "RHEL-9.4.0_HVM-20261201-x86_64-0-Hourly2-GP3", RED_HAT),
+    "ami-0000000000000a910": ("x86_64", "RHEL-9.10.0_HVM-20261101-x86_64-0-Hourly2-GP3", RED_HAT),
+    "ami-0000000000000b910": ("arm64", "RHEL-9.10.0_HVM-20261102-arm64-0-Hourly2-GP3", RED_HAT),
+    "ami-0000000000000a911": ("x86_64", "RHEL-9.11.0_HVM_BETA-20261202-x86_64-0", RED_HAT),
+    "ami-0000000000000f999": ("x86_64", "RHEL-9.99.0_HVM-20261203-x86_64-0", "111111111111"),
+    "ami-0000000000000c906": ("x86_64", "Rocky-9-EC2-Base-9.6-20250531.0.x86_64", ROCKY),
+}
+"""Images that are found by their owner and name. One is a beta, and one a stranger's."""
+_UBUNTU = "/aws/service/canonical/ubuntu/server"
+PUBLIC_PARAMETERS = {
+    "/aws/service/ami-amazon-linux-latest/al2023-ami-kernel-default-x86_64": X86,
+    "/aws/service/ami-amazon-linux-latest/al2023-ami-kernel-default-arm64": ARM,
+    f"{_UBUNTU}/22.04/stable/current/amd64/hvm/ebs-gp2/ami-id": X86,
+    f"{_UBUNTU}/24.04/stable/current/arm64/hvm/ebs-gp3/ami-id": ARM,
+}
 CREDENTIALS = {"AWS_ACCESS_KEY_ID": "fake-id", "AWS_SECRET_ACCESS_KEY": "fake-secret"}
 
 
@@ -68,7 +86,8 @@ class Call:
 class Server:
     def __init__(self, directory):
         images = directory / "images.json"
-        images.write_text(json.dumps([_image(X86, "x86_64"), _image(ARM, "arm64")]))
+        own = [_image(X86, "x86_64"), _image(ARM, "arm64")]
+        images.write_text(json.dumps([*own, *(_image(ami, *rest) for ami, rest in PUBLIC.items())]))
         os.environ["MOTO_AMIS_PATH"] = str(images)
         from moto.server import DomainDispatcherApplication, create_backend_app
         from werkzeug.serving import make_server
@@ -132,6 +151,11 @@ class Account:
         self.shutdown = 0
         """Seconds of `clock` for which an instance is shutting down."""
         self.on_launch = lambda: None
+        self.reservation = {
+            "availabilityZone": f"{REGION}d",
+            "instanceType": "c5.18xlarge",
+            "state": "active",
+        }
         self._tokens, self._members, self._gone_at = {}, {}, {}
         self._lock = threading.Lock()
         self.env = {
@@ -256,8 +280,14 @@ class Account:
         return _reply(call, f"<placementGroupSet>{items}</placementGroupSet>")
 
     def _DescribeCapacityReservations(self, call, moto):
-        zone = f"<item><availabilityZone>{REGION}d</availabilityZone></item>"
-        return _reply(call, f"<capacityReservationSet>{zone}</capacityReservationSet>")
+        item = "".join(f"<{key}>{value}</{key}>" for key, value in self.reservation.items())
+        return _reply(call, f"<capacityReservationSet><item>{item}</item></capacityReservationSet>")
+
+    def _GetParameters(self, call, moto):
+        (name,) = call.parameters["Names"]
+        if name not in PUBLIC_PARAMETERS:
+            return moto()
+        return 200, json.dumps({"Parameters": [{"Name": name, "Value": PUBLIC_PARAMETERS[name]}]})
 
 
 def _reply(call, content):
@@ -272,15 +302,15 @@ def _error(code, as_json=False):
     return status, f"<Response><Errors>{error}</Errors></Response>"
 
 
-def _image(name, arch):
+def _image(ami, arch, name="own", owner="123456789012"):
     return {
         **dict.fromkeys(("image_location", "description", "platform", "sriov")),
-        "ami_id": name,
-        "name": arch,
+        "ami_id": ami,
+        "name": name,
         "architecture": arch,
         "state": "available",
         "public": True,
-        "owner_id": "123456789012",
+        "owner_id": owner,
         "image_type": "machine",
         "hypervisor": "xen",
         "virtualization_type": "hvm",

@@ -6,6 +6,8 @@ and `sudo` runs only what stays there.
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import tarfile
 
@@ -24,7 +26,7 @@ if grep -qs SLES "$HOME/etc/os-release" && [ "$2" != -k ]; then
 fi
 %s
 mkdir -p "$HOME/etc/profile.d"
-echo 'export EFA_PROFILE="read$NOT_SET"' >"$HOME/etc/profile.d/efa.sh"
+echo 'export EFA_PROFILE="read$NOT_SET"' >"$HOME/etc/profile.d/${PROFILE:-zippy_efa.sh}"
 """
 _SUDO = """#!/bin/sh
 [ "$1" != -n ] || shift
@@ -39,6 +41,10 @@ for word; do case $word in --prefix=*) prefix=${word#*=} ;; esac; done
 printf '%%s\\0' "$@" >"$HOME/configure-%s"
 echo "all: ; sh build.sh
 install: ; mkdir -p $prefix && cp -R files/. $prefix" >Makefile
+"""
+_CURL = """#!/bin/sh
+for file; do :; done
+cp "%s/$(sed -n 's,^url = "https://efa-installer.amazonaws.com/\\(.*\\)"$,\\1,p')" "$file"
 """
 _INTEL = """echo "intel $*" >>"$(dirname "$0")/../../calls"
 for last; do :; done
@@ -108,6 +114,29 @@ class Site:
         with tarfile.open(archive := self.base / f"{name}.tar.gz", "w:gz") as tar:
             tar.add(script.parent, "aws-efa-installer")
         return archive.as_uri()
+
+    def aws_server(self):
+        """Stands in for AWS's server, with a curl that only copies from the directory returned.
+
+        That has the latest installer, its signature and the key. Also returns the fingerprint.
+        """
+        served, home = self.base / "served", self.base / "gnupg"
+        write(self.bin / "curl", _CURL % served)
+        served.mkdir()
+        home.mkdir(0o700)
+        archive = shutil.copy(self.base / "efa.tar.gz", served / "aws-efa-installer-latest.tar.gz")
+
+        def gpg(*arguments):
+            command = ["gpg", "--batch", "--homedir", home, "--passphrase=", *arguments]
+            return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+        try:
+            gpg("--quick-generate-key", "EFA", "ed25519")
+            gpg("--detach-sign", archive)
+        finally:
+            subprocess.run(["gpgconf", "--homedir", home, "--kill", "gpg-agent"], check=True)
+        write(served / "aws-efa-installer.key", gpg("--armor", "--export"))
+        return served, re.search(r"fpr:+(\w+)", gpg("--with-colons", "--fingerprint"))[1]
 
     def real_libfabric(self, cache):
         """Makes the repository from the tarball in fabci's cache. It has main and v2.1.x."""

@@ -56,10 +56,13 @@ def test_every_task_keeps_its_flags():
 def test_every_setting_keeps_its_type_default_and_variables():
     """The reference is generated from the code, and the manual's tests keep it current."""
     present = surface.settings((ROOT / "docs/settings-reference.md").read_text())
-    # The one default that has changed is a limit that was raised, which only records more.
+    # history.most_cases is a limit that was raised, which only records more. The defaults for EC2
+    # have moved to systems that AWS still supports, and the old labels keep their meaning.
     # The choice of schedulers has become open, since plug-ins add to it.
     choices = ("choice: local", "choice: pbs", "choice: slurm", "type: choice")
     assert lost("settings", present) == [
+        '[ec2] label: default: "alinux"',
+        '[ec2_matrix] labels: default: ["alinux", "rhel", "ubuntu"]',
         "[history] most_cases: default: 50000",
         *(f"[pipeline] scheduler: {choice}" for choice in choices),
     ]

@@ -184,7 +184,7 @@ def create_instances(context: Context, *, is_kept: bool) -> list[str]:
                 for warning in request.warnings:
                     context.console.warn(warning)
                 fleet.settings = _host_settings(context, fleet, identity)
-                if options.placement_group and not fleet.group:
+                if options.placement_group and request.can_use_placement_group and not fleet.group:
                     launcher.create_group(options)
                 with context.console.running(f"launching {spec}", announce=True):
                     subnet = launcher.create_instances(request)

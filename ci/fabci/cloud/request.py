@@ -21,6 +21,8 @@ from msgspec.structs import replace
 from fabci.cloud import tags
 from fabci.cloud.api import Aws
 from fabci.cloud.fleet import Fleet
+from fabci.cloud.images import image_source
+from fabci.cloud.reservation import Reservation
 from fabci.config.ec2 import Ec2
 from fabci.config.references import selected_provider
 from fabci.config.settings import Settings
@@ -115,20 +117,14 @@ class InstanceSpec:
         spec.user_data(0)
         return spec
 
-    @property
-    def parameter(self) -> str:
-        """The name of the SSM parameter that holds the image's id."""
-        options = self.options
-        name = options.known_images[options.label].os
-        return options.parameter.replace("{os}", name).replace("{arch}", options.arch)
-
     def user_data(self, expires: float) -> bytes:
         user_file = self.options.user_data
         return user_data(Path(user_file) if user_file else None, expires)
 
     def __str__(self) -> str:
         options, efa = self.options, " with EFA" * self.has_efa
-        return f"{options.nodes} x {self.instance_type}{efa} from {options.ami or self.parameter}"
+        image = options.ami or image_source(options)
+        return f"{options.nodes} x {self.instance_type}{efa} from {image}"
 
 
 @dataclass(frozen=True)
@@ -140,12 +136,13 @@ class LaunchRequest:
     volumes: list[dict[str, Any]]
     cards: int
     subnets: list[str]
+    reservation: Reservation | None
     warnings: list[str]
 
     @classmethod
     def of(cls, spec: InstanceSpec, aws: Aws) -> "LaunchRequest":
         options = spec.options
-        image = options.ami or _image_from_ssm(spec, aws)
+        image = options.ami or image_source(options).find(aws)
         volumes, cards = _volumes(options, image, aws), _network_cards(spec, aws)
         group, warnings = {}, []
         if spec.has_efa or not options.subnets:
@@ -156,8 +153,16 @@ class LaunchRequest:
                 f"EFA needs rules that allow all traffic from and to {options.security_group} "
                 "itself. That security group lacks them"
             )
-        subnets = options.subnets or _subnets(options, group["VpcId"], aws)
-        return cls(spec, image, volumes, cards, subnets, warnings)
+        name = options.capacity_reservation
+        reservation = Reservation.look_up(name, spec.instance_type, aws) if name else None
+        zones = [reservation.zone] if reservation else options.zones
+        subnets = options.subnets or _subnets(options, zones, group["VpcId"], aws)
+        return cls(spec, image, volumes, cards, subnets, reservation, warnings)
+
+    @property
+    def can_use_placement_group(self) -> bool:
+        """False for a Capacity Block, whose instances are close to each other already."""
+        return not (self.reservation and self.reservation.is_capacity_block)
 
     def parameters(self, fleet: Fleet, subnet: str) -> dict[str, Any]:
         """Return the parameters of RunInstances, except for the client token."""
@@ -176,12 +181,9 @@ class LaunchRequest:
             "BlockDeviceMappings": self.volumes,
             "TagSpecifications": tags.specifications(options, fleet.id, fleet.expires, *kinds),
         }
-        if fleet.group:
+        if fleet.group and self.can_use_placement_group:
             parameters["Placement"] = {"GroupName": fleet.group}
-        if options.capacity_reservation:
-            target = {"CapacityReservationId": options.capacity_reservation}
-            parameters["CapacityReservationSpecification"] = {"CapacityReservationTarget": target}
-        return parameters
+        return parameters | (self.reservation.parameters if self.reservation else {})
 
     def _interface(self, card: int, subnet: str) -> dict[str, Any]:
         return {
@@ -192,16 +194,6 @@ class LaunchRequest:
             **({"InterfaceType": "efa"} if self.spec.has_efa else {}),
             **({"NetworkCardIndex": card} if self.cards > 1 else {}),
         }
-
-
-def _image_from_ssm(spec: InstanceSpec, aws: Aws) -> str:
-    found = aws.call("get_parameters", "ssm", Names=[spec.parameter])["Parameters"]
-    if not found:  # SSM reports no error for a name that does not exist
-        raise UsageError(
-            f"SSM has no parameter {spec.parameter} in {aws.region}. "
-            "Give --ami, or set ec2.parameter"
-        )
-    return str(found[0]["Value"]).strip()
 
 
 def _volumes(options: Ec2, ami: str, aws: Aws) -> list[dict[str, Any]]:
@@ -252,12 +244,9 @@ def _allows_efa_traffic(group: dict[str, Any]) -> bool:
     )
 
 
-def _subnets(options: Ec2, vpc: str, aws: Aws) -> list[str]:
-    """Return the VPC's subnets in the order of ec2.zones, or in a capacity reservation's zone."""
-    zones = [aws.region + zone if len(zone) == 1 else zone for zone in options.zones]
-    if reservation := options.capacity_reservation:
-        reply = aws.call("describe_capacity_reservations", CapacityReservationIds=[reservation])
-        zones = [one["AvailabilityZone"] for one in reply["CapacityReservations"]] or zones
+def _subnets(options: Ec2, zones: list[str], vpc: str, aws: Aws) -> list[str]:
+    """Return the VPC's subnets in the order of `zones`, which are names or letters."""
+    zones = [aws.region + zone if len(zone) == 1 else zone for zone in zones]
     found = aws.find("describe_subnets", "Subnets", {"vpc-id": [vpc], "availability-zone": zones})
     if not found:
         raise UsageError(f"{vpc} of {options.security_group} has no subnet in {', '.join(zones)}")

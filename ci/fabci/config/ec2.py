@@ -15,7 +15,7 @@ _DEFAULT_TYPES = {
     "x86_64-shm": "c5.18xlarge",
     "x86_64-gdr": "p4d.24xlarge",
     "aarch64-efa": "c6gn.16xlarge",
-    "aarch64-tcp": "a1.4xlarge",
+    "aarch64-tcp": "c6g.4xlarge",  # Amazon Linux 2023 does not run on a1
 }
 
 
@@ -23,11 +23,16 @@ class Image(Struct, frozen=True):
     """The operating system and the login user that a label such as `ubuntu` stands for."""
 
     os: Text
-    """The operating system's name in the SSM parameter that holds its AMI."""
+    """The operating system's name, which picks its AMI and its EFA installer."""
     user: Text = "ec2-user"
 
 
 _DEFAULT_IMAGES = {
+    "al2023": Image("al2023"),
+    "ubuntu2204": Image("ubuntu2204", "ubuntu"),
+    "ubuntu2404": Image("ubuntu2404", "ubuntu"),
+    "rhel9": Image("rhel9"),
+    "rocky9": Image("rocky9", "rocky"),
     "alinux": Image("alinux2"),
     "rhel": Image("rhel7"),
     "ubuntu": Image("ubuntu1804", "ubuntu"),
@@ -43,7 +48,7 @@ class Ec2(Struct, frozen=True):
     zones: Names = field(default_factory=lambda: ["a", "b", "c"])
     """The availability zones, as full names or as the letters after the region's name."""
     ami: Annotated[str, Meta(pattern=r"^ami-[0-9a-z]+$")] | None = None
-    label: PlainName = "alinux"
+    label: PlainName = "al2023"
     arch: Arch = "x86_64"
     parameter: Text = "/ec2-imagebuilder/{os}-{arch}/latest"
     images: dict[str, Image] = {}
@@ -84,7 +89,9 @@ class Ec2(Struct, frozen=True):
 class Ec2Matrix(Struct, frozen=True):
     """The Nox sessions for EC2. There is one for each combination that has an instance type."""
 
-    labels: Names = field(default_factory=lambda: ["alinux", "rhel", "ubuntu"])
+    labels: Names = field(
+        default_factory=lambda: ["al2023", "rhel9", "ubuntu2404", "alinux", "rhel", "ubuntu"]
+    )
     archs: list[Arch] = field(default_factory=lambda: ["x86_64", "aarch64"])
     providers: Names = field(default_factory=lambda: ["efa", "tcp"])
 
@@ -98,6 +105,8 @@ class Install(Struct, frozen=True):
 
     target_branch: Text = "main"
     installer_url: Text | None = None
+    installer_sha256: Sha256 | None = None
+    """The checksum of the EFA installer, which is then checked in place of AWS's signature."""
     skip_kmod: bool = False
     libfabric_path: Text | None = None
     """The path of a libfabric that is already installed on the instances."""

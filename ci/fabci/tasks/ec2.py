@@ -23,7 +23,7 @@ _IDS = Flag("ids", "Instance ids, separated by commas. Default: those of --out."
 _LAUNCH_FLAGS = (
     *TARGET_FLAGS,
     _option("nodes", "Number of instances. Default: 1."),
-    _option("ami", "Image. Default: the one that SSM has for --label and --arch."),
+    _option("ami", "Image. Default: the newest for --label and --arch."),
     _option("security_group", "Id of the security group. Required."),
     _option("keypair", "Name of the key pair. Required."),
     Flag("identity", "Its private key. Default: ~/KEYPAIR.", "ssh.identity"),
@@ -34,7 +34,7 @@ _LAUNCH_FLAGS = (
     _option("placement_group", "Launch into a new cluster placement group.", bool),
     _option("user_data", "File of user data."),
     _option("volume_size", "GiB of the root volume. Default: 64 on x86_64, else the image's."),
-    _option("capacity_reservation", "Id of a capacity reservation to launch into."),
+    _option("capacity_reservation", "Id of a capacity reservation or Capacity Block to use."),
     _option("tag", "NAME=VALUE for every resource. Can be repeated.", list, "tags"),
     _option("capacity_timeout", "How long to keep trying the subnets. Default: 10m."),
     *(_LIFETIME, OWNER, REGION),

@@ -17,14 +17,20 @@ if TYPE_CHECKING:
 _option = functools.partial(table_flag, "install")
 
 TARGET_FLAGS = (
-    table_flag("ec2", "label", "The OS: alinux (default), rhel, ubuntu, suse or centos."),
+    table_flag(
+        "ec2",
+        "label",
+        "The OS: al2023 (default), ubuntu2204, ubuntu2404, rhel9 or rocky9. "
+        "With images of your own: alinux, rhel, ubuntu, suse or centos.",
+    ),
     table_flag("ec2", "arch", "x86_64 (default) or aarch64."),
     table_flag("ec2", "gdr", "Use GPUDirect RDMA, with NCCL.", bool),
     Flag("provider", "tcp (default), efa, udp or shm.", "provider"),
 )
 _INSTALLER_FLAGS = (
-    _option("target_branch", "libfabric's branch, which also picks the installer. Default: main."),
-    _option("installer_url", "URL of the EFA installer. Default: by --target-branch."),
+    _option("target_branch", "libfabric's branch. Default: main."),
+    _option("installer_url", "URL of the EFA installer. Default: the last for --label."),
+    _option("installer_sha256", "Its checksum. Default: check AWS's signature."),
     _option("skip_kmod", "Leave out EFA's kernel module.", bool),
 )
 INSTALL_FLAGS = (

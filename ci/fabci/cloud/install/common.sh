@@ -77,6 +77,36 @@ download() {
     retry "$1" get "$1" "$2"
 }
 
+# Usage: check_sha256 FILE CHECKSUM URL
+check_sha256() {
+    [[ $(sha256sum <"$1") == "$2 "* ]] || give_up 65 "$3 does not have the checksum $2"
+}
+
+update_package_lists() { retry "the list of packages" as_root apt-get update; }
+
+# Usage: install_packages WHAT APT DNF ZYPPER. Each of the last three is a list of packages.
+install_packages() {
+    local manager packages
+    step "installing packages for $1"
+    if have apt-get; then
+        read -ra packages <<<"$2"
+        update_package_lists
+        # A new instance may still be installing its own updates.
+        retry packages as_root env DEBIAN_FRONTEND=noninteractive \
+            apt-get -o DPkg::Lock::Timeout=300 install -y "${packages[@]}"
+        return
+    fi
+    for manager in dnf yum zypper; do
+        if have "$manager"; then
+            read -ra packages <<<"$3"
+            [[ $manager != zypper ]] || read -ra packages <<<"$4"
+            retry packages as_root "$manager" install -y "${packages[@]}"
+            return
+        fi
+    done
+    give_up 65 "it lacks $1, and has none of apt-get, dnf, yum and zypper"
+}
+
 # Sets ROOT and creates an empty $ROOT/work. Refuses a directory that holds files, unless an earlier
 # run of this script has marked it.
 begin() {

@@ -10,8 +10,7 @@ install_intel_mpi() {
     fi
     cd "$ROOT/work" || exit
     download "$IMPI_URL" intel-mpi.sh
-    [[ ! $IMPI_SHA256 || $(sha256sum <intel-mpi.sh) == "$IMPI_SHA256 "* ]] ||
-        give_up 65 "$IMPI_URL does not have the checksum $IMPI_SHA256"
+    [[ ! $IMPI_SHA256 ]] || check_sha256 intel-mpi.sh "$IMPI_SHA256" "$IMPI_URL"
     rm -rf "$home"
     mkdir "$home"
     # The installer refuses what its records in the home directory list as installed.

@@ -13,6 +13,9 @@ build_nccl_stack() {
     if [[ $gpu =~ ^[0-9]+\.[0-9]$ ]]; then
         flags+=("NVCC_GENCODE=-gencode=arch=compute_${gpu/./},code=sm_${gpu/./}")
     fi
+    # aws-ofi-nccl needs them, and is built after NCCL, which takes minutes.
+    gcc -E - <<<'#include <hwloc.h>' &>/dev/null ||
+        install_packages "hwloc's headers" libhwloc-dev hwloc-devel hwloc-devel
     rm -rf "$prefix"
 
     check_out nccl "$NCCL_SOURCE" "$NCCL_REF"

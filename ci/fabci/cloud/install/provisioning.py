@@ -14,6 +14,7 @@ from fabci.cloud.install.script import (
     installs_impi,
     print_script,
     shell_file,
+    verifies_installer,
     whole_script,
 )
 from fabci.config.references import selected_provider
@@ -93,6 +94,11 @@ def provision(context: Context) -> dict[str, Any]:
         raise UsageError("--hosts is required: nothing is installed on this machine")
     script = whole_script(settings)
     script.register_secrets(context.supervisor.secrets)
+    if not verifies_installer(settings):
+        context.console.warn(
+            "install.installer_url runs as root without being verified. "
+            "Set install.installer_sha256"
+        )
     if context.dry_run:
         context.console.say(
             f"# on {', '.join(names)}: a key for reaching each other, and this script"

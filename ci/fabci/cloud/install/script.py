@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fabci.cloud.images import public_images
 from fabci.config.ec2 import Install
 from fabci.config.references import selected_provider
 from fabci.config.settings import Settings
@@ -14,7 +15,16 @@ from fabci.context.context import Context
 from fabci.model.errors import UsageError, explain
 from fabci.model.secrets import Secrets
 
-_INSTALLER = "https://efa-installer.amazonaws.com/aws-efa-installer-{}.tar.gz"
+_EFA_SERVER = "https://efa-installer.amazonaws.com/"
+_EFA_KEY_FINGERPRINT = "4E9091BCBB97A96B26B15E59A05480B1DD2D3CCC"
+"""The key with which AWS signs the EFA installer, as the EC2 User Guide gives it."""
+_LAST_INSTALLERS = {
+    "alinux2": "1.49.0",
+    "centos7": "1.33.0",
+    "rhel7": "1.33.0",
+    "ubuntu1804": "1.22.1",
+}
+"""The last EFA installer for each operating system that "latest" no longer supports."""
 _IMPI_URL = (
     "https://registrationcenter-download.intel.com/akdlm/IRC_NAS/"
     "364c798c-4cad-4c01-82b5-e1edd1b476af/l_mpi_oneapi_p_2021.13.1.769_offline.sh"
@@ -107,16 +117,48 @@ def _efa_steps(settings: Settings) -> list[ShellCall]:
     skip_kmod = settings.install.skip_kmod
     flags = ["-k"] if skip_kmod else ["-g"] if settings.ec2.gdr else []
     return [
-        ShellCall("efa", ["fetch_efa_installer"]),
+        ShellCall("efa", ["download_efa_installer"]),
+        _verification(settings),
+        ShellCall("efa", ["unpack_efa_installer"]),
         *([] if skip_kmod else [ShellCall("sles", ["allow_unsupported_modules"])]),
         ShellCall("efa", ["run_efa_installer", "-y", *flags]),
     ]
 
 
+def _verification(settings: Settings) -> ShellCall:
+    """Return the step that verifies the EFA installer. It comes before the archive is opened."""
+    if settings.install.installer_sha256:
+        return ShellCall("efa", ["check_efa_checksum"])
+    if verifies_installer(settings):
+        return ShellCall("signature", ["check_efa_signature"])
+    return ShellCall("efa", ["warn_of_unverified_installer"])
+
+
+def verifies_installer(settings: Settings) -> bool:
+    """Return False for a site's own EFA installer that has no checksum."""
+    url = _installer_url(settings).lower().replace("http://", "https://", 1)
+    is_from_aws = url.startswith(_EFA_SERVER)
+    return is_from_aws or bool(settings.install.installer_sha256)
+
+
+def _installer_url(settings: Settings) -> str:
+    system = _operating_system(settings)
+    version = _LAST_INSTALLERS.get(system, "latest")
+    # The installer of that branch's time is older than any of the public images.
+    if settings.install.target_branch == "v1.8.x" and system not in public_images("x86_64"):
+        version = "1.7.1"
+    own = settings.install.installer_url
+    return _url("installer_url", own or f"{_EFA_SERVER}aws-efa-installer-{version}.tar.gz")
+
+
+def _operating_system(settings: Settings) -> str:
+    image = settings.ec2.known_images.get(settings.ec2.label)
+    return image.os if image else settings.ec2.label
+
+
 def _libfabric_steps(settings: Settings) -> list[ShellCall]:
     options, steps = settings.install, []
-    image = settings.ec2.known_images.get(settings.ec2.label)
-    is_ubuntu = (image.os if image else settings.ec2.label).startswith("ubuntu")
+    is_ubuntu = _operating_system(settings).startswith("ubuntu")
     if is_ubuntu and options.target_branch in ("v1.8.x", "v1.9.x"):
         steps.append(ShellCall("ptrace", ["allow_ptrace"]))
     cuda = [f"--with-cuda={options.cuda_path}"] if settings.ec2.gdr else []
@@ -135,15 +177,15 @@ def _libfabric_steps(settings: Settings) -> list[ShellCall]:
 
 def _variables(settings: Settings) -> dict[str, str]:
     options = settings.install
-    version = "1.7.1" if options.target_branch == "v1.8.x" else "latest"
     number, ref = _revision(options)
     variables = {
         "DIRECTORY": options.directory.removeprefix("~/"),
         "ATTEMPTS": str(options.attempts),
         "PAUSE": f"{options.pause:g}",
-        "EFA_INSTALLER_URL": _url(
-            "installer_url", options.installer_url or _INSTALLER.format(version)
-        ),
+        "EFA_INSTALLER_URL": _installer_url(settings),
+        "EFA_INSTALLER_SHA256": options.installer_sha256 or "",
+        "EFA_KEY_URL": f"{_EFA_SERVER}aws-efa-installer.key",
+        "EFA_KEY_FINGERPRINT": _EFA_KEY_FINGERPRINT,
         "REPOSITORY": options.repository,
         "LIBFABRIC_REF": ref,
         "PULL_REQUEST_ID": number,

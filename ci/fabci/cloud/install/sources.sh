@@ -1,25 +1,12 @@
 # shellcheck shell=bash
 
 install_build_tools() {
-    local tool manager lacking='' packages=(git make gcc autoconf automake libtool)
+    local tool lacking='' common='git make gcc autoconf automake libtool'
     for tool in git make gcc g++ autoreconf automake libtoolize; do
         have "$tool" || lacking+=" $tool"
     done
     [[ $lacking ]] || return 0
-    step "installing packages for$lacking"
-    if have apt-get; then
-        retry "the list of packages" as_root apt-get update
-        retry packages as_root env DEBIAN_FRONTEND=noninteractive \
-            apt-get install -y "${packages[@]}" g++
-        return
-    fi
-    for manager in dnf yum zypper; do
-        if have "$manager"; then
-            retry packages as_root "$manager" install -y "${packages[@]}" gcc-c++
-            return
-        fi
-    done
-    give_up 65 "it lacks$lacking, and has none of apt-get, dnf, yum and zypper"
+    install_packages "${lacking# }" "$common g++" "$common gcc-c++" "$common gcc-c++"
 }
 
 quiet_git() { GIT_TERMINAL_PROMPT=0 GIT_HTTP_LOW_SPEED_LIMIT=1 GIT_HTTP_LOW_SPEED_TIME=60 git "$@"; }

@@ -109,6 +109,8 @@ PACKAGES = (
         "libopenmpi-dev", "/usr/share/doc/libopenmpi-dev", "tests under Open MPI", "test"
     ),
     DebianPackage("shellcheck", "shellcheck", "tests of the scripts for EC2", "test"),
+    DebianPackage("gpg", "gpg", "tests of the scripts for EC2", "test"),
+    DebianPackage("gpg-agent", "gpg-agent", "tests of the scripts for EC2", "test"),
     DebianPackage("lua5.3", "lua5.3", "tests of Lmod", "full"),
     *(
         DebianPackage(f"lua-{name}", f"/usr/share/doc/lua-{name}", "tests of Lmod", "full")
