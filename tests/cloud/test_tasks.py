@@ -82,6 +82,7 @@ def test_the_scripts_variables_work(ws, aws):
         "USER_DATA_FILE": "data.sh",
         "CapacityReservationId": "cr-12",
     }
+    aws.reservation["instanceType"] = "c6gn.16xlarge"
     ws.run("create-instance", "--tag", "a-b=c=d", "on-exit", env=env)
     (call,) = aws.sent("RunInstances")
     wanted = {"c6gn.16xlarge", ARM, "2", "efa", aws.server.subnets["d"], "cr-12", "c=d"}
