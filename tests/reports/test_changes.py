@@ -81,10 +81,10 @@ def test_news_is_annotated_before_known_failures_that_still_fail():
     found = list(problems(judge([Suite("first", "h", 0, known), retried(flaky())])))
     assert len(found) == 10
     assert found[:2] == [
-        ("warning", "tcp: fi_rdm", f"flaky: {AFTER}"),
-        ("warning", "tcp: fi_poll", NOW_PASSES),
+        ("warning", "tcp: fi_rdm", f"flaky: {AFTER}", None),
+        ("warning", "tcp: fi_poll", NOW_PASSES, None),
     ]
-    levels = [level for level, title, _ in problems(judge([retried(flaky(Outcome.FAILED))]))]
+    levels = [level for level, *_ in problems(judge([retried(flaky(Outcome.FAILED))]))]
     assert levels == ["error", "warning"]
 
 

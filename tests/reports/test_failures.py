@@ -56,7 +56,7 @@ def test_one_broken_test_reads_as_one_failure_before_its_jobs():
     for text in ("\n".join(summary(verdict, Path("out"))), render_markdown(verdict)):
         assert text.count("token lost") == 1 and "4 cases: 1 test in 4 cells" in text
         assert text.index(cells) < text.index("its last line")
-    (_, title, message), (_, wrapper, _) = problems(verdict)
+    (_, title, message, _), (_, wrapper, *_) = problems(verdict)
     assert (title, wrapper) == ("test(gcc-reg)/unit: ring", "pipeline: test(gcc-reg)")
     assert cells in message
     assert verdict_line(verdict) == (
@@ -128,7 +128,7 @@ def test_one_sanitizer_report_in_70_tests_reads_as_one_and_hides_no_exit_code():
 def test_a_rare_cause_is_not_crowded_out_by_a_common_one():
     common = [failed(f"t{n}", OVERFLOW) for n in range(300)]
     verdict = judge(in_cells([*common, failed("rare", "timed out")]))
-    assert [title for _, title, _ in problems(verdict)] == [
+    assert [title for _, title, *_ in problems(verdict)] == [
         *("unit(gcc-reg): t0", "unit(gcc-reg): rare")
     ]
     assert "timed out" in render_markdown(verdict)

@@ -115,6 +115,14 @@ class Output(Struct, omit_defaults=True, gc=False):
     backtrace: str = ""
 
 
+class SourceLocation(Struct, frozen=True, gc=False):
+    """A line in the source under test."""
+
+    file: str
+    """The path from the top of the source."""
+    line: int
+
+
 class Case(Struct, omit_defaults=True, gc=False):
     """The result of one test, build step or job."""
 
@@ -151,6 +159,8 @@ class Case(Struct, omit_defaults=True, gc=False):
     """The hosts that it ran on. Empty if it did not run, or if that is not known, as for a log."""
     axes: dict[str, str] = {}
     """For a job, its cell of the job's matrix."""
+    location: SourceLocation | None = None
+    """The line that a tool's finding is about."""
 
     def __post_init__(self) -> None:
         if not self.reason and self.outcome is not _PASSED:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from fabci.execution.files import short_digest
 from fabci.execution.locks import locked
+from fabci.model.results import SourceLocation
 
 Level = Literal["warning", "error"]
 MOST_ANNOTATIONS = 10
@@ -117,19 +118,37 @@ def names_a_request(ref: str) -> bool:
     return bool(_REQUEST.fullmatch(branch_of(ref)))
 
 
-def annotations(environ: Mapping[str, str], level: Level, title: str, message: str) -> list[str]:
+def annotations(
+    environ: Mapping[str, str],
+    level: Level,
+    title: str,
+    message: str,
+    at: SourceLocation | None = None,
+) -> list[str]:
     """Return the lines for standard output that make GitHub or Azure display a message."""
     title, message = (
         _without_inline_commands(text[:_LONGEST_ANNOTATION]) for text in (title, message)
     )
     lines = []
     if _on_github(environ):
-        escaped = _one_line(title, "%25").replace(":", "%3A").replace(",", "%2C")
-        lines.append(f"::{level} title={escaped}::{_one_line(message, '%25')}")
+        place = f"file={_github_property(at.file)},line={at.line}," if at else ""
+        lines.append(
+            f"::{level} {place}title={_github_property(title)}::{_one_line(message, '%25')}"
+        )
     if _on_azure(environ):
         text = _one_line(f"{title}: {message}", "%AZP25")
-        lines.append(f"##vso[task.logissue type={level}]{text}")
+        place = f";sourcepath={_azure_property(at.file)};linenumber={at.line}" if at else ""
+        lines.append(f"##vso[task.logissue type={level}{place}]{text}")
     return lines
+
+
+def _github_property(text: str) -> str:
+    return _one_line(_without_inline_commands(text), "%25").replace(":", "%3A").replace(",", "%2C")
+
+
+def _azure_property(text: str) -> str:
+    escaped = _one_line(_without_inline_commands(text), "%AZP25")
+    return escaped.replace(";", "%3B").replace("]", "%5D")
 
 
 def without_commands(environ: Mapping[str, str], text: str) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from fabci.model.errors import InfrastructureError, explain
-from fabci.model.results import Case, tally
+from fabci.model.results import Case, SourceLocation, tally
 from fabci.model.secrets import Secrets
 from fabci.model.text import printable
 from fabci.reports.ci_systems import Level, annotations, without_commands
@@ -90,10 +90,12 @@ class Console:
         self.note(f"warning: {text}")
         self.annotate("warning", "fabci", text)
 
-    def annotate(self, level: Level, title: str, message: str) -> None:
+    def annotate(
+        self, level: Level, title: str, message: str, at: SourceLocation | None = None
+    ) -> None:
         """Have GitHub or Azure show a message. Prints nothing anywhere else."""
         title, message = (printable(self._secrets.mask(text)) for text in (title, message))
-        for line in annotations(os.environ, level, title, message):
+        for line in annotations(os.environ, level, title, message, at):
             self._write(sys.stdout, line)
 
     @contextlib.contextmanager

@@ -18,6 +18,7 @@ from fabci.model.results import (
     MetricChange,
     Outcome,
     Report,
+    SourceLocation,
     Suite,
     Tally,
     bad_cases,
@@ -121,8 +122,8 @@ def first_line(text: str, longest: int = 160) -> str:
     return text.partition("\n")[0][:longest]
 
 
-def problems(verdict: Verdict) -> Iterator[tuple[Level, str, str]]:
-    """Yield the level, title and message of each annotation for the CI system."""
+def problems(verdict: Verdict) -> Iterator[tuple[Level, str, str, SourceLocation | None]]:
+    """Yield the level, title, message and line of each annotation for the CI system."""
     suites, bad = verdict.suites, verdict.counts.bad
     failures = group_failures(suites)
     if len(failures) > MOST_ANNOTATIONS or cases_in(failures) < bad:
@@ -131,17 +132,18 @@ def problems(verdict: Verdict) -> Iterator[tuple[Level, str, str]]:
         case = failure.case
         lines = [case.reason, same_failure(failure, _MOST_NAMES // 2)]
         lines += [f"reproduce: {case.reproduce}"] if case.reproduce else []
-        yield "error", f"{failure.suite.name}: {case.name}", "\n".join(filter(None, lines))
+        message = "\n".join(filter(None, lines))
+        yield "error", f"{failure.suite.name}: {case.name}", message, case.location
     if more := bad - cases_in(failures):
-        yield "error", "fabci", f"{more} more cases failed"
+        yield "error", "fabci", f"{more} more cases failed", None
     elif verdict.status is Status.NO_TEST_PASSED:
-        yield "error", "fabci", verdict_line(verdict)
+        yield "error", "fabci", verdict_line(verdict), None
     warnings = itertools.chain(
         ((s, c, f"flaky: {note}") for s, c, note in flaky_cases(suites) if not c.outcome.bad),
         known_failures(suites),
     )
     for suite, case, note in itertools.islice(warnings, MOST_ANNOTATIONS):
-        yield "warning", f"{suite.name}: {case.name}", note
+        yield "warning", f"{suite.name}: {case.name}", note, case.location
 
 
 def known_failures(suites: Sequence[Suite]) -> Iterator[tuple[Suite, Case, str]]:

@@ -74,8 +74,8 @@ class Call:
 
     def summarize(self, verdict: Verdict, *, verbose: bool = False) -> None:
         self.result = self.result or TaskResult(verdict, self.context.report.out.path)
-        for level, title, message in problems(verdict):
-            self.context.console.annotate(level, title, message)
+        for annotation in problems(verdict):
+            self.context.console.annotate(*annotation)
         self.say(summary(verdict, self.context.report.out.path, verbose=verbose))
 
 
