@@ -9,7 +9,9 @@ from fabci.model.results import NEVER_STARTED, WHOLE_SUITE, Case, NotRunReason, 
 
 EARLIER_BUILD = "earlier_build"
 """The property that names the first build, on a suite that was run again with another."""
-_BUILD_PROPERTIES = ("prefix", "modified")
+SOURCE_DIGEST = "source_digest"
+"""The property that identifies the source, on a suite that tests no installation."""
+_BUILD_PROPERTIES = ("prefix", "modified", SOURCE_DIGEST)
 """The properties that tell which build a suite tested."""
 _WAS_SKIPPED = "(and was skipped when run again: "
 _NO_EXCUSE = " (it passed when run again, which does not excuse {})"
@@ -63,7 +65,7 @@ def tested_another_build(earlier: Suite, new: Suite) -> bool:
 
 def build_id(suite: Suite) -> str:
     """Return the most specific property that identifies the build which the suite tested."""
-    names = (suite.properties.get(key) for key in ("modified", "prefix", "commit"))
+    names = (suite.properties.get(key) for key in ("modified", "prefix", SOURCE_DIGEST, "commit"))
     return next(filter(None, names), "")
 
 

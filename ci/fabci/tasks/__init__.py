@@ -24,6 +24,7 @@ from fabci.tasks import (
 )
 from fabci.tasks.adoption import init, make_check, schema
 from fabci.tasks.apps import run_client_server_app, run_loopback_app
+from fabci.tasks.build_checks import check_build
 from fabci.tasks.builds import build, cache_list, cache_prune
 from fabci.tasks.coverage import coverage
 from fabci.tasks.definition import collection, namespace, register, watch_for_refusal
@@ -43,6 +44,7 @@ from fabci.tasks.ucx import run_gtest
 
 register(
     build,
+    check_build,
     check_fabric,
     cleanup,
     coverage,
@@ -92,6 +94,7 @@ __all__ = [
     "build",
     "cache_list",
     "cache_prune",
+    "check_build",
     "check_fabric",
     "cleanup",
     "coverage",

@@ -111,6 +111,22 @@ PACKAGES = (
     DebianPackage("shellcheck", "shellcheck", "tests of the scripts for EC2", "test"),
     DebianPackage("gpg", "gpg", "tests of the scripts for EC2", "test"),
     DebianPackage("gpg-agent", "gpg-agent", "tests of the scripts for EC2", "test"),
+    *(
+        DebianPackage(package, sign, f"check-build --check {check}", "full", is_for_users=True)
+        for package, sign, check in (
+            ("bzip2", "bzip2", "distcheck, for libfabric"),
+            ("rpm", "rpmbuild", "rpm"),
+            ("dpkg-dev", "dpkg-buildpackage", "deb"),
+            ("debhelper", "dh", "deb"),
+            ("fakeroot", "fakeroot", "deb"),
+            ("abigail-tools", "abidiff", "abi"),
+            ("binutils", "readelf", "abi"),
+        )
+    ),
+    *(
+        DebianPackage(package, f"/usr/share/doc/{package}", "the pipeline libfabric", "full")
+        for package in ("libclang-rt-dev", "libcmocka-dev", "liblttng-ust-dev", "uuid-dev")
+    ),
     DebianPackage("lua5.3", "lua5.3", "tests of Lmod", "full"),
     *(
         DebianPackage(f"lua-{name}", f"/usr/share/doc/lua-{name}", "tests of Lmod", "full")
