@@ -77,6 +77,15 @@ def test_real_libfabric(ws):
     assert set(real.git("status", "-s").split()) == {"??", *WRITTEN}
 
 
+@pytest.mark.parametrize(("project", "job"), [("libfabric", "warnings(gcc)"), ("ucx", "distcheck")])
+def test_the_projects_pipeline_is_offered(checkout, project, job):
+    ws = checkout(project)
+    assert f"run-pipeline --use {project}" in init(ws)
+    settings = ws.path / "fabci.toml"
+    settings.write_text(settings.read_text().replace("# pipeline.use", "pipeline.use"))
+    assert f"# {job}" in ws.run("run-pipeline", "--dry-run").stdout
+
+
 def test_ucx(checkout):
     init(ws := checkout("ucx"))
     modes = ("devel", "release")

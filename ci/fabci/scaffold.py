@@ -27,9 +27,14 @@ _TESTS = re.compile(r"^\s*TESTS\s*\+?=", re.MULTILINE)
 _CHECK = re.compile(r"^(?:[\w-]+[ \t]+)*check(?:[ \t]+[\w-]+)*[ \t]*:", re.MULTILINE)
 
 _DIRECTIVE = f"#:schema ./{SHIPPED.name}\n"
+_PIPELINE = """\
+# With this, `inv run-pipeline` does what {project}'s own CI does for a pull request.
+# pipeline.use = "{project}"
+"""
 _LIBFABRIC = """\
 project = "libfabric"
 
+{pipeline}
 # `nox` runs fabtests for each combination.
 [matrix]
 compilers = {compilers}
@@ -40,6 +45,7 @@ ucx_modes = []
 _UCX = """\
 project = "ucx"
 
+{pipeline}
 # `nox` runs UCX's suites for each combination.
 [matrix]
 compilers = {compilers}
@@ -173,6 +179,7 @@ def files_for(checkout: ProjectCheckout) -> list[StarterFile]:
     project = checkout.project
     compilers = [name for name in ("gcc", "clang") if shutil.which(name)] or ["gcc"]
     facts = {"project": project, "compilers": json.dumps(compilers)}
+    facts["pipeline"] = _PIPELINE.format(project=project)
     if project == "libfabric":
         settings, task = _LIBFABRIC.format(**facts), "run_fabtests"
         purpose = "Build with debugging on, and run the unit tests on tcp."
@@ -228,7 +235,10 @@ def scaffold(here: Path, recipes: Collection[str], *, dry_run: bool) -> Iterator
         else:
             yield f"would write {shown}" + (_indented(file.text) if file.addition else "")
     if not dry_run:
-        yield "Next: `inv build`, `nox -l` and `nox`."
+        offer = f" `inv run-pipeline --use {checkout.project}` runs the checks of a pull request."
+        yield "Next: `inv build`, `nox -l` and `nox`." + offer * (
+            checkout.project in _KNOWN_PROJECTS
+        )
 
 
 def _conflicting_path(path: Path) -> Path:

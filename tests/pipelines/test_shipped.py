@@ -5,8 +5,10 @@ from collections import Counter
 import pytest
 
 from fabci.config.loading import Override, load_settings
+from fabci.pipelines.jobs import selected
 from fabci.pipelines.planning import plan
 from fabci.tasks import namespace
+from tests.manual.pages import DOCS, code_spans, tables
 
 MODES = ("reg", "dbg", "dl")
 BOTH = "squirtle,totodile"
@@ -139,6 +141,47 @@ def test_a_site_renames_partitions_and_adds_jobs(ws):
     assert "'--dependency=afterok:<build-water(dl)>'" in shown.stdout
 
 
-def test_ucxs_pipeline_has_every_shard(ws):
-    shown = ws.run("run-pipeline", "--use", "ucx", "--dry-run").stdout
-    assert shown.count("--nworkers 4") == 8 and "# tests(release-3) needs build(release)" in shown
+def test_what_could_be_named_in_ucxs_pipeline_still_selects_the_same_jobs(tmp_path):
+    jobs = shipped("ucx", tmp_path)
+
+    def chosen(*names, tags=()):
+        return {job.name: job.needs for job in selected(jobs, names, tags)}
+
+    builds = {f"build({mode})": [] for mode in ("devel", "release")}
+    tests = {f"tests({name[6:-1]}-{n})": [name] for name in builds for n in range(4)}
+    assert chosen("build") == chosen(tags=["build"]) == builds
+    assert chosen("tests") == chosen(tags=["test"]) == builds | tests
+    assert chosen("distcheck") == {"distcheck": []}
+    for mode in ("devel", "release"):
+        assert chosen(tags=[mode]).keys() == {name for name in builds | tests if mode in name}
+
+
+@pytest.mark.parametrize("name", ["libfabric", "ucx"])
+def test_every_job_of_a_pull_request_has_a_real_task_flags_and_settings(tmp_path, name):
+    for job in shipped(name, tmp_path):
+        task = namespace[job.argv[0]]
+        given = task.parse(job.argv[1:])
+        overrides = [
+            Override(key, value, job.name)
+            for flag, value in given.items()
+            if (key := task.flags[flag].setting)
+        ]
+        load_settings(
+            str(tmp_path / "empty.toml"), [Override("pipeline.use", name, ""), *overrides]
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["libfabric", "ucx"])
+def test_every_job_of_a_pull_request_can_be_run_dry(ws, name):
+    for job in shipped(name, ws.tmp):
+        env = {**job.env, "FABCI_PIPELINE_USE": name}
+        assert ws.run(*job.argv, "--dry-run", env=env).text, job.name
+
+
+@pytest.mark.parametrize("name", ["libfabric", "ucx"])
+def test_the_table_of_upstreams_jobs_names_exactly_the_pipelines_jobs(tmp_path, name):
+    section = (DOCS / "migration.md").read_text().lower().partition(f"## {name}'s jobs")[2]
+    cells = [row["pipeline's job"] for row in tables(section)[0]]
+    named = {span.partition("(")[0] for cell in cells for span in code_spans(cell)}
+    assert named == {job.name.partition("(")[0] for job in shipped(name, tmp_path)}

@@ -131,7 +131,9 @@ def load_settings(
         layers.add_overrides(flags, here)
         layers.add_known_failures_file()
         settings = with_new_providers(msgspec.convert(layers.merged, settings_class()))
-        check_references(settings, layers.error_for)
+        # Flags may name the project's modes, or others, that only the pipeline's file brings.
+        if pipeline or not settings.pipeline.use:
+            check_references(settings, layers.error_for)
         return settings
 
     settings = load(None)
