@@ -5,8 +5,12 @@ import subprocess
 
 import pytest
 
+from fabci.config.loading import Override, load_settings
+from fabci.pipelines.jobs import selected
+from fabci.pipelines.planning import plan
 from tests.lab.checkers import from_conda_forge, schema_checker
-from tests.lab.ci_servers import RECIPES, Azure, GitHub, GitLab, Jenkins, adopt, recipe
+from tests.lab.ci_servers import RECIPES, Azure, GitHub, GitLab, Jenkins, Nightly, adopt, recipe
+from tests.lab.packaged import edit, packaged_library
 from tests.lab.projects import stand_in_libfabric
 from tests.lab.workspace import eventually, require
 
@@ -186,12 +190,38 @@ def test_mistakes_are_named(ws, cells):
     assert 'unknown provider "tpc"' in cells("plan", "github", code=2).stderr
 
 
+def test_each_row_of_the_nightly_recipe_selects_jobs_that_test_something(tmp_path):
+    (empty := tmp_path / "fabci.toml").touch()
+    rows = recipe("upstream.yml")["jobs"]["upstream"]["strategy"]["matrix"]["include"]
+    assert {row["project"] for row in rows} == {"libfabric", "ucx"}
+    for row in rows:
+        settings = load_settings(str(empty), [Override("pipeline.use", row["project"], "")])
+        tasks = {job.argv[0] for job in selected(plan(settings, ""), [row["job"]], [])}
+        assert tasks - {"build", "ucx.prepare"}, row
+
+
+@pytest.mark.slow
+def test_the_nightly_recipe_passes_or_fails_with_the_tree_that_it_has_checked_out(ws):
+    adopt(ws)
+    upstream = packaged_library(ws).rename(ws.path / "upstream")
+    configure = '#!/bin/sh\nexec "$(dirname "$0")/../configure" "$@"\n'
+    ws.write("upstream/contrib/configure-release", configure, 0o755)
+    ws.write("fabci.toml", 'project = "libfabric"')  # the row's project counts, not the user's
+    server = Nightly(ws, "distcheck")
+    assert server.build() == {"distcheck": "passed"}, server.logs
+    edit(upstream / "src/Makefile.am", "noinst_HEADERS = private.h\n", "")
+    assert server.build() == {"distcheck": "failed"}
+    assert "::error file=src/shape.c,line=2," in server.logs["distcheck"]
+    assert "private.h" in (server.artifacts["results-ucx-distcheck"] / "junit.xml").read_text()
+
+
 def test_cleanup_does_not_wait_for_success():
     for steps, condition in (
         (recipe("github.yml")["jobs"]["cell"]["steps"], "if"),
+        (recipe("upstream.yml")["jobs"]["upstream"]["steps"], "if"),
         (recipe("azure.yml")["jobs"][1]["steps"], "condition"),
     ):
-        (cleanup,) = [step for step in steps if "cells.py cleanup" in str(step)]
+        (cleanup,) = [step for step in steps if " cleanup" in str(step)]
         assert cleanup[condition] == "always()"
     assert "cells.py cleanup" in str(recipe("gitlab-cells.yml")[".cell"]["after_script"])
 
@@ -200,7 +230,8 @@ def test_cleanup_does_not_wait_for_success():
 def test_actionlint_finds_nothing(tmp_path):
     require("shellcheck")
     actionlint = from_conda_forge(tmp_path / "tools", "actionlint=1.7.12") / "actionlint"
-    done = subprocess.run([actionlint, RECIPES / "github.yml"], capture_output=True, text=True)
+    workflows = [RECIPES / "github.yml", RECIPES / "upstream.yml"]
+    done = subprocess.run([actionlint, *workflows], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -212,6 +243,7 @@ def test_the_recipes_fit_the_published_schemas(ws, cells):
     azure = ("--data-transform", "azure-pipelines", "--regex-variant", "nonunicode")
     for schema, path, flags in (
         ("github-workflows", RECIPES / "github.yml", ()),
+        ("github-workflows", RECIPES / "upstream.yml", ()),
         ("azure-pipelines", RECIPES / "azure.yml", azure),
         ("gitlab-ci", RECIPES / "gitlab.yml", gitlab),
         ("gitlab-ci", RECIPES / "gitlab-cells.yml", gitlab),

@@ -93,9 +93,11 @@ class GitHub(Server):
         assert self.steps("keep", jobs["keep"]) == "passed", self.logs
         return states
 
-    def steps(self, name, job):
+    def steps(self, name, job, /, **entry):
+        """`entry` is the job's row of a matrix."""
         self.begin(name)
         known = {"matrix.cell": name, "github.run_id": self.number, "github.run_attempt": 1}
+        known |= {f"matrix.{key}": value for key, value in entry.items()}
         text = re.sub(r"\$\{\{ (.*?) }}", lambda m: str(known.get(m[1], m[1])), json.dumps(job))
         job, failed = json.loads(text), False
         for step in job["steps"]:
@@ -121,6 +123,20 @@ class GitHub(Server):
                 self.unpack(self.artifacts[artifact], given["path"])
         else:
             assert name == "actions/checkout"
+
+
+class Nightly(GitHub):
+    """Plays upstream.yml for the rows with these names. The test supplies `upstream/`."""
+
+    def __init__(self, ws, *names):
+        super().__init__(ws)
+        self.names = names
+
+    def play(self):
+        job = recipe("upstream.yml")["jobs"]["upstream"]
+        self.env |= {"GITHUB_ACTIONS": "true", "GITHUB_WORKSPACE": str(self.ws.path)}
+        rows = [row for row in job["strategy"]["matrix"]["include"] if row["name"] in self.names]
+        return {row["name"]: self.steps(row["name"], job, **row) for row in rows}
 
 
 class Azure(Server):
