@@ -16,6 +16,7 @@ FABRIC = ("198.19.0.1", "198.19.0.2")
 """The addresses of the first two RDMA guests on their fabric."""
 _PROGRAMS = {
     "--slurm": ("munged", "slurmctld", "slurmd", "sinfo"),
+    "--accounting": ("slurmdbd", "mariadbd"),
     "--rdma": ("qemu-system-x86_64", "mke2fs", "apt-get"),
 }
 # Under sshd, only an outermost bash reads ~/.bashrc, which may be slow or print something.

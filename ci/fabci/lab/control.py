@@ -109,7 +109,7 @@ def _supported_spec(context: Context, shape: LabSpec, directory: Path) -> LabSpe
         if Path(private).is_relative_to(directory):
             raise UsageError(f"--private: {private} is the lab's own, and its hosts need it")
     if shape.slurm:
-        slurm.check()
+        slurm.check(accounting=shape.accounting)
     if obstacle:
         context.console.note(f"{obstacle}, so the hosts are on loopback")
     return msgspec.structs.replace(shape, loopback=shape.loopback or bool(obstacle))

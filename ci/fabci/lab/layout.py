@@ -57,6 +57,7 @@ class LabSpec(Struct, frozen=True):
     private: list[str]
     sshd_options: list[str]
     guests: GuestSpec | None = None
+    accounting: bool = False
 
     @property
     def in_namespaces(self) -> bool:
@@ -68,6 +69,7 @@ class LabSpec(Struct, frozen=True):
             *("--count", str(self.count)),
             *(["--loopback"] if self.loopback else []),
             *(["--slurm"] if self.slurm else []),
+            *(["--accounting"] if self.accounting else []),
             *(word for path in self.private for word in ("--private", path)),
             *(word for option in self.sshd_options for word in ("--sshd-option", option)),
             *(self.guests.flags() if self.guests else []),

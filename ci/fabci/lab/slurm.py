@@ -8,20 +8,24 @@ from pathlib import Path
 
 from fabci.execution.machine.packages import find_program
 from fabci.execution.short_commands import check_output
-from fabci.lab.layout import InitStep, Lab, LabHost, program, user
+from fabci.lab.layout import InitStep, Lab, LabHost, program, shell, user
 
 _CLIENTS = (
-    *("sacct", "salloc", "sattach", "sbatch", "sbcast", "scancel", "scontrol", "sdiag"),
+    *("sacct", "sacctmgr", "salloc", "sattach", "sbatch", "sbcast", "scancel", "scontrol", "sdiag"),
     *("sinfo", "sprio", "squeue", "srun", "sstat", "strigger"),
 )
 _PBS_CLIENTS = ("qsub", "qstat", "qrls", "qdel")
 _CPUS = 4
 """The CPUs of each node, however many the machine has."""
+_REGISTER = """
+    until "$1" -i add cluster lab >/dev/null 2>&1; do sleep 0.1; done
+    [ "$2" = root ] || "$1" -i add user "$2" account=root adminlevel=admin >/dev/null
+"""
 
 
-def check() -> None:
-    """Raise MissingPart unless Slurm and MUNGE are installed."""
-    for name in ("munged", "slurmctld", "slurmd", "sinfo"):
+def check(*, accounting: bool) -> None:
+    """Raise MissingPart unless Slurm and MUNGE, and what accounting needs, are installed."""
+    for name in ("munged", "slurmctld", "slurmd", "sinfo", *["slurmdbd", "mariadbd"] * accounting):
         program(name)
 
 
@@ -59,6 +63,8 @@ def configure(lab: Lab, address: str, next_port: Callable[[], int]) -> None:
         "SchedulerParameters=batch_sched_delay=0",
         "ReturnToService=2",
     ]
+    if lab.shape.accounting:
+        lines += _configure_accounting(lab, address, next_port())
     for host in lab.hosts:
         for name in ("spool", "tmp"):
             lab.path(host.name, name).mkdir()
@@ -75,8 +81,54 @@ def configure(lab: Lab, address: str, next_port: Callable[[], int]) -> None:
     lab.path("cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
 
 
+def _configure_accounting(lab: Lab, address: str, port: int) -> list[str]:
+    """Write slurmdbd.conf, and return the lines for slurm.conf."""
+    own = lab.shortcut / "slurm"
+    (own / "database").mkdir(mode=0o700)
+    lines = [
+        f"AuthInfo=socket={own}/munge",
+        "DbdHost=localhost",
+        f"DbdPort={port}",
+        f"SlurmUser={user()}",
+        f"PidFile={own}/slurmdbd.pid",
+        "StorageType=accounting_storage/mysql",
+        "StorageHost=localhost",  # which means the socket in MYSQL_UNIX_PORT
+    ]
+    lab.path("slurmdbd.conf").touch(mode=0o600)
+    lab.path("slurmdbd.conf").write_text("\n".join([*lines, ""]))
+    return [
+        "AccountingStorageType=accounting_storage/slurmdbd",
+        f"AccountingStorageHost={address}",
+        f"AccountingStoragePort={port}",
+        f"AccountingStoragePass={own}/munge",
+        "AccountingStorageEnforce=limits",
+    ]
+
+
+def _accounting(lab: Lab) -> list[InitStep]:
+    """Return the steps that start MariaDB and slurmdbd, and register the cluster and its user.
+
+    The database has no accounts and no TCP port. Only the lab's user can reach its socket.
+    """
+    own = lab.shortcut / "slurm"
+    socket = f"{own}/database/socket"
+    database = ["--no-defaults", f"--user={user()}", f"--datadir={own}/database"]
+    database += ["--innodb-log-file-size=8M", "--innodb-flush-log-at-trx-commit=0"]
+    private = ["--skip-grant-tables", "--skip-networking", f"--socket={socket}"]
+    slurmdbd = [program("env"), f"MYSQL_UNIX_PORT={socket}", program("slurmdbd"), "-D"]
+    return [
+        # slurmdbd keeps stored procedures in the system's tables.
+        InitStep([program("mariadb-install-db"), *database, "--skip-test-db", "--force"]),
+        InitStep(
+            [program("mariadbd"), *database, *private], log=f"{own}/mariadbd.log", until=socket
+        ),
+        InitStep(slurmdbd, log=f"{own}/slurmdbd.log", until=f"{own}/slurmdbd.pid"),
+        shell(_REGISTER, _installed("sacctmgr") or "sacctmgr", user()),
+    ]
+
+
 def controller(lab: Lab) -> list[InitStep]:
-    """Return the steps that start munged and slurmctld."""
+    """Return the steps that start munged, any accounting, and slurmctld."""
     own = lab.shortcut / "slurm"
     munged = [
         *(program("munged"), "--foreground", "--force", f"--socket={own}/munge"),
@@ -84,6 +136,7 @@ def controller(lab: Lab) -> list[InitStep]:
     ]
     return [
         InitStep(munged, log=f"{own}/munged.log", until=f"{own}/munge.pid"),
+        *(_accounting(lab) if lab.shape.accounting else []),
         # A slurmd that comes before its controller waits a second to try again.
         InitStep(
             [program("slurmctld"), "-D", "-c"],

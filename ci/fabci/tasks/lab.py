@@ -52,6 +52,7 @@ def _guests(call: Call) -> GuestSpec | None:
     _NAME,
     Flag("count", "Number of hosts. Default: 2, or 3 with --slurm."),
     Flag("slurm", "Also start a Slurm cluster, with a node on each host.", kind=bool),
+    Flag("accounting", "Give Slurm a slurmdbd and its database, for sacct and limits.", kind=bool),
     Flag("rdma", "Give each host an RDMA device. The hosts are then QEMU guests.", kind=bool),
     *_GUEST_FLAGS,
     Flag("loopback", "Put the hosts on loopback addresses, even as root.", kind=bool),
@@ -65,6 +66,8 @@ def up(call: Call) -> None:
     from fabci.model import values
 
     slurm = bool(call.flags.get("slurm"))
+    if (accounting := bool(call.flags.get("accounting"))) and not slurm:
+        raise UsageError("--accounting goes only with --slurm")
     shape = layout.LabSpec(
         count=call.value("count", layout.host_count, "3" if slurm else "2"),
         loopback=bool(call.flags.get("loopback")),
@@ -72,6 +75,7 @@ def up(call: Call) -> None:
         private=sorted(set(call.values("private", namespaces.private_directory))),
         sshd_options=call.values("sshd_option", ssh.sshd_option),
         guests=_guests(call),
+        accounting=accounting,
     )
     lab = control.up(
         call.context, _name(call), shape, call.value("lifetime", values.duration, "8h")
