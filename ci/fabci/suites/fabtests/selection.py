@@ -23,6 +23,7 @@ from fabci.model.commands import Test
 from fabci.model.errors import UsageError
 from fabci.model.results import Case, Outcome
 from fabci.model.text import read_text
+from fabci.suites.excludes import note_unused_excludes
 from fabci.suites.fabtests.commands import FabtestsTestBuilder
 from fabci.suites.fabtests.installation import IO_URING, FabtestsInstallation
 from fabci.suites.fabtests.lists import NEGATIVE, Kind
@@ -175,6 +176,19 @@ def user_excludes(options: Fabtests) -> list[Exclude]:
     return excludes + [
         one for name in options.exclude_files for one in read_exclude_file(Path(name))
     ]
+
+
+def check_user_excludes(context: Context, installation: FabtestsInstallation) -> None:
+    """Warn of the user's patterns that match no test of any set."""
+    options = context.settings.fabtests
+    if not (excludes := user_excludes(options)):
+        return
+    names = {line for lines in installation.test_lists().sets.values() for line in lines}
+    if options.runner == "pytest":  # It matches the commands that its tests hold as strings.
+        for source in (installation.prefix / "share/fabtests/pytest").rglob("*.py"):
+            names.update(re.findall(r"""["'](fi_[^"'\n]*)""", read_text(source)))
+    patterns = {f'"{one.text}" ({one.origin})': one.pattern.search for one in excludes}
+    note_unused_excludes(context, patterns, names)
 
 
 def select_tests(

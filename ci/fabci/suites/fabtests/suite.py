@@ -38,7 +38,12 @@ from fabci.suites.fabtests.libraries import (
     prove_library,
 )
 from fabci.suites.fabtests.lists import KNOWN_SETS, NEGATIVE, SINGLE_SETS
-from fabci.suites.fabtests.selection import require_a_pass, select_tests, user_excludes
+from fabci.suites.fabtests.selection import (
+    check_user_excludes,
+    require_a_pass,
+    select_tests,
+    user_excludes,
+)
 from fabci.suites.naming import SuiteName, build_choices, name_suite, network_choices
 from fabci.suites.plan import SuitePlan, run_plan, runnable_tests
 from fabci.suites.shards import Shard
@@ -135,6 +140,7 @@ def _run_suite(
             f"# {name.text}: its tests are known once {installation.script} is built"
         )
         return
+    check_user_excludes(context, installation)
     properties = library_under_test.suite_properties(used.build, cell) | used.properties
     properties |= name.properties | suite.properties
     plan = SuitePlan(

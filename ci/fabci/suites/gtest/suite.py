@@ -29,6 +29,7 @@ from fabci.model.errors import HostError, MissingInput, MissingPart, UsageError
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, tally
 from fabci.suites.cells import cell_of_program
 from fabci.suites.gtest.batch import ROLE, GtestBatch
+from fabci.suites.gtest.excludes import check_negative_patterns
 from fabci.suites.gtest.program import VALGRIND, GtestProgram, list_tests
 from fabci.suites.naming import name_suite
 from fabci.suites.repetitions import repeat
@@ -156,6 +157,8 @@ def run_gtest(context: Context, suite: GtestSuite) -> bool:
         clock = time.monotonic()
         listed = list_tests(context.hosts[0], program, recorder.logs / "list.log")
         start_up = time.monotonic() - clock
+        if program.filter in (context.settings.gtest.filter, os.environ.get("GTEST_FILTER")):
+            check_negative_patterns(context, program, recorder.logs / "list-excluded.log")
         left_out = {n: why for one, why in suite.skips.items() for n in listed if matches(n, one)}
         if not program.runs_disabled_tests:
             left_out |= dict.fromkeys(filter(is_disabled, listed), "disabled")
