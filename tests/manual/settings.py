@@ -31,6 +31,7 @@ PAGE_OF = {
     **dict.fromkeys(["pipeline", "job", "classes"], "pipelines.md#jobs"),
     **dict.fromkeys(["slurm", "pbs"], "pipelines.md#slurm-and-pbs"),
     "sites": "pipelines.md#sites",
+    "containers": "environments.md#containers",
     "change": "pipelines.md#skipping-and-releases",
     **dict.fromkeys(["mail", "summaries"], "pipelines.md#summaries"),
     "workspace": "pipelines.md#the-workspace",

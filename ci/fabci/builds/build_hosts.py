@@ -10,6 +10,8 @@ from fabci.builds.cache import CacheEntry
 from fabci.builds.steps import BuildStep
 from fabci.config.references import compiler_for
 from fabci.context.context import Context
+from fabci.execution.containers import IMAGE_VARIABLE
+from fabci.execution.machine.modules import Software
 from fabci.execution.machine.toolchain import Toolchain, find_toolchain
 from fabci.model.commands import Exit
 from fabci.model.errors import MissingPart
@@ -29,6 +31,8 @@ class BuildHost:
         self._context = context
         self.facts = context.hosts.local.facts
         self.name = self.facts.hostname
+        if image := os.environ.get(IMAGE_VARIABLE):  # This fabci is a job in a container.
+            self.label = f"-{image.split()[0]}"
 
     @property
     def jobs(self) -> int:
@@ -67,8 +71,10 @@ class RemoteBuildHost(BuildHost):
 
     def toolchain(self) -> Toolchain:
         compiler = compiler_for(self._context.settings.compiler, self._context.settings.compilers)
+        earlier = self._host.software.changes if self._host.software else {}
+        loaded = Software.of(compiler).load(earlier, self._host.check_output, self._host.name)
         cc, cxx = (
-            name and self._host.check_output(name, "--version", env=compiler.env)
+            name and self._host.check_output(name, "--version", env={**loaded, **compiler.env})
             for name in (compiler.cc, compiler.cxx)
         )
         if cc is None:
@@ -78,7 +84,7 @@ class RemoteBuildHost(BuildHost):
             )
         identity = [compiler.cc, cc, cxx or "", self.facts.platform]
         return Toolchain(
-            compiler.cc, compiler.cxx if cxx else None, compiler.env, identity, is_local=False
+            compiler.cc, compiler.cxx if cxx else None, compiler.env, identity, False, loaded
         )
 
     @contextlib.contextmanager

@@ -15,6 +15,7 @@ from pathlib import Path, PurePosixPath
 from fabci.builds.build_hosts import BuildHost
 from fabci.builds.build_runner import BuildRunner
 from fabci.builds.cache import BUILDS, Cache, CacheEntry
+from fabci.builds.container_builds import local_build_host
 from fabci.builds.dev_packages import packages_have_changed
 from fabci.builds.device_memory import device_flags
 from fabci.builds.not_understood import say_not_understood
@@ -82,7 +83,7 @@ def build_project(
     A failed build is recorded in the report and raises Reported. `known_as` keeps it apart there
     from another version of the project that the task builds too.
     """
-    build_host = build_host or BuildHost(context)
+    build_host = build_host or local_build_host(context)
     settings, recipe = context.settings, context.settings.recipes[project]
     label, properties = _identify(context, project, build_host)
     name, mode = f"build({label}{known_as and f' {known_as}'})", properties["mode"]
@@ -143,7 +144,7 @@ def build_project(
 
 def locate_project(context: Context, project: str, needs: Mapping[str, BuildResult]) -> BuildResult:
     """Work out where `project` is or would be built, without building. This fetches its source."""
-    build_host = BuildHost(context)
+    build_host = local_build_host(context)
     label, properties = _identify(context, project, build_host)
     configuration = _configure(context, project, properties["mode"], build_host, needs)
     entry = _entry(context, label, configuration, find_source(context, project))
@@ -174,7 +175,7 @@ def build_deferred(
         if done.exists():
             return
         with open_suite(context, name, build.properties, kind=BUILD) as recorder:
-            runner = BuildRunner(context, recorder, entry, lock.fd, BuildHost(context))
+            runner = BuildRunner(context, recorder, entry, lock.fd, local_build_host(context))
             case = recorder.add(runner.make_deferred(configuration, directory, arguments))
         if case.outcome is not Outcome.PASSED:
             raise Reported(f"not run: {name} failed", EXIT_FAILED)

@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
-from fabci.builds.build_hosts import BuildHost, RemoteBuildHost
+from fabci.builds.build_hosts import RemoteBuildHost
 from fabci.builds.builder import BuildResult, build_at, build_project
+from fabci.builds.container_builds import local_build_host
 from fabci.builds.under_test import note_build
 from fabci.context.context import Context
 from fabci.model.errors import MissingInput
@@ -33,7 +34,7 @@ def build_for_hosts(
     builds = {}
     for platform, host in {host.facts.platform: host for host in hosts.remote}.items():
         build_host = (
-            BuildHost(context)
+            local_build_host(context)
             if platform == here and not on_hosts
             else RemoteBuildHost(context, host)
         )

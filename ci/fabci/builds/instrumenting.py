@@ -68,7 +68,11 @@ class InstrumentedCompilers:
         directory = tree / _DIRECTORY
         if self.instrumentation.counts:
             argv = ["sh", "-c", _COMPILE, "sh", self.toolchain.cc, "save_counts.o"]
-            env = {**self.toolchain.env, "SOURCE": _SAVE_COUNTS.read_text()}
+            env = {
+                **self.toolchain.loaded,
+                **self.toolchain.env,
+                "SOURCE": _SAVE_COUNTS.read_text(),
+            }
             yield "prepare gcov", Command(argv, env, directory)
         for name in _COMPILERS if self.as_scripts else ():
             if compiler := plain.get(name):

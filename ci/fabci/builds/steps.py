@@ -19,7 +19,7 @@ from fabci.config.instrumentation import INSTRUMENTED, base_mode
 from fabci.config.settings import Part, Recipe
 from fabci.execution.files import short_digest
 from fabci.execution.machine.toolchain import Toolchain, describe_platform
-from fabci.execution.short_commands import check_output
+from fabci.execution.short_commands import check_output, environment_with
 from fabci.model.commands import Command
 from fabci.model.errors import UsageError
 
@@ -32,7 +32,7 @@ _RELEVANT_VARIABLES = """
     CPATH C_INCLUDE_PATH CPLUS_INCLUDE_PATH LIBRARY_PATH LD_LIBRARY_PATH LD_RUN_PATH
     PKG_CONFIG_PATH PKG_CONFIG_LIBDIR CMAKE_PREFIX_PATH CMAKE_BUILD_TYPE CMAKE_GENERATOR
     CMAKE_TOOLCHAIN_FILE CONFIG_SITE ACLOCAL_PATH CUDA_HOME CUDA_PATH ROCM_PATH LOADEDMODULES
-    NVCC_GENCODE
+    NVCC_GENCODE FABCI_SPACK_LOCK FABCI_IMAGE
 """.split()  # noqa: SIM905
 # A make that runs fabci passes its own flags and variables down in these.
 _NEVER_INHERITED = ("MAKEFLAGS", "MFLAGS", "MAKELEVEL", "MAKEOVERRIDES", "DESTDIR", "CC", "CXX")
@@ -105,7 +105,8 @@ class BuildConfiguration:
 
     def key(self, source_digest: str) -> str:
         """Return the cache key, which changes with anything that can change the result."""
-        inherited = {name: os.environ[name] for name in _RELEVANT_VARIABLES if name in os.environ}
+        environ = environment_with(self.toolchain.loaded)
+        inherited = {name: environ[name] for name in _RELEVANT_VARIABLES if name in environ}
         inputs = [
             _KEY_VERSION,
             source_digest,
@@ -188,7 +189,8 @@ class BuildConfiguration:
 
     def _variable(self, found: re.Match[str]) -> str:
         name, default = found.groups()
-        value: str | None = self._own_env().get(name) or os.environ.get(name) or default
+        inherited = environment_with(self.toolchain.loaded).get(name)
+        value: str | None = self._own_env().get(name) or inherited or default
         if value is None:
             raise UsageError(f"the recipe's flag {found.string} needs the variable {name}. Set it")
         return value
@@ -215,7 +217,7 @@ class BuildConfiguration:
         # Makefiles pass $(CXX) on as one word, and ccache cannot see the compiler in a wrapper.
         ccache = ccache and self.recipe.system != "make" and not self.recipe.mpi
         launcher = ["ccache"] if ccache and shutil.which("ccache") else []
-        env: dict[str, str | None] = dict.fromkeys(_NEVER_INHERITED)
+        env = {**self.toolchain.loaded, **dict.fromkeys(_NEVER_INHERITED)}
         for name, program in (("CC", self.toolchain.cc), ("CXX", self.toolchain.cxx)):
             if program and self.recipe.system == "cmake":
                 env[name] = program

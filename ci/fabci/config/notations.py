@@ -150,6 +150,14 @@ Executable = Annotated[
         is_path=lambda text, _: "/" in text,
     ),
 ]
+SpackEnvironment = Annotated[
+    Text,
+    _notation(
+        "name or path",
+        "A Spack environment's name, or its directory relative to this file.",
+        is_path=lambda text, _: "/" in text,
+    ),
+]
 HostList = Annotated[
     str,
     _notation("hosts", "", is_path=lambda text, at: "/" in text or os.path.isfile(at / text)),  # noqa: PTH113

@@ -13,6 +13,7 @@ from fabci.config.notations import (
     Location,
     Names,
     Pairs,
+    SpackEnvironment,
     Text,
     Words,
 )
@@ -41,6 +42,12 @@ class JobSpec(Struct, frozen=True):
     unless: list[Pairs] = []
     """The job is left out if all the SETTING=VALUE pairs of any one entry hold."""
     directory: FilePath | None = None
+    modules: Names = []
+    """Environment modules to load where the job runs, after those of its hardware class."""
+    spack: SpackEnvironment | None = None
+    """The Spack environment to activate after the modules."""
+    container: Text | None = None
+    """The table under `[containers]` in whose image the job runs."""
     hardware: Text | None = None
     partition: Text | None = None
     nodes: Count | None = None
@@ -63,6 +70,27 @@ class HardwareClass(Struct, frozen=True):
     options: Words = []
     site: Text | None = None
     env: Environment = {}
+    modules: Names = []
+    """Environment modules that its jobs load."""
+    spack: SpackEnvironment | None = None
+    """The Spack environment to activate after the modules."""
+
+
+class Container(Struct, frozen=True):
+    """A container image for jobs and builds. It has either `apptainer` or `podman`."""
+
+    apptainer: FilePath | None = None
+    """A SIF file or a sandbox directory, to run with Apptainer."""
+    podman: Annotated[str, Meta(pattern=r"^\w\S*$")] | None = None
+    """The name of an image, to run with Podman. It is pulled if the machine lacks it."""
+    mounts: list[FilePath] = []
+    """More directories that the container sees at their own paths."""
+    options: Words = []
+    """More arguments for `apptainer exec` or `podman run`."""
+    modules: Names = []
+    """Environment modules that provide Apptainer or Podman."""
+    fabci: Text | None = None
+    """The image's own fabci, for a job's `task`. By default this one is mounted."""
 
 
 class Site(Struct, frozen=True):
@@ -139,10 +167,23 @@ class Job(Struct, frozen=True, omit_defaults=True):
     site: str = ""
     retries: int = 0
     short: bool = False
+    modules: list[str] = []
+    spack: str | None = None
+    container: Container | None = None
+    container_name: str = ""
 
     @property
     def command_line(self) -> str:
-        return str(Command(["fabci", *self.argv] if self.is_task else self.argv, self.env))
+        argv = ["fabci", *self.argv] if self.is_task else self.argv
+        return f"{Command(argv, self.env)}{self.surroundings}"
+
+    @property
+    def surroundings(self) -> str:
+        """A shell comment that names the job's container, modules and Spack environment, if any."""
+        image = self.container and (self.container.apptainer or self.container.podman)
+        named = {"container": image, "modules": " ".join(self.modules), "Spack": self.spack}
+        text = "; ".join(f"{what}: {name}" for what, name in named.items() if name)
+        return text and f"  # {text}"
 
     @property
     def takes_whole_nodes(self) -> bool:

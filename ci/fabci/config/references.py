@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from fabci.config.instrumentation import INSTRUMENTED, modes_of
+from fabci.config.pipeline import Container
 from fabci.config.providers import Provider, configure_name, parse_provider, utility_name
 from fabci.config.schema import Key
 from fabci.config.settings import (
@@ -61,6 +62,10 @@ def _selection(settings: Settings) -> Iterator[_Check]:
     yield ("compiler",), partial(compiler_for, settings.compiler, settings.compilers)
     yield ("provider",), partial(parse_provider, settings.provider, extra)
     yield ("util",), partial(selected_provider, settings)
+    for name in settings.containers:
+        yield ("containers", name), partial(container_for, name, settings)
+    if settings.build.container:
+        yield ("build", "container"), partial(container_for, settings.build.container, settings)
     yield ("worker",), partial(_worker_exists, settings)
     for switch in ("enable", "disable"):
         for name in getattr(settings.build, switch):
@@ -173,6 +178,15 @@ def compiler_for(name: str, defined: Mapping[str, Compiler]) -> Compiler:
     if shutil.which(name):
         return Compiler(name)
     raise ValueError(unknown("compiler", name, [*_CXX, *defined]))
+
+
+def container_for(name: str, settings: Settings) -> Container:
+    """Return the table of this name under `[containers]`. Raises ValueError."""
+    _one_of("container", name, settings.containers)
+    _plain_name(name)
+    if bool((container := settings.containers[name]).apptainer) == bool(container.podman):
+        raise ValueError("needs either `apptainer`, an image's path, or `podman`, an image's name")
+    return container
 
 
 def compiler_label(name: str) -> str:

@@ -23,11 +23,13 @@ from fabci.config.notations import (
     Regex,
     Sha256,
     Size,
+    SpackEnvironment,
     Text,
     Words,
 )
 from fabci.config.pipeline import (
     ChangeRules,
+    Container,
     HardwareClass,
     JobSpec,
     Mail,
@@ -68,6 +70,10 @@ class Compiler(Struct, frozen=True):
 
     cc: Executable
     cxx: Executable | None = None
+    modules: Names = []
+    """Environment modules for its builds, and for the tests of what it has built."""
+    spack: SpackEnvironment | None = None
+    """The Spack environment to activate after the modules."""
     env: Environment = {}
 
 
@@ -138,6 +144,8 @@ class Build(Struct, frozen=True):
     clean: bool = False
     cache_size: Size = "20G"
     """Beyond this size, the builds and warm trees that were used least recently are removed."""
+    container: Text | None = None
+    """The table under `[containers]` in whose image the steps of builds run."""
 
 
 class Ssh(Struct, frozen=True):
@@ -282,6 +290,10 @@ class Settings(Struct, frozen=True):
     util: Text | None = None
     hardware: str = ""
     hosts: list[HostList] = []
+    modules: Names = []
+    """Environment modules that each host loads for the tests."""
+    spack: SpackEnvironment | None = None
+    """The Spack environment to activate after the modules."""
     worker: Annotated[int, Meta(ge=0)] = 0
     nworkers: Count = 1
     durations: FilePath | None = None
@@ -326,6 +338,7 @@ class Settings(Struct, frozen=True):
     job: list[JobSpec] = []
     classes: dict[str, HardwareClass] = {}
     sites: dict[str, Site] = {}
+    containers: dict[str, Container] = {}
     known_failures: list[KnownFailure] = []
     known_failures_file: FilePath | None = None
     """A file of more `[[known_failures]]`, such as those of one cluster."""

@@ -15,6 +15,7 @@ from fabci.config.notations import (
     Names,
     Regex,
     Size,
+    SpackEnvironment,
     Text,
     Words,
 )
@@ -213,6 +214,10 @@ class SuiteDefinition(Struct, frozen=True):
     """The names of placeholders for directories that each site must give itself."""
     paths: dict[str, FilePath] = {}
     devices: Names = []
+    modules: Names = []
+    """Environment modules for its tests on each host, and for the build of its recipe."""
+    spack: SpackEnvironment | None = None
+    """The Spack environment to activate after the modules."""
     prepare: list[CommandLine] = []
     directory: Text | None = None
     libraries: list[Text] = []

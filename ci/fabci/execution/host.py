@@ -9,12 +9,13 @@ import socket
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 from fabci.execution import backtraces, locks, short_commands, stacks
 from fabci.execution.ledger import Files
+from fabci.execution.machine.modules import HostSoftware, Software
 from fabci.execution.machine.packages import find_program
 from fabci.execution.signals import join
 from fabci.execution.supervisor import CannotStart, Process, Supervisor
@@ -77,6 +78,8 @@ class Host(abc.ABC):
     address: str
     """The address at which the other hosts of a test reach this one."""
     facts: HostFacts
+    software: HostSoftware | None = None
+    """The modules and the Spack environment that commands on this host get."""
     _supervisor: Supervisor
 
     @abc.abstractmethod
@@ -175,6 +178,13 @@ class Host(abc.ABC):
 
         return self._supervisor.wait(unless_lost, timeout)
 
+    def use(self, software: Software) -> None:
+        """Have all later commands run with this software loaded, in place of any other."""
+        self.software = HostSoftware(software, self.check_output, self.name) if software else None
+
+    def _with_software(self, env: Mapping[str, str | None]) -> Mapping[str, str | None]:
+        return self.software.under(env) if self.software else env
+
     def label(self, role: str) -> str:
         return f"{role} on {self.name}" if self.name else role
 
@@ -204,7 +214,7 @@ class LocalHost(Host):
         self._supervisor = supervisor
 
     def start(self, command: Command, log: Path) -> AbstractContextManager[RunningProcess]:
-        return self._supervisor.start(command, log)
+        return self._supervisor.start(replace(command, env=self._with_software(command.env)), log)
 
     def check_output(
         self,
@@ -213,7 +223,9 @@ class LocalHost(Host):
         env: Mapping[str, str | None] | None = None,
         data: bytes = b"",
     ) -> str | None:
-        return short_commands.check_output(*argv, cwd=cwd, env=env, data=data)
+        return short_commands.check_output(
+            *argv, cwd=cwd, env=self._with_software(env or {}), data=data
+        )
 
     def scratch(self) -> AbstractContextManager[Path]:
         return self._supervisor.scratch()

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from fabci.config.settings import Ssh
 from fabci.execution.host import Host, on_each
+from fabci.execution.machine.modules import Software
 from fabci.execution.supervisor import Supervisor
 from fabci.model.debug_log import logger
 from fabci.model.errors import HostError, MissingPart, UsageError
@@ -55,6 +56,7 @@ class Hosts:
         self._sockets: Path | None = None
         self._lock = threading.Lock()
         self._held = contextlib.ExitStack()
+        self.software = Software()
 
     def __enter__(self) -> "Hosts":
         return self
@@ -103,6 +105,22 @@ class Hosts:
             yield
         finally:
             self.names = before
+
+    def use(self, software: Software) -> None:
+        """Have each host load this software for its commands. The controller is not such a host."""
+        self.software = software
+        for host in self._connected.values() if self._all_names else [self.local]:
+            host.use(software)
+
+    @contextlib.contextmanager
+    def using(self, software: Software) -> Iterator[None]:
+        """Use other software within the block."""
+        before = self.software
+        self.use(software)
+        try:
+            yield
+        finally:
+            self.use(before)
 
     def others(self, names: Sequence[str], options: Ssh) -> "Hosts":
         """Return a separate set of hosts that has the same supervisor."""
@@ -235,6 +253,7 @@ class Hosts:
             host.connect(sockets, self._options.timeout)
             self._connected[host.name] = host
             host.describe()
+            host.use(self.software)
         except HostError as problem:
             return problem
         return None

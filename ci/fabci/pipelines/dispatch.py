@@ -15,10 +15,12 @@ from fabci.config.pipeline import Job, Site
 from fabci.context.context import Context
 from fabci.execution.files import file_name, remove_tree, short_digest
 from fabci.execution.git import GitRepository
+from fabci.execution.machine.modules import Software
 from fabci.execution.ssh import copies
 from fabci.execution.ssh.host import SshHost
 from fabci.model.commands import Command
 from fabci.model.errors import HostError, UsageError
+from fabci.pipelines.container_jobs import in_container
 from fabci.pipelines.schedulers.api import LOCAL, QueueFull, Scheduler, Submission
 from fabci.pipelines.schedulers.local import LocalScheduler
 from fabci.pipelines.schedulers.recovery import record_id
@@ -118,11 +120,12 @@ class Dispatcher:
 
     def describe(self, job: Job) -> list[str]:
         """Return the lines that a dry run shows for a job."""
-        command = self._command(job, self._report_of(job))
+        bare = replace(job, modules=[], spack=None, container=None)
+        command = f"{self._command(bare, self._report_of(job))}{job.surroundings}"
         if job.site:
             return [f"{command}  # on the site {job.site}"]
         if not self.main.is_batch:
-            return [str(command)]
+            return [command]
         script = Command([f"{file_name(job.name)}.sh"])
         after = [f"<{need}>" for need in job.needs]
         submit = self.main.describe(Submission(job, script, self._logs, after))
@@ -228,12 +231,15 @@ class Dispatcher:
             remote = self._sites.get(job.site)
             work = remote.work if isinstance(remote, RemoteSite) else None
             return site_command(job, self._context.settings.sites[job.site], env, self._here, work)
-        argv = (
-            [sys.executable, "-m", "fabci", *job.argv]
-            if job.is_task
-            else with_pipefail_shell(job.argv)
-        )
-        return Command(argv, env, Path(job.directory) if job.directory else self._here)
+        directory = Path(job.directory) if job.directory else self._here
+        program = job.container.fabci if job.container else None
+        fabci = [program] if program else [sys.executable, "-m", "fabci"]
+        own = [*fabci, *job.argv] if job.is_task else with_pipefail_shell(job.argv)
+        argv = Software.of(job).around(own)
+        if job.container:
+            shared = [self._here, directory, self._context.report.out.path.absolute()]
+            argv = in_container(job, argv, list(env), self._context.settings, shared)
+        return Command(argv, env, directory)
 
     def _site(self, name: str) -> RemoteSite:
         """Return the connection to a site. One that is down is tried only once."""
@@ -287,6 +293,7 @@ def site_command(
         raise UsageError(f"{directory} is outside the checkout that is copied to {job.site}")
     given = {k: v for k, v in variables_in_effect().items() if not k.startswith(_MACHINE_SPECIFIC)}
     argv = [site.fabci, *job.argv] if job.is_task else with_pipefail_shell(job.argv)
+    argv = Software.of(job).around(argv)
     if site.scheduler == "slurm":
         chosen = {
             "name": "batch",

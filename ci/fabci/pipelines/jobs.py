@@ -12,7 +12,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fabci.config.pipeline import HardwareClass, Job, JobSpec
+from fabci.config.references import container_for
 from fabci.config.settings import Settings
+from fabci.execution.machine.modules import Software
 from fabci.model import values
 from fabci.model.errors import UsageError, nearest, unknown
 from fabci.pipelines import shell_code
@@ -197,6 +199,10 @@ def _job(cell: _JobCell, needs: list[str], settings: Settings) -> Job:
         pipefail = options.pipefail if spec.pipefail is None else spec.pipefail
         argv = shell_command(cell.fill_code(spec.run or ""), pipefail=pipefail)
     named = values.comma_list(cell.fill(spec.partition or kind.partition or ""))
+    software, nodes = Software.of(kind, spec), spec.nodes or kind.nodes or 1
+    container_name = cell.fill(spec.container or "")
+    if container_name and (site or nodes > 1):
+        raise ValueError("a job in a container runs on one node, and not on another site")
     weekly_timeout = settings.middleware.weekly and options.weekly_timeout
     return Job(
         name=cell.name,
@@ -208,7 +214,7 @@ def _job(cell: _JobCell, needs: list[str], settings: Settings) -> Job:
         axes=dict(cell.axes),
         tags=list(dict.fromkeys(filter(None, [*spec.tags, *cell.axes.values(), hardware]))),
         partition=",".join(dict.fromkeys(options.partitions.get(one, one) for one in named)),
-        nodes=spec.nodes or kind.nodes or 1,
+        nodes=nodes,
         cores=spec.cores or kind.cores or 0,
         timeout=spec.timeout or weekly_timeout or options.timeout,
         silence=spec.silence or options.silence,
@@ -216,6 +222,10 @@ def _job(cell: _JobCell, needs: list[str], settings: Settings) -> Job:
         site=site,
         retries=options.retries if spec.retries is None else spec.retries,
         short=spec.short,
+        modules=[name for text in software.modules for name in cell.fill(text).split()],
+        spack=software.spack and cell.fill(software.spack),
+        container=container_for(container_name, settings) if container_name else None,
+        container_name=container_name,
     )
 
 

@@ -83,4 +83,6 @@ def _is_installed(compiler: str, settings: Settings) -> bool:
     If it does not, its cells get no build job, and skip or fail as `matrix.missing` says.
     """
     found = compiler_for(compiler, settings.compilers)
+    if found.modules or found.spack or settings.build.container:
+        return True  # Only the job itself can tell.
     return bool(shutil.which(found.cc, path=found.env.get("PATH")))

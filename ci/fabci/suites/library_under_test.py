@@ -112,7 +112,7 @@ def libfabric(context: Context) -> BuildResult:
     settings = context.settings
     if prefix := settings.fabtests.prefix:
         return prefix_for_hosts(context, Path(prefix))
-    if not context.hosts.names:
+    if not (context.hosts.names or settings.build.container):
         find_toolchain(settings.compiler, settings)
     return build_for_hosts(context, libfabric_project(settings))
 

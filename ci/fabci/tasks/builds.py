@@ -35,6 +35,7 @@ _BUILD_FLAGS = (
     ),
     Flag("build_env", "NAME=VALUE for the build. Can be repeated.", "build.env", list),
     Flag("hardware", "Hardware class. Builds for different classes are kept apart.", "hardware"),
+    Flag("container", "Build in this image, a name under [containers].", "build.container"),
     Flag("no_ccache", "Do not use ccache even if it is installed.", "build.ccache", bool, True),
 )
 BUILD_FLAGS = tuple(flag._replace(chooses_build=True) for flag in _BUILD_FLAGS)

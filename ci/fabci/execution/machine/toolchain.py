@@ -4,10 +4,11 @@ import os
 import platform
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fabci.config.references import compiler_for
 from fabci.config.settings import Settings
+from fabci.execution.machine.modules import Software
 from fabci.execution.short_commands import check_output
 from fabci.model.errors import MissingPart
 
@@ -22,6 +23,8 @@ class Toolchain:
     identity: list[str]
     """The real path and the version text of each compiler, for the key of a build."""
     is_local: bool = True
+    loaded: Mapping[str, str | None] = field(default_factory=dict)
+    """The changes that its modules and its Spack environment make to the environment."""
 
     @property
     def version(self) -> str:
@@ -31,7 +34,9 @@ class Toolchain:
 def find_toolchain(name: str, settings: Settings) -> Toolchain:
     """Find the compiler of this name on the local machine, or raise MissingPart."""
     compiler = compiler_for(name, settings.compilers)
-    search = compiler.env.get("PATH")
+    loaded = Software.of(compiler).load()
+    env = {**loaded, **compiler.env}
+    search = env.get("PATH")
     cc = shutil.which(compiler.cc, path=search)
     cxx = shutil.which(compiler.cxx, path=search) if compiler.cxx else None
     if not cc:
@@ -39,10 +44,10 @@ def find_toolchain(name: str, settings: Settings) -> Toolchain:
     identity = []
     for program in filter(None, (cc, cxx)):
         real = os.path.realpath(program)
-        version = check_output(program, "--version", env=compiler.env)
+        version = check_output(program, "--version", env=env)
         # A compiler without --version is identified by the time of its file.
         identity += [real, version or f"{real} of {os.path.getmtime(real)}"]  # noqa: PTH204
-    return Toolchain(cc, cxx, compiler.env, identity)
+    return Toolchain(cc, cxx, compiler.env, identity, loaded=loaded)
 
 
 def describe_platform() -> str:

@@ -12,7 +12,6 @@ from packaging.version import Version
 from fabci.execution import short_commands
 from fabci.execution.host import Host
 from fabci.execution.machine import modules
-from fabci.model.errors import MissingPart
 
 Env = Mapping[str, str | None]
 _GLOB = 'IFS=; for path in "$1"/$2; do [ ! -e "$path" ] || echo "$path"; done'
@@ -62,9 +61,9 @@ class Machine:
         return self.host.facts.is_root if self.host else os.geteuid() == 0
 
     def load(self, module: str, earlier: Env | None = None) -> modules.Changes:
-        """Load an environment module. That fails for a host, which may lack the paths it names."""
+        """Return `earlier` plus the changes of one of this machine's environment modules."""
         if self.host:
-            raise MissingPart(f"fabci does not load the module {module} on {self.host.name}")
+            return modules.Software([module]).load(earlier, self.host.check_output, self.host.name)
         return modules.load(module, earlier)
 
 

@@ -125,6 +125,7 @@ class SshHost(Host):
     @contextlib.contextmanager
     def start(self, command: Command, log: Path) -> Iterator[RunningProcess]:
         self._supervisor.signals.check()
+        command = dataclasses.replace(command, env=self._with_software(command.env))
         self._supervisor.secrets.learn(command.env)
         command = self._supervisor.instrumented.add_to(command, log, self.directory)
         log.parent.mkdir(parents=True, exist_ok=True)
@@ -213,7 +214,9 @@ class SshHost(Host):
         data: bytes = b"",
     ) -> str | None:
         answer = io.BytesIO()
-        command = Command(list(map(str, argv)), {"LC_ALL": "C", **(env or {})}, cwd)
+        command = Command(
+            list(map(str, argv)), {"LC_ALL": "C", **self._with_software(env or {})}, cwd
+        )
         reply = self.pipe(
             command, io.BytesIO(data) if data else None, answer, _SHORT_COMMAND_TIMEOUT
         )

@@ -1,6 +1,7 @@
 """Puts all that a cell's tests need on the hosts, and makes the commands that use it."""
 
 import dataclasses
+import functools
 import math
 import os
 from collections import Counter
@@ -12,8 +13,11 @@ from msgspec.structs import replace
 
 from fabci.builds.builder import BuildResult
 from fabci.builds.delivery import build_for_hosts
+from fabci.config.references import compiler_for
 from fabci.config.suites import TrafficRule
 from fabci.context.context import Context
+from fabci.execution import srun_jobs
+from fabci.execution.machine.modules import Software
 from fabci.execution.machine.view import Env
 from fabci.model.commands import WRAPPER, Command
 from fabci.model.errors import MissingPart
@@ -215,6 +219,7 @@ class Deployment:
             scratch=self.work,
             is_root=(context.hosts[0] if is_real else context.hosts.local).facts.is_root,
             arguments=[*([] if is_srun else self.mpi.options.args), *options.launcher_args, *more],
+            name=srun_jobs.job_name(context.supervisor.run_id) if is_real else "",
         )
         launcher = LAUNCHERS["srun" if is_srun else self.mpi.kind.style]
         return dataclasses.replace(launcher(self.mpi, job), cwd=command.cwd)
@@ -285,7 +290,12 @@ class Deployment:
             env = {name: self.fill(value) for name, value in self.cell.suite.build_env.items()}
             recipes[recipe] = replace(recipes[recipe], env={**env, **recipes[recipe].env})
         context = context.with_settings(recipes=recipes)
+        name, compilers = context.settings.compiler, context.settings.compilers
+        usual = compiler_for(name, compilers)
+        software = Software.of(usual, self.cell.suite)
+        loading = functools.partial(replace, modules=list(software.modules), spack=software.spack)
         if not (with_wrapper and self.mpi):
+            context = context.with_settings(compilers={**compilers, name: loading(usual)})
             return build_for_hosts(context, recipe, given)
         here = self.mpi.compiler(context.hosts.local)
         if not here and context.dry_run:
@@ -293,7 +303,7 @@ class Deployment:
         if not (compiler := here or self.mpi.compiler(context.hosts[0])):
             wanted = self.mpi.home / "bin" / self.mpi.kind.compilers[-1]
             raise MissingPart(f"{recipe} is built with {wanted}, which does not exist")
-        compilers = {**context.settings.compilers, self.mpi.name: compiler}
+        compilers = {**compilers, self.mpi.name: loading(compiler)}
         context = context.with_settings(compiler=self.mpi.name, compilers=compilers)
         return build_for_hosts(context, recipe, given, on_hosts=not here)
 

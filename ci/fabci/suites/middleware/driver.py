@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import math
+import re
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,14 +14,17 @@ from msgspec.structs import replace
 from fabci.config.suites import Middleware, SuiteDefinition
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder, Reported
+from fabci.execution import srun_jobs
 from fabci.execution.files import short_digest
 from fabci.execution.host import on_each
+from fabci.execution.machine.modules import Software
 from fabci.model import values
 from fabci.model.commands import SSH, Command
 from fabci.model.errors import FabciError
 from fabci.model.results import bad_cases
 from fabci.model.text import excerpt
 from fabci.suites import library_under_test, multinode
+from fabci.suites.excludes import note_unused_excludes
 from fabci.suites.middleware.deployment import Deployment
 from fabci.suites.middleware.described import described_tests
 from fabci.suites.middleware.selection import MiddlewareCell, NameFilter, cells
@@ -47,6 +52,11 @@ def run_middleware(context: Context, variant: str | None) -> None:
         context = dataclasses.replace(context, hosts=context.hosts.only_local())
     for cell in chosen:
         library_under_test.check_usage(context, cell.provider)
+    if is_srun and not context.dry_run and shutil.which("srun"):
+        context.supervisor.start_watchdog()
+        entry = srun_jobs.ledger_entry(context.supervisor.run_id)
+        context.held.enter_context(context.supervisor.ledger.holding(entry))
+    names: set[str] = set()
     for cell in chosen:
         if context.settings.fail_fast and any(bad_cases(context.report.suites)):
             break
@@ -54,9 +64,13 @@ def run_middleware(context: Context, variant: str | None) -> None:
         with (
             contextlib.suppress(Reported, library_under_test.CannotRun),
             hosts.only_first(hosts_for_suite(cell.suite, context.settings.middleware, hosts.names)),
+            context.hosts.using(Software.of(hosts.software, cell.suite)),
         ):
             nodes = list(dict.fromkeys(hosts.names)) if is_srun else []
-            _CellRunner(own, cell, shard, nodes, [*_variant(own, variant), *hosts.name_parts]).run()
+            parts = [*_variant(own, variant), *hosts.name_parts]
+            _CellRunner(own, cell, shard, nodes, parts).run(names)
+    excludes = context.settings.middleware.exclude
+    note_unused_excludes(context, {f'"{one}"': re.compile(one).search for one in excludes}, names)
 
 
 def hosts_for_suite(
@@ -113,7 +127,8 @@ class _CellRunner:
         name = name_suite(context, cell.name, named, program, shard)
         self._name, self._properties = name.text, self._axes | name.properties
 
-    def run(self) -> None:
+    def run(self, names: set[str]) -> None:
+        """Run the cell, and add the names of its tests, chosen or not, to `names`."""
         context, may_skip = self._context, self._context.settings.middleware.missing == "skip"
         with contextlib.ExitStack() as held:
             with library_under_test.recording_failure(
@@ -131,7 +146,7 @@ class _CellRunner:
                     if not context.dry_run
                     else Path()
                 )
-                items = self._items(deployment, logs)
+                items = self._items(deployment, logs, names)
             run_plan(context, self._plan(deployment, items))
 
     def _plan(self, deployment: Deployment, items: Sequence[Item]) -> SuitePlan:
@@ -156,10 +171,10 @@ class _CellRunner:
             set_up=functools.partial(self._prepare_hosts, deployment) if needs_hosts else None,
         )
 
-    def _items(self, deployment: Deployment, logs: Path) -> list[Item]:
+    def _items(self, deployment: Deployment, logs: Path, names: set[str]) -> list[Item]:
         context, suite = self._context, self._cell.suite
         options = context.settings.middleware
-        name_filter = NameFilter.of(self._cell, options)
+        name_filter = NameFilter.of(self._cell, options, names)
         if suite.runner == "testlist":
             return listed_tests(deployment, name_filter, self._shard, logs)
         if suite.runner != "multinode":

@@ -5,6 +5,7 @@ environment, because a secret would show in its arguments. Other hosts are reach
 they need no SSH keys for each other.
 """
 
+import contextlib
 import math
 import os
 import re
@@ -21,7 +22,7 @@ from fabci.config.suites import Mpi
 from fabci.context.context import Context
 from fabci.execution.host import Host
 from fabci.execution.machine import modules
-from fabci.execution.machine.view import Env, version_in
+from fabci.execution.machine.view import Env, Machine, version_in
 from fabci.model.commands import SSH, Command
 from fabci.model.errors import MissingPart
 from fabci.suites.middleware import data_paths
@@ -187,7 +188,7 @@ def find_mpi(
     """
     options = context.settings.mpis[name]
     kind = KINDS[options.kind or name]
-    env = modules.load(options.module) if options.module else {}
+    env = _load_module(context, options.module) if options.module else {}
     given = context.settings.middleware.mpi_home or options.home
     home = Path(given) if given else None
     if not home and not options.module and options.recipe:
@@ -214,6 +215,18 @@ def find_mpi(
                 )
     where = f"in {home}" if home else "on PATH"
     raise MissingPart(f"no launcher of {kind.title} is {where}. --mpi-home names its directory")
+
+
+def _load_module(context: Context, name: str) -> modules.Changes:
+    """Load the first host's module, or else the controller's, whose MPI is then copied."""
+    if context.dry_run or not context.hosts.names:
+        return Machine(host=context.hosts.local).load(name)
+    try:
+        return Machine(host=context.hosts[0]).load(name)
+    except MissingPart as on_the_host:
+        with contextlib.suppress(MissingPart):
+            return modules.load(name)
+        raise on_the_host from None
 
 
 def _candidates(host: Host, kind: MpiKind, home: Path | None, env: Env) -> Iterator[Path]:
@@ -250,6 +263,8 @@ class MpiJob:
     """A directory on every host, which is removed when the run ends."""
     arguments: Sequence[str] = ()
     """Extra arguments for the launcher."""
+    name: str = ""
+    """The name by which the ledger finds what srun has started."""
 
     @property
     def per_host(self) -> int:
@@ -296,11 +311,12 @@ def srun(mpi: MpiInstallation, job: MpiJob) -> Command:
         argv += [f"--nodes={len(nodes)}", f"--nodelist={','.join(nodes)}"]
     argv += ["--distribution=cyclic" if job.ppn == 1 else f"--distribution=plane={job.ppn}"]
     argv += [] if job.bind else ["--cpu-bind=none"]
-    # Outside an allocation, srun makes its own job, which needs a limit in case fabci is killed.
+    # Outside an allocation, srun makes its own job, and a limit lets that start sooner.
     if job.time_limit and not os.environ.get("SLURM_JOB_ID"):
         argv += [f"--time={math.ceil(job.time_limit / 60) + 1}"]
     env = {"I_MPI_PMI_LIBRARY": "libpmi2.so.0"} if mpi.kind.style == "intel" else {}
-    return Command([*argv, *job.arguments, *job.argv], {**env, **job.env})
+    named = [f"--job-name={job.name}"] if job.name else []  # last, so that it holds
+    return Command([*argv, *job.arguments, *named, *job.argv], {**env, **job.env})
 
 
 LAUNCHERS: Mapping[str, Callable[[MpiInstallation, MpiJob], Command]] = {

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fabci.config.providers import Provider, parse_provider
 from fabci.config.references import selected_provider
@@ -181,18 +181,21 @@ class NameFilter:
 
     filter: str
     patterns: Sequence[str]
+    seen: set[str] = field(default_factory=set)
+    """Gets every name that `selects` is asked about."""
 
     @classmethod
-    def of(cls, cell: MiddlewareCell, options: Middleware) -> "NameFilter":
+    def of(cls, cell: MiddlewareCell, options: Middleware, seen: set[str]) -> "NameFilter":
         keys = cell.provider_keys if options.default_excludes else []
         usual = [pattern for key in keys for pattern in cell.suite.exclude.get(key, [])]
-        return cls(options.filter or "", [*options.exclude, *usual])
+        return cls(options.filter or "", [*options.exclude, *usual], seen)
 
     def selects(self, name: str) -> bool:
         """Return whether the filter matches.
 
         Tests that it does not match stay out of the report.
         """
+        self.seen.add(name)
         return bool(re.search(self.filter, name))
 
     def excludes(self, name: str) -> str | None:

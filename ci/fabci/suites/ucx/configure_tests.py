@@ -32,7 +32,8 @@ def configure_tests(builder: UcxTestBuilder) -> Iterator[Item]:
         yield NotRun("configure", f"{source} is configured in place, which rules out other builds")
         return
     toolchain = find_toolchain(settings.compiler, settings)
-    env = {**toolchain.env, **settings.build.env, "CC": toolchain.cc, "CXX": toolchain.cxx}
+    env = {**toolchain.loaded, **toolchain.env, **settings.build.env}
+    env |= {"CC": toolchain.cc, "CXX": toolchain.cxx}
 
     def test(name: str, *argv: str, cwd: Path | None = None, review: Review | None = None) -> Test:
         side = Side("test", Command(argv, env, cwd), host=None)

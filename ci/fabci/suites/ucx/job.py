@@ -205,11 +205,9 @@ class UcxJob:
 
     def missing_tool(self, what: str, setting: str) -> MissingPart:
         """Return the error for a tool that neither PATH nor the setting's module provides."""
-        if self.hosts:
-            name = self.hosts[0].name
-            return MissingPart(f"PATH on {name} lacks {what}, and fabci loads no modules on hosts")
         module = " or ".join(self.modules(setting))
-        return MissingPart(f"neither the module {module} nor PATH has {what}")
+        where = f" on {self.hosts[0].name}" if self.hosts else ""
+        return MissingPart(f"neither the module {module} nor PATH has {what}{where}")
 
     def gpus(self, count: int) -> dict[str, str]:
         """Return the variable that gives this worker its own GPUs, if there are enough."""
