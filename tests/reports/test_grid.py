@@ -171,7 +171,7 @@ def test_a_cmake_project_whose_test_fails_is_red_in_a_pipeline_and_under_nox(ws)
 
 @pytest.mark.slow
 def test_a_pair_and_a_batch_job_name_the_hosts_that_they_ran_on(ws, tmp_path):
-    with lab(tmp_path / "lab", 3, "--slurm") as cluster:
+    with lab(tmp_path, 3, "--slurm") as cluster:
         pair = ["--server", "sh -c 'echo up'", "--client", "true", "--ready", "log:up"]
         ws.run("run-client-server-app", *pair, "--hosts", "h3,h1,h2", env=cluster.env)
         assert ws.only_case()["hosts"] == ["h3", "h1"]
