@@ -37,7 +37,7 @@ _VARYING = "|".join(
         r"\b\d{4,}\b|(?<=pid[ =])\d+|(?<===)\d+(?===)|\b\d+(?= ?[mun]?s\b)",  # pids, ports, times
     )
 )
-_SANITIZER_REPORT = re.compile(r"\w+Sanitizer\b.*")
+_SANITIZER_REPORT = re.compile(r"\b\w+Sanitizer\b.*")
 _TESTS_OF_A_BATCH = re.compile(r" \(its \d+ tests: .*\)$")
 _PLAIN_EXIT = re.compile(r".* ended with exit \d+( before it was ready)?")
 _FRAME = re.compile(r"(?m)^#\d+ +(?:0x[0-9a-f]+ in )?(\S+)")
@@ -161,7 +161,8 @@ class _Evidence:
         # A value such as the shard "1" cannot be told from any other 1 in the output.
         words = sorted((w for w in hosts | matrix.values if w and not w.isdigit()), key=len)
         names = "".join(rf"|(?<![\w/]){re.escape(w)}(?![\w/(])" for w in reversed(words[:500]))
-        self._varying = re.compile(f"(\\w+{_SOURCE_LINE})|{_VARYING}{names}")
+        # Without the \b, the search would take quadratic time in a long word.
+        self._varying = re.compile(rf"(\b\w+{_SOURCE_LINE})|{_VARYING}{names}")
         self._left = _MOST_TEXT
 
     def stable(self, text: str) -> str:
