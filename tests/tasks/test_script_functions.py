@@ -9,6 +9,7 @@ import pytest
 from fabci.execution.machine.view import Machine, may_ptrace
 from tests.lab.hardware import cluster_node, write_all
 from tests.lab.workspace import BIN, require
+from tests.suites.ucx.test_script import tree
 
 # With $SPOILT, they still exit as they should, and only their output is wrong.
 PROGRAMS = {
@@ -193,9 +194,13 @@ echo ${CUDA-unset} ${GDR-unset}
 """
 
 
-def test_a_node_with_gpus_and_an_rdma_device(ws):
+@pytest.mark.parametrize("in_a_checkout", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_node_with_gpus_and_an_rdma_device(ws, in_a_checkout):
     require("modulecmd")
     modules = {"dev/cuda11.4": "CUDA cuda", "dev/gdrcopy2.3_cuda11.4": "GDR gdr"}
+    if in_a_checkout:
+        modules = {"dev/cuda11.4": "CUDA old", "cuda/99": "CUDA cuda", "gdr/99": "GDR gdr"}
+        tree(ws.path)
     write_all(ws.path / "modules", {n: f"#%Module\nsetenv {one}\n" for n, one in modules.items()})
     ws.write("tasks.py", ON_THE_NODE)
     env = {**ws.env, "MODULEPATH": str(ws.path / "modules"), "HOME": str(ws.path)}

@@ -142,11 +142,11 @@ def module_unload(call: Call) -> None:
 def try_load_cuda_env(call: Call) -> None:
     """Print the shell code that loads CUDA and gdrcopy and says what there is, for eval."""
     from fabci.execution.machine import modules
-    from fabci.execution.machine.devices import find_cuda
     from fabci.execution.machine.view import Machine
+    from fabci.suites.ucx.installation import local_script
+    from fabci.suites.ucx.job import load_cuda
 
-    options = call.context.settings.ucx
-    cuda = find_cuda(options.cuda_module, options.gdrcopy_module, Machine())
+    cuda = load_cuda(call.context.settings.ucx, Machine(), lambda: local_script(call.context))
     found = {
         "cuda": not cuda.missing,
         "gdrcopy": cuda.has_gdrcopy,
@@ -161,9 +161,13 @@ def try_load_cuda_env(call: Call) -> None:
 def unload_cuda_env(call: Call) -> None:
     """Print the shell code that unloads CUDA and gdrcopy, for eval."""
     from fabci.execution.machine import modules
+    from fabci.suites.ucx.installation import local_script
+    from fabci.suites.ucx.job import CUDA_MODULES, module_names
 
-    options = call.context.settings.ucx
-    changes = modules.unload(options.cuda_module, modules.unload(options.gdrcopy_module))
+    options, changes = call.context.settings.ucx, modules.Changes()
+    for setting in reversed(CUDA_MODULES):
+        for name in module_names(options, setting, lambda: local_script(call.context)):
+            changes = modules.unload(name, changes)
     call.print_answers(modules.as_shell(changes))
 
 

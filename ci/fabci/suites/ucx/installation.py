@@ -201,12 +201,19 @@ def build_ucx(context: Context, wanted: UcxBuildConfig) -> UcxInstallation:
     return _from_build(build_for_hosts(configured_for(context, wanted), PROJECT))
 
 
+def local_script(context: Context) -> UcxScript:
+    """Read the scripts of the UCX that would be built if that is a directory, and fetch nothing."""
+    settings = with_workspace(context).settings
+    location = settings.source or checkout_around(PROJECT, any_name=False)
+    is_directory = location and Path(location).is_dir() and not settings.ref
+    return UcxScript.read(Path(location) if location and is_directory else None)
+
+
 def read_script(context: Context) -> UcxScript:
     """Read the scripts of the UCX that would be built, without building it."""
+    if (script := local_script(context)).source:
+        return script
     context = with_workspace(context)
-    location = context.settings.source or checkout_around(PROJECT, any_name=False)
-    if location and Path(location).is_dir() and not context.settings.ref:
-        return UcxScript.read(Path(location))
     source = find_source(context, PROJECT)
     for prefix in Path(context.settings.cache, BUILDS).glob(f"{PROJECT}-*/prefix"):
         is_same = source.properties.items() <= read_build(prefix).properties.items()

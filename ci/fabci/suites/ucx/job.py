@@ -19,6 +19,7 @@ from fabci.model.errors import MissingPart
 from fabci.suites.ucx import facts
 from fabci.suites.ucx.script import UcxScript
 
+CUDA_MODULES = ("cuda_module", "gdrcopy_module")
 _SIGNALS = "SIGILL,SIGSEGV,SIGBUS,SIGFPE,SIGPIPE,SIGABRT"
 _VARIABLES = (
     "WORKSPACE",
@@ -42,6 +43,27 @@ def ucx_tls_for(transport: str) -> str:
     return _WITH_UD_FOR_CONNECTING.get(transport, transport)
 
 
+def module_names(options: Ucx, setting: str, read_script: Callable[[], UcxScript]) -> list[str]:
+    """Return the names to try for a module: the user's, or else the script's and then fabci's."""
+    name: str = getattr(options, setting)
+    if name != getattr(Ucx(), setting):
+        return [name]
+    return list(dict.fromkeys([*read_script().words(facts.MODULES[setting]), name]))
+
+
+def load_cuda(options: Ucx, machine: Machine, read_script: Callable[[], UcxScript]) -> Cuda:
+    """Find CUDA through the script's modules, or through those of the settings if only they exist.
+
+    The script is read only on a machine with GPUs.
+    """
+    cuda = find_cuda(options.cuda_module, options.gdrcopy_module, machine)
+    if not cuda.gpus:
+        return cuda
+    toolkit, gdrcopy = (module_names(options, one, read_script)[0] for one in CUDA_MODULES)
+    stated = find_cuda(toolkit, gdrcopy, machine)
+    return cuda if (stated.missing or not stated.env) and not cuda.missing else stated
+
+
 @dataclass(frozen=True)
 class UcxJob:
     """The machine's devices, and the Jenkins variables that test_jenkins.sh reads."""
@@ -60,11 +82,7 @@ class UcxJob:
         return self.read_script()
 
     def modules(self, setting: str) -> list[str]:
-        """Return the names to try for a module: the user's, or else the script's and fabci's."""
-        name: str = getattr(self.settings.ucx, setting)
-        if name != getattr(Ucx(), setting):
-            return [name]
-        return list(dict.fromkeys([*self.script.words(facts.MODULES[setting]), name]))
+        return module_names(self.settings.ucx, setting, lambda: self.script)
 
     def load(self, setting: str) -> Env:
         """Return the variables of CUDA and of the first of `modules` that exists."""
@@ -108,13 +126,7 @@ class UcxJob:
 
     @functools.cached_property
     def cuda(self) -> Cuda:
-        options = self.settings.ucx
-        cuda = find_cuda(options.cuda_module, options.gdrcopy_module, self.machine)
-        if not cuda.gpus:
-            return cuda
-        names = (self.modules("cuda_module")[0], self.modules("gdrcopy_module")[0])
-        stated = find_cuda(*names, self.machine)
-        return cuda if (stated.missing or not stated.env) and not cuda.missing else stated
+        return load_cuda(self.settings.ucx, self.machine, lambda: self.script)
 
     @property
     def variables(self) -> dict[str, str]:
