@@ -11,11 +11,13 @@ from fabci.builds.cache import REPOSITORIES, Cache
 from fabci.builds.downloads import split_credentials
 from fabci.config.notations import is_url
 from fabci.context.context import Context
-from fabci.execution.files import short_digest
+from fabci.execution.files import remove_tree, short_digest
 from fabci.execution.git import GIT_ENV, GitRepository, git_command
 from fabci.model.errors import InfrastructureError, MissingPart, UsageError
 
 _HASH = re.compile("[0-9a-f]{40}")
+_GITLINK_MODE = "160000"
+_GITLINK = re.compile(rf"(?:^|\0){_GITLINK_MODE} (\w+) 0\t([^\0]+)")
 _REQUEST = re.compile(r"(?:(?P<github>#|pr[/-]|pull/)|!|mr[/-])(?P<number>\d+)", re.IGNORECASE)
 
 
@@ -57,19 +59,58 @@ def find_commit(
 
 
 def check_out(context: Context, commit: Commit, destination: Path) -> None:
-    """Create `destination` as a shallow checkout of a commit, with its submodules."""
-    url, env = without_credentials(commit.origin)
+    """Create `destination` as a shallow checkout of a commit, with the submodules in reach."""
 
     def git(*arguments: str) -> None:
-        run_git(context, f"check out {commit.sha[:12]}", destination, *arguments, env=env)
+        run_git(context, f"check out {commit.sha[:12]}", destination, *arguments)
 
     destination.mkdir()
     git("init", "--quiet")
     git("-c", "protocol.version=2", "fetch", "-q", "--depth=1", str(commit.repository), commit.sha)
     git("checkout", "--quiet", "--detach", commit.sha)
-    if (destination / ".gitmodules").exists():
-        git("remote", "add", "origin", url)
-        git("submodule", "update", "--init", "--recursive")
+    _fetch_submodules(context, destination, commit.origin)
+
+
+def absent_submodules(checkout: Path) -> dict[str, str]:
+    """Return the commit of each submodule that a checkout has not fetched, by its path."""
+    if not ((checkout / ".gitmodules").exists() and (checkout / ".git").exists()):
+        return {}
+    index = GitRepository(checkout).check_output("ls-files", "--stage", "-z") or ""
+    return {
+        path: sha for sha, path in _GITLINK.findall(index) if not any((checkout / path).glob("*"))
+    }
+
+
+def add_submodules(context: Context, checkout: Path, absent: Mapping[str, str], copy: Path) -> None:
+    """Fetch a checkout's `absent_submodules` into a copy of its files, which has no repository."""
+    if not absent:
+        return
+    run_git(context, "fetch submodules", copy, "init", "--quiet")
+    for path, sha in absent.items():
+        entry = ("--add", "--cacheinfo", f"{_GITLINK_MODE},{sha},{path}")
+        run_git(context, "fetch submodules", copy, "update-index", *entry)
+    origin = GitRepository(checkout).query("remote", "get-url", "origin")
+    _fetch_submodules(context, copy, origin or str(checkout))
+    remove_tree(copy / ".git")
+    for link in [file for path in absent for file in (copy / path).rglob(".git")]:
+        link.unlink()
+
+
+def _fetch_submodules(context: Context, checkout: Path, origin: str) -> None:
+    """Fetch each absent submodule, and only warn of one that is out of reach.
+
+    UCX's autogen.sh does the same, because configure leaves out the part that needs it.
+    """
+    if not (absent := absent_submodules(checkout)):
+        return
+    url, env = without_credentials(origin)
+    run_git(context, "fetch submodules", checkout, "remote", "add", "origin", url)
+    for path in absent:
+        update = ("--literal-pathspecs", "submodule", "update", "--init", "--recursive", "--", path)
+        try:
+            run_git(context, f"fetch the submodule {path}", checkout, *update, env=env)
+        except InfrastructureError as error:
+            context.console.warn(f"{error}\nBuilding without {path}.")
 
 
 def with_history(context: Context, commits: Sequence[Commit]) -> Path:

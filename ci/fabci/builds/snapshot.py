@@ -79,6 +79,11 @@ def digests(root: Path, names: Iterable[str] | None = None) -> dict[str, str]:
     return found
 
 
+def submodule_digests(commits: Mapping[str, str]) -> dict[str, str]:
+    """Return digests for submodules that are still to be fetched. Each is a link to a commit."""
+    return {path: f"{_LINK}{commit}" for path, commit in commits.items()}
+
+
 def is_link(digest: str) -> bool:
     return digest.startswith(_LINK)
 

@@ -162,12 +162,15 @@ def _directory(context: Context, recipe: Recipe, root: Path) -> Source:
     # The build settings in fabci.toml are in the cache key already, and the others need no rebuild.
     ours = [Path(settings.out), Path(settings.cache), Path(settings.state), root / FILE_NAME]
     names = snapshot.source_files(root, [*ours, *_files_from_init(root)])
+    absent = git_refs.absent_submodules(root)
     with context.signals.interruptible():
-        files = snapshot.SourceFiles(root, snapshot.digests(root, names))
+        digests = snapshot.digests(root, names) | snapshot.submodule_digests(absent)
+    files = snapshot.SourceFiles(root, digests)
 
     def unpack(destination: Path) -> None:
         with context.signals.interruptible():
             files.copy(names, destination)
+        git_refs.add_submodules(context, root, absent, destination)
 
     checkout = context.report.checkouts.around(root)
     return Source(str(root), files.digest, unpack, checkout.properties if checkout else {}, files)
