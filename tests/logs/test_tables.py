@@ -97,10 +97,19 @@ def test_perftest_csv_that_is_narrower_than_its_header():
     log = "sizes,iterations,typical_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr\n"
     (case,) = read(log + "128,Final:     900,0.250,488.28,4000000\n")
     assert figures(case) == {
-        ("overall latency", 128): 0.25,
-        ("overall bandwidth", 128): 488.28,
-        ("overall message rate", 128): 4000000,
+        ("overall latency (threads)", 128): 0.25,
+        ("overall bandwidth (threads)", 128): 488.28,
+        ("overall message rate (threads)", 128): 4000000,
     }
+
+
+def test_perftest_keeps_one_thread_and_several_of_the_same_test_apart():
+    log = "types,sizes,iterations,typical_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr"
+    log += ",overall_mr\nlat,8,900,0.5,0.5,0.500,9.0,9.0,2000000,2000000\n"
+    log += "lat,16,900,0.5,0.5,0.500,9.0,9.0,2000000,2000000\nlat,8,900,0.750,8.00,2666666\n"
+    (case,) = read(log)
+    assert figures(case)["overall latency", 8] == 0.5
+    assert figures(case)["overall latency (threads)", 8] == 0.75
 
 
 def test_the_tables_of_fabtests():

@@ -26,6 +26,8 @@ _QUANTITIES = {
     "bw": ("bandwidth", "MB/s"),
     "mr": ("message rate", "msg/s"),
 }
+THREADS = " (threads)"
+"""Ends a measurement of several threads in a batch, which may list a name with one thread too."""
 _TYPICAL = re.compile(r"typical|50(?:\.0)?(?:%ile|_percentile)")
 
 
@@ -129,8 +131,9 @@ class _UcxPerftestReader(TableReader):
         if self.table and self._awaits_final:
             self.table.fail('the table is cut short: it has no "Final:" row')
         elif self.table:
+            is_threaded = self._batch and len(self._row) < len(self._columns)
             for column, value in self._row:
-                self.table.measure(column, self._size, value)
+                self.table.measure(column, self._size, value, THREADS if is_threaded else "")
         self._row, self._awaits_final = [], False
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder
 from fabci.execution.machine.view import Env
-from fabci.logs.formats.ucx_perftest import PERFTEST
+from fabci.logs.formats.ucx_perftest import PERFTEST, THREADS
 from fabci.logs.sections import tables_of
 from fabci.model import values
 from fabci.model.commands import SERVER, CaseVerdict, Test
@@ -403,10 +403,11 @@ def _review(log: Path, verdict: CaseVerdict) -> CaseVerdict:
 
 
 def _measurements(log: Path) -> list[Measurement]:
+    """Return a batch's figures. Its tests have different names, so threads need no mention."""
     found = [
-        Measurement(f"{table.name.partition(' ')[2]} {m.name}", m.size, m.value, m.unit, m.better)
+        Measurement(f"{table.name.partition(' ')[2]} {name}", m.size, m.value, m.unit, m.better)
         for table in tables_of(log, PERFTEST)
         for m in table.measurements
-        if m.name in _KEPT_METRICS
+        if (name := m.name.removesuffix(THREADS)) in _KEPT_METRICS
     ]
     return sorted(found, key=lambda one: (one.name, one.size or 0))
