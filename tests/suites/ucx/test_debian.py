@@ -157,6 +157,24 @@ def test_the_workspace_is_the_source(ws):
     assert f"copy {ws.tmp}/job" in shown and "contrib/configure-devel --prefix" in shown
 
 
+def test_asan_check_refuses_a_plain_build(ws, ucx):
+    said = ucx("ucx.test-unused-env-var", env={"ASAN_CHECK": "yes"}, code=2).text
+    assert "has no AddressSanitizer" in said
+
+
+@pytest.mark.slow
+def test_asan_check_takes_a_sanitized_prefix_but_no_plain_tree_beside_it(ws, ucx):
+    (program := ws.path / "asan/bin/ucx_info").parent.mkdir(parents=True)
+    source = ws.write("info.c", "int main(void) { return 0; }")
+    subprocess.run(["gcc", "-fsanitize=address", source, "-o", program], check=True)
+    task, options = ["ucx.run-ucx-info", "--tree", "tree"], {"env": {"ASAN_CHECK": "yes"}}
+    ws.write("tree/Makefile", "BASE_CXXFLAGS = -O3\n")
+    assert "without --enable-asan" in ucx(*task, prefix="asan", code=2, **options).text
+    ws.write("tree/Makefile", "BASE_CXXFLAGS = -O3 -fsanitize=address\n")
+    ucx(*task, prefix="asan", **options)
+    assert ran(ws) == {"ucx_info": "passed"}
+
+
 def test_a_port_in_init_stops_the_run(ws, tmp_path):
     env = {"PATH": cluster_node(tmp_path / "node"), "SECOND": "INIT"}
     assert "PORT_INIT" in ws.run("ucx.run-tests", env=env, code=65).stdout

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fabci.config.instrumentation import INSTRUMENTED
 from fabci.config.references import compiler_for
 from fabci.execution.machine.view import Env
 from fabci.model.commands import PORT, SERVER, CaseVerdict, Command, Expect, Ready, Side, Test
@@ -154,7 +155,10 @@ class UcxTestBuilder:
             f"-L{prefix}/lib",
             *[f"-Wl,-rpath={prefix}/lib"] * run_path,
         ]
-        argv = [compiler.cc, "-o", program, source, *libraries, *places]
+        # A sanitizer's runtime has to be the first library that the program loads.
+        tool = INSTRUMENTED.get(settings.mode)
+        sanitizer = tool.flags if tool and not tool.counts else ()
+        argv = [compiler.cc, *sanitizer, "-o", program, source, *libraries, *places]
         command = dataclasses.replace(self.command(*argv, env=compiler.env), cwd=self.scratch)
         steps = [f"compile {name}"]
         if for_pairs and self.job.hosts and len(self.job.hosts) > 1:

@@ -127,7 +127,10 @@ class UcxSuite:
     @property
     def has_its_own_build(self) -> bool:
         """Whether it tests a compiler or an option that no development build has."""
-        return self.build in (_with_mpi, _armclang, _optimized) or not self.needs_build
+        return (
+            self.build in (_with_mpi, _armclang, _optimized, _with_assertions)
+            or not self.needs_build
+        )
 
     @property
     def needs_gtest(self) -> bool:

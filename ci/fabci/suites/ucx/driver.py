@@ -166,6 +166,7 @@ class UcxDriver:
         # In an instrumented mode, a given prefix is refused unless it has that instrumentation.
         context = context.with_settings(mode=mode) if mode else context
         self._context, self._allow_empty = context, allow_empty
+        self.job = dataclasses.replace(self.job, settings=context.settings)
         self.shard = Shard.of(context.settings)
         self._builds = UcxBuilds(context)
         self._naming = UcxNaming(context, self.job, self.shard, variant, mode)

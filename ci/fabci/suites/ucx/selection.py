@@ -67,4 +67,5 @@ def why_absent(job: UcxJob, suite: UcxSuite) -> str:
     assert suite.only_if
     if job.script.functions:
         return f"this UCX has no {suite.only_if.function} in {JENKINS}"
-    return f"{suite.only_if.function} needs UCX {suite.only_if.since} or later"
+    unknown = "" if job.script.version else ", and the version is not known"
+    return f"{suite.only_if.function} needs UCX {suite.only_if.since} or later{unknown}"
