@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from msgspec import Meta
 
 from fabci.model import values
+from fabci.model.metrics import NOTATION, parse_metric
 
 NOT_BLANK = r"\S"
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://|[\w.-]+@[\w.-]+:")
@@ -53,6 +54,15 @@ def _checksum(raw: Any) -> str:
     if not (isinstance(raw, str) and re.fullmatch(r"[0-9a-fA-F]{64}", raw)):
         raise ValueError(f'"{raw}" is not a SHA-256 checksum of 64 hexadecimal digits')
     return raw.lower()
+
+
+def _metric_text(raw: Any) -> Any:
+    if not isinstance(raw, dict):
+        return raw
+    keys = {"name": None, "unit": "", "better": "lower", "pattern": None}
+    if raw.keys() - keys.keys() or None in (given := keys | raw).values():
+        raise ValueError("a metric has a name and a pattern, and may have a unit and `better`")
+    return ":".join(map(str, given.values()))
 
 
 def _check_size(text: str) -> None:
@@ -126,6 +136,16 @@ Sha256 = Annotated[
     _notation("sha256", "A SHA-256 checksum.", {"pattern": "^[0-9a-fA-F]{64}$"}, read=_checksum),
 ]
 Regex = Annotated[str, _notation("regex", "A regular expression.", check=values.regex)]
+MetricText = Annotated[
+    str,
+    _notation(
+        "metric",
+        f"{NOTATION}, or a table of name, pattern, unit and better.",
+        {"type": ["string", "object"]},
+        read=_metric_text,
+        check=parse_metric,
+    ),
+]
 CommandLine = Annotated[
     str, _notation("command", "A command, which is run without a shell.", check=values.command)
 ]

@@ -12,6 +12,7 @@ from fabci.config.notations import (
     Executable,
     FilePath,
     MessageSize,
+    MetricText,
     Names,
     Regex,
     Size,
@@ -191,6 +192,7 @@ class SuiteTest(Struct, frozen=True):
     env: Environment = {}
     timeout: Duration | None = None
     reader: Reader | None = None
+    metrics: list[MetricText] = []
     passes: list[Regex] = []
     fails: list[Regex] = []
     traffic: TrafficRule | None = None
@@ -231,6 +233,7 @@ class SuiteDefinition(Struct, frozen=True):
     lists: list[Text] = []
     weekly_lists: list[Text] = []
     reader: Reader = "none"
+    metrics: list[MetricText] = []
     passes: list[Regex] = []
     provider_passes: dict[str, list[Regex]] = {}
     provider_passes_hosts: Count = 1

@@ -42,7 +42,8 @@ from fabci.model.commands import (
     fill,
 )
 from fabci.model.errors import HostError, Interrupted
-from fabci.model.results import Case, Outcome, Output
+from fabci.model.metrics import read_metrics
+from fabci.model.results import Case, Measurement, Outcome, Output
 from fabci.model.text import excerpt, printable
 
 _SKIP_AGREEMENT_SECONDS = 2.0
@@ -104,6 +105,9 @@ class Runner:
                     type(problem) is HostError,
                 )
             duration = time.monotonic() - clock
+            figures, missing = _metrics(test, started)
+            if missing and verdict.outcome is Outcome.PASSED:
+                verdict = CaseVerdict(Outcome.ERROR, missing)
             diagnostics = [self._diagnostics(test, one) for one in started]
             is_clean = verdict.outcome is Outcome.PASSED and not any(diagnostics)
             outputs = [
@@ -123,6 +127,7 @@ class Runner:
         for one in reversed(started):
             if test.measure and not case.measurements:
                 case.measurements = test.measure(one.process.log)
+        case.measurements = [*case.measurements, *figures]
         return case
 
     def _run_each_size(self, test: Test, cpus: Sequence[int]) -> Case:
@@ -365,6 +370,18 @@ class Runner:
             excerpt=test.noise.sub("", shown) if test.noise else shown,
             backtrace=trace,
         )
+
+
+def _metrics(test: Test, started: Sequence[_StartedSide]) -> tuple[list[Measurement], str]:
+    """Return the figures of a test's metrics, and a reason that names one which is missing."""
+    figures: list[Measurement] = []
+    wanted = test.metrics
+    for one in reversed(started):
+        figures += read_metrics(wanted, one.process.log) if wanted else []
+        wanted = [metric for metric in wanted if all(metric.name != f.name for f in figures)]
+    if wanted:
+        return figures, f'it printed no number for "{wanted[0].name}": {wanted[0].pattern}'
+    return figures, ""
 
 
 def _printed_failure(one: _StartedSide) -> CaseVerdict | None:

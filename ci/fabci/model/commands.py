@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fabci.model.errors import signal_name
+from fabci.model.metrics import Metric
 from fabci.model.results import Measurement, Outcome
 
 PORT = "{port}"
@@ -217,6 +218,8 @@ class Test:
     """False if the output covers many tests, and the suite assigns its diagnostics to them."""
     measure: Callable[[Path], list[Measurement]] | None = None
     """Finds a benchmark's figures in a side's log. The last side that has any counts."""
+    metrics: Sequence[Metric] = ()
+    """More figures, each from the last side that prints it. One that none prints is an error."""
     noise: re.Pattern[str] | None = None
     """Text that matches this is left out of the excerpts of the logs."""
     cores_per_side: int = 1

@@ -1,12 +1,12 @@
 """The public names for writing a suite in Python. `fabci.api` exports them."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from fabci.model.commands import CLIENT, MESSAGE_SIZE, PORT, SERVER, Command
+from fabci.model.metrics import Metric
 from fabci.suites.registry import suite
 
 if TYPE_CHECKING:
@@ -27,38 +27,12 @@ __all__ = [
 ]
 
 
-@dataclass(frozen=True)
-class Metric:
-    """A figure that a test prints. Limits, the history, `compare` and `ab` then apply to it.
-
-    A test fails if it does not print the figure.
-    """
-
-    name: str
-    pattern: str
-    """A regular expression that is searched for in each line. Its first group, or the one named
-    `value`, is the number, and the last match counts. With a group named `size`, each message size
-    in bytes has a figure of its own."""
-    unit: str = ""
-    better: Literal["lower", "higher"] = "lower"
-
-    def __post_init__(self) -> None:
-        try:
-            compiled = re.compile(self.pattern)
-        except re.error as problem:
-            raise ValueError(f'the pattern of the metric "{self.name}": {problem}') from None
-        if compiled.groups <= ("size" in compiled.groupindex):
-            raise ValueError(f'the pattern of the metric "{self.name}" needs a group for its value')
-        if self.better not in ("lower", "higher"):
-            raise ValueError(f'`better` of the metric "{self.name}" must be "lower" or "higher"')
-
-
 @dataclass(frozen=True, kw_only=True)
 class _TestOptions:
     """The keyword arguments that `Program` and `Pair` share."""
 
     metrics: Sequence[Metric] = ()
-    """These are read from the output of the program, or of the client."""
+    """These are read from the output of the program, or of the client and then the server."""
     timeout: float = 120
     """Seconds after which it is ended and fails. `--timeout` overrides this."""
     log_format: str | None = None

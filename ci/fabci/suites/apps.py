@@ -57,8 +57,10 @@ def default_name(sides: Sequence[Side]) -> str:
     return f"{Path(sides[0].command.argv[0]).name}-{short_digest(commands)}"
 
 
-def run_app(context: Context, kind: str, test: Test, *, pin: bool = False) -> None:
-    """Run one test as a suite of its own, which is named `kind(...)`."""
+def run_app(
+    context: Context, kind: str, test: Test, *, pin: bool = False, each_host: bool = False
+) -> None:
+    """Run one test, or a copy of it on each host, as a suite that is named `kind(...)`."""
     if PORT in test.ready.ports and not _is_given_port(test.sides[0].command):
         raise UsageError(
             f"--ready port waits for {PORT}, which the server is not given. Use port:N"
@@ -68,26 +70,40 @@ def run_app(context: Context, kind: str, test: Test, *, pin: bool = False) -> No
     note_commands(context, [side.command for side in test.sides])
     if not context.hosts.names:
         test = _pinned(test, [context.hosts.local], pin=pin)
+    tests = _on_each_host(context, test) if each_host else [test]
 
     def on_hosts(plan: SuitePlan, _logs: Path) -> SuitePlan:
         if context.dry_run or not context.hosts.names:
             return plan
-        pinned = _pinned(test, list(context.hosts), pin=pin)
-        return dataclasses.replace(plan, items=[provide_programs(context, pinned)])
+        pinned = (_pinned(one, list(context.hosts), pin=pin) for one in tests)
+        return dataclasses.replace(plan, items=[provide_programs(context, one) for one in pinned])
 
-    with context.hosts.only_first(hosts_needed([test])):
-        program = [_identity(side.command) for side in test.sides]
+    with context.hosts.only_first(hosts_needed(tests)):
+        program = [_identity(side.command) for side in test.sides] + [["each host"]] * each_host
         name = name_suite(context, kind, [test.name, *context.hosts.name_parts], program)
         words = [word for side in test.sides for word in side.command.argv]
         plan = SuitePlan(
             name.text,
-            [test],
+            tests,
             name.properties | cell_of_program(context, words),
-            jobs=1,
+            jobs=len(tests),
             complete=on_hosts,
             require_pass=leave_to_verdict,
         )
         run_plan(context, plan)
+
+
+def _on_each_host(context: Context, test: Test) -> list[Test]:
+    """Return a copy of a test for each host, even for one that is named several times."""
+    names = context.hosts.names or [context.hosts.local.facts.hostname]
+    return [
+        dataclasses.replace(
+            test,
+            name=f"{test.name} on {name}",
+            sides=[dataclasses.replace(test.sides[0], host=names.index(name))],
+        )
+        for name in dict.fromkeys(names)
+    ]
 
 
 def _identity(command: Command) -> list[object]:
@@ -110,7 +126,7 @@ def _pinned(test: Test, hosts: Sequence[Host], *, pin: bool) -> Test:
     """
     sides = []
     for index, side in enumerate(test.sides):
-        host, cpus = hosts[index % len(hosts)], side.command.cpus
+        host, cpus = hosts[(side.host or 0) % len(hosts)], side.command.cpus
         allowed = set(host.facts.cpus) if host.name else os.sched_getaffinity(0)
         if outside := sorted(set(cpus) - allowed):
             role = host.label(side.role)

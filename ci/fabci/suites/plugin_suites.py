@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import inspect
 import logging
-import math
 import re
 import traceback
 from collections import Counter
@@ -21,16 +20,12 @@ from fabci.execution.files import short_digest
 from fabci.execution.host import Host
 from fabci.execution.machine.rdma import RdmaPort, rdma_ports, verbs_port
 from fabci.execution.machine.view import Machine
-from fabci.logs.content import known_formats
-from fabci.logs.registry import Format
-from fabci.logs.sections import measurements_of, tables_of
 from fabci.model import values
-from fabci.model.commands import MESSAGE_SIZE, CaseVerdict, Command, Expect, Ready, Side, Test
+from fabci.model.commands import MESSAGE_SIZE, Command, Expect, Ready, Side, Test
 from fabci.model.errors import FabciError, MissingPart, UsageError, explain, unknown
-from fabci.model.results import Case, Measurement, Outcome, tally
-from fabci.model.text import printable
-from fabci.suites.api import Metric, Pair, Program, Skip, SuiteContext
+from fabci.suites.api import Pair, Program, Skip, SuiteContext
 from fabci.suites.apps import app_side, default_readiness, provide_programs
+from fabci.suites.figures import with_figures
 from fabci.suites.naming import build_choices, name_suite
 from fabci.suites.plan import Item, NotRun, SuitePlan, hosts_needed, run_plan, runnable_tests
 from fabci.suites.registry import PluginSuite
@@ -218,22 +213,12 @@ def _item(test: object, choices: RunChoices) -> Item:
         raise ValueError(f'"{test.name}" must have both `sizes` and MESSAGE_SIZE, or neither')
     if not all(isinstance(size, int) and size >= 0 for size in test.sizes):
         raise ValueError(f'the `sizes` of "{test.name}" must be numbers of bytes')
-    output = _OutputReader(test.metrics, _log_format(test.log_format))
-    is_read = test.metrics or test.log_format
     return dataclasses.replace(
-        made,
+        with_figures(made, test.metrics, test.log_format),
         timeout=choices.timeout or made.timeout,
-        measure=output.measurements if is_read else None,
-        review=output.review if is_read else None,
         sizes=list(dict.fromkeys(test.sizes)),
         exclusive=["benchmark"] if test.exclusive else [],
     )
-
-
-def _log_format(name: str | None) -> Format | None:
-    if name and name not in known_formats():
-        raise ValueError(unknown("log format", name, known_formats()))
-    return known_formats()[name] if name else None
 
 
 def _side(role: str, command: Command, host: int, choices: RunChoices) -> Side:
@@ -244,63 +229,6 @@ def _side(role: str, command: Command, host: int, choices: RunChoices) -> Side:
     side = app_side(role, plain, Expect(), dict(choices.env), command.cpus, host)
     placed = dataclasses.replace(side.command, cwd=Path(command.cwd or "").absolute())
     return dataclasses.replace(side, command=placed)
-
-
-@dataclass(frozen=True)
-class _OutputReader:
-    """Takes the measurements from a test's output, and fails the test if any are missing."""
-
-    metrics: Sequence[Metric]
-    log_format: Format | None
-
-    def measurements(self, log: Path) -> list[Measurement]:
-        results = self._results(log)
-        formatted = results[0].measurements if len(results) == 1 else measurements_of(results, "")
-        return [*formatted, *_measurements(self.metrics, log)]
-
-    def review(self, log: Path, verdict: CaseVerdict) -> CaseVerdict:
-        results = self._results(log)
-        if failure := next((case for case in results if case.outcome.bad), None):
-            reasons = filter(None, [verdict.reason, f"{failure.name}: {failure.reason}"])
-            return CaseVerdict(Outcome.FAILED, "; ".join(reasons))
-        if verdict.outcome is not Outcome.PASSED:
-            return verdict
-        if self.log_format and not tally(results).passed:
-            return CaseVerdict(Outcome.FAILED, f"its output holds no {self.log_format.name} result")
-        measured = {one.name for one in _measurements(self.metrics, log)}
-        for metric in (one for one in self.metrics if one.name not in measured):
-            return CaseVerdict(
-                Outcome.FAILED, f'it printed no number for "{metric.name}": {metric.pattern}'
-            )
-        return verdict
-
-    def _results(self, log: Path) -> list[Case]:
-        return tables_of(log, self.log_format) if self.log_format else []
-
-
-def _measurements(metrics: Sequence[Metric], log: Path) -> list[Measurement]:
-    found: dict[tuple[str, int | None], Measurement] = {}
-    with log.open(encoding="utf-8", errors="replace") as lines:
-        for line in map(printable, lines):
-            for metric in metrics:
-                if measurement := _measurement(metric, line):
-                    found[metric.name, measurement.size] = measurement
-    return list(found.values())
-
-
-def _measurement(metric: Metric, line: str) -> Measurement | None:
-    if not (match := re.search(metric.pattern, line)):
-        return None
-    named = match.re.groupindex
-    group = named.get("value") or (2 if named.get("size") == 1 else 1)
-    try:
-        size, value = int(match["size"]) if "size" in named else None, float(match[group])
-    except (TypeError, ValueError):
-        return None
-    is_a_number = math.isfinite(value)
-    return (
-        Measurement(metric.name, size, value, metric.unit, metric.better) if is_a_number else None
-    )
 
 
 def _with_programs_on_hosts(

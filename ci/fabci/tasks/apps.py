@@ -9,7 +9,7 @@ from fabci.tasks.definition import suite_task
 from fabci.tasks.flags import KEEP_CORES
 
 if TYPE_CHECKING:
-    from fabci.model.commands import Side
+    from fabci.model.commands import Side, Test
     from fabci.runtime.call import Call
 
 _ENDINGS = "exit codes and signals such as 0,3,SIGKILL, or any. Default: 0."
@@ -18,6 +18,13 @@ _SHARED_FLAGS = (
     Flag("env", "NAME=VALUE for every process. Can be repeated.", kind=list),
     Flag("pin", "Pin each process to a CPU of its own, starting with the first.", kind=bool),
     Flag("name", "Name of the case. Default: the program and a digest of the commands."),
+    Flag(
+        "metric",
+        "NAME:UNIT:lower|higher:REGEX, a figure that the program prints, as the expression's "
+        "group. Can be repeated.",
+        kind=list,
+    ),
+    Flag("reader", "Take figures from a table of this log format, such as osu or ucx-perftest."),
     KEEP_CORES,
 )
 
@@ -58,6 +65,7 @@ def run_client_server_app(call: Call) -> None:
         check_stop_status=bool(call.flags.get("stop_server")) and "expect_server" in call.flags,
         linger=call.value("linger", values.duration, "10"),
     )
+    test = _with_figures(call, test)
     apps.run_app(call.context, "client-server", test, pin=bool(call.flags.get("pin")))
 
 
@@ -65,6 +73,7 @@ def run_client_server_app(call: Call) -> None:
     Flag("command", "The program's command. {port} becomes a free port."),
     Flag("expect", f"How it may end: {_ENDINGS}"),
     Flag("cpus", "CPUs to pin it to, such as 0 or 0-3."),
+    Flag("each_host", "Run it on every host at once, with a case for each.", kind=bool),
     *_SHARED_FLAGS,
 )
 def run_loopback_app(call: Call) -> None:
@@ -76,7 +85,23 @@ def run_loopback_app(call: Call) -> None:
     side = _side(call, "app", 0, "command", "expect", "cpus")
     name = call.flags.get("name") or apps.default_name([side])
     test = Test(name, [side], call.value("timeout", values.duration, "120"))
-    apps.run_app(call.context, "loopback", test, pin=bool(call.flags.get("pin")))
+    pin, each_host = (bool(call.flags.get(flag)) for flag in ("pin", "each_host"))
+    apps.run_app(call.context, "loopback", _with_figures(call, test), pin=pin, each_host=each_host)
+
+
+def _with_figures(call: Call, test: Test) -> Test:
+    from fabci.model.errors import UsageError
+    from fabci.model.metrics import parse_metric
+
+    metrics, reader = call.values("metric", parse_metric), call.flags.get("reader")
+    if not (metrics or reader):
+        return test
+    from fabci.suites.figures import with_figures  # The log formats are slow to import.
+
+    try:
+        return with_figures(test, metrics, reader)
+    except ValueError as problem:
+        raise UsageError(str(problem)) from None
 
 
 def _side(call: Call, role: str, position: int, command: str, expect: str, cpus: str) -> Side:

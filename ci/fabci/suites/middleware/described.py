@@ -10,6 +10,7 @@ from pathlib import Path
 from fabci.config.suites import SuiteTest
 from fabci.model import values
 from fabci.model.commands import Command, Side, Test
+from fabci.model.metrics import metrics_of
 from fabci.model.results import Outcome
 from fabci.suites.middleware.debug_output import DEBUG_OUTPUT
 from fabci.suites.middleware.deployment import Deployment
@@ -164,5 +165,6 @@ def _test(deployment: Deployment, variant: _Variant) -> Test:
         review=review.verdict,
         noise=DEBUG_OUTPUT,
         measure=review.measurements,
+        metrics=metrics_of(deployment.cell.suite.metrics, test.metrics),
         cores_per_side=_EVERY_CORE,
     )

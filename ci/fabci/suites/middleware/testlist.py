@@ -14,6 +14,7 @@ from fabci.builds.builder import make_programs
 from fabci.builds.delivery import prefix_for_hosts
 from fabci.model.commands import FAILING_CODES, Command, Expect, Side, Test
 from fabci.model.errors import UsageError, unknown
+from fabci.model.metrics import metrics_of
 from fabci.model.results import Outcome
 from fabci.model.text import read_text
 from fabci.suites.middleware.debug_output import DEBUG_OUTPUT
@@ -279,6 +280,7 @@ def _test(deployment: Deployment, root: Path, test: ListedTest) -> Test:
         [dataclasses.replace(side, expect=Expect(FAILING_CODES)) if must_fail else side],
         limit,
         review=review.verdict,
+        metrics=metrics_of(deployment.cell.suite.metrics),
         noise=DEBUG_OUTPUT,
         cores_per_side=test.ranks,
         # Tests of I/O and of names share files in their directory.
