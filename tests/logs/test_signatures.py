@@ -58,3 +58,10 @@ def test_the_first_bug_does_not_hide_the_next_ones():
     text = "".join(f"{name}.c:1:1: runtime error: division by zero\n" for name in "abcd")
     reason = describe(scan_text(text))
     assert reason.count("division by zero") == 3 and reason.endswith("in c.c:1 (and 1 more)")
+
+
+def test_indirect_leaks_are_named_only_without_a_direct_one():
+    direct = WITHOUT_SYMBOLS.format(pid=1)
+    indirect = direct.replace("Direct", "Indirect").replace("1a2b", "3c4d")
+    assert describe(scan_text(direct + indirect)) == describe(scan_text(direct))
+    assert "indirect leak in libfabric.so.1+0x3c4d" in describe(scan_text(indirect))

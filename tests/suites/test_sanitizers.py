@@ -10,7 +10,7 @@ from tests.lab.hosts import lab
 from tests.lab.middleware import compile_c
 from tests.lab.planted import line_of, planted_project
 from tests.lab.projects import stand_in_fabtests
-from tests.lab.workspace import lacking, require
+from tests.lab.workspace import ROOT, lacking, require
 
 SLOW = pytest.mark.slow
 OVERFLOW = f"heap-buffer-overflow in fill (demo.c:{line_of('memset(to')}) < overflow"
@@ -140,3 +140,12 @@ def test_gtest_starts_under_stdbuf_and_blames_the_right_tests(ws):
     assert "signed integer overflow" in found.pop("planted.undefined")
     (leak,) = found.values()
     assert "direct leak in planted_leak_Test::TestBody (unit.cc:5)" in leak
+
+
+@SLOW
+def test_libfabric_passes_quick_on_tcp_with_the_examples_diagnostics(real):
+    example = ROOT / "examples/libfabric-asan.toml"
+    real.run("run-fabtests", "--mode", "asan", "--config", example)
+    cases = real.cases("fabtests(gcc-asan-tcp")
+    assert sum(case["outcome"] == "passed" for case in cases.values()) > 70
+    assert any("accepted: " in case.get("reason", "") for case in cases.values())

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from fabci.config.settings import AcceptedDiagnostic
 from fabci.logs.diagnostics import IN_A_LOG, IN_ANY_TEST, Diagnostic, DiagnosticKind, is_for_test
 from fabci.logs.scanner import MOST_REPORTS, DiagnosticScanner, scan_text
+from fabci.logs.signatures import DIRECT_LEAK, INDIRECT_LEAK
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 
 REPORT = "report"
@@ -51,6 +52,9 @@ def describe(found: Sequence[Diagnostic]) -> str:
 
     So a bug that strikes first in every test does not hide the others.
     """
+    # An indirect leak is memory that only leaked memory points to, and so is no further bug.
+    if any(one.signature.startswith(DIRECT_LEAK) for one in found):
+        found = [one for one in found if not one.signature.startswith(INDIRECT_LEAK)]
     shown = [found[0], *[one for one in found if one.kind is DiagnosticKind.LEAK][:1]]
     # A bug that struck many times is one bug, in this test as in any other.
     signatures = list(dict.fromkeys(one.signature for one in found if one.signature))

@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+DIRECT_LEAK, INDIRECT_LEAK = "LeakSanitizer: direct leak", "LeakSanitizer: indirect leak"
+"""How the signatures of leaks start."""
 _MOST_FRAMES, _LONGEST_NAME = 3, 60
 _FRAME = re.compile(r"#(?P<number>\d+) +(?:0x[0-9a-f]+ +)?(?:in )?(?P<rest>.+)")
 _MODULE = re.compile(r" ?\((?P<module>[^()]*\+0x[0-9a-f]+|<unknown module>)\)(?: \(BuildId.*)?$")
@@ -48,20 +50,20 @@ def signature(first_line: str, lines: Sequence[str]) -> str:
         where = _Frame(frames[0].function, place or frames[0].place) if frames else place
         return f"UndefinedBehaviorSanitizer: {what} in {where}" if where else ""
     if leak := _LEAK.search(first_line):
-        tool, kind = "LeakSanitizer", f"{leak[1].lower()} leak"
+        what = DIRECT_LEAK if leak[1] == "Direct" else INDIRECT_LEAK
     elif error := _ERROR.search(first_line):
-        tool, kind = error[1], _AFTER_KIND.sub("", error[2]).strip()
+        what = f"{error[1]}: {_AFTER_KIND.sub('', error[2]).strip()}"
     else:
         return ""
     if not frames:
         return ""
     other = list(itertools.dropwhile(lambda line: not _OTHER_ACCESS.search(line), lines))
-    if kind == "data race":  # either access may come first
+    if what.endswith("data race"):  # either access may come first
         accesses = sorted({str(stack[0]) for stack in (frames, _stack(other)) if stack})
-        return f"{tool}: {kind} in {' and '.join(accesses)}"
+        return f"{what} in {' and '.join(accesses)}"
     callers = itertools.takewhile(lambda one: not _CALLER_OF_TESTS.match(one.function), frames)
     names = [frame.function for frame in itertools.islice(callers, 1, _MOST_FRAMES)]
-    return " < ".join([f"{tool}: {kind} in {frames[0]}", *names])
+    return " < ".join([f"{what} in {frames[0]}", *names])
 
 
 def _stack(lines: Sequence[str]) -> list[_Frame]:
