@@ -138,8 +138,13 @@ def test_gtest_starts_under_stdbuf_and_blames_the_right_tests(ws):
         "planted.overflow"
     )
     assert "signed integer overflow" in found.pop("planted.undefined")
-    (leak,) = found.values()
-    assert "direct leak in planted_leak_Test::TestBody (unit.cc:5)" in leak
+    leak = "LeakSanitizer: direct leak in planted_leak_Test::TestBody (unit.cc:5)"
+    assert found == {"planted.leak": leak}
+    ws.run("run-gtest", "--binary", binary, "--filter", "*leak", "--retries", "1", code=1)
+    assert failures(ws, "gtest")["planted.leak"].startswith(leak)
+    accepted = 'pattern = "direct leak"\ntest = "planted.leak"\nreason = "planted"\n'
+    ws.write("fabci.toml", f"[[accepted_diagnostics]]\n{accepted}")
+    ws.run("run-gtest", "--binary", binary, "--filter", "*leak:*fine", "--out", "accepted")
 
 
 @SLOW

@@ -22,6 +22,7 @@ from fabci.model.commands import Exit
 from fabci.model.errors import HostError
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
 from fabci.model.text import excerpt
+from fabci.suites.gtest.leaks import blame_leaks
 from fabci.suites.gtest.program import GtestProgram
 
 ROLE = "test"
@@ -56,6 +57,7 @@ class GtestBatch:
         self._stack = ""
         self._diagnostics = LogDiagnostics(accepted)
         self._any_failed = False
+        self._passed: list[Case] = []
 
     def run(self) -> list[str]:
         """Run the process, and return the tests that it did not reach.
@@ -163,6 +165,7 @@ class GtestBatch:
         if case.outcome.bad and case.name in self._names:
             output.command = str(self._program.run_command([case.name], self._stem))
         case.outputs = [output, *[one for one in case.outputs if one.role == REPORT]]
+        self._passed += [case] if case.outcome is Outcome.PASSED else []
         return self._record(case)
 
     def _explain_exit(self, output: GtestOutput, unfinished: list[Case], ended: Exit) -> None:
@@ -177,6 +180,9 @@ class GtestBatch:
         is_explained = self._blame_running_test(output, unfinished, what, ended)
         is_explained = is_explained or self._blame_waiting_tests(output, what, ended)
         reports = [one for one in self._diagnostics.outside_tests() if one.kind in IN_A_PROGRAM]
+        leaking, reports = blame_leaks(self._passed, reports)
+        for case in leaking:
+            self._record(case)
         problems = list(output.failures_outside_tests)
         if not is_explained and self._has_ended_badly(output, unfinished, ended):
             problems.append(f"the process {what} outside any test")

@@ -312,6 +312,8 @@ class _BatchRunner:
 
     def _record(self, case: Case) -> bool:
         is_a_test = not case.name.startswith(WHOLE_SUITE) and not case.name.endswith(")")
+        if case.leaked and case.name in self._reported:  # it had passed when its process exited
+            self._recorder.expect_again(case.name)
         self._reported.add(case.name)
         if is_a_test and not case.infrastructure:
             self._seconds[case.name] = case.duration
