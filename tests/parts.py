@@ -15,6 +15,8 @@ _CAMPAIGN = "campaign/test_campaign.py::test_a_run_with_a_fault"
 PARTS = {
     "fabtests": ("suites/test_fabtests_real", "suites/test_multinode.py"),
     "runners": ("suites/test_pytest_runner.py", "suites/test_upstream_runner.py"),
+    "incremental": ("builds/test_incremental.py",),
+    "instrumented": ("suites/test_sanitizers.py", "analysis/test_coverage.py"),
     "schedulers": ("pipelines/",),
     "cloud": ("cloud/",),
     "ab": ("analysis/test_ab.py",),

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from fabci.model.results import Case, NotRunReason, Suite, tally
 from fabci.reports.counts import counted, role_of
 from fabci.results.attempts import is_suite_level
-from fabci.results.axes import Matrix, label
+from fabci.results.axes import ReportAxes, label
 from fabci.results.identity import identify
 
 _MOST_CASES, _LEAST_PER_SUITE = 10_000, 100
@@ -121,7 +121,7 @@ def group_failures(suites: Sequence[Suite]) -> list[Failure]:
     failing = [(index, suite) for index, suite in enumerate(suites) if tally(suite.cases).bad]
     if not failing:
         return []
-    matrix = Matrix(suites)
+    matrix = ReportAxes(suites)
     evidence = _Evidence(suites, matrix)
     explained = {suite.job for _, suite in failing}
     share = max(_LEAST_PER_SUITE, _MOST_CASES // len(failing))
@@ -156,7 +156,7 @@ def _rank(suite: Suite, case: Case, explained_jobs: set[str]) -> Rank:
 class _Evidence:
     """Reduces a failure to what would be the same if its cause struck again somewhere else."""
 
-    def __init__(self, suites: Sequence[Suite], matrix: Matrix) -> None:
+    def __init__(self, suites: Sequence[Suite], matrix: ReportAxes) -> None:
         hosts = {h for s in suites for h in (s.host, *s.properties.get("hosts", "").split(","))}
         # A value such as the shard "1" cannot be told from any other 1 in the output.
         words = sorted((w for w in hosts | matrix.values if w and not w.isdigit()), key=len)

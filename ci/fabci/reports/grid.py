@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fabci.model.results import Suite, Tally, tally
 from fabci.reports.counts import Counts, Role, added_up, describe, tallies_of
-from fabci.results.axes import Cell, Matrix, label
+from fabci.results.axes import Cell, ReportAxes, label
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Grid:
     """One axis makes the columns, and each combination of the others a row."""
 
     def __init__(self, suites: Sequence[Suite]) -> None:
-        self.matrix = Matrix(suites)
+        self.matrix = ReportAxes(suites)
         parts: defaultdict[Cell, list[tuple[Role, Tally]]] = defaultdict(list)
         self.outside: dict[int, CellResult] = {}
         """The results that are in no cell, by the index of their suite."""

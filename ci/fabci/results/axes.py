@@ -34,7 +34,7 @@ def label(cell: Cell) -> str:
     return " ".join(f"{name}={value}" if value[0].isdigit() else value for name, value in cell)
 
 
-class Matrix:
+class ReportAxes:
     """The axes of a whole report, in the order in which they are shown."""
 
     def __init__(self, suites: Sequence[Suite]) -> None:
