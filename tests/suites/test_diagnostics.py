@@ -66,11 +66,13 @@ def test_a_leak_is_no_known_failure_and_an_accepted_one_must_not_set_the_exit_co
     case = app(ws, "./faults overrun", code=1)  # nothing has passed
     assert case["outcome"] == "skipped" and "heap-buffer-overflow" in case["reason"]
     assert "see accepted_diagnostics" in app(ws, "./faults leak", code=1)["reason"]
+    ws.run("new-report")
     ws.write("fabci.toml", accepting("in lose "))
     assert "direct leak" in app(ws, "./faults leak", code=0)["reason"]
-    # Behind another program, fabci does not see the sanitizer, and leaves its options alone.
-    assert "exitcode=0" in app(ws, "env ./faults leak", code=1)["reason"]
-    assert "direct leak" in app(ws, "env LSAN_OPTIONS=exitcode=0 ./faults leak", code=0)["reason"]
+    # In a shell, fabci does not see the sanitizer, and leaves its options alone.
+    assert "exitcode=0" in app(ws, "sh -c './faults leak'", code=1)["reason"]
+    by_hand = "sh -c 'LSAN_OPTIONS=exitcode=0 ./faults leak'"
+    assert "direct leak" in app(ws, by_hand, code=0)["reason"]
 
 
 def test_tsan_fails_a_program_whose_exit_code_is_lost(ws):

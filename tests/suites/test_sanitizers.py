@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from fabci.config.loading import load_settings
+from fabci.config.matrix import cells
 from tests.lab.hosts import lab
 from tests.lab.middleware import compile_c
 from tests.lab.planted import line_of, planted_project
@@ -84,6 +86,27 @@ def test_a_plain_prefix_never_passes_in_an_instrumented_mode(ws, mode):
 
 
 @SLOW
+def test_make_check_looks_for_leaks_although_the_build_does_not(ws):
+    makefile = planted_project(ws) / "Makefile"
+    run = "LD_LIBRARY_PATH=lib ./demo"
+    check = f"check: ; @for t in side leak; do {run} $$t; echo PASS: $$t; done\n"
+    makefile.write_text(f"all: demo ; {run} leak\n{makefile.read_text()}{check}")
+    ws.run("make-check", "--mode", "asan", code=1)
+    assert failures(ws, "make-check") == {"leak": LEAK}
+
+
+def test_the_modes_are_cells_only_on_request(tmp_path):
+    (file := tmp_path / "fabci.toml").write_text("")
+    assert {cell.mode for cell in cells(load_settings(str(file)))} == {"reg", "dbg", "dl"}
+    file.write_text(
+        'matrix = { modes = ["asan", "tsan", "cov"], ucx_modes = ["asan"] }\n'
+        'known_failures = [{ test = "a", reason = "b", mode = "tsan" }]\n'
+        'limits = [{ test = "a", measurement = "b", max = 1, mode = "cov" }]\n'
+    )
+    assert {"gcc-asan-tcp", "clang-cov-shm"} < {cell.id for cell in cells(load_settings(str(file)))}
+
+
+@SLOW
 def test_a_recipe_that_drops_the_flags_fails(ws):
     planted_project(ws)
     ws.write("fabci.toml", (ws.path / "fabci.toml").read_text() + 'flags = ["CC=gcc"]\n')
@@ -106,7 +129,7 @@ def test_a_runtime_that_cannot_start_is_the_machines_fault(ws):
 def test_a_program_built_elsewhere_has_a_history_of_its_own(ws):
     for flags in ([], ["-fsanitize=address"]):
         compile_c("int main(void) { return 0; }", ws.path / "app", *flags)
-        ws.run("run-loopback-app", "--command", "./app", "--name", "app")
+        ws.run("run-loopback-app", "--command", "env ./app", "--name", "app")
     with sqlite3.connect(ws.state / "history.sqlite") as history:
         keys = [key for (key,) in history.execute("SELECT key FROM suites ORDER BY id")]
     assert keys == ["loopback(app)", "loopback(app) with asan"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -65,17 +66,38 @@ def note_commands(context: Context, commands: Iterable[Command]) -> None:
     in_cache = re.compile(re.escape(str(Path(settings.cache, BUILDS))) + r"/[\w.+@=-]+")
     entries: dict[str, None] = {}
     for command in commands:
-        program = os.path.realpath(Path(command.cwd or "", command.argv[0]))
-        words = " ".join(filter(None, [program, *command.argv, *command.env.values()]))
-        entries |= dict.fromkeys(found := in_cache.findall(words))
-        state.modes.update(mode for mode in _SANITIZED if not found and _has(Path(program), mode))
+        programs = list(_programs_in(command))
+        words = " ".join(filter(None, [*map(str, programs), *command.argv, *command.env.values()]))
+        entries |= dict.fromkeys(in_cache.findall(words))
+        elsewhere = [program for program in programs if not in_cache.match(str(program))]
+        state.modes.update(m for m in _SANITIZED for program in elsewhere if _has(program, m))
+        if settings.mode in _SANITIZED and not all(map(_is_elf, programs)):
+            state.modes.add(settings.mode)  # what a script starts cannot be seen
     for entry in map(CacheEntry, map(Path, entries)):
         if (manifest := entry.manifest()) and manifest.properties.get("mode") in INSTRUMENTED:
             build = _build_at(context, entry.prefix)
             context.hosts.provide(build.prefix)
             note_build(context, build)
-    if settings.mode in _SANITIZED:  # the program may be a script that starts others
-        state.modes.add(settings.mode)
+
+
+def use_suppressions(context: Context, source: Path) -> None:
+    """Give the sanitizers that are in use the suppressions of a source tree, if it has any."""
+    state = context.supervisor.instrumented
+    for mode in state.modes:
+        for variable, name in INSTRUMENTED[mode].suppressions.items():
+            files = filter(Path.is_file, (source / below / name for below in _SUPPRESSIONS_IN))
+            if variable not in state.suppressions and (file := next(files, None)):
+                context.hosts.provide(file)
+                state.suppressions[variable] = file
+
+
+def _programs_in(command: Command) -> Iterator[Path]:
+    """Yield the programs that a command names. The first may only start another, as mpirun does."""
+    first, *arguments = command.argv
+    for word in (first if "/" in first else shutil.which(first) or first, *arguments):
+        path = Path(command.cwd or "", word)
+        if os.access(path, os.X_OK) and path.is_file():
+            yield path.resolve()
 
 
 def _needs(context: Context, build: BuildResult) -> Iterator[BuildResult]:
@@ -92,12 +114,7 @@ def _build_at(context: Context, prefix: Path) -> BuildResult:
 def _note_entry(
     context: Context, build: BuildResult, entry: CacheEntry, tool: Instrumentation
 ) -> None:
-    state = context.supervisor.instrumented
-    for variable, name in tool.suppressions.items():
-        files = (entry.source / directory / name for directory in _SUPPRESSIONS_IN)
-        if variable not in state.suppressions and (file := next(filter(Path.is_file, files), None)):
-            context.hosts.provide(file)
-            state.suppressions[variable] = file
+    use_suppressions(context, entry.source)
     if tool.counts:
         from fabci.builds.gcov_counts import collect_when_task_ends
 

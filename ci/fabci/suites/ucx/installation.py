@@ -17,6 +17,7 @@ from fabci.builds.cache import BUILDS
 from fabci.builds.delivery import build_for_hosts, prefix_for_hosts
 from fabci.builds.other_versions import other_version, prefix_named_by
 from fabci.builds.sources import Source, checkout_around, find_source
+from fabci.builds.under_test import use_suppressions
 from fabci.config.references import compiler_for
 from fabci.context.context import Context
 from fabci.context.recorder import Reported
@@ -150,6 +151,8 @@ def given_installation(context: Context, prefix: str) -> UcxInstallation:
             f"the mode is asan, but the tree {options.tree} is configured without --enable-asan"
         )
     source = _configured(Path(options.tree), "abs_top_srcdir")
+    if source:
+        use_suppressions(context, Path(source))
     return UcxInstallation(
         build.prefix, Path(options.tree), Path(source) if source else None, build
     )
