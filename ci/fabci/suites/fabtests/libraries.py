@@ -15,6 +15,7 @@ from fabci.builds.delivery import prefix_for_hosts
 from fabci.builds.fabtests_only import build_fabtests, require_library
 from fabci.builds.other_versions import at_ref, other_version, prefix_named_by, version_label
 from fabci.builds.providers import libfabric_project
+from fabci.config.instrumentation import INSTRUMENTED
 from fabci.context.context import Context
 from fabci.execution.files import file_name, last_change
 from fabci.execution.host import Host
@@ -132,10 +133,14 @@ class Libraries:
             return own.fabtests
         libraries = [require_library(own.server.prefix), require_library(other.prefix)]
         is_other_older = _release_of(libraries[1]) < _release_of(libraries[0])
+        # A plain program cannot load a library that has a sanitizer.
+        mode = own.build.properties.get("mode", self.context.settings.mode)
         for build in (other, own.fabtests) if is_other_older else (own.fabtests, other):
-            if _can_load(FabtestsInstallation(build.prefix), libraries):
+            is_alike = mode not in INSTRUMENTED or build.properties.get("mode", "") == mode
+            is_usable = is_alike or build is own.fabtests
+            if is_usable and _can_load(FabtestsInstallation(build.prefix), libraries):
                 return build
-        context, label = self.context, version_label(version)
+        context, label = self.context.with_settings(mode=mode), version_label(version)
         if not is_other_older:
             return build_fabtests(context, own.server.prefix, known_as=label)
         if not prefix_named_by(version):
