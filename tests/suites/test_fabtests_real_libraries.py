@@ -79,11 +79,21 @@ def copy(real, built):
 @pytest.mark.parametrize("variable", ["LD_PRELOAD", "LD_LIBRARY_PATH"])
 def test_a_side_that_would_load_another_library_is_an_error(real, built, copy, variable):
     value = built / ("lib/libfabric.so.1" if variable == "LD_PRELOAD" else "lib")
-    flags = ["--prefix", built, "--against", copy, "--against", built]
+    flags = ["--prefix", built, "--against", copy]
     real.run("run-fabtests", *flags, "--env", f"{variable}={value}", *THREE, code=1)
     case = real.only_case()
     assert f"loads {built}/lib/libfabric.so.1, and not {copy}/lib64/" in case["reason"]
-    assert shlex.split(case["reproduce"]).count("--against") == 1
+
+
+@SLOW
+def test_a_failure_is_reproduced_against_its_own_version_only(real, built, copy):
+    flags = ["--prefix", built, "--against", copy, "--against", built, "--client-args=-h"]
+    real.run("run-fabtests", *flags, "--filter", "^fi_rdm$", code=1)
+    for suite, other in zip(real.suites().values(), (copy, copy, built, built), strict=True):
+        words = shlex.split(suite["cases"][0]["reproduce"])
+        assert [words[at + 1] for at, word in enumerate(words) if word == "--against"] == [
+            str(other)
+        ]
 
 
 def test_programs_that_load_no_libfabric_prove_nothing(real, copy):
