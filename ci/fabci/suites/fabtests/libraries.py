@@ -104,10 +104,6 @@ class Libraries:
             return Combination(own.build, fabtests, library, own.client)
         return Combination(own.build, fabtests, own.server, library)
 
-    def is_built(self, *builds: BuildResult) -> bool:
-        """Return False for a build that a dry run has only planned."""
-        return all(one.entry.manifest() for one in builds if one.entry)
-
     @cached_property
     def _own(self) -> Combination:
         context, options = self.context, self.context.settings.fabtests
@@ -129,7 +125,7 @@ class Libraries:
         purposes are no stable protocol.
         """
         own = self._own
-        if not self.is_built(own.fabtests, other):
+        if only_planned([own.fabtests, other]):
             return own.fabtests
         libraries = [require_library(own.server.prefix), require_library(other.prefix)]
         is_other_older = _release_of(libraries[1]) < _release_of(libraries[0])
@@ -146,6 +142,11 @@ class Libraries:
         if not prefix_named_by(version):
             context = at_ref(context, libfabric_project(context.settings), version)
         return build_fabtests(context, other.prefix, known_as=label)
+
+
+def only_planned(builds: Sequence[BuildResult]) -> list[Path]:
+    """Return the prefixes of the builds that do not exist, because this is a dry run."""
+    return [one.prefix for one in builds if one.entry and not one.entry.manifest()]
 
 
 def _can_load(fabtests: FabtestsInstallation, libraries: Sequence[Path]) -> bool:

@@ -35,6 +35,7 @@ from fabci.suites.fabtests.libraries import (
     Combination,
     Libraries,
     OtherSide,
+    only_planned,
     prove_library,
 )
 from fabci.suites.fabtests.lists import KNOWN_SETS, NEGATIVE, SINGLE_SETS
@@ -135,10 +136,8 @@ def _run_suite(
         for config in [] if context.dry_run else configs:
             context.hosts.provide(config)
 
-    if not libraries.is_built(*used.builds):
-        context.console.say(
-            f"# {name.text}: its tests are known once {installation.script} is built"
-        )
+    if planned := only_planned(used.builds):
+        context.console.say(f"# {name.text}: its tests are known once {planned[0]} is built")
         return
     check_user_excludes(context, installation)
     properties = library_under_test.suite_properties(used.build, cell) | used.properties
