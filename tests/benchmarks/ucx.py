@@ -9,7 +9,7 @@ from tests.lab.netns import own_network
 from tests.lab.workspace import BIN
 
 SLEEP = 15
-HELLO_TARGET, GTEST_TARGET = 0.10, 1.25
+HELLO_TARGET, GTEST_TARGET = 0.10, 1.15
 SUITES = """
     algorithm arbiter array bitops callbackq class config conn_match datatype math mpool pgtable.
     strided string sys time type ucs_bitmap

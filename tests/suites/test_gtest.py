@@ -197,6 +197,23 @@ def wrapped(ws, binary, before="", flags=""):
     return ws.write("wrapper", f'#!/bin/sh\n{before}\nexec "{binary}" "$@" {flags}\n', 0o755)
 
 
+def test_a_remembered_listing_is_only_a_guess(ws, binary):
+    slow = wrapped(ws, binary, 'case "$*" in *list_tests*) echo >>listings; sleep 0.1; esac')
+
+    def run(tests, code=0):
+        """Return the tests that were started, and whether they were listed."""
+        journal, listings = ws.write("journal", ""), ws.write("listings", "")
+        task = ["run-gtest", "--binary", slow, "--jobs", "2", "--filter", "*-C.*"]
+        ws.run("new-report", *task, env={"TESTS": tests, "JOURNAL": str(journal)}, code=code)
+        assert set(ws.cases()) == set(tests.split()) - {"C.c"}
+        return " ".join(sorted(name for name, _ in started(ws))), bool(listings.read_text())
+
+    assert run("A.a A.b B.a B.DISABLED_b C.c") == ("A.a A.b B.a", True)
+    assert run("A.a A.b B.a B.DISABLED_b C.c") == ("A.a A.b B.a", False)
+    assert run("A.a A.fail B.a C.c", code=1) == ("A.a A.fail B.a", True)
+    assert run("A.crash A.new A.a A.fail B.a", code=1) == ("A.a A.crash A.fail A.new B.a", True)
+
+
 def test_output_that_runs_into_the_listing_hides_no_test(ws, binary):
     banner, env = "printf 'init devices... '", {"TESTS": "A.fail B.pass B.grün"}
     ws.run("run-gtest", "--binary", wrapped(ws, binary, banner), env=env, code=1)

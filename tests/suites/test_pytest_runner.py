@@ -197,3 +197,21 @@ def test_a_diagnostic_fails_its_test_or_the_suite(real, stand_in):
     bad = {name: case["reason"] for name, case in real.cases().items() if "reason" in case}
     assert "runtime error" in bad.pop(own("overflows"))
     assert ["LeakSanitizer" in reason for reason in bad.values()] == [True]
+
+
+@SLOW
+def test_a_time_out_has_stacks_and_programs_are_wrapped_and_repeated(real, stand_in):
+    pair = (
+        "from common import ClientServerTest\n"
+        "@pytest.mark.unit\n"
+        "def test_pair(cmdline_args):\n"
+        "    ClientServerTest(cmdline_args, 'hangs').run()\n"
+    )
+    flags = stand_in({"hangs": "exec sleep 600", "wrapped": '[ "$WRAPPED" = "a b" ]'}, pair)
+    task = [*PYTEST, *flags, "--suite", "unit", "--jobs", "1"]
+    real.run(*task, "--filter", "wrapped", "--wrapper", "env WRAPPED='a b'", "--repeat", "2")
+    assert real.cases("fabtests")[own("wrapped")]["repetitions"] == 2
+    real.run(*task, "--filter", "hangs|pair", "--timeout", "4", code=1)
+    for name, sides in {own("hangs"): 1, "default.test_own.test_pair": 2}.items():
+        outputs = real.cases("fabtests")[name]["outputs"]
+        assert sum("nanosleep" in one.get("backtrace", "") for one in outputs) == sides

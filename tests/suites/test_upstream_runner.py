@@ -85,3 +85,12 @@ def test_the_scripts_output_gives_its_own_totals(real, verbosity):
         own[{"Pass": "passed", "Fail": "failed", "Notrun": "skipped"}[word]] += int(count)
     assert log.count("# Total Pass") == 2 and own["passed"] and own["skipped"]
     assert Counter(case.outcome.value for case in read(log)) == own
+
+
+@pytest.mark.slow
+def test_a_time_out_under_the_script_has_stacks(real):
+    flags = ["run-fabtests", "--filter", "^fi_msg$", "--runner", "upstream", "--jobs", "1"]
+    real.run(*flags, "--client-args=-E=1", "--server-args=-E=2", "--timeout", "3", code=1)
+    server = real.cases("fabtests")["fi_msg"]["outputs"][0]
+    assert "#0 " in server["excerpt"] and "accept" in server["excerpt"]
+    assert "Use --runner native" in real.run(*flags, "--wrapper", "nice", code=2).stderr

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -93,6 +93,12 @@ def _durations_in(suites: Sequence[Suite]) -> dict[str, float]:
     return {name: sum(times) / len(times) for name, times in seen.items()}
 
 
+class _StoredDurations(msgspec.Struct):
+    format: str
+    version: int
+    seconds: dict[str, Annotated[float, msgspec.Meta(ge=0)]]
+
+
 class DurationHistory:
     """How long tests took on this machine in earlier runs.
 
@@ -105,15 +111,17 @@ class DurationHistory:
 
     def read(self) -> Mapping[str, float]:
         try:
-            return read_durations(self._path)
-        except UsageError:
+            # fabci wrote it, so there is no encoding to find out, which takes a slow import.
+            stored = msgspec.json.decode(self._path.read_bytes(), type=_StoredDurations)
+        except (OSError, UnicodeDecodeError, msgspec.MsgspecError):
             return {}
+        return stored.seconds if stored.format == FORMAT and stored.version <= VERSION else {}
 
     def update(self, seconds: Mapping[str, float]) -> None:
         if not seconds:
             return
         with contextlib.suppress(OSError, UsageError), locked(self._path.with_suffix(".lock")):
-            earlier = read_durations(self._path) if self._path.exists() else {}
+            earlier = self.read() or (read_durations(self._path) if self._path.exists() else {})
             replace_atomically(self._path, encode_durations({**earlier, **seconds}))
 
 

@@ -18,6 +18,7 @@ from fabci.logs.cursor import Cursor
 from fabci.logs.decoding import BLOCK, clean_text
 from fabci.logs.diagnostics import IN_A_PROGRAM, Diagnostic
 from fabci.logs.formats.gtest import GtestOutput
+from fabci.logs.gtest_list import matches
 from fabci.model.commands import Exit
 from fabci.model.errors import HostError
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, Output
@@ -41,8 +42,19 @@ class GtestBatch:
         record: Callable[[Case], bool],
         accepted: Sequence[AcceptedDiagnostic],
         wrapper_files: Path,
+        *,
+        is_guessed: bool = False,
+        wider_filter: str | None = None,
     ) -> None:
-        """`record` is called with each case, and returns whether to go on."""
+        """`record` is called with each case, and returns whether to go on.
+
+        With `is_guessed`, the program may not have all of `names`. With a `wider_filter`, the batch
+        also runs whatever else that selects.
+        """
+        self._is_guessed, self._wider_filter = is_guessed, wider_filter
+        self._started: set[str] = set()
+        self.has_run_all = False
+        """The process has reached its summary, and so has run all that its filter selects."""
         self._stem = wrapper_files / log.stem
         self._context, self._program, self._log, self._record = context, program, log, record
         self._host, self._names = host, names
@@ -75,12 +87,13 @@ class GtestBatch:
     def _run_process(self) -> None:
         context, host, began = self._context, self._host, time.time()
         with contextlib.ExitStack() as held:
-            command = self._program.run_command(self._names, self._stem)
+            command = self._program.run_command(self._names, self._stem, self._wider_filter)
             cwd = command.cwd
             if not cwd or (host.name and host.check_output("test", "-d", cwd) is None):
                 cwd = held.enter_context(host.scratch())
             command = protect_from_core_dump(dataclasses.replace(command, cwd=cwd))
             script = f"#!/bin/sh\n{context.supervisor.secrets.mask(str(command))}\n"
+            self._log.parent.mkdir(parents=True, exist_ok=True)
             self._log.with_suffix(".sh").write_text(script, errors="surrogateescape")
             is_debugged = self._program.wrapper and self._program.wrapper.debugged
             start = functools.partial(start_on_terminal, host) if is_debugged else host.start
@@ -121,9 +134,11 @@ class GtestBatch:
 
     def _on_test_start(self, name: str) -> bool:
         """Note that a test has started. Return False if it is not one that this batch waits for."""
-        if name not in self._waiting:
+        is_new = self._wider_filter and matches(name, self._wider_filter)
+        if name in self._started or not (name in self._waiting or is_new):
             return False
-        del self._waiting[name]
+        self._started.add(name)
+        self._waiting.pop(name, None)
         self._starts[name], self._since = time.time(), time.monotonic()
         if self._context.console.has_live_display:
             self._progress_line.close()
@@ -162,7 +177,7 @@ class GtestBatch:
         if case.outcome is not Outcome.PASSED:
             text = next((one.excerpt for one in case.outputs if one.role != REPORT), "")
             output.excerpt, output.backtrace = text, self._stack if status else ""
-        if case.outcome.bad and case.name in self._names:
+        if case.outcome.bad and (case.name in self._started or case.name in self._names):
             output.command = str(self._program.run_command([case.name], self._stem))
         case.outputs = [output, *[one for one in case.outputs if one.role == REPORT]]
         self._passed += [case] if case.outcome is Outcome.PASSED else []
@@ -173,6 +188,9 @@ class GtestBatch:
         what = (
             f"timed out after {self._program.timeout:g} s" if self._hung else f"ended with {ended}"
         )
+        self.has_run_all = not (output.is_cut_short or output.global_skip)
+        if self._is_guessed and self.has_run_all and not ended.status:
+            self._waiting.clear()  # a listing will tell whether they exist
         if output.global_skip and not output.is_cut_short:
             for name in list(self._waiting):
                 del self._waiting[name]
@@ -212,7 +230,7 @@ class GtestBatch:
         in_set_up = output.suite_in_set_up
         blocked = [name for name in self._waiting if in_set_up and name.startswith(f"{in_set_up}.")]
         reason = f"the process {what} while setting up {in_set_up}"
-        if not blocked and len(self._waiting) == len(self._names):
+        if not blocked and not self._started:
             blocked, reason = list(self._waiting), "listed, but never run"
             if output.is_cut_short:
                 reason = f"the process {what} before any test"

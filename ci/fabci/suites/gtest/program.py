@@ -94,12 +94,19 @@ class GtestProgram:
         flags += ["--gtest_list_tests", *([f"--gtest_filter={self.filter}"] if self.filter else [])]
         return self._with_argv([*self.command.argv, *flags])
 
-    def run_command(self, names: Sequence[str], stem: Path = Path("wrapper")) -> Command:
+    def filter_without(self, names: Sequence[str]) -> str:
+        """Return a filter for all that the program's own selects, except these tests."""
+        wanted, _, unwanted = (self.filter or "").partition("-")
+        return f"{wanted or '*'}-{':'.join(filter(None, [unwanted, filter_for(names)]))}"
+
+    def run_command(
+        self, names: Sequence[str], stem: Path = Path("wrapper"), wider_filter: str | None = None
+    ) -> Command:
         """Return the command that runs some tests. `stem` starts the paths of a wrapper's files."""
         flags = ["--gtest_shuffle", f"--gtest_random_seed={self.seed}"] if self.seed else []
         if self._switch(_RUN_DISABLED) is None and self.runs_disabled_tests:
             flags.append(f"--gtest_{_RUN_DISABLED}")  # a host does not inherit the variable
-        flags.append(f"--gtest_filter={filter_for(names)}")
+        flags.append(f"--gtest_filter={wider_filter or filter_for(names)}")
         command = self._with_argv([*self.command.argv, *flags])
         command = self.wrapper.around(command, stem) if self.wrapper else command
         return dataclasses.replace(command, argv=[*self.launcher, *command.argv])

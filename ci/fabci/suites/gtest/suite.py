@@ -30,6 +30,7 @@ from fabci.model.results import WHOLE_SUITE, Case, Outcome, tally
 from fabci.suites.cells import cell_of_program
 from fabci.suites.gtest.batch import ROLE, GtestBatch
 from fabci.suites.gtest.excludes import check_negative_patterns
+from fabci.suites.gtest.listing import GtestListing, ListingMemory
 from fabci.suites.gtest.program import VALGRIND, GtestProgram, list_tests
 from fabci.suites.naming import name_suite
 from fabci.suites.repetitions import repeat
@@ -154,11 +155,13 @@ def run_gtest(context: Context, suite: GtestSuite) -> bool:
     with open_suite(context, suite.name, properties) as recorder:
         recorder.note_hosts()
         _prepare_hosts(context, suite)
-        clock = time.monotonic()
-        listed = list_tests(context.hosts[0], program, recorder.logs / "list.log")
-        start_up = time.monotonic() - clock
         if program.filter in (context.settings.gtest.filter, os.environ.get("GTEST_FILTER")):
             check_negative_patterns(context, program, recorder.logs / "list-excluded.log")
+        if program.seed:
+            context.console.note(f"   shuffled with --seed {program.seed}")
+        runner = _BatchRunner(context, suite, recorder)
+        listing = _list_or_run(context, suite, recorder, runner)
+        listed = listing.names
         left_out = {n: why for one, why in suite.skips.items() for n in listed if matches(n, one)}
         if not program.runs_disabled_tests:
             left_out |= dict.fromkeys(filter(is_disabled, listed), "disabled")
@@ -166,18 +169,21 @@ def run_gtest(context: Context, suite: GtestSuite) -> bool:
         enabled = sorted(name for name in listed if name not in left_out)
         in_shard, skipped = suite.shard.take(enabled, str), suite.shard.take(sorted(left_out), str)
         recorder.plan([*in_shard, *skipped], suite.shard.properties)
-        due = list(filter(recorder.wants, in_shard))
-        context.console.expect(len(due) + sum(map(recorder.wants, skipped)))
-        if program.seed:
-            context.console.note(f"   shuffled with --seed {program.seed}")
+        wanted = list(filter(recorder.wants, in_shard))
+        due = [name for name in wanted if name not in runner.reported]
+        context.console.expect(len(wanted) + sum(map(recorder.wants, skipped)))
         for name in skipped:
             recorder.add(Case(name, Outcome.SKIPPED, left_out[name], time.time()), one_of_many=True)
         if wrapper and due:
             wrapper.check_selection([[ROLE]] * len(due))
             wrapper.check_hosts(context)
-        repeat(
-            context, recorder, lambda once: _BatchRunner(context, suite, once).run(due, start_up)
-        )
+
+        def run_once(once: Recorder) -> None:
+            own = runner if once is recorder else _BatchRunner(context, suite, once)
+            own.run(due, listing.seconds)
+
+        if due or not runner.reported:
+            repeat(context, recorder, run_once)
         counts = tally(recorder.suite.cases)
         recorder.suite.may_be_empty = suite.may_be_empty or (suite.may_all_skip and bool(enabled))
         if not (counts.passed or counts.bad or recorder.suite.may_be_empty):
@@ -186,6 +192,30 @@ def run_gtest(context: Context, suite: GtestSuite) -> bool:
             is_a_shard = len(in_shard) < len(enabled)
             recorder.nothing_passed(cause, suite.reproduce(None), is_a_shard=is_a_shard)
         return bool(counts.passed or counts.bad) or len(in_shard) < len(enabled)
+
+
+def _list_or_run(
+    context: Context, suite: GtestSuite, recorder: Recorder, runner: "_BatchRunner"
+) -> GtestListing:
+    """Return the program's tests. If they are remembered, run them instead of listing them."""
+    program, settings = suite.program, context.settings
+    memory = ListingMemory(Path(settings.state), suite.history, program)
+    is_plain_run = not (
+        (context.hosts.names or suite.shard.nworkers > 1 or context.report.again)
+        or (suite.skips or suite.alone or settings.gtest.alone or settings.fail_fast)
+        or (program.wrapper or settings.repeat or settings.until_fail)
+    )
+    if is_plain_run and (listing := memory.read()):
+        context.console.expect(len(listing.names))
+        names = [n for n in listing.names if program.runs_disabled_tests or not is_disabled(n)]
+        if names and runner.run_guessed(sorted(names), listing.seconds):
+            return listing
+    clock = time.monotonic()
+    names = list_tests(context.hosts[0], program, recorder.logs / "list.log")
+    listing = GtestListing(names, time.monotonic() - clock)
+    if is_plain_run:
+        memory.write(listing)
+    return listing
 
 
 def _under(wrapper: Wrapper, suite: GtestSuite) -> GtestSuite:
@@ -214,7 +244,10 @@ class _BatchRunner:
         self._context, self._suite, self._recorder = context, suite, recorder
         self._serial = itertools.count(1)
         self._seconds: dict[str, float] = {}
-        self._reported: set[str] = set()
+        self.reported: set[str] = set()
+        self._guessed: Sequence[str] = ()
+        self._has_run_the_rest = False
+        """While tests are guessed: one batch has run all that the others were not given."""
         self._hosts_used: set[str] = set()
         self._stopped = False
         self._wrapper_files = recorder.logs
@@ -225,6 +258,15 @@ class _BatchRunner:
                 files = wrapper.directory(self._context, self._recorder.logs)
                 self._wrapper_files = held.enter_context(files)
             self._run_all(names, start_up)
+
+    def run_guessed(self, names: Sequence[str], start_up: float) -> bool:
+        """Run tests that have not been listed. Return True if they were exactly the program's."""
+        self._guessed = names
+        try:
+            self._run_all(names, start_up)
+        finally:
+            self._guessed = ()
+        return self._has_run_the_rest and self.reported == set(names)
 
     def _run_all(self, names: Sequence[str], start_up: float) -> None:
         settings, suite = self._context.settings, self._suite
@@ -247,14 +289,15 @@ class _BatchRunner:
             one_by_one = self._context.pool(jobs and 1, suite.cpus)
             self._run_batches(one_by_one, [[name] for name in alone], all_cores, spread=False)
         except HostError as lost:
-            left = len(set(names) - self._reported)
+            left = len(set(names) - self.reported)
             raise HostError(f"{lost}; {left} never started" if left else str(lost)) from None
         finally:
             history.update(self._seconds)
-            if (hosts := self._context.hosts.names) and len(self._reported) == len(names):
+            if (hosts := self._context.hosts.names) and len(self.reported) == len(names):
                 used = [host for host in hosts if host in self._hosts_used] or hosts[:1]
                 self._recorder.suite.properties["hosts"] = ",".join(used)
-        self._recorder.account_for([name for name in names if name not in self._reported])
+        if not self._guessed or self._context.signals.received:
+            self._recorder.account_for([name for name in names if name not in self.reported])
 
     def _run_batches(
         self, pool: Pool, batches: Sequence[Sequence[str]], cores: int, *, spread: bool
@@ -268,13 +311,18 @@ class _BatchRunner:
         def run_batch(test: Test, _: Sequence[int]) -> bool:
             left, host = batches[int(test.name)], context.hosts[test.sides[0].host or 0]
             self._hosts_used.add(host.name)
+            if self._guessed and test.name == "0":
+                others = [name for batch in batches[1:] for name in batch]
+                left = self._run_batch(host, left, program.filter_without(others))
             while left and not self._stopped:
                 left = self._run_batch(host, left)
             return not self._stopped
 
         pool.run(tests, run_batch, spread=spread)
 
-    def _run_batch(self, host: Host, names: Sequence[str]) -> list[str]:
+    def _run_batch(
+        self, host: Host, names: Sequence[str], wider_filter: str | None = None
+    ) -> list[str]:
         """Run one process, and return the tests that need another.
 
         A wrapper or the program's own main() can turn on googletest's fail-fast, which reports
@@ -298,7 +346,7 @@ class _BatchRunner:
             return self._record(case)
 
         log = self._recorder.logs / f"batch-{next(self._serial)}.log"
-        left = GtestBatch(
+        batch = GtestBatch(
             self._context,
             host,
             self._suite.program,
@@ -307,14 +355,18 @@ class _BatchRunner:
             record,
             self._recorder.accepted_diagnostics,
             self._wrapper_files,
-        ).run()
+            is_guessed=bool(self._guessed),
+            wider_filter=wider_filter,
+        )
+        left = batch.run()
+        self._has_run_the_rest |= bool(wider_filter) and batch.has_run_all
         return [*(case.name for case in suspect_skips), *left]
 
     def _record(self, case: Case) -> bool:
         is_a_test = not case.name.startswith(WHOLE_SUITE) and not case.name.endswith(")")
-        if case.leaked and case.name in self._reported:  # it had passed when its process exited
+        if case.leaked and case.name in self.reported:  # it had passed when its process exited
             self._recorder.expect_again(case.name)
-        self._reported.add(case.name)
+        self.reported.add(case.name)
         if is_a_test and not case.infrastructure:
             self._seconds[case.name] = case.duration
         if case.outcome.bad:
