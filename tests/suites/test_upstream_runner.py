@@ -89,8 +89,9 @@ def test_the_scripts_output_gives_its_own_totals(real, verbosity):
 
 @pytest.mark.slow
 def test_a_time_out_under_the_script_has_stacks(real):
-    flags = ["run-fabtests", "--filter", "^fi_msg$", "--runner", "upstream", "--jobs", "1"]
-    real.run(*flags, "--client-args=-E=1", "--server-args=-E=2", "--timeout", "3", code=1)
-    server = real.cases("fabtests")["fi_msg"]["outputs"][0]
-    assert "#0 " in server["excerpt"] and "accept" in server["excerpt"]
+    name, endless = "fi_rdm_pingpong -I 5", "-args=-S 1 -I 999999999"
+    flags = ["run-fabtests", "--filter", f"^{name}$", "--runner", "upstream", "--jobs", "1"]
+    real.run(*flags, f"--client{endless}", f"--server{endless}", "--timeout", "4", code=1)
+    server = real.cases("fabtests")[name]["outputs"][0]
+    assert server["excerpt"].count(" in main (") == 2
     assert "Use --runner native" in real.run(*flags, "--wrapper", "nice", code=2).stderr
