@@ -1,12 +1,13 @@
 """--repeat and --until-fail."""
 
 import signal
+import subprocess
 
 import pytest
 
 from fabci.runtime.definition import TASKS, TEST_SUITE
 from fabci.tasks.flags import DIAGNOSIS_FLAGS
-from tests.lab.workspace import eventually
+from tests.lab.workspace import eventually, require
 
 SLOW = pytest.mark.slow
 
@@ -75,3 +76,13 @@ def test_every_task_that_runs_tests_has_the_flags():
     names = [name for name, task in TASKS.items() if TEST_SUITE in task.traits]
     for name in [*names, "make-check", "shard.do-distributed-task"]:
         assert set(DIAGNOSIS_FLAGS) <= set(TASKS[name].flags.values()), name
+
+
+@SLOW
+def test_a_gtest_that_leaks_after_its_pass_counts_once_in_each_repetition(ws):
+    require("g++")
+    source = ws.write("a.cc", "#include <gtest/gtest.h>\nTEST(A, leak) { new int[9]; }\n")
+    build = ["g++", "-g", "-fsanitize=address", source, "-lgtest", "-lgtest_main"]
+    subprocess.run(build, cwd=ws.path, check=True)
+    ws.run("run-gtest", "--binary", "a.out", "--jobs", "1", "--repeat", "2", code=1)
+    assert ws.cases()["A.leak"]["reason"].startswith("failed 2 of 2 repetitions")

@@ -198,7 +198,7 @@ def wrapped(ws, binary, before="", flags=""):
 
 
 def test_a_remembered_listing_is_only_a_guess(ws, binary):
-    slow = wrapped(ws, binary, 'case "$*" in *list_tests*) echo >>listings; sleep 0.1; esac')
+    slow = wrapped(ws, binary, 'case "$*" in *list_tests*-C.*) echo >>listings; sleep 0.1; esac')
 
     def run(tests, code=0):
         """Return the tests that were started, and whether they were listed."""

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from fabci.config.settings import Settings
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder
 from fabci.execution.files import remove_tree
@@ -20,10 +21,14 @@ from fabci.results.attempts import is_suite_level, really_failed
 _PROGRESS_SECONDS = 10.0
 
 
+def is_repeated(settings: Settings) -> bool:
+    return settings.until_fail or (settings.repeat or 1) > 1
+
+
 def repeat(context: Context, recorder: Recorder, run_tests: Callable[[Recorder], None]) -> None:
     """Call `run_tests` as often as the settings say. It runs and records each test once."""
     settings = context.settings
-    if not settings.until_fail and (settings.repeat or 1) == 1:
+    if not is_repeated(settings):
         run_tests(recorder)
         return
     repetitions = _Repetitions(context, recorder)
@@ -56,8 +61,12 @@ class _TestResults:
     results: int = 0
     passes: int = 0
     failures: int = 0
+    _latest_pass: int = 0
 
     def add(self, case: Case, number: int) -> None:
+        if self._latest_pass == number:  # a leak shows only after its test has passed
+            self.results, self.passes = self.results - 1, self.passes - 1
+        self._latest_pass = number if case.outcome is Outcome.PASSED else 0
         self.results += 1
         self.passes += case.outcome is Outcome.PASSED
         self.failures += _has_failed(case)

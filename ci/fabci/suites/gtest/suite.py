@@ -33,7 +33,7 @@ from fabci.suites.gtest.excludes import check_negative_patterns
 from fabci.suites.gtest.listing import GtestListing, ListingMemory
 from fabci.suites.gtest.program import VALGRIND, GtestProgram, list_tests
 from fabci.suites.naming import name_suite
-from fabci.suites.repetitions import repeat
+from fabci.suites.repetitions import is_repeated, repeat
 from fabci.suites.shards import DurationHistory, Shard, balance, estimates
 from fabci.suites.wrapper import Wrapper
 
@@ -203,7 +203,7 @@ def _list_or_run(
     is_plain_run = not (
         (context.hosts.names or suite.shard.nworkers > 1 or context.report.again)
         or (suite.skips or suite.alone or settings.gtest.alone or settings.fail_fast)
-        or (program.wrapper or settings.repeat or settings.until_fail)
+        or (program.wrapper or is_repeated(settings))
     )
     if is_plain_run and (listing := memory.read()):
         context.console.expect(len(listing.names))
@@ -364,7 +364,8 @@ class _BatchRunner:
 
     def _record(self, case: Case) -> bool:
         is_a_test = not case.name.startswith(WHOLE_SUITE) and not case.name.endswith(")")
-        if case.leaked and case.name in self.reported:  # it had passed when its process exited
+        has_passed = case.leaked and case.name in self.reported  # and then its process exited
+        if has_passed and not is_repeated(self._context.settings):
             self._recorder.expect_again(case.name)
         self.reported.add(case.name)
         if is_a_test and not case.infrastructure:
