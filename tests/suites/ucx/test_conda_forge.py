@@ -47,16 +47,17 @@ def test_a_changed_estimate_fails_and_can_be_reproduced(ws, ucx, old):
     edit = "sed '/bandwidth:/s/: .*/: 1 MB\\/sec/'"
     write_all(ws.path / "other", {"bin/ucx_info": f'#!/bin/sh\n{old}/bin/ucx_info "$@" | {edit}'})
     (ws.path / "other/bin/ucx_info").chmod(0o755)
+    (ws.path / "other/lib").symlink_to(old / "lib")
     ucx("wire-compat", "--against", "./other", "--against", old, "--only", "estimates", code=1)
     (failed,) = (c for s in ws.suites().values() for c in s["cases"] if c["outcome"] == "failed")
     assert "the bandwidth of tcp/lab0 was" in failed["reason"] and "1 MB/sec" in failed["reason"]
     assert shlex.split(failed["reproduce"]).count("--against") == 1
 
 
-def test_a_side_that_would_load_another_ucx_is_not_run(ws, ucx, old, new):
-    forced = f"LD_LIBRARY_PATH={new}/lib"
-    ucx("wire-compat", "--against", old, "--env", forced, "--only", "hello.*all", code=1)
-    assert ws.outcomes()["ucp_hello_world loads the older UCX"] == "failed"
+def test_a_side_that_would_load_another_ucx_is_not_run(ws, ucx):
+    ws.write("no-libraries/bin/ucx_info", "#!/bin/sh\n", 0o755)
+    ucx("wire-compat", "--against", "./no-libraries", "--only", "hello.*all", code=1)
+    assert ws.outcomes()["ucp_hello_world loads the newer UCX"] == "failed"
     assert ws.outcomes()["ucp_hello_world[all other server]"] == "error"
 
 

@@ -261,7 +261,13 @@ BY_TASK = {
     **IN_RUN_TESTS,
     "test-malloc-hooks-mpi": [UcxSuite("memhooks", mpi.malloc_hooks, RELEASE, _with_mpi)],
     "test-namespace": [
-        UcxSuite("namespace", namespaces.namespaces, RELEASE, needs=namespaces.user_namespaces)
+        UcxSuite(
+            "namespace",
+            namespaces.namespaces,
+            RELEASE,
+            needs=namespaces.user_namespaces,
+            only_if=facts.NAMESPACES,
+        )
     ],
     "build-ucx-profiling": [UcxSuite("profiling-example", checks.build_profiling, RELEASE)],
 }

@@ -7,7 +7,6 @@ from fabci.model.errors import UsageError
 from fabci.suites.ucx import catalogue, facts
 from fabci.suites.ucx.catalogue import DEVEL, GTEST, RELEASE, VALGRIND, UcxSuite
 from fabci.suites.ucx.job import UcxJob
-from fabci.suites.ucx.script import JENKINS
 
 ASAN = "asan"
 _SWITCHES = {"ASAN_CHECK": ("yes", "no"), "VALGRIND_CHECK": ("yes", "no"), "TEST_PERF": ("1", "0")}
@@ -66,6 +65,6 @@ def why_absent(job: UcxJob, suite: UcxSuite) -> str:
     """Say why the UCX under test does not have a suite."""
     assert suite.only_if
     if job.script.functions:
-        return f"this UCX has no {suite.only_if.function} in {JENKINS}"
+        return f"the CI scripts of this UCX have no {suite.only_if.function}"
     unknown = "" if job.script.version else ", and the version is not known"
     return f"{suite.only_if.function} needs UCX {suite.only_if.since} or later{unknown}"

@@ -29,7 +29,10 @@ _FULLY_COMPATIBLE = Version("1.15")
 _CHECK_LIBRARY = """
 library=$(ldd "$1" | sed -n 's/.*libucp[.]so[^ ]* => \\(.*\\) (0x.*/\\1/p')
 echo "$1 loads ${library:-no libucp}"
-case $(readlink -f "$library") in "$(readlink -f "$2")"/lib*) ;; *) exit 1 ;; esac
+for own in "$2"/lib*/libucp.so.0 "$2"/lib/*/libucp.so.0; do
+    [ "$library" -ef "$own" ] && exit 0
+done
+echo "That is not the one in $2"; exit 1
 """
 _ESTIMATES = "transport estimates"
 _SECOND_LISTING = "== the second UCX"
@@ -73,12 +76,12 @@ def _pairs(
     own: UcxTestBuilder, other: UcxTestBuilder, example: str, program: str
 ) -> Iterator[Test]:
     option, arguments = _EXAMPLES[example]
+    argv = ["stdbuf", "-oL", program, *arguments]  # a server that is stopped flushes nothing
     directions = {"server": (other, own), "client": (own, other)}
     for (transports, address), role in itertools.product(_ADDRESSES.items(), directions):
         name, env = f"{example}[{transports} other {role}]", {**_ENV, "UCX_TLS": transports}
         of_server, of_client = (
-            builder.pair(name, [program, *arguments], [option, address], env)
-            for builder in directions[role]
+            builder.pair(name, argv, [option, address], env) for builder in directions[role]
         )
         test = dataclasses.replace(of_server, sides=[of_server.sides[0], of_client.sides[1]])
         yield with_short_limit(with_listener(test) if example == "ucp_client_server" else test)
