@@ -57,7 +57,7 @@ INSTRUMENTED = {
         build_env={"ASAN_OPTIONS": "detect_leaks=0"},
         options={
             # CUDA maps memory into the shadow gap.
-            "ASAN_OPTIONS": f"{_COMMON_OPTIONS}:detect_leaks=1:protect_shadow_gap=0",
+            "ASAN_OPTIONS": f"{_COMMON_OPTIONS}:detect_leaks=1:protect_shadow_gap=0:print_legend=0",
             "UBSAN_OPTIONS": "print_stacktrace=1",
         },
         # An error that ends the process must not look like success then.

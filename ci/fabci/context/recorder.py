@@ -54,7 +54,7 @@ from fabci.results.attempts import (
 )
 from fabci.results.earlier_runs import KeptCases
 from fabci.results.file_format import CaseFile
-from fabci.results.identity import INSTRUMENTED_WITH, CaseSelection
+from fabci.results.identity import INSTRUMENTED_WITH
 from fabci.results.journal import (
     JournalRecord,
     PutCases,
@@ -425,10 +425,9 @@ def _instrumentation(context: Context, name: str, properties: Mapping[str, str])
     state = context.supervisor.instrumented
     found = {INSTRUMENTED_WITH: "+".join(sorted(state.modes))} if state.modes else {}
     if state.counts:
-        # A run of some of the tests keeps the others' results, and so their coverage.
-        is_partial = context.report.again or any(CaseSelection.of(properties)[:3])
-        earlier = coverage_data.data_names(context.report.out.earlier_runs(name))
-        names = [*(earlier if is_partial else ()), context.supervisor.run_id]
+        earlier = context.report.out.earlier_runs(name)
+        kept = coverage_data.names_to_keep(earlier, properties, is_retry=bool(context.report.again))
+        names = [*kept, context.supervisor.run_id]
         found[coverage_data.PROPERTY] = " ".join(dict.fromkeys(names))
     return found
 
