@@ -54,6 +54,16 @@ file(GLOB pages *.1)
 install(FILES ${pages} DESTINATION share/man/man1)
 """
     },
+    "meson": {
+        "meson.build": """project('hello', 'c')
+prefix = get_option('prefix')
+word = shared_library('word', 'library.c', install: true)
+defines = ['-DEXTRA="plain"', '-DPREFIX="' + prefix + '"']
+executable('hello', 'main.c', c_args: defines, link_with: word, install: true,
+           install_rpath: prefix / 'lib')
+install_man('hello.1')
+"""
+    },
     # Like many that are written by hand, this Makefile does not say what depends on the header.
     "make": {
         "Makefile": """CFLAGS = -g -DEXTRA='"plain"' -DPREFIX='"$(PREFIX)"'
@@ -63,16 +73,14 @@ install: ; install -Dt $(PREFIX)/bin hello && install -Dt $(PREFIX)/share/man/ma
     },
 }
 slow = pytest.mark.slow
-SYSTEMS = [pytest.param("autotools", marks=slow), pytest.param("cmake", marks=slow), "make"]
+SYSTEMS = [*(pytest.param(one, marks=slow) for one in ("autotools", "cmake", "meson")), "make"]
 
 
 class Project:
     """A program, a library and a manual page, with a compiler that logs what it compiles."""
 
     def __init__(self, ws, system, recipe="", **files):
-        require(
-            "gcc", "make", "git", *{"autotools": ["libtoolize"], "cmake": ["cmake"]}.get(system, [])
-        )
+        require("gcc", "make", "git", "libtoolize" if system == "autotools" else system)
         self.ws, self.root, self.log = ws, ws.path / "hello", ws.tmp / "compiled"
         for name, text in (SOURCES | BUILD_FILES[system] | files).items():
             ws.write(f"hello/{name}", text, 0o755 if text.startswith("#!") else 0o644)
@@ -177,6 +185,7 @@ def test_dependency_files_count_only_if_make_acts_on_them(ws, included):
         ("autotools", "configure.ac", "plain", "fancy"),
         ("autotools", "Makefile.am", "AM_CPPFLAGS =", "AM_CPPFLAGS = -UEXTRA -DEXTRA='\"fancy\"'"),
         ("cmake", "CMakeLists.txt", "plain", "fancy"),
+        ("meson", "meson.build", "plain", "fancy"),
         ("make", "Makefile", "plain", "fancy"),
     ],
 )

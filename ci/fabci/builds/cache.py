@@ -79,6 +79,7 @@ class CacheEntry:
 
     def mark_finished(self, properties: dict[str, str]) -> None:
         """Make the files read-only and write the manifest, which marks the build as finished."""
+        self.prefix.mkdir(exist_ok=True)  # a project need not install anything
         for name, status in list_tree(self.path).items():
             if stat.S_ISREG(status.st_mode) and status.st_mode & 0o222:
                 (self.path / name).chmod(stat.S_IMODE(status.st_mode) & ~0o222)

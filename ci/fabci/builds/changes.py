@@ -18,6 +18,7 @@ _COMPILED = re.compile(r"\.(c|cc|cpp|cxx|C|cu|hip|S|s|[fF](90|95|03|08)?)$")
 _INCLUDED = re.compile(r"\.(h|hh|hpp|hxx|cuh|inl|inc)$")
 _BUILD_FILE = re.compile(
     r"\.(ac|am|in|m4|mk|cmake)$|(^|/)(CMakeLists\.txt|configure|autogen\.sh|GNUmakefile|[Mm]akefile)$"
+    r"|(^|/)meson(\.build|\.options|_options\.txt)$|\.wrap$"
 )
 _NEVER_BUILT_FROM = re.compile(r"\.(md|rst|[1-9])$|^\.git")
 

@@ -30,6 +30,7 @@ _IMPORTS_FABCI = re.compile(rb"^(from|import) fabci\b", re.MULTILINE)
 _DECLARATIONS = {
     "configure.ac": re.compile(r"^\s*AC_INIT\(\s*\[?\s*([\w.+-]+)", re.MULTILINE),
     "CMakeLists.txt": re.compile(r'^\s*project\s*\(\s*"?([\w.+-]+)', re.MULTILINE | re.IGNORECASE),
+    "meson.build": re.compile(r"^\s*project\s*\(\s*'([\w.+-]+)", re.MULTILINE),
 }
 
 
@@ -102,6 +103,12 @@ def _is_release_tag(ref: str) -> bool:
         return False
 
 
+def declared_name(build_file: Path) -> str:
+    """Return the project's name as configure.ac, CMakeLists.txt or meson.build gives it, or ""."""
+    found = _DECLARATIONS[build_file.name].search(build_file.read_text("utf-8", "replace"))
+    return found[1] if found else ""
+
+
 def checkout_around(project: str, *, any_name: bool) -> str | None:
     """Find the directory, from the working directory up, that declares itself to be `project`.
 
@@ -109,13 +116,9 @@ def checkout_around(project: str, *, any_name: bool) -> str | None:
     """
     here = Path.cwd()
     for directory in (here, *here.parents):
-        for name, declaration in _DECLARATIONS.items():
-            if (directory / name).is_file():
-                found = declaration.search((directory / name).read_text("utf-8", "replace"))
-                if (found and found[1].lower() == project.lower()) or (
-                    any_name and directory == here
-                ):
-                    return str(directory)
+        for file in filter(Path.is_file, (directory / name for name in _DECLARATIONS)):
+            if declared_name(file).lower() == project.lower() or (any_name and directory == here):
+                return str(directory)
     return None
 
 

@@ -1,6 +1,6 @@
 """Turns a recipe into the commands that build it, and into the key under which it is cached.
 
-It knows autotools, CMake and plain make, and compilers that are MPI wrappers, such as mpicc.
+It knows autotools, CMake, Meson and plain make, and compilers that are MPI wrappers, such as mpicc.
 """
 
 import enum
@@ -20,13 +20,19 @@ from fabci.config.settings import Part, Recipe
 from fabci.execution.files import short_digest
 from fabci.execution.machine.toolchain import Toolchain, describe_platform
 from fabci.execution.short_commands import check_output, environment_with
-from fabci.model.commands import Command
+from fabci.model.commands import Command, fill
 from fabci.model.errors import UsageError
 
 _KEY_VERSION = 1
 _KEYED_IF_SET = ("subdirectory", "remove", "make", "copy")
 _VARIABLE = re.compile(r"\{env:(\w+)(?:=([^{}]*))?\}")
 _COPY = 'to=$1; shift; IFS=; mkdir -p "$to" && for pattern; do cp -RP $pattern "$to" || exit; done'
+_INSTALL_IF_POSSIBLE = """said=$(LC_ALL=C make install "$@" 2>&1); status=$?
+case $said in *"No rule to make target "?install?".  Stop."*)
+    case $said in *"make["[0-9]*"]: *** No rule"*) ;; *) echo No install target; exit 0 ;; esac
+esac
+printf '%s\\n' "$said"; exit $status"""
+"""`make install`, for a Makefile that was written by hand and may lack that target."""
 _RELEVANT_VARIABLES = """
     CFLAGS CXXFLAGS CPPFLAGS CCASFLAGS LDFLAGS LIBS CPP AR AS LD NM RANLIB
     CPATH C_INCLUDE_PATH CPLUS_INCLUDE_PATH LIBRARY_PATH LD_LIBRARY_PATH LD_RUN_PATH
@@ -140,9 +146,10 @@ class BuildConfiguration:
             for name, command in self._instrumented.preparations(self.tree(entry), plain):
                 yield BuildStep(name, command)
         for index, part in enumerate(self.parts):
-            flags = [self._fill(flag, entry) for flag in self._flags(part)]
+            flags = self._filled_flags(part, entry, env)
             source, tree = entry.source / part.directory, self.tree(entry) / part.directory
             build = _PartBuild(source, tree, entry.prefix, flags, jobs)
+            build.is_instrumented = bool(self._instrumented)
             if index == 0:
                 build.script = recipe.configure.get(self._base_mode, build.script)
                 build.deferred = recipe.deferred
@@ -171,6 +178,18 @@ class BuildConfiguration:
     def tree(self, entry: CacheEntry) -> Path:
         """Return the build directory. A plain Makefile builds in the entry's copy of the source."""
         return entry.source if self.recipe.system == "make" else entry.tree
+
+    def make_variables(self, entry: CacheEntry, env: Mapping[str, str | None]) -> list[str]:
+        """Return the arguments that each run of make needs, which for a configured tree is none."""
+        if self.recipe.system != "make":
+            return []
+        return _make_variables(entry.prefix, self._filled_flags(self.parts[0], entry, env))
+
+    def _filled_flags(
+        self, part: Part, entry: CacheEntry, env: Mapping[str, str | None]
+    ) -> list[str]:
+        compilers = {"{cc}": env.get("CC") or "cc", "{cxx}": env.get("CXX") or "c++"}
+        return [fill(self._fill(flag, entry), compilers) for flag in self._flags(part)]
 
     def _flags(self, part: Part) -> list[str]:
         own = [*part.flags, *part.modes.get(self._base_mode, [])]
@@ -231,11 +250,19 @@ class BuildConfiguration:
             env |= {"CCACHE_BASEDIR": str(entry.path), "CCACHE_NOHASHDIR": "1"}
         env |= {"AUTOMAKE_JOBS": str(jobs)}
         env |= {name: self._fill(value, entry) for name, value in self._own_env().items()}
-        search_paths = {"PKG_CONFIG_PATH": "lib/pkgconfig", "CMAKE_PREFIX_PATH": ""}
-        for name, below in search_paths.items() if self.needs else ():
-            ours = [str(prefix / below) for prefix in self.needs.values()]
-            env[name] = ":".join(filter(None, [*ours, env.get(name) or os.environ.get(name)]))
+        prefixes = list(self.needs.values())
+        pkgconfig = [lib / "pkgconfig" for one in prefixes for lib in library_directories(one)]
+        search_paths = {"PKG_CONFIG_PATH": pkgconfig, "CMAKE_PREFIX_PATH": prefixes}
+        for name, ours in search_paths.items() if self.needs else ():
+            inherited = env.get(name) or os.environ.get(name)
+            env[name] = ":".join(filter(None, [*map(str, ours), inherited]))
         return env
+
+
+def library_directories(prefix: Path) -> list[Path]:
+    """Return where a prefix has its libraries. Only fabci's own builds always use `lib`."""
+    others = [*prefix.glob("lib64"), *prefix.glob(f"lib/{os.uname().machine}-linux-*")]
+    return [prefix / "lib", *others]
 
 
 def deferred_steps(
@@ -260,6 +287,7 @@ class _PartBuild:
     deferred: Sequence[str] = ()
     runs: Sequence[list[str]] = ()
     """The arguments of each run of make, in place of `make` and `make install`."""
+    is_instrumented: bool = False
 
 
 def _autotools(build: _PartBuild) -> _Commands:
@@ -278,7 +306,8 @@ def _autotools(build: _PartBuild) -> _Commands:
     if build.deferred:
         idle = f'for d; do mkdir -p "$d" && echo "%: ; @:" > "$d/{NO_OP_MAKEFILE}" || exit; done'
         yield StepKind.OTHER, "defer", ["sh", "-c", idle, "sh", *build.deferred], tree
-    yield from _make_and_install(build)
+    is_handwritten = (source / "Makefile.in").exists() and not (source / "Makefile.am").exists()
+    yield from _make_and_install(build, may_lack_install=is_handwritten)
 
 
 def _cmake(build: _PartBuild) -> _Commands:
@@ -301,24 +330,50 @@ def _cmake(build: _PartBuild) -> _Commands:
         yield StepKind.INSTALL, "install", ["cmake", "--install", "."], build.tree
 
 
+def _meson(build: _PartBuild) -> _Commands:
+    tree, source = build.tree, os.path.relpath(build.source, build.tree)
+    options = [f"--prefix={build.prefix}", "--libdir=lib"]
+    # clang leaves a sanitizer's runtime out of shared libraries, so its symbols are undefined.
+    options += ["-Db_lundef=false"] * build.is_instrumented
+    setup = ["meson", "setup", *options, *build.flags, ".", source]
+    yield StepKind.CONFIGURE, "configure", setup, tree
+    # Incremental builds read the compiler's dependency files, which ninja would delete.
+    ninja, rules = ["ninja", "-d", "keepdepfile", f"-j{build.jobs}"], tree / "build.ninja"
+    for run in build.runs:
+        yield StepKind.MAKE, " ".join(["make", *run]), [*ninja, *run], tree
+    if not build.runs:
+        # From Meson 1.7 on, `all` leaves out the tests' programs. Their target is new in 0.63.
+        is_old = rules.exists() and b"meson-test-prereq" not in rules.read_bytes()
+        yield StepKind.MAKE, "make", [*ninja, "all", *["meson-test-prereq"] * (not is_old)], tree
+        yield StepKind.INSTALL, "install", ["meson", "install", "--no-rebuild"], tree
+
+
 def _make(build: _PartBuild) -> _Commands:
-    return _make_and_install(
-        build, [f"PREFIX={build.prefix}", f"prefix={build.prefix}", *build.flags]
-    )
+    variables = _make_variables(build.prefix, build.flags)
+    return _make_and_install(build, variables, may_lack_install=True)
 
 
-def _make_and_install(build: _PartBuild, variables: Sequence[str] = ()) -> _Commands:
+def _make_variables(prefix: Path, flags: Sequence[str]) -> list[str]:
+    return [f"PREFIX={prefix}", f"prefix={prefix}", *flags]
+
+
+def _make_and_install(
+    build: _PartBuild, variables: Sequence[str] = (), *, may_lack_install: bool = False
+) -> _Commands:
     parallel = ["make", f"-j{build.jobs}"]
     for run in build.runs:
         yield StepKind.MAKE, " ".join(["make", *run]), [*parallel, *run, *variables], build.tree
     if not build.runs:
         yield StepKind.MAKE, "make", [*parallel, *variables], build.tree
-        yield StepKind.INSTALL, "install", ["make", "install", *variables], build.tree
+        lenient = ["sh", "-c", _INSTALL_IF_POSSIBLE, "sh"]
+        install = lenient if may_lack_install else ["make", "install"]
+        yield StepKind.INSTALL, "install", [*install, *variables], build.tree
 
 
 _BUILD_SYSTEMS: dict[str, Callable[[_PartBuild], _Commands]] = {
     "autotools": _autotools,
     "cmake": _cmake,
+    "meson": _meson,
     "make": _make,
 }
 

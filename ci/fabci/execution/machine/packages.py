@@ -65,7 +65,7 @@ PACKAGES = (
         "libgtest-dev", "/usr/include/gtest/gtest.h", "tests of the googletest reader", "test"
     ),
     DebianPackage("ucx-utils", "ucx_perftest", "tests of the ucx_perftest reader", "test"),
-    DebianPackage("meson", "meson", "tests of the meson reader", "test"),
+    DebianPackage("meson", "meson", "Meson recipes", "test", is_for_users=True),
     DebianPackage("perl", "prove", "tests of TAP", "test"),
     DebianPackage("chromium", "chromium", "tests of report.html", "test"),
     DebianPackage("chromium-driver", "chromedriver", "tests of report.html", "test"),
