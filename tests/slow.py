@@ -286,7 +286,6 @@ SLOW = {
         "test_libfabric",
         "test_make_check_charges_diagnostics_to_their_tests",
         "test_make_check_tells_every_result_and_no_test_is_no_pass",
-        "test_the_job_fits_the_projects_makefile",
         "test_the_new_files_are_no_cause_to_build_again",
         "test_ucx",
     ),

@@ -106,11 +106,11 @@ def test_another_project_is_built_and_checked(checkout):
     ws.write("hello.c", HELLO % "hello")
     ws.write("greets.sh", '#!/bin/sh\n./hello | grep "${WANTED:-hello}" || ! echo rude\n', 0o755)
     init(ws)
-    assert sessions(ws) == [f"job(check({name}))" for name in COMPILERS]
+    assert sessions(ws) == [f"tests({c}-{m})" for c in COMPILERS for m in ("reg", "dbg")]
     assert "fabtests" not in ws.run("-l", program="nox").stdout
     prefix = ws.run("build", program="inv").stdout.strip()
-    ws.run("-t", "gcc", program="nox")
-    assert ws.outcomes("check(gcc)/make-check") == {"make check": "passed", "greets.sh": "passed"}
+    ws.run("-s", "tests(gcc-reg)", program="nox")
+    assert ws.outcomes("make-check") == {"make check": "passed", "greets.sh": "passed"}
     # The build comes from the cache, and the tests' verdicts do not.
     ws.run("smoke", program="inv", env={"WANTED": "bye"}, code=1)
     case = ws.cases("make-check(gnu-hello-gcc-reg)")["greets.sh"]
@@ -156,18 +156,65 @@ def test_make_check_charges_diagnostics_to_their_tests(checkout, harness):
 
 
 @pytest.mark.parametrize(
-    ("makefile", "text", "task"),
+    ("files", "check"),
     [
-        ("Makefile.am", "check-local: ; true\n", "make-check --allow-empty --compiler"),
-        ("Makefile.in", "test check: all\n", "make-check --allow-empty --compiler"),
-        ("GNUmakefile.am", "TESTS = one\n", "make-check --compiler"),
-        ("Makefile.in", "all:\n", "build --compiler"),
+        ({"configure.ac": "", "Makefile.am": "check-local: ; true\n"}, "check"),
+        ({"configure.ac": "", "Makefile.in": "test check: all\n"}, "check"),
+        ({"configure.ac": "", "GNUmakefile.am": "TESTS = one\n"}, "auto"),
+        ({"configure.ac": "", "Makefile.am": "x = 1", "Makefile.in": "check: all\n"}, "none"),
+        ({"configure": "", "Makefile.in": "all:\n"}, "none"),
+        ({"Makefile": "check := 1\ntest: all\n"}, "test"),
+        ({"CMakeLists.txt": "include(CTest)", "Makefile": "check:"}, "auto"),
+        ({"CMakeLists.txt": "# enable_testing()"}, "none"),
+        ({"meson.build": "subdir('t')", "t/meson.build": "test('a', a)"}, "auto"),
     ],
 )
-def test_the_job_fits_the_projects_makefile(checkout, makefile, text, task):
-    (ws := checkout("plain")).write(makefile, text)
-    init(ws)
-    assert task in ws.run("run-pipeline", "--dry-run").stdout
+def test_the_projects_tests_are_found(ws, files, check):
+    for name, text in files.items():
+        ws.write(name, text)
+    recipe = tomllib.loads(find_checkout(ws.path, []).settings())["recipes"]["work"]
+    assert recipe.get("check", "auto") == check
+
+
+SAYS_COMPILER = """#include <stdio.h>
+int main(void) { return puts("built by " __VERSION__) < 0; }
+"""
+PROJECTS = {
+    "empty": {},
+    "make": {"Makefile": "CC = gcc\nall: says\ntest: says ; ./says\n"},
+    "cmake": {
+        "CMakeLists.txt": "cmake_minimum_required(VERSION 3.14)\nproject(Says C)\n"
+        "enable_testing()\nadd_executable(says says.c)\nadd_test(NAME says COMMAND says)\n"
+    },
+    "meson": {"meson.build": "project('says', 'c')\ntest('says', executable('says', 'says.c'))\n"},
+    "without-tests": {"Makefile": "all: says\n"},
+}
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [one if one == "empty" else pytest.param(one, marks=pytest.mark.slow) for one in PROJECTS],
+)
+def test_nox_builds_and_tests_any_project_with_no_edit(checkout, ws, kind):
+    require("git", *[kind] * (kind in ("cmake", "meson")))
+    git(ws.path, "init", "-q")
+    for name, text in (PROJECTS[kind] and PROJECTS[kind] | {"says.c": SAYS_COMPILER}).items():
+        ws.write(name, text)
+    (ws.path / "below").mkdir()
+    init(ws, cwd=ws.path / "below")
+    session = "build" if kind == "without-tests" else "tests"
+    assert {name.partition("-")[0] for name in sessions(ws)} == {
+        f"{session}({c}" for c in COMPILERS
+    }
+    assert "invoke >" not in ws.run(*["-k", "reg"] * (kind == "empty"), program="nox").stderr
+    ws.run("exit-status")
+    built = [suite for name, suite in ws.suites().items() if name.startswith("build(")]
+    tested = [suite for suite in ws.suites().values() if suite not in built]
+    assert len(built) >= len(COMPILERS) and len(tested) == len(built) * (session == "tests")
+    assert not list(ws.cache.glob("builds/libfabric*"))
+    for suite in tested if PROJECTS[kind] else ():
+        said = ws.log(suite["cases"][0]["outputs"][0]).partition("built by ")[2].splitlines()[0]
+        assert ("Clang" in said) == (suite["properties"]["compiler"] == "clang")
     assert "smoke" in ws.run("--list", program="inv").stdout
 
 
@@ -241,7 +288,7 @@ def test_the_advice_works(checkout):
         ws.write(name, theirs[name] + textwrap.dedent(block))
     assert {"YOUR-TASK", "build"} <= set(ws.run("--complete", program="inv").stdout.split())
     listed = ws.run("-l", program="nox").stdout
-    assert "* docs" in listed and "job(build(gcc))" in listed
+    assert "* docs" in listed and "build(gcc-reg)" in listed
 
 
 def test_links_directories_and_a_package_of_tasks_count_as_existing(checkout):
@@ -259,6 +306,6 @@ def test_a_dry_run_and_a_wrong_directory_write_nothing(checkout):
     ws = checkout("hello")
     shown = ws.run("init", "--dry-run").stdout
     assert "would write tasks.py" in shown and "[recipes.hello]" in shown
-    (ws.path / "configure.ac").unlink()
+    (ws.path / "configure.ac").rename(ws.path / "notes")
     assert "has no configure.ac" in ws.run("init", code=2).stderr
-    assert not list(ws.path.iterdir())
+    assert [path.name for path in ws.path.iterdir()] == ["notes"]

@@ -34,6 +34,7 @@ _EVERYDAY_TASKS = {
         "build": "Build a project through the cache",
         "run-fabtests": "Build libfabric and run fabtests",
         "ucx.run-tests": "Build UCX and run its tests",
+        "run-tests": "Build your own project and run its tests",
         "run-gtest": "Run a googletest program",
         "run-client-server-app": "Run a server and its client as one test",
         "run-pipeline": "Run the jobs in fabci.toml, here or on a cluster",

@@ -6,25 +6,24 @@ This module may import `pipelines` and the layers below it.
 import json
 import os
 import re
-import shutil
 import textwrap
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from fabci.builds.snapshot import source_files
+from fabci.builds.checkouts import BUILD_FILES, build_file_in, name_in, new_recipe_name, plain_name
 from fabci.config.files import FILE_NAME
 from fabci.config.json_schema import SHIPPED
+from fabci.config.project import NO_CHECK
 from fabci.model.errors import UsageError
 from fabci.pipelines.steps.change import declared_package
+from fabci.starter_settings import FIRST_FILES, ProjectCheckout
 
 _KNOWN_PROJECTS = ("libfabric", "ucx")
 """The projects for which fabci ships test suites."""
 _CONFIGURE = "configure.ac"
 _NOT_A_NAME = re.compile(r"[/(]|\.(c|cc|cpp|h|in|am)$|^m4_")
 """Matches a first argument of AC_INIT that is a source file, as in old scripts, or a macro."""
-_TESTS = re.compile(r"^\s*TESTS\s*\+?=", re.MULTILINE)
-_CHECK = re.compile(r"^(?:[\w-]+[ \t]+)*check(?:[ \t]+[\w-]+)*[ \t]*:", re.MULTILINE)
 
 _DIRECTIVE = f"#:schema ./{SHIPPED.name}\n"
 _PIPELINE = """\
@@ -56,23 +55,6 @@ providers = []  # no sessions for libfabric
 [ec2_matrix]
 labels = []
 """
-_OTHER = """\
-project = "{project}"
-
-# No sessions for libfabric, UCX or EC2.
-matrix.compilers = []
-ec2_matrix.labels = []
-
-[recipes.{project}]
-source = "."
-flags = []  # for configure
-
-# `nox` and `inv run-pipeline` run each job.
-[[job]]
-name = "{job}"
-task = "{task} --compiler {{compiler}}"{remark}
-matrix.compiler = {compilers}
-"""
 _TASKS = '''\
 """fabci's tasks and this project's own, for `inv`."""
 
@@ -93,10 +75,10 @@ namespace.add_task(smoke)
 _NOXFILE = '''\
 """The Nox sessions that fabci.toml describes."""
 
-{imports}from fabci.sessions import register
+from fabci.sessions import register
 
 register()
-{default}'''
+'''
 _MERGE = "Add to it, with `project` above its first table, and no table twice"
 _ADD_TASKS = """\
 from fabci.tasks import namespace  # in place of any `ns` or `namespace` of your own
@@ -105,56 +87,37 @@ namespace.add_task(YOUR_TASK)  # for each task of your own, or `inv` will not fi
 """
 
 
-@dataclass(frozen=True)
-class ProjectCheckout:
-    """The source tree of an autotools project."""
-
-    root: Path
-    project: str
-    """The name of the project's recipe."""
-
-    def lists_tests(self) -> bool:
-        """Return whether any Automake file sets TESTS."""
-        fragments = (name for name in source_files(self.root) if name.endswith((".am", ".mk")))
-        return any(_TESTS.search(_read_if_present(self.root / name)) for name in fragments)
-
-    def has_check(self) -> bool:
-        """Return whether the project has a `make check` target."""
-        return any(
-            (self.root / f"{name}.am").exists()
-            or _CHECK.search(_read_if_present(self.root / f"{name}.in"))
-            for name in ("Makefile", "makefile", "GNUmakefile")
-        )
-
-
 def find_checkout(here: Path, recipes: Collection[str]) -> ProjectCheckout:
     """Return the project around `here`, searching up to the top of the repository.
 
-    The nearest configure.ac counts, unless libfabric or UCX encloses it, as with fabtests.
+    The nearest configure.ac counts, unless libfabric or UCX encloses it, as with fabtests. Other
+    build systems have a file in each directory, so there the outermost counts.
     """
     lineage = [here, *here.parents]
-    top = next((i for i, directory in enumerate(lineage) if (directory / ".git").exists()), 0)
-    roots = [directory for directory in lineage[: top + 1] if (directory / _CONFIGURE).is_file()]
-    if not roots:
+    top = next((i for i, directory in enumerate(lineage) if (directory / ".git").exists()), None)
+    lineage = lineage[: (top or 0) + 1]
+    for root in lineage:
+        if (name := plain_name(_declared_in_configure(root))) in _KNOWN_PROJECTS:
+            return ProjectCheckout(root, name, "autotools")
+    files = list(filter(None, map(build_file_in, lineage)))
+    if not files and top is None and any(here.iterdir()):
         raise UsageError(
-            f"{here} has no {_CONFIGURE}. Run init in a checkout of libfabric, UCX or another "
-            "autotools project. Any other project needs a recipe in a fabci.toml of your own"
+            f"{here} is in no git repository, and has no configure.ac, CMakeLists.txt, meson.build "
+            "or Makefile. Run init in your project, or in an empty directory"
         )
-    for root in roots:
-        if (name := _name(root)) in _KNOWN_PROJECTS:
-            return ProjectCheckout(root, name)
-    name = _name(roots[0]) or _recipe_name(roots[0].name) or "project"
-    # Under the name of a shipped recipe, it would get that one's flags and needs.
-    return ProjectCheckout(roots[0], f"{name}-checkout" if name in recipes else name)
+    if not files:
+        return ProjectCheckout(lineage[-1], new_recipe_name("", lineage[-1], recipes), None)
+    configured = [file for file in files if file.name == _CONFIGURE]
+    generated = [file for file in reversed(files) if BUILD_FILES[file.name] != "make"]
+    file = [*configured, *generated, files[-1]][0]
+    root, system = file.parent, BUILD_FILES[file.name]
+    declared = _declared_in_configure(root) or name_in(root, system)
+    return ProjectCheckout(root, new_recipe_name(declared, root, recipes), system)
 
 
-def _name(root: Path) -> str:
+def _declared_in_configure(root: Path) -> str:
     declared = declared_package(_read_if_present(root / _CONFIGURE)).name
-    return "" if _NOT_A_NAME.search(declared) else _recipe_name(declared)
-
-
-def _recipe_name(name: str) -> str:
-    return re.sub(r"[^a-z0-9_]+", "-", name.lower()).strip("-_")
+    return "" if _NOT_A_NAME.search(declared) else declared
 
 
 def _read_if_present(path: Path) -> str:
@@ -176,8 +139,7 @@ class StarterFile:
 
 def files_for(checkout: ProjectCheckout) -> list[StarterFile]:
     """Return the files that suit this project and the compilers that are installed."""
-    project = checkout.project
-    compilers = [name for name in ("gcc", "clang") if shutil.which(name)] or ["gcc"]
+    project, compilers = checkout.project, checkout.compilers
     facts = {"project": project, "compilers": json.dumps(compilers)}
     facts["pipeline"] = _PIPELINE.format(project=project)
     if project == "libfabric":
@@ -188,28 +150,16 @@ def files_for(checkout: ProjectCheckout) -> list[StarterFile]:
         settings, task = _UCX.format(**facts), ""
         purpose = "Build UCX, and run its hello world."
         step = 'namespace["ucx.run-ucp-hello"](c, compiler=compiler)'
-    elif checkout.has_check():
-        lenient = not checkout.lists_tests()
-        remark = "  # no Makefile.am lists TESTS" * lenient
-        words = "make-check" + " --allow-empty" * lenient
-        settings, task = (
-            _OTHER.format(**facts, job="check", task=words, remark=remark),
-            "make_check",
-        )
-        purpose = "Start a fresh report, build, and run `make check`."
-        step = f"make_check(c, compiler=compiler{', allow_empty=True' * lenient})"
-    else:
-        remark = "  # Makefile.in has no check target"
-        settings, task = _OTHER.format(**facts, job="build", task="build", remark=remark), "build"
+    elif checkout.check() == NO_CHECK:
+        settings, task = checkout.settings(), "build"
         purpose, step = "Start a fresh report, and build.", "build(c, compiler=compiler)"
+    else:
+        settings, task = checkout.settings(), "run_tests"
+        purpose = "Start a fresh report, build, and run the tests."
+        step = "run_tests(c, compiler=compiler)"
     imports = ", ".join(sorted(filter(None, ["namespace", "new_report", task])))
     tasks = _TASKS.format(imports=imports, compiler=compilers[0], purpose=purpose, step=step)
-    noxfile = _NOXFILE.format(
-        imports="" if project in _KNOWN_PROJECTS else "import nox\n\n",
-        default="" if project in _KNOWN_PROJECTS else 'nox.options.sessions = ["job"]\n',
-    )
     register = "from fabci.sessions import register\n\nregister()\n"
-    register += "" if project in _KNOWN_PROJECTS else "# and run them with: nox -s job\n"
     # libfabric is the default project, so existing settings need not name it.
     names_it = rf"""(?m)^[\s\ufeff]*project\s*=\s*["']{re.escape(project)}["']"""
     named = "" if project == "libfabric" else names_it
@@ -217,14 +167,20 @@ def files_for(checkout: ProjectCheckout) -> list[StarterFile]:
         StarterFile(FILE_NAME, _DIRECTIVE + settings, named, _DIRECTIVE + settings, _MERGE),
         StarterFile(SHIPPED.name, schema := SHIPPED.read_text(), re.escape(schema)),
         StarterFile("tasks.py", tasks, r"fabci\.tasks", _ADD_TASKS),
-        StarterFile("noxfile.py", noxfile, r"fabci\.sessions", register),
+        StarterFile("noxfile.py", _NOXFILE, r"fabci\.sessions", register),
+        *(StarterFile(*one) for one in FIRST_FILES.items() if not checkout.system),
     ]
 
 
 def scaffold(here: Path, recipes: Collection[str], *, dry_run: bool) -> Iterator[str]:
     """Create the files that the checkout lacks, and yield a message about each file."""
     checkout = find_checkout(here, recipes)
-    yield f"{checkout.root} is a checkout of {checkout.project}"
+    if not checkout.system:
+        yield f"{checkout.root} has no build files, so it gets a Makefile and a first test"
+    elif checkout.project not in _KNOWN_PROJECTS and checkout.check() == NO_CHECK:
+        yield f"{checkout.root} is a checkout of {checkout.project}, in which init found no tests"
+    else:
+        yield f"{checkout.root} is a checkout of {checkout.project}"
     for file in files_for(checkout):
         path = _conflicting_path(checkout.root / file.name)
         shown = os.path.relpath(path, here)

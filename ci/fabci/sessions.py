@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import logging
 import os
 import shlex
 import signal
@@ -19,6 +20,7 @@ from nox.command import CommandFailed
 from fabci.config.files import FILE_NAME
 from fabci.config.loading import load_settings
 from fabci.config.matrix import cells, ec2_cells, ucx_cells
+from fabci.config.project_matrix import cell_arguments, project_cells, session_kind
 from fabci.config.settings import Settings
 from fabci.model.errors import EXIT_USAGE, UsageError
 from fabci.model.results import Report, ShardScope, TaskState, bad_cases, tally_all
@@ -34,13 +36,19 @@ def register() -> None:
     """Define `fabtests(COMPILER-MODE-PROVIDER)`, `ucx(COMPILER-MODE-SHARD)` and
     `ec2(OS-ARCH-PROVIDER)` from the settings, and `job(NAME)` for each job of their pipeline.
 
-    A bare `nox` runs UCX's where the settings' project is ucx, and otherwise libfabric's.
+    A bare `nox` runs UCX's where the settings' project is ucx, and otherwise libfabric's. Any
+    other project has `tests(COMPILER-MODE)` in place of the first three.
     """
+    # Nox shows every logger's debug messages, and Invoke's repeat each argument unmasked.
+    for library in ("invoke", "charset_normalizer"):
+        logging.getLogger(library).setLevel(logging.WARNING)
     try:
         settings = load_settings()
-        by_id = {cell.id: cell for cell in cells(settings)}
-        ucx_by_id = {cell.id: cell for cell in ucx_cells(settings)}
-        ec2_by_id = {cell.id: cell for cell in ec2_cells(settings)}
+        is_own, own_kind = settings.has_own_project, session_kind(settings)
+        own_by_id = {cell.id: cell for cell in project_cells(settings)} if is_own else {}
+        by_id = {} if is_own else {cell.id: cell for cell in cells(settings)}
+        ucx_by_id = {} if is_own else {cell.id: cell for cell in ucx_cells(settings)}
+        ec2_by_id = {} if is_own else {cell.id: cell for cell in ec2_cells(settings)}
         jobs = expand(settings, FILE_NAME)
     except UsageError as error:
         from fabci.runtime.refusals import record_refusal
@@ -50,6 +58,7 @@ def register() -> None:
         raise SystemExit(EXIT_USAGE) from None
     nox_run, is_ucx = NoxRun(), settings.project == "ucx"
     known: dict[str, Iterable[str]] = {"fabtests": by_id, "ucx": ucx_by_id, "ec2": ec2_by_id}
+    known[own_kind] = own_by_id
     known_cells = {(kind, cell) for kind, of_kind in known.items() for cell in of_kind}
     known_cells |= {("job", one.name) for one in jobs}
     begun: set[tuple[str, str]] = set()
@@ -59,6 +68,8 @@ def register() -> None:
 
         if kind == "fabtests":
             return fabtests_arguments(by_id[cell], list(by_id.values()), settings)
+        if kind == own_kind:
+            return cell_arguments(own_by_id[cell], settings)
         if kind == "ucx":
             return ucx_arguments(ucx_by_id[cell], settings)
         if kind == "job":
@@ -92,10 +103,20 @@ def register() -> None:
         """Run the AWS pipeline on new instances."""
         play(session, "ec2", cell)
 
+    def tests(session: nox.Session, cell: str) -> None:
+        """Build the project through the cache and run its tests."""
+        play(session, "tests", cell)
+
+    def build(session: nox.Session, cell: str) -> None:
+        """Build the project through the cache. The settings give it no tests."""
+        play(session, "build", cell)
+
     def job(session: nox.Session, cell: str) -> None:
         """Run a job of the pipeline, after those that it needs."""
         play(session, "job", cell)
 
+    own_tags = {name: cell.tags for name, cell in own_by_id.items()}
+    _define(tests if own_kind == "tests" else build, own_tags, default=True)
     _define(fabtests, {name: cell.tags for name, cell in by_id.items()}, default=not is_ucx)
     _define(ucx, {name: cell.tags for name, cell in ucx_by_id.items()}, default=is_ucx)
     _define(ec2, {name: cell.tags for name, cell in ec2_by_id.items()}, default=False)

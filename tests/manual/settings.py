@@ -17,6 +17,7 @@ PAGE_OF = {
     "matrix": "settings.md#the-matrix",
     **dict.fromkeys(["build", "compilers"], "builds.md"),
     "recipes": "builds.md#your-own-recipes",
+    "tests": "projects.md#programs-pairs-and-mpi-tests",
     "submit": "builds.md#builds-as-jobs",
     "fabtests": "libfabric.md#fabtests",
     "multinode": "libfabric.md#fi_multinode",

@@ -13,8 +13,10 @@ from typing import Any
 
 import msgspec
 import platformdirs
+from msgspec.structs import replace
 
 from fabci.config.files import read_one_line, read_toml, settings_file
+from fabci.config.instrumentation import plain_modes_of
 from fabci.config.new_providers import with_new_providers
 from fabci.config.plugins import load_for_file, load_shipped_tables, setting_types, settings_class
 from fabci.config.references import check_references
@@ -121,6 +123,7 @@ def load_settings(
             layers.add_table(path, read_toml(path))
         for path, table in [*own.items(), *(stored or {}).items()]:
             layers.add_table(path, table)
+        files_project = layers.merged["project"]
         layers.add_overrides(_legacy_variables(environ), here)
         layers.add_overrides(_named(_STEP_VARIABLES, environ), here)
         if on_ec2 or (pipeline or "").startswith("aws-"):
@@ -131,13 +134,23 @@ def load_settings(
         layers.add_overrides(flags, here)
         layers.add_known_failures_file()
         settings = with_new_providers(msgspec.convert(layers.merged, settings_class()))
+        if "modes" not in layers.merged.get("matrix", {}):
+            settings = _with_modes_of_project(settings)
         # Flags may name the project's modes, or others, that only the pipeline's file brings.
         if pipeline or not settings.pipeline.use:
-            check_references(settings, layers.error_for)
+            check_references(settings, layers.error_for, files_project)
         return settings
 
     settings = load(None)
     return load(settings.pipeline.use) if settings.pipeline.use else settings
+
+
+def _with_modes_of_project(settings: Settings) -> Settings:
+    """Make the recipe's own modes the default of `matrix.modes`, in place of libfabric's."""
+    if settings.project not in settings.recipes or not settings.has_own_project:
+        return settings
+    modes = plain_modes_of(settings.recipes[settings.project]) or ["reg"]
+    return replace(settings, matrix=replace(settings.matrix, modes=modes))
 
 
 def _shipped_pipeline(name: str | None) -> list[Path]:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 
+from fabci.config.project import version_name
 from fabci.config.providers import Provider, parse_provider
 from fabci.config.references import compiler_label
 from fabci.config.settings import (
@@ -84,7 +85,7 @@ def ec2_cells(settings: Settings) -> list[Ec2Cell]:
     """Return the combinations for which an instance type is known."""
     matrix, types = settings.ec2_matrix, settings.ec2.known_types
     values = (matrix.labels, matrix.archs, matrix.providers)
-    _check_size("ec2_matrix", values)
+    check_size("ec2_matrix", values)
     axes = dict.fromkeys(itertools.product(*values))
     return [Ec2Cell(*one) for one in axes if f"{one[1]}-{one[2]}" in types]
 
@@ -92,7 +93,7 @@ def ec2_cells(settings: Settings) -> list[Ec2Cell]:
 def ucx_cells(settings: Settings) -> list[UcxCell]:
     matrix = settings.matrix
     compilers, modes, shards = matrix.compilers, matrix.ucx_modes, range(matrix.ucx_shards)
-    _check_size("matrix", (compilers, modes, shards))
+    check_size("matrix", (compilers, modes, shards))
     axes = itertools.product(compilers, modes, shards)
     return list({(cell := UcxCell(*one, matrix.ucx_shards)).id: cell for one in axes}.values())
 
@@ -100,12 +101,13 @@ def ucx_cells(settings: Settings) -> list[UcxCell]:
 def cells(settings: Settings) -> list[Cell]:
     """Return every combination of the axes that is not excluded, and then the included cells."""
     rules = (Inclusion(), *settings.matrix.include)
-    _check_size("matrix", *(_axes(rule, settings) for rule in rules))
+    check_size("matrix", *(_axes(rule, settings) for rule in rules))
     product = [
         cell
         for cell in _expand(Inclusion(), settings)
         if not any(
             rule_matches(rule, settings, cell.compiler, cell.mode, cell.provider.label)
+            and not rule.against
             for rule in settings.matrix.exclude
         )
     ]
@@ -140,7 +142,12 @@ def rule_matches(
     )
 
 
-def _check_size(table: str, *products: Sequence[Sized]) -> None:
+def versions_match(wanted: Mapping[str, str], axes: Mapping[str, str]) -> bool:
+    """Return True if a cell with these axes has every version in a rule's `against`."""
+    return all(axes.get(project) == version_name(version) for project, version in wanted.items())
+
+
+def check_size(table: str, *products: Sequence[Sized]) -> None:
     if (count := sum(math.prod(map(len, axes)) for axes in products)) > _MOST_CELLS:
         raise UsageError(f"{table}: it has {count:,} cells, and the most is {_MOST_CELLS:,}")
 

@@ -178,6 +178,14 @@ SpackEnvironment = Annotated[
         is_path=lambda text, _: "/" in text,
     ),
 ]
+Version = Annotated[
+    Text,
+    _notation(
+        "version",
+        "A git ref, or a prefix that starts with a slash, a dot or a tilde.",
+        is_path=lambda text, _: text.startswith(("/", ".", "~")),
+    ),
+]
 HostList = Annotated[
     str,
     _notation("hosts", "", is_path=lambda text, at: "/" in text or os.path.isfile(at / text)),  # noqa: PTH113

@@ -1,13 +1,17 @@
 """Resolves and checks the providers, modes, compilers and projects that the settings name."""
 
+import itertools
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from fabci.config.instrumentation import INSTRUMENTED, modes_of
 from fabci.config.pipeline import Container
+from fabci.config.project import AUTOMATIC, NO_CHECK, ProjectTest
 from fabci.config.providers import Provider, configure_name, parse_provider, utility_name
 from fabci.config.schema import Key
 from fabci.config.settings import (
@@ -17,6 +21,7 @@ from fabci.config.settings import (
     Inclusion,
     KnownFailure,
     Limit,
+    Recipe,
     Settings,
 )
 from fabci.model.errors import UsageError, unknown
@@ -24,9 +29,15 @@ from fabci.model.errors import UsageError, unknown
 _Check = tuple[Key, Callable[[], object]]
 
 
-def check_references(settings: Settings, error_for: Callable[[Key, object], UsageError]) -> None:
-    """Raise the error that `error_for` makes for the first key that names something unknown."""
-    for key, check in (*_recipes(settings), *_selection(settings), *_matrix(settings)):
+def check_references(
+    settings: Settings, error_for: Callable[[Key, object], UsageError], files_project: str
+) -> None:
+    """Raise the error that `error_for` makes for the first key that names something unknown.
+
+    `files_project` is the project that the settings file is about. A flag may have chosen another.
+    """
+    checks = [_recipes(settings), _selection(settings), _matrix(settings, files_project)]
+    for key, check in itertools.chain(*checks, _project_tests(settings)):
         try:
             check()
         except ValueError as problem:
@@ -43,6 +54,7 @@ def _recipes(settings: Settings) -> Iterator[_Check]:
     for name, recipe in settings.recipes.items():
         yield ("recipes", name), partial(_plain_name, name)
         yield ("recipes", name, "needs"), partial(_follow_needs, settings, [name])
+        yield ("recipes", name, "check"), partial(_can_check, recipe)
         for mode in recipe.modes:
             yield ("recipes", name, "modes"), partial(_plain_name, mode)
         for mode in recipe.configure:
@@ -72,9 +84,22 @@ def _selection(settings: Settings) -> Iterator[_Check]:
             yield ("build", switch), partial(configure_name, name, extra)
 
 
-def _matrix(settings: Settings) -> Iterator[_Check]:
-    matrix = settings.matrix
-    modes = modes_of(settings.recipes["libfabric"])
+def _project_tests(settings: Settings) -> Iterator[_Check]:
+    for name, test in settings.tests.items():
+        yield ("tests", name), partial(_is_one_kind, name, test)
+
+
+def _matrix(settings: Settings, files_project: str) -> Iterator[_Check]:
+    matrix, recipes = settings.matrix, settings.recipes
+    projects = [name for name in (files_project, settings.project) if name in recipes]
+    # UCX's cells have `ucx_modes`, and there `modes` is still for libfabric's.
+    of_cells = ["libfabric" if name == "ucx" else name for name in projects]
+    cell_modes = {mode: None for name in of_cells for mode in modes_of(recipes[name])}
+    modes = {mode: None for name in (*projects, "libfabric") for mode in modes_of(recipes[name])}
+    needs = {need for name in projects for need in replace(settings, project=name).all_needs()}
+    for name, versions in matrix.against.items():
+        yield ("matrix", "against", name), partial(_has_a_version, versions)
+        yield ("matrix", "against"), partial(_is_needed, name, needs)
     axes: dict[str, Callable[[str], object]] = {
         "compiler": lambda name: compiler_for(name, settings.compilers),
         "mode": lambda name: _one_of("mode", name, modes),
@@ -89,6 +114,12 @@ def _matrix(settings: Settings) -> Iterator[_Check]:
         ("accepted_diagnostics",): settings.accepted_diagnostics,
         ("limits",): settings.limits,
     }
+    for mode in matrix.modes:  # "reg" stands for a recipe's first mode
+        yield ("matrix", "modes"), partial(_one_of, "mode", mode, cell_modes | {"reg": None})
+    for key, entries in rules.items():
+        for index, rule in enumerate(entries):
+            for name in getattr(rule, "against", ()):
+                yield (*key, index, "against"), partial(_is_needed, name, needs)
     for axis, check in axes.items():
         for value in getattr(matrix, f"{axis}s"):
             yield ("matrix", f"{axis}s"), partial(check, value)
@@ -110,6 +141,30 @@ def _matrix(settings: Settings) -> Iterator[_Check]:
 def _one_of(what: str, name: str, choices: Iterable[str]) -> None:
     if name not in choices:
         raise ValueError(unknown(what, name, choices))
+
+
+def _is_needed(name: str, needs: Iterable[str]) -> None:
+    if name not in needs:
+        raise ValueError(f'the project does not need "{name}". Add it to the recipe\'s `needs`')
+
+
+def _has_a_version(versions: list[str]) -> None:
+    if not versions:
+        raise ValueError("names no version, so the matrix would have no cell")
+
+
+def _can_check(recipe: Recipe) -> None:
+    if recipe.system in ("cmake", "meson") and recipe.check not in (AUTOMATIC, NO_CHECK):
+        raise ValueError(f'a {recipe.system} project takes only "{AUTOMATIC}" or "{NO_CHECK}"')
+
+
+def _is_one_kind(name: str, test: ProjectTest) -> None:
+    if not name.strip() or name.startswith("("):
+        raise ValueError(f'"{name}" cannot be the name of a test')
+    if test.client and test.ranks:
+        raise ValueError("has both a `client` and `ranks`. It is either a pair or an MPI test")
+    if test.stop_server and not test.client:
+        raise ValueError("has `stop_server`, but no `client`")
 
 
 def _plain_name(name: str) -> None:

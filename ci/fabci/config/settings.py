@@ -25,6 +25,7 @@ from fabci.config.notations import (
     Size,
     SpackEnvironment,
     Text,
+    Version,
     Words,
 )
 from fabci.config.pipeline import (
@@ -39,6 +40,7 @@ from fabci.config.pipeline import (
     Summaries,
     Workspace,
 )
+from fabci.config.project import AUTOMATIC, NO_CHECK, ProjectTest
 from fabci.config.suites import (
     Fabric,
     Fabtests,
@@ -100,7 +102,7 @@ class DebianSource(Struct, frozen=True):
 class Recipe(Struct, frozen=True):
     """How to build a project. Its own `flags` and `modes` make the first part."""
 
-    system: Literal["autotools", "cmake", "make"] = "autotools"
+    system: Literal["autotools", "cmake", "meson", "make"] = "autotools"
     source: Location | None = None
     ref: Text | None = None
     sha256: Sha256 | None = None
@@ -123,12 +125,19 @@ class Recipe(Struct, frozen=True):
     then: list[Part] = []
     env: Environment = {}
     creates: list[str] = []
+    check: Annotated[str, Meta(pattern=r"^\w[\w./+-]*$")] = AUTOMATIC
+    """The tests of its build system: `auto`, `none`, or a target of make whose exit code counts."""
     incremental: bool = True
     """Build a directory or a git ref in a warm tree. If false, every build is cold."""
     mpi: bool = False
     """The compiler must be an MPI compiler wrapper."""
     providers: bool = False
     """The project is libfabric or a fork: providers can be turned on and off."""
+
+    @property
+    def make_target(self) -> str:
+        """The target of make that runs the tests."""
+        return "check" if self.check in (AUTOMATIC, NO_CHECK) else self.check
 
 
 class Build(Struct, frozen=True):
@@ -172,6 +181,8 @@ class Exclusion(Struct, frozen=True):
     compiler: Text | None = None
     mode: Text | None = None
     provider: Text | None = None
+    against: dict[str, Version] = {}
+    """The version of a needed project, as in `matrix.against`."""
 
 
 class Inclusion(Struct, frozen=True):
@@ -180,6 +191,8 @@ class Inclusion(Struct, frozen=True):
     compiler: Executable | None = None
     mode: Text | None = None
     provider: Text | None = None
+    against: dict[str, Version] = {}
+    """The version of a needed project, as in `matrix.against`."""
     variant: Annotated[str, Meta(pattern=r"^\w[\w.-]*$")] | None = None
     env: Environment = {}
     args: Words = []
@@ -192,6 +205,8 @@ class Matrix(Struct, frozen=True):
     compilers: Names = field(default_factory=lambda: ["gcc", "clang"])
     modes: Names = field(default_factory=lambda: ["reg", "dbg", "dl"])
     providers: Names = field(default_factory=lambda: ["tcp", "udp", "shm"])
+    against: dict[str, list[Version]] = {}
+    """For each project that yours needs, the git refs and prefixes to test it against."""
     exclude: list[Exclusion] = []
     include: list[Inclusion] = []
     missing: Missing = "skip"
@@ -207,6 +222,8 @@ class KnownFailure(Struct, frozen=True):
     compiler: Text | None = None
     mode: Text | None = None
     provider: Text | None = None
+    against: dict[str, Version] = {}
+    """It fails only against this version of a needed project."""
     timeout: Duration | None = None
     """A shorter time limit, so that a known hang does not cost the full one."""
     expires: Day | None = None
@@ -239,6 +256,8 @@ class Limit(Struct, frozen=True):
     compiler: Text | None = None
     mode: Text | None = None
     provider: Text | None = None
+    against: dict[str, Version] = {}
+    """It holds only against this version of a needed project."""
 
 
 class History(Struct, frozen=True):
@@ -348,11 +367,24 @@ class Settings(Struct, frozen=True):
     recipes: dict[str, Recipe] = {}
     mpis: dict[str, Mpi] = {}
     suites: dict[str, SuiteDefinition] = {}
+    tests: dict[str, ProjectTest] = {}
+
+    @property
+    def has_own_project(self) -> bool:
+        """True if the project is not UCX, libfabric or a fork of it, whose suites fabci ships."""
+        return self.project != "ucx" and not self.recipes[self.project].providers
+
+    def all_needs(self) -> list[str]:
+        """Return the projects that the project needs, directly or through others."""
+        needs = list(self.recipes[self.project].needs)
+        for need in needs:
+            needs += [more for more in self.recipes[need].needs if more not in needs]
+        return needs
 
     def environments(self) -> list[dict[str, str]]:
         """Return the tables of environment variables, any of which may hold a secret."""
         owners: list[Compiler | Recipe] = [*self.compilers.values(), *self.recipes.values()]
-        tests = [mpi.env for mpi in self.mpis.values()]
+        tests = [mpi.env for mpi in self.mpis.values()] + [one.env for one in self.tests.values()]
         tests += [
             self.middleware.env,
             self.fabtests.env,

@@ -252,9 +252,12 @@ class Runner:
                 observed.overdue = self._await_end(test, started, deadline)
             if observed.overdue:
                 running.take_stacks()
+            elif test.keeps_children and all(one.process.exit for one in started):
+                test.keeps_children.enter_context(processes.pop_all())
         observed.exits = [one.process.exit for one in started if one.process.exit]
         verdict = judge_exits(test, observed)
         if test.review and not observed.overdue:
+            verdict = dataclasses.replace(verdict, exits=observed.exits)
             verdict = test.review(started[test.reviewed_side].process.log, verdict)
         if verdict.outcome is Outcome.PASSED:
             verdict = next(filter(None, map(_printed_failure, started)), verdict)

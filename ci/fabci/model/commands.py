@@ -1,5 +1,6 @@
 """Commands and tests as data. Suites describe them; `fabci.execution` runs them."""
 
+import contextlib
 import dataclasses
 import re
 import shlex
@@ -187,6 +188,8 @@ class CaseVerdict:
 
     outcome: Outcome
     reason: str = ""
+    exits: Sequence[Exit] = field(default=(), compare=False)
+    """How the sides ended. Only the verdict that a test's `review` is given has them."""
 
 
 @dataclass(frozen=True)
@@ -231,6 +234,8 @@ class Test:
     """The names of resources that only one test on a machine may use at a time."""
     leftovers: Sequence[str] = ()
     """Globs of files that the test leaves outside its directory when it is killed."""
+    keeps_children: contextlib.ExitStack | None = None
+    """What it leaves running, such as a daemon for later tests, lasts until this is closed."""
     sizes: Sequence[int] = ()
     """If there are any, the sides run once for each MESSAGE_SIZE, and the runs make one case."""
 

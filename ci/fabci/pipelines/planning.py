@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from fabci.builds.providers import needs_enabling
 from fabci.config.matrix import Cell, UcxCell, cells, ucx_cells
 from fabci.config.pipeline import Job, JobSpec
+from fabci.config.project_matrix import cell_arguments, project_cells, session_kind
 from fabci.config.references import compiler_for, compiler_label
 from fabci.config.settings import Settings
 from fabci.execution.machine.devices import missing_device
@@ -21,6 +22,17 @@ def plan(settings: Settings, origin: str) -> list[Job]:
     if settings.job:
         return expand(settings, origin)
     (template,) = expand(replace(settings, job=[JobSpec("cell", task="build")]), origin)
+    if settings.has_own_project:
+        return [
+            replace(
+                template,
+                name=f"{session_kind(settings)}({one.id})",
+                argv=cell_arguments(one, settings),
+                tags=one.tags,
+                axes=one.axes,
+            )
+            for one in project_cells(settings)
+        ]
     if settings.project == "ucx":
         return [
             replace(

@@ -6,10 +6,11 @@ from fnmatch import fnmatchcase
 
 from msgspec.structs import replace
 
-from fabci.config.matrix import rule_matches
+from fabci.config.matrix import rule_matches, versions_match
 from fabci.config.settings import AcceptedDiagnostic, KnownFailure, Limit, Settings
 from fabci.model.errors import nearest
 from fabci.model.results import TESTS, Case, Outcome, Suite
+from fabci.results.axes import axes_of
 
 
 def _applies(
@@ -18,7 +19,8 @@ def _applies(
     """Return True if the rule covers this test, given the compiler, mode and provider in `cell`."""
     axes = (cell.get("compiler"), cell.get("mode"), cell.get("provider"))
     named = rule.test == test or fnmatchcase(test, rule.test)
-    return named and rule_matches(rule, settings, *axes)
+    is_in_cell = named and rule_matches(rule, settings, *axes)
+    return is_in_cell and versions_match(rule.against, axes_of(cell))
 
 
 def known_failure(settings: Settings, test: str, cell: Mapping[str, str]) -> KnownFailure | None:

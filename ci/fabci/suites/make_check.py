@@ -4,10 +4,10 @@ import contextlib
 import re
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from fabci.builds.builder import build_project, label_of
+from fabci.builds.builder import BuildResult, build_project, label_of
 from fabci.builds.cache import Cache
 from fabci.builds.under_test import note_build
 from fabci.config.settings import AcceptedDiagnostic
@@ -44,27 +44,45 @@ _VERDICTS = {
 _TRS_RESULT = re.compile(rf"^\s*:test-result:\s*({'|'.join(_VERDICTS)})\b", re.MULTILINE)
 _PRINTED_RESULT = re.compile(r"(X?PASS|X?FAIL|SKIP): (\S+)$")
 _LOG_COMPILE = re.compile(r"^(\w*LOG_COMPILE) = ((?:.*\\\n)*.*)", re.MULTILINE)
+_NOTHING_DONE = re.compile(r"make\S*: (?:Nothing to be done for \S+|\S+ is up to date\.)")
 _CUT_SHORT = "make check did not run to its end, so some tests may have no result"
 _NONE_PASSED = "Automake reports no test that passed. --allow-empty goes by make's exit code alone"
 
 
 def run_make_check(context: Context, *, allow_empty: bool) -> None:
     """Build the project, and run `make check` in its build tree in the cache."""
-    options, build = context.settings.build, build_project(context, context.settings.project)
-    entry, configuration = build.entry, build.configuration
-    assert entry and configuration
+    build = build_project(context, context.settings.project)
+    assert build.entry
     note_build(context, build)
+    parts, program = [label_of(build.entry.path)], build_choices(context.settings)
+    named = name_suite(context, "make-check", parts, program)
+    check_with_make(context, build, named.text, named.properties, {}, allow_empty=allow_empty)
+
+
+def check_with_make(
+    context: Context,
+    build: BuildResult,
+    name: str,
+    properties: Mapping[str, str],
+    variables: Mapping[str, str],
+    *,
+    allow_empty: bool,
+    timeout: float | None = None,
+) -> None:
+    """Run the tests of a build as the suite `name`, with more `properties` and `variables`."""
+    options, entry, configuration = context.settings.build, build.entry, build.configuration
+    assert entry and configuration
+    target = configuration.recipe.make_target
+    allow_empty |= configuration.recipe.check == target  # the recipe says that it has no harness
     tree, jobs = configuration.tree(entry), options.jobs or len(usable_cpus())
-    env = configuration.environment(entry, jobs, ccache=options.ccache)
-    named = name_suite(
-        context, "make-check", [label_of(entry.path)], build_choices(context.settings)
-    )
-    name = named.text
-    make_logs: list[Path] = []  # empty unless make has ended by itself
+    env = {**configuration.environment(entry, jobs, ccache=options.ccache), **variables}
+    make_logs: dict[Path, CaseVerdict] = {}  # empty unless make has ended by itself
 
     def review(log: Path, verdict: CaseVerdict) -> CaseVerdict:
         recorded = [word for path in tree.rglob("*.trs") for word in _results_in(path)]
-        make_logs.append(log)
+        make_logs[log] = verdict
+        if not context.report.allow_empty and _NOTHING_DONE.fullmatch(excerpt(log).strip()):
+            return CaseVerdict(Outcome.ERROR, f"make had nothing to do for {target}")
         printed = () if recorded else _serial_cases(log, LogDiagnostics())
         has_pass = "PASS" in recorded or any(one.outcome is Outcome.PASSED for one in printed)
         if verdict.outcome is Outcome.PASSED and not has_pass and not allow_empty:
@@ -83,8 +101,8 @@ def run_make_check(context: Context, *, allow_empty: bool) -> None:
         names, accepted = UniqueNames(), recorder.accepted_diagnostics
         in_own_logs: set[int] = set()
         cases = list(_parallel_cases(context, tree, recorder.logs, accepted, in_own_logs))
-        for log in make_logs:
-            cases += _cases_in_make_output(log, cases, accepted, in_own_logs)
+        for log, verdict in make_logs.items():
+            cases += _cases_in_make_output(log, verdict, cases, accepted, in_own_logs)
         for case in cases:
             case.name = names.of(case.name)
             case.reproduce = context.reproduce() if case.outcome.bad else ""
@@ -94,13 +112,14 @@ def run_make_check(context: Context, *, allow_empty: bool) -> None:
         if not make_logs and recorder.wants(test.name):
             recorder.add(Case(WHOLE_SUITE, Outcome.ERROR, _CUT_SHORT, time.time()))
 
-    command = Command(["make", "-k", f"-j{jobs}", "check"], env, tree)
+    arguments = [target, *configuration.make_variables(entry, env)]
+    command = Command(["make", "-k", f"-j{jobs}", *arguments], env, tree)
     if (wrapper := Wrapper.of(context.settings)) and not wrapper.debugged:
         command = _with_wrapper(command, wrapper, context.report.out.logs_of(name).absolute())
     test = Test(
-        "make check",
+        f"make {target}",
         [Side("make", command)],
-        options.timeout,
+        timeout or options.timeout,
         before_start=remove_earlier_results,
         review=review,
         scan_output=False,
@@ -108,7 +127,7 @@ def run_make_check(context: Context, *, allow_empty: bool) -> None:
     plan = SuitePlan(
         name,
         [test],
-        {**build.properties, **named.properties},
+        {**build.properties, **properties},
         jobs=1,
         preview=lambda _: [f"{preview(test)}  # in {tree}"],
         set_up=set_up,
@@ -186,7 +205,11 @@ def _unexcused(found: Sequence[Diagnostic], word: str) -> list[Diagnostic]:
 
 
 def _cases_in_make_output(
-    log: Path, recorded: Sequence[Case], accepted: Sequence[AcceptedDiagnostic], seen: set[int]
+    log: Path,
+    of_make: CaseVerdict,
+    recorded: Sequence[Case],
+    accepted: Sequence[AcceptedDiagnostic],
+    seen: set[int],
 ) -> list[Case]:
     """Return the results that make only printed, and failures in its output outside any test."""
     diagnostics = LogDiagnostics(accepted)
@@ -202,6 +225,8 @@ def _cases_in_make_output(
         for one in FailureAccounting(diagnostics, ["automake"], False, failed, None).unexplained()
         if one.identity not in seen and not (has_own_crashes and one.kind is DiagnosticKind.CRASH)
     ]
+    if of_make.outcome.bad and not outcomes:  # without a harness, make's own case is the failure
+        outside = [one for one in outside if one.kind in IN_ANY_TEST]
     return [*printed, *suite_cases(outside)]
 
 

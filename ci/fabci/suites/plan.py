@@ -35,6 +35,8 @@ class NotRun:
 
 
 Item = Test | NotRun
+RunTests = Callable[[Sequence[Test]], bool]
+"""Runs and records tests side by side, and returns True if all have passed."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,8 @@ class SuitePlan:
     """Checks or equips the hosts before anything runs."""
     execute: Callable[[Recorder], None] | None = None
     """Runs and records the tests in place of fabci's runner, as when one process runs them all."""
+    schedule: Callable[[Recorder, Sequence[Test], RunTests], None] | None = None
+    """Gives the tests to fabci's runner in several turns, as when some depend on others."""
     collect: Callable[[Recorder], None] | None = None
     """Takes further results or files from the tests, even if their run was cut short."""
     require_pass: Callable[[Recorder], None] | None = None
@@ -200,12 +204,17 @@ def _run_once(
             plan.execute(recorder)
             return
         files = held.enter_context(wrapper.directory(context, recorder.logs)) if wrapper else Path()
-        recorder.run_tests(
-            runnable_tests(_as_they_run(plan, wrapper, files)),
-            lambda test: _reproduce(context, plan, test.name),
-            plan.jobs,
-            plan.cpus,
-        )
+        tests = runnable_tests(_as_they_run(plan, wrapper, files))
+
+        def run(some: Sequence[Test]) -> bool:
+            return recorder.run_tests(
+                some, lambda test: _reproduce(context, plan, test.name), plan.jobs, plan.cpus
+            )
+
+        if plan.schedule:
+            plan.schedule(recorder, tests, run)
+        else:
+            run(tests)
 
 
 def _require_pass(context: Context, plan: SuitePlan, recorder: Recorder) -> None:

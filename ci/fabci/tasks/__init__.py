@@ -38,6 +38,7 @@ from fabci.tasks.middleware import run_middleware, run_mpi_tests
 from fabci.tasks.pipeline import run_pipeline, slurm_batch
 from fabci.tasks.pipeline_steps import STEPS
 from fabci.tasks.plugins import load_plugins_for, task_of
+from fabci.tasks.projects import run_ctest, run_meson_tests, run_tests
 from fabci.tasks.reports import exit_status, new_report, rerun_failed, summarize
 from fabci.tasks.submitting import submit_jobs
 from fabci.tasks.ucx import run_gtest
@@ -60,13 +61,16 @@ register(
     parse_txt_junit_xml,
     rerun_failed,
     run_client_server_app,
+    run_ctest,
     run_fabtests,
     run_gtest,
     run_loopback_app,
+    run_meson_tests,
     run_middleware,
     run_mpi_tests,
     run_multinode,
     run_pipeline,
+    run_tests,
     schema,
     slurm_batch,
     split_files,
@@ -111,13 +115,16 @@ __all__ = [
     "parse_txt_junit_xml",
     "rerun_failed",
     "run_client_server_app",
+    "run_ctest",
     "run_fabtests",
     "run_gtest",
     "run_loopback_app",
+    "run_meson_tests",
     "run_middleware",
     "run_mpi_tests",
     "run_multinode",
     "run_pipeline",
+    "run_tests",
     "schema",
     "slurm_batch",
     "split_files",

@@ -90,10 +90,7 @@ def _needed(call: Call) -> str:
     from fabci.model.errors import UsageError
 
     settings, project = call.context.settings, call.value("project", str)
-    needs = list(settings.recipes[settings.project].needs)
-    for need in needs:
-        needs += [more for more in settings.recipes[need].needs if more not in needs]
-    if project not in needs:
+    if project not in settings.all_needs():
         raise UsageError(f"--needed-by: {settings.project} does not need {project}")
     return project
 

@@ -27,7 +27,7 @@ _FLAGS = {"out": "out", **{n: f"change.{n}" for n in ("repo", "base", "target", 
 
 _WORK_PATH_KEYS = {
     *("source", "repo", "prefix", "libfabric", "tree", "binary", "home", "mpi_home", "paths"),
-    *("directory", "root", "out", "output_dir", "cache", "state"),
+    *("directory", "root", "out", "output_dir", "cache", "state", "against"),
 }
 """The keys whose paths name the code under test, or a place that a run writes to."""
 
