@@ -122,3 +122,28 @@ def test_an_installed_plug_in_needs_no_settings(ws, wheel, tmp_path):
     log = ws.write("tally.log", "== tally ==\nconnect: bad, no answer\n== end ==\n")
     ws.run("new-report", "junit-xml", "--log", log, program=home / "fabci", code=1)
     assert ws.outcomes() == {"connect": "failed"}
+
+
+@pytest.mark.slow
+def test_the_example_project_runs_from_the_wheel(ws, wheel):
+    require("cmake", "clang", "mpicc", "mpiexec")
+    shutil.copytree(ROOT / "examples/project", ws.path, dirs_exist_ok=True)
+    home = install(ws, wheel, offline=True)
+    ws.run("-m", "nox", program=home / "python")
+    tests = {"ctest": ["intact", "damaged"], "tests": ["pingpong", "ring"]}
+    cells = [f"frames-{c}-{m}" for c in ("gcc", "clang") for m in ("release", "debug")]
+    for cell in cells:
+        for kind, names in tests.items():
+            assert ws.outcomes(f"{kind}({cell})") == dict.fromkeys(names, "passed")
+    assert sorted(path.name[:-17] for path in ws.cache.glob("builds/*-*")) == sorted(cells)
+    ws.run("run-pipeline", program=home / "fabci")
+    assert list(ws.outcomes("pipeline").values()) == ["passed"] * 5
+    assert ws.outcomes("sanitize/ctest") == dict.fromkeys(tests["ctest"], "passed")
+
+    # No round trip takes no time, so this breaks the limit, which is only for one mode.
+    settings = ws.path / "fabci.toml"
+    settings.write_text(settings.read_text().replace("50_000", "0"))
+    for mode, code in (("debug", 0), ("release", 1)):
+        flags = ["--filter", "pingpong", "--mode", mode]
+        said = ws.run("new-report", "run-tests", *flags, program=home / "fabci", code=code).text
+    assert "over the limit of 0" in said
