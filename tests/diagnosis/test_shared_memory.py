@@ -101,6 +101,7 @@ def test_what_others_have_made_or_still_use_stays(anywhere, steps, names):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("anywhere", ["here"], indirect=True)  # UCX 1.13 crashes on the lab's hosts
 def test_a_perftest_that_times_out_leaves_nothing(anywhere, pair):
     require("ucx_perftest")
 
