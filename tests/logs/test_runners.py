@@ -240,7 +240,7 @@ def test_a_pytest_test_that_passes_when_rerun_is_flaky():
 @pytest.mark.parametrize("runner", RUNNERS)
 def test_a_sanitizers_report_within_a_passing_test_fails_the_log(runner):
     report = "ring.c:9:5: runtime error: signed integer overflow\n"
-    assert "runtime error" in problem(
+    assert "UndefinedBehaviorSanitizer" in problem(
         runner(GTEST_PASSING.replace("[       OK", f"{report}[       OK"))
     )
 
@@ -262,4 +262,6 @@ def test_a_repeat_excuses_the_failure_of_an_earlier_attempt_but_no_sanitizers_re
         ("a", False),
         ("b", True),
     ]
-    assert "runtime error" in problem(repeated("ring.c:9:5: runtime error: division by zero\n"))
+    assert "UndefinedBehaviorSanitizer" in problem(
+        repeated("ring.c:9:5: runtime error: division by zero\n")
+    )

@@ -244,7 +244,10 @@ UBSAN = "echo 'ring.c:4:9: runtime error: signed integer overflow: 1 + 214748364
 def test_a_job_that_exits_0_fails_for_a_sanitizers_report_unless_that_is_accepted(ws):
     ws.write("fabci.toml", toml(job("a", UBSAN), job("b", needs=["a"])))
     ws.run("run-pipeline", code=1)
-    assert "runtime error" in ws.cases()["a"]["reason"] and ws.outcomes()["b"] == "skipped"
+    assert (
+        "UndefinedBehaviorSanitizer" in ws.cases()["a"]["reason"]
+        and ws.outcomes()["b"] == "skipped"
+    )
     accepted = '[[accepted_diagnostics]]\npattern = "ring.c:4"\nreason = "bug 1"'
     ws.write("fabci.toml", toml(job("a", UBSAN), before=accepted))
     ws.run("run-pipeline")

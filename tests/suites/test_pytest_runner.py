@@ -195,7 +195,7 @@ def test_a_diagnostic_fails_its_test_or_the_suite(real, stand_in):
     leak = "==7==ERROR: LeakSanitizer: detected memory leaks"
     real.run(*PYTEST, *stand_in(programs, f"atexit.register(print, {leak!r})"), code=1)
     bad = {name: case["reason"] for name, case in real.cases().items() if "reason" in case}
-    assert "runtime error" in bad.pop(own("overflows"))
+    assert "UndefinedBehaviorSanitizer" in bad.pop(own("overflows"))
     assert ["LeakSanitizer" in reason for reason in bad.values()] == [True]
 
 
