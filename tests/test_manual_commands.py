@@ -120,6 +120,16 @@ def ucx(shell, ws, command):
     assert "test_ucp_tag*" in shell.type(dry(command)).stdout
 
 
+@way("inv run-ctest", slow=True)
+def ctest(shell, ws, command):
+    require("cmake")
+    project = "cmake_minimum_required(VERSION 3.14)\nproject(mylib NONE)\nenable_testing()\n"
+    ws.write("mylib/CMakeLists.txt", f"{project}add_test(first true)\n")
+    ws.env["HOME"] = str(ws.path)
+    shell.type(command)
+    assert ws.outcomes("ctest") == {"first": "passed"}
+
+
 @way("inv run-gtest")
 def gtest(shell, ws, command):
     require("g++")

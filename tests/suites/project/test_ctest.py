@@ -176,7 +176,8 @@ def test_a_googletest_program_that_ran_nothing_does_not_pass(ws, cmake):
     cmake(text, "CXX")(code=1)
     expected = {"good": "passed", "none": "failed", "skips": "skipped", "mixed": "failed"}
     assert ws.outcomes("ctest") == expected
-    ws.run(*shlex.split(ws.cases("ctest")["none"]["reproduce"])[1:], code=1)
+    words = shlex.split(ws.cases("ctest")["none"]["reproduce"])
+    ws.run(*words[words.index("run-ctest") :], code=1)
     assert ws.outcomes("ctest", "fabci-out-rerun") == {"none": "failed"}
 
 
