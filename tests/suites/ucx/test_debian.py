@@ -151,6 +151,11 @@ def test_a_ci_build_that_asks_for_no_tests_says_so(ws):
     assert "ucp_hello_world -w" in shown and "JENKINS_NO_VALGRIND is set" in shown
 
 
+def test_any_value_of_run_tests_runs_the_tests_as_in_the_first_release(ws):
+    result = ws.run("ucx.run-tests", "--dry-run", env={"BUILD_NUMBER": "3", "RUN_TESTS": "no"})
+    assert "ucp_hello_world -w" in result.stdout and "RUN_TESTS=no does not" in result.stderr
+
+
 def test_the_workspace_is_the_source(ws):
     write_all(ws.tmp / "job", {"configure.ac": "AC_INIT([ucx])", "contrib/configure-devel": ""})
     shown = ws.run("ucx.prepare", "--dry-run", env={"WORKSPACE": str(ws.tmp / "job")}).stdout

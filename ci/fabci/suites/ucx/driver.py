@@ -111,6 +111,8 @@ def run_tests(
         context.console.warn(f"no test is run: {reason}")
         driver.skip_all(whole_task, reason)
         return
+    if driver.job.environ.get("RUN_TESTS") == "no":
+        context.console.warn("RUN_TESTS=no does not turn the tests off. ucx.prepare only builds")
     if may_skip and (reason := _missing_compiler(context)):
         driver.skip(whole_task, reason)
         context.report.skipped = reason

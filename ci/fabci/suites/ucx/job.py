@@ -146,7 +146,7 @@ class UcxJob:
     def why_no_tests(self) -> str:
         asked = self.environ.get("RUN_TESTS") or self.environ.get("JENKINS_RUN_TESTS")
         if self._is_interactive or asked:
-            return "RUN_TESTS is no" if asked == "no" and not self._is_interactive else ""
+            return ""
         return "BUILD_NUMBER is set, but neither RUN_TESTS nor JENKINS_RUN_TESTS is"
 
     @property
