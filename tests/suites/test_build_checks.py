@@ -114,6 +114,13 @@ def test_mistakes_are_named(ws, tiny, flags, message):
     assert message in ws.run("check-build", *flags.split(), code=2).stderr
 
 
+def test_a_check_that_would_run_outside_the_container_is_refused(ws, tiny):
+    with (ws.path / "fabci.toml").open("a") as settings:
+        settings.write('\n[containers.old]\npodman = "old"\n')
+    result = ws.run("check-build", "--container", "old", code=2)
+    assert "would not use the container old" in result.stderr
+
+
 def test_a_dry_run_prints_every_check_and_builds_nothing(ws, tiny):
     commit(tiny)
     checks = "warnings,distcheck,rpm,deb,abi"

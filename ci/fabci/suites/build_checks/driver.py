@@ -70,6 +70,11 @@ def run_in_scratch(
 ) -> None:
     """Run a check on a copy of the source, as the suite `kind(label)`."""
     settings = context.settings
+    if container := settings.build.container:
+        raise UsageError(
+            f"{kind} runs on this machine, and would not use the container {container}. "
+            "Drop --container or build.container, and run it as a job that has a `container`"
+        )
     build = locate_project(context, settings.project, {})
     source, configuration = find_source(context, settings.project), build.configuration
     assert build.entry and configuration
