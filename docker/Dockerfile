@@ -18,7 +18,7 @@ RUN PYTHONPATH=ci python3 docker/packages.py > /packages \
     && python3 -m venv /opt/fabci \
     && pip="/opt/fabci/bin/pip install --no-cache-dir -c constraints.txt" \
     && $pip hatchling \
-    && $pip --no-build-isolation '.[pytest]'
+    && $pip --no-build-isolation '.[coverage,pytest]'
 
 FROM python
 COPY --from=fabci /packages /usr/local/share/fabci/packages

@@ -151,7 +151,7 @@ def test_what_could_be_named_in_ucxs_pipeline_still_selects_the_same_jobs(tmp_pa
     tests = {f"tests({name[6:-1]}-{n})": [name] for name in builds for n in range(4)}
     assert chosen("build") == chosen(tags=["build"]) == builds
     assert chosen("tests") == chosen(tags=["test"]) == builds | tests
-    assert chosen("distcheck") == {"distcheck": []}
+    assert chosen("distcheck") == {"distcheck": []} and "distcheck" in chosen(tags=["check"])
     for mode in ("devel", "release"):
         assert chosen(tags=[mode]).keys() == {name for name in builds | tests if mode in name}
 
