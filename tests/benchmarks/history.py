@@ -51,7 +51,7 @@ def run(ws):
         yield Figure(f"recording {count} cases", f"{each:.3f} ms each", "0.03 ms", each <= 0.03)
         argv = [BIN / "fabci", "compare", "--dry-run"]
         child = subprocess.Popen(argv, cwd=ws.path, env=env, stdout=subprocess.PIPE, text=True)
-        assert f"Compared {count} tests" in child.stdout.read()
+        assert f"Compared {count:,} tests" in child.stdout.read()
         _, child.returncode, usage = os.wait4(child.pid, 0)
         megabytes = usage.ru_maxrss // 1024
         figure = f"{usage.ru_utime + usage.ru_stime:.1f} CPU-s, {megabytes} MB"

@@ -1,6 +1,7 @@
 """Turns bytes into text, and cleans and shortens text for reports."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from fabci.model.errors import UsageError, explain
@@ -78,8 +79,14 @@ def head_and_tail(text: str, left_out: int = 0, head: int = _HEAD, tail: int = _
 
 
 def plural(count: int, noun: str) -> str:
-    """Return a count with its noun, as in "1 test" or "2 tests"."""
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+    """Return a count with its noun, as in "1 test" or "2,000 tests"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    """Return up to `most` of the names and count the rest, as in "a, b and 3 more"."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def prefix_lines(text: str, prefix: str) -> str:

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Iterable, Iterator, Mapping
 
 from fabci.model.results import BUILD, COMPARISON, Case, Suite, Tally, tally
+from fabci.model.text import plural
 
 
 class Role(enum.Enum):
@@ -47,10 +48,6 @@ def count_by_role(suites: Iterable[Suite]) -> Counts:
     return added_up(part for suite in suites for part in tallies_of(suite))
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def describe(role: Role, counts: Tally) -> str:
     """Return text such as "2 tests failed, 5 passed", which starts with the worst outcome."""
     figures = {
@@ -62,4 +59,4 @@ def describe(role: Role, counts: Tally) -> str:
         "flaky": counts.flaky,
     }
     (outcome, number), *rest = ((word, n) for word, n in figures.items() if n)
-    return ", ".join([f"{counted(number, role.value)} {outcome}", *(f"{n:,} {w}" for w, n in rest)])
+    return ", ".join([f"{plural(number, role.value)} {outcome}", *(f"{n:,} {w}" for w, n in rest)])

@@ -16,7 +16,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fabci.model.results import Case, NotRunReason, Suite, tally
-from fabci.reports.counts import counted, role_of
+from fabci.model.text import first_few, plural
+from fabci.reports.counts import role_of
 from fabci.results.attempts import is_suite_level
 from fabci.results.axes import ReportAxes, label
 from fabci.results.identity import identify
@@ -90,7 +91,7 @@ class Failure:
         noun = role_of(self.suite, self.case).value
         kind = "cells" if all(one.cell for one in self.members) else "suites"
         where = f" in {len(places):,} {kind}" if len(places) > 1 else ""
-        return f"{counted(len(self.members), 'case')}: {counted(len(tests), noun)}{where}"
+        return f"{plural(len(self.members), 'case')}: {plural(len(tests), noun)}{where}"
 
     def listing(self, most: int) -> list[str]:
         """Return lines that name the tests and their cells, with at most `most` of each.
@@ -107,13 +108,8 @@ class Failure:
             for test, where in by_test.items():
                 tests.setdefault(tuple(sorted(set(where))), []).append(test)
             lines += [f"with the reason: {reason}"] if number else []
-            lines += [f"{_some(t, most)} in {_some(p, most)}" for p, t in tests.items()]
+            lines += [f"{first_few(t, most)} in {first_few(p, most)}" for p, t in tests.items()]
         return lines if len(lines) <= most else [*lines[:most], "and more"]
-
-
-def _some(names: Sequence[str], most: int) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
 
 
 def group_failures(suites: Sequence[Suite]) -> list[Failure]:

@@ -21,7 +21,7 @@ def test_the_last_of_100000_tests_is_found_lost_by_default(desk):
     assert "warning" not in desk.main(suite("s", *names))
     desk.report(suite("s", *names[:-1]), FABCI_HISTORY_RECORD="false")
     said = desk.run("compare", "--dry-run", code=1)
-    assert "Compared 100000 tests" in said and f"LOST COVERAGE (1)\n  s: {names[-1]}:" in said
+    assert "Compared 100,000 tests" in said and f"LOST COVERAGE (1)\n  s: {names[-1]}:" in said
 
 
 @pytest.mark.parametrize("second", ["b", HOST_LOST], ids=["whole", "also interrupted"])

@@ -17,6 +17,7 @@ from fabci.analysis.history.database import (
     writing,
 )
 from fabci.config.settings import History, Settings
+from fabci.model.text import first_few
 from fabci.results.identity import CaseSelection, identify
 
 _SHRINK_TO = 0.9
@@ -101,9 +102,9 @@ def _stored_runs(
 
 def _warning(setting: str, runs: Sequence[_StoredRun]) -> str:
     labels = list(dict.fromkeys(run.label for run in runs))
-    more = f" and {len(labels) - _MOST_NAMED} more" if labels[_MOST_NAMED:] else ""
-    named = ", ".join(labels[:_MOST_NAMED]) + more
-    return f"{setting} has removed the baseline of {named} from the history"
+    return (
+        f"{setting} has removed the baseline of {first_few(labels, _MOST_NAMED)} from the history"
+    )
 
 
 def prune(settings: Settings, older_than: float | None, *, dry_run: bool) -> str:

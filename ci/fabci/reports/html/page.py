@@ -12,7 +12,8 @@ from html import escape
 from pathlib import Path
 
 from fabci.model.results import Suite, Tally
-from fabci.reports.counts import Counts, Role, count_by_role, counted, describe
+from fabci.model.text import plural
+from fabci.reports.counts import Counts, Role, count_by_role, describe
 from fabci.reports.coverage import coverage_html
 from fabci.reports.failures import Failure, cases_in, causes, group_failures
 from fabci.reports.html.data import render_data
@@ -90,7 +91,7 @@ def headline(
     by_role = count_by_role(verdict.suites)
     tone, words, explanation = _verdict_text(verdict.status, by_role)
     if 0 < causes(failures) < cases_in(failures) == verdict.counts.bad:
-        explanation += f" Grouped by cause, that is {counted(causes(failures), 'failure')}."
+        explanation += f" Grouped by cause, that is {plural(causes(failures), 'failure')}."
     facts = [escape(fact) for fact in (release, *_facts(verdict.suites, ci_build))]
     facts += map(_link, _values(verdict.suites, "ci_url")[:_MOST_NAMED])
     return {
@@ -105,7 +106,7 @@ def headline(
 def _verdict_text(status: Status, by_role: Counts) -> tuple[str, str, str]:
     """Return the verdict's CSS class, its heading, and a sentence that explains it."""
     bad = ", ".join(
-        f"{one.bad:,} of {counted(one.total, role.value)}"
+        f"{one.bad:,} of {plural(one.total, role.value)}"
         for role, one in by_role.items()
         if one.bad
     )
@@ -123,7 +124,7 @@ def _verdict_text(status: Status, by_role: Counts) -> tuple[str, str, str]:
     if status is Status.NOTHING_TO_RUN:
         return "skipped", "Nothing to run", "No test ran, which is allowed, as in an empty shard."
     role, counts = next(iter(by_role.items()))
-    cases = counted(counts.total, role.value)
+    cases = plural(counts.total, role.value)
     rest = f"{counts.flaky:,} of them only after failing" if counts.flaky else "and none failed"
     return "passed", "Passed", f"{counts.passed:,} of {cases} passed, {rest}."
 
@@ -131,7 +132,7 @@ def _verdict_text(status: Status, by_role: Counts) -> tuple[str, str, str]:
 def _totals(by_role: Counts) -> list[str]:
     """Return the figures of the tests, or of what stands in for them, and a line on the rest."""
     (role, counts), *others = by_role.items() or [(Role.TEST, Tally())]
-    known = counted(counts.known_failures, "known failure") if counts.known_failures else ""
+    known = plural(counts.known_failures, "known failure") if counts.known_failures else ""
     machine = f"{counts.infrastructure:,} from infrastructure" if counts.infrastructure else ""
     flaky = f"{counts.flaky:,} flaky" if counts.flaky else ""
     figures = (
@@ -165,7 +166,7 @@ def _facts(suites: Sequence[Suite], ci_build: str) -> list[str]:
     if "yes" in _values(suites, "uncommitted_changes"):
         commits = f"{commits} with uncommitted changes".lstrip()
     return [
-        counted(len(suites), "suite"),
+        plural(len(suites), "suite"),
         _named(hosts, "host", ""),
         time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(started)) if started else "",
         commits,
@@ -180,7 +181,7 @@ def _values(suites: Sequence[Suite], name: str) -> list[str]:
 
 def _named(names: Sequence[str], noun: str, label: str) -> str:
     if len(names) > _MOST_NAMED:
-        return counted(len(names), noun)
+        return plural(len(names), noun)
     return label + ", ".join(names) if names else ""
 
 

@@ -29,7 +29,7 @@ from fabci.model.fabric import (
     link_name,
 )
 from fabci.model.results import Case, Measurement, NotRunReason, Outcome
-from fabci.model.text import plural
+from fabci.model.text import first_few, plural
 from fabci.reports.heat_map import heat_map_lines
 from fabci.reports.summary import short_path
 from fabci.results.attempts import not_run
@@ -257,8 +257,7 @@ def _conclude(
     """Name what is bad, and write the healthy hosts."""
     for title, cases in (("Bad hosts", hosts.values()), ("Bad links", links.values())):
         if bad := [case.name for case in cases if case.outcome.bad]:
-            more = f" and {len(bad) - _MOST_NAMED} more" * (len(bad) > _MOST_NAMED)
-            context.console.say(f"{title}: {', '.join(bad[:_MOST_NAMED])}{more}")
+            context.console.say(f"{title}: {first_few(bad, _MOST_NAMED)}")
     good_hosts = [name for name, case in hosts.items() if not case.outcome.bad]
     is_good = {pair: case.outcome is Outcome.PASSED for pair, case in links.items()}
     healthy = diagnosis.healthy_hosts(good_hosts, is_good)
