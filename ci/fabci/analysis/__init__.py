@@ -1,4 +1,4 @@
-"""Find out what has changed: `compare`, `ab`, `bisect` and the history of results.
+"""Find out what has changed: `compare`, `ab`, `bisect`, `coverage` and the history of results.
 
 `compare` is in comparison.py, with baselines.py, findings.py and metric_findings.py. `ab` is in
 ab.py, and `bisect` in bisection.py, with bisect_criteria.py and bisect_search.py. Those two build

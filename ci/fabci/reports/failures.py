@@ -150,7 +150,7 @@ def _rank(suite: Suite, case: Case, explained_jobs: set[str]) -> Rank:
 
 
 class _Evidence:
-    """Reduces a failure to what would be the same if its cause struck again somewhere else."""
+    """Reduces a failure to the parts that stay the same in other cells, hosts and runs."""
 
     def __init__(self, suites: Sequence[Suite], matrix: ReportAxes) -> None:
         hosts = {h for s in suites for h in (s.host, *s.properties.get("hosts", "").split(","))}

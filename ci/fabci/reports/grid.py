@@ -12,7 +12,7 @@ from fabci.results.axes import Cell, ReportAxes, label
 
 @dataclass(frozen=True)
 class CellResult:
-    """How a cell of the matrix, or a suite outside it, has fared."""
+    """The result of a cell of the matrix, or of a suite that is in no cell."""
 
     tone: str
     """The worst result: failed, error, skipped, flaky or passed."""

@@ -60,7 +60,7 @@ def _runs_like(
     """Yield the candidates that ran this suite before, in the same cell on the same hardware."""
     identity, cursor = identify(suite.name, suite.properties), db.cursor()
     cursor.row_factory = sqlite3.Row
-    own = _work(identity.key, suite.properties)
+    own = _suite_identity(identity.key, suite.properties)
     for number in candidates:
         row = cursor.execute(
             "SELECT * FROM suites WHERE id = ? AND started < ? AND project = ? AND hardware = ?",
@@ -71,11 +71,11 @@ def _runs_like(
         ).fetchone()
         if not row or (row["job"] and identity.job and row["job"] != identity.job):
             continue
-        if _work(row["key"], decode_properties(row["properties"])) == own:
+        if _suite_identity(row["key"], decode_properties(row["properties"])) == own:
             yield row
 
 
-def _work(key: str, properties: Mapping[str, str]) -> tuple[object, ...]:
+def _suite_identity(key: str, properties: Mapping[str, str]) -> tuple[object, ...]:
     """Return a value that is equal for two runs of one suite.
 
     The digest of a program covers its path, which changes with each build in the cache. So a suite

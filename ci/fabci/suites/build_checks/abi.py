@@ -99,7 +99,10 @@ def _is_elf(path: Path) -> bool:
 
 
 def _lacks_types(context: Context, library: Path) -> bool:
-    """abidiff then compares only symbols, and 2.2 passes that even with --fail-no-debug-info."""
+    """Tell whether a library has no debug information.
+
+    abidiff then compares only symbols, and version 2.2 passes that even with --fail-no-debug-info.
+    """
     if context.dry_run:
         return False
     return "debug_info" not in (check_output("readelf", "--sections", "--wide", library) or "")

@@ -30,7 +30,7 @@ ScratchCheck = Callable[[CheckRecorder, ScratchBuild], None]
 
 @dataclass(frozen=True)
 class CheckOptions:
-    """What single checks need to know, beyond how the project is built."""
+    """The options that belong to one check each."""
 
     rpmbuild_args: Sequence[str] = ()
     against: str = ""
@@ -41,7 +41,7 @@ class CheckOptions:
 
 
 def run_checks(context: Context, checks: Sequence[str], options: CheckOptions) -> None:
-    """Run each check, whatever has become of those before it."""
+    """Run each check, even if an earlier one has failed."""
     project = context.settings.project
     if (system := context.settings.recipes[project].system) != "autotools":
         raise UsageError(f"the build checks are for autotools, and {project} is built by {system}")

@@ -33,7 +33,7 @@ class BuildFinding:
 
 
 FindingReader = Callable[[Path], Iterable[BuildFinding]]
-"""Takes the log of a command."""
+"""A function that yields the findings in the log of a command."""
 
 
 class _CannotGoOn(Exception):
@@ -149,7 +149,7 @@ class CheckRecorder:
             for file in files:
                 shutil.copyfile(file, self._recorder.logs / file.name)
 
-    def clear(self, earlier_failures: Sequence[str]) -> None:
+    def pass_fixed_findings(self, earlier_failures: Sequence[str]) -> None:
         """Pass the findings of an earlier run that are gone, as they would stay in the report.
 
         A command that failed may have stopped before it got to them, so they stay then.
@@ -181,7 +181,7 @@ def run_check(
         except _CannotGoOn as step:
             if not tally(recorder.suite.cases).bad:  # a known failure excuses only that command
                 raise FabciError(f"the check could not go on after {step} had failed") from None
-        commands.clear([case.name for case in failures if not is_suite_level(case)])
+        commands.pass_fixed_findings([case.name for case in failures if not is_suite_level(case)])
 
 
 def require_tools(purpose: str, *packages: str) -> None:

@@ -98,7 +98,10 @@ class Libraries:
         if other_side.version not in self._others:
             project = libfabric_project(self.context.settings)
             library = other_version(self.context, project, other_side.version)
-            self._others[other_side.version] = library, self._for_both(library, other_side.version)
+            self._others[other_side.version] = (
+                library,
+                self._fabtests_for_both(library, other_side.version),
+            )
         library, fabtests = self._others[other_side.version]
         if other_side.role == SERVER_SIDE:
             return Combination(own.build, fabtests, library, own.client)
@@ -118,7 +121,7 @@ class Libraries:
             build = build_fabtests(context, library.prefix)
         return Combination(build, build, library, library)
 
-    def _for_both(self, other: BuildResult, version: str) -> BuildResult:
+    def _fabtests_for_both(self, other: BuildResult, version: str) -> BuildResult:
         """Return the older fabtests that can load both libraries, or else build such fabtests.
 
         Both sides run the same programs, since the messages that fabtests exchange for their own

@@ -19,7 +19,9 @@ class Fact:
     pattern: str = ""
     """Matches in that function. Its first group, if it has one, is the value in shell words."""
     default: str = ""
+    """The value to take if there is no script, or the pattern does not match."""
     since: str = OLDEST
+    """The first version of UCX that has it."""
 
 
 def _loop(function: str, variable: str, default: str) -> Fact:
@@ -123,7 +125,12 @@ NOT_REPLACED = {
     "run_ucx_perftest_fault_tolerance": "it blocks mlx5 ports with ucx_drop_tool, which is no part "
     "of UCX",
 }
-THEIR_HELPERS = ("kill_background_processes", "parse_active_devices", "verify_active_devices")
+"""The functions that fabci knows and does not replace, each with the reason."""
+HELPERS_OF_NOT_REPLACED = (
+    "kill_background_processes",
+    "parse_active_devices",
+    "verify_active_devices",
+)
 """The functions that serve only those in NOT_REPLACED."""
 
 KNOWN_NAMES = {

@@ -45,11 +45,14 @@ class UcxScript:
         return cls(source, Version(".".join(numbers)) if numbers else version, functions)
 
     def has(self, fact: Fact) -> bool:
-        """Return whether the script of this UCX does that."""
+        """Return whether this UCX has the fact: by its script, or without one by its version."""
         return bool(self._find(fact)) if self.functions else self._is_at_least(fact.since)
 
     def words(self, fact: Fact) -> list[str]:
-        """Return a value. It is empty for a version of UCX that does not have it yet."""
+        """Return a fact's value as the script states it, or else its default.
+
+        It is empty for a version of UCX that does not have the fact yet.
+        """
         if (stated := self._stated(fact)) is not None:
             return stated
         return fact.default.split() if self._is_at_least(fact.since) else []
@@ -65,7 +68,7 @@ class UcxScript:
                 yield name, f"fabci has no replacement for {name}: {facts.NOT_REPLACED[name]}"
             elif name in facts.REPLACED:
                 yield from self._unknown_names(name, text)
-            elif name not in (facts.TOP_LEVEL, *facts.THEIR_HELPERS):
+            elif name not in (facts.TOP_LEVEL, *facts.HELPERS_OF_NOT_REPLACED):
                 yield name, f"fabci does not know the function {name}, and does not run it"
         for fact in facts.VALUES:
             is_due = self.functions.get(fact.function) and self._is_at_least(fact.since)
