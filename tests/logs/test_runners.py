@@ -208,6 +208,19 @@ def test_a_test_that_skipped_all_of_its_own_is_no_pass():
     assert "nothing passed" in problem(under_ctest("1..1\nok 1 # SKIP no device\n"))
 
 
+def test_a_test_whose_googletest_program_ran_nothing_is_no_pass():
+    log = """Test project /build
+    Start 1: unit
+1: [==========] Running 0 tests from 0 test suites.
+1: [==========] 0 tests from 0 test suites ran. (0 ms total)
+1: [  PASSED  ] 0 tests.
+1/1 Test #1: unit .............................   Passed    0.01 sec
+
+100% tests passed, 0 tests failed out of 1
+"""
+    assert verdicts(log) == [("unit", "failed")]
+
+
 def test_an_expected_failure_accounts_for_the_failures_within():
     log = under_meson(GTEST, "EXPECTEDFAIL", "Ok:  0\nExpected Fail:  1\nFail:  0")
     assert verdicts(log + GTEST_PASSING) == [("outer", "skipped"), ("Ring.wraps", "passed")]

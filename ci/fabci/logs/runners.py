@@ -1,6 +1,7 @@
 """What the readers of test runners share: a test's output, and the results that it holds."""
 
 import abc
+import re
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from fabci.model.results import Case, Outcome, Output
 
 MOST_UNNAMED = 1_000_000
 """The most cases that are made from one number in a runner's totals."""
+GOOGLETEST_RAN_NOTHING = "googletest ran no tests: its filter matches none"
+_NO_GOOGLETEST_RAN = re.compile(r"\[={10}\] 0 tests from 0 test (?:suite|case)s ran")
 
 
 class FullOutput:
@@ -79,6 +82,9 @@ class RunnerReader(abc.ABC):
             yield case
         if test and test.outcome is Outcome.PASSED and outcomes == {Outcome.SKIPPED}:
             test.outcome, test.reason = Outcome.SKIPPED, "every test that it ran was skipped"
+        is_empty = not outcomes and any(map(_NO_GOOGLETEST_RAN.search, output.blocks()))
+        if test and test.outcome is Outcome.PASSED and is_empty:
+            test.outcome, test.reason = Outcome.FAILED, GOOGLETEST_RAN_NOTHING
 
 
 def format_counts(counts: dict[str, int]) -> str:

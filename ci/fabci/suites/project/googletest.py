@@ -2,6 +2,7 @@
 
 import re
 
+from fabci.logs.runners import GOOGLETEST_RAN_NOTHING
 from fabci.model.commands import CaseVerdict
 from fabci.model.results import Outcome
 
@@ -15,7 +16,7 @@ def unless_nothing_ran(output: str, verdict: CaseVerdict) -> CaseVerdict:
     if verdict.outcome is not Outcome.PASSED or not (counts := _RAN.findall(output)):
         return verdict
     if not any(map(int, counts)):
-        return CaseVerdict(Outcome.FAILED, "googletest ran no tests: its filter matches none")
+        return CaseVerdict(Outcome.FAILED, GOOGLETEST_RAN_NOTHING)
     passed = _PASSED.findall(output)
     if passed and not any(map(int, passed)) and not FAILED_TEST.search(output):
         return CaseVerdict(Outcome.SKIPPED, "googletest skipped every test")
