@@ -70,9 +70,10 @@ def test_hosts_get_both_libraries(real, built, conda, tmp_path):
 
 @pytest.fixture
 def copy(real, built):
-    """Another prefix with only a library, which differs from the built one in its path alone."""
+    """Another prefix with only a library, which differs from the built one in one last byte."""
     (real.path / "copy/lib64").mkdir(parents=True)
-    shutil.copy(built / "lib/libfabric.so.1", real.path / "copy/lib64")
+    library = (built / "lib/libfabric.so.1").read_bytes()
+    (real.path / "copy/lib64/libfabric.so.1").write_bytes(library + b"\0")
     return real.path / "copy"
 
 
@@ -87,9 +88,10 @@ def test_a_side_that_would_load_another_library_is_an_error(real, built, copy, v
 
 @SLOW
 def test_a_failure_is_reproduced_against_its_own_version_only(real, built, copy):
-    flags = ["--prefix", built, "--against", copy, "--against", built, "--client-args=-h"]
+    second = shutil.copytree(copy, real.path / "second")
+    flags = ["--prefix", built, "--against", copy, "--against", second, "--client-args=-h"]
     real.run("run-fabtests", *flags, "--filter", "^fi_rdm$", code=1)
-    for suite, other in zip(real.suites().values(), (copy, copy, built, built), strict=True):
+    for suite, other in zip(real.suites().values(), (copy, copy, second, second), strict=True):
         words = shlex.split(suite["cases"][0]["reproduce"])
         assert [words[at + 1] for at, word in enumerate(words) if word == "--against"] == [
             str(other)

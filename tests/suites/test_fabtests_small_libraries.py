@@ -3,6 +3,7 @@
 The library and its one test are real ELF files, so the loader and ldd treat them as the real ones.
 """
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -112,3 +113,21 @@ def test_fabtests_are_built_again_only_when_the_installed_library_changes(ws, so
         assert versions(ws) == {"fabtests(gcc-reg-tcp-with-vendor)": [str(number)] * 2}
         prefixes.append(ws.suites()["build(fabtests-gcc-reg)"]["properties"]["prefix"])
     assert prefixes[0] == prefixes[1] != prefixes[2]
+
+
+def test_a_version_is_not_tested_against_itself(ws, source):
+    commit(source)
+    own = Path(ws.run("build", "--source", source).stdout.strip())
+    shutil.copytree(own / "lib", ws.path / "copy/lib")
+    for other in ("HEAD", own, "./copy"):
+        said = ws.run("run-fabtests", "--source", source, "--against", other, code=2)
+        assert "Give two versions" in said.text
+    assert not versions(ws) and len(list(ws.cache.glob("builds/libfabric-*/prefix"))) == 1
+
+
+def test_the_library_is_proved_even_in_the_prefix_of_the_programs(ws, source):
+    ws.env["TAGS"] = "--disable-new-dtags"
+    built = Path(ws.run("build", "--source", source).stdout.strip())
+    shutil.copytree(built, ws.path / "moved")
+    said = ws.run("run-fabtests", "--prefix", "moved", "--libfabric", "moved", code=1)
+    assert f"loads {built}/lib/libfabric.so.1, and not" in said.text

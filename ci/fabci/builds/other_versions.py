@@ -1,14 +1,15 @@
 """Turns the value of `--against`, a prefix or a git ref, into another version of a project."""
 
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from fabci.builds.builder import BuildResult
 from fabci.builds.delivery import build_for_hosts, prefix_for_hosts
-from fabci.builds.sources import checkout_around
+from fabci.builds.sources import checkout_around, find_source
 from fabci.config.notations import is_url
 from fabci.config.settings import Settings
 from fabci.context.context import Context
-from fabci.execution.files import short_digest
+from fabci.execution.files import sha256_of, short_digest
 from fabci.execution.git import GitRepository
 from fabci.model.errors import UsageError
 
@@ -38,6 +39,29 @@ def other_version(context: Context, project: str, version: str) -> BuildResult:
     if prefix := prefix_named_by(version):
         return prefix_for_hosts(context, prefix, is_under_test=False)
     return build_for_hosts(at_ref(context, project, version), project, known_as=version)
+
+
+def is_same_commit(context: Context, project: str, version: str, own: Mapping[str, str]) -> bool:
+    """Tell whether `version` is a ref of the source that has the properties `own`, unedited."""
+    if prefix_named_by(version) or own.get("uncommitted_changes") != "no":
+        return False
+    other = find_source(at_ref(context, project, version), project).properties
+    return "commit" in other and other["commit"] == own.get("commit")
+
+
+def refuse_same_commit(
+    context: Context, project: str, version: str, own: Mapping[str, str]
+) -> None:
+    """Raise before a ref is built whose tests would show only that a version talks to itself."""
+    if is_same_commit(context, project, version, own):
+        raise UsageError(f"--against {version} is the commit under test. Give two versions")
+
+
+def refuse_same_libraries(version: str, own: Iterable[Path], other: Iterable[Path]) -> None:
+    """Raise if the libraries of `version` are those under test, or copies of them."""
+    ours, theirs = ({sha256_of(file) for file in files} for files in (own, other))
+    if ours and ours == theirs:
+        raise UsageError(f"--against {version} has the libraries under test. Give two versions")
 
 
 def at_ref(context: Context, project: str, ref: str) -> Context:

@@ -61,7 +61,10 @@ def test_a_side_that_would_load_another_ucx_is_not_run(ws, ucx):
     assert ws.outcomes()["ucp_hello_world[all other server]"] == "error"
 
 
-def test_against_must_be_another_ucx(ucx, new):
+def test_against_must_be_another_ucx(ws, ucx, new):
+    ws.write("alias/bin/ucx_info", "#!/bin/sh\n", 0o755)
+    (ws.path / "alias/lib").symlink_to(new / "lib")
+    assert "has the libraries under test" in ucx("wire-compat", "--against", "./alias", code=2).text
     assert "--against is needed" in ucx("wire-compat", code=2).text
     assert "Give two versions" in ucx("wire-compat", "--against", new, code=2).text
     assert "has no UCX" in ucx("wire-compat", "--against", "./nothing", code=2).text

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fabci.builds.builder import build_project, label_of, locate_project
-from fabci.builds.other_versions import other_version, version_label
+from fabci.builds.other_versions import is_same_commit, other_version, version_label
 from fabci.builds.sources import find_source
 from fabci.context.context import Context
-from fabci.context.recorder import Reported
-from fabci.model.errors import MissingPart, UsageError
+from fabci.context.recorder import Reported, open_suite
+from fabci.model.errors import FabciError, MissingPart, UsageError
 from fabci.results.attempts import SOURCE_DIGEST
 from fabci.suites.build_checks.abi import ABI_TOOLS, check_abi, with_debug_information
 from fabci.suites.build_checks.compiler_warnings import check_warnings
@@ -109,6 +109,13 @@ def _run_abi(context: Context, options: CheckOptions) -> None:
     except MissingPart:  # recorded before anything is built
         run_check(context, named.text, properties, lambda _: require())
         return
+    own = find_source(context, project).properties
+    if not context.dry_run and is_same_commit(context, project, options.against, own):
+        with open_suite(context, named.text, properties):
+            raise FabciError(
+                f"the base {options.against} is the commit under test, so there is nothing to "
+                "compare. Name an earlier one, such as the last release, with --against"
+            )
     # A ref that does not exist is noticed before the first build.
     old = other_version(with_types, project, options.against)
     new = build_project(with_types, project, known_as="with -g")

@@ -13,7 +13,14 @@ from pathlib import Path
 from fabci.builds.builder import BuildResult
 from fabci.builds.delivery import prefix_for_hosts
 from fabci.builds.fabtests_only import build_fabtests, require_library
-from fabci.builds.other_versions import at_ref, other_version, prefix_named_by, version_label
+from fabci.builds.other_versions import (
+    at_ref,
+    other_version,
+    prefix_named_by,
+    refuse_same_commit,
+    refuse_same_libraries,
+    version_label,
+)
 from fabci.builds.providers import libfabric_project
 from fabci.config.instrumentation import INSTRUMENTED
 from fabci.context.context import Context
@@ -96,8 +103,7 @@ class Libraries:
         if not other_side:
             return own
         if other_side.version not in self._others:
-            project = libfabric_project(self.context.settings)
-            library = other_version(self.context, project, other_side.version)
+            library = self._other_library(other_side.version)
             self._others[other_side.version] = (
                 library,
                 self._fabtests_for_both(library, other_side.version),
@@ -120,6 +126,14 @@ class Libraries:
         else:
             build = build_fabtests(context, library.prefix)
         return Combination(build, build, library, library)
+
+    def _other_library(self, version: str) -> BuildResult:
+        own, project = self._own.server, libfabric_project(self.context.settings)
+        refuse_same_commit(self.context, project, version, own.properties)
+        other = other_version(self.context, project, version)
+        if not only_planned([own, other]):
+            refuse_same_libraries(version, _with_providers(own), _with_providers(other))
+        return other
 
     def _fabtests_for_both(self, other: BuildResult, version: str) -> BuildResult:
         """Return the older fabtests that can load both libraries, or else build such fabtests.
@@ -150,6 +164,12 @@ class Libraries:
 def only_planned(builds: Sequence[BuildResult]) -> list[Path]:
     """Return the prefixes of the builds that do not exist, because this is a dry run."""
     return [one.prefix for one in builds if one.entry and not one.entry.manifest()]
+
+
+def _with_providers(build: BuildResult) -> list[Path]:
+    """Return a build's library, and its loadable providers."""
+    library = require_library(build.prefix)
+    return [library, *library.parent.glob("libfabric/*.so")]
 
 
 def _can_load(fabtests: FabtestsInstallation, libraries: Sequence[Path]) -> bool:

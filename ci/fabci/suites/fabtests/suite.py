@@ -178,7 +178,7 @@ def _check_libraries(
     sides = {SERVER_SIDE: used.server}
     sides |= {CLIENT_SIDE: used.client} if used.client.prefix != used.server.prefix else {}
     for role, build in sides.items():
-        if used.is_mixed:
+        if used.is_mixed or options.libfabric:
             installation, library = used.installation(build), require_library(build.prefix)
             env = FabtestsTestBuilder(installation, provider, options, None).env()
             programs = installation.programs(test.name for test in tests)

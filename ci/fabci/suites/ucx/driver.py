@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fabci.builds.other_versions import refuse_same_libraries
 from fabci.config.references import compiler_label
 from fabci.config.suites import Ucx
 from fabci.context.context import Context
@@ -330,6 +331,7 @@ class UcxDriver:
         properties |= {} if suite.is_shared or shard.nworkers > 1 else {ITEM: f"ucx.{suite.name}"}
         builder = UcxTestBuilder(ucx, self.job, Path(), Path("SCRATCH"), env, other)
         if other:
+            refuse_same_libraries(suite.against, ucx.libraries, other.libraries)
             properties["against"] = other.build.properties.get("source", str(other.prefix))
         if isinstance(suite.tests, unit_tests.GtestRun):
             self._run_gtest(suite, suite.tests, builder, shard, properties)

@@ -15,7 +15,7 @@ from packaging.version import Version
 from fabci.builds.builder import BuildResult, build_at, build_deferred, read_build
 from fabci.builds.cache import BUILDS
 from fabci.builds.delivery import build_for_hosts, prefix_for_hosts
-from fabci.builds.other_versions import other_version, prefix_named_by
+from fabci.builds.other_versions import other_version, prefix_named_by, refuse_same_commit
 from fabci.builds.sources import Source, checkout_around, find_source
 from fabci.builds.under_test import use_suppressions
 from fabci.config.references import compiler_for
@@ -65,6 +65,12 @@ class UcxInstallation:
         text = header.read_text(errors="replace") if header.is_file() else ""
         numbers = re.findall(r"#define UCP_API_M(?:AJ|IN)OR +(\d+)", text)
         return Version(".".join(numbers)) if numbers else None
+
+    @property
+    def libraries(self) -> list[Path]:
+        """The installed libucp, libuct and libucs."""
+        places = ("lib*", "lib/*-linux-*")
+        return [one for place in places for one in self.prefix.glob(f"{place}/libuc[pts].so.0")]
 
     def configured(self, name: str) -> str:
         """Return a variable that configure has set, or an empty string without a build tree."""
@@ -270,7 +276,11 @@ class UcxBuilds:
 
     def other(self, wanted: UcxBuildConfig, version: str) -> UcxInstallation:
         """Return the UCX that a prefix or a git ref names. A ref is built as `wanted` says."""
-        build = other_version(configured_for(self._context, wanted), PROJECT, version)
+        context = configured_for(self._context, wanted)
+        if not prefix_named_by(version):
+            own = self._given.build if self._given else find_source(context, PROJECT)
+            refuse_same_commit(context, PROJECT, version, own.properties)
+        build = other_version(context, PROJECT, version)
         if prefix_named_by(version):
             _require_ucx(build.prefix, version)
         return _from_build(build)
