@@ -71,6 +71,32 @@ def test_a_projects_own_werror_hides_no_finding_and_cannot_be_excused_by_one(ws,
     assert {"sub/b.c:2 -Wreturn-type", "sub/both.h:2 -Wunused-variable"} <= ws.cases().keys()
 
 
+@pytest.mark.slow
+def test_neither_a_compiler_among_the_flags_nor_a_missing_column_hides_a_warning(ws, tiny):
+    edit(
+        tiny / "configure",
+        "top=",
+        "for word; do case $word in CC=*) CC=${word#*=}; esac; done\ntop=",
+    )
+    ws.write("tiny/sub/b.c", "#define TWICE 1\n#define TWICE 2\n")
+    ws.run("check-build", "--check", "warnings", "--configure-flags=CC=gcc", code=1)
+    assert sorted(bad(ws)) == ["sub/b.c:2 warning", "sub/both.h:2 -Wunused-variable"]
+
+
+@pytest.mark.slow
+def test_an_option_of_the_user_that_configure_ignores_is_a_finding(ws):
+    require("autoconf")
+    ws.write("p/configure.ac", "AC_INIT([p], [1])\nAC_ARG_ENABLE([known])\nAC_OUTPUT\n")
+    subprocess.run(["autoconf"], cwd=ws.path / "p", check=True)
+    ws.write("fabci.toml", 'project = "p"\n[recipes.p]\nsource = "p"\nflags = ["--enable-later"]\n')
+    ws.run("check-build", "--check", "configure", "--configure-flags=--enable-known")
+    checks = ("configure", "warnings", "distcheck")
+    flags = "--configure-flags=--enable-known --with-ty-po=1"
+    ws.run("new-report", "check-build", "--check", ",".join(checks), flags, code=1)
+    for check in checks:
+        assert [name for name in bad(ws, check) if " --" in name] == ["unrecognized --with-ty-po"]
+
+
 def test_a_check_that_could_find_nothing_does_not_pass(ws, tiny):
     edit(tiny / "configure", "all: a.o b.o", "all: ;")
     assert "compiled nothing" in ws.run("check-build", "--check", "warnings", code=1).stdout
@@ -228,6 +254,8 @@ def test_abi_fails_for_what_breaks_programs_and_for_nothing_else(ws):
     commit(shape)
     git(shape, "checkout", "-q", "change")
 
+    ws.run("check-build", "--check", "abi", code=1)
+    assert "is the commit under test" in ws.cases("abi")["(suite)"]["reason"]
     edit(shape / "src/private.h", "int width;", "long height; int width;")
     edit(shape / "src/shape.c", "int rotate", "int added(void) { return 1; }\nint rotate")
     ws.run("check-build", "--check", "abi")

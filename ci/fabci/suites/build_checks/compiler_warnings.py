@@ -1,12 +1,13 @@
 """The check `warnings`, and the reader of a compiler's messages that the other checks use too."""
 
+import dataclasses
 import functools
 import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from fabci.builds.steps import StepKind
+from fabci.builds.steps import BuildStep, StepKind
 from fabci.model.errors import FabciError
 from fabci.model.results import SourceLocation
 from fabci.model.text import printable
@@ -19,6 +20,8 @@ _MESSAGES = (
     # make, the linker and libtool print warnings too, but without a column or an option.
     re.compile(rf"(?P<file>[^\s:][^:]*):(?P<line>\d+):\d+: {_KIND}: (?P<text>.*)"),
     re.compile(rf"(?P<file>[^\s:][^:]*):(?P<line>\d+): {_KIND}: (?P<text>.* \[-W\S+\])"),
+    # gcc gives neither for a macro that is defined twice.
+    re.compile(rf"(?P<file>[^\s:][^:]*):(?P<line>\d+): {_KIND}: (?P<text>\S+ redefined)"),
     # Intel's classic compilers and nvcc.
     re.compile(rf"(?P<file>[^\s:(][^:(]*)\((?P<line>\d+)\): {_KIND}(?: #[\w-]+)?: (?P<text>.*)"),
     # About the command line, or about code that has no line after inlining.
@@ -38,10 +41,10 @@ def check_warnings(commands: CheckRecorder, build: ScratchBuild) -> None:
     -Werror is not added. It would stop make at the first directory that has a warning, and change
     what configure detects.
     """
-    for step in build.steps():
-        # The option comes first, so that a project can still turn single warnings off.
-        compilers = {name: step.command.env.get(name) for name in ("CC", "CXX")}
-        step = with_env(step, {name: f"{one} -Wall" for name, one in compilers.items() if one})
+    for step in map(_with_all_warnings, build.steps()):
+        if step.name == "configure":
+            commands.prepare(step, build.ignored_options, reads_a_pass=True)
+            continue
         if step.kind is not StepKind.MAKE:
             commands.prepare(step)
             continue
@@ -51,6 +54,17 @@ def check_warnings(commands: CheckRecorder, build: ScratchBuild) -> None:
         commands.require(step, read, reads_a_pass=True)
     if not build.context.dry_run and not any(build.entry.tree.rglob("*.o")):
         raise FabciError("make compiled nothing, so no warning could have been found")
+
+
+def _with_all_warnings(step: BuildStep) -> BuildStep:
+    """Make -Wall part of the compilers, so that a project can still turn single warnings off.
+
+    A compiler that is an argument, as in `configure CC=clang`, overrides the variable.
+    """
+    argv = [f"{one} -Wall" if re.match(r"(CC|CXX)=.", one) else one for one in step.command.argv]
+    step = dataclasses.replace(step, command=dataclasses.replace(step.command, argv=argv))
+    compilers = {name: step.command.env.get(name) for name in ("CC", "CXX")}
+    return with_env(step, {name: f"{one} -Wall" for name, one in compilers.items() if one})
 
 
 def compiler_messages(

@@ -39,7 +39,7 @@ _IN_DEBIAN = re.compile(r"\S+: error: .*?\b(debian/\w+) at line (\d+): (.*)")
 
 def check_configure(commands: CheckRecorder, build: ScratchBuild) -> None:
     """Only configure the source, to see that its options are accepted."""
-    commands.run(_up_to_configure(commands, build))
+    commands.run(_up_to_configure(commands, build), build.ignored_options, reads_a_pass=True)
 
 
 def check_distcheck(commands: CheckRecorder, build: ScratchBuild) -> None:
@@ -112,7 +112,8 @@ def check_deb(commands: CheckRecorder, build: ScratchBuild) -> None:
 
 def _configure(commands: CheckRecorder, build: ScratchBuild) -> Sequence[str]:
     """Configure the source, and return configure's arguments."""
-    commands.prepare(step := _up_to_configure(commands, build))
+    step = _up_to_configure(commands, build)
+    commands.prepare(step, build.ignored_options, reads_a_pass=True)
     return step.command.argv[1:]
 
 

@@ -50,11 +50,13 @@ class CheckRecorder:
         self._recorded: set[str] = set()
         self._has_failed_command = False
 
-    def prepare(self, step: BuildStep, read: FindingReader | None = None) -> None:
+    def prepare(
+        self, step: BuildStep, read: FindingReader | None = None, *, reads_a_pass: bool = False
+    ) -> None:
         """Run a command that only leads up to the check. Its pass proves nothing."""
         if self._recorder and step.name not in self._recorder.suite.build_steps:
             self._recorder.suite.build_steps.append(step.name)
-        self.require(step, read)
+        self.require(step, read, reads_a_pass=reads_a_pass)
 
     def require(
         self, step: BuildStep, read: FindingReader | None = None, *, reads_a_pass: bool = False

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import filecmp
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,10 +22,13 @@ from fabci.context.context import Context
 from fabci.execution.machine.cpus import usable_cpus
 from fabci.model.commands import Command
 from fabci.model.errors import FabciError
+from fabci.model.text import read_text
+from fabci.suites.build_checks.recording import BuildFinding
 
 READABLE_MAKE = "--print-directory --output-sync=target"
 """Flags with which a parallel make keeps each command's output together, and says where it ran."""
 _UNTRANSLATED = {"LANGUAGE": "C"}
+_UNRECOGNIZED = re.compile(r"^configure: WARNING: unrecognized options: (.*)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,17 @@ class ScratchBuild:
         ccache = self.context.settings.build.ccache
         usual = self.configuration.environment(self.entry, self.jobs, ccache=ccache)
         return BuildStep(name, Command(argv, {**usual, **_UNTRANSLATED, **env}, cwd))
+
+    def ignored_options(self, log: Path) -> Iterator[BuildFinding]:
+        """Yield the user's options that configure does not have. It only warns of them.
+
+        The recipe's own do not count, since one recipe serves many versions of a project.
+        """
+        given = {flag.partition("=")[0] for flag in self.configuration.flags}
+        for found in _UNRECOGNIZED.finditer(read_text(log)):
+            for option in (one for one in found[1].split(", ") if one in given):
+                message = "configure has no such option, so what it asks for was not checked"
+                yield BuildFinding(f"unrecognized {option}", message, None, found[0])
 
     def source_file(self, path: Path) -> str | None:
         """Return the name in the source of a file that is, or is a copy of, one of its files.
