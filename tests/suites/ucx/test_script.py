@@ -16,6 +16,7 @@ from fabci.suites.ucx.installation import UcxInstallation
 from fabci.suites.ucx.job import UcxJob
 from fabci.suites.ucx.script import JENKINS, UcxScript
 from tests.lab.hardware import cluster_node, write_all
+from tests.lab.projects import commit
 from tests.suites.ucx.test_commands import env, planned, words
 
 SCRIPT = r"""
@@ -139,6 +140,25 @@ def test_what_is_not_understood_is_named(tmp_path):
         "run_ucx_perftest_fault_tolerance",
         "run_uct_hello[-i -b -z]",
     ]
+
+
+def test_a_task_from_another_file_and_a_newer_ucx_without_its_script_are_named(tmp_path):
+    tasks = "".join(
+        f"do_distributed_task 0 4 {name}\n" for name in ("test_init_mt", "test_sourced")
+    )
+    source = tree(tmp_path, f"run_tests() {{\n{tasks}}}\n")
+    assert list(dict(UcxScript.read(source).gaps())) == ["run_tests[test_sourced]"]
+    (source / JENKINS).unlink()  # as in a release's tarball
+    assert list(dict(UcxScript.read(source).gaps())) == [JENKINS]
+    assert not list(UcxScript(version=Version(facts.NEWEST)).gaps())
+
+
+@pytest.mark.slow
+def test_wire_compat_refuses_the_commit_under_test_before_it_builds(ws):
+    source = tree(ws.tmp / "ucx")
+    commit(source)
+    said = ws.run("ucx.wire-compat", "--source", source, "--against", "HEAD", code=2).text
+    assert "is the commit under test" in said and not list(ws.cache.glob("builds/*"))
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ source, from the version `since` on.
 
 from dataclasses import dataclass
 
-OLDEST = "1.13"
+OLDEST, NEWEST = "1.13", "1.23"
 TOP_LEVEL = ""
 """Stands for the text outside all functions, in buildlib/tools/common.sh."""
 

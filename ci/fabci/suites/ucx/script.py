@@ -17,6 +17,7 @@ _FUNCTION = re.compile(
     r"^(?:function +(\w+)(?: *\(\))?|(\w+) *\(\))\s*\{(?:([^\n]*)\}[ \t]*$|(.*?)^\})",
     re.MULTILINE | re.DOTALL,
 )
+_TASK = re.compile(r"\bdo_distributed_task +\d+ +\d+ +([\w./-]+)")
 _EXPORT = re.compile(r'^\s*export (UCX_\w+)="?([^"$\s]+)"?$', re.MULTILINE)
 
 
@@ -63,6 +64,14 @@ class UcxScript:
 
     def gaps(self) -> Iterator[tuple[str, str]]:
         """Yield a name and a reason for each thing that the scripts do and fabci does not."""
+        if not self.functions and self.version and self.version > Version(facts.NEWEST):
+            yield (
+                JENKINS,
+                (
+                    f"UCX {self.version} came without {JENKINS}, so fabci runs the tests of "
+                    f"{facts.NEWEST} and cannot tell what is new"
+                ),
+            )
         for name, text in self.functions.items():
             if name in facts.NOT_REPLACED:
                 yield name, f"fabci has no replacement for {name}: {facts.NOT_REPLACED[name]}"
@@ -81,6 +90,11 @@ class UcxScript:
         for fact in facts.VALUES:  # fabci runs whatever these hold
             if fact.function == function:
                 text = re.sub(fact.pattern, "", text, count=1, flags=re.MULTILINE)
+        for name in sorted(set(_TASK.findall(text)) - {*self.functions, *facts.REPLACED}):
+            yield (
+                f"{function}[{name}]",
+                f"{function} runs {name} of another file, and fabci does not",
+            )
         for kind, (pattern, known) in facts.KNOWN_NAMES.items():
             for name in sorted(set(re.findall(pattern, text)) - set(known.split())):
                 yield f"{function}[{name}]", f"{function} runs {kind} {name}, and fabci does not"
