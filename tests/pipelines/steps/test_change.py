@@ -62,6 +62,12 @@ def test_a_provider_is_skipped_only_for_those_who_neither_test_nor_build_it(step
     assert 'Did you mean "efa"' in step("skip", "--provider", "eaf", cwd=repo, code=2).stderr
 
 
+def test_a_removed_manual_page_can_break_the_build_unless_the_user_says_otherwise(step, change):
+    repo = change({"man/a.md": None})
+    assert step("skip", cwd=repo).lines == ["run"]
+    assert step("skip", "--paths", "man", cwd=repo).lines == ["skip"]
+
+
 def test_paths_can_be_chosen(step, change):
     repo = change({"notes.txt": "", **MANUAL})
     assert step("skip", cwd=repo).lines == ["run"]

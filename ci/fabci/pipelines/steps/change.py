@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -71,12 +71,14 @@ def examine_change(context: Context) -> Change:
     """Classify the change. If git gives no diff, warn, and treat it as an ordinary change."""
     target, package = target_branch(context.settings.change), package_of(context)
     try:
-        paths = find_diff(context).paths()
+        diff = find_diff(context)
+        paths = diff.paths()
     except InfrastructureError as problem:
         context.console.warn(f"cannot tell what changed, so it is run and is no release: {problem}")
         return Change("", False, package.version, target)
     rules = PathRules.of(context.settings.change, package.name, _unused_providers(context.settings))
-    skip = "" if context.settings.middleware.weekly else rules.reason_to_skip(paths)
+    removed = {path for path in paths if not os.path.lexists(diff.checkout.path / path)}
+    skip = "" if context.settings.middleware.weekly else rules.reason_to_skip(paths, removed)
     return Change(skip, rules.is_release(paths), package.version, target)
 
 
@@ -245,6 +247,8 @@ class PathRules:
     release: Sequence[str]
     unused_providers: Sequence[str] = ()
     """The providers of libfabric whose own files need no tests either."""
+    skips_removals: bool = True
+    """False for libfabric's documents, since its Makefile.am and spec file name many of them."""
 
     @classmethod
     def of(
@@ -257,14 +261,16 @@ class PathRules:
             skip if rules.skip is None else rules.skip,
             release if rules.release is None else rules.release,
             unused_providers if is_libfabric else (),
+            skips_removals=rules.skip is not None,
         )
 
-    def reason_to_skip(self, paths: Sequence[str]) -> str:
+    def reason_to_skip(self, paths: Sequence[str], removed: Collection[str] = ()) -> str:
         """Return why these paths need no tests, or an empty string if any of them does."""
         if not paths:
             return "nothing has changed"
         skipped, shared = _any_of(self.skip), _any_of(_IN_EVERY_BUILD)
-        rest = [path for path in paths if not skipped.fullmatch(path)]
+        needed = () if self.skips_removals else removed
+        rest = [path for path in paths if path in needed or not skipped.fullmatch(path)]
         reasons = [f"is within {', '.join(self.skip)}"] if len(rest) < len(paths) else []
         for name in self.unused_providers:
             own = _any_of([glob.format(name) for glob in _OF_ONE_PROVIDER])
