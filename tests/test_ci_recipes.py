@@ -11,7 +11,7 @@ from fabci.pipelines.planning import plan
 from tests.lab.checkers import from_conda_forge, schema_checker
 from tests.lab.ci_servers import RECIPES, Azure, GitHub, GitLab, Jenkins, Nightly, adopt, recipe
 from tests.lab.packaged import edit, packaged_library
-from tests.lab.projects import stand_in_libfabric
+from tests.lab.projects import stand_in_fabtests, stand_in_libfabric
 from tests.lab.workspace import eventually, require
 
 MATRIX = """
@@ -213,6 +213,32 @@ def test_the_nightly_recipe_passes_or_fails_with_the_tree_that_it_has_checked_ou
     assert server.build() == {"distcheck": "failed"}
     assert "::error file=src/shape.c,line=2," in server.logs["distcheck"]
     assert "private.h" in (server.artifacts["results-ucx-distcheck"] / "junit.xml").read_text()
+
+
+@pytest.mark.slow
+def test_the_nightly_recipe_fails_for_what_fabci_does_not_understand(ws):
+    steps = recipe("upstream.yml")["jobs"]["upstream"]["steps"]
+    (script,) = (step["run"] for step in steps if "understand" in step.get("name", ""))
+
+    def complaint(*task, **options):
+        ws.run("new-report", *task, "--allow-empty", **options)
+        done = subprocess.run(["bash", "-ec", script], cwd=ws.path, capture_output=True, text=True)
+        assert bool(done.returncode) == bool(done.stderr)
+        return done.stderr
+
+    prefix = stand_in_fabtests(ws, unit={"fi_script": "true"})
+    assert not complaint("run-fabtests", "--prefix", prefix)
+    with (prefix / "bin/runfabtests.sh").open("a") as runner:
+        runner.write("\nnovelties=(a b)\n")
+    assert "has novelties=" in complaint("run-fabtests", "--prefix", prefix)
+
+    ws.write("ucx/bin/ucx_info", "#!/bin/sh\n", 0o755)
+    ws.write("tree/Makefile", f"abs_top_srcdir = {ws.path}\n")
+    task = ["ucx.run-tests", "--prefix", "ucx", "--tree", "tree", "--no-valgrind"]
+    for function, is_new in (("run_ucx_perftest_fault_tolerance", False), ("test_new", True)):
+        ws.write("contrib/test_jenkins.sh", f"{function}() {{\n:\n}}\n")
+        said = complaint(*task, env={"VALGRIND_CHECK": "yes"})
+        assert function in said if is_new else not said
 
 
 def test_cleanup_does_not_wait_for_success():

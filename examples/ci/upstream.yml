@@ -57,6 +57,21 @@ jobs:
       - name: Run
         timeout-minutes: 340
         run: FABCI_PROJECT=$PROJECT exec fabci run-pipeline --use "$PROJECT" --job "$JOB"
+      # fabci only warns of these, and nobody reads the log of a run that has passed.
+      - name: Fail for what fabci does not understand
+        run: |
+          python3 - <<'END'
+          import sys
+          from xml.etree import ElementTree
+
+          found = set()
+          for suite in ElementTree.parse("fabci-out/junit.xml").iter("testsuite"):
+              found |= {one.get("value") for one in suite.findall("*/*[@name='not_understood']")}
+              if "ucx.not-replaced" in suite.get("name"):
+                  found |= {one.get("message") for one in suite.iter("skipped")}
+          new = [text for text in found if not text.startswith("fabci has no replacement for")]
+          sys.exit("\n".join(sorted(new)) or None)
+          END
       - name: Clean up
         if: always()
         run: fabci cleanup
