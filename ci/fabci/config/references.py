@@ -92,9 +92,7 @@ def _project_tests(settings: Settings) -> Iterator[_Check]:
 def _matrix(settings: Settings, files_project: str) -> Iterator[_Check]:
     matrix, recipes = settings.matrix, settings.recipes
     projects = [name for name in (files_project, settings.project) if name in recipes]
-    # UCX's cells have `ucx_modes`, and there `modes` is still for libfabric's.
-    of_cells = ["libfabric" if name == "ucx" else name for name in projects]
-    cell_modes = {mode: None for name in of_cells for mode in modes_of(recipes[name])}
+    # libfabric's modes are always valid here. A cell refuses a mode that its recipe lacks.
     modes = {mode: None for name in (*projects, "libfabric") for mode in modes_of(recipes[name])}
     needs = {need for name in projects for need in replace(settings, project=name).all_needs()}
     for name, versions in matrix.against.items():
@@ -114,8 +112,6 @@ def _matrix(settings: Settings, files_project: str) -> Iterator[_Check]:
         ("accepted_diagnostics",): settings.accepted_diagnostics,
         ("limits",): settings.limits,
     }
-    for mode in matrix.modes:  # "reg" stands for a recipe's first mode
-        yield ("matrix", "modes"), partial(_one_of, "mode", mode, cell_modes | {"reg": None})
     for key, entries in rules.items():
         for index, rule in enumerate(entries):
             for name in getattr(rule, "against", ()):

@@ -38,6 +38,13 @@ def test_the_projects_modes_are_the_default_and_suit_limits(load):
     assert load(f'{limit}[matrix]\nmodes = "fast,asan"', ("project", "libfabric")).limits
 
 
+def test_libfabrics_modes_in_the_matrix_stop_only_the_cells_that_have_them(load):
+    matrix = '[matrix]\nmodes = "fast,dbg"'
+    assert load(matrix, ("mode", "fast")).matrix.modes == ["fast", "dbg"]
+    with pytest.raises(UsageError, match='unknown mode "dbg"'):
+        load(matrix, ("mode", "dbg"))
+
+
 def test_versions_are_an_axis(load):
     settings = load(f"""{NEEDS}[matrix]
         compilers = "gcc"
@@ -56,7 +63,7 @@ def test_versions_are_an_axis(load):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('[matrix]\nmodes = "dbg"', 'unknown mode "dbg"'),
+        ('[matrix]\nmodes = "fsat"', 'unknown mode "fsat"'),
         ('[matrix]\nagainst.ucx = ["v1"]', 'does not need "ucx"'),
         (f'{NEEDS}[matrix]\nagainst.libfabric = ["/a/x", "/b/x"]', "two different cells"),
         (f"{NEEDS}[matrix]\nagainst.libfabric = []", "matrix.against"),
