@@ -21,6 +21,10 @@ _BUILD_FILE = re.compile(
     r"|(^|/)meson(\.build|\.options|_options\.txt)$|\.wrap$"
 )
 _NEVER_BUILT_FROM = re.compile(r"\.(md|rst|[1-9])$|^\.git")
+_LOOKS_FOR = r"(?:\b(?:wildcard|EXISTS|AC_CHECK_FILES?|s?include|cat)\b|(?:test|\[|!) +-[efrsx] )"
+"""How a build file asks for a file that need not exist. A failed look leaves no access time."""
+_FIRST_PREREQUISITE = 1024
+"""A dependency file names the file that was compiled within this many bytes."""
 
 
 class ColdBuildNeeded(Exception):
@@ -39,6 +43,11 @@ class Reads(msgspec.Struct):
 def is_code(name: str) -> bool:
     """Tell whether a file is one that a compiler reads."""
     return bool(_COMPILED.search(name) or _INCLUDED.search(name))
+
+
+def is_compiled(name: str) -> bool:
+    """Tell whether a file is one that a compiler is given, and no header."""
+    return bool(_COMPILED.search(name))
 
 
 def is_dependency_file(name: str) -> bool:
@@ -102,10 +111,10 @@ def expected_work(
         if is_read and name not in after:
             raise ColdBuildNeeded(f"{name} {verb}, and make reads it")
     read = [name for name in changed if name in reads.make or name in reads.deferred]
-    listing = _files_that_list(read, dependency_files)
+    listing = files_that_list(read, dependency_files)
     unlisted = [name for name in read if not listing[name]]
     for name in unlisted:
-        if not _COMPILED.search(name):
+        if not is_compiled(name):
             raise ColdBuildNeeded(f"{name} changed, and no compiler has listed what depends on it")
     return ExpectedWork(
         {file: name for name in read for file in listing[name]},
@@ -113,16 +122,39 @@ def expected_work(
     )
 
 
-def _files_that_list(
-    sources: Collection[str], dependency_files: Mapping[str, Path]
+def check_not_looked_for(root: Path, names: Collection[str], reads: Reads) -> None:
+    """Raise ColdBuildNeeded if a build file asks whether one of these files exists."""
+    if not names:
+        return
+    by_base_name = {Path(name).name: name for name in names}
+    words = "|".join(map(re.escape, by_base_name))
+    asking = re.compile(rf"{_LOOKS_FOR}[^\n;|&]*?(?<![\w.-])({words})(?![\w.-])")
+    for file in filter(_BUILD_FILE.search, sorted(reads.configure | reads.make)):
+        with contextlib.suppress(FileNotFoundError):
+            if found := asking.search(os.fsdecode((root / file).read_bytes())):
+                name = by_base_name[found[1]]
+                raise ColdBuildNeeded(f"{name} was added or deleted, and {file} looks for it")
+
+
+def compiled_unlisted(names: Iterable[str], dependency_files: Mapping[str, Path]) -> list[str]:
+    """Return the files among `names` that a compiler takes, and that have no dependency file."""
+    compiled = list(filter(is_compiled, names))
+    listing = files_that_list(compiled, dependency_files, _FIRST_PREREQUISITE)
+    return [name for name in compiled if not listing[name]]
+
+
+def files_that_list(
+    sources: Collection[str], dependency_files: Mapping[str, Path], size: int = -1
 ) -> dict[str, list[str]]:
-    """Return, for each of `sources`, the dependency files that list it."""
+    """Return, for each of `sources`, the dependency files that list it within `size` bytes."""
     listing: dict[str, list[str]] = {name: [] for name in sources}
     by_base_name: dict[str, list[str]] = {}
     for name in sources:
         by_base_name.setdefault(Path(name).name, []).append(name)
     for file, path in dependency_files.items() if sources else ():
-        for word in set(os.fsdecode(path.read_bytes()).split()):
+        with path.open("rb") as opened:
+            words = set(os.fsdecode(opened.read(size)).split())
+        for word in words:
             for name in by_base_name.get(word.rpartition("/")[2], ()):
                 # The path is relative to the compiler's directory, which the file does not give.
                 tail = re.sub(r"^(\.\./)*", "/", os.path.normpath(word))

@@ -1,7 +1,7 @@
 """The source files of a directory: which they are, their digest, and a copy of them."""
 
 # For thousands of files, pathlib would take longer than hashing them.
-# ruff: noqa: PTH112, PTH113, PTH114, PTH115, PTH116, PTH118
+# ruff: noqa: PTH112, PTH113, PTH114, PTH115, PTH116, PTH118, PTH119
 
 import hashlib
 import os
@@ -23,6 +23,8 @@ _NOT_SOURCE_IF_IT_HOLDS = (INTERNAL_DIR, CACHE_TAG, "pyvenv.cfg", "CMakeCache.tx
 _CONFIGURE_OUTPUT = {"config.status", "config.log", "libtool", "stamp-h1", ".dirstamp"}
 _OBJECTS = {".o", ".lo", ".la", ".a", ".so"}
 _LINK = "link "
+_EMACS_LOCK = ".#"
+"""Starts the name of a link that exists while a file has unsaved edits."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ def source_files(root: Path, ours: Sequence[Path] = ()) -> list[str]:
         # A link to a directory elsewhere brings that directory's files, which can change too.
         if os.path.isdir(path) and _points_outside(name, path) and not _loops(Path(path)):
             pending += _files(Path(path), skipped, configured=False)
-        else:
+        elif not (os.path.basename(name).startswith(_EMACS_LOCK) and os.path.islink(path)):
             files.append(name)
     return sorted(files, key=lambda name: name.split("/"))
 

@@ -6,24 +6,27 @@ one.
 """
 
 import contextlib
-import filecmp
 import hashlib
 import itertools
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
 
 from fabci.builds import snapshot
-from fabci.builds.cache import WARM_STATE, WARM_TREES, Cache, CacheEntry
+from fabci.builds.cache import BUILDS, WARM_STATE, WARM_TREES, Cache, CacheEntry
 from fabci.builds.changes import (
     ColdBuildNeeded,
     Reads,
     assumed_reads,
+    check_not_looked_for,
+    compiled_unlisted,
     expected_work,
+    files_that_list,
     is_code,
+    is_compiled,
     is_dependency_file,
     records_reads,
     take_reads,
@@ -32,6 +35,7 @@ from fabci.builds.dev_packages import packages_have_changed
 from fabci.builds.relocation import NotRelocatable, Relocation
 from fabci.builds.sources import Source
 from fabci.builds.steps import NO_OP_MAKEFILE, BuildConfiguration, BuildStep, StepKind
+from fabci.builds.undeclared import included_by_any, is_plain_archive, not_linked_again
 from fabci.context.context import Context
 from fabci.execution.files import list_tree, remove_tree, replace_atomically
 from fabci.execution.short_commands import check_output
@@ -93,6 +97,11 @@ class WarmTree:
         self._last_prefix = place.path / "last-prefix"
         self._state = _State(_VERSION, str(place.path), {}, False)
         self._to_be_read: set[str] = set()
+        self._read_by_make: set[str] = set()
+        self._not_read_before: set[str] = set()
+        """The changed files that make had not read in any earlier build."""
+        self._is_all_declared = True
+        """True for the usual edit, of C files that Automake tracks. That saves a slow search."""
         self._began = 0
         """The file system's time at the start, in ns. It is later than that of any older file."""
         self.is_cold = True
@@ -135,11 +144,13 @@ class WarmTree:
                     raise ColdBuildNeeded(f"{name} was added, and the build has made one already")
                 if any(snapshot.is_link(one.get(name, "")) for one in (before, after)):
                     raise ColdBuildNeeded(f"the link {name} changed")
+                if name in before and snapshot.digests(root, [name])[name] != before[name]:
+                    raise ColdBuildNeeded(f"{name} changed, and the build writes to it")
             # After a failed build, make starts again from the files that it had to act on.
             state.pending = sorted(changed | {name for name in state.pending if name in after})
-            expected = expected_work(
-                before, after, state.pending, state.reads, self._dependency_files()
-            )
+            dependency_files = self._dependency_files(held := list_tree(self.place.path))
+            expected = expected_work(before, after, state.pending, state.reads, dependency_files)
+            check_not_looked_for(root, before.keys() ^ after.keys(), state.reads)
             for name in state.pending:
                 (root / name).unlink(missing_ok=True)
             _remove_emptied_directories(root, changed - after.keys())
@@ -150,6 +161,13 @@ class WarmTree:
             if file not in state.deferred:
                 state.outdated[file] = cause
         self._to_be_read = set(expected.sources)
+        self._not_read_before = (set(state.pending) & after.keys()) - state.reads.make
+        self._is_all_declared = not (
+            self._configuration.recipe.system == "make"
+            or self._to_be_read
+            or not all(map(is_compiled, state.pending))
+            or any(map(is_plain_archive, held))
+        )
         self._take_reads()
 
     def steps(self, steps: Iterator[BuildStep]) -> Iterator[BuildStep]:
@@ -296,10 +314,10 @@ class WarmTree:
         yield snapshot.SourceFiles(incoming, snapshot.digests(incoming))
         remove_tree(incoming)
 
-    def _dependency_files(self) -> dict[str, Path]:
+    def _dependency_files(self, files: Mapping[str, os.stat_result]) -> dict[str, Path]:
         return {
             name: self.place.path / name
-            for name, status in list_tree(self.place.path).items()
+            for name, status in files.items()
             if is_dependency_file(name)
             and stat.S_ISREG(status.st_mode)
             and name.startswith(("build/", "source/"))
@@ -312,7 +330,7 @@ class WarmTree:
 
     def _reads_of_make(self) -> set[str]:
         read = self._take_reads()
-        self._to_be_read -= read
+        self._read_by_make |= read
         return read if self._state.has_access_times else assumed_reads(self._state.sources)
 
     def _note_reads(self, kind: StepKind) -> None:
@@ -363,7 +381,10 @@ class WarmTree:
                 os.link(last, path, follow_symlinks=False)
 
     def _restore_times(self) -> None:
-        """Give a file that was installed unchanged its old time, so that make sees no change."""
+        """Give an installed file its old time if it is unchanged, and else another.
+
+        make and the sharing of files go by that time, which `install -p` and CMake set themselves.
+        """
         last = list_tree(self._last_prefix)
         for name, status in list_tree(self.place.prefix).items():
             path, old = f"{self.place.prefix}/{name}", last.get(name)
@@ -371,13 +392,18 @@ class WarmTree:
                 old
                 and stat.S_ISREG(status.st_mode)
                 and (old.st_mode, old.st_size) == (status.st_mode, status.st_size)
-                and old.st_mtime_ns != status.st_mtime_ns
-                and filecmp.cmp(path, self._last_prefix / name, shallow=False)
+                and old.st_ino != status.st_ino
             ):
-                os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
+                if _is_same(Path(path), self._last_prefix / name):
+                    os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
+                elif old.st_mtime_ns == status.st_mtime_ns:
+                    os.utime(path)
 
     def _check_work_of_make(self) -> None:
-        missed = [*self._to_be_read]
+        if self.is_cold:
+            return
+        missed = [*(self._to_be_read - self._read_by_make)]
+        missed += () if self._is_all_declared else self._missed_undeclared()
         for name, cause in self._state.outdated.items():
             file = self.place.path / name
             if not file.exists() or file.stat().st_mtime_ns < self._began:
@@ -386,6 +412,56 @@ class WarmTree:
             raise ColdBuildNeeded(f"make did not remake all that depends on {min(missed)}")
         if lost := list_tree(self._last_prefix).keys() - list_tree(self.place.prefix).keys():
             raise ColdBuildNeeded(f"{min(lost)} is no longer installed")
+
+    def _missed_undeclared(self) -> Iterator[str]:
+        """Yield the changed files and products that something outdated still depends on."""
+        state, system = self._state, self._configuration.recipe.system
+        files = list_tree(self.place.path)
+        dependency_files = self._dependency_files(files)
+        # A file that make has only now begun to read is judged like those that it read before.
+        newly_read = self._not_read_before & state.reads.make
+        expected_work(state.sources, state.sources, newly_read, state.reads, dependency_files)
+        if system not in ("make", "autotools"):  # the others know all dependencies themselves
+            return
+        tree = self._configuration.tree(self.place)
+        products = {
+            name.partition("/")[2]: status
+            for name, status in files.items()
+            if name.startswith(f"{tree.name}/")
+            and stat.S_ISREG(status.st_mode)
+            and name.removeprefix("source/") not in state.sources
+            and name not in state.deferred
+        }
+        yield from not_linked_again(tree, products, self._began)
+        generated = self._generated_code(products) if system == "make" else []
+        for name, listing in files_that_list(generated, dependency_files).items():
+            if any(files[file].st_mtime_ns < self._began for file in listing):
+                yield name
+        # Without access times, the files of a provider that is off would count as compiled.
+        if state.has_access_times or system == "make":
+            idle = compiled_unlisted(state.reads.make - self._read_by_make, dependency_files)
+            changed = [*generated, *state.reads.make.intersection(state.pending)]
+            yield from included_by_any(
+                self.place.source, idle, changed, [*state.sources, *generated]
+            )
+
+    def _generated_code(self, products: Mapping[str, os.stat_result]) -> list[str]:
+        """Return the files of code that a plain Makefile has written with new content."""
+        previous = self.place.path.parents[1] / BUILDS / self._state.entry / "source"
+        return [
+            name
+            for name, status in products.items()
+            if status.st_mtime_ns >= self._began
+            and is_code(name)
+            and not _is_same(self.place.source / name, previous / name)
+        ]
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    """Compare contents. filecmp remembers its answers by size and time, which may stay the same."""
+    with contextlib.suppress(FileNotFoundError):
+        return one.read_bytes() == other.read_bytes()
+    return False
 
 
 def _remove_emptied_directories(root: Path, deleted: set[str]) -> None:
