@@ -86,6 +86,12 @@ def test_a_plain_prefix_never_passes_in_an_instrumented_mode(ws, mode):
 
 
 @SLOW
+def test_a_plain_program_in_an_instrumented_mode_is_called_plain(ws):
+    done = ws.run("run-loopback-app", "--command", "true", env={"FABCI_MODE": "asan"})
+    assert "names no program or build that has AddressSanitizer" in done.text
+
+
+@SLOW
 def test_make_check_looks_for_leaks_although_the_build_does_not(ws):
     makefile = planted_project(ws) / "Makefile"
     run = "LD_LIBRARY_PATH=lib ./demo"

@@ -78,6 +78,11 @@ def note_commands(context: Context, commands: Iterable[Command]) -> None:
             build = _build_at(context, entry.prefix)
             context.hosts.provide(build.prefix)
             note_build(context, build)
+    if settings.mode in INSTRUMENTED and settings.mode not in state.modes:
+        context.console.warn(
+            f"the mode is {settings.mode}, but the command names no program or build that has "
+            f"{INSTRUMENTED[settings.mode].tool}. It runs as a plain test"
+        )
 
 
 def use_suppressions(context: Context, source: Path) -> None:
