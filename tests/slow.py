@@ -205,7 +205,7 @@ SLOW = {
     ),
     "suites/test_diagnostics.py": (
         "test_a_known_failure_in_a_batch_hides_nothing_beside_it",
-        "test_a_leak_is_no_known_failure_and_its_exit_code_is_not_accepted_with_it",
+        "test_a_leak_is_no_known_failure_and_an_accepted_one_must_not_set_the_exit_code",
         "test_valgrind_without_an_error_exit_code",
     ),
     "suites/test_fabtests_real.py": (

@@ -43,7 +43,9 @@ class Miniature(History):
         unit = {"fi_probe": _ROLL, "fi_twin": _ROLL, "fi_plain": "true"}
         stand_in_fabtests(ws, "libfabric", unit=unit)
         ws.write("libfabric/bin/behaviour", "true\n")
-        ws.env["TALLY"] = str(tally := ws.path / "tally")
+        # Each build runs make, but only a cold one runs configure.
+        tally, configure = ws.path / "tally", path / "configure"
+        configure.write_text(configure.read_text().replace("; true", f"; echo made >> {tally}"))
         ws.write("fabci.toml", 'source = "libfabric"\n[fabtests]\nsuite = ["unit"]\n')
         super().__init__(path)
         self._tally, self._serial = tally, 0

@@ -19,7 +19,7 @@ NAMES = ".case .name"
 def test_a_flaky_case_stands_out_and_shows_every_attempt(show):
     page = show([retried(flaky())])
     assert page.texts("#verdict") == ["Passed"] and "1 flaky" in page.find("#totals").text
-    assert page.texts(".cell.flaky > *") == ["3 passed", "1 flaky"]
+    assert page.texts(".cell.flaky > *") == ["3 tests passed", "1 flaky"]
     assert page.texts(NAMES) == ["fi_poll", "fi_rdm", "fi_msg"]
     page.choose("#outcome", "Known failure that passed")
     assert page.texts(".name, .badge") == ["fi_poll", "listed as a known failure"]
@@ -38,7 +38,7 @@ def test_a_flaky_case_stands_out_and_shows_every_attempt(show):
 
 def test_a_flaky_case_that_fails_the_run_is_red(show):
     page = show([retried(flaky(Outcome.FAILED))])
-    assert page.texts(".cell.failed > *") == ["1 failed", "2 passed, 1 flaky"]
+    assert page.texts(".cell.failed > *") == ["1 test failed", "2 passed, 1 flaky"]
     assert page.texts(".case.failed .badge")[0] == "flaky"
     assert page.texts(".attempt .signed")[-1] == "Attempt 3: Passed"
 

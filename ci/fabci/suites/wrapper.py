@@ -196,6 +196,7 @@ class Wrapper:
             linger=test.linger and test.linger * _SLOWDOWN,
             failure_grace=test.failure_grace * (1 if self.debugged else _SLOWDOWN),
             measure=None,
+            metrics=(),
         )
 
     def _later(self, ready: Ready, test: Test) -> Ready:
