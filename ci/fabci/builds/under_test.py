@@ -39,7 +39,9 @@ def note_build(context: Context, build: BuildResult, *, is_given: bool = False) 
         return
     mode = build.properties.get("mode")
     if not mode and (files := _main_files(context, build)):
-        mode = next((one for one in _SANITIZED if all(_has(f, one) for f in files)), None)
+        mode = next(
+            (one for one in _SANITIZED if all(is_instrumented(f, one) for f in files)), None
+        )
     if wanted and wanted != mode:
         raise UsageError(_mismatch(context, build, wanted))
     if mode not in INSTRUMENTED:
@@ -70,7 +72,9 @@ def note_commands(context: Context, commands: Iterable[Command]) -> None:
         words = " ".join(filter(None, [*map(str, programs), *command.argv, *command.env.values()]))
         entries |= dict.fromkeys(in_cache.findall(words))
         elsewhere = [program for program in programs if not in_cache.match(str(program))]
-        state.modes.update(m for m in _SANITIZED for program in elsewhere if _has(program, m))
+        state.modes.update(
+            m for m in _SANITIZED for program in elsewhere if is_instrumented(program, m)
+        )
         if settings.mode in _SANITIZED and not all(map(_is_elf, programs)):
             state.modes.add(settings.mode)  # what a script starts cannot be seen
     for entry in map(CacheEntry, map(Path, entries)):
@@ -133,7 +137,7 @@ def _mismatch(context: Context, build: BuildResult, wanted: str) -> str:
     elif INSTRUMENTED[wanted].counts:
         cause = "is not a build in fabci's cache, which has the notes that gcov needs"
     else:
-        plain = [file for file in _main_files(context, build) if not _has(file, wanted)]
+        plain = [file for file in _main_files(context, build) if not is_instrumented(file, wanted)]
         cause = f"has no {tool}" + (f" in {plain[0].relative_to(build.prefix)}" if plain else "")
     return (
         f"the mode is {wanted}, but the prefix {prefix} {cause}. Leave out the prefix or the mode"
@@ -152,10 +156,10 @@ def _main_files(context: Context, build: BuildResult) -> list[Path]:
 def _instrumented_files(context: Context, build: BuildResult, mode: str) -> list[Path]:
     """Return files that show the instrumentation. Raise if the build has ignored its flags."""
     if files := _main_files(context, build):
-        plain = [file for file in files if not _has(file, mode)]
+        plain = [file for file in files if not is_instrumented(file, mode)]
     else:  # other files may be copies that the build has not compiled
         installed = sorted(filter(_is_elf, build.prefix.rglob("*")))
-        files = [file for file in installed if _has(file, mode)]
+        files = [file for file in installed if is_instrumented(file, mode)]
         plain = [] if files else installed
     if plain:
         raise FabciError(
@@ -172,7 +176,7 @@ def _is_elf(path: Path) -> bool:
         return file.read(4) == b"\x7fELF"
 
 
-def _has(path: Path, mode: str) -> bool:
+def is_instrumented(path: Path, mode: str) -> bool:
     """Tell whether a program or a library was built with the instrumentation of a mode."""
     tool = INSTRUMENTED[mode]
     if not _is_elf(path):

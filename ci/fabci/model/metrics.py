@@ -53,7 +53,10 @@ def metrics_of(suite: Sequence[str], test: Sequence[str] = ()) -> list[Metric]:
 
 
 def read_metrics(metrics: Sequence[Metric], log: Path) -> list[Measurement]:
-    """Return the figures in a log. A last match that is no number cancels the earlier ones."""
+    """Return the figures in a log. A last match that is no number cancels the earlier ones.
+
+    If that happens at one message size, the metric has no figure at any, and so is missing.
+    """
     last: dict[tuple[Metric, str | None], str | None] = {}
     with log.open(encoding="utf-8", errors="replace") as lines:
         for line in map(printable, lines):
@@ -62,8 +65,10 @@ def read_metrics(metrics: Sequence[Metric], log: Path) -> list[Measurement]:
                     named = match.re.groupindex
                     group = named.get("value") or (2 if named.get("size") == 1 else 1)
                     last[metric, match.groupdict().get("size")] = match[group]
-    found = (_measurement(metric, size, value) for (metric, size), value in last.items())
-    return [measurement for measurement in found if measurement]
+    found = {key: _measurement(*key, value) for key, value in last.items()}
+    # A table's heading may match too, but has no number for a size.
+    spoilt = {metric for (metric, size), one in found.items() if not one and (size or "").isdigit()}
+    return [one for (metric, _), one in found.items() if one and metric not in spoilt]
 
 
 def _measurement(metric: Metric, size: str | None, value: str | None) -> Measurement | None:

@@ -21,6 +21,7 @@ from fabci.model.errors import FabciError
 from fabci.model.results import Outcome
 from fabci.suites.plan import Item, NotRun
 from fabci.suites.project import googletest
+from fabci.suites.project.launchers import position_of_program
 from fabci.suites.project.ordering import EVERY_CORE, OrderedTest
 from fabci.suites.project.under_test import ProjectUnderTest
 
@@ -52,7 +53,7 @@ class _Listing(msgspec.Struct):
     tests: list[_Entry]
 
 
-def list_ctest(project: ProjectUnderTest) -> list[OrderedTest]:
+def list_ctest(project: ProjectUnderTest, *, is_wrapped: bool) -> list[OrderedTest]:
     """Return the tests in ctest's order."""
     tree, env = project.tree, project.environment()
     build_type = _value_in(tree / "CMakeCache.txt", r"CMAKE_BUILD_TYPE:\w+=(.+)")
@@ -79,7 +80,9 @@ def list_ctest(project: ProjectUnderTest) -> list[OrderedTest]:
     for number, (name, entry) in enumerate(named, 1):
         properties = {one.name: one.value for one in entry.properties}
         by_ctest = [*ctest, "-V", "-I", f"{number},{number}", "-FA", ".*", "--no-tests=error"]
-        definition = _Definition(name, entry.command, properties, project, usual, by_ctest)
+        definition = _Definition(
+            name, entry.command, properties, project, usual, by_ctest, is_wrapped
+        )
         tests.append(
             OrderedTest(
                 definition.item(),
@@ -109,6 +112,7 @@ class _Definition:
     usual_timeout: float
     by_ctest: Sequence[str]
     """The command with which ctest runs this test alone."""
+    is_wrapped: bool
 
     def item(self) -> Item:
         if self.properties.get("DISABLED"):
@@ -130,9 +134,12 @@ class _Definition:
         else:
             rules = _Rules.of(self.properties)
             directory = Path(get("WORKING_DIRECTORY") or project.tree)
-            argv = list(self.argv)
+            argv, build = list(self.argv), project.entry.path.resolve()
+            if self.is_wrapped and (at := position_of_program(argv, directory, build)):
+                argv.insert(at, WRAPPER)
             if files := get("REQUIRED_FILES"):  # a fixture may make them, so look only at the start
-                argv = ["sh", "-c", _REQUIRE_FILES, "sh", *files, "--", WRAPPER, *argv]
+                argv = [*[WRAPPER] * (WRAPPER not in argv), *argv]
+                argv = ["sh", "-c", _REQUIRE_FILES, "sh", *files, "--", *argv]
             side = Side("test", Command(argv, self._environment(), directory), rules.expect)
             review = rules.review
         return Test(

@@ -24,10 +24,11 @@ from fabci.suites.excludes import note_unused_excludes
 from fabci.suites.make_check import check_with_make
 from fabci.suites.naming import SuiteName, build_choices, name_suite
 from fabci.suites.plan import NotRun, SuitePlan, run_plan
+from fabci.suites.project.compiled import check_compiler
 from fabci.suites.project.ctest import list_ctest
 from fabci.suites.project.meson import list_meson_tests
 from fabci.suites.project.ordering import OrderedTest, run_in_order, select, take_share
-from fabci.suites.project.programs import ProjectPrograms, check_placeholders
+from fabci.suites.project.programs import ProjectPrograms, check_placeholders, idle_limits
 from fabci.suites.project.under_test import (
     ProjectChoices,
     ProjectUnderTest,
@@ -62,6 +63,8 @@ def run_project_tests(
     check_versions(context, choices)
     if _PROGRAMS in kinds:
         check_placeholders(settings)
+        for warning in idle_limits(settings):
+            context.console.warn(warning)
     context.supervisor.secrets.learn(choices.env)
     with contextlib.suppress(library_under_test.CannotRun):
         _require_compiler(context, choices, kinds[0] if kinds else "build")
@@ -124,6 +127,7 @@ class _ProjectRun:
         for kind in kinds:
             with self._recording_errors(kind):
                 if not listed and not context.dry_run:
+                    check_compiler(self._project)
                     check_loaded_versions(context, self._project)
                 listed[kind] = self._list(kind)
         patterns = {f'"{one.pattern}"': one.search for one in choices.exclude}
@@ -151,7 +155,7 @@ class _ProjectRun:
             if not context.dry_run:
                 project.entry.stop_sharing()
             if kind == "ctest":
-                return list_ctest(project)
+                return list_ctest(project, is_wrapped=bool(context.settings.wrapper))
             logs = context.report.out.logs_of(self._name(kind).text).absolute()
             return list_meson_tests(context, project, logs)
 

@@ -7,6 +7,7 @@ import glob
 import re
 import shlex
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -20,6 +21,7 @@ from fabci.model.errors import FabciError
 from fabci.model.results import Outcome
 from fabci.suites.plan import Item, NotRun
 from fabci.suites.project import googletest
+from fabci.suites.project.launchers import position_of_program
 from fabci.suites.project.ordering import EVERY_CORE, OrderedTest
 from fabci.suites.project.under_test import ProjectUnderTest
 from fabci.suites.wrapper import Wrapper
@@ -46,6 +48,8 @@ class _Entry(msgspec.Struct):
     suite: list[str]
     is_parallel: bool
     timeout: int | None = None
+    cmd: list[str] = []
+    workdir: str | None = None
 
 
 def list_meson_tests(context: Context, project: ProjectUnderTest, logs: Path) -> list[OrderedTest]:
@@ -65,8 +69,7 @@ def list_meson_tests(context: Context, project: ProjectUnderTest, logs: Path) ->
     takes_globs = Version(version).release >= (1, 2)
 
     meson += ["--verbose", "--num-processes=1", *["--timeout-multiplier=0"] * bool(limit)]
-    if (wrapper := Wrapper.of(context.settings)) and not wrapper.debugged:
-        meson.append(f"--wrapper={shlex.join(['sh', '-c', wrapper.shell_code(logs), 'sh'])}")
+    wrapper = Wrapper.of(context.settings)
     tests, unique = [], UniqueNames()
     for own_name, by_suite in by_name.items():
         for suite, entries in by_suite.items():
@@ -75,6 +78,8 @@ def list_meson_tests(context: Context, project: ProjectUnderTest, logs: Path) ->
             # A suite without a colon is a project's name, and includes that project's other suites.
             inner = [f"--no-suite={other}" for other in by_suite if other.startswith(f"{suite}:")]
             argv = [*meson, *[f"--suite={suite}", *inner] * is_ambiguous]
+            if wrapper and not wrapper.debugged:
+                argv.append(_wrapper_flag(wrapper.shell_code(logs), entries, project))
             argv.append(f":{glob.escape(own_name) if takes_globs else own_name}")
             seconds = sum(
                 one.timeout if one.timeout and one.timeout > 0 else _NO_LIMIT for one in entries
@@ -91,6 +96,19 @@ def list_meson_tests(context: Context, project: ProjectUnderTest, logs: Path) ->
             suites = [one.partition(":")[2] or one for entry in entries for one in entry.suite]
             tests.append(OrderedTest(item, labels=suites))
     return tests
+
+
+def _wrapper_flag(code: str, entries: Sequence[_Entry], project: ProjectUnderTest) -> str:
+    """Return the flag that has Meson give these tests' programs to the wrapper's shell code."""
+    build = project.entry.path.resolve()
+    at, *others = {
+        position_of_program(one.cmd, Path(one.workdir or project.tree), build) for one in entries
+    }
+    if at and not others:  # Meson puts its wrapper first, so this moves it behind the launcher
+        saved = "".join(f"word{n}=$1; shift; " for n in range(at))
+        launcher = " ".join(f'"$word{n}"' for n in range(at))
+        code = f'{saved}exec {launcher} sh -c {shlex.quote(code)} sh "$@"'
+    return f"--wrapper={shlex.join(['sh', '-c', code, 'sh'])}"
 
 
 def _review(log: Path, verdict: CaseVerdict) -> CaseVerdict:

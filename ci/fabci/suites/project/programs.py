@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from fabci.config.project import ProjectTest
@@ -39,6 +41,24 @@ def check_placeholders(settings: Settings) -> None:
         ):
             if word not in known:
                 raise UsageError(f"tests.{name}: {unknown('placeholder', word, known)}")
+
+
+def idle_limits(settings: Settings) -> Iterator[str]:
+    """Yield a warning for each limit that names a metric of these tests, but applies to none."""
+    for limit in settings.limits:
+        names = [
+            name
+            for name, test in settings.tests.items()
+            for metric in metrics_of(test.metrics)
+            if metric.name.lower() == limit.measurement.lower()
+        ]
+        if not names:
+            continue
+        said = f'the limit on "{limit.measurement}" of "{limit.test}" does not apply to {names[0]}'
+        if not any(name == limit.test or fnmatchcase(name, limit.test) for name in settings.tests):
+            yield f"{said}, since its `test` matches no name under [tests]"
+        elif limit.provider:
+            yield f"{said}, since the tests under [tests] have no provider"
 
 
 @dataclass
