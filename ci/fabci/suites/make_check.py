@@ -3,6 +3,7 @@
 import contextlib
 import re
 import shutil
+import stat
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from fabci.builds.under_test import note_build
 from fabci.config.settings import AcceptedDiagnostic
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder
-from fabci.execution.files import file_name, mask_file
+from fabci.execution.files import file_name, list_tree, mask_file
 from fabci.execution.machine.cpus import usable_cpus
 from fabci.logs.attribution import (
     FailureAccounting,
@@ -45,6 +46,7 @@ _TRS_RESULT = re.compile(rf"^\s*:test-result:\s*({'|'.join(_VERDICTS)})\b", re.M
 _PRINTED_RESULT = re.compile(r"(X?PASS|X?FAIL|SKIP): (\S+)$")
 _LOG_COMPILE = re.compile(r"^(\w*LOG_COMPILE) = ((?:.*\\\n)*.*)", re.MULTILINE)
 _NOTHING_DONE = re.compile(r"make\S*: (?:Nothing to be done for \S+|\S+ is up to date\.)")
+_COMPILED = (".o", ".lo", ".a", ".la", ".so", ".d", ".mod", ".gcno")
 _CUT_SHORT = "make check did not run to its end, so some tests may have no result"
 _NONE_PASSED = "Automake reports no test that passed. --allow-empty goes by make's exit code alone"
 
@@ -96,6 +98,8 @@ def check_with_make(
         make_logs.clear()
         for earlier in list(tree.rglob("*.trs")):
             earlier.unlink()
+        if configuration.recipe.system == "make" or configuration.recipe.check == target:
+            _remove_stamps(tree)
 
     def collect(recorder: Recorder) -> None:
         names, accepted = UniqueNames(), recorder.accepted_diagnostics
@@ -141,6 +145,17 @@ def check_with_make(
             held.enter_context(cache.lock_for_writing(context, entry.path, name, "check"))
             entry.stop_sharing()
         run_plan(context, plan)
+
+
+def _remove_stamps(tree: Path) -> None:
+    """Remove the files by which a handwritten Makefile may know that a test has run already.
+
+    What the build made is read-only. Programs and objects that were made for tests stay.
+    """
+    for name, status in list_tree(tree).items():
+        is_data = stat.S_ISREG(status.st_mode) and not status.st_mode & stat.S_IXUSR
+        if is_data and status.st_mode & stat.S_IWUSR and not name.endswith(_COMPILED):
+            (tree / name).unlink(missing_ok=True)
 
 
 def _with_wrapper(make: Command, wrapper: Wrapper, logs: Path) -> Command:

@@ -26,6 +26,18 @@ def test_a_build_that_chooses_its_own_compiler_is_no_pass(ws, flag, message):
     ws.run("run-tests", flag, "--out", "mended")
 
 
+@pytest.mark.slow
+def test_a_stamp_does_not_stand_in_for_a_run(ws):
+    ws.write("fabci.toml", RECIPE)
+    rules = "all: ; touch made\ncheck: ok ; echo fine\n"
+    rules += "ok: ; cat made && echo >> $$TRACE && touch $@\n"
+    ws.write("mine/Makefile", rules)
+    ws.env["TRACE"] = str(ws.tmp / "trace")
+    ws.run("run-tests", "--repeat", 2)
+    ws.run("run-tests")
+    assert (ws.tmp / "trace").read_text() == "\n" * 3
+
+
 CMAKE = """cmake_minimum_required(VERSION 3.22)
 project(demo NONE)
 enable_testing()

@@ -3,6 +3,7 @@
 A `set(CMAKE_C_COMPILER gcc)`, or a rule that calls gcc by name, silently replaces both.
 """
 
+import contextlib
 import mmap
 import re
 from collections.abc import Iterator
@@ -55,7 +56,9 @@ def _linked_files(tree: Path) -> Iterator[Path]:
         file = tree / name
         if _PROBES.search(name) or file.suffix == ".o" or file.is_symlink() or not file.is_file():
             continue
-        with file.open("rb") as opened:
+        is_elf = False
+        # The tests of another shard may be removing their files.
+        with contextlib.suppress(OSError), file.open("rb") as opened:
             is_elf = opened.read(4) == b"\x7fELF"
         if is_elf:
             yield file

@@ -193,7 +193,9 @@ class _ProjectRun:
             schedule=functools.partial(run_in_order, context, mine),
         )
         # Tests write into the build tree. Shards run different ones, but may share a fixture.
-        is_shared = any(test.is_related for test in chosen)
+        # `make check` removes the files of earlier tests, so none may be running then.
+        has_make = _KINDS[project.configuration.recipe.system] == _MAKE
+        is_shared = has_make or any(test.is_related for test in chosen)
         with self._lock("-".join(["check", *([] if is_shared else self._shard.name_parts)])):
             run_plan(context, plan)
 
