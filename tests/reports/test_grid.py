@@ -14,7 +14,7 @@ from fabci.results.store import load_report
 from tests.lab.history import Desk, case, suite
 from tests.lab.hosts import lab
 from tests.lab.pipelines import job, toml
-from tests.lab.workspace import require
+from tests.lab.workspace import BIN, require
 
 GCC = {"compiler": "gcc", "mode": "reg"}
 BUILT = suite("build", "build", kind=BUILD, **GCC)
@@ -147,6 +147,7 @@ def test_a_cmake_project_whose_test_fails_is_red_in_a_pipeline_and_under_nox(ws)
     ws.write("mine/CMakeLists.txt", CMAKE)
     ws.write("mine/ring.c", RING)
     ws.write("noxfile.py", NOXFILE)
+    ws.env["PATH"] = f"{BIN}:{ws.env['PATH']}"
     code = "p=$(fabci build --compiler {cc} --mode {mode} | tail -1)\n"
     code += 'fabci run-loopback-app --name ring --command "$p/bin/ring"'
     matrix = {"cc": ["gcc", "clang"], "mode": ["reg", "dbg"]}

@@ -30,7 +30,16 @@ from fabci.model.errors import (
     UsageError,
     nearest,
 )
-from fabci.model.results import BUILD, TESTS, Case, Outcome, Output, Suite, bad_cases
+from fabci.model.results import (
+    BUILD,
+    NOTHING_PASSED,
+    TESTS,
+    Case,
+    Outcome,
+    Output,
+    Suite,
+    bad_cases,
+)
 from fabci.model.values import exactly
 from fabci.reports.console import Console
 from fabci.reports.directory import OutputDirectory
@@ -321,6 +330,8 @@ class TrialRunner:
         builds = (suite.properties for suite in trial.suites if suite.kind == BUILD)
         own = {one["prefix"] for one in builds if one.get("source", "").endswith(mark)}
         if not own and not trial.cases:
+            if trial.suite_reason.startswith(NOTHING_PASSED):
+                return  # UCX's tasks build nothing for a name that matches no test.
             raise InfrastructureError(f"{self.task.name} cannot run here: {trial.suite_reason}")
         if not own:
             raise UsageError(f"{self.task.name} does not test a build of {revision.short}")
