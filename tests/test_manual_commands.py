@@ -93,6 +93,15 @@ def build(shell, ws, command):
     assert passed(ws, "fabtests(gcc-dbg-udp)")
 
 
+@way("inv run-fabtests --source")
+def edit_and_test(shell, ws, command):
+    ws.env["HOME"] = str(Path(ws.env.pop("FABCI_SOURCE")).parent)
+    shell.type(command)
+    assert passed(ws, "fabtests(gcc-reg-tcp)")
+    ws.write("libfabric/bin/fi_cq_data", "#!/bin/sh\nexit 1\n")
+    shell.type(f"{command} # exits 1")
+
+
 @way("inv run-client-server-app")
 def client_server(shell, ws, command):
     require("ucx_perftest")
@@ -258,7 +267,7 @@ def follow_the_tutorial(ws, *, is_real):
 def test_the_tutorial(ws):
     small_libfabric(ws)
     follow_the_tutorial(ws, is_real=False)
-    assert len(list(ws.cache.glob("builds/libfabric-*"))) == 1
+    assert len(list(ws.cache.glob("builds/libfabric-*"))) == 2  # before and after the edit
 
 
 @pytest.mark.slow

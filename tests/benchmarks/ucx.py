@@ -24,7 +24,7 @@ def hello(ws, network):
     running = sum(case["duration"] for case in pairs)
     original = SLEEP * len(pairs) + running
     figure = f"{seconds:.1f} s against {original:.0f} s, ratio {seconds / original:.3f}"
-    met = len(pairs) == 18 and seconds / original <= HELLO_TARGET
+    met = len(pairs) == 21 and seconds / original <= HELLO_TARGET
     return Figure(f"{len(pairs)} hello pairs", figure, f"at most {HELLO_TARGET}", met)
 
 

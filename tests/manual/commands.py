@@ -102,6 +102,7 @@ def small_libfabric(ws):
     negative = "case $* in *g00n13s*) case $* in *shm*) sleep 600 ;; esac; exit 61 ;; esac"
     ws.write("libfabric/bin/fi_rdm", f"#!/bin/sh\n{negative}\n", 0o755)
     ws.write("libfabric/bin/fi_cq_data", "#!/bin/sh\n", 0o755)
+    ws.write("libfabric/prov/tcp/src/xnet_progress.c", "")
     peer = shlex.join([sys.executable, "-SI", str(ROOT / "tests/lab/peer.py")])
     ws.write("libfabric/bin/fi_pingpong", _PINGPONG % peer, 0o755)
     # These tests do not spin, so they need not wait for the cores that other runs hold.
