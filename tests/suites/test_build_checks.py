@@ -147,8 +147,25 @@ def test_a_check_that_would_run_outside_the_container_is_refused(ws, tiny):
     assert "would not use the container old" in result.stderr
 
 
+def without_the_tools_of_the_checks(ws):
+    (programs := ws.path / "programs").mkdir()
+    for program in Path("/usr/bin").iterdir():
+        if program.name not in ("rpmbuild", "dpkg-buildpackage", "abidiff"):
+            (programs / program.name).symlink_to(program)
+    ws.env["PATH"] = str(programs)
+
+
+def test_a_missing_tool_is_named_before_anything_is_built(ws, tiny):
+    commit(tiny)
+    without_the_tools_of_the_checks(ws)
+    for check, tool in (("rpm", "rpmbuild"), ("deb", "dpkg-buildpackage"), ("abi", "abidiff")):
+        assert f"needs {tool}" in ws.run("check-build", "--check", check, code=65).text
+    assert not list(ws.cache.glob("builds/*"))
+
+
 def test_a_dry_run_prints_every_check_and_builds_nothing(ws, tiny):
     commit(tiny)
+    without_the_tools_of_the_checks(ws)
     checks = "warnings,distcheck,rpm,deb,abi"
     said = ws.run(
         "check-build", "--check", checks, "--configure-flags=A='$b c'", "--dry-run"

@@ -54,7 +54,7 @@ def check_distcheck(commands: CheckRecorder, build: ScratchBuild) -> None:
 
 def check_rpm(commands: CheckRecorder, build: ScratchBuild, arguments: Sequence[str]) -> None:
     """Build the source and binary RPMs of the tree's spec file, and test their installation."""
-    require_tools("the check rpm", "rpm")
+    require_tools(build.context, "the check rpm", "rpm")
     is_dry, entry, top = build.context.dry_run, build.entry, build.entry.path / "rpm"
     if not is_dry and not any(entry.source.rglob("*.spec*")):
         raise FabciError("the source has no RPM packaging: no file is named *.spec or *.spec.in")
@@ -88,7 +88,7 @@ def check_rpm(commands: CheckRecorder, build: ScratchBuild, arguments: Sequence[
 
 def check_deb(commands: CheckRecorder, build: ScratchBuild) -> None:
     """Build the binary packages of the tree's debian directory, and test their installation."""
-    require_tools("the check deb", "dpkg-dev", "fakeroot")
+    require_tools(build.context, "the check deb", "dpkg-dev", "fakeroot")
     is_dry, entry = build.context.dry_run, build.entry
     if not is_dry and not any(entry.source.glob("debian/control*")):
         raise FabciError("the source has no Debian packaging: it lacks debian/control")

@@ -103,7 +103,7 @@ def _run_abi(context: Context, options: CheckOptions) -> None:
     against = [] if options.is_merge_base else [version_label(options.against)]
     named = name_suite(context, "abi", [label_of(located.entry.path), *against], _choices(context))
     properties = {**located.properties, "against": options.against, **named.properties}
-    require = functools.partial(require_tools, "the check abi", *ABI_TOOLS)
+    require = functools.partial(require_tools, context, "the check abi", *ABI_TOOLS)
     try:
         require()
     except MissingPart:  # recorded before anything is built

@@ -118,7 +118,7 @@ class CheckRecorder:
                 "Set TMPDIR to a larger file system"
             )
         if step.name.endswith("autogen"):
-            require_tools("autogen", "autoconf", "automake", "libtool")
+            require_tools(self._context, "autogen", "autoconf", "automake", "libtool")
         if step.name.endswith("configure") and (own := step.command.cwd / "config.log").is_file():
             copy = Path(shutil.copyfile(own, log.with_name("config.log")))
             mask_file(copy, self._context.supervisor.secrets)
@@ -186,8 +186,9 @@ def run_check(
         commands.pass_fixed_findings([case.name for case in failures if not is_suite_level(case)])
 
 
-def require_tools(purpose: str, *packages: str) -> None:
-    """Raise MissingPart unless the programs of these Debian packages are installed."""
-    if lacking := [one for one in PACKAGES if one.package in packages and not one.is_installed]:
+def require_tools(context: Context, purpose: str, *packages: str) -> None:
+    """Raise MissingPart if a program of these Debian packages is missing, except in a dry run."""
+    lacking = [one for one in PACKAGES if one.package in packages and not one.is_installed]
+    if lacking and not context.dry_run:
         programs = " and ".join(one.sign for one in lacking)
         raise MissingPart(f"{purpose} needs {programs}. On Debian, run: {install_hint(lacking)}")
