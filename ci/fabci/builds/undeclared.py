@@ -7,6 +7,7 @@ import stat
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
+from fabci.execution.files import is_elf
 from fabci.execution.short_commands import check_output
 
 _INCLUDE = re.compile(rb'(?m)^[ \t]*#[ \t]*include[ \t]*["<](?:[^">\n]*/)?([^">\n]+)')
@@ -55,7 +56,7 @@ def not_linked_again(
     older = [
         _defined_names(tree / name)
         for name, status in products.items()
-        if name not in new and status.st_mode & stat.S_IXUSR and _is_elf(tree / name)
+        if name not in new and status.st_mode & stat.S_IXUSR and is_elf(tree / name)
     ]
     compiled = {name.rpartition("/")[2] for name in new}
     for archive in archives if older else ():
@@ -66,11 +67,6 @@ def not_linked_again(
         # A stripped program does not say what it holds.
         if any(not names or names & changed for names in older):
             yield archive
-
-
-def _is_elf(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4) == b"\x7fELF"
 
 
 def _defined_names(program: Path) -> set[str]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from fabci.builds.cache import BUILDS, CacheEntry
 from fabci.config.instrumentation import INSTRUMENTED, Instrumentation
 from fabci.context.context import Context
+from fabci.execution.files import is_elf
 from fabci.execution.host import Host, on_each
 from fabci.model.commands import Command
 from fabci.model.errors import FabciError, InfrastructureError, UsageError
@@ -75,7 +76,7 @@ def note_commands(context: Context, commands: Iterable[Command]) -> None:
         state.modes.update(
             m for m in _SANITIZED for program in elsewhere if is_instrumented(program, m)
         )
-        if settings.mode in _SANITIZED and not all(map(_is_elf, programs)):
+        if settings.mode in _SANITIZED and not all(map(is_elf, programs)):
             state.modes.add(settings.mode)  # what a script starts cannot be seen
     for entry in map(CacheEntry, map(Path, entries)):
         if (manifest := entry.manifest()) and manifest.properties.get("mode") in INSTRUMENTED:
@@ -150,7 +151,7 @@ def _main_files(context: Context, build: BuildResult) -> list[Path]:
     files = [build.prefix / name for name in (recipe.creates if recipe else ())]
     for library in ("libfabric.so.1", "libucs.so.0"):
         files += build.prefix.glob(f"lib*/{library}")
-    return list(filter(_is_elf, files))
+    return list(filter(is_elf, files))
 
 
 def _instrumented_files(context: Context, build: BuildResult, mode: str) -> list[Path]:
@@ -158,7 +159,7 @@ def _instrumented_files(context: Context, build: BuildResult, mode: str) -> list
     if files := _main_files(context, build):
         plain = [file for file in files if not is_instrumented(file, mode)]
     else:  # other files may be copies that the build has not compiled
-        installed = sorted(filter(_is_elf, build.prefix.rglob("*")))
+        installed = sorted(filter(is_elf, build.prefix.rglob("*")))
         files = [file for file in installed if is_instrumented(file, mode)]
         plain = [] if files else installed
     if plain:
@@ -169,17 +170,10 @@ def _instrumented_files(context: Context, build: BuildResult, mode: str) -> list
     return files
 
 
-def _is_elf(path: Path) -> bool:
-    if not (path.is_file() and os.access(path, os.R_OK)):
-        return False
-    with path.open("rb") as file:
-        return file.read(4) == b"\x7fELF"
-
-
 def is_instrumented(path: Path, mode: str) -> bool:
     """Tell whether a program or a library was built with the instrumentation of a mode."""
     tool = INSTRUMENTED[mode]
-    if not _is_elf(path):
+    if not is_elf(path):
         return False
     with path.open("rb") as file:
         with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:

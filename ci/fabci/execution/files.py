@@ -89,6 +89,15 @@ def list_tree(root: Path) -> dict[str, os.stat_result]:
     return found
 
 
+def is_elf(path: Path) -> bool:
+    """Tell whether a path is a compiled program, library or object that can be read."""
+    with contextlib.suppress(OSError):  # the tests of another shard may be removing their files
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(4) == b"\x7fELF"
+    return False
+
+
 def file_name(text: str) -> str:
     """Turn text into a readable file name that no other text maps to."""
     readable = re.sub(r"[^A-Za-z0-9_.+-]+", "_", text).strip("_.-")[:80]

@@ -13,6 +13,7 @@ from fabci.builds.builder import BuildResult
 from fabci.builds.steps import BuildStep
 from fabci.config.references import compiler_for
 from fabci.context.context import Context
+from fabci.execution.files import is_elf
 from fabci.execution.short_commands import check_output
 from fabci.model.commands import Command
 from fabci.model.errors import FabciError
@@ -88,14 +89,9 @@ def _libraries(prefix: Path) -> dict[str, Path]:
     """
     names: dict[Path, str] = {}
     for path in sorted(prefix.glob("lib*/lib*.so*"), key=lambda path: len(path.name)):
-        if path.parent.name != "libexec" and path.is_file() and _is_elf(path):
+        if path.parent.name != "libexec" and is_elf(path):
             names.setdefault(path.resolve(), f"{path.name.partition('.so')[0]}.so")
     return {name: path for path, name in names.items()}
-
-
-def _is_elf(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4) == b"\x7fELF"
 
 
 def _lacks_types(context: Context, library: Path) -> bool:

@@ -3,7 +3,6 @@
 A `set(CMAKE_C_COMPILER gcc)`, or a rule that calls gcc by name, silently replaces both.
 """
 
-import contextlib
 import mmap
 import re
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from fabci.builds.under_test import is_instrumented
 from fabci.config.instrumentation import INSTRUMENTED
-from fabci.execution.files import list_tree
+from fabci.execution.files import is_elf, list_tree
 from fabci.model.errors import FabciError
 from fabci.suites.project.under_test import ProjectUnderTest
 
@@ -54,13 +53,7 @@ def _mark_of(version_text: str) -> re.Pattern[bytes] | None:
 def _linked_files(tree: Path) -> Iterator[Path]:
     for name in sorted(list_tree(tree)):
         file = tree / name
-        if _PROBES.search(name) or file.suffix == ".o" or file.is_symlink() or not file.is_file():
-            continue
-        is_elf = False
-        # The tests of another shard may be removing their files.
-        with contextlib.suppress(OSError), file.open("rb") as opened:
-            is_elf = opened.read(4) == b"\x7fELF"
-        if is_elf:
+        if not (_PROBES.search(name) or file.suffix == ".o" or file.is_symlink()) and is_elf(file):
             yield file
 
 

@@ -15,7 +15,7 @@ from fabci.builds.steps import BuildConfiguration, library_directories
 from fabci.builds.under_test import note_build
 from fabci.config.project import version_name, version_part
 from fabci.context.context import Context
-from fabci.execution.files import list_tree, short_digest
+from fabci.execution.files import is_elf, list_tree, short_digest
 from fabci.execution.short_commands import environment_with
 from fabci.model.errors import FabciError, MissingInput, MissingPart, UsageError
 from fabci.results.axes import as_properties
@@ -193,9 +193,9 @@ def check_loaded_versions(context: Context, project: ProjectUnderTest) -> None:
 def _files_that_may_load(tree: Path, project: str) -> Iterator[Path]:
     mark = b"libuc" if project == "ucx" else _LIBRARIES[project].encode()
     for file in (tree / name for name in sorted(list_tree(tree))):
-        if not file.is_symlink() and file.is_file() and os.access(file, os.X_OK):
+        if not file.is_symlink() and os.access(file, os.X_OK) and is_elf(file):
             with file.open("rb") as opened:
                 # The names of the libraries that it needs come before a file's code.
-                is_user = opened.read(4) == b"\x7fELF" and mark in opened.read(16 << 20)
+                is_user = mark in opened.read(16 << 20)
             if is_user:
                 yield file
