@@ -1,6 +1,7 @@
 """Mode cov and the task `coverage`, with real compilers, gcovr and diff-cover."""
 
 import shutil
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -47,6 +48,21 @@ def test_counts_need_no_build_later_and_stay_out_of_the_cache(ws, system, compil
     assert "Total: tests ran 25% of 8 functions" in ws.run("coverage").stdout
     assert sides(ws) == [1, 0, 1]
     assert hits(ws, "main.c")
+
+
+UNLOAD = """
+import _ctypes, ctypes, sys
+_ctypes.dlclose(ctypes.CDLL(sys.argv[1])._handle)
+print("unloaded", file=sys.stderr)
+"""
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_a_program_keeps_its_standard_error_after_it_has_unloaded_a_library(ws, compiler):
+    require(compiler)
+    planted_project(ws, "autotools")
+    library = built(ws, "--compiler", compiler).parents[1] / "lib/libdemo.so"
+    assert ws.finish(ws.start("-c", UNLOAD, library, program=sys.executable)).text == "unloaded\n"
 
 
 def test_code_that_is_never_loaded_counts_until_it_is_deleted(ws):

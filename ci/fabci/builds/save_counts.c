@@ -23,6 +23,7 @@ static const int stop_signals[] = {SIGTERM, SIGINT, SIGHUP};
 static struct sigaction previous[NSIG];
 static char marker[4096];
 static pid_t owner;
+static int saved_stderr = -1;
 
 static void remove_marker(void)
 {
@@ -33,14 +34,30 @@ static void remove_marker(void)
 /* With this priority it runs after the program's own destructors, and just before gcov's. */
 __attribute__((destructor(101))) static void finish(void)
 {
-    remove_marker();
-#ifdef __clang__ /* it has no GCOV_ERROR_FILE, and would complain about each file */
     const char *directory = getenv("GCOV_PREFIX");
+    int nowhere;
 
-    if (directory && !strcmp(directory, NOWHERE))
-        dup2(open(NOWHERE, O_WRONLY), STDERR_FILENO);
-#endif
+    remove_marker();
+    if (!directory || strcmp(directory, NOWHERE))
+        return;
+    /* gcov would complain about each file that it cannot write. */
+    saved_stderr = dup(STDERR_FILENO);
+    nowhere = open(NOWHERE, O_WRONLY);
+    dup2(nowhere, STDERR_FILENO);
+    close(nowhere);
 }
+
+/* The process goes on if this is a library that is being unloaded. */
+static void restore_stderr(void)
+{
+    if (saved_stderr >= 0) {
+        dup2(saved_stderr, STDERR_FILENO);
+        close(saved_stderr);
+    }
+}
+
+/* It has to run after gcov's destructor, and the attribute refuses the priorities for that. */
+__attribute__((section(".fini_array.00001"), used)) static void (*last)(void) = restore_stderr;
 
 static void save_counts(int number, siginfo_t *info, void *context)
 {
@@ -66,10 +83,8 @@ __attribute__((constructor)) static void start(void)
     char host[256] = "";
     int file;
 
-    if (!directory) { /* the counts would go to where it was compiled, which is in the cache */
+    if (!directory) /* the counts would go to where it was compiled, which is in the cache */
         setenv("GCOV_PREFIX", NOWHERE, 1);
-        setenv("GCOV_ERROR_FILE", NOWHERE, 1);
-    }
     if (!directory || !test)
         return;
     owner = getpid();
