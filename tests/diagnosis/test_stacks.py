@@ -51,6 +51,7 @@ def test_a_program_that_gdb_cannot_simply_attach_to(anywhere, steps, tool):
     if "strace" in tool and Path("/proc/sys/kernel/core_pattern").read_text()[0] in "|@":
         lacking("core files")
     command = steps("thread", "hang")
+    tool = f"env --ignore-signal=QUIT {tool}"  # as after `&` in a script
     anywhere.run(
         "run-loopback-app", "--command", command, "--wrapper", tool, "--timeout", "6", code=1
     )

@@ -62,10 +62,11 @@ dump_core() (
     [ ! -e "$pattern" ] || exit # it would be overwritten
     echo 0x11 >"/proc/$pid/coredump_filter" # leave out shared memory
     tracer=$(field "$pid" TracerPid)
-    kill -QUIT "$pid" && kill -CONT "$pid" ${tracer#0} || exit
+    # Not SIGQUIT, which is ignored by all that a script starts in the background.
+    kill -XCPU "$pid" && kill -CONT "$pid" ${tracer#0} || exit
     naps=0
     while is_alive "$pid" && [ $((naps += 1)) -lt 1200 ]; do
-        [ $naps -lt 40 ] || [ "$(field "$pid" CoreDumping)" = 1 ] || break # it handles SIGQUIT
+        [ $naps -lt 40 ] || [ "$(field "$pid" CoreDumping)" = 1 ] || break # it handles SIGXCPU
         sleep 0.05
     done
     IFS=

@@ -90,7 +90,7 @@ class Exit:
     @property
     def crashed(self) -> bool:
         """True if the process died of a signal that fabci did not send."""
-        ours = (-signal.SIGTERM, -signal.SIGKILL, -signal.SIGQUIT) if self.stopped else ()
+        ours = (-signal.SIGTERM, -signal.SIGKILL, -signal.SIGXCPU) if self.stopped else ()
         return self.status < 0 and self.status not in ours
 
     @property
