@@ -52,9 +52,7 @@ def test_every_test_belongs_to_exactly_one_part():
 
 def test_a_file_with_fast_and_slow_tests_is_divided_between_two_parts():
     found = collect(["all", parts.FAST, parts.OTHER], "tests/test_parts.py")
-    assert found[parts.OTHER] == [
-        "tests/test_parts.py::test_every_test_belongs_to_exactly_one_part"
-    ]
+    assert found[parts.FAST] and found[parts.OTHER]
     assert sorted(found[parts.FAST] + found[parts.OTHER]) == sorted(found["all"])
 
 

@@ -164,6 +164,9 @@ def test_a_cmake_project_whose_test_fails_is_red_in_a_pipeline_and_under_nox(ws)
     ws.run(program="nox", code=1)
     assert table(load_report(ws.path / "fabci-out").suites) == red
     assert ws.run("summarize").stdout.count("\nFAIL ") == 1
+
+    ws.run("new-report")
+    ws.run(program="nox", code=1)
     page = (ws.path / "fabci-out/report.html").read_text()
     history = json.loads(re.search(r'application/json">(.*?)</script>', page)[1])["history"]
     earlier = [results for _, _, cases in history for name, results, _ in cases if name == "ring"]

@@ -442,7 +442,7 @@ def test_a_huge_suite_crowds_out_neither_failures_nor_small_suites():
     )
     counts = Counter((index, outcome) for (index, outcome, *_), _, _ in rows)
     assert counts == {(0, "failed"): 5, (0, "passed"): 49_986, (1, "passed"): 9}
-    assert huge.read <= huge.total + 50_000
+    assert huge.read <= 2 * huge.total + 50_000  # its failures are grouped, and then shown
 
 
 def test_size_and_memory_are_bounded_even_when_escaping_inflates_the_text():

@@ -127,7 +127,7 @@ def group_failures(suites: Sequence[Suite]) -> list[Failure]:
         identity = identify(suite.name, suite.properties)
         family = identity.key.partition("(")[0]
         bad = (case for case in suite.cases if case.outcome.bad)
-        for nth, case in enumerate(itertools.islice(bad, share)):
+        for nth, case in enumerate(itertools.islice(bad, min(share, tally(suite.cases).bad))):
             rank, cell = _rank(suite, case, explained), matrix.cell_of(suite, case)
             test = case.name.partition("(")[0] if case.axes else case.name
             test = f"{family} {test}" if is_suite_level(case) else test

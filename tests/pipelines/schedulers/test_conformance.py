@@ -211,8 +211,9 @@ def test_jobs_that_are_cancelled_as_they_start_leave_no_process(bench):
         bench.scheduler.cancel([handle.id])
         bench.endings(handle)
         # Only a script that got TERM and saw the end of its processes writes one of these.
+        # The qstat that comes with Slurm shows a job as over while it is still being ended.
         written = {f"{number}.result", f"{number}.result.none"}
-        assert bench.is_real_pbs or written & set(os.listdir(bench.scripts))  # noqa: PTH208
+        eventually(lambda: bench.is_real_pbs or written & set(os.listdir(bench.scripts)))  # noqa: B023, PTH208
 
     def is_quiet():
         (beats := bench.path / "beats").write_text("")

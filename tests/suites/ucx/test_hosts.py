@@ -80,7 +80,7 @@ def test_addresses_are_those_of_the_first_host(ws, hosts, ucx):
 
 
 def test_perftest_gets_its_batch_files(ws, ucx):
-    ucx("ucx.run-ucx-perftest", "--only", r"eth0 ucp\]|memory uct")
+    ucx("ucx.run-ucx-perftest", "--only", r"(eth0 ucp|memory uct)\]")
     starts = {name: hosts for name, hosts in places(ws).items() if name.startswith("ucx_perftest")}
     assert starts == {"ucx_perftest[memory uct]": "h1 h1", "ucx_perftest[eth0 ucp]": "h1 h2"}
     assert ws.outcomes()["put_bw[eth0 ucp]"] == "passed"
