@@ -1,6 +1,7 @@
 """An incremental build gives what a cold one gives, and does no more than it must."""
 
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -271,7 +272,8 @@ def test_the_build_after_a_failed_one_is_right_and_still_incremental(ws, system)
     project.edit("main.c", "return 0;", "return zero;")
     for _ in range(2):
         project.build(code=1)
-        assert "zero" in project.done.stderr and not project.was_cold
+        assert re.search(r": main\.c:\d+:\d+: error: .zero", project.done.stderr)
+        assert not project.was_cold
     project.edit("library.c", "new-", "lib-")
     project.edit("main.c", "zero", "00")
     assert project.says() == "one lib-one plain" and not project.was_cold

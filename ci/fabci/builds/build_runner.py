@@ -1,5 +1,6 @@
 """Runs a build, in a warm tree where it can, and turns its steps into a case."""
 
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -217,10 +218,15 @@ class BuildRunner:
             self._keep_config_log(step.command.cwd, log)
             _raise_if_infrastructure(step, output.excerpt)
             if ended.status > 0 and (error := first_error(log)):
-                output.excerpt = error.context
-                return f"{problem}: {error.line}"
+                output.excerpt = self._with_source_names(error.context)
+                return f"{problem}: {self._with_source_names(error.line)}"
             return problem
         return ""
+
+    def _with_source_names(self, message: str) -> str:
+        """Name files from the top of the source, so that nobody edits the copies in the cache."""
+        cache = re.escape(str(self.entry.path.parents[1]))
+        return re.sub(rf"(?:{cache}/\w+/[^/]+/|(?<![\w./])(?:\.\./)+)source/", "", message)
 
     def _keep_config_log(self, tree: Path, log: Path) -> None:
         if (tree / "config.log").is_file():
