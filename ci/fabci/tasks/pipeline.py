@@ -30,7 +30,10 @@ SCHEDULING_FLAGS = (
 
 
 @fabci_task(
-    _option("use", "A pipeline that fabci ships: intel, ucx, aws-multi-node or aws-single-node."),
+    _option(
+        "use",
+        "A pipeline that fabci ships: libfabric, ucx, intel, aws-multi-node or aws-single-node.",
+    ),
     _option(
         "job", "Run this job, and what it needs. Takes globs. Can be repeated.", list, "select"
     ),
