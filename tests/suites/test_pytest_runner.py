@@ -1,10 +1,12 @@
 """runfabtests.py itself, on real libfabric."""
 
+import contextlib
 import shlex
 import shutil
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.lab.hosts import lab
@@ -123,6 +125,18 @@ def test_ctrl_c_keeps_what_had_finished(real, stand_in):
     eventually((real.path / "began").exists)
     process.send_signal(signal.SIGINT)
     real.finish(process, code=130)
+    assert real.outcomes() == {own("passes"): "passed", "(suite)": "error"}
+
+
+@SLOW
+def test_a_job_whose_processes_all_get_sigterm_keeps_what_had_finished(real, stand_in):
+    programs = {"passes": "", "hangs": f"touch {real.path}/began; exec sleep 600"}
+    process = real.start(*PYTEST, *stand_in(programs))
+    eventually((real.path / "began").exists)
+    for one in (task := psutil.Process(process.pid), *task.children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            one.terminate()
+    real.finish(process, code=143)
     assert real.outcomes() == {own("passes"): "passed", "(suite)": "error"}
 
 

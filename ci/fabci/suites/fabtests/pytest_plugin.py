@@ -5,8 +5,10 @@ It exchanges files with fabci in one directory. pytest loads it by its module na
 
 from __future__ import annotations
 
+import functools
 import json
 import os
+import signal
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,6 +23,25 @@ WANTED = "wanted.json"
 """From fabci: the names of the tests to run."""
 PROGRESS = "progress"
 """From pytest: a line for each phase of a test, which holds the test's name if it failed."""
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    """Have pytest write its results on SIGTERM, which a scheduler sends to all of a job at once."""
+    received = []
+
+    def interrupt_once(number: int, _: object) -> None:
+        received.append(number)
+        if len(received) == 1:  # another interruption would cut the writing short
+            raise KeyboardInterrupt
+
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            previous = signal.signal(number, interrupt_once)
+            config.add_cleanup(functools.partial(_restore, number, previous))
+
+
+def _restore(number: int, handler: signal._HANDLER) -> None:
+    signal.signal(number, handler)
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:

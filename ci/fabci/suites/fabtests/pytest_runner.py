@@ -241,7 +241,7 @@ class PytestRunner:
         raise FabciError(f"{_NAME} timed out: it finished no test in {limit:g} s")
 
     def _interrupt_for_report(self, process: Process, scratch: Path) -> None:
-        """Send SIGINT, the only signal on which pytest writes the results that it has so far."""
+        """Send SIGINT, on which pytest writes the results that it has so far."""
 
         def is_written() -> bool:
             with contextlib.suppress(OSError):  # then it would go on to the serial tests
