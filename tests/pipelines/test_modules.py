@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from fabci.execution.machine.modules import HostSoftware, Software
+from fabci.execution.machine.modules import HostSoftware, SoftwareEnvironment
 from fabci.execution.short_commands import check_output
 from fabci.model.errors import MissingPart
 from tests.lab.hosts import lab
@@ -66,10 +66,12 @@ def test_a_job_loads_its_modules_and_spack_environment_or_does_not_run(spack):
 def test_a_modules_directories_come_between_a_commands_own_and_the_inherited(modules, monkeypatch):
     monkeypatch.setenv("MODULEPATH", modules.env["MODULEPATH"])
     monkeypatch.setenv("PATH", "/usr/bin:/bin")
-    env = HostSoftware(Software(["tool/1"]), check_output, "").under({"PATH": "/own:/usr/bin:/bin"})
+    env = HostSoftware(SoftwareEnvironment(["tool/1"]), check_output, "").under(
+        {"PATH": "/own:/usr/bin:/bin"}
+    )
     assert env["PATH"] == f"/own:{modules.path}/tool1/bin:/usr/bin:/bin"
     with pytest.raises(MissingPart, match=r"the module a;b cannot be loaded on n1 \(.*a;b"):
-        Software(["a;b"]).load(host="n1")
+        SoftwareEnvironment(["a;b"]).load(host="n1")
 
 
 @pytest.mark.slow

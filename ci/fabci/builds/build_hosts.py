@@ -11,7 +11,7 @@ from fabci.builds.steps import BuildStep
 from fabci.config.references import compiler_for
 from fabci.context.context import Context
 from fabci.execution.containers import IMAGE_VARIABLE
-from fabci.execution.machine.modules import Software
+from fabci.execution.machine.modules import SoftwareEnvironment
 from fabci.execution.machine.toolchain import Toolchain, find_toolchain
 from fabci.model.commands import Exit
 from fabci.model.errors import MissingPart
@@ -72,7 +72,9 @@ class RemoteBuildHost(BuildHost):
     def toolchain(self) -> Toolchain:
         compiler = compiler_for(self._context.settings.compiler, self._context.settings.compilers)
         earlier = self._host.software.changes if self._host.software else {}
-        loaded = Software.of(compiler).load(earlier, self._host.check_output, self._host.name)
+        loaded = SoftwareEnvironment.of(compiler).load(
+            earlier, self._host.check_output, self._host.name
+        )
         cc, cxx = (
             name and self._host.check_output(name, "--version", env={**loaded, **compiler.env})
             for name in (compiler.cc, compiler.cxx)

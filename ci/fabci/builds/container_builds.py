@@ -9,7 +9,7 @@ from fabci.builds.steps import BuildStep
 from fabci.config.references import compiler_for
 from fabci.context.context import Context
 from fabci.execution.containers import ContainerImage
-from fabci.execution.machine.modules import Software
+from fabci.execution.machine.modules import SoftwareEnvironment
 from fabci.execution.machine.toolchain import Toolchain
 from fabci.model.commands import Exit
 from fabci.model.errors import MissingPart
@@ -42,7 +42,9 @@ class ContainerBuildHost(BuildHost):
     def toolchain(self) -> Toolchain:
         settings, image = self._context.settings, self._image
         compiler = compiler_for(settings.compiler, settings.compilers)
-        loaded = Software.of(compiler).load(None, image.check_output, f"the image {image.name}")
+        loaded = SoftwareEnvironment.of(compiler).load(
+            None, image.check_output, f"the image {image.name}"
+        )
         cc, cxx = (
             name and image.check_output(name, "--version", env={**loaded, **compiler.env})
             for name in (compiler.cc, compiler.cxx)

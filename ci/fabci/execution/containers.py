@@ -21,7 +21,7 @@ from pathlib import Path
 from fabci.config.pipeline import Container
 from fabci.execution.files import short_digest
 from fabci.execution.ledger import CleanupCommand, MarkedProcesses
-from fabci.execution.machine.modules import Software
+from fabci.execution.machine.modules import SoftwareEnvironment
 from fabci.execution.short_commands import environment_with, run_command
 from fabci.execution.supervisor import Supervisor
 from fabci.model.commands import Command
@@ -59,7 +59,7 @@ class ContainerImage:
         self, supervisor: Supervisor, name: str, options: Container, *, may_pull: bool = True
     ) -> None:
         self.name, self._supervisor, self._options = name, supervisor, options
-        self._env = Software(options.modules).load()
+        self._env = SoftwareEnvironment(options.modules).load()
         runtime = "podman" if options.podman else "apptainer"
         if not (found := shutil.which(runtime, path=self._env.get("PATH"))):
             raise MissingPart(f"the container {name} needs {runtime}, which is not installed")

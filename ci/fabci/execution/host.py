@@ -15,7 +15,7 @@ from typing import Protocol, TypeVar
 
 from fabci.execution import backtraces, locks, short_commands, stacks
 from fabci.execution.ledger import Files
-from fabci.execution.machine.modules import HostSoftware, Software
+from fabci.execution.machine.modules import HostSoftware, SoftwareEnvironment
 from fabci.execution.machine.packages import find_program
 from fabci.execution.signals import join
 from fabci.execution.supervisor import CannotStart, Process, Supervisor
@@ -178,7 +178,7 @@ class Host(abc.ABC):
 
         return self._supervisor.wait(unless_lost, timeout)
 
-    def use(self, software: Software) -> None:
+    def use(self, software: SoftwareEnvironment) -> None:
         """Have all later commands run with this software loaded, in place of any other."""
         self.software = HostSoftware(software, self.check_output, self.name) if software else None
 

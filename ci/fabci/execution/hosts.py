@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from fabci.config.settings import Ssh
 from fabci.execution.host import Host, on_each
-from fabci.execution.machine.modules import Software
+from fabci.execution.machine.modules import SoftwareEnvironment
 from fabci.execution.supervisor import Supervisor
 from fabci.model.debug_log import logger
 from fabci.model.errors import HostError, MissingPart, UsageError
@@ -56,7 +56,7 @@ class Hosts:
         self._sockets: Path | None = None
         self._lock = threading.Lock()
         self._held = contextlib.ExitStack()
-        self.software = Software()
+        self.software = SoftwareEnvironment()
 
     def __enter__(self) -> "Hosts":
         return self
@@ -106,14 +106,14 @@ class Hosts:
         finally:
             self.names = before
 
-    def use(self, software: Software) -> None:
+    def use(self, software: SoftwareEnvironment) -> None:
         """Have each host load this software for its commands. The controller is not such a host."""
         self.software = software
         for host in self._connected.values() if self._all_names else [self.local]:
             host.use(software)
 
     @contextlib.contextmanager
-    def using(self, software: Software) -> Iterator[None]:
+    def using(self, software: SoftwareEnvironment) -> Iterator[None]:
         """Use other software within the block."""
         before = self.software
         self.use(software)

@@ -15,7 +15,7 @@ from fabci.config.pipeline import Job, Site
 from fabci.context.context import Context
 from fabci.execution.files import file_name, remove_tree, short_digest
 from fabci.execution.git import GitRepository
-from fabci.execution.machine.modules import Software
+from fabci.execution.machine.modules import SoftwareEnvironment
 from fabci.execution.ssh import copies
 from fabci.execution.ssh.host import SshHost
 from fabci.model.commands import Command
@@ -235,7 +235,7 @@ class Dispatcher:
         program = job.container.fabci if job.container else None
         fabci = [program] if program else [sys.executable, "-m", "fabci"]
         own = [*fabci, *job.argv] if job.is_task else with_pipefail_shell(job.argv)
-        argv = Software.of(job).around(own)
+        argv = SoftwareEnvironment.of(job).around(own)
         if job.container:
             shared = [self._here, directory, self._context.report.out.path.absolute()]
             argv = in_container(job, argv, list(env), self._context.settings, shared)
@@ -293,7 +293,7 @@ def site_command(
         raise UsageError(f"{directory} is outside the checkout that is copied to {job.site}")
     given = {k: v for k, v in variables_in_effect().items() if not k.startswith(_MACHINE_SPECIFIC)}
     argv = [site.fabci, *job.argv] if job.is_task else with_pipefail_shell(job.argv)
-    argv = Software.of(job).around(argv)
+    argv = SoftwareEnvironment.of(job).around(argv)
     if site.scheduler == "slurm":
         chosen = {
             "name": "batch",

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from fabci.config.pipeline import HardwareClass, Job, JobSpec
 from fabci.config.references import container_for
 from fabci.config.settings import Settings
-from fabci.execution.machine.modules import Software
+from fabci.execution.machine.modules import SoftwareEnvironment
 from fabci.model import values
 from fabci.model.errors import UsageError, nearest, unknown
 from fabci.pipelines import shell_code
@@ -199,7 +199,7 @@ def _job(cell: _JobCell, needs: list[str], settings: Settings) -> Job:
         pipefail = options.pipefail if spec.pipefail is None else spec.pipefail
         argv = shell_command(cell.fill_code(spec.run or ""), pipefail=pipefail)
     named = values.comma_list(cell.fill(spec.partition or kind.partition or ""))
-    software, nodes = Software.of(kind, spec), spec.nodes or kind.nodes or 1
+    software, nodes = SoftwareEnvironment.of(kind, spec), spec.nodes or kind.nodes or 1
     container_name = cell.fill(spec.container or "")
     if container_name and (site or nodes > 1):
         raise ValueError("a job in a container runs on one node, and not on another site")

@@ -20,7 +20,7 @@ from fabci.context.recorder import Reported
 from fabci.execution.host import LocalHost
 from fabci.execution.hosts import Hosts
 from fabci.execution.machine.cpus import usable_cpus
-from fabci.execution.machine.modules import Software
+from fabci.execution.machine.modules import SoftwareEnvironment
 from fabci.execution.machine.toolchain import describe_platform
 from fabci.execution.signals import Signals
 from fabci.execution.supervisor import Supervisor
@@ -179,7 +179,7 @@ def _hosts(task: TaskDefinition, settings: Settings, supervisor: Supervisor) -> 
             options = msgspec.structs.replace(options, through="srun")
     hosts = Hosts(supervisor, local, names, options, Path(settings.out, "known_hosts"))
     if task.has(Trait.ON_HOSTS):  # What a compiler has built may need its libraries.
-        hosts.use(Software.of(settings.compilers.get(settings.compiler), settings))
+        hosts.use(SoftwareEnvironment.of(settings.compilers.get(settings.compiler), settings))
     return hosts
 
 

@@ -35,14 +35,14 @@ class NamesSoftware(Protocol):
 
 
 @dataclass(frozen=True)
-class Software:
+class SoftwareEnvironment:
     """Modules to load in this order, and a Spack environment to activate after them."""
 
     modules: Sequence[str] = ()
     spack: str | None = None
 
     @classmethod
-    def of(cls, *tables: NamesSoftware | None) -> "Software":
+    def of(cls, *tables: NamesSoftware | None) -> "SoftwareEnvironment":
         """Combine tables. Only one Spack environment can be active, so the last one counts."""
         given = [table for table in tables if table]
         spack = next((table.spack for table in reversed(given) if table.spack), None)
@@ -79,7 +79,9 @@ class Software:
 class HostSoftware:
     """The software that all commands on one host get. It is loaded for the first of them."""
 
-    def __init__(self, software: Software, check_output: _CheckOutput, host: str) -> None:
+    def __init__(
+        self, software: SoftwareEnvironment, check_output: _CheckOutput, host: str
+    ) -> None:
         self.wanted = software
         self._load = functools.partial(software.load, None, check_output, host)
         self._changes: Changes | None = None
@@ -108,7 +110,7 @@ class HostSoftware:
 
 def load(name: str, earlier: _Env | None = None) -> Changes:
     """Return the changes of `earlier` plus those of a module of this machine."""
-    return Software([name]).load(earlier)
+    return SoftwareEnvironment([name]).load(earlier)
 
 
 def unload(name: str, earlier: _Env | None = None) -> Changes:

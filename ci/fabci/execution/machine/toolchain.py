@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from fabci.config.references import compiler_for
 from fabci.config.settings import Settings
-from fabci.execution.machine.modules import Software
+from fabci.execution.machine.modules import SoftwareEnvironment
 from fabci.execution.short_commands import check_output
 from fabci.model.errors import MissingPart
 
@@ -34,7 +34,7 @@ class Toolchain:
 def find_toolchain(name: str, settings: Settings) -> Toolchain:
     """Find the compiler of this name on the local machine, or raise MissingPart."""
     compiler = compiler_for(name, settings.compilers)
-    loaded = Software.of(compiler).load()
+    loaded = SoftwareEnvironment.of(compiler).load()
     env = {**loaded, **compiler.env}
     search = env.get("PATH")
     cc = shutil.which(compiler.cc, path=search)

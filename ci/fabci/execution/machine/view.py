@@ -63,7 +63,9 @@ class Machine:
     def load(self, module: str, earlier: Env | None = None) -> modules.Changes:
         """Return `earlier` plus the changes of one of this machine's environment modules."""
         if self.host:
-            return modules.Software([module]).load(earlier, self.host.check_output, self.host.name)
+            return modules.SoftwareEnvironment([module]).load(
+                earlier, self.host.check_output, self.host.name
+            )
         return modules.load(module, earlier)
 
 

@@ -17,7 +17,7 @@ from fabci.config.references import compiler_for
 from fabci.config.suites import TrafficRule
 from fabci.context.context import Context
 from fabci.execution import srun_jobs
-from fabci.execution.machine.modules import Software
+from fabci.execution.machine.modules import SoftwareEnvironment
 from fabci.execution.machine.view import Env
 from fabci.model.commands import WRAPPER, Command
 from fabci.model.errors import MissingPart
@@ -292,7 +292,7 @@ class Deployment:
         context = context.with_settings(recipes=recipes)
         name, compilers = context.settings.compiler, context.settings.compilers
         usual = compiler_for(name, compilers)
-        software = Software.of(usual, self.cell.suite)
+        software = SoftwareEnvironment.of(usual, self.cell.suite)
         loading = functools.partial(replace, modules=list(software.modules), spack=software.spack)
         if not (with_wrapper and self.mpi):
             context = context.with_settings(compilers={**compilers, name: loading(usual)})

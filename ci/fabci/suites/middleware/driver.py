@@ -17,7 +17,7 @@ from fabci.context.recorder import Recorder, Reported
 from fabci.execution import srun_jobs
 from fabci.execution.files import short_digest
 from fabci.execution.host import on_each
-from fabci.execution.machine.modules import Software
+from fabci.execution.machine.modules import SoftwareEnvironment
 from fabci.model import values
 from fabci.model.commands import SSH, Command
 from fabci.model.errors import FabciError
@@ -64,7 +64,7 @@ def run_middleware(context: Context, variant: str | None) -> None:
         with (
             contextlib.suppress(Reported, library_under_test.CannotRun),
             hosts.only_first(hosts_for_suite(cell.suite, context.settings.middleware, hosts.names)),
-            context.hosts.using(Software.of(hosts.software, cell.suite)),
+            context.hosts.using(SoftwareEnvironment.of(hosts.software, cell.suite)),
         ):
             nodes = list(dict.fromkeys(hosts.names)) if is_srun else []
             parts = [*_variant(own, variant), *hosts.name_parts]
