@@ -8,7 +8,7 @@ LIBRARY = """#include <limits.h>
 #include <string.h>
 #include "demo.h"
 
-static int shared;
+static int shared, counted;
 
 static void fill(char *to, int size) {
     memset(to, 1, size);
@@ -34,12 +34,15 @@ int undefined(int size) {
 
 static void *count(void *unused) {
     shared++;
+    __atomic_store_n(&counted, 1, __ATOMIC_RELAXED);
     return unused;
 }
 
 int race(int size) {
     pthread_t other;
     pthread_create(&other, NULL, count, NULL);
+    /* TSan can miss simultaneous accesses. A relaxed flag is no synchronisation to it. */
+    while (!__atomic_load_n(&counted, __ATOMIC_RELAXED)) sched_yield();
     shared += size;
     return pthread_join(other, NULL);
 }

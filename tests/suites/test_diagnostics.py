@@ -12,7 +12,12 @@ FAULTS = """\
 #include <stdlib.h>
 #include <string.h>
 static volatile int shared;
-static void *race(void *unused) { shared++; return unused; }
+static int done;
+static void *race(void *unused) {
+    shared++;
+    __atomic_store_n(&done, 1, __ATOMIC_RELAXED);
+    return unused;
+}
 static void lose(void) { for (int n = 0; n < 9; n++) *(volatile char *)malloc(40) = 1; }
 int main(int argc, char **argv) {
     if (!strcmp(argv[1], "overflow")) { shared = INT_MAX; shared += argc; }
@@ -21,6 +26,8 @@ int main(int argc, char **argv) {
     if (!strcmp(argv[1], "race")) {
         pthread_t thread;
         pthread_create(&thread, 0, race, 0);
+        /* TSan can miss simultaneous accesses. A relaxed flag is no synchronisation to it. */
+        while (!__atomic_load_n(&done, __ATOMIC_RELAXED)) sched_yield();
         shared++;
         pthread_join(thread, 0);
     }
