@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING
 
 from fabci.builds.cache import CacheEntry
 from fabci.builds.steps import BuildStep
-from fabci.config.references import compiler_for
 from fabci.context.context import Context
 from fabci.execution.containers import IMAGE_VARIABLE
-from fabci.execution.machine.modules import SoftwareEnvironment
-from fabci.execution.machine.toolchain import Toolchain, find_toolchain
+from fabci.execution.machine.toolchain import Toolchain, find_toolchain, probe_toolchain
 from fabci.model.commands import Exit
 from fabci.model.errors import MissingPart
 
@@ -70,24 +68,15 @@ class RemoteBuildHost(BuildHost):
         self.label = "-" + "-".join(host.facts.platform.split()[:3])
 
     def toolchain(self) -> Toolchain:
-        compiler = compiler_for(self._context.settings.compiler, self._context.settings.compilers)
-        earlier = self._host.software.changes if self._host.software else {}
-        loaded = SoftwareEnvironment.of(compiler).load(
-            earlier, self._host.check_output, self._host.name
-        )
-        cc, cxx = (
-            name and self._host.check_output(name, "--version", env={**loaded, **compiler.env})
-            for name in (compiler.cc, compiler.cxx)
-        )
-        if cc is None:
-            raise MissingPart(
-                f"{self._host.name} needs a build of its own, as it is {self.facts.platform}, "
-                f"but it has no {compiler.cc}"
+        host, platform = self._host, self.facts.platform
+        earlier = host.software.changes if host.software else {}
+        try:
+            return probe_toolchain(
+                self._context.settings, host.check_output, host.name, platform, earlier
             )
-        identity = [compiler.cc, cc, cxx or "", self.facts.platform]
-        return Toolchain(
-            compiler.cc, compiler.cxx if cxx else None, compiler.env, identity, False, loaded
-        )
+        except MissingPart as error:
+            why = f"{host.name} needs a build of its own, as it is {platform}"
+            raise MissingPart(f"{why}, but {error}") from None
 
     @contextlib.contextmanager
     def staged(self, entry: CacheEntry, needs: Iterable[Path]) -> Iterator[None]:

@@ -6,13 +6,10 @@ from pathlib import Path
 
 from fabci.builds.build_hosts import BuildHost
 from fabci.builds.steps import BuildStep
-from fabci.config.references import compiler_for
 from fabci.context.context import Context
 from fabci.execution.containers import ContainerImage
-from fabci.execution.machine.modules import SoftwareEnvironment
-from fabci.execution.machine.toolchain import Toolchain
+from fabci.execution.machine.toolchain import Toolchain, probe_toolchain
 from fabci.model.commands import Exit
-from fabci.model.errors import MissingPart
 
 _PLATFORM = """[ ! -r /etc/os-release ] || . /etc/os-release
 echo "$(uname -m)" "${ID:-Linux}" $VERSION_ID $(getconf GNU_LIBC_VERSION 2>/dev/null)"""
@@ -40,21 +37,9 @@ class ContainerBuildHost(BuildHost):
         self.facts = dataclasses.replace(self.facts, platform=(platform or name).strip())
 
     def toolchain(self) -> Toolchain:
-        settings, image = self._context.settings, self._image
-        compiler = compiler_for(settings.compiler, settings.compilers)
-        loaded = SoftwareEnvironment.of(compiler).load(
-            None, image.check_output, f"the image {image.name}"
-        )
-        cc, cxx = (
-            name and image.check_output(name, "--version", env={**loaded, **compiler.env})
-            for name in (compiler.cc, compiler.cxx)
-        )
-        if cc is None:
-            raise MissingPart(f"the image of the container {image.name} has no {compiler.cc}")
-        identity = [compiler.cc, cc, cxx or "", image.identity]
-        return Toolchain(
-            compiler.cc, compiler.cxx if cxx else None, compiler.env, identity, False, loaded
-        )
+        image = self._image
+        place = f"the image of the container {image.name}"
+        return probe_toolchain(self._context.settings, image.check_output, place, image.identity)
 
     def run_step(self, step: BuildStep, log: Path, limit: float, lock_fds: Sequence[int]) -> Exit:
         assert step.command.cwd

@@ -6,7 +6,7 @@ from pathlib import Path
 from fabci.builds.builder import BuildResult
 from fabci.builds.delivery import build_for_hosts, prefix_for_hosts
 from fabci.builds.sources import checkout_around, find_source
-from fabci.config.notations import is_url
+from fabci.config.notations import is_prefix, is_url
 from fabci.config.settings import Settings
 from fabci.context.context import Context
 from fabci.execution.files import sha256_of, short_digest
@@ -22,7 +22,7 @@ def prefix_named_by(version: str) -> Path | None:
     """
     path = Path(version).expanduser()
     has_libraries = (path / "lib").is_dir() or (path / "lib64").is_dir()
-    return path.resolve() if version.startswith(("/", ".", "~")) or has_libraries else None
+    return path.resolve() if is_prefix(version) or has_libraries else None
 
 
 def version_label(version: str) -> str:

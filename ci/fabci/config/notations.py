@@ -45,6 +45,11 @@ def is_url(text: str) -> bool:
     return bool(_URL.match(text))
 
 
+def is_prefix(version: str) -> bool:
+    """Tell a path from a git ref, none of which starts with a slash, a dot or a tilde."""
+    return version.startswith(("/", ".", "~"))
+
+
 def is_plugin_file(name: str) -> bool:
     """Return True if a plug-in is named by its file, and False if it is named as a module."""
     return name.endswith(".py") or "/" in name
@@ -183,7 +188,7 @@ Version = Annotated[
     _notation(
         "version",
         "A git ref, or a prefix that starts with a slash, a dot or a tilde.",
-        is_path=lambda text, _: text.startswith(("/", ".", "~")),
+        is_path=lambda text, _: is_prefix(text),
     ),
 ]
 HostList = Annotated[

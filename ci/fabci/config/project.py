@@ -4,7 +4,15 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from fabci.config.notations import CommandLine, Count, Duration, Environment, MetricText, Regex
+from fabci.config.notations import (
+    CommandLine,
+    Count,
+    Duration,
+    Environment,
+    MetricText,
+    Regex,
+    is_prefix,
+)
 from fabci.config.suites import Reader
 
 AUTOMATIC, NO_CHECK = "auto", "none"
@@ -44,11 +52,6 @@ class ProjectTest(Struct, frozen=True):
     """Figures that the output must hold, each as NAME:UNIT:lower|higher:REGEX or as a table."""
     reader: Reader = "none"
     """A log format in which the output must hold a result, and no failure."""
-
-
-def is_prefix(version: str) -> bool:
-    """Tell a path from a git ref, none of which starts with a slash, a dot or a tilde."""
-    return version.startswith(("/", ".", "~"))
 
 
 def version_name(version: str) -> str:

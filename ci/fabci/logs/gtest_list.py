@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 import msgspec
 
+MAX_FILTER_TESTS = 500
+"""The most names in one filter, since googletest tries each of them on every test."""
+MAX_FILTER_BYTES = 100_000
+"""Linux allows 128 KiB in one argument."""
 _PARAMETER = r"(?:  # .*)?"
 _SUITE = re.compile(rf"([^\s#]+\.){_PARAMETER}")
 _TEST = re.compile(rf"  ([^\s#]+){_PARAMETER}")

@@ -34,6 +34,11 @@ MESSAGE_SIZE = "{message_size}"
 WRAPPER = "{wrapper}"
 """A word that marks the place for --wrapper, in a command that starts with a launcher."""
 
+EVERY_CORE = 1 << 16
+"""More cores than any host has. A side that asks for them gets all there are, and runs alone."""
+NO_TIME_LIMIT = 30 * 86400.0
+"""The time-out of a test that has none, in seconds."""
+
 PLACEHOLDERS = (PORT, SPARE_PORT, LOOPBACK, SERVER)
 _PLACEHOLDER = re.compile(r"\{[a-z_]+\}")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import enum
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -71,7 +72,7 @@ TEST_SUITE = REPEATABLE | Trait.KEEPS_PASSES | Trait.RETRIES_TESTS | Trait.ON_HO
 """The traits of a task that runs tests. `ab` and `bisect` can call any that has them all."""
 
 
-class TaskDefinition:
+class TaskDefinition(abc.ABC):
     """A task, independent of Invoke. Its `body` is a function that takes a `Call`.
 
     `inherits` is the key under which an earlier task stored its flags in the report. They fill in
@@ -110,9 +111,9 @@ class TaskDefinition:
             raise UsageError(unknown("flag", rest[0].partition("=")[0], options))
         return given
 
+    @abc.abstractmethod
     def take(self, words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
         """Return this task's flags from the front of `words`, and the words that follow them."""
-        raise NotImplementedError  # `fabci.tasks` does it with Invoke's parser
 
 
 TASKS: dict[str, TaskDefinition] = {}

@@ -3,7 +3,7 @@
 import os
 import platform
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from fabci.config.references import compiler_for
@@ -48,6 +48,32 @@ def find_toolchain(name: str, settings: Settings) -> Toolchain:
         # A compiler without --version is identified by the time of its file.
         identity += [real, version or f"{real} of {os.path.getmtime(real)}"]  # noqa: PTH204
     return Toolchain(cc, cxx, compiler.env, identity, loaded=loaded)
+
+
+def probe_toolchain(
+    settings: Settings,
+    run: Callable[..., str | None],
+    place: str,
+    system: str,
+    earlier: Mapping[str, str | None] | None = None,
+) -> Toolchain:
+    """Find the settings' compiler on another host or in an image, or raise MissingPart.
+
+    `run` is the `check_output` of that place. `system` identifies its platform or its image, and
+    `earlier` holds the changes that its own modules make to the environment.
+    """
+    compiler = compiler_for(settings.compiler, settings.compilers)
+    loaded = SoftwareEnvironment.of(compiler).load(earlier, run, place)
+    cc, cxx = (
+        name and run(name, "--version", env={**loaded, **compiler.env})
+        for name in (compiler.cc, compiler.cxx)
+    )
+    if cc is None:
+        raise MissingPart(f"{place} has no {compiler.cc}")
+    identity = [compiler.cc, cc, cxx or "", system]
+    return Toolchain(
+        compiler.cc, compiler.cxx if cxx else None, compiler.env, identity, False, loaded
+    )
 
 
 def describe_platform() -> str:

@@ -19,6 +19,7 @@ from fabci.execution.locks import hold_fixed_port
 from fabci.logs.formats.fabtests_programs import measurements_of_log
 from fabci.model.commands import (
     CLIENT,
+    EVERY_CORE,
     LOOPBACK,
     PORT,
     SERVER,
@@ -58,8 +59,6 @@ _MEMORY_ARGS = {
 MULTINODE_PORT = "multinode"
 """The name of the lock on fi_multinode's port, which no flag can change."""
 _THREADS = re.compile(r" -n *([1-9]\d*)")
-_EVERY_CORE = 1 << 16
-"""More cores than any host has. A side that asks for too many gets all there are, unpinned."""
 _NIC_AFFINITY_FILE = "/tmp/test_config.conf"
 """fi_nic_affinity_test writes and removes this file, whose path no flag can change."""
 _AGAINST_BASELINE = 'nics=$("$1" --test baseline) && exec "$1" --expected "$nics" --test "$2"'
@@ -144,7 +143,7 @@ class FabtestsTestBuilder:
 
     def _threaded(self, line: str) -> Test:
         """Return a pair with a core for each thread, so that the threads really run at once."""
-        threads = int(found[1]) if (found := _THREADS.search(line)) else _EVERY_CORE
+        threads = int(found[1]) if (found := _THREADS.search(line)) else EVERY_CORE
         cores = self.options.cores_per_side or threads
         return dataclasses.replace(self._pair(line), cores_per_side=cores)
 

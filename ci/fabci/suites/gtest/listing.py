@@ -11,14 +11,11 @@ from pathlib import Path
 import msgspec
 
 from fabci.execution.files import file_name, replace_atomically, short_digest
-from fabci.logs.gtest_list import filter_for
+from fabci.logs.gtest_list import MAX_FILTER_BYTES, MAX_FILTER_TESTS, filter_for
 from fabci.suites.gtest.program import GtestProgram
 
 _SHORTEST_SECONDS = 0.1
 """A quicker listing is not worth remembering."""
-_MOST_TESTS = 500
-"""The names must fit into one filter. With more tests than this, a listing hardly counts."""
-_MOST_BYTES = 100_000
 
 
 class GtestListing(msgspec.Struct):
@@ -52,8 +49,8 @@ class ListingMemory:
         exact = ":".join(listing.names)
         is_useful = (
             listing.seconds >= _SHORTEST_SECONDS
-            and len(listing.names) <= _MOST_TESTS
-            and len(exact) <= _MOST_BYTES
+            and len(listing.names) <= MAX_FILTER_TESTS
+            and len(exact) <= MAX_FILTER_BYTES
             and exact == filter_for(listing.names)  # a wildcard could hide a new test
         )
         with contextlib.suppress(OSError, UnicodeError):

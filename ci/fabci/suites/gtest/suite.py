@@ -23,7 +23,13 @@ from fabci.context.recorder import Recorder, host_names, open_suite
 from fabci.execution.files import last_change, short_digest
 from fabci.execution.host import Host
 from fabci.execution.pool import Pool
-from fabci.logs.gtest_list import filter_for, is_disabled, matches
+from fabci.logs.gtest_list import (
+    MAX_FILTER_BYTES,
+    MAX_FILTER_TESTS,
+    filter_for,
+    is_disabled,
+    matches,
+)
 from fabci.model.commands import Command, Side, Test
 from fabci.model.errors import HostError, MissingInput, MissingPart, UsageError
 from fabci.model.results import WHOLE_SUITE, Case, Outcome, tally
@@ -40,10 +46,6 @@ from fabci.suites.wrapper import Wrapper
 _VALGRIND_START_UP = 20
 """Roughly how many times slower a process starts under valgrind, or at most under a wrapper."""
 
-_MAX_TESTS = 500
-"""The size of a batch is limited because googletest tries each name in a filter on every test."""
-_MAX_FILTER_BYTES = 100_000
-"""Linux allows 128 KiB in one argument."""
 _DEFAULT_TEST_SECONDS = 0.05
 _MIN_START_UPS_PER_ROUND = 30
 """The work left for a core is not divided further once it takes less than this many start-ups."""
@@ -419,7 +421,7 @@ def _within_limits(names: Sequence[str]) -> Iterator[list[str]]:
     size = 0
     for name in names:
         size += (length := len(name.encode()) + 1)
-        if batch and (len(batch) == _MAX_TESTS or size > _MAX_FILTER_BYTES):
+        if batch and (len(batch) == MAX_FILTER_TESTS or size > MAX_FILTER_BYTES):
             yield batch
             batch, size = [], length
         batch.append(name)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fabci.config.suites import SuiteTest
 from fabci.model import values
-from fabci.model.commands import Command, Side, Test
+from fabci.model.commands import EVERY_CORE, Command, Side, Test
 from fabci.model.metrics import metrics_of
 from fabci.model.results import Outcome
 from fabci.suites.middleware.debug_output import DEBUG_OUTPUT
@@ -18,8 +18,6 @@ from fabci.suites.middleware.review import OutputCheck
 from fabci.suites.middleware.selection import NameFilter
 from fabci.suites.plan import Item, NotRun
 
-_EVERY_CORE = 1 << 16
-"""More cores than any host has. Most tests are benchmarks, and need their hosts to themselves."""
 _FIND_PROGRAMS = 'cd "$1" && find . -type f -perm -u+x'
 
 
@@ -166,5 +164,5 @@ def _test(deployment: Deployment, variant: _Variant) -> Test:
         noise=DEBUG_OUTPUT,
         measure=review.measurements,
         metrics=metrics_of(deployment.cell.suite.metrics, test.metrics),
-        cores_per_side=_EVERY_CORE,
+        cores_per_side=EVERY_CORE,  # Most tests are benchmarks, and need the hosts to themselves.
     )

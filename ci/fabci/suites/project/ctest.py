@@ -16,17 +16,26 @@ import msgspec
 from fabci.execution.files import short_digest
 from fabci.execution.short_commands import environment_with, run_command
 from fabci.logs.names import UniqueNames
-from fabci.model.commands import ANY_EXIT, WRAPPER, CaseVerdict, Command, Expect, Side, Test
+from fabci.model.commands import (
+    ANY_EXIT,
+    EVERY_CORE,
+    NO_TIME_LIMIT,
+    WRAPPER,
+    CaseVerdict,
+    Command,
+    Expect,
+    Side,
+    Test,
+)
 from fabci.model.errors import FabciError
 from fabci.model.results import Outcome
 from fabci.suites.plan import Item, NotRun
 from fabci.suites.project import googletest
 from fabci.suites.project.launchers import position_of_program
-from fabci.suites.project.ordering import EVERY_CORE, OrderedTest
+from fabci.suites.project.ordering import OrderedTest
 from fabci.suites.project.under_test import ProjectUnderTest
 
 _USUAL_TIMEOUT = 1500.0
-_NO_LIMIT = 30 * 86400.0
 _LISTING_TIMEOUT = 600.0
 """Listing runs the programs whose tests are discovered at that time."""
 _SEPARATORS = {"string": "", "path_list": ":", "cmake_list": ";"}
@@ -126,7 +135,7 @@ class _Definition:
 
     def _test(self) -> Test:
         get, project = self.properties.get, self.project
-        timeout = get("TIMEOUT", self.usual_timeout) or _NO_LIMIT
+        timeout = get("TIMEOUT", self.usual_timeout) or NO_TIME_LIMIT
         if after_match := get("TIMEOUT_AFTER_MATCH"):
             # Only ctest follows the output while a test runs. Its own limits come before this one.
             side = Side("ctest", Command(self.by_ctest, project.environment(), project.tree))

@@ -16,17 +16,16 @@ from packaging.version import Version
 from fabci.context.context import Context
 from fabci.execution.short_commands import run_command
 from fabci.logs.names import UniqueNames
-from fabci.model.commands import CaseVerdict, Command, Side, Test
+from fabci.model.commands import EVERY_CORE, NO_TIME_LIMIT, CaseVerdict, Command, Side, Test
 from fabci.model.errors import FabciError
 from fabci.model.results import Outcome
 from fabci.suites.plan import Item, NotRun
 from fabci.suites.project import googletest
 from fabci.suites.project.launchers import position_of_program
-from fabci.suites.project.ordering import EVERY_CORE, OrderedTest
+from fabci.suites.project.ordering import OrderedTest
 from fabci.suites.project.under_test import ProjectUnderTest
 from fabci.suites.wrapper import Wrapper
 
-_NO_LIMIT = 30 * 86400.0
 _MARGIN = 100
 """Meson ends a test at its limit, which a setup may multiply. fabci's is this many times that."""
 _TOTAL = re.compile(r"(?m)^(Ok|Expected Fail|Fail|Unexpected Pass|Skipped|Ignored|Timeout): +(\d+)")
@@ -82,12 +81,12 @@ def list_meson_tests(context: Context, project: ProjectUnderTest, logs: Path) ->
                 argv.append(_wrapper_flag(wrapper.shell_code(logs), entries, project))
             argv.append(f":{glob.escape(own_name) if takes_globs else own_name}")
             seconds = sum(
-                one.timeout if one.timeout and one.timeout > 0 else _NO_LIMIT for one in entries
+                one.timeout if one.timeout and one.timeout > 0 else NO_TIME_LIMIT for one in entries
             )
             item: Item = Test(
                 name,
                 [Side("meson", Command(argv, env, tree))],
-                limit or min(seconds * _MARGIN, _NO_LIMIT),
+                limit or min(seconds * _MARGIN, NO_TIME_LIMIT),
                 review=_review,
                 cores_per_side=1 if all(one.is_parallel for one in entries) else EVERY_CORE,
             )

@@ -11,16 +11,13 @@ from dataclasses import dataclass
 
 from fabci.context.context import Context
 from fabci.context.recorder import Recorder
-from fabci.model.commands import Test
+from fabci.model.commands import EVERY_CORE, Test
 from fabci.model.errors import FabciError
 from fabci.model.results import NotRunReason, Outcome
 from fabci.results.attempts import not_run
 from fabci.suites.plan import Item, NotRun, RunTests
 from fabci.suites.project.under_test import ProjectChoices
 from fabci.suites.shards import Shard, estimates
-
-EVERY_CORE = 1 << 16
-"""More cores than any host has, for a test that runs alone."""
 
 
 @dataclass(frozen=True)

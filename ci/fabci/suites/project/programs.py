@@ -14,7 +14,7 @@ from fabci.config.suites import Mpi
 from fabci.context.context import Context
 from fabci.execution.host import on_each
 from fabci.model import commands, values
-from fabci.model.commands import WRAPPER, CaseVerdict, Command, Side, Test
+from fabci.model.commands import EVERY_CORE, WRAPPER, CaseVerdict, Command, Side, Test
 from fabci.model.errors import MissingPart, UsageError, unknown
 from fabci.model.metrics import metrics_of
 from fabci.model.results import Outcome
@@ -23,7 +23,6 @@ from fabci.suites.middleware.mpi import KINDS, LAUNCHERS, MpiInstallation, MpiJo
 from fabci.suites.middleware.review import OutputCheck
 from fabci.suites.middleware.selection import PLACEHOLDER
 from fabci.suites.project import googletest
-from fabci.suites.project.ordering import EVERY_CORE
 from fabci.suites.project.under_test import ProjectUnderTest
 
 _LINGER = 10.0
