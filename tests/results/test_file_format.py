@@ -49,3 +49,9 @@ def test_a_damaged_large_report_is_an_error(stored, damage):
     stored.write_text(damage(stored.read_text()))
     with pytest.raises(UsageError, match="not a fabci report"):
         contents(decode_report(stored))
+
+
+def test_a_suite_in_memory_is_encoded_a_little_at_a_time():
+    chunks = list(encode_report(Report(suites=[Suite("s", "host", 1.0, CASES)])))
+    assert len(json.loads(b"".join(chunks))["suites"][0]["cases"]) == len(CASES)
+    assert max(map(len, chunks)) < sum(map(len, chunks)) / 100

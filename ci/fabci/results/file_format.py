@@ -4,7 +4,7 @@ import itertools
 import os
 import tempfile
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -96,7 +96,7 @@ class CaseFile(StoredCases):
         yield from self._file.blocks(*self._span)
         if self._more and self._span[1] > self._span[0]:
             yield _NEXT
-        yield _NEXT.join(map(_encode, self._more))
+        yield from _encoded(self._more)
 
     def _stored(self) -> Iterator[Case]:
         rest = b""
@@ -161,8 +161,15 @@ def _opening(holder: Report | Suite, key: str) -> bytes:
     return b'%b,"%b":[\n' % (_encode(fields)[:-1], key.encode())
 
 
-def _encoded(cases: Collection[Case]) -> Iterable[bytes]:
-    return cases.encoded() if isinstance(cases, CaseFile) else [_NEXT.join(map(_encode, cases))]
+def _encoded(cases: Iterable[Case]) -> Iterator[bytes]:
+    """Yield the lines of the cases in batches, so that a large suite is never in memory twice."""
+    if isinstance(cases, CaseFile):
+        yield from cases.encoded()
+        return
+    rest, separator = iter(cases), b""
+    while batch := list(itertools.islice(rest, _BATCH)):
+        yield separator + _NEXT.join(map(_encode, batch))
+        separator = _NEXT
 
 
 def _decode_json(data: bytes, path: Path) -> Report:

@@ -332,11 +332,11 @@ class _BatchRunner:
         once a later test of the process has run. Otherwise they get a process without the failure.
         """
         suspect_skips: list[Case] = []
-        has_failed = False
+        has_failed, hosts = False, host_names([host])
 
         def record(case: Case) -> bool:
             nonlocal has_failed
-            case.hosts = host_names([host])
+            case.hosts = hosts
             if case.name.startswith(WHOLE_SUITE):
                 return self._record(case)
             if has_failed and case.outcome is Outcome.SKIPPED:
