@@ -1,5 +1,6 @@
 """Usage: python -m tests.benchmarks [NAME]..."""
 
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -39,12 +40,15 @@ BENCHMARKS = {
 
 if set(sys.argv[1:]) - BENCHMARKS.keys():
     sys.exit(f"{__doc__}\nThe names are: {', '.join(BENCHMARKS)}")
+name, *others = names = sys.argv[1:] or BENCHMARKS
+if others:
+    # A child inherits its parent's peak memory, so one benchmark would raise another's figures.
+    codes = [subprocess.call([sys.executable, "-m", __package__, name]) for name in names]
+    sys.exit(any(codes))
 missed = False
-for name in sys.argv[1:] or BENCHMARKS:
-    with tempfile.TemporaryDirectory(prefix="bench-") as base:
-        for figure in BENCHMARKS[name].run(
-            Workspace(Path(base), platformdirs.user_cache_path("fabci"))
-        ):
-            print(figure, flush=True)
-            missed |= not figure.met
+with tempfile.TemporaryDirectory(prefix="bench-") as base:
+    ws = Workspace(Path(base), platformdirs.user_cache_path("fabci"))
+    for figure in BENCHMARKS[name].run(ws):
+        print(figure, flush=True)
+        missed |= not figure.met
 sys.exit(missed)
