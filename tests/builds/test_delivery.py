@@ -92,6 +92,10 @@ def test_a_host_of_another_platform_builds_for_itself_once(remote, apart):
         assert build.endswith("-other-9)")
         shared = remote.run(*flags, "--hosts", "h1,h2", env={"FABCI_SSH_SCRATCH": "/tmp"}, code=65)
         assert "ssh.scratch is shared between platforms" in shared.text
+        remote.write("other.toml", "[compilers.absent]\ncc = 'absent-cc'")
+        absent = ["--config", "other.toml", "--compiler", "absent", "--out", "absent"]
+        refused = remote.run(*flags, "--hosts", "h2", *absent, code=None)
+        assert refused.returncode and "but h2 has no absent-cc" in refused.text
         again = remote.run("new-report", *flags, "--hosts", "h1,h2")
     finally:
         on(apart[0], "h2", "umount /etc/os-release")
