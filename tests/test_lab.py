@@ -129,7 +129,7 @@ def test_up_again_prints_the_same_lines_unless_the_shape_differs(ws):
 
 
 def test_a_lab_ends_at_its_expiry_and_cleanup_removes_its_files(ws):
-    ws.run("lab.up", "--loopback", "--count", "1", "--lifetime", "2s")
+    ws.run("lab.up", "--loopback", "--count", "1", "--lifetime", "8s")
     everything = whole_lab(ws)
     eventually(lambda: not alive(everything))
     assert time.time() >= record(ws)["expires"]

@@ -26,7 +26,9 @@ def make(ws):
     for name in ("inv", "nox"):
         ws.write(f"venv/bin/{name}", PROGRAM, 0o755)
     venv = ws.path / "venv"
-    argv = ["make", "-C", ROOT, f"VENV={venv}", "-o", "packages-rdma", "-o", f"{venv}/.run"]
+    # nohup, or `&` in a script, would have make ignore these signals.
+    argv = ["env", "--default-signal=INT,QUIT,HUP", "make", "-C", ROOT]
+    argv += [f"VENV={venv}", "-o", "packages-rdma", "-o", f"{venv}/.run"]
 
     def start(*arguments, **code):
         env = {**ws.env, "HERE": str(ws.path), **code}

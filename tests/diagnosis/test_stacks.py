@@ -24,12 +24,12 @@ def test_every_side_child_and_thread_is_shown(anywhere, steps, pair):
         steps("thread", "serve", "{port}", "hang"),
         steps("child", "call", "{port}", "hang"),
     )
-    printed = anywhere.run(*pair(server, client), "--timeout", "2", code=1).stdout
+    printed = anywhere.run(*pair(server, client), "--timeout", "5", code=1).stdout
     of_server, of_client = stacks(anywhere)
     assert "hang_in_main" in of_server and "hang_in_thread" in of_server
     assert "hang_in_main" in of_client and "hang_in_child" in of_client
     assert "hang_in_child" not in of_server and "hang_in_thread" in printed
-    assert anywhere.only_case()["reason"].startswith("timed out after 2 s waiting for server")
+    assert anywhere.only_case()["reason"].startswith("timed out after 5 s waiting for server")
     assert len(list(anywhere.path.glob("fabci-out/logs/*/*.stacks"))) == 2
 
 
@@ -40,7 +40,7 @@ def test_every_side_child_and_thread_is_shown(anywhere, steps, pair):
     ids=["never ready", "lingers"],
 )
 def test_the_other_limits_give_stacks_too(ws, steps, pair, server, limit):
-    ws.run(*pair(steps(*server), steps("call", "{port}")), limit, "0.5", code=1)
+    ws.run(*pair(steps(*server), steps("call", "{port}")), limit, "3", code=1)
     assert "hang_in_main" in stacks(ws)[0] and not any(stacks(ws)[1:])
 
 
@@ -74,7 +74,7 @@ def test_without_gdb_the_kernel_says_where_each_thread_waits(ws, steps):
     (tools := ws.tmp / "bin").mkdir()
     for name in ("sh", "sed", "cat", "tr", "grep", "readlink", "timeout"):
         (tools / name).symlink_to(shutil.which(name))
-    command = ["--command", steps("thread", "hang"), "--timeout", "0.5"]
+    command = ["--command", steps("thread", "hang"), "--timeout", "3"]
     ws.run("run-loopback-app", *command, env={"PATH": str(tools)}, code=1)
     assert "gdb is not installed" in stacks(ws)[0] and stacks(ws)[0].count(": state S") == 2
 

@@ -34,8 +34,8 @@ def test_a_higher_level_shows_less(ws, level, shown):
 
 
 def test_a_wait_is_shown(ws):
-    pair = ("--server", "sleep 0.2", "--client", "true", "--ready", "delay:0.1s")
-    result = ws.run("run-client-server-app", *pair, env={"FABCI_LOG": "debug"}, code=None)
+    pair = ("--server", "sleep 600", "--client", "true", "--ready", "log:never", "--timeout", "2")
+    result = ws.run("run-client-server-app", *pair, env={"FABCI_LOG": "debug"}, code=1)
     assert re.search(r"waiting for the server of \S+ to be ready", result.stderr)
 
 

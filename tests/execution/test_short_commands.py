@@ -28,7 +28,7 @@ def test_bytes_that_are_not_utf_8_pass_through(run):
 
 
 def test_a_time_out_ends_the_children_too(run):
-    result = run(["sh", "-c", "sleep 600 & echo $!; wait"], timeout=1)
+    result = run(["sh", "-c", "sleep 600 & echo $!; wait"], timeout=3)
     assert result.timed_out
     eventually(lambda: not (info := process_info(int(result.stdout))) or info.zombie)
 

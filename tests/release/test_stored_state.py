@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from tests.cloud.conftest import aws  # noqa: F401
+from tests.lab.workspace import eventually
 
 FLEET_ID = "45ff540a6f958674"
 
@@ -39,6 +40,7 @@ def test_cleanup_removes_what_a_ledger_lists(ws, restore, call, sample):
     run = only_ledger(ws)
     (scratch := ws.tmp / f"fabci-{run}").mkdir()
     with subprocess.Popen(["sleep", "60"], env={**ws.env, f"FABCI_RUN_{run}": "1"}) as left:
+        eventually(ws.processes)  # Its environment is empty until exec has finished.
         call("cleanup")
         assert left.wait() in (-signal.SIGTERM, -signal.SIGKILL)
     assert not scratch.exists() and not list(ws.state.glob("ledgers/*"))

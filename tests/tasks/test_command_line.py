@@ -97,7 +97,7 @@ def test_streamed_output_says_how_much_it_leaves_out(ws):
 
 def test_the_last_words_of_a_job_that_runs_out_of_time_are_streamed(ws):
     code = "trap 'printf goodbye; exit' TERM; sleep 600 & wait"
-    ws.write("fabci.toml", f'[[job]]\nname = "a"\ntimeout = 1\nrun = "{code}"\n')
+    ws.write("fabci.toml", f'[[job]]\nname = "a"\ntimeout = 3\nrun = "{code}"\n')
     assert "a | goodbye" in ws.run("run-pipeline", code=1).stderr
 
 

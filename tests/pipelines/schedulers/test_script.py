@@ -53,6 +53,7 @@ def test_the_job_ends_when_only_the_scripts_process_group_is_killed(ws):
 def test_the_job_can_be_interrupted_like_any_command(ws):
     assert start(ws, "kill -INT $$; echo ignored").wait() == 130
     assert (ws.path / "result").read_text() == "130\n"
+    eventually(lambda: not ws.processes(), 60)
 
 
 def test_a_job_whose_parent_did_not_pass_says_that_no_result_will_come(ws):
