@@ -109,6 +109,10 @@ PACKAGES = (
         "libopenmpi-dev", "/usr/share/doc/libopenmpi-dev", "tests under Open MPI", "test"
     ),
     DebianPackage("shellcheck", "shellcheck", "tests of the scripts for EC2", "test"),
+    DebianPackage("strace", "strace", "tests of --wrapper, and UCX's ucs_load test", "test"),
+    DebianPackage("openssl", "openssl", "tests of mail over TLS", "test"),
+    DebianPackage("curl", "curl", "tests of the scripts for EC2", "test"),
+    DebianPackage("wget", "wget", "tests of the scripts for EC2", "test"),
     DebianPackage("gpg", "gpg", "tests of the scripts for EC2", "test"),
     DebianPackage("gpg-agent", "gpg-agent", "tests of the scripts for EC2", "test"),
     *(
@@ -141,7 +145,6 @@ PACKAGES = (
     DebianPackage("buildah", "buildah", "tests of the container image", "full"),
     DebianPackage("mmdebstrap", "mmdebstrap", "tests of the container image", "full"),
     DebianPackage("libnuma-dev", "/usr/include/numa.h", "UCX builds", "full"),
-    DebianPackage("strace", "strace", "UCX's ucs_load test", "full"),
     DebianPackage("mpich", "mpiexec.mpich", "tests of an MPI that does not use libfabric", "full"),
     DebianPackage("libmpich-dev", "/usr/share/doc/libmpich-dev", "tests of that MPI", "full"),
     DebianPackage("libpmi2-0", "/usr/share/doc/libpmi2-0", "Intel MPI under srun", "full"),
