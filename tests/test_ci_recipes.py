@@ -90,6 +90,24 @@ def test_only_a_failure_that_the_report_lays_on_the_infrastructure_is_unstable(w
     assert [verdict(code, CELL=NO_COMPILER) for code in (1, 2, 143)] == [65, 1, 1]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        'project = "ucx"\nmatrix.ucx_modes = ["devel"]\nmatrix.ucx_shards = 1',
+        'project = "mine"\nrecipes.mine = { system = "make", source = ".", check = "test" }',
+        'project = "mine"\nrecipes.mine = { system = "make", source = ".", check = "none" }',
+    ],
+    ids=["ucx", "tests", "build"],
+)
+def test_a_missing_compiler_makes_any_kind_of_cell_unstable(ws, cells, settings):
+    ws.write("fabci.toml", f'{settings}\nmatrix.compilers = ["gcc-0"]')
+    ws.env["CELL"] = cells("plan", "jenkins").stdout.strip()
+    cells("run")
+    cells("cleanup")
+    cells("verdict", code=65)
+
+
 def test_a_nox_that_fails_after_a_green_run_fails_the_cell(ws, cells):
     with (ws.path / "noxfile.py").open("a") as noxfile:
         noxfile.write("import atexit, os\nif os.environ.get('DIE'): atexit.register(os._exit, 1)")

@@ -130,7 +130,8 @@ def run() -> int:
     (RESULTS / cell).mkdir(parents=True)
     copy_history(PLAN / "state" / cell, STATE)
     # Alone in its report, a skipped cell would fail because nothing passed. It is unstable instead.
-    flags = ["--", "--missing", "error"] if session.startswith("fabtests(") else []
+    may_skip = session.startswith(("fabtests(", "ucx(", "tests(", "build("))
+    flags = ["--", "--missing", "error"] if may_skip else []
     with RUNNING.open("w") as running:
         fcntl.flock(running, fcntl.LOCK_EX)
         nox = subprocess.Popen(["nox", "--session", session, *flags], env=env)
