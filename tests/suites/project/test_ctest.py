@@ -81,6 +81,25 @@ def test_the_results_are_ctests_own(ws, cmake, tests):
         assert str(entry / "source") in stored and "warmed/" not in stored
 
 
+LAUNCHED = """
+add_test(NAME absent COMMAND timeout 60 ${CMAKE_BINARY_DIR}/absent)
+add_test(NAME absent-by-name COMMAND ${CMAKE_COMMAND} -E env A=1 absent)
+add_test(NAME present COMMAND timeout 60 cat ${CMAKE_BINARY_DIR}/absent)
+sh(make "cp /bin/false made")
+add_test(NAME made COMMAND timeout 60 ./made)
+set_tests_properties(absent absent-by-name present made PROPERTIES WILL_FAIL ON)
+set_tests_properties(made PROPERTIES DEPENDS make)
+"""
+
+
+def test_a_launcher_that_lacks_its_program_is_not_the_failure_that_a_test_expects(ws, cmake):
+    cmake(LAUNCHED)(code=1)
+    assert ws.outcomes("ctest") == {
+        **dict.fromkeys(["absent", "absent-by-name"], "error"),
+        **dict.fromkeys(["present", "make", "made"], "passed"),
+    }
+
+
 FIXTURES = """
 sh(uses "kill -0 $(cat pid) && echo uses >> $TRACE && (test -e $TRACE.2 || ! touch $TRACE.2)"
    FIXTURES_REQUIRED server LABELS net)

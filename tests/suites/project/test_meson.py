@@ -53,3 +53,15 @@ def test_a_label_a_filter_and_a_wrapper(ws, run):
     assert ws.outcomes("meson") == {"bad": "failed"}
     run("--filter", "wrapped", "--wrapper", "env WRAPPED=1", "--out", "other")
     assert ws.outcomes("meson", "other") == {"wrapped": "passed"}
+
+
+@pytest.mark.parametrize("should_fail", ["true", "false"])
+def test_a_test_whose_program_is_missing_does_not_pass(ws, run, should_fail):
+    ws.write("demo/gone.c", "int main(void) { return 0; }")
+    gone = f"test('gone', executable('gone', 'gone.c'), should_fail: {should_fail})"
+    ws.write("demo/meson.build", f"project('demo', 'c')\n{gone}\n")
+    run(code=None)
+    (program,) = ws.cache.glob("builds/*/build/gone")
+    program.unlink()
+    run(code=1)
+    assert ws.outcomes("meson")["gone"] in ("failed", "error")

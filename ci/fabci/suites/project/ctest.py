@@ -31,7 +31,7 @@ from fabci.model.errors import FabciError
 from fabci.model.results import Outcome
 from fabci.suites.plan import Item, NotRun
 from fabci.suites.project import googletest
-from fabci.suites.project.launchers import position_of_program
+from fabci.suites.project.launchers import launches_nothing, position_of_program
 from fabci.suites.project.ordering import OrderedTest
 from fabci.suites.project.under_test import ProjectUnderTest
 
@@ -129,9 +129,26 @@ class _Definition:
         if not self.argv:
             return NotRun(self.name, "ctest cannot find its program", Outcome.ERROR)
         try:
+            if self._could_pass_without_its_program():
+                return NotRun(
+                    self.name, "its launcher is given no program that exists", Outcome.ERROR
+                )
             return self._test()
         except (ValueError, re.error) as problem:
             return NotRun(self.name, f"its properties are not valid: {problem}", Outcome.ERROR)
+
+    @property
+    def _directory(self) -> Path:
+        return Path(self.properties.get("WORKING_DIRECTORY") or self.project.tree)
+
+    def _could_pass_without_its_program(self) -> bool:
+        """A test that waits for others is not checked, since one of those may make its program."""
+        if _Rules.of(self.properties).expect is not ANY_EXIT:
+            return False
+        if self.properties.keys() & {"DEPENDS", "FIXTURES_REQUIRED"}:
+            return False
+        env = {**self.project.configuration.toolchain.loaded, **self._environment()}
+        return launches_nothing(self.argv, self._directory, env.get("PATH"))
 
     def _test(self) -> Test:
         get, project = self.properties.get, self.project
@@ -142,8 +159,7 @@ class _Definition:
             timeout, review = timeout + after_match["timeout"] + 60, _review_of_ctest
         else:
             rules = _Rules.of(self.properties)
-            directory = Path(get("WORKING_DIRECTORY") or project.tree)
-            argv, build = list(self.argv), project.entry.path.resolve()
+            argv, directory, build = list(self.argv), self._directory, project.entry.path.resolve()
             if self.is_wrapped and (at := position_of_program(argv, directory, build)):
                 argv.insert(at, WRAPPER)
             if files := get("REQUIRED_FILES"):  # a fixture may make them, so look only at the start
