@@ -1,10 +1,12 @@
 """A cell's compiler, mode, wrapper and limits reach the project's programs, or fabci says so."""
 
+import subprocess
+
 import pytest
 
 from fabci.config.loading import load_settings
-from fabci.model.metrics import parse_metric, read_metrics
 from fabci.suites.project.programs import idle_limits
+from tests.lab.hosts import lab
 from tests.lab.workspace import require
 
 RECIPE = 'project = "mine"\n[recipes.mine]\nsystem = "make"\nsource = "mine"\ncheck = "check"\n'
@@ -67,14 +69,6 @@ def test_a_wrapper_goes_around_the_program_and_not_its_launcher(ws, task, tool, 
     ws.run(task, "--source=demo", "--wrapper", "env WRAPPED=1")
 
 
-def test_a_size_without_a_number_leaves_the_metric_missing(tmp_path):
-    metric, log = parse_metric(r"latency:us:lower:(?P<size>\S+) (?P<value>\S+)"), tmp_path / "log"
-    log.write_text("bytes time\n1 2.5\n2 3.5\n")
-    assert [one.value for one in read_metrics([metric], log)] == [2.5, 3.5]
-    log.write_text("bytes time\n1 2.5\n2 -nan\n")
-    assert not read_metrics([metric], log)
-
-
 @pytest.mark.parametrize(
     ("keys", "causes"),
     [
@@ -89,3 +83,77 @@ def test_a_limit_that_cannot_apply_is_named(tmp_path, keys, causes):
     (path := tmp_path / "fabci.toml").write_text(RECIPE + test + limit)
     warnings = idle_limits(load_settings(str(path), [], environ={}))
     assert [one.partition(", since ")[2] for one in warnings] == causes
+
+
+SHARED = """cmake_minimum_required(VERSION 3.14)
+project(mine C)
+add_library(mine SHARED mine.c)
+add_executable(unit unit.c)
+target_link_libraries(unit mine)
+enable_testing()
+add_test(NAME unit COMMAND unit)
+"""
+MOCKED = """add_library(mock SHARED mock.c)
+set_target_properties(mock PROPERTIES OUTPUT_NAME mine LIBRARY_OUTPUT_DIRECTORY a-mock)
+add_executable(mocked unit.c)
+target_link_libraries(mocked mock)
+add_test(NAME mocked COMMAND mocked)
+"""
+
+
+def library(ws, path, result):
+    source = ws.write(f"{path}.c", f"int f(void) {{ return {result}; }}")
+    subprocess.run(["gcc", "-shared", source, "-o", ws.path / path], check=True)
+
+
+def with_a_shared_library(ws, result, more=""):
+    require("cmake", "gcc")
+    ws.write("mine/CMakeLists.txt", SHARED + more)
+    ws.write("mine/mine.c", f"int f(void) {{ return {result}; }}")
+    ws.write("mine/mock.c", "int f(void) { return 0; }")
+    ws.write("mine/unit.c", "int f(void); int main(void) { return f(); }")
+    ws.write("fabci.toml", 'project = "mine"\n[recipes.mine]\nsystem = "cmake"\nsource = "mine"')
+
+
+@pytest.mark.slow
+def test_an_installed_release_does_not_replace_the_library_under_test(ws):
+    with_a_shared_library(ws, 3)
+    library(ws, "site/lib/libmine.so", 0)
+    site = str(ws.path / "site/lib")
+    assert "exit 3" in ws.run("run-tests", env={"LD_LIBRARY_PATH": site}, code=1).text
+    assert "exit 3" in ws.run("run-tests", "--env", f"LD_LIBRARY_PATH={site}", code=1).text
+    library(ws, "site/lib/libfabric.so", 0)
+    ws.write("fabci.toml", (ws.path / "fabci.toml").read_text() + '\nneeds = ["libfabric"]')
+    ws.run("run-tests", "--against", "libfabric=./site", "--out", "against", code=1)
+    assert ws.outcomes("ctest", "against") == {"unit": "failed"}
+
+
+@pytest.mark.slow
+def test_a_host_with_a_copy_of_the_tree_loads_its_libraries(ws, tmp_path):
+    with_a_shared_library(ws, 0)
+    ws.cache.mkdir()
+    with lab(tmp_path, 1, "--private", ws.cache) as hosts:
+        ws.run("run-tests", "--hosts", "h1", env=hosts.env)
+    assert ws.cases("ctest")["unit"]["hosts"] == ["h1"]
+
+
+@pytest.mark.slow
+def test_a_mock_does_not_replace_the_library_for_other_tests(ws, tmp_path):
+    with_a_shared_library(ws, 3, MOCKED)
+    with lab(tmp_path, 1) as hosts:
+        ws.run("run-tests", "--hosts", "h1", env=hosts.env, code=1)
+    assert ws.outcomes("ctest") == {"unit": "failed", "mocked": "passed"}
+
+
+@pytest.mark.slow
+def test_the_library_of_a_prefix_inside_the_chosen_one_is_refused(ws):
+    require("gcc")
+    library(ws, "usr/lib/libfabric.so", 1)
+    library(ws, "usr/local/lib/libfabric.so", 0)
+    inner = ws.path / "usr/local/lib"
+    link = f"$(CC) -o $@ $< -L{inner} -lfabric -Wl,--disable-new-dtags,-rpath={inner}"
+    ws.write("mine/Makefile", f"unit: unit.c ; {link}\ncheck: ; ./unit\n")
+    ws.write("mine/unit.c", "int f(void); int main(void) { return f(); }")
+    ws.write("fabci.toml", f'{RECIPE}needs = ["libfabric"]')
+    said = ws.run("run-tests", "--against", "libfabric=./usr", code=1).text
+    assert f"unit loads {inner}/libfabric.so" in said

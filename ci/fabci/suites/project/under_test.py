@@ -1,5 +1,6 @@
 """Builds the user's project against the chosen versions of what it needs."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ from fabci.execution.files import is_elf, list_tree, short_digest
 from fabci.execution.short_commands import environment_with
 from fabci.model.errors import FabciError, MissingInput, MissingPart, UsageError
 from fabci.results.axes import as_properties
+from fabci.suites.project.own_libraries import own_library_directories
 
 _LIBRARIES = {"libfabric": "libfabric.so", "ucx": "libucs.so"}
 """A library that every user of the project loads."""
@@ -67,6 +69,8 @@ class ProjectUnderTest:
     configuration: BuildConfiguration
     needs: Mapping[str, BuildResult]
     choices: ProjectChoices
+    own_libraries: Sequence[Path] = ()
+    """The directories of the tree that have to come first on LD_LIBRARY_PATH."""
 
     @property
     def tree(self) -> Path:
@@ -93,7 +97,11 @@ class ProjectUnderTest:
         for name, ours in search_paths.items():
             if found := [str(one) for one in ours if one.is_dir()]:
                 env[name] = ":".join(filter(None, [*found, inherited.get(name)]))
-        return env | dict(self.choices.env)
+        env |= self.choices.env
+        if self.own_libraries:
+            others = env.get("LD_LIBRARY_PATH", inherited.get("LD_LIBRARY_PATH"))
+            env["LD_LIBRARY_PATH"] = ":".join(map(str, filter(None, [*self.own_libraries, others])))
+        return env
 
 
 def build_under_test(context: Context, choices: ProjectChoices) -> ProjectUnderTest:
@@ -125,8 +133,21 @@ def build_under_test(context: Context, choices: ProjectChoices) -> ProjectUnderT
         _require_same_platform(context, build)
         for one in (*needs.values(), build):
             context.hosts.provide(one.prefix, exact=bool(one.entry))
+        project = _with_own_libraries(context, project)
     note_build(context, build)
     return project
+
+
+def _with_own_libraries(context: Context, project: ProjectUnderTest) -> ProjectUnderTest:
+    """Keep the build's shared libraries ahead of others that have their names."""
+    env = environment_with({**project.configuration.toolchain.loaded, **project.environment()})
+    searched = [Path(one) for one in env.get("LD_LIBRARY_PATH", "").split(":") if one]
+
+    def is_at_risk(library: str) -> bool:
+        return bool(context.hosts.names) or any((one / library).exists() for one in searched)
+
+    found = own_library_directories(project.tree, is_at_risk)
+    return dataclasses.replace(project, own_libraries=found)
 
 
 def check_versions(context: Context, choices: ProjectChoices) -> None:
@@ -172,11 +193,13 @@ def check_loaded_versions(context: Context, project: ProjectUnderTest) -> None:
         if not (library := _LIBRARIES.get(name)) or name not in project.needs:
             continue
         prefix, users = project.needs[name].prefix.resolve(), 0
+        # To lie below the prefix is not enough, as /usr/local is below /usr.
+        own = {f.resolve() for one in library_directories(prefix) for f in one.glob(f"{library}*")}
         for file in _files_that_may_load(project.tree, name):
             listing = context.hosts.local.check_output("ldd", file, env=env) or ""
             if not (found := re.search(rf"\s{re.escape(library)}\S* => (/.*) \(0x", listing)):
                 continue
-            if not Path(found[1]).resolve().is_relative_to(prefix):
+            if Path(found[1]).resolve() not in own:
                 raise FabciError(
                     f"{file.relative_to(project.tree)} loads {found[1]}, and not the {name} in "
                     f"{prefix}. Give the build {{{name}}} in the recipe's flags"
