@@ -8,6 +8,7 @@ from tests.lab.hosts import lab
 from tests.lab.projects import stand_in_fabtests
 
 LATENCY = r"latency:us:lower:took: (\S+)"
+BY_SIZE = r"latency:us:lower:(?P<size>\S+) (?P<value>\S+)"
 slow = pytest.mark.slow
 
 
@@ -26,11 +27,15 @@ def figures(case):
         (LATENCY, "took: 9\ntook: FAILED\n", {}),
         (r"rate::higher:^(\d+)$", "12\n", {None: 12}),
         (r"bw:MB/s:higher:(?P<size>\d+) (?P<value>\S+)", "8 1\n16 2\n8 3\n", {8: 3, 16: 2}),
+        (BY_SIZE, "bytes usec\n64 2\n1.5k 3\n1m 4\n", {64: 2, 1536: 3, 1 << 20: 4}),
+        (BY_SIZE, "bytes usec\n64 2\n128 -nan\n", {}),
+        (BY_SIZE, "bytes usec\n64 2\n2^10 3\n", {}),
     ],
 )
 def test_the_last_match_counts(tmp_path, metric, output, expected):
     (log := tmp_path / "log").write_text(output)
-    assert {one.size: one.value for one in read_metrics([parse_metric(metric)], log)} == expected
+    (found,) = read_metrics([parse_metric(metric)], log).values()
+    assert {one.size: one.value for one in found} == expected
 
 
 @pytest.mark.parametrize(
@@ -70,6 +75,22 @@ def test_each_metric_of_a_pair_comes_from_the_last_side_that_prints_it(ws):
         ("latency", None): (2, "us", "lower"),
         ("n", None): (7, "", "higher"),
     }
+
+
+def test_the_servers_figure_does_not_replace_a_clients_that_is_no_number(ws):
+    sides = ["--server", "sh -c 'echo took: 1; echo up; sleep 100'", "--stop-server"]
+    sides += ["--ready", "log:up", "--client", "echo took: inf"]
+    ws.run("run-client-server-app", *sides, "--metric", LATENCY, code=1)
+    assert 'no number for "latency"' in ws.only_case()["reason"]
+
+
+@pytest.mark.parametrize(("mode", "code"), [("reg", 1), ("dbg", 0)])
+def test_a_limit_for_one_mode_applies_in_the_programs_cell(ws, mode, code):
+    limit = '[[limits]]\ntest = "app"\nmeasurement = "latency"\nmode = "reg"\nmax = 5\n'
+    ws.write("fabci.toml", limit)
+    flags = ["--name", "app", "--command", "echo took: 9", "--metric", LATENCY]
+    done = ws.run("run-loopback-app", *flags, env={"FABCI_MODE": mode}, code=code)
+    assert ("over the limit of 5" in done.text) == bool(code)
 
 
 @slow

@@ -42,7 +42,7 @@ from fabci.model.commands import (
     fill,
 )
 from fabci.model.errors import HostError, Interrupted
-from fabci.model.metrics import read_metrics
+from fabci.model.metrics import Metric, read_metrics
 from fabci.model.results import Case, Measurement, Outcome, Output
 from fabci.model.text import excerpt, printable
 
@@ -377,13 +377,13 @@ class Runner:
 
 def _metrics(test: Test, started: Sequence[_StartedSide]) -> tuple[list[Measurement], str]:
     """Return the figures of a test's metrics, and a reason that names one which is missing."""
-    figures: list[Measurement] = []
-    wanted = test.metrics
+    found: dict[Metric, list[Measurement]] = {}
     for one in reversed(started):
-        figures += read_metrics(wanted, one.process.log) if wanted else []
-        wanted = [metric for metric in wanted if all(metric.name != f.name for f in figures)]
-    if wanted:
-        return figures, f'it printed no number for "{wanted[0].name}": {wanted[0].pattern}'
+        if wanted := [metric for metric in test.metrics if metric not in found]:
+            found |= read_metrics(wanted, one.process.log)
+    figures = [figure for own in found.values() for figure in own]
+    if missing := next((metric for metric in test.metrics if not found.get(metric)), None):
+        return figures, f'it printed no number for "{missing.name}": {missing.pattern}'
     return figures, ""
 
 

@@ -2,11 +2,12 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from fabci.model import values
 from fabci.model.results import Measurement
 from fabci.model.text import printable
 
@@ -23,8 +24,8 @@ class Metric:
     name: str
     pattern: str
     """A regular expression that is searched for in each line. Its first group, or the one named
-    `value`, is the number, and the last match counts. With a group named `size`, each message size
-    in bytes has a figure of its own."""
+    `value`, is the number, and the last match counts. With a group named `size`, each message size,
+    such as 64 or 1.5k, has a figure of its own."""
     unit: str = ""
     better: Literal["lower", "higher"] = "lower"
 
@@ -52,30 +53,31 @@ def metrics_of(suite: Sequence[str], test: Sequence[str] = ()) -> list[Metric]:
     return list({one.name: one for one in map(parse_metric, [*suite, *test])}.values())
 
 
-def read_metrics(metrics: Sequence[Metric], log: Path) -> list[Measurement]:
-    """Return the figures in a log. A last match that is no number cancels the earlier ones.
+def read_metrics(metrics: Sequence[Metric], log: Path) -> dict[Metric, list[Measurement]]:
+    """Return the figures of each metric that a log prints. The last match at each size counts.
 
-    If that happens at one message size, the metric has no figure at any, and so is missing.
+    If that is no number at any one size, the metric's list is empty.
     """
-    last: dict[tuple[Metric, str | None], str | None] = {}
+    last: dict[Metric, dict[str | None, str | None]] = {}
     with log.open(encoding="utf-8", errors="replace") as lines:
         for line in map(printable, lines):
             for metric in metrics:
-                if match := re.search(metric.pattern, line.rstrip("\n")):
-                    named = match.re.groupindex
+                if not (match := re.search(metric.pattern, line.rstrip("\n"))):
+                    continue
+                named, size = match.re.groupindex, match.groupdict().get("size")
+                if size is None or size.lstrip()[:1].isdigit():  # A table's heading may match too.
                     group = named.get("value") or (2 if named.get("size") == 1 else 1)
-                    last[metric, match.groupdict().get("size")] = match[group]
-    found = {key: _measurement(*key, value) for key, value in last.items()}
-    # A table's heading may match too, but has no number for a size.
-    spoilt = {metric for (metric, size), one in found.items() if not one and (size or "").isdigit()}
-    return [one for (metric, _), one in found.items() if one and metric not in spoilt]
+                    last.setdefault(metric, {})[size] = match[group]
+    return {metric: _measurements(metric, printed) for metric, printed in last.items()}
 
 
-def _measurement(metric: Metric, size: str | None, value: str | None) -> Measurement | None:
+def _measurements(metric: Metric, printed: Mapping[str | None, str | None]) -> list[Measurement]:
     try:
-        bytes_, number = None if size is None else int(size), float(value or "")
+        figures = {
+            values.size(size) if size else None: float(text or "") for size, text in printed.items()
+        }
     except ValueError:
-        return None
-    if not math.isfinite(number):
-        return None
-    return Measurement(metric.name, bytes_, number, metric.unit, metric.better)
+        return []
+    if not all(map(math.isfinite, figures.values())):
+        return []
+    return [Measurement(metric.name, *one, metric.unit, metric.better) for one in figures.items()]

@@ -17,10 +17,15 @@ def _applies(
     rule: KnownFailure | Limit, settings: Settings, test: str, cell: Mapping[str, str]
 ) -> bool:
     """Return True if the rule covers this test, given the compiler, mode and provider in `cell`."""
-    axes = (cell.get("compiler"), cell.get("mode"), cell.get("provider"))
     named = rule.test == test or fnmatchcase(test, rule.test)
-    is_in_cell = named and rule_matches(rule, settings, *axes)
+    is_in_cell = named and rule_matches(rule, settings, *_usual_axes(cell))
     return is_in_cell and versions_match(rule.against, axes_of(cell))
+
+
+def _usual_axes(cell: Mapping[str, str]) -> tuple[str | None, str | None, str | None]:
+    """Return the compiler, mode and provider. A suite that builds nothing has them as `axis.*`."""
+    axes = {**axes_of(cell), **cell}
+    return axes.get("compiler"), axes.get("mode"), axes.get("provider")
 
 
 def known_failure(settings: Settings, test: str, cell: Mapping[str, str]) -> KnownFailure | None:
@@ -31,7 +36,7 @@ def known_failure(settings: Settings, test: str, cell: Mapping[str, str]) -> Kno
 
 def accepted_diagnostics(settings: Settings, cell: Mapping[str, str]) -> list[AcceptedDiagnostic]:
     """Return the entries that are in force for a suite with this compiler, mode and provider."""
-    axes = (cell.get("compiler"), cell.get("mode"), cell.get("provider"))
+    axes = _usual_axes(cell)
     return [
         entry
         for entry in settings.accepted_diagnostics
