@@ -1,5 +1,7 @@
 import pytest
 
+from fabci.config.pipeline import ChangeRules
+from fabci.pipelines.steps.change import PathRules
 from tests.lab.changes import CONFIGURE_AC, change_to, content_of, put
 from tests.lab.projects import git
 
@@ -66,6 +68,14 @@ def test_a_removed_manual_page_can_break_the_build_unless_the_user_says_otherwis
     repo = change({"man/a.md": None})
     assert step("skip", cwd=repo).lines == ["run"]
     assert step("skip", "--paths", "man", cwd=repo).lines == ["skip"]
+
+
+def test_a_removed_file_of_another_provider_can_break_the_build():
+    rules, paths = (
+        PathRules.of(ChangeRules(), "libfabric", ["efa"]),
+        ["fabtests/pytest/efa/test_a.py"],
+    )
+    assert rules.reason_to_skip(paths) and not rules.reason_to_skip(paths, removed=paths)
 
 
 def test_paths_can_be_chosen(step, change):

@@ -274,7 +274,10 @@ class PathRules:
         reasons = [f"is within {', '.join(self.skip)}"] if len(rest) < len(paths) else []
         for name in self.unused_providers:
             own = _any_of([glob.format(name) for glob in _OF_ONE_PROVIDER])
-            others = [path for path in rest if shared.fullmatch(path) or not own.fullmatch(path)]
+            # fabtests' Makefile.am lists the files of every provider, and so fails without one.
+            others = [
+                p for p in rest if p in removed or shared.fullmatch(p) or not own.fullmatch(p)
+            ]
             if len(others) < len(rest):
                 reasons.append(f"belongs to {name}, which is not under test")
             rest = others
