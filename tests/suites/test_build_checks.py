@@ -14,9 +14,9 @@ from tests.lab.workspace import require
 
 # Written by hand, because a generated configure takes seconds.
 CONFIGURE = """#!/bin/sh
-top=$(cd "$(dirname "$0")" && pwd); mkdir -p sub
+top=$(cd "$(dirname "$0")" && pwd); mkdir -p sub; FLAGS="$CPPFLAGS $CFLAGS"
 printf 'all: ; $(MAKE) -C sub\\ninstall: ;\\n' > Makefile
-printf 'all: a.o b.o\\n%%.o: ../../source/sub/%%.c ; %s -c $<\\n' "$CC $CFLAGS" > sub/Makefile
+printf 'all: a.o b.o\\n%%.o: ../../source/sub/%%.c ; %s -c $<\\n' "$CC $FLAGS" > sub/Makefile
 echo "Makefile:1: warning: only make says this" >&2
 """
 UNUSED = "static inline int f(void) {\n    int unused;\n    return 0;\n}\n"
@@ -81,6 +81,21 @@ def test_neither_a_compiler_among_the_flags_nor_a_missing_column_hides_a_warning
     ws.write("tiny/sub/b.c", "#define TWICE 1\n#define TWICE 2\n")
     ws.run("check-build", "--check", "warnings", "--configure-flags=CC=gcc", code=1)
     assert sorted(bad(ws)) == ["sub/b.c:2 warning", "sub/both.h:2 -Wunused-variable"]
+
+
+@pytest.mark.slow
+def test_a_configure_that_chooses_the_compiler_hides_no_warning(ws, tiny):
+    edit(tiny / "configure", "top=", "CC=gcc\ntop=")
+    ws.run("check-build", "--check", "warnings", code=1)
+    assert "sub/both.h:2 -Wunused-variable" in bad(ws)
+
+
+@pytest.mark.slow
+def test_an_option_that_clang_does_not_know_is_a_warning(ws, tiny):
+    require("clang")
+    flags = ("--compiler", "clang", "--build-env=CFLAGS=-Wno-maybe-uninitialized")
+    ws.run("check-build", "--check", "warnings", *flags, code=1)
+    assert "compiler -Wunknown-warning-option" in bad(ws)
 
 
 @pytest.mark.slow
@@ -309,3 +324,30 @@ def test_abi_fails_for_a_library_that_is_gone_renamed_or_cannot_be_compared(ws, 
     subprocess.run(["strip", "old/lib/libshape.so"], cwd=ws.path, check=True)
     ws.run("check-build", "--check", "abi", "--against", "./old", code=1)
     assert "no debug information" in bad(ws)["libshape.so"]["reason"]
+
+
+INSTALLS_HEADERS = """#!/bin/sh
+top=$(cd "$(dirname "$0")" && pwd); prefix=${1#--prefix=}
+cat > Makefile <<END
+all: ; $CC $CPPFLAGS -shared -fPIC -o libp.so $top/f.c
+install:
+\tinstall -Dt $prefix/lib libp.so
+\tinstall -Dt $prefix/include $top/api.h $top/types.hh
+END
+"""
+
+
+@pytest.mark.slow
+def test_abi_takes_a_header_with_any_suffix_for_public(ws):
+    require("abidiff", "readelf", "git")
+    ws.write("p/configure", INSTALLS_HEADERS, 0o755)
+    ws.write("p/api.h", '#include "types.hh"\nint f(struct s *);\n')
+    ws.write("p/f.c", '#include "api.h"\n#include "own.h"\nint f(struct s *p) { return p->o->a; }')
+    ws.write("p/own.h", "struct own { int a; };\n")
+    commit(ws.write("p/types.hh", "struct s { struct own *o; };\n").parent)
+    git(ws.path / "p", "tag", "v1")
+    ws.write("p/own.h", "struct own { long first; int a; };\n")
+    ws.write("p/types.hh", "struct s { long first; struct own *o; };\n")
+    ws.write("fabci.toml", 'project = "p"\n[recipes.p]\nsource = "p"\nincremental = false\n')
+    ws.run("check-build", "--check", "abi", "--against", "v1", code=1)
+    assert list(bad(ws)) == ["libp.so: struct s"]

@@ -27,6 +27,8 @@ _OPTIONS = (
     "--no-added-syms",
     "--leaf-changes-only",  # a changed type is reported once, and not for each function
 )
+_FOUND_BY_ABIDIFF = (".h", ".hpp", ".hxx")
+"""The only headers that abidiff takes from a directory."""
 _PLACE = r"(?: at (?P<file>[^\s']+):(?P<line>\d+):\d+)?"
 _CHANGES = (
     (re.compile(r"  \[D\] '?(?P<what>[^']+)'?(?: +\{.*\}|,? aliases .*)?"), "was removed"),
@@ -63,8 +65,7 @@ def check_abi(
         raise FabciError(f"{old.prefix} has no shared library to compare with")
     options = [*_OPTIONS, *(word for one in suppressions for word in ("--suppressions", str(one)))]
     if context.dry_run or all((one.prefix / "include").is_dir() for one in (old, new)):
-        options += ["--headers-dir1", f"{old.prefix}/include"]
-        options += ["--headers-dir2", f"{new.prefix}/include"]
+        options += [*_header_options(old.prefix, 1), *_header_options(new.prefix, 2)]
     for name in sorted(before.keys() | after.keys()):
         if name not in after:
             commands.add_findings([BuildFinding(f"{name}: the library", "it is not installed")])
@@ -80,6 +81,14 @@ def check_abi(
                 functools.partial(_changes, name, new),
                 reports_all=functools.partial(_is_understood, name, new),
             )
+
+
+def _header_options(prefix: Path, side: int) -> Iterator[str]:
+    """Yield the options that name the installed headers. The types of other files are private."""
+    yield from (f"--headers-dir{side}", str(prefix / "include"))
+    for path in sorted((prefix / "include").rglob("*")):
+        if path.is_file() and path.suffix not in _FOUND_BY_ABIDIFF:
+            yield from (f"--header-file{side}", path.name)  # It matches no installed path.
 
 
 def _libraries(prefix: Path) -> dict[str, Path]:

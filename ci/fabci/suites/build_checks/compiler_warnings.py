@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fabci.builds.steps import BuildStep, StepKind
+from fabci.execution.short_commands import environment_with
 from fabci.model.errors import FabciError
 from fabci.model.results import SourceLocation
 from fabci.model.text import printable
@@ -29,6 +30,8 @@ _MESSAGES = (
         rf"(?P<tool>cc1\w*|lto1|<command.line>|clang[\w+-]*): {_KIND}: "
         r"(?!linker command)(?P<text>.*)"
     ),
+    # clang names neither a file nor itself for an unknown option.
+    re.compile(rf"(?P<tool>){_KIND}: (?P<text>.* \[-W\S+\])"),
 )
 _OPTION = re.compile(r" \[(?:-Werror[=,](?:-W)?|-W)([\w+#-]+)=?\d*\]$")
 _GOES_WITH_IT = re.compile(r"\s|.*: note: ")
@@ -59,9 +62,14 @@ def check_warnings(commands: CheckRecorder, build: ScratchBuild) -> None:
 def _with_all_warnings(step: BuildStep) -> BuildStep:
     """Make -Wall part of the compilers, so that a project can still turn single warnings off.
 
-    A compiler that is an argument, as in `configure CC=clang`, overrides the variable.
+    A compiler that is an argument, as in `configure CC=clang`, overrides the variable. A
+    configure that sets the compiler itself, as to `mpicc`, still gets -Wall from CPPFLAGS.
     """
     argv = [f"{one} -Wall" if re.match(r"(CC|CXX)=.", one) else one for one in step.command.argv]
+    if step.name == "configure":
+        argv = [re.sub(r"^CPPFLAGS=", "CPPFLAGS=-Wall ", one) for one in argv]
+        flags = environment_with(step.command.env).get("CPPFLAGS", "")
+        step = with_env(step, {"CPPFLAGS": f"-Wall {flags}".strip()})
     step = dataclasses.replace(step, command=dataclasses.replace(step.command, argv=argv))
     compilers = {name: step.command.env.get(name) for name in ("CC", "CXX")}
     return with_env(step, {name: f"{one} -Wall" for name, one in compilers.items() if one})
@@ -84,8 +92,10 @@ def compiler_messages(
         what = f"-W{option[1]}" if option else found["kind"].removeprefix("fatal ")
         following = lines[number + 1 : number + _MOST_DETAILS]
         details = "\n".join([line, *itertools.takewhile(_GOES_WITH_IT.match, following)])
-        if tool := found.groupdict().get("tool"):
-            yield BuildFinding(f"{tool} {what}", found["text"], None, details)
+        if "tool" in found.re.groupindex:
+            yield BuildFinding(
+                f"{found['tool'] or 'compiler'} {what}", found["text"], None, details
+            )
             continue
         path = directory / found["file"]
         file, name = build.source_file(path), f"{build.short_name(path)}:{found['line']} {what}"
