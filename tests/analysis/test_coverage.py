@@ -219,3 +219,28 @@ def test_every_rank_counts(ws, tmp_path, mpi):
         ws.run("run-middleware", *flags, "--hosts", "h1,h2", env=env)
     ws.run("coverage", "--project", "ranks")
     assert [hits(ws, "ranks.c")[line] for line in (5, 8, 10, 12)] == [2, 1, 1, 0]
+
+
+def test_a_missed_threshold_holds_until_another_is_given(ws):
+    planted_project(ws)
+    commit(ws.path)
+    ws.write(".gitignore", "fabci-out\n")
+    ws.write("demo/lib/demo.c", f"{LIBRARY}int __helper(int n) {{\n    return n * 2;\n}}\n")
+    run_sides(ws, "0")
+    said = ws.run("coverage", "--base=main", "--min-changed=100", "--min-total=99", code=1).stdout
+    assert "return n * 2;" in said  # although its function's name starts with __
+    assert "below the 99%" in ws.run("coverage", code=1).stdout
+    said = ws.run("coverage", "--min-total=1", code=1).stdout
+    assert "below the 100%" in said and "below the 99%" not in said
+    ws.run("coverage", "--base=main", "--min-changed=0", "exit-status")
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_the_code_that_a_compiler_adds_for_static_objects_is_not_counted(ws, compiler):
+    require(compiler, "g++")
+    planted_project(ws)
+    ws.write("demo/main.cc", "struct A { A() {} } a;\nint main() {\n    return 0;\n}\n")
+    install = "install: ; install -D demo $(PREFIX)/bin/demo"
+    ws.write("demo/Makefile", f"demo: ; $(CXX) -o $@ main.cc\n{install}\n")
+    ws.run("run-demo", "--mode", "cov", "--compiler", compiler, "--filter", "side 0")
+    assert "100% of 2 functions" in ws.run("coverage").stdout

@@ -7,7 +7,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,8 @@ from fabci.results.coverage_data import BuildCoverage, CoverageIndex
 from fabci.results.report_file import RESULTS
 from fabci.results.store import load_report
 
+_TOTAL, _CHANGED = "total", "changed lines"
+"""The names of the cases that can miss a threshold."""
 _COMPILED = (".c", ".cc", ".cpp", ".cxx", ".cu")
 _MOST_LINES = 500
 """How many lines each of the suite's listings has at most. coverage.xml has everything."""
@@ -66,12 +68,14 @@ class _Stored:
 
 def report_coverage(context: Context, request: CoverageRequest) -> list[Case]:
     """Write coverage.xml, and record the totals and the changed lines as a suite."""
+    out = context.report.out
+    own_suites = out.read().suites
+    request = _with_missed_thresholds(request, own_suites)
     if request.min_changed is not None and not request.base:
         raise UsageError("--min-changed needs --base, which says what has changed")
     for module in ("gcovr", *(["diff_cover"] if request.base else [])):
         require_module(module)
-    out = context.report.out
-    reports = [(out.path, out.read().suites), *map(_other_report, request.merge)]
+    reports = [(out.path, own_suites), *map(_other_report, request.merge)]
     if not any(coverage_data.data_names(suites) for _, suites in reports):
         raise MissingInput(f"the report in {out.path} has no coverage. Run tests with --mode cov")
     stored, lost, missing = _read_data(reports)
@@ -79,7 +83,8 @@ def report_coverage(context: Context, request: CoverageRequest) -> list[Case]:
     repo = request.repo or _directory_of(stored)
     patch = _patch(repo, request.base) if request.base else None
     stored, outdated = _of_one_source(stored, repo if request.base else None)
-    properties = {"base": request.base} if request.base else {}
+    given = {name: getattr(request, name) for name in ("base", "min_total", "min_changed")}
+    properties = {name: str(value) for name, value in given.items() if value is not None}
     with (
         open_suite(context, coverage_data.SUITE, properties, kind=COMPARISON) as recorder,
         context.supervisor.scratch() as scratch,
@@ -101,6 +106,18 @@ def report_coverage(context: Context, request: CoverageRequest) -> list[Case]:
             case.started = time.time()
             case.reproduce = context.invocation.command() if case.outcome.bad else ""
         return [recorder.add(case) for case in cases]
+
+
+def _with_missed_thresholds(request: CoverageRequest, suites: Sequence[Suite]) -> CoverageRequest:
+    """Keep a threshold that an earlier call has missed, unless this call gives another."""
+    for suite in (suite for suite in suites if suite.name == coverage_data.SUITE):
+        failed = {case.name for case in suite.cases if case.outcome is Outcome.FAILED}
+        if _TOTAL in failed and "min_total" in suite.properties and request.min_total is None:
+            request = replace(request, min_total=float(suite.properties["min_total"]))
+        if _CHANGED in failed and "min_changed" in suite.properties and request.min_changed is None:
+            base, least = suite.properties["base"], float(suite.properties["min_changed"])
+            request = replace(request, base=request.base or base, min_changed=least)
+    return request
 
 
 def _other_report(directory: Path) -> tuple[Path, list[Suite]]:
@@ -236,7 +253,7 @@ def _total(summary: dict[str, Any], request: CoverageRequest) -> Case:
     width = max(map(len, total), default=0)
     rows = (f"{d:{width}}  {_share(ran[d], total[d], 'lines')}" for d in sorted(total) if total[d])
     reason = f"tests ran {function}, {branch} and {line}"
-    return _judged("total", reason, ran.total(), total.total(), request.min_total, _limited(rows))
+    return _judged(_TOTAL, reason, ran.total(), total.total(), request.min_total, _limited(rows))
 
 
 def _patch(repo: Path, base: str) -> str:
@@ -267,7 +284,7 @@ def _changed(
     digests: dict[str, str],
     scratch: Path,
 ) -> Case:
-    name = "changed lines"
+    name = _CHANGED
     for file in filter(request.takes, sorted(digests)):
         if (repo / file).is_file() and sha256_of(repo / file) != digests[file]:
             reason = f"{repo / file} is not the file that was tested. Run the tests again"

@@ -38,6 +38,8 @@ MERGE_OPTIONS = ("--merge-mode-functions=merge-use-line-min",)
 """Under #ifdef, a function may start on another line in each cell."""
 _TREES = ("source", "build")
 _COMPILED_FILE = re.compile(rb"([^/\0-\x1f]+\.(?:c|cc|cpp|cxx|C|cu|[fF](?:90)?))\0")
+_MADE_BY_COMPILER = re.compile(r"_GLOBAL__sub_|__static_initialization_and_|__cxx_global_")
+"""The functions that construct and destroy C++'s static objects."""
 _ODD_HITS = ("negative", "suspicious")
 """A process that is stopped leaves counts that do not add up, and busy loops count billions."""
 _STAMP = slice(8, 12)
@@ -203,6 +205,7 @@ def _convert(
             *("--root", "/", "--gcov-executable", shlex.join(["sh", str(stage / "gcov")])),
             *(f"--gcov-ignore-parse-errors={one}_hits.warn_once_per_file" for one in _ODD_HITS),
             *(f"--filter={re.escape(str(source))}/" for source in sources),
+            "--include-internal-functions",  # or gcovr drops all whose names start with __
             *("--exclude-throw-branches", *MERGE_OPTIONS, "--json", "gcovr.json", str(stage)),
         ]
         run_module(context, "gcovr", arguments, stage)
@@ -210,6 +213,8 @@ def _convert(
     for one in data["files"]:
         path = Path(os.path.normpath(Path("/", one["file"])))
         one["file"] = str(next(path.relative_to(s) for s in sources if path.is_relative_to(s)))
+        for part, key in (("lines", "function_name"), ("functions", "name")):
+            one[part] = [x for x in one[part] if not _MADE_BY_COMPILER.search(x.get(key, ""))]
     file.write_bytes(gzip.compress(json.dumps(data).encode(), 3))
     digests = {one["file"]: sha256_of(entry.source / one["file"]) for one in data["files"]}
     return BuildCoverage(properties["project"], properties["source"], file.name, digests)
