@@ -86,3 +86,13 @@ def test_a_gtest_that_leaks_after_its_pass_counts_once_in_each_repetition(ws):
     subprocess.run(build, cwd=ws.path, check=True)
     ws.run("run-gtest", "--binary", "a.out", "--jobs", "1", "--repeat", "2", code=1)
     assert ws.cases()["A.leak"]["reason"].startswith("failed 2 of 2 repetitions")
+
+
+@SLOW
+def test_one_skip_does_not_end_the_repetitions(ws):
+    require("cmake", "ctest")
+    code = f"echo >>{ws.path}/runs && exit $(($(wc -l <{ws.path}/runs) - 1))"
+    test = f'add_test(a sh -c "{code}")\nset_tests_properties(a PROPERTIES SKIP_RETURN_CODE 1)'
+    ws.write("CMakeLists.txt", f"project(p NONE)\nenable_testing()\n{test}\n")
+    ws.run("run-ctest", "--repeat", "3", code=1)
+    assert ws.cases("ctest")["a"]["reason"].startswith("failed 1 of 2 repetitions")

@@ -117,9 +117,7 @@ class _Repetitions:
             self._remove_unneeded_logs(is_clean=not bad)
             if bad and (settings.until_fail or settings.fail_fast):
                 return
-            has_run = any(map(really_failed, bad)) or any(
-                case.outcome is Outcome.PASSED or _has_failed(case) for case in once.suite.cases
-            )
+            has_run = any(test.passes or test.failures for test in self._tests.values())
             if not has_run or any(case.infrastructure for case in bad):
                 return
             if time.monotonic() - noted > _PROGRESS_SECONDS and not console.has_live_display:
