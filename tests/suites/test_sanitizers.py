@@ -121,6 +121,16 @@ def test_a_recipe_that_drops_the_flags_fails(ws):
 
 
 @SLOW
+@pytest.mark.parametrize("mode", ["asan", "tsan"])
+def test_a_recipe_that_only_links_with_the_flags_fails(ws, mode):
+    planted_project(ws)
+    build = "demo: ; gcc -c main.c lib/demo.c && $(CC) -o $@ main.o demo.o"
+    ws.write("demo/Makefile", f"{build}\ninstall: ; install -D demo $(PREFIX)/bin/demo\n")
+    text = ws.run("run-demo", "--mode", mode, "--filter", "side", code=1).text
+    assert f"although it was built in mode {mode}" in text
+
+
+@SLOW
 def test_a_runtime_that_cannot_start_is_the_machines_fault(ws):
     planted_project(ws)
     prefix = Path(ws.run("build", "--mode", "asan").stdout.split()[-1])

@@ -74,7 +74,10 @@ def note_commands(context: Context, commands: Iterable[Command]) -> None:
         entries |= dict.fromkeys(in_cache.findall(words))
         elsewhere = [program for program in programs if not in_cache.match(str(program))]
         state.modes.update(
-            m for m in _SANITIZED for program in elsewhere if is_instrumented(program, m)
+            mode
+            for mode in _SANITIZED
+            for program in elsewhere
+            if is_instrumented(program, mode, or_only_linked=True)
         )
         if settings.mode in _SANITIZED and not all(map(is_elf, programs)):
             state.modes.add(settings.mode)  # what a script starts cannot be seen
@@ -170,8 +173,11 @@ def _instrumented_files(context: Context, build: BuildResult, mode: str) -> list
     return files
 
 
-def is_instrumented(path: Path, mode: str) -> bool:
-    """Tell whether a program or a library was built with the instrumentation of a mode."""
+def is_instrumented(path: Path, mode: str, *, or_only_linked: bool = False) -> bool:
+    """Tell whether a program or a library was built with the instrumentation of a mode.
+
+    A program that was only linked with a sanitizer has its runtime, but no checks in its code.
+    """
     tool = INSTRUMENTED[mode]
     if not is_elf(path):
         return False
@@ -186,8 +192,15 @@ def is_instrumented(path: Path, mode: str) -> bool:
 
         # A weak reference only lets a plain program ask whether it runs under a sanitizer.
         table = ELFFile(file).get_section_by_name(".dynsym")
-        found = table.get_symbol_by_name(tool.mark) if isinstance(table, SymbolTableSection) else []
-        return any(symbol["st_info"]["bind"] == "STB_GLOBAL" for symbol in found or ())
+        if not isinstance(table, SymbolTableSection):
+            return False
+        strong = {
+            one.name for one in table.iter_symbols() if one["st_info"]["bind"] == "STB_GLOBAL"
+        }
+        prefix = tool.mark.removesuffix("init")
+        # clang links the whole runtime in, so its programs always have the other names too.
+        others = [name for name in strong - {tool.mark} if name.startswith(prefix)]
+        return tool.mark in strong and (or_only_linked or bool(others))
 
 
 def _first_program(files: Sequence[Path]) -> Path | None:
