@@ -2,7 +2,8 @@
 
 import pytest
 
-from fabci.model.metrics import parse_metric, read_metrics
+from fabci.logs.figures import read_metrics
+from fabci.model.metrics import parse_metric
 from tests.lab import samples
 from tests.lab.hosts import lab
 from tests.lab.projects import stand_in_fabtests

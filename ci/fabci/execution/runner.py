@@ -26,6 +26,7 @@ from fabci.execution.supervisor import CannotStart, Supervisor
 from fabci.execution.terminal import start_on_terminal
 from fabci.execution.verdicts import ObservedRun, apply_diagnostics, as_expected, judge_exits
 from fabci.logs.diagnostics import Diagnostic
+from fabci.logs.figures import read_metrics
 from fabci.logs.scanner import scan_file
 from fabci.model.commands import (
     CLIENT,
@@ -42,7 +43,7 @@ from fabci.model.commands import (
     fill,
 )
 from fabci.model.errors import HostError, Interrupted
-from fabci.model.metrics import Metric, read_metrics
+from fabci.model.metrics import Metric
 from fabci.model.results import Case, Measurement, Outcome, Output
 from fabci.model.text import excerpt, printable
 
