@@ -15,8 +15,8 @@ from fabci.model.results import FORMAT, VERSION, Case, Report, StoredCases, Suit
 _BLOCK = 1 << 20
 _SMALL = 2 << 20
 """A report up to this size is read whole."""
-_ALSO_IN_MEMORY = 24 << 20
-"""Up to this many bytes, a spool also keeps its cases in memory, to save decoding them."""
+_BYTES_IN_MEMORY, _CASES_IN_MEMORY = 24 << 20, 150_000
+"""Up to these limits, a spool also keeps its cases in memory, to save decoding them."""
 _BATCH = 32
 _NEXT, _END = b",\n", b"\n]}"
 _decode_cases = msgspec.json.Decoder(list[Case]).decode
@@ -126,7 +126,8 @@ class Spool:
                 counted.count(batch)
                 file.write(separator + _NEXT.join(map(_encode, batch)))
                 separator = _NEXT
-                if decoded is not None and file.tell() < _ALSO_IN_MEMORY:
+                fits = file.tell() < _BYTES_IN_MEMORY and counted.total < _CASES_IN_MEMORY
+                if decoded is not None and fits:
                     decoded += batch
                 else:
                     decoded = None
