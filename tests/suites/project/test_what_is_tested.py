@@ -1,12 +1,11 @@
 """A cell's compiler, mode, wrapper and limits reach the project's programs, or fabci says so."""
 
-import subprocess
-
 import pytest
 
 from fabci.config.loading import load_settings
 from fabci.suites.project.programs import idle_limits
 from tests.lab.hosts import lab
+from tests.lab.middleware import compile_c
 from tests.lab.workspace import require
 
 RECIPE = 'project = "mine"\n[recipes.mine]\nsystem = "make"\nsource = "mine"\ncheck = "check"\n'
@@ -102,8 +101,7 @@ add_test(NAME mocked COMMAND mocked)
 
 
 def library(ws, path, result):
-    source = ws.write(f"{path}.c", f"int f(void) {{ return {result}; }}")
-    subprocess.run(["gcc", "-shared", source, "-o", ws.path / path], check=True)
+    compile_c(f"int f(void) {{ return {result}; }}", ws.path / path, "-shared")
 
 
 def with_a_shared_library(ws, result, more=""):

@@ -67,7 +67,7 @@ def list_ctest(project: ProjectUnderTest, *, is_wrapped: bool) -> list[OrderedTe
     tree, env = project.tree, project.environment()
     build_type = _value_in(tree / "CMakeCache.txt", r"CMAKE_BUILD_TYPE:\w+=(.+)")
     ctest = ["ctest", *(["-C", build_type] if build_type else [])]
-    loaded = {**project.configuration.toolchain.loaded, **env}
+    loaded = project.with_modules(env)
     done = run_command(
         [*ctest, "--show-only=json-v1"], cwd=tree, env=loaded, timeout=_LISTING_TIMEOUT
     )
@@ -129,11 +129,12 @@ class _Definition:
         if not self.argv:
             return NotRun(self.name, "ctest cannot find its program", Outcome.ERROR)
         try:
-            if self._could_pass_without_its_program():
+            rules = _Rules.of(self.properties)
+            if rules.expect is ANY_EXIT and self._launcher_lacks_its_program():
                 return NotRun(
                     self.name, "its launcher is given no program that exists", Outcome.ERROR
                 )
-            return self._test()
+            return self._test(rules)
         except (ValueError, re.error) as problem:
             return NotRun(self.name, f"its properties are not valid: {problem}", Outcome.ERROR)
 
@@ -141,16 +142,14 @@ class _Definition:
     def _directory(self) -> Path:
         return Path(self.properties.get("WORKING_DIRECTORY") or self.project.tree)
 
-    def _could_pass_without_its_program(self) -> bool:
+    def _launcher_lacks_its_program(self) -> bool:
         """A test that waits for others is not checked, since one of those may make its program."""
-        if _Rules.of(self.properties).expect is not ANY_EXIT:
-            return False
         if self.properties.keys() & {"DEPENDS", "FIXTURES_REQUIRED"}:
             return False
-        env = {**self.project.configuration.toolchain.loaded, **self._environment()}
+        env = self.project.with_modules(self._environment())
         return launches_nothing(self.argv, self._directory, env.get("PATH"))
 
-    def _test(self) -> Test:
+    def _test(self, rules: "_Rules") -> Test:
         get, project = self.properties.get, self.project
         timeout = get("TIMEOUT", self.usual_timeout) or NO_TIME_LIMIT
         if after_match := get("TIMEOUT_AFTER_MATCH"):
@@ -158,7 +157,6 @@ class _Definition:
             side = Side("ctest", Command(self.by_ctest, project.environment(), project.tree))
             timeout, review = timeout + after_match["timeout"] + 60, _review_of_ctest
         else:
-            rules = _Rules.of(self.properties)
             argv, directory, build = list(self.argv), self._directory, project.entry.path.resolve()
             if self.is_wrapped and (at := position_of_program(argv, directory, build)):
                 argv.insert(at, WRAPPER)
@@ -181,7 +179,7 @@ class _Definition:
         for assignment in self.properties.get("ENVIRONMENT", ()):
             name, equals, value = assignment.partition("=")
             env[name] = value if equals else None
-        before = environment_with({**self.project.configuration.toolchain.loaded, **env})
+        before = environment_with(self.project.with_modules(env))
         for modification in self.properties.get("ENVIRONMENT_MODIFICATION", ()):
             name, _, rest = modification.partition("=")
             operation, _, value = rest.partition(":")

@@ -39,6 +39,6 @@ def launches_nothing(argv: Sequence[str], directory: Path, search_path: str | No
 def _launcher_words(argv: Sequence[str]) -> int:
     """Return how many words at the start of `argv` name a launcher, which may be none."""
     name = Path(argv[0]).name if argv else ""
-    return (
-        3 if [name, *argv[1:3]] == ["cmake", "-E", "env"] else int(bool(_LAUNCHER.fullmatch(name)))
-    )
+    if [name, *argv[1:3]] == ["cmake", "-E", "env"]:
+        return 3
+    return 1 if _LAUNCHER.fullmatch(name) else 0

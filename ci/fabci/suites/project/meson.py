@@ -56,7 +56,7 @@ def list_meson_tests(context: Context, project: ProjectUnderTest, logs: Path) ->
     tree, env, limit = project.tree, project.environment(), project.choices.timeout
     # Without a log base, Meson writes no logs, which would hold the whole environment.
     meson = ["meson", "test", "--no-rebuild", "--logbase="]
-    loaded = {**project.configuration.toolchain.loaded, **env}
+    loaded = project.with_modules(env)
     listing = run_command([*meson, "--list"], cwd=tree, env=loaded)
     if listing.status:
         raise FabciError(f"Meson cannot list the tests: {listing.stdout}{listing.stderr}".strip())

@@ -103,6 +103,10 @@ class ProjectUnderTest:
             env["LD_LIBRARY_PATH"] = ":".join(map(str, filter(None, [*self.own_libraries, others])))
         return env
 
+    def with_modules(self, env: Mapping[str, str | None]) -> dict[str, str | None]:
+        """Return `env` on top of what the compiler's modules set, for a command on this machine."""
+        return {**self.configuration.toolchain.loaded, **env}
+
 
 def build_under_test(context: Context, choices: ProjectChoices) -> ProjectUnderTest:
     """Build the project and what it needs, through the cache."""
@@ -140,8 +144,10 @@ def build_under_test(context: Context, choices: ProjectChoices) -> ProjectUnderT
 
 def _with_own_libraries(context: Context, project: ProjectUnderTest) -> ProjectUnderTest:
     """Keep the build's shared libraries ahead of others that have their names."""
-    env = environment_with({**project.configuration.toolchain.loaded, **project.environment()})
+    env = environment_with(project.with_modules(project.environment()))
     searched = [Path(one) for one in env.get("LD_LIBRARY_PATH", "").split(":") if one]
+    if not searched and not context.hosts.names:
+        return project
 
     def is_at_risk(library: str) -> bool:
         return bool(context.hosts.names) or any((one / library).exists() for one in searched)
@@ -188,7 +194,7 @@ def check_loaded_versions(context: Context, project: ProjectUnderTest) -> None:
 
     That happens when its build has found the system's copy, and has stored the path to it.
     """
-    env = {**project.configuration.toolchain.loaded, **project.environment()}
+    env = project.with_modules(project.environment())
     for name, version in project.choices.against.items():
         if not (library := _LIBRARIES.get(name)) or name not in project.needs:
             continue
