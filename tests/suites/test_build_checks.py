@@ -14,9 +14,9 @@ from tests.lab.workspace import require
 
 # Written by hand, because a generated configure takes seconds.
 CONFIGURE = """#!/bin/sh
-top=$(cd "$(dirname "$0")" && pwd); mkdir -p sub; FLAGS="$CPPFLAGS $CFLAGS"
+top=$(cd "$(dirname "$0")" && pwd); mkdir -p sub
 printf 'all: ; $(MAKE) -C sub\\ninstall: ;\\n' > Makefile
-printf 'all: a.o b.o\\n%%.o: ../../source/sub/%%.c ; %s -c $<\\n' "$CC $FLAGS" > sub/Makefile
+printf 'all: a.o b.o\\n%%.o: ../../source/sub/%%.c ; %s -c $<\\n' "$CC $CFLAGS" > sub/Makefile
 echo "Makefile:1: warning: only make says this" >&2
 """
 UNUSED = "static inline int f(void) {\n    int unused;\n    return 0;\n}\n"
@@ -85,7 +85,7 @@ def test_neither_a_compiler_among_the_flags_nor_a_missing_column_hides_a_warning
 
 @pytest.mark.slow
 def test_a_configure_that_chooses_the_compiler_hides_no_warning(ws, tiny):
-    edit(tiny / "configure", "top=", "CC=gcc\ntop=")
+    edit(tiny / "configure", "$CC $CFLAGS", "gcc $CPPFLAGS $CFLAGS")
     ws.run("check-build", "--check", "warnings", code=1)
     assert "sub/both.h:2 -Wunused-variable" in bad(ws)
 
